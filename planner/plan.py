@@ -1,0 +1,123 @@
+"""A plan: a job, each call's placement, and the order of calls."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rich.console import RenderableType
+
+from realplan.planner.cost.completion import complete
+from realplan.planner.cost.discovery import ProfileSource, profile_for, recorded_profile
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.prediction import Prediction
+from realplan.planner.cost.profile import Profile
+from realplan.planner.cost.simulator import simulate
+from realplan.planner.program.instructions import Program
+from realplan.planner.program.lowering import lower
+from realplan.planner.report.terminal import as_text, plan_view
+from realplan.planner.spec.documents import Document, to_yaml
+from realplan.planner.spec.entry import CallEntry
+from realplan.planner.spec.errors import InputError, suggest
+from realplan.planner.spec.files import write_text
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import Placement, layout_of
+from realplan.planner.spec.plan_file import PLAN_FORMAT, PlanFile, Source, open_source
+
+# Keys that a change to another key would contradict, and that `with_call` therefore works out again.
+_FOLLOWERS = {
+    "devices": ("dp",),
+    "tp": ("dp", "sequence_parallel"),
+    "pp": ("dp", "stage_layers"),
+    "stage_layers": ("dp", "pp"),
+    "micro_batch_tokens": ("micro_batch_sequences",),
+    "micro_batch_sequences": ("micro_batch_tokens",),
+}
+
+
+class Plan:
+    """Get one from `realplan.search` or `realplan.load_plan`. It never changes."""
+
+    def __init__(
+        self,
+        job: Job,
+        entries: Mapping[str, CallEntry],
+        order: Sequence[str] | None = None,
+        profile: Profile | None = None,
+        origin: str = "plan",
+    ) -> None:
+        self.job, self.profile, self.origin = job, profile, origin
+        self.order = job.dataflow.names if order is None else tuple(order)
+        self._entries = dict(entries)
+        self._costs = CostModel(job, profile)
+        if obstacle := job.dataflow.order_obstacle(self.order):
+            raise InputError(f"{origin}: order: {obstacle}")
+        for name, entry in entries.items():
+            try:
+                layout_of(job, name, entry)
+            except ValueError as error:
+                raise InputError(f"{origin}: calls.{name}: {error}") from None
+
+    @cached_property
+    def calls(self) -> Mapping[str, Placement]:
+        """Each call's layout and options, with what the file left out filled in."""
+        return complete(self._costs, self._entries, self.order)
+
+    @cached_property
+    def program(self) -> Program:
+        return lower(self.job.dataflow, self.calls, self.order)
+
+    @cached_property
+    def _prediction(self) -> Prediction:
+        return simulate(self._costs, self.program)
+
+    def predict(self) -> Prediction:
+        return self._prediction
+
+    def with_call(self, name: str, **keys: Any) -> "Plan":
+        """This plan with some keys of one call changed. A key set to None is chosen again."""
+        if name not in self._entries:
+            raise InputError(f"with_call: this job has no call '{name}'; {suggest(name, self._entries)}")
+        stale = {follower for key in keys for follower in _FOLLOWERS.get(key, ())}
+        kept = {key: value for key, value in self._entries[name] if key not in stale}
+        entry = CallEntry.parse({**kept, **keys}, f"with_call: {name}")
+        return Plan(self.job, {**self._entries, name: entry}, self.order, self.profile, "with_call")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan with every choice spelled out, and its paths relative to `path`."""
+        write_text(Path(path), to_yaml(self._to_document(Path(path).parent)))
+
+    def _to_document(self, folder: Path) -> Document:
+        document: Document = {"format": PLAN_FORMAT, "job": self.job.to_document(folder)}
+        if self.profile and self.profile.path:
+            document["profile"] = os.path.relpath(self.profile.path, folder.resolve())
+            document["profile_digest"] = self.profile.digest
+        document["calls"] = {name: self.calls[name].to_entry().to_document(folder) for name in self.order}
+        return {**document, "order": list(self.order), "predicted": _rounded(self.predict().to_dict())}
+
+    def __rich__(self) -> RenderableType:
+        return plan_view(self.job, self.calls, self.predict())
+
+    def __repr__(self) -> str:
+        return as_text(self.__rich__())
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def load_plan(source: Source, overrides: Iterable[str] = (), profile: ProfileSource | None = None) -> Plan:
+    """Read a plan from a path or a mapping. `overrides` change its job, and `profile` replaces the one it names."""
+    document, origin, folder = open_source(source, "plan")
+    if "job" not in document and "algorithm" in document:
+        raise InputError(f"{origin}: is a job, not a plan; 'realplan search {origin}' makes a plan from it")
+    file = PlanFile.parse(document, origin, folder)
+    job = file.read_job(origin, folder, overrides)
+    if profile is None and file.profile:
+        found = recorded_profile(job, file.profile, file.profile_digest)
+    else:
+        found = profile_for(job, profile)
+    return Plan(job, file.entries(job, origin), file.order, found, origin)

@@ -1,0 +1,173 @@
+"""Proves, without starting a process, that a program cannot deadlock and that each run finds what it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from realplan.planner.program.deadlock import ProgramError, check_device_order, check_pipeline
+from realplan.planner.program.instructions import (
+    AwaitReallocation,
+    Copy,
+    Discard,
+    Free,
+    Instruction,
+    Load,
+    Move,
+    Offload,
+    Program,
+    Reload,
+    Run,
+    Save,
+    Score,
+    StartReallocation,
+)
+from realplan.planner.spec.dataflow import Call, Dataflow, Key
+from realplan.planner.spec.entry import PARTS, Part
+from realplan.planner.spec.layout import Layout, overlap
+
+# One pass shows the prologue's state at work, and a second the state that the body leaves to itself.
+_PASSES = 2
+
+_Holder = tuple[Call, Layout, int]  # The last is the step.
+
+
+def check_program(program: Program, dataflow: Dataflow) -> None:
+    """Raises ProgramError, naming the first instruction that cannot execute."""
+    _require(sorted(run.call.name for run in program.runs) == sorted(dataflow.names), "each call must run once a step")
+    state = _State(dataflow)
+    state.execute("prologue", program.prologue, step=0)
+    start = state.summary(step=0)
+    for step in range(_PASSES):
+        state.execute("body", program.body, step)
+        state.execute("saving", program.saving, step + 1)
+        _require(state.summary(step + 1) == start, "the body does not leave weights and data as it found them")
+
+    instructions = [*program.prologue, *program.body, *program.saving, *program.body]
+    # Devices between the same mesh borders execute the same instructions, so the first of them stands for all.
+    devices = {end for item in instructions for mesh in item.meshes for end in (mesh.start, mesh.stop)}
+    check_device_order({d: [item for item in instructions if any(d in m for m in item.meshes)] for d in devices})
+    for run in program.runs:
+        pp = run.layout.pp
+        # Around pp the warm-up stops being cut short, and more micro-batches only repeat the steady state.
+        for micro_batches in {1, max(1, pp - 1), pp, pp + 2}:
+            check_pipeline([run.tasks(stage, micro_batches) for stage in range(pp)])
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ProgramError(problem)
+
+
+@dataclass
+class _Weights:
+    version: int
+    on_device: set[Part]
+    current_on_host: set[Part] = field(default_factory=set)
+    offloaded: set[Part] = field(default_factory=set)
+
+
+@dataclass
+class _State:
+    dataflow: Dataflow
+    weights: dict[Copy, _Weights] = field(default_factory=dict)
+    outputs: dict[_Holder, set[Key]] = field(default_factory=dict)
+    inputs: dict[_Holder, set[Key]] = field(default_factory=dict)
+    in_flight: list[StartReallocation] = field(default_factory=list)
+
+    def summary(self, step: int) -> object:
+        """The state, with steps counted from `step`."""
+        data = [
+            {(call, layout, batch - step): set(keys) for (call, layout, batch), keys in store.items()}
+            for store in (self.inputs, self.outputs)
+        ]
+        return {copy: set(held.on_device) for copy, held in self.weights.items()}, data, list(self.in_flight)
+
+    def execute(self, title: str, instructions: Sequence[Instruction], step: int) -> None:
+        for index, instruction in enumerate(instructions):
+            try:
+                self._check_overlap(instruction)
+                self._apply(instruction, step)
+            except ProgramError as error:
+                raise ProgramError(f"{title} {index}, '{instruction}': {error}") from None
+
+    def _check_overlap(self, instruction: Instruction) -> None:
+        """NCCL's rule: beside a transfer in flight, a device does only work that uses no process group."""
+        for flight in self.in_flight:
+            if instruction == AwaitReallocation(flight.source, flight.target):
+                continue
+            copy = getattr(instruction, "copy", None)
+            trains = isinstance(instruction, Run) and instruction.call.verb == "train"
+            reads_only = isinstance(instruction, Run) and not trains
+            _require(copy != flight.target, f"{copy} is still being filled")
+            _require(copy != flight.source or reads_only, f"{copy} is being sent, and must not change")
+            if any(overlap(mine, theirs) for mine in instruction.meshes for theirs in flight.meshes):
+                _require(not _communicates(instruction), "it uses a process group while a transfer is in flight")
+
+    def _on_device(self, copy: Copy, parts: Sequence[Part] = ("weights",)) -> _Weights:
+        _require(copy in self.weights, f"{copy} does not exist here")
+        missing = [part for part in parts if part not in self.weights[copy].on_device]
+        _require(not missing, f"the {' and '.join(missing)} of {copy} are not on the device")
+        return self.weights[copy]
+
+    def _apply(self, instruction: Instruction, step: int) -> None:
+        match instruction:
+            case Load(copy, trained):
+                _require(copy not in self.weights, f"{copy} exists already")
+                self.weights[copy] = _Weights(0, set(PARTS) if trained else {"weights"})
+            case Save(copy):
+                _require(self._on_device(copy).version == step, f"{copy} does not hold the latest weights")
+            case Free(copy):
+                self._on_device(copy)
+                del self.weights[copy]
+            case Offload(copy, parts, write_back):
+                held = self._on_device(copy, parts)
+                _require(write_back or held.current_on_host.issuperset(parts), "host memory holds older values")
+                held.on_device -= set(parts)
+                held.offloaded |= set(parts)
+                held.current_on_host |= set(parts)
+            case Reload(copy, parts):
+                held = self._on_device(copy, ())
+                _require(held.offloaded.issuperset(parts), "that was not offloaded")
+                held.offloaded -= set(parts)
+                held.on_device |= set(parts)
+            case StartReallocation(source, target):
+                _require(source.model == target.model, "the copies are of different models")
+                _require(target not in self.weights, f"{target} exists already")
+                self.weights[target] = _Weights(self._on_device(source).version, {"weights"})
+                self.in_flight.append(instruction)
+            case AwaitReallocation(source, target):
+                _require(StartReallocation(source, target) in self.in_flight, "that reallocation was not started")
+                self.in_flight.remove(StartReallocation(source, target))
+            case Run():
+                self._run(instruction, step)
+            case Score(call, layout, ahead):
+                _require((call, layout, step + ahead) in self.outputs, "there is nothing to score")
+                self.outputs[call, layout, step + ahead].update([call.scored] if call.scored else [])
+            case Move(keys, producer, source, consumer, target, ahead):
+                held_keys = self.outputs.get((producer, source, step + ahead), set())
+                _require(held_keys.issuperset(keys), f"{producer.name} does not hold those keys here")
+                self.inputs.setdefault((consumer, target, step + ahead), set()).update(keys)
+            case Discard(call, layout, ahead):
+                _require(self.outputs.pop((call, layout, step + ahead), None), "there is nothing to discard")
+            case _:
+                raise ProgramError("the checker does not know this instruction")
+
+    def _run(self, run: Run, step: int) -> None:
+        call, holder = run.call, (run.call, run.layout, step + run.ahead)
+        held = self._on_device(run.copy, PARTS if call.verb == "train" else PARTS[:1])
+        wanted = max(0, step + run.version) if self.dataflow.trainer(call.model) else 0
+        _require(held.version == wanted, f"{run.copy} is at version {held.version}, and the run needs {wanted}")
+        needed = {key for edge in self.dataflow.edges if edge.consumer == call for key in edge.keys}
+        missing = sorted(key.name for key in needed - self.inputs.pop(holder, set()))
+        _require(not missing, f"{', '.join(missing)} did not arrive")
+        if call.verb == "train":
+            held.version += 1
+            held.current_on_host.clear()
+        if call.outputs:
+            self.outputs[holder] = {key for key in call.outputs if key != call.scored}
+
+
+def _communicates(instruction: Instruction) -> bool:
+    if isinstance(instruction, Run):
+        layout = instruction.layout
+        return layout.tp * layout.pp > 1 or (instruction.call.verb == "train" and layout.dp > 1)
+    return not isinstance(instruction, Free | Offload | Reload | Score | Discard)

@@ -1,0 +1,221 @@
+"""Instructions and programs: immutable, printable data that the simulator and the runtime both consume.
+
+Steps are relative. In the pass of the body that trains on batch s, `ahead` 0 means that batch, and `version` 0 means
+the weights after s - 1 steps of training.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from realplan.planner.program.schedules import Task, forward_only, one_forward_one_backward
+from realplan.planner.spec.dataflow import Call, Key
+from realplan.planner.spec.entry import Part
+from realplan.planner.spec.layout import Layout, describe_mesh
+from realplan.planner.spec.placement import Options
+
+# Which of a step's samples an instruction covers. The controller binds the name to sample ids.
+Samples = Literal["all"]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A model's weights in one layout. Calls with the same model and layout share it."""
+
+    model: str
+    layout: Layout
+
+    def __str__(self) -> str:
+        return f"{self.model}[{self.layout}]"
+
+
+class Instruction(ABC):
+    @property
+    @abstractmethod
+    def meshes(self) -> tuple[range, ...]:
+        """Where the instruction executes. It starts when all these devices have reached it."""
+
+    @property
+    def devices(self) -> set[int]:
+        return set().union(*self.meshes)
+
+
+@dataclass(frozen=True)
+class _OnCopy(Instruction):
+    copy: Copy
+
+    @property
+    def meshes(self) -> tuple[range, ...]:
+        return (self.copy.layout.mesh,)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__.lower()} {self.copy}"
+
+
+@dataclass(frozen=True)
+class Load(_OnCopy):
+    """Read the weights from the model's files. A trained copy also gets gradients and an optimizer."""
+
+    trained: bool
+
+    def __str__(self) -> str:
+        return super().__str__() + (" for training" if self.trained else "")
+
+
+@dataclass(frozen=True)
+class Save(_OnCopy):
+    """Write the weights in Hugging Face's format."""
+
+
+@dataclass(frozen=True)
+class Free(_OnCopy):
+    """Release a reallocated copy."""
+
+
+@dataclass(frozen=True)
+class Offload(_OnCopy):
+    """Release device memory. Without `write_back`, host memory still holds these parts from an earlier offload."""
+
+    parts: tuple[Part, ...]
+    write_back: bool
+
+    def __str__(self) -> str:
+        return f"offload {', '.join(self.parts)} of {self.copy}" + ("" if self.write_back else " (unchanged)")
+
+
+@dataclass(frozen=True)
+class Reload(_OnCopy):
+    parts: tuple[Part, ...]
+
+    def __str__(self) -> str:
+        return f"reload {', '.join(self.parts)} of {self.copy}"
+
+
+@dataclass(frozen=True)
+class _Reallocation(Instruction):
+    source: Copy
+    target: Copy
+
+    @property
+    def meshes(self) -> tuple[range, ...]:
+        return self.source.layout.mesh, self.target.layout.mesh
+
+
+@dataclass(frozen=True)
+class StartReallocation(_Reallocation):
+    def __str__(self) -> str:
+        return f"start reallocating {self.source} to {self.target}"
+
+
+@dataclass(frozen=True)
+class AwaitReallocation(_Reallocation):
+    def __str__(self) -> str:
+        return f"await {self.target}"
+
+
+@dataclass(frozen=True)
+class _OnCall(Instruction):
+    call: Call
+    layout: Layout
+    ahead: int = 0
+
+    @property
+    def meshes(self) -> tuple[range, ...]:
+        return (self.layout.mesh,)
+
+
+@dataclass(frozen=True)
+class Run(_OnCall):
+    """Execute a call. It consumes its inputs, and leaves its outputs on each replica's leader."""
+
+    options: Options = Options()
+    samples: Samples = "all"
+    version: int = 0
+
+    @property
+    def copy(self) -> Copy:
+        return Copy(self.call.model, self.layout)
+
+    def tasks(self, stage: int, micro_batches: int) -> list[Task]:
+        if self.call.verb == "train":
+            return one_forward_one_backward(self.call.name, micro_batches, stage, self.layout.pp)
+        return forward_only(self.call.name, micro_batches)
+
+    def __str__(self) -> str:
+        return f"run {self.call.name} on {self.copy} for {self.samples} samples{_offset(self.ahead)}"
+
+
+@dataclass(frozen=True)
+class Score(_OnCall):
+    """Apply the job's reward function to what a call generated, on the hosts that hold it."""
+
+    def __str__(self) -> str:
+        return f"score the samples of {self.call.name} on {describe_mesh(self.layout.mesh)}{_offset(self.ahead)}"
+
+
+@dataclass(frozen=True)
+class Discard(_OnCall):
+    """Forget a call's outputs."""
+
+    def __str__(self) -> str:
+        return f"discard the outputs of {self.call.name}{_offset(self.ahead)}"
+
+
+@dataclass(frozen=True)
+class Move(Instruction):
+    """Send each sample's keys from the replica that made them to every device of the replica that needs them."""
+
+    keys: tuple[Key, ...]
+    producer: Call
+    source: Layout
+    consumer: Call
+    target: Layout
+    ahead: int = 0
+    samples: Samples = "all"
+
+    @property
+    def meshes(self) -> tuple[range, ...]:
+        return self.source.mesh, self.target.mesh
+
+    def __str__(self) -> str:
+        keys = ", ".join(key.name for key in self.keys)
+        return f"move {keys} from {self.producer.name} to {self.consumer.name}{_offset(self.ahead)}"
+
+
+def _offset(ahead: int) -> str:
+    return f" of step {ahead:+}" if ahead else ""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Each part is in one global order, and a device executes the instructions that name it."""
+
+    prologue: tuple[Instruction, ...]
+    body: tuple[Instruction, ...]
+    # Writes the trained actor. It can follow any pass of the body, and leaves memory as it found it.
+    saving: tuple[Instruction, ...]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [instruction for instruction in self.body if isinstance(instruction, Run)]
+
+    @property
+    def copies(self) -> list[Copy]:
+        return list(dict.fromkeys(run.copy for run in self.runs))
+
+    @property
+    def loads(self) -> list[Load]:
+        return [instruction for instruction in self.prologue if isinstance(instruction, Load)]
+
+    @property
+    def device_count(self) -> int:
+        """How many devices, counted from 0, cover the program."""
+        return max(run.layout.mesh.stop for run in self.runs)
+
+    def __str__(self) -> str:
+        def listing(title: str, instructions: Sequence[Instruction]) -> list[str]:
+            return [f"{title}:", *(f"  {index:3}  {item}" for index, item in enumerate(instructions))]
+
+        parts = {"prologue": self.prologue, "body": self.body, "saving": self.saving}
+        return "\n".join(line for title, part in parts.items() if part for line in listing(title, part))

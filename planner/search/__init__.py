@@ -1,0 +1,1 @@
+"""Finding the fastest plan that fits."""

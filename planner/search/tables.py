@@ -1,0 +1,70 @@
+"""The arrays that the kernel reads. Sets of calls and of parts are bit masks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from realplan.planner.cost.roofline import Values
+
+
+def _record(indices: str = "", integers: str = "", floats: str = "") -> np.dtype[np.void]:
+    """Indices are unsigned, which spares numba its test for a negative one at every use."""
+    kinds = ((floats, np.float64), (integers, np.int64), (indices, np.uint32))
+    return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
+
+
+# `trainer` is the call that trains the same model, `first_device` a pinned start; either is -1 when there is none.
+# Bit m of `offloads` allows the set of parts m.
+CALL = _record(integers="model trainer ancestors first_row end_row first_device offloads")
+
+# A layout without its position. A call's rows are sorted by size, and within a size by their best time. Equal `stages`
+# mean equal layers in each stage. Rows `first_of_size` up to `end_of_size` have this row's size. `replica_share` is 1 / dp.
+ROW = _record(
+    indices="first_option",
+    integers="size tp pp stages first_of_size end_of_size end_option",
+    floats="replica_share weights gradients optimizer communicators",
+)
+
+# A row's options go from the fastest to the smallest, and none is beaten on both.
+OPTION = _record(floats="time_s working")
+
+EDGE = _record(indices="producer consumer", floats="size")
+
+MACHINE = _record(
+    integers="devices devices_per_node",
+    floats="memory host_memory reserved allocator_factor intra_latency_s intra_s_per_byte inter_latency_s inter_s_per_byte "
+    "host_latency_s host_s_per_byte local_latency_s local_s_per_byte",
+)
+
+# A plan has one of these for each call. `runs` at index i is the call that goes i-th.
+CHOICE = _record(indices="row runs", integers="first_device offload")
+
+# Working space of one evaluation: an entry for each call, and for each stretch of a mesh's time.
+SLOT = _record(
+    indices="copy last_user",
+    integers="start stop node_stop touches covers contains position away buffered first_move",
+    floats="replica_share replica_devices resident free_s",
+)
+EVENT = _record(indices="first second", integers="delays", floats="time_s")
+
+
+class Tables(NamedTuple):
+    """Sizes are in bytes, on one device of a mesh's fullest stage."""
+
+    calls: Values
+    rows: Values
+    options: Values
+    edges: Values
+    machine: Values
+
+
+def new_scratch(tables: Tables) -> Values:
+    """One record whose type fixes the lengths, so that the kernel is compiled with its loops over calls unrolled."""
+    calls, edges = len(tables.calls), len(tables.edges)
+    fields = [
+        ("slots", SLOT, (calls,)),
+        ("next_move", np.int64, (max(1, edges),)),
+        ("events", EVENT, (3 * calls + edges,)),
+        ("history", np.float64, (calls + 1, calls)),
+    ]
+    return np.zeros(1, np.dtype(fields, align=True))

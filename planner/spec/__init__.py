@@ -1,0 +1,1 @@
+"""The types of jobs and plans, and their checks."""

@@ -1,0 +1,60 @@
+"""The `algorithm` section of a job: its name, and the options that apply to it."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer, model_validator
+
+from realplan.planner.spec.sections import AnyCase, Fraction, Integer, NonNegative, Positive, Section
+
+AlgorithmName = Literal["ppo", "grpo", "rloo", "remax", "dpo", "sft", "generate"]
+KlEstimator = Literal["k1", "k2", "k3"]
+
+_POLICY_GRADIENT = ("kl_coef", "kl_estimator", "clip_low", "clip_high", "loss_aggregation", "update_epochs")
+_OPTIONS: dict[str, tuple[str, ...]] = {
+    "ppo": (*_POLICY_GRADIENT, "gamma", "gae_lambda", "value_clip"),
+    "grpo": _POLICY_GRADIENT,
+    "rloo": _POLICY_GRADIENT,
+    "remax": _POLICY_GRADIENT,
+    "dpo": ("beta",),
+    "sft": ("loss_aggregation",),
+    "generate": (),
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ppo": {"kl_coef": 0.05},
+    "grpo": {"kl_coef": 0.001, "kl_estimator": "k3"},
+    "rloo": {"kl_coef": 0.05},
+}
+
+
+class Algorithm(Section):
+    shorthand = "name"
+
+    name: AnyCase[AlgorithmName]
+    kl_coef: NonNegative = 0.0
+    kl_estimator: AnyCase[KlEstimator] = "k1"
+    clip_low: Fraction = 0.2
+    clip_high: NonNegative = 0.2
+    value_clip: Positive = 0.5
+    loss_aggregation: AnyCase[Literal["token_mean"]] = "token_mean"
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 0.95
+    update_epochs: Annotated[Integer, Field(ge=1, le=1000)] = 1
+    beta: Positive = 0.1
+
+    @classmethod
+    def expand(cls, value: Any, info: ValidationInfo) -> Any:
+        value = super().expand(value, info)
+        if isinstance(value, Mapping):
+            return {**_DEFAULTS.get(str(value.get("name")).strip().lower(), {}), **value}
+        return value
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if stray := sorted(self.model_fields_set - {"name", *_OPTIONS[self.name]}):
+            raise ValueError(f"{self.name} has no option '{stray[0]}'; remove it")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _only_what_applies(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key in ("name", *_OPTIONS[self.name])}

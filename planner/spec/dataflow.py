@@ -1,0 +1,91 @@
+"""Calls, the data keys that join them, and the graph that results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import networkx as nx
+
+Verb = Literal["generate", "infer", "train"]
+
+
+@dataclass(frozen=True)
+class Key:
+    """A named tensor of each sample: its token ids, a number for each response token, or a single number."""
+
+    name: str
+    extent: Literal["sequence", "response", "sample"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One model doing one thing to `sequences` sequences in each step.
+
+    Inputs that no call produces come from the job's data. The first input of a call that does not generate is its
+    tokens, and so is the first output of one that does.
+    """
+
+    name: str
+    model: str
+    verb: Verb
+    sequences: int
+    inputs: tuple[Key, ...] = ()
+    outputs: tuple[Key, ...] = ()
+    greedy: bool = False
+    # The output that the job's reward function fills, on this call's hosts.
+    scored: Key | None = None
+    loss: str | None = None
+
+
+@dataclass(frozen=True)
+class Edge:
+    producer: Call
+    consumer: Call
+    keys: tuple[Key, ...]
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """The calls of one step, listed in an order that works."""
+
+    calls: tuple[Call, ...]
+
+    def __getitem__(self, name: str) -> Call:
+        return self.calls[self.names.index(name)]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(call.name for call in self.calls)
+
+    @cached_property
+    def models(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(call.model for call in self.calls))
+
+    @cached_property
+    def edges(self) -> tuple[Edge, ...]:
+        return tuple(
+            Edge(producer, consumer, keys)
+            for consumer in self.calls
+            for producer in self.calls
+            if (keys := tuple(key for key in consumer.inputs if key in producer.outputs))
+        )
+
+    @cached_property
+    def ancestors(self) -> dict[str, set[str]]:
+        """For each call, those that must finish first."""
+        graph = nx.DiGraph((edge.producer.name, edge.consumer.name) for edge in self.edges)
+        graph.add_nodes_from(self.names)
+        return {name: nx.ancestors(graph, name) for name in self.names}
+
+    def trainer(self, model: str) -> Call | None:
+        return next((call for call in self.calls if call.model == model and call.verb == "train"), None)
+
+    def order_obstacle(self, order: Sequence[str]) -> str | None:
+        """Why the calls cannot go in this order, if they cannot."""
+        if sorted(order) != sorted(self.names):
+            return f"must list each call once: {', '.join(self.names)}"
+        for position, name in enumerate(order):
+            if late := sorted(self.ancestors[name].difference(order[:position])):
+                return f"{name} needs the result of {late[0]}, so it must come after it"
+        return None

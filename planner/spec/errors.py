@@ -1,0 +1,33 @@
+"""The errors that users see. Each carries the exit status of the command line."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RealplanError(Exception):
+    exit_status: int
+
+
+class RunError(RealplanError):
+    """A worker failed after the input had been accepted."""
+
+    exit_status = 1
+
+
+class InputError(RealplanError):
+    """A file, key or argument is wrong. The message says which, and the way out."""
+
+    exit_status = 2
+
+
+class DoesNotFitError(InputError):
+    """The job or the plan needs more memory than the cluster has."""
+
+    exit_status = 3
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Point to the nearest known word, or list them all when none is near."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"

@@ -1,0 +1,238 @@
+"""A job: what to train, and on what."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
+
+from realplan.planner.spec.algorithm import Algorithm
+from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.dataflow import Call, Dataflow
+from realplan.planner.spec.dataflows import dataflow_of
+from realplan.planner.spec.documents import Document
+from realplan.planner.spec.entry import CallEntry
+from realplan.planner.spec.errors import suggest
+from realplan.planner.spec.layout import describe_mesh
+from realplan.planner.spec.lengths import Lengths
+from realplan.planner.spec.models import Models, RewardFunction
+from realplan.planner.spec.sections import (
+    AnyCase,
+    Count,
+    CountOrZero,
+    FilePath,
+    Integer,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    supported_format,
+)
+from realplan.planner.spec.shape import Shape
+from realplan.planner.spec.units import GIB
+
+JOB_FORMAT = 1
+MAX_SAMPLES = 2**22
+
+Dtype = Literal["bf16", "fp32"]
+
+
+class Batch(Section):
+    prompts: Count
+    samples_per_prompt: Count = 1
+    minibatches: Count = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.samples > MAX_SAMPLES:
+            raise ValueError(f"{self.samples:,} samples a step exceed the limit of {MAX_SAMPLES:,}")
+        if self.minibatches > self.samples:
+            raise ValueError(f"{self.samples} samples cannot fill {self.minibatches} minibatches")
+        return self
+
+    @property
+    def samples(self) -> int:
+        return self.prompts * self.samples_per_prompt
+
+
+class Data(Section):
+    shorthand = "path"
+
+    path: FilePath
+    prompt_key: str | None = None
+    chosen_key: str | None = None
+    rejected_key: str | None = None
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    overlong: AnyCase[Literal["drop", "cut", "error"]] = "drop"
+
+
+class Sampling(Section):
+    temperature: Positive = 1.0
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_k: Count | None = None
+    stop: tuple[int | str, ...] = ()
+
+
+class Training(Section):
+    steps: Count | None = None
+    epochs: Count | None = None
+    learning_rate: NonNegative = 1e-6
+    critic_learning_rate: NonNegative = 1e-5
+    warmup_steps: CountOrZero = 0
+    schedule: AnyCase[Literal["constant", "linear", "cosine"]] = "constant"
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    dtype: AnyCase[Dtype] | None = None
+    staleness: CountOrZero = 0
+    checkpoint_every: Count | None = None
+    keep_checkpoints: Count = 2
+    save_actor_every: Count | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.staleness:
+            raise ValueError("staleness above 0 is not supported yet")
+        return self
+
+
+class Validation(Section):
+    data: Data
+    every: Count
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that a job was read from. It opens messages, and does not make two jobs differ."""
+
+    label: str = field(default="job", compare=False)
+    folder: Path | None = field(default=None, compare=False)
+
+
+class Job(Section):
+    format: Annotated[Count, supported_format(JOB_FORMAT)] = JOB_FORMAT
+    algorithm: Algorithm
+    models: Models
+    cluster: Cluster
+    batch: Batch
+    lengths: Lengths
+    data: Data | None = None
+    sampling: Sampling = Sampling()
+    training: Training = Training()
+    validation: Validation | None = None
+    pin: dict[str, CallEntry] = Field(default_factory=dict)
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @classmethod
+    def expand(cls, value: Any, info: ValidationInfo) -> Any:
+        """A section whose keys are all commented out is one left out."""
+        if isinstance(value, Mapping):
+            return {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
+        return value
+
+    @classmethod
+    def parse(cls, document: Any, origin: str, folder: Path | None = None) -> Self:
+        job = super().parse(document, origin, folder)
+        job._origin = Origin(origin, folder)
+        return job
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        name, samples = self.algorithm.name, self.batch.samples_per_prompt
+        if name in ("dpo", "sft") and samples > 1:
+            raise ValueError(f"batch.samples_per_prompt: {name} generates nothing, so it must be 1")
+        if name in ("grpo", "rloo") and samples == 1:
+            raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
+        for call, entry in self.pin.items():
+            if obstacle := self.entry_obstacle(call, entry):
+                raise ValueError(f"pin.{call}: {obstacle}")
+        return self
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @cached_property
+    def dataflow(self) -> Dataflow:
+        is_function = self.reward_function is not None
+        return dataflow_of(self.algorithm, self.batch.prompts, self.batch.samples_per_prompt, is_function)
+
+    @property
+    def reward_function(self) -> RewardFunction | None:
+        return self.models.reward if isinstance(self.models.reward, RewardFunction) else None
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.training.dtype or ("fp32" if self.cluster.is_cpu else "bf16")
+
+    @property
+    def value_bytes(self) -> int:
+        """The size of one weight or activation."""
+        return 4 if self.dtype == "fp32" else 2
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {model: self.models.shape(model) for model in self.dataflow.models}
+
+    def longest_input(self, call: Call) -> int:
+        """The longest sequence that one of this call's micro-batches must hold."""
+        return self.lengths.prompt.max if call.verb == "generate" else self.lengths.longest
+
+    def kv_bytes_per_sequence(self, call: Call, tp: int, stage_layers: tuple[int, ...]) -> int:
+        """The KV cache of one longest sequence on a device of the deepest stage."""
+        per_token = self.shapes[call.model].kv_values_per_token(tp) * self.value_bytes
+        return per_token * max(stage_layers) * self.lengths.longest
+
+    def kv_cache_sequences(self, call: Call, tp: int, stage_layers: tuple[int, ...], kv_cache_gib: float) -> int:
+        return int(kv_cache_gib * GIB // self.kv_bytes_per_sequence(call, tp, stage_layers))
+
+    def kv_cache_gib(self, call: Call, tp: int, stage_layers: tuple[int, ...], sequences: int) -> float:
+        """The budget that holds this many sequences, rounded up to as few digits as keep it that many."""
+        exact = sequences * self.kv_bytes_per_sequence(call, tp, stage_layers) / GIB
+        rounded = (math.ceil(exact * 10**digits) / 10**digits for digits in range(2, 12))
+        return next(
+            (gib for gib in rounded if self.kv_cache_sequences(call, tp, stage_layers, gib) == sequences), exact
+        )
+
+    def vocabulary_mismatch(self) -> str | None:
+        actor = self.shapes["actor"].vocab
+        for model, shape in self.shapes.items():
+            if model != "reward" and shape.vocab != actor:
+                return f"the {model} has a vocabulary of {shape.vocab:,} tokens and the actor one of {actor:,}"
+        return None
+
+    def entry_obstacle(self, name: str, entry: CallEntry) -> str | None:
+        """Why the keys that this entry gives cannot hold for the named call, if they cannot."""
+        if name not in self.dataflow.names:
+            return f"this job has no such call; {suggest(name, self.dataflow.names)}"
+        call = self.dataflow[name]
+        shape = self.shapes[call.model]
+        if stray := entry.stray_keys(call):
+            return f"this {stray[0]} does not apply to a call that {call.verb}s; remove it"
+        if entry.devices and entry.devices.stop > self.cluster.devices:
+            cluster = describe_mesh(range(self.cluster.devices))
+            return f"devices {describe_mesh(entry.devices)} go beyond the cluster, which has devices {cluster}"
+        if entry.tp and (obstacle := shape.tp_obstacle(entry.tp)):
+            possible = [str(tp) for tp in range(1, min(shape.heads, 64) + 1) if not shape.tp_obstacle(tp)]
+            return f"{obstacle} of the {call.model}; tp can be {', '.join(possible)}"
+        if entry.pp and entry.pp > shape.layers:
+            return f"pp {entry.pp} is more than the {shape.layers} layers of the {call.model}"
+        if entry.stage_layers is not None and sum(entry.stage_layers) != shape.layers:
+            return f"stage_layers add up to {sum(entry.stage_layers)}, but the {call.model} has {shape.layers} layers"
+        if entry.micro_batch_tokens and entry.micro_batch_tokens < self.longest_input(call):
+            return f"micro_batch_tokens must hold one longest sequence, {self.longest_input(call)} tokens"
+        return None
+
+    def to_document(self, folder: Path) -> Document:
+        """The job with its defaults spelled out."""
+        document = super().to_document(folder)
+        document["training"]["dtype"] = self.dtype
+        for role in ("critic", "reference"):
+            if role in self.shapes:
+                document["models"].setdefault(role, document["models"]["actor"])
+        return document

@@ -1,0 +1,59 @@
+"""Meshes and layouts: which devices a call has, and how a model is cut over them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+def describe_mesh(mesh: range) -> str:
+    return str(mesh.start) if len(mesh) == 1 else f"{mesh.start}-{mesh[-1]}"
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def contains(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+class Position(NamedTuple):
+    stage: int
+    replica: int
+    tp_rank: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Devices are numbered as in Megatron: TP ranks are neighbours, then come replicas, then pipeline stages."""
+
+    mesh: range
+    tp: int
+    stage_layers: tuple[int, ...]
+
+    @property
+    def pp(self) -> int:
+        return len(self.stage_layers)
+
+    @property
+    def dp(self) -> int:
+        return len(self.mesh) // (self.tp * self.pp)
+
+    def device(self, stage: int, replica: int, tp_rank: int) -> int:
+        return self.mesh[(stage * self.dp + replica) * self.tp + tp_rank]
+
+    def position(self, device: int) -> Position:
+        group, tp_rank = divmod(self.mesh.index(device), self.tp)
+        return Position(*divmod(group, self.dp), tp_rank)
+
+    def layers(self, stage: int) -> range:
+        return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
+
+    def replica_devices(self, replica: int) -> list[int]:
+        return [self.device(stage, replica, tp_rank) for stage in range(self.pp) for tp_rank in range(self.tp)]
+
+    def leader(self, replica: int) -> int:
+        """The device that keeps a replica's outputs."""
+        return self.device(self.pp - 1, replica, 0)
+
+    def __str__(self) -> str:
+        return f"{describe_mesh(self.mesh)} dp{self.dp} tp{self.tp} pp{self.pp}"

@@ -1,0 +1,148 @@
+"""The `lengths` section of a job: caps, and the distributions that the planner assumes under them."""
+
+import math
+from collections.abc import Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from statistics import NormalDist
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer, model_validator
+
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.files import parse_json_object, read_lines
+from realplan.planner.spec.sections import FilePath, Integer, Number, Section, absolute
+
+MAX_TOKENS = 2**22
+MAX_FILE_MIB = 1024
+DEFAULT_SIGMA = 0.8
+
+_NORMAL = NormalDist()
+_FORMS = (set(), {"mean", "sigma"}, {"median", "p99"}, {"file", "percentiles"}, {"percentiles"})
+
+Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
+
+
+class Length(Section):
+    """A constant, a lognormal clipped at `max`, or the lengths seen in a file."""
+
+    shorthand = "max"
+
+    max: Annotated[Integer, Field(ge=1, le=MAX_TOKENS)]
+    mean: Tokens | None = None
+    sigma: Annotated[Number, Field(ge=0.001, le=5)] | None = None
+    median: Tokens | None = None
+    p99: Tokens | None = None
+    file: FilePath | None = None
+    # A summary of `file`, which lets a saved plan be shown without it.
+    percentiles: Annotated[tuple[Tokens, ...], Field(min_length=2)] | None = None
+
+    @classmethod
+    def expand(cls, value: Any, info: ValidationInfo) -> Any:
+        value = super().expand(value, info)
+        if isinstance(value, Mapping) and "mean" in value:
+            return {"sigma": DEFAULT_SIGMA, **value}
+        if isinstance(value, Mapping) and isinstance(value.get("file"), str | Path):
+            path = absolute(value["file"], info)
+            if path.exists() or "percentiles" not in value:
+                return {**value, "percentiles": _read_percentiles(path, f"{info.field_name}_tokens")}
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if {key for key, value in self if value is not None} - {"max"} not in _FORMS:
+            raise ValueError("give a number, {mean, max}, {median, p99, max} or {file, max}")
+        if max(self.mean or 0, self.median or 0) > self.max:
+            raise ValueError(f"the {'mean' if self.mean else 'median'} cannot exceed max, {self.max}")
+        if self.median and self.p99 and self.p99 <= self.median:
+            raise ValueError("p99 must be above the median")
+        if self.percentiles and list(self.percentiles) != sorted(self.percentiles):
+            raise ValueError("percentiles must rise")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _constant_as_number(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return serialize(self) if self.mean or self.median or self.percentiles else self.max
+
+    def quantile(self, fraction: float) -> float:
+        """The length that this fraction of the sequences does not exceed, for 0 < fraction < 1."""
+        if self.percentiles:
+            length = float(np.interp(fraction, np.linspace(0, 1, len(self.percentiles)), self.percentiles))
+        elif self._lognormal:
+            mu, sigma = self._lognormal
+            length = math.exp(mu + sigma * _NORMAL.inv_cdf(fraction))
+        else:
+            length = self.max
+        return min(max(length, 1.0), self.max)
+
+    def moment(self, power: int) -> float:
+        """The mean of length ** power."""
+        if self.percentiles:
+            return _sampled_moment(self.percentiles, self.max, power)
+        if self._lognormal:
+            return max(1.0, _clipped_moment(*self._lognormal, self.max, power))
+        return float(self.max**power)
+
+    @cached_property
+    def _lognormal(self) -> tuple[float, float] | None:
+        if self.median and self.p99:
+            return math.log(self.median), math.log(self.p99 / self.median) / _NORMAL.inv_cdf(0.99)
+        if self.mean and self.sigma and self.mean < self.max:
+            return _mu_for_clipped_mean(self.mean, self.sigma, self.max), self.sigma
+        return None
+
+
+class Lengths(Section):
+    prompt: Length
+    response: Length
+
+    @property
+    def longest(self) -> int:
+        return self.prompt.max + self.response.max
+
+    @property
+    def mean(self) -> float:
+        return self.prompt.moment(1) + self.response.moment(1)
+
+    @property
+    def mean_square(self) -> float:
+        return self.prompt.moment(2) + 2 * self.prompt.moment(1) * self.response.moment(1) + self.response.moment(2)
+
+
+def _clipped_moment(mu: float, sigma: float, cap: int, power: int) -> float:
+    z = (math.log(cap) - mu) / sigma
+    below_cap = math.erfc((power * sigma - z) / math.sqrt(2)) / 2
+    return math.exp(power * mu + (power * sigma) ** 2 / 2) * below_cap + float(cap**power) * _NORMAL.cdf(-z)
+
+
+def _mu_for_clipped_mean(mean: float, sigma: float, cap: int) -> float:
+    low, high = math.log(mean) - sigma**2, math.log(cap) + 8 * sigma
+    for _ in range(60):
+        mu = (low + high) / 2
+        low, high = (mu, high) if _clipped_moment(mu, sigma, cap, 1) < mean else (low, mu)
+    return low
+
+
+@cache
+def _sampled_moment(percentiles: tuple[float, ...], cap: int, power: int) -> float:
+    lengths = np.interp(np.linspace(0, 1, 2001)[1::2], np.linspace(0, 1, len(percentiles)), percentiles)
+    return float(np.mean(np.minimum(lengths, cap) ** power))
+
+
+def _read_percentiles(path: Path, key: str) -> list[float]:
+    """Each line is a token count, or a JSON object that has one under `key`, as a run's `rollouts.jsonl` does."""
+    try:
+        lengths = [_read_length(path, number, line, key) for number, line in read_lines(path, MAX_FILE_MIB)]
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    if not lengths:
+        raise ValueError(f"{path}: holds no lengths")
+    return [round(float(length), 1) for length in np.percentile(np.clip(lengths, 1, MAX_TOKENS), range(101))]
+
+
+def _read_length(path: Path, number: int, line: str, key: str) -> int:
+    text = str(parse_json_object(line, path, number).get(key)) if line.startswith("{") else line
+    if not text.isdecimal() or len(text) > 9:
+        raise InputError(f"{path}, line {number}: expected a whole number of tokens, or a JSON object with '{key}'")
+    return int(text)

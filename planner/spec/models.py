@@ -1,0 +1,122 @@
+"""The `models` section of a job: where each model comes from, and its shape."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    SerializationInfo,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from realplan.planner.spec.catalog import SHAPES, built_in_shape
+from realplan.planner.spec.errors import suggest
+from realplan.planner.spec.hf_config import shape_of_inline_keys, shape_on_disk, shape_on_hub
+from realplan.planner.spec.sections import FilePath, NonNegative, Positive, Section, absolute, relative
+from realplan.planner.spec.shape import Shape
+
+
+class Model(Section):
+    """A shape, with the built-in name, hub id or path that it came from."""
+
+    name: str | None = None
+    path: FilePath | None = None
+    shape: Shape
+
+    @classmethod
+    def expand(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str | os.PathLike):
+            text = os.fspath(value).strip()
+            is_path = text.startswith((".", "/", "~")) or os.path.exists(absolute(text, info))  # noqa: PTH110
+            value = {"path" if is_path else "name": text}
+        if not isinstance(value, Mapping) or "shape" in value:
+            return value
+        if isinstance(value.get("path"), str):
+            return {**value, "shape": shape_on_disk(absolute(value["path"], info))}
+        if isinstance(value.get("name"), str):
+            return {**value, "shape": _shape_by_name(value["name"])}
+        return {"shape": shape_of_inline_keys(value)}
+
+    def __str__(self) -> str:
+        return self.name or (self.path.name if self.path else f"a {self.shape.family} shape")
+
+
+def _shape_by_name(name: str) -> Shape:
+    if shape := built_in_shape(name):
+        return shape
+    if name.count("/") == 1:
+        return shape_on_hub(name)
+    raise ValueError(f"'{name}' is no folder, hub id (organisation/model) or built-in model; {suggest(name, SHAPES)}")
+
+
+def _absolute_function(function: str, info: ValidationInfo) -> str:
+    file, _, name = function.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError(f"write the function as FILE.py:NAME, not '{function}'")
+    return f"{absolute(file, info)}:{name}"
+
+
+def _relative_function(function: str, info: SerializationInfo) -> str:
+    file, _, name = function.rpartition(":")
+    return f"{relative(Path(file), info)}:{name}"
+
+
+class RewardFunction(Section):
+    shorthand = "function"
+
+    function: Annotated[str, AfterValidator(_absolute_function), PlainSerializer(_relative_function)]
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    timeout_s: Positive | None = None
+    time_per_sample_s: NonNegative = 0.0
+
+    @property
+    def file(self) -> Path:
+        return Path(self.function.rpartition(":")[0])
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(":")[2]
+
+
+class Models(Section):
+    actor: Model
+    critic: Model | None = None
+    reference: Model | None = None
+    reward: Model | RewardFunction | None = None
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _function_or_model(cls, value: Any, info: ValidationInfo) -> Any:
+        """Choose the kind here, so that an error speaks of that kind alone."""
+        if value is None or isinstance(value, Section):
+            return value
+        if isinstance(value, Mapping):
+            is_function = any(key in RewardFunction.model_fields for key in value)
+        else:
+            is_function = ":" in str(value) or str(value).endswith(".py")
+        return (RewardFunction if is_function else Model).model_validate(value, context=info.context)
+
+    @model_validator(mode="after")
+    def _no_model_has_two_sources(self) -> Self:
+        for role, model in self:
+            if isinstance(model, Model) and model.name and model.path:
+                raise ValueError(f"{role} has both a name and a path; keep one")
+        return self
+
+    def model(self, role: str) -> Model:
+        """The model in a role. One that is left out is the actor, and a reward left out is planned as the critic."""
+        named = getattr(self, role)
+        if isinstance(named, Model):
+            return named
+        return self.model("critic") if role == "reward" else self.actor
+
+    def shape(self, role: str) -> Shape:
+        shape = self.model(role).shape
+        return shape.with_scalar_head() if role in ("critic", "reward") else shape

@@ -1,0 +1,87 @@
+"""A call's layout and options with nothing left out, and the layout that an entry describes."""
+
+from dataclasses import dataclass
+
+from realplan.planner.spec.entry import CallEntry, Part, Recompute
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.shape import Shape
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices inside one call, which affect no other call's memory."""
+
+    micro_batch_tokens: int | None = None
+    micro_batch_sequences: int | None = None
+    recompute: Recompute = "none"
+    sequence_parallel: bool = False
+    kv_cache_gib: float | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    layout: Layout
+    options: Options = Options()
+    offload: tuple[Part, ...] = ()
+
+    def to_entry(self) -> CallEntry:
+        layout, options = self.layout, self.options
+        return CallEntry(
+            devices=layout.mesh,
+            dp=layout.dp,
+            tp=layout.tp,
+            pp=layout.pp,
+            stage_layers=layout.stage_layers if layout.pp > 1 else None,
+            micro_batch_tokens=options.micro_batch_tokens,
+            micro_batch_sequences=options.micro_batch_sequences,
+            recompute=options.recompute,
+            sequence_parallel=options.sequence_parallel if layout.tp > 1 else None,
+            offload=self.offload or None,
+            kv_cache_gib=options.kv_cache_gib,
+        )
+
+
+def balanced_stages(job: Job, model: str, pp: int) -> tuple[int, ...]:
+    """Layers for each stage such that the slowest stage, the last one with its head included, does the least work.
+
+    All calls of a model get the same answer, so that equal degrees mean a shared copy of the weights.
+    """
+    shape = job.shapes[model]
+    if pp == 1:
+        return (shape.layers,)
+    head = _head_in_layers(shape) * job.lengths.response.moment(1) / job.lengths.mean
+
+    def slowest_then_deepest(last: int) -> tuple[float, int]:
+        others = -(-(shape.layers - last) // (pp - 1))
+        return max(others, last + head), max(others, last)
+
+    last = min(range(1, shape.layers - pp + 2), key=slowest_then_deepest)
+    least, extra = divmod(shape.layers - last, pp - 1)
+    # Early stages hold the most activations, so the extra layers go late.
+    return (least,) * (pp - 1 - extra) + (least + 1,) * extra + (last,)
+
+
+def _head_in_layers(shape: Shape) -> float:
+    block = shape.qkv_width + shape.heads * shape.head_dim + 3 * shape.active_ffn
+    return 0.0 if shape.scalar_head else shape.vocab / block
+
+
+def layout_of(job: Job, name: str, entry: CallEntry) -> Layout:
+    """Raises ValueError when the entry describes no layout for this call."""
+    if obstacle := job.entry_obstacle(name, entry):
+        raise ValueError(obstacle)
+    if entry.devices is None:
+        raise ValueError("devices is missing; add it, as in devices: 0-7")
+    call, size, tp, pp = job.dataflow[name], len(entry.devices), entry.tp or 1, entry.stages or 1
+    if size % (tp * pp):
+        raise ValueError(f"tp {tp} x pp {pp} does not divide its {size} devices")
+    if entry.dp and entry.dp * tp * pp != size:
+        raise ValueError(
+            f"dp {entry.dp} x tp {tp} x pp {pp} is not its {size} devices; leave dp out, or make it {size // tp // pp}"
+        )
+    stages = entry.stage_layers or balanced_stages(job, call.model, pp)
+    if entry.kv_cache_gib and not job.kv_cache_sequences(call, tp, stages, entry.kv_cache_gib):
+        needed_gib = job.kv_cache_gib(call, tp, stages, sequences=1)
+        raise ValueError(f"kv_cache_gib must hold one longest sequence, {needed_gib:g} GiB")
+    return Layout(entry.devices, tp, stages)

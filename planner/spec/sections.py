@@ -1,0 +1,115 @@
+"""What all sections of a file share: strictness, common value types, and errors in plain words."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializationInfo,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from realplan.planner.spec.documents import Document
+from realplan.planner.spec.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def absolute(path: Path | str, info: ValidationInfo) -> Path:
+    """Resolve a path against the folder of the file that names it."""
+    folder: Path = info.context["folder"] if info.context else Path.cwd()
+    return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111 (Path's raises on a bad user)
+
+
+def relative(path: Path, info: SerializationInfo) -> str:
+    """Rebase a path onto the folder of the file being written."""
+    return os.path.relpath(path, info.context["folder"]) if info.context else str(path)
+
+
+def supported_format(newest: int) -> AfterValidator:
+    def check(version: int) -> int:
+        if version > newest:
+            raise ValueError(f"format {version} was written by a newer realplan; this one reads up to {newest}")
+        return version
+
+    return AfterValidator(check)
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
+Number = Annotated[float, BeforeValidator(_not_a_boolean)]
+Count = Annotated[Integer, Field(ge=1, le=2**31)]
+CountOrZero = Annotated[Integer, Field(ge=0, le=2**31)]
+Positive = Annotated[Number, Field(gt=0, le=1e9)]
+NonNegative = Annotated[Number, Field(ge=0, le=1e9)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+AnyCase = Annotated[T, BeforeValidator(_lower_case)]
+FilePath = Annotated[Path, AfterValidator(absolute), PlainSerializer(relative)]
+
+
+class Section(BaseModel):
+    """An immutable group of keys that knows no others."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: Any, info: ValidationInfo) -> Any:
+        value = cls.expand(value, info)
+        if isinstance(value, Mapping):
+            for key in value:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
+        return value
+
+    @classmethod
+    def expand(cls, value: Any, info: ValidationInfo) -> Any:
+        """Rewrite the short ways of giving this section as its keys."""
+        if cls.shorthand and not isinstance(value, Mapping | cls):
+            return {cls.shorthand: value}
+        return value
+
+    @classmethod
+    def parse(cls, document: Any, origin: str, folder: Path | None = None) -> Self:
+        """Validate a document. `origin` opens each message, and paths are relative to `folder`."""
+        try:
+            return cls.model_validate(document, context={"folder": (folder or Path.cwd()).resolve()})
+        except ValidationError as error:
+            raise InputError(f"{origin}: {describe_error(error)}") from None
+
+    def to_document(self, folder: Path) -> Document:
+        return self.model_dump(mode="json", exclude_none=True, context={"folder": folder.resolve()})
+
+
+def describe_error(failure: ValidationError) -> str:
+    """The first problem, as `key: what is wrong`."""
+    error = failure.errors()[0]
+    key = ".".join(str(part) for part in error["loc"])
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+    elif error["type"] == "missing":
+        problem = "is missing; add it"
+    elif error["type"] in ("model_type", "dict_type"):
+        problem = f"expected keys and values, not {error['input']!r:.60}"
+    else:
+        problem = f"{error['msg'].replace('Input should', 'must')}, not {error['input']!r:.60}"
+    return f"{key}: {problem}" if key else problem

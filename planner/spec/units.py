@@ -1,0 +1,5 @@
+"""Units of size."""
+
+MIB = 2**20
+GIB = 2**30
+GBYTE = 10**9

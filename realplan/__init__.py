@@ -1,0 +1,32 @@
+"""A plan compiler for RLHF. These names are the whole public API."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from realplan.api import DoesNotFitError, InputError, Job, Plan, RunError, load_job, load_plan, profile, run, search
+
+__all__ = [
+    "DoesNotFitError",
+    "InputError",
+    "Job",
+    "Plan",
+    "RunError",
+    "load_job",
+    "load_plan",
+    "profile",
+    "run",
+    "search",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that `realplan --help` waits for none of it.
+    if name not in __all__:
+        raise AttributeError(f"module 'realplan' has no attribute '{name}'")
+    from realplan import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__]

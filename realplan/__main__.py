@@ -1,0 +1,3 @@
+from realplan.cli import main
+
+main()

@@ -1,0 +1,90 @@
+"""The Python API. Heavy libraries load only inside the function that needs them."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from realplan.planner.cost.discovery import ProfileSource, profile_for
+from realplan.planner.cost.profile import PROFILE_NAME, Profile
+from realplan.planner.plan import Plan, load_plan
+from realplan.planner.report.progress import Status, no_status
+from realplan.planner.spec.errors import DoesNotFitError, InputError, RunError
+from realplan.planner.spec.files import check_writable
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.plan_file import Source, load_job
+
+__all__ = [
+    "DoesNotFitError",
+    "InputError",
+    "Job",
+    "Plan",
+    "RunError",
+    "load_job",
+    "load_plan",
+    "profile",
+    "run",
+    "search",
+]
+
+_RUN_EXTRA = ("torch", "megatron", "transformers", "safetensors", "psutil")
+
+
+def search(
+    job: Job | Source,
+    *,
+    minutes: float = 10,
+    proposals: int | None = None,
+    seed: int = 0,
+    profile: ProfileSource | None = None,
+) -> Plan:
+    """Find the fastest plan that fits. With `proposals`, the same seed gives the same plan on any machine's cores."""
+    from realplan.planner.search import planning
+
+    job = _as_job(job)
+    return planning.search(job, profile_for(job, profile), minutes, proposals, seed).plan
+
+
+def profile(
+    job: Job | Source, *, out: str | os.PathLike[str] | None = None, launcher: str = "local", status: Status = no_status
+) -> Profile:
+    """Time the job's layers and this machine's links. The result is written to `out`, or else beside the job."""
+    job = _as_job(job)
+    path = Path(out) if out is not None else (job.origin.folder or Path()) / PROFILE_NAME
+    check_writable(path)
+    _check_installed("profile", launcher)
+    from realplan.profiler.profiling import measure
+
+    measured = measure(job, status)
+    measured.save(path)
+    return measured
+
+
+def run(
+    plan: Plan | Source,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    launcher: str = "local",
+    status: Status = no_status,
+) -> list[dict[str, Any]]:
+    """Train, and return each step's metrics. `steps` stops early without changing the learning-rate schedule."""
+    plan = plan if isinstance(plan, Plan) else load_plan(plan)
+    _check_installed("run", launcher)
+    from realplan.runtime.training import train
+
+    return train(plan, Path(out) if out is not None else Path("runs", Path(plan.origin).stem), steps, status)
+
+
+def _as_job(job: Job | Source) -> Job:
+    return job if isinstance(job, Job) else load_job(job)
+
+
+def _check_installed(command: str, launcher: str) -> None:
+    if launcher != "local":
+        raise InputError(f"the launcher '{launcher}' is not supported yet; only 'local' is")
+    if missing := [package for package in _RUN_EXTRA if importlib.util.find_spec(package) is None]:
+        raise InputError(
+            f"'realplan {command}' needs the 'run' extra, realplan[run], and {missing[0]} is not installed; "
+            "in a clone of realplan, run: pip install '.[run]'"
+        )
