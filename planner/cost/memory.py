@@ -74,7 +74,7 @@ def generation_bytes(grid: Grid, call: Call, prefill_tokens: Values, slots: Valu
     per_sampled = grid.shape.local_vocab(grid.tp) * _SAMPLING_BYTES_PER_LOGIT
     if job.sampling.top_k or job.sampling.top_p < 1:
         per_sampled += grid.shape.vocab * _TRUNCATION_BYTES_PER_LOGIT
-    tokens = np.maximum(prefill_tokens, slots)
+    tokens = prefill_tokens + slots
     passing = np.maximum(_block_bytes(grid, tokens, False), np.minimum(slots, SAMPLING_CHUNK_TOKENS) * per_sampled)
     mask = slots * job.lengths.longest * job.value_bytes
     cache = slots * job.kv_bytes_per_sequence(call, grid.tp, grid.stage_layers)

@@ -1,0 +1,1 @@
+"""Executes a program on Megatron Core: a controller, and one worker process for each device."""

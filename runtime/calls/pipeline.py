@@ -1,0 +1,44 @@
+"""Executes one stage's list of tasks. Shapes are known beforehand, so stages send nothing but tensors."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from realplan.planner.program.schedules import Task, turns
+from realplan.runtime.model.gpt import Model
+
+
+def run_stage(
+    model: Model, tasks: Sequence[Task], tokens: Callable[[Task], int], forward: Callable[[Task, Tensor | None], Tensor]
+) -> None:
+    """`forward` returns the stage's result. On the last stage of a schedule with backward tasks, that is the loss."""
+    stage, replica, tp_rank = model.position
+    graphs: dict[Task, tuple[Tensor | None, Tensor]] = {}
+    result: Tensor | None = None
+    for send, receive, task in turns(tasks, stage, model.layout.pp):
+        received = model.empty_hidden(tokens(receive.task)) if receive else None
+        operations = []
+        if send and result is not None:
+            peer = model.layout.device(send.receiver, replica, tp_rank)
+            operations.append(dist.P2POp(dist.isend, result.detach().contiguous(), peer, model.groups.pp))
+        if receive and received is not None:
+            peer = model.layout.device(receive.sender, replica, tp_rank)
+            operations.append(dist.P2POp(dist.irecv, received, peer, model.groups.pp))
+        for request in dist.batch_isend_irecv(operations) if operations else ():
+            request.wait()
+        del operations
+
+        if task and task.direction == "backward":
+            result = _backward(*graphs.pop(task._replace(direction="forward")), received)
+        elif task and torch.is_grad_enabled():
+            result = forward(task, None if received is None else received.requires_grad_())
+            graphs[task] = received, result
+        elif task:
+            result = forward(task, received)
+
+
+def _backward(stage_input: Tensor | None, stage_output: Tensor, output_gradient: Tensor | None) -> Tensor | None:
+    stage_output.backward(output_gradient)
+    return None if stage_input is None else stage_input.grad

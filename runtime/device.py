@@ -1,0 +1,71 @@
+"""All that differs between a CUDA device and a CPU process, apart from Megatron's own assumptions."""
+
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    """A worker's device. `index` is also its rank in the one torch.distributed world."""
+
+    index: int
+    count: int
+    is_cpu: bool
+
+    @property
+    def place(self) -> torch.device:
+        return torch.device("cpu") if self.is_cpu else torch.device("cuda", self.index)
+
+    @property
+    def backend(self) -> str:
+        return "gloo" if self.is_cpu else "nccl"
+
+    def bind(self, devices_sharing_the_host: int) -> None:
+        torch.set_num_threads(max(1, usable_cores() // devices_sharing_the_host))
+        if not self.is_cpu:
+            torch.cuda.set_device(self.index)
+
+    def synchronize(self) -> None:
+        if not self.is_cpu:
+            torch.cuda.synchronize()
+
+    def host_buffer(self, size_bytes: int) -> torch.Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=not self.is_cpu)
+
+    def free_bytes(self) -> int:
+        if self.is_cpu:
+            return int(psutil.virtual_memory().available) // self.count
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def total_bytes(self) -> int | None:
+        """None for a CPU process, which has only a share of its host's."""
+        return None if self.is_cpu else torch.cuda.mem_get_info()[1]
+
+    def describe(self) -> str:
+        if self.is_cpu:
+            return f"{_processor_name()}, {torch.get_num_threads()} of {usable_cores()} cores for each device"
+        return torch.cuda.get_device_name()
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return torch.float32 if name == "fp32" else torch.bfloat16
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def _processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

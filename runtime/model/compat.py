@@ -1,0 +1,127 @@
+"""Every reach into Megatron Core's internals, and what it needs to run on a CPU. For worker processes only."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+
+from realplan.planner.spec.placement import Options
+
+
+def prepare_megatron(is_cpu: bool) -> None:
+    # Dropout is 0, so there is no random state to fork or to replay.
+    tensor_parallel.get_cuda_rng_tracker().fork = nullcontext
+    tensor_parallel.random._get_all_rng_states = tuple
+    tensor_parallel.random._set_all_rng_states = lambda: None
+    parallel_state._set_global_memory_buffer()
+    if is_cpu:
+        _let_cpu_stand_for_cuda()
+
+
+def _let_cpu_stand_for_cuda() -> None:
+    def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        @functools.wraps(factory)
+        def create(*args: Any, **keywords: Any) -> torch.Tensor:
+            return factory(*args, **(keywords | {"device": "cpu"} if keywords.get("device") == "cuda" else keywords))
+
+        return create
+
+    real_type = torch.Tensor.type
+
+    def cuda_type(tensor: torch.Tensor, *args: Any, **keywords: Any) -> Any:
+        result = real_type(tensor, *args, **keywords)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    replacements = [
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "synchronize", lambda device=None: None),
+        (torch.Tensor, "cuda", lambda tensor: tensor),
+        (torch.Tensor, "type", cuda_type),
+        *((torch, name, on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+    ]
+    for owner, name, replacement in replacements:
+        setattr(owner, name, replacement)
+
+
+@contextmanager
+def as_global_groups(groups: ProcessGroupCollection) -> Iterator[None]:
+    """Some of Megatron ignores the groups that it is given, as attention does with fewer KV heads than TP ranks."""
+    with mock.patch.multiple(
+        parallel_state,
+        _TENSOR_MODEL_PARALLEL_GROUP=groups.tp,
+        _PIPELINE_MODEL_PARALLEL_GROUP=groups.pp,
+        _DATA_PARALLEL_GROUP=groups.dp,
+        _DATA_PARALLEL_GROUP_WITH_CP=groups.dp,
+        _CONTEXT_PARALLEL_GROUP=groups.cp,
+    ):
+        yield
+    # Sequence parallelism's scratch tensor would otherwise outlive the call, and the plan does not count it.
+    parallel_state.get_global_memory_buffer().buffer.clear()
+
+
+@contextmanager
+def without_world_gather() -> Iterator[None]:
+    """Building an optimizer gathers parameter groups from the whole world, which hangs when a subset builds one.
+
+    The result only aligns Megatron's own checkpoints, so each rank can answer for itself.
+    """
+
+    def gather_own(gathered: list[Any], own: Any) -> None:
+        gathered[:] = [own] * len(gathered)
+
+    with mock.patch.object(torch.distributed, "all_gather_object", gather_own):
+        yield
+
+
+def mark_sharded_weights(model: torch.nn.Module) -> None:
+    """Skipping initialisation also skips these marks, and the gradient norm then counts only the first TP rank."""
+    for module in model.modules():
+        is_sharded = isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding)
+        if is_sharded and isinstance(module.weight, torch.Tensor):
+            dimension = 1 if isinstance(module, RowParallelLinear) else 0
+            tensor_parallel.set_tensor_model_parallel_attributes(module.weight, True, dimension, 1)
+
+
+def apply_options(model: Any, options: Options) -> None:
+    """Megatron fixes these when it builds a model, but calls that share one copy each have their own."""
+    config, parallel = model.config, options.sequence_parallel
+    config.sequence_parallel = parallel
+    config.recompute_granularity = "full" if options.recompute == "full" else None
+    config.recompute_method, config.recompute_num_layers = "uniform", 1
+    for layer in model.decoder.layers:
+        layer.self_attention.checkpoint_core_attention = options.recompute == "selective"
+    for module in model.modules():
+        if isinstance(module, ColumnParallelLinear | RowParallelLinear):
+            module.sequence_parallel = parallel
+        if isinstance(module, ColumnParallelLinear):
+            module.allreduce_dgrad = config.tensor_model_parallel_size > 1 and not parallel
+        if hasattr(module, "reduce_scatter_embeddings"):
+            module.reduce_scatter_embeddings = parallel
+
+
+def gradient_buffers(wrapped: Any) -> list[torch.Tensor]:
+    return [buffer.grad_data for buffer in wrapped.buffers]
+
+
+def use_fused_step(optimizer: Any) -> None:
+    """Without Transformer Engine, Megatron takes torch's AdamW, whose unfused step copies the whole state."""
+    for part in optimizer.chained_optimizers:
+        if isinstance(part.optimizer, torch.optim.AdamW):
+            for group in part.optimizer.param_groups:
+                group["fused"] = True
+
+
+def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
+    """Master weights and moments. In fp32 the model's weights are their own masters."""
+    tensors = []
+    for part in optimizer.chained_optimizers:
+        if not part.is_stub_optimizer:
+            tensors += [master for group in part.shard_fp32_from_float16_groups for master in group]
+            tensors += [state[key] for state in part.optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    return tensors

@@ -1,0 +1,145 @@
+"""One rank's part of a model: Megatron's GPTModel with packed attention, and a vocabulary or a scalar head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as functional
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
+
+from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.shape import Shape
+from realplan.runtime.device import Device
+from realplan.runtime.model import compat
+from realplan.runtime.model.attention import Attention, Packing
+from realplan.runtime.model.kv_cache import KvCache
+from realplan.runtime.model.rope import Rotation, frequencies
+from realplan.runtime.model.source import Numerics
+from realplan.runtime.model.vocabulary import VocabularyShard
+
+
+class RmsNorm(torch.nn.RMSNorm):
+    """Marked so that, under sequence parallelism, Megatron sums its gradient over the TP ranks."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
+        self.weight.sequence_parallel = True  # type: ignore[attr-defined]
+
+
+class Model(GPTModel):  # type: ignore[misc]
+    def __init__(
+        self,
+        shape: Shape,
+        numerics: Numerics,
+        layout: Layout,
+        groups: ProcessGroupCollection,
+        device: Device,
+        dtype: torch.dtype,
+    ) -> None:
+        position = layout.position(device.index)
+        layers = layout.stage_layers[position.stage]
+        with compat.as_global_groups(groups):
+            super().__init__(
+                _config(shape, numerics, layout, layers, dtype),
+                _block_spec(shape, layers),
+                vocab_size=shape.local_vocab(layout.tp) * layout.tp,
+                max_sequence_length=1,
+                pre_process=position.stage == 0,
+                post_process=position.stage == layout.pp - 1,
+                share_embeddings_and_output_weights=shape.tied_embeddings,
+                position_embedding_type="none",
+                pg_collection=groups,
+            )
+        self.shape, self.numerics, self.layout, self.position, self.groups = shape, numerics, layout, position, groups
+        self.place, self.dtype = device.place, dtype
+        self.frequencies = frequencies(shape.head_dim, numerics.rope).to(self.place)
+        if shape.scalar_head and self.post_process:
+            del self.output_layer
+            self.score = torch.nn.Linear(shape.hidden, 1, bias=False, device=self.place, dtype=dtype)
+        for index, layer in enumerate(self.decoder.layers):
+            layer.self_attention.core_attention.layer = index
+        compat.mark_sharded_weights(self)
+
+    def forward(self, tokens: Tensor, packing: Packing, received: Tensor | None) -> Tensor:
+        """This stage's layers, from token ids or from the previous stage's result. Returns [tokens, 1, hidden]."""
+        self.set_input_tensor(received)
+        embedded = self.embedding(tokens[None], position_ids=None) if self.pre_process else None
+        hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=packing)
+        self.set_input_tensor(None)
+        return hidden
+
+    def packing(self, lengths: Sequence[int], cache: KvCache | None = None, decoding_at: Sequence[int] = ()) -> Packing:
+        if cache:
+            cache.begin_decoding(list(decoding_at))
+        positions = torch.cat([torch.tensor(decoding_at, dtype=torch.long), *map(torch.arange, lengths)])
+        return Packing(lengths, Rotation.at(positions.to(self.place), self.frequencies, self.dtype), cache)
+
+    def new_cache(self, slots: int, longest: int) -> KvCache:
+        kv_heads = self.shape.local_kv_heads(self.layout.tp)
+        return KvCache(len(self.decoder.layers), slots, kv_heads, longest, self.shape.head_dim, self.empty_hidden(0))
+
+    def empty_hidden(self, tokens: int) -> Tensor:
+        """A buffer for what passes between two stages."""
+        rows = tokens // self.layout.tp if self.config.sequence_parallel else tokens
+        return torch.empty(rows, 1, self.shape.hidden, device=self.place, dtype=self.dtype)
+
+    def head_input(self, hidden: Tensor, indices: Tensor) -> Tensor:
+        """Rows of the last stage's result. A vocabulary head's ranks each return part of the gradient, to be summed."""
+        partial_gradients = not self.shape.scalar_head
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, partial_gradients, self.groups.tp)
+        elif partial_gradients:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.groups.tp)
+        return hidden[indices, 0]
+
+    def scores(self, rows: Tensor) -> Tensor:
+        return functional.linear(rows.float(), self.score.weight.float())[:, 0]
+
+    def vocabulary(self) -> VocabularyShard:
+        weight = self.shared_embedding_or_output_weight() if self.shape.tied_embeddings else self.output_layer.weight
+        first = self.position.tp_rank * len(weight)
+        return VocabularyShard(weight, range(first, min(first + len(weight), self.shape.vocab)), self.groups.tp)
+
+
+def _config(shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype) -> TransformerConfig:
+    return TransformerConfig(
+        # The block spec decides how many layers a stage has. This only has to pass Megatron's test for even stages.
+        num_layers=layers * layout.pp,
+        hidden_size=shape.hidden,
+        ffn_hidden_size=shape.ffn,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=numerics.norm_epsilon,
+        qk_layernorm=shape.qk_norm,
+        gated_linear_unit=True,
+        activation_func=functional.silu,
+        add_bias_linear=False,
+        add_qkv_bias=shape.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        perform_initialization=False,
+        # DDP then sums gradients, and leaves dividing them to us.
+        calculate_per_token_loss=True,
+    )
+
+
+def _block_spec(shape: Shape, layers: int) -> TransformerBlockSubmodules:
+    layer: Any = get_gpt_layer_local_spec(normalization="RMSNorm")
+    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+    parts.input_layernorm = parts.pre_mlp_layernorm = RmsNorm
+    attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
+    attention.core_attention = Attention
+    return TransformerBlockSubmodules(layer_specs=[layer] * layers, layer_norm=RmsNorm)

@@ -1,0 +1,35 @@
+"""A copy of a model as one worker holds it."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from realplan.planner.spec.entry import PARTS, Part
+from realplan.runtime.device import Device
+from realplan.runtime.model.gpt import Model
+from realplan.runtime.model.optimizer import Optimizer
+from realplan.runtime.model.residency import Residency
+
+
+class HeldCopy:
+    def __init__(self, model: Model, device: Device, optimizer: Optimizer | None = None) -> None:
+        self.model, self.optimizer = model, optimizer
+        self._residency = {part: Residency(device) for part in PARTS}
+
+    def release(self, parts: Iterable[Part], write_back: bool) -> None:
+        for part in parts:
+            # Gradients are cleared before each use.
+            if write_back and part != "gradients":
+                self._residency[part].write_back(self.tensors(part))
+            self._residency[part].release(self.tensors(part))
+
+    def restore(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            self._residency[part].restore()
+
+    def tensors(self, part: Part) -> list[Tensor]:
+        if part == "weights":
+            return list(self.model.parameters())
+        if self.optimizer is None:
+            return []
+        return self.optimizer.gradients() if part == "gradients" else self.optimizer.state()

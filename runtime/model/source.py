@@ -1,0 +1,122 @@
+"""A model's files in Hugging Face's format: finding them, and checking that they can be run as planned."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from safetensors import SafetensorError, safe_open
+
+from realplan.planner.program.shards import SCORE, weight_sizes
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.files import read_json_object
+from realplan.planner.spec.hf_config import MAX_CONFIG_MIB, read_config, shape_of_config
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.models import Model
+from realplan.planner.spec.shape import RUNNABLE_FAMILIES, Shape
+
+INDEX_NAME = "model.safetensors.index.json"
+
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+_TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+_NO_HEAD = (
+    "has no trained score head, and a random one would reward noise; "
+    "name a sequence-classification model with one label, or a function as FILE.py:NAME"
+)
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The settings of a config that change a model's results and not its cost."""
+
+    norm_epsilon: float = 1e-6
+    rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10_000.0})
+    pad_token: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: Path
+    numerics: Numerics
+    # The file that holds each tensor.
+    files: dict[str, Path]
+
+
+def find_source(job: Job, role: str) -> ModelSource:
+    """Downloads a hub model, once its config has passed."""
+    model, shape = job.models.model(role), job.shapes[role]
+    try:
+        if not shape.runnable:
+            raise ValueError(f"can be planned but not run; these families can: {', '.join(RUNNABLE_FAMILIES)}")
+        config = read_config(_folder(model, _TEXT_FILES))
+        _check_config(config, model.shape, job.lengths.longest, role)
+        numerics = Numerics(config.get("rms_norm_eps", 1e-6), _rope(config), config.get("pad_token_id"))
+        folder = _folder(model, ["model*.safetensors"])
+        return ModelSource(folder, numerics, _index(folder, shape, role))
+    except ValueError as error:
+        raise InputError(f"{job.origin.label}: models.{role}: {model} {error}") from None
+
+
+def _folder(model: Model, patterns: list[str]) -> Path:
+    if model.path:
+        if not model.path.exists():
+            raise ValueError(f"is no longer at {model.path}")
+        return model.path if model.path.is_dir() else model.path.parent
+    if not model.name or "/" not in model.name:
+        raise ValueError("has no weights; to run, name a hub id (organisation/model) or a folder")
+    try:
+        return Path(huggingface_hub.snapshot_download(model.name, allow_patterns=patterns))
+    except Exception as error:  # The client raises its own errors, its transport's, and OSError.
+        raise ValueError(
+            f"could not be downloaded ({type(error).__name__}); log in if it is gated, or name a local folder"
+        ) from None
+
+
+def _check_config(config: dict[str, Any], planned: Shape, longest: int, role: str) -> None:
+    actual = shape_of_config(config)
+    for key, value in actual:
+        if key != "sliding_window" and value != getattr(planned, key):
+            raise ValueError(f"has {key} {value}, but was planned with {getattr(planned, key)}; search again")
+    if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
+        raise ValueError("is quantised or has another activation than silu, which is not supported")
+    if actual.sliding_window and actual.sliding_window < longest:
+        raise ValueError(f"has a sliding window; sequences longer than its {actual.sliding_window} are not supported")
+    architectures = config.get("architectures") or ["ForSequenceClassification"]
+    if role == "reward" and not any(name.endswith("ForSequenceClassification") for name in architectures):
+        raise ValueError(_NO_HEAD)
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers has written these settings under several names."""
+    rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
+    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = rope.setdefault("rope_type", rope.get("type", "default"))
+    partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1
+    if kind not in _ROPE_KEYS or partial or any(key not in rope for key in _ROPE_KEYS[kind]):
+        raise ValueError(f"has RoPE settings that are not supported, {rope}; the types are {', '.join(_ROPE_KEYS)}")
+    return rope
+
+
+def _index(folder: Path, shape: Shape, role: str) -> dict[str, Path]:
+    names = ["model.safetensors"]
+    if (folder / INDEX_NAME).exists():
+        names = sorted(set(read_json_object(folder / INDEX_NAME, 16 * MAX_CONFIG_MIB).get("weight_map", {}).values()))
+    files, sizes = {}, {}
+    for path in (folder / name for name in names):
+        try:
+            with safe_open(path, "numpy") as file:
+                for weight in file.keys():  # noqa: SIM118 (not a dict)
+                    files[weight], sizes[weight] = path, tuple(file.get_slice(weight).get_shape())
+        except (OSError, SafetensorError) as error:
+            raise ValueError(f"needs its weights in safetensors, and {path} cannot be read ({error})") from None
+    for weight, size in weight_sizes(shape).items():
+        if sizes.get(weight) == size or (weight == SCORE and role == "critic" and weight not in sizes):
+            continue
+        if weight == SCORE and role == "reward":
+            raise ValueError(_NO_HEAD)
+        raise ValueError(f"needs {weight} of size {size}, and its files hold {sizes.get(weight, 'no such tensor')}")
+    return files

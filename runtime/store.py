@@ -1,0 +1,54 @@
+"""A worker's data, which waits in host memory and goes straight to the workers that need it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from realplan.planner.program.instructions import Move
+from realplan.planner.spec.dataflow import Key
+from realplan.runtime.exchange import Exchange
+from realplan.runtime.packing import Assignment, Sample
+
+# For each key's name, each sample's tensor by its id.
+Columns = dict[str, dict[int, Tensor]]
+
+
+def dtype_of(key: Key) -> torch.dtype:
+    return torch.int32 if key.extent == "sequence" else torch.float32
+
+
+@dataclass
+class Store:
+    """Both tables go by step and call."""
+
+    exchange: Exchange
+    inputs: dict[tuple[int, str], Columns] = field(default_factory=dict)
+    outputs: dict[tuple[int, str], Columns] = field(default_factory=dict)
+
+    def move(self, move: Move, step: int, made: Assignment, needed: Assignment) -> None:
+        me = self.exchange.device.index
+        holders = {s.id: move.source.leader(replica) for replica in range(move.source.dp) for s in made.samples(replica)}
+        sends: dict[int, list[Tensor]] = {}
+        arriving: dict[int, list[Sample]] = defaultdict(list)
+        for replica in range(move.target.dp):
+            samples, devices = needed.samples(replica), move.target.replica_devices(replica)
+            if held := [sample for sample in samples if holders[sample.id] == me]:
+                columns = self.outputs[step, move.producer.name]
+                parcel = [torch.cat([columns[key.name][sample.id] for sample in held]) for key in move.keys]
+                sends |= dict.fromkeys(devices, parcel)
+            for sample in samples if me in devices else ():
+                arriving[holders[sample.id]].append(sample)
+        receives = {holder: self._make_room(move, step, samples) for holder, samples in arriving.items()}
+        self.exchange.complete(sends, receives)
+
+    def _make_room(self, move: Move, step: int, samples: list[Sample]) -> list[Tensor]:
+        """A buffer for each key, whose slices are these samples' inputs."""
+        columns, buffers = self.inputs.setdefault((step, move.consumer.name), {}), []
+        for key in move.keys:
+            sizes = [sample.values_of(key) for sample in samples]
+            buffers.append(torch.empty(sum(sizes), dtype=dtype_of(key)))
+            slices = zip(samples, buffers[-1].split(sizes), strict=True)
+            columns.setdefault(key.name, {}).update({sample.id: values for sample, values in slices})
+        return buffers

@@ -1,0 +1,53 @@
+import pytest
+from hypothesis import settings
+
+import realplan
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    return tiny.save_inputs(tmp_path_factory.mktemp("inputs"))
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    """Four workers that the tests share, because starting them takes longer than most tests. A failure ends them."""
+    from realplan.runtime.controller import WORKER_MODULE
+    from realplan.runtime.launcher import LocalWorkers
+
+    alive = []
+
+    def use(work):
+        if not alive:
+            alive.append(LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WORKER_MODULE]).__enter__())
+        try:
+            return work(alive[0])
+        except BaseException:
+            alive.pop().__exit__()
+            raise
+
+    yield use
+    for workers in alive:
+        workers.__exit__()
+
+
+@pytest.fixture(scope="session")
+def train(pool, tmp_path_factory):
+    """Runs a job under the given calls on the shared workers, and returns the run's folder."""
+    from realplan.runtime.preflight import prepare
+    from realplan.runtime.run_folder import RunFolder
+    from realplan.runtime.training import train_on
+
+    def run(job, calls, order=None):
+        plan = realplan.load_plan({"job": job, "calls": calls, "order": order})
+        folder = RunFolder(tmp_path_factory.mktemp("run"))
+        prepared = prepare(plan, folder.actor_draft)
+        folder.create(plan)
+        pool(lambda workers: train_on(workers, plan, prepared, folder))
+        return folder.path
+
+    return run

@@ -1,0 +1,70 @@
+"""Tiny models, prompts and jobs that the tests train on."""
+
+import json
+import random
+
+WORDS = ["<eos>", *(f"w{index}" for index in range(60))]  # 61 tokens, which no TP degree divides.
+SHAPE = {
+    "num_hidden_layers": 4,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "intermediate_size": 48,
+    "vocab_size": len(WORDS),
+}
+REWARD_SOURCE = """
+def even_share(data_source, solution_str, ground_truth, extra_info=None):
+    words = solution_str.split()
+    return {"score": sum(int(word[1:]) % 2 == 0 for word in words) / max(1, len(words)), "words": len(words)}
+"""
+
+
+def save_model(folder, family="llama", scores=False, seed=0, **config):
+    import tokenizers
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    settings = {**SHAPE, "initializer_range": 0.2, "eos_token_id": 0, "bos_token_id": None, "num_labels": 1, **config}
+    kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **settings))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name or "bias" in name:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: index for index, word in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(folder)
+    return folder
+
+
+def save_inputs(folder):
+    generator = random.Random(0)
+    prompts = [" ".join(generator.choices(WORDS[1:], k=generator.randint(1, 8))) for _ in range(17)]
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    (folder / "rewards.py").write_text(REWARD_SOURCE)
+    save_model(folder / "actor", tie_word_embeddings=True)
+    save_model(folder / "reference", seed=1, tie_word_embeddings=False)
+    save_model(folder / "reward", scores=True, seed=2, pad_token_id=0)
+    return folder
+
+
+def job(folder, **changes):
+    """Seven prompts in two minibatches divide evenly over nothing, and the stop tokens vary the lengths."""
+    return {
+        "algorithm": {"name": "ppo", "gamma": 0.98, "value_clip": 0.05, "clip_low": 0.1, "clip_high": 0.15},
+        "models": {name: str(folder / name) for name in ("actor", "reference", "reward")},
+        "cluster": {"device": "cpu", "devices_per_node": 4},
+        "batch": {"prompts": 7, "minibatches": 2},
+        "lengths": {"prompt": 8, "response": 10},
+        "data": str(folder / "prompts.jsonl"),
+        "sampling": {"temperature": 0.9, "stop": ["w1", "w2", 4, 5]},
+        "training": {"steps": 3, "learning_rate": 1e-3, "critic_learning_rate": 1e-3, "weight_decay": 0.1, "seed": 3},
+        **changes,
+    }
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
