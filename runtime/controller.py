@@ -52,7 +52,11 @@ class Controller:
         enqueued = 0
         for step in range(steps + 1):
             # Steps wait for the prologue, so that loading is in no step's time, and for a save, which reuses a folder.
-            while 0 < step and enqueued < min(steps, step + _WINDOW - 1) and (enqueued < step or not saves_after(enqueued)):
+            while (
+                0 < step
+                and enqueued < min(steps, step + _WINDOW - 1)
+                and (enqueued < step or not saves_after(enqueued))
+            ):
                 enqueued += 1
                 self._enqueue(enqueued, program.body + (program.saving if saves_after(enqueued) else ()))
             self._dispatch()
@@ -83,7 +87,9 @@ class Controller:
                 self._unsent.append((step, instruction))
                 continue
             label = f"in '{instruction}'" + (f" of step {step}" if step else "")
-            self._workers.send(sorted(devices), Request(f"{WORKER_MODULE}:execute", (Order(instruction, step, assignments),), label))
+            self._workers.send(
+                sorted(devices), Request(f"{WORKER_MODULE}:execute", (Order(instruction, step, assignments),), label)
+            )
             for device in devices:
                 self._sent[device].append((step, instruction))
 

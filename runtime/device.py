@@ -65,6 +65,10 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
+def gpu_bytes(index: int) -> int:
+    return int(torch.cuda.get_device_properties(index).total_memory)
+
+
 def _processor_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

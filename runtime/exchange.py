@@ -43,7 +43,9 @@ class Exchange:
             for outgoing, incoming in zip_longest(*buckets):
                 yield from self._round(outgoing, receiver, incoming, sender)
 
-    def _round(self, outgoing: list[Tensor] | None, receiver: int, incoming: list[Tensor] | None, sender: int) -> Iterator[None]:
+    def _round(
+        self, outgoing: list[Tensor] | None, receiver: int, incoming: list[Tensor] | None, sender: int
+    ) -> Iterator[None]:
         operations, arrived = [], []
         if outgoing:
             bucket, places = self._lay_out(outgoing)

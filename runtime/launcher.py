@@ -62,7 +62,12 @@ class LocalWorkers:
     """A context in which the workers live. Each answers its requests in order, and none outlives this process."""
 
     def __init__(
-        self, devices: int, is_cpu: bool, logs: Path, modules: Sequence[str], devices_sharing_the_host: int | None = None
+        self,
+        devices: int,
+        is_cpu: bool,
+        logs: Path,
+        modules: Sequence[str],
+        devices_sharing_the_host: int | None = None,
     ) -> None:
         self.devices = devices
         self._cleanup = ExitStack()

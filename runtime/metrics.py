@@ -28,7 +28,9 @@ def step_metrics(job: Job, record: StepRecord, step_s: float, predicted_s: float
     facts = record.samples.values()
     rewards, lengths = [fact[REWARD.name] for fact in facts], [fact["response_tokens"] for fact in facts]
     assignment = next(iter(record.assignments.values()))
-    prompts = [s.prompt_tokens for replica in range(len(assignment.minibatches[0])) for s in assignment.samples(replica)]
+    prompts = [
+        s.prompt_tokens for replica in range(len(assignment.minibatches[0])) for s in assignment.samples(replica)
+    ]
     extras = defaultdict(list)
     for fact in facts:
         for name, value in fact.get("reward_extra", {}).items():

@@ -9,8 +9,9 @@ from realplan.planner.program.checker import check_program
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.errors import DoesNotFitError, InputError
 from realplan.planner.spec.job import Data, Job
+from realplan.planner.spec.units import GIB
 from realplan.runtime.algorithms import LOSSES
-from realplan.runtime.device import gpu_count
+from realplan.runtime.device import gpu_bytes, gpu_count
 from realplan.runtime.messages import Setup
 from realplan.runtime.model.source import ModelSource, find_source
 from realplan.runtime.prompts import Prompts, load_tokenizer, stop_tokens
@@ -30,8 +31,11 @@ def prepare(plan: Plan, actor_draft: Path) -> Prepared:
     """The quick checks come before those that download."""
     job = plan.job
     if not plan.predict().fits:
-        raise DoesNotFitError(f"{plan.origin}: does not fit: {plan.predict().shortfall()}; 'realplan search' finds one that does")
+        raise DoesNotFitError(
+            f"{plan.origin}: does not fit: {plan.predict().shortfall()}; 'realplan search' finds one that does"
+        )
     check_devices(job.cluster, plan.program.device_count, plan.origin)
+    _check_gpu_memory(plan)
     data = _check_job(job)
     check_program(plan.program, job.dataflow)
     reward = Reward(job.reward_function) if job.reward_function else None
@@ -56,6 +60,17 @@ def check_devices(cluster: Cluster, needed: int, origin: str) -> None:
             f"{origin}: needs {needed:,} x {cluster.device_name}, and this machine has {gpu_count()} GPUs; "
             "run it where they are, or change the job's cluster (device: cpu works anywhere)"
         )
+
+
+def _check_gpu_memory(plan: Plan) -> None:
+    """The GPUs that are here may be smaller than those that the plan was made for."""
+    needed_gib = plan.predict().peak_memory_gib
+    for index in range(0 if plan.job.cluster.is_cpu else plan.program.device_count):
+        if (present_gib := gpu_bytes(index) / GIB) < needed_gib:
+            raise DoesNotFitError(
+                f"{plan.origin}: needs {needed_gib:.1f} GiB on a device, and GPU {index} has {present_gib:.1f}; "
+                "search again with this machine's cluster.device"
+            )
 
 
 def _check_job(job: Job) -> Data:
@@ -86,7 +101,9 @@ def _check_tokenizers(job: Job, sources: dict[str, ModelSource], tokenizer: Any)
     for role, source in sources.items():
         has_own = source.folder != sources["actor"].folder and (source.folder / "tokenizer.json").exists()
         theirs = load_tokenizer(source.folder).get_vocab().items() if has_own else None
-        if job.shapes[role].vocab < job.shapes["actor"].vocab or (theirs and not tokenizer.get_vocab().items() <= theirs):
+        if job.shapes[role].vocab < job.shapes["actor"].vocab or (
+            theirs and not tokenizer.get_vocab().items() <= theirs
+        ):
             raise InputError(
                 f"{job.origin.label}: models.{role}: has another vocabulary than the actor, which is not supported; "
                 "choose a model with the actor's tokenizer"

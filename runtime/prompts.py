@@ -63,15 +63,26 @@ class Prompts:
             if max(tokens) >= vocab:
                 raise self._error(index, f"token {max(tokens)} is beyond the model's vocabulary; check its tokenizer")
             if len(tokens) > self._max_tokens and self._data.overlong == "error":
-                raise self._error(index, f"the prompt has {len(tokens)} tokens, and lengths.prompt is {self._max_tokens}")
+                raise self._error(
+                    index, f"the prompt has {len(tokens)} tokens, and lengths.prompt is {self._max_tokens}"
+                )
             overlong += len(tokens) > self._max_tokens
             if len(tokens) <= self._max_tokens or self._data.overlong == "cut":
                 lengths[index] = min(len(tokens), self._max_tokens)
         if not lengths:
-            raise InputError(f"{self._data.path}: every prompt is longer than lengths.prompt, {self._max_tokens} tokens")
+            raise InputError(
+                f"{self._data.path}: every prompt is longer than lengths.prompt, {self._max_tokens} tokens"
+            )
         if overlong:
             fate = "cut" if self._data.overlong == "cut" else "dropped"
-            logger.warning("%s: %s %d of %d prompts, for being longer than %d tokens.", self._data.path, fate, overlong, len(self), self._max_tokens)
+            logger.warning(
+                "%s: %s %d of %d prompts, for being longer than %d tokens.",
+                self._data.path,
+                fate,
+                overlong,
+                len(self),
+                self._max_tokens,
+            )
         return lengths
 
     def _encode(self, index: int) -> list[int]:

@@ -33,7 +33,9 @@ class Reward:
                 f"{self._spec.function}: cannot be called with the data's columns and the job's kwargs ({error})"
             ) from None
 
-    def __call__(self, row: dict[str, Any], prompt_key: str, response: str, tokens: list[int], label: str) -> dict[str, float]:
+    def __call__(
+        self, row: dict[str, Any], prompt_key: str, response: str, tokens: list[int], label: str
+    ) -> dict[str, float]:
         """The `score`, and any other numbers that the function returned."""
         try:
             with _time_limit(self._spec.timeout_s):
@@ -46,7 +48,9 @@ class Reward:
                 raise ValueError(f"the reward is {score}")
         except Exception as error:
             raise RunError(f"{self._spec.name} failed on {label}: {type(error).__name__}: {error}") from error
-        return {name: float(value) for name, value in values.items() if isinstance(value, int | float)} | {"score": score}
+        return {name: float(value) for name, value in values.items() if isinstance(value, int | float)} | {
+            "score": score
+        }
 
     def _arguments(self, row: dict[str, Any], prompt_key: str, response: str, tokens: list[int]) -> dict[str, Any]:
         prompt, columns = row[prompt_key], {name: value for name, value in row.items() if name != prompt_key}

@@ -61,4 +61,6 @@ class RunFolder:
         write_text(self.path / "trace.json", chrome_trace(timeline))
 
     def _taken(self, name: str) -> InputError:
-        return InputError(f"{self.path}: already holds a run ({name}), which is never overwritten; choose another --out")
+        return InputError(
+            f"{self.path}: already holds a run ({name}), which is never overwritten; choose another --out"
+        )

@@ -29,7 +29,9 @@ class Store:
 
     def move(self, move: Move, step: int, made: Assignment, needed: Assignment) -> None:
         me = self.exchange.device.index
-        holders = {s.id: move.source.leader(replica) for replica in range(move.source.dp) for s in made.samples(replica)}
+        holders = {
+            s.id: move.source.leader(replica) for replica in range(move.source.dp) for s in made.samples(replica)
+        }
         sends: dict[int, list[Tensor]] = {}
         arriving: dict[int, list[Sample]] = defaultdict(list)
         for replica in range(move.target.dp):

@@ -74,7 +74,9 @@ class Worker:
         for item in setup.program.body:
             if isinstance(item, StartReallocation):
                 shape, node = self.job.shapes[item.source.model], self.job.cluster.devices_per_node
-                self.transfers[item] = transfers_of(shape, item.source.layout, item.target.layout, node, self.device.index)
+                self.transfers[item] = transfers_of(
+                    shape, item.source.layout, item.target.layout, node, self.device.index
+                )
                 if self.device.index in item.target.layout.mesh:
                     self.copies[item.target] = HeldCopy(self._build(item.target), self.device)
                     self.copies[item.target].release(WEIGHTS, write_back=False)
@@ -136,7 +138,9 @@ class Worker:
                 rate = learning_rate(self.job.training, call.model, step, self.setup.steps)
                 report = Report(metrics=train(model, held.optimizer, run, assignment, inputs, self.job, rate))
             elif call.verb == "generate":
-                self.store.outputs[step, call.name], report = self._generate(model, run, step, assignment.samples(replica))
+                self.store.outputs[step, call.name], report = self._generate(
+                    model, run, step, assignment.samples(replica)
+                )
             else:
                 outputs = infer(model, run, assignment.minibatches[0][replica], inputs, self.job.sampling.temperature)
                 self.store.outputs[step, call.name], report = outputs, Report()

@@ -62,7 +62,7 @@ class Roofline:
     def block_backward_s(self, tokens: Values, context: Values) -> Values:
         """Two products for each forward one. Fused attention also repeats its forward scores."""
         work_s = 2 * self._dense_s(tokens) + 2.5 * self.attention_s(tokens, context)
-        return np.maximum(2 * BLOCK_LAUNCH_S, work_s + self._accumulate_s(self._block_parameters))
+        return np.maximum(2 * BLOCK_LAUNCH_S, work_s + self._accumulate_s(self.block_parameters))
 
     def block_prefill_s(self, tokens: Values, context: Values) -> Values:
         return self.block_forward_s(tokens, context) + self._cache_s(tokens)
@@ -111,7 +111,7 @@ class Roofline:
         return self.shape.local_vocab(self.tp) * self.shape.hidden
 
     @property
-    def _block_parameters(self) -> int:
+    def block_parameters(self) -> int:
         return block_parameters(self.shape, self.tp, with_experts=True)
 
     def _matmul_s(self, tokens: Values, parameters_used: Values, parameters_read: Values) -> Values:
@@ -123,7 +123,7 @@ class Roofline:
 
     def _dense_s(self, tokens: Values) -> Values:
         """A block without attention proper: its products, and each activation written once and read once."""
-        used = read = self._block_parameters
+        used = read = self.block_parameters
         if experts := self.shape.experts:
             routed = 3 * experts.count * experts.ffn * self.shape.hidden / self.tp
             unchosen = 1 - experts.top_k / experts.count

@@ -98,7 +98,7 @@ def _grids(costs: CostModel, call: Call) -> Iterator[Grid]:
     job, pin = costs.job, _pin(costs.job, call)
     shape, node = job.shapes[call.model], job.cluster.devices_per_node
     sizes = np.array([len(pin.devices)]) if pin.devices else mesh_sizes(job.cluster)
-    tps = [tp for tp in range(1, min(node, shape.heads) + 1) if node % tp == 0 and not shape.tp_obstacle(tp)]
+    tps = shape.tp_degrees(node)
     for pp in [pin.stages] if pin.stages else range(1, min(shape.layers, sizes.max()) + 1):
         for tp in [pin.tp] if pin.tp else tps:
             dp = sizes[sizes % (tp * pp) == 0] // (tp * pp)

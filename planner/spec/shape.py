@@ -104,6 +104,11 @@ class Shape(Section):
             return self.latent.kv_rank + self.latent.rope_dim
         return 2 * self.local_kv_heads(tp) * self.head_dim
 
+    def tp_degrees(self, devices_per_node: int) -> list[int]:
+        """The ways to cut this model whose groups tile a node."""
+        degrees = range(1, min(devices_per_node, self.heads) + 1)
+        return [tp for tp in degrees if devices_per_node % tp == 0 and not self.tp_obstacle(tp)]
+
     def tp_obstacle(self, tp: int) -> str | None:
         """Why this model cannot be cut `tp` ways, if it cannot."""
         if self.heads % tp:

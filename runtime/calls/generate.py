@@ -88,7 +88,9 @@ class _Generation:
 
     def _draw(self, rows: Tensor) -> Tensor:
         seed, call = self.job.training.seed, self.run.call
-        keys = [noise_key(seed, self.step, call.name, rollout.sample.id, len(rollout.tokens)) for rollout in self.running]
+        keys = [
+            noise_key(seed, self.step, call.name, rollout.sample.id, len(rollout.tokens)) for rollout in self.running
+        ]
         noise = None if call.greedy else torch.tensor(keys, device=rows.device)
         tokens, logprobs = sample(self.model.vocabulary(), rows, noise, self.job.sampling)
         for rollout, logprob in zip(self.running, logprobs.tolist(), strict=True):

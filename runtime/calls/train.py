@@ -21,7 +21,13 @@ from realplan.runtime.store import Columns
 
 
 def train(
-    model: Model, optimizer: Optimizer, run: Run, assignment: Assignment, inputs: Columns, job: Job, learning_rate: float
+    model: Model,
+    optimizer: Optimizer,
+    run: Run,
+    assignment: Assignment,
+    inputs: Columns,
+    job: Job,
+    learning_rate: float,
 ) -> dict[str, float]:
     """Returns metrics as means over the updates. They are complete on the last stage."""
     loss, samples = LOSSES[str(run.call.loss)], assignment.samples(model.position.replica)
@@ -39,7 +45,9 @@ def train(
         for index, minibatch in enumerate(assignment.minibatches):
             tokens = assignment.response_tokens(index)
             optimizer.clear_gradients()
-            run_passes(model, run, minibatch[model.position.replica], inputs.get(run.call.inputs[0].name, {}), objective)
+            run_passes(
+                model, run, minibatch[model.position.replica], inputs.get(run.call.inputs[0].name, {}), objective
+            )
             optimizer.reduce_gradients(tokens)
             history["grad_norm"].append(optimizer.step(learning_rate))
             if not math.isfinite(history["grad_norm"][-1]):

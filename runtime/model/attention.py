@@ -31,7 +31,9 @@ class Attention(torch.nn.Module):
     def __init__(self, **megatron_arguments: Any) -> None:
         super().__init__()
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Packing, **__: Any) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Packing, **__: Any
+    ) -> Tensor:
         """Tensors are [tokens, heads, head_dim]."""
         packing, cache = packed_seq_params, packed_seq_params.cache
         decoding = cache.decoding if cache else 0

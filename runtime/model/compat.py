@@ -7,7 +7,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 
@@ -44,9 +46,32 @@ def _let_cpu_stand_for_cuda() -> None:
         (torch.Tensor, "cuda", lambda tensor: tensor),
         (torch.Tensor, "type", cuda_type),
         *((torch, name, on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+        # gloo's own versions of these copy the whole buffer, and NCCL's work in place.
+        (param_and_grad_buffer, "dist_reduce_scatter_func", _reduce_in_place),
+        (param_and_grad_buffer, "dist_all_gather_func", _gather_in_place),
+        (param_and_grad_buffer, "_coalescing_manager", lambda *args, **keywords: nullcontext()),
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
+
+
+def _reduce_in_place(share: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, **options: Any) -> None:
+    dist.all_reduce(whole, group=group, **options)
+
+
+def _gather_in_place(whole: torch.Tensor, share: torch.Tensor, group: dist.ProcessGroup, **options: Any) -> None:
+    for rank, part in enumerate(whole.chunk(group.size())):
+        dist.broadcast(part, group=group, group_src=rank, **options)
+
+
+def reduce_scatter(whole: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """As DDP does it."""
+    param_and_grad_buffer.dist_reduce_scatter_func(whole.chunk(group.size())[group.rank()], whole, group=group)
+
+
+def all_gather(whole: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """As DDP does it."""
+    param_and_grad_buffer.dist_all_gather_func(whole, whole.chunk(group.size())[group.rank()], group=group)
 
 
 @contextmanager

@@ -46,7 +46,9 @@ class _LogProbs(torch.autograd.Function):
     """Keeps no logits: the backward pass computes them again."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, labels: Tensor, shard: VocabularyShard, temperature: float) -> Tensor:
+    def forward(
+        context: Any, rows: Tensor, weight: Tensor, labels: Tensor, shard: VocabularyShard, temperature: float
+    ) -> Tensor:
         columns = (labels - shard.tokens.start).clamp(0, len(shard.tokens) - 1)[:, None]
         is_here = (labels >= shard.tokens.start) & (labels < shard.tokens.stop)
         own = rows.new_empty(2, len(rows), dtype=torch.float32)

@@ -52,9 +52,13 @@ class PlainPpo:
         tokens = self.tokenizer.encode(prompt)
         start = len(tokens)
         stops = [0, *(s if isinstance(s, int) else self.tokenizer.encode(s)[0] for s in self.job["sampling"]["stop"])]
-        while len(tokens) == start or (tokens[-1] not in stops and len(tokens) - start < self.job["lengths"]["response"]):
+        while len(tokens) == start or (
+            tokens[-1] not in stops and len(tokens) - start < self.job["lengths"]["response"]
+        ):
             logits = (self.actor(torch.tensor([tokens])).logits[0, -1] / self.temperature).tolist()
-            noise = [gumbel(self.job["training"]["seed"], step, index, len(tokens), token) for token in range(len(logits))]
+            noise = [
+                gumbel(self.job["training"]["seed"], step, index, len(tokens), token) for token in range(len(logits))
+            ]
             tokens.append(max(range(len(logits)), key=lambda token: logits[token] + noise[token]))
         tokens = torch.tensor(tokens)
         old, values = self.logprobs(self.actor, tokens, start), self.values(tokens, start)
@@ -65,7 +69,14 @@ class PlainPpo:
         for t in reversed(range(len(old))):
             following = advantages[t] = rewards[t] + gamma * next_value - values[t] + gamma * 0.95 * following
             next_value = values[t]
-        return {"tokens": tokens, "start": start, "old": old, "values": values, "advantages": advantages, "score": score}
+        return {
+            "tokens": tokens,
+            "start": start,
+            "old": old,
+            "values": values,
+            "advantages": advantages,
+            "score": score,
+        }
 
     def policy_loss(self, sample):
         ratio = (self.logprobs(self.actor, sample["tokens"], sample["start"]) - sample["old"]).exp()
@@ -74,7 +85,9 @@ class PlainPpo:
 
     def value_loss(self, sample):
         values, returns = self.values(sample["tokens"], sample["start"]), sample["advantages"] + sample["values"]
-        clipped = sample["values"] + (values - sample["values"]).clamp(*(s * self.algorithm["value_clip"] for s in (-1, 1)))
+        clipped = sample["values"] + (values - sample["values"]).clamp(
+            *(s * self.algorithm["value_clip"] for s in (-1, 1))
+        )
         return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
 
     def step(self, step, prompts):
