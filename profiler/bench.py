@@ -1,0 +1,133 @@
+"""The runtime's layers on one device, each activity timed at one size."""
+
+from itertools import cycle
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from realplan.planner.cost.profile import LayerQuantity
+from realplan.planner.spec.entry import PARTS
+from realplan.planner.spec.job import Sampling, Training
+from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.placement import Options
+from realplan.planner.spec.shape import Shape
+from realplan.profiler.timing import Stopwatch
+from realplan.runtime.calls.sampling import sample
+from realplan.runtime.device import Device
+from realplan.runtime.model import compat
+from realplan.runtime.model.attention import Packing
+from realplan.runtime.model.gpt import Model
+from realplan.runtime.model.held import HeldCopy
+from realplan.runtime.model.optimizer import Optimizer
+from realplan.runtime.model.source import Numerics
+
+Readings = dict[LayerQuantity, float]
+
+
+class Bench:
+    """Its public methods are named after the activities, and take a size and a context."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, device: Device, groups: ProcessGroupCollection) -> None:
+        layout = Layout(range(device.index, device.index + 1), 1, (shape.layers,))
+        self.shape, self._device = shape, device
+        self._model = Model(shape, Numerics(), layout, groups, device, dtype)
+        self._optimizer = Optimizer(self._model, Training(), self._randomise)
+        self._blocks = cycle(self._model.decoder.layers)
+        self._watch = Stopwatch[LayerQuantity](device)
+        compat.apply_options(self._model, Options())
+
+    def close(self) -> None:
+        HeldCopy(self._model, self._device, self._optimizer).release(PARTS, write_back=False)
+
+    def train_block(self, tokens: int, context: int) -> Readings:
+        packing, hidden = self._model.packing([context] * (tokens // context)), self._hidden(tokens)
+
+        def work() -> None:
+            with self._watch.lap("block_forward_s"):
+                result = self._block(hidden.detach().requires_grad_(), packing)
+            with self._watch.lap("block_backward_s"):
+                result.backward(hidden)
+
+        return self._watch.medians(work) | {"block_activation_bytes": self._kept_bytes(hidden, packing)}
+
+    def prefill(self, tokens: int, context: int) -> Readings:
+        cache = self._model.new_cache(tokens // context, context)
+        return self._inference("block_prefill_s", tokens, self._model.packing([context] * (tokens // context), cache))
+
+    def decode(self, batch: int, context: int) -> Readings:
+        cache = self._model.new_cache(batch, context)
+        return self._inference("block_decode_s", batch, self._model.packing([], cache, [context - 1] * batch))
+
+    def update(self, parameters: int, context: int) -> Readings:
+        def work() -> None:
+            for gradients in self._optimizer.gradients():
+                gradients.fill_(1e-3)
+            with self._watch.lap("optimizer_step_s"):
+                self._optimizer.reduce_gradients(1)
+                self._optimizer.step(1e-6)
+
+        return self._watch.medians(work)
+
+    def train_ends(self, tokens: int, context: int) -> Readings:
+        """The embedding's time includes all else that a pass does once: positions, and the last norm."""
+        model, hidden = self._model, self._hidden(tokens)
+        ids = torch.randint(self.shape.vocab, (tokens,), device=model.place)
+
+        def work() -> None:
+            with self._watch.lap("embedding_forward_s"):
+                model.packing([tokens])
+                embedded = model.decoder.final_layernorm(model.embedding(ids[None], position_ids=None))
+            with self._watch.lap("embedding_backward_s"):
+                embedded.backward(hidden)
+            with self._watch.lap("head_forward_s"):
+                logprobs = model.vocabulary().logprobs(hidden[:, 0].requires_grad_(), ids, 1.0)
+            with self._watch.lap("head_backward_s"):
+                logprobs.sum().backward()
+
+        return self._watch.medians(work)
+
+    @torch.no_grad()
+    def sample(self, batch: int, context: int) -> Readings:
+        rows, keys = self._hidden(batch)[:, 0], torch.arange(batch, device=self._model.place)
+
+        def work() -> None:
+            with self._watch.lap("head_sample_s"):
+                sample(self._model.vocabulary(), rows, keys, Sampling())[0].tolist()
+
+        return self._watch.medians(work)
+
+    @torch.no_grad()
+    def _inference(self, quantity: LayerQuantity, tokens: int, packing: Packing) -> Readings:
+        hidden = self._hidden(tokens)
+
+        def work() -> None:
+            with self._watch.lap(quantity):
+                self._block(hidden, packing)
+
+        return self._watch.medians(work)
+
+    def _block(self, hidden: Tensor, packing: Packing) -> Tensor:
+        result: Tensor = next(self._blocks)(hidden_states=hidden, attention_mask=None, packed_seq_params=packing)[0]
+        return result
+
+    def _hidden(self, tokens: int) -> Tensor:
+        return self._model.empty_hidden(tokens).normal_()
+
+    def _kept_bytes(self, hidden: Tensor, packing: Packing) -> int:
+        """What autograd keeps of one block, less the weights and what all blocks share."""
+        sizes: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            self._block(hidden.detach().requires_grad_(), packing)
+        for shared in (*self._model.parameters(), packing.rotation.cos, packing.rotation.signed_sin):
+            sizes.pop(shared.untyped_storage().data_ptr(), None)
+        return sum(sizes.values())
+
+    def _randomise(self) -> None:
+        for parameter in self._model.parameters():
+            parameter.data.uniform_(-0.03, 0.03)

@@ -1,0 +1,68 @@
+"""A worker's part in measuring collectives, sends and copies. All workers take part at once, as in a run."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from realplan.planner.cost.profile import LinkOperation
+from realplan.planner.program.limits import BUCKET_BYTES
+from realplan.profiler.timing import Stopwatch
+from realplan.runtime.model import compat
+from realplan.runtime.model.residency import Residency
+from realplan.runtime.process import Process
+
+SIZES_BYTES = tuple(BUCKET_BYTES // 8**power for power in reversed(range(6)))
+
+
+def measure_link(process: Process, operation: LinkOperation, devices: int) -> list[tuple[int, float]]:
+    """(bytes, seconds) in groups of `devices` neighbours. A device that is left over has no points."""
+    count = process.device.count
+    group = process.groups.own(range(first, first + devices) for first in range(0, count - devices + 1, devices))
+    if group is None:
+        return []
+    points = []
+    for size_bytes in SIZES_BYTES:
+        buffer = torch.zeros(size_bytes // 4 // devices * devices, device=process.device.place)
+        points.append((buffer.nbytes, _time_s(process, _action(process, operation, buffer, group), size_bytes)))
+    # These two go there and back.
+    return [(size, time_s / 2 if operation in ("send", "host_copy") else time_s) for size, time_s in points]
+
+
+def _time_s(process: Process, action: Callable[[], object], size_bytes: int) -> float:
+    watch, repeats = Stopwatch[str](process.device), min(10, BUCKET_BYTES // size_bytes)
+
+    def work() -> None:
+        with watch.lap("repeats"):
+            for _ in range(repeats):
+                action()
+
+    return watch.medians(work, runs=5)["repeats"] / repeats
+
+
+def _action(
+    process: Process, operation: LinkOperation, buffer: Tensor, group: dist.ProcessGroup
+) -> Callable[[], object]:
+    residency = Residency(process.device)
+
+    def ping_pong() -> None:
+        peer = process.device.index ^ 1
+        for transfer in (dist.isend, dist.irecv) if group.rank() == 0 else (dist.irecv, dist.isend):
+            for request in dist.batch_isend_irecv([dist.P2POp(transfer, buffer, peer, process.groups.transfers)]):
+                request.wait()
+
+    def offload_and_reload() -> None:
+        residency.write_back([buffer])
+        residency.release([buffer])
+        residency.restore()
+
+    actions: dict[LinkOperation, Callable[[], object]] = {
+        "all_reduce": lambda: dist.all_reduce(buffer, group=group),
+        "all_gather": lambda: compat.all_gather(buffer, group),
+        "reduce_scatter": lambda: compat.reduce_scatter(buffer, group),
+        "send": ping_pong,
+        "host_copy": offload_and_reload,
+        "device_copy": buffer.clone,
+    }
+    return actions[operation]

@@ -1,0 +1,133 @@
+"""A profile from end to end: start a worker on each device of one node, share out the work, and fill the tables."""
+
+import logging
+import re
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from realplan.planner.cost.profile import (
+    PROFILE_FORMAT,
+    LayerQuantity,
+    LayerTable,
+    LinkOperation,
+    LinkTable,
+    ModelTables,
+    Profile,
+)
+from realplan.planner.report.progress import Status
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.shape import Shape
+from realplan.planner.spec.units import GIB
+from realplan.profiler.series import QUANTITIES, Series, bodies_of, series_of
+from realplan.runtime.device import gpu_count
+from realplan.runtime.launcher import LocalWorkers, Request
+from realplan.runtime.preflight import check_devices
+
+logger = logging.getLogger("realplan")
+
+_LAYERS, _LINKS = "realplan.profiler.layers", "realplan.profiler.links"
+_COLLECTIVES: tuple[LinkOperation, ...] = ("all_reduce", "all_gather", "reduce_scatter")
+
+# For each series, the readings at each size that was reached.
+Results = dict[Series, dict[int, dict[LayerQuantity, float]]]
+
+
+def measure(job: Job, status: Status) -> Profile:
+    cluster = job.cluster
+    check_devices(cluster, cluster.devices_per_node if cluster.is_cpu else 1, job.origin.label)
+    devices = cluster.devices_per_node if cluster.is_cpu else min(cluster.devices_per_node, gpu_count())
+    status(f"Starting {devices} workers")
+    # A failure's message points into this folder, so only success removes it.
+    logs = Path(tempfile.mkdtemp(prefix="realplan-profile-"))
+    with LocalWorkers(devices, cluster.is_cpu, logs, [_LAYERS, _LINKS]) as workers:
+        profile = measure_on(workers, job, status)
+    shutil.rmtree(logs)
+    return profile
+
+
+def measure_on(workers: LocalWorkers, job: Job, status: Status) -> Profile:
+    hardware, memory_bytes = workers.ask_all(Request(f"{_LAYERS}:open_station"))[0]
+    if memory_bytes:
+        _check_gpu(job, hardware, memory_bytes / GIB)
+    bodies, node = bodies_of(job), job.cluster.devices_per_node
+    wanted = [series for shape in bodies for tp in shape.tp_degrees(node) for series in series_of(job, shape, tp)]
+    for family in sorted({shape.family for shape in bodies if not shape.runnable}):
+        logger.warning("The runtime has no %s layers to time, so the preset stands in for them.", family)
+    results = _measure_layers(workers, [series for series in wanted if series.roofline.shape.runnable], status)
+    return Profile(
+        format=PROFILE_FORMAT,
+        device=job.cluster.device_name,
+        dtype=job.dtype,
+        hardware=hardware,
+        memory_gib=memory_bytes and memory_bytes / GIB,
+        host_memory_gib=psutil.virtual_memory().total / GIB,
+        models=tuple(ModelTables(shape=shape, tables=tuple(_tables(shape, wanted, results))) for shape in bodies),
+        links=tuple(_measure_links(workers, node, status)),
+    )
+
+
+def _check_gpu(job: Job, hardware: str, memory_gib: float) -> None:
+    """Timings of one GPU under another's name would mislead every later search."""
+    cluster = job.cluster
+    is_named = cluster.device_name.partition("-")[0] in re.split(r"\W+", hardware.lower())
+    if isinstance(cluster.device, str) and not (is_named and 0.75 < memory_gib / cluster.datasheet.memory_gib < 1.3):
+        raise InputError(
+            f"{job.origin.label}: cluster.device: is {cluster.device_name}, and this machine has {hardware} with "
+            f"{memory_gib:.0f} GiB; profile on the job's device, or change it with --set cluster.device=..."
+        )
+
+
+def _measure_layers(workers: LocalWorkers, wanted: list[Series], status: Status) -> Results:
+    """Each worker takes the next series when it has finished one."""
+    waiting, running, idle = deque(wanted), {}, list(range(workers.devices))
+    results: Results = {}
+    while waiting or running:
+        while waiting and idle:
+            series = running[device := idle.pop()] = waiting.popleft()
+            label = f"while timing {series.activity} at tp {series.roofline.tp}"
+            workers.send([device], Request(f"{_LAYERS}:measure_series", (series,), label))
+        status(f"Timing layers: {len(results)} of {len(wanted)} series done")
+        device, readings = workers.receive()
+        results[running.pop(device)] = readings
+        idle.append(device)
+    workers.ask_all(Request(f"{_LAYERS}:close_bench", label="while closing"))
+    return results
+
+
+def _tables(shape: Shape, wanted: list[Series], results: Results) -> Iterator[LayerTable]:
+    tables: dict[tuple[LayerQuantity, int], tuple[list[Any], list[Any]]] = {}
+    for series in (series for series in wanted if series.roofline.shape == shape):
+        readings = results.get(series, {})
+        for quantity in QUANTITIES[series.activity]:
+            points, skipped = tables.setdefault((quantity, series.roofline.tp), ([], []))
+            points += [(size, series.context, values[quantity]) for size, values in readings.items()]
+            skipped += [(size, series.context) for size in series.sizes if size not in readings]
+    for (quantity, tp), (points, skipped) in tables.items():
+        yield LayerTable(
+            quantity=quantity,
+            tp=tp,
+            source="measured" if points else "preset",
+            points=tuple(points),
+            skipped=tuple(skipped),
+        )
+
+
+def _measure_links(workers: LocalWorkers, devices_per_node: int, status: Status) -> Iterator[LinkTable]:
+    sizes = {size for size in range(2, devices_per_node + 1) if devices_per_node % size == 0} | {workers.devices}
+    wanted: list[tuple[LinkOperation, int]] = [("host_copy", 1), ("device_copy", 1), ("send", 2)]
+    wanted += [(operation, size) for size in sorted(sizes - {1}) for operation in _COLLECTIVES]
+    for done, (operation, devices) in enumerate(wanted):
+        status(f"Timing links: {done} of {len(wanted)} done")
+        request = Request(f"{_LINKS}:measure_link", (operation, devices), f"while timing {operation}")
+        points = workers.ask_all(request)[0] if devices <= workers.devices else ()
+        source = "measured" if points else "preset"
+        yield LinkTable(operation=operation, devices=devices, span="intra_node", source=source, points=points)
+    for operation in ("send", *_COLLECTIVES):
+        yield LinkTable(operation=operation, devices=2, span="inter_node", source="preset")
