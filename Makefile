@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: install demo test format
+
+install: .venv/installed
+
+.venv/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[run,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/realplan profile plans/demo/job.yaml --out $(DEMO)/profile.json
+	$(BIN)/realplan search plans/demo/job.yaml --profile $(DEMO)/profile.json --out $(DEMO)/plan.yaml
+	$(BIN)/realplan run $(DEMO)/plan.yaml --out $(DEMO)/run
+	$(BIN)/realplan search plans/ppo-70b-128.yaml --out $(DEMO)/ppo-70b-128.yaml
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p realplan
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
