@@ -30,6 +30,7 @@ _FOLLOWERS = {
     "devices": ("dp",),
     "tp": ("dp", "sequence_parallel"),
     "pp": ("dp", "stage_layers"),
+    "cp": ("dp",),
     "stage_layers": ("dp", "pp"),
     "micro_batch_tokens": ("micro_batch_sequences",),
     "micro_batch_sequences": ("micro_batch_tokens",),

@@ -86,7 +86,8 @@ def _check_gpu(job: Job, hardware: str, memory_gib: float) -> None:
 
 def _measure_layers(workers: LocalWorkers, wanted: list[Series], status: Status) -> Results:
     """Each worker takes the next series when it has finished one."""
-    waiting, running, idle = deque(wanted), {}, list(range(workers.devices))
+    waiting, idle = deque(wanted), list(range(workers.devices))
+    running: dict[int, Series] = {}
     results: Results = {}
     while waiting or running:
         while waiting and idle:

@@ -53,7 +53,7 @@ class Controller:
         for step in range(steps + 1):
             # Steps wait for the prologue, so that loading is in no step's time, and for a save, which reuses a folder.
             while (
-                0 < step
+                step > 0
                 and enqueued < min(steps, step + _WINDOW - 1)
                 and (enqueued < step or not saves_after(enqueued))
             ):

@@ -46,7 +46,8 @@ class Exchange:
     def _round(
         self, outgoing: list[Tensor] | None, receiver: int, incoming: list[Tensor] | None, sender: int
     ) -> Iterator[None]:
-        operations, arrived = [], []
+        operations = []
+        arrived: list[Tensor] = []
         if outgoing:
             bucket, places = self._lay_out(outgoing)
             for place, tensor in zip(places, outgoing, strict=True):

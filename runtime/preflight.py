@@ -30,6 +30,9 @@ class Prepared:
 def prepare(plan: Plan, actor_draft: Path) -> Prepared:
     """The quick checks come before those that download."""
     job = plan.job
+    for name, placement in plan.calls.items():
+        if obstacle := placement.layout.runtime_obstacle():
+            raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
     if not plan.predict().fits:
         raise DoesNotFitError(
             f"{plan.origin}: does not fit: {plan.predict().shortfall()}; 'realplan search' finds one that does"
@@ -80,7 +83,7 @@ def _check_job(job: Job) -> Data:
             not losses or not set(losses) <= set(LOSSES)
         ),
         "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": not job.models.reward,
-        "training.checkpoint_every: is not supported yet; save_actor_every saves the actor": job.training.checkpoint_every,
+        "training.checkpoint_every: is not supported yet; use save_actor_every": job.training.checkpoint_every,
         "validation: is not supported yet; remove it": job.validation,
         f"models: {job.vocabulary_mismatch()}; they must share one": job.vocabulary_mismatch(),
     }

@@ -41,6 +41,6 @@ def serve(index: int, world: World, requests: SimpleQueue[bytes], connection: Co
 def _join(device: Device, world: World) -> Process:
     device.bind(world.devices_sharing_the_host)
     compat.prepare_megatron(device.is_cpu)
-    store = dist.FileStore(str(world.rendezvous), device.count)
+    store = dist.FileStore(str(world.rendezvous), device.count)  # type: ignore[attr-defined]
     dist.init_process_group(device.backend, store=store, rank=device.index, world_size=device.count, timeout=TIMEOUT)
     return Process(device, Groups(device))

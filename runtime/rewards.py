@@ -57,7 +57,7 @@ class Reward:
         if self._is_batched:
             completion = response if isinstance(prompt, str) else [{"role": "assistant", "content": response}]
             own = {**columns, "prompts": prompt, "completions": completion, "completion_ids": tokens}
-            offered = {name: [value] for name, value in own.items()}
+            offered: dict[str, Any] = {name: [value] for name, value in own.items()}
         else:
             verl_column = row["reward_model"] if isinstance(row.get("reward_model"), dict) else {}
             offered = {

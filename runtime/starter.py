@@ -54,7 +54,7 @@ def _become_worker(index: int, world: World) -> NoReturn:
 
 
 def _listen(connection: Connection, requests: SimpleQueue[bytes]) -> None:
-    """Keeps the controller's sends from blocking, and ends the process, whatever it is doing, when the controller goes."""
+    """Keeps the controller's sends from blocking, and ends the process at once when the controller goes."""
     try:
         while True:
             requests.put(connection.recv_bytes())

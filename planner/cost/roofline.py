@@ -71,7 +71,7 @@ class Roofline:
         return np.maximum(BLOCK_LAUNCH_S, self._dense_s(batch) + self._cache_s(batch * context))
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
-        """Kept for backward: q, k and v before and after rotation, attention's output twice, five tensors of the MLP."""
+        """Kept for backward: q, k and v before and after rotation, attention's output twice, five of the MLP's."""
         shape = self.shape
         query, key = shape.heads * shape.head_dim / self.tp, shape.local_kv_heads(self.tp) * shape.head_dim
         sharded = 4 * query + 3 * key + 5 * shape.active_ffn / self.tp
@@ -123,7 +123,7 @@ class Roofline:
 
     def _dense_s(self, tokens: Values) -> Values:
         """A block without attention proper: its products, and each activation written once and read once."""
-        used = read = self.block_parameters
+        used = read = float(self.block_parameters)
         if experts := self.shape.experts:
             routed = 3 * experts.count * experts.ffn * self.shape.hidden / self.tp
             unchosen = 1 - experts.top_k / experts.count

@@ -82,13 +82,14 @@ def play(body: Sequence[Instruction], durations: Sequence[float]) -> tuple[float
     """The long-run mean time of a step, and the timeline of a late step, counted from its first instruction.
 
     Data and weights reach a call through instructions that share its devices, so waiting for devices is the only rule.
-    The mean is the largest cycle mean of that recurrence, which Karp's theorem reads off as many steps as it has states.
+    The mean is that recurrence's largest cycle mean, which Karp's theorem reads off as many steps as it has states.
     """
     borders = sorted({end for item in body for mesh in item.meshes for end in (mesh.start, mesh.stop)})
     # Devices between two neighbouring borders always do the same.
     lanes = [np.array([any(d in mesh for mesh in item.meshes) for d in borders[:-1]]) for item in body]
     free_s = np.zeros(len(borders) - 1)
-    history, starts = [free_s.copy()], []
+    history = [free_s.copy()]
+    starts: list[float] = []
     for _ in free_s:
         starts = []
         for used, duration in zip(lanes, durations, strict=True):

@@ -6,7 +6,7 @@ the weights after s - 1 steps of training.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from realplan.planner.program.schedules import Task, forward_only, one_forward_one_backward
@@ -129,7 +129,7 @@ class _OnCall(Instruction):
 class Run(_OnCall):
     """Execute a call. It consumes its inputs, and leaves its outputs on each replica's leader."""
 
-    options: Options = Options()
+    options: Options = field(default_factory=Options)
     samples: Samples = "all"
     version: int = 0
 

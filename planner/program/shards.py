@@ -83,6 +83,8 @@ def _attention(shape: Shape, cut: _Cutter) -> Iterator[Piece]:
         yield cut.whole(f"self_attn.{letter}_norm.weight", f"self_attention.{letter}_layernorm.weight", shape.head_dim)
     width = shape.heads * shape.value_dim
     yield cut.columns("self_attn.o_proj.weight", "self_attention.linear_proj.weight", shape.hidden, width)
+    if shape.biased:
+        yield cut.whole("self_attn.o_proj.bias", "self_attention.linear_proj.bias", shape.hidden)
 
 
 def _latent_projections(shape: Shape, latent: LatentAttention, cut: _Cutter) -> Iterator[Piece]:
@@ -97,25 +99,35 @@ def _latent_projections(shape: Shape, latent: LatentAttention, cut: _Cutter) -> 
         yield cut.rows(f"self_attn.{kind}_b_proj.weight", f"{linear}_up_proj.weight", shape.heads * width, rank)
 
 
-def _mlp(hidden: int, ffn: int, cut: _Cutter, weight: str, parameter: str) -> Iterator[Piece]:
-    first = f"{parameter}.linear_fc1.weight"
-    yield cut.rows(f"{weight}.gate_proj.weight", first, ffn, hidden)
-    yield cut.rows(f"{weight}.up_proj.weight", first, ffn, hidden, offset=ffn // cut.tp)
-    yield cut.columns(f"{weight}.down_proj.weight", f"{parameter}.linear_fc2.weight", hidden, ffn)
+def _mlp(shape: Shape, ffn: int, cut: _Cutter, weight: str, parameter: str) -> Iterator[Piece]:
+    for index, name in enumerate(("gate", "up") if shape.gated_mlp else ("up",)):
+        offset = index * ffn // cut.tp
+        yield cut.rows(f"{weight}.{name}_proj.weight", f"{parameter}.linear_fc1.weight", ffn, shape.hidden, offset)
+    yield cut.columns(f"{weight}.down_proj.weight", f"{parameter}.linear_fc2.weight", shape.hidden, ffn)
+    if shape.biased:
+        yield Piece(
+            f"{weight}.up_proj.bias", (cut.share(ffn),), f"{parameter}.linear_fc1.bias", (range(ffn // cut.tp),)
+        )
+        yield cut.whole(f"{weight}.down_proj.bias", f"{parameter}.linear_fc2.bias", shape.hidden)
 
 
 def _feed_forward(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Piece]:
     experts = shape.experts
     if not (experts and with_experts):
-        yield from _mlp(shape.hidden, shape.ffn, cut, "mlp", "mlp")
+        yield from _mlp(shape, shape.ffn, cut, "mlp", "mlp")
         return
     yield cut.whole("mlp.gate.weight", "mlp.router.weight", experts.count, shape.hidden)
     if shape.family == "deepseek_v3":
         yield cut.whole("mlp.gate.e_score_correction_bias", "mlp.router.expert_bias", experts.count)
     for index in range(experts.count):
-        yield from _mlp(shape.hidden, experts.ffn, cut, f"mlp.experts.{index}", f"mlp.experts.local_experts.{index}")
+        yield from _mlp(shape, experts.ffn, cut, f"mlp.experts.{index}", f"mlp.experts.local_experts.{index}")
     if experts.shared:
-        yield from _mlp(shape.hidden, experts.ffn * experts.shared, cut, "mlp.shared_experts", "mlp.shared_experts")
+        yield from _mlp(shape, experts.ffn * experts.shared, cut, "mlp.shared_experts", "mlp.shared_experts")
+
+
+def _norm(shape: Shape, cut: _Cutter, weight: str, parameter: str) -> Iterator[Piece]:
+    for kind in ("weight", "bias") if shape.biased else ("weight",):
+        yield cut.whole(f"{weight}.{kind}", f"{parameter}.{kind}", shape.hidden)
 
 
 def _block(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Piece]:
@@ -123,7 +135,7 @@ def _block(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Piece]:
     if shape.norms_per_layer == 4:
         norms |= {name: name for name in ("pre_feedforward_layernorm", "post_feedforward_layernorm")}
     for weight, parameter in norms.items():
-        yield cut.whole(f"{weight}.weight", f"{parameter}.weight", shape.hidden)
+        yield from _norm(shape, cut, weight, parameter)
     yield from _attention(shape, cut)
     yield from _feed_forward(shape, cut, with_experts)
 
@@ -131,9 +143,12 @@ def _block(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Piece]:
 def _ends(shape: Shape, cut: _Cutter, first: bool, last: bool) -> Iterator[Piece]:
     if first:
         yield cut.rows(EMBEDDING, "embedding.word_embeddings.weight", shape.vocab, shape.hidden)
+    if first and shape.learned_positions:
+        names = "model.embed_positions.weight", "embedding.position_embeddings.weight"
+        yield cut.whole(*names, shape.learned_positions, shape.hidden)
     if not last:
         return
-    yield cut.whole("model.norm.weight", "decoder.final_layernorm.weight", shape.hidden)
+    yield from _norm(shape, cut, "model.norm", "decoder.final_layernorm")
     if shape.scalar_head:
         yield cut.whole(SCORE, "score.weight", 1, shape.hidden)
     elif not (shape.tied_embeddings and first):

@@ -75,7 +75,7 @@ class Space:
         return cls(job, tables, list(stages))
 
     def decode(self, choices: Values) -> tuple[dict[str, CallEntry], list[str]]:
-        """A kernel's plan as entries and an order. Options stay open, and completion makes the kernel's choice again."""
+        """A kernel's plan as entries and an order. Options stay open: completion repeats the kernel's choice."""
         entries = {}
         for call, choice in zip(self.job.dataflow.calls, choices, strict=True):
             row, first = self.tables.rows[choice["row"]], int(choice["first_device"])

@@ -18,7 +18,8 @@ def _record(indices: str = "", integers: str = "", floats: str = "") -> np.dtype
 CALL = _record(integers="model trainer ancestors first_row end_row first_device offloads")
 
 # A layout without its position. A call's rows are sorted by size, and within a size by their best time. Equal `stages`
-# mean equal layers in each stage. Rows `first_of_size` up to `end_of_size` have this row's size. `replica_share` is 1 / dp.
+# mean equal layers in each stage. Rows `first_of_size` up to `end_of_size` have this row's size.
+# `replica_share` is 1 / dp.
 ROW = _record(
     indices="first_option",
     integers="size tp pp stages first_of_size end_of_size end_option",
@@ -32,8 +33,8 @@ EDGE = _record(indices="producer consumer", floats="size")
 
 MACHINE = _record(
     integers="devices devices_per_node",
-    floats="memory host_memory reserved allocator_factor intra_latency_s intra_s_per_byte inter_latency_s inter_s_per_byte "
-    "host_latency_s host_s_per_byte local_latency_s local_s_per_byte",
+    floats="memory host_memory reserved allocator_factor intra_latency_s intra_s_per_byte "
+    "inter_latency_s inter_s_per_byte host_latency_s host_s_per_byte local_latency_s local_s_per_byte",
 )
 
 # A plan has one of these for each call. `runs` at index i is the call that goes i-th.

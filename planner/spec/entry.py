@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
 from realplan.planner.spec.dataflow import Call
-from realplan.planner.spec.layout import describe_mesh
+from realplan.planner.spec.layout import Engine, describe_mesh
 from realplan.planner.spec.sections import AnyCase, Count, Positive, Section
+from realplan.planner.spec.shape import Shape
 
 Recompute = Literal["none", "selective", "full"]
 Part = Literal["weights", "gradients", "optimizer"]
@@ -46,13 +47,12 @@ class CallEntry(Section):
     sequence_parallel: bool | None = None
     offload: Annotated[tuple[AnyCase[Part], ...], BeforeValidator(_parts)] | None = None
     kv_cache_gib: Positive | None = None
-    engine: AnyCase[Literal["megatron", "fsdp", "vllm", "sglang"]] | None = None
+    engine: AnyCase[Engine] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key, supported in (("ep", 1), ("cp", 1), ("engine", "megatron")):
-            if getattr(self, key) not in (None, supported):
-                raise ValueError(f"{key}: {getattr(self, key)} is not supported yet; only {supported} is")
+        if self.engine == "fsdp" and max(self.tp or 1, self.stages or 1, self.ep or 1) > 1:
+            raise ValueError("engine fsdp shards every weight over its devices, so tp, pp and ep must be 1")
         if self.micro_batch_tokens and self.micro_batch_sequences:
             raise ValueError("give micro_batch_tokens or micro_batch_sequences, not both")
         if self.pp and self.stage_layers is not None and len(self.stage_layers) != self.pp:
@@ -64,15 +64,35 @@ class CallEntry(Section):
         """The pipeline depth, from whichever key gives it."""
         return len(self.stage_layers) if self.stage_layers else self.pp
 
-    def stray_keys(self, call: Call) -> list[str]:
+    def stray_keys(self, call: Call, shape: Shape) -> list[str]:
         """The keys that are set and mean nothing for this call."""
+        generates = call.verb == "generate"
         stray = {
             "recompute": call.verb != "train" and self.recompute not in (None, "none"),
-            "kv_cache_gib": call.verb != "generate" and self.kv_cache_gib,
-            "sequence_parallel": call.verb == "generate" and self.sequence_parallel,
+            "kv_cache_gib": not generates and self.kv_cache_gib,
+            "sequence_parallel": generates and self.sequence_parallel,
             "offload": call.verb != "train" and self.offload and "weights" not in self.offload,
+            "ep": not shape.experts and (self.ep or 1) > 1,
+            "cp": generates and (self.cp or 1) > 1,
+            "engine": self.engine in (("fsdp",) if generates else ("vllm", "sglang")),
         }
         return [key for key, is_stray in stray.items() if is_stray]
+
+    def obstacle(self, call: Call, shape: Shape) -> str | None:
+        """Why these keys cannot hold for this call of this model, if they cannot."""
+        if stray := self.stray_keys(call, shape):
+            reason = "a model without experts" if stray[0] == "ep" else f"a call that {call.verb}s"
+            return f"this {stray[0]} does not apply to {reason}; remove it"
+        if self.tp and (obstacle := shape.tp_obstacle(self.tp)):
+            possible = [str(tp) for tp in range(1, min(shape.heads, 64) + 1) if not shape.tp_obstacle(tp)]
+            return f"{obstacle} of the {call.model}; tp can be {', '.join(possible)}"
+        if self.ep and shape.experts and shape.experts.count % self.ep:
+            return f"ep {self.ep} does not divide the {shape.experts.count} experts of the {call.model}"
+        if self.pp and self.pp > shape.layers:
+            return f"pp {self.pp} is more than the {shape.layers} layers of the {call.model}"
+        if self.stage_layers is not None and sum(self.stage_layers) != shape.layers:
+            return f"stage_layers add up to {sum(self.stage_layers)}, but the {call.model} has {shape.layers} layers"
+        return None
 
     def offloaded(self, call: Call) -> tuple[Part, ...]:
         parts = PARTS if call.verb == "train" else PARTS[:1]

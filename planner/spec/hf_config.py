@@ -9,10 +9,19 @@ from pydantic import BaseModel, ValidationError
 
 from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.files import read_json_object
-from realplan.planner.spec.sections import describe_error
+from realplan.planner.spec.sections import Count, Positive, describe_error
 from realplan.planner.spec.shape import Experts, Family, LatentAttention, Shape, Size, SizeOrZero
 
 MAX_CONFIG_MIB = 4
+
+_PLAIN_MLP_FAMILIES = ("gpt2", "gpt_neox", "mpt")
+_TIED_FAMILIES = ("gemma2", "gemma3_text", "gpt2", "mpt")
+# What GPT-2's and MPT's configs call the usual keys.
+_SYNONYMS = {
+    "n_layer": "num_hidden_layers", "n_embd": "hidden_size", "n_head": "num_attention_heads",
+    "n_layers": "num_hidden_layers", "d_model": "hidden_size", "n_heads": "num_attention_heads",
+    "n_inner": "intermediate_size", "n_positions": "max_position_embeddings",
+}
 
 
 class _Config(BaseModel):
@@ -24,7 +33,10 @@ class _Config(BaseModel):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    intermediate_size: Size
+    intermediate_size: Size | None = None
+    expansion_ratio: Positive = 4
+    gated_mlp: bool | None = None
+    max_position_embeddings: Count = 1024
     vocab_size: Size
     tie_word_embeddings: bool | None = None
     sliding_window: Size | None = None
@@ -45,13 +57,16 @@ class _Config(BaseModel):
     v_head_dim: Size = 128
 
     def shape(self) -> Shape:
-        if self.mlp_bias or (self.attention_bias and self.model_type != "qwen2"):
+        if self.mlp_bias or (self.attention_bias and self.model_type not in ("qwen2", "gpt_neox")):
             raise ValueError(f"{self.model_type} with attention_bias or mlp_bias is not a known architecture")
         experts, latent = self._experts(), self._latent()
         gemma = self.model_type.startswith("gemma")
         usual_head_dim = 256 if gemma else 128 if self.model_type == "qwen3" else None
         head_dim = self.head_dim or usual_head_dim or self.hidden_size // self.num_attention_heads
-        windowed = self.use_sliding_window if self.model_type.startswith("qwen") else self.model_type != "llama"
+        ignores_window = self.model_type == "llama" and "model_type" in self.model_fields_set
+        windowed = self.use_sliding_window if self.model_type.startswith("qwen") else not ignores_window
+        gated = self.model_type not in _PLAIN_MLP_FAMILIES if self.gated_mlp is None else self.gated_mlp
+        tied = self.model_type in _TIED_FAMILIES if self.tie_word_embeddings is None else self.tie_word_embeddings
         return Shape(
             family=self.model_type,
             layers=self.num_hidden_layers,
@@ -59,30 +74,39 @@ class _Config(BaseModel):
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
             head_dim=self.qk_nope_head_dim + self.qk_rope_head_dim if latent else head_dim,
-            ffn=0 if experts and not experts.dense_layers else self.intermediate_size,
+            ffn=0 if experts and not experts.dense_layers else self._ffn(),
             vocab=self.vocab_size,
-            tied_embeddings=gemma if self.tie_word_embeddings is None else self.tie_word_embeddings,
+            tied_embeddings=tied,
+            gated_mlp=gated,
+            learned_positions=self.max_position_embeddings if self.model_type == "gpt2" else None,
             sliding_window=self.sliding_window if windowed else None,
             experts=experts,
             latent=latent,
         )
 
+    def _ffn(self) -> int:
+        if not self.intermediate_size and self.model_type not in _PLAIN_MLP_FAMILIES:
+            raise ValueError("intermediate_size: is missing; add it")
+        return self.intermediate_size or int(self.expansion_ratio * self.hidden_size)
+
     def _experts(self) -> Experts | None:
         count = self.num_experts or self.num_local_experts or self.n_routed_experts
-        if not count and self.model_type not in ("mixtral", "qwen3_moe", "deepseek_v3"):
+        if not count and self.model_type not in ("mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3"):
             return None
         if not count or not self.num_experts_per_tok:
             raise ValueError("a mixture of experts needs both num_experts and num_experts_per_tok")
         return Experts(
             count=count,
             top_k=self.num_experts_per_tok,
-            ffn=self.moe_intermediate_size or self.intermediate_size,
+            ffn=self.moe_intermediate_size or self._ffn(),
             shared=self.n_shared_experts or 0,
             dense_layers=self.first_k_dense_replace,
         )
 
     def _latent(self) -> LatentAttention | None:
-        if self.model_type != "deepseek_v3":
+        if not self.model_type.startswith("deepseek"):
+            if "kv_lora_rank" in self.model_fields_set:
+                raise ValueError("kv_lora_rank means latent attention; add model_type: deepseek_v2 or deepseek_v3")
             return None
         return LatentAttention(
             query_rank=self.q_lora_rank,
@@ -98,7 +122,7 @@ def shape_of_config(config: Mapping[str, Any]) -> Shape:
     if family not in get_args(Family):
         raise ValueError(f"the architecture '{family}' is not known; the known ones are {', '.join(get_args(Family))}")
     try:
-        return _Config.model_validate(config).shape()
+        return _Config.model_validate({_SYNONYMS.get(key, key): value for key, value in config.items()}).shape()
     except ValidationError as error:
         raise ValueError(describe_error(error)) from None
 
@@ -107,7 +131,7 @@ def shape_of_inline_keys(keys: Mapping[str, Any]) -> Shape:
     """A config holds many keys that do not matter here, so only near misses of those that do are refused."""
     for key in keys:
         nearest = difflib.get_close_matches(str(key), list(_Config.model_fields), n=1, cutoff=0.85)
-        if nearest and nearest[0] not in keys:
+        if nearest and nearest[0] not in keys and key not in _SYNONYMS:
             raise ValueError(f"unknown key '{key}'; did you mean '{nearest[0]}'?")
     return shape_of_config(keys)
 

@@ -211,19 +211,11 @@ class Job(Section):
         if name not in self.dataflow.names:
             return f"this job has no such call; {suggest(name, self.dataflow.names)}"
         call = self.dataflow[name]
-        shape = self.shapes[call.model]
-        if stray := entry.stray_keys(call):
-            return f"this {stray[0]} does not apply to a call that {call.verb}s; remove it"
+        if obstacle := entry.obstacle(call, self.shapes[call.model]):
+            return obstacle
         if entry.devices and entry.devices.stop > self.cluster.devices:
             cluster = describe_mesh(range(self.cluster.devices))
             return f"devices {describe_mesh(entry.devices)} go beyond the cluster, which has devices {cluster}"
-        if entry.tp and (obstacle := shape.tp_obstacle(entry.tp)):
-            possible = [str(tp) for tp in range(1, min(shape.heads, 64) + 1) if not shape.tp_obstacle(tp)]
-            return f"{obstacle} of the {call.model}; tp can be {', '.join(possible)}"
-        if entry.pp and entry.pp > shape.layers:
-            return f"pp {entry.pp} is more than the {shape.layers} layers of the {call.model}"
-        if entry.stage_layers is not None and sum(entry.stage_layers) != shape.layers:
-            return f"stage_layers add up to {sum(entry.stage_layers)}, but the {call.model} has {shape.layers} layers"
         if entry.micro_batch_tokens and entry.micro_batch_tokens < self.longest_input(call):
             return f"micro_batch_tokens must hold one longest sequence, {self.longest_input(call)} tokens"
         return None

@@ -1,7 +1,9 @@
 """Meshes and layouts: which devices a call has, and how a model is cut over them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Engine = Literal["megatron", "fsdp", "vllm", "sglang"]
 
 
 def describe_mesh(mesh: range) -> str:
@@ -24,11 +26,17 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Devices are numbered as in Megatron: TP ranks are neighbours, then come replicas, then pipeline stages."""
+    """Devices are numbered as in Megatron: TP ranks are neighbours, then come replicas, then pipeline stages.
+
+    Runs of `ep` replicas share one set of experts. Positions are those of the layouts that the runtime executes.
+    """
 
     mesh: range
     tp: int
     stage_layers: tuple[int, ...]
+    ep: int = 1
+    cp: int = 1
+    engine: Engine = "megatron"
 
     @property
     def pp(self) -> int:
@@ -36,7 +44,17 @@ class Layout:
 
     @property
     def dp(self) -> int:
-        return len(self.mesh) // (self.tp * self.pp)
+        return len(self.mesh) // (self.tp * self.pp * self.cp)
+
+    def runtime_obstacle(self) -> str | None:
+        """Why only another framework can execute this layout, if so."""
+        if self.engine != "megatron":
+            return f"engine {self.engine} is priced, but another framework runs it; use engine: megatron"
+        if self.cp > 1:
+            return "cp above 1 is priced, but another framework runs it; use dp, tp or pp"
+        if self.dp % self.ep:
+            return f"to run, ep {self.ep} must divide dp {self.dp}"
+        return None
 
     def device(self, stage: int, replica: int, tp_rank: int) -> int:
         return self.mesh[(stage * self.dp + replica) * self.tp + tp_rank]
@@ -56,4 +74,6 @@ class Layout:
         return self.device(self.pp - 1, replica, 0)
 
     def __str__(self) -> str:
-        return f"{describe_mesh(self.mesh)} dp{self.dp} tp{self.tp} pp{self.pp}"
+        rare = [f"{name}{degree}" for name, degree in (("ep", self.ep), ("cp", self.cp)) if degree > 1]
+        engine = [] if self.engine == "megatron" else [self.engine]
+        return " ".join([f"{describe_mesh(self.mesh)} dp{self.dp} tp{self.tp} pp{self.pp}", *rare, *engine])

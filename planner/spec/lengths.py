@@ -19,7 +19,7 @@ MAX_FILE_MIB = 1024
 DEFAULT_SIGMA = 0.8
 
 _NORMAL = NormalDist()
-_FORMS = (set(), {"mean", "sigma"}, {"median", "p99"}, {"file", "percentiles"}, {"percentiles"})
+_FORMS: tuple[set[str], ...] = (set(), {"mean", "sigma"}, {"median", "p99"}, {"file", "percentiles"}, {"percentiles"})
 
 Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
 

@@ -32,6 +32,8 @@ class Placement:
             dp=layout.dp,
             tp=layout.tp,
             pp=layout.pp,
+            ep=layout.ep if layout.ep > 1 else None,
+            cp=layout.cp if layout.cp > 1 else None,
             stage_layers=layout.stage_layers if layout.pp > 1 else None,
             micro_batch_tokens=options.micro_batch_tokens,
             micro_batch_sequences=options.micro_batch_sequences,
@@ -39,6 +41,7 @@ class Placement:
             sequence_parallel=options.sequence_parallel if layout.tp > 1 else None,
             offload=self.offload or None,
             kv_cache_gib=options.kv_cache_gib,
+            engine=None if layout.engine == "megatron" else layout.engine,
         )
 
 
@@ -63,7 +66,7 @@ def balanced_stages(job: Job, model: str, pp: int) -> tuple[int, ...]:
 
 
 def _head_in_layers(shape: Shape) -> float:
-    block = shape.qkv_width + shape.heads * shape.head_dim + 3 * shape.active_ffn
+    block = shape.qkv_width + shape.heads * shape.head_dim + shape.mlp_matrices * shape.active_ffn
     return 0.0 if shape.scalar_head else shape.vocab / block
 
 
@@ -74,14 +77,18 @@ def layout_of(job: Job, name: str, entry: CallEntry) -> Layout:
     if entry.devices is None:
         raise ValueError("devices is missing; add it, as in devices: 0-7")
     call, size, tp, pp = job.dataflow[name], len(entry.devices), entry.tp or 1, entry.stages or 1
-    if size % (tp * pp):
-        raise ValueError(f"tp {tp} x pp {pp} does not divide its {size} devices")
-    if entry.dp and entry.dp * tp * pp != size:
+    ep, cp = entry.ep or 1, entry.cp or 1
+    degrees, replica = f"tp {tp} x pp {pp}" + (f" x cp {cp}" if cp > 1 else ""), tp * pp * cp
+    if size % replica:
+        raise ValueError(f"{degrees} does not divide its {size} devices")
+    if entry.dp and entry.dp * replica != size:
         raise ValueError(
-            f"dp {entry.dp} x tp {tp} x pp {pp} is not its {size} devices; leave dp out, or make it {size // tp // pp}"
+            f"dp {entry.dp} x {degrees} is not its {size} devices; leave dp out, or make it {size // replica}"
         )
+    if size // pp % ep:
+        raise ValueError(f"ep {ep} does not divide the {size // pp} devices of a pipeline stage")
     stages = entry.stage_layers or balanced_stages(job, call.model, pp)
     if entry.kv_cache_gib and not job.kv_cache_sequences(call, tp, stages, entry.kv_cache_gib):
         needed_gib = job.kv_cache_gib(call, tp, stages, sequences=1)
         raise ValueError(f"kv_cache_gib must hold one longest sequence, {needed_gib:g} GiB")
-    return Layout(entry.devices, tp, stages)
+    return Layout(entry.devices, tp, stages, ep, cp, entry.engine or "megatron")

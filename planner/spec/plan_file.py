@@ -48,7 +48,8 @@ class PlanFile(Section):
             if call.name in self.calls:
                 entries[call.name] = self.calls[call.name]
             elif default := self.calls.get("default"):
-                entries[call.name] = default.model_copy(update=dict.fromkeys(default.stray_keys(call)))
+                stray = default.stray_keys(call, job.shapes[call.model])
+                entries[call.name] = default.model_copy(update=dict.fromkeys(stray))
             else:
                 raise InputError(f"{origin}: calls: {call.name} is missing; add it, or a 'default' entry")
         return entries

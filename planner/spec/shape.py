@@ -6,7 +6,21 @@ from pydantic import Field, model_validator
 
 from realplan.planner.spec.sections import Integer, Section
 
-Family = Literal["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "deepseek_v3"]
+Family = Literal[
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma2",
+    "gemma3_text",
+    "deepseek_v2",
+    "deepseek_v3",
+    "gpt2",
+    "gpt_neox",
+    "mpt",
+]
 RUNNABLE_FAMILIES: tuple[Family, ...] = ("llama", "mistral", "qwen2", "qwen3")
 MAX_LAYERS = 512
 
@@ -41,6 +55,8 @@ class Shape(Section):
     ffn: SizeOrZero
     vocab: Size
     tied_embeddings: bool = False
+    gated_mlp: bool = True
+    learned_positions: Size | None = None
     sliding_window: Size | None = None
     experts: Experts | None = None
     latent: LatentAttention | None = None
@@ -57,7 +73,21 @@ class Shape(Section):
 
     @property
     def qkv_bias(self) -> bool:
-        return self.family == "qwen2"
+        return self.family == "qwen2" or self.biased
+
+    @property
+    def biased(self) -> bool:
+        """Whether every product and every norm of a block adds a bias."""
+        return self.family in ("gpt2", "gpt_neox")
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 3 if self.gated_mlp else 2
+
+    @property
+    def windowed_share(self) -> float:
+        """The share of layers whose attention sees only the sliding window."""
+        return {"gemma2": 1 / 2, "gemma3_text": 5 / 6}.get(self.family, 1.0) if self.sliding_window else 0.0
 
     @property
     def qk_norm(self) -> bool:
@@ -69,7 +99,7 @@ class Shape(Section):
 
     @property
     def runnable(self) -> bool:
-        return self.family in RUNNABLE_FAMILIES and not self.experts and not self.latent
+        return self.family in RUNNABLE_FAMILIES and self.gated_mlp and not self.experts and not self.latent
 
     @property
     def qkv_width(self) -> int:

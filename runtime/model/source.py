@@ -1,6 +1,7 @@
 """A model's files in Hugging Face's format: finding them, and checking that they can be run as planned."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -69,11 +70,17 @@ def _folder(model: Model, patterns: list[str]) -> Path:
     if not model.name or "/" not in model.name:
         raise ValueError("has no weights; to run, name a hub id (organisation/model) or a folder")
     try:
-        return Path(huggingface_hub.snapshot_download(model.name, allow_patterns=patterns))
+        return _download(model.name, *patterns)
     except Exception as error:  # The client raises its own errors, its transport's, and OSError.
         raise ValueError(
             f"could not be downloaded ({type(error).__name__}); log in if it is gated, or name a local folder"
         ) from None
+
+
+@cache
+def _download(repository: str, *patterns: str) -> Path:
+    """Once, however many roles the model has."""
+    return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns)))
 
 
 def _check_config(config: dict[str, Any], planned: Shape, longest: int, role: str) -> None:

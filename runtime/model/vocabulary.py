@@ -34,7 +34,7 @@ class VocabularyShard:
 
     def logprobs(self, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
         """`rows` is [tokens, hidden]. Its gradient is this rank's share of the whole."""
-        result: Tensor = _LogProbs.apply(rows, self.weight, labels, self, temperature)
+        result: Tensor = _LogProbs.apply(rows, self.weight, labels, self, temperature)  # type: ignore[no-untyped-call]
         return result
 
 
