@@ -23,6 +23,11 @@ from realplan.planner.spec.sections import FilePath, NonNegative, Positive, Sect
 from realplan.planner.spec.shape import Shape
 
 
+def role_of(model: str) -> str:
+    """A model's name is its role, with a suffix where a declared dataflow has several in one role: `reward_safety`."""
+    return model.partition("_")[0]
+
+
 class Model(Section):
     """A shape, with the built-in name, hub id or path that it came from."""
 
