@@ -5,6 +5,7 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -35,7 +36,9 @@ class Device:
             torch.cuda.synchronize()
 
     def host_buffer(self, size_bytes: int) -> torch.Tensor:
-        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=not self.is_cpu)
+        if self.is_cpu:
+            return torch.from_numpy(np.empty(size_bytes, dtype=np.uint8))
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
     def free_bytes(self) -> int:
         if self.is_cpu:

@@ -1,7 +1,7 @@
 """Point-to-point transfers between any devices, through two buckets of bounded size.
 
-Pairs go in order of (receiver - sender) modulo the device count, and a pair's buckets in turn. That order is the same
-on every device, so the exchange cannot deadlock even though each round blocks.
+Pairs go in order of the exclusive or of their numbers, which matches devices two by two, and a pair's buckets in turn.
+That order is the same on every device, so the exchange cannot deadlock even though each round blocks.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,29 +33,25 @@ class Exchange:
 
     def rounds(self, sends: Parcels, receives: Parcels) -> Iterator[None]:
         """Yields while each round is in flight. What a device sends to itself is copied in place."""
-        me, count = self.device.index, self.device.count
+        me = self.device.index
         for source, target in zip(sends.get(me, ()), receives.get(me, ()), strict=True):
             target.copy_(source)
-        shifts = {(peer - me) % count for peer in sends} | {(me - peer) % count for peer in receives}
-        for shift in sorted(shifts - {0}):
-            receiver, sender = (me + shift) % count, (me - shift) % count
-            buckets = self._buckets(sends.get(receiver, ())), self._buckets(receives.get(sender, ()))
+        for peer in sorted({*sends, *receives} - {me}, key=lambda peer: peer ^ me):
+            buckets = self._buckets(sends.get(peer, ())), self._buckets(receives.get(peer, ()))
             for outgoing, incoming in zip_longest(*buckets):
-                yield from self._round(outgoing, receiver, incoming, sender)
+                yield from self._round(peer, outgoing, incoming)
 
-    def _round(
-        self, outgoing: list[Tensor] | None, receiver: int, incoming: list[Tensor] | None, sender: int
-    ) -> Iterator[None]:
+    def _round(self, peer: int, outgoing: list[Tensor] | None, incoming: list[Tensor] | None) -> Iterator[None]:
         operations = []
         arrived: list[Tensor] = []
         if outgoing:
             bucket, places = self._lay_out(outgoing)
             for place, tensor in zip(places, outgoing, strict=True):
                 place.copy_(tensor)
-            operations.append(dist.P2POp(dist.isend, bucket, receiver, self.group))
+            operations.append(dist.P2POp(dist.isend, bucket, peer, self.group))
         if incoming:
             bucket, arrived = self._lay_out(incoming)
-            operations.append(dist.P2POp(dist.irecv, bucket, sender, self.group))
+            operations.append(dist.P2POp(dist.irecv, bucket, peer, self.group))
         requests = dist.batch_isend_irecv(operations)
         yield
         for request in requests:

@@ -2,6 +2,7 @@
 
 import pkgutil
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from realplan.planner.spec.errors import RealplanError
 from realplan.runtime.device import Device
 from realplan.runtime.launcher import Failure, Request, World
+from realplan.runtime.memory import MemoryMeter, Reading
 from realplan.runtime.model import compat
 from realplan.runtime.model.groups import TIMEOUT, Groups
 
@@ -23,6 +25,17 @@ class Process:
     device: Device
     groups: Groups
     state: Any = None
+    meter: MemoryMeter | None = None
+
+
+def start_meter(process: Process) -> None:
+    """Measure the tensors of every request from now on."""
+    process.meter = MemoryMeter(process.device)
+
+
+def stop_meter(process: Process) -> list[Reading]:
+    meter, process.meter = process.meter, None
+    return list(meter.readings) if meter else []
 
 
 def serve(index: int, world: World, requests: SimpleQueue[bytes], connection: Connection) -> None:
@@ -31,7 +44,9 @@ def serve(index: int, world: World, requests: SimpleQueue[bytes], connection: Co
         process = _join(Device(index, world.devices, world.is_cpu), world)
         while True:
             request = Request.from_bytes(requests.get())
-            connection.send(pkgutil.resolve_name(request.function)(process, *request.arguments))
+            with process.meter.watch(request.label) if process.meter else nullcontext():
+                answer = pkgutil.resolve_name(request.function)(process, *request.arguments)
+            connection.send(answer)
     except Exception as error:
         traceback.print_exc()
         kind = "" if isinstance(error, RealplanError) else f"{type(error).__name__}: "

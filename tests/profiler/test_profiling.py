@@ -1,0 +1,88 @@
+"""The profiler, on a tiny model."""
+
+from dataclasses import replace
+from typing import get_args
+from unittest import mock
+
+import pytest
+import torch
+
+import realplan
+from realplan.planner.cost.profile import LayerQuantity, Profile
+from realplan.planner.report.progress import no_status
+from realplan.profiler.profiling import measure_on
+from realplan.profiler.series import series_of
+from realplan.runtime.launcher import LocalWorkers, Request
+from tests import tiny
+
+JOB = {
+    "algorithm": "grpo",
+    "models": {"actor": tiny.SHAPE},
+    "cluster": {"device": "cpu", "devices_per_node": 2},
+    "batch": {"prompts": 2, "samples_per_prompt": 2},
+    "lengths": {"prompt": 8, "response": 8},
+}
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    with LocalWorkers(2, True, tmp_path_factory.mktemp("logs"), ["realplan.profiler.layers"]) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="module")
+def profile(workers):
+    return measure_on(workers, realplan.load_job(JOB), no_status)
+
+
+def test_every_quantity_is_measured_at_every_tp(profile):
+    (model,) = profile.models
+    assert {(table.quantity, table.tp) for table in model.tables} == {
+        (quantity, tp) for quantity in get_args(LayerQuantity) for tp in (1, 2)
+    }
+    assert all(table.source == "measured" and table.points for table in model.tables)
+
+
+def test_links_say_where_they_came_from(profile):
+    assert {(link.span, link.source, bool(link.points)) for link in profile.links} == {
+        ("intra_node", "measured", True),
+        ("inter_node", "preset", False),
+    }
+
+
+def test_a_saved_profile_prices_a_plan(profile, tmp_path):
+    profile.save(tmp_path / "profile.json")
+    assert Profile.load(tmp_path / "profile.json").digest == profile.digest
+    plan = {"job": JOB, "calls": {"default": {"devices": "0-1", "tp": 2}}}
+    profiled = realplan.load_plan(plan, profile=tmp_path / "profile.json").predict()
+    assert profiled.to_dict()["basis"] == "profiled"
+    assert profiled.step_s != realplan.load_plan(plan).predict().step_s
+
+
+def decode_series(sizes):
+    job = realplan.load_job(JOB)
+    return replace(next(s for s in series_of(job, job.shapes["actor"], 1) if s.activity == "decode"), sizes=sizes)
+
+
+def measure_with_little_memory(process, series, free_bytes, failing_batch):
+    from realplan.profiler import layers
+
+    def decode(bench, batch, context, real=layers.Bench.decode):
+        if batch >= failing_batch:
+            raise torch.OutOfMemoryError
+        return real(bench, batch, context)
+
+    layers.open_station(process)
+    with (
+        mock.patch.object(layers.Bench, "decode", decode),
+        mock.patch.object(type(process.device), "free_bytes", return_value=free_bytes),
+    ):
+        return list(layers.measure_series(process, series))
+
+
+@pytest.mark.parametrize(
+    ("free_bytes", "failing_batch"), [(2**21, 2**30), (2**40, 1024)], ids=["foreseen", "raised by the allocator"]
+)
+def test_a_point_that_does_not_fit_is_survived(workers, free_bytes, failing_batch):
+    arguments = decode_series((1, 2, 1024)), free_bytes, failing_batch
+    assert workers.ask_all(Request(f"{__name__}:measure_with_little_memory", arguments)) == [[1, 2], [1, 2]]

@@ -1,0 +1,102 @@
+"""Requests that tests send to the shared workers, to look at models outside any program."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+import realplan
+from realplan.planner.program.transfers import transfers_of
+from realplan.planner.spec.placement import Options
+from realplan.runtime.exchange import Exchange
+from realplan.runtime.launcher import Request
+from realplan.runtime.memory import MemoryMeter
+from realplan.runtime.model.source import find_source
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    shape: object
+    source: object
+    dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def of(cls, folder):
+        job = realplan.load_job(
+            {
+                "algorithm": "generate",
+                "models": {"actor": str(folder)},
+                "cluster": {"device": "cpu", "devices_per_node": 4},
+                "batch": {"prompts": 1},
+                "lengths": {"prompt": 32, "response": 32},
+            }
+        )
+        return cls(job.shapes["actor"], find_source(job, "actor"))
+
+    def in_bf16(self):
+        return replace(self, dtype=torch.bfloat16)
+
+
+def ask(pool, probe, *arguments):
+    """The answers of the devices that have one."""
+    request = Request(f"{probe.__module__}:{probe.__name__}", arguments)
+    return [answer for answer in pool(lambda workers: workers.ask_all(request)) if answer is not None]
+
+
+def build(process, checkpoint, layout, load=True):
+    from realplan.runtime.model import compat
+    from realplan.runtime.model.gpt import Model
+    from realplan.runtime.model.weights import load_weights
+
+    groups = process.groups.of_layout(layout)
+    if groups is None:
+        return None
+    model = Model(checkpoint.shape, checkpoint.source.numerics, layout, groups, process.device, checkpoint.dtype)
+    compat.apply_options(model, Options())
+    for parameter in model.parameters():
+        parameter.data.fill_(7.0)
+    if load:
+        load_weights(model, checkpoint.source, seed=0)
+    return model
+
+
+@torch.no_grad()
+def logits(process, checkpoint, layout, sequences):
+    from realplan.planner.program.schedules import forward_only
+    from realplan.runtime.calls.pipeline import run_stage
+    from realplan.runtime.model import compat
+
+    model, results = build(process, checkpoint, layout), []
+    if model is None:
+        return None
+    tokens = torch.tensor([token for sequence in sequences for token in sequence])
+
+    def forward(task, received):
+        hidden = model(tokens, model.packing([len(sequence) for sequence in sequences]), received)
+        results.append(model.vocabulary().logits(hidden[:, 0], 1.0).numpy() if model.post_process else None)
+        return hidden
+
+    with compat.as_global_groups(model.groups):
+        run_stage(model, forward_only("", 1), lambda task: len(tokens), forward)
+    return results[0] if model.position.replica == 0 else None
+
+
+def save(process, checkpoint, layout, folder):
+    from realplan.runtime.model.weights import save_weights
+
+    model = build(process, checkpoint, layout)
+    return model and save_weights(model, Exchange(process.device, process.groups.transfers), folder)
+
+
+def reallocate(process, checkpoint, source, target, bucket_bytes):
+    """The target's parameters that differ from ones loaded from the files, and the most memory that moving took."""
+    from realplan.runtime.reallocation import Reallocation
+
+    make = partial(build, process, checkpoint)
+    old, new, expected = make(source), make(target, load=False), make(target)
+    transfers = transfers_of(checkpoint.shape, source, target, 2, process.device.index)
+    exchange, meter = Exchange(process.device, process.groups.transfers, bucket_bytes), MemoryMeter(process.device)
+    with meter.watch("reallocation"):
+        Reallocation(exchange, transfers, old, new).finish()
+    pairs = expected.named_parameters() if new else ()
+    return [name for name, own in pairs if not torch.equal(own, new.get_parameter(name))], meter.readings[0].peak_bytes

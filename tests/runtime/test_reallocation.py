@@ -1,0 +1,42 @@
+"""Reallocation between real processes is bit-exact, and takes at most two buckets."""
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from realplan.planner.spec.layout import Layout
+from tests import tiny
+from tests.runtime import probes
+
+BUCKET_BYTES = 2048
+LAYOUTS = [
+    Layout(range(start, start + tp * dp * len(stages)), tp, stages)
+    for tp in (1, 2, 4)
+    for dp in (1, 2, 3, 4)
+    for stages in ((4,), (2, 2), (1, 3), (2, 1, 1), (1, 1, 1, 1))
+    for start in range(5 - tp * dp * len(stages))
+]
+
+
+@pytest.fixture(scope="module", params=["tied llama", "qwen2 in bf16"])
+def checkpoint(request, inputs, tmp_path_factory):
+    if request.param == "tied llama":
+        return probes.Checkpoint.of(inputs / "actor")
+    return probes.Checkpoint.of(tiny.save_model(tmp_path_factory.mktemp("qwen2"), "qwen2")).in_bf16()
+
+
+@settings(max_examples=12)
+@given(source=st.sampled_from(LAYOUTS), target=st.sampled_from(LAYOUTS))
+@example(source=Layout(range(4), 4, (4,)), target=Layout(range(4), 2, (1, 3)))
+@example(source=Layout(range(1, 4), 1, (2, 1, 1)), target=Layout(range(4), 4, (4,)))
+@example(source=Layout(range(2), 2, (4,)), target=Layout(range(2, 4), 1, (2, 2)))
+def test_the_target_equals_a_fresh_load(pool, checkpoint, source, target):
+    for differing, extra_bytes in probes.ask(pool, probes.reallocate, checkpoint, source, target, BUCKET_BYTES):
+        assert not differing
+        assert extra_bytes <= 2 * BUCKET_BYTES
+
+
+def test_the_meter_sees_the_buckets(pool, checkpoint):
+    layouts = Layout(range(2), 2, (4,)), Layout(range(2), 1, (2, 2))
+    (_, extra_bytes), *_ = probes.ask(pool, probes.reallocate, checkpoint, *layouts, BUCKET_BYTES)
+    assert extra_bytes > BUCKET_BYTES
