@@ -7,6 +7,7 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 install: .venv/installed
 
 .venv/installed: setup.cfg constraints.txt
+	@test -L realplan/planner || { echo "realplan needs symbolic links: git clone -c core.symlinks=true" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[run,dev]'
 	touch $@

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from realplan.planner.cost.profile import PROFILE_NAME, Profile
 from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.files import check_writable
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.plan_file import kind_of_file
 
 logger = logging.getLogger("realplan")
 
@@ -36,8 +38,18 @@ def recorded_profile(job: Job, path: Path, digest: str | None) -> Profile | None
     return profile
 
 
+def check_profile_destination(path: Path) -> None:
+    """A profile may replace an earlier profile, even a damaged one, but not a job or a plan."""
+    check_writable(path)
+    if kind := kind_of_file(path):
+        raise InputError(f"{path}: holds a {kind}, which the profile would overwrite; choose another --out")
+
+
 def _if_it_matches(job: Job, path: Path) -> Profile | None:
-    profile = Profile.load(path)
+    try:
+        profile = Profile.load(path)
+    except InputError as error:
+        raise InputError(f"{error}; delete this profile, or measure it again with 'realplan profile'") from None
     if mismatch := profile.mismatch(job):
         logger.warning("%s is not used: %s.", path, mismatch)
         return None

@@ -28,6 +28,13 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9]*)?)([eE][-+]?[0-9]+)?$
 class _Loader(yaml.SafeLoader):
     """Reads numbers as decimals. PyYAML alone takes 1e-6 for text, 010 for eight and 1:30 for ninety."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, ValueError):  # PyYAML trusts a tag, as in `!!bool 3`, to fit its value.
+            problem = f"this value cannot be read as {node.tag.removeprefix(_TAG)}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
@@ -47,7 +54,7 @@ for _dialect in (_Loader, _Dumper):
 def read_document(path: Path) -> Document:
     document = parse_yaml(read_text(path, MAX_FILE_MIB), str(path))
     if not isinstance(document, dict):
-        raise InputError(f"{path}: expected lines of 'key: value', and found {'none' if document else 'nothing'}")
+        raise InputError(f"{path}: {'is empty; ' if document is None else ''}expected lines of 'key: value'")
     return document
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,14 @@ def parse_json_object(text: str, path: Path, first_line: int = 1) -> dict[str, A
 
 def check_writable(path: Path) -> None:
     """Refuse an output path before the work that would fill it."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir():
-        raise InputError(f"{path}: is a folder; name a file to write")
+    try:
+        if path.is_dir():
+            raise InputError(f"{path}: is a folder; name a file to write")
+        if path.exists() and not path.is_file() and os.access(path, os.W_OK):
+            return
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror})") from None
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"{path}: cannot be written, because {folder} is not a writable folder")
 
@@ -65,13 +71,15 @@ def write_text(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")  # A pipe or a device must not be replaced.
         return
     target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    draft = target.with_name(f".{target.name:.48}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror})") from None

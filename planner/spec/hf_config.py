@@ -1,13 +1,14 @@
 """Reading a shape from a Hugging Face `config.json`: inline, on disk or on the hub."""
 
-import difflib
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.errors import InputError, suggest
 from realplan.planner.spec.files import read_json_object
 from realplan.planner.spec.sections import Count, Positive, describe_error
 from realplan.planner.spec.shape import Experts, Family, LatentAttention, Shape, Size, SizeOrZero
@@ -21,11 +22,25 @@ _SYNONYMS = {
     "n_layer": "num_hidden_layers", "n_embd": "hidden_size", "n_head": "num_attention_heads",
     "n_layers": "num_hidden_layers", "d_model": "hidden_size", "n_heads": "num_attention_heads",
     "n_inner": "intermediate_size", "n_positions": "max_position_embeddings",
+}  # fmt: skip
+# Keys that change a model in ways that a shape cannot hold, each with the value that changes nothing.
+_UNMODELLED = {
+    "mlp_bias": False,
+    "mlp_only_layers": [],
+    "decoder_sparse_step": 1,
+    "moe_layer_freq": 1,
+    "no_bias": True,
+    "add_cross_attention": False,
 }
+# The usual keys of a config that leave its shape alone.
+_HARMLESS = re.compile(
+    r".*(_token_id|_eps|_epsilon|dropout|_pdrop|dtype)|(rope|rotary|router|output)_.*|"
+    r"hidden_act.*|initializer_range|use_cache|pretraining_tp|max_window_layers|layer_types|norm_topk_prob|num_labels"
+)
 
 
 class _Config(BaseModel):
-    """The keys that decide a shape. Those left out have the defaults of transformers."""
+    """The keys that decide a shape. transformers writes out all that a model uses."""
 
     model_type: Family = "llama"
     num_hidden_layers: Size
@@ -42,7 +57,6 @@ class _Config(BaseModel):
     sliding_window: Size | None = None
     use_sliding_window: bool | None = None
     attention_bias: bool = False
-    mlp_bias: bool = False
     num_experts: Size | None = None
     num_local_experts: Size | None = None
     n_routed_experts: Size | None = None
@@ -50,15 +64,15 @@ class _Config(BaseModel):
     moe_intermediate_size: Size | None = None
     n_shared_experts: SizeOrZero | None = None
     first_k_dense_replace: SizeOrZero = 0
-    q_lora_rank: Size = 1536
+    q_lora_rank: Size | None = 1536
     kv_lora_rank: Size = 512
     qk_nope_head_dim: Size = 128
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
 
     def shape(self) -> Shape:
-        if self.mlp_bias or (self.attention_bias and self.model_type not in ("qwen2", "gpt_neox")):
-            raise ValueError(f"{self.model_type} with attention_bias or mlp_bias is not a known architecture")
+        if self.attention_bias and self.model_type not in ("qwen2", "gpt_neox"):
+            raise ValueError(f"{self.model_type} with attention_bias is not a known architecture")
         experts, latent = self._experts(), self._latent()
         gemma = self.model_type.startswith("gemma")
         usual_head_dim = 256 if gemma else 128 if self.model_type == "qwen3" else None
@@ -108,6 +122,8 @@ class _Config(BaseModel):
             if "kv_lora_rank" in self.model_fields_set:
                 raise ValueError("kv_lora_rank means latent attention; add model_type: deepseek_v2 or deepseek_v3")
             return None
+        if self.q_lora_rank is None:
+            raise ValueError(f"{self.model_type} without q_lora_rank is not a known architecture")
         return LatentAttention(
             query_rank=self.q_lora_rank,
             kv_rank=self.kv_lora_rank,
@@ -121,6 +137,9 @@ def shape_of_config(config: Mapping[str, Any]) -> Shape:
     family = config.get("model_type", "llama")
     if family not in get_args(Family):
         raise ValueError(f"the architecture '{family}' is not known; the known ones are {', '.join(get_args(Family))}")
+    for key, neutral in _UNMODELLED.items():
+        if config.get(key) not in (None, neutral):
+            raise ValueError(f"{family} with {key} {config[key]!r:.40} is not a known architecture")
     try:
         return _Config.model_validate({_SYNONYMS.get(key, key): value for key, value in config.items()}).shape()
     except ValidationError as error:
@@ -128,17 +147,18 @@ def shape_of_config(config: Mapping[str, Any]) -> Shape:
 
 
 def shape_of_inline_keys(keys: Mapping[str, Any]) -> Shape:
-    """A config holds many keys that do not matter here, so only near misses of those that do are refused."""
-    for key in keys:
-        nearest = difflib.get_close_matches(str(key), list(_Config.model_fields), n=1, cutoff=0.85)
-        if nearest and nearest[0] not in keys and key not in _SYNONYMS:
-            raise ValueError(f"unknown key '{key}'; did you mean '{nearest[0]}'?")
+    """A whole config, pasted, may hold any key. Among keys that a person typed, an unknown one is a mistake."""
+    is_pasted = "transformers_version" in keys or "architectures" in keys
+    for key in () if is_pasted else keys:
+        if key not in (*_Config.model_fields, *_SYNONYMS, *_UNMODELLED) and not _HARMLESS.fullmatch(str(key)):
+            raise ValueError(f"unknown key '{key}'; {suggest(str(key), _Config.model_fields)}")
     return shape_of_config(keys)
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """`path` is a config file, or the folder that holds one."""
-    return read_json_object(path / "config.json" if path.is_dir() else path, MAX_CONFIG_MIB)
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises on a long name)
+    return read_json_object(path / "config.json" if is_folder else path, MAX_CONFIG_MIB)
 
 
 def shape_on_disk(path: Path) -> Shape:

@@ -1,6 +1,7 @@
 """The `lengths` section of a job: caps, and the distributions that the planner assumes under them."""
 
 import math
+import os
 from collections.abc import Mapping
 from functools import cache, cached_property
 from pathlib import Path
@@ -19,9 +20,12 @@ MAX_FILE_MIB = 1024
 DEFAULT_SIGMA = 0.8
 
 _NORMAL = NormalDist()
-_FORMS: tuple[set[str], ...] = (set(), {"mean", "sigma"}, {"median", "p99"}, {"file", "percentiles"}, {"percentiles"})
+# The fractions that `percentiles` stand at. They crowd into the tail, or one long outlier would weigh as 1 in 200.
+_LEVELS = np.concatenate([np.arange(99) / 100, 0.99 + np.arange(9) / 1000, 0.999 + np.arange(10) / 10_000, [1]])
+_FORMS: tuple[set[str], ...] = (set(), {"mean", "sigma"}, {"median", "p99"}, {"file", "percentiles"})
 
 Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
+WholeTokens = Annotated[Integer, Field(ge=1, le=MAX_TOKENS)]
 
 
 class Length(Section):
@@ -29,14 +33,16 @@ class Length(Section):
 
     shorthand = "max"
 
-    max: Annotated[Integer, Field(ge=1, le=MAX_TOKENS)]
+    max: WholeTokens
     mean: Tokens | None = None
     sigma: Annotated[Number, Field(ge=0.001, le=5)] | None = None
     median: Tokens | None = None
     p99: Tokens | None = None
     file: FilePath | None = None
     # A summary of `file`, which lets a saved plan be shown without it.
-    percentiles: Annotated[tuple[Tokens, ...], Field(min_length=2)] | None = None
+    percentiles: Annotated[tuple[WholeTokens, ...], Field(min_length=len(_LEVELS), max_length=len(_LEVELS))] | None = (
+        None
+    )
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
@@ -45,7 +51,7 @@ class Length(Section):
             return {"sigma": DEFAULT_SIGMA, **value}
         if isinstance(value, Mapping) and isinstance(value.get("file"), str | Path):
             path = absolute(value["file"], info)
-            if path.exists() or "percentiles" not in value:
+            if os.path.exists(path) or "percentiles" not in value:  # noqa: PTH110 (Path's raises on a long name)
                 return {**value, "percentiles": _read_percentiles(path, f"{info.field_name}_tokens")}
         return value
 
@@ -68,7 +74,7 @@ class Length(Section):
     def quantile(self, fraction: float) -> float:
         """The length that this fraction of the sequences does not exceed, for 0 < fraction < 1."""
         if self.percentiles:
-            length = float(np.interp(fraction, np.linspace(0, 1, len(self.percentiles)), self.percentiles))
+            length = float(np.interp(fraction, _LEVELS, self.percentiles))
         elif self._lognormal:
             mu, sigma = self._lognormal
             length = math.exp(mu + sigma * _NORMAL.inv_cdf(fraction))
@@ -125,12 +131,12 @@ def _mu_for_clipped_mean(mean: float, sigma: float, cap: int) -> float:
 
 
 @cache
-def _sampled_moment(percentiles: tuple[float, ...], cap: int, power: int) -> float:
-    lengths = np.interp(np.linspace(0, 1, 2001)[1::2], np.linspace(0, 1, len(percentiles)), percentiles)
+def _sampled_moment(percentiles: tuple[int, ...], cap: int, power: int) -> float:
+    lengths = np.interp(np.linspace(0, 1, 200_001)[1::2], _LEVELS, percentiles)
     return float(np.mean(np.minimum(lengths, cap) ** power))
 
 
-def _read_percentiles(path: Path, key: str) -> list[float]:
+def _read_percentiles(path: Path, key: str) -> list[int]:
     """Each line is a token count, or a JSON object that has one under `key`, as a run's `rollouts.jsonl` does."""
     try:
         lengths = [_read_length(path, number, line, key) for number, line in read_lines(path, MAX_FILE_MIB)]
@@ -138,7 +144,7 @@ def _read_percentiles(path: Path, key: str) -> list[float]:
         raise ValueError(str(error)) from None
     if not lengths:
         raise ValueError(f"{path}: holds no lengths")
-    return [round(float(length), 1) for length in np.percentile(np.clip(lengths, 1, MAX_TOKENS), range(101))]
+    return [int(length) for length in np.quantile(np.clip(lengths, 1, MAX_TOKENS), _LEVELS, method="inverted_cdf")]
 
 
 def _read_length(path: Path, number: int, line: str, key: str) -> int:

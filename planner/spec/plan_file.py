@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from realplan.planner.spec.documents import Document, read_document, with_overrides
 from realplan.planner.spec.entry import CallEntry
@@ -73,12 +73,16 @@ def load_job(source: Source, overrides: Iterable[str] = ()) -> Job:
     return Job.parse(with_overrides(document, overrides), origin, folder)
 
 
+def kind_of_file(path: Path) -> Literal["job", "plan"] | None:
+    try:
+        document = read_document(path) if path.is_file() else {}
+    except InputError:
+        return None
+    return "plan" if "job" in document else "job" if "algorithm" in document else None
+
+
 def check_plan_destination(path: Path) -> None:
     """A plan may replace an earlier plan, but not a job."""
     check_writable(path)
-    try:
-        holds_a_job = path.is_file() and "algorithm" in read_document(path)
-    except InputError:
-        holds_a_job = False
-    if holds_a_job:
+    if kind_of_file(path) == "job":
         raise InputError(f"{path}: holds a job, which the plan would overwrite; choose another --out")

@@ -1,5 +1,6 @@
 """What all sections of a file share: strictness, common value types, and errors in plain words."""
 
+import errno
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     SerializationInfo,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -22,6 +24,17 @@ from realplan.planner.spec.documents import Document
 from realplan.planner.spec.errors import InputError, suggest
 
 T = TypeVar("T")
+
+# What the file should hold, for the errors that pydantic words in Python's terms.
+_EXPECTED = {
+    **dict.fromkeys(("model_type", "dict_type"), "keys and values"),
+    **dict.fromkeys(("tuple_type", "list_type"), "a list, as in [a, b]"),
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "a whole number"),
+    **dict.fromkeys(("float_type", "float_parsing"), "a number"),
+    **dict.fromkeys(("bool_type", "bool_parsing"), "true or false"),
+    "string_type": "text",
+    "path_type": "a path",
+}
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -38,6 +51,16 @@ def absolute(path: Path | str, info: ValidationInfo) -> Path:
     """Resolve a path against the folder of the file that names it."""
     folder: Path = info.context["folder"] if info.context else Path.cwd()
     return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111 (Path's raises on a bad user)
+
+
+def _nameable(path: Path) -> Path:
+    """The file need not exist yet, but asking for it must not raise."""
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise ValueError("is too long for a path") from None
+    return path
 
 
 def relative(path: Path, info: SerializationInfo) -> str:
@@ -62,7 +85,7 @@ Positive = Annotated[Number, Field(gt=0, le=1e9)]
 NonNegative = Annotated[Number, Field(ge=0, le=1e9)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 AnyCase = Annotated[T, BeforeValidator(_lower_case)]
-FilePath = Annotated[Path, AfterValidator(absolute), PlainSerializer(relative)]
+FilePath = Annotated[Path, AfterValidator(absolute), AfterValidator(_nameable), PlainSerializer(relative)]
 
 
 class Section(BaseModel):
@@ -78,8 +101,15 @@ class Section(BaseModel):
         if isinstance(value, Mapping):
             for key in value:
                 if key not in cls.model_fields:
+                    cls._check_format(value)
                     raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
         return value
+
+    @classmethod
+    def _check_format(cls, value: Mapping[str, Any]) -> None:
+        """A newer format explains an unknown key better than a misspelling does."""
+        if "format" in cls.model_fields and isinstance(value.get("format"), int):
+            TypeAdapter(cls.model_fields["format"].rebuild_annotation()).validate_python(value["format"])
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
@@ -108,8 +138,9 @@ def describe_error(failure: ValidationError) -> str:
         problem = str(error["ctx"]["error"])
     elif error["type"] == "missing":
         problem = "is missing; add it"
-    elif error["type"] in ("model_type", "dict_type"):
-        problem = f"expected keys and values, not {error['input']!r:.60}"
+    elif expected := _EXPECTED.get(error["type"]):
+        found = "nothing" if error["input"] is None else f"{error['input']!r:.60}"
+        problem = f"expected {expected}, not {found}"
     else:
         problem = f"{error['msg'].replace('Input should', 'must')}, not {error['input']!r:.60}"
     return f"{key}: {problem}" if key else problem

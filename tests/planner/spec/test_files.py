@@ -1,0 +1,56 @@
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from realplan.planner.spec.files import read_json_object, read_text, write_text
+from tests.planner.spec.samples import refusal, write
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_is_read_as_any_editor_saves_it(tmp_path, encoding, line_end):
+    (tmp_path / "file").write_bytes(f"a: é{line_end}b: 2{line_end}".encode(encoding))
+    assert read_text(tmp_path / "file", 1) == "a: é\nb: 2\n"
+
+
+def test_a_file_that_cannot_be_read_says_why(tmp_path):
+    (tmp_path / "latin").write_bytes("a: 1\nb: é\n".encode("latin-1"))
+    assert "line 2: is not valid Unicode" in refusal(read_text, tmp_path / "latin", 1)
+    assert "no such file" in refusal(read_text, tmp_path / "missing", 1)
+    assert "cannot be read" in refusal(read_text, tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [('{\n"a": }', "line 2: is not valid JSON"), ("[1]", "expected a JSON object"), ("[" * 10**5, "nested too deeply")],
+    ids=["broken", "a list", "deep"],
+)
+def test_bad_json_is_refused(tmp_path, text, expected):
+    assert expected in refusal(read_json_object, write(tmp_path / "config.json", text), 1)
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = write(tmp_path / "plan.yaml", "old")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in refusal(write_text, path, "new")
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_writing_keeps_a_link_and_the_permissions(tmp_path):
+    target, link = write(tmp_path / "target", "old"), tmp_path / "link"
+    target.chmod(0o600)
+    link.symlink_to(target)
+    write_text(link, "new")
+    assert (link.is_symlink(), target.read_text(), target.stat().st_mode & 0o777) == (True, "new", 0o600)
+
+
+def test_a_place_that_cannot_hold_a_file_is_refused(tmp_path):
+    assert "is a folder" in refusal(write_text, Path(tmp_path.anchor), "")
+    assert "not a writable folder" in refusal(write_text, write(tmp_path / "file", "") / "plan.yaml", "")
+    assert "cannot be written" in refusal(write_text, tmp_path / ("x" * 300), "")

@@ -1,0 +1,141 @@
+import json
+from typing import get_args
+
+import huggingface_hub
+import pytest
+
+from realplan import load_job
+from realplan.planner.program.shards import stage_parameters
+from realplan.planner.spec.catalog import SHAPES, built_in_shape
+from realplan.planner.spec.hf_config import shape_of_config
+from realplan.planner.spec.shape import Family
+from tests.planner.spec import samples
+from tests.planner.spec.samples import CONFIG, refusal, write
+
+LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rope_head_dim": 4, "v_head_dim": 10}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
+DEEPSEEK = {**CONFIG, **LATENT, **EXPERTS, "num_key_value_heads": 8, "n_routed_experts": 8, "n_shared_experts": 2}
+FAMILIES = {
+    "llama": {**CONFIG, "tie_word_embeddings": True},
+    "mistral": {**CONFIG, "head_dim": 12},
+    "mixtral": {**CONFIG, "num_local_experts": 4},
+    "qwen2": CONFIG,
+    "qwen3": {**CONFIG, "head_dim": 16},
+    "qwen3_moe": {**CONFIG, **EXPERTS, "num_experts": 8},
+    "gemma2": {**CONFIG, "head_dim": 16},
+    "gemma3_text": {**CONFIG, "head_dim": 16},
+    "deepseek_v2": {**DEEPSEEK, "first_k_dense_replace": 1},
+    "deepseek_v3": {**DEEPSEEK, "first_k_dense_replace": 2},
+    "gpt2": {"n_layer": 3, "n_embd": 48, "n_head": 4, "n_positions": 77},
+    "gpt_neox": {key: value for key, value in CONFIG.items() if key != "num_key_value_heads"},
+    "mpt": {"n_layers": 3, "d_model": 48, "n_heads": 4},
+}
+
+
+def parameters(shape):
+    return stage_parameters(shape, range(shape.layers), 1)
+
+
+def actor(source):
+    return load_job(samples.job(models={"actor": source})).shapes["actor"]
+
+
+def parameters_in_transformers(config, kind):
+    import torch
+
+    with torch.device("meta"):
+        model = kind.from_config(config)
+    # DeepSeek-V3's published count includes its routers' biases, which transformers keeps as buffers.
+    biases = [buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
+    return sum(tensor.numel() for tensor in (*model.parameters(), *biases))
+
+
+@pytest.mark.parametrize("family", get_args(Family))
+def test_every_family_has_as_many_parameters_as_in_transformers(tmp_path, family):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family], num_labels=1)
+    config.save_pretrained(tmp_path)
+    shape = actor(str(tmp_path))
+    assert parameters(shape) == parameters_in_transformers(config, transformers.AutoModelForCausalLM)
+    assert parameters(shape.with_scalar_head()) == parameters_in_transformers(
+        config, transformers.AutoModelForSequenceClassification
+    )
+    assert actor(json.loads((tmp_path / "config.json").read_text())) == shape
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("meta-llama/Llama-2-7b-chat-hf", 6_738_415_616),
+        ("meta-llama/Meta-Llama-3-70B-Instruct", 70_553_706_496),
+        ("LLAMA-3.1-405B", 405_853_388_800),
+        ("Qwen/Qwen2.5-0.5B-Instruct", 494_032_768),
+        ("Qwen3-30B-A3B-Base", 30_532_122_624),
+        ("mistralai/Mixtral-8x7B-Instruct-v0.1", 46_702_792_704),
+        ("google/gemma-2-9b-it", 9_241_705_984),
+        ("deepseek_v3", 671_026_419_200),
+    ],
+)
+def test_a_built_in_name_has_the_published_count(name, published):
+    assert parameters(actor(name)) == published
+
+
+def test_every_built_in_name_finds_itself_and_a_different_model_finds_nothing():
+    assert all(built_in_shape(name) is shape for name, shape in SHAPES.items())
+    assert not any(map(built_in_shape, ["Qwen/Qwen2.5-Math-7B", "Mistral-7B-v0.3", "Qwen3-8B-FP8"]))
+
+
+def test_a_folder_a_config_file_and_a_hub_id_give_one_shape(tmp_path, monkeypatch):
+    path = write(tmp_path / "model/config.json", json.dumps(CONFIG))
+    hub = {("someone/model", "config.json"): str(path)}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *key: hub[key])
+    assert actor(str(path)) == actor(str(path.parent)) == actor("someone/model") == actor(CONFIG)
+    assert "the hub did not give its config.json" in refusal(actor, "someone/else")
+
+
+def test_a_folder_wins_over_a_built_in_name(tmp_path):
+    write(tmp_path / "qwen3-0.6b/config.json", json.dumps(CONFIG))
+    assert load_job(write(tmp_path / "job.yaml", samples.job())).shapes["actor"].layers == 6
+
+
+@pytest.mark.parametrize(
+    ("keys", "window"),
+    [
+        ({"model_type": "mistral"}, 64),
+        ({"model_type": "llama"}, None),
+        ({"model_type": "qwen2", "use_sliding_window": False}, None),
+        ({"model_type": "qwen2", "use_sliding_window": True}, 64),
+    ],
+)
+def test_a_sliding_window_counts_only_where_the_model_uses_it(keys, window):
+    assert shape_of_config({**CONFIG, "sliding_window": 64, **keys}).sliding_window == window
+
+
+def test_typed_keys_may_include_those_that_leave_the_shape_alone():
+    assert actor({**CONFIG, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "eos_token_id": 2}) == actor(CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("llama3-8b", "did you mean 'llama-3-8b'?"),
+        ("./absent", "absent: no such file"),
+        ({**CONFIG, "num_kv_heads": 4}, "unknown key 'num_kv_heads'; did you mean 'num_key_value_heads'?"),
+        ({**CONFIG, "tied_embeddings": True}, "did you mean 'tie_word_embeddings'?"),
+        ({**CONFIG, "vocab_size": None}, "vocab_size: expected a whole number"),
+        ({**CONFIG, "intermediate_size": None}, "intermediate_size: is missing"),
+        ({**CONFIG, "num_key_value_heads": 3}, "3 KV heads do not divide 8 attention heads"),
+        ({**CONFIG, "num_hidden_layers": 10**6}, "512"),
+        ({**CONFIG, "model_type": "mamba"}, "'mamba' is not known"),
+        ({**CONFIG, "attention_bias": True}, "attention_bias is not a known architecture"),
+        ({**CONFIG, "mlp_bias": True}, "mlp_bias"),
+        ({**CONFIG, "model_type": "mixtral"}, "needs both num_experts and num_experts_per_tok"),
+        ({**FAMILIES["qwen3_moe"], "model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({**DEEPSEEK, "model_type": "deepseek_v2", "q_lora_rank": None}, "without q_lora_rank"),
+    ],
+)
+def test_a_model_that_cannot_be_planned_is_refused(source, expected):
+    message = refusal(actor, source)
+    assert message.startswith("job: models.actor: ")
+    assert expected in message
