@@ -1,9 +1,13 @@
-"""Proves, without starting a process, that a program cannot deadlock and that each run finds what it needs."""
+"""Proves, without starting a process, that a program cannot deadlock and that each run finds what it needs.
+
+Every device executes a subsequence of one global order, so the earliest unfinished instruction is next on all of its
+devices. That leaves two ways to wait forever: beside a transfer in flight, and between the stages of a pipeline.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from realplan.planner.program.deadlock import ProgramError, check_device_order, check_pipeline
+from realplan.planner.program.deadlock import ProgramError, check_pipeline
 from realplan.planner.program.instructions import (
     AwaitReallocation,
     Copy,
@@ -41,10 +45,8 @@ def check_program(program: Program, dataflow: Dataflow) -> None:
         state.execute("saving", program.saving, step + 1)
         _require(state.summary(step + 1) == start, "the body does not leave weights and data as it found them")
 
-    instructions = [*program.prologue, *program.body, *program.saving, *program.body]
-    # Devices between the same mesh borders execute the same instructions, so the first of them stands for all.
-    devices = {end for item in instructions for mesh in item.meshes for end in (mesh.start, mesh.stop)}
-    check_device_order({d: [item for item in instructions if any(d in m for m in item.meshes)] for d in devices})
+    saves_actor = any(isinstance(item, Save) and item.copy.model == "actor" for item in program.saving)
+    _require(saves_actor or not dataflow.trainer("actor"), "the trained actor is never saved")
     for run in program.runs:
         pp = run.layout.pp
         # Around pp the warm-up stops being cut short, and more micro-batches only repeat the steady state.
@@ -147,7 +149,9 @@ class _State:
                 _require(held_keys.issuperset(keys), f"{producer.name} does not hold those keys here")
                 self.inputs.setdefault((consumer, target, step + ahead), set()).update(keys)
             case Discard(call, layout, ahead):
-                _require(self.outputs.pop((call, layout, step + ahead), None), "there is nothing to discard")
+                held_keys = self.outputs.pop((call, layout, step + ahead), set())
+                _require(held_keys, "there is nothing to discard")
+                _require(held_keys == set(call.outputs), "those samples were never scored")
             case _:
                 raise ProgramError("the checker does not know this instruction")
 
@@ -169,5 +173,6 @@ class _State:
 def _communicates(instruction: Instruction) -> bool:
     if isinstance(instruction, Run):
         layout = instruction.layout
-        return layout.tp * layout.pp > 1 or (instruction.call.verb == "train" and layout.dp > 1)
+        spans_replicas = instruction.call.verb == "train" or layout.engine == "fsdp"
+        return layout.tp * layout.pp * layout.ep * layout.cp > 1 or (spans_replicas and layout.dp > 1)
     return not isinstance(instruction, Free | Offload | Reload | Score | Discard)

@@ -1,9 +1,8 @@
-"""Plays out devices' instructions and stages' messages as if every transfer blocked, to find who would wait forever."""
+"""Plays out the messages between a pipeline's stages as if every transfer blocked, to find who would wait forever."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from realplan.planner.program.instructions import Instruction
 from realplan.planner.program.schedules import Message, Task, turns
 
 
@@ -11,27 +10,11 @@ class ProgramError(Exception):
     """A program cannot execute. For a lowered plan, that is a bug in realplan."""
 
 
-def check_device_order(streams: Mapping[int, Sequence[Instruction]]) -> None:
-    """An instruction executes only when it is next on every one of its devices."""
-    queues = {device: deque(stream) for device, stream in streams.items()}
-
-    def queues_of(instruction: Instruction) -> list[deque[Instruction]]:
-        return [queue for device, queue in queues.items() if any(device in mesh for mesh in instruction.meshes)]
-
-    while waiting := {device: queue[0] for device, queue in queues.items() if queue}:
-        ready = (item for item in waiting.values() if all(queue and queue[0] == item for queue in queues_of(item)))
-        if (instruction := next(ready, None)) is None:
-            stuck = "; ".join(f"device {device} waits in '{item}'" for device, item in waiting.items())
-            raise ProgramError(f"deadlock: {stuck}")
-        for queue in queues_of(instruction):
-            queue.popleft()
-
-
 def check_pipeline(schedule: Sequence[Sequence[Task]]) -> None:
     """A message passes only while both stages have it posted, and a stage goes on only when all of its have passed."""
     pp = len(schedule)
     for stage, tasks in enumerate(schedule):
-        _check_forward_first(stage, tasks)
+        _check_tasks(stage, tasks)
     queues = [
         deque(posted for turn in turns(tasks, stage, pp) if (posted := {m for m in (turn.send, turn.receive) if m}))
         for stage, tasks in enumerate(schedule)
@@ -57,9 +40,15 @@ def check_pipeline(schedule: Sequence[Sequence[Task]]) -> None:
             )
 
 
-def _check_forward_first(stage: int, tasks: Sequence[Task]) -> None:
+def _check_tasks(stage: int, tasks: Sequence[Task]) -> None:
     done: set[Task] = set()
     for task in tasks:
+        if task in done:
+            raise ProgramError(f"stage {stage} runs micro-batch {task.micro_batch} {task.direction} twice")
         if task.direction == "backward" and task._replace(direction="forward") not in done:
             raise ProgramError(f"stage {stage} runs micro-batch {task.micro_batch} backward before forward")
         done.add(task)
+    trained = {task.call for task in tasks if task.direction == "backward"}
+    for task in tasks:
+        if task.call in trained and task._replace(direction="backward") not in done:
+            raise ProgramError(f"stage {stage} never runs micro-batch {task.micro_batch} backward")

@@ -1,0 +1,49 @@
+from realplan import load_plan
+from realplan.planner.program.instructions import Free, Move, Offload, Reload, Run, StartReallocation
+from tests.planner.spec import samples
+
+GRPO = samples.job(algorithm={"name": "grpo", "kl_coef": 0}, batch={"prompts": 8, "samples_per_prompt": 2})
+
+
+def body(calls, job=None, order=None):
+    return load_plan(samples.plan(calls, job=job or samples.job(), order=order)).program.body
+
+
+def kinds(instructions, *wanted):
+    return [type(item) for item in instructions if isinstance(item, wanted)]
+
+
+def test_calls_with_one_layout_share_their_weights():
+    assert not kinds(body({}), StartReallocation, Free, Offload, Reload)
+
+
+def test_another_layout_is_filled_from_the_trainer_and_freed_after_its_call():
+    instructions = body({"actor_generate": {"devices": "0-7", "tp": 2}}, GRPO)
+    assert kinds(instructions, StartReallocation, Run, Free) == [StartReallocation, Run, Free, Run, Run]
+    assert (instructions[0].source.layout.tp, instructions[0].target.layout.tp) == (1, 2)
+
+
+def test_only_the_weights_of_an_offloaded_trainer_come_back_for_generation():
+    instructions = body({"actor_train": {"devices": "0-7", "offload": True}}, GRPO)
+    assert [item.parts for item in instructions if isinstance(item, Reload)] == [
+        ("weights",),
+        ("gradients", "optimizer"),
+    ]
+
+
+def test_frozen_weights_are_not_written_back():
+    instructions = body({"default": {"devices": "0-7", "offload": True}})
+    written = {item.copy.model: item.write_back for item in instructions if isinstance(item, Offload)}
+    assert written == {"actor": True, "critic": True, "reference": False, "reward": False}
+
+
+def test_calls_on_disjoint_meshes_get_their_inputs_before_either_starts():
+    instructions = body({"reward_infer": {"devices": "0-3"}, "reference_infer": {"devices": "4-7"}})
+    moves = {item.consumer.name: at for at, item in reversed(list(enumerate(instructions))) if isinstance(item, Move)}
+    runs = {item.call.name: at for at, item in enumerate(instructions) if isinstance(item, Run)}
+    assert max(moves["reward_infer"], moves["reference_infer"]) < min(runs["reward_infer"], runs["reference_infer"])
+
+
+def test_runs_follow_the_order_of_the_plan():
+    order = ["actor_generate", "critic_infer", "reference_infer", "reward_infer", "critic_train", "actor_train"]
+    assert [item.call.name for item in body({}, order=order) if isinstance(item, Run)] == order
