@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import read_text
+from realplan.planner.spec.files import likely_cause, read_text
 
 Document = dict[str, Any]
 
@@ -68,7 +68,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else likely_cause(text)
         raise InputError(f"{origin}{line}: is not valid YAML ({error.problem}){hint}") from None
     except RecursionError:
         raise InputError(f"{origin}: is nested deeper than the limit of {MAX_DEPTH} levels") from None

@@ -2,12 +2,26 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.units import MIB
+
+# What editors and web pages leave in a file, and a parser's error does not name.
+_CAUSES = {
+    r"\A\s*\Z": "the file is empty",
+    r"(?m)^```": "remove the lines of ```",
+    "\N{NO-BREAK SPACE}": "replace its no-break spaces with plain ones",
+    r"(?m)^[ \t]*//": "remove the // comments",
+}
+
+
+def likely_cause(text: str) -> str:
+    """A hint to append to a syntax error, or nothing."""
+    return next((f"; {hint}" for pattern, hint in _CAUSES.items() if re.search(pattern, text)), "")
 
 
 def read_text(path: Path, limit_mib: int) -> str:
@@ -43,7 +57,10 @@ def parse_json_object(text: str, path: Path, first_line: int = 1) -> dict[str, A
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {first_line + error.lineno - 1}: is not valid JSON ({error.msg})") from None
+        has_last_comma = re.search(r",\s*[]}]\Z", text[: error.pos + 1])
+        hint = "; remove the comma after the last item" if has_last_comma else likely_cause(text)
+        line = first_line + error.lineno - 1
+        raise InputError(f"{path}, line {line}: is not valid JSON ({error.msg}){hint}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path}, line {first_line}: is nested too deeply or holds too long a number") from None
     if not isinstance(value, dict):

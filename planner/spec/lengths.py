@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from functools import cache, cached_property
 from pathlib import Path
@@ -22,6 +23,9 @@ DEFAULT_SIGMA = 0.8
 _NORMAL = NormalDist()
 # The fractions that `percentiles` stand at. They crowd into the tail, or one long outlier would weigh as 1 in 200.
 _LEVELS = np.concatenate([np.arange(99) / 100, 0.99 + np.arange(9) / 1000, 0.999 + np.arange(10) / 10_000, [1]])
+# A column as spreadsheets and pandas export it: under its name, and perhaps quoted or ending in .0.
+_HEADER = re.compile(r'"?[^\W\d][\w /]*"?')
+_COUNT = re.compile(r'"?(\d{1,9})(\.0)?"?')
 _FORMS: tuple[set[str], ...] = (set(), {"mean", "sigma"}, {"median", "p99"}, {"file", "percentiles"})
 
 Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
@@ -139,7 +143,9 @@ def _sampled_moment(percentiles: tuple[int, ...], cap: int, power: int) -> float
 def _read_percentiles(path: Path, key: str) -> list[int]:
     """Each line is a token count, or a JSON object that has one under `key`, as a run's `rollouts.jsonl` does."""
     try:
-        lengths = [_read_length(path, number, line, key) for number, line in read_lines(path, MAX_FILE_MIB)]
+        lines = read_lines(path, MAX_FILE_MIB)
+        has_header = bool(lines and _HEADER.fullmatch(lines[0][1]))
+        lengths = [_read_length(path, number, line, key) for number, line in lines[has_header:]]
     except InputError as error:
         raise ValueError(str(error)) from None
     if not lengths:
@@ -149,6 +155,8 @@ def _read_percentiles(path: Path, key: str) -> list[int]:
 
 def _read_length(path: Path, number: int, line: str, key: str) -> int:
     text = str(parse_json_object(line, path, number).get(key)) if line.startswith("{") else line
-    if not text.isdecimal() or len(text) > 9:
-        raise InputError(f"{path}, line {number}: expected a whole number of tokens, or a JSON object with '{key}'")
-    return int(text)
+    if count := _COUNT.fullmatch(text):
+        return int(count[1])
+    raise InputError(
+        f"{path}, line {number}: expected one whole number of tokens, or one JSON object with '{key}', not {line!r:.60}"
+    )

@@ -28,6 +28,8 @@ REFUSED = {
     "a list": ("- a\n", "expected lines of 'key: value'"),
     "a repeated key": ("a: 1\nb:\n  c: 1\n  c: 2\n", "line 4: 'c' repeats line 3"),
     "a tab": ("a:\n\tb: 1\n", "indent with spaces"),
+    "a code fence": ("```yaml\na: 1\n```\n", "remove the lines of ```"),
+    "a no-break space": ("a:\xa01\nb: 2\n", "no-break spaces"),
     "an open bracket": ("a: 1\nb: [1\n", "is not valid YAML"),
     "two documents": ("a: 1\n---\nb: 1\n", "line 2"),
     "a list as a key": ("[a]: 1\n", "a key must be a single word"),

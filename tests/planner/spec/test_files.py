@@ -24,8 +24,15 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [('{\n"a": }', "line 2: is not valid JSON"), ("[1]", "expected a JSON object"), ("[" * 10**5, "nested too deeply")],
-    ids=["broken", "a list", "deep"],
+    [
+        ('{\n"a": }', "line 2: is not valid JSON"),
+        ("[1]", "expected a JSON object"),
+        ("", "is empty"),
+        ('{"a": 1,\n}', "comma"),
+        ("// note\n{}", "comments"),
+        ("[" * 10**5, "nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
 )
 def test_bad_json_is_refused(tmp_path, text, expected):
     assert expected in refusal(read_json_object, write(tmp_path / "config.json", text), 1)

@@ -71,9 +71,19 @@ def test_the_rollouts_of_a_run_are_a_file_of_lengths(tmp_path):
     assert from_file(tmp_path, lines).quantile(0.5) == 20
 
 
+def test_a_column_from_a_spreadsheet_is_a_file_of_lengths(tmp_path):
+    assert from_file(tmp_path, ["response tokens", "10.0", '"20"', 30]) == from_file(tmp_path, [10, 20, 30])
+
+
 @pytest.mark.parametrize(
     ("lines", "expected"),
-    [([], "holds no lengths"), ([5, "", -3], "line 3"), ([5, 2.5], "line 2"), (['{"n": 3}'], "'response_tokens'")],
+    [
+        ([], "holds no lengths"),
+        ([5, "", -3], "line 3"),
+        ([5, "1.000"], "not '1.000'"),
+        (["1,200", 5], "line 1"),
+        (['{"n": 3}'], "'response_tokens'"),
+    ],
 )
 def test_a_bad_file_is_refused_at_its_line(tmp_path, lines, expected):
     assert expected in refusal(from_file, tmp_path, lines)
