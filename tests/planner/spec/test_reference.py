@@ -1,0 +1,30 @@
+"""docs/files.md against the code that reads the files."""
+
+import re
+from pathlib import Path
+
+from realplan import load_job, load_plan
+from realplan.planner.spec.catalog import SHAPES
+from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.devices import DATASHEETS
+from realplan.planner.spec.entry import CallEntry
+from realplan.planner.spec.job import Batch, Job, Sampling, Training
+from realplan.planner.spec.plan_file import PlanFile
+from tests.planner.spec.samples import write
+
+PAGE = (Path(__file__).parents[3] / "docs/files.md").read_text(encoding="utf-8")
+
+
+def test_the_examples_load(tmp_path):
+    job, plan = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+    assert load_job(write(tmp_path / "job.yaml", job)) == load_plan(write(tmp_path / "plan.yaml", plan)).job
+
+
+def test_every_key_and_preset_is_on_the_page():
+    keys = [key for kind in (Job, Cluster, Batch, Sampling, Training, PlanFile, CallEntry) for key in kind.model_fields]
+    assert [name for name in (*keys, *DATASHEETS) if f"`{name}`" not in PAGE] == []
+
+
+def test_the_page_lists_exactly_the_built_in_models():
+    rows = re.findall(r"^\| `([a-z0-9.-]+-)`[^|]*\|(.*)\|$", PAGE, re.MULTILINE)
+    assert {family + size for family, sizes in rows for size in re.findall(r"`(.+?)`", sizes)} == set(SHAPES)
