@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
 from realplan.planner.program.instructions import Instruction, Program
-from realplan.planner.spec.job import Data, Job
+from realplan.planner.spec.job import Job
 from realplan.runtime.model.source import ModelSource
 from realplan.runtime.packing import Assignment
 
@@ -16,31 +16,71 @@ class Setup:
 
     job: Job
     program: Program
-    data: Data
     sources: dict[str, ModelSource]
+    # The reward models that read text through a tokenizer or a template of their own.
+    text_readers: frozenset[str]
     stop_tokens: frozenset[int]
     # The length of the learning-rate schedule.
     steps: int
     actor_draft: Path
 
 
+class Phase(NamedTuple):
+    """One walk through a part of the program. Saving and validation follow their step's body."""
+
+    part: Literal["prologue", "body", "saving", "validation"]
+    step: int
+    # Held-out data goes through in batches of a step's size.
+    batch: int = 0
+
+    @property
+    def validates(self) -> bool:
+        return self.part == "validation"
+
+    @property
+    def noise_step(self) -> int:
+        """Every validation draws the same noise, which no step of training does."""
+        return -1 - self.batch if self.validates else self.step
+
+    def __str__(self) -> str:
+        return f"validation batch {self.batch + 1} after step {self.step}" if self.validates else f"step {self.step}"
+
+
 @dataclass(frozen=True)
 class Order:
-    """An instruction, bound to a step and to the samples of the calls that it names."""
+    """An instruction, bound to a phase and to the samples of the calls that it names."""
 
     instruction: Instruction
-    step: int
+    phase: Phase
     assignments: dict[str, Assignment]
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Replicas each report their part of `total`, and the same `count`."""
+
+    total: float
+    count: int
+
+
+class Generated(NamedTuple):
+    prompt: str
+    response: str
+    response_tokens: int
 
 
 @dataclass
 class Report:
-    """One device's account of an order. Times are on the wall clock."""
+    """One device's account of an order. Times are on the wall clock, and samples go by their ids."""
 
     start_s: float = 0.0
     end_s: float = 0.0
+    # Those that every replica knows whole.
     metrics: dict[str, float] = field(default_factory=dict)
-    # For each sample's id: its text, its length, its reward.
-    samples: dict[int, dict[str, Any]] = field(default_factory=dict)
+    means: dict[str, Mean] = field(default_factory=dict)
+    generated: dict[int, Generated] = field(default_factory=dict)
+    # For each key that is one number a sample.
+    scores: dict[str, dict[int, float]] = field(default_factory=dict)
+    reward_extras: dict[str, list[float]] = field(default_factory=dict)
     # For each saved tensor, its file.
     files: dict[str, str] = field(default_factory=dict)

@@ -1,15 +1,18 @@
 """A step's line of `metrics.jsonl`, under verl's names, and its lines of `rollouts.jsonl`."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
 from realplan.planner.cost.timeline import Event
-from realplan.planner.program.instructions import AwaitReallocation, Run, Save, Score, StartReallocation
+from realplan.planner.program.instructions import AwaitReallocation, Run, Score, StartReallocation
 from realplan.planner.spec.dataflows import REWARD
 from realplan.planner.spec.job import Job
-from realplan.runtime.controller import StepRecord
+from realplan.runtime.controller import Record
+from realplan.runtime.packing import Sample
 
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "max": max, "min": min}
 _VERL_TIMINGS = {
     "actor_generate": "gen",
     "reward_infer": "reward",
@@ -20,37 +23,72 @@ _VERL_TIMINGS = {
 }
 
 
-def end_of_step_s(record: StepRecord) -> float:
-    return max(event.end_s for event in record.events if not isinstance(event.instruction, Save))
-
-
-def step_metrics(job: Job, record: StepRecord, step_s: float, predicted_s: float) -> dict[str, Any]:
-    facts = record.samples.values()
-    rewards, lengths = [fact[REWARD.name] for fact in facts], [fact["response_tokens"] for fact in facts]
-    assignment = next(iter(record.assignments.values()))
-    prompts = [
-        s.prompt_tokens for replica in range(len(assignment.minibatches[0])) for s in assignment.samples(replica)
-    ]
-    extras = defaultdict(list)
-    for fact in facts:
-        for name, value in fact.get("reward_extra", {}).items():
-            extras[name].append(value)
+def step_metrics(job: Job, record: Record, step_s: float, predicted_s: float) -> dict[str, Any]:
     return {
-        "step": record.step,
+        "step": record.phase.step,
         "timing_s/step": step_s,
         "predicted_s/step": predicted_s,
         **_timings(record.events),
-        "critic/score/mean": fmean(rewards),
-        "critic/score/max": max(rewards),
-        "critic/score/min": min(rewards),
-        **{f"reward_extra/{name}/mean": fmean(values) for name, values in extras.items()},
-        "prompt_length/mean": fmean(prompts),
+        **_of_samples(job, [record], score="critic/score"),
+        "perf/total_num_tokens": sum(sample.tokens for sample in _samples(job, record)),
+        **dict(sorted((record.metrics | _means([record])).items())),
+    }
+
+
+def validation_metrics(job: Job, records: Sequence[Record]) -> dict[str, float]:
+    """Over all the held-out data, of which each record has a batch."""
+    return {f"val/{name}": value for name, value in (_of_samples(job, records, "score") | _means(records)).items()}
+
+
+def rollout_lines(job: Job, record: Record) -> list[dict[str, Any]]:
+    if not (generator := job.dataflow.generator):
+        return []
+    # Another generator's scores are numbered by its own samples.
+    keys = [key.name for call in job.dataflow.calls if call.tokens == generator.tokens for key in call.outputs]
+    first = record.phase.batch * job.batch.prompts
+    return [
+        {"step": record.phase.step, "sample": first + sample.id, "row": sample.row}
+        | record.generated[generator.tokens.name][sample.id]._asdict()
+        | {key: record.scores[key][sample.id] for key in keys if key in record.scores}
+        for sample in _samples(job, record)
+    ]
+
+
+def _samples(job: Job, record: Record) -> list[Sample]:
+    call = job.dataflow.generator or job.dataflow.calls[0]
+    samples = record.assignments[call.name].everyone()
+    if call.verb != "generate":
+        return samples
+    generated = record.generated[call.tokens.name]
+    return [sample._replace(response_tokens=generated[sample.id].response_tokens) for sample in samples]
+
+
+def _of_samples(job: Job, records: Sequence[Record], score: str) -> dict[str, float]:
+    samples = [sample for record in records for sample in _samples(job, record)]
+    lengths = [sample.response_tokens for sample in samples]
+    scores: dict[str, list[float]] = defaultdict(list)
+    extras: dict[str, list[float]] = defaultdict(list)
+    for record in records:
+        for key, own in record.scores.items():
+            scores[score if key == REWARD.name else key] += own.values()
+        for name, values in record.reward_extras.items():
+            extras[name] += values
+    return {
+        **{f"{name}/{kind}": of(scores[name]) for name in sorted(scores) for kind, of in _SUMMARIES.items()},
+        **{f"reward_extra/{name}/mean": fmean(extras[name]) for name in sorted(extras)},
+        "prompt_length/mean": fmean(sample.prompt_tokens for sample in samples),
         "response_length/mean": fmean(lengths),
         "response_length/max": max(lengths),
         "response_length/clip_ratio": lengths.count(job.lengths.response.max) / len(lengths),
-        "perf/total_num_tokens": sum(prompts) + sum(lengths),
-        **dict(sorted(record.metrics.items())),
     }
+
+
+def _means(records: Sequence[Record]) -> dict[str, float]:
+    parts = defaultdict(list)
+    for record in records:
+        for name, mean in record.means.items():
+            parts[name].append(mean)
+    return {name: sum(mean.total for mean in own) / sum(mean.count for mean in own) for name, own in parts.items()}
 
 
 def _timings(events: list[Event]) -> dict[str, float]:
@@ -71,11 +109,3 @@ def _timings(events: list[Event]) -> dict[str, float]:
                 continue
         timings[f"timing_s/{name}"] += max(event.end_s for event in own) - max(event.start_s for event in own)
     return timings
-
-
-def rollout_lines(record: StepRecord) -> list[dict[str, Any]]:
-    keys = ("prompt", "response", "response_tokens", REWARD.name)
-    return [
-        {"step": record.step, "sample": index, **{key: facts[key] for key in keys}}
-        for index, facts in sorted(record.samples.items())
-    ]

@@ -1,14 +1,16 @@
 """Dividing a step's samples among replicas, minibatches and micro-batches, from their lengths alone."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count, pairwise
-from typing import NamedTuple
+from itertools import chain, count, pairwise
+from typing import NamedTuple, TypeVar
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.dataflow import Key
 from realplan.planner.spec.placement import Options
+
+T = TypeVar("T")
 
 
 class Sample(NamedTuple):
@@ -27,7 +29,12 @@ class Sample(NamedTuple):
         return {"sequence": self.tokens, "response": self.response_tokens, "sample": 1}[key.extent]
 
 
+# Alone in a micro-batch, it lets a replica with too few samples take part in a pass. Nothing reads its result.
+FILLER = Sample(id=-1, row=-1, prompt_tokens=1, response_tokens=1)
+
 MicroBatch = list[Sample]
+# Samples that stay on one replica and in one micro-batch.
+Unit = Sequence[Sample]
 
 
 @dataclass(frozen=True)
@@ -37,47 +44,98 @@ class Assignment:
     minibatches: list[list[list[MicroBatch]]]
 
     def samples(self, replica: int) -> list[Sample]:
-        return [sample for minibatch in self.minibatches for batch in minibatch[replica] for sample in batch]
+        return _real(batch for minibatch in self.minibatches for batch in minibatch[replica])
 
-    def response_tokens(self, minibatch: int) -> int:
-        return sum(s.response_tokens for share in self.minibatches[minibatch] for batch in share for s in batch)
+    def minibatch(self, index: int) -> list[Sample]:
+        return _real(chain.from_iterable(self.minibatches[index]))
+
+    def everyone(self) -> list[Sample]:
+        """In order of their ids."""
+        return sorted(sample for index in range(len(self.minibatches)) for sample in self.minibatch(index))
 
 
-def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
-    """Minibatches are runs of consecutive samples, fixed before any split, so that no plan changes an update."""
-    dp = run.layout.dp
+def assign(samples: Sequence[Sample], run: Run, group: int, minibatches: int) -> Assignment:
+    """Each prompt has `group` consecutive samples.
+
+    Minibatches are runs of consecutive samples, fixed before any split, so that no plan changes an update.
+    """
     if run.call.verb == "generate":
-        # Response lengths are unknown, and generation forms its own batches as sequences end.
-        return Assignment([[[list(samples[replica::dp])] for replica in range(dp)]])
-    parts = minibatches if run.call.verb == "train" else 1
-    borders = pairwise(len(samples) * part // parts for part in range(parts + 1))
-    return Assignment(
-        [[micro_batches(share, run.options) for share in balance(samples[start:stop], dp)] for start, stop in borders]
-    )
+        # Generation forms its own batches as sequences end.
+        return Assignment([[[share] for share in _deal_groups(_runs_of(samples, group), run.layout.dp)]])
+    parts = _even_parts(_runs_of(samples, run.call.together), minibatches if run.call.verb == "train" else 1)
+    return Assignment([_pack_replicas(units, run) for units in parts])
 
 
-def balance(samples: Sequence[Sample], parts: int) -> list[list[Sample]]:
-    """The longest first, each to the part with the fewest tokens."""
-    shares: list[list[Sample]] = [[] for _ in range(parts)]
-    loads = [(0, part) for part in range(parts)]
-    for sample in sorted(samples, key=lambda sample: -sample.tokens):
-        tokens, part = loads[0]
-        shares[part].append(sample)
-        heapq.heapreplace(loads, (tokens + sample.tokens, part))
+def _deal_groups(groups: Sequence[Unit], dp: int) -> list[list[Sample]]:
+    """Response lengths are unknown, so replicas get equally many samples, and then even prompt tokens.
+
+    A prompt's group stays whole, to be prefilled once, except for the shortest few that `dp` leaves over.
+    """
+    shares: list[list[Sample]] = [[] for _ in range(dp)]
+    loads = [0] * dp
+    ranked, whole = sorted(groups, key=_tokens, reverse=True), len(groups) - len(groups) % dp
+    for parts in [*_runs_of(ranked[:whole], dp), _even_parts(_real(ranked[whole:]), dp)]:
+        lightest_first = sorted(range(dp), key=loads.__getitem__)
+        for replica, part in zip(lightest_first, sorted(parts, key=_tokens, reverse=True), strict=True):
+            shares[replica] += part
+            loads[replica] += _tokens(part)
     return shares
 
 
-def micro_batches(samples: Sequence[Sample], options: Options) -> list[MicroBatch]:
+def _pack_replicas(units: Sequence[Unit], run: Run) -> list[list[MicroBatch]]:
+    """A training replica runs at least one pass, and replicas that share experts run equally many."""
+    packed = [micro_batches(share, run.options) for share in _balance(units, run.layout.dp)]
+    passes = max(map(len, packed)) if run.layout.ep > 1 else int(run.call.verb == "train")
+    return [padded(batches, passes) for batches in packed]
+
+
+def micro_batches(units: Sequence[Unit], options: Options) -> list[MicroBatch]:
     """As few even micro-batches as keep each within the budget."""
     if options.micro_batch_tokens is None:
-        parts = -(-len(samples) // (options.micro_batch_sequences or 1))
-        return [list(samples[part::parts]) for part in range(parts)]
-    fewest = -(-sum(sample.tokens for sample in samples) // options.micro_batch_tokens)
-    attempts = (balance(samples, parts) for parts in count(fewest))
-    return next(batches for batches in attempts if all(within_budget(batch, options) for batch in batches))
+        fewest = -(-sum(map(len, units)) // (options.micro_batch_sequences or 1))
+        return [_real(units[part::fewest]) for part in range(fewest)]
+    fewest = -(-sum(map(_tokens, units)) // options.micro_batch_tokens)
+    attempts = (_balance(units, parts) for parts in count(min(fewest, len(units))))
+    fitting = (parts for parts in attempts if all(_fits(part, options.micro_batch_tokens) for part in parts))
+    return [_real(part) for part in next(fitting)]
+
+
+def padded(batches: list[MicroBatch], at_least: int) -> list[MicroBatch]:
+    return batches + [[FILLER]] * (at_least - len(batches))
 
 
 def within_budget(samples: Sequence[Sample], options: Options) -> bool:
     if options.micro_batch_tokens is None:
         return len(samples) <= (options.micro_batch_sequences or 1)
-    return len(samples) == 1 or sum(sample.tokens for sample in samples) <= options.micro_batch_tokens
+    return len(samples) == 1 or _tokens(samples) <= options.micro_batch_tokens
+
+
+def _fits(units: Sequence[Unit], budget: int) -> bool:
+    return len(units) == 1 or sum(map(_tokens, units)) <= budget
+
+
+def _balance(units: Sequence[Unit], parts: int) -> list[list[Unit]]:
+    """The longest first, each to the part with the fewest tokens."""
+    shares: list[list[Unit]] = [[] for _ in range(parts)]
+    loads = [(0, part) for part in range(parts)]
+    for unit in sorted(units, key=_tokens, reverse=True):
+        tokens, part = loads[0]
+        shares[part].append(unit)
+        heapq.heapreplace(loads, (tokens + _tokens(unit), part))
+    return shares
+
+
+def _tokens(samples: Unit) -> int:
+    return sum(sample.tokens for sample in samples)
+
+
+def _real(parts: Iterable[Unit]) -> list[Sample]:
+    return [sample for part in parts for sample in part if sample != FILLER]
+
+
+def _runs_of(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _even_parts(items: Sequence[T], parts: int) -> list[Sequence[T]]:
+    return [items[start:stop] for start, stop in pairwise(len(items) * part // parts for part in range(parts + 1))]

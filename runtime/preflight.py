@@ -1,5 +1,6 @@
 """Everything that can be wrong with a run's input, found before a worker starts."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,17 @@ from realplan.planner.program.checker import check_program
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.errors import DoesNotFitError, InputError
 from realplan.planner.spec.job import Data, Job
+from realplan.planner.spec.models import role_of
 from realplan.planner.spec.units import GIB
-from realplan.runtime.algorithms import LOSSES
+from realplan.runtime.algorithms import losses_of
+from realplan.runtime.data.dataset import Dataset, RowLengths
+from realplan.runtime.data.tokenizer import encode_for_scoring, has_tokenizer, load_tokenizer, stop_tokens
 from realplan.runtime.device import gpu_bytes, gpu_count
 from realplan.runtime.messages import Setup
 from realplan.runtime.model.source import ModelSource, find_source
-from realplan.runtime.prompts import Prompts, load_tokenizer, stop_tokens
 from realplan.runtime.rewards import Reward
+
+logger = logging.getLogger("realplan")
 
 MAX_CPU_DEVICES = 64
 
@@ -23,7 +28,8 @@ MAX_CPU_DEVICES = 64
 @dataclass(frozen=True)
 class Prepared:
     setup: Setup
-    prompt_tokens: dict[int, int]
+    rows: RowLengths
+    held_out_rows: RowLengths
     tokenizer: Any
 
 
@@ -41,18 +47,27 @@ def prepare(plan: Plan, actor_draft: Path) -> Prepared:
     _check_gpu_memory(plan)
     data = _check_job(job)
     check_program(plan.program, job.dataflow)
-    reward = Reward(job.reward_function) if job.reward_function else None
-    roles = sorted(job.shapes, key=lambda role: role != "reward")
-    sources = {role: find_source(job, role) for role in roles}
+    losses_of(job.dataflow)
+    reward = Reward(job.reward_function, steps=1) if job.reward_function else None
+    models = sorted(job.shapes, key=lambda model: role_of(model) != "reward")
+    sources = {model: find_source(job, model) for model in models}
     tokenizer = load_tokenizer(sources["actor"].folder)
-    _check_tokenizers(job, sources, tokenizer)
-    prompts = Prompts(data, job.lengths.prompt.max, tokenizer)
-    prompt_tokens = prompts.usable_lengths(job.shapes["actor"].vocab)
-    if reward:
-        reward.check(prompts.row(0), prompts.key)
-    steps = job.training.steps or -(-(job.training.epochs or 1) * len(prompt_tokens) // job.batch.prompts)
+    readers = _text_readers(job, sources, tokenizer)
+
+    def usable_rows(file: Data) -> RowLengths:
+        dataset = Dataset(file, job, tokenizer)
+        rows = dataset.usable_lengths()
+        if reward:
+            reward.check(dataset)
+        for model, own in readers.items():
+            _check_reader(dataset, rows, model, own)
+        return rows
+
+    rows, held_out_rows = usable_rows(data), usable_rows(job.validation.data) if job.validation else []
+    steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
-    return Prepared(Setup(job, plan.program, data, sources, stops, steps, actor_draft), prompt_tokens, tokenizer)
+    setup = Setup(job, plan.program, sources, frozenset(readers), stops, steps, actor_draft)
+    return Prepared(setup, rows, held_out_rows, tokenizer)
 
 
 def check_devices(cluster: Cluster, needed: int, origin: str) -> None:
@@ -77,37 +92,56 @@ def _check_gpu_memory(plan: Plan) -> None:
 
 
 def _check_job(job: Job) -> Data:
-    losses = [call.loss for call in job.dataflow.calls if call.verb == "train"]
+    data, label = job.data, job.origin.label
+    if data is None:
+        raise InputError(f"{label}: data: is missing; to run, name a JSONL, JSON, CSV or Parquet file")
     problems = {
-        f"algorithm: {job.algorithm.name} can be planned, but only ppo can be run yet": (
-            not losses or not set(losses) <= set(LOSSES)
+        "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": (
+            "reward" in job.shapes and not job.models.reward
         ),
-        "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": not job.models.reward,
         "training.checkpoint_every: is not supported yet; use save_actor_every": job.training.checkpoint_every,
-        "validation: is not supported yet; remove it": job.validation,
         f"models: {job.vocabulary_mismatch()}; they must share one": job.vocabulary_mismatch(),
+        "data: chosen_key and rejected_key are for dpo; remove them": (
+            (data.chosen_key or data.rejected_key) and job.responses_in_data != 2
+        ),
+        "data: answer_key is not for pairs; use chosen_key": data.answer_key and job.responses_in_data == 2,
+        f"data: {data.path} does not exist": not data.path.exists(),
     }
+    if job.validation:
+        problems[f"validation.data: {job.validation.data.path} does not exist"] = not job.validation.data.path.exists()
     for problem, applies in problems.items():
         if applies:
-            raise InputError(f"{job.origin.label}: {problem}")
-    if job.data is None:
-        raise InputError(f"{job.origin.label}: data: is missing; to run, name a JSONL file of prompts")
-    if job.data.chosen_key or job.data.rejected_key:
-        raise InputError(f"{job.origin.label}: data: chosen_key and rejected_key are for dpo; remove them")
-    if not job.data.path.exists():
-        raise InputError(f"{job.origin.label}: data: {job.data.path} does not exist")
-    return job.data
+            raise InputError(f"{label}: {problem}")
+    for name, model in job.models:
+        if model and name not in job.shapes and model is not job.reward_function:
+            logger.warning("%s: models.%s is not used by this algorithm and its options.", label, name)
+    return data
 
 
-def _check_tokenizers(job: Job, sources: dict[str, ModelSource], tokenizer: Any) -> None:
-    """Every model reads the actor's token ids."""
-    for role, source in sources.items():
-        has_own = source.folder != sources["actor"].folder and (source.folder / "tokenizer.json").exists()
-        theirs = load_tokenizer(source.folder).get_vocab().items() if has_own else None
-        if job.shapes[role].vocab < job.shapes["actor"].vocab or (
-            theirs and not tokenizer.get_vocab().items() <= theirs
-        ):
-            raise InputError(
-                f"{job.origin.label}: models.{role}: has another vocabulary than the actor, which is not supported; "
-                "choose a model with the actor's tokenizer"
-            )
+def _text_readers(job: Job, sources: dict[str, ModelSource], tokenizer: Any) -> dict[str, Any]:
+    """The reward models that bring another tokenizer or template, each with it. All others read the actor's ids."""
+    readers = {}
+    for model, source in sources.items():
+        is_elsewhere = source.folder != sources["actor"].folder and has_tokenizer(source.folder)
+        own = load_tokenizer(source.folder) if is_elsewhere else tokenizer
+        same_ids = job.shapes[model].vocab >= job.shapes["actor"].vocab and (
+            own is tokenizer or tokenizer.get_vocab().items() <= own.get_vocab().items()
+        )
+        same_template = own.chat_template in (None, tokenizer.chat_template)
+        if role_of(model) == "reward" and is_elsewhere and not (same_ids and same_template):
+            if len(own) > job.shapes[model].vocab:
+                raise InputError(f"{source.folder}: its tokenizer has more tokens than the model; check the folder")
+            readers[model] = own
+        elif not same_ids:
+            way_out = "save its tokenizer beside it" if role_of(model) == "reward" else "choose one with its tokenizer"
+            raise InputError(f"{job.origin.label}: models.{model}: has another vocabulary than the actor; {way_out}")
+    return readers
+
+
+def _check_reader(dataset: Dataset, rows: RowLengths, model: str, tokenizer: Any) -> None:
+    """Some templates refuse a system message, or turns that do not alternate."""
+    for row, _, _ in rows:
+        try:
+            encode_for_scoring(tokenizer, dataset.example(row).prompt, "")
+        except ValueError as error:
+            raise InputError(f"{dataset.table.where(row)}: for models.{model}, {error}") from None

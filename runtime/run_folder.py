@@ -2,9 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
 
 from realplan.planner.cost.timeline import Timeline
 from realplan.planner.plan import Plan
@@ -14,7 +16,7 @@ from realplan.planner.spec.files import check_writable, write_text
 from realplan.planner.spec.hf_config import read_config
 from realplan.runtime.model.source import INDEX_NAME
 
-_CONTENTS = ("plan.yaml", "metrics.jsonl", "rollouts.jsonl", "trace.json", "logs", "actor")
+_CONTENTS = ("plan.yaml", "metrics.jsonl", "rollouts.jsonl", "validation.jsonl", "trace.json", "logs", "actor")
 
 
 class RunFolder:
@@ -22,6 +24,7 @@ class RunFolder:
         """Checks the place, and writes nothing yet."""
         self.path, self.logs, self.actor = path, path / "logs", path / "actor"
         self.actor_draft = path.resolve() / ".actor-draft"
+        self._curves: SummaryWriter | None = None
         check_writable(path / "metrics.jsonl")
         if taken := [name for name in _CONTENTS if (path / name).exists()]:
             raise self._taken(taken[0])
@@ -34,9 +37,18 @@ class RunFolder:
         self.actor_draft.mkdir(exist_ok=True)
         plan.save(self.path / "plan.yaml")
 
-    def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(line) + "\n" for line in lines)
+    def append(self, name: str, lines: Sequence[dict[str, Any]]) -> None:
+        if lines:
+            with (self.path / name).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def append_metrics(self, line: dict[str, Any]) -> None:
+        self.append("metrics.jsonl", [line])
+        self._curves = self._curves or SummaryWriter(self.path / "tensorboard")
+        for name, value in line.items():
+            if name != "step":
+                self._curves.add_scalar(name, value, line["step"])
+        self._curves.flush()
 
     def publish_actor(self, files: dict[str, str], source: Path, tokenizer: Any, dtype: str) -> None:
         """Complete the workers' weights to a model folder, and only then let it replace the earlier one."""
@@ -57,6 +69,8 @@ class RunFolder:
         draft.mkdir()
 
     def close(self, timeline: Timeline) -> None:
+        if self._curves:
+            self._curves.close()
         shutil.rmtree(self.actor_draft, ignore_errors=True)
         write_text(self.path / "trace.json", chrome_trace(timeline))
 

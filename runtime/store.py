@@ -9,7 +9,8 @@ from torch import Tensor
 from realplan.planner.program.instructions import Move
 from realplan.planner.spec.dataflow import Key
 from realplan.runtime.exchange import Exchange
-from realplan.runtime.packing import Assignment, Sample
+from realplan.runtime.messages import Phase
+from realplan.runtime.packing import FILLER, Assignment, Sample
 
 # For each key's name, each sample's tensor by its id.
 Columns = dict[str, dict[int, Tensor]]
@@ -19,16 +20,23 @@ def dtype_of(key: Key) -> torch.dtype:
     return torch.int32 if key.extent == "sequence" else torch.float32
 
 
+def with_filler(columns: Columns, tokens: Key) -> dict[int, Tensor]:
+    """The sequences that a replica's micro-batches name."""
+    return {**columns.get(tokens.name, {}), FILLER.id: torch.zeros(FILLER.tokens, dtype=dtype_of(tokens))}
+
+
 @dataclass
 class Store:
-    """Both tables go by step and call."""
+    """Both tables go by phase and call."""
 
     exchange: Exchange
-    inputs: dict[tuple[int, str], Columns] = field(default_factory=dict)
-    outputs: dict[tuple[int, str], Columns] = field(default_factory=dict)
+    inputs: dict[tuple[Phase, str], Columns] = field(default_factory=dict)
+    outputs: dict[tuple[Phase, str], Columns] = field(default_factory=dict)
 
-    def move(self, move: Move, step: int, made: Assignment, needed: Assignment) -> None:
+    def move(self, move: Move, phase: Phase, made: Assignment, needed: Assignment) -> None:
         me = self.exchange.device.index
+        # A number that was made once for a prompt goes to each sample of its group.
+        fan_out = move.consumer.sequences // move.producer.sequences
         holders = {
             s.id: move.source.leader(replica) for replica in range(move.source.dp) for s in made.samples(replica)
         }
@@ -36,18 +44,18 @@ class Store:
         arriving: dict[int, list[Sample]] = defaultdict(list)
         for replica in range(move.target.dp):
             samples, devices = needed.samples(replica), move.target.replica_devices(replica)
-            if held := [sample for sample in samples if holders[sample.id] == me]:
-                columns = self.outputs[step, move.producer.name]
-                parcel = [torch.cat([columns[key.name][sample.id] for sample in held]) for key in move.keys]
+            if held := [sample for sample in samples if holders[sample.id // fan_out] == me]:
+                columns = self.outputs[phase, move.producer.name]
+                parcel = [torch.cat([columns[key.name][sample.id // fan_out] for sample in held]) for key in move.keys]
                 sends |= dict.fromkeys(devices, parcel)
             for sample in samples if me in devices else ():
-                arriving[holders[sample.id]].append(sample)
-        receives = {holder: self._make_room(move, step, samples) for holder, samples in arriving.items()}
+                arriving[holders[sample.id // fan_out]].append(sample)
+        receives = {holder: self._make_room(move, phase, samples) for holder, samples in arriving.items()}
         self.exchange.complete(sends, receives)
 
-    def _make_room(self, move: Move, step: int, samples: list[Sample]) -> list[Tensor]:
+    def _make_room(self, move: Move, phase: Phase, samples: list[Sample]) -> list[Tensor]:
         """A buffer for each key, whose slices are these samples' inputs."""
-        columns, buffers = self.inputs.setdefault((step, move.consumer.name), {}), []
+        columns, buffers = self.inputs.setdefault((phase, move.consumer.name), {}), []
         for key in move.keys:
             sizes = [sample.values_of(key) for sample in samples]
             buffers.append(torch.empty(sum(sizes), dtype=dtype_of(key)))

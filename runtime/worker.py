@@ -1,7 +1,6 @@
 """A worker with a program open: it executes each instruction that names its device."""
 
 import time
-from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -23,13 +22,14 @@ from realplan.planner.program.instructions import (
 from realplan.planner.program.lowering import WEIGHTS
 from realplan.planner.program.transfers import transfers_of
 from realplan.planner.spec.entry import PARTS
+from realplan.runtime.algorithms import losses_of
 from realplan.runtime.algorithms.learning_rate import learning_rate
 from realplan.runtime.calls.generate import generate
-from realplan.runtime.calls.infer import infer
-from realplan.runtime.calls.train import train
+from realplan.runtime.calls.infer import infer, repack
+from realplan.runtime.calls.train import Trainer
 from realplan.runtime.device import torch_dtype
 from realplan.runtime.exchange import Exchange
-from realplan.runtime.messages import Order, Report, Setup
+from realplan.runtime.messages import Mean, Order, Phase, Report, Setup
 from realplan.runtime.model import compat
 from realplan.runtime.model.gpt import Model
 from realplan.runtime.model.held import HeldCopy
@@ -37,10 +37,10 @@ from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.model.weights import load_weights, save_weights
 from realplan.runtime.packing import Assignment, Sample
 from realplan.runtime.process import Process
-from realplan.runtime.prompts import Prompts, load_tokenizer
 from realplan.runtime.reallocation import Reallocation
 from realplan.runtime.rewards import Reward
 from realplan.runtime.store import Columns, Store, dtype_of
+from realplan.runtime.texts import Texts
 
 
 def open_program(process: Process, setup: Setup) -> None:
@@ -66,8 +66,8 @@ class Worker:
         self.exchange = Exchange(self.device, process.groups.transfers)
         self.store = Store(self.exchange)
         self.groups = {copy: process.groups.of_layout(copy.layout) for copy in setup.program.copies}
-        self.prompts = Prompts(setup.data, self.job.lengths.prompt.max, load_tokenizer(setup.sources["actor"].folder))
-        self.reward = Reward(self.job.reward_function) if self.job.reward_function else None
+        self.texts, self.losses = Texts(setup), losses_of(self.job.dataflow)
+        self.reward = Reward(self.job.reward_function, setup.steps) if self.job.reward_function else None
         self.copies: dict[Copy, HeldCopy] = {}
         self.in_flight: dict[Copy, Reallocation] = {}
         self.transfers = {}
@@ -85,9 +85,11 @@ class Worker:
         """Megatron's hooks form cycles that the collector cannot see, so memory is released by hand."""
         for held in self.copies.values():
             held.release(PARTS, write_back=False)
+        if self.reward:
+            self.reward.close()
 
     def execute(self, order: Order) -> Report | None:
-        step = order.step
+        phase = order.phase
         match instruction := order.instruction:
             case Load(copy, trained):
                 self._load(copy, trained)
@@ -107,13 +109,13 @@ class Worker:
             case AwaitReallocation(_, target):
                 self.in_flight.pop(target).finish()
             case Move(producer=producer, consumer=consumer):
-                self.store.move(instruction, step, order.assignments[producer.name], order.assignments[consumer.name])
+                self.store.move(instruction, phase, order.assignments[producer.name], order.assignments[consumer.name])
             case Discard(call):
-                del self.store.outputs[step, call.name]
+                del self.store.outputs[phase, call.name]
             case Run(call):
-                return self._run(instruction, step, order.assignments[call.name])
+                return self._run(instruction, phase, order.assignments[call.name])
             case Score(call):
-                return self._score(instruction, step, order.assignments[call.name])
+                return self._score(instruction, phase, order.assignments[call.name])
         return None
 
     def _build(self, copy: Copy) -> Model:
@@ -127,31 +129,19 @@ class Worker:
             load()
         self.copies[copy] = HeldCopy(model, self.device, Optimizer(model, self.job.training, load) if trained else None)
 
-    def _run(self, run: Run, step: int, assignment: Assignment) -> Report | None:
-        call, held = run.call, self.copies[run.copy]
-        model, replica = held.model, held.model.position.replica
-        inputs = self.store.inputs.pop((step, call.name), {})
+    def _run(self, run: Run, phase: Phase, assignment: Assignment) -> Report | None:
+        model = self.copies[run.copy].model
         compat.apply_options(model, run.options)
-        model.train(call.verb == "train")
+        model.train(run.call.verb == "train" and not phase.validates)
+        perform = {"generate": self._generate, "infer": self._infer, "train": self._train}[run.call.verb]
         with compat.as_global_groups(model.groups):
-            if call.verb == "train" and held.optimizer:
-                rate = learning_rate(self.job.training, call.model, step, self.setup.steps)
-                report = Report(metrics=train(model, held.optimizer, run, assignment, inputs, self.job, rate))
-            elif call.verb == "generate":
-                self.store.outputs[step, call.name], report = self._generate(
-                    model, run, step, assignment.samples(replica)
-                )
-            else:
-                outputs = infer(model, run, assignment.minibatches[0][replica], inputs, self.job.sampling.temperature)
-                self.store.outputs[step, call.name], report = outputs, Report()
-                for key in (key for key in call.outputs if key.extent == "sample"):
-                    report.samples = {sample: {key.name: float(value)} for sample, value in outputs[key.name].items()}
-        return report if run.layout.leader(replica) == self.device.index else None
+            report = perform(model, run, phase, assignment)
+        return report if run.layout.leader(model.position.replica) == self.device.index else None
 
-    def _generate(self, model: Model, run: Run, step: int, samples: Iterable[Sample]) -> tuple[Columns, Report]:
-        prompts = {sample: self.prompts.tokens(sample.row) for sample in samples}
-        rollouts = generate(model, run, prompts, self.setup.stop_tokens, self.job, step)
-        columns = {
+    def _generate(self, model: Model, run: Run, phase: Phase, assignment: Assignment) -> Report:
+        prompts = self.texts.prompts(phase, assignment.samples(model.position.replica))
+        rollouts = generate(model, run, prompts, self.setup.stop_tokens, self.job, phase.noise_step)
+        self.store.outputs[phase, run.call.name] = {
             key.name: {
                 rollout.sample.id: torch.tensor(
                     rollout.tokens if key.extent == "sequence" else rollout.logprobs, dtype=dtype_of(key)
@@ -161,29 +151,44 @@ class Worker:
             for key in run.call.outputs
             if key != run.call.scored
         }
-        samples_seen = {
-            rollout.sample.id: {
-                "prompt": self._text(prompts[rollout.sample]),
-                "response": self._text(rollout.response),
-                "response_tokens": len(rollout.response),
-            }
-            for rollout in rollouts
-        }
-        return columns, Report(samples=samples_seen)
+        return Report(generated={r.sample.id: self.texts.describe(prompts[r.sample], r.response) for r in rollouts})
 
-    def _score(self, score: Score, step: int, assignment: Assignment) -> Report | None:
+    def _infer(self, model: Model, run: Run, phase: Phase, assignment: Assignment) -> Report:
+        call, replica, report = run.call, model.position.replica, Report()
+        inputs, batches = self._inputs(run, phase, assignment.samples(replica)), assignment.minibatches[0][replica]
+        if call.model in self.setup.text_readers:
+            samples, sequences, cut = self.texts.for_reader(
+                call.model, phase, assignment.samples(replica), inputs[call.tokens.name]
+            )
+            inputs, batches = {call.tokens.name: sequences}, repack(model, run, samples)
+            report.means[f"{call.name}/cut_ratio"] = Mean(cut, len(assignment.minibatch(0)))
+        outputs = self.store.outputs[phase, call.name] = infer(model, run, batches, inputs, self.job.temperature)
+        for key in (key for key in call.outputs if key.extent == "sample"):
+            report.scores[key.name] = {sample: float(value) for sample, value in outputs[key.name].items()}
+        return report
+
+    def _train(self, model: Model, run: Run, phase: Phase, assignment: Assignment) -> Report:
+        inputs = self._inputs(run, phase, assignment.samples(model.position.replica))
+        trainer = Trainer(model, run, self.job, self.losses[run.call.name], assignment, inputs)
+        if phase.validates:
+            return trainer.evaluate()
+        optimizer = self.copies[run.copy].optimizer
+        assert optimizer is not None
+        return trainer.train(optimizer, learning_rate(self.job.training, run.call.model, phase.step, self.setup.steps))
+
+    def _inputs(self, run: Run, phase: Phase, samples: list[Sample]) -> Columns:
+        """What other calls sent, and the tokens themselves where the data has the responses."""
+        tokens = {} if self.job.dataflow.generator else self.texts.sequences(phase, samples)
+        return {run.call.tokens.name: tokens} | self.store.inputs.pop((phase, run.call.name), {})
+
+    def _score(self, score: Score, phase: Phase, assignment: Assignment) -> Report | None:
         call, replica = score.call, score.layout.position(self.device.index).replica
         if self.reward is None or call.scored is None or score.layout.leader(replica) != self.device.index:
             return None
-        outputs, report = self.store.outputs[step, call.name], Report()
-        rewards = outputs[call.scored.name] = {}
-        for sample in assignment.samples(replica):
-            response = outputs[call.outputs[0].name][sample.id][sample.prompt_tokens :].tolist()
-            label = f"sample {sample.id} of step {step}, from line {self.prompts.line(sample.row)} of the data"
-            values = self.reward(self.prompts.row(sample.row), self.prompts.key, self._text(response), response, label)
-            rewards[sample.id] = torch.tensor([values["score"]])
-            report.samples[sample.id] = {call.scored.name: values.pop("score"), "reward_extra": values}
-        return report
-
-    def _text(self, tokens: list[int]) -> str:
-        return str(self.prompts.tokenizer.decode(tokens, skip_special_tokens=True))
+        outputs, samples = self.store.outputs[phase, call.name], sorted(assignment.samples(replica))
+        responses = self.texts.responses(phase, samples, outputs[call.tokens.name])
+        scores = self.reward(self.texts.dataset(phase), responses, phase.step)
+        rewards = {sample.id: reward for sample, reward in zip(samples, scores.rewards, strict=True)}
+        outputs[call.scored.name] = {sample: torch.tensor([reward]) for sample, reward in rewards.items()}
+        extras = dict(scores.extras) if call == self.job.dataflow.generator else {}
+        return Report(scores={call.scored.name: rewards}, reward_extras=extras)

@@ -10,6 +10,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
+    import torch
+
+    torch.set_num_threads(1)  # On tiny models, threads only wait for each other.
     return tiny.save_inputs(tmp_path_factory.mktemp("inputs"))
 
 

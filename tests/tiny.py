@@ -43,7 +43,13 @@ def save_model(folder, family="llama", scores=False, seed=0, **config):
 def save_inputs(folder):
     generator = random.Random(0)
     prompts = [" ".join(generator.choices(WORDS[1:], k=generator.randint(1, 8))) for _ in range(17)]
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
+
+    def answer():
+        return "".join(f" {word}" for word in generator.choices(WORDS[1:], k=generator.randint(1, 9)))
+
+    write_lines(folder / "answers.jsonl", [{"prompt": prompt, "completion": answer()} for prompt in prompts])
+    write_lines(folder / "pairs.jsonl", [{"prompt": p, "chosen": answer(), "rejected": answer()} for p in prompts])
     (folder / "rewards.py").write_text(REWARD_SOURCE)
     save_model(folder / "actor", tie_word_embeddings=True)
     save_model(folder / "reference", seed=1, tie_word_embeddings=False)
@@ -64,6 +70,11 @@ def job(folder, **changes):
         "training": {"steps": 3, "learning_rate": 1e-3, "critic_learning_rate": 1e-3, "weight_decay": 0.1, "seed": 3},
         **changes,
     }
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def read_lines(path):

@@ -3,22 +3,33 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
+from realplan.planner.spec.declared import MAX_CALLS, DeclaredCall
 from realplan.planner.spec.sections import AnyCase, Fraction, Integer, NonNegative, Positive, Section
 
-AlgorithmName = Literal["ppo", "grpo", "rloo", "remax", "dpo", "sft", "generate"]
+AlgorithmName = Literal["ppo", "grpo", "rloo", "remax", "dpo", "sft", "generate", "custom"]
+Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
 KlEstimator = Literal["k1", "k2", "k3"]
 
-_POLICY_GRADIENT = ("kl_coef", "kl_estimator", "clip_low", "clip_high", "loss_aggregation", "update_epochs")
+_UPDATES = ("loss_aggregation", "update_epochs")
+_POLICY_GRADIENT = ("kl_coef", "kl_estimator", "clip_low", "clip_high", *_UPDATES)
 _OPTIONS: dict[str, tuple[str, ...]] = {
     "ppo": (*_POLICY_GRADIENT, "gamma", "gae_lambda", "value_clip"),
-    "grpo": _POLICY_GRADIENT,
+    "grpo": (*_POLICY_GRADIENT, "scale_advantages", "importance_ratio"),
     "rloo": _POLICY_GRADIENT,
     "remax": _POLICY_GRADIENT,
     "dpo": ("beta",),
     "sft": ("loss_aggregation",),
     "generate": (),
+    "custom": ("calls", *_UPDATES),
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": {"kl_coef": 0.05},
@@ -36,11 +47,14 @@ class Algorithm(Section):
     clip_low: Fraction = 0.2
     clip_high: NonNegative = 0.2
     value_clip: Positive = 0.5
-    loss_aggregation: AnyCase[Literal["token_mean"]] = "token_mean"
+    loss_aggregation: AnyCase[Aggregation] = "token_mean"
+    scale_advantages: bool = True
+    importance_ratio: AnyCase[Literal["token", "sequence"]] = "token"
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
     update_epochs: Annotated[Integer, Field(ge=1, le=1000)] = 1
     beta: Positive = 0.1
+    calls: dict[str, DeclaredCall] = Field(default_factory=dict)
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
@@ -49,10 +63,19 @@ class Algorithm(Section):
             return {**_DEFAULTS.get(str(value.get("name")).strip().lower(), {}), **value}
         return value
 
+    @field_validator("calls", mode="before")
+    @classmethod
+    def _few_enough(cls, calls: Any) -> Any:
+        if isinstance(calls, Mapping) and len(calls) > MAX_CALLS:
+            raise ValueError(f"{len(calls):,} calls exceed the limit of {MAX_CALLS}")
+        return calls
+
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
         if stray := sorted(self.model_fields_set - {"name", *_OPTIONS[self.name]}):
             raise ValueError(f"{self.name} has no option '{stray[0]}'; remove it")
+        if self.name == "custom" and not self.calls:
+            raise ValueError("custom needs calls, each with its inputs and outputs")
         return self
 
     @model_serializer(mode="wrap")

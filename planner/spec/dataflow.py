@@ -18,6 +18,9 @@ class Key:
     extent: Literal["sequence", "response", "sample"]
 
 
+TOKENS = Key("tokens", "sequence")
+
+
 @dataclass(frozen=True)
 class Call:
     """One model doing one thing to `sequences` sequences in each step.
@@ -35,7 +38,15 @@ class Call:
     greedy: bool = False
     # The output that the job's reward function fills, on this call's hosts.
     scored: Key | None = None
+    # A built-in loss, or the user's functions as FILE.py:NAME.
     loss: str | None = None
+    prepare: str | None = None
+    # The loss compares runs of this many consecutive sequences, so each run stays in one micro-batch.
+    together: int = 1
+
+    @property
+    def tokens(self) -> Key:
+        return self.outputs[0] if self.verb == "generate" else self.inputs[0]
 
 
 @dataclass(frozen=True)
@@ -72,11 +83,20 @@ class Dataflow:
         )
 
     @cached_property
-    def ancestors(self) -> dict[str, set[str]]:
-        """For each call, those that must finish first."""
+    def graph(self) -> nx.DiGraph:
         graph = nx.DiGraph((edge.producer.name, edge.consumer.name) for edge in self.edges)
         graph.add_nodes_from(self.names)
-        return {name: nx.ancestors(graph, name) for name in self.names}
+        return graph
+
+    @cached_property
+    def ancestors(self) -> dict[str, set[str]]:
+        """For each call, those that must finish first."""
+        return {name: nx.ancestors(self.graph, name) for name in self.names}
+
+    @cached_property
+    def generator(self) -> Call | None:
+        """The call whose responses a run reports. Without one, responses come from the job's data."""
+        return next((call for call in self.calls if call.verb == "generate"), None)
 
     def trainer(self, model: str) -> Call | None:
         return next((call for call in self.calls if call.model == model and call.verb == "train"), None)

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from realplan.planner.spec.algorithm import Algorithm
-from realplan.planner.spec.dataflow import Call, Dataflow, Key
+from realplan.planner.spec.dataflow import TOKENS, Call, Dataflow, Key
+from realplan.planner.spec.declared import declared_calls
+from realplan.planner.spec.models import Models, RewardFunction
 
-TOKENS = Key("tokens", "sequence")
 LOGPROBS = Key("logprobs", "response")
 REFERENCE_LOGPROBS = Key("reference_logprobs", "response")
 VALUES = Key("values", "response")
@@ -14,28 +15,32 @@ GREEDY_TOKENS = Key("greedy_tokens", "sequence")
 GREEDY_REWARD = Key("greedy_reward", "sample")
 
 
-def dataflow_of(algorithm: Algorithm, prompts: int, samples_per_prompt: int, reward_is_function: bool) -> Dataflow:
+def dataflow_of(algorithm: Algorithm, models: Models, prompts: int, samples_per_prompt: int) -> Dataflow:
+    if algorithm.calls:
+        calls = declared_calls(algorithm.calls, models.names, prompts * samples_per_prompt)
+    else:
+        calls = _built_in_calls(algorithm, prompts, samples_per_prompt, has_reward=models.reward is not None)
+    return Dataflow(tuple(_scored_in_place(calls) if isinstance(models.reward, RewardFunction) else calls))
+
+
+def _built_in_calls(algorithm: Algorithm, prompts: int, samples_per_prompt: int, has_reward: bool) -> list[Call]:
     samples = prompts * (2 if algorithm.name == "dpo" else samples_per_prompt)
     generate = Call("actor_generate", "actor", "generate", samples, (), (TOKENS, LOGPROBS))
-    greedy = Call("actor_generate_greedy", "actor", "generate", prompts, (), (GREEDY_TOKENS,), greedy=True)
+    reward = Call("reward_infer", "reward", "infer", samples, (TOKENS,), (REWARD,))
     reference = Call("reference_infer", "reference", "infer", samples, (TOKENS,), (REFERENCE_LOGPROBS,))
     critic = Call("critic_infer", "critic", "infer", samples, (TOKENS,), (VALUES,))
-
-    def rewarded(source: Call, reward: Key, name: str) -> list[Call]:
-        if reward_is_function:
-            return [replace(source, outputs=(*source.outputs, reward), scored=reward)]
-        return [source, Call(name, "reward", "infer", source.sequences, source.outputs[:1], (reward,))]
+    greedy = Call("actor_generate_greedy", "actor", "generate", prompts, (), (GREEDY_TOKENS,), greedy=True)
+    greedy_reward = Call("reward_infer_greedy", "reward", "infer", prompts, (GREEDY_TOKENS,), (GREEDY_REWARD,))
 
     def train(model: str, loss: str, *inputs: Key) -> Call:
         return Call(f"{model}_train", model, "train", samples, (TOKENS, *inputs), loss=loss)
 
-    rollout = rewarded(generate, REWARD, "reward_infer")
-    experience = [LOGPROBS, REWARD]
+    rollout, experience = [generate, reward], [LOGPROBS, REWARD]
     if algorithm.kl_coef:
         rollout.append(reference)
         experience.append(REFERENCE_LOGPROBS)
 
-    calls = {
+    return {
         "ppo": [
             *rollout,
             critic,
@@ -44,13 +49,19 @@ def dataflow_of(algorithm: Algorithm, prompts: int, samples_per_prompt: int, rew
         ],
         "grpo": [*rollout, train("actor", "grpo", *experience)],
         "rloo": [*rollout, train("actor", "rloo", *experience)],
-        "remax": [
-            *rollout,
-            *rewarded(greedy, GREEDY_REWARD, "reward_infer_greedy"),
-            train("actor", "remax", *experience, GREEDY_REWARD),
-        ],
-        "dpo": [reference, train("actor", "dpo", REFERENCE_LOGPROBS)],
+        "remax": [*rollout, greedy, greedy_reward, train("actor", "remax", *experience, GREEDY_REWARD)],
+        "dpo": [reference, replace(train("actor", "dpo", REFERENCE_LOGPROBS), together=2)],
         "sft": [train("actor", "sft")],
-        "generate": rollout[:1] if reward_is_function else [generate],
-    }
-    return Dataflow(tuple(calls[algorithm.name]))
+        "generate": [generate, reward] if has_reward else [generate],
+    }[algorithm.name]
+
+
+def _scored_in_place(calls: list[Call]) -> list[Call]:
+    """A reward function is no call: it fills one more output of the call that generates the tokens."""
+    kept = {call.name: call for call in calls if call.model != "reward"}
+    for scorer in (call for call in calls if call.model == "reward"):
+        source = next((call for call in kept.values() if scorer.tokens in call.outputs), None)
+        if source is None or source.scored:
+            raise ValueError(f"algorithm.calls.{scorer.name}: a reward function scores generated tokens, and once only")
+        kept[source.name] = replace(source, outputs=source.outputs + scorer.outputs, scored=scorer.outputs[0])
+    return list(kept.values())

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
+from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.cluster import Cluster
@@ -18,7 +18,7 @@ from realplan.planner.spec.entry import CallEntry
 from realplan.planner.spec.errors import suggest
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
-from realplan.planner.spec.models import Models, RewardFunction
+from realplan.planner.spec.models import ROLES, Models, RewardFunction, role_of
 from realplan.planner.spec.sections import (
     AnyCase,
     Count,
@@ -63,6 +63,7 @@ class Data(Section):
 
     path: FilePath
     prompt_key: str | None = None
+    answer_key: str | None = None
     chosen_key: str | None = None
     rejected_key: str | None = None
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
@@ -74,6 +75,14 @@ class Sampling(Section):
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
     stop: tuple[int | str, ...] = ()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _tokens(cls, value: Any) -> Any:
+        stops = [value] if isinstance(value, int | str) else value
+        if isinstance(stops, list | tuple) and any(isinstance(stop, bool) for stop in stops):
+            raise ValueError("YAML reads yes, no, on, off, true and false as truth values; put the word in quotes")
+        return stops
 
 
 class Training(Section):
@@ -130,9 +139,14 @@ class Job(Section):
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
-        """A section whose keys are all commented out is one left out."""
-        if isinstance(value, Mapping):
-            return {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
+        """A section whose keys are all commented out is one left out. Held-out data is read as `data` is."""
+        if not isinstance(value, Mapping):
+            return value
+        value = {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
+        data, validation = value.get("data"), value.get("validation")
+        if isinstance(data, Mapping) and isinstance(validation, Mapping) and validation.get("data"):
+            options = {key: part for key, part in data.items() if key != "path"}
+            value["validation"] = {**validation, "data": options | dict(Data.expand(validation["data"], info))}
         return value
 
     @classmethod
@@ -144,10 +158,14 @@ class Job(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         name, samples = self.algorithm.name, self.batch.samples_per_prompt
-        if name in ("dpo", "sft") and samples > 1:
+        if not self.dataflow.generator and samples > 1:
             raise ValueError(f"batch.samples_per_prompt: {name} generates nothing, so it must be 1")
         if name in ("grpo", "rloo") and samples == 1:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
+        if unused := [model for model in self.models.names if model not in (*ROLES, *self.dataflow.models)]:
+            raise ValueError(
+                f"models.{unused[0]}: no call uses it; remove it, or name it in a custom algorithm's calls"
+            )
         for call, entry in self.pin.items():
             if obstacle := self.entry_obstacle(call, entry):
                 raise ValueError(f"pin.{call}: {obstacle}")
@@ -159,12 +177,22 @@ class Job(Section):
 
     @cached_property
     def dataflow(self) -> Dataflow:
-        is_function = self.reward_function is not None
-        return dataflow_of(self.algorithm, self.batch.prompts, self.batch.samples_per_prompt, is_function)
+        return dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
 
     @property
     def reward_function(self) -> RewardFunction | None:
-        return self.models.reward if isinstance(self.models.reward, RewardFunction) else None
+        is_used = any(call.scored for call in self.dataflow.calls)
+        return self.models.reward if is_used and isinstance(self.models.reward, RewardFunction) else None
+
+    @property
+    def responses_in_data(self) -> int:
+        """How many responses each row of the data brings: none where the actor generates them, one, or a pair."""
+        return 0 if self.dataflow.generator else self.dataflow.calls[0].sequences // self.batch.prompts
+
+    @property
+    def temperature(self) -> float:
+        """Log-probabilities are taken at the temperature that drew the tokens, and at 1 for those of the data."""
+        return self.sampling.temperature if self.dataflow.generator else 1.0
 
     @property
     def dtype(self) -> Dtype:
@@ -180,8 +208,8 @@ class Job(Section):
         return {model: self.models.shape(model) for model in self.dataflow.models}
 
     def longest_input(self, call: Call) -> int:
-        """The longest sequence that one of this call's micro-batches must hold."""
-        return self.lengths.prompt.max if call.verb == "generate" else self.lengths.longest
+        """The most tokens that cannot be divided among this call's micro-batches."""
+        return self.lengths.prompt.max if call.verb == "generate" else call.together * self.lengths.longest
 
     def kv_bytes_per_sequence(self, call: Call, tp: int, stage_layers: tuple[int, ...]) -> int:
         """The KV cache of one longest sequence on a device of the deepest stage."""
@@ -202,7 +230,7 @@ class Job(Section):
     def vocabulary_mismatch(self) -> str | None:
         actor = self.shapes["actor"].vocab
         for model, shape in self.shapes.items():
-            if model != "reward" and shape.vocab != actor:
+            if role_of(model) != "reward" and shape.vocab != actor:
                 return f"the {model} has a vocabulary of {shape.vocab:,} tokens and the actor one of {actor:,}"
         return None
 
@@ -217,7 +245,10 @@ class Job(Section):
             cluster = describe_mesh(range(self.cluster.devices))
             return f"devices {describe_mesh(entry.devices)} go beyond the cluster, which has devices {cluster}"
         if entry.micro_batch_tokens and entry.micro_batch_tokens < self.longest_input(call):
-            return f"micro_batch_tokens must hold one longest sequence, {self.longest_input(call)} tokens"
+            unit = "sequence" if call.together == 1 else "pair"
+            return f"micro_batch_tokens must hold one longest {unit}, {self.longest_input(call)} tokens"
+        if (entry.micro_batch_sequences or 0) % call.together:
+            return "micro_batch_sequences must be even, because a pair stays in one micro-batch"
         return None
 
     def to_document(self, folder: Path) -> Document:

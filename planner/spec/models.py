@@ -1,12 +1,14 @@
 """The `models` section of a job: where each model comes from, and its shape."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
+    ConfigDict,
     Field,
     JsonValue,
     PlainSerializer,
@@ -21,6 +23,10 @@ from realplan.planner.spec.errors import suggest
 from realplan.planner.spec.hf_config import shape_of_inline_keys, shape_on_disk, shape_on_hub
 from realplan.planner.spec.sections import FilePath, NonNegative, Positive, Section, absolute, relative
 from realplan.planner.spec.shape import Shape
+
+ROLES = ("actor", "critic", "reference", "reward")
+
+_FURTHER_MODEL = re.compile(r"(critic|reference|reward)_[a-z0-9_]+")
 
 
 def role_of(model: str) -> str:
@@ -49,6 +55,12 @@ class Model(Section):
             return {**value, "shape": _shape_by_name(value["name"])}
         return {"shape": shape_of_inline_keys(value)}
 
+    @model_validator(mode="after")
+    def _shape_is_that_of_the_name(self) -> Self:
+        if self.name and built_in_shape(self.name) not in (None, self.shape):
+            raise ValueError(f"shape is not that of {self.name}; to change the model, give its name alone")
+        return self
+
     def __str__(self) -> str:
         return self.name or (self.path.name if self.path else f"a {self.shape.family} shape")
 
@@ -73,10 +85,13 @@ def _relative_function(function: str, info: SerializationInfo) -> str:
     return f"{relative(Path(file), info)}:{name}"
 
 
+Function = Annotated[str, AfterValidator(_absolute_function), PlainSerializer(_relative_function)]
+
+
 class RewardFunction(Section):
     shorthand = "function"
 
-    function: Annotated[str, AfterValidator(_absolute_function), PlainSerializer(_relative_function)]
+    function: Function
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     timeout_s: Positive | None = None
     time_per_sample_s: NonNegative = 0.0
@@ -90,11 +105,32 @@ class RewardFunction(Section):
         return self.function.rpartition(":")[2]
 
 
+def _is_function(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(key in RewardFunction.model_fields for key in value)
+    return isinstance(value, str | os.PathLike) and (":" in str(value) or str(value).endswith(".py"))
+
+
 class Models(Section):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Model]
+
     actor: Model
     critic: Model | None = None
     reference: Model | None = None
     reward: Model | RewardFunction | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: Any, info: ValidationInfo) -> Any:
+        for key, model in value.items() if isinstance(value, Mapping) else ():
+            if key in ROLES:
+                continue
+            if not _FURTHER_MODEL.fullmatch(str(key)):
+                raise ValueError(f"unknown key '{key}'; {suggest(str(key), ROLES)}")
+            if _is_function(model):
+                raise ValueError(f"{key} must be a model; only 'reward' can be a function")
+        return value
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -102,11 +138,7 @@ class Models(Section):
         """Choose the kind here, so that an error speaks of that kind alone."""
         if value is None or isinstance(value, Section):
             return value
-        if isinstance(value, Mapping):
-            is_function = any(key in RewardFunction.model_fields for key in value)
-        else:
-            is_function = ":" in str(value) or str(value).endswith(".py")
-        return (RewardFunction if is_function else Model).model_validate(value, context=info.context)
+        return (RewardFunction if _is_function(value) else Model).model_validate(value, context=info.context)
 
     @model_validator(mode="after")
     def _no_model_has_two_sources(self) -> Self:
@@ -114,6 +146,10 @@ class Models(Section):
             if isinstance(model, Model) and model.name and model.path:
                 raise ValueError(f"{role} has both a name and a path; keep one")
         return self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self)
 
     def model(self, role: str) -> Model:
         """The model in a role. One that is left out is the actor, and a reward left out is planned as the critic."""
@@ -124,4 +160,4 @@ class Models(Section):
 
     def shape(self, role: str) -> Shape:
         shape = self.model(role).shape
-        return shape.with_scalar_head() if role in ("critic", "reward") else shape
+        return shape.with_scalar_head() if role_of(role) in ("critic", "reward") else shape

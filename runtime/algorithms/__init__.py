@@ -1,5 +1,25 @@
-"""Advantages and losses, as pure functions of tensors. A train call names its entry of `LOSSES`."""
+"""Advantages and losses, as pure functions of tensors."""
 
-from realplan.runtime.algorithms import ppo
+from realplan.planner.spec.dataflow import Dataflow
+from realplan.runtime.algorithms import baselines, offline, ppo
+from realplan.runtime.algorithms.custom import custom_loss
+from realplan.runtime.algorithms.loss import Loss
 
-LOSSES = {"ppo_policy": ppo.POLICY, "ppo_value": ppo.VALUE}
+_BUILT_IN = {
+    "ppo_policy": ppo.POLICY,
+    "ppo_value": ppo.VALUE,
+    "grpo": baselines.GRPO,
+    "rloo": baselines.RLOO,
+    "remax": baselines.REMAX,
+    "dpo": offline.DPO,
+    "sft": offline.SFT,
+}
+
+
+def losses_of(dataflow: Dataflow) -> dict[str, Loss]:
+    """The loss of each train call. This imports the user's files."""
+    return {
+        call.name: _BUILT_IN.get(call.loss) or custom_loss(call.loss, call.prepare)
+        for call in dataflow.calls
+        if call.loss
+    }

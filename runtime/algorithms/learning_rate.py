@@ -3,11 +3,12 @@
 import math
 
 from realplan.planner.spec.job import Training
+from realplan.planner.spec.models import role_of
 
 
 def learning_rate(training: Training, model: str, step: int, steps: int) -> float:
     """Steps count from 1. Warm-up ends at the full rate, and a decay would reach 0 one step after the last."""
-    peak = training.critic_learning_rate if model == "critic" else training.learning_rate
+    peak = training.critic_learning_rate if role_of(model) == "critic" else training.learning_rate
     if step <= training.warmup_steps:
         return peak * step / training.warmup_steps
     done = (step - training.warmup_steps - 1) / (steps - training.warmup_steps)

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.program.instructions import Run
 from realplan.runtime.calls.passes import Readout, run_passes
 from realplan.runtime.model.gpt import Model
-from realplan.runtime.packing import MicroBatch
-from realplan.runtime.store import Columns
+from realplan.runtime.packing import FILLER, MicroBatch, Sample, micro_batches, padded
+from realplan.runtime.store import Columns, with_filler
 
 
 @torch.no_grad()
-def infer(model: Model, run: Run, micro_batches: Sequence[MicroBatch], inputs: Columns, temperature: float) -> Columns:
+def infer(model: Model, run: Run, batches: Sequence[MicroBatch], inputs: Columns, temperature: float) -> Columns:
     (key,) = run.call.outputs
     column: dict[int, Tensor] = {}
 
@@ -23,5 +24,16 @@ def infer(model: Model, run: Run, micro_batches: Sequence[MicroBatch], inputs: C
         column.update(zip((sample.id for sample in readout.samples), parts, strict=True))
         return values
 
-    run_passes(model, run, micro_batches, inputs.get(run.call.inputs[0].name, {}), finish)
+    run_passes(model, run, batches, with_filler(inputs, run.call.tokens), finish)
+    column.pop(FILLER.id, None)
     return {key.name: column}
+
+
+def repack(model: Model, run: Run, samples: Sequence[Sample]) -> list[MicroBatch]:
+    """Micro-batches for a replica's samples whose lengths the controller did not know."""
+    batches = micro_batches([[sample] for sample in samples], run.options)
+    if run.layout.ep == 1:
+        return batches
+    most = torch.tensor(len(batches), device=model.place)
+    dist.all_reduce(most, dist.ReduceOp.MAX, group=model.groups.dp)
+    return padded(batches, int(most))

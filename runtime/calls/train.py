@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import torch
@@ -10,71 +10,105 @@ import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.program.instructions import Run
+from realplan.planner.program.limits import BUCKET_BYTES
 from realplan.planner.spec.job import Job
-from realplan.runtime.algorithms import LOSSES
-from realplan.runtime.algorithms.loss import Loss, Targets
+from realplan.runtime.algorithms.loss import Fields, Loss, Packed, Share
 from realplan.runtime.calls.passes import Readout, run_passes
+from realplan.runtime.messages import Mean, Report
 from realplan.runtime.model.gpt import Model
 from realplan.runtime.model.optimizer import Optimizer
-from realplan.runtime.packing import Assignment
-from realplan.runtime.store import Columns
-
-
-def train(
-    model: Model,
-    optimizer: Optimizer,
-    run: Run,
-    assignment: Assignment,
-    inputs: Columns,
-    job: Job,
-    learning_rate: float,
-) -> dict[str, float]:
-    """Returns metrics as means over the updates. They are complete on the last stage."""
-    loss, samples = LOSSES[str(run.call.loss)], assignment.samples(model.position.replica)
-
-    def sum_over_replicas(values: Tensor) -> Tensor:
-        total = values.to(model.place, torch.float64, copy=True)
-        dist.all_reduce(total, group=model.groups.dp)
-        return total.cpu()
-
-    experience = [{name: column[sample.id] for name, column in inputs.items()} for sample in samples]
-    targets, statistics = loss.prepare(job.algorithm, experience, sum_over_replicas)
-    objective = _Objective(job, loss, {sample.id: own for sample, own in zip(samples, targets, strict=True)})
-    history = defaultdict(list)
-    for _ in range(job.algorithm.update_epochs):
-        for index, minibatch in enumerate(assignment.minibatches):
-            tokens = assignment.response_tokens(index)
-            optimizer.clear_gradients()
-            run_passes(
-                model, run, minibatch[model.position.replica], inputs.get(run.call.inputs[0].name, {}), objective
-            )
-            optimizer.reduce_gradients(tokens)
-            history["grad_norm"].append(optimizer.step(learning_rate))
-            if not math.isfinite(history["grad_norm"][-1]):
-                raise FloatingPointError(f"the gradient of the {run.call.model} is not finite; lower its learning rate")
-            for name, total in zip(loss.terms, sum_over_replicas(objective.take_sums()).tolist(), strict=True):
-                history[name].append(total / tokens)
-    metrics = {name: fmean(values) for name, values in history.items()} | statistics | {"lr": learning_rate}
-    return {f"{run.call.model}/{name}": value for name, value in metrics.items()}
+from realplan.runtime.packing import FILLER, Assignment, Sample
+from realplan.runtime.store import Columns, with_filler
 
 
 @dataclass
-class _Objective:
-    """A micro-batch's summed loss. It also sums the loss's terms, for the metrics."""
+class Trainer:
+    """One step of a train call. Its reports are complete on the last stage, and their means cover this replica."""
 
+    model: Model
+    run: Run
     job: Job
     loss: Loss
-    targets: dict[int, Targets]
-    _sums: list[Tensor] = field(default_factory=list)
+    assignment: Assignment
+    inputs: Columns
 
-    def __call__(self, readout: Readout) -> Tensor:
-        predictions = readout.per_response_token(self.job.sampling.temperature)
-        own = [self.targets[sample.id] for sample in readout.samples]
-        packed = {name: torch.cat([targets[name] for targets in own]).to(predictions) for name in own[0]}
-        terms = self.loss.evaluate(self.job.algorithm, predictions, packed)
-        self._sums.append(torch.stack([terms[name].detach().sum(dtype=torch.float64) for name in self.loss.terms]))
+    def __post_init__(self) -> None:
+        self._aggregation = self.loss.aggregation or self.job.algorithm.loss_aggregation
+        self._sums: dict[str, list[Tensor]] = defaultdict(list)
+        self._targets, self._statistics = self._prepare() if self.model.post_process else ({}, {})
+
+    def train(self, optimizer: Optimizer, learning_rate: float) -> Report:
+        """Metrics are means over the updates."""
+        updates = list(range(len(self.assignment.minibatches))) * self.job.algorithm.update_epochs
+        norms: list[float] = []
+        terms: dict[str, float] = defaultdict(float)
+        for minibatch in updates:
+            optimizer.clear_gradients()
+            for name, mean in self._passes(self.run, minibatch).items():
+                terms[name] += mean.total / mean.count / len(updates)
+            optimizer.reduce_gradients(self._count("loss", self.assignment.minibatch(minibatch)))
+            norms.append(optimizer.step(learning_rate))
+            if not math.isfinite(norms[-1]):
+                model = self.run.call.model
+                raise FloatingPointError(f"the gradient of the {model} is not finite; lower its learning rate")
+        facts = self._statistics | {"grad_norm": fmean(norms), "lr": learning_rate}
+        return self._report({name: Mean(part, 1) for name, part in terms.items()}, facts)
+
+    @torch.no_grad()
+    def evaluate(self) -> Report:
+        """The loss on the only minibatch, with no update."""
+        return self._report(self._passes(replace(self.run, call=replace(self.run.call, verb="infer")), 0), {})
+
+    def _prepare(self) -> tuple[dict[int, Fields], dict[str, float]]:
+        call, samples = self.run.call, self.assignment.samples(self.model.position.replica)
+        inputs = [{key.name: self.inputs[key.name][sample.id] for key in call.inputs} for sample in samples]
+        group = self.job.batch.samples_per_prompt
+        share = Share(samples, inputs, call.inputs, self.assignment.everyone(), group, self._sum_over_replicas)
+        targets, statistics = self.loss.prepare(self.job.algorithm, share)
+        return {sample.id: own for sample, own in zip(samples, targets, strict=True)}, statistics
+
+    def _sum_over_replicas(self, values: Tensor) -> Tensor:
+        parts = []
+        for part in values.split(BUCKET_BYTES // values.itemsize):
+            total = part.to(self.model.place, copy=True)
+            dist.all_reduce(total, group=self.model.groups.dp)
+            parts.append(total.cpu())
+        return torch.cat(parts)
+
+    def _passes(self, run: Run, minibatch: int) -> dict[str, Mean]:
+        """This replica's sum of each term, with the whole minibatch's count."""
+        micro_batches = self.assignment.minibatches[minibatch][self.model.position.replica]
+        self._sums.clear()
+        run_passes(self.model, run, micro_batches, with_filler(self.inputs, run.call.tokens), self._summed_loss)
+        samples = self.assignment.minibatch(minibatch)
+        return {
+            name: Mean(float(torch.stack(sums).sum()), self._count(name, samples)) for name, sums in self._sums.items()
+        }
+
+    def _summed_loss(self, readout: Readout) -> Tensor:
+        predictions = readout.per_response_token(self.job.temperature)
+        if readout.samples == [FILLER]:
+            return predictions.sum() * 0
+        lengths = [sample.response_tokens for sample in readout.samples]
+        packed = Packed(predictions, lengths, [self._targets[sample.id] for sample in readout.samples])
+        terms = {name: term.float() for name, term in self.loss.evaluate(self.job.algorithm, packed).items()}
+        if self._aggregation == "sequence_mean":
+            terms = {name: packed.means(term) for name, term in terms.items()}
+        for name, term in terms.items():
+            self._sums[name].append(term.detach().sum(dtype=torch.float64))
         return terms["loss"].sum()
 
-    def take_sums(self) -> Tensor:
-        sums, self._sums = self._sums, []
-        return torch.stack(sums).sum(dim=0) if sums else torch.zeros(len(self.loss.terms))
+    def _count(self, term: str, samples: list[Sample]) -> int:
+        """What a term's sum over these samples is divided by."""
+        if self._aggregation == "sequence_mean":
+            return len(samples)
+        if self._aggregation == "sequence_sum" and term == "loss":
+            return len(samples) * self.job.lengths.response.max
+        return sum(sample.response_tokens for sample in samples)
+
+    def _report(self, means: dict[str, Mean], facts: dict[str, float]) -> Report:
+        model = self.run.call.model
+        return Report(
+            metrics={f"{model}/{name}": value for name, value in facts.items()},
+            means={f"{model}/{name}": mean for name, mean in means.items()},
+        )

@@ -16,22 +16,17 @@ def gumbel(seed, step, sample, position, token):
     return -math.log(-math.log1p(-state / 2**64))
 
 
-class PlainPpo:
+class PlainActor:
+    """What the plain algorithms share."""
+
     def __init__(self, job):
-        models, training = job["models"], job["training"]
+        models = job["models"]
         self.job, self.algorithm, self.temperature = job, job["algorithm"], job["sampling"]["temperature"]
         self.tokenizer = AutoTokenizer.from_pretrained(models["actor"])
         self.actor = AutoModelForCausalLM.from_pretrained(models["actor"])
         self.reference = AutoModelForCausalLM.from_pretrained(models["reference"])
         self.reward = AutoModelForSequenceClassification.from_pretrained(models["reward"])
-        self.critic = AutoModel.from_pretrained(models["actor"])
-        hidden = self.critic.config.hidden_size
-        head = torch.randn(hidden, generator=torch.Generator().manual_seed(training["seed"])) / (hidden + 1)
-        self.value_head = torch.nn.Parameter(head[None])
-        self.optimizers = {
-            "actor": self.adamw(list(self.actor.parameters()), training["learning_rate"]),
-            "critic": self.adamw([*self.critic.parameters(), self.value_head], training["critic_learning_rate"]),
-        }
+        self.optimizers = {"actor": self.adamw(list(self.actor.parameters()), job["training"]["learning_rate"])}
 
     def adamw(self, parameters, rate):
         groups = [
@@ -44,25 +39,62 @@ class PlainPpo:
         logits = model(tokens[None]).logits[0, start - 1 : -1] / self.temperature
         return logits.log_softmax(-1).gather(1, tokens[start:, None])[:, 0]
 
+    @torch.no_grad()
+    def draw(self, step, index, prompt, greedy=False):
+        """The sequence, and where its response starts."""
+        tokens, seed = self.tokenizer.encode(prompt), self.job["training"]["seed"]
+        start, cap = len(tokens), self.job["lengths"]["response"]
+        stops = [0, *(s if isinstance(s, int) else self.tokenizer.encode(s)[0] for s in self.job["sampling"]["stop"])]
+        while len(tokens) == start or (tokens[-1] not in stops and len(tokens) - start < cap):
+            logits = (self.actor(torch.tensor([tokens])).logits[0, -1] / self.temperature).tolist()
+            noise = [0 if greedy else gumbel(seed, step, index, len(tokens), token) for token in range(len(logits))]
+            tokens.append(max(range(len(logits)), key=lambda token: logits[token] + noise[token]))
+        return torch.tensor(tokens), start
+
+    def update(self, model, items, loss_of_minibatch):
+        """One update for each half of the items."""
+        optimizer, losses, norms = self.optimizers[model], [], []
+        for minibatch in (items[: len(items) // 2], items[len(items) // 2 :]):
+            optimizer.zero_grad()
+            loss = loss_of_minibatch(minibatch)
+            loss.backward()
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
+            losses.append(loss.item())
+            optimizer.step()
+        return {f"{model}/loss": fmean(losses), f"{model}/grad_norm": fmean(norms)}
+
+    def texts(self, samples):
+        responses = [sample["tokens"][sample["start"] :] for sample in samples]
+        return [(self.tokenizer.decode(tokens, skip_special_tokens=True), len(tokens)) for tokens in responses]
+
+
+class PlainPpo(PlainActor):
+    def __init__(self, job):
+        super().__init__(job)
+        training = job["training"]
+        if "critic" in job["models"]:
+            checkpoint = AutoModelForSequenceClassification.from_pretrained(job["models"]["critic"])
+            self.critic, self.value_head = checkpoint.model, checkpoint.score.weight
+        else:
+            self.critic = AutoModel.from_pretrained(job["models"]["actor"])
+            hidden = self.critic.config.hidden_size
+            head = torch.randn(hidden, generator=torch.Generator().manual_seed(training["seed"])) / (hidden + 1)
+            self.value_head = torch.nn.Parameter(head[None])
+        parameters = [*self.critic.parameters(), self.value_head]
+        self.optimizers["critic"] = self.adamw(parameters, training["critic_learning_rate"])
+
+    def score(self, tokens):
+        return self.reward(tokens[None]).logits.item()
+
     def values(self, tokens, start):
         return self.critic(tokens[None]).last_hidden_state[0, start - 1 : -1] @ self.value_head[0]
 
     @torch.no_grad()
     def experience(self, step, index, prompt):
-        tokens = self.tokenizer.encode(prompt)
-        start = len(tokens)
-        stops = [0, *(s if isinstance(s, int) else self.tokenizer.encode(s)[0] for s in self.job["sampling"]["stop"])]
-        while len(tokens) == start or (
-            tokens[-1] not in stops and len(tokens) - start < self.job["lengths"]["response"]
-        ):
-            logits = (self.actor(torch.tensor([tokens])).logits[0, -1] / self.temperature).tolist()
-            noise = [
-                gumbel(self.job["training"]["seed"], step, index, len(tokens), token) for token in range(len(logits))
-            ]
-            tokens.append(max(range(len(logits)), key=lambda token: logits[token] + noise[token]))
-        tokens = torch.tensor(tokens)
+        tokens, start = self.draw(step, index, prompt)
         old, values = self.logprobs(self.actor, tokens, start), self.values(tokens, start)
-        score = self.reward(tokens[None]).logits.item()
+        score = self.score(tokens)
         rewards = -0.05 * (old - self.logprobs(self.reference, tokens, start))
         rewards[-1] += score
         advantages, following, next_value, gamma = torch.zeros_like(old), 0.0, 0.0, self.algorithm["gamma"]
@@ -97,16 +129,6 @@ class PlainPpo:
         for sample in samples:
             sample["whitened"] = (sample["advantages"] - advantages.mean()) / advantages.std(correction=0)
         metrics = {"critic/score/mean": fmean(sample["score"] for sample in samples)}
-        for model, loss_of in (("actor", self.policy_loss), ("critic", self.value_loss)):
-            optimizer, losses, norms = self.optimizers[model], [], []
-            for minibatch in (samples[: len(samples) // 2], samples[len(samples) // 2 :]):
-                optimizer.zero_grad()
-                loss = torch.cat([loss_of(sample) for sample in minibatch]).mean()
-                loss.backward()
-                parameters = [p for group in optimizer.param_groups for p in group["params"]]
-                norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
-                losses.append(loss.item())
-                optimizer.step()
-            metrics |= {f"{model}/loss": fmean(losses), f"{model}/grad_norm": fmean(norms)}
-        responses = [sample["tokens"][sample["start"] :] for sample in samples]
-        return [(self.tokenizer.decode(tokens, skip_special_tokens=True), len(tokens)) for tokens in responses], metrics
+        metrics |= self.update("actor", samples, lambda part: torch.cat([*map(self.policy_loss, part)]).mean())
+        metrics |= self.update("critic", samples, lambda part: torch.cat([*map(self.value_loss, part)]).mean())
+        return self.texts(samples), metrics

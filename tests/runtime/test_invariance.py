@@ -59,12 +59,15 @@ PLANS = {
 
 
 def responses(run):
-    return [(line["response"], line["response_tokens"]) for line in tiny.read_lines(run / "rollouts.jsonl")]
+    lines = tiny.read_lines(run / "rollouts.jsonl") if (run / "rollouts.jsonl").exists() else []
+    return [(line["response"], line["response_tokens"]) for line in lines]
 
 
 def assert_close(metrics, expected):
     for line, wanted in zip(metrics, expected, strict=True):
-        for name in COMPARED:
+        names = [name for name in COMPARED if name in wanted]
+        assert names
+        for name in names:
             assert abs(line[name] - wanted[name]) <= 1e-4 * abs(wanted[name]) + 1e-6, (line["step"], name)
 
 

@@ -1,0 +1,139 @@
+"""Which columns hold what, and a row as a prompt and the responses that come with it."""
+
+import ast
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from realplan.planner.spec.job import Data
+from realplan.runtime.data.tables import Row, plain_name
+
+Messages = list[dict[str, Any]]
+Text = str | Messages
+
+_PROMPT = ("prompt", "question", "problem", "query", "instruction", "input", "messages", "text")
+_RESPONSE = ("completion", "response", "answer", "output", "solution")
+_TRUTH = ("reward_model", "ground_truth", "answer", "solution", "label")
+# A structure that a CSV file, or an export, holds as text.
+_WRITTEN_OUT = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|style|ground_truth)["']\s*:""")
+
+
+class Example(NamedTuple):
+    """All text, or all messages. An empty prompt means that the model learns the whole text."""
+
+    prompt: Text
+    responses: tuple[Text, ...]
+
+
+def expected_names(data: Data) -> set[str]:
+    given = (data.prompt_key, data.answer_key, data.chosen_key, data.rejected_key)
+    return {*_PROMPT, "chosen", *(plain_name(name) for name in given if name)}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Its methods raise ValueError, which the caller places in its file and line."""
+
+    prompt: str | None
+    # Empty where the actor generates them, or where they are the end of the prompt's column.
+    responses: tuple[str, ...]
+    truth: str | None
+    responses_needed: int
+
+    @classmethod
+    def find(cls, names: Iterable[str], data: Data, responses_needed: int) -> Self:
+        known = {plain_name(name): name for name in names}
+
+        def column(option: str, usual: tuple[str, ...], required: bool = False) -> str | None:
+            given = getattr(data, option)
+            if given in known.values():
+                return str(given)
+            found = next((known[name] for name in ([plain_name(given)] if given else usual) if name in known), None)
+            if found is None and (given or required):
+                present = ", ".join(f"'{name:.40}'" for name in known.values())
+                raise ValueError(f"has no column '{given or usual[0]}', only {present}; name one in data.{option}")
+            return found
+
+        prompt = column("prompt_key", _PROMPT, required=responses_needed < 2)
+        if not data.prompt_key and prompt == known.get("instruction") and "input" in known:
+            raise ValueError("has both 'instruction' and 'input'; join them in one column, or set data.prompt_key")
+        responses: list[str | None] = []
+        if responses_needed == 2:
+            responses = [column(f"{name}_key", (name,), required=True) for name in ("chosen", "rejected")]
+        elif responses_needed == 1:
+            holds_both = plain_name(prompt or "") in ("messages", "text")
+            responses = [column("answer_key", _RESPONSE, required=not holds_both)]
+        return cls(prompt, tuple(filter(None, responses)), column("answer_key", _TRUTH), responses_needed)
+
+    def example(self, row: Row) -> Example:
+        prompt = _text(row, self.prompt) if self.prompt else ""
+        responses = [_text(row, name, may_be_number=True) for name in self.responses]
+        if self.responses_needed and not responses:
+            prompt, responses = "", [prompt]
+        if all(isinstance(part, str) for part in (prompt, *responses)):
+            shared = _shared_words(responses) if len(responses) > 1 and not prompt else 0
+            return Example(responses[0][:shared] if shared else prompt, tuple(part[shared:] for part in responses))
+        return _conversation(_as_messages(prompt, "user"), [_as_messages(part, "assistant") for part in responses])
+
+    def ground_truth(self, row: Row) -> Any:
+        """verl keeps it inside its `reward_model` column."""
+        truth = row.get(self.truth or "")
+        if plain_name(self.truth or "") == "reward_model" and isinstance(inner := _structure(truth), dict):
+            return inner.get("ground_truth")
+        return truth
+
+
+def _text(row: Row, column: str, may_be_number: bool = False) -> Text:
+    value = _structure(row.get(column))
+    if may_be_number and type(value) in (int, float) and value == value:
+        return str(value)
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        raise ValueError(f"'{column}' is {'empty' if column in row else 'missing'}; fill it in, or remove the row")
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and all(isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value):
+        # Parquet gives each message the keys of all, and a template takes a key that is present to be in use.
+        messages = [{key: part for key, part in turn.items() if part is not None} for turn in value]
+        if all("role" in turn and ("content" in turn or "tool_calls" in turn) for turn in messages):
+            return messages
+    raise ValueError(f"'{column}' must be text, or a list of messages that each have a role and content")
+
+
+def _structure(value: Any) -> Any:
+    if not isinstance(value, str) or not _WRITTEN_OUT.match(value):
+        return value
+    # numpy prints an array of messages with line breaks for commas.
+    for parse in (json.loads, lambda text: ast.literal_eval(text.strip().replace("}\n {", "}, {"))):
+        try:
+            return parse(value)
+        except (ValueError, SyntaxError, RecursionError):
+            continue
+    raise ValueError(f"{value[:40]!r} begins like messages, and is not valid JSON")
+
+
+def _shared_words(texts: list[Any]) -> int:
+    """The length of the prompt that whole texts share. The space after it belongs to the responses."""
+    shared = re.match(r"(.*\S)\s", os.path.commonprefix(texts), re.DOTALL)  # noqa: RUF071 (not paths)
+    if not shared:
+        raise ValueError("has no prompt, and its responses begin differently; name its column in data.prompt_key")
+    return len(shared[1])
+
+
+def _as_messages(text: Text, role: str) -> Messages:
+    if isinstance(text, list):
+        return text
+    return [{"role": role, "content": text}] if text else []
+
+
+def _conversation(prompt: Messages, responses: list[Messages]) -> Example:
+    """A response that does not begin with the assistant is a whole conversation, whose last turn is the answer."""
+    if responses and responses[0][0]["role"] != "assistant":
+        if any(whole[:-1] != responses[0][:-1] for whole in responses):
+            raise ValueError("its two conversations differ before their last message, and only that one may")
+        prompt, responses = responses[0][:-1], [whole[-1:] for whole in responses]
+    if not prompt or any(response[-1]["role"] != "assistant" for response in responses):
+        raise ValueError("a conversation to learn from must have a prompt, and end with the assistant's message")
+    return Example(prompt, tuple(responses))

@@ -1,0 +1,110 @@
+"""Tokenizers: loading them, and encoding an example as a model expects to see it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
+
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.files import read_json_object
+from realplan.planner.spec.hf_config import MAX_CONFIG_MIB
+from realplan.planner.spec.job import Job
+from realplan.runtime.data.columns import Example, Messages, Text
+
+
+class Encoded(NamedTuple):
+    prompt: list[int]
+    responses: list[list[int]]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not has_tokenizer(folder):
+        raise InputError(f"{folder}: holds no tokenizer; save the model's tokenizer beside its weights")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each tokenizer backend raises its own.
+        raise InputError(f"{folder}: its tokenizer cannot be loaded ({str(error).splitlines()[0]})") from None
+
+
+def encode_example(tokenizer: Any, example: Example, template_options: Mapping[str, Any]) -> Encoded:
+    """Text is used as it is, and messages go through the chat template. Raises ValueError."""
+    prompt, responses = example
+    if isinstance(prompt, str):
+        start = _encode(tokenizer, prompt, special=True)
+        ends = [_continuation(tokenizer, prompt, str(response)) + _end_token(tokenizer) for response in responses]
+        # Nothing predicts a text's first token.
+        return Encoded(start, ends) if start or not ends else Encoded(ends[0][:1], [ends[0][1:]])
+    continues = bool(template_options.get("continue_final_message"))
+    if not responses and not continues and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        prompt = prompt[:-1]  # The data's own answer, which the actor must not see.
+    rendered = _render(tokenizer, prompt, {"add_generation_prompt": not continues, **template_options})
+    ends = []
+    for response in responses:
+        assert isinstance(response, list)
+        whole = _render(tokenizer, prompt + response, {**template_options, "add_generation_prompt": False})
+        if whole.startswith(rendered):
+            ends.append(_continuation(tokenizer, rendered, whole.removeprefix(rendered)))
+        else:  # The template cues an answer differently from how it shows an earlier one.
+            ends.append(_continuation(tokenizer, rendered, _contents(response)) + _end_token(tokenizer))
+    return Encoded(_encode(tokenizer, rendered), ends)
+
+
+def encode_for_scoring(tokenizer: Any, prompt: Text, response: str) -> list[int]:
+    """A finished exchange, for a reward model with a tokenizer of its own."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    if tokenizer.chat_template:
+        return _encode(tokenizer, _render(tokenizer, [*messages, {"role": "assistant", "content": response}], {}))
+    separator = "" if response[:1].isspace() else " "
+    return _encode(tokenizer, _contents(messages) + separator + response, special=True)
+
+
+def _encode(tokenizer: Any, text: str, special: bool = False) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds half of a surrogate pair, which is no character; remove it") from None
+    return list(tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+
+def _continuation(tokenizer: Any, prompt: str, response: str) -> list[int]:
+    """The response's tokens as they are after this prompt, unless a token would span the two."""
+    start, whole = _encode(tokenizer, prompt), _encode(tokenizer, prompt + response)
+    return whole[len(start) :] if whole[: len(start)] == start else _encode(tokenizer, response)
+
+
+def _end_token(tokenizer: Any) -> list[int]:
+    return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+
+def _contents(messages: Messages) -> str:
+    return "\n\n".join(str(message.get("content", "")) for message in messages)
+
+
+def _render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> str:
+    if not tokenizer.chat_template and "chat_template" not in options:
+        raise ValueError("holds messages, and the model has no chat template; use plain text, or an instruct model")
+    try:
+        return str(tokenizer.apply_chat_template(messages, **{**options, "tokenize": False}))
+    except Exception as error:  # A template can raise anything.
+        raise ValueError(f"the chat template cannot render these messages ({error})") from None
+
+
+def stop_tokens(job: Job, folder: Path, tokenizer: Any) -> frozenset[int]:
+    """The tokens that end a response: the model's own, and the job's."""
+    stops = {tokenizer.eos_token_id}
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        ends = read_json_object(path, MAX_CONFIG_MIB).get("eos_token_id") if path.exists() else None
+        stops.update(ends if isinstance(ends, list) else [ends])
+    for stop in job.sampling.stop:
+        tokens = [stop] if isinstance(stop, int) else tokenizer.encode(stop, add_special_tokens=False)
+        if len(tokens) != 1 or not 0 <= tokens[0] < job.shapes["actor"].vocab:
+            raise InputError(f"{job.origin.label}: sampling.stop: {stop!r} is not one token of the actor's vocabulary")
+        stops.add(tokens[0])
+    return frozenset(stops - {None})
