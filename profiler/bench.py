@@ -1,5 +1,7 @@
 """The runtime's layers on one device, each activity timed at one size."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 
 import torch
@@ -7,18 +9,21 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from realplan.planner.cost.profile import LayerQuantity
+from realplan.planner.program.limits import kv_page_tokens
 from realplan.planner.spec.entry import PARTS
 from realplan.planner.spec.job import Sampling, Training
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
 from realplan.planner.spec.shape import Shape
 from realplan.profiler.timing import Stopwatch
+from realplan.runtime.calls.decoder import can_record
 from realplan.runtime.calls.sampling import sample
-from realplan.runtime.device import Device
+from realplan.runtime.device import Device, Recorder
 from realplan.runtime.model import compat
 from realplan.runtime.model.attention import Packing
 from realplan.runtime.model.gpt import Model
 from realplan.runtime.model.held import HeldCopy
+from realplan.runtime.model.kv_cache import Span
 from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.model.source import Numerics
 
@@ -31,7 +36,7 @@ class Bench:
     def __init__(self, shape: Shape, dtype: torch.dtype, device: Device, groups: ProcessGroupCollection) -> None:
         layout = Layout(range(device.index, device.index + 1), 1, (shape.layers,))
         self.shape, self._device = shape, device
-        self._model = Model(shape, Numerics(), layout, groups, device, dtype)
+        self._model = Model(shape, Numerics(window=shape.sliding_window), layout, groups, device, dtype)
         self._optimizer = Optimizer(self._model, Training(), self._randomise)
         self._blocks = cycle(self._model.decoder.layers)
         self._watch = Stopwatch[LayerQuantity](device)
@@ -45,19 +50,17 @@ class Bench:
 
         def work() -> None:
             with self._watch.lap("block_forward_s"):
-                result = self._block(hidden.detach().requires_grad_(), packing)
+                result = _through(next(self._blocks), hidden.detach().requires_grad_(), packing)
             with self._watch.lap("block_backward_s"):
                 result.backward(hidden)
 
         return self._watch.medians(work) | {"block_activation_bytes": self._kept_bytes(hidden, packing)}
 
     def prefill(self, tokens: int, context: int) -> Readings:
-        cache = self._model.new_cache(tokens // context, context)
-        return self._inference("block_prefill_s", tokens, self._model.packing([context] * (tokens // context), cache))
+        return self._inference("block_prefill_s", tokens // context, context, fed=context)
 
     def decode(self, batch: int, context: int) -> Readings:
-        cache = self._model.new_cache(batch, context)
-        return self._inference("block_decode_s", batch, self._model.packing([], cache, [context - 1] * batch))
+        return self._inference("block_decode_s", batch, context, fed=1)
 
     def update(self, parameters: int, context: int) -> Readings:
         def work() -> None:
@@ -77,7 +80,7 @@ class Bench:
         def work() -> None:
             with self._watch.lap("embedding_forward_s"):
                 model.packing([tokens])
-                embedded = model.decoder.final_layernorm(model.embedding(ids[None], position_ids=None))
+                embedded = model.decoder.final_layernorm(model.embed(ids))
             with self._watch.lap("embedding_backward_s"):
                 embedded.backward(hidden)
             with self._watch.lap("head_forward_s"):
@@ -98,18 +101,25 @@ class Bench:
         return self._watch.medians(work)
 
     @torch.no_grad()
-    def _inference(self, quantity: LayerQuantity, tokens: int, packing: Packing) -> Readings:
-        hidden = self._hidden(tokens)
+    def _inference(self, quantity: LayerQuantity, sequences: int, context: int, fed: int) -> Readings:
+        """Each sequence holds `context` tokens, of which the pass computes the last `fed`."""
+        page_tokens = kv_page_tokens(self._device.is_cpu)
+        pages = -(-context // page_tokens)
+        cache = self._model.new_cache(sequences * pages, page_tokens)
+        spans = [Span([0] * fed, context - fed, range(n * pages, (n + 1) * pages)) for n in range(sequences)]
+        packing, hidden = self._model.cached_packing(cache, cache.addresses(spans), fed), self._hidden(sequences * fed)
+        blocks: list[Callable[[], Tensor]] = [
+            partial(_through, block, hidden, packing) for block in self._model.decoder.layers
+        ]
+        if fed == 1 and can_record(self._model):
+            blocks = list(map(Recorder(self._device).record, blocks))
+        turns = cycle(blocks)
 
         def work() -> None:
             with self._watch.lap(quantity):
-                self._block(hidden, packing)
+                next(turns)()
 
         return self._watch.medians(work)
-
-    def _block(self, hidden: Tensor, packing: Packing) -> Tensor:
-        result: Tensor = next(self._blocks)(hidden_states=hidden, attention_mask=None, packed_seq_params=packing)[0]
-        return result
 
     def _hidden(self, tokens: int) -> Tensor:
         return self._model.empty_hidden(tokens).normal_()
@@ -123,7 +133,7 @@ class Bench:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self._block(hidden.detach().requires_grad_(), packing)
+            _through(next(self._blocks), hidden.detach().requires_grad_(), packing)
         for shared in (*self._model.parameters(), packing.rotation.cos, packing.rotation.signed_sin):
             sizes.pop(shared.untyped_storage().data_ptr(), None)
         return sum(sizes.values())
@@ -131,3 +141,8 @@ class Bench:
     def _randomise(self) -> None:
         for parameter in self._model.parameters():
             parameter.data.uniform_(-0.03, 0.03)
+
+
+def _through(block: torch.nn.Module, hidden: Tensor, packing: Packing) -> Tensor:
+    result: Tensor = block(hidden_states=hidden, attention_mask=None, packed_seq_params=packing)[0]
+    return result

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from realplan.planner.program.limits import LOGITS_CHUNK_TOKENS
+from realplan.planner.program.limits import LOGITS_CHUNK_TOKENS, kv_page_tokens
 from realplan.planner.program.shards import stage_parameters
 from realplan.planner.spec.layout import Layout
 from realplan.profiler.bench import Bench, Readings
@@ -44,7 +44,8 @@ def measure_series(process: Process, series: Series) -> dict[int, Readings]:
     for size in series.sizes:
         modelled_s = series.roofline.value(slowest, size, series.context)
         # A host that runs out of memory kills the process and raises nothing, so this is judged beforehand.
-        needed_bytes = _working_bytes(series, size) + (0 if station.bench else 10 * _parameters(series))
+        needed_bytes = _working_bytes(series, size, kv_page_tokens(process.device.is_cpu))
+        needed_bytes += 0 if station.bench else 10 * _parameters(series)
         if modelled_s * slowdown > LONGEST_POINT_S or needed_bytes > process.device.free_bytes():
             break
         try:
@@ -69,7 +70,7 @@ def _parameters(series: Series) -> int:
     return stage_parameters(series.stand_in, range(series.stand_in.layers), 1)
 
 
-def _working_bytes(series: Series, size: int) -> float:
+def _working_bytes(series: Series, size: int, page_tokens: int) -> float:
     """A generous estimate."""
     roofline, shape = series.roofline, series.stand_in
     if series.activity == "update":
@@ -77,6 +78,7 @@ def _working_bytes(series: Series, size: int) -> float:
     if series.activity in ("train_ends", "sample"):
         logits = min(size, LOGITS_CHUNK_TOKENS) * shape.vocab
         return 10 * _parameters(series) + 32 * (logits + size * shape.hidden)
-    cached_tokens = {"decode": size * series.context, "prefill": size}.get(series.activity, 0)
+    sequences = {"decode": size, "prefill": size // series.context}.get(series.activity, 0)
+    cached_tokens = sequences * (series.context + page_tokens - 1)
     cache_bytes = cached_tokens * shape.layers * shape.kv_values_per_token(1) * roofline.value_bytes
     return float(cache_bytes + 2 * roofline.block_activation_bytes(size, series.context) + 4 * _parameters(series))

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,28 @@ class Device:
         if self.is_cpu:
             return f"{_processor_name()}, {torch.get_num_threads()} of {usable_cores()} cores for each device"
         return torch.cuda.get_device_name()
+
+
+class Recorder:
+    """Makes CUDA graphs that share their scratch memory. On a CPU, replaying is running the work again."""
+
+    def __init__(self, device: Device) -> None:
+        self._pool = None if device.is_cpu else torch.cuda.graph_pool_handle()
+
+    def record(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        """`work` must be harmless to repeat: it first runs once, so that libraries start outside the recording."""
+        work()
+        if self._pool is None:
+            return work
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return result
+
+        return replay
 
 
 def torch_dtype(name: str) -> torch.dtype:

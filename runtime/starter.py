@@ -6,6 +6,7 @@ Forking after the imports saves each CPU worker seconds and memory. CUDA cannot 
 import importlib
 import os
 import pickle
+import signal
 import sys
 import threading
 import warnings
@@ -28,7 +29,8 @@ def main() -> None:
         os.close(socket)
     for _ in range(world.devices):
         os.wait()
-    os._exit(0)
+    # This process leads a session, so this also ends whatever a reward function started, even if the controller died.
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _become_worker(index: int, world: World) -> NoReturn:

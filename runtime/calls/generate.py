@@ -1,22 +1,23 @@
-"""A generate call: finished sequences leave the KV cache, and waiting ones take their slots."""
+"""A generate call. The stages move in step: each computes a different pass, then hands its result on."""
 
 from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.program.instructions import Run
-from realplan.planner.program.schedules import Task
+from realplan.planner.program.limits import kv_page_tokens
 from realplan.planner.spec.job import Job
-from realplan.runtime.calls.pipeline import run_stage
+from realplan.planner.spec.units import GIB
+from realplan.runtime.calls.batching import Batcher, Limits, Pass
+from realplan.runtime.calls.decoder import Decoder
+from realplan.runtime.calls.pipeline import send_and_receive
 from realplan.runtime.calls.sampling import noise_key, sample
 from realplan.runtime.model.gpt import Model
-from realplan.runtime.model.kv_cache import KvCache
-from realplan.runtime.packing import Sample, within_budget
+from realplan.runtime.packing import Sample
 
 
 @dataclass
@@ -36,73 +37,67 @@ class Rollout:
 def generate(
     model: Model, run: Run, prompts: Mapping[Sample, list[int]], stop_tokens: Collection[int], job: Job, step: int
 ) -> list[Rollout]:
-    layout = run.layout
-    slots = job.kv_cache_sequences(run.call, layout.tp, layout.stage_layers, run.options.kv_cache_gib or 0.0)
-    slots = min(slots, len(prompts))
-    generation = _Generation(model, run, job, step, model.new_cache(slots, job.lengths.longest))
     rollouts = [Rollout(sample, list(tokens)) for sample, tokens in prompts.items()]
-    waiting = deque(rollouts)
-    while waiting or generation.running:
-        entering: list[Rollout] = []
-        while waiting and len(generation.running) + len(entering) < slots:
-            if not within_budget([rollout.sample for rollout in (*entering, waiting[0])], run.options):
-                break
-            entering.append(waiting.popleft())
-        generation.advance(entering)
-        generation.retire(stop_tokens)
+    limits = _limits(model, run, job, len(rollouts))
+    batcher = Batcher([rollout.tokens for rollout in rollouts], stop_tokens, limits)
+    decoder = Decoder(model, model.new_cache(limits.pages, limits.page_tokens), limits.pages_for(job.lengths.longest))
+    stage, last = model.position.stage, model.layout.pp - 1
+    at_stage = deque([Pass()] * last, maxlen=last + 1)
+    received = None
+    while _anyone_sharing_experts(model, batcher.unfinished > 0):
+        at_stage.appendleft(batcher.next_pass())
+        own, leaving = at_stage[stage], at_stage[last]
+        hidden = decoder(own.spans, own.copies, received) if own.spans else None
+        if hidden is None and model.layout.ep > 1:
+            _serve_experts(model)
+        if stage == last and hidden is not None and leaving.draws:
+            drawn = _draw(model, hidden, leaving, rollouts, run, job, step)
+        else:
+            drawn = torch.empty(len(leaving.draws), dtype=torch.long, device=model.place)
+        received = model.empty_hidden(at_stage[stage - 1].tokens) if stage and at_stage[stage - 1].spans else None
+        send_and_receive(model, hidden if stage < last else None, stage + 1, received, stage - 1)
+        del hidden
+        if last and leaving.draws:
+            dist.broadcast(drawn, group=model.groups.pp, group_src=last)
+        batcher.accept(leaving, drawn.tolist())
     return rollouts
 
 
-@dataclass
-class _Generation:
-    model: Model
-    run: Run
-    job: Job
-    step: int
-    cache: KvCache
-    # In the order of their slots.
-    running: list[Rollout] = field(default_factory=list)
+def _limits(model: Model, run: Run, job: Job, sequences: int) -> Limits:
+    """The deepest stage sets the number of pages for all, so that they decide alike."""
+    options, lengths, page_tokens = run.options, job.lengths, kv_page_tokens(model.device.is_cpu)
+    token_bytes = model.shape.kv_values_per_token(run.layout.tp) * max(run.layout.stage_layers) * model.dtype.itemsize
+    affordable = int((options.kv_cache_gib or 0) * GIB // (token_bytes * page_tokens))
+    longest = -(-lengths.longest // page_tokens)
+    return Limits(
+        pages=min(max(affordable, longest), sequences * longest),
+        page_tokens=page_tokens,
+        prefill_tokens=options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max,
+        passes_in_flight=run.layout.pp,
+        mean_response=lengths.response.moment(1),
+        longest_response=lengths.response.max,
+    )
 
-    def advance(self, entering: list[Rollout]) -> None:
-        """One pass that decodes the running sequences and prefills the entering ones, giving each one more token."""
-        model = self.model
-        lengths = [len(rollout.tokens) for rollout in entering]
-        packing = model.packing(lengths, self.cache, [len(rollout.tokens) - 1 for rollout in self.running])
-        fed = [rollout.tokens[-1:] for rollout in self.running] + [rollout.tokens for rollout in entering]
-        tokens = torch.tensor([token for part in fed for token in part], device=model.place)
-        self.running += entering
-        drawn = torch.empty(len(self.running), dtype=torch.long, device=model.place)
 
-        def forward(task: Task, received: Tensor | None) -> Tensor:
-            hidden: Tensor = model(tokens, packing, received)
-            if model.post_process:
-                ends = torch.tensor(list(accumulate(map(len, fed))), device=model.place)
-                drawn.copy_(self._draw(hidden[ends - 1, 0]))
-            return hidden
+def _anyone_sharing_experts(model: Model, has_work: bool) -> bool:
+    if model.layout.ep == 1:
+        return has_work
+    working = torch.tensor([int(has_work)], device=model.place)
+    dist.all_reduce(working, group=model.groups.ep)
+    return bool(working)
 
-        run_stage(model, self.run.tasks(model.position.stage, 1), lambda task: len(tokens), forward)
-        if model.layout.pp > 1:
-            dist.broadcast(drawn, group=model.groups.pp, group_src=model.layout.pp - 1)
-        for rollout, token in zip(self.running, drawn.tolist(), strict=True):
-            rollout.tokens.append(token)
 
-    def _draw(self, rows: Tensor) -> Tensor:
-        seed, call = self.job.training.seed, self.run.call
-        keys = [
-            noise_key(seed, self.step, call.name, rollout.sample.id, len(rollout.tokens)) for rollout in self.running
-        ]
-        noise = None if call.greedy else torch.tensor(keys, device=rows.device)
-        tokens, logprobs = sample(self.model.vocabulary(), rows, noise, self.job.sampling)
-        for rollout, logprob in zip(self.running, logprobs.tolist(), strict=True):
-            rollout.logprobs.append(logprob)
-        return tokens
+def _serve_experts(model: Model) -> None:
+    """Other replicas need this one's experts even when it has no tokens, so it passes one that nothing reads."""
+    filler = torch.zeros(1, dtype=torch.long, device=model.place)
+    model(filler, model.packing([1]), None if model.pre_process else model.empty_hidden(1).zero_())
 
-    def retire(self, stop_tokens: Collection[int]) -> None:
-        """The last running sequence fills each slot that falls free."""
-        for slot, rollout in reversed(list(enumerate(self.running))):
-            generated = len(rollout.tokens) - rollout.sample.prompt_tokens
-            if rollout.tokens[-1] in stop_tokens or generated == self.job.lengths.response.max:
-                last = self.running.pop()
-                if last is not rollout:
-                    self.running[slot] = last
-                    self.cache.move(len(self.running), slot, len(last.tokens))
+
+def _draw(model: Model, hidden: Tensor, own: Pass, rollouts: list[Rollout], run: Run, job: Job, step: int) -> Tensor:
+    drawing = [rollouts[seat.index] for seat in own.draws.values()]
+    keys = [noise_key(job.training.seed, step, run.call.name, each.sample.id, len(each.tokens)) for each in drawing]
+    noise = None if run.call.greedy else torch.tensor(keys, device=model.place)
+    tokens, logprobs = sample(model.vocabulary(), hidden[list(own.draws), 0], noise, job.sampling)
+    for rollout, logprob in zip(drawing, logprobs.tolist(), strict=True):
+        rollout.logprobs.append(logprob)
+    return tokens

@@ -8,8 +8,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state, tensor_parallel, utils
 from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.optimizer import clip_grads
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 
@@ -22,8 +23,15 @@ def prepare_megatron(is_cpu: bool) -> None:
     tensor_parallel.random._get_all_rng_states = tuple
     tensor_parallel.random._set_all_rng_states = lambda: None
     parallel_state._set_global_memory_buffer()
+    if clip_grads.multi_tensor_scale_impl is utils.local_multi_tensor_scale:
+        clip_grads.multi_tensor_scale_impl = _scale_in_place
     if is_cpu:
         _let_cpu_stand_for_cuda()
+
+
+def _scale_in_place(chunk_size: int, overflow: torch.Tensor, tensors: list[list[torch.Tensor]], factor: float) -> None:
+    """Without Transformer Engine, Megatron clips each gradient through a copy of it."""
+    torch._foreach_mul_(tensors[0], factor)
 
 
 def _let_cpu_stand_for_cuda() -> None:
@@ -114,20 +122,19 @@ def mark_sharded_weights(model: torch.nn.Module) -> None:
 
 
 def apply_options(model: Any, options: Options) -> None:
-    """Megatron fixes these when it builds a model, but calls that share one copy each have their own."""
+    """Megatron fixes these when it builds a model, but calls that share one copy each have their own.
+
+    Selective recomputation needs no switch: attention always computes its scores again in the backward pass.
+    """
     config, parallel = model.config, options.sequence_parallel
     config.sequence_parallel = parallel
     config.recompute_granularity = "full" if options.recompute == "full" else None
     config.recompute_method, config.recompute_num_layers = "uniform", 1
-    for layer in model.decoder.layers:
-        layer.self_attention.checkpoint_core_attention = options.recompute == "selective"
     for module in model.modules():
         if isinstance(module, ColumnParallelLinear | RowParallelLinear):
             module.sequence_parallel = parallel
         if isinstance(module, ColumnParallelLinear):
             module.allreduce_dgrad = config.tensor_model_parallel_size > 1 and not parallel
-        if hasattr(module, "reduce_scatter_embeddings"):
-            module.reduce_scatter_embeddings = parallel
 
 
 def gradient_buffers(wrapped: Any) -> list[torch.Tensor]:

@@ -17,19 +17,12 @@ from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.shape import Shape
 from realplan.runtime.device import Device
 from realplan.runtime.model import compat
-from realplan.runtime.model.attention import Attention, Packing
-from realplan.runtime.model.kv_cache import KvCache
+from realplan.runtime.model.attention import Attention, Packing, WholeSequences
+from realplan.runtime.model.kv_cache import Addresses, CachedSequences, KvCache
+from realplan.runtime.model.layers import GatedMlp, RmsNorm
 from realplan.runtime.model.rope import Rotation, frequencies
 from realplan.runtime.model.source import Numerics
 from realplan.runtime.model.vocabulary import VocabularyShard
-
-
-class RmsNorm(torch.nn.RMSNorm):
-    """Marked so that, under sequence parallelism, Megatron sums its gradient over the TP ranks."""
-
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
-        self.weight.sequence_parallel = True  # type: ignore[attr-defined]
 
 
 class Model(GPTModel):  # type: ignore[misc]
@@ -57,32 +50,44 @@ class Model(GPTModel):  # type: ignore[misc]
                 pg_collection=groups,
             )
         self.shape, self.numerics, self.layout, self.position, self.groups = shape, numerics, layout, position, groups
-        self.place, self.dtype = device.place, dtype
+        self.device, self.place, self.dtype = device, device.place, dtype
         self.frequencies = frequencies(shape.head_dim, numerics.rope).to(self.place)
         if shape.scalar_head and self.post_process:
             del self.output_layer
             self.score = torch.nn.Linear(shape.hidden, 1, bias=False, device=self.place, dtype=dtype)
-        for index, layer in enumerate(self.decoder.layers):
-            layer.self_attention.core_attention.layer = index
+        for index, layer in enumerate(layout.layers(position.stage)):
+            attention = self.decoder.layers[index].self_attention.core_attention
+            attention.layer, attention.window = index, None if layer in numerics.unwindowed_layers else numerics.window
         compat.mark_sharded_weights(self)
 
     def forward(self, tokens: Tensor, packing: Packing, received: Tensor | None) -> Tensor:
         """This stage's layers, from token ids or from the previous stage's result. Returns [tokens, 1, hidden]."""
         self.set_input_tensor(received)
-        embedded = self.embedding(tokens[None], position_ids=None) if self.pre_process else None
+        embedded = self.embed(tokens) if self.pre_process else None
         hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=packing)
         self.set_input_tensor(None)
         return hidden
 
-    def packing(self, lengths: Sequence[int], cache: KvCache | None = None, decoding_at: Sequence[int] = ()) -> Packing:
-        if cache:
-            cache.begin_decoding(list(decoding_at))
-        positions = torch.cat([torch.tensor(decoding_at, dtype=torch.long), *map(torch.arange, lengths)])
-        return Packing(lengths, Rotation.at(positions.to(self.place), self.frequencies, self.dtype), cache)
+    def embed(self, tokens: Tensor) -> Tensor:
+        own = self._shard_of(self.embedding.word_embeddings.weight).look_up(tokens)[:, None]
+        if self.config.sequence_parallel:
+            combine = tensor_parallel.reduce_scatter_to_sequence_parallel_region
+        else:
+            combine = tensor_parallel.reduce_from_tensor_model_parallel_region
+        embedded: Tensor = combine(own, group=self.groups.tp)
+        return embedded
 
-    def new_cache(self, slots: int, longest: int) -> KvCache:
-        kv_heads = self.shape.local_kv_heads(self.layout.tp)
-        return KvCache(len(self.decoder.layers), slots, kv_heads, longest, self.shape.head_dim, self.empty_hidden(0))
+    def packing(self, lengths: Sequence[int]) -> Packing:
+        positions = torch.cat([torch.arange(length) for length in lengths]).to(self.place)
+        return Packing(Rotation.at(positions, self.frequencies, self.dtype), WholeSequences(lengths, self.place))
+
+    def cached_packing(self, cache: KvCache, addresses: Addresses, longest_span: int) -> Packing:
+        rotation = Rotation.at(addresses.positions, self.frequencies, self.dtype)
+        return Packing(rotation, CachedSequences(cache, addresses, longest_span))
+
+    def new_cache(self, pages: int, page_tokens: int) -> KvCache:
+        layers, kv_heads = len(self.decoder.layers), self.shape.local_kv_heads(self.layout.tp)
+        return KvCache(layers, pages, page_tokens, kv_heads, self.shape.head_dim, self.empty_hidden(0))
 
     def empty_hidden(self, tokens: int) -> Tensor:
         """A buffer for what passes between two stages."""
@@ -102,7 +107,10 @@ class Model(GPTModel):  # type: ignore[misc]
         return functional.linear(rows.float(), self.score.weight.float())[:, 0]
 
     def vocabulary(self) -> VocabularyShard:
-        weight = self.shared_embedding_or_output_weight() if self.shape.tied_embeddings else self.output_layer.weight
+        is_tied = self.shape.tied_embeddings
+        return self._shard_of(self.shared_embedding_or_output_weight() if is_tied else self.output_layer.weight)
+
+    def _shard_of(self, weight: Tensor) -> VocabularyShard:
         first = self.position.tp_rank * len(weight)
         return VocabularyShard(weight, range(first, min(first + len(weight), self.shape.vocab)), self.groups.tp)
 
@@ -142,4 +150,5 @@ def _block_spec(shape: Shape, layers: int) -> TransformerBlockSubmodules:
     parts.input_layernorm = parts.pre_mlp_layernorm = RmsNorm
     attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
     attention.core_attention = Attention
+    parts.mlp.module = GatedMlp
     return TransformerBlockSubmodules(layer_specs=[layer] * layers, layer_norm=RmsNorm)

@@ -13,7 +13,7 @@ from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.files import read_json_object
 from realplan.planner.spec.hf_config import MAX_CONFIG_MIB, read_config, shape_of_config
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.models import Model
+from realplan.planner.spec.models import Model, role_of
 from realplan.planner.spec.shape import RUNNABLE_FAMILIES, Shape
 
 INDEX_NAME = "model.safetensors.index.json"
@@ -22,6 +22,12 @@ _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+# What transformers assumes for a key that a config leaves out, where that is not what it assumes for Llama.
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 4096},
+    "qwen2": {"sliding_window": 4096, "max_window_layers": 28},
+    "qwen3": {"sliding_window": 4096, "max_window_layers": 28},
 }
 _TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 _NO_HEAD = (
@@ -32,11 +38,13 @@ _NO_HEAD = (
 
 @dataclass(frozen=True)
 class Numerics:
-    """The settings of a config that change a model's results and not its cost."""
+    """The settings of a config that change a model's results, and that its shape leaves out."""
 
     norm_epsilon: float = 1e-6
     rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10_000.0})
     pad_token: int | None = None
+    window: int | None = None
+    unwindowed_layers: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -53,11 +61,11 @@ def find_source(job: Job, role: str) -> ModelSource:
     try:
         if not shape.runnable:
             raise ValueError(f"can be planned but not run; these families can: {', '.join(RUNNABLE_FAMILIES)}")
-        config = read_config(_folder(model, _TEXT_FILES))
-        _check_config(config, model.shape, job.lengths.longest, role)
-        numerics = Numerics(config.get("rms_norm_eps", 1e-6), _rope(config), config.get("pad_token_id"))
+        config = _FAMILY_DEFAULTS.get(shape.family, {}) | read_config(_folder(model, _TEXT_FILES))
+        _check_config(config, model.shape, role_of(role))
+        numerics = _numerics(config)
         folder = _folder(model, ["model*.safetensors"])
-        return ModelSource(folder, numerics, _index(folder, shape, role))
+        return ModelSource(folder, numerics, _index(folder, shape, role_of(role)))
     except ValueError as error:
         raise InputError(f"{job.origin.label}: models.{role}: {model} {error}") from None
 
@@ -83,18 +91,31 @@ def _download(repository: str, *patterns: str) -> Path:
     return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns)))
 
 
-def _check_config(config: dict[str, Any], planned: Shape, longest: int, role: str) -> None:
+def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
     actual = shape_of_config(config)
     for key, value in actual:
         if key != "sliding_window" and value != getattr(planned, key):
             raise ValueError(f"has {key} {value}, but was planned with {getattr(planned, key)}; search again")
     if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
         raise ValueError("is quantised or has another activation than silu, which is not supported")
-    if actual.sliding_window and actual.sliding_window < longest:
-        raise ValueError(f"has a sliding window; sequences longer than its {actual.sliding_window} are not supported")
     architectures = config.get("architectures") or ["ForSequenceClassification"]
     if role == "reward" and not any(name.endswith("ForSequenceClassification") for name in architectures):
         raise ValueError(_NO_HEAD)
+
+
+def _numerics(config: dict[str, Any]) -> Numerics:
+    shape = shape_of_config(config)
+    unwindowed: list[int] = []
+    if shape.family in ("qwen2", "qwen3"):
+        kinds = config.get("layer_types") or ["full_attention"] * min(config["max_window_layers"] or 0, shape.layers)
+        unwindowed = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"]
+    return Numerics(
+        norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        rope=_rope(config),
+        pad_token=config.get("pad_token_id"),
+        window=shape.sliding_window,
+        unwindowed_layers=frozenset(unwindowed),
+    )
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:

@@ -6,12 +6,27 @@ from functools import partial
 import torch
 
 import realplan
+from realplan.planner.program.instructions import Run
+from realplan.planner.program.shards import shard_map
 from realplan.planner.program.transfers import transfers_of
+from realplan.planner.spec.job import Training
 from realplan.planner.spec.placement import Options
 from realplan.runtime.exchange import Exchange
 from realplan.runtime.launcher import Request
 from realplan.runtime.memory import MemoryMeter
 from realplan.runtime.model.source import find_source
+from realplan.runtime.packing import Sample
+
+
+def job_of(folder, **changes):
+    job = {
+        "algorithm": "generate",
+        "models": {"actor": str(folder)},
+        "cluster": {"device": "cpu", "devices_per_node": 4},
+        "batch": {"prompts": 1},
+        "lengths": {"prompt": 32, "response": 32},
+    }
+    return realplan.load_job(job | changes)
 
 
 @dataclass(frozen=True)
@@ -22,15 +37,7 @@ class Checkpoint:
 
     @classmethod
     def of(cls, folder):
-        job = realplan.load_job(
-            {
-                "algorithm": "generate",
-                "models": {"actor": str(folder)},
-                "cluster": {"device": "cpu", "devices_per_node": 4},
-                "batch": {"prompts": 1},
-                "lengths": {"prompt": 32, "response": 32},
-            }
-        )
+        job = job_of(folder)
         return cls(job.shapes["actor"], find_source(job, "actor"))
 
     def in_bf16(self):
@@ -79,6 +86,38 @@ def logits(process, checkpoint, layout, sequences):
     with compat.as_global_groups(model.groups):
         run_stage(model, forward_only("", 1), lambda task: len(tokens), forward)
     return results[0] if model.position.replica == 0 else None
+
+
+def gradients(process, checkpoint, layout, options, sequences):
+    """Of the summed log-probabilities, as (weight, box, values) for each piece; and Megatron's norm of them."""
+    from realplan.runtime.calls.passes import run_passes
+    from realplan.runtime.model import compat
+    from realplan.runtime.model.optimizer import Optimizer
+    from realplan.runtime.model.weights import load_weights, slices
+
+    model = build(process, checkpoint, layout, load=False)
+    if model is None:
+        return None
+    optimizer = Optimizer(model, Training(max_grad_norm=1e9), partial(load_weights, model, checkpoint.source, 0))
+    samples = [Sample(index, 0, 1, len(sequence) - 1) for index, sequence in enumerate(sequences)]
+    micro_batches = [[sample] for sample in samples[model.position.replica :: layout.dp]]
+    run = Run(job_of(checkpoint.source.folder, algorithm="sft").dataflow["actor_train"], layout, options=options)
+    tokens = dict(enumerate(map(torch.tensor, sequences)))
+    compat.apply_options(model, options)
+    with compat.as_global_groups(model.groups):
+        optimizer.clear_gradients()
+        run_passes(model, run, micro_batches, tokens, lambda readout: readout.per_response_token(1.0).sum())
+        optimizer.reduce_gradients(1)
+        norm = optimizer.step(0.0)
+    pieces = shard_map(checkpoint.shape, layout, process.device.index)
+    return norm, [
+        (
+            piece.weight,
+            slices(piece.box),
+            model.get_parameter(piece.parameter).main_grad[slices(piece.local_box)].numpy(),
+        )
+        for piece in pieces
+    ]
 
 
 def save(process, checkpoint, layout, folder):

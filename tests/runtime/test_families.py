@@ -3,13 +3,16 @@
 import json
 import random
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.placement import Options
 from realplan.planner.spec.shape import RUNNABLE_FAMILIES
 from realplan.runtime.model.source import INDEX_NAME
 from tests import tiny
@@ -25,11 +28,15 @@ LLAMA_3_ROPE = {
 }
 MODELS = {
     "llama": {"rope_parameters": LLAMA_3_ROPE, "rms_norm_eps": 1e-2},
-    "mistral": {"sliding_window": None},
-    "qwen2": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 3},
     "qwen3": {"head_dim": 16},
 }
 LAYOUTS = [Layout(range(1), 1, (4,)), Layout(range(4), 2, (3, 1)), Layout(range(4), 4, (4,))]
+TRAINERS = [
+    (Layout(range(4), 2, (4,)), Options()),
+    (Layout(range(4), 2, (1, 3)), Options(sequence_parallel=True, recompute="full")),
+]
 SEQUENCES = [random.Random(length).choices(range(len(tiny.WORDS)), k=length) for length in (40, 1, 7, 7, 19)]
 
 
@@ -44,6 +51,15 @@ def expected_logits(folder, dtype=torch.float32):
     return torch.cat([model(torch.tensor([sequence])).logits[0] for sequence in SEQUENCES]).float().numpy()
 
 
+def as_saved(model, replacement):
+    """A tensor for each parameter, named and cut as transformers writes weights to files."""
+    for parameter in model.parameters():
+        parameter.data = replacement(parameter)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return load_file(f"{folder}/model.safetensors")
+
+
 def logits(pool, checkpoint, layout):
     return np.concatenate(probes.ask(pool, probes.logits, checkpoint, layout, SEQUENCES), axis=1)
 
@@ -55,6 +71,21 @@ def test_every_runnable_family_is_tested():
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_logits_match(pool, folder, layout):
     np.testing.assert_allclose(logits(pool, probes.Checkpoint.of(folder), layout), expected_logits(folder), atol=1e-4)
+
+
+@pytest.mark.parametrize(("layout", "options"), TRAINERS, ids=[str(layout) for layout, _ in TRAINERS])
+def test_gradients_match(pool, folder, layout, options):
+    model, sequences = AutoModelForCausalLM.from_pretrained(folder), [s for s in SEQUENCES if len(s) > 1]
+    for tokens in map(torch.tensor, sequences):
+        model(tokens[None]).logits[0, :-1].log_softmax(dim=1).gather(1, tokens[1:, None]).sum().backward()
+    norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
+    expected = as_saved(model, lambda parameter: parameter.grad)
+    for own_norm, pieces in probes.ask(
+        pool, probes.gradients, probes.Checkpoint.of(folder), layout, options, sequences
+    ):
+        assert own_norm == pytest.approx(norm, rel=1e-4)
+        for weight, box, values in pieces:
+            np.testing.assert_allclose(values, expected[weight][box], atol=1e-4 * np.abs(expected[weight]).max() + 1e-7)
 
 
 def test_bf16_is_as_close_to_fp32_as_that_of_transformers(pool, folder):

@@ -1,0 +1,97 @@
+"""The batcher, against a cache that stores tokens in the place of their keys."""
+
+from collections import deque
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from realplan.runtime.calls.batching import Batcher, Limits, Pass
+
+STOP = 0
+ROOMY = Limits(pages=999, page_tokens=4, prefill_tokens=99, passes_in_flight=1, mean_response=8, longest_response=8)
+
+
+def next_token(index, tokens):
+    return hash((index, *tokens)) % 12
+
+
+def run(prompts, limits, stop_tokens=(STOP,)):
+    """Returns the sequences, and the passes that made them."""
+    sequences = [list(prompt) for prompt in prompts]
+    batcher, size = Batcher(sequences, stop_tokens, limits), limits.page_tokens
+    slots, passes = [None] * (limits.pages * size), []
+    in_flight = deque([Pass()] * (limits.passes_in_flight - 1))
+    while batcher.unfinished:
+        assert len(passes) < 10_000
+        passes.append(batcher.next_pass())
+        in_flight.append(passes[-1])
+        done = in_flight.popleft()
+        seen = []
+        for span in done.spans:
+            for position, token in enumerate(span.tokens, span.start):
+                slots[span.pages[position // size] * size + position % size] = token
+        for target, token in [(target, slots[source]) for source, target in done.copies]:
+            slots[target] = token
+        for span in done.spans:
+            held = [slots[page * size + slot] for page in span.pages for slot in range(size)]
+            seen += [held[: span.start + count + 1] for count in range(len(span.tokens))]
+        batcher.accept(done, [next_token(seat.index, seen[row]) for row, seat in done.draws.items()])
+    return sequences, passes
+
+
+def one_by_one(prompts, longest_response):
+    sequences = [list(prompt) for prompt in prompts]
+    for index, tokens in enumerate(sequences):
+        for _ in range(longest_response):
+            tokens.append(next_token(index, tokens))
+            if tokens[-1] == STOP:
+                break
+    return sequences
+
+
+@settings(max_examples=300)
+@given(
+    groups=st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 5)), max_size=6),
+    page_tokens=st.sampled_from([1, 2, 4, 32]),
+    spare_pages=st.integers(0, 30),
+    prefill_tokens=st.integers(9, 20),
+    stages=st.integers(1, 4),
+    mean_response=st.sampled_from([1, 3.5, 20]),
+)
+def test_any_limits_give_the_same_tokens(groups, page_tokens, spare_pages, prefill_tokens, stages, mean_response):
+    prompts = [prompt for prompt, count in groups for _ in range(count)]
+    limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, prefill_tokens, stages, mean_response, 20)
+    sequences, passes = run(prompts, limits)
+    assert sequences == one_by_one(prompts, 20)
+    for planned in passes:
+        prefilled = sum(len(span.tokens) for span in planned.spans if len(span.tokens) > 1)
+        assert prefilled + len(planned.copies) <= prefill_tokens
+
+
+def test_a_group_is_prefilled_once_even_if_it_enters_bit_by_bit():
+    _, passes = run([[1, 2, 3, 4, 5, 6]] * 8, replace(ROOMY, pages=11))
+    assert max(len(planned.spans) for planned in passes) == 3
+    assert [span.tokens for planned in passes for span in planned.spans if len(span.tokens) > 1] == [[1, 2, 3, 4, 5, 6]]
+
+
+def test_room_is_spent_on_the_mean_length_and_not_the_cap():
+    limits = replace(ROOMY, pages=204, page_tokens=1, mean_response=10, longest_response=200)
+    _, passes = run([[index, 1, 2] for index in range(40)], limits)
+    assert len(passes[0].spans) == 204 // (3 + 10 - 1)
+
+
+def test_responses_of_the_planned_length_are_never_preempted():
+    _, passes = run([[index, 1, 2] for index in range(9)], replace(ROOMY, pages=7), stop_tokens=())
+    assert sum(planned.tokens for planned in passes) == 9 * (3 + 8 - 1)
+
+
+def test_the_newest_is_preempted():
+    limits = replace(ROOMY, pages=12, page_tokens=1, mean_response=1)
+    _, passes = run([[1, 1], [2, 2]], limits, stop_tokens=())
+    assert [span.tokens[0] for planned in passes for span in planned.spans if span.start == 0] == [1, 2, 2]
+
+
+def test_every_stage_has_an_equal_share():
+    _, passes = run([[index] for index in range(12)], replace(ROOMY, passes_in_flight=3), stop_tokens=())
+    assert [len(planned.spans) for planned in passes] == [4] * 3 * 8 + [0, 0]
