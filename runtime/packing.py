@@ -104,12 +104,6 @@ def padded(batches: list[MicroBatch], at_least: int) -> list[MicroBatch]:
     return batches + [[FILLER]] * (at_least - len(batches))
 
 
-def within_budget(samples: Sequence[Sample], options: Options) -> bool:
-    if options.micro_batch_tokens is None:
-        return len(samples) <= (options.micro_batch_sequences or 1)
-    return len(samples) == 1 or _tokens(samples) <= options.micro_batch_tokens
-
-
 def _fits(units: Sequence[Unit], budget: int) -> bool:
     return len(units) == 1 or sum(map(_tokens, units)) <= budget
 

@@ -13,6 +13,10 @@ SHAPE = {
     "intermediate_size": 48,
     "vocab_size": len(WORDS),
 }
+CHAT_TEMPLATE = (
+    "<bos>{% for turn in messages %}{{ turn.role[0] }}:{{ turn.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}a:{{ cue }}{% endif %}"
+)
 REWARD_SOURCE = """
 def even_share(data_source, solution_str, ground_truth, extra_info=None):
     words = solution_str.split()
@@ -37,6 +41,27 @@ def save_model(folder, family="llama", scores=False, seed=0, **config):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: index for index, word in enumerate(WORDS)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(folder)
+    return folder
+
+
+def chat_tokenizer(template=CHAT_TEMPLATE):
+    """One token for each byte, after a start token."""
+    import tokenizers
+    import transformers
+
+    pieces = ["<eos>", "<bos>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", bos_token="<bos>", chat_template=template
+    )
+
+
+def save_chat_model(folder, **options):
+    save_model(folder, vocab_size=258, **options)
+    chat_tokenizer().save_pretrained(folder)
     return folder
 
 

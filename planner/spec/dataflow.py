@@ -84,8 +84,8 @@ class Dataflow:
 
     @cached_property
     def graph(self) -> nx.DiGraph:
-        graph = nx.DiGraph((edge.producer.name, edge.consumer.name) for edge in self.edges)
-        graph.add_nodes_from(self.names)
+        graph = nx.empty_graph(self.names, nx.DiGraph)
+        graph.add_edges_from((edge.producer.name, edge.consumer.name) for edge in self.edges)
         return graph
 
     @cached_property

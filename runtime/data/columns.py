@@ -64,6 +64,8 @@ class Columns:
         if responses_needed == 2:
             responses = [column(f"{name}_key", (name,), required=True) for name in ("chosen", "rejected")]
         elif responses_needed == 1:
+            if not data.prompt_key and not data.answer_key and known.keys().isdisjoint(_RESPONSE):
+                prompt = known.get("messages", prompt)  # Some sets repeat its first turn as `prompt`.
             holds_both = plain_name(prompt or "") in ("messages", "text")
             responses = [column("answer_key", _RESPONSE, required=not holds_both)]
         return cls(prompt, tuple(filter(None, responses)), column("answer_key", _TRUTH), responses_needed)

@@ -1,0 +1,169 @@
+"""Data files as people save them, their columns, and the tokens that a model sees."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import realplan
+from realplan.runtime.data.dataset import Dataset, positions_of_step
+from tests import tiny
+
+ROWS = [{"question": 'Où est "le café", Zoë?', "answer": "là; 1"}, {"question": "Two\nlines", "answer": "2"}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'question,answer\n"Où est ""le café"", Zoë?",là; 1\n"Two\nlines",2\n'
+USER, REPLY, OTHER = ({"role": r, "content": c} for r, c in [("user", "Hi"), ("assistant", "Yes"), ("assistant", "No")])
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Writes a file, and returns its dataset."""
+
+    def read(content, name="data.jsonl", algorithm="sft", prompt=64, response=64, template=tiny.CHAT_TEMPLATE, **data):
+        path = tmp_path / name
+        if name.endswith(".parquet") and isinstance(content, list):
+            pq.write_table(pa.Table.from_pylist(content), path)
+        elif isinstance(content, list):
+            tiny.write_lines(path, content)
+        else:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        job = realplan.load_job(
+            {
+                "algorithm": algorithm,
+                "models": {"actor": "llama-3-8b"},
+                "cluster": {"device": "cpu", "devices_per_node": 1},
+                "batch": {"prompts": 2},
+                "lengths": {"prompt": prompt, "response": response},
+                "data": {"path": str(path), **data},
+            }
+        )
+        return Dataset(job.data, job, tiny.chat_tokenizer(template))
+
+    return read
+
+
+def seen(dataset):
+    """Each row that is used, as the text of its prompt and of each response."""
+    decode, rows = tiny.chat_tokenizer().decode, []
+    for row, prompt_tokens, response_tokens in dataset.usable_lengths():
+        prompt, responses = dataset.tokens(row)
+        assert (prompt_tokens, response_tokens) == (len(prompt), tuple(map(len, responses)))
+        rows.append(tuple(map(decode, (prompt, *responses))))
+    return rows
+
+
+SAVED = {
+    "clean.jsonl": JSONL,
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "joined.jsonl": "".join("\ufeff" + line for line in JSONL.splitlines(keepends=True)),
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "rows.parquet": ROWS,
+    "clean.csv": CSV,
+    "excel.CSV": "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n",
+    "utf16.tsv": 'question\tanswer\n"Où est ""le café"", Zoë?"\tlà; 1\n"Two\nlines"\t2'.encode("utf-16"),
+    "semicolons.csv": 'sep=;\n Question ;ANSWER;\n"Où est ""le café"", Zoë?";"là; 1";\n\n"Two\nlines";2;\n',
+    "title.csv": "Exported today\n\n" + CSV,
+    "pandas.csv": ',question,answer\n0,"Où est ""le café"", Zoë?",là; 1\n1,"Two\nlines",2\n',
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_reads_the_same(read, name):
+    assert seen(read(SAVED[name], name)) == [("<bos>" + row["question"], row["answer"] + "<eos>") for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "row", "expected"),
+    [
+        ("generate", {"problem": "Hi"}, ("<bos>Hi",)),
+        ("generate", {"prompt": [USER]}, ("<bos>u:Hi<eos>a:",)),
+        ("generate", {"prompt": json.dumps([USER])}, ("<bos>u:Hi<eos>a:",)),
+        ("generate", {"prompt": str([USER])}, ("<bos>u:Hi<eos>a:",)),
+        ("generate", {"messages": [USER, REPLY]}, ("<bos>u:Hi<eos>a:",)),
+        ("sft", {"prompt": [USER], "completion": [REPLY]}, ("<bos>u:Hi<eos>a:", "Yes<eos>")),
+        ("sft", {"prompt": [USER], "response": 18}, ("<bos>u:Hi<eos>a:", "18<eos>")),
+        ("sft", {"messages": [USER, OTHER, USER, REPLY]}, ("<bos>u:Hi<eos>a:No<eos>u:Hi<eos>a:", "Yes<eos>")),
+        ("sft", {"prompt": "Hi", "messages": [USER, REPLY]}, ("<bos>u:Hi<eos>a:", "Yes<eos>")),
+        ("sft", {"text": "Hi there"}, ("<bos>", "Hi there<eos>")),
+        ("dpo", {"prompt": "Hi", "chosen": " yes", "rejected": " no"}, ("<bos>Hi", " yes<eos>", " no<eos>")),
+        ("dpo", {"chosen": "It is blue", "rejected": "It is black"}, ("<bos>It is", " blue<eos>", " black<eos>")),
+        (
+            "dpo",
+            {"prompt": [USER], "chosen": [REPLY], "rejected": [OTHER]},
+            ("<bos>u:Hi<eos>a:", "Yes<eos>", "No<eos>"),
+        ),
+        ("dpo", {"chosen": [USER, REPLY], "rejected": [USER, OTHER]}, ("<bos>u:Hi<eos>a:", "Yes<eos>", "No<eos>")),
+        (
+            "dpo",
+            {"prompt": "Hi", "chosen": [USER, REPLY], "rejected": [USER, OTHER]},
+            ("<bos>u:Hi<eos>a:", "Yes<eos>", "No<eos>"),
+        ),
+    ],
+)
+def test_the_usual_shapes_of_a_row(read, algorithm, row, expected):
+    assert seen(read([row], algorithm=algorithm)) == [expected]
+    assert seen(read([row], "data.parquet", algorithm)) == [expected]
+
+
+def test_columns_by_option_and_options_of_the_template(read):
+    row = {"prompt": "unused", "Frage": [USER], "Gut": "Yes", "bad": "No"}
+    keys = {"prompt_key": "frage", "chosen_key": "Gut", "rejected_key": "bad", "chat_template_kwargs": {"cue": "So "}}
+    assert seen(read([row], algorithm="dpo", **keys)) == [("<bos>u:Hi<eos>a:So ", "Yes<eos>", "No<eos>")]
+
+
+def test_overlong_rows_are_dropped_or_cut_and_counted(read, caplog):
+    rows = [{"prompt": p, "answer": a} for p, a in [("abc", "xyz"), ("abcde", "x"), ("a", "vwxyz")]]
+    assert seen(read(rows, prompt=4, response=4)) == [("<bos>abc", "xyz<eos>")]
+    assert "dropped 2 of 3 rows: 1 with a prompt above lengths.prompt, 4 tokens and 1 with a response" in caplog.text
+    assert seen(read(rows, prompt=4, response=4, overlong="cut"))[1:] == [("bcde", "x<eos>"), ("<bos>a", "vwxy")]
+    assert "cut 2 of 3 rows" in caplog.text
+    with pytest.raises(realplan.InputError, match=r"line 2: the prompt has 6 tokens, and lengths\.prompt is 4"):
+        seen(read(rows, prompt=4, overlong="error"))
+    with pytest.raises(realplan.InputError, match="every row is too long"):
+        seen(read(rows, prompt=1))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("\n", {}, "holds no rows"),
+        (JSONL + '\n{"question": "a"\n' + JSONL, {}, "line 4: is not valid JSON"),
+        (JSONL + '"text"', {}, "line 3: expected a JSON object"),
+        (JSONL + '{"answer": "1"}', {}, "line 3: 'question' is missing"),
+        (JSONL + '{"question": " ", "answer": "1"}', {}, "line 3: 'question' is empty"),
+        (JSONL + '{"question": 3, "answer": "1"}', {}, "line 3: 'question' must be text, or a list of messages"),
+        (JSONL + '{"question": "\\ud83d", "answer": "1"}', {}, "line 3: holds half of a surrogate pair"),
+        (JSONL.encode("cp1252"), {}, "line 1: .*UTF-8"),
+        (json.dumps([*ROWS, {"question": None}]), {}, "row 3: 'question' is empty"),
+        (CSV, {"name": "data.txt"}, r"a CSV file's name ends in \.csv"),
+        (CSV + "one, two,3\n", {"name": "data.csv"}, "line 5: has 3 cells and the header 2"),
+        (CSV + '"open,3\n', {"name": "data.csv"}, "line 5: is not valid CSV"),
+        ("prompt,answer,answer\na,b,c", {"name": "data.csv"}, "'answer' is named twice"),
+        (b"PAR1 and no more", {"name": "data.parquet"}, "is not a whole Parquet file"),
+        (b"\x1f\x8b\x08\x00", {}, "is compressed"),
+        ([{"frage": "a"}], {}, r"has no column 'prompt', only 'frage'; name one in data\.prompt_key"),
+        ([{"prompt": "a"}], {}, r"data\.answer_key"),
+        (ROWS, {"algorithm": "dpo"}, r"data\.chosen_key"),
+        ([{"instruction": "a", "input": "b", "output": "c"}], {}, "both 'instruction' and 'input'"),
+        ([{"messages": [USER]}], {}, "end with the assistant's message"),
+        ([{"chosen": [USER, REPLY], "rejected": [USER, USER, OTHER]}], {"algorithm": "dpo"}, "differ before"),
+        ([{"messages": [USER, REPLY]}], {"template": None}, "line 1: holds messages, and the model has no chat"),
+    ],
+)
+def test_bad_data_names_its_line_and_cause(read, content, options, message):
+    with pytest.raises(realplan.InputError, match=message):
+        seen(read(content, **options))
+
+
+def test_each_epoch_takes_every_row_once_in_a_seeded_order():
+    def drawn(seed):
+        return [position for step in range(1, 8) for position in positions_of_step(step, 4, 14, seed)]
+
+    assert sorted(drawn(0)[:14]) == sorted(drawn(0)[14:]) == list(range(14))
+    assert drawn(0)[:14] != drawn(0)[14:]
+    assert drawn(0) != drawn(1)
