@@ -242,12 +242,12 @@ def run_in_mid_step(folder):
             process.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_leaves_no_process(folder, number):
     with run_in_mid_step(folder) as (run, started):
         run.send_signal(number)
         assert "Traceback" not in run.communicate(timeout=60)[1]
-        assert run.returncode == 128 + number
+        assert run.returncode == (-number if number == signal.SIGKILL else 128 + number)
         assert wait_until(lambda: not any(map(is_alive, started)), 10)
 
 
