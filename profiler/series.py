@@ -43,12 +43,14 @@ class Series:
     def stand_in(self) -> Shape:
         """A model for one device whose blocks, or else whose ends, are the TP rank's. The rest of it is negligible."""
         shape, tp = self.roofline.shape, self.roofline.tp
+        experts = None
         if self.activity in ("train_ends", "sample"):
             sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "ffn": 8, "vocab": shape.local_vocab(tp)}
         else:
             sizes = {"heads": shape.heads // tp, "kv_heads": shape.local_kv_heads(tp), "ffn": shape.ffn // tp}
             sizes |= {"layers": _blocks(self.roofline), "vocab": 8}
-        return shape.model_copy(update={**sizes, "tied_embeddings": True, "scalar_head": False})
+            experts = shape.experts and shape.experts.model_copy(update={"ffn": shape.experts.ffn // tp})
+        return shape.model_copy(update={**sizes, "experts": experts, "tied_embeddings": True, "scalar_head": False})
 
 
 def bodies_of(job: Job) -> list[Shape]:

@@ -33,10 +33,12 @@ def box_size(box: Box) -> int:
 
 @dataclass(frozen=True)
 class _Cutter:
-    """The ways in which Megatron cuts a tensor for one of `tp` ranks."""
+    """The ways in which Megatron cuts a tensor for one of `tp` ranks, which holds one of `ep` shares of the experts."""
 
     tp: int
     rank: int
+    ep: int = 1
+    ep_rank: int = 0
 
     def share(self, length: int) -> range:
         width = -(-length // self.tp)
@@ -50,9 +52,9 @@ class _Cutter:
         mine = self.share(rows)
         return Piece(weight, (mine, range(columns)), parameter, (range(offset, offset + len(mine)), range(columns)))
 
-    def columns(self, weight: str, parameter: str, rows: int, columns: int) -> Piece:
+    def columns(self, weight: str, parameter: str, rows: int, columns: int, offset: int = 0) -> Piece:
         mine = self.share(columns)
-        return Piece(weight, (range(rows), mine), parameter, (range(rows), range(len(mine))))
+        return Piece(weight, (range(rows), mine), parameter, (range(offset, offset + rows), range(len(mine))))
 
 
 def _qkv(shape: Shape, cut: _Cutter, kind: str, *other_sides: range) -> Iterator[Piece]:
@@ -111,16 +113,27 @@ def _mlp(shape: Shape, ffn: int, cut: _Cutter, weight: str, parameter: str) -> I
         yield cut.whole(f"{weight}.down_proj.bias", f"{parameter}.linear_fc2.bias", shape.hidden)
 
 
+def _expert(shape: Shape, ffn: int, cut: _Cutter, weight: str, local: int) -> Iterator[Piece]:
+    """A rank stacks its experts' rows."""
+    gate, up, down = ("w1", "w3", "w2") if shape.family == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+    inputs = (gate, up) if shape.gated_mlp else (up,)
+    for index, name in enumerate(inputs, start=local * len(inputs)):
+        yield cut.rows(f"{weight}.{name}.weight", "mlp.fc1", ffn, shape.hidden, index * ffn // cut.tp)
+    yield cut.columns(f"{weight}.{down}.weight", "mlp.fc2", shape.hidden, ffn, local * shape.hidden)
+
+
 def _feed_forward(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Piece]:
     experts = shape.experts
     if not (experts and with_experts):
         yield from _mlp(shape, shape.ffn, cut, "mlp", "mlp")
         return
-    yield cut.whole("mlp.gate.weight", "mlp.router.weight", experts.count, shape.hidden)
+    block = "block_sparse_moe" if shape.family == "mixtral" else "mlp"
+    yield cut.whole(f"{block}.gate.weight", "mlp.router", experts.count, shape.hidden)
     if shape.family == "deepseek_v3":
-        yield cut.whole("mlp.gate.e_score_correction_bias", "mlp.router.expert_bias", experts.count)
-    for index in range(experts.count):
-        yield from _mlp(shape, experts.ffn, cut, f"mlp.experts.{index}", f"mlp.experts.local_experts.{index}")
+        yield cut.whole("mlp.gate.e_score_correction_bias", "mlp.expert_bias", experts.count)
+    own = experts.count // cut.ep
+    for local in range(own):
+        yield from _expert(shape, experts.ffn, cut, f"{block}.experts.{cut.ep_rank * own + local}", local)
     if experts.shared:
         yield from _mlp(shape, experts.ffn * experts.shared, cut, "mlp.shared_experts", "mlp.shared_experts")
 
@@ -157,8 +170,10 @@ def _ends(shape: Shape, cut: _Cutter, first: bool, last: bool) -> Iterator[Piece
 
 
 @lru_cache(maxsize=2048)
-def stage_pieces(shape: Shape, layers: range, tp: int, tp_rank: int) -> tuple[Piece, ...]:
-    cut = _Cutter(tp, tp_rank)
+def stage_pieces(
+    shape: Shape, layers: range, tp: int, tp_rank: int, ep: int = 1, ep_rank: int = 0
+) -> tuple[Piece, ...]:
+    cut = _Cutter(tp, tp_rank, ep, ep_rank)
     pieces = list(_ends(shape, cut, first=layers.start == 0, last=layers.stop == shape.layers))
     for local, layer in enumerate(layers):
         pieces += [
@@ -169,8 +184,8 @@ def stage_pieces(shape: Shape, layers: range, tp: int, tp_rank: int) -> tuple[Pi
 
 
 def shard_map(shape: Shape, layout: Layout, device: int) -> tuple[Piece, ...]:
-    stage, _, tp_rank = layout.position(device)
-    return stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank)
+    stage, replica, tp_rank = layout.position(device)
+    return stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank, layout.ep, replica % layout.ep)
 
 
 def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 
-from realplan.planner.program.shards import Box, Piece, shifted, stage_pieces
+from realplan.planner.program.shards import Box, Piece, shard_map, shifted
 from realplan.planner.spec.layout import Layout, overlap
 from realplan.planner.spec.shape import Shape
 
-Shard = tuple[int, int]  # (stage, TP rank)
+# Devices that hold the same pieces go by the first of them.
+Shard = int
 
 
 @dataclass(frozen=True)
@@ -32,60 +33,54 @@ def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node:
     holdings = _holdings(shape, source)
 
     @cache
-    def needs(stage: int, tp_rank: int) -> dict[tuple[Shard, ...], list[tuple[Piece, dict[Shard, Piece]]]]:
+    def needs(shard: Shard) -> dict[tuple[Shard, ...], list[tuple[Piece, dict[Shard, Piece]]]]:
         by_holders = defaultdict(list)
-        for piece in stage_pieces(shape, target.layers(stage), target.tp, tp_rank):
+        for piece in shard_map(shape, target, shard):
             for box, held in holdings[piece.weight].items():
                 if all(map(overlap, box, piece.box)):
                     by_holders[tuple(held)].append((piece, held))
         return by_holders
 
-    own_shard = _shard_of(source, device)
+    own_shard = _shard_of(source, device) if device in source.mesh else None
     transfers = []
-    for receiver in target.mesh if own_shard else [device] if device in target.mesh else []:
-        stage, _, tp_rank = target.position(receiver)
-        for shards, pieces in needs(stage, tp_rank).items():
+    for receiver in target.mesh if device in source.mesh else [device] if device in target.mesh else []:
+        for shards, pieces in needs(_shard_of(target, receiver)).items():
             if receiver != device and own_shard not in shards:
                 continue
-            sender, shard = _choose_sender(source, shards, target, receiver, devices_per_node)
+            sender = _choose_sender(source, shards, target, receiver, devices_per_node)
             if device in (sender, receiver):
+                shard = _shard_of(source, sender)
                 transfers += [_transfer(sender, held[shard], receiver, piece) for piece, held in pieces]
     return transfers
 
 
-def _shard_of(layout: Layout, device: int) -> Shard | None:
-    if device not in layout.mesh:
-        return None
-    stage, _, tp_rank = layout.position(device)
-    return stage, tp_rank
+def _shard_of(layout: Layout, device: int) -> Shard:
+    stage, replica, tp_rank = layout.position(device)
+    return layout.device(stage, replica % layout.ep, tp_rank)
 
 
 def _holdings(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard, Piece]]]:
     """For each weight, its disjoint boxes and the shards that hold each. Norms and tied embeddings have several."""
     holdings: dict[str, dict[Box, dict[Shard, Piece]]] = defaultdict(lambda: defaultdict(dict))
-    for stage in range(layout.pp):
-        for tp_rank in range(layout.tp):
-            for piece in stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank):
-                holdings[piece.weight][piece.box][stage, tp_rank] = piece
+    for shard in sorted({_shard_of(layout, device) for device in layout.mesh}):
+        for piece in shard_map(shape, layout, shard):
+            holdings[piece.weight][piece.box][shard] = piece
     return holdings
 
 
 def _choose_sender(
     source: Layout, shards: tuple[Shard, ...], target: Layout, receiver: int, devices_per_node: int
-) -> tuple[int, Shard]:
-    """The receiver itself, else a holder on its node, else any. Receivers take the equally near ones in turn."""
-    holders = {
-        source.device(stage, replica, tp_rank): (stage, tp_rank)
-        for stage, tp_rank in shards
-        for replica in range(source.dp)
-    }
+) -> int:
+    """The receiver itself, else a holder on its node, else any. Those who need a shard take the nearest in turn."""
+    holders = [shard + offset for shard in shards for offset in range(0, source.dp * source.tp, source.ep * source.tp)]
     if receiver in holders:
-        return receiver, holders[receiver]
+        return receiver
     node = receiver // devices_per_node
-    nearest = [holder for holder in holders if holder // devices_per_node == node] or list(holders)
+    nearest = [holder for holder in holders if holder // devices_per_node == node] or holders
     stage, replica, tp_rank = target.position(receiver)
-    sender = nearest[(replica + target.dp * (tp_rank + target.tp * stage)) % len(nearest)]
-    return sender, holders[sender]
+    twin, ep_rank = divmod(replica, target.ep)
+    turn = twin + target.dp // target.ep * ep_rank + target.dp * (tp_rank + target.tp * stage)
+    return nearest[turn % len(nearest)]
 
 
 def _transfer(sender: int, held: Piece, receiver: int, needed: Piece) -> Transfer:

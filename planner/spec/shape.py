@@ -21,7 +21,7 @@ Family = Literal[
     "gpt_neox",
     "mpt",
 ]
-RUNNABLE_FAMILIES: tuple[Family, ...] = ("llama", "mistral", "qwen2", "qwen3")
+RUNNABLE_FAMILIES: tuple[Family, ...] = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 MAX_LAYERS = 512
 
 Size = Annotated[Integer, Field(ge=1, le=2**22)]
@@ -99,7 +99,11 @@ class Shape(Section):
 
     @property
     def runnable(self) -> bool:
-        return self.family in RUNNABLE_FAMILIES and self.gated_mlp and not self.experts and not self.latent
+        if self.family in ("mixtral", "qwen3_moe"):
+            has_usual_mlp = self.experts is not None and not self.experts.shared and not self.experts.dense_layers
+        else:
+            has_usual_mlp = self.experts is None
+        return self.family in RUNNABLE_FAMILIES and has_usual_mlp and self.gated_mlp and not self.latent
 
     @property
     def qkv_width(self) -> int:

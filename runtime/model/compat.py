@@ -1,6 +1,7 @@
 """Every reach into Megatron Core's internals, and what it needs to run on a CPU. For worker processes only."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -23,6 +24,8 @@ def prepare_megatron(is_cpu: bool) -> None:
     tensor_parallel.random._get_all_rng_states = tuple
     tensor_parallel.random._set_all_rng_states = lambda: None
     parallel_state._set_global_memory_buffer()
+    # It warns once for each layer whose MLP is not its own.
+    logging.getLogger("megatron.core.transformer.transformer_layer").setLevel(logging.ERROR)
     if clip_grads.multi_tensor_scale_impl is utils.local_multi_tensor_scale:
         clip_grads.multi_tensor_scale_impl = _scale_in_place
     if is_cpu:
@@ -138,7 +141,7 @@ def apply_options(model: Any, options: Options) -> None:
 
 
 def gradient_buffers(wrapped: Any) -> list[torch.Tensor]:
-    return [buffer.grad_data for buffer in wrapped.buffers]
+    return [buffer.grad_data for buffer in (*wrapped.buffers, *wrapped.expert_parallel_buffers)]
 
 
 def use_fused_step(optimizer: Any) -> None:

@@ -9,7 +9,7 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from realplan.planner.spec.shape import Shape
 from realplan.runtime.device import Device
 from realplan.runtime.model import compat
 from realplan.runtime.model.attention import Attention, Packing, WholeSequences
+from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.model.kv_cache import Addresses, CachedSequences, KvCache
 from realplan.runtime.model.layers import GatedMlp, RmsNorm
 from realplan.runtime.model.rope import Rotation, frequencies
@@ -40,7 +41,7 @@ class Model(GPTModel):  # type: ignore[misc]
         with compat.as_global_groups(groups):
             super().__init__(
                 _config(shape, numerics, layout, layers, dtype),
-                _block_spec(shape, layers),
+                _block_spec(shape, numerics, groups, layers),
                 vocab_size=shape.local_vocab(layout.tp) * layout.tp,
                 max_sequence_length=1,
                 pre_process=position.stage == 0,
@@ -144,11 +145,16 @@ def _config(shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype
     )
 
 
-def _block_spec(shape: Shape, layers: int) -> TransformerBlockSubmodules:
+def _block_spec(
+    shape: Shape, numerics: Numerics, groups: ProcessGroupCollection, layers: int
+) -> TransformerBlockSubmodules:
     layer: Any = get_gpt_layer_local_spec(normalization="RMSNorm")
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = RmsNorm
     attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
     attention.core_attention = Attention
     parts.mlp.module = GatedMlp
+    if shape.experts:
+        settings = {"experts": shape.experts, "normalises": numerics.normalises_routing, "groups": groups}
+        parts.mlp = ModuleSpec(MixtureOfExperts, settings)
     return TransformerBlockSubmodules(layer_specs=[layer] * layers, layer_norm=RmsNorm)

@@ -42,6 +42,10 @@ class Groups:
         pp = self.own(pipelines.tolist())
         ends = self.own(pipelines[:, sorted({0, layout.pp - 1})].tolist())
         replica = self.own(grid.transpose(0, 1).flatten(1).tolist())
+        by_experts = grid.view(layout.pp, -1, layout.ep, layout.tp)
+        ep = self.own(by_experts.transpose(2, 3).flatten(0, 2).tolist())
+        same_experts = self.own(by_experts.movedim(1, 3).flatten(0, 2).tolist())
+        all_experts = self.own(by_experts.transpose(0, 1).flatten(1).tolist())
         alone = self.own([device] for device in layout.mesh)
         mesh = self.own([layout.mesh])
         if pp is None:
@@ -49,11 +53,11 @@ class Groups:
         if layout.pp > 1:
             self._warm_up(pp)
         groups = ProcessGroupCollection()
-        groups.tp = groups.tp_cp = groups.expt_tp = groups.tp_ep = tp
-        groups.dp = groups.dp_cp = groups.expt_dp = dp
+        groups.tp = groups.tp_cp = groups.expt_tp = tp
+        groups.dp = groups.dp_cp = dp
         groups.pp, groups.embd, groups.pos_embd = pp, ends, None
-        groups.mp = groups.tp_ep_pp = replica
-        groups.cp = groups.ep = alone
+        groups.mp, groups.cp = replica, alone
+        groups.ep, groups.expt_dp, groups.tp_ep_pp = ep, same_experts, all_experts
         groups.intra_dist_opt = mesh
         return groups
 

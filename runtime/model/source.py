@@ -26,6 +26,8 @@ _ROPE_KEYS = {
 # What transformers assumes for a key that a config leaves out, where that is not what it assumes for Llama.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 4096},
+    "mixtral": {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    "qwen3_moe": {"sliding_window": 4096},
     "qwen2": {"sliding_window": 4096, "max_window_layers": 28},
     "qwen3": {"sliding_window": 4096, "max_window_layers": 28},
 }
@@ -45,6 +47,8 @@ class Numerics:
     pad_token: int | None = None
     window: int | None = None
     unwindowed_layers: frozenset[int] = frozenset()
+    # Whether the weights of a token's chosen experts are scaled to sum to 1.
+    normalises_routing: bool = True
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,8 @@ def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
             raise ValueError(f"has {key} {value}, but was planned with {getattr(planned, key)}; search again")
     if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
         raise ValueError("is quantised or has another activation than silu, which is not supported")
+    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1 or config.get("router_jitter_noise"):
+        raise ValueError("has layers without experts, or noise in its router, which is not supported")
     architectures = config.get("architectures") or ["ForSequenceClassification"]
     if role == "reward" and not any(name.endswith("ForSequenceClassification") for name in architectures):
         raise ValueError(_NO_HEAD)
@@ -115,6 +121,7 @@ def _numerics(config: dict[str, Any]) -> Numerics:
         pad_token=config.get("pad_token_id"),
         window=shape.sliding_window,
         unwindowed_layers=frozenset(unwindowed),
+        normalises_routing=shape.family == "mixtral" or bool(config.get("norm_topk_prob")),
     )
 
 

@@ -9,7 +9,16 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from realplan.planner.program.shards import EMBEDDING, SCORE, Box, Piece, box_size, stage_pieces, weight_sizes
+from realplan.planner.program.shards import (
+    EMBEDDING,
+    SCORE,
+    Box,
+    Piece,
+    box_size,
+    shard_map,
+    stage_pieces,
+    weight_sizes,
+)
 from realplan.planner.spec.units import GIB
 from realplan.runtime.exchange import Exchange
 from realplan.runtime.model.gpt import Model
@@ -27,14 +36,14 @@ def part_of(model: Model, parameter: str, box: Box) -> Tensor:
     return weight[slices(box)]
 
 
-def _pieces(model: Model, tp_rank: int) -> tuple[Piece, ...]:
-    return stage_pieces(model.shape, model.layout.layers(model.position.stage), model.layout.tp, tp_rank)
+def _pieces(model: Model, device: int) -> tuple[Piece, ...]:
+    return shard_map(model.shape, model.layout, device)
 
 
 def load_weights(model: Model, source: ModelSource, seed: int) -> None:
     """Read only this rank's slices."""
     by_file = defaultdict(list)
-    for piece in _pieces(model, model.position.tp_rank):
+    for piece in _pieces(model, model.device.index):
         if piece.weight == SCORE and SCORE not in source.files:
             part_of(model, piece.parameter, piece.local_box).copy_(new_value_head(model.shape.hidden, seed))
         else:
@@ -51,34 +60,41 @@ def new_value_head(hidden: int, seed: int) -> Tensor:
 
 
 def save_weights(model: Model, exchange: Exchange, folder: Path) -> dict[str, str]:
-    """In the first replica, each stage's first rank collects and writes its tensors. Returns the file of each."""
+    """In the first `ep` replicas, each stage's first rank collects and writes tensors. Returns the file of each."""
     stage, replica, tp_rank = model.position
-    if replica > 0:
+    if replica >= model.layout.ep:
         return {}
-    writer, sizes = model.layout.device(stage, 0, 0), weight_sizes(model.shape)
+    writer, sizes = model.layout.device(stage, replica, 0), weight_sizes(model.shape)
     files: dict[str, str] = {}
     for number, weights in enumerate(_files(model, sizes)):
-        sends = [part_of(model, p.parameter, p.local_box) for p in _pieces(model, tp_rank) if p.weight in weights]
+        own = [piece for piece in _pieces(model, model.device.index) if piece.weight in weights]
+        sends = [part_of(model, piece.parameter, piece.local_box) for piece in own]
         tensors = {weight: torch.empty(sizes[weight], dtype=model.dtype) for weight in weights if tp_rank == 0}
         receives = {
-            writer + rank: [tensors[p.weight][slices(p.box)] for p in _pieces(model, rank) if p.weight in weights]
-            for rank in range(model.layout.tp if tp_rank == 0 else 0)
+            device: [tensors[p.weight][slices(p.box)] for p in _pieces(model, device) if p.weight in weights]
+            for device in range(writer, writer + model.layout.tp if tp_rank == 0 else writer)
         }
         exchange.complete({writer: sends}, receives)
         if tensors:
-            name = f"model-{stage:03}-{number:03}.safetensors"
+            name = f"model-{writer:04}-{number:03}.safetensors"
             save_file(tensors, folder / name, metadata={"format": "pt"})
             files |= dict.fromkeys(tensors, name)
     return files
 
 
 def _files(model: Model, sizes: dict[str, tuple[int, ...]]) -> Iterator[set[str]]:
-    """The stage's tensors, in groups that bound a file's size. A tied embedding is written by the first stage."""
-    layers = model.layout.layers(model.position.stage)
+    """The tensors that no earlier stage or replica writes, in groups that bound a file's size."""
+    stage, replica, _ = model.position
+
+    def weights_of(ep_rank: int) -> list[str]:
+        pieces = stage_pieces(model.shape, model.layout.layers(stage), 1, 0, model.layout.ep, ep_rank)
+        return list(dict.fromkeys(piece.weight for piece in pieces))
+
+    written = set(weights_of(0) if replica else [EMBEDDING] if stage else [])
     group: set[str] = set()
     size_bytes = 0
-    for weight in dict.fromkeys(piece.weight for piece in stage_pieces(model.shape, layers, 1, 0)):
-        if weight != EMBEDDING or model.pre_process:
+    for weight in weights_of(replica):
+        if weight not in written:
             if size_bytes >= FILE_BYTES:
                 yield group
                 group, size_bytes = set(), 0

@@ -9,9 +9,10 @@ import torch
 
 import realplan
 from realplan.planner.cost.profile import LayerQuantity, Profile
+from realplan.planner.program.shards import block_parameters
 from realplan.planner.report.progress import no_status
 from realplan.profiler.profiling import measure_on
-from realplan.profiler.series import series_of
+from realplan.profiler.series import QUANTITIES, series_of
 from realplan.runtime.launcher import LocalWorkers, Request
 from tests import tiny
 
@@ -57,6 +58,18 @@ def test_a_saved_profile_prices_a_plan(profile, tmp_path):
     profiled = realplan.load_plan(plan, profile=tmp_path / "profile.json").predict()
     assert profiled.to_dict()["basis"] == "profiled"
     assert profiled.step_s != realplan.load_plan(plan).predict().step_s
+
+
+@pytest.mark.parametrize("activity", QUANTITIES)
+def test_a_mixture_of_experts_is_timed(workers, activity):
+    actor = {**tiny.SHAPE, "model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    job = realplan.load_job(JOB | {"models": {"actor": actor}})
+    series = next(series for series in series_of(job, job.shapes["actor"], 2) if series.activity == activity)
+    if activity == "update":
+        assert block_parameters(series.stand_in, 1, True) == block_parameters(job.shapes["actor"], 2, True)
+    workers.ask_all(Request("realplan.profiler.layers:open_station"))
+    readings, _ = workers.ask_all(Request("realplan.profiler.layers:measure_series", (series,)))
+    assert set(readings[series.sizes[0]]) == set(QUANTITIES[activity])
 
 
 def decode_series(sizes):

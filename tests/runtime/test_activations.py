@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.shape import Shape
+from realplan.planner.spec.shape import Experts, Shape
 from realplan.runtime.memory import MemoryMeter
 from realplan.runtime.model import attention
 from tests.runtime import probes
@@ -40,6 +40,14 @@ def test_a_block_keeps_what_a_fused_one_does(pool, dtype, family, normed_values,
     )
     values = 4 * SHAPE.hidden + 2 * QUERY + 2 * KEY + 3 * SHAPE.ffn + normed_values
     assert readings["block_activation_bytes"] == 30 * (values * dtype.itemsize + 4 * norms)
+
+
+def test_experts_keep_one_input_and_three_activations_for_each_choice(pool):
+    shape = SHAPE.model_copy(update={"family": "mixtral", "experts": Experts(count=8, top_k=2, ffn=48)})
+    ((readings, _),) = probes.ask(pool, on_bench, shape, torch.float32, "train_block", 30, 10)
+    values = 4 * shape.hidden + 2 * QUERY + 2 * KEY + 2 * (shape.hidden + 3 * 48)
+    routing_bytes = readings["block_activation_bytes"] / 30 - 4 * values - 8
+    assert 0 < routing_bytes <= 4 * 8 + 48 * 2
 
 
 def test_the_embedding_and_the_head_build_nothing_of_their_size(pool):

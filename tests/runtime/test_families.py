@@ -31,11 +31,19 @@ MODELS = {
     "mistral": {"sliding_window": 7},
     "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 3},
     "qwen3": {"head_dim": 16},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": False},
 }
 LAYOUTS = [Layout(range(1), 1, (4,)), Layout(range(4), 2, (3, 1)), Layout(range(4), 4, (4,))]
+WITH_EP = [Layout(range(4), 1, (4,), ep=4), Layout(range(4), 2, (4,), ep=2), Layout(range(4), 1, (1, 3), ep=2)]
 TRAINERS = [
     (Layout(range(4), 2, (4,)), Options()),
     (Layout(range(4), 2, (1, 3)), Options(sequence_parallel=True, recompute="full")),
+]
+EP_TRAINERS = [
+    (Layout(range(4), 1, (4,), ep=2), Options()),
+    (WITH_EP[1], Options(sequence_parallel=True)),
+    (WITH_EP[2], Options(recompute="full")),
 ]
 SEQUENCES = [random.Random(length).choices(range(len(tiny.WORDS)), k=length) for length in (40, 1, 7, 7, 19)]
 
@@ -43,6 +51,12 @@ SEQUENCES = [random.Random(length).choices(range(len(tiny.WORDS)), k=length) for
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp(request.param), request.param, **MODELS[request.param])
+
+
+@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe"])
+def experts(request, tmp_path_factory):
+    settings = MODELS[request.param] | {"norm_topk_prob": True}
+    return tiny.save_model(tmp_path_factory.mktemp(request.param), request.param, **settings)
 
 
 @torch.no_grad()
@@ -103,3 +117,13 @@ def test_saved_weights_load_unchanged(pool, folder, layout, tmp_path):
     saved, original = (AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (tmp_path, folder))
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
     np.testing.assert_allclose(logits(pool, probes.Checkpoint.of(tmp_path), layout), expected_logits(folder), atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", WITH_EP, ids=str)
+def test_spread_experts_match_and_are_saved(pool, experts, layout, tmp_path):
+    test_saved_weights_load_unchanged(pool, experts, layout, tmp_path)
+
+
+@pytest.mark.parametrize(("layout", "options"), EP_TRAINERS, ids=[str(layout) for layout, _ in EP_TRAINERS])
+def test_gradients_of_spread_experts_match(pool, experts, layout, options):
+    test_gradients_match(pool, experts, layout, options)

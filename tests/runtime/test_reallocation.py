@@ -36,6 +36,21 @@ def test_the_target_equals_a_fresh_load(pool, checkpoint, source, target):
         assert extra_bytes <= 2 * BUCKET_BYTES
 
 
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (Layout(range(4), 1, (4,), ep=4), Layout(range(4), 2, (4,), ep=2)),
+        (Layout(range(4), 1, (1, 3), ep=2), Layout(range(1, 4), 1, (4,))),
+        (Layout(range(2), 2, (4,)), Layout(range(4), 1, (4,), ep=4)),
+    ],
+    ids=str,
+)
+def test_experts_move_between_degrees_of_ep(pool, source, target, tmp_path):
+    checkpoint = probes.Checkpoint.of(tiny.save_model(tmp_path, "mixtral", num_local_experts=4))
+    answers = probes.ask(pool, probes.reallocate, checkpoint, source, target, BUCKET_BYTES)
+    assert [differing for differing, _ in answers] == [[]] * 4
+
+
 def test_the_meter_sees_the_buckets(pool, checkpoint):
     layouts = Layout(range(2), 2, (4,)), Layout(range(2), 1, (2, 2))
     (_, extra_bytes), *_ = probes.ask(pool, probes.reallocate, checkpoint, *layouts, BUCKET_BYTES)

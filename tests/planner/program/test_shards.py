@@ -3,36 +3,41 @@
 from collections import Counter, defaultdict
 
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from realplan.planner.program.shards import box_size, shard_map, stage_parameters, weight_sizes
 from realplan.planner.program.transfers import transfers_of
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.shape import Shape
+from realplan.planner.spec.shape import Experts, Shape
 
 NODE = 4
+EXPERTS = Experts(count=4, top_k=2, ffn=8)
 TIED = Shape(family="llama", layers=3, hidden=4, heads=8, kv_heads=2, head_dim=2, ffn=8, vocab=61, tied_embeddings=True)
 
 
 @st.composite
 def shapes(draw):
     changes = {
-        "family": draw(st.sampled_from(["llama", "qwen2", "qwen3"])),
+        "family": draw(st.sampled_from(["llama", "qwen2", "qwen3", "mixtral", "qwen3_moe"])),
         "layers": draw(st.integers(1, 4)),
         "kv_heads": draw(st.sampled_from([1, 2, 4, 8])),
         "tied_embeddings": draw(st.booleans()),
     }
+    if changes["family"] in ("mixtral", "qwen3_moe"):
+        changes["experts"] = EXPERTS
     shape = TIED.model_copy(update=changes)
     return shape.with_scalar_head() if draw(st.integers(0, 4)) == 0 else shape
 
 
 @st.composite
 def layouts(draw, shape):
-    tp, dp = draw(st.sampled_from(shape.tp_degrees(8))), draw(st.integers(1, 3))
+    ep = draw(st.sampled_from([1, 2, 4] if shape.experts else [1]))
+    tp, dp = draw(st.sampled_from(shape.tp_degrees(8 // ep))), ep * draw(st.integers(1, 3))
     cuts = sorted(draw(st.sets(st.integers(0, shape.layers))) | {0, shape.layers})
     stages, start = tuple(np.diff(cuts).tolist()), draw(st.integers(0, 9))
-    return Layout(range(start, start + tp * dp * len(stages)), tp, stages)
+    return Layout(range(start, start + tp * dp * len(stages)), tp, stages, ep)
 
 
 moves = shapes().flatmap(lambda shape: st.tuples(st.just(shape), layouts(shape), layouts(shape)))
@@ -58,13 +63,15 @@ def parameters(shape, layout, device, weights):
 
 
 @given(moves)
-def test_a_replica_holds_every_element_and_no_parameter_has_a_gap(move):
+def test_ep_replicas_hold_every_element_and_no_parameter_has_a_gap(move):
     shape, layout, _ = move
     weights = numbered_weights(shape)
-    held = [parameters(shape, layout, device, weights) for device in layout.replica_devices(0)]
+    devices = [device for replica in range(layout.ep) for device in layout.replica_devices(replica)]
+    held = [parameters(shape, layout, device, weights) for device in devices]
     numbers = np.concatenate([array.ravel() for own in held for array in own.values()])
     assert set(numbers) == set(range(1, sum(weight.size for weight in weights.values()) + 1))
-    assert sum(array.size for array in held[0].values()) == stage_parameters(shape, layout.layers(0), layout.tp)
+    if layout.ep == 1:
+        assert sum(array.size for array in held[0].values()) == stage_parameters(shape, layout.layers(0), layout.tp)
 
 
 @settings(max_examples=60)
@@ -92,19 +99,21 @@ def test_transfers_write_each_element_of_the_target_once(move):
         assert all(np.array_equal(new[name], expected[name]) for name in expected)
 
 
-def sent_by_device(source, target, devices_per_node):
+def sent_by_device(source, target, shape=TIED):
     sent = Counter()
     for device in target.mesh:
-        for transfer in transfers_of(TIED, source, target, devices_per_node, device):
+        for transfer in transfers_of(shape, source, target, NODE, device):
             sent[transfer.sender] += box_size(transfer.source.box)
     return sent
 
 
-def test_senders_are_spread_over_the_holders():
-    sent = sent_by_device(Layout(range(4), 1, (3,)), Layout(range(4, 12), 2, (3,)), NODE)
+@pytest.mark.parametrize("ep", [1, 2])
+def test_senders_are_spread_over_the_holders(ep):
+    shape = TIED.model_copy(update={"family": "mixtral", "experts": EXPERTS})
+    sent = sent_by_device(Layout(range(4), 1, (3,), ep), Layout(range(4, 12), 2, (3,), ep), shape)
     assert sorted(sent) == [0, 1, 2, 3]
     assert max(sent.values()) < 1.02 * min(sent.values())
 
 
 def test_a_holder_on_the_same_node_is_preferred():
-    assert set(sent_by_device(Layout(range(6), 1, (3,)), Layout(range(6, 8), 1, (3,)), NODE)) == {4, 5}
+    assert set(sent_by_device(Layout(range(6), 1, (3,)), Layout(range(6, 8), 1, (3,)))) == {4, 5}
