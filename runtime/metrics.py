@@ -47,7 +47,12 @@ def rollout_lines(job: Job, record: Record) -> list[dict[str, Any]]:
     keys = [key.name for call in job.dataflow.calls if call.tokens == generator.tokens for key in call.outputs]
     first = record.phase.batch * job.batch.prompts
     return [
-        {"step": record.phase.step, "sample": first + sample.id, "row": sample.row}
+        {
+            "step": record.phase.step,
+            "sample": first + sample.id,
+            "row": sample.row,
+            "prompt_tokens": sample.prompt_tokens,
+        }
         | record.generated[generator.tokens.name][sample.id]._asdict()
         | {key: record.scores[key][sample.id] for key in keys if key in record.scores}
         for sample in _samples(job, record)

@@ -9,7 +9,7 @@ from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.errors import DoesNotFitError, InputError
-from realplan.planner.spec.job import Data, Job
+from realplan.planner.spec.job import Data, Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.spec.units import GIB
 from realplan.runtime.algorithms import losses_of
@@ -115,6 +115,8 @@ def _check_job(job: Job) -> Data:
     for name, model in job.models:
         if model and name not in job.shapes and model is not job.reward_function:
             logger.warning("%s: models.%s is not used by this algorithm and its options.", label, name)
+    if not job.dataflow.generator and job.sampling != Sampling():
+        logger.warning("%s: sampling is not used, because nothing generates.", label)
     return data
 
 

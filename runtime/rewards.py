@@ -6,7 +6,7 @@ import math
 import signal
 from collections import defaultdict
 from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -92,7 +92,7 @@ class Reward:
         return scores
 
     def _await_all(self, waiting: list[Awaitable[Any]]) -> list[Any]:
-        """Each one's result or exception. The alarm catches a coroutine that blocks, which no time-out can cancel."""
+        """Each one's result or exception. The alarm catches a coroutine that blocks, or will not be cancelled."""
         limit_s = self._spec.timeout_s
 
         async def finish(awaitable: Awaitable[Any]) -> Any:
@@ -103,11 +103,11 @@ class Reward:
             except (Exception, SystemExit, _TimedOut) as error:
                 return _TimedOut() if limit.expired() else error
 
-        async def finish_all() -> list[Any]:
-            return await asyncio.gather(*map(finish, waiting))
-
-        with _time_limit(None):
-            return self._runner.run(finish_all())
+        loop = self._runner.get_loop()
+        tasks = [loop.create_task(finish(awaitable)) for awaitable in waiting]
+        with suppress(_TimedOut), _time_limit(None):
+            loop.run_until_complete(asyncio.wait(tasks))
+        return [task.result() if task.done() else _TimedOut() for task in tasks]
 
     @contextmanager
     def _blaming(self, dataset: Dataset, batch: Sequence[Response], step: int) -> Iterator[None]:

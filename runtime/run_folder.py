@@ -16,7 +16,16 @@ from realplan.planner.spec.files import check_writable, write_text
 from realplan.planner.spec.hf_config import read_config
 from realplan.runtime.model.source import INDEX_NAME
 
-_CONTENTS = ("plan.yaml", "metrics.jsonl", "rollouts.jsonl", "validation.jsonl", "trace.json", "logs", "actor")
+_CONTENTS = (
+    "plan.yaml",
+    "metrics.jsonl",
+    "rollouts.jsonl",
+    "validation.jsonl",
+    "tensorboard",
+    "trace.json",
+    "logs",
+    "actor",
+)
 
 
 class RunFolder:

@@ -70,7 +70,8 @@ def train_on(
             recorder.add(record)
             if record.phase.step and record.phase == phases_of(record.phase.step)[-1]:
                 recorder.end_step()
-            status(f"Training: {len(recorder.history)} of {steps} steps done")
+            if len(recorder.history) == record.phase.step < steps:
+                status(f"Training: step {record.phase.step + 1} of {steps}")
     finally:
         recorder.close()
     return recorder.history

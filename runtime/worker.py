@@ -1,5 +1,6 @@
 """A worker with a program open: it executes each instruction that names its device."""
 
+import math
 import time
 from functools import partial
 
@@ -22,6 +23,7 @@ from realplan.planner.program.instructions import (
 from realplan.planner.program.lowering import WEIGHTS
 from realplan.planner.program.transfers import transfers_of
 from realplan.planner.spec.entry import PARTS
+from realplan.planner.spec.errors import RunError
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.algorithms.learning_rate import learning_rate
 from realplan.runtime.calls.generate import generate
@@ -165,6 +167,8 @@ class Worker:
         outputs = self.store.outputs[phase, call.name] = infer(model, run, batches, inputs, self.job.temperature)
         for key in (key for key in call.outputs if key.extent == "sample"):
             report.scores[key.name] = {sample: float(value) for sample, value in outputs[key.name].items()}
+            if broken := [sample for sample, score in report.scores[key.name].items() if not math.isfinite(score)]:
+                raise RunError(f"the {call.model} model's score of sample {broken[0]} is not finite; check its weights")
         return report
 
     def _train(self, model: Model, run: Run, phase: Phase, assignment: Assignment) -> Report:

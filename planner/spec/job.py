@@ -66,6 +66,7 @@ class Data(Section):
     answer_key: str | None = None
     chosen_key: str | None = None
     rejected_key: str | None = None
+    as_messages: bool = False
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     overlong: AnyCase[Literal["drop", "cut", "error"]] = "drop"
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from realplan.planner.spec.errors import suggest
 from realplan.planner.spec.job import Data
 from realplan.runtime.data.tables import Row, plain_name
 
@@ -17,6 +18,7 @@ Text = str | Messages
 _PROMPT = ("prompt", "question", "problem", "query", "instruction", "input", "messages", "text")
 _RESPONSE = ("completion", "response", "answer", "output", "solution")
 _TRUTH = ("reward_model", "ground_truth", "answer", "solution", "label")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # A structure that a CSV file, or an export, holds as text.
 _WRITTEN_OUT = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|style|ground_truth)["']\s*:""")
 
@@ -42,6 +44,7 @@ class Columns:
     responses: tuple[str, ...]
     truth: str | None
     responses_needed: int
+    as_messages: bool
 
     @classmethod
     def find(cls, names: Iterable[str], data: Data, responses_needed: int) -> Self:
@@ -68,7 +71,9 @@ class Columns:
                 prompt = known.get("messages", prompt)  # Some sets repeat its first turn as `prompt`.
             holds_both = plain_name(prompt or "") in ("messages", "text")
             responses = [column("answer_key", _RESPONSE, required=not holds_both)]
-        return cls(prompt, tuple(filter(None, responses)), column("answer_key", _TRUTH), responses_needed)
+        return cls(
+            prompt, tuple(filter(None, responses)), column("answer_key", _TRUTH), responses_needed, data.as_messages
+        )
 
     def example(self, row: Row) -> Example:
         prompt = _text(row, self.prompt) if self.prompt else ""
@@ -77,7 +82,9 @@ class Columns:
             prompt, responses = "", [prompt]
         if all(isinstance(part, str) for part in (prompt, *responses)):
             shared = _shared_words(responses) if len(responses) > 1 and not prompt else 0
-            return Example(responses[0][:shared] if shared else prompt, tuple(part[shared:] for part in responses))
+            prompt, responses = responses[0][:shared] if shared else prompt, [part[shared:] for part in responses]
+            if not self.as_messages:
+                return Example(prompt, tuple(responses))
         return _conversation(_as_messages(prompt, "user"), [_as_messages(part, "assistant") for part in responses])
 
     def ground_truth(self, row: Row) -> Any:
@@ -96,12 +103,20 @@ def _text(row: Row, column: str, may_be_number: bool = False) -> Text:
         raise ValueError(f"'{column}' is {'empty' if column in row else 'missing'}; fill it in, or remove the row")
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and all(isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value):
-        # Parquet gives each message the keys of all, and a template takes a key that is present to be in use.
-        messages = [{key: part for key, part in turn.items() if part is not None} for turn in value]
-        if all("role" in turn and ("content" in turn or "tool_calls" in turn) for turn in messages):
-            return messages
+    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        return [_message(turn, column) for turn in value]
     raise ValueError(f"'{column}' must be text, or a list of messages that each have a role and content")
+
+
+def _message(turn: dict[str, Any], column: str) -> dict[str, Any]:
+    """Most templates would print a misspelt role, or skip its message, without complaint."""
+    role = str(turn["role"]).strip().lower()
+    if role not in _ROLES:
+        raise ValueError(f"'{column}' has a message with the role {turn['role']!r:.40}; {suggest(role, _ROLES)}")
+    if not turn.get("content") and not turn.get("tool_calls") and (role, turn.get("content")) != ("system", ""):
+        raise ValueError(f"'{column}' has a message of the {role} with no content; fill it in, or remove it")
+    # Parquet gives each message the keys of all, and a template takes a key that is present to be in use.
+    return {key: part for key, part in turn.items() if part is not None} | {"role": role}
 
 
 def _structure(value: Any) -> Any:

@@ -54,7 +54,7 @@ class Dataset:
             if not part or policy == "cut":
                 lengths = tuple(min(len(response), caps.response.max) for response in responses)
                 usable.append((row, min(len(prompt), caps.prompt.max), lengths))
-        causes = " and ".join(
+        causes = ", and ".join(
             f"{count:,} with a {part} above lengths.{part}, {getattr(caps, part).max} tokens"
             for part, count in overlong.items()
             if count

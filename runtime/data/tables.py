@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import read_text
+from realplan.planner.spec.files import likely_cause, read_text
 from realplan.planner.spec.units import MIB
 
 Row = dict[str, Any]
@@ -98,18 +98,30 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             # An object that a line leaves open fails only on the next one.
             is_line = text[start] == "{" and text[start + 1 : start + 2] != "\n"
-            hint = "" if text[start] in "[{" else f"; data is {_FORMATS}, and a CSV file's name ends in .csv"
-            at = line if is_line else error.lineno
-            raise InputError(f"{path}, line {at}: is not valid JSON ({error.msg.removesuffix(' at')}){hint}") from None
+            at, problem = line if is_line else error.lineno, error.msg.removesuffix(" at")
+            hint = _json_hint(text[start : error.pos + 3])
+            raise InputError(f"{path}, line {at}: is not valid JSON ({problem}){hint}") from None
         except (RecursionError, ValueError):
             raise InputError(f"{path}, line {line}: is nested too deeply or holds too long a number") from None
         yield line, value
 
 
+def _json_hint(value: str) -> str:
+    """`value` ends just after the error."""
+    if re.search(r",\s*[]}]", value[-80:]):
+        return "; remove the comma after the last item"
+    if value[0] in "[{":
+        return ""
+    return likely_cause(value) or f"; data is {_FORMATS}, with no comments, and a CSV file's name ends in .csv"
+
+
 def _csv_rows(text: str, path: Path, expected: Collection[str]) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(MAX_FILE_MIB * MIB - 1)
     delimiter, title_rows = _find_header(text, expected)
-    records = islice(_records(text, delimiter, path), title_rows, None)
+    line, header = next(islice(_records(text, delimiter, path), title_rows, None), (0, []))
+    # A space after the delimiter is part of the text, unless the header has one too.
+    is_spaced = any(name.startswith(" ") for name in header[1:])
+    records = islice(_records(text, delimiter, path, is_spaced), title_rows, None)
     line, header = next(records, (0, []))
     names = [name.strip() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
@@ -118,8 +130,8 @@ def _csv_rows(text: str, path: Path, expected: Collection[str]) -> Iterator[tupl
     for line, cells in records:
         if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
-                f"{path}, line {line}: has {len(cells)} cells and the header {width}; "
-                f"put quotes around text that holds {delimiter!r} or a line break"
+                f"{path}, line {line}: has {len(cells)} cells and the header {width}"
+                + (likely_cause(cells[0]) or f"; put quotes around text that holds {delimiter!r} or a line break")
             )
         if [cell.strip() for cell in cells] != names:  # Files that were joined repeat the header.
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
@@ -131,16 +143,18 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
     candidates = [
         (index, -len(cells), delimiter)
         for delimiter in _DELIMITERS
-        for index, cells in enumerate(islice(filter(_has_text, _reader(start, delimiter)), _TITLE_ROWS))
+        for index, cells in enumerate(
+            islice(filter(_has_text, csv.reader(io.StringIO(start), delimiter=delimiter)), _TITLE_ROWS)
+        )
         if any(plain_name(cell) in expected for cell in cells)
     ]
     index, _, delimiter = min(candidates, key=lambda candidate: candidate[:2], default=(0, 0, ""))
     return delimiter or max(_DELIMITERS, key=start.lstrip().partition("\n")[0].count), index
 
 
-def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+def _records(text: str, delimiter: str, path: Path, is_spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with its first line."""
-    reader, line = _reader(text, delimiter, strict=True), 1
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True), 1
     try:
         for cells in reader:
             if _has_text(cells):
@@ -150,10 +164,6 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[
         raise InputError(
             f'{path}, line {line}: is not valid CSV ({error}); write a quote inside quotes as ""'
         ) from None
-
-
-def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _has_text(cells: list[str]) -> bool:

@@ -70,6 +70,8 @@ def _encode(tokenizer: Any, text: str, special: bool = False) -> list[int]:
         text.encode()
     except UnicodeEncodeError:
         raise ValueError("holds half of a surrogate pair, which is no character; remove it") from None
+    # Text that was formatted beforehand has its start token already.
+    special = special and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     return list(tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
 

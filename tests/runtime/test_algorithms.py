@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+import realplan
 from tests import tiny
 from tests.runtime.plain_algorithms import PlainCriticless, PlainOffline
 from tests.runtime.plain_ppo import PlainActor, PlainPpo
@@ -82,6 +83,20 @@ def test_offline_algorithm_matches_plain_torch(inputs, one_device, name):
 @pytest.mark.parametrize("name", ["grpo", "dr. grpo", "gspo", "rloo", "remax", "sft", "dpo"])
 def test_plan_matches_one_device(inputs, train, one_device, name, plan):
     assert_same_run(train(job_of(inputs, name), PLANS[plan]), one_device(name))
+
+
+def test_bf16_trains_close_to_fp32_on_the_same_responses(inputs, train, one_device):
+    job = job_of(inputs, "sft")
+    run = train(job | {"training": job["training"] | {"dtype": "bf16"}}, PLANS["tp and pp"])
+    for rough, exact in zip(*(tiny.read_lines(own / "metrics.jsonl") for own in (run, one_device("sft"))), strict=True):
+        assert 0 < abs(rough["actor/loss"] / exact["actor/loss"] - 1) < 0.01
+        assert rough["actor/grad_norm"] == pytest.approx(exact["actor/grad_norm"], rel=0.05)
+
+
+@pytest.mark.parametrize("keys", [{"micro_batch_tokens": 35}, {"micro_batch_sequences": 3}])
+def test_a_micro_batch_must_hold_whole_pairs(inputs, keys):
+    with pytest.raises(realplan.InputError, match=r"actor_train: micro_batch_.* pair"):
+        realplan.load_plan({"job": job_of(inputs, "dpo"), "calls": {"default": {"devices": 0, **keys}}})
 
 
 def test_remax_with_a_reward_function(inputs, train):

@@ -1,5 +1,6 @@
 """A dataflow and a loss of the user's own."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import yaml
 
 import realplan
 from tests import tiny
+from tests.runtime.plain_algorithms import PlainCriticless
 from tests.runtime.plain_ppo import PlainPpo
 from tests.runtime.test_algorithms import assert_matches_plain
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
@@ -57,6 +59,23 @@ def test_the_example_is_two_reward_ppo_under_any_plan(inputs, train, tmp_path):
         "critic_train": {"devices": "0-3", "pp": 2},
     }
     assert_same_run(train(job, calls), baseline)
+
+
+def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
+    manual = (EXAMPLE.parents[1] / "docs" / "algorithms.md").read_text()
+    section, source = re.findall(r"```(?:yaml|python)\n(.*?)```", manual, re.DOTALL)
+    (tmp_path / "losses.py").write_text(source)
+    job = tiny.job(inputs, **yaml.safe_load(section.replace("losses.py", f"{tmp_path}/losses.py")))
+
+    class Reinforce(PlainCriticless):
+        def advantage(self, sample, group):
+            return sample["score"] - sum(other["score"] for other in group) / len(group)
+
+        def token_losses(self, sample):
+            return -sample["advantage"] * self.logprobs(self.actor, sample["tokens"], sample["start"])
+
+    as_one_group = {"algorithm": {"name": "reinforce", "kl_coef": 0}, "batch": {"samples_per_prompt": 7}}
+    assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), Reinforce(job | as_one_group))
 
 
 def test_a_declared_loss_on_the_datas_responses_is_sft(inputs, train, tmp_path):

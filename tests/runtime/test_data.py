@@ -67,6 +67,7 @@ SAVED = {
     "excel.CSV": "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n",
     "utf16.tsv": 'question\tanswer\n"Où est ""le café"", Zoë?"\tlà; 1\n"Two\nlines"\t2'.encode("utf-16"),
     "semicolons.csv": 'sep=;\n Question ;ANSWER;\n"Où est ""le café"", Zoë?";"là; 1";\n\n"Two\nlines";2;\n',
+    "typed.csv": 'question, answer\n"Où est ""le café"", Zoë?", "là; 1"\n"Two\nlines", 2\n',
     "title.csv": "Exported today\n\n" + CSV,
     "pandas.csv": ',question,answer\n0,"Où est ""le café"", Zoë?",là; 1\n1,"Two\nlines",2\n',
 }
@@ -81,8 +82,10 @@ def test_every_way_of_saving_reads_the_same(read, name):
     ("algorithm", "row", "expected"),
     [
         ("generate", {"problem": "Hi"}, ("<bos>Hi",)),
+        ("generate", {"prompt": "<bos>u:Hi"}, ("<bos>u:Hi",)),
         ("generate", {"prompt": [USER]}, ("<bos>u:Hi<eos>a:",)),
         ("generate", {"prompt": json.dumps([USER])}, ("<bos>u:Hi<eos>a:",)),
+        ("generate", {"prompt": [{"content": "Hi", "role": "User "}]}, ("<bos>u:Hi<eos>a:",)),
         ("generate", {"prompt": str([USER])}, ("<bos>u:Hi<eos>a:",)),
         ("generate", {"messages": [USER, REPLY]}, ("<bos>u:Hi<eos>a:",)),
         ("sft", {"prompt": [USER], "completion": [REPLY]}, ("<bos>u:Hi<eos>a:", "Yes<eos>")),
@@ -116,10 +119,20 @@ def test_columns_by_option_and_options_of_the_template(read):
     assert seen(read([row], algorithm="dpo", **keys)) == [("<bos>u:Hi<eos>a:So ", "Yes<eos>", "No<eos>")]
 
 
+def test_plain_text_as_messages(read):
+    rows = [{"question": "Hi", "answer": "Yes"}]
+    assert seen(read(rows, as_messages=True)) == [("<bos>u:Hi<eos>a:", "Yes<eos>")]
+    assert seen(read(rows, algorithm="generate", as_messages=True)) == [("<bos>u:Hi<eos>a:",)]
+
+
+def test_a_csv_cell_keeps_its_leading_space(read):
+    assert seen(read("prompt,completion\nIt is, blue\n", "data.csv")) == [("<bos>It is", " blue<eos>")]
+
+
 def test_overlong_rows_are_dropped_or_cut_and_counted(read, caplog):
     rows = [{"prompt": p, "answer": a} for p, a in [("abc", "xyz"), ("abcde", "x"), ("a", "vwxyz")]]
     assert seen(read(rows, prompt=4, response=4)) == [("<bos>abc", "xyz<eos>")]
-    assert "dropped 2 of 3 rows: 1 with a prompt above lengths.prompt, 4 tokens and 1 with a response" in caplog.text
+    assert "dropped 2 of 3 rows: 1 with a prompt above lengths.prompt, 4 tokens, and 1 with a response" in caplog.text
     assert seen(read(rows, prompt=4, response=4, overlong="cut"))[1:] == [("bcde", "x<eos>"), ("<bos>a", "vwxy")]
     assert "cut 2 of 3 rows" in caplog.text
     with pytest.raises(realplan.InputError, match=r"line 2: the prompt has 6 tokens, and lengths\.prompt is 4"):
@@ -133,6 +146,10 @@ def test_overlong_rows_are_dropped_or_cut_and_counted(read, caplog):
     [
         ("\n", {}, "holds no rows"),
         (JSONL + '\n{"question": "a"\n' + JSONL, {}, "line 4: is not valid JSON"),
+        (JSONL + '{"question": "a",}', {}, "line 3: .*remove the comma after the last item"),
+        ("```json\n" + JSONL, {}, "line 1: .*remove the lines of ```"),
+        ([{"messages": [{"role": "human", "content": "a"}, REPLY]}], {}, "the role 'human'; choose from"),
+        ([{"messages": [{"role": "user", "content": ""}, REPLY]}], {}, "the user with no content"),
         (JSONL + '"text"', {}, "line 3: expected a JSON object"),
         (JSONL + '{"answer": "1"}', {}, "line 3: 'question' is missing"),
         (JSONL + '{"question": " ", "answer": "1"}', {}, "line 3: 'question' is empty"),

@@ -111,6 +111,8 @@ def test_a_failure_names_the_sample(score, source, problem):
         "def f(completions): time.sleep(30 * ('1' in completions)); return [0]",
         "async def f(solution_str): await asyncio.sleep(30 if solution_str == '1' else 0); return 0",
         "async def f(solution_str): time.sleep(30 * (solution_str == '1')); return 0",
+        "async def f(solution_str):\n try: await asyncio.sleep(30 * (solution_str == '1'))\n"
+        " except asyncio.CancelledError: await asyncio.sleep(30)\n return 0",
         "def f(solution_str):\n try: time.sleep(30 * (solution_str == '1'))\n except: pass\n return 0",
     ],
 )
@@ -172,3 +174,16 @@ def test_a_reward_model_reads_text_through_its_own_template(inputs, train, tmp_p
     assert caplog.text.count("lose their beginning") == 1
     calls = {"default": {"devices": "0-1"}, "reward_infer": {"devices": "0-3", "pp": 2, "micro_batch_tokens": 50}}
     assert_same_run(train(job, calls), run)
+
+
+def test_a_reward_model_with_shared_experts_and_its_own_tokens(inputs, train, tmp_path):
+    """Seven samples leave the last replica one micro-batch short."""
+    job = tiny.job(inputs, algorithm="generate", lengths={"prompt": 80, "response": 10})
+    experts = {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    job["models"]["reward"] = str(tiny.save_chat_model(tmp_path, scores=True, pad_token_id=0, **experts))
+    runs = [
+        train(job, calls)
+        for calls in (ONE_DEVICE, {"default": {"devices": "0-3", "ep": 2, "micro_batch_sequences": 1}})
+    ]
+    alone, shared = ([line["reward"] for line in tiny.read_lines(run / "rollouts.jsonl")] for run in runs)
+    assert shared == pytest.approx(alone, abs=1e-4)
