@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
 from realplan.planner.cost.completion import complete
 from realplan.planner.cost.discovery import ProfileSource, profile_for, recorded_profile
@@ -16,6 +16,7 @@ from realplan.planner.cost.profile import Profile
 from realplan.planner.cost.simulator import simulate
 from realplan.planner.program.instructions import Program
 from realplan.planner.program.lowering import lower
+from realplan.planner.report.search import SearchSummary, search_view
 from realplan.planner.report.terminal import as_text, plan_view
 from realplan.planner.spec.documents import Document, to_yaml
 from realplan.planner.spec.entry import CallEntry
@@ -50,6 +51,8 @@ class Plan:
     ) -> None:
         self.job, self.profile, self.origin = job, profile, origin
         self.order = job.dataflow.names if order is None else tuple(order)
+        # What the search that made this plan found out, if one did.
+        self.search: SearchSummary | None = None
         self._entries = dict(entries)
         self._costs = CostModel(job, profile)
         if obstacle := job.dataflow.order_obstacle(self.order):
@@ -98,7 +101,8 @@ class Plan:
         return {**document, "order": list(self.order), "predicted": _rounded(self.predict().to_dict())}
 
     def __rich__(self) -> RenderableType:
-        return plan_view(self.job, self.calls, self.predict())
+        view = plan_view(self.job, self.calls, self.predict())
+        return Group(view, search_view(self.search, self.predict().step_s)) if self.search else view
 
     def __repr__(self) -> str:
         return as_text(self.__rich__())

@@ -5,12 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from realplan.planner.cost.discovery import ProfileSource, profile_for
+from realplan.planner.cost.discovery import ProfileSource, check_profile_destination, profile_for
 from realplan.planner.cost.profile import PROFILE_NAME, Profile
 from realplan.planner.plan import Plan, load_plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.spec.errors import DoesNotFitError, InputError, RunError
-from realplan.planner.spec.files import check_writable
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
 
@@ -27,7 +26,7 @@ __all__ = [
     "search",
 ]
 
-_RUN_EXTRA = ("torch", "megatron", "transformers", "safetensors", "psutil")
+_RUN_EXTRA = ("torch", "megatron", "transformers", "safetensors", "psutil", "pyarrow", "tensorboard")
 
 
 def search(
@@ -42,20 +41,37 @@ def search(
     from realplan.planner.search import planning
 
     job = _as_job(job)
-    return planning.search(job, profile_for(job, profile), minutes, proposals, seed).plan
+    return planning.search(job, profile_for(job, profile), minutes, proposals, seed)
 
 
 def profile(
-    job: Job | Source, *, out: str | os.PathLike[str] | None = None, launcher: str = "local", status: Status = no_status
+    job: Job | Source | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    launcher: str = "local",
+    from_run: str | os.PathLike[str] | None = None,
+    status: Status = no_status,
 ) -> Profile:
-    """Time the job's layers and this machine's links. The result is written to `out`, or else beside the job."""
-    job = _as_job(job)
-    path = Path(out) if out is not None else (job.origin.folder or Path()) / PROFILE_NAME
-    check_writable(path)
-    _check_installed("profile", launcher)
-    from realplan.profiler.profiling import measure
+    """Time the job's layers and this machine's links. The result is written to `out`, or else beside the job.
 
-    measured = measure(job, status)
+    With `from_run` nothing is timed, and no job is needed: the profile there is corrected from that run's folder.
+    """
+    if job is None and from_run is None:
+        raise InputError("profile needs a job, or a run's folder as from_run")
+    job = None if job is None else _as_job(job)
+    path = Path(out) if out is not None else ((job and job.origin.folder) or Path()) / PROFILE_NAME
+    check_profile_destination(path)
+    if from_run is not None:
+        from realplan.profiler.from_run import learn_from_run
+
+        measured = learn_from_run(Path(from_run), Profile.load(path) if path.exists() else None)
+        if job and (mismatch := measured.mismatch(job)):
+            raise InputError(f"{from_run}: says nothing about {job.origin.label}: {mismatch}")
+    elif job is not None:
+        _check_installed("profile", launcher)
+        from realplan.profiler.profiling import measure
+
+        measured = measure(job, status)
     measured.save(path)
     return measured
 

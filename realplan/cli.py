@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
+DEFAULT_JOB = Path("job.yaml")
+
 JobPath = Annotated[Path, typer.Argument(metavar="[JOB]", help="A job, or a plan whose job is taken.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job key, as in cluster.nodes=4.")
@@ -43,24 +45,29 @@ def options(
 
 @app.command()
 def profile(
-    job: JobPath = Path("job.yaml"),
+    job: JobPath = DEFAULT_JOB,
     out: Annotated[Path | None, typer.Option(help="Where to write it.  [default: profile.json beside the job]")] = None,
     launcher: Launcher = "local",
+    from_run: Annotated[Path | None, typer.Option(metavar="DIR", help="Time nothing, and learn from this run.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Time single layers and links on this machine's devices."""
     from realplan import api
     from realplan.planner.report.profiles import profile_summary
 
+    needs_no_job = from_run and job == DEFAULT_JOB and not job.exists() and not overrides
+    loaded = None if needs_no_job else api.load_job(job, overrides or ())
     with _progress() as status:
-        measured = api.profile(api.load_job(job, overrides or ()), out=out, launcher=launcher, status=status)
+        measured = api.profile(loaded, out=out, launcher=launcher, from_run=from_run, status=status)
     print(profile_summary(measured))
 
 
 @app.command()
 def search(
-    job: JobPath = Path("job.yaml"),
-    minutes: Annotated[float, typer.Option(help="A ceiling; the search ends sooner once it stops improving.")] = 10,
+    job: JobPath = DEFAULT_JOB,
+    minutes: Annotated[
+        float, typer.Option(help="A ceiling; the search ends sooner on a proof, or without gains.")
+    ] = 10,
     proposals: Annotated[int | None, typer.Option(help="Try exactly this many plans, whatever the clock says.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the chains.")] = 0,
     profile: ProfilePath = None,
@@ -78,17 +85,45 @@ def search(
     loaded = load_job(job, overrides or ())
     check_plan_destination(out)
     with _progress() as status:
-        result = planning.search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
-    plan, standing = result.plan, result.standing
+        plan = planning.search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
     plan.save(out)
+    summary = plan.search
+    assert summary, "a searched plan has one"
     if as_json:
-        effort = {"plans_evaluated": standing.plans_evaluated, "search_s": standing.search_s}
-        print(json.dumps(plan.predict().to_dict() | effort))
+        print(json.dumps(plan.predict().to_dict() | summary.to_dict()))
     else:
         Console().print(plan)
-        print(f"\nWrote {out}: the best of {standing.plans_evaluated:,} plans tried in {standing.search_s:.1f} s.")
-    if standing.interrupted:
+        print(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {summary.search_s:.1f} s.")
+    if summary.interrupted:
         raise typer.Exit(128 + signal.SIGINT)
+
+
+@app.command()
+def sweep(
+    job: Annotated[Path, typer.Argument(metavar="JOB", help="A job, or a plan whose job is taken.")],
+    axes: Annotated[list[str], typer.Argument(metavar="KEY=V1,V2,...", help="A job key and its values.")],
+    minutes: Annotated[float, typer.Option(help="A ceiling for each search.")] = 1,
+    seed: Annotated[int, typer.Option(help="Seeds the chains.")] = 0,
+    profile: ProfilePath = None,
+    out: Annotated[Path, typer.Option(help="Where to write the figure: .png, .svg or .pdf.")] = Path("sweep.png"),
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Search at each value of a job key, to see what more devices or more bandwidth buy."""
+    from rich.console import Console
+
+    from realplan.planner.report.sweep import check_figure_destination
+    from realplan.planner.search.sweep import sweep
+
+    check_figure_destination(out)
+    with _progress() as status:
+        result = sweep(job, axes, overrides or (), profile, minutes, seed, status)
+    result.save_figure(out)
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        Console().print(result)
+        print(f"\nWrote {out}.")
 
 
 @app.command()

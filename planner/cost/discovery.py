@@ -30,7 +30,7 @@ def profile_for(job: Job, named: ProfileSource | None) -> Profile | None:
 def recorded_profile(job: Job, path: Path, digest: str | None) -> Profile | None:
     """The profile that a plan was made with."""
     if not path.exists():
-        logger.warning("%s, which this plan was made with, is missing; predicting from the datasheet.", path)
+        logger.warning("%s, which this plan was made with, is missing; predicting from the preset.", path)
         return None
     profile = _if_it_matches(job, path)
     if profile and digest and profile.digest != digest:

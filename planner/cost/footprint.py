@@ -9,7 +9,7 @@ from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.memory import ALLOCATOR_FACTOR, communicator_bytes, reserved_bytes
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.movement import held_bytes
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import (
     Copy,
     Free,

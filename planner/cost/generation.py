@@ -1,61 +1,73 @@
 """The time of generation: prefill, then decoding in a batch that the KV cache bounds and that shrinks at the end."""
 
-from functools import lru_cache
-
 import numpy as np
 
+from realplan.planner.cost.communication import block_communication_s, combine_s
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.passes import StageTimes, block_communication_s, combine_s, replica_sequences
+from realplan.planner.cost.passes import StageTimes
 from realplan.planner.cost.profile import LayerQuantity
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.values import Values
+from realplan.planner.cost.workload import drain, in_pages, page_tokens, replica_sequences, slowest_replica_load
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE
 from realplan.planner.spec.dataflow import Call
-from realplan.planner.spec.lengths import Length
-
-_DRAIN_POINTS = 12
 
 
-def generation_time_s(grid: Grid, call: Call, per_micro_batch: Values, slots: Values) -> Values:
-    """`slots` sequences decode at once, and a prefill takes `per_micro_batch` prompts of mean length."""
-    lengths = grid.costs.job.lengths
-    prompt, response = lengths.prompt.moment(1), lengths.response.moment(1)
-    sequences = replica_sequences(grid, call)
-
-    prefills = np.ceil(sequences / np.minimum(per_micro_batch, slots))
-    context = lengths.prompt.moment(2) / prompt
-    time_s = prefills * _pass_s(grid, "block_prefill_s", sequences * prompt / prefills, context, sequences / prefills)
-
-    # While sequences wait for a slot, the batch is full. Those that enter last drain it.
-    draining = sequences - (np.ceil(sequences / slots) - 1) * slots
-    full_steps = (sequences - draining) / slots * (response - 1)
-    context = prompt + lengths.response.moment(2) / (2 * response)
-    time_s = time_s + full_steps * _pass_s(grid, "block_decode_s", slots, context, slots)
-
-    alive, steps, age = (column[:, None, None] for column in _drain(lengths.response, call.sequences))
-    batch = np.maximum(1, draining * alive)
-    return time_s + np.sum(steps * _pass_s(grid, "block_decode_s", batch, prompt + age, batch), axis=0)
+def replica_prompts(grid: Grid, call: Call) -> Values:
+    """A prompt's samples share its prefill and its place in the cache."""
+    return np.ceil(replica_sequences(grid, call) * grid.costs.job.batch.prompts / call.sequences)
 
 
-def _pass_s(grid: Grid, block: LayerQuantity, tokens: Values, context: Values, sampled: Values) -> Values:
-    """The stages take turns, and the last tells the others which tokens it drew."""
-    times = StageTimes(
-        embedding_s=grid.layers("embedding_forward_s", tokens) + combine_s(grid, tokens, sequence_parallel=False),
-        block_s=grid.layers(block, tokens, context) + block_communication_s(grid, tokens),
-        head_s=grid.layers("head_sample_s", sampled) + grid.tp_collective_s("all_gather", 16 * grid.tp * sampled),
+def running_and_cached(grid: Grid, call: Call) -> tuple[Values, Values]:
+    """In each stretch, the slowest replica's running sequences, and the tokens that they hold if all have room."""
+    lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
+    alive, steps, age = drain(lengths.response, call.sequences)
+    running = np.clip(sequences * alive * slowest_replica_load(grid, call), 1, sequences)
+    prompt, claimed = lengths.prompt.moment(1), age + steps / 2
+    if grid.engine == "megatron":
+        # Our runtime admits a sequence only if there is room for it to grow.
+        claimed = np.clip(KV_GROWTH_ALLOWANCE * claimed, lengths.response.moment(1), lengths.response.max)
+    shared = prompt // page_tokens(grid) * page_tokens(grid)
+    prompts = np.minimum(running, replica_prompts(grid, call))
+    return running, prompts * shared + running * in_pages(grid, prompt - shared + claimed - 1)
+
+
+def generation_time_s(grid: Grid, call: Call, prefill_tokens: Values, cache_tokens: Values) -> Values:
+    """Where the cache is too small for a stretch, the sequences pass through that stretch in waves."""
+    lengths, overheads = grid.costs.job.lengths, grid.layers.roofline.overheads
+    prompt, (_, steps, age) = lengths.prompt.moment(1), drain(lengths.response, call.sequences)
+    running, cached = running_and_cached(grid, call)
+
+    # Sequences that were admitted and then had to give up their room are prefilled again.
+    admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
+    tokens = replica_prompts(grid, call) * prompt + np.maximum(0, cached.max(axis=0, initial=0) - admitted)
+    prefills = np.ceil(tokens / prefill_tokens)
+    sampled = replica_sequences(grid, call) / prefills
+    prefill = _stage_times(grid, "block_prefill_s", tokens / prefills, lengths.prompt.moment(2) / prompt, sampled)
+    prefill_s = prefill.pipeline_s(grid.stage_layers, prefills) + prefills * overheads.step_s
+
+    waves = np.ceil(np.clip(cached / cache_tokens, running / DECODE_BATCH_SEQUENCES, running))
+    return prefill_s + np.sum(steps * waves * _decoding_step_s(grid, running / waves, prompt + age), axis=0)
+
+
+def _decoding_step_s(grid: Grid, batch: Values, context: Values) -> Values:
+    """One more token for each sequence. A pipeline has a micro-batch in flight for each stage."""
+    overheads = grid.layers.roofline.overheads
+    micro_batches = np.clip(np.floor(batch), 1, grid.pp)
+    share = batch / micro_batches
+    times = _stage_times(grid, "block_decode_s", share, context, share)
+    # The last stage tells the others which tokens it drew. Our stages move in lock step, even with nothing to do.
+    tick_s = times.slowest_s(grid.stage_layers) + grid.stage_send_s(8 * share)
+    turns = grid.pp if grid.engine == "megatron" else micro_batches
+    device_s = np.maximum(times.latency_s(grid.stage_layers), turns * tick_s)
+    return device_s + micro_batches * overheads.step_s + batch * overheads.sequence_s
+
+
+def _stage_times(grid: Grid, block: LayerQuantity, tokens: Values, context: Values, sampled: Values) -> StageTimes:
+    layers = grid.layers
+    in_step_s = layers.roofline.overheads.tp_layer_s if grid.tp > 1 and not layers.measured else 0.0
+    return StageTimes(
+        embedding_s=layers("embedding_forward_s", tokens) + combine_s(grid, tokens, sequence_parallel=False),
+        block_s=layers(block, tokens, context) + block_communication_s(grid, tokens) + in_step_s,
+        head_s=layers("head_sample_s", sampled) + grid.tp_collective_s("all_gather", 16 * grid.tp * sampled),
         send_s=grid.stage_send_s(grid.hidden_bytes(tokens)),
     )
-    return times.latency_s(grid.stage_layers) + grid.stage_send_s(8 * sampled)
-
-
-@lru_cache(maxsize=64)
-def _drain(response: Length, sequences: int) -> tuple[Values, Values, Values]:
-    """Stretches of decoding, up to the longest response expected in the whole batch.
-
-    For each: the share of sequences still running, its number of steps, and the tokens generated by its middle.
-    """
-    rarest = 0.625 / (sequences + 0.25)  # Blom's estimate of where the largest of n samples lies.
-    body, tail = np.linspace(1, rarest, _DRAIN_POINTS + 1), np.geomspace(1, rarest, _DRAIN_POINTS + 1)
-    survival = np.unique(np.concatenate([[1 - 1e-3], body[1:], tail[1:]]))[::-1]
-    ends = np.array([1.0, *(response.quantile(1 - share) for share in survival)])
-    alive = (np.concatenate([[1.0], survival[:-1]]) + np.concatenate([[1.0], survival[1:]])) / 2
-    steps = np.diff(ends)
-    return alive[steps > 0], steps[steps > 0], (ends[:-1] + steps / 2)[steps > 0]

@@ -1,5 +1,6 @@
 """Layouts that differ only in their number of replicas, so that numpy can price them together."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -8,10 +9,11 @@ import numpy as np
 
 from realplan.planner.cost.layers import LayerCosts
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.profile import LinkOperation
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.network import Collective
+from realplan.planner.cost.roofline import SERVING_ENGINES, expert_parameters
+from realplan.planner.cost.values import Values
 from realplan.planner.program.shards import stage_parameters
-from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.layout import Engine, Layout
 from realplan.planner.spec.shape import Shape
 
 
@@ -25,49 +27,97 @@ class Grid:
     stage_layers: tuple[int, ...]
     dp: Values
     first_device: int = 0
+    ep: int = 1
+    cp: int = 1
+    engine: Engine = "megatron"
 
     @classmethod
     def of(cls, costs: CostModel, model: str, layout: Layout) -> "Grid":
-        return cls(costs, model, layout.tp, layout.stage_layers, np.array([[layout.dp]]), layout.mesh.start)
+        dp, first = np.array([[layout.dp]]), layout.mesh.start
+        return cls(costs, model, layout.tp, layout.stage_layers, dp, first, layout.ep, layout.cp, layout.engine)
 
     @property
     def pp(self) -> int:
         return len(self.stage_layers)
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return self.costs.job.shapes[self.model]
 
-    @property
+    @cached_property
     def layers(self) -> LayerCosts:
-        return self.costs.layers(self.model, self.tp)
+        return self.costs.layers(self.model, self.tp, self.engine, self.ep, self.expert_tp)
 
     @cached_property
-    def stage_parameters(self) -> list[int]:
-        borders = pairwise(accumulate(self.stage_layers, initial=0))
-        return [stage_parameters(self.shape, range(*border), self.tp) for border in borders]
+    def expert_tp(self) -> int:
+        """Where `ep` does not divide the replicas, it takes up TP ranks. All rows of a grid agree on this."""
+        return math.gcd(self.tp, int(self.dp.flat[0]) * self.cp * self.tp // self.ep)
 
-    @property
-    def parameters(self) -> int:
-        """On a device of the fullest stage."""
-        return max(self.stage_parameters)
+    @cached_property
+    def replicas(self) -> Values:
+        """The devices that hold the same dense weights, or under FSDP share them out."""
+        return self.dp * self.cp
+
+    @cached_property
+    def expert_replicas(self) -> Values:
+        return self.replicas * self.tp // (self.ep * self.expert_tp)
+
+    @cached_property
+    def size(self) -> Values:
+        return self.replicas * self.tp * self.pp
+
+    @cached_property
+    def span(self) -> Values:
+        """How many consecutive devices hold all of a stage's weights between them."""
+        if self.engine == "fsdp":
+            return self.replicas
+        return np.full(self.dp.shape, math.lcm(self.tp, self.ep * self.expert_tp))
+
+    @cached_property
+    def stage_parameters(self) -> list[tuple[float, float]]:
+        """For each stage, one rank's dense parameters and those of its routed experts."""
+        counts = []
+        for first, end in pairwise(accumulate(self.stage_layers, initial=0)):
+            experts = self.shape.experts
+            layers = max(0, end - max(first, experts.dense_layers)) if experts else 0
+            routed = layers * experts.count * expert_parameters(self.shape) if experts else 0
+            dense = stage_parameters(self.shape, range(first, end), self.tp) - routed / self.tp
+            counts.append((dense, routed / (self.ep * self.expert_tp)))
+        return counts
+
+    @cached_property
+    def fullest_stage(self) -> tuple[float, float]:
+        return max(self.stage_parameters, key=sum)
+
+    @cached_property
+    def optimized_parameters(self) -> Values:
+        """The most whose optimizer state one device holds."""
+        shares = (dense / self.replicas + routed / self.expert_replicas for dense, routed in set(self.stage_parameters))
+        return np.max(list(shares), axis=0)
 
     def hidden_bytes(self, tokens: Values) -> Values:
-        return tokens * self.shape.hidden * self.costs.job.value_bytes
+        return tokens * (self.shape.hidden * self.costs.job.value_bytes)
 
-    def tp_collective_s(self, operation: LinkOperation, size_bytes: Values) -> Values:
-        if self.tp == 1:
+    def tp_collective_s(self, operation: Collective, size_bytes: Values) -> Values:
+        if operation == "all_reduce" and self.engine in SERVING_ENGINES:
+            operation = "one_shot_all_reduce"
+        return self.collective_s(operation, size_bytes, self.tp, stride=1)
+
+    def collective_s(self, operation: Collective, size_bytes: Values, devices: Values, stride: int) -> Values:
+        """In groups of `devices` that lie `stride` apart."""
+        if isinstance(devices, int) and devices == 1:
             return 0.0
-        return self.costs.network.collective_s(operation, size_bytes, self.tp, self._crosses(self.tp))
-
-    def dp_collective_s(self, operation: LinkOperation, size_bytes: Values) -> Values:
-        crosses = self._crosses(self.tp * self.dp)
-        return self.costs.network.collective_s(operation, size_bytes, self.dp, crosses, stride=self.tp)
+        return self.costs.network.collective_s(operation, size_bytes, devices, self._crosses(devices * stride), stride)
 
     def stage_send_s(self, size_bytes: Values) -> Values:
-        if self.pp == 1:
-            return 0.0
-        return self.costs.network.send_s(size_bytes, self._crosses(self.tp * self.dp * self.pp))
+        return self.costs.network.send_s(size_bytes, self._stages_cross) if self.pp > 1 else 0.0
+
+    @cached_property
+    def _stages_cross(self) -> Values:
+        return self._crosses(self.size)
 
     def _crosses(self, block: Values) -> Values:
-        return self.costs.network.crosses_nodes(self.first_device, self.tp * self.dp * self.pp, block)
+        node = self.costs.network.devices_per_node
+        if isinstance(block, int) and node % block == 0 and self.first_device % block == 0:
+            return False
+        return self.costs.network.crosses_nodes(self.first_device, self.size, block)

@@ -1,4 +1,4 @@
-"""The cost of one rank's layers: the datasheet's curves, bent to pass through a profile's points where it has any."""
+"""The cost of one rank's layers: the preset's curves, bent to pass through a profile's points where it has any."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from realplan.planner.cost.profile import LayerQuantity, LayerTable
-from realplan.planner.cost.roofline import Roofline, Values
+from realplan.planner.cost.roofline import Roofline
+from realplan.planner.cost.values import Values
 
 
 class Correction:
@@ -32,14 +33,19 @@ class Correction:
 
 
 class LayerCosts:
-    def __init__(self, roofline: Roofline, tables: Iterable[LayerTable]) -> None:
-        self.roofline = roofline
+    """The one interface of presets and profiles. `profiled` models what the tables measured."""
+
+    def __init__(self, roofline: Roofline, profiled: Roofline, tables: Iterable[LayerTable]) -> None:
+        self.roofline, self._profiled = roofline, profiled
         self._tables = [table for table in tables if table.points and table.tp == roofline.tp]
 
     def __call__(self, quantity: LayerQuantity, size: Values, context: Values = 1) -> Values:
         modelled = self.roofline.value(quantity, size, context)
+        return modelled * self.correction(quantity, size, context) if self._tables else modelled
+
+    def correction(self, quantity: LayerQuantity, size: Values, context: Values) -> Values:
         correction = self._corrections.get(quantity)
-        return modelled * correction(size, context) if correction else modelled
+        return correction(size, context) if correction else 1.0
 
     @property
     def measured(self) -> bool:
@@ -50,6 +56,6 @@ class LayerCosts:
         corrections = {}
         for table in self._tables:
             sizes, contexts, values = np.array(table.points).T
-            ratios = values / self.roofline.value(table.quantity, sizes, contexts)
+            ratios = values / self._profiled.value(table.quantity, sizes, contexts)
             corrections[table.quantity] = Correction(sizes, contexts, ratios)
         return corrections

@@ -8,8 +8,15 @@ from functools import reduce
 import numpy as np
 
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.roofline import Values
-from realplan.planner.program.limits import BUCKET_BYTES, LOGITS_CHUNK_TOKENS, SAMPLING_CHUNK_TOKENS
+from realplan.planner.cost.values import Values
+from realplan.planner.cost.workload import in_pages
+from realplan.planner.program.limits import (
+    BUCKET_BYTES,
+    GATHERED_KV_TOKENS,
+    HEAD_GRADIENT_ROWS,
+    LOGITS_CHUNK_TOKENS,
+    SAMPLING_CHUNK_TOKENS,
+)
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.entry import Part, Recompute
 from realplan.planner.spec.job import Job
@@ -28,9 +35,12 @@ _TRUNCATION_BYTES_PER_LOGIT = 32
 def part_bytes(grid: Grid, part: Part) -> Values:
     """Gradients are fp32. Adam's two moments, and a master weight unless weights are fp32, are cut over replicas."""
     value_bytes = grid.costs.job.value_bytes
+    if grid.engine == "fsdp":
+        # Its fp32 shard is the master weight, so a trained parameter takes 16 bytes in all.
+        return grid.optimized_parameters * {"weights": value_bytes, "gradients": 4, "optimizer": 12 - value_bytes}[part]
     if part == "optimizer":
-        return grid.parameters * (8 if value_bytes == 4 else 12) / grid.dp
-    return np.full(grid.dp.shape, float(grid.parameters * (value_bytes if part == "weights" else 4)))
+        return grid.optimized_parameters * (8 if value_bytes == 4 else 12)
+    return np.full(grid.dp.shape, sum(grid.fullest_stage) * float(value_bytes if part == "weights" else 4))
 
 
 def reserved_bytes(job: Job) -> float:
@@ -39,73 +49,98 @@ def reserved_bytes(job: Job) -> float:
 
 
 def communicator_bytes(grid: Grid, call: Call) -> Values:
-    """One for each degree above 1. A trainer has one more over its mesh, and one for tied embeddings."""
-    count = np.full(grid.dp.shape, int(grid.tp > 1) + int(grid.pp > 1))
+    """One for each degree above 1. A trainer has two more, for its replicas and mesh, and one for tied embeddings."""
+    count = sum(degree > 1 for degree in (grid.tp, grid.pp, grid.ep, grid.cp))
     if call.verb == "train":
-        count = count + 2 + (grid.pp > 1 and grid.shape.tied_embeddings)
-    return count * (0.0 if grid.costs.job.cluster.is_cpu else COMMUNICATOR_BYTES)
+        count += 2 + (grid.ep > 1) + (grid.pp > 1 and grid.shape.tied_embeddings)
+    elif grid.engine == "fsdp":
+        count += 1
+    return np.full(grid.dp.shape, 0.0 if grid.costs.job.cluster.is_cpu else count * COMMUNICATOR_BYTES)
+
+
+def kv_bytes_per_token(grid: Grid) -> int:
+    """On a device of the deepest stage."""
+    return grid.shape.kv_values_per_token(grid.tp) * grid.costs.job.value_bytes * max(grid.stage_layers)
 
 
 def _block_bytes(grid: Grid, tokens: Values, sequence_parallel: bool) -> Values:
-    whole = grid.layers("block_activation_bytes", tokens, grid.costs.job.lengths.longest)
-    if grid.tp > grid.shape.kv_heads:
-        # v is a view of the gathered q, k and v, and keeps all of it alive.
-        whole = whole + tokens * grid.shape.qkv_width * grid.costs.job.value_bytes
+    shape, roofline, value_bytes = grid.shape, grid.layers.roofline, grid.costs.job.value_bytes
+    block, more = roofline.block, 0.0
     if sequence_parallel:
-        return whole - grid.layers.roofline.unsharded_activation_bytes(tokens) * (1 - 1 / grid.tp)
-    return whole
+        more -= block.unsharded_kept * (1 - 1 / grid.tp)
+    if grid.cp > 1:
+        # Attention's output exists before and after it is traded back.
+        more += block.heads * shape.value_dim
+    if shape.experts:
+        more += block.routed_kept * (roofline.kernels.busiest_rank_load(shape.experts.count, grid.ep) - 1)
+    return grid.layers("block_activation_bytes", tokens, grid.costs.job.lengths.longest) + tokens * more * value_bytes
 
 
 def _logits_bytes(grid: Grid, tokens: Values) -> Values:
-    """A chunk's logits in the model's precision and in fp32, and one fp32 temporary."""
+    """In the model's precision and in fp32. Only our own runtime takes them in chunks."""
     if grid.shape.scalar_head:
         return 0.0
-    per_logit = 8 + (2 if grid.costs.job.value_bytes == 2 else 0)
-    return np.minimum(tokens, LOGITS_CHUNK_TOKENS) * grid.shape.local_vocab(grid.tp) * per_logit
+    value_bytes, vocab = grid.costs.job.value_bytes, grid.shape.local_vocab(grid.tp)
+    if grid.engine == "fsdp" or grid.cp > 1:
+        return tokens * vocab * (value_bytes + 4)
+    return np.minimum(tokens, LOGITS_CHUNK_TOKENS) * vocab * (4 + (2 if value_bytes == 2 else 0))
+
+
+def _gathered_bytes(grid: Grid) -> float:
+    """FSDP holds the embedding and the head whole, with the block in use and the next."""
+    if grid.engine != "fsdp":
+        return 0.0
+    others = max(0, grid.shape.layers - 2) * grid.layers.roofline.block_parameters
+    return max(sum(grid.fullest_stage) - others, 2 * grid.layers.roofline.block_parameters) * grid.costs.job.value_bytes
 
 
 def inference_bytes(grid: Grid, tokens: Values) -> Values:
     """One block's tensors, beside the stage's input and a result waiting to be sent; or the head's."""
-    return 2 * grid.hidden_bytes(tokens) + np.maximum(_block_bytes(grid, tokens, False), _logits_bytes(grid, tokens))
+    tokens = tokens / grid.cp
+    passing = np.maximum(_block_bytes(grid, tokens, False), _logits_bytes(grid, tokens))
+    return 2 * grid.hidden_bytes(tokens) + passing + _gathered_bytes(grid)
 
 
-def generation_bytes(grid: Grid, call: Call, prefill_tokens: Values, slots: Values) -> Values:
+def generation_bytes(grid: Grid, prefill_tokens: Values, sequences: Values, cache_tokens: Values) -> Values:
     job = grid.costs.job
     per_sampled = grid.shape.local_vocab(grid.tp) * _SAMPLING_BYTES_PER_LOGIT
     if job.sampling.top_k or job.sampling.top_p < 1:
         per_sampled += grid.shape.vocab * _TRUNCATION_BYTES_PER_LOGIT
-    tokens = prefill_tokens + slots
-    passing = np.maximum(_block_bytes(grid, tokens, False), np.minimum(slots, SAMPLING_CHUNK_TOKENS) * per_sampled)
-    mask = slots * job.lengths.longest * job.value_bytes
-    cache = slots * job.kv_bytes_per_sequence(call, grid.tp, grid.stage_layers)
-    return cache + mask + 2 * grid.hidden_bytes(tokens) + passing
+    tokens = prefill_tokens + sequences
+    passing = np.maximum(_block_bytes(grid, tokens, False), np.minimum(sequences, SAMPLING_CHUNK_TOKENS) * per_sampled)
+    cache_tokens = np.maximum(cache_tokens, in_pages(grid, job.lengths.longest))
+    if job.dtype == "fp32" or job.cluster.is_cpu:
+        # No kernel reads these pages in place, so one layer's are gathered through indices.
+        gathered = np.minimum(cache_tokens, max(GATHERED_KV_TOKENS, job.lengths.longest))
+        passing = passing + gathered * kv_bytes_per_token(grid) / max(grid.stage_layers) + 16 * cache_tokens
+    return cache_tokens * kv_bytes_per_token(grid) + 2 * grid.hidden_bytes(tokens) + passing
 
 
 def training_bytes(
     grid: Grid, tokens: Values, all_tokens: Values, recompute: Recompute, sequence_parallel: bool
 ) -> Values:
-    """`tokens` is the most in a micro-batch, and `all_tokens` the most in a replica's share of a minibatch."""
+    """`tokens` is the most in a micro-batch, and `all_tokens` the most in a replica's share of a minibatch.
+
+    Fused attention keeps no scores, so selective recomputation saves nothing.
+    """
     shape, value_bytes = grid.shape, grid.costs.job.value_bytes
+    micro_batches, tokens = all_tokens / tokens, tokens / grid.cp
     block = _block_bytes(grid, tokens, sequence_parallel)
     boundary = grid.hidden_bytes(tokens) / (grid.tp if sequence_parallel else 1)
-    selective = block - grid.layers.roofline.attention_activation_bytes(tokens)
-    kept = {"none": block, "selective": selective, "full": boundary}[recompute]
+    kept = boundary if recompute == "full" else block
 
     # A block's backward pass: what it recomputes, gradients of about half its activations, and its largest weight's.
-    table = shape.local_vocab(grid.tp) * shape.hidden
-    weight_gradient = 2 * shape.active_ffn / grid.tp * shape.hidden * value_bytes
+    weight_gradient = (shape.mlp_matrices - 1) * shape.active_ffn / grid.tp * shape.hidden * value_bytes
     backward = (block - kept) + block / 2 + weight_gradient + 2 * grid.hidden_bytes(tokens)
-    # The head sums its weight's gradient in fp32. A tied head's waits for the embedding's.
-    head = 4 * grid.hidden_bytes(tokens) + _logits_bytes(grid, tokens)
-    head = head + (0 if shape.scalar_head else table * (4 + value_bytes))
-    waiting = table * value_bytes if shape.tied_embeddings and grid.pp == 1 else 0
+    gradient_rows = 0 if shape.scalar_head else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
+    head = grid.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(grid, tokens)
 
     def on_stage(stage: int) -> Values:
-        in_flight = np.minimum(grid.pp - stage, all_tokens / tokens)
-        passing = np.maximum(backward, table * value_bytes) if stage == 0 else backward
-        passing = np.maximum(passing + waiting, head) if stage == grid.pp - 1 else passing
+        in_flight = np.minimum(grid.pp - stage, micro_batches)
+        passing = np.maximum(backward, head) if stage == grid.pp - 1 else backward
         return in_flight * (grid.stage_layers[stage] * kept + boundary) + passing
 
     # Of stages that are equally deep, the earliest has the most in flight.
     stages = {grid.pp - 1, *(grid.stage_layers.index(depth) for depth in set(grid.stage_layers))}
-    return reduce(np.maximum, map(on_stage, stages))
+    # FSDP has a whole gradient for each weight that it has gathered.
+    return reduce(np.maximum, map(on_stage, stages)) + 2 * _gathered_bytes(grid)

@@ -1,23 +1,26 @@
 """The options that a call can take under given layouts, each with its time and its working memory."""
 
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from realplan.planner.cost.generation import generation_time_s
+from realplan.planner.cost.generation import generation_time_s, replica_prompts, running_and_cached
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.memory import generation_bytes, inference_bytes, training_bytes
-from realplan.planner.cost.passes import pass_time_s, replica_sequences
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.memory import generation_bytes, inference_bytes, kv_bytes_per_token, training_bytes
+from realplan.planner.cost.passes import pass_times_s
+from realplan.planner.cost.values import Values
+from realplan.planner.cost.workload import in_pages, replica_sequences
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.entry import CallEntry, Recompute
 from realplan.planner.spec.placement import Options
+from realplan.planner.spec.units import GIB
 
 # Beyond this a larger micro-batch is no faster on any device.
 LARGEST_USEFUL_TOKENS = 131_072
 # Prefill runs near its best speed at this size, and leaves memory to the KV cache.
 PREFILL_TOKENS = 8192
+# KV budgets, as shares of what the batch is expected to need at its peak. The first leaves room for an unlucky batch.
+_CACHE_SHARES = 2 ** np.array([0.25, 0, -0.25, -0.5, -0.75, -1, -1.25, -1.5, -2, -2.5, -3, -4, -5, -7, -np.inf])
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,13 @@ class Menu:
     time_s: Values
     working_bytes: Values
     budget_tokens: Values
-    slots: Values
+    cache_tokens: Values
     recompute: list[Recompute]
 
     def options(self, row: int, column: int) -> Options:
         entry, grid, kv_cache_gib = self.entry, self.grid, self.entry.kv_cache_gib
         if self.call.verb == "generate" and not kv_cache_gib:
-            slots = int(self.slots[row, column])
-            kv_cache_gib = grid.costs.job.kv_cache_gib(self.call, grid.tp, grid.stage_layers, slots)
+            kv_cache_gib = float(f"{self.cache_tokens[row, column] * kv_bytes_per_token(grid) / GIB:.3g}")
         tokens = entry.micro_batch_tokens or int(self.budget_tokens[row, column])
         return Options(
             micro_batch_tokens=None if entry.micro_batch_sequences else tokens,
@@ -61,7 +63,8 @@ class Menu:
 
 def menu_of(grid: Grid, call: Call, entry: CallEntry) -> Menu:
     """Keys that the entry gives are fixed, and the others vary."""
-    return (_generation_menu if call.verb == "generate" else _pass_menu)(grid, call, entry)
+    menu = (_generation_menu if call.verb == "generate" else _pass_menu)(grid, call, entry)
+    return replace(menu, time_s=menu.time_s * grid.costs.observed_slowdown(call))
 
 
 def _ladder(top: float) -> Values:
@@ -87,29 +90,39 @@ def _micro_batches(
 
 def _pass_menu(grid: Grid, call: Call, entry: CallEntry) -> Menu:
     lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
-    usual = lengths.longest * _ladder(min(sequences.max(), LARGEST_USEFUL_TOKENS / lengths.longest))
+    smallest = grid.costs.job.longest_input(call)
+    usual = smallest * _ladder(min(sequences.max() / call.together, LARGEST_USEFUL_TOKENS / smallest))
     budgets, counts = _micro_batches(entry, usual, lengths.longest, lengths.mean, sequences)
     sequence_parallel = _sequence_parallel(grid, call, entry)
 
     recomputes: list[Recompute] = ["none"]
     if call.verb == "train":
-        recomputes = [entry.recompute] if entry.recompute else list(get_args(Recompute))
+        recomputes = [entry.recompute] if entry.recompute else ["none", "full"]
         working = [training_bytes(grid, budgets, sequences * lengths.longest, r, sequence_parallel) for r in recomputes]
     else:
         working = [inference_bytes(grid, budgets)]
-    times = [pass_time_s(grid, call, counts, recompute, sequence_parallel) for recompute in recomputes]
+    times = pass_times_s(grid, call, counts, recomputes, sequence_parallel)
     columns = [recompute for recompute in recomputes for _ in range(budgets.shape[1])]
     return Menu(grid, call, entry, np.hstack(times), np.hstack(working), np.tile(budgets, len(times)), None, columns)
 
 
 def _generation_menu(grid: Grid, call: Call, entry: CallEntry) -> Menu:
-    job, sequences = grid.costs.job, replica_sequences(grid, call)
-    if entry.kv_cache_gib:
-        slots = np.minimum(sequences, job.kv_cache_sequences(call, grid.tp, grid.stage_layers, entry.kv_cache_gib))
-    else:
-        slots = np.ceil(sequences / _ladder(sequences.max()))
-    prompt = job.lengths.prompt
-    usual = np.full(slots.shape, max(prompt.max, PREFILL_TOKENS))
-    budgets, counts = _micro_batches(entry, usual, prompt.max, prompt.moment(1), slots)
-    time_s, working = generation_time_s(grid, call, counts, slots), generation_bytes(grid, call, budgets, slots)
-    return Menu(grid, call, entry, time_s, working, budgets, slots, ["none"] * slots.shape[1])
+    prompt, sequences = grid.costs.job.lengths.prompt, replica_sequences(grid, call)
+    cache_gib = np.full(grid.dp.shape, entry.kv_cache_gib) if entry.kv_cache_gib else _cache_choices_gib(grid, call)
+    cache_tokens = cache_gib * GIB / kv_bytes_per_token(grid)
+    usual = np.full(grid.dp.shape, max(prompt.max, PREFILL_TOKENS))
+    budgets, counts = _micro_batches(entry, usual, prompt.max, prompt.moment(1), replica_prompts(grid, call))
+    time_s = generation_time_s(grid, call, counts * prompt.moment(1), cache_tokens)
+    working = generation_bytes(grid, budgets, sequences, cache_tokens)
+    budgets = np.broadcast_to(budgets, time_s.shape)
+    return Menu(grid, call, entry, time_s, working, budgets, cache_tokens, ["none"] * time_s.shape[1])
+
+
+def _cache_choices_gib(grid: Grid, call: Call) -> Values:
+    """Rounded up to the three digits that a plan states."""
+    longest = in_pages(grid, grid.costs.job.lengths.longest)
+    needed = running_and_cached(grid, call)[1].max(axis=0, initial=0)
+    tokens = np.clip(needed * _CACHE_SHARES, longest, replica_sequences(grid, call) * longest)
+    gib = tokens * kv_bytes_per_token(grid) / GIB
+    unit = 10 ** (np.floor(np.log10(gib)) - 2)
+    return (np.floor(gib / unit) + 1) * unit

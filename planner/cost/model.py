@@ -1,27 +1,44 @@
-"""The cost model of one job: its layers, its network and its memory limits, from a profile or a datasheet."""
+"""The cost model of one job: its layers, its network and its memory limits, from a profile or a preset."""
 
+from dataclasses import replace
+
+from realplan.planner.cost import fitted
+from realplan.planner.cost.kernels import Kernels
 from realplan.planner.cost.layers import LayerCosts
 from realplan.planner.cost.network import Network
+from realplan.planner.cost.presets import preset_of
 from realplan.planner.cost.profile import Profile
-from realplan.planner.cost.roofline import Roofline
+from realplan.planner.cost.roofline import SERVING_ENGINES, Roofline
+from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.shape import Shape
-from realplan.planner.spec.units import GIB
+from realplan.planner.spec.units import GBYTE, GIB
+
+# GPUs multiply fp32 without tensor cores.
+FP32_SHARE_OF_PEAK = 1 / 16
 
 
 class CostModel:
     def __init__(self, job: Job, profile: Profile | None = None) -> None:
-        self.job = job
+        self.job = profile.with_observed_lengths(job) if profile else job
         self.profile = profile
         self.network = Network(job.cluster, profile.links if profile else ())
-        self._layers: dict[tuple[str, int], LayerCosts] = {}
+        self._layers: dict[tuple[str, int, Engine, int, int], LayerCosts] = {}
 
-    def layers(self, model: str, tp: int) -> LayerCosts:
-        if (model, tp) not in self._layers:
+    def layers(self, model: str, tp: int, engine: Engine, ep: int, expert_tp: int) -> LayerCosts:
+        """A profile times our own layers, which say little about a serving engine's."""
+        key = model, tp, engine, ep, expert_tp
+        if key not in self._layers:
             shape = self.job.shapes[model]
-            tables = self.profile.tables_of(shape) if self.profile else None
-            self._layers[model, tp] = LayerCosts(roofline_of(self.job, shape, tp), tables or ())
-        return self._layers[model, tp]
+            tables = self.profile.tables_of(shape) if self.profile and engine not in SERVING_ENGINES else None
+            profiled = roofline_of(self.job, shape, tp)
+            wanted = replace(profiled, engine=engine, overheads=fitted.ENGINES[engine], ep=ep, expert_tp=expert_tp)
+            self._layers[key] = LayerCosts(wanted, profiled, tables or ())
+        return self._layers[key]
+
+    def observed_slowdown(self, call: Call) -> float:
+        return self.profile.slowdown(self.job.shapes[call.model], call.verb) if self.profile else 1.0
 
     @property
     def host_memory_bytes(self) -> float:
@@ -39,4 +56,8 @@ class CostModel:
 
 
 def roofline_of(job: Job, shape: Shape, tp: int) -> Roofline:
-    return Roofline.of(shape, tp, job.value_bytes, job.cluster.datasheet, job.cluster.is_cpu)
+    """Of our own runtime's layers, as the profiler times them."""
+    cluster, datasheet = job.cluster, job.cluster.datasheet
+    flop_s = datasheet.tflops * 1e12 * (FP32_SHARE_OF_PEAK if job.dtype == "fp32" and not cluster.is_cpu else 1)
+    kernels = Kernels(preset_of(cluster), fitted.COMMON, flop_s, datasheet.memory_gbyte_s * GBYTE, job.value_bytes)
+    return Roofline(shape, tp, kernels, "megatron", fitted.ENGINES["megatron"])

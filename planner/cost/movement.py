@@ -3,12 +3,12 @@
 from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.memory import part_bytes
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Copy, Move
 from realplan.planner.spec.dataflow import Call, Key
 from realplan.planner.spec.entry import Part
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.layout import Layout, contains
+from realplan.planner.spec.layout import contains
 
 # Token ids are int32, and everything else that calls exchange is fp32.
 DATA_VALUE_BYTES = 4
@@ -18,34 +18,38 @@ def held_bytes(costs: CostModel, copy: Copy, part: Part) -> float:
     return float(part_bytes(Grid.of(costs, copy.model, copy.layout), part).item())
 
 
-def kept_share(source: Layout, target: Layout) -> float:
+def _span(costs: CostModel, copy: Copy) -> int:
+    return int(Grid.of(costs, copy.model, copy.layout).span.item())
+
+
+def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
     """The share of its new shard that the worst-placed device holds already. It never overstates the shard maps."""
-    if not contains(source.mesh, target.mesh):
+    old, new = source.layout, target.layout
+    same_stages = old.mesh == new.mesh and old.stage_layers == new.stage_layers
+    if not contains(old.mesh, new.mesh) or not (old.pp == 1 or same_stages):
         return 0.0
-    same_tp_ranks = source.tp == target.tp and (target.mesh.start - source.mesh.start) % source.tp == 0
-    across = 1.0 if source.tp == 1 or same_tp_ranks else 1 / source.tp if target.tp == 1 else 0.0
-    same_stages = source.mesh == target.mesh and source.stage_layers == target.stage_layers
-    return across if source.pp == 1 or same_stages else 0.0
+    span, new_span = _span(costs, source), _span(costs, target)
+    aligned = (new.mesh.start - old.mesh.start) % span == 0
+    if span == 1 or (aligned and (span, old.tp, old.ep) == (new_span, new.tp, new.ep)):
+        return 1.0
+    return 1 / span if new_span == 1 else 0.0
 
 
 def reallocation_s(costs: CostModel, source: Copy, target: Copy) -> float:
     """The busier of a receiver and a sender, with every byte also copied into place."""
     network, old, new = costs.network, source.layout, target.layout
     needed = held_bytes(costs, target, "weights")
-    remote = needed * (1 - kept_share(old, new))
+    remote = needed * (1 - kept_share(costs, source, target))
     time_s = network.local.time_s(needed)
     if remote > 0:
-        each_node_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and _whole_groups_in_nodes(costs, old)
+        spans_nodes = network.crosses_nodes(old.mesh.start, len(old.mesh), _span(costs, source))
+        each_node_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_nodes
         if each_node_has_a_replica:
             time_s += network.intra_node.time_s(remote)
         else:
             link = network.intra_node if network.within_one_node(old.mesh, new.mesh) else network.inter_node
             time_s += link.time_s(remote * max(1, len(new.mesh) / len(old.mesh)))
     return float(time_s)
-
-
-def _whole_groups_in_nodes(costs: CostModel, layout: Layout) -> bool:
-    return not costs.network.crosses_nodes(layout.mesh.start, len(layout.mesh), layout.tp)
 
 
 def keys_bytes(job: Job, keys: tuple[Key, ...], producer: Call) -> float:
@@ -57,7 +61,7 @@ def move_s(costs: CostModel, move: Move) -> float:
     """A leader sends its samples to every device of the replicas that need them. Data waits in host memory."""
     network, source, target = costs.network, move.source, move.target
     total = keys_bytes(costs.job, move.keys, move.producer)
-    busiest = total * max(target.tp * target.pp / source.dp, 1 / target.dp)
+    busiest = total * max(len(target.mesh) / target.dp / source.dp, 1 / target.dp)
     link = network.intra_node if network.within_one_node(source.mesh, target.mesh) else network.inter_node
     return float(link.time_s(busiest) + 2 * network.host.time_s(busiest))
 

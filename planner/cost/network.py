@@ -2,21 +2,27 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from realplan.planner.cost import fitted
+from realplan.planner.cost.constants import Preset
 from realplan.planner.cost.layers import Correction
+from realplan.planner.cost.presets import preset_basis, preset_of
 from realplan.planner.cost.profile import LinkOperation, LinkTable
-from realplan.planner.cost.roofline import MEMORY_EFFICIENCY, Values
+from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import BUCKET_BYTES
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.units import GBYTE
 
-# Round assumptions, which a profile replaces inside a node.
-LINK_EFFICIENCY = 0.8
-INTRA_NODE_LATENCY_S = 10e-6
-INTER_NODE_LATENCY_S = 25e-6
+Collective = Literal["all_reduce", "one_shot_all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
+
+# An assumption, which a profile replaces: no public table times copies to pinned host memory.
+HOST_LINK_SHARE = 0.8
+
+# The profiled collective that stands for each of the others.
+_STAND_INS: dict[str, LinkOperation] = {"one_shot_all_reduce": "all_reduce", "all_to_all": "all_gather"}
 
 
 class Link(NamedTuple):
@@ -27,10 +33,24 @@ class Link(NamedTuple):
         return self.latency_s + size_bytes / self.byte_s
 
 
+def intra_node_s(preset: Preset, byte_s: float, operation: Collective, size_bytes: Values, devices: Values) -> Values:
+    """Each device passes on all but its own share, twice for an all-reduce. `byte_s` is the datasheet's."""
+    latency_s = preset.link_latency_s + preset.link_hop_s * (devices - 1)
+    rate = byte_s * preset.link_share
+    if operation == "all_reduce":
+        latency_s, rate = latency_s + preset.link_hop_s * (devices - 1), byte_s * preset.all_reduce_share / 2
+    elif operation == "one_shot_all_reduce":
+        latency_s, rate = preset.one_shot_latency_s, rate / 2
+    moving_s = size_bytes * ((devices - 1) / devices / rate)
+    # Messages of middling size reach neither limit.
+    return (devices > 1) * (latency_s + moving_s + np.sqrt(latency_s * moving_s) / 2)
+
+
 class Network:
     def __init__(self, cluster: Cluster, tables: Iterable[LinkTable]) -> None:
         self.devices_per_node = cluster.devices_per_node
-        self._cluster = cluster
+        self._cluster, self._preset, self._common = cluster, preset_of(cluster), fitted.COMMON
+        self._intra_byte_s = GBYTE * (cluster.intra_node_gbyte_s or cluster.datasheet.intra_node_gbyte_s)
         # A bandwidth that the job states asks "what if", so it wins over a measurement.
         overridden = ("all_reduce", "all_gather", "reduce_scatter", "send") if cluster.intra_node_gbyte_s else ()
         self._tables = [t for t in tables if t.points and t.span == "intra_node" and t.operation not in overridden]
@@ -38,29 +58,32 @@ class Network:
     @property
     def basis(self) -> str:
         stated_intra, stated_inter = self._cluster.intra_node_gbyte_s, self._cluster.inter_node_gbyte_s
-        intra = "stated" if stated_intra else "profiled" if self._measured("send") else "datasheet"
+        intra = "stated" if stated_intra else "profiled" if self._measured("send") else preset_basis(self._cluster)
         inter = "stated" if stated_inter else "datasheet"
         return intra if self._cluster.nodes == 1 or intra == inter else f"{intra} inside nodes, {inter} between them"
 
     @cached_property
     def intra_node(self) -> Link:
-        return self._measured_link("send") or self._nominal_intra_node
+        nominal = Link(self._preset.link_latency_s, self._intra_byte_s * self._preset.link_share)
+        return self._measured_link("send") or nominal
 
     @cached_property
     def inter_node(self) -> Link:
+        """Never better than the link inside a node."""
         gbyte_s = self._cluster.inter_node_gbyte_s or self._cluster.datasheet.inter_node_gbyte_s
-        return Link(INTER_NODE_LATENCY_S, min(gbyte_s * GBYTE * LINK_EFFICIENCY, self.intra_node.byte_s))
+        byte_s = min(gbyte_s * GBYTE * self._common.inter_node_share, self.intra_node.byte_s)
+        return Link(max(self._common.inter_node_latency_s, self.intra_node.latency_s), byte_s)
 
     @cached_property
     def host(self) -> Link:
-        nominal = self._cluster.datasheet.host_gbyte_s * GBYTE * LINK_EFFICIENCY
-        return self._measured_link("host_copy") or Link(INTRA_NODE_LATENCY_S, nominal)
+        nominal = self._cluster.datasheet.host_gbyte_s * GBYTE * HOST_LINK_SHARE
+        return self._measured_link("host_copy") or Link(self._preset.link_latency_s, nominal)
 
     @cached_property
     def local(self) -> Link:
         """A copy within a device, which reads and writes each byte."""
-        nominal = self._cluster.datasheet.memory_gbyte_s * GBYTE * MEMORY_EFFICIENCY / 2
-        return self._measured_link("device_copy") or Link(INTRA_NODE_LATENCY_S, nominal)
+        nominal = self._cluster.datasheet.memory_gbyte_s * GBYTE * self._preset.memory_share / 2
+        return self._measured_link("device_copy") or Link(self._preset.kernel_s, nominal)
 
     def within_one_node(self, *meshes: range) -> bool:
         return len({end // self.devices_per_node for mesh in meshes for end in (mesh[0], mesh[-1])}) == 1
@@ -75,20 +98,25 @@ class Network:
         return np.where(crosses, self.inter_node.time_s(size_bytes), self.intra_node.time_s(size_bytes))
 
     def collective_s(
-        self, operation: LinkOperation, size_bytes: Values, devices: Values, crosses: Values, stride: int = 1
+        self, operation: Collective, size_bytes: Values, devices: Values, crosses: Values, stride: int = 1
     ) -> Values:
-        """A group of `devices` that lie `stride` apart. Its members on one node pool their links to other nodes."""
-        inside_s = _ring_s(operation, size_bytes, devices, self._nominal_intra_node)
-        inside_s = inside_s * self._correction(operation, size_bytes, devices)
-        members = max(1, self.devices_per_node // stride)
-        pooled = Link(self.inter_node.latency_s, min(self.inter_node.byte_s * members, self.intra_node.byte_s))
-        across_s = np.maximum(inside_s, _ring_s(operation, size_bytes, devices, pooled))
-        return np.where(crosses, across_s, inside_s)
+        """A group of `devices` that lie `stride` apart. `size_bytes` is the whole buffer of one of them."""
+        inside_s = intra_node_s(self._preset, self._intra_byte_s, operation, size_bytes, devices)
+        if correction := self._corrections.get(_STAND_INS.get(operation, operation)):
+            inside_s = inside_s * correction(size_bytes, devices)
+        if crosses is False:
+            return inside_s
+        across_s = self._across_nodes_s(operation, size_bytes, devices, max(1, self.devices_per_node // stride))
+        return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
 
-    @cached_property
-    def _nominal_intra_node(self) -> Link:
-        gbyte_s = self._cluster.intra_node_gbyte_s or self._cluster.datasheet.intra_node_gbyte_s
-        return Link(INTRA_NODE_LATENCY_S, gbyte_s * GBYTE * LINK_EFFICIENCY)
+    def _across_nodes_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
+        """In a ring, a node's `members` pool their links. In an all-to-all each sends its own data."""
+        link = self.inter_node
+        if operation == "all_to_all":
+            return link.time_s(size_bytes * np.maximum(1, devices - members) / devices)
+        passes = 2 if operation.endswith("all_reduce") else 1
+        ring_s = self._common.inter_node_hop_s * (devices - 1) + link.time_s(size_bytes * (1 - 1 / devices) / members)
+        return (devices > 1) * passes * ring_s
 
     def _measured(self, operation: LinkOperation) -> list[LinkTable]:
         return [table for table in self._tables if table.operation == operation]
@@ -101,23 +129,13 @@ class Network:
         size_bytes, time_s = min(points, key=lambda point: abs(point[0] - BUCKET_BYTES))
         return Link(min(points)[1], size_bytes / time_s)
 
-    def _correction(self, operation: LinkOperation, size_bytes: Values, devices: Values) -> Values:
-        correction = self._corrections.get(operation)
-        return correction(size_bytes, devices) if correction else 1.0
-
     @cached_property
-    def _corrections(self) -> dict[LinkOperation, Correction]:
-        corrections: dict[LinkOperation, Correction] = {}
+    def _corrections(self) -> dict[str, Correction]:
+        corrections: dict[str, Correction] = {}
         for operation in ("all_reduce", "all_gather", "reduce_scatter"):
             tables = [table for table in self._measured(operation) if table.devices > 1]
             if tables:
                 groups, sizes, times = np.array([(t.devices, *point) for t in tables for point in t.points]).T
-                ratios = times / _ring_s(operation, sizes, groups, self._nominal_intra_node)
+                ratios = times / intra_node_s(self._preset, self._intra_byte_s, operation, sizes, groups)
                 corrections[operation] = Correction(sizes, groups, ratios)
         return corrections
-
-
-def _ring_s(operation: LinkOperation, size_bytes: Values, devices: Values, link: Link) -> Values:
-    """Each device passes on all but its own share, twice for an all-reduce. Latency grows as in a tree."""
-    passes = 2 if operation == "all_reduce" else 1
-    return link.latency_s * np.log2(devices) + passes * size_bytes * (devices - 1) / devices / link.byte_s

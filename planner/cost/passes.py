@@ -4,11 +4,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from realplan.planner.cost.communication import (
+    backward_difference_s,
+    block_collectives,
+    block_communication_s,
+    combine_s,
+    fsdp_gather_s,
+    reduction_s,
+)
 from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.profile import LayerQuantity
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.roofline import BLOCK_OPERATIONS
+from realplan.planner.cost.values import Values
+from realplan.planner.cost.workload import replica_sequences, replica_tokens
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.entry import Recompute
+
+# Issuing a collective takes Python as long as this many other operations.
+COLLECTIVE_OPERATIONS = 2
 
 
 @dataclass(frozen=True)
@@ -24,107 +37,117 @@ class StageTimes:
         """Through all the stages."""
         return self.embedding_s + sum(stage_layers) * self.block_s + self.head_s + (len(stage_layers) - 1) * self.send_s
 
+    def slowest_s(self, stage_layers: tuple[int, ...]) -> Values:
+        if len(stage_layers) == 1:
+            return self.latency_s(stage_layers)
+        first_s = stage_layers[0] * self.block_s + self.embedding_s
+        last_s = stage_layers[-1] * self.block_s + self.head_s
+        return np.maximum(np.maximum(first_s, last_s), max(stage_layers) * self.block_s) + self.send_s
+
     def pipeline_s(self, stage_layers: tuple[int, ...], micro_batches: Values) -> Values:
         """One micro-batch passes every stage, and the others follow at the pace of the slowest."""
-        if len(stage_layers) == 1:
-            return micro_batches * self.latency_s(stage_layers)
-        first_s, last_s = (
-            stage_layers[0] * self.block_s + self.embedding_s,
-            stage_layers[-1] * self.block_s + self.head_s,
-        )
-        slowest_s = np.maximum(np.maximum(first_s, last_s), max(stage_layers) * self.block_s) + self.send_s
-        return self.latency_s(stage_layers) + (micro_batches - 1) * slowest_s
+        return self.latency_s(stage_layers) + (micro_batches - 1) * self.slowest_s(stage_layers)
 
 
-def minibatches_of(grid: Grid, call: Call) -> int:
-    return grid.costs.job.batch.minibatches if call.verb == "train" else 1
-
-
-def replica_sequences(grid: Grid, call: Call) -> Values:
-    """What the busiest replica has to do between two optimizer steps, or in the whole of another call."""
-    return np.ceil(call.sequences / minibatches_of(grid, call) / grid.dp)
-
-
-def combine_s(grid: Grid, tokens: Values, sequence_parallel: bool) -> Values:
-    """Summing the TP ranks' partial results once."""
-    size = grid.hidden_bytes(tokens)
-    if sequence_parallel:
-        return grid.tp_collective_s("reduce_scatter", size) + grid.tp_collective_s("all_gather", size)
-    return grid.tp_collective_s("all_reduce", size)
-
-
-def block_communication_s(grid: Grid, tokens: Values, sequence_parallel: bool = False) -> Values:
-    """One direction: after attention and after the MLP. With fewer KV heads than ranks, q, k and v are gathered too."""
-    time_s = 2 * combine_s(grid, tokens, sequence_parallel)
-    if grid.tp > grid.shape.kv_heads:
-        return time_s + grid.tp_collective_s("all_gather", tokens * grid.shape.qkv_width * grid.costs.job.value_bytes)
-    return time_s
-
-
-def pass_time_s(
-    grid: Grid, call: Call, per_micro_batch: Values, recompute: Recompute, sequence_parallel: bool
-) -> Values:
-    """`per_micro_batch` is how many sequences of mean length fit in a micro-batch."""
-    job = grid.costs.job
-    sequences = replica_sequences(grid, call)
-    micro_batches = np.ceil(sequences / per_micro_batch)
-    tokens = sequences * job.lengths.mean / micro_batches
-    times = _forward(grid, tokens, sequence_parallel)
+def pass_times_s(
+    grid: Grid, call: Call, per_micro_batch: Values, recomputes: list[Recompute], sequence_parallel: bool
+) -> list[Values]:
+    """One for each kind of recomputation. `per_micro_batch` is how many sequences of mean length fit in one."""
+    job, (all_tokens, context) = grid.costs.job, replica_tokens(grid, call)
+    micro_batches = np.ceil(replica_sequences(grid, call) / per_micro_batch)
+    batch = _MicroBatch(grid, all_tokens / micro_batches / grid.cp, context, sequence_parallel)
     if call.verb != "train":
-        return times.pipeline_s(grid.stage_layers, micro_batches)
-    times = _with_backward(grid, times, tokens, recompute, sequence_parallel)
-    updates = job.batch.minibatches * job.algorithm.update_epochs
-    return updates * (times.pipeline_s(grid.stage_layers, micro_batches) + _update_s(grid))
+        return [batch.forward().pipeline_s(grid.stage_layers, micro_batches)]
+    updates, update_s = job.batch.minibatches * job.algorithm.update_epochs, _update_s(grid)
+    return [
+        updates * (times.pipeline_s(grid.stage_layers, micro_batches) + update_s)
+        for times in batch.forward_and_backward(recomputes)
+    ]
 
 
-def _context(grid: Grid) -> float:
-    """The length of the sequence that a random token is in, which is what attention's cost follows."""
-    return grid.costs.job.lengths.mean_square / grid.costs.job.lengths.mean
+@dataclass(frozen=True)
+class _MicroBatch:
+    grid: Grid
+    tokens: Values
+    context: Values
+    sequence_parallel: bool
 
+    def forward(self) -> StageTimes:
+        return self._forward(self._block_s("block_forward_s", block_communication_s(*self._communicating)))
 
-def _head_s(grid: Grid, quantity: LayerQuantity, tokens: Values) -> Values:
-    """Only response tokens get logits. A scalar head costs as little as an embedding lookup."""
-    if grid.shape.scalar_head:
-        return grid.layers("embedding_forward_s", tokens)
-    lengths = grid.costs.job.lengths
-    return grid.layers(quantity, tokens * lengths.response.moment(1) / lengths.mean)
+    def forward_and_backward(self, recomputes: list[Recompute]) -> list[StageTimes]:
+        grid, layers = self.grid, self.grid.layers
+        communication_s = block_communication_s(*self._communicating)
+        forward_s = self._block_s("block_forward_s", communication_s)
+        backward_s = self._block_s("block_backward_s", communication_s + backward_difference_s(*self._communicating))
+        forward = self._forward(forward_s)
+        embedding_s = forward.embedding_s + layers("embedding_backward_s", self.tokens)
+        head_s = forward.head_s + self._head_s("head_backward_s") + combine_s(*self._communicating)
 
+        def with_recomputed(recompute: Recompute) -> StageTimes:
+            # Fused attention keeps no scores and computes them again anyway, which is all that `selective` asks.
+            again_s = forward_s if recompute == "full" else 0.0
+            # FSDP gathers the weights again, and scatters their gradients in fp32.
+            block_s = forward.block_s + self._beside_gathers(
+                backward_s + again_s, gathers=1 + 4 / grid.costs.job.value_bytes
+            )
+            return StageTimes(embedding_s + 2 * self._ends_gather_s(), block_s, head_s, 2 * forward.send_s)
 
-def _forward(grid: Grid, tokens: Values, sequence_parallel: bool) -> StageTimes:
-    block_s = grid.layers("block_forward_s", tokens, _context(grid))
-    return StageTimes(
-        embedding_s=grid.layers("embedding_forward_s", tokens) + combine_s(grid, tokens, sequence_parallel),
-        block_s=block_s + block_communication_s(grid, tokens, sequence_parallel),
-        head_s=_head_s(grid, "head_forward_s", tokens),
-        send_s=grid.stage_send_s(grid.hidden_bytes(tokens) / (grid.tp if sequence_parallel else 1)),
-    )
+        return [with_recomputed(recompute) for recompute in recomputes]
 
+    @property
+    def _communicating(self) -> tuple[Grid, Values, bool]:
+        return self.grid, self.tokens, self.sequence_parallel
 
-def _with_backward(
-    grid: Grid, forward: StageTimes, tokens: Values, recompute: Recompute, sequence_parallel: bool
-) -> StageTimes:
-    context = _context(grid)
-    block_s = grid.layers("block_backward_s", tokens, context) + block_communication_s(grid, tokens, sequence_parallel)
-    if recompute == "full":
-        block_s = block_s + forward.block_s
-    elif recompute == "selective":
-        roofline = grid.layers.roofline
-        share = roofline.attention_s(tokens, context) / roofline.block_forward_s(tokens, context)
-        block_s = block_s + share * grid.layers("block_forward_s", tokens, context)
-    return StageTimes(
-        embedding_s=forward.embedding_s + grid.layers("embedding_backward_s", tokens),
-        block_s=forward.block_s + block_s,
-        head_s=forward.head_s + _head_s(grid, "head_backward_s", tokens) + combine_s(grid, tokens, sequence_parallel),
-        send_s=2 * forward.send_s,
-    )
+    def _forward(self, block_s: Values) -> StageTimes:
+        grid, tokens = self.grid, self.tokens
+        embedding_s = grid.layers("embedding_forward_s", tokens) + combine_s(*self._communicating)
+        return StageTimes(
+            embedding_s=embedding_s + self._ends_gather_s(),
+            block_s=self._beside_gathers(block_s, gathers=1),
+            head_s=self._head_s("head_forward_s"),
+            send_s=grid.stage_send_s(grid.hidden_bytes(tokens) / (grid.tp if self.sequence_parallel else 1)),
+        )
+
+    def _block_s(self, quantity: LayerQuantity, communication_s: Values) -> Values:
+        """The device's time, or Python's to issue the work if that is longer. A profile has the latter in it."""
+        grid, roofline = self.grid, self.grid.layers.roofline
+        passes = 2 if quantity == "block_backward_s" else 1
+        time_s = roofline.value(quantity, self.tokens, self.context)
+        if self.sequence_parallel:
+            time_s = np.maximum(time_s - passes * (1 - 1 / grid.tp) * roofline.unsharded_s(self.tokens), time_s / 2)
+        time_s = time_s * grid.layers.correction(quantity, self.tokens, self.context) + communication_s
+        operations = BLOCK_OPERATIONS + COLLECTIVE_OPERATIONS * block_collectives(grid, self.sequence_parallel)
+        return time_s if grid.layers.measured else np.maximum(time_s, roofline.launch_s(passes * operations))
+
+    def _head_s(self, quantity: LayerQuantity) -> Values:
+        """Our runtime gives only response tokens logits. A scalar head costs as little as an embedding lookup."""
+        grid, lengths = self.grid, self.grid.costs.job.lengths
+        if grid.shape.scalar_head:
+            return grid.layers("embedding_forward_s", self.tokens)
+        share = lengths.response.moment(1) / lengths.mean if grid.engine == "megatron" else 1.0
+        return grid.layers(quantity, self.tokens * share)
+
+    def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:
+        """FSDP moves one block's weights while it computes another's, and the two slow each other."""
+        if self.grid.engine != "fsdp":
+            return compute_s
+        roofline = self.grid.layers.roofline
+        moving_s = gathers * fsdp_gather_s(self.grid, roofline.block_parameters)
+        return np.maximum(compute_s, moving_s) + roofline.overheads.exposed_share * np.minimum(compute_s, moving_s)
+
+    def _ends_gather_s(self) -> Values:
+        """Nothing hides FSDP's first gather, which brings the embedding, the head and a block."""
+        grid = self.grid
+        if grid.engine != "fsdp":
+            return 0.0
+        blocks = (grid.shape.layers - 1) * grid.layers.roofline.block_parameters
+        return fsdp_gather_s(grid, max(0.0, sum(grid.fullest_stage) - blocks))
 
 
 def _update_s(grid: Grid) -> Values:
-    """Clear and reduce the fp32 gradients, step this replica's share of the weights, and gather them."""
-    parameters, shape = grid.parameters, grid.shape
-    time_s = grid.costs.network.local.time_s(4 * parameters) / 2 + grid.layers("optimizer_step_s", parameters / grid.dp)
-    time_s = time_s + grid.dp_collective_s("reduce_scatter", 4 * parameters)
-    time_s = time_s + grid.dp_collective_s("all_gather", grid.costs.job.value_bytes * parameters)
-    if shape.tied_embeddings:
-        return time_s + grid.stage_send_s(4 * shape.local_vocab(grid.tp) * shape.hidden)
-    return time_s
+    """Clear and reduce the gradients, step this device's share of the weights, and gather them."""
+    time_s = grid.layers("optimizer_step_s", grid.optimized_parameters)
+    if grid.engine == "fsdp":
+        return time_s
+    return time_s + grid.costs.network.local.time_s(4 * sum(grid.fullest_stage)) / 2 + reduction_s(grid)

@@ -1,9 +1,10 @@
 """What the simulator says about a plan."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from realplan.planner.cost.footprint import Peak
+from realplan.planner.cost.presets import Basis
 from realplan.planner.cost.timeline import Timeline
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.units import GIB
@@ -24,7 +25,7 @@ class Prediction:
     memory_limit_gib: float
     host_memory_limit_gib: float
     reallocation_s: float
-    basis: Literal["profiled", "calibrated", "datasheet"]
+    basis: Basis
     network_basis: str
     calls: dict[str, CallPrediction]
     peak: Peak = field(repr=False)

@@ -7,8 +7,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
+from realplan.planner.spec.dataflow import Verb
 from realplan.planner.spec.files import read_json_object, write_text
 from realplan.planner.spec.job import Dtype, Job
+from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.sections import Count, Number, Positive, Section, supported_format
 from realplan.planner.spec.shape import Shape
 
@@ -66,15 +68,33 @@ class LinkTable(Section):
     points: tuple[tuple[Value, Value], ...] = ()
 
 
+class Slowdown(Section):
+    """What a run's calls took, over what the tables predicted for them."""
+
+    shape: Shape
+    scalar_head: bool
+    verb: Verb
+    factor: Positive
+
+
+class Observed(Section):
+    """What `--from-run` learned. Its lengths serve only jobs that assume what the run's job assumed."""
+
+    assumed_lengths: Lengths
+    lengths: Lengths
+    slowdowns: tuple[Slowdown, ...]
+
+
 class Profile(Section):
     format: Annotated[Count, supported_format(PROFILE_FORMAT)]
     device: str
     dtype: Dtype
     hardware: str
     memory_gib: Positive | None = None
-    host_memory_gib: Positive
+    host_memory_gib: Positive | None = None
     models: tuple[ModelTables, ...]
     links: tuple[LinkTable, ...]
+    observed: Observed | None = None
     _path: Path | None = PrivateAttr(default=None)
 
     @classmethod
@@ -100,6 +120,16 @@ class Profile(Section):
         """Tables serve every model with the same body, whatever its head."""
         body = shape.with_scalar_head()
         return next((model.tables for model in self.models if model.shape.with_scalar_head() == body), None)
+
+    def slowdown(self, shape: Shape, verb: Verb) -> float:
+        wanted = shape.with_scalar_head(), shape.scalar_head, verb
+        seen = self.observed.slowdowns if self.observed else ()
+        return next((s.factor for s in seen if (s.shape.with_scalar_head(), s.scalar_head, s.verb) == wanted), 1.0)
+
+    def with_observed_lengths(self, job: Job) -> Job:
+        if self.observed and self.observed.assumed_lengths.model_dump() == job.lengths.model_dump():
+            return job.model_copy(update={"lengths": self.observed.lengths})
+        return job
 
     def mismatch(self, job: Job) -> str | None:
         """Why this profile says nothing about the job, if so."""

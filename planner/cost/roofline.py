@@ -1,138 +1,182 @@
-"""A layer's time and memory from a datasheet: the slowest of arithmetic, memory traffic and launching kernels.
-
-Every function takes numpy arrays as well as numbers. The efficiencies are round assumptions, not fits.
-"""
+"""The time and memory of one rank's layers, summed from their kernels. Communication is not in them."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import cached_property
 
 import numpy as np
 
+from realplan.planner.cost.block import Block
+from realplan.planner.cost.constants import Overheads
+from realplan.planner.cost.kernels import Kernels, experts_in_use
 from realplan.planner.cost.profile import LayerQuantity
+from realplan.planner.cost.values import Values
 from realplan.planner.program.shards import block_parameters
-from realplan.planner.spec.devices import Datasheet
+from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.shape import Shape
-from realplan.planner.spec.units import GBYTE
 
-# A number, or an array with one value for each candidate. numpy's stubs cannot follow broadcasting.
-Values: TypeAlias = Any
+SERVING_ENGINES: tuple[Engine, ...] = ("vllm", "sglang")
 
-MATMUL_EFFICIENCY = 0.72
-ATTENTION_EFFICIENCY = 0.45
-MEMORY_EFFICIENCY = 0.8
-# GPUs multiply fp32 without tensor cores.
-FP32_SHARE_OF_PEAK = 1 / 16
-# Python issues a block's kernels one by one.
-BLOCK_LAUNCH_S = 250e-6
+# Operations that Python issues for a block's forward pass, and those of them that are neither product nor attention.
+BLOCK_OPERATIONS, SMALL_KERNELS = 14, 6
 # Adam reads and writes three fp32 values a parameter, and the gradient is read for its norm, clipped, and applied.
 OPTIMIZER_TRAFFIC_BYTES = 44
-# Hashing the noise and taking the maximum pass over a logit about twenty times, in 8-byte integers.
-SAMPLING_TRAFFIC_BYTES = 160
+# Our sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
+HASHED_NOISE_TRAFFIC_BYTES = 160
+
+# The products are summed once at these token counts, and interpolated between them. That keeps pricing quick.
+_TOKENS = np.concatenate([2 ** np.arange(0, 17, 0.25), [2.0**20, 2.0**45]])
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """One TP rank of one model on one kind of device."""
+    """One TP rank of one model, on one kind of device under one engine."""
 
     shape: Shape
     tp: int
-    value_bytes: int
-    flop_s: float
-    byte_s: float
-
-    @classmethod
-    def of(cls, shape: Shape, tp: int, value_bytes: int, datasheet: Datasheet, is_cpu: bool) -> "Roofline":
-        share = FP32_SHARE_OF_PEAK if value_bytes == 4 and not is_cpu else 1.0
-        byte_s = datasheet.memory_gbyte_s * GBYTE * MEMORY_EFFICIENCY
-        return cls(shape, tp, value_bytes, datasheet.tflops * 1e12 * share, byte_s)
+    kernels: Kernels
+    engine: Engine
+    overheads: Overheads
+    ep: int = 1
+    # Experts are cut by TP too, unless `ep` takes up TP ranks.
+    expert_tp: int | None = None
 
     def value(self, quantity: LayerQuantity, size: Values, context: Values) -> Values:
         formula = getattr(self, quantity)
         return formula(size, context) if quantity.startswith("block") else formula(size)
 
+    @cached_property
+    def block(self) -> Block:
+        return Block(self.shape, self.tp)
+
+    @property
+    def value_bytes(self) -> int:
+        return self.kernels.value_bytes
+
+    @cached_property
+    def block_parameters(self) -> int:
+        """Of a block with all its experts."""
+        return block_parameters(self.shape, self.tp, with_experts=True)
+
+    def launch_s(self, operations: float) -> float:
+        return 0.0 if self.engine in SERVING_ENGINES else operations * self.kernels.common.launch_s
+
     def embedding_forward_s(self, tokens: Values) -> Values:
-        return BLOCK_LAUNCH_S + 4 * tokens * self.shape.hidden * self.value_bytes / self.byte_s
+        return self.launch_s(2) + self._traffic_s(tokens * 4 * self.shape.hidden)
 
     def embedding_backward_s(self, tokens: Values) -> Values:
-        return self.embedding_forward_s(tokens) + self._accumulate_s(self._table_parameters)
+        return 2 * self.embedding_forward_s(tokens)
 
     def block_forward_s(self, tokens: Values, context: Values) -> Values:
-        return np.maximum(BLOCK_LAUNCH_S, self._dense_s(tokens) + self.attention_s(tokens, context))
+        return np.maximum(self.launch_s(BLOCK_OPERATIONS), self._dense_s(tokens) + self.attention_s(tokens, context))
 
     def block_backward_s(self, tokens: Values, context: Values) -> Values:
         """Two products for each forward one. Fused attention also repeats its forward scores."""
         work_s = 2 * self._dense_s(tokens) + 2.5 * self.attention_s(tokens, context)
-        return np.maximum(2 * BLOCK_LAUNCH_S, work_s + self._accumulate_s(self.block_parameters))
+        return np.maximum(self.launch_s(2 * BLOCK_OPERATIONS), work_s + self._accumulate_s(self._held_parameters))
 
     def block_prefill_s(self, tokens: Values, context: Values) -> Values:
-        return self.block_forward_s(tokens, context) + self._cache_s(tokens)
+        storing_s = self.kernels.stream_s(tokens * (2 * self.shape.kv_values_per_token(self.tp) * self.value_bytes))
+        return self.block_forward_s(tokens, context) + storing_s
 
     def block_decode_s(self, batch: Values, context: Values) -> Values:
-        return np.maximum(BLOCK_LAUNCH_S, self._dense_s(batch) + self._cache_s(batch * context))
+        """Decoding replays a captured graph, so it has no floor of launch time."""
+        shape = self.shape
+        cached = shape.kv_values_per_token(self.tp)
+        keys = batch * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
+        return self._dense_s(batch) + self.kernels.decode_attention_s(keys, cached, self.block.decoding_width)
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
-        """Kept for backward: q, k and v before and after rotation, attention's output twice, five of the MLP's."""
-        shape = self.shape
-        query, key = shape.heads * shape.head_dim / self.tp, shape.local_kv_heads(self.tp) * shape.head_dim
-        sharded = 4 * query + 3 * key + 5 * shape.active_ffn / self.tp
-        return self.unsharded_activation_bytes(tokens) + tokens * sharded * self.value_bytes
-
-    def unsharded_activation_bytes(self, tokens: Values) -> Values:
-        """Each norm's input and output, which only sequence parallelism divides."""
-        return tokens * 2 * self.shape.norms_per_layer * self.shape.hidden * self.value_bytes
-
-    def attention_activation_bytes(self, tokens: Values) -> Values:
-        """What selective recomputation saves: rotated q and k, and attention's own copy of its output."""
-        heads = 2 * self.shape.heads / self.tp + self.shape.local_kv_heads(self.tp)
-        return tokens * heads * self.shape.head_dim * self.value_bytes
+        return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)
 
     def attention_s(self, tokens: Values, context: Values) -> Values:
-        """Two products of two operations each, over the causal half."""
-        shape = self.shape
-        flops = tokens * context * shape.heads / self.tp * (shape.head_dim + shape.value_dim)
-        return flops / (self.flop_s * ATTENTION_EFFICIENCY)
+        """A token sees half of its sequence on average, and under a window nearly all of the window."""
+        window = np.minimum(context, self.shape.sliding_window or np.inf)
+        keys = self._windowed(context / 2, window - window * window / (2 * context))
+        share = 1.0 if self.engine in SERVING_ENGINES else self.kernels.preset.training_attention_share
+        return self.kernels.attention_s(tokens, keys, self.block.attention_width) / share
+
+    def unsharded_s(self, tokens: Values) -> Values:
+        """The part of a block's forward pass that sequence parallelism divides."""
+        return self._traffic_s(tokens * self.block.unsharded_traffic)
 
     def head_forward_s(self, tokens: Values) -> Values:
-        softmax_s = tokens * self.shape.local_vocab(self.tp) * 6 * 4 / self.byte_s
-        return self._head_s(tokens) + softmax_s
+        return self.launch_s(4) + self._logits_s(tokens) + self._over_logits_s(tokens)
 
     def head_backward_s(self, tokens: Values) -> Values:
-        """The logits are computed again, a chunk at a time."""
-        return self.head_forward_s(tokens) + 2 * self._head_s(tokens) + 2 * self._accumulate_s(self._table_parameters)
+        """Two products, and for Megatron's engine a third: it keeps no logits, and computes them again."""
+        products = 2 if self.engine == "megatron" else 1
+        return (
+            self.head_forward_s(tokens) + products * self._logits_s(tokens) + self._accumulate_s(self._table_parameters)
+        )
 
     def head_sample_s(self, batch: Values) -> Values:
-        return self._head_s(batch) + batch * self.shape.local_vocab(self.tp) * SAMPLING_TRAFFIC_BYTES / self.byte_s
+        noise_bytes = 0 if self.engine in SERVING_ENGINES else HASHED_NOISE_TRAFFIC_BYTES
+        return self._logits_s(batch) + self._over_logits_s(batch, noise_bytes)
 
     def optimizer_step_s(self, parameters: Values) -> Values:
-        return BLOCK_LAUNCH_S + parameters * OPTIMIZER_TRAFFIC_BYTES / self.byte_s
+        return self.launch_s(BLOCK_OPERATIONS) + self.kernels.stream_s(parameters * OPTIMIZER_TRAFFIC_BYTES)
+
+    def _windowed(self, whole: Values, within_window: Values) -> Values:
+        share = self.shape.windowed_share
+        return whole + share * (within_window - whole) if share else whole
+
+    def _dense_s(self, tokens: Values) -> Values:
+        """A block without attention proper."""
+        return np.interp(tokens, _TOKENS, self._dense_curve)
+
+    def _logits_s(self, tokens: Values) -> Values:
+        return np.interp(tokens, _TOKENS, self._logits_curve)
+
+    @cached_property
+    def _dense_curve(self) -> Values:
+        block, kernels = self.block, self.kernels
+        products_s = sum(share * kernels.matmul_s(_TOKENS, columns, depth) for share, columns, depth in block.products)
+        traffic_s = self._traffic_s(_TOKENS * (block.unsharded_traffic + block.sharded_traffic))
+        return products_s + self._routed_s(_TOKENS) + traffic_s + SMALL_KERNELS * kernels.preset.kernel_s
+
+    @cached_property
+    def _logits_curve(self) -> Values:
+        return self.kernels.matmul_s(_TOKENS, self.shape.local_vocab(self.tp), self.shape.hidden)
+
+    def _routed_s(self, tokens: Values) -> Values:
+        """On the busiest of the ranks that pool their tokens."""
+        if not (experts := self.shape.experts):
+            return 0.0
+        pooled = tokens * self.ep * (self.expert_tp or self.tp) / self.tp
+        visits = pooled * experts.top_k / self.ep * self.kernels.busiest_rank_load(experts.count, self.ep)
+        used = experts_in_use(pooled, experts.count, experts.top_k) / self.ep
+        if self.engine in SERVING_ENGINES:
+            return self.block.expert_layer_share * self.kernels.experts_s(visits, used, self._expert_parameters)
+        each, width, hidden = visits / used, experts.ffn / (self.expert_tp or self.tp), self.shape.hidden
+        first_s = self.kernels.matmul_s(each, (self.shape.mlp_matrices - 1) * width, hidden)
+        return self.block.expert_layer_share * used * (first_s + self.kernels.matmul_s(each, hidden, width))
+
+    @property
+    def _expert_parameters(self) -> float:
+        return expert_parameters(self.shape) / (self.expert_tp or self.tp)
+
+    @cached_property
+    def _held_parameters(self) -> float:
+        experts = self.block.expert_layer_share * self.shape.experts.count / self.ep if self.shape.experts else 0
+        dense = sum(share * columns * depth for share, columns, depth in self.block.products)
+        return dense + experts * self._expert_parameters
 
     @property
     def _table_parameters(self) -> int:
         return self.shape.local_vocab(self.tp) * self.shape.hidden
 
-    @property
-    def block_parameters(self) -> int:
-        return block_parameters(self.shape, self.tp, with_experts=True)
+    def _traffic_s(self, values: Values) -> Values:
+        return self.kernels.stream_s(values * (self.value_bytes * self.overheads.unfused_traffic))
 
-    def _matmul_s(self, tokens: Values, parameters_used: Values, parameters_read: Values) -> Values:
-        arithmetic_s = 2 * tokens * parameters_used / (self.flop_s * MATMUL_EFFICIENCY)
-        return np.maximum(arithmetic_s, parameters_read * self.value_bytes / self.byte_s)
+    def _over_logits_s(self, tokens: Values, more_bytes: int = 0) -> Values:
+        traffic_bytes = self.overheads.logit_traffic_bytes + more_bytes
+        return self.kernels.stream_s(tokens * (self.shape.local_vocab(self.tp) * traffic_bytes))
 
-    def _head_s(self, tokens: Values) -> Values:
-        return np.maximum(BLOCK_LAUNCH_S, self._matmul_s(tokens, self._table_parameters, self._table_parameters))
+    def _accumulate_s(self, parameters: float) -> Values:
+        """Add a micro-batch's gradient to the fp32 sum. FSDP adds only its own shard."""
+        return 0.0 if self.engine == "fsdp" else self.kernels.stream_s(8 * parameters)
 
-    def _dense_s(self, tokens: Values) -> Values:
-        """A block without attention proper: its products, and each activation written once and read once."""
-        used = read = float(self.block_parameters)
-        if experts := self.shape.experts:
-            routed = 3 * experts.count * experts.ffn * self.shape.hidden / self.tp
-            unchosen = 1 - experts.top_k / experts.count
-            used, read = used - routed * unchosen, read - routed * unchosen**tokens
-        return self._matmul_s(tokens, used, read) + 2 * self.block_activation_bytes(tokens, 1) / self.byte_s
 
-    def _cache_s(self, tokens: Values) -> Values:
-        return tokens * self.shape.kv_values_per_token(self.tp) * self.value_bytes / self.byte_s
-
-    def _accumulate_s(self, parameters: int) -> float:
-        """Read a micro-batch's gradient, and add it to the fp32 sum."""
-        return parameters * (self.value_bytes + 8) / self.byte_s
+def expert_parameters(shape: Shape) -> int:
+    """Of one routed expert, uncut."""
+    return shape.mlp_matrices * shape.experts.ffn * shape.hidden if shape.experts else 0

@@ -10,6 +10,7 @@ from realplan.planner.cost.menu import menu_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.movement import host_copy_s, move_s, reallocation_s, scoring_s
 from realplan.planner.cost.prediction import CallPrediction, Prediction
+from realplan.planner.cost.presets import preset_basis
 from realplan.planner.cost.timeline import Event, Timeline
 from realplan.planner.program.instructions import (
     Instruction,
@@ -38,7 +39,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
     step_s, timeline = play(program.body, durations)
     peaks = peaks_of(costs, program, lambda run: menus[run].working_bytes.item())
     run_peaks = {peak.instruction: peak for peak in peaks}
-    measured = all(costs.layers(run.call.model, run.layout.tp).measured for run in program.runs)
+    measured = all(menu.grid.layers.measured or costs.observed_slowdown(menu.call) != 1 for menu in menus.values())
     return Prediction(
         step_s=step_s,
         peak=max(peaks, key=lambda peak: peak.total_bytes),
@@ -54,7 +55,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
             ),
             start=0.0,
         ),
-        basis="profiled" if measured else "datasheet",
+        basis="profiled" if measured else preset_basis(costs.job.cluster),
         network_basis=costs.network.basis,
         calls={
             run.call.name: CallPrediction(event.start_s, event.end_s - event.start_s, run_peaks[run].total_bytes / GIB)

@@ -67,6 +67,11 @@ class _Lowering:
             yield Load(copy, trained=self.dataflow.trainer(copy.model) is not None)
             if parts := self.offloaded_between_steps(copy):
                 yield Offload(copy, parts, write_back=True)
+            elif not self.dataflow.trainer(copy.model) and any(
+                self.placements[c.name].offload for c in self.users[copy]
+            ):
+                # The body never writes frozen weights back, so the host needs them before its first offload.
+                yield from (Offload(copy, WEIGHTS, write_back=True), Reload(copy, WEIGHTS))
 
     def body(self) -> Iterator[Instruction]:
         away = {copy: () if self.source(copy) else self.offloaded_between_steps(copy) for copy in self.users}

@@ -10,6 +10,11 @@ def profile_summary(profile: Profile) -> str:
     for source, verb in (("measured", "Measured"), ("preset", "From the preset")):
         if names := _listed(_link_name(table) for table in profile.links if table.source == source):
             lines.append(f"  {verb}: {names}")
+    if observed := profile.observed:
+        prompt, response = (length.moment(1) for length in (observed.lengths.prompt, observed.lengths.response))
+        factors = ", ".join(f"{slowdown.verb} {slowdown.factor:.2f}x" for slowdown in observed.slowdowns)
+        lines.append(f"  From a run: prompts of {prompt:,.0f} and responses of {response:,.0f} tokens on average")
+        lines.append(f"  Its calls against their predictions: {factors}")
     return "\n".join([*lines, f"Wrote {profile.path}."])
 
 

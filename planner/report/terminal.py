@@ -14,6 +14,7 @@ from realplan.planner.cost.timeline import Event, Timeline
 from realplan.planner.program.instructions import Move, Offload, Reload, Run, Score, StartReallocation
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import describe_mesh
+from realplan.planner.spec.models import role_of
 from realplan.planner.spec.placement import Placement
 
 WIDTH = 80
@@ -46,7 +47,8 @@ def as_text(view: RenderableType) -> str:
 
 
 def _summary(job: Job, prediction: Prediction) -> Text:
-    source = "the profile" if prediction.basis == "profiled" else f"the {job.cluster.device_name} datasheet"
+    kind = "preset" if prediction.basis == "calibrated" else "datasheet"
+    source = "the profile" if prediction.basis == "profiled" else f"the {job.cluster.device_name} {kind}"
     text = Text(f"{job.algorithm.name.upper()} of {job.models.actor} on {job.cluster}\n", style="bold")
     text = Text.assemble(text, f"Predicted step: {seconds(prediction.step_s)}, from {source}")
     text.append(f" (network: {prediction.network_basis})\n")
@@ -66,7 +68,7 @@ def _calls(job: Job, placements: Mapping[str, Placement], prediction: Prediction
     for name, call in prediction.calls.items():
         layout = placements[name].layout
         table.add_row(
-            Text(f"{letters[name]} {name}", style=_COLOURS.get(job.dataflow[name].model, "")),
+            Text(f"{letters[name]} {name}", style=_COLOURS[role_of(job.dataflow[name].model)]),
             *(describe_mesh(layout.mesh), str(layout.dp), str(layout.tp), str(layout.pp)),
             *(f"{call.start_s:,.2f} s", f"{call.time_s:,.2f} s", f"{call.peak_memory_gib:,.1f}"),
         )
@@ -74,9 +76,12 @@ def _calls(job: Job, placements: Mapping[str, Placement], prediction: Prediction
 
 
 def _options(placement: Placement) -> str:
-    options = placement.options
+    layout, options = placement.layout, placement.options
     tokens, sequences = options.micro_batch_tokens, options.micro_batch_sequences
     notes = [
+        layout.engine != "megatron" and layout.engine,
+        layout.ep > 1 and f"ep {layout.ep}",
+        layout.cp > 1 and f"cp {layout.cp}",
         f"micro-batch {tokens:,} tokens" if tokens else f"micro-batch {sequences:,} sequences",
         options.kv_cache_gib and f"KV cache {options.kv_cache_gib:g} GiB",
         options.recompute != "none" and f"{options.recompute} recompute",
@@ -110,5 +115,5 @@ def _mark(event: Event | None, letters: dict[str, str]) -> tuple[str, str]:
         return ".", "dim"
     if isinstance(event.instruction, Run):
         call = event.instruction.call
-        return letters[call.name], _COLOURS.get(call.model, "")
+        return letters[call.name], _COLOURS[role_of(call.model)]
     return _MARKS[type(event.instruction)], ""

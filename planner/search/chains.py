@@ -1,33 +1,41 @@
-"""Runs chains in generations on all cores. The result depends on the seed and the proposals, and not on the cores."""
+"""Runs chains in generations on all cores, with the proof beside them.
+
+The result depends on the seed and the proposals, and not on the cores.
+"""
 
 import math
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.values import Values
+from realplan.planner.search.bound import Prover
 from realplan.planner.search.kernel import DOES_NOT_FIT, anneal
 from realplan.planner.search.tables import CHOICE, Tables, new_scratch
 
-CHAINS = 8
-CHAIN_PROPOSALS = 100_000
-# Temperatures are shares of the step time. Half the chains start afresh and hot, and half refine the best plan.
-FRESH, REFINING, COLD = 0.1, 0.02, 0.0005
-# The search ends after this many generations without a gain, or twice as many as the last gain took, if that is more.
-PATIENCE = 8
-LEAST_GAIN = 1e-4
-FINALISTS = 8
+CHAINS = 16
+CHAIN_PROPOSALS = 20_000
+# Temperatures are shares of the step time. Chains take these in turn: the first starts afresh, and the others refine.
+HOT, COLD = (0.1, 0.02, 0.004, 0.02), 0.0003
+PROVED_ENOUGH = 0.005
+# The search ends after this many generations without a gain, or as many as the last gain took, if that is more.
+PATIENCE, PROOF_PATIENCE = 6, 150
+LEAST_GAIN = 1e-3
+FINALISTS = 4
+
+Scored = tuple[float, Values]
 
 
 @dataclass
 class Standing:
     """The best plans so far, best first, with their scores."""
 
-    finalists: list[tuple[float, Values]] = field(default_factory=list)
+    finalists: list[Scored] = field(default_factory=list)
+    bound_s: float = 0.0
     plans_evaluated: int = 0
     search_s: float = 0.0
     interrupted: bool = False
@@ -37,12 +45,18 @@ class Standing:
         return self.finalists[0][0] if self.finalists else math.inf
 
     @property
-    def step_s(self) -> float | None:
-        return math.exp(self.score) if self.score < DOES_NOT_FIT else None
+    def step_s(self) -> float:
+        """Infinite while nothing fits."""
+        return math.exp(self.score) if self.score < DOES_NOT_FIT else math.inf
 
-    def add(self, results: list[tuple[float, Values]]) -> None:
-        distinct = {plan.tobytes(): (score, plan) for score, plan in self.finalists + results}
+    def add(self, results: Sequence[Scored]) -> None:
+        distinct = {round(score, 9): (score, plan) for score, plan in reversed([*self.finalists, *results])}
         self.finalists = sorted(distinct.values(), key=lambda result: result[0])[:FINALISTS]
+
+
+def all_cores() -> Executor:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(cores or 1)
 
 
 def roomiest_plan(tables: Tables) -> Values:
@@ -57,44 +71,73 @@ def roomiest_plan(tables: Tables) -> Values:
     return plan
 
 
-def run_chain(tables: Tables, start: Values, seed: list[int], proposals: int, hot: float) -> tuple[float, Values]:
+def run_chain(tables: Tables, start: Values, seed: list[int], proposals: int, hot: float = HOT[0]) -> Scored:
     plans = np.stack([start] * 3)
     score = anneal(tables, new_scratch(tables), plans, np.random.default_rng(seed), proposals, hot, COLD)
     return score, plans[0]
 
 
-def run_chains(
-    tables: Tables, seed: int, proposals: int | None, seconds: float, report: Callable[[Standing], None]
-) -> Standing:
-    """Make exactly `proposals`, or else go on until `seconds` pass or gains stop. Ctrl-C ends it with what it has."""
-    standing, roomiest = Standing(), roomiest_plan(tables)
-    run_chain(tables, roomiest, [seed], 1, FRESH)  # Compiling is not the search's time.
-    started, generation, last_gain = time.monotonic(), 0, 0
+def scorer(tables: Tables) -> Callable[[Values], Scored]:
+    """A chain of one proposal, which spares compiling the kernel a second time."""
+    scratch, plans, rng = new_scratch(tables), np.zeros((3, len(tables.calls)), CHOICE), np.random.default_rng(0)
 
-    def chain(index: int, length: int) -> tuple[float, Values]:
-        refines = index % 2 == 1 and bool(standing.finalists)
-        start, hot = (standing.finalists[0][1], REFINING) if refines else (roomiest, FRESH)
-        return run_chain(tables, start, [seed, generation, index], length, hot)
+    def score(plan: Values) -> Scored:
+        plans[0] = plan
+        return anneal(tables, scratch, plans, rng, 1, COLD, COLD), plans[0].copy()
+
+    return score
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Exactly `proposals`, or else until `deadline` on the monotonic clock, a proof, or the end of gains."""
+
+    seed: int
+    proposals: int | None
+    deadline: float = math.inf
+
+
+def run_chains(
+    tables: Tables, starts: Sequence[Values], prover: Prover | None, effort: Effort, report: Callable[[Standing], None]
+) -> Standing:
+    """Ctrl-C ends it with what it has."""
+    standing, roomiest, score = Standing(), roomiest_plan(tables), scorer(tables)
+    standing.add([*map(score, [*starts, roomiest])])
+    generation = last_gain = 0
+
+    def chain(index: int, length: int) -> Scored:
+        turn, kind = divmod(index, len(HOT))
+        start = standing.finalists[turn % len(standing.finalists)][1] if kind else roomiest
+        return run_chain(tables, start, [effort.seed, generation, index], length, HOT[kind])
 
     def finished() -> bool:
-        if proposals is not None:
-            return standing.plans_evaluated >= proposals
-        return standing.search_s >= seconds or generation - last_gain >= max(PATIENCE, 2 * last_gain)
+        if effort.proposals is not None:
+            return standing.plans_evaluated >= effort.proposals
+        patience = PROOF_PATIENCE if prover and prover.can_improve(standing.step_s) else max(PATIENCE, last_gain)
+        proved = standing.step_s < standing.bound_s * (1 + PROVED_ENOUGH)
+        return proved or time.monotonic() >= effort.deadline or generation - last_gain >= patience
 
-    with ThreadPoolExecutor(min(CHAINS, os.cpu_count() or 1)) as pool:
+    with all_cores() as pool:
         try:
             while not (generation and finished()):
-                total = min(CHAINS * CHAIN_PROPOSALS, (proposals or 2**62) - standing.plans_evaluated)
+                total = min(CHAINS * CHAIN_PROPOSALS, (effort.proposals or 2**62) - standing.plans_evaluated)
                 lengths = [length for index in range(CHAINS) if (length := (total + index) // CHAINS)]
-                before = standing.score
-                standing.add(list(pool.map(chain, range(len(lengths)), lengths)))
-                generation += 1
-                last_gain = generation if standing.score < before - LEAST_GAIN else last_gain
+                score_before, bound_before_s, started = standing.score, standing.bound_s, time.monotonic()
+                results = pool.map(chain, range(len(lengths)), lengths)
+                leads = pool.submit(prover.advance, standing.step_s) if prover else None
+                standing.add(list(results))
+                standing.search_s += time.monotonic() - started
                 standing.plans_evaluated += total
-                standing.search_s = time.monotonic() - started
+                if prover and leads:
+                    standing.add([*map(score, leads.result())])
+                    standing.bound_s = prover.bound_s
+                generation += 1
+                if standing.score < score_before - LEAST_GAIN or standing.bound_s > bound_before_s * (1 + LEAST_GAIN):
+                    last_gain = generation
                 report(standing)
         except KeyboardInterrupt:
-            if standing.step_s is None:
+            pool.shutdown(cancel_futures=True)
+            if standing.step_s == math.inf:
                 raise
             standing.interrupted = True
     return standing

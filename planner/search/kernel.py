@@ -1,48 +1,29 @@
 """The compiled inner loop: price a plan held as integers, and walk from plan to plan by Metropolis-Hastings.
 
-`evaluate` repeats the rules of lowering and of the simulator, and a property test holds them together. numba's cache
+`_evaluate` repeats the rules of lowering and of the simulator, and a property test holds them together. numba's cache
 misses edits to a function in another file, so all that is compiled is here.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
 
-from realplan.planner.cost.roofline import Values
-from realplan.planner.search.tables import Tables
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# Bits of a set of parts, in the order of spec.entry.PARTS.
-WEIGHTS, GRADIENTS, EVERYTHING = 0b001, 0b010, 0b111
+from realplan.planner.cost.values import Values
+from realplan.planner.search.compiling import compiled, inlined
+from realplan.planner.search.tables import EVERYTHING, GRADIENTS, WEIGHTS, Tables
 
 # A plan that does not fit scores above this, by how many times too large it is.
 DOES_NOT_FIT = 1000.0
 
-# Nothing here allocates, so reference counting is off.
-_FLAGS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
-
-def _compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(cache=True, **_FLAGS)(function))
-
-
-def _inlined(function: Function) -> Function:
-    """For functions that only compiled code calls. A call would copy every table's descriptor."""
-    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_FLAGS)(function))
-
-
-@_inlined
+@inlined
 def _relate_meshes(tables: Tables, plan: Values, slots: Values) -> None:
     """Memory peaks at the start of some mesh, so each call's first device stands for the devices after it."""
     node = tables.machine[0].devices_per_node
     for call in range(len(slots)):
         slot, row, start = slots[call], tables.rows[plan[call].row], plan[call].first_device
         slot.start, slot.stop, slot.node_stop = start, start + row.size, (start // node + 1) * node
-        slot.replica_share, slot.replica_devices = row.replica_share, row.tp * row.pp
+        slot.replica_share, slot.replica_devices = row.replica_share, row.size * row.replica_share
         slots[plan[call].runs].position = call
     for slot in slots:
         start, stop, touches, covers, contains, bit = slot.start, slot.stop, 0, 0, 0, 1
@@ -55,7 +36,7 @@ def _relate_meshes(tables: Tables, plan: Values, slots: Values) -> None:
         slot.touches, slot.covers, slot.contains = touches, covers, contains
 
 
-@_inlined
+@inlined
 def _share_copies(tables: Tables, plan: Values, slots: Values) -> None:
     """A copy goes by the name of its trainer, or else of its first user."""
     for position in range(len(slots)):
@@ -64,14 +45,14 @@ def _share_copies(tables: Tables, plan: Values, slots: Values) -> None:
         for other in range(len(slots)):
             if tables.calls[other].model == tables.calls[call].model and slots[other].start == slots[call].start:
                 theirs = tables.rows[plan[other].row]
-                same = theirs.size == row.size and theirs.tp == row.tp and theirs.stages == row.stages
+                same = theirs.size == row.size and theirs.cut == row.cut
                 if same and copy != trainer and (other == trainer or slots[other].position < slots[copy].position):
                     copy = other
         slots[call].copy = copy
         slots[copy].last_user = call
 
 
-@_inlined
+@inlined
 def _schedule_moves(tables: Tables, plan: Values, slots: Values, next_move: Values) -> None:
     """Chain the edges that move before each position, as lowering's `is_due` decides."""
     for position in range(len(slots)):
@@ -87,13 +68,13 @@ def _schedule_moves(tables: Tables, plan: Values, slots: Values, next_move: Valu
         slots[due].first_move = edge
 
 
-@_inlined
+@inlined
 def _bytes_of(row: Values, parts: int) -> float:
     size: float = row.weights * (parts & 1) + row.gradients * (parts >> 1 & 1) + row.optimizer * (parts >> 2 & 1)
     return size
 
 
-@_inlined
+@inlined
 def _occupy(slots: Values, call: int, size: float) -> None:
     covers = slots[call].covers
     for point in slots:
@@ -101,7 +82,7 @@ def _occupy(slots: Values, call: int, size: float) -> None:
         covers >>= 1
 
 
-@_inlined
+@inlined
 def _fullest(slots: Values, call: int) -> float:
     covers, most = slots[call].covers, 0.0
     for point in slots:
@@ -110,45 +91,46 @@ def _fullest(slots: Values, call: int) -> float:
     return most
 
 
-@_inlined
+@inlined
 def _host_copy_s(machine: Values, row: Values, parts: int) -> float:
     count = (parts & 1) + (parts >> 1 & 1) + (parts >> 2 & 1)
     time_s: float = _bytes_of(row, parts & ~GRADIENTS) * machine.host_s_per_byte + machine.host_latency_s * count
     return time_s
 
 
-@_inlined
+@inlined
 def _send_s(machine: Values, first: Values, second: Values, size: float) -> float:
     if max(first.stop, second.stop) <= min(first.node_stop, second.node_stop):
         return float(machine.intra_latency_s + size * machine.intra_s_per_byte)
     return float(machine.inter_latency_s + size * machine.inter_s_per_byte)
 
 
-@_inlined
+@inlined
 def _move_s(machine: Values, source: Values, target: Values, size: float) -> float:
     busiest = size * max(target.replica_devices * source.replica_share, target.replica_share)
     staging_s: float = 2 * (machine.host_latency_s + busiest * machine.host_s_per_byte)
     return _send_s(machine, source, target, busiest) + staging_s
 
 
-@_inlined
+@inlined
 def _reallocation_s(tables: Tables, plan: Values, slots: Values, source: int, target: int) -> float:
     machine, old, new = tables.machine[0], tables.rows[plan[source].row], tables.rows[plan[target].row]
     time_s: float = machine.local_latency_s + new.weights * machine.local_s_per_byte
     inside, kept = slots[source].contains >> target & 1, 0.0
     if inside and (old.pp == 1 or (old.size == new.size and old.stages == new.stages)):
-        if old.tp == 1 or (old.tp == new.tp and (slots[target].start - slots[source].start) % old.tp == 0):
+        alike = old.span == new.span and old.tp == new.tp and old.ep == new.ep
+        if old.span == 1 or (alike and (slots[target].start - slots[source].start) % old.span == 0):
             return time_s
-        kept = 1 / old.tp if new.tp == 1 else 0.0
+        kept = 1 / old.span if new.span == 1 else 0.0
     remote, node = new.weights * (1 - kept), machine.devices_per_node
     to_border = slots[source].node_stop - slots[source].start
-    cut = old.size > to_border and (to_border % old.tp != 0 or (old.size > to_border + node and node % old.tp != 0))
+    cut = old.size > to_border and (to_border % old.span or (old.size > to_border + node and node % old.span))
     if inside and old.pp == 1 and not cut:
         return time_s + float(machine.intra_latency_s + remote * machine.intra_s_per_byte)
     return time_s + _send_s(machine, slots[source], slots[target], remote * max(1.0, new.size / old.size))
 
 
-@_inlined
+@inlined
 def _emit(scratch: Values, count: int, first: int, second: int, time_s: float) -> int:
     """Occupy two calls' meshes. Back-to-back work on the same devices becomes one event, which halves their number."""
     slots, events = scratch.slots, scratch.events
@@ -162,12 +144,12 @@ def _emit(scratch: Values, count: int, first: int, second: int, time_s: float) -
     return count + 1
 
 
-@_inlined
+@inlined
 def _is_reallocated(tables: Tables, copy: int) -> bool:
     return bool(tables.calls[copy].trainer >= 0 and tables.calls[copy].trainer != copy)
 
 
-@_inlined
+@inlined
 def _settle(tables: Tables, plan: Values, slots: Values) -> None:
     """Memory between two steps."""
     machine = tables.machine[0]
@@ -181,7 +163,7 @@ def _settle(tables: Tables, plan: Values, slots: Values) -> None:
         _occupy(slots, call, row.communicators + held)
 
 
-@_inlined
+@inlined
 def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, float]:
     """List the body's events, giving each call its fastest option that fits. Returns their count and the peak."""
     machine, slots, count, peak = tables.machine[0], scratch.slots, 0, 0.0
@@ -233,7 +215,7 @@ def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, floa
     return count, peak
 
 
-@_inlined
+@inlined
 def _peak_host(tables: Tables, plan: Values, slots: Values) -> float:
     """The fullest node holds the start of a mesh, or follows one that does."""
     node, peak = tables.machine[0].devices_per_node, 0.0
@@ -248,7 +230,7 @@ def _peak_host(tables: Tables, plan: Values, slots: Values) -> float:
     return peak
 
 
-@_inlined
+@inlined
 def _step_s(scratch: Values, count: int) -> float:
     """Repeat the body until every mesh advances equally. If they never do, Karp's formula gives the mean."""
     slots, history, calls = scratch.slots, scratch.history, len(scratch.slots)
@@ -277,33 +259,23 @@ def _step_s(scratch: Values, count: int) -> float:
     return most
 
 
-@_inlined
-def _evaluate(tables: Tables, plan: Values, scratch: Values) -> tuple[float, float, float, float]:
-    """Step seconds, peak bytes on a device and on a host, and a measure of all the step's work, to break ties."""
+@inlined
+def _evaluate(tables: Tables, plan: Values, scratch: Values) -> tuple[float, float, float]:
+    """Step seconds, and peak bytes on a device and on a host."""
     _relate_meshes(tables, plan, scratch.slots)
     _share_copies(tables, plan, scratch.slots)
     _schedule_moves(tables, plan, scratch.slots, scratch.next_move)
     _settle(tables, plan, scratch.slots)
     count, peak = _walk_body(tables, plan, scratch)
-    work = 0.0
-    for index in range(count):
-        work += scratch.events[index].time_s
-    for call in range(len(scratch.slots)):
-        work *= 1 + 1e-3 * plan[call].offload
-    return _step_s(scratch, count), peak, _peak_host(tables, plan, scratch.slots), work
+    return _step_s(scratch, count), peak, _peak_host(tables, plan, scratch.slots)
 
 
-@_compiled
-def evaluate(tables: Tables, plan: Values, scratch: Values) -> tuple[float, float, float, float]:
-    return _evaluate(tables, plan, scratch[0])
-
-
-@_inlined
+@inlined
 def _below(rng: np.random.Generator, count: int) -> int:
     return int(rng.random() * count)
 
 
-@_inlined
+@inlined
 def _first_row_reaching(tables: Tables, call: int, size: int) -> int:
     """The call's first row of at least this size, or else of its largest."""
     low, high = tables.calls[call].first_row, tables.calls[call].end_row - 1
@@ -313,39 +285,41 @@ def _first_row_reaching(tables: Tables, call: int, size: int) -> int:
     return int(tables.rows[low].first_of_size)
 
 
-@_inlined
+@inlined
 def _place(tables: Tables, plan: Values, call: int, row: int, first_device: int) -> None:
     """Take the nearest position at which the mesh is aligned and inside the cluster."""
     machine, size = tables.machine[0], tables.rows[row].size
-    start = max(0, min(first_device, machine.devices - size))
+    start, node = max(0, min(first_device, machine.devices - size)), machine.devices_per_node
+    within = start % node
+    block = min(within, node - size) // size * size if size < node else 0
     pinned = tables.calls[call].first_device
     plan[call].row = row
-    plan[call].first_device = pinned if pinned >= 0 else start - start % min(size, machine.devices_per_node)
+    plan[call].first_device = pinned if pinned >= 0 else start - within + block
 
 
-@_inlined
+@inlined
 def _move_to(tables: Tables, plan: Values, rng: np.random.Generator, call: int, first_device: int, size: int) -> None:
     """Put a call on a mesh with degrees drawn afresh, the faster ones more often."""
     first = _first_row_reaching(tables, call, size)
     _place(tables, plan, call, first + int(rng.random() ** 2 * (tables.rows[first].end_of_size - first)), first_device)
 
 
-@_inlined
+@inlined
 def _copy_layout(tables: Tables, plan: Values, call: int, other: int) -> None:
     wanted = tables.rows[plan[other].row]
     first = _first_row_reaching(tables, call, wanted.size)
     for row in range(first, tables.rows[first].end_of_size):
-        if tables.rows[row].tp == wanted.tp and tables.rows[row].pp == wanted.pp:
+        if tables.rows[row].cut == wanted.cut:
             _place(tables, plan, call, row, plan[other].first_device)
 
 
-@_inlined
+@inlined
 def _random_size(tables: Tables, rng: np.random.Generator, call: int) -> int:
     first, end = tables.calls[call].first_row, tables.calls[call].end_row
     return int(tables.rows[first + _below(rng, end - first)].size)
 
 
-@_inlined
+@inlined
 def _shift_border(tables: Tables, plan: Values, rng: np.random.Generator, call: int) -> None:
     """Move the end of a call's mesh, with every mesh that starts or ends there."""
     size = tables.rows[plan[call].row].size
@@ -360,13 +334,13 @@ def _shift_border(tables: Tables, plan: Values, rng: np.random.Generator, call: 
             _move_to(tables, plan, rng, other, moved, stop - moved)
 
 
-@_inlined
+@inlined
 def _swap_in_order(tables: Tables, plan: Values, position: int) -> None:
     if position > 0 and not tables.calls[plan[position].runs].ancestors >> plan[position - 1].runs & 1:
         plan[position].runs, plan[position - 1].runs = plan[position - 1].runs, plan[position].runs
 
 
-@_inlined
+@inlined
 def _change_offload(tables: Tables, plan: Values, rng: np.random.Generator, call: int) -> None:
     parts = _below(rng, 8)
     while not tables.calls[call].offloads >> parts & 1:
@@ -374,7 +348,7 @@ def _change_offload(tables: Tables, plan: Values, rng: np.random.Generator, call
     plan[call].offload = parts
 
 
-@_inlined
+@inlined
 def _propose(tables: Tables, plan: Values, rng: np.random.Generator) -> None:
     """Change the plan in place, into another valid one."""
     call, other, kind = _below(rng, len(plan)), _below(rng, len(plan)), rng.random()
@@ -408,13 +382,75 @@ def _propose(tables: Tables, plan: Values, rng: np.random.Generator) -> None:
         _swap_in_order(tables, plan, call)
 
 
-@_inlined
+@inlined
+def _pool_size(tables: Tables, plan: Values, pool: int) -> int:
+    for call in range(len(plan)):
+        if tables.calls[call].pool == pool:
+            return int(tables.rows[plan[call].row].size)
+    return 0
+
+
+@inlined
+def _resize_pool(tables: Tables, plan: Values, rng: np.random.Generator, call: int, size: int) -> None:
+    for other in range(len(plan)):
+        if tables.calls[other].pool == tables.calls[call].pool:
+            _move_to(tables, plan, rng, other, 0, size)
+
+
+@inlined
+def _propose_in_pools(tables: Tables, plan: Values, rng: np.random.Generator) -> None:
+    """Change the degrees of a call, or trade devices between two pools."""
+    call, other, kind = _below(rng, len(plan)), _below(rng, len(plan)), rng.random()
+    size, node = int(tables.rows[plan[call].row].size), tables.machine[0].devices_per_node
+    if kind < 0.4:
+        _move_to(tables, plan, rng, call, 0, size)
+    elif kind < 0.7:
+        wanted = _random_size(tables, rng, call) if kind < 0.55 else size + node * (_below(rng, 5) - 2)
+        _resize_pool(tables, plan, rng, call, wanted)
+        left = tables.machine[0].devices
+        for pool in range(len(plan)):
+            left -= _pool_size(tables, plan, pool) * (pool != tables.calls[other].pool)
+        _resize_pool(tables, plan, rng, other, left - left % node if left >= node else 1 + _below(rng, left))
+    elif kind < 0.9:
+        _change_offload(tables, plan, rng, call)
+    else:
+        _swap_in_order(tables, plan, call)
+
+
+@inlined
+def _lay_out_pools(tables: Tables, plan: Values) -> bool:
+    """Side by side, the largest first. Says whether they fit."""
+    for call in range(len(plan)):
+        size, own, start = tables.rows[plan[call].row].size, tables.calls[call].pool, 0
+        for pool in range(len(plan)):
+            theirs = _pool_size(tables, plan, pool)
+            start += theirs * (theirs > size or (theirs == size and pool < own))
+        _place(tables, plan, call, plan[call].row, start)
+        if plan[call].first_device != start or size != _pool_size(tables, plan, own):
+            return False
+    return True
+
+
+@inlined
+def _follow_leaders(tables: Tables, plan: Values) -> bool:
+    """Give each call the layout of the one that it follows. Says whether each can have it."""
+    for call in range(len(plan)):
+        leader = tables.calls[call].follows
+        if leader != call:
+            _copy_layout(tables, plan, call, leader)
+            own, theirs = tables.rows[plan[call].row], tables.rows[plan[leader].row]
+            if own.cut != theirs.cut or own.size != theirs.size or plan[call].first_device != plan[leader].first_device:
+                return False
+    return True
+
+
+@inlined
 def _assign(target: Values, source: Values) -> None:
     for call in range(len(source)):
         target[call] = source[call]
 
 
-@_compiled
+@compiled
 def anneal(
     tables: Tables, scratch: Values, plans: Values, rng: np.random.Generator, proposals: int, hot: float, cold: float
 ) -> float:
@@ -425,15 +461,18 @@ def anneal(
     """
     machine, best, current, proposal = tables.machine[0], plans[0], plans[1], plans[2]
     best_score = current_energy = math.inf
+    pooled = tables.calls[0].pool >= 0
     temperature, cooling = hot, (cold / hot) ** (1 / proposals)
     _assign(proposal, best)
+    _assign(current, best)
     for _ in range(proposals):
-        step_s, peak, host, work = _evaluate(tables, proposal, scratch[0])
-        excess = max(peak / machine.memory, host / machine.host_memory)
-        # Among plans of equal speed, the one that does the least work wins.
-        score = energy = math.log(step_s + 1e-6 * work)
-        if excess > 1:
-            score, energy = DOES_NOT_FIT + excess, energy + 0.05 + 4 * math.log(excess)
+        score = energy = math.inf
+        if _follow_leaders(tables, proposal) and (not pooled or _lay_out_pools(tables, proposal)):
+            step_s, peak, host = _evaluate(tables, proposal, scratch[0])
+            excess = max(peak / machine.memory, host / machine.host_memory)
+            score = energy = math.log(step_s)
+            if excess > 1:
+                score, energy = DOES_NOT_FIT + excess, energy + 0.05 + 4 * math.log(excess)
         if score < best_score:
             best_score = score
             _assign(best, proposal)
@@ -443,5 +482,8 @@ def anneal(
         temperature *= cooling
         _assign(proposal, current)
         for _ in range(1 + int(rng.random() ** 4 * 3.5)):
-            _propose(tables, proposal, rng)
+            if pooled:
+                _propose_in_pools(tables, proposal, rng)
+            else:
+                _propose(tables, proposal, rng)
     return best_score

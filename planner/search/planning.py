@@ -1,17 +1,23 @@
-"""A search from end to end: price the space, run the chains, and let the simulator choose among the finalists."""
+"""A search from end to end: price the space, tune the baselines, run the chains, and let the simulator choose."""
 
 import logging
 import math
-from dataclasses import dataclass
+import time
 
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.presets import preset_basis
 from realplan.planner.cost.profile import Profile
+from realplan.planner.cost.values import Values
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status, no_status
+from realplan.planner.report.search import SearchSummary, percent_above
 from realplan.planner.report.terminal import seconds
-from realplan.planner.search.chains import CHAINS, Standing, run_chains
+from realplan.planner.search.baselines import tune_baselines
+from realplan.planner.search.bound import Prover
+from realplan.planner.search.chains import CHAINS, Effort, Standing, run_chains
 from realplan.planner.search.kernel import DOES_NOT_FIT
+from realplan.planner.search.polish import EQUAL, intricacy, polish
 from realplan.planner.search.space import Space
 from realplan.planner.spec.cluster import MAX_DEVICES, Cluster
 from realplan.planner.spec.errors import DoesNotFitError, InputError
@@ -19,81 +25,96 @@ from realplan.planner.spec.job import Job
 
 logger = logging.getLogger("realplan")
 
-_PROBE_PROPOSALS = CHAINS * 20_000
-
-
-@dataclass(frozen=True)
-class Result:
-    plan: Plan
-    standing: Standing
+_PROBE = Effort(seed=0, proposals=CHAINS * 8000)
 
 
 def search(
-    job: Job,
-    profile: Profile | None,
-    minutes: float,
-    proposals: int | None,
-    seed: int,
-    status: Status = no_status,
-) -> Result:
-    _check_arguments(minutes, proposals, seed)
-    _warn_of_limits(job, profile)
-
-    def report(standing: Standing) -> None:
-        best = f"best step {seconds(standing.step_s)}" if standing.step_s else "nothing fits yet"
-        status(f"Searching: {best} after {standing.plans_evaluated:,} plans")
-
+    job: Job, profile: Profile | None, minutes: float, proposals: int | None, seed: int, status: Status = no_status
+) -> Plan:
+    effort = effort_of(minutes, proposals, seed)
+    warn_of_limits(job, profile)
     status("Pricing every layout of every call")
-    space = Space.of(CostModel(job, profile))
-    status("Starting the search; the first one after installing compiles it, which takes some seconds")
-    standing = run_chains(space.tables, seed, proposals, minutes * 60, report)
-    finalists = [Plan(job, *space.decode(choices), profile) for _, choices in standing.finalists]
-    fitting = [plan for plan in finalists if plan.predict().fits]
-    if not fitting:
+    plan = best_plan(Space.with_fsdp(CostModel(job, profile)), job, profile, effort, status)
+    if not plan.predict().fits:
         status("Nothing fits; finding out how many devices would do")
         raise DoesNotFitError(
             f"{job.origin.label}: no plan found fits on {job.cluster}. In the smallest, "
-            f"{finalists[0].predict().shortfall()}. {_way_out(job, profile, standing.score)}"
+            f"{plan.predict().shortfall()}. {_way_out(job, profile)}"
         )
-    fastest_s = min(plan.predict().step_s for plan in fitting)
-    # Finalists come in the kernel's order, which breaks ties toward less work.
-    plan = next(plan for plan in fitting if plan.predict().step_s <= fastest_s * (1 + 1e-5))
     check_program(plan.program, job.dataflow)
-    return Result(plan, standing)
+    if obstacle := next(filter(None, (call.layout.runtime_obstacle() for call in plan.calls.values())), None):
+        logger.warning("'realplan run' will refuse this plan, because of a pin: %s.", obstacle)
+    return plan
 
 
-def _check_arguments(minutes: float, proposals: int | None, seed: int) -> None:
+def best_plan(
+    everything: Space, job: Job, profile: Profile | None, effort: Effort, status: Status, static: bool = False
+) -> Plan:
+    """Where nothing fits, it is the plan that comes nearest. A `static` plan never reallocates."""
+
+    def report(standing: Standing) -> None:
+        best = f"best step {seconds(standing.step_s)}" if standing.step_s < math.inf else "nothing fits yet"
+        if standing.step_s < math.inf and standing.bound_s:
+            best += f", bound {seconds(standing.bound_s)} (within {percent_above(standing.step_s, standing.bound_s)})"
+        status(f"Searching: {best}, {standing.plans_evaluated / standing.search_s / 1e6:.1f}M plans a second")
+
+    def priced(space: Space, choices: Values) -> Plan:
+        return Plan(job, *space.decode(choices), profile)
+
+    status("Tuning the baselines; the first search after installing also compiles its kernels, for some 20 s")
+    space = everything.executable().static() if static else everything.executable()
+    baselines = {} if static else tune_baselines(everything, effort.seed)
+    starts = [plan for each in baselines.values() if each and (plan := space.adopt(each.space, each.plan)) is not None]
+    standing = run_chains(space.tables, starts, Prover(space), effort, report)
+
+    finalists = [polish(space.tables, standing.finalists[0][1]), *(plan for _, plan in standing.finalists)]
+    plans = [priced(space, plan) for plan in sorted(finalists, key=lambda plan: intricacy(space.tables, plan))]
+    if not (fitting := [plan for plan in plans if plan.predict().fits]):
+        return priced(space, standing.finalists[0][1])
+    fastest_s = min(plan.predict().step_s for plan in fitting)
+    plan = next(plan for plan in fitting if plan.predict().step_s <= fastest_s * (1 + 2 * EQUAL))
+    times_s = {name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()}
+    bound_s = min(standing.bound_s, fastest_s)
+    plan.search = SearchSummary(bound_s, standing.plans_evaluated, standing.search_s, times_s, standing.interrupted)
+    return plan
+
+
+def effort_of(minutes: float, proposals: int | None, seed: int) -> Effort:
     if not minutes > 0:
         raise InputError(f"minutes must be above 0, not {minutes}")
     if proposals is not None and proposals < 1:
         raise InputError(f"proposals must be at least 1, not {proposals}")
     if seed < 0:
         raise InputError(f"seed must be 0 or more, not {seed}")
+    return Effort(seed, proposals, time.monotonic() + 60 * minutes)
 
 
-def _warn_of_limits(job: Job, profile: Profile | None) -> None:
+def warn_of_limits(job: Job, profile: Profile | None) -> None:
     if profile is None:
+        source = "datasheet and fitted preset" if preset_basis(job.cluster) == "calibrated" else "datasheet"
         logger.warning(
-            "No profile: planning from the %s datasheet. 'realplan profile' measures one.", job.cluster.device_name
+            "No profile: planning from the %s %s. 'realplan profile' measures one.", job.cluster.device_name, source
         )
+    elif profile.with_observed_lengths(job) is not job:
+        logger.warning("Planning with the lengths that the profile learned from a run, in place of the job's.")
     if mismatch := job.vocabulary_mismatch():
         logger.warning("'realplan run' will refuse this job: %s.", mismatch)
     for family in sorted({shape.family for shape in job.shapes.values() if not shape.runnable}):
         logger.warning("%s models can be planned, but 'realplan run' cannot execute them.", family)
 
 
-def _way_out(job: Job, profile: Profile | None, score: float) -> str:
+def _way_out(job: Job, profile: Profile | None) -> str:
     """Double the cluster until a short search finds a fit, then bisect."""
 
     def grown(nodes: int) -> Cluster:
         return job.cluster.model_copy(update={"nodes": nodes})
 
     def probe(nodes: int) -> float:
-        space = Space.of(CostModel(job.model_copy(update={"cluster": grown(nodes)}), profile))
-        return run_chains(space.tables, 0, _PROBE_PROPOSALS, math.inf, lambda standing: None).score
+        space = Space.with_fsdp(CostModel(job.model_copy(update={"cluster": grown(nodes)}), profile)).executable()
+        return run_chains(space.tables, [], None, _PROBE, lambda standing: None).score
 
     too_few = enough = job.cluster.nodes
-    most, stalls = MAX_DEVICES // job.cluster.devices_per_node, 0
+    most, stalls, score = MAX_DEVICES // job.cluster.devices_per_node, 0, math.inf
     while score >= DOES_NOT_FIT:
         too_few, enough, before = enough, min(2 * enough, most), score
         if enough == too_few or stalls == 2:

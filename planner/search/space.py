@@ -1,78 +1,103 @@
-"""The space of plans: every layout of every call, priced once for each mesh size."""
+"""A space of plans: the layouts that each call may take, as the kernel's tables."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 
-from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.memory import ALLOCATOR_FACTOR, communicator_bytes, part_bytes, reserved_bytes
-from realplan.planner.cost.menu import menu_of
+from realplan.planner.cost.memory import ALLOCATOR_FACTOR, reserved_bytes
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.movement import keys_bytes, scoring_s
-from realplan.planner.cost.roofline import Values
-from realplan.planner.search.tables import CALL, EDGE, MACHINE, OPTION, ROW, Tables
-from realplan.planner.spec.cluster import Cluster
+from realplan.planner.cost.movement import keys_bytes
+from realplan.planner.cost.values import Values
+from realplan.planner.search.candidates import offload_choices, pin_of, price_calls
+from realplan.planner.search.tables import CALL, EDGE, MACHINE, Tables
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.entry import PARTS, CallEntry, Part
-from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.placement import balanced_stages
+from realplan.planner.spec.layout import Engine
 
-_TRAINER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients",), ("gradients", "optimizer"), PARTS)
-_OTHER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("weights",))
-
-
-def mesh_sizes(cluster: Cluster) -> Values:
-    """Blocks that tile a node, and any number of whole nodes."""
-    node = cluster.devices_per_node
-    return np.array([size for size in range(1, node) if node % size == 0] + [*range(node, cluster.devices + 1, node)])
-
-
-def offload_choices(job: Job, call: Call) -> tuple[tuple[Part, ...], ...]:
-    pin = _pin(job, call)
-    if pin.offload is not None:
-        return (pin.offloaded(call),)
-    return _TRAINER_OFFLOADS if call.verb == "train" else _OTHER_OFFLOADS
+ENGINES: tuple[Engine, ...] = get_args(Engine)
 
 
 def parts_mask(parts: tuple[Part, ...]) -> int:
     return sum(1 << PARTS.index(part) for part in parts)
 
 
+def partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
+    """Every way to group the items, starting with the one that keeps them all together."""
+    if not items:
+        yield []
+        return
+    for groups in partitions(items[1:]):
+        for index, group in enumerate(groups):
+            yield [*groups[:index], [items[0], *group], *groups[index + 1 :]]
+        yield [[items[0]], *groups]
+
+
 @dataclass(frozen=True)
 class Space:
+    """Spaces that are narrowed from the same one share its options, and know each row by the same `identity`."""
+
     job: Job
     tables: Tables
     stages: list[tuple[int, ...]]
 
     @classmethod
-    def of(cls, costs: CostModel) -> "Space":
+    def with_fsdp(cls, costs: CostModel) -> "Space":
+        """Also holds the FSDP layouts that two of the baselines use."""
         job, dataflow = costs.job, costs.job.dataflow
-        stages: dict[tuple[int, ...], int] = {}
+        candidates = price_calls(costs)
         calls = np.zeros(len(dataflow.calls), CALL)
-        all_rows: list[Values] = []
-        all_options: list[Values] = []
-        for record, call in zip(calls, dataflow.calls, strict=True):
-            first_row = sum(map(len, all_rows))
-            rows, options = _price_call(costs, call, stages, first_row, sum(map(len, all_options)))
-            all_rows.append(rows)
-            all_options.append(options)
-            trainer, pinned = dataflow.trainer(call.model), _pin(job, call).devices
+        for index, (record, call) in enumerate(zip(calls, dataflow.calls, strict=True)):
+            trainer, pinned = dataflow.trainer(call.model), pin_of(job, call).devices
             record["model"] = dataflow.models.index(call.model)
             record["trainer"] = dataflow.calls.index(trainer) if trainer else -1
             record["ancestors"] = sum(1 << dataflow.names.index(name) for name in dataflow.ancestors[call.name])
-            record["first_row"], record["end_row"] = first_row, first_row + len(rows)
             record["first_device"] = pinned.start if pinned else -1
             record["offloads"] = sum(1 << parts_mask(parts) for parts in offload_choices(job, call))
+            record["pool"], record["follows"] = -1, index
         edges = [
             (keys_bytes(job, e.keys, e.producer), dataflow.calls.index(e.producer), dataflow.calls.index(e.consumer))
             for e in dataflow.edges
         ]
-        tables = Tables(
-            calls, np.concatenate(all_rows), np.concatenate(all_options), np.array(edges, EDGE), _machine(costs)
-        )
-        return cls(job, tables, list(stages))
+        tables = Tables(calls, candidates.rows[0], candidates.options, np.array(edges, EDGE), _machine(costs))
+        return cls(job, _with_rows(tables, candidates.rows), candidates.stages)
+
+    def executable(self) -> "Space":
+        """What our runtime can run, but for the engines that the job pins."""
+        space = self.narrowed(lambda call, rows: rows["engine"] == ENGINES.index(engine_of(self.job, call)))
+        assert space, "pricing refuses a call that has no such layout"
+        return space
+
+    def rows_of(self, call: int) -> Values:
+        record = self.tables.calls[call]
+        return self.tables.rows[record["first_row"] : record["end_row"]]
+
+    def narrowed(self, keep: Callable[[Call, Values], Values]) -> "Space | None":
+        """`keep` masks a call's rows. There is no space if it leaves a call none."""
+        all_rows = ((call, self.rows_of(index)) for index, call in enumerate(self.job.dataflow.calls))
+        kept = [rows[keep(call, rows)] for call, rows in all_rows]
+        return replace(self, tables=_with_rows(self.tables, kept)) if all(map(len, kept)) else None
+
+    def pooled(self, pools: Sequence[int], follows: Sequence[int]) -> "Space":
+        """Calls of one pool share a mesh that no other touches. Each call has the layout of the one that it follows."""
+        calls = self.tables.calls.copy()
+        calls["pool"], calls["follows"] = pools, follows
+        return replace(self, tables=self.tables._replace(calls=calls))
+
+    def static(self) -> "Space":
+        """Each model keeps one layout, its trainer's or else its first call's, so nothing is reallocated."""
+        calls = self.tables.calls
+        first_users = np.argmax(calls["model"][:, None] == calls["model"], axis=1)
+        return self.pooled(calls["pool"], np.where(calls["trainer"] >= 0, calls["trainer"], first_users))
+
+    def adopt(self, other: "Space", choices: Values) -> Values | None:
+        """Another space's plan as one of this, if its layouts are here."""
+        own, wanted = self.tables.rows["identity"], other.tables.rows["identity"][choices["row"]]
+        adopted = choices.copy()
+        adopted["row"] = np.minimum(np.searchsorted(own, wanted), len(own) - 1)
+        return adopted if np.array_equal(own[adopted["row"]], wanted) else None
 
     def decode(self, choices: Values) -> tuple[dict[str, CallEntry], list[str]]:
         """A kernel's plan as entries and an order. Options stay open: completion repeats the kernel's choice."""
@@ -82,74 +107,27 @@ class Space:
             chosen = {
                 "devices": range(first, first + int(row["size"])),
                 "tp": int(row["tp"]),
+                "ep": int(row["ep"]),
+                "engine": ENGINES[row["engine"]],
                 "stage_layers": self.stages[row["stages"]],
                 "offload": tuple(part for part in PARTS if choice["offload"] & parts_mask((part,))),
             }
-            entries[call.name] = _pin(self.job, call).model_copy(update=chosen)
+            entries[call.name] = pin_of(self.job, call).model_copy(update=chosen)
         return entries, [self.job.dataflow.names[index] for index in choices["runs"]]
 
 
-def _pin(job: Job, call: Call) -> CallEntry:
-    return job.pin.get(call.name) or CallEntry()
+def engine_of(job: Job, call: Call) -> Engine:
+    return pin_of(job, call).engine or "megatron"
 
 
-def _grids(costs: CostModel, call: Call) -> Iterator[Grid]:
-    """TP stays inside a node, unless it is pinned."""
-    job, pin = costs.job, _pin(costs.job, call)
-    shape, node = job.shapes[call.model], job.cluster.devices_per_node
-    sizes = np.array([len(pin.devices)]) if pin.devices else mesh_sizes(job.cluster)
-    tps = shape.tp_degrees(node)
-    for pp in [pin.stages] if pin.stages else range(1, min(shape.layers, sizes.max()) + 1):
-        for tp in [pin.tp] if pin.tp else tps:
-            dp = sizes[sizes % (tp * pp) == 0] // (tp * pp)
-            dp = dp[dp == pin.dp] if pin.dp else dp
-            if not len(dp):
-                continue
-            stages = pin.stage_layers or balanced_stages(job, call.model, pp)
-            if not pin.kv_cache_gib or job.kv_cache_sequences(call, tp, stages, pin.kv_cache_gib):
-                yield Grid(costs, call.model, tp, stages, dp[:, None], pin.devices.start if pin.devices else 0)
-
-
-def _price_call(
-    costs: CostModel, call: Call, stages: dict[tuple[int, ...], int], first_row: int, first_option: int
-) -> tuple[Values, Values]:
-    priced = [
-        _price_grid(grid, call, stages.setdefault(grid.stage_layers, len(stages))) for grid in _grids(costs, call)
-    ]
-    if not priced:
-        raise InputError(
-            f"{costs.job.origin.label}: pin.{call.name}: no layout on {costs.job.cluster} has these keys; "
-            "pin fewer of them, or pin its devices too"
-        )
-    rows, options = (np.concatenate(arrays) for arrays in zip(*priced, strict=True))
-    counts = rows["end_option"].copy()
-    starts = np.cumsum(counts) - counts
-    rows["first_option"], rows["end_option"] = first_option + starts, first_option + starts + counts
-    rows = rows[np.lexsort((options["time_s"][starts], rows["size"]))]
-    rows["first_of_size"] = first_row + np.searchsorted(rows["size"], rows["size"], side="left")
-    rows["end_of_size"] = first_row + np.searchsorted(rows["size"], rows["size"], side="right")
-    return rows, options
-
-
-def _price_grid(grid: Grid, call: Call, stages: int) -> tuple[Values, Values]:
-    """Rows whose `end_option` counts their options, and those options in turn."""
-    menu = menu_of(grid, call, _pin(grid.costs.job, call))
-    fastest_first = menu.ranking
-    time_s = np.take_along_axis(menu.time_s, fastest_first, axis=1) + scoring_s(grid.costs.job, call, grid.dp)
-    working = np.take_along_axis(menu.working_bytes, fastest_first, axis=1)
-    unbeaten = np.ones(working.shape, dtype=bool)
-    unbeaten[:, 1:] = working[:, 1:] < np.minimum.accumulate(working, axis=1)[:, :-1]
-    options = np.zeros(unbeaten.sum(), OPTION)
-    options["time_s"], options["working"] = time_s[unbeaten], working[unbeaten]
-
-    rows = np.zeros(len(grid.dp), ROW)
-    rows["tp"], rows["pp"], rows["stages"] = grid.tp, grid.pp, stages
-    rows["size"], rows["replica_share"] = grid.dp[:, 0] * grid.tp * grid.pp, 1 / grid.dp[:, 0]
-    rows["end_option"] = unbeaten.sum(axis=1)
-    rows["communicators"] = communicator_bytes(grid, call)[:, 0]
-    for part in PARTS if call.verb == "train" else PARTS[:1]:
-        rows[part] = part_bytes(grid, part)[:, 0]
-    return rows, options
+def _with_rows(tables: Tables, rows_of_calls: list[Values]) -> Tables:
+    calls, counts = tables.calls.copy(), np.array([len(rows) for rows in rows_of_calls])
+    calls["first_row"], calls["end_row"] = np.cumsum(counts) - counts, np.cumsum(counts)
+    rows = np.concatenate(rows_of_calls)
+    call_and_size = np.repeat(np.arange(len(calls)), counts) * 2**32 + rows["size"]
+    rows["first_of_size"] = np.searchsorted(call_and_size, call_and_size, side="left")
+    rows["end_of_size"] = np.searchsorted(call_and_size, call_and_size, side="right")
+    return tables._replace(calls=calls, rows=rows)
 
 
 def _machine(costs: CostModel) -> Values:

@@ -4,49 +4,52 @@ from typing import NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.roofline import Values
+from realplan.planner.cost.values import Values
+
+# Bits of a set of parts, in the order of spec.entry.PARTS.
+WEIGHTS, GRADIENTS, OPTIMIZER, EVERYTHING = 0b001, 0b010, 0b100, 0b111
 
 
-def _record(indices: str = "", integers: str = "", floats: str = "") -> np.dtype[np.void]:
+def record(indices: str = "", narrow: str = "", integers: str = "", floats: str = "") -> np.dtype[np.void]:
     """Indices are unsigned, which spares numba its test for a negative one at every use."""
-    kinds = ((floats, np.float64), (integers, np.int64), (indices, np.uint32))
+    kinds = ((floats, np.float64), (integers, np.int64), (narrow, np.int32), (indices, np.uint32))
     return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
 
 
-# `trainer` is the call that trains the same model, `first_device` a pinned start; either is -1 when there is none.
-# Bit m of `offloads` allows the set of parts m.
-CALL = _record(integers="model trainer ancestors first_row end_row first_device offloads")
+# `trainer` is the call that trains the same model, `first_device` a pinned start, and `pool` the baseline's pool; each
+# is -1 when there is none. Bit m of `offloads` allows the set of parts m.
+CALL = record(integers="model trainer ancestors first_row end_row first_device offloads pool follows")
 
-# A layout without its position. A call's rows are sorted by size, and within a size by their best time. Equal `stages`
-# mean equal layers in each stage. Rows `first_of_size` up to `end_of_size` have this row's size.
-# `replica_share` is 1 / dp.
-ROW = _record(
+# A layout without its position. A call's rows are sorted by size, and within a size by `alone_s`, their best time on
+# devices that hold nothing else. Rows `first_of_size` up to `end_of_size` have this row's size. Equal `stages` mean
+# equal layers in each stage, and an equal `cut` that all else but `dp` is equal too. `replica_share` is 1 / dp.
+ROW = record(
     indices="first_option",
-    integers="size tp pp stages first_of_size end_of_size end_option",
-    floats="replica_share weights gradients optimizer communicators",
+    narrow="size span tp pp ep engine stages cut first_of_size end_of_size end_option identity",
+    floats="replica_share weights gradients optimizer communicators alone_s",
 )
 
 # A row's options go from the fastest to the smallest, and none is beaten on both.
-OPTION = _record(floats="time_s working")
+OPTION = record(floats="time_s working")
 
-EDGE = _record(indices="producer consumer", floats="size")
+EDGE = record(indices="producer consumer", floats="size")
 
-MACHINE = _record(
+MACHINE = record(
     integers="devices devices_per_node",
     floats="memory host_memory reserved allocator_factor intra_latency_s intra_s_per_byte "
     "inter_latency_s inter_s_per_byte host_latency_s host_s_per_byte local_latency_s local_s_per_byte",
 )
 
 # A plan has one of these for each call. `runs` at index i is the call that goes i-th.
-CHOICE = _record(indices="row runs", integers="first_device offload")
+CHOICE = record(indices="row runs", integers="first_device offload")
 
 # Working space of one evaluation: an entry for each call, and for each stretch of a mesh's time.
-SLOT = _record(
+SLOT = record(
     indices="copy last_user",
     integers="start stop node_stop touches covers contains position away buffered first_move",
     floats="replica_share replica_devices resident free_s",
 )
-EVENT = _record(indices="first second", integers="delays", floats="time_s")
+EVENT = record(indices="first second", integers="delays", floats="time_s")
 
 
 class Tables(NamedTuple):

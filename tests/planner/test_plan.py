@@ -226,7 +226,7 @@ def test_a_plan_says_when_its_profile_has_changed_or_gone(project, notices):
     assert load_plan(saved).profile.hardware == "another"
     assert "has changed" in notices.text
     profile.unlink()
-    assert load_plan(saved).predict().basis == "datasheet"
+    assert load_plan(saved).predict().basis == "calibrated"
     assert "is missing" in notices.text
 
 

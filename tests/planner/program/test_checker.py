@@ -67,9 +67,7 @@ def passes(program, dataflow):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_any_plan_lowers_to_a_program_that_passes(algorithm, request):
-    if algorithm == "remax":
-        request.applymarker(pytest.mark.xfail(reason="a frozen copy's first offload can skip its write-back"))
+def test_any_plan_lowers_to_a_program_that_passes(algorithm):
     for program, dataflow in random_programs(algorithm, 150):
         assert passes(program, dataflow), str(program)
 

@@ -1,0 +1,115 @@
+"""Profiles this machine, then predicts and runs one PPO job under many plans on two CPU devices."""
+
+import json
+import random
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import realplan
+from realplan.planner.cost.prediction import Prediction
+from realplan.planner.spec.units import GIB
+from realplan.runtime.controller import WORKER_MODULE
+from realplan.runtime.launcher import LocalWorkers, Request
+from realplan.runtime.preflight import prepare
+from realplan.runtime.run_folder import RunFolder
+from realplan.runtime.training import train_on
+from tests import tiny
+
+PROMPT_TOKENS, RESPONSE_TOKENS = 48, 24
+# Every plan is timed in each round, so that a slow minute of the machine falls on them all.
+ROUNDS, STEPS = 2, 3
+MODEL = {
+    "num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64,
+    "intermediate_size": 1024, "initializer_range": 0.02, "vocab_size": 8192, "eos_token_id": None,
+}
+
+BOTH, FIRST, SECOND = {"devices": "0-1"}, {"devices": 0}, {"devices": 1}
+PLANS: dict[str, dict[str, Any]] = {
+    "one device": {"default": FIRST},
+    "dp": {"default": BOTH},
+    "dp, small micro-batches": {"default": BOTH | {"micro_batch_sequences": 1}},
+    "dp, full recomputation": {"default": BOTH | {"recompute": "full"}},
+    "dp, offloaded": {"default": BOTH | {"offload": True}},
+    "tp": {"default": BOTH | {"tp": 2}},
+    "pp": {"default": BOTH | {"pp": 2}},
+    "dp, pp to train": {"default": BOTH, "actor_train": BOTH | {"pp": 2}, "critic_train": BOTH | {"pp": 2}},
+    "tp to generate": {"default": BOTH, "actor_generate": BOTH | {"tp": 2}},
+    "actor and critic apart": {"default": FIRST, "critic_infer": SECOND, "critic_train": SECOND},
+    "generation on both, then apart": {
+        "default": FIRST, "actor_generate": BOTH,
+        "critic_infer": SECOND, "critic_train": SECOND,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    predicted: Prediction
+    step_s: float
+    peak_tensor_gib: float
+
+
+def small_job(folder: Path) -> dict[str, Any]:
+    """A random model seldom stops early, so every sequence has the length that the job states."""
+    words = random.Random(0)
+    prompts = ({"prompt": " ".join(words.choices(tiny.WORDS[1:], k=PROMPT_TOKENS))} for _ in range(64))
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
+    (folder / "rewards.py").write_text(tiny.REWARD_SOURCE)
+    return {
+        "algorithm": "ppo",
+        "models": {
+            "actor": str(tiny.save_model(folder / "actor", **MODEL)),
+            "reward": f"{folder}/rewards.py:even_share",
+        },
+        "cluster": {"device": "cpu", "devices_per_node": 2},
+        "batch": {"prompts": 16, "minibatches": 2},
+        "lengths": {"prompt": PROMPT_TOKENS, "response": RESPONSE_TOKENS},
+        "data": str(folder / "prompts.jsonl"),
+        "training": {"steps": STEPS},
+    }
+
+
+def measure_plans(job_file: Path | None) -> list[Result]:
+    with tempfile.TemporaryDirectory() as scratch:
+        job = realplan.load_job(job_file or small_job(Path(scratch)))
+        profile = realplan.profile(job, out=Path(scratch, "profile.json"))
+        plans = {"searched": realplan.search(job, profile=profile)}
+        for name, calls in PLANS.items():
+            if not any(job.shapes["actor"].tp_obstacle(entry.get("tp", 1)) for entry in calls.values()):
+                plans[name] = realplan.load_plan({"job": job, "calls": calls}, profile=profile)
+        Path(scratch, "logs").mkdir()
+        with LocalWorkers(2, True, Path(scratch, "logs"), [WORKER_MODULE]) as workers:
+            return _measure(workers, plans)
+
+
+def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Result]:
+    def train(plan: realplan.Plan, steps: int) -> list[dict[str, Any]]:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = RunFolder(Path(scratch, "run"))
+            prepared = prepare(plan, folder.actor_draft)
+            folder.create(plan)
+            return train_on(workers, plan, prepared, folder, steps)
+
+    steps: dict[str, list[dict[str, Any]]] = {name: [] for name in plans}
+    for name in [*plans] * ROUNDS:
+        steps[name] += train(plans[name], STEPS)[1:]
+    results = []
+    for name, plan in plans.items():
+        workers.ask_all(Request("realplan.runtime.process:start_meter"))
+        train(plan, 2)
+        readings = workers.ask_all(Request("realplan.runtime.process:stop_meter"))
+        peak_gib = max(reading.peak_bytes for of_device in readings for reading in of_device) / GIB
+        timings = {key: median(line[key] for line in steps[name]) for key in steps[name][0] if "timing_s" in key}
+        results.append(Result(predicted := plan.predict(), timings["timing_s/step"], peak_gib))
+        print(
+            f"{name:32} step {results[-1].step_s:6.2f} s, predicted {predicted.step_s:6.2f}; "
+            f"tensors {peak_gib:.3f} GiB, predicted {predicted.peak_tensor_gib:.3f}\n"
+            f"    measured  {' '.join(f'{key[9:]} {time_s:.2f}' for key, time_s in timings.items())}\n"
+            f"    predicted {' '.join(f'{call} {each.time_s:.2f}' for call, each in predicted.calls.items())}",
+            file=sys.stderr,
+        )
+    return results

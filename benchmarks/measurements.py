@@ -1,0 +1,173 @@
+"""Public GPU measurements, each as the plan that a user would write for it."""
+
+import csv
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+NEMO_PROMPT_TOKENS = 110
+NEMO_SAMPLES_PER_PROMPT = 32
+_NEMO_MODELS = {
+    "LLAMA3.1_8B": "llama-3.1-8b",
+    "Qwen3-30B3A": "qwen3-30b-a3b",
+    "Qwen3-32B": "qwen3-32b",
+    "Qwen3-235B": "qwen3-235b-a22b",
+    "DeepSeek V3": "deepseek-v3",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    plan: dict[str, Any]
+    step_s: float
+    row: Row = field(repr=False)
+
+
+def read_table(folder: Path, name: str) -> list[Row]:
+    path = folder / f"{name}.csv"
+    if not path.exists():
+        sys.exit(f"{path} is missing; docs/cost-model.md lists the tables and where they were published")
+    with path.open() as file:
+        return [{key: _value(text) for key, text in row.items()} for row in csv.DictReader(file)]
+
+
+def _value(text: str) -> Any:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return {"True": True, "False": False, "": None}.get(text, text)
+
+
+def _config(row: Row, **more: Any) -> dict[str, Any]:
+    names = {
+        "layers": "num_hidden_layers",
+        "hidden": "hidden_size",
+        "heads": "num_attention_heads",
+        "kv_heads": "num_key_value_heads",
+        "head_dim": "head_dim",
+        "ffn": "intermediate_size",
+        "vocab": "vocab_size",
+        "tied_embeddings": "tie_word_embeddings",
+        "experts": "num_experts",
+        "top_k": "num_experts_per_tok",
+        "expert_ffn": "moe_intermediate_size",
+        "dense_layers": "first_k_dense_replace",
+        "q_lora_rank": "q_lora_rank",
+        "kv_lora_rank": "kv_lora_rank",
+    }
+    return {key: row[column] for column, key in names.items() if row.get(column) is not None} | more
+
+
+def _cluster(device: str, gpus: int) -> dict[str, Any]:
+    return {"device": device, "nodes": max(1, gpus // 8), "devices_per_node": min(8, gpus)}
+
+
+def _pretraining(row: Row, model: dict[str, Any], device: str, sequences: int, **call: Any) -> Case:
+    """A step of pretraining is one of SFT in which all but the first token is the response."""
+    job = {
+        "algorithm": "sft",
+        "models": {"actor": model},
+        "cluster": _cluster(device, row["gpus"]),
+        "batch": {"prompts": sequences},
+        "lengths": {"prompt": 1, "response": row["seq_len"] - 1},
+    }
+    call = {key: row[key] for key in ("tp", "pp", "cp", "ep") if key in row} | {"recompute": "none"} | call
+    label = (
+        f"{row['layers']}x{row['hidden']} {row['gpus']} {device} seq {row['seq_len']} mb {row['micro_batch']} {call}"
+    )
+    call |= {"devices": f"0-{row['gpus'] - 1}", "micro_batch_sequences": row["micro_batch"]}
+    return Case(label, {"job": job, "calls": {"actor_train": call}}, row["step_s"], row)
+
+
+def _even_stages(row: Row) -> list[int]:
+    return [row["layers"] // row["pp"]] * row["pp"]
+
+
+def simumax(folder: Path) -> Iterator[Case]:
+    for row in read_table(folder, "train_simumax_b200"):
+        shared = row["experts"] and row["shared_expert_ffn"] // row["expert_ffn"]
+        model = _config(row, model_type="deepseek_v2", n_shared_experts=shared) if shared else _config(row)
+        sequences = row["dp"] * row["micro_batch"] * row["grad_accum"]
+        yield _pretraining(row, model, "b200", sequences, stage_layers=_even_stages(row))
+
+
+def korthikanti(folder: Path) -> Iterator[Case]:
+    for row in read_table(folder, "train_megatron_korthikanti_a100"):
+        model = _config(row, model_type="gpt2", vocab_size=51_200, max_position_embeddings=row["seq_len"])
+        options = {
+            "recompute": "full" if row["recompute"] == "full" else "selective",
+            "stage_layers": _even_stages(row),
+        }
+        yield _pretraining(
+            row, model, "a100", row["global_batch"], sequence_parallel=row["sequence_parallel"], **options
+        )
+
+
+def nanotron(folder: Path) -> Iterator[Case]:
+    """One node only: the source's timings on several are erratic."""
+    for row in read_table(folder, "train_nanotron_h100"):
+        if row["nodes"] == 1 and row["status"] == "ok":
+            yield _pretraining(row, _config(row), "h100", row["global_batch"])
+
+
+def mosaic(folder: Path) -> Iterator[Case]:
+    devices = {"h100_80gb": "h100", "a100_80gb": "a100", "a100_40gb": "a100-40gb"}
+    for row in read_table(folder, "train_mosaic_fsdp"):
+        if "fp8" not in row["precision"]:
+            options = {"engine": "fsdp", "recompute": "full" if row["recompute"] else "none"}
+            yield _pretraining(row, _config(row, model_type="mpt"), devices[row["gpu"]], row["global_batch"], **options)
+
+
+def argonne(folder: Path, gpu: str = "H100") -> Iterator[Case]:
+    """The source does not give its A100s' memory, and they are taken for 40 GB cards."""
+    for row in read_table(folder, "gen_argonne"):
+        if (row["gpu"], row["engine"]) == (gpu, "vLLM"):
+            job = {
+                "algorithm": "generate",
+                "models": {"actor": _config(row)},
+                "cluster": _cluster({"H100": "h100", "A100": "a100-40gb"}[gpu], row["gpus"]),
+                "batch": {"prompts": row["batch"]},
+                "lengths": {"prompt": row["prompt_tokens"], "response": row["output_tokens"]},
+            }
+            call = {"devices": f"0-{row['gpus'] - 1}", "engine": "vllm"} | {key: row[key] for key in ("tp", "pp", "ep")}
+            label = f"{row['model']} tp {row['tp']} batch {row['batch']} x {row['output_tokens']}"
+            yield Case(label, {"job": job, "calls": {"actor_generate": call}}, row["total_s"], row)
+
+
+def nemo(folder: Path) -> Iterator[Case]:
+    """On-policy H100 steps. docs/cost-model.md states what is assumed where the source is silent."""
+    for row in read_table(folder, "rl_nemo"):
+        if (row["gpu"], row["policy_lag"], row["precision"]) != ("H100", "On policy", "BF16"):
+            continue
+        job = {
+            "algorithm": "grpo",
+            "models": {"actor": _NEMO_MODELS[row["model"]], "reward": "rewards.py:score"},
+            "cluster": _cluster("h100", row["gpus"]),
+            "batch": {
+                "prompts": row["rollout_batch"] // NEMO_SAMPLES_PER_PROMPT,
+                "samples_per_prompt": NEMO_SAMPLES_PER_PROMPT,
+                "minibatches": row["rollout_batch"] // row["train_batch"],
+            },
+            "lengths": {
+                "prompt": NEMO_PROMPT_TOKENS,
+                "response": {"mean": row["mean_generated_len"], "max": row["max_seq_len"] - NEMO_PROMPT_TOKENS},
+            },
+        }
+        everywhere = {"devices": f"0-{row['gpus'] - 1}", "offload": True}
+        # The table's layout is malformed for Llama, whose recipe has two stages and recomputes.
+        degrees = {key: row[f"train_{key}"] for key in ("tp", "cp", "ep", "pp")} if row["train_tp"] else {"pp": 2}
+        trainer = everywhere | degrees | {"micro_batch_tokens": row["max_seq_len"]}
+        calls = {
+            "actor_generate": everywhere | {"tp": row["gen_tp"], "pp": row["gen_pp"], "engine": "vllm"},
+            "reference_infer": trainer,
+            "actor_train": trainer | ({} if row["train_tp"] else {"recompute": "full"}),
+        }
+        label = f"{row['release']} {row['algorithm']} {row['model']} on {row['gpus']}"
+        yield Case(label, {"job": job, "calls": calls}, row["step_s"], row)

@@ -1,0 +1,69 @@
+"""What each fitted constant means. `fitted.py` holds their values. A share is a share of the datasheet's figure."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preset:
+    """How near one kind of device comes to its datasheet."""
+
+    # A matrix product: its least time, its rates, the outputs that a last, part-filled wave of tiles wastes, and
+    # writing an output, counted as this much more depth.
+    kernel_s: float
+    matmul_share: float
+    memory_share: float
+    wave_outputs: float
+    epilogue_depth: float
+    # Fused attention over whole sequences. It reaches half its rate at a length of `attention_ramp_tokens`.
+    attention_kernel_s: float
+    attention_share: float
+    attention_ramp_tokens: float
+    # Attention of one new token over the KV cache.
+    decode_kernel_s: float
+    decode_memory_share: float
+    decode_matmul_share: float
+    # A serving engine's fused kernel for a rank's experts. Each expert in use pads its tokens to a tile.
+    experts_kernel_s: float
+    experts_share: float
+    expert_padding_tokens: float
+    # Collectives inside a node. A switch can sum on the way, so an all-reduce has its own rate. Serving engines
+    # bring an all-reduce with less latency.
+    link_latency_s: float
+    link_hop_s: float
+    link_share: float
+    all_reduce_share: float
+    one_shot_latency_s: float
+    # What is left of a microbenchmark's rate in a model that holds the device at its power limit.
+    sustained_share: float
+    # Trainers' attention kernels against those of serving engines.
+    training_attention_share: float
+
+
+@dataclass(frozen=True)
+class Common:
+    """What does not depend on the device."""
+
+    # Links between nodes. A ring collective pays a hop for each member.
+    inter_node_latency_s: float
+    inter_node_share: float
+    inter_node_hop_s: float
+    # The standard deviation of an expert's load, over the mean.
+    routing_skew: float
+    # Python's time to issue one operation of a block.
+    launch_s: float
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """What an engine adds to the kernels."""
+
+    # The time of norms, activations and additions, over that of reading and writing each tensor once.
+    unfused_traffic: float
+    # Bytes read and written for each logit, on the way to its softmax.
+    logit_traffic_bytes: float
+    # The share of communication beside computation that delays it all the same.
+    exposed_share: float = 1.0
+    # Scheduling and sampling on the host: each decoding step, each sequence in it, and each layer under TP.
+    step_s: float = 0.0
+    sequence_s: float = 0.0
+    tp_layer_s: float = 0.0

@@ -1,0 +1,141 @@
+"""A sweep's results as a table, a few sentences and a figure."""
+
+import io
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from realplan.planner.report.terminal import seconds
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.files import check_writable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Reallocation pays when it gains more than this.
+WORTHWHILE_GAIN = 1.01
+FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+@dataclass(frozen=True)
+class Point:
+    """Times are None where nothing fits. `static_s` is the step of the best plan that never reallocates."""
+
+    setting: dict[str, Any]
+    devices: int
+    tokens: float
+    step_s: float | None
+    lower_bound_s: float | None
+    static_s: float | None
+
+    @property
+    def label(self) -> str:
+        return ", ".join(map(str, self.setting.values()))
+
+    @property
+    def tokens_per_device_s(self) -> float | None:
+        return self.step_s and self.tokens / self.step_s / self.devices
+
+    @property
+    def device_hours_per_step(self) -> float | None:
+        return self.step_s and self.step_s * self.devices / 3600
+
+    @property
+    def reallocation_gain(self) -> float | None:
+        return self.step_s and self.static_s and self.static_s / self.step_s
+
+    @property
+    def reallocation_pays(self) -> bool:
+        return (self.reallocation_gain or float("inf")) > WORTHWHILE_GAIN
+
+
+@dataclass(frozen=True)
+class Sweep:
+    keys: tuple[str, ...]
+    points: tuple[Point, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        names = (
+            *("setting", "devices", "step_s", "lower_bound_s", "tokens_per_device_s", "device_hours_per_step"),
+            *("static_s", "reallocation_gain"),
+        )
+        points = [{"fits": bool(p.step_s)} | {name: getattr(p, name) for name in names} for p in self.points]
+        return {"keys": list(self.keys), "points": points, "findings": self.findings()}
+
+    def findings(self) -> list[str]:
+        fitting, keys = [point for point in self.points if point.step_s], ", ".join(self.keys)
+        if not fitting:
+            return ["Nothing fits at any point."]
+        findings = []
+        if len({point.devices for point in self.points}) > 1:
+            cheapest = min(fitting, key=lambda point: point.device_hours_per_step or 0)
+            fewest = min(point.devices for point in fitting)
+            findings.append(
+                f"The fewest devices that fit are {fewest:,}; {cheapest.devices:,} take the fewest device-hours."
+            )
+        turns = [pair for pair in pairwise(fitting) if pair[0].reallocation_pays != pair[1].reallocation_pays]
+        for pair in turns if len(self.keys) == 1 else ():
+            idle, paying = sorted(pair, key=lambda point: point.reallocation_pays)
+            findings.append(f"Reallocation gains over 1% at {keys}={paying.label}, and no longer at {idle.label}.")
+        if not turns:
+            findings.append(f"Reallocation gains over 1% at {'every' if fitting[0].reallocation_pays else 'no'} point.")
+        return findings
+
+    def __rich__(self) -> RenderableType:
+        table = Table(box=box.SIMPLE, collapse_padding=True, pad_edge=False, title="Predicted", title_justify="left")
+        table.add_column(Text("\n".join(self.keys)), overflow="fold")
+        for title in ("devices", "step", "tokens/s\na device", "device-h\na step", "static\nplan", "gain"):
+            table.add_column(title, justify="right", no_wrap=True)
+        for point in self.points:
+            cells = ["no fit"]
+            if point.step_s:
+                cells = [
+                    seconds(point.step_s),
+                    f"{point.tokens_per_device_s:,.0f}",
+                    f"{point.device_hours_per_step:.3g}",
+                ]
+                cells += [seconds(point.static_s), f"{point.reallocation_gain:.2f}x"] if point.static_s else ["no fit"]
+            table.add_row(Text(point.label), f"{point.devices:,}", *cells)
+        return Group(table, Text("\n".join(self.findings())))
+
+    def figure(self) -> "Figure":
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(12, 3.8), layout="constrained")
+        panels = {
+            "step (s)": {"searched plan": "step_s", "best static plan": "static_s"},
+            "tokens a second for each device": {"searched plan": "tokens_per_device_s"},
+            "device-hours a step": {"searched plan": "device_hours_per_step"},
+        }
+        labels = [point.label.replace("$", r"\$") for point in self.points]
+        ticks = range(0, len(labels), -(-len(labels) // 12))
+        for axes, (title, lines) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+            for (name, quantity), style in zip(lines.items(), ("o-", "s--"), strict=False):
+                axes.plot([getattr(point, quantity) or float("nan") for point in self.points], style, label=name)
+            axes.set_xticks(ticks, [labels[tick] for tick in ticks], rotation=30 if max(map(len, labels)) > 5 else 0)
+            axes.set(xlabel=", ".join(self.keys), title=f"Predicted {title}", xlim=(-0.5, len(labels) - 0.5))
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+            axes.grid(alpha=0.3)
+        figure.axes[0].legend()
+        return figure
+
+    def save_figure(self, path: Path) -> None:
+        image = io.BytesIO()
+        self.figure().savefig(image, format=path.suffix[1:].lower(), dpi=110)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(image.getvalue())
+        except OSError as error:
+            raise InputError(f"{path}: cannot be written ({error.strerror})") from None
+
+
+def check_figure_destination(path: Path) -> None:
+    if path.suffix.lower() not in FIGURE_SUFFIXES:
+        raise InputError(f"{path}: a figure's name must end in one of {', '.join(FIGURE_SUFFIXES)}")
+    check_writable(path)

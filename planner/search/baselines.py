@@ -1,0 +1,141 @@
+"""Five ways in which other systems place models. Each is a narrower space, tuned by the same chains and costs."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from realplan.planner.cost.values import Values
+from realplan.planner.search.chains import HOT, all_cores, roomiest_plan, run_chain
+from realplan.planner.search.kernel import DOES_NOT_FIT
+from realplan.planner.search.space import ENGINES, Space, engine_of, partitions
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.models import role_of
+
+# Enough for every grouping of five models.
+_MOST_GROUPINGS = 52
+_OFFLOAD_PROPOSALS, _SHORT_PROPOSALS = 2000, 8000
+_REFINED, _REFINEMENTS = 3, 3
+
+
+@dataclass(frozen=True)
+class Tuned:
+    score: float
+    space: Space
+    plan: Values
+
+
+def tune_baselines(everything: Space, seed: int, effort: int = 1) -> dict[str, Tuned | None]:
+    """None where nothing fits, or where the job's pins rule a baseline out. `effort` multiplies the proposals."""
+
+    def tuned(spaces_of: Callable[[Space, int], Iterator[Space | None]]) -> Tuned | None:
+        spaces = [space for space in spaces_of(everything, seed) if space]
+        results = [_tune(space, [seed, index], effort * _SHORT_PROPOSALS) for index, space in enumerate(spaces)]
+        for turn in range(_REFINEMENTS):
+            results.sort(key=lambda result: result.score)
+            for index, result in enumerate(results[: _REFINED - turn]):
+                proposals = effort * _SHORT_PROPOSALS * min(6, max(1, len(result.space.tables.rows) // 40))
+                score, plan = run_chain(result.space.tables, result.plan, [seed, turn, index], proposals, HOT[turn])
+                results[index] = Tuned(score, result.space, plan)
+        best = min(results, key=lambda result: result.score, default=None)
+        return best if best and best.score < DOES_NOT_FIT else None
+
+    with all_cores() as pool:
+        return dict(zip(BASELINES, pool.map(tuned, BASELINES.values()), strict=True))
+
+
+def _tune(space: Space, seed: list[int], proposals: int) -> Tuned:
+    start = roomiest_plan(space.tables)
+    pools = space.tables.calls["pool"]
+    for call, size in enumerate(_even_sizes(space, pools) if pools[0] >= 0 else ()):
+        rows = space.rows_of(call)
+        start["row"][call] = rows["first_of_size"][min(np.searchsorted(rows["size"], size), len(rows) - 1)]
+    score, plan = run_chain(space.tables, start, seed, proposals)
+    return Tuned(score, space, plan)
+
+
+def _even_sizes(space: Space, pools: Values) -> Iterator[int]:
+    """A size for each call's pool to start from: an equal share, in whole nodes or else in a block of one."""
+    node, share = space.job.cluster.devices_per_node, max(1, space.job.cluster.devices // len(set(pools)))
+    for _ in pools:
+        yield share - share % node if share >= node else 2 ** int(math.log2(share))
+
+
+def _symmetric(everything: Space, seed: int) -> Iterator[Space | None]:
+    """Every call on all devices in one layout: TP within a node, the smallest PP that fits, and the rest DP."""
+    whole = everything.executable().narrowed(lambda call, rows: rows["size"] == everything.job.cluster.devices)
+    if whole is None:
+        return
+    degrees = [set(whole.rows_of(call)[["tp", "pp"]].tolist()) for call in range(len(whole.tables.calls))]
+    settled = set()
+    for tp, pp in sorted(set.intersection(*degrees)):
+        space = None if tp in settled else _with_degrees(whole, tp, pp)
+        if space and _tune(space, [seed], _OFFLOAD_PROPOSALS).score < DOES_NOT_FIT:
+            settled.add(tp)
+            yield space
+
+
+def _with_degrees(space: Space, tp: int, pp: int) -> Space | None:
+    narrowed = space.narrowed(lambda call, rows: (rows["tp"] == tp) & (rows["pp"] == pp))
+    return narrowed.static() if narrowed else None
+
+
+def _realhf(everything: Space, seed: int) -> Iterator[Space | None]:
+    """Half nodes or whole nodes, TP of at most 8, and a trainer's replicas and TP ranks within one node."""
+    node = everything.job.cluster.devices_per_node
+
+    def keep(call: Call, rows: Values) -> Values:
+        stage_in_node = (rows["size"] // rows["pp"] <= node) & (node % (rows["size"] // rows["pp"]) == 0)
+        return (
+            ((rows["size"] >= node) | (2 * rows["size"] == node))
+            & (rows["tp"] <= 8)
+            & (stage_in_node | (call.verb != "train"))
+        )
+
+    yield from [everything.executable().narrowed(keep)] * _REFINED
+
+
+def _zero(everything: Space, whole_cluster: bool) -> Space | None:
+    """ZeRO-3 for all but generation, which uses TP."""
+
+    def keep(call: Call, rows: Values) -> Values:
+        engine = engine_of(everything.job, call) if call.verb == "generate" else "fsdp"
+        wanted = (rows["engine"] == ENGINES.index(engine)) & (rows["pp"] == 1)
+        return wanted & (rows["size"] == everything.job.cluster.devices) if whole_cluster else wanted
+
+    return everything.narrowed(keep)
+
+
+def _deepspeed_chat(everything: Space, seed: int) -> Iterator[Space | None]:
+    """Every model on all devices."""
+    yield _zero(everything, whole_cluster=True)
+
+
+def _openrlhf(everything: Space, seed: int) -> Iterator[Space | None]:
+    """Disjoint pools for generation, for the actor with the reference, and for the critic with the reward."""
+    calls, space = everything.job.dataflow.calls, _zero(everything, whole_cluster=False)
+    names = ["generate" if call.verb == "generate" else role_of(call.model) in ("critic", "reward") for call in calls]
+    pooled = space.pooled([names.index(name) for name in names], range(len(calls))) if space else None
+    yield from [pooled] * _REFINED
+
+
+def _hybridflow(everything: Space, seed: int) -> Iterator[Space | None]:
+    """Any grouping of the models into pools. Each keeps its pool and one layout, but the actor reshards to generate."""
+    space, calls = everything.executable(), everything.job.dataflow.calls
+    models, leaders = space.tables.calls["model"], space.static().tables.calls["follows"]
+    follows = [index if call.verb == "generate" else leaders[index] for index, call in enumerate(calls)]
+    for groups in islice(partitions(range(models.max() + 1)), _MOST_GROUPINGS):
+        if len(groups) <= space.job.cluster.devices:
+            pool_of = {model: pool for pool, group in enumerate(groups) for model in group}
+            yield space.pooled([pool_of[model] for model in models], follows)
+
+
+BASELINES: dict[str, Callable[[Space, int], Iterator[Space | None]]] = {
+    "symmetric": _symmetric,
+    "realhf": _realhf,
+    "deepspeed_chat": _deepspeed_chat,
+    "openrlhf": _openrlhf,
+    "hybridflow": _hybridflow,
+}

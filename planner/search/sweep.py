@@ -1,0 +1,71 @@
+"""A search for each value of some job keys, beside the best plan that never reallocates."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from itertools import product
+
+from realplan.planner.cost.discovery import ProfileSource, profile_for
+from realplan.planner.cost.model import CostModel
+from realplan.planner.plan import Plan
+from realplan.planner.report.progress import Status, no_status
+from realplan.planner.report.sweep import Point, Sweep
+from realplan.planner.search.planning import best_plan, effort_of, warn_of_limits
+from realplan.planner.search.space import Space
+from realplan.planner.spec.documents import parse_yaml
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.plan_file import Source, load_job
+
+MAX_POINTS = 256
+
+
+def sweep(
+    source: Source,
+    axes: Sequence[str],
+    overrides: Iterable[str] = (),
+    profile: ProfileSource | None = None,
+    minutes: float = 10,
+    seed: int = 0,
+    status: Status = no_status,
+) -> Sweep:
+    """Each of `axes` is `KEY=V1,V2,...`, and several span a grid. `minutes` is each search's ceiling."""
+    effort_of(minutes, None, seed)
+    values = dict(map(_axis, axes))
+    if len(values) < len(axes):
+        raise InputError("a key to sweep is given twice; list all its values in one KEY=V1,V2,...")
+    if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
+        raise InputError(f"a sweep of {count:,} points exceeds the limit of {MAX_POINTS}")
+    settings = [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+    # Every point is checked before the first is searched.
+    jobs = [load_job(source, [*overrides, *(f"{k}={json.dumps(v)}" for k, v in each.items())]) for each in settings]
+    profiles = [profile_for(job, profile) for job in jobs]
+    warn_of_limits(jobs[0], profiles[0])
+
+    points: list[Point] = []
+    for setting, job, found in zip(settings, jobs, profiles, strict=True):
+        status(f"Sweeping: point {len(points) + 1} of {count}")
+        space = Space.with_fsdp(CostModel(job, found))
+        free, static = (
+            _if_it_fits(best_plan(space, job, found, effort_of(minutes, None, seed), no_status, static))
+            for static in (False, True)
+        )
+        plan = min(filter(None, (free, static)), key=lambda plan: plan.predict().step_s, default=None)
+        tokens = max(call.sequences for call in job.dataflow.calls) * space.job.lengths.mean
+        bound_s = free.search.lower_bound_s if free and free.search else None
+        times_s = [each.predict().step_s if each else None for each in (plan, static)]
+        points.append(Point(setting, job.cluster.devices, tokens, times_s[0], bound_s, times_s[1]))
+    return Sweep(tuple(values), tuple(points))
+
+
+def _if_it_fits(plan: Plan) -> Plan | None:
+    if plan.search and plan.search.interrupted:
+        raise KeyboardInterrupt
+    return plan if plan.predict().fits else None
+
+
+def _axis(text: str) -> tuple[str, list[object]]:
+    key, equals, listed = text.partition("=")
+    values = parse_yaml(f"[{listed}]", text) if equals else None
+    if not values or not isinstance(values, list):
+        raise InputError(f"{text}: write KEY=V1,V2,..., as in cluster.nodes=2,4,8")
+    return key.strip(), values
