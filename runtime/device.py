@@ -3,7 +3,9 @@
 import os
 import platform
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +35,24 @@ class Device:
             torch.cuda.set_device(self.index)
 
     def synchronize(self) -> None:
+        """Waits for this thread's work, and not for work in the background."""
         if not self.is_cpu:
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
+
+    def in_background(self, work: Callable[[], None]) -> Future[None]:
+        """On another thread, and on a GPU another stream, after the work that this thread has issued."""
+        self.synchronize()
+        threads = torch.get_num_threads()
+
+        def run() -> None:
+            torch.set_num_threads(threads)
+            if not self.is_cpu:
+                torch.cuda.set_device(self.index)
+                torch.cuda.set_stream(torch.cuda.Stream(self.place))
+            work()
+            self.synchronize()
+
+        return _background().submit(run)
 
     def host_buffer(self, size_bytes: int) -> torch.Tensor:
         if self.is_cpu:
@@ -55,6 +73,11 @@ class Device:
         if self.is_cpu:
             return f"{_processor_name()}, {torch.get_num_threads()} of {usable_cores()} cores for each device"
         return torch.cuda.get_device_name()
+
+
+@cache
+def _background() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1)
 
 
 class Recorder:

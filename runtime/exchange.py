@@ -4,9 +4,10 @@ Pairs go in order of the exclusive or of their numbers, which matches devices tw
 That order is the same on every device, so the exchange cannot deadlock even though each round blocks.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from realplan.runtime.device import Device
 Parcels = Mapping[int, Sequence[Tensor]]
 
 _ALIGNMENT = 8
+# A tensor of this size is worth a message of its own, which can go from or to its place without a copy.
+_OWN_MESSAGE_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True)
@@ -28,57 +31,87 @@ class Exchange:
     bucket_bytes: int = BUCKET_BYTES
 
     def complete(self, sends: Parcels, receives: Parcels) -> None:
-        for _ in self.rounds(sends, receives):
-            pass
+        self.prepare(sends, receives)()
 
-    def rounds(self, sends: Parcels, receives: Parcels) -> Iterator[None]:
-        """Yields while each round is in flight. What a device sends to itself is copied in place."""
+    def prepare(self, sends: Parcels, receives: Parcels) -> Callable[[], None]:
+        """Allocates the buckets, and returns the work. What a device sends to itself is copied in place."""
         me = self.device.index
-        for source, target in zip(sends.get(me, ()), receives.get(me, ()), strict=True):
-            target.copy_(source)
-        for peer in sorted({*sends, *receives} - {me}, key=lambda peer: peer ^ me):
-            buckets = self._buckets(sends.get(peer, ())), self._buckets(receives.get(peer, ()))
-            for outgoing, incoming in zip_longest(*buckets):
-                yield from self._round(peer, outgoing, incoming)
+        rounds = [
+            (peer, outgoing, incoming)
+            for peer in sorted({*sends, *receives} - {me}, key=lambda peer: peer ^ me)
+            for outgoing, incoming in zip_longest(
+                self._loads(sends.get(peer, ())), self._loads(receives.get(peer, ())), fillvalue=list[Tensor]()
+            )
+        ]
+        outbox = _Bucket([outgoing for _, outgoing, _ in rounds], self.device.place)
+        inbox = _Bucket([incoming for _, _, incoming in rounds], self.device.place)
 
-    def _round(self, peer: int, outgoing: list[Tensor] | None, incoming: list[Tensor] | None) -> Iterator[None]:
-        operations = []
-        arrived: list[Tensor] = []
-        if outgoing:
-            bucket, places = self._lay_out(outgoing)
-            for place, tensor in zip(places, outgoing, strict=True):
-                place.copy_(tensor)
-            operations.append(dist.P2POp(dist.isend, bucket, peer, self.group))
-        if incoming:
-            bucket, arrived = self._lay_out(incoming)
-            operations.append(dist.P2POp(dist.irecv, bucket, peer, self.group))
-        requests = dist.batch_isend_irecv(operations)
-        yield
-        for request in requests:
+        def work() -> None:
+            for source, target in zip(sends.get(me, ()), receives.get(me, ()), strict=True):
+                target.copy_(source)
+            for peer, outgoing, incoming in rounds:
+                self._round(peer, outbox.lay_out(outgoing), inbox.lay_out(incoming))
+
+        return work
+
+    def _round(self, peer: int, outgoing: "_Messages", incoming: "_Messages") -> None:
+        for tensor, place in outgoing.staged:
+            place.copy_(tensor)
+        operations = [dist.P2POp(dist.irecv, buffer, peer, self.group) for buffer in incoming.buffers]
+        operations += [dist.P2POp(dist.isend, buffer, peer, self.group) for buffer in outgoing.buffers]
+        for request in dist.batch_isend_irecv(operations):
             request.wait()
-        for tensor, place in zip(incoming or (), arrived, strict=True):
+        for tensor, place in incoming.staged:
             tensor.copy_(place)
+        # Rounds queued far ahead on a GPU would hold up the kernels of a call beside them.
+        self.device.synchronize()
 
-    def _buckets(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """A tensor that is too large is split by rows."""
-        bucket: list[Tensor] = []
+    def _loads(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """What goes in each round. A tensor that is too large is split by rows."""
+        load: list[Tensor] = []
         filled = 0
         for tensor in tensors:
-            for part in tensor.split(max(1, self.bucket_bytes // tensor[0].nbytes)):
-                if bucket and filled + _padded(part) > self.bucket_bytes:
-                    yield bucket
-                    bucket, filled = [], 0
-                bucket.append(part)
+            rows = max(1, self.bucket_bytes * len(tensor) // tensor.nbytes)
+            for part in tensor.split(rows) if rows < len(tensor) else [tensor]:
+                if load and filled + _padded(part) > self.bucket_bytes:
+                    yield load
+                    load, filled = [], 0
+                load.append(part)
                 filled += _padded(part)
-        if bucket:
-            yield bucket
+        if load:
+            yield load
 
-    def _lay_out(self, tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """A bucket, and a view of it in the shape of each tensor."""
-        sizes = [_padded(tensor) for tensor in tensors]
-        bucket = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device.place)
-        places = zip(bucket.split(sizes), tensors, strict=True)
-        return bucket, [place[: tensor.nbytes].view(tensor.dtype).view(tensor.shape) for place, tensor in places]
+
+class _Messages(NamedTuple):
+    buffers: list[Tensor]
+    # Tensors that pass through the bucket, each with its place there.
+    staged: list[tuple[Tensor, Tensor]]
+
+
+class _Bucket:
+    """The messages follow from the sizes alone, so both ends agree on them. Each end decides what it has to stage."""
+
+    def __init__(self, loads: list[list[Tensor]], place: torch.device) -> None:
+        self._place = place
+        needs = (sum(_padded(tensor) for tensor in load if not self._goes_directly(tensor)) for load in loads)
+        self._bytes = torch.empty(max(needs, default=0), dtype=torch.uint8, device=place)
+
+    def lay_out(self, load: list[Tensor]) -> _Messages:
+        small = [tensor for tensor in load if tensor.nbytes < _OWN_MESSAGE_BYTES]
+        large = [tensor for tensor in load if tensor.nbytes >= _OWN_MESSAGE_BYTES]
+        messages, filled = _Messages([self._bytes[: sum(map(_padded, small))]] if small else [], []), 0
+        for index, tensor in enumerate(small + large):
+            place = tensor
+            if not self._goes_directly(tensor):
+                place = self._bytes[filled : filled + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                messages.staged.append((tensor, place))
+                filled += _padded(tensor)
+            if index >= len(small):
+                messages.buffers.append(place)
+        return messages
+
+    def _goes_directly(self, tensor: Tensor) -> bool:
+        return tensor.nbytes >= _OWN_MESSAGE_BYTES and tensor.device == self._place and tensor.is_contiguous()
 
 
 def _padded(tensor: Tensor) -> int:

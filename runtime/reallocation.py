@@ -1,7 +1,7 @@
 """One worker's side of a reallocation."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from realplan.planner.program.transfers import Transfer
 from realplan.runtime.exchange import Exchange
@@ -10,7 +10,7 @@ from realplan.runtime.model.weights import part_of
 
 
 class Reallocation:
-    """Construction puts the first bucket in flight, and `finish` moves the rest."""
+    """It proceeds in the background from its construction, beside work that uses no process group."""
 
     def __init__(
         self, exchange: Exchange, transfers: Sequence[Transfer], source: Model | None, target: Model | None
@@ -22,9 +22,7 @@ class Reallocation:
                 sends[transfer.receiver].append(part_of(source, transfer.source.parameter, transfer.source.box))
             if target is not None and transfer.receiver == me:
                 receives[transfer.sender].append(part_of(target, transfer.target.parameter, transfer.target.box))
-        self._rounds: Iterator[None] = exchange.rounds(sends, receives)
-        next(self._rounds, None)
+        self._done = exchange.device.in_background(exchange.prepare(sends, receives))
 
     def finish(self) -> None:
-        for _ in self._rounds:
-            pass
+        self._done.result()
