@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import logging
 import math
 import signal
 from collections import defaultdict
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ from realplan.planner.spec.models import RewardFunction
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.tables import plain_name
 from realplan.runtime.user_code import import_function
+
+logger = logging.getLogger("realplan")
 
 _SIGNATURES = "(data_source, solution_str, ground_truth, extra_info), as in verl, or (prompts, completions, **columns)"
 
@@ -69,6 +73,12 @@ class Reward:
                 f"{self._spec.function}: cannot be called with the columns of {dataset.table.path} "
                 f"({', '.join(dataset.names)}) and the job's kwargs: {error}"
             ) from None
+        if "ground_truth" in self._signature.parameters and not dataset.columns.truth and len(dataset.names) > 1:
+            logger.warning(
+                "%s: no column is known to hold the ground_truth, so %s gets None. If one does, set data.answer_key.",
+                dataset.table.path,
+                self._spec.name,
+            )
 
     def __call__(self, dataset: Dataset, responses: Sequence[Response], step: int) -> Scores:
         """TRL's functions get all the responses at once, unless each is timed. Coroutines run concurrently."""
@@ -124,7 +134,8 @@ class Reward:
             raise RunError(f"{self._spec.name} failed on {culprit}: {problem}") from error
 
     def _arguments(self, dataset: Dataset, batch: Sequence[Response], step: int, scores: Scores) -> dict[str, Any]:
-        rows = [dataset.table.rows[response.row] for response in batch]
+        # Copies, so that a function which writes to its arguments does not change the data.
+        rows = [deepcopy(dataset.table.rows[response.row]) for response in batch]
         others = [name for name in dataset.names if name != dataset.columns.prompt]
         if self._takes_lists:
             prompts = [dataset.example(response.row).prompt for response in batch]
@@ -150,11 +161,9 @@ class Reward:
             }
         parameters = self._signature.parameters
         # A parameter `answer` is served by a column `Answer`.
-        offered = {
-            plain_name(name): value for name, value in columns.items() if plain_name(name) in parameters
-        } | columns
+        renamed = {plain_name(name): value for name, value in columns.items() if plain_name(name) in parameters}
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        accepted = {name: value for name, value in (offered | own).items() if takes_all or name in parameters}
+        accepted = {name: value for name, value in (renamed | columns | own).items() if takes_all or name in parameters}
         return accepted | self._spec.kwargs
 
 

@@ -19,8 +19,9 @@ _PROMPT = ("prompt", "question", "problem", "query", "instruction", "input", "me
 _RESPONSE = ("completion", "response", "answer", "output", "solution")
 _TRUTH = ("reward_model", "ground_truth", "answer", "solution", "label")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-# A structure that a CSV file, or an export, holds as text.
-_WRITTEN_OUT = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|style|ground_truth)["']\s*:""")
+# Structures that a CSV file, or an export, holds as text.
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_WRITTEN_OBJECT = re.compile(r"\s*\{")
 
 
 class Example(NamedTuple):
@@ -90,13 +91,15 @@ class Columns:
     def ground_truth(self, row: Row) -> Any:
         """verl keeps it inside its `reward_model` column."""
         truth = row.get(self.truth or "")
-        if plain_name(self.truth or "") == "reward_model" and isinstance(inner := _structure(truth), dict):
+        if plain_name(self.truth or "") == "reward_model" and isinstance(
+            inner := _structure(truth, _WRITTEN_OBJECT), dict
+        ):
             return inner.get("ground_truth")
         return truth
 
 
 def _text(row: Row, column: str, may_be_number: bool = False) -> Text:
-    value = _structure(row.get(column))
+    value = _structure(row.get(column), _WRITTEN_MESSAGES)
     if may_be_number and type(value) in (int, float) and value == value:
         return str(value)
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
@@ -119,8 +122,8 @@ def _message(turn: dict[str, Any], column: str) -> dict[str, Any]:
     return {key: part for key, part in turn.items() if part is not None} | {"role": role}
 
 
-def _structure(value: Any) -> Any:
-    if not isinstance(value, str) or not _WRITTEN_OUT.match(value):
+def _structure(value: Any, beginning: re.Pattern[str]) -> Any:
+    if not isinstance(value, str) or not beginning.match(value):
         return value
     # numpy prints an array of messages with line breaks for commas.
     for parse in (json.loads, lambda text: ast.literal_eval(text.strip().replace("}\n {", "}, {"))):
@@ -128,7 +131,7 @@ def _structure(value: Any) -> Any:
             return parse(value)
         except (ValueError, SyntaxError, RecursionError):
             continue
-    raise ValueError(f"{value[:40]!r} begins like messages, and is not valid JSON")
+    raise ValueError(f"{value[:40]!r} begins like JSON, and is not valid")
 
 
 def _shared_words(texts: list[Any]) -> int:

@@ -70,6 +70,7 @@ class Dataset:
 
     def _encode(self, row: int) -> Encoded:
         try:
+            self.columns.ground_truth(self.table.rows[row])  # Refuses one that cannot be parsed.
             encoded = encode_example(self._tokenizer, self.example(row), self._data.chat_template_kwargs)
             parts = (encoded.prompt, *encoded.responses)
             if not all(parts):

@@ -92,6 +92,7 @@ def test_every_way_of_saving_reads_the_same(read, name):
         ("sft", {"prompt": [USER], "response": 18}, ("<bos>u:Hi<eos>a:", "18<eos>")),
         ("sft", {"messages": [USER, OTHER, USER, REPLY]}, ("<bos>u:Hi<eos>a:No<eos>u:Hi<eos>a:", "Yes<eos>")),
         ("sft", {"prompt": "Hi", "messages": [USER, REPLY]}, ("<bos>u:Hi<eos>a:", "Yes<eos>")),
+        ("sft", {"prompt": "Hi", "output": '{"content": 1}'}, ("<bos>Hi", '{"content": 1}<eos>')),
         ("sft", {"text": "Hi there"}, ("<bos>", "Hi there<eos>")),
         ("dpo", {"prompt": "Hi", "chosen": " yes", "rejected": " no"}, ("<bos>Hi", " yes<eos>", " no<eos>")),
         ("dpo", {"chosen": "It is blue", "rejected": "It is black"}, ("<bos>It is", " blue<eos>", " black<eos>")),

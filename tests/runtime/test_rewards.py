@@ -43,7 +43,7 @@ def score(inputs, tmp_path):
     return score
 
 
-@pytest.mark.parametrize("rows", [PLAIN, VERL])
+@pytest.mark.parametrize("rows", [PLAIN, VERL, [row | {"reward_model": str(row["reward_model"])} for row in VERL]])
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_verls_signature(score, rows, kind):
     source = f"""
@@ -75,6 +75,22 @@ def test_trls_completions_are_messages_where_the_prompts_are(score):
         1,
         7,
     ]
+
+
+def test_a_missing_ground_truth_is_said_aloud(score, caplog):
+    rows = [{"prompt": "q", "target": "1"}] * 3
+    assert score("def f(solution_str, ground_truth): return ground_truth is None", rows).rewards == [1, 1, 1]
+    assert "set data.answer_key" in caplog.text
+
+
+def test_a_function_cannot_change_the_data(score):
+    """It is called again for each sample, to find the one that fails."""
+    source = """
+    def f(completions, extra_info, **_):
+        return [1 / (info.pop("index") - 2) for info in extra_info]
+    """
+    with pytest.raises(realplan.RunError, match=r"sample 2 .*ZeroDivisionError"):
+        score(source, VERL)
 
 
 def test_coroutines_run_concurrently(score):
