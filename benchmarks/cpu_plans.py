@@ -23,8 +23,15 @@ PROMPT_TOKENS, RESPONSE_TOKENS = 48, 24
 # Every plan is timed in each round, so that a slow minute of the machine falls on them all.
 ROUNDS, STEPS = 2, 3
 MODEL = {
-    "num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64,
-    "intermediate_size": 1024, "initializer_range": 0.02, "vocab_size": 8192, "eos_token_id": None,
+    "num_hidden_layers": 6,
+    "hidden_size": 384,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "intermediate_size": 1024,
+    "initializer_range": 0.02,
+    "vocab_size": 8192,
+    "eos_token_id": None,
 }
 
 BOTH, FIRST, SECOND = {"devices": "0-1"}, {"devices": 0}, {"devices": 1}
@@ -40,8 +47,10 @@ PLANS: dict[str, dict[str, Any]] = {
     "tp to generate": {"default": BOTH, "actor_generate": BOTH | {"tp": 2}},
     "actor and critic apart": {"default": FIRST, "critic_infer": SECOND, "critic_train": SECOND},
     "generation on both, then apart": {
-        "default": FIRST, "actor_generate": BOTH,
-        "critic_infer": SECOND, "critic_train": SECOND,
+        "default": FIRST,
+        "actor_generate": BOTH,
+        "critic_infer": SECOND,
+        "critic_train": SECOND,
     },
 }
 

@@ -9,12 +9,12 @@ from pydantic import BaseModel, ValidationError
 from realplan.planner.cost.profile import PROFILE_FORMAT, ModelTables, Observed, Profile, Slowdown
 from realplan.planner.plan import Plan, load_plan
 from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import read_json_object
+from realplan.planner.spec.files import parse_json_object, read_json_object, read_lines
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.lengths import Length, Lengths
+from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.sections import describe_error
 
-MAX_TRACE_MIB = 2048
+MAX_MIB = 2048
 
 
 class _Event(BaseModel):
@@ -68,7 +68,7 @@ def _of_the_preset(job: Job) -> Profile:
 def _call_times_s(path: Path) -> dict[str, float]:
     """Medians over the steps, from when a call's last device starts to when its last ends. The first step warms up."""
     try:
-        events = _Trace.model_validate(read_json_object(path, MAX_TRACE_MIB)).traceEvents
+        events = _Trace.model_validate(read_json_object(path, MAX_MIB)).traceEvents
     except ValidationError as error:
         raise InputError(f"{path}: is not a run's trace ({describe_error(error)})") from None
     steps: dict[str, dict[int | str, list[_Event]]] = defaultdict(lambda: defaultdict(list))
@@ -83,7 +83,16 @@ def _call_times_s(path: Path) -> dict[str, float]:
 
 
 def _lengths(folder: Path, job: Job) -> Lengths:
-    """Under the job's caps, which still bound memory."""
-    file = {"file": str((folder / "rollouts.jsonl").resolve())}
-    caps: dict[str, Length] = dict(job.lengths)
-    return Lengths.parse({kind: file | {"max": length.max} for kind, length in caps.items()}, str(folder))
+    """Under the job's caps, which still bound memory. A run that generates nothing records only mean lengths."""
+    path = folder / "metrics.jsonl"
+    steps = (
+        [] if job.dataflow.generator else [parse_json_object(text, path, n) for n, text in read_lines(path, MAX_MIB)]
+    )
+
+    def seen(kind: str) -> dict[str, object]:
+        if job.dataflow.generator:
+            return {"file": str((folder / "rollouts.jsonl").resolve())}
+        means = [mean for step in steps if isinstance(mean := step.get(f"{kind}_length/mean"), int | float)]
+        return {"mean": fmean(means) if means else None}
+
+    return Lengths.parse({kind: seen(kind) | {"max": length.max} for kind, length in job.lengths}, str(folder))

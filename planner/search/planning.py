@@ -73,7 +73,9 @@ def best_plan(
         return priced(space, standing.finalists[0][1])
     fastest_s = min(plan.predict().step_s for plan in fitting)
     plan = next(plan for plan in fitting if plan.predict().step_s <= fastest_s * (1 + 2 * EQUAL))
-    times_s = {name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()}
+    times_s = {
+        name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()
+    }
     bound_s = min(standing.bound_s, fastest_s)
     plan.search = SearchSummary(bound_s, standing.plans_evaluated, standing.search_s, times_s, standing.interrupted)
     return plan

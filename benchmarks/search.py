@@ -1,0 +1,115 @@
+"""The search on reference jobs: the whole command's time and memory, its plan, its proof, and its rate on one core.
+
+Run it as `python -m benchmarks.search JOBS`, where JOBS is a folder such as plans/. It exits with 1 on a miss.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import realplan
+from realplan.planner.search.baselines import BASELINES
+
+SEEDS = range(5)
+# For up to this many devices: seconds of the whole command, the proved gap, and GiB.
+TARGETS = {256: (5, 0.02, 1), 1024: (15, 0.05, 1), 10_240: (120, float("inf"), 4)}
+LARGEST = ("ppo-405b-1024", "cluster.nodes=1280")
+RATE_PROPOSALS, LEAST_RATE = 2_000_000, 1_000_000
+FIRST_SEARCH_S = 30
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: dict[str, Any]
+    wall_s: float
+    peak_gib: float
+
+
+def search(*arguments: object, cores: int = 2, cache: str | None = None) -> Outcome:
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "out").open("w+") as out:
+        command = [sys.executable, "-m", "realplan", "search", "--json", "--out", f"{scratch}/plan.yaml", *arguments]
+        allowed, started = sorted(os.sched_getaffinity(0))[:cores], time.monotonic()
+        process = subprocess.Popen(
+            [*map(str, command)],
+            stdout=out,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | ({"NUMBA_CACHE_DIR": cache} if cache else {}),
+            preexec_fn=lambda: os.sched_setaffinity(0, allowed),
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"failed: {' '.join(map(str, command))}")
+        out.seek(0)
+        return Outcome(json.load(out), time.monotonic() - started, usage.ru_maxrss / 2**20)
+
+
+def measure(path: Path, overrides: list[str], long_proposals: int) -> tuple[str, str, bool]:
+    """A row of each table, and whether the targets are met."""
+    arguments = [path, *(word for override in overrides for word in ("--set", override))]
+    devices = realplan.load_job(path, overrides).cluster.devices
+    most_s, most_gap, most_gib = next(targets for size, targets in TARGETS.items() if devices <= size)
+    search(*arguments, "--proposals", 1)  # Warms numba's cache for this dataflow.
+    runs = [search(*arguments, "--seed", seed) for seed in SEEDS]
+    one_core = search(*arguments, "--proposals", RATE_PROPOSALS, cores=1).report
+    reports = [*(run.report for run in runs), one_core]
+    worst_s, bound_s = max(run.report["step_s"] for run in runs), max(report["lower_bound_s"] for report in reports)
+    # A plan within 1% of a bound is within 1% of the best. Otherwise a long search gives the best known.
+    best_s, basis = bound_s, "bound"
+    if worst_s > 1.01 * bound_s:
+        long = search(*arguments, "--proposals", long_proposals, "--seed", 99).report
+        best_s, basis = min(report["step_s"] for report in (*reports, long)), "long search"
+    gap = max(run.report["step_s"] / run.report["lower_bound_s"] - 1 for run in runs)
+    wall_s, peak_gib = max(run.wall_s for run in runs), max(run.peak_gib for run in runs)
+    rate = one_core["plans_evaluated"] / one_core["search_s"]
+    beats = all(
+        run.report["step_s"] <= (run.report["baselines"][name] or float("inf")) * (1 + 1e-8)
+        for run in runs
+        for name in ("symmetric", "realhf", "hybridflow")
+    )
+    checks = {"time": wall_s <= most_s, "plan": worst_s <= 1.01 * best_s, "gap": gap <= most_gap}
+    checks |= {"memory": peak_gib <= most_gib, "rate": rate >= LEAST_RATE, "baselines": beats}
+    missed = ", ".join(name for name, holds in checks.items() if not holds)
+    name, first = " ".join([path.stem, *overrides]), runs[0].report
+    gains = [f"{time_s / first['step_s']:.2f}" if time_s else "no fit" for time_s in first["baselines"].values()]
+    return (
+        f"| {name} | {devices:,} | {wall_s:.1f} s | {worst_s / best_s - 1:.2%} ({basis}) | {gap:.2%} | "
+        f"{peak_gib:.2f} GiB | {rate / 1e6:.2f} M | {f'MISSED: {missed}' if missed else 'met'} |",
+        f"| {name} | {first['step_s']:.1f} s | {' | '.join(gains)} |",
+        not missed,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", type=Path, help="a folder of jobs")
+    parser.add_argument("--only", default="*", help="a pattern for the jobs' names")
+    parser.add_argument("--long-proposals", type=int, default=400_000_000, help="for the best known plan, if unproved")
+    arguments = parser.parse_args()
+    cases: list[tuple[Path, list[str]]] = [(path, []) for path in sorted(arguments.jobs.glob(f"{arguments.only}.yaml"))]
+    if not cases:
+        sys.exit(f"{arguments.jobs} holds no such jobs")
+    cases += [(path, [LARGEST[1]]) for path, _ in cases if path.stem == LARGEST[0]]
+
+    print(
+        "| Job | Devices | Slowest command | Worst plan, above best | Proved gap | Memory | Plans a second | Targets |"
+    )
+    results = []
+    for path, overrides in cases:
+        results.append(measure(path, overrides, arguments.long_proposals))
+        print(results[-1][0], flush=True)
+    print(f"\n| Job | Predicted step | {' | '.join(BASELINES)} |", *(row for _, row, _ in results), sep="\n")
+    with tempfile.TemporaryDirectory() as empty_cache:
+        first_s = search(cases[-1][0], cache=empty_cache).wall_s
+    print(f"\nThe first search after installing, of {cases[-1][0].stem}: {first_s:.1f} s (target {FIRST_SEARCH_S} s)")
+    sys.exit(0 if first_s < FIRST_SEARCH_S and all(met for *_, met in results) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Small random jobs whose memory is tight and whose links are slow, and random plans for them."""
+
+import numpy as np
+
+import realplan
+from realplan.planner.cost.model import CostModel
+from realplan.planner.search.candidates import mesh_starts
+from realplan.planner.search.space import Space
+from realplan.planner.search.tables import CHOICE
+
+
+def random_job(seed, algorithm, nodes=None, node=None, **changes):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def model():
+        config = {"num_hidden_layers": pick(4, 6, 9), "hidden_size": pick(1024, 2048), "num_attention_heads": 8}
+        config |= {"num_key_value_heads": pick(1, 2, 8), "intermediate_size": 4096, "vocab_size": 8000}
+        experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 1024}
+        return config | {"tie_word_embeddings": pick(True, False)} | pick({}, {}, experts)
+
+    cluster = {
+        "device": pick("a100", "h100"),
+        "nodes": nodes or pick(1, 2, 3),
+        "devices_per_node": node or pick(2, 4, 6),
+    }
+    devices = cluster["nodes"] * cluster["devices_per_node"]
+    room_gib = pick(5, 8, 14, 60) if algorithm == "ppo" else pick(1, 2, 4, 30)
+    cluster |= {"memory_gib": 3.5 + room_gib / devices**0.5, "inter_node_gbyte_s": pick(1, 25)}
+    job = {
+        "algorithm": algorithm,
+        "models": {"actor": model(), **({"critic": model()} if algorithm == "ppo" else {})},
+        "cluster": cluster,
+        "batch": {"prompts": pick(8, 30, 128), "minibatches": pick(1, 2)},
+        "lengths": {"prompt": pick(64, 512), "response": pick(32, {"mean": 100, "max": 1000})},
+    }
+    if "grpo" in str(algorithm):
+        job["batch"]["samples_per_prompt"], job["models"]["reward"] = 4, "rewards.py:score"
+    return realplan.load_job(job | changes)
+
+
+def space_of(job):
+    return Space.with_fsdp(CostModel(job))
+
+
+def random_plan(space, rng):
+    calls, plan, done = space.tables.calls, np.zeros(len(space.tables.calls), CHOICE), 0
+    for index, call in enumerate(calls):
+        plan[index]["row"] = rng.integers(call["first_row"], call["end_row"])
+        size = space.tables.rows[plan[index]["row"]]["size"]
+        plan[index]["first_device"] = rng.choice(mesh_starts(space.job.cluster, size))
+        plan[index]["offload"] = rng.choice([parts for parts in range(8) if call["offloads"] >> parts & 1])
+        # Left to chance, two calls would seldom share a copy.
+        for other in range(index):
+            wanted = space.tables.rows[plan[other]["row"]]
+            same = np.flatnonzero((space.rows_of(index)[["size", "cut"]]) == wanted[["size", "cut"]])
+            if calls[other]["model"] == call["model"] and len(same) and rng.random() < 0.4:
+                plan[index]["row"], plan[index]["first_device"] = (
+                    call["first_row"] + same[0],
+                    plan[other]["first_device"],
+                )
+    for position in range(len(calls)):
+        ready = [index for index, call in enumerate(calls) if not done >> index & 1 and not call["ancestors"] & ~done]
+        plan[position]["runs"] = rng.choice(ready)
+        done |= 1 << int(plan[position]["runs"])
+    return plan

@@ -1,0 +1,63 @@
+"""The kernel repeats the simulator's rules, and the relaxed problem never asks more than either."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from realplan.planner.plan import Plan
+from realplan.planner.search.bound import plain_bound_s
+from realplan.planner.search.chains import scorer
+from realplan.planner.search.kernel import DOES_NOT_FIT
+from realplan.planner.search.refutation import REACHED, REFUTED, new_workspace, refute
+from realplan.planner.search.relaxation import relax
+from tests.planner.search.random_jobs import random_job, random_plan, space_of
+
+ALGORITHMS = ["ppo", "remax", "dpo"]
+
+
+def random_plans(algorithm, jobs, plans):
+    for seed in range(jobs):
+        space, rng = space_of(random_job(seed, algorithm)), np.random.default_rng(seed)
+        yield from ((space, *scorer(space.tables)(random_plan(space, rng))) for _ in range(plans))
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_kernel_agrees_with_the_simulator(algorithm):
+    verdicts = []
+    for space, score, choices in random_plans(algorithm, jobs=12, plans=15):
+        predicted = Plan(space.job, *space.decode(choices)).predict()
+        verdicts.append(predicted.fits)
+        if predicted.fits:
+            assert math.exp(score) == pytest.approx(predicted.step_s, rel=1e-6)
+        else:
+            assert score - DOES_NOT_FIT == pytest.approx(predicted.peak_memory_gib / predicted.memory_limit_gib)
+    assert min(verdicts.count(True), verdicts.count(False)) >= 20
+
+
+def only(space, choices):
+    """The space that has nothing but this plan's layouts and offloads."""
+    narrowed = space.narrowed(
+        lambda call, rows: np.isin(rows["identity"], space.tables.rows["identity"][choices["row"]])
+    )
+    calls = narrowed.tables.calls.copy()
+    calls["offloads"] = 1 << choices["offload"]
+    return replace(narrowed, tables=narrowed.tables._replace(calls=calls))
+
+
+def outcome(space, step_s):
+    problem = relax(space)
+    return refute(problem, new_workspace(problem), step_s, 10**6)[0]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_no_plan_that_fits_is_ever_refuted(algorithm):
+    fitting = [each for each in random_plans(algorithm, jobs=12, plans=25) if each[1] < DOES_NOT_FIT]
+    tight = 0
+    for space, score, choices in fitting:
+        narrowed = only(space, choices)
+        assert outcome(narrowed, math.exp(score) * (1 + 1e-9)) == REACHED
+        assert plain_bound_s(narrowed) <= math.exp(score) * (1 + 1e-9)
+        tight += outcome(narrowed, math.exp(score) * 0.97) == REFUTED
+    assert tight >= 10, "the relaxation comes near enough to these plans for an error in it to show"
