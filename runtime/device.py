@@ -12,6 +12,8 @@ import numpy as np
 import psutil
 import torch
 
+_THIN_ROWS, _LARGE_WEIGHT_VALUES = 32, 2**16
+
 
 @dataclass(frozen=True)
 class Device:
@@ -100,6 +102,19 @@ class Recorder:
             return result
 
         return replay
+
+
+def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """For inference. On a CPU, BLAS repacks the weight for each product, which for a few rows is most of the time.
+
+    oneDNN does not when the operands swap roles: on an AMD EPYC, 4 to 16 rows then take about a quarter less.
+    """
+    is_thin = 1 < rows.shape[:-1].numel() <= _THIN_ROWS and weight.numel() >= _LARGE_WEIGHT_VALUES
+    if not (is_thin and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return torch.nn.functional.linear(rows, weight, bias)
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(weight, rows.flatten(0, -2), None, "none", [], "")
+    product = product.T.contiguous().view(*rows.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
 
 
 def torch_dtype(name: str) -> torch.dtype:

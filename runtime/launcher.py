@@ -18,6 +18,8 @@ from typing import Any, Self
 from realplan.planner.spec.errors import RunError
 
 _GRACE_S = 2.0
+# For glibc, as CUDA's allocator does. Faulting a model's pages in again takes longer than sending them.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 @dataclass(frozen=True)
@@ -163,5 +165,6 @@ def _environment(is_cpu: bool) -> dict[str, str]:
         "TOKENIZERS_PARALLELISM": "false",
         "TORCHDYNAMO_DISABLE": "1",
     }
+    defaults |= KEEP_FREED_MEMORY if is_cpu else {}
     fixed = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
     return defaults | dict(os.environ) | fixed | ({"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {})

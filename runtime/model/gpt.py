@@ -20,7 +20,7 @@ from realplan.runtime.model import compat
 from realplan.runtime.model.attention import Attention, Packing, WholeSequences
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.model.kv_cache import Addresses, CachedSequences, KvCache
-from realplan.runtime.model.layers import GatedMlp, RmsNorm
+from realplan.runtime.model.layers import ColumnLinear, GatedMlp, RmsNorm, RowLinear
 from realplan.runtime.model.rope import Rotation, frequencies
 from realplan.runtime.model.source import Numerics
 from realplan.runtime.model.vocabulary import VocabularyShard
@@ -153,6 +153,8 @@ def _block_spec(
     parts.input_layernorm = parts.pre_mlp_layernorm = RmsNorm
     attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
     attention.core_attention = Attention
+    attention.linear_qkv = parts.mlp.submodules.linear_fc1 = ColumnLinear
+    attention.linear_proj = parts.mlp.submodules.linear_fc2 = RowLinear
     parts.mlp.module = GatedMlp
     if shape.experts:
         settings = {"experts": shape.experts, "normalises": numerics.normalises_routing, "groups": groups}

@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as functional
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
+
+from realplan.runtime.device import linear
 
 
 class RmsNorm(torch.nn.RMSNorm):
@@ -40,6 +43,23 @@ class _Normalise(torch.autograd.Function):
         along = (products @ weight.float()).view_as(scale) / -len(weight)
         values_gradient = normalised.mul_(along).addcmul_(gradient, weight).mul_(scale)
         return values_gradient.to(values.dtype), products.sum(dim=0).to(weight.dtype), None
+
+
+class _PlainWithoutGradients:
+    """Decoding multiplies few rows by many weights, so Megatron's bookkeeping for a backward pass would show."""
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Any:
+        if torch.is_grad_enabled() or options["sequence_parallel"]:
+            return super()._forward_impl(input, weight, bias, **options)  # type: ignore[misc]
+        return linear(input, weight, bias)
+
+
+class ColumnLinear(_PlainWithoutGradients, ColumnParallelLinear):  # type: ignore[misc]
+    pass
+
+
+class RowLinear(_PlainWithoutGradients, RowParallelLinear):  # type: ignore[misc]
+    pass
 
 
 class GatedMlp(MLP):  # type: ignore[misc]

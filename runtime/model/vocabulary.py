@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as functional
 from torch import Tensor
 
 from realplan.planner.program.limits import HEAD_GRADIENT_ROWS, LOGITS_CHUNK_TOKENS
+from realplan.runtime.device import linear
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class VocabularyShard:
 
     def logits(self, rows: Tensor, temperature: float) -> Tensor:
         """[rows, this rank's tokens], in fp32."""
-        logits = functional.linear(rows, self.weight[: len(self.tokens)]).float()
+        logits = linear(rows, self.weight[: len(self.tokens)]).float()
         return logits if temperature == 1 else logits.div_(temperature)
 
     def gather(self, own: Tensor) -> Tensor:
