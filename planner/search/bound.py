@@ -11,7 +11,7 @@ from realplan.planner.cost.values import Values
 from realplan.planner.search.candidates import mesh_starts
 from realplan.planner.search.refutation import REACHED, UNFINISHED, new_workspace, refute
 from realplan.planner.search.relaxation import CUT_SHIFT, relax
-from realplan.planner.search.space import Space
+from realplan.planner.search.space import Space, slowest_cycle
 from realplan.planner.search.tables import CHOICE
 
 # Bisection ends this near the relaxed problem's optimum.
@@ -24,15 +24,9 @@ _MOST_ARRANGEMENTS = 720
 def plain_bound_s(space: Space) -> float:
     """The larger of device-seconds over devices, and the slowest cycle of dependencies within a step."""
     calls, all_rows = space.tables.calls, [space.rows_of(call) for call in range(len(space.tables.calls))]
-    bound_s = sum((rows["alone_s"] * rows["size"]).min() for rows in all_rows) / space.job.cluster.devices
-    for first, trainer in enumerate(calls["trainer"]):
-        # Calls are listed in an order that works. A trainer's weights lead back to each call of its model.
-        ends_s = {first: all_rows[first]["alone_s"].min()}
-        for call in range(first + 1, trainer + 1):
-            if before := [end_s for other, end_s in ends_s.items() if calls[call]["ancestors"] >> other & 1]:
-                ends_s[call] = max(before) + all_rows[call]["alone_s"].min()
-        bound_s = max(bound_s, ends_s[first], ends_s.get(trainer, 0.0))
-    return float(bound_s)
+    area_s = sum((rows["alone_s"] * rows["size"]).min() for rows in all_rows) / space.job.cluster.devices
+    times_s = [rows["alone_s"].min() for rows in all_rows]
+    return float(max(area_s, sum(times_s[call] for call in slowest_cycle(calls, times_s))))
 
 
 class Prover:

@@ -271,18 +271,27 @@ def _evaluate(tables: Tables, plan: Values, scratch: Values) -> tuple[float, flo
 
 
 @inlined
+def _least_step_s(tables: Tables, plan: Values) -> float:
+    """What the calls' best times alone demand, of the longest cycle of dependencies and of the busiest first device."""
+    cycle_s = busiest_s = 0.0
+    for call in range(len(plan)):
+        cycle_s += tables.rows[plan[call].row].alone_s if tables.calls[call].on_cycle else 0.0
+        busy_s = 0.0
+        for other in range(len(plan)):
+            row, beyond = tables.rows[plan[other].row], plan[call].first_device - plan[other].first_device
+            busy_s += row.alone_s if (beyond >= 0) & (beyond < row.size) else 0.0
+        busiest_s = max(busiest_s, busy_s)
+    return max(cycle_s, busiest_s)
+
+
+@inlined
 def _below(rng: np.random.Generator, count: int) -> int:
     return int(rng.random() * count)
 
 
 @inlined
 def _first_row_reaching(tables: Tables, call: int, size: int) -> int:
-    """The call's first row of at least this size, or else of its largest."""
-    low, high = tables.calls[call].first_row, tables.calls[call].end_row - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if tables.rows[middle].size < size else (low, middle)
-    return int(tables.rows[low].first_of_size)
+    return int(tables.reaching[call, max(0, min(size, tables.machine[0].devices))])
 
 
 @inlined
@@ -467,7 +476,10 @@ def anneal(
     _assign(current, best)
     for _ in range(proposals):
         score = energy = math.inf
-        if _follow_leaders(tables, proposal) and (not pooled or _lay_out_pools(tables, proposal)):
+        # Drawn first, so that a plan whose bound already fails it is rejected without the rest of its price.
+        acceptable = current_energy + temperature * rng.standard_exponential()
+        valid = _follow_leaders(tables, proposal) and (not pooled or _lay_out_pools(tables, proposal))
+        if valid and not max(acceptable, best_score) < math.log(_least_step_s(tables, proposal)) < math.inf:
             step_s, peak, host = _evaluate(tables, proposal, scratch[0])
             excess = max(peak / machine.memory, host / machine.host_memory)
             score = energy = math.log(step_s)
@@ -476,7 +488,7 @@ def anneal(
         if score < best_score:
             best_score = score
             _assign(best, proposal)
-        if energy <= current_energy or rng.random() < math.exp((current_energy - energy) / temperature):
+        if energy <= acceptable:
             current_energy = energy
             _assign(current, proposal)
         temperature *= cooling

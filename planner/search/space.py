@@ -61,7 +61,8 @@ class Space:
             (keys_bytes(job, e.keys, e.producer), dataflow.calls.index(e.producer), dataflow.calls.index(e.consumer))
             for e in dataflow.edges
         ]
-        tables = Tables(calls, candidates.rows[0], candidates.options, np.array(edges, EDGE), _machine(costs))
+        calls["on_cycle"][slowest_cycle(calls, [rows["alone_s"].min() for rows in candidates.rows])] = 1
+        tables = Tables(calls, None, None, candidates.options, np.array(edges, EDGE), _machine(costs))
         return cls(job, _with_rows(tables, candidates.rows), candidates.stages)
 
     def executable(self) -> "Space":
@@ -116,6 +117,23 @@ class Space:
         return entries, [self.job.dataflow.names[index] for index in choices["runs"]]
 
 
+def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:
+    """The slowest chain of calls that leads from one to its model's trainer, whose weights it needs in the next step."""
+
+    def chain_s(chain: list[int]) -> float:
+        return sum(times_s[call] for call in chain)
+
+    cycles = [[call] for call in range(len(calls))]
+    for first, trainer in enumerate(calls["trainer"]):
+        chains = {first: [first]}
+        # Calls are listed in an order that works.
+        for call in range(first + 1, trainer + 1):
+            if before := [chain for last, chain in chains.items() if calls[call]["ancestors"] >> last & 1]:
+                chains[call] = [*max(before, key=chain_s), call]
+        cycles.append(chains.get(trainer, []))
+    return max(cycles, key=chain_s)
+
+
 def engine_of(job: Job, call: Call) -> Engine:
     return pin_of(job, call).engine or "megatron"
 
@@ -127,7 +145,9 @@ def _with_rows(tables: Tables, rows_of_calls: list[Values]) -> Tables:
     call_and_size = np.repeat(np.arange(len(calls)), counts) * 2**32 + rows["size"]
     rows["first_of_size"] = np.searchsorted(call_and_size, call_and_size, side="left")
     rows["end_of_size"] = np.searchsorted(call_and_size, call_and_size, side="right")
-    return tables._replace(calls=calls, rows=rows)
+    wanted = np.minimum(np.arange(tables.machine[0]["devices"] + 1), rows["size"][calls["end_row"] - 1, None])
+    reaching = np.searchsorted(call_and_size, np.arange(len(calls))[:, None] * 2**32 + wanted)
+    return tables._replace(calls=calls, rows=rows, reaching=reaching.astype(np.uint32))
 
 
 def _machine(costs: CostModel) -> Values:

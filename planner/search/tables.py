@@ -17,8 +17,9 @@ def record(indices: str = "", narrow: str = "", integers: str = "", floats: str 
 
 
 # `trainer` is the call that trains the same model, `first_device` a pinned start, and `pool` the baseline's pool; each
-# is -1 when there is none. Bit m of `offloads` allows the set of parts m.
-CALL = record(integers="model trainer ancestors first_row end_row first_device offloads pool follows")
+# is -1 when there is none. Bit m of `offloads` allows the set of parts m. `on_cycle` marks the calls of one cycle of
+# dependencies that each step goes round.
+CALL = record(integers="model trainer ancestors first_row end_row first_device offloads pool follows on_cycle")
 
 # A layout without its position. A call's rows are sorted by size, and within a size by `alone_s`, their best time on
 # devices that hold nothing else. Rows `first_of_size` up to `end_of_size` have this row's size. Equal `stages` mean
@@ -53,10 +54,14 @@ EVENT = record(indices="first second", integers="delays", floats="time_s")
 
 
 class Tables(NamedTuple):
-    """Sizes are in bytes, on one device of a mesh's fullest stage."""
+    """Sizes are in bytes, on one device of a mesh's fullest stage.
+
+    `reaching[call, size]` is the call's first row of at least that size, or else of its largest.
+    """
 
     calls: Values
     rows: Values
+    reaching: Values
     options: Values
     edges: Values
     machine: Values

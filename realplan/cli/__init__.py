@@ -1,0 +1,52 @@
+"""The command line. Each command imports what it needs itself, which keeps `--help` quick."""
+
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from realplan.cli import running, searching, viewing
+from realplan.planner import __version__
+from realplan.planner.spec.errors import RealplanError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(running.profile)
+app.command()(searching.search)
+app.command()(viewing.show)
+app.command()(running.run)
+app.command()(searching.sweep)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"realplan {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A plan compiler for RLHF: profile layers, search for the fastest plan that fits, and run it on Megatron Core."""
+
+
+class _Notices(logging.Handler):
+    """Looks the stream up each time, because a spinner replaces it while it turns."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout, flush=True)
+
+
+def main() -> None:
+    logger = logging.getLogger("realplan")
+    logger.handlers, logger.propagate = [_Notices()], False
+    logger.setLevel(logging.INFO)
+    # Leaving by an exception lets the launcher stop its workers.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="realplan")
+    except RealplanError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,40 @@
+"""The commands that start workers."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from realplan.cli.shared import DEFAULT_JOB, JobPath, Launcher, Overrides, progress
+
+
+def profile(
+    job: JobPath = DEFAULT_JOB,
+    out: Annotated[Path | None, typer.Option(help="Where to write it.  [default: profile.json beside the job]")] = None,
+    launcher: Launcher = "local",
+    from_run: Annotated[Path | None, typer.Option(metavar="DIR", help="Time nothing, and learn from this run.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Time single layers and links on this machine's devices."""
+    from realplan import api
+    from realplan.planner.report.profiles import profile_summary
+
+    needs_no_job = from_run and job == DEFAULT_JOB and not job.exists() and not overrides
+    loaded = None if needs_no_job else api.load_job(job, overrides or ())
+    with progress() as status:
+        measured = api.profile(loaded, out=out, launcher=launcher, from_run=from_run, status=status)
+    print(profile_summary(measured))
+
+
+def run(
+    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan to execute.")],
+    out: Annotated[Path | None, typer.Option(help="The run's folder.  [default: runs/<plan's stem>]")] = None,
+    steps: Annotated[int | None, typer.Option(help="Stop after this step, and leave the schedule alone.")] = None,
+    launcher: Launcher = "local",
+    overrides: Overrides = None,
+) -> None:
+    """Train with a plan."""
+    from realplan import api
+
+    with progress() as status:
+        api.run(api.load_plan(plan, overrides or ()), out=out, steps=steps, launcher=launcher, status=status)
