@@ -1,0 +1,40 @@
+"""The `framework` section of a job: which other trainer runs it, and the settings that hold for all of its calls."""
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from realplan.planner.spec.dataflow import TOKENS, Call, Dataflow, Key
+from realplan.planner.spec.sections import AnyCase, Count, Integer, Section
+
+FrameworkName = Literal["verl", "openrlhf", "areal", "slime"]
+
+RECOMPUTED_LOGPROBS = Key("recomputed_logprobs", "response")
+
+
+class Framework(Section):
+    shorthand = "name"
+
+    name: AnyCase[FrameworkName]
+    recompute_logprobs: bool = True
+    chunked_logits: bool = False
+    host_optimizer: bool = False
+    zero_stage: Annotated[Integer, Field(ge=0, le=3)] = 3
+    shard_devices: Count | None = None
+    expert_tp: Count | None = None
+    rollout_sleeps: bool = True
+    running_sequences: Count | None = None
+    pool_nodes: dict[str, Count] = Field(default_factory=dict)
+    # The framework's own keys where they say more than the job can, such as an estimator that is priced as GRPO.
+    experiment: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
+
+    def with_its_calls(self, dataflow: Dataflow) -> Dataflow:
+        """These trainers do not trust the rollout engine's log-probabilities, and take them again."""
+        trainer = dataflow.trainer("actor")
+        if not (self.recompute_logprobs and dataflow.generator and trainer) or "actor_infer" in dataflow.names:
+            return dataflow
+        again = Call("actor_infer", "actor", "infer", trainer.sequences, (TOKENS,), (RECOMPUTED_LOGPROBS,))
+        calls = [replace(c, inputs=c.inputs + again.outputs) if c == trainer else c for c in dataflow.calls]
+        calls.insert(next(index for index, call in enumerate(calls) if call.verb == "train"), again)
+        return Dataflow(tuple(calls))
