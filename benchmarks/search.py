@@ -6,6 +6,7 @@ Run it as `python -m benchmarks.search JOBS`, where JOBS is a folder such as pla
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ TARGETS = {256: (5, 0.02, 1), 1024: (15, 0.05, 1), 10_240: (120, float("inf"), 4
 LARGEST = ("ppo-405b-1024", "cluster.nodes=1280")
 RATE_PROPOSALS, LEAST_RATE = 2_000_000, 1_000_000
 FIRST_SEARCH_S = 30
+PEER_JOBS, LEAST_RATIO = ("ppo-32b-64", "ppo-70b-128"), 100
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,23 @@ def measure(path: Path, overrides: list[str], long_proposals: int) -> tuple[str,
     )
 
 
+def beside_peer(path: Path, peer: str) -> bool:
+    """`peer` takes a job's path, searches it on one core, and prints its plans a second."""
+    ours = search(path, "--proposals", RATE_PROPOSALS, cores=1).report
+    rate, theirs = (
+        ours["plans_evaluated"] / ours["search_s"],
+        float(subprocess.check_output([*shlex.split(peer), path])),
+    )
+    print(f"{path.stem}: {rate:,.0f} plans a second against the peer's {theirs:,.0f}: {rate / theirs:,.0f}x")
+    return rate >= LEAST_RATIO * theirs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", type=Path, help="a folder of jobs")
     parser.add_argument("--only", default="*", help="a pattern for the jobs' names")
     parser.add_argument("--long-proposals", type=int, default=400_000_000, help="for the best known plan, if unproved")
+    parser.add_argument("--peer", help="a command that times another search, built elsewhere; see docs/search.md")
     arguments = parser.parse_args()
     cases: list[tuple[Path, list[str]]] = [(path, []) for path in sorted(arguments.jobs.glob(f"{arguments.only}.yaml"))]
     if not cases:
@@ -105,10 +119,12 @@ def main() -> None:
         results.append(measure(path, overrides, arguments.long_proposals))
         print(results[-1][0], flush=True)
     print(f"\n| Job | Predicted step | {' | '.join(BASELINES)} |", *(row for _, row, _ in results), sep="\n")
+    ahead = [beside_peer(path, arguments.peer) for path, _ in cases if arguments.peer and path.stem in PEER_JOBS]
+    first = next((path for path, _ in cases if path.stem == PEER_JOBS[-1]), cases[0][0])
     with tempfile.TemporaryDirectory() as empty_cache:
-        first_s = search(cases[-1][0], cache=empty_cache).wall_s
-    print(f"\nThe first search after installing, of {cases[-1][0].stem}: {first_s:.1f} s (target {FIRST_SEARCH_S} s)")
-    sys.exit(0 if first_s < FIRST_SEARCH_S and all(met for *_, met in results) else 1)
+        first_s = search(first, cache=empty_cache).wall_s
+    print(f"\nThe first search after installing, of {first.stem}: {first_s:.1f} s (target {FIRST_SEARCH_S} s)")
+    sys.exit(0 if first_s < FIRST_SEARCH_S and all(ahead) and all(met for *_, met in results) else 1)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def test_search_and_show_print_one_json_object_each_and_agree(command, folder):
     search = command("search jobs/gpu.yaml --set cluster.nodes=2 --proposals 20000 --json --out plans/gpu.yaml")
     searched, shown = json.loads(search.out), json.loads(command("show plans/gpu.yaml --json").out)
     assert "datasheet" in search.err
-    assert (search.status, searched["fits"], searched["basis"]) == (0, True, "datasheet")
+    assert (search.status, searched["fits"], searched["basis"]) == (0, True, "calibrated")
     assert {"plans_evaluated", "search_s"} <= searched.keys()
     assert {"step_s", "peak_memory_gib", "peak_tensor_gib", "peak_host_memory_gib", "reallocation_s"} <= shown.keys()
     assert {"start_s", "time_s", "peak_memory_gib"} <= shown["calls"]["actor_train"].keys()

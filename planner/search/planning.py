@@ -31,6 +31,9 @@ _PROBE = Effort(seed=0, proposals=CHAINS * 8000)
 def search(
     job: Job, profile: Profile | None, minutes: float, proposals: int | None, seed: int, status: Status = no_status
 ) -> Plan:
+    if job.framework:
+        advice = f"use 'realplan search --for {job.framework.name}', or remove this key"
+        raise InputError(f"{job.origin.label}: framework: {advice}")
     effort = effort_of(minutes, proposals, seed)
     warn_of_limits(job, profile)
     status("Pricing every layout of every call")

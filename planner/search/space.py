@@ -118,7 +118,7 @@ class Space:
 
 
 def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:
-    """The slowest chain of calls that leads from one to its model's trainer, whose weights it needs in the next step."""
+    """The slowest chain from a call to its model's trainer, whose weights that call needs in the next step."""
 
     def chain_s(chain: list[int]) -> float:
         return sum(times_s[call] for call in chain)

@@ -18,7 +18,14 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 # The key that a lone value stands for, as in `algorithm: ppo`.
-SHORTHANDS = {"algorithm": "name", "data": "path", "reward": "function", "prompt": "max", "response": "max"}
+SHORTHANDS = {
+    "algorithm": "name",
+    "framework": "name",
+    "data": "path",
+    "reward": "function",
+    "prompt": "max",
+    "response": "max",
+}
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*$")

@@ -16,6 +16,7 @@ from realplan.planner.spec.dataflows import dataflow_of
 from realplan.planner.spec.documents import Document
 from realplan.planner.spec.entry import CallEntry
 from realplan.planner.spec.errors import suggest
+from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import ROLES, Models, RewardFunction, role_of
@@ -135,6 +136,7 @@ class Job(Section):
     sampling: Sampling = Sampling()
     training: Training = Training()
     validation: Validation | None = None
+    framework: Framework | None = None
     pin: dict[str, CallEntry] = Field(default_factory=dict)
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -161,7 +163,7 @@ class Job(Section):
         name, samples = self.algorithm.name, self.batch.samples_per_prompt
         if not self.dataflow.generator and samples > 1:
             raise ValueError(f"batch.samples_per_prompt: {name} generates nothing, so it must be 1")
-        if name in ("grpo", "rloo") and samples == 1:
+        if name in ("grpo", "rloo") and samples == 1 and not self.framework:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
         if unused := [model for model in self.models.names if model not in (*ROLES, *self.dataflow.models)]:
             raise ValueError(
@@ -178,7 +180,8 @@ class Job(Section):
 
     @cached_property
     def dataflow(self) -> Dataflow:
-        return dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
+        dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
+        return self.framework.with_its_calls(dataflow) if self.framework else dataflow
 
     @property
     def reward_function(self) -> RewardFunction | None:
