@@ -1,0 +1,45 @@
+format: 1
+job:
+  format: 1
+  algorithm: {name: grpo, kl_coef: 0.0, kl_estimator: k3, clip_low: 0.2, clip_high: 0.2, loss_aggregation: token_mean,
+    scale_advantages: true, importance_ratio: token, update_epochs: 1}
+  models:
+    actor:
+      name: qwen2.5-7b
+      shape: {family: qwen2, layers: 28, hidden: 3584, heads: 28, kv_heads: 4, head_dim: 128, ffn: 18944, vocab: 152064,
+        tied_embeddings: false, gated_mlp: true}
+    reward:
+      function: ../rewards.py:final_answer
+      kwargs: {}
+      time_per_sample_s: 0.0
+  cluster: {device: h100, nodes: 8, devices_per_node: 8}
+  batch: {prompts: 512, samples_per_prompt: 16, minibatches: 16}
+  lengths:
+    prompt: {max: 2048, mean: 150.0, sigma: 0.8}
+    response: {max: 28672, median: 800.0, p99: 12600.0}
+  sampling:
+    temperature: 1.0
+    top_p: 1.0
+    stop: []
+  training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
+    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+  pin: {}
+calls:
+  actor_generate: {devices: 0-63, dp: 16, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+    kv_cache_gib: 12.3}
+  actor_train: {devices: 0-63, dp: 16, tp: 4, pp: 1, micro_batch_tokens: 30720, recompute: none, sequence_parallel: true}
+order: [actor_generate, actor_train]
+predicted:
+  step_s: 227.0
+  fits: true
+  peak_memory_gib: 50.87
+  peak_tensor_gib: 44.9
+  peak_host_memory_gib: 0.0
+  memory_limit_gib: 79.1
+  host_memory_limit_gib: 2048.0
+  reallocation_s: 0.0
+  basis: calibrated
+  network_basis: calibrated inside nodes, datasheet between them
+  calls:
+    actor_generate: {start_s: 0.0, time_s: 187.6, peak_memory_gib: 29.25}
+    actor_train: {start_s: 187.6, time_s: 39.39, peak_memory_gib: 50.87}

@@ -1,0 +1,86 @@
+format: 1
+job:
+  format: 1
+  algorithm: {name: ppo, kl_coef: 0.05, kl_estimator: k1, clip_low: 0.2, clip_high: 0.2, value_clip: 0.5, loss_aggregation: token_mean,
+    gamma: 1.0, gae_lambda: 0.95, update_epochs: 1}
+  models:
+    actor:
+      name: llama-3-70b
+      shape: {family: llama, layers: 80, hidden: 8192, heads: 64, kv_heads: 8, head_dim: 128, ffn: 28672, vocab: 128256,
+        tied_embeddings: false, gated_mlp: true}
+    critic:
+      name: llama-3-8b
+      shape: {family: llama, layers: 32, hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, ffn: 14336, vocab: 128256,
+        tied_embeddings: false, gated_mlp: true}
+    reference:
+      name: llama-3-70b
+      shape: {family: llama, layers: 80, hidden: 8192, heads: 64, kv_heads: 8, head_dim: 128, ffn: 28672, vocab: 128256,
+        tied_embeddings: false, gated_mlp: true}
+  cluster: {device: h100, nodes: 16, devices_per_node: 8}
+  batch: {prompts: 4096, samples_per_prompt: 1, minibatches: 8}
+  lengths: {prompt: 1024, response: 1024}
+  sampling:
+    temperature: 1.0
+    top_p: 1.0
+    stop: []
+  training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
+    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+  pin: {}
+calls:
+  actor_generate: {devices: 0-119, dp: 30, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+    kv_cache_gib: 21.5}
+  critic_infer:
+    devices: 0-23
+    dp: 3
+    tp: 1
+    pp: 8
+    stage_layers: [4, 4, 4, 4, 4, 4, 4, 4]
+    micro_batch_tokens: 8192
+    recompute: none
+  reference_infer:
+    devices: 24-127
+    dp: 26
+    tp: 1
+    pp: 4
+    stage_layers: [20, 20, 20, 20]
+    micro_batch_tokens: 2048
+    recompute: none
+    offload: [weights]
+  reward_infer:
+    devices: 0-23
+    dp: 24
+    tp: 1
+    pp: 1
+    micro_batch_tokens: 98304
+    recompute: none
+    offload: [weights]
+  critic_train: {devices: 120-127, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 16384, recompute: none, sequence_parallel: true}
+  actor_train:
+    devices: 0-119
+    dp: 12
+    tp: 2
+    pp: 5
+    stage_layers: [16, 16, 16, 16, 16]
+    micro_batch_tokens: 2048
+    recompute: none
+    sequence_parallel: true
+    offload: [gradients, optimizer]
+order: [actor_generate, critic_infer, reference_infer, reward_infer, critic_train, actor_train]
+predicted:
+  step_s: 141.8
+  fits: true
+  peak_memory_gib: 78.15
+  peak_tensor_gib: 69.7
+  peak_host_memory_gib: 325.6
+  memory_limit_gib: 79.1
+  host_memory_limit_gib: 2048.0
+  reallocation_s: 1.228
+  basis: calibrated
+  network_basis: calibrated inside nodes, datasheet between them
+  calls:
+    actor_generate: {start_s: 0.9952, time_s: 44.92, peak_memory_gib: 77.67}
+    critic_infer: {start_s: 46.15, time_s: 10.85, peak_memory_gib: 21.8}
+    reference_infer: {start_s: 46.86, time_s: 20.74, peak_memory_gib: 73.74}
+    reward_infer: {start_s: 57.29, time_s: 9.803, peak_memory_gib: 48.19}
+    critic_train: {start_s: 67.6, time_s: 101.6, peak_memory_gib: 74.09}
+    actor_train: {start_s: 67.74, time_s: 73.88, peak_memory_gib: 78.15}

@@ -1,0 +1,69 @@
+format: 1
+job:
+  format: 1
+  algorithm: {name: ppo, kl_coef: 0.05, kl_estimator: k1, clip_low: 0.2, clip_high: 0.2, value_clip: 0.5, loss_aggregation: token_mean,
+    gamma: 1.0, gae_lambda: 0.95, update_epochs: 1}
+  models:
+    actor:
+      name: llama-3-8b
+      shape: {family: llama, layers: 32, hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, ffn: 14336, vocab: 128256,
+        tied_embeddings: false, gated_mlp: true}
+    critic:
+      name: llama-3-8b
+      shape: {family: llama, layers: 32, hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, ffn: 14336, vocab: 128256,
+        tied_embeddings: false, gated_mlp: true}
+    reference:
+      name: llama-3-8b
+      shape: {family: llama, layers: 32, hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, ffn: 14336, vocab: 128256,
+        tied_embeddings: false, gated_mlp: true}
+  cluster: {device: h100, nodes: 2, devices_per_node: 8}
+  batch: {prompts: 512, samples_per_prompt: 1, minibatches: 8}
+  lengths: {prompt: 1024, response: 1024}
+  sampling:
+    temperature: 1.0
+    top_p: 1.0
+    stop: []
+  training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
+    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+  pin: {}
+calls:
+  actor_generate: {devices: 0-15, dp: 8, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+    kv_cache_gib: 8.01}
+  critic_infer:
+    devices: 0-7
+    dp: 2
+    tp: 1
+    pp: 4
+    stage_layers: [8, 8, 8, 8]
+    micro_batch_tokens: 6144
+    recompute: none
+  reference_infer: {devices: 8-15, dp: 8, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
+  reward_infer:
+    devices: 0-15
+    dp: 16
+    tp: 1
+    pp: 1
+    micro_batch_tokens: 65536
+    recompute: none
+    offload: [weights]
+  critic_train: {devices: 8-15, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: true}
+  actor_train: {devices: 0-7, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 16384, recompute: none, sequence_parallel: true}
+order: [actor_generate, critic_infer, reference_infer, reward_infer, critic_train, actor_train]
+predicted:
+  step_s: 32.15
+  fits: true
+  peak_memory_gib: 77.86
+  peak_tensor_gib: 69.89
+  peak_host_memory_gib: 111.8
+  memory_limit_gib: 79.1
+  host_memory_limit_gib: 2048.0
+  reallocation_s: 0.5759
+  basis: calibrated
+  network_basis: calibrated inside nodes, datasheet between them
+  calls:
+    actor_generate: {start_s: 0.4478, time_s: 11.77, peak_memory_gib: 70.08}
+    critic_infer: {start_s: 12.35, time_s: 3.901, peak_memory_gib: 44.5}
+    reference_infer: {start_s: 12.35, time_s: 3.803, peak_memory_gib: 62.76}
+    reward_infer: {start_s: 16.54, time_s: 1.835, peak_memory_gib: 77.86}
+    critic_train: {start_s: 18.38, time_s: 13.63, peak_memory_gib: 71.43}
+    actor_train: {start_s: 18.38, time_s: 13.77, peak_memory_gib: 76.76}
