@@ -1,5 +1,6 @@
 """One worker's side of a reallocation."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -22,7 +23,9 @@ class Reallocation:
                 sends[transfer.receiver].append(part_of(source, transfer.source.parameter, transfer.source.box))
             if target is not None and transfer.receiver == me:
                 receives[transfer.sender].append(part_of(target, transfer.target.parameter, transfer.target.box))
-        self._done = exchange.device.in_background(exchange.prepare(sends, receives))
+        # The buckets are freed with this object, on the thread that made them, where the memory meter sees it.
+        self._work = exchange.prepare(sends, receives)
+        self._done = exchange.device.in_background(weakref.proxy(self._work))
 
     def finish(self) -> None:
         self._done.result()
