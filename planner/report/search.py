@@ -1,7 +1,8 @@
 """What a search found out beyond its plan: how good the plan is proved to be, and what the baselines reach."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -13,6 +14,14 @@ from realplan.planner.report.terminal import seconds
 _NEARLY_EQUAL = 0.01
 
 
+class Progress(NamedTuple):
+    """Where a search stood at its start, or after a generation of chains."""
+
+    plans_evaluated: int
+    step_s: float
+    lower_bound_s: float
+
+
 @dataclass(frozen=True)
 class SearchSummary:
     """`baselines` are step seconds, or None where nothing fits. `search_s` is the chains' wall time."""
@@ -22,6 +31,7 @@ class SearchSummary:
     search_s: float
     baselines: dict[str, float | None]
     interrupted: bool = False
+    history: Sequence[Progress] = field(default=(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("lower_bound_s", "plans_evaluated", "search_s", "baselines")}

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from realplan.planner.cost.values import Values
+from realplan.planner.report.search import Progress
 from realplan.planner.search.bound import Prover
 from realplan.planner.search.kernel import DOES_NOT_FIT, anneal
 from realplan.planner.search.tables import CHOICE, Tables, new_scratch
@@ -39,6 +40,7 @@ class Standing:
     plans_evaluated: int = 0
     search_s: float = 0.0
     interrupted: bool = False
+    history: list[Progress] = field(default_factory=list)
 
     @property
     def score(self) -> float:
@@ -52,6 +54,10 @@ class Standing:
     def add(self, results: Sequence[Scored]) -> None:
         distinct = {round(score, 9): (score, plan) for score, plan in reversed([*self.finalists, *results])}
         self.finalists = sorted(distinct.values(), key=lambda result: result[0])[:FINALISTS]
+
+    def record(self) -> None:
+        if self.step_s < math.inf:
+            self.history.append(Progress(self.plans_evaluated, self.step_s, self.bound_s))
 
 
 def all_cores() -> Executor:
@@ -103,6 +109,7 @@ def run_chains(
     """Ctrl-C ends it with what it has."""
     standing, roomiest, score = Standing(), roomiest_plan(tables), scorer(tables)
     standing.add([*map(score, [*starts, roomiest])])
+    standing.record()
     generation = last_gain = 0
 
     def chain(index: int, length: int) -> Scored:
@@ -134,6 +141,7 @@ def run_chains(
                 generation += 1
                 if standing.score < score_before - LEAST_GAIN or standing.bound_s > bound_before_s * (1 + LEAST_GAIN):
                     last_gain = generation
+                standing.record()
                 report(standing)
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)
