@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-from rich.console import Group, RenderableType
+from typing import TYPE_CHECKING, Any
 
 from realplan.planner.cost.completion import complete
 from realplan.planner.cost.discovery import ProfileSource, profile_for, recorded_profile
@@ -16,8 +14,12 @@ from realplan.planner.cost.profile import Profile
 from realplan.planner.cost.simulator import simulate
 from realplan.planner.program.instructions import Program
 from realplan.planner.program.lowering import lower
-from realplan.planner.report.search import SearchSummary, search_view
-from realplan.planner.report.terminal import as_text, plan_view
+from realplan.planner.report.blocks import Block, View
+from realplan.planner.report.comparison import Comparison
+from realplan.planner.report.overview import overview
+from realplan.planner.report.records import Record, records_of
+from realplan.planner.report.search import SearchSummary
+from realplan.planner.report.subject import Subject
 from realplan.planner.spec.documents import Document, to_yaml
 from realplan.planner.spec.entry import CallEntry
 from realplan.planner.spec.errors import InputError, suggest
@@ -25,6 +27,9 @@ from realplan.planner.spec.files import write_text
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import Placement, layout_of
 from realplan.planner.spec.plan_file import PLAN_FORMAT, PlanFile, Source, open_source
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Keys that a change to another key would contradict, and that `with_call` therefore works out again.
 _FOLLOWERS = {
@@ -38,8 +43,8 @@ _FOLLOWERS = {
 }
 
 
-class Plan:
-    """Get one from `realplan.search` or `realplan.load_plan`. It never changes."""
+class Plan(View):
+    """Get one from `realplan.search` or `realplan.load_plan`. It never changes, and shows itself in a notebook."""
 
     def __init__(
         self,
@@ -88,6 +93,14 @@ class Plan:
         entry = CallEntry.parse({**kept, **keys}, f"with_call: {name}")
         return Plan(self.job, {**self._entries, name: entry}, self.order, self.profile, "with_call")
 
+    def figure(self, kind: str = "timeline", *, call: str | None = None) -> "Figure":
+        """Draw the timeline, device_time, memory, dataflow, transfers, convergence, baselines, or a call's schedule."""
+        return subject_of(self).figure(kind, call)
+
+    def to_records(self, table: str = "calls") -> list[Record]:
+        """Rows for `pandas.DataFrame`: of calls, timeline, device_time, memory, baselines or convergence."""
+        return records_of(subject_of(self), table)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan with every choice spelled out, and its paths relative to `path`."""
         write_text(Path(path), to_yaml(self._to_document(Path(path).parent)))
@@ -100,12 +113,20 @@ class Plan:
         document["calls"] = {name: self.calls[name].to_entry().to_document(folder) for name in self.order}
         return {**document, "order": list(self.order), "predicted": _rounded(self.predict().to_dict())}
 
-    def __rich__(self) -> RenderableType:
-        view = plan_view(self.job, self.calls, self.predict())
-        return Group(view, search_view(self.search, self.predict().step_s)) if self.search else view
+    def _blocks(self) -> list[Block]:
+        return overview(subject_of(self))
 
-    def __repr__(self) -> str:
-        return as_text(self.__rich__())
+
+def subject_of(plan: Plan) -> Subject:
+    return Subject(plan._costs, plan.calls, plan.program, plan.predict(), plan.search)
+
+
+def compare(*plans: Plan, **named: Plan) -> Comparison:
+    """Set plans side by side. One that is given by a keyword goes by that name, and any other by its number."""
+    given = {f"plan {number}": plan for number, plan in enumerate(plans, start=1)} | named
+    if not given or not all(isinstance(plan, Plan) for plan in given.values()):
+        raise InputError("compare takes plans, as in compare(plan, other); realplan.load_plan reads one from a file")
+    return Comparison({name: subject_of(plan) for name, plan in given.items()})
 
 
 def _rounded(value: Any) -> Any:

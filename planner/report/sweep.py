@@ -6,17 +6,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
-
+from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table, View
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.files import check_writable
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from realplan.planner.report.figures.canvas import Canvas
 
 # Reallocation pays when it gains more than this.
 WORTHWHILE_GAIN = 1.01
@@ -55,8 +51,10 @@ class Point:
         return (self.reallocation_gain or float("inf")) > WORTHWHILE_GAIN
 
 
-@dataclass(frozen=True)
-class Sweep:
+@dataclass(frozen=True, repr=False)
+class Sweep(View):
+    """Get one from `realplan.sweep`."""
+
     keys: tuple[str, ...]
     points: tuple[Point, ...]
 
@@ -67,6 +65,10 @@ class Sweep:
         )
         points = [{"fits": bool(p.step_s)} | {name: getattr(p, name) for name in names} for p in self.points]
         return {"keys": list(self.keys), "points": points, "findings": self.findings()}
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """One for each point, with a column for each key."""
+        return [point.pop("setting") | point for point in self.to_dict()["points"]]
 
     def findings(self) -> list[str]:
         fitting, keys = [point for point in self.points if point.step_s], ", ".join(self.keys)
@@ -87,43 +89,15 @@ class Sweep:
             findings.append(f"Reallocation gains over 1% at {'every' if fitting[0].reallocation_pays else 'no'} point.")
         return findings
 
-    def __rich__(self) -> RenderableType:
-        table = Table(box=box.SIMPLE, collapse_padding=True, pad_edge=False, title="Predicted", title_justify="left")
-        table.add_column(Text("\n".join(self.keys)), overflow="fold")
-        for title in ("devices", "step", "tokens/s\na device", "device-h\na step", "static\nplan", "gain"):
-            table.add_column(title, justify="right", no_wrap=True)
-        for point in self.points:
-            cells = ["no fit"]
-            if point.step_s:
-                cells = [
-                    seconds(point.step_s),
-                    f"{point.tokens_per_device_s:,.0f}",
-                    f"{point.device_hours_per_step:.3g}",
-                ]
-                cells += [seconds(point.static_s), f"{point.reallocation_gain:.2f}x"] if point.static_s else ["no fit"]
-            table.add_row(Text(point.label), f"{point.devices:,}", *cells)
-        return Group(table, Text("\n".join(self.findings())))
+    def figure(self) -> "Canvas":
+        from realplan.planner.report.figures.searches import sweep
 
-    def figure(self) -> "Figure":
-        from matplotlib.figure import Figure
+        return sweep(self)
 
-        figure = Figure(figsize=(12, 3.8), layout="constrained")
-        panels = {
-            "step (s)": {"searched plan": "step_s", "best static plan": "static_s"},
-            "tokens a second for each device": {"searched plan": "tokens_per_device_s"},
-            "device-hours a step": {"searched plan": "device_hours_per_step"},
-        }
-        labels = [point.label.replace("$", r"\$") for point in self.points]
-        ticks = range(0, len(labels), -(-len(labels) // 12))
-        for axes, (title, lines) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for (name, quantity), style in zip(lines.items(), ("o-", "s--"), strict=False):
-                axes.plot([getattr(point, quantity) or float("nan") for point in self.points], style, label=name)
-            axes.set_xticks(ticks, [labels[tick] for tick in ticks], rotation=30 if max(map(len, labels)) > 5 else 0)
-            axes.set(xlabel=", ".join(self.keys), title=f"Predicted {title}", xlim=(-0.5, len(labels) - 0.5))
-            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-            axes.grid(alpha=0.3)
-        figure.axes[0].legend()
-        return figure
+    def _blocks(self) -> list[Block]:
+        titles = ("devices", "predicted\nstep", "tokens/s\na device", "device-h\na step", "static\nplan", "gain")
+        table = Table(("\n".join(self.keys), *titles), [Row(_cells(point)) for point in self.points])
+        return [table, *map(Paragraph, self.findings()), Picture("The sweep", self.figure)]
 
     def save_figure(self, path: Path) -> None:
         image = io.BytesIO()
@@ -133,6 +107,14 @@ class Sweep:
             path.write_bytes(image.getvalue())
         except OSError as error:
             raise InputError(f"{path}: cannot be written ({error.strerror})") from None
+
+
+def _cells(point: Point) -> list[str]:
+    cells = [point.label, f"{point.devices:,}"]
+    if not point.step_s:
+        return [*cells, "no fit"]
+    cells += [seconds(point.step_s), f"{point.tokens_per_device_s:,.0f}", f"{point.device_hours_per_step:.3g}"]
+    return cells + ([seconds(point.static_s), f"{point.reallocation_gain:.2f}x"] if point.static_s else ["no fit"])
 
 
 def check_figure_destination(path: Path) -> None:

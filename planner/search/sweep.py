@@ -2,8 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
+
+import numpy as np
 
 from realplan.planner.cost.discovery import ProfileSource, profile_for
 from realplan.planner.cost.model import CostModel
@@ -14,28 +16,31 @@ from realplan.planner.search.planning import best_plan, effort_of, warn_of_limit
 from realplan.planner.search.space import Space
 from realplan.planner.spec.documents import parse_yaml
 from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
 
 MAX_POINTS = 256
 
 
 def sweep(
-    source: Source,
-    axes: Sequence[str],
+    source: Job | Source,
+    axes: Sequence[str] | Mapping[str, Iterable[object]],
     overrides: Iterable[str] = (),
     profile: ProfileSource | None = None,
     minutes: float = 10,
     seed: int = 0,
     status: Status = no_status,
 ) -> Sweep:
-    """Each of `axes` is `KEY=V1,V2,...`, and several span a grid. `minutes` is each search's ceiling."""
+    """`axes` maps keys to values, or lists `KEY=V1,V2,...`. Several span a grid. `minutes` limits each search."""
     effort_of(minutes, None, seed)
-    values = dict(map(_axis, axes))
+    values = _listed(axes) if isinstance(axes, Mapping) else dict(map(_axis, axes))
     if len(values) < len(axes):
         raise InputError("a key to sweep is given twice; list all its values in one KEY=V1,V2,...")
     if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
         raise InputError(f"a sweep of {count:,} points exceeds the limit of {MAX_POINTS}")
     settings = [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+    if isinstance(source, Job):
+        source = {"job": source, "calls": {}}
     # Every point is checked before the first is searched.
     jobs = [load_job(source, [*overrides, *(f"{k}={json.dumps(v)}" for k, v in each.items())]) for each in settings]
     profiles = [profile_for(job, profile) for job in jobs]
@@ -61,6 +66,21 @@ def _if_it_fits(plan: Plan) -> Plan | None:
     if plan.search and plan.search.interrupted:
         raise KeyboardInterrupt
     return plan if plan.predict().fits else None
+
+
+def _listed(axes: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
+    """As plain values, which numpy's are not."""
+    listed = {}
+    for key, values in axes.items():
+        is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        listed[key] = json.loads(json.dumps([*values], default=_plain)) if is_list else []
+    if not listed or not all(listed.values()):
+        raise InputError("sweep: give each key a list of values, as in {'cluster.nodes': [2, 4, 8]}")
+    return listed
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
 
 
 def _axis(text: str) -> tuple[str, list[object]]:

@@ -1,6 +1,7 @@
 """The command that shows a plan."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -8,24 +9,52 @@ import typer
 
 from realplan.cli.shared import AsJson, Overrides, ProfilePath
 
+logger = logging.getLogger("realplan")
+
 
 def show(
-    plan: Annotated[Path, typer.Argument(metavar="[PLAN]", help="The plan to show.")] = Path("plan.yaml"),
+    plan: Annotated[
+        Path | None, typer.Argument(metavar="[PLAN]", help="The plan to show.  [default: plan.yaml, or the run's]")
+    ] = None,
     profile: ProfilePath = None,
     program: Annotated[bool, typer.Option("--program", help="Print the instructions that it compiles to.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with all the figures.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the timeline for Perfetto.")] = None,
+    run: Annotated[Path | None, typer.Option(metavar="DIR", help="Set this run's times beside the prediction.")] = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
-    """Predict a plan's time and memory, and draw its timeline."""
+    """Predict a plan's time and memory, draw its timeline, and say why it takes that long."""
     from rich.console import Console
 
-    from realplan.planner.plan import load_plan
+    from realplan.planner.plan import load_plan, subject_of
+    from realplan.planner.report.measured import measured_blocks, plan_of_run, read_run
+    from realplan.planner.report.page import check_destinations, html_page, predicted_trace
+    from realplan.planner.spec.files import write_text
 
-    loaded = load_plan(plan, overrides or (), profile)
+    check_destinations(html, trace)
+    as_run = plan_of_run(run) if run else None
+    loaded = load_plan(plan or as_run or "plan.yaml", overrides or (), profile)
+    measured = read_run(run) if run else None
+    if plan and as_run and load_plan(as_run).calls != loaded.calls:
+        logger.warning("%s ran with other calls than those of %s; its own plan is %s.", run, plan, as_run)
+    subject = subject_of(loaded)
+    beside = measured_blocks(subject, measured) if measured else []
+    if html:
+        write_text(html, html_page(subject, beside))
+    if trace:
+        write_text(trace, predicted_trace(subject))
+
     if as_json:
         listing = {"program": str(loaded.program).splitlines()} if program else {}
-        print(json.dumps(loaded.predict().to_dict() | listing))
-    elif program:
+        print(json.dumps(loaded.predict().to_dict() | listing | ({"measured": measured.to_dict()} if measured else {})))
+        return
+    console = Console()
+    if program:
         print(loaded.program)
     else:
-        Console().print(loaded)
+        console.print(loaded)
+    for block in beside:
+        console.print(block.in_terminal())
+    if written := [str(path) for path in (html, trace) if path]:
+        print(f"\nWrote {' and '.join(written)}.")

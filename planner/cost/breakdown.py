@@ -1,0 +1,75 @@
+"""Where a call's time goes. Each share is what the cost model saves when one cause is taken away, in a fixed order."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from realplan.planner.cost.grid import Grid
+from realplan.planner.cost.menu import Menu, menu_of
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.network import Collective
+from realplan.planner.cost.values import Values
+from realplan.planner.cost.workload import minibatch_sequences, replica_tokens
+from realplan.planner.program.instructions import Run
+from realplan.planner.spec.lengths import Length
+from realplan.planner.spec.placement import Placement
+
+CAUSES = ("compute", "communication", "bubbles", "tail")
+
+_AMPLE_CACHE_GIB = 1e9
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """`shares` has each of `CAUSES`, and they add up to 1. `for_memory` is what ample memory would save."""
+
+    shares: dict[str, float]
+    for_memory: float
+
+
+class _FreeLinks(Grid):
+    def collective_s(self, operation: Collective, size_bytes: Values, devices: Values, stride: int) -> Values:
+        return 0.0
+
+    def stage_send_s(self, size_bytes: Values) -> Values:
+        return 0.0
+
+
+def menu_of_run(grid: Grid, run: Run, **changes: Any) -> Menu:
+    """The one choice that the run makes, with some of its options changed."""
+    return menu_of(grid, run.call, Placement(run.layout, replace(run.options, **changes)).to_entry())
+
+
+def breakdown_of(costs: CostModel, run: Run) -> Breakdown:
+    def time_s(grid: Grid, **changes: Any) -> float:
+        return float(menu_of_run(grid, run, **changes).time_s.item())
+
+    generates, layout = run.call.verb == "generate", run.layout
+    grid = Grid.of(costs, run.call.model, layout)
+    even_costs = _with_equal_responses(costs) if generates else costs
+    free = _FreeLinks.of(even_costs, run.call.model, layout)
+    # A decoding pipeline cuts its batch as more replicas would. Any other shares out one stage's work.
+    flat = replace(free, stage_layers=(sum(layout.stage_layers),), dp=free.dp * (layout.pp if generates else 1))
+    balance = 1.0 if generates else _balance(grid, run)
+
+    whole_s = time_s(grid)
+    even_s = min(whole_s, balance * time_s(replace(grid, costs=even_costs)))
+    free_s = min(even_s, balance * time_s(free))
+    flat_s = min(free_s, balance * time_s(flat) / (1 if generates else layout.pp))
+    parts_s = (flat_s, even_s - free_s, free_s - flat_s, whole_s - even_s)
+    ample_s = time_s(grid, kv_cache_gib=_AMPLE_CACHE_GIB) if generates else time_s(grid, recompute="none")
+    shares = {cause: part_s / whole_s for cause, part_s in zip(CAUSES, parts_s, strict=True)}
+    return Breakdown(shares, max(0.0, 1 - ample_s / whole_s))
+
+
+def _with_equal_responses(costs: CostModel) -> CostModel:
+    even, lengths = copy.copy(costs), costs.job.lengths
+    mean = Length(max=round(lengths.response.moment(1)))
+    even.job = costs.job.model_copy(update={"lengths": lengths.model_copy(update={"response": mean})})
+    return even
+
+
+def _balance(grid: Grid, run: Run) -> float:
+    """A replica's mean tokens over the busiest one's, for which all wait."""
+    mean_tokens = minibatch_sequences(grid, run.call) * grid.costs.job.lengths.mean / run.layout.dp
+    return float(mean_tokens / replica_tokens(grid, run.call)[0].item())

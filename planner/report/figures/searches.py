@@ -1,0 +1,86 @@
+"""A search's convergence, its baselines, and a sweep of searches."""
+
+from typing import TYPE_CHECKING
+
+from matplotlib.ticker import EngFormatter
+
+from realplan.planner.report.figures.canvas import (
+    FONT_PT,
+    OUTLINE,
+    Canvas,
+    Style,
+    label,
+    literal,
+    new_canvas,
+    shortened,
+    write,
+)
+from realplan.planner.report.records import searched
+from realplan.planner.report.search import Progress, percent_above
+from realplan.planner.report.subject import Subject
+from realplan.planner.report.terminal import seconds
+
+if TYPE_CHECKING:
+    from realplan.planner.report.sweep import Sweep
+
+_OURS, _OTHERS = "#222222", "#999999"
+
+
+def convergence(subject: Subject) -> Canvas:
+    search, step_s = searched(subject), subject.prediction.step_s
+    history = [*search.history, Progress(search.plans_evaluated, step_s, search.lower_bound_s)]
+    bounded = [each for each in history if each.lower_bound_s]
+    figure = new_canvas(3.4)
+    axes = figure.subplots()
+    best = [each.plans_evaluated for each in history], [each.step_s for each in history]
+    bound = [each.plans_evaluated for each in bounded], [min(each.lower_bound_s, step_s) for each in bounded]
+    axes.step(*best, ".-", where="post", color=_OURS, label="the best plan so far")
+    axes.step(*bound, ".--", where="post", color=_OTHERS, label="the bound: no plan is faster")
+    axes.xaxis.set_major_formatter(EngFormatter())
+    axes.legend(fontsize=FONT_PT, frameon=False)
+    axes.grid(alpha=0.3)
+    title = f"The search ended at {seconds(step_s)}, within {percent_above(step_s, search.lower_bound_s)} of its bound"
+    label(axes, title, "plans tried", "predicted step (s)")
+    return figure
+
+
+def baselines(subject: Subject) -> Canvas:
+    step_s = subject.prediction.step_s
+    times_s = {"this plan": step_s, **searched(subject).baselines}
+    figure = new_canvas(0.9 + 0.32 * len(times_s))
+    axes, longest_s = figure.subplots(), max(time_s or 0 for time_s in times_s.values())
+    for row, time_s in enumerate(times_s.values()):
+        axes.barh(row, time_s or 0, height=0.7, color=_OTHERS if row else _OURS, **OUTLINE)
+        text = f"{seconds(time_s)}" + f", {time_s / step_s:.2f}x" * bool(row) if time_s else "no plan fits"
+        write(axes, (time_s or 0) + 0.01 * longest_s, row, text, ha="left")
+    axes.set_yticks(range(len(times_s)), times_s)
+    axes.set(xlim=(0, 1.2 * longest_s), ylim=(len(times_s) - 0.5, -0.5))
+    label(axes, "Ways of placing the models, under one cost model", "predicted step (s)")
+    return figure
+
+
+def sweep(result: "Sweep") -> Canvas:
+    figure = new_canvas(3.6)
+    panels = {
+        "Predicted step (s)": {"searched plan": "step_s", "best static plan": "static_s"},
+        "Tokens a second a device": {"searched plan": "tokens_per_device_s"},
+        "Device-hours a step": {"searched plan": "device_hours_per_step"},
+    }
+    labels = [literal(shortened(point.label, 24)) for point in result.points]
+    ticks = range(0, len(labels), -(-len(labels) // 8))
+    slant = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 32 else {}
+    styles: tuple[Style, ...] = (
+        {"marker": "o", "color": _OURS, "zorder": 3},
+        {"marker": "s", "linestyle": "--", "color": _OTHERS},
+    )
+    for axes, (title, lines) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for (name, quantity), style in zip(lines.items(), styles, strict=False):
+            axes.plot([getattr(point, quantity) or float("nan") for point in result.points], label=name, **style)
+        for index in (index for index in ticks if not result.points[index].step_s):
+            write(axes, index, 0.03, "nothing fits", rotation=90, va="bottom", transform=axes.get_xaxis_transform())
+        axes.set_xticks(ticks, [labels[tick] for tick in ticks], **slant)
+        axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.grid(alpha=0.3)
+        label(axes, title, ",\n".join(result.keys))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return figure

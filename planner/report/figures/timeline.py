@@ -1,0 +1,121 @@
+"""Devices against time."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
+
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from realplan.planner.cost.spans import Span
+from realplan.planner.program.instructions import Run
+from realplan.planner.report.figures.canvas import (
+    GREYS,
+    LINE_IN,
+    OUTLINE,
+    WIDTH_IN,
+    Canvas,
+    Style,
+    label,
+    new_canvas,
+    paler,
+    shortened,
+    that_fits,
+    write,
+)
+from realplan.planner.report.subject import Subject, activity_of, degrees_of
+from realplan.planner.report.terminal import seconds
+from realplan.planner.spec.layout import describe_mesh
+
+# A lane's height follows its devices, but is never less than its label needs.
+_CLUSTER_IN, _LEAST_LANE_IN = 2.4, 1.15 * LINE_IN
+_AXES_WIDTH_IN = WIDTH_IN - 1.1
+# A reallocation or an offload is drawn at least this wide, as a share of the axis.
+_LEAST_WIDTH = 0.002
+_NEIGHBOUR_WHITENESS = 0.8
+
+
+def timeline(subject: Subject) -> Canvas:
+    return timelines({"": subject})
+
+
+def timelines(subjects: Mapping[str, Subject]) -> Canvas:
+    cluster_in = _CLUSTER_IN if len(subjects) == 1 else 0.6 * _CLUSTER_IN
+    heights = [_lane_heights(subject, cluster_in) for subject in subjects.values()]
+    figure = new_canvas(sum(map(sum, heights)) + 0.45 * len(subjects) + 0.55)
+    panels = figure.subplots(len(subjects), sharex=True, squeeze=False, height_ratios=list(map(sum, heights)))[:, 0]
+    end_s = max(subject.end_s for subject in subjects.values())
+    key: dict[str, Style] = {}
+    # One lettering, although the plans may order their calls differently.
+    names = list(dict.fromkeys(name for subject in subjects.values() for name in subject.runs))
+    letters = next((s.letters for s in subjects.values() if len(s.runs) == len(names)), {})
+    for axes, (name, subject), own in zip(panels, subjects.items(), heights, strict=True):
+        key |= _draw(axes, subject, own, end_s, letters)
+        step = f"step of {seconds(subject.prediction.step_s)}{'' if subject.prediction.fits else ' (does not fit)'}"
+        title = f"{shortened(name, 50)}: predicted {step}" if name else f"Predicted {step}"
+        label(axes, title, "seconds" if axes is panels[-1] else "", "devices")
+        if max(own) > min(own) == _LEAST_LANE_IN and len(subjects) == 1:
+            axes.set_ylabel("devices (thin rows are enlarged)")
+    calls = {text: style for text, style in key.items() if text.split()[-1] in names}
+    figure.add_key(dict(sorted(calls.items())) | key | {"idle": GREYS["idle"]})
+    return figure
+
+
+def _lane_heights(subject: Subject, cluster_in: float) -> list[float]:
+    return [max(_LEAST_LANE_IN, cluster_in * len(lane) / subject.job.cluster.devices) for lane in subject.lanes]
+
+
+def _draw(
+    axes: Axes, subject: Subject, heights: list[float], end_s: float, letters: dict[str, str]
+) -> dict[str, Style]:
+    """The vertical axis counts inches. Returns what the legend must explain."""
+    extents = dict(zip(subject.lanes, pairwise(accumulate(heights, initial=0.0)), strict=True))
+    key: dict[str, Style] = {}
+
+    def box(span: Span, style: Style, layer: int, least_s: float = 0.0) -> None:
+        for top, bottom in _joined([extents[lane] for lane in span.lanes]):
+            width_s = max(span.time_s, least_s)
+            axes.add_artist(Rectangle((span.end_s - width_s, top), width_s, bottom - top, zorder=layer, **style))
+
+    for span in subject.neighbours:
+        colour = _style(subject, span)["facecolor"]
+        box(span, {"facecolor": paler(colour, _NEIGHBOUR_WHITENESS), "linewidth": 0}, layer=0)
+    for span in subject.spans:
+        style, activity = _style(subject, span), activity_of(span)
+        if not isinstance(run := span.instruction, Run):
+            is_marked = activity in ("reallocation", "offload")
+            if is_marked or span.time_s > _LEAST_WIDTH * end_s / 4:
+                box(span, OUTLINE | style, 2 + (activity == "reallocation"), is_marked * _LEAST_WIDTH * end_s)
+                key[activity] = style
+            continue
+        box(span, OUTLINE | style, layer=1)
+        name, letter = run.call.name, letters.get(run.call.name, "")
+        key[f"{letter} {name}".strip()] = style
+        top, bottom = extents[span.lanes[0]][0], extents[span.lanes[-1]][1]
+        degrees, time = degrees_of(run.layout), seconds(span.time_s)
+        if run.ahead:
+            time += f", step {run.ahead:+}"
+        broken = name.replace("_", "\n", 1)
+        choices = [f"{name}\n{degrees}\n{time}", f"{name}, {degrees}, {time}", f"{name}\n{time}", f"{broken}\n{time}"]
+        choices += [name, broken, letter]
+        text = that_fits(choices, span.time_s / end_s * _AXES_WIDTH_IN, bottom - top)
+        write(axes, (span.start_s + span.end_s) / 2, (top + bottom) / 2, text, zorder=4)
+
+    if any(min(span.end_s, end_s) - max(span.start_s, 0) > _LEAST_WIDTH * end_s for span in subject.neighbours):
+        key["pale: other steps"] = {"facecolor": paler(subject.colours["actor"], _NEIGHBOUR_WHITENESS), "linewidth": 0}
+    axes.set_yticks([sum(extent) / 2 for extent in extents.values()], map(describe_mesh, extents))
+    axes.set_yticks([0, *accumulate(heights)], minor=True)
+    axes.tick_params(axis="y", which="major", length=0, pad=6)
+    axes.tick_params(axis="y", which="minor", length=5)
+    axes.set(xlim=(0, end_s), ylim=(sum(heights), 0))
+    return key
+
+
+def _style(subject: Subject, span: Span) -> Style:
+    if isinstance(span.instruction, Run):
+        return {"facecolor": subject.colours[span.instruction.call.name]}
+    return GREYS.get(activity_of(span), GREYS["data"])
+
+
+def _joined(extents: list[tuple[float, float]]) -> Iterator[tuple[float, float]]:
+    tops, bottoms = zip(*extents, strict=True)
+    return zip((top for top in tops if top not in bottoms), (end for end in bottoms if end not in tops), strict=True)

@@ -1,0 +1,89 @@
+"""A plan at a glance: a summary, its calls, a timeline of one step, and why it takes that long."""
+
+from functools import partial
+
+from rich.text import Text
+
+from realplan.planner.cost.spans import Span
+from realplan.planner.program.instructions import Run
+from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table
+from realplan.planner.report.search import search_blocks
+from realplan.planner.report.subject import Subject, activity_of
+from realplan.planner.report.terminal import WIDTH, seconds
+from realplan.planner.report.why import why
+from realplan.planner.spec.layout import describe_mesh
+from realplan.planner.spec.placement import Placement
+
+_MARKS = {"reallocation": ">", "offload": "~", "data": "+", "reward function": "$", "other steps": "=", "idle": "."}
+
+
+def overview(subject: Subject) -> list[Block]:
+    timeline = Picture("The timeline of a step", partial(subject.figure, "timeline"), _sketch(subject))
+    searched = search_blocks(subject.search, subject.prediction.step_s) if subject.search else []
+    return [*_summary(subject), _calls(subject), timeline, *why(subject), *searched]
+
+
+def _summary(subject: Subject) -> list[Block]:
+    prediction = subject.prediction
+    kind = "preset" if prediction.basis == "calibrated" else "datasheet"
+    source = "the profile" if prediction.basis == "profiled" else f"the {subject.job.cluster.device_name} {kind}"
+    fullness = f"{prediction.peak_memory_gib:,.1f} of {prediction.memory_limit_gib:,.1f} GiB"
+    return [
+        Paragraph(subject.title, "title"),
+        Paragraph(f"Predicted step: {seconds(prediction.step_s)}, from {source} (network: {prediction.network_basis})"),
+        Paragraph(f"Predicted to fit: {fullness} on the fullest device")
+        if prediction.fits
+        else Paragraph(f"Does not fit: {prediction.shortfall()}", "alarm"),
+    ]
+
+
+def _calls(subject: Subject) -> Table:
+    rows = []
+    for name, call in subject.prediction.calls.items():
+        layout = subject.placements[name].layout
+        cells = [f"{subject.letters[name]} {name}", describe_mesh(layout.mesh), *map(str, (layout.dp, layout.tp))]
+        cells += [str(layout.pp), f"{call.start_s:,.2f} s", f"{call.time_s:,.2f} s", f"{call.peak_memory_gib:,.1f}"]
+        rows.append(Row(cells, subject.colours[name], _options(subject.placements[name])))
+    return Table(("call", "devices", "dp", "tp", "pp", "start", "time", "peak GiB"), rows)
+
+
+def _options(placement: Placement) -> str:
+    layout, options = placement.layout, placement.options
+    tokens, sequences = options.micro_batch_tokens, options.micro_batch_sequences
+    notes = [
+        layout.engine != "megatron" and layout.engine,
+        layout.ep > 1 and f"ep {layout.ep}",
+        layout.cp > 1 and f"cp {layout.cp}",
+        f"micro-batch {tokens:,} tokens" if tokens else f"micro-batch {sequences:,} sequence{'s' * (sequences != 1)}",
+        options.kv_cache_gib and f"KV cache {options.kv_cache_gib:g} GiB",
+        options.recompute != "none" and f"{options.recompute} recompute",
+        placement.offload and f"offloads {' + '.join(placement.offload)}",
+    ]
+    return ", ".join(str(note) for note in notes if note)
+
+
+def _sketch(subject: Subject) -> Text:
+    """A row for each run of devices that do the same, and in each cell what they do at its middle."""
+    margin = max(len("devices"), *(len(describe_mesh(lane)) for lane in subject.lanes)) + 2
+    cells, end_s = WIDTH - margin - 1, subject.end_s
+    text = Text("\n" + "devices ".rjust(margin) + "0 s" + seconds(end_s).rjust(cells - 3) + "\n")
+    marked = [(span, *_mark(subject, span)) for span in subject.spans]
+    marked += [(span, _MARKS["other steps"], "dim") for span in subject.neighbours]
+    used = set()
+    for lane in subject.lanes:
+        text.append(describe_mesh(lane).rjust(margin - 1) + " ")
+        own = [each for each in marked if lane in each[0].lanes]
+        for cell in range(cells):
+            now_s = (cell + 0.5) / cells * end_s
+            present = ((mark, style) for span, mark, style in own if span.start_s <= now_s < span.end_s)
+            mark, style = next(present, (_MARKS["idle"], "dim"))
+            text.append(mark, style)
+            used.add(mark)
+        text.append("\n")
+    return text.append("  " + "  ".join(f"{mark} {meaning}" for meaning, mark in _MARKS.items() if mark in used))
+
+
+def _mark(subject: Subject, span: Span) -> tuple[str, str]:
+    if isinstance(span.instruction, Run):
+        return subject.letters[span.instruction.call.name], subject.colours[span.instruction.call.name]
+    return _MARKS.get(activity_of(span), _MARKS["data"]), ""

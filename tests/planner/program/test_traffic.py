@@ -1,0 +1,26 @@
+from collections import Counter
+
+import pytest
+
+from realplan.planner.program.shards import box_size
+from realplan.planner.program.traffic import traffic_of
+from realplan.planner.program.transfers import transfers_of
+from realplan.planner.spec.hf_config import shape_of_inline_keys
+from realplan.planner.spec.layout import Layout
+from tests.planner.spec.samples import CONFIG
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (Layout(range(8), 2, (4, 2)), Layout(range(8), 4, (6,))),
+        (Layout(range(4), 1, (6,)), Layout(range(2, 8), 2, (1, 2, 3))),
+    ],
+)
+def test_traffic_is_the_sum_of_the_transfers_that_a_run_makes(source, target):
+    shape, sent = shape_of_inline_keys(CONFIG), Counter()
+    for device in source.mesh:
+        for transfer in transfers_of(shape, source, target, 4, device):
+            if transfer.sender == device:
+                sent[device, transfer.receiver] += box_size(transfer.source.box)
+    assert traffic_of(shape, source, target, 4) == sent
