@@ -45,7 +45,18 @@ def block_collectives(grid: Grid, sequence_parallel: bool) -> int:
 
 
 def fsdp_gather_s(grid: Grid, parameters: float) -> Values:
-    return grid.collective_s("all_gather", parameters * grid.costs.job.value_bytes, grid.replicas, stride=1)
+    return grid.collective_s("all_gather", parameters * grid.costs.job.value_bytes, grid.sharers, stride=1)
+
+
+def zero_reduction_s(grid: Grid) -> Values:
+    """What an update adds to the gathers of its passes: nothing, where every part is shared out over all replicas."""
+    size = sum(grid.fullest_stage) * grid.costs.job.value_bytes
+    if not grid.gathers_weights:
+        return grid.collective_s("all_reduce", size, grid.replicas, stride=1)
+    if not (grid.framework and grid.framework.shard_devices):
+        return 0.0
+    copies = grid.replicas // grid.sharers
+    return grid.collective_s("all_reduce", 2 * size / grid.sharers, copies, grid.framework.shard_devices)
 
 
 def reduction_s(grid: Grid) -> Values:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from realplan.planner.cost.grid import Grid
+from realplan.planner.cost.habits import HOST_OPTIMIZER_BYTES
 from realplan.planner.cost.memory import ALLOCATOR_FACTOR, communicator_bytes, reserved_bytes
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.movement import held_bytes
@@ -48,6 +49,7 @@ def peaks_of(costs: CostModel, program: Program, working_bytes: Callable[[Run], 
     for run in program.runs:
         overhead[_slice(run.layout.mesh)] += communicator_bytes(Grid.of(costs, run.call.model, run.layout), run.call)[0]
 
+    awake = _awake_engines(costs, program, working_bytes)
     resident: dict[tuple[Copy, Part], float] = {}
     peaks = []
     for instruction in (*program.prologue, *program.body, *program.saving):
@@ -61,8 +63,22 @@ def peaks_of(costs: CostModel, program: Program, working_bytes: Callable[[Run], 
             if isinstance(instruction, Run):
                 label = "KV cache and activations" if instruction.call.verb == "generate" else "activations"
                 tensors.append((label, copy.layout.mesh, working_bytes(instruction)))
+            tensors += [pool for engine, pool in awake.items() if engine != copy]
             peaks.append(_peak(instruction, copy.layout.mesh, tensors, overhead))
     return peaks
+
+
+def _awake_engines(
+    costs: CostModel, program: Program, working_bytes: Callable[[Run], float]
+) -> dict[Copy, tuple[str, range, float]]:
+    """A framework's rollout engine keeps its memory all the time, unless it is put to sleep."""
+    if not costs.job.framework or costs.job.framework.rollout_sleeps:
+        return {}
+    return {
+        run.copy: ("rollout engine", run.layout.mesh, held_bytes(costs, run.copy, "weights") + working_bytes(run))
+        for run in program.runs
+        if run.call.verb == "generate"
+    }
 
 
 def _takes(instruction: Instruction) -> tuple[Copy, tuple[Part, ...]] | None:
@@ -95,10 +111,18 @@ def peak_host_bytes(costs: CostModel, program: Program) -> float:
     cluster = costs.job.cluster
     offloads = [instruction for instruction in program.body if isinstance(instruction, Offload)]
     buffers = {(item.copy, part) for item in offloads for part in item.parts if part != "gradients"}
-    held = np.zeros(cluster.devices)
-    for copy, part in buffers:
-        held[_slice(copy.layout.mesh)] += held_bytes(costs, copy, part)
-    return float(held.reshape(cluster.nodes, -1).sum(axis=1).max())
+    sizes = [(copy, held_bytes(costs, copy, part)) for copy, part in buffers]
+    if costs.job.framework and costs.job.framework.host_optimizer:
+        for run in (run for run in program.runs if run.call.verb == "train"):
+            parameters = Grid.of(costs, run.call.model, run.layout).optimized_parameters.item()
+            sizes.append((run.copy, parameters * HOST_OPTIMIZER_BYTES))
+    held, on_every_node = np.zeros(cluster.devices), 0.0
+    for copy, size in sizes:
+        if nodes := Grid.of(costs, copy.model, copy.layout).spread_nodes:
+            on_every_node += size * len(copy.layout.mesh) / nodes
+        else:
+            held[_slice(copy.layout.mesh)] += size
+    return float(held.reshape(cluster.nodes, -1).sum(axis=1).max()) + on_every_node
 
 
 def _slice(mesh: range) -> slice:

@@ -45,7 +45,8 @@ def generation_time_s(grid: Grid, call: Call, prefill_tokens: Values, cache_toke
     prefill = _stage_times(grid, "block_prefill_s", tokens / prefills, lengths.prompt.moment(2) / prompt, sampled)
     prefill_s = prefill.pipeline_s(grid.stage_layers, prefills) + prefills * overheads.step_s
 
-    waves = np.ceil(np.clip(cached / cache_tokens, running / DECODE_BATCH_SEQUENCES, running))
+    most = (grid.framework and grid.framework.running_sequences) or DECODE_BATCH_SEQUENCES
+    waves = np.ceil(np.clip(cached / cache_tokens, running / most, running))
     return prefill_s + np.sum(steps * waves * _decoding_step_s(grid, running / waves, prompt + age), axis=0)
 
 

@@ -8,6 +8,7 @@ from functools import reduce
 import numpy as np
 
 from realplan.planner.cost.grid import Grid
+from realplan.planner.cost.habits import HABITS, SHARDED_FROM_STAGE
 from realplan.planner.cost.values import Values
 from realplan.planner.cost.workload import in_pages
 from realplan.planner.program.limits import (
@@ -17,8 +18,9 @@ from realplan.planner.program.limits import (
     LOGITS_CHUNK_TOKENS,
     SAMPLING_CHUNK_TOKENS,
 )
-from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.dataflow import Call, Verb
 from realplan.planner.spec.entry import Part, Recompute
+from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.units import GIB
 
@@ -34,13 +36,28 @@ _TRUNCATION_BYTES_PER_LOGIT = 32
 
 def part_bytes(grid: Grid, part: Part) -> Values:
     """Gradients are fp32. Adam's two moments, and a master weight unless weights are fp32, are cut over replicas."""
-    value_bytes = grid.costs.job.value_bytes
+    value_bytes, framework = grid.costs.job.value_bytes, grid.framework
+    if framework and framework.host_optimizer and part == "optimizer":
+        return np.zeros(grid.dp.shape)
+    if framework and grid.engine == "fsdp":
+        return _zero_part_bytes(grid, framework, part)
     if grid.engine == "fsdp":
         # Its fp32 shard is the master weight, so a trained parameter takes 16 bytes in all.
         return grid.optimized_parameters * {"weights": value_bytes, "gradients": 4, "optimizer": 12 - value_bytes}[part]
     if part == "optimizer":
         return grid.optimized_parameters * (8 if value_bytes == 4 else 12)
     return np.full(grid.dp.shape, sum(grid.fullest_stage) * float(value_bytes if part == "weights" else 4))
+
+
+def _zero_part_bytes(grid: Grid, framework: Framework, part: Part) -> Values:
+    if framework.zero_stage < SHARDED_FROM_STAGE[part]:
+        parameters = np.full(grid.dp.shape, sum(grid.fullest_stage))
+    elif framework.host_optimizer and part == "gradients":
+        return np.zeros(grid.dp.shape)
+    else:
+        parameters = grid.optimized_parameters
+    is_trained = grid.costs.job.dataflow.trainer(grid.model)
+    return parameters * (HABITS[framework.name].sharded_bytes[part] if is_trained else grid.costs.job.value_bytes)
 
 
 def reserved_bytes(job: Job) -> float:
@@ -76,19 +93,23 @@ def _block_bytes(grid: Grid, tokens: Values, sequence_parallel: bool) -> Values:
     return grid.layers("block_activation_bytes", tokens, grid.costs.job.lengths.longest) + tokens * more * value_bytes
 
 
-def _logits_bytes(grid: Grid, tokens: Values) -> Values:
+def _logits_bytes(grid: Grid, tokens: Values, verb: Verb) -> Values:
     """In the model's precision and in fp32. Only our own runtime takes them in chunks."""
     if grid.shape.scalar_head:
         return 0.0
     value_bytes, vocab = grid.costs.job.value_bytes, grid.shape.local_vocab(grid.tp)
-    if grid.engine == "fsdp" or grid.cp > 1:
+    if grid.framework and not grid.framework.chunked_logits:
+        habits = HABITS[grid.framework.name]
+        each = habits.sharded_logit_bytes if grid.engine == "fsdp" else habits.megatron_logit_bytes
+        return tokens * vocab * each[verb]
+    if not grid.framework and (grid.engine == "fsdp" or grid.cp > 1):
         return tokens * vocab * (value_bytes + 4)
     return np.minimum(tokens, LOGITS_CHUNK_TOKENS) * vocab * (4 + (2 if value_bytes == 2 else 0))
 
 
 def _gathered_bytes(grid: Grid) -> float:
     """FSDP holds the embedding and the head whole, with the block in use and the next."""
-    if grid.engine != "fsdp":
+    if not grid.gathers_weights:
         return 0.0
     others = max(0, grid.shape.layers - 2) * grid.layers.roofline.block_parameters
     return max(sum(grid.fullest_stage) - others, 2 * grid.layers.roofline.block_parameters) * grid.costs.job.value_bytes
@@ -97,7 +118,7 @@ def _gathered_bytes(grid: Grid) -> float:
 def inference_bytes(grid: Grid, tokens: Values) -> Values:
     """One block's tensors, beside the stage's input and a result waiting to be sent; or the head's."""
     tokens = tokens / grid.cp
-    passing = np.maximum(_block_bytes(grid, tokens, False), _logits_bytes(grid, tokens))
+    passing = np.maximum(_block_bytes(grid, tokens, False), _logits_bytes(grid, tokens, "infer"))
     return 2 * grid.hidden_bytes(tokens) + passing + _gathered_bytes(grid)
 
 
@@ -133,7 +154,10 @@ def training_bytes(
     weight_gradient = (shape.mlp_matrices - 1) * shape.active_ffn / grid.tp * shape.hidden * value_bytes
     backward = (block - kept) + block / 2 + weight_gradient + 2 * grid.hidden_bytes(tokens)
     gradient_rows = 0 if shape.scalar_head else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
-    head = grid.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(grid, tokens)
+    head = grid.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(grid, tokens, "train")
+    if grid.framework:
+        # While the logits exist, only the head has a gradient yet.
+        head = head - _gathered_bytes(grid) / 2
 
     def on_stage(stage: int) -> Values:
         in_flight = np.minimum(grid.pp - stage, micro_batches)

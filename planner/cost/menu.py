@@ -9,7 +9,7 @@ from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.memory import generation_bytes, inference_bytes, kv_bytes_per_token, training_bytes
 from realplan.planner.cost.passes import pass_times_s
 from realplan.planner.cost.values import Values
-from realplan.planner.cost.workload import in_pages, replica_sequences
+from realplan.planner.cost.workload import in_pages, replica_sequences, unlucky_tokens
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.entry import CallEntry, Recompute
 from realplan.planner.spec.placement import Options
@@ -94,6 +94,8 @@ def _pass_menu(grid: Grid, call: Call, entry: CallEntry) -> Menu:
     usual = smallest * _ladder(min(sequences.max() / call.together, LARGEST_USEFUL_TOKENS / smallest))
     budgets, counts = _micro_batches(entry, usual, lengths.longest, lengths.mean, sequences)
     sequence_parallel = _sequence_parallel(grid, call, entry)
+    if grid.framework and entry.micro_batch_sequences:
+        budgets = unlucky_tokens(lengths, counts)
 
     recomputes: list[Recompute] = ["none"]
     if call.verb == "train":

@@ -11,8 +11,10 @@ from realplan.planner.cost.communication import (
     combine_s,
     fsdp_gather_s,
     reduction_s,
+    zero_reduction_s,
 )
 from realplan.planner.cost.grid import Grid
+from realplan.planner.cost.habits import HOST_MEMORY_BYTE_S, HOST_STEP_TRAFFIC_BYTES
 from realplan.planner.cost.profile import LayerQuantity
 from realplan.planner.cost.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.values import Values
@@ -125,12 +127,13 @@ class _MicroBatch:
         grid, lengths = self.grid, self.grid.costs.job.lengths
         if grid.shape.scalar_head:
             return grid.layers("embedding_forward_s", self.tokens)
-        share = lengths.response.moment(1) / lengths.mean if grid.engine == "megatron" else 1.0
+        is_ours = grid.engine == "megatron" and not grid.framework
+        share = lengths.response.moment(1) / lengths.mean if is_ours else 1.0
         return grid.layers(quantity, self.tokens * share)
 
     def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:
         """FSDP moves one block's weights while it computes another's, and the two slow each other."""
-        if self.grid.engine != "fsdp":
+        if not self.grid.gathers_weights:
             return compute_s
         roofline = self.grid.layers.roofline
         moving_s = gathers * fsdp_gather_s(self.grid, roofline.block_parameters)
@@ -139,15 +142,25 @@ class _MicroBatch:
     def _ends_gather_s(self) -> Values:
         """Nothing hides FSDP's first gather, which brings the embedding, the head and a block."""
         grid = self.grid
-        if grid.engine != "fsdp":
+        if not grid.gathers_weights:
             return 0.0
         blocks = (grid.shape.layers - 1) * grid.layers.roofline.block_parameters
         return fsdp_gather_s(grid, max(0.0, sum(grid.fullest_stage) - blocks))
 
 
+def _host_step_s(grid: Grid) -> Values:
+    """Gradients go down and weights come up, and a node's devices share its memory's bandwidth."""
+    job, parameters = grid.costs.job, grid.optimized_parameters
+    on_node = np.minimum(np.ceil(grid.size / (grid.spread_nodes or 1)), job.cluster.devices_per_node)
+    copies_s = grid.costs.network.host.time_s(parameters * (4 + job.value_bytes))
+    return copies_s + on_node * parameters * HOST_STEP_TRAFFIC_BYTES / HOST_MEMORY_BYTE_S
+
+
 def _update_s(grid: Grid) -> Values:
     """Clear and reduce the gradients, step this device's share of the weights, and gather them."""
     time_s = grid.layers("optimizer_step_s", grid.optimized_parameters)
+    if grid.framework and grid.framework.host_optimizer:
+        time_s = _host_step_s(grid)
     if grid.engine == "fsdp":
-        return time_s
+        return time_s + zero_reduction_s(grid)
     return time_s + grid.costs.network.local.time_s(4 * sum(grid.fullest_stage)) / 2 + reduction_s(grid)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.grid import Grid
+from realplan.planner.cost.habits import UNLUCKY_DEVIATIONS
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import kv_page_tokens
 from realplan.planner.spec.dataflow import Call
-from realplan.planner.spec.lengths import Length
+from realplan.planner.spec.lengths import Length, Lengths
 
 SERVING_PAGE_TOKENS = 16
 _STRETCHES = 8
@@ -48,6 +49,13 @@ def replica_tokens(grid: Grid, call: Call) -> tuple[Values, Values]:
     tokens = np.maximum(replica_sequences(grid, call) * lengths.mean, longest)
     usual = lengths.mean_square / lengths.mean
     return tokens, usual + max(0.0, longest - usual) * longest / tokens
+
+
+def unlucky_tokens(lengths: Lengths, sequences: Values) -> Values:
+    """The most that this many packed sequences are expected to hold, with one of them at the cap."""
+    others, deviation = sequences - 1, np.sqrt(max(0.0, lengths.mean_square - lengths.mean**2))
+    rest = others * lengths.mean + UNLUCKY_DEVIATIONS * deviation * np.sqrt(others)
+    return lengths.longest + np.minimum(rest, others * lengths.longest)
 
 
 def slowest_replica_load(grid: Grid, call: Call) -> Values:
