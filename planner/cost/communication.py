@@ -24,9 +24,9 @@ def block_communication_s(grid: Grid, tokens: Values, sequence_parallel: bool = 
         values = roofline.block.qkv_values + roofline.block.heads * shape.value_dim
         time_s = time_s + grid.collective_s("all_to_all", tokens * values * value_bytes, grid.cp, grid.tp)
     if shape.experts and grid.ep > 1:
-        visits = (
-            tokens * shape.experts.top_k / grid.tp * roofline.kernels.busiest_rank_load(shape.experts.count, grid.ep)
-        )
+        # TP ranks that cut the same experts each send all of their replica's rows.
+        rows = tokens * shape.experts.top_k * grid.expert_tp / grid.tp
+        visits = rows * roofline.kernels.busiest_rank_load(shape.experts.count, grid.ep)
         there_s = grid.collective_s("all_to_all", grid.hidden_bytes(visits), grid.ep, grid.expert_tp)
         time_s = time_s + 2 * roofline.block.expert_layer_share * there_s
     return time_s

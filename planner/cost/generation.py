@@ -6,6 +6,7 @@ from realplan.planner.cost.communication import block_communication_s, combine_s
 from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.passes import StageTimes
 from realplan.planner.cost.profile import LayerQuantity
+from realplan.planner.cost.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.values import Values
 from realplan.planner.cost.workload import drain, in_pages, page_tokens, replica_sequences, slowest_replica_load
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE
@@ -66,9 +67,13 @@ def _decoding_step_s(grid: Grid, batch: Values, context: Values) -> Values:
 def _stage_times(grid: Grid, block: LayerQuantity, tokens: Values, context: Values, sampled: Values) -> StageTimes:
     layers = grid.layers
     in_step_s = layers.roofline.overheads.tp_layer_s if grid.tp > 1 and not layers.measured else 0.0
+    block_s = layers(block, tokens, context) + block_communication_s(grid, tokens) + in_step_s
+    if grid.shape.experts and not layers.measured:
+        # Our runtime replays no CUDA graph for experts, so Python issues each operation.
+        block_s = np.maximum(block_s, layers.roofline.launch_s(BLOCK_OPERATIONS))
     return StageTimes(
         embedding_s=layers("embedding_forward_s", tokens) + combine_s(grid, tokens, sequence_parallel=False),
-        block_s=layers(block, tokens, context) + block_communication_s(grid, tokens) + in_step_s,
+        block_s=block_s,
         head_s=layers("head_sample_s", sampled) + grid.tp_collective_s("all_gather", 16 * grid.tp * sampled),
         send_s=grid.stage_send_s(grid.hidden_bytes(tokens)),
     )

@@ -84,7 +84,9 @@ def _block_bytes(grid: Grid, tokens: Values, sequence_parallel: bool) -> Values:
     shape, roofline, value_bytes = grid.shape, grid.layers.roofline, grid.costs.job.value_bytes
     block, more = roofline.block, 0.0
     if sequence_parallel:
-        more -= block.unsharded_kept * (1 - 1 / grid.tp)
+        # Our experts keep their input whole.
+        whole = 0.0 if grid.framework else block.expert_layer_share * shape.hidden
+        more -= (block.unsharded_kept - whole) * (1 - 1 / grid.tp)
     if grid.cp > 1:
         # Attention's output exists before and after it is traded back.
         more += block.heads * shape.value_dim
@@ -151,7 +153,11 @@ def training_bytes(
     kept = boundary if recompute == "full" else block
 
     # A block's backward pass: what it recomputes, gradients of about half its activations, and its largest weight's.
-    weight_gradient = (shape.mlp_matrices - 1) * shape.active_ffn / grid.tp * shape.hidden * value_bytes
+    width = shape.active_ffn / grid.tp
+    if shape.experts and grid.engine == "megatron":
+        # A rank's experts are one stacked weight.
+        width = max(width, shape.experts.count / grid.ep * shape.experts.ffn / grid.expert_tp)
+    weight_gradient = (shape.mlp_matrices - 1) * width * shape.hidden * value_bytes
     backward = (block - kept) + block / 2 + weight_gradient + 2 * grid.hidden_bytes(tokens)
     gradient_rows = 0 if shape.scalar_head else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
     head = grid.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(grid, tokens, "train")
