@@ -41,9 +41,8 @@ def spans_of(timeline: Timeline, devices: int) -> list[Span]:
     return spans
 
 
-def neighbours_of(spans: list[Span], step_s: float) -> list[Span]:
-    """What earlier and later steps do while this one lasts, if all take the mean time."""
-    end_s = max(span.end_s for span in spans)
+def neighbours_of(spans: list[Span], step_s: float, end_s: float) -> list[Span]:
+    """What earlier and later steps do between this one's start and `end_s`, if all take the mean time."""
     reach = int(end_s / step_s) + 1
     return [
         replace(span, start_s=span.start_s + offset * step_s, end_s=span.end_s + offset * step_s)

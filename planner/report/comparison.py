@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from realplan.planner.report.blocks import Block, Picture, Row, Table, View
+from realplan.planner.report.overview import options_of
 from realplan.planner.report.records import Record
-from realplan.planner.report.subject import Subject, degrees_of
+from realplan.planner.report.subject import Subject
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.layout import describe_mesh
 
@@ -51,7 +52,9 @@ class Comparison(View):
         totals = [self._totals(subject) for subject in subjects]
         rows = [Row([title, *(each[title] for each in totals)]) for title in totals[0]]
         colours = {call: subject.colours[call] for subject in subjects for call in subject.runs}
-        rows += [Row([call, *(_call(each, call) for each in subjects)], colour) for call, colour in colours.items()]
+        rows += [
+            Row([call, *(self._call(each, call) for each in subjects)], colour) for call, colour in colours.items()
+        ]
         return Table(["predicted", *names], rows)
 
     def _totals(self, subject: Subject) -> dict[str, str]:
@@ -66,9 +69,13 @@ class Comparison(View):
             "idle": f"{subject.device_time['idle']:.0%}",
         }
 
-
-def _call(subject: Subject, name: str) -> str:
-    if name not in subject.runs:
-        return ""
-    layout = subject.runs[name].layout
-    return f"{seconds(subject.prediction.calls[name].time_s)} on {describe_mesh(layout.mesh)}\n{degrees_of(layout)}"
+    def _call(self, subject: Subject, name: str) -> str:
+        """With those of its options that not all the plans have."""
+        if name not in subject.runs:
+            return ""
+        everyones = [options_of(each.placements[name]) for each in self._subjects.values() if name in each.runs]
+        layout, time = subject.runs[name].layout, seconds(subject.prediction.calls[name].time_s)
+        own = [note for note in options_of(subject.placements[name]) if not all(note in notes for notes in everyones)]
+        return "\n".join(
+            [f"{time} on {describe_mesh(layout.mesh)}", f"dp{layout.dp} tp{layout.tp} pp{layout.pp}", *own]
+        )

@@ -43,11 +43,11 @@ def _calls(subject: Subject) -> Table:
         layout = subject.placements[name].layout
         cells = [f"{subject.letters[name]} {name}", describe_mesh(layout.mesh), *map(str, (layout.dp, layout.tp))]
         cells += [str(layout.pp), f"{call.start_s:,.2f} s", f"{call.time_s:,.2f} s", f"{call.peak_memory_gib:,.1f}"]
-        rows.append(Row(cells, subject.colours[name], _options(subject.placements[name])))
+        rows.append(Row(cells, subject.colours[name], ", ".join(options_of(subject.placements[name]))))
     return Table(("call", "devices", "dp", "tp", "pp", "start", "time", "peak GiB"), rows)
 
 
-def _options(placement: Placement) -> str:
+def options_of(placement: Placement) -> list[str]:
     layout, options = placement.layout, placement.options
     tokens, sequences = options.micro_batch_tokens, options.micro_batch_sequences
     notes = [
@@ -59,19 +59,19 @@ def _options(placement: Placement) -> str:
         options.recompute != "none" and f"{options.recompute} recompute",
         placement.offload and f"offloads {' + '.join(placement.offload)}",
     ]
-    return ", ".join(str(note) for note in notes if note)
+    return [str(note) for note in notes if note]
 
 
 def _sketch(subject: Subject) -> Text:
     """A row for each run of devices that do the same, and in each cell what they do at its middle."""
     margin = max(len("devices"), *(len(describe_mesh(lane)) for lane in subject.lanes)) + 2
     cells, end_s = WIDTH - margin - 1, subject.end_s
-    text = Text("\n" + "devices ".rjust(margin) + "0 s" + seconds(end_s).rjust(cells - 3) + "\n")
+    text = Text("\n" + "devices ".rjust(margin) + "0 s" + seconds(end_s).rjust(cells - 3))
     marked = [(span, *_mark(subject, span)) for span in subject.spans]
-    marked += [(span, _MARKS["other steps"], "dim") for span in subject.neighbours]
+    marked += [(span, _MARKS["other steps"], "dim") for span in subject.neighbours(end_s)]
     used = set()
     for lane in subject.lanes:
-        text.append(describe_mesh(lane).rjust(margin - 1) + " ")
+        text.append("\n" + describe_mesh(lane).rjust(margin - 1) + " ")
         own = [each for each in marked if lane in each[0].lanes]
         for cell in range(cells):
             now_s = (cell + 0.5) / cells * end_s
@@ -79,8 +79,8 @@ def _sketch(subject: Subject) -> Text:
             mark, style = next(present, (_MARKS["idle"], "dim"))
             text.append(mark, style)
             used.add(mark)
-        text.append("\n")
-    return text.append("  " + "  ".join(f"{mark} {meaning}" for meaning, mark in _MARKS.items() if mark in used))
+    key = "  ".join(f"{mark} {meaning}" for meaning, mark in _MARKS.items() if mark in used)
+    return text.append(key and f"\n  {key}")
 
 
 def _mark(subject: Subject, span: Span) -> tuple[str, str]:

@@ -96,9 +96,8 @@ class Subject:
         """The instructions that take time."""
         return [span for span in self._all_spans if span.time_s > 0]
 
-    @cached_property
-    def neighbours(self) -> list[Span]:
-        return neighbours_of(self.spans, self.prediction.step_s)
+    def neighbours(self, end_s: float) -> list[Span]:
+        return neighbours_of(self.spans, self.prediction.step_s, end_s)
 
     @property
     def end_s(self) -> float:

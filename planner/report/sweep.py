@@ -96,7 +96,10 @@ class Sweep(View):
 
     def _blocks(self) -> list[Block]:
         titles = ("devices", "predicted\nstep", "tokens/s\na device", "device-h\na step", "static\nplan", "gain")
-        table = Table(("\n".join(self.keys), *titles), [Row(_cells(point)) for point in self.points])
+        table = Table(
+            (",\n".join(key.replace(".", ".\n") for key in self.keys), *titles),
+            [Row(_cells(point)) for point in self.points],
+        )
         return [table, *map(Paragraph, self.findings()), Picture("The sweep", self.figure)]
 
     def save_figure(self, path: Path) -> None:

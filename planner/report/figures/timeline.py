@@ -76,7 +76,8 @@ def _draw(
             width_s = max(span.time_s, least_s)
             axes.add_artist(Rectangle((span.end_s - width_s, top), width_s, bottom - top, zorder=layer, **style))
 
-    for span in subject.neighbours:
+    neighbours = subject.neighbours(end_s)
+    for span in neighbours:
         colour = _style(subject, span)["facecolor"]
         box(span, {"facecolor": paler(colour, _NEIGHBOUR_WHITENESS), "linewidth": 0}, layer=0)
     for span in subject.spans:
@@ -88,19 +89,13 @@ def _draw(
                 key[activity] = style
             continue
         box(span, OUTLINE | style, layer=1)
-        name, letter = run.call.name, letters.get(run.call.name, "")
-        key[f"{letter} {name}".strip()] = style
+        letter = letters.get(run.call.name, "")
+        key[f"{letter} {run.call.name}".strip()] = style
         top, bottom = extents[span.lanes[0]][0], extents[span.lanes[-1]][1]
-        degrees, time = degrees_of(run.layout), seconds(span.time_s)
-        if run.ahead:
-            time += f", step {run.ahead:+}"
-        broken = name.replace("_", "\n", 1)
-        choices = [f"{name}\n{degrees}\n{time}", f"{name}, {degrees}, {time}", f"{name}\n{time}", f"{broken}\n{time}"]
-        choices += [name, broken, letter]
-        text = that_fits(choices, span.time_s / end_s * _AXES_WIDTH_IN, bottom - top)
-        write(axes, (span.start_s + span.end_s) / 2, (top + bottom) / 2, text, zorder=4)
+        text, rotation = _caption(run, span.time_s, letter, span.time_s / end_s * _AXES_WIDTH_IN, bottom - top)
+        write(axes, (span.start_s + span.end_s) / 2, (top + bottom) / 2, text, rotation=rotation, zorder=4)
 
-    if any(min(span.end_s, end_s) - max(span.start_s, 0) > _LEAST_WIDTH * end_s for span in subject.neighbours):
+    if any(min(span.end_s, end_s) - max(span.start_s, 0) > _LEAST_WIDTH * end_s for span in neighbours):
         key["pale: other steps"] = {"facecolor": paler(subject.colours["actor"], _NEIGHBOUR_WHITENESS), "linewidth": 0}
     axes.set_yticks([sum(extent) / 2 for extent in extents.values()], map(describe_mesh, extents))
     axes.set_yticks([0, *accumulate(heights)], minor=True)
@@ -108,6 +103,19 @@ def _draw(
     axes.tick_params(axis="y", which="minor", length=5)
     axes.set(xlim=(0, end_s), ylim=(sum(heights), 0))
     return key
+
+
+def _caption(run: Run, time_s: float, letter: str, width_in: float, height_in: float) -> tuple[str, int]:
+    """As much as the box has room for, and its rotation."""
+    name, degrees, time = run.call.name, degrees_of(run.layout), seconds(time_s)
+    if run.ahead:
+        time += f", for step {run.ahead:+}"
+    broken = name.replace("_", "\n", 1)
+    choices = [f"{name}\n{degrees}\n{time}", f"{name}, {degrees}, {time}", f"{name}\n{time}", f"{broken}\n{time}"]
+    if level := that_fits([*choices, name, broken], width_in, height_in):
+        return level, 0
+    upright = that_fits([f"{name}\n{time}", name], height_in, width_in)
+    return (upright, 90) if upright else (that_fits([letter], width_in, height_in), 0)
 
 
 def _style(subject: Subject, span: Span) -> Style:
