@@ -1,4 +1,4 @@
-"""The runtime's memory: flat over 200 steps, and metadata only at the controller. Exits with 1 if either fails.
+"""The runtime's memory: as predicted, flat over 200 steps, and never at the controller. Exits with 1 on a miss.
 
 Run it as `python -m benchmarks.runtime_memory`. With a plan's path, it prints that plan's peak beside the prediction.
 """
@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -71,18 +72,53 @@ def tensor_readings(plan: Plan, steps: int = 2) -> list[list[Reading]]:
 
 
 def peak_tensor_bytes(plan: Plan, steps: int = 2) -> int:
-    """On the fullest device."""
-    return max(reading.peak_bytes for readings in tensor_readings(plan, steps) for reading in readings)
+    """On the fullest device. Saving is left out: it gathers a file in host memory, which a CPU's meter counts too."""
+    readings = chain.from_iterable(tensor_readings(plan, steps))
+    return max(reading.peak_bytes for reading in readings if not reading.label.startswith("in 'save"))
+
+
+def bytes_between_steps(plan: Plan, steps: int) -> list[int]:
+    held = {}
+    for reading in tensor_readings(plan, steps)[0]:
+        if step := re.search(r"step (\d+)$", reading.label):
+            held[step[1]] = reading.final_bytes
+    return list(held.values())
 
 
 def tensors_are_flat(plan: Plan) -> bool:
-    held = {}
-    for reading in tensor_readings(plan, STEPS)[0]:
-        if step := re.search(r"step (\d+)$", reading.label):
-            held[int(step[1])] = reading.final_bytes
-    early, late = held[WARM_UP_STEPS], held[STEPS]
-    print(f"tensors on device 0 after step {WARM_UP_STEPS}: {early:,} bytes; after step {STEPS}: {late:,}")
-    return late == early
+    """A tensor left behind by each step would add a byte a step or more.
+
+    The count is not exact to the byte: the meter misses that one of gloo's threads frees the odd scalar.
+    """
+    held = bytes_between_steps(plan, STEPS)
+    early, late = min(held[:WARM_UP_STEPS]), min(held[-WARM_UP_STEPS:])
+    print(f"tensors on device 0 between steps: {early:,} bytes at first, and {late:,} by step {STEPS}")
+    return late - early < STEPS - 2 * WARM_UP_STEPS
+
+
+def capped_plan(inputs: Path) -> Plan:
+    """The job expects short responses, from a model that almost never stops."""
+    sizes = {"vocab_size": 32_768, "hidden_size": 256, "head_dim": 64, "intermediate_size": 768}
+    job = tiny.job(
+        inputs,
+        algorithm="grpo",
+        models={"actor": str(tiny.save_model(inputs / "long", **sizes)), "reward": f"{inputs}/rewards.py:even_share"},
+        batch={"prompts": 4, "samples_per_prompt": 4},
+        lengths={"prompt": 8, "response": {"mean": 12, "max": 120}},
+        sampling={},
+    )
+    calls = {
+        "default": {"devices": "0-1", "micro_batch_tokens": 256},
+        "actor_generate": {"devices": "0-1", "pp": 2, "kv_cache_gib": 0.002},
+    }
+    return realplan.load_plan({"job": job, "calls": calls})
+
+
+def is_within_prediction(plan: Plan) -> bool:
+    measured_mib, predicted = peak_tensor_bytes(plan) / MIB, plan.predict().to_dict()
+    tensors_mib, limit_mib = (predicted[name] * GIB / MIB for name in ("peak_tensor_gib", "peak_memory_gib"))
+    print(f"peak of tensors: {measured_mib:.1f} MiB; predicted {tensors_mib:.1f}, or {limit_mib:.1f} with allowances")
+    return measured_mib <= limit_mib
 
 
 def processes_are_flat_and_send_no_tensors(plan: Plan) -> bool:
@@ -101,14 +137,16 @@ def processes_are_flat_and_send_no_tensors(plan: Plan) -> bool:
 
 def main() -> None:
     if sys.argv[1:]:
-        plan = realplan.load_plan(sys.argv[1])
-        measured_gib, predicted_gib = peak_tensor_bytes(plan) / GIB, plan.predict().to_dict()["peak_tensor_gib"]
-        print(f"peak of tensors: {measured_gib:.3f} GiB measured, {predicted_gib:.3f} GiB predicted")
-        return
+        sys.exit(0 if is_within_prediction(realplan.load_plan(sys.argv[1])) else 1)
     with tempfile.TemporaryDirectory() as inputs:
         job = tiny.job(tiny.save_inputs(Path(inputs)), training={"steps": STEPS})
         plan = realplan.load_plan({"job": job, "calls": REALLOCATING})
-        sys.exit(0 if all([tensors_are_flat(plan), processes_are_flat_and_send_no_tensors(plan)]) else 1)
+        results = [
+            is_within_prediction(capped_plan(Path(inputs))),
+            tensors_are_flat(plan),
+            processes_are_flat_and_send_no_tensors(plan),
+        ]
+    sys.exit(0 if all(results) else 1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,16 @@
+"""Memory over whole runs, with the checks of the benchmark."""
+
+import realplan
+from benchmarks import runtime_memory
+from tests import tiny
+
+
+def test_a_step_leaves_no_tensor_behind(inputs):
+    plan = {"job": tiny.job(inputs, training={"steps": 8}), "calls": runtime_memory.REALLOCATING}
+    held = runtime_memory.bytes_between_steps(realplan.load_plan(plan), 8)
+    assert max(held) - min(held) < 256 < min(held)
+
+
+def test_a_batch_that_reaches_the_cap_stays_within_the_prediction(tmp_path):
+    plan = runtime_memory.capped_plan(tiny.save_inputs(tmp_path))
+    assert 0.8 < runtime_memory.peak_tensor_bytes(plan) / 2**30 / plan.predict().to_dict()["peak_tensor_gib"] < 1.05
