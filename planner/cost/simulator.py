@@ -6,13 +6,14 @@ import numpy as np
 
 from realplan.planner.cost.footprint import peak_host_bytes, peaks_of
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.menu import menu_of
+from realplan.planner.cost.menu import Menu, menu_of
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.movement import host_copy_s, move_s, reallocation_s, scoring_s
+from realplan.planner.cost.movement import held_bytes, host_copy_s, move_s, reallocation_s, scoring_s
 from realplan.planner.cost.prediction import CallPrediction, Prediction
 from realplan.planner.cost.presets import preset_basis
 from realplan.planner.cost.timeline import Event, Timeline
 from realplan.planner.program.instructions import (
+    AwaitReallocation,
     Instruction,
     Move,
     Offload,
@@ -22,22 +23,16 @@ from realplan.planner.program.instructions import (
     Score,
     StartReallocation,
 )
+from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.placement import Placement
 from realplan.planner.spec.units import GIB
 
 
 def simulate(costs: CostModel, program: Program) -> Prediction:
-    menus = {
-        run: menu_of(
-            Grid.of(costs, run.call.model, run.layout), run.call, Placement(run.layout, run.options).to_entry()
-        )
-        for run in program.runs
-    }
-    durations = [
-        menus[item].time_s.item() if isinstance(item, Run) else _duration_s(costs, item) for item in program.body
-    ]
+    menus = {run.call: _menu(costs, run) for run in program.runs}
+    durations, reallocations_s = _durations_s(costs, program.body, menus)
     step_s, timeline = play(program.body, durations)
-    peaks = peaks_of(costs, program, lambda run: menus[run].working_bytes.item())
+    peaks = peaks_of(costs, program, lambda run: menus[run.call].working_bytes.item())
     run_peaks = {peak.instruction: peak for peak in peaks}
     measured = all(menu.grid.layers.measured or costs.observed_slowdown(menu.call) != 1 for menu in menus.values())
     return Prediction(
@@ -47,14 +42,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         peak_host_memory_gib=peak_host_bytes(costs, program) / GIB,
         memory_limit_gib=costs.memory_bytes / GIB,
         host_memory_limit_gib=costs.host_memory_bytes / GIB,
-        reallocation_s=sum(
-            (
-                time_s
-                for item, time_s in zip(program.body, durations, strict=True)
-                if isinstance(item, StartReallocation)
-            ),
-            start=0.0,
-        ),
+        reallocation_s=reallocations_s,
         basis="profiled" if measured else preset_basis(costs.job.cluster),
         network_basis=costs.network.basis,
         calls={
@@ -66,10 +54,30 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
     )
 
 
+def _menu(costs: CostModel, run: Run) -> Menu:
+    return menu_of(Grid.of(costs, run.call.model, run.layout), run.call, Placement(run.layout, run.options).to_entry())
+
+
+def _durations_s(costs: CostModel, body: Sequence[Instruction], menus: dict[Call, Menu]) -> tuple[list[float], float]:
+    """Each instruction's, and the sum of the reallocations' whether or not other work hides them.
+
+    A reallocation that goes on beside other work takes its copying at the start, and what is left of it at the end.
+    """
+    durations = [menus[item.call].time_s.item() if isinstance(item, Run) else _duration_s(costs, item) for item in body]
+    total_s = 0.0
+    for start, item in enumerate(body):
+        if isinstance(item, StartReallocation):
+            end = body.index(AwaitReallocation(item.source, item.target))
+            durations[start] = whole_s = reallocation_s(costs, item.source, item.target)
+            total_s += whole_s
+            if end > start + 1:
+                durations[start] = costs.network.local.time_s(held_bytes(costs, item.target, "weights"))
+                durations[end] = max(0.0, whole_s - sum(durations[start:end]))
+    return durations, total_s
+
+
 def _duration_s(costs: CostModel, instruction: Instruction) -> float:
     match instruction:
-        case StartReallocation(source, target):
-            return reallocation_s(costs, source, target)
         case Move():
             return move_s(costs, instruction)
         case Reload(copy, parts) | Offload(copy, parts, write_back=True):

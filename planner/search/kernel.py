@@ -60,7 +60,9 @@ def _schedule_moves(tables: Tables, plan: Values, slots: Values, next_move: Valu
     for edge in range(len(tables.edges) - 1, -1, -1):
         producer, consumer = tables.edges[edge].producer, tables.edges[edge].consumer
         due = slots[producer].position + 1
-        if not slots[producer].contains >> consumer & 1:
+        if tables.calls[producer].feeds:
+            due = 0
+        elif not slots[producer].contains >> consumer & 1:
             unawaited = slots[producer].touches & ~slots[consumer].touches & ~tables.calls[consumer].ancestors
             while not (unawaited | 1 << consumer) >> plan[due].runs & 1:
                 due += 1
@@ -150,6 +152,18 @@ def _is_reallocated(tables: Tables, copy: int) -> bool:
 
 
 @inlined
+def _filled_beside(tables: Tables, plan: Values, slots: Values, position: int) -> int:
+    """The next call, if `reallocation_beside` in lowering fills its copy during this position's call, or else -1."""
+    call, following = plan[position].runs, plan[min(position + 1, len(slots) - 1)].runs
+    row, source = tables.rows[plan[call].row], tables.calls[following].trainer
+    if following == call or slots[following].copy != following or not _is_reallocated(tables, following):
+        return -1
+    solitary = tables.calls[call].trainer != call and row.size * row.replica_share < 1.5 and row.span == 1
+    within = slots[call].contains >> following & slots[call].contains >> source & 1
+    return int(following) if solitary and row.engine == 0 and within and not slots[source].away & WEIGHTS else -1
+
+
+@inlined
 def _settle(tables: Tables, plan: Values, slots: Values) -> None:
     """Memory between two steps."""
     machine = tables.machine[0]
@@ -167,7 +181,7 @@ def _settle(tables: Tables, plan: Values, slots: Values) -> None:
 def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, float]:
     """List the body's events, giving each call its fastest option that fits. Returns their count and the peak."""
     machine, slots, count, peak = tables.machine[0], scratch.slots, 0, 0.0
-    factor = machine.allocator_factor
+    factor, filled = machine.allocator_factor, -1
     for position in range(len(slots)):
         move = slots[position].first_move
         while move >= 0:
@@ -180,7 +194,7 @@ def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, floa
         copy, trainer, time_s = slots[call].copy, tables.calls[call].trainer, 0.0
         row, reallocated = tables.rows[plan[call].row], _is_reallocated(tables, copy)
         needed = slots[copy].away & (EVERYTHING if call == trainer else WEIGHTS)
-        if reallocated and call == copy:
+        if reallocated and call == copy and call != filled:
             source = tables.rows[plan[trainer].row]
             borrowed = source.weights * factor * (slots[trainer].away & WEIGHTS)
             if borrowed:
@@ -196,11 +210,26 @@ def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, floa
             time_s += _host_copy_s(machine, row, needed)
             _occupy(slots, call, _bytes_of(row, needed) * factor)
 
+        filled, left_s = _filled_beside(tables, plan, slots, position), 0.0
+        if filled >= 0:
+            size, lender = tables.rows[plan[filled].row].weights, tables.calls[filled].trainer
+            copying_s = machine.local_latency_s + size * machine.local_s_per_byte
+            left_s = _reallocation_s(tables, plan, slots, lender, filled) - copying_s
+            count = _emit(
+                scratch, _emit(scratch, count, call, call, time_s) if time_s else count, lender, filled, copying_s
+            )
+            time_s = 0.0
+            _occupy(slots, filled, size * factor)
+
         resident, option = _fullest(slots, call), row.first_option
         while option < row.end_option - 1 and resident + tables.options[option].working * factor > machine.memory:
             option += 1
         peak = max(peak, resident + tables.options[option].working * factor)
         time_s += tables.options[option].time_s
+        if filled >= 0:
+            count = _emit(scratch, count, call, call, time_s)
+            count = _emit(scratch, count, tables.calls[filled].trainer, filled, max(0.0, left_s - time_s))
+            time_s = 0.0
 
         if reallocated and call == slots[copy].last_user:
             _occupy(slots, call, -row.weights * factor)
@@ -211,7 +240,8 @@ def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, floa
             if trainer >= 0:
                 time_s += _host_copy_s(machine, row, parts)
             _occupy(slots, call, -_bytes_of(row, parts) * factor)
-        count = _emit(scratch, count, call, call, time_s)
+        if time_s:
+            count = _emit(scratch, count, call, call, time_s)
     return count, peak
 
 

@@ -43,19 +43,39 @@ def _steps_s(roles: Values, first: int, second: int, step_s: float) -> float:
 
 
 @inlined
+def _may_hide(roles: Values, node: Values, call: int) -> bool:
+    """Whether the call's reallocation may yet go on beside the call before it, and so take none of its own time."""
+    if roles[call].beside < 0:
+        return False
+    before, source = node[roles[call].beside], roles[call].source
+    large_enough = before.most_size >= max(node[call].least_size, node[source].least_size)
+    apart = (before.disjoint >> call | before.disjoint >> source) & 1
+    return bool(before.least_pp == 1 and before.least_span == 1 and large_enough and not apart)
+
+
+@inlined
 def _limit_times(problem: Relaxation, roles: Values, node: Values, work: Workspace, step_s: float) -> bool:
     """No cycle of waits may last longer than the steps that it spans, and all the work must fit in a step."""
     waits, paths, calls, spare_s = work.waits, work.paths, len(node), problem.tables.machine[0].devices * step_s
     for a in range(calls):
         spare_s -= node[a].area_s
         for b in range(calls):
-            wait_s, source = -math.inf, roles[b].source
+            wait_s, source, about_a, about_b = (
+                -math.inf,
+                roles[b].source,
+                problem.tables.calls[a],
+                problem.tables.calls[b],
+            )
             if source >= 0 and a != b and node[source].overlaps >> a & 1:
-                wait_s = node[roles[b].lender].copy_s
-            elif (node[b].overlaps | problem.tables.calls[b].ancestors) >> a & 1:
+                wait_s = 0.0 if _may_hide(roles, node, b) else node[roles[b].lender].copy_s
+            elif (node[b].overlaps | about_b.needs) >> a & 1:
                 wait_s = 0.0
-            paths[a, b] = waits[a, b] = wait_s + node[a].time_s - _steps_s(roles, a, b, step_s)
-            if roles[a].source >= 0 and node[roles[a].source].overlaps >> b & 1:
+            wait_s -= _steps_s(roles, a, b, step_s)
+            # A step starts by moving what was generated ahead, which holds up both ends.
+            if node[a].overlaps & about_b.feeds or node[b].overlaps & about_a.feeds:
+                wait_s = max(wait_s, -step_s)
+            paths[a, b] = waits[a, b] = wait_s + node[a].time_s
+            if roles[a].source >= 0 and node[roles[a].source].overlaps >> b & 1 and not _may_hide(roles, node, a):
                 paths[a, b] = max(paths[a, b], node[a].filling_s - _steps_s(roles, a, b, step_s))
     for via in range(calls):
         for a in range(calls):
@@ -177,7 +197,9 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
     # Weights that leave are written out if they are trained, and the next call to use them waits for their return.
     own_copies = role.reused * (int(tables.calls[call].trainer >= 0) + int(role.previous == call))
     returning_s = node[role.previous].copy_s if role.previous >= 0 and role.previous != call else 0.0
-    state.lowest_key, state.highest_key, state.least_pp, state.most_pp, state.mean_key = 2**62, 0, 2**62, 0, 0.0
+    fills = role.source >= 0 and not _may_hide(roles, node, call)
+    state.lowest_key = state.least_pp = state.least_span = 2**62
+    state.highest_key, state.most_pp, state.mean_key = 0, 0, 0.0
     state.time_s = state.area_s = state.filling_s = state.copy_s = math.inf
     state.kept_state = state.kept_all = state.needed = math.inf
 
@@ -189,7 +211,7 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
         if value.kept_state > limit.kept_state or kept_all > limit.kept_all:
             continue
         filling_s = 0.0
-        if role.source >= 0:
+        if fills:
             filling_s = _filling_s(tables, row, node[role.source], state.disjoint >> role.source & 1 == 1)
         around_s = filling_s + returning_s + value.state_s + own_copies * value.copy_s
         longest_s, time_s = min(limit.time_s, limit.area_s / row.size) * (1 + 1e-12), math.inf
@@ -202,6 +224,7 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
             continue
         state.lowest_key, state.highest_key = min(state.lowest_key, value.key), max(state.highest_key, value.key)
         state.least_pp, state.most_pp = min(state.least_pp, row.pp), max(state.most_pp, row.pp)
+        state.least_span = min(state.least_span, row.span)
         state.time_s, state.area_s = min(state.time_s, time_s), min(state.area_s, time_s * row.size)
         state.filling_s, state.copy_s = min(state.filling_s, filling_s), min(state.copy_s, value.copy_s)
         state.kept_state, state.kept_all = min(state.kept_state, value.kept_state), min(state.kept_all, kept_all)

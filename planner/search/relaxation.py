@@ -29,12 +29,13 @@ SIZE_SHIFT, CUT_SHIFT = 24, 3
 # One call in one case. `group` are the calls that share its copy, and of those `previous` used it last, and `reused`
 # says whether any does after it. Its weights, unless offloaded, take room during the calls in `holds`. A call that
 # fills a copy does so from `source`, whose weights `lender` was the last to use. Absent calls are -1.
-ROLE = record(integers="position group previous reused holds source lender")
+# `beside` is the call before it, if its reallocation might go on during that one.
+ROLE = record(integers="position group previous reused holds source lender beside")
 
 # One call in one node of the search: its decisions, and what follows from the values that it has left.
 # `only_row` is -1 while those are of several layouts.
 STATE = record(
-    integers="overlaps disjoint lowest_key highest_key count least_size most_size least_pp most_pp only_row",
+    integers="overlaps disjoint lowest_key highest_key count least_size most_size least_pp most_pp least_span only_row",
     floats="mean_key time_s area_s filling_s copy_s kept_state kept_all needed",
 )
 
@@ -62,6 +63,7 @@ def relax(space: Space) -> Relaxation | None:
     counts = np.array([*map(len, values)])
     root = np.zeros(len(calls), STATE)
     root["count"], root["highest_key"], root["least_size"], root["least_pp"] = counts, 2**62, 1, 1
+    root["least_span"] = 1
     root["most_size"] = root["most_pp"] = space.job.cluster.devices
     root["overlaps"], root["only_row"] = 1 << np.array(calls), -1
     pinned = {index: pin_of(space.job, call).devices for index, call in enumerate(space.job.dataflow.calls)}
@@ -93,8 +95,8 @@ def _values(space: Space, call: int) -> Values:
 
 def _cases(space: Space) -> Iterator[Values]:
     calls, dataflow = space.tables.calls, space.job.dataflow
-    graph = nx.DiGraph((dataflow.calls.index(e.producer), dataflow.calls.index(e.consumer)) for e in dataflow.edges)
-    graph.add_nodes_from(range(len(calls)))
+    graph = nx.empty_graph(len(calls), nx.DiGraph)
+    graph.add_edges_from((a, b) for a, b in product(graph, repeat=2) if calls["ancestors"][b] >> a & 1)
     users = [np.flatnonzero(calls["model"] == model).tolist() for model in range(len(dataflow.models))]
     for sharing in product(*map(partitions, users)):
         groups = [group for of_model in sharing for group in of_model]
@@ -120,4 +122,6 @@ def _roles(calls: Values, groups: list[list[int]], order: Sequence[int]) -> Valu
             role["holds"] = sum(1 << other for other in after) if role["reused"] else 0
             role["source"] = trainer if fills else -1
             role["lender"] = latest(next(each for each in groups if trainer in each), call) if fills else -1
+            before = order[role["position"] - 1] if fills and role["position"] else -1
+            role["beside"] = before if calls["trainer"][before] != before else -1
     return roles

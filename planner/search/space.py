@@ -54,6 +54,10 @@ class Space:
             record["model"] = dataflow.models.index(call.model)
             record["trainer"] = dataflow.calls.index(trainer) if trainer else -1
             record["ancestors"] = sum(1 << dataflow.names.index(name) for name in dataflow.ancestors[call.name])
+            ahead = sum(1 << other for other, theirs in enumerate(dataflow.calls) if dataflow.ahead(theirs))
+            fed = {dataflow.calls.index(edge.consumer) for edge in dataflow.edges if edge.producer == call}
+            record["needs"] = record["ancestors"] & ~ahead
+            record["feeds"] = sum(1 << consumer for consumer in fed) if dataflow.ahead(call) else 0
             record["first_device"] = pinned.start if pinned else -1
             record["offloads"] = sum(1 << parts_mask(parts) for parts in offload_choices(job, call))
             record["pool"], record["follows"] = -1, index
@@ -128,7 +132,7 @@ def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:
         chains = {first: [first]}
         # Calls are listed in an order that works.
         for call in range(first + 1, trainer + 1):
-            if before := [chain for last, chain in chains.items() if calls[call]["ancestors"] >> last & 1]:
+            if before := [chain for last, chain in chains.items() if calls[call]["needs"] >> last & 1]:
                 chains[call] = [*max(before, key=chain_s), call]
         cycles.append(chains.get(trainer, []))
     return max(cycles, key=chain_s)

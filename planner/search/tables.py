@@ -18,8 +18,11 @@ def record(indices: str = "", narrow: str = "", integers: str = "", floats: str 
 
 # `trainer` is the call that trains the same model, `first_device` a pinned start, and `pool` the baseline's pool; each
 # is -1 when there is none. Bit m of `offloads` allows the set of parts m. `on_cycle` marks the calls of one cycle of
-# dependencies that each step goes round.
-CALL = record(integers="model trainer ancestors first_row end_row first_device offloads pool follows on_cycle")
+# dependencies that each step goes round. `ancestors` come earlier in every order, and `needs` are those of them that
+# work on the same batch. A call that works ahead `feeds` its consumers, and any other has none there.
+CALL = record(
+    integers="model trainer ancestors first_row end_row first_device offloads pool follows on_cycle needs feeds"
+)
 
 # A layout without its position. A call's rows are sorted by size, and within a size by `alone_s`, their best time on
 # devices that hold nothing else. Rows `first_of_size` up to `end_of_size` have this row's size. Equal `stages` mean
@@ -73,7 +76,7 @@ def new_scratch(tables: Tables) -> Values:
     fields = [
         ("slots", SLOT, (calls,)),
         ("next_move", np.int64, (max(1, edges),)),
-        ("events", EVENT, (3 * calls + edges,)),
+        ("events", EVENT, (5 * calls + edges,)),
         ("history", np.float64, (calls + 1, calls)),
     ]
     return np.zeros(1, np.dtype(fields, align=True))

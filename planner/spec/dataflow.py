@@ -1,7 +1,7 @@
 """Calls, the data keys that join them, and the graph that results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -19,6 +19,7 @@ class Key:
 
 
 TOKENS = Key("tokens", "sequence")
+RECOMPUTED_LOGPROBS = Key("recomputed_logprobs", "response")
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,10 @@ class Edge:
 
 @dataclass(frozen=True)
 class Dataflow:
-    """The calls of one step, listed in an order that works."""
+    """The calls of one step, listed in an order that works. Generation works `staleness` steps ahead of the others."""
 
     calls: tuple[Call, ...]
+    staleness: int = 0
 
     def __getitem__(self, name: str) -> Call:
         return self.calls[self.names.index(name)]
@@ -90,8 +92,28 @@ class Dataflow:
 
     @cached_property
     def ancestors(self) -> dict[str, set[str]]:
-        """For each call, those that must finish first."""
-        return {name: nx.ancestors(self.graph, name) for name in self.names}
+        """For each call, those that come before it in every order. Calls that work ahead come before the others."""
+        early = {call.name for call in self.calls if self.ahead(call)}
+        return {name: nx.ancestors(self.graph, name) | (set() if name in early else early) for name in self.names}
+
+    def ahead(self, call: Call) -> int:
+        return self.staleness if call.verb == "generate" else 0
+
+    def with_recomputed_logprobs(self) -> "Dataflow":
+        """The actor's trainer also gets the log-probabilities of the weights that it starts the step with."""
+        trainer = self.trainer("actor")
+        if not (self.generator and trainer) or any(RECOMPUTED_LOGPROBS in call.outputs for call in self.calls):
+            return self
+        name = "actor_infer_recomputed" if "actor_infer" in self.names else "actor_infer"
+        again = Call(name, "actor", "infer", trainer.sequences, (trainer.tokens,), (RECOMPUTED_LOGPROBS,))
+        calls = [replace(call, inputs=call.inputs + again.outputs) if call == trainer else call for call in self.calls]
+        calls.insert(next(index for index, call in enumerate(calls) if call.verb == "train"), again)
+        return replace(self, calls=tuple(calls))
+
+    def with_staleness(self, steps: int) -> "Dataflow":
+        if not (self.generator and self.trainer("actor")):
+            raise ValueError("training.staleness: applies only where the actor trains on what it generates; remove it")
+        return Dataflow(tuple(sorted(self.calls, key=lambda call: call.verb != "generate")), steps)
 
     @cached_property
     def generator(self) -> Call | None:

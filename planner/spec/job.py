@@ -37,6 +37,7 @@ from realplan.planner.spec.units import GIB
 
 JOB_FORMAT = 1
 MAX_SAMPLES = 2**22
+MAX_STALENESS = 64
 
 Dtype = Literal["bf16", "fp32"]
 
@@ -98,7 +99,7 @@ class Training(Section):
     max_grad_norm: Positive = 1.0
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     dtype: AnyCase[Dtype] | None = None
-    staleness: CountOrZero = 0
+    staleness: Annotated[Integer, Field(ge=0, le=MAX_STALENESS)] = 0
     checkpoint_every: Count | None = None
     keep_checkpoints: Count = 2
     save_actor_every: Count | None = None
@@ -107,8 +108,6 @@ class Training(Section):
     def _check(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
-        if self.staleness:
-            raise ValueError("staleness above 0 is not supported yet")
         return self
 
 
@@ -181,7 +180,11 @@ class Job(Section):
     @cached_property
     def dataflow(self) -> Dataflow:
         dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
-        return self.framework.with_its_calls(dataflow) if self.framework else dataflow
+        if self.framework:
+            dataflow = self.framework.with_its_calls(dataflow)
+        elif self.training.staleness:
+            dataflow = dataflow.with_recomputed_logprobs()
+        return dataflow.with_staleness(self.training.staleness) if self.training.staleness else dataflow
 
     @property
     def reward_function(self) -> RewardFunction | None:

@@ -36,6 +36,8 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
         "batch": {"prompts": pick(8, 30, 128), "minibatches": pick(1, 2)},
         "lengths": {"prompt": pick(64, 512), "response": pick(32, {"mean": 100, "max": 1000})},
     }
+    if algorithm == "stale remax":
+        job |= {"algorithm": "remax", "training": {"staleness": pick(1, 2)}}
     if "grpo" in str(algorithm):
         job["batch"]["samples_per_prompt"], job["models"]["reward"] = 4, "rewards.py:score"
     return realplan.load_job(job | changes)
@@ -52,7 +54,10 @@ def random_plan(space, rng):
         size = space.tables.rows[plan[index]["row"]]["size"]
         plan[index]["first_device"] = rng.choice(mesh_starts(space.job.cluster, size))
         plan[index]["offload"] = rng.choice([parts for parts in range(8) if call["offloads"] >> parts & 1])
-        # Left to chance, two calls would seldom share a copy.
+        # Left to chance, a reallocation would seldom overlap a call, and two calls seldom share a copy.
+        rows = space.rows_of(index)
+        if len(plain := np.flatnonzero(rows["replica_share"] == 1 / space.job.cluster.devices)) and rng.random() < 0.3:
+            plan[index]["row"], plan[index]["first_device"] = call["first_row"] + rng.choice(plain), 0
         for other in range(index):
             wanted = space.tables.rows[plan[other]["row"]]
             same = np.flatnonzero((space.rows_of(index)[["size", "cut"]]) == wanted[["size", "cut"]])

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from realplan.planner.plan import Plan
+from realplan.planner.program.checker import check_program
+from realplan.planner.program.instructions import AwaitReallocation
 from realplan.planner.search.bound import plain_bound_s
 from realplan.planner.search.chains import scorer
 from realplan.planner.search.kernel import DOES_NOT_FIT
@@ -14,7 +16,7 @@ from realplan.planner.search.refutation import REACHED, REFUTED, new_workspace, 
 from realplan.planner.search.relaxation import relax
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
-ALGORITHMS = ["ppo", "remax", "dpo"]
+ALGORITHMS = ["ppo", "remax", "dpo", "stale remax"]
 
 
 def random_plans(algorithm, jobs, plans):
@@ -25,15 +27,21 @@ def random_plans(algorithm, jobs, plans):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_kernel_agrees_with_the_simulator(algorithm):
-    verdicts = []
+    verdicts, overlapped = [], 0
     for space, score, choices in random_plans(algorithm, jobs=12, plans=15):
-        predicted = Plan(space.job, *space.decode(choices)).predict()
+        plan = Plan(space.job, *space.decode(choices))
+        predicted = plan.predict()
+        check_program(plan.program, space.job.dataflow)
         verdicts.append(predicted.fits)
+        overlapped += any(
+            e.end_s > e.start_s for e in predicted.timeline if isinstance(e.instruction, AwaitReallocation)
+        )
         if predicted.fits:
             assert math.exp(score) == pytest.approx(predicted.step_s, rel=1e-6)
         else:
             assert score - DOES_NOT_FIT == pytest.approx(predicted.peak_memory_gib / predicted.memory_limit_gib)
     assert min(verdicts.count(True), verdicts.count(False)) >= 20
+    assert overlapped or algorithm == "dpo", "some reallocation outlasts the call that it goes on beside"
 
 
 def only(space, choices):
