@@ -21,7 +21,7 @@ from realplan.planner.program.instructions import (
     StartReallocation,
 )
 from realplan.planner.spec.dataflow import Call, Dataflow, Edge
-from realplan.planner.spec.entry import Part
+from realplan.planner.spec.entry import PARTS, Part
 from realplan.planner.spec.layout import Layout, contains, overlap
 from realplan.planner.spec.placement import Placement
 
@@ -64,20 +64,21 @@ class _Lowering:
         return self.placements[self.users[copy][-1].name].offload
 
     def prologue(self) -> Iterator[Instruction]:
-        loaded = [copy for copy in self.users if not self.source(copy)]
-        # Copies that leave the device go first, so that they load while it is emptiest.
-        for copy in sorted(loaded, key=lambda copy: -len(self.offloaded_between_steps(copy))):
+        """Whatever ever leaves the device does so once it is loaded, so loading needs no more room than a step.
+
+        That also writes frozen weights to the host, which the body never does.
+        """
+        returning = []
+        for copy in (copy for copy in self.users if not self.source(copy)):
             yield Load(copy, trained=self.dataflow.trainer(copy.model) is not None)
-            if parts := self.offloaded_between_steps(copy):
-                yield Offload(copy, parts, write_back=True)
-            elif self.is_frozen_and_leaves(copy):
-                # The body never writes frozen weights back, so the host needs them before its first offload.
-                yield from (Offload(copy, WEIGHTS, write_back=True), Reload(copy, WEIGHTS))
+            offloads = [self.placements[call.name].offload for call in self.users[copy]]
+            if leaving := tuple(part for part in PARTS if any(part in parts for parts in offloads)):
+                yield Offload(copy, leaving, write_back=True)
+            if staying := tuple(part for part in leaving if part not in self.offloaded_between_steps(copy)):
+                returning.append(Reload(copy, staying))
+        yield from returning
         for ahead in range(self.dataflow.staleness):
             yield from self.early_batch(ahead)
-
-    def is_frozen_and_leaves(self, copy: Copy) -> bool:
-        return not self.dataflow.trainer(copy.model) and any(self.placements[c.name].offload for c in self.users[copy])
 
     def between_steps(self) -> _Away:
         return {copy: () if self.source(copy) else self.offloaded_between_steps(copy) for copy in self.users}

@@ -19,6 +19,8 @@ PRECISION = 0.001
 # A turn's budget. A node's cost follows the number of values, and no clock may affect the result.
 _VALUES_A_TURN, _FEWEST_NODES = 8_000_000, 10
 _MOST_ARRANGEMENTS = 720
+# While no plan is known to fit, a relaxed solution is looked for up to this many times the plain bound.
+_FAR_ABOVE = 1e4
 
 
 def plain_bound_s(space: Space) -> float:
@@ -36,7 +38,7 @@ class Prover:
         self.bound_s = plain_bound_s(space)
         self._space, self._problem = space, relax(space)
         self._work = new_workspace(self._problem) if self._problem else None
-        self._reached_s = self._trying_s = math.inf
+        self._reached_s, self._trying_s = _FAR_ABOVE * self.bound_s, math.inf
 
     def can_improve(self, best_s: float) -> bool:
         upper_s = min(best_s, self._reached_s)

@@ -514,7 +514,9 @@ def anneal(
             excess = max(peak / machine.memory, host / machine.host_memory)
             score = energy = math.log(step_s)
             if excess > 1:
-                score, energy = DOES_NOT_FIT + excess, energy + 0.05 + 4 * math.log(excess)
+                # Until the chain has met a plan that fits, no gain in speed may outweigh memory.
+                price = 4 if best_score < DOES_NOT_FIT else 100
+                score, energy = DOES_NOT_FIT + excess, energy + 0.05 + price * math.log(excess)
         if score < best_score:
             best_score = score
             _assign(best, proposal)

@@ -80,7 +80,9 @@ def best_plan(
         name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()
     }
     bound_s = min(standing.bound_s, fastest_s)
-    plan.search = SearchSummary(bound_s, standing.plans_evaluated, standing.search_s, times_s, standing.interrupted)
+    plan.search = SearchSummary(
+        bound_s, standing.plans_evaluated, standing.search_s, times_s, standing.interrupted, standing.history
+    )
     return plan
 
 

@@ -78,6 +78,19 @@ def test_a_reallocation_goes_on_beside_a_call_that_uses_no_group(reference, over
     assert waited_s < predicted.reallocation_s / 2 if overlaps else waited_s == pytest.approx(predicted.reallocation_s)
 
 
+def test_loading_needs_no_more_memory_than_a_step():
+    """The actor's weights are away while the reference runs, so they must be while it loads."""
+    tiny = {"devices": "0-3", "micro_batch_sequences": 1}
+    calls = {
+        "default": tiny | {"offload": True},
+        "actor_generate": tiny | {"pp": 4, "offload": True},
+        "actor_train": tiny | {"pp": 4, "offload": ["gradients", "optimizer"]},
+    }
+    models = {"actor": "qwen3-0.6b", "reference": "qwen3-8b"}
+    predicted = body_of(calls, models=models)[0].predict()
+    assert predicted.peak_memory_gib == max(call.peak_memory_gib for call in predicted.calls.values())
+
+
 def test_stale_generation_runs_beside_training():
     calls = {"default": {"devices": "2-3"}, "actor_generate": {"devices": "0-1"}}
     plan, body = body_of(calls, training={"staleness": 2})
