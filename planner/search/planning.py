@@ -19,6 +19,7 @@ from realplan.planner.search.chains import CHAINS, Effort, Standing, run_chains
 from realplan.planner.search.kernel import DOES_NOT_FIT
 from realplan.planner.search.polish import EQUAL, intricacy, polish
 from realplan.planner.search.space import Space
+from realplan.planner.search.staleness import one_step_stale_s
 from realplan.planner.spec.cluster import MAX_DEVICES, Cluster
 from realplan.planner.spec.errors import DoesNotFitError, InputError
 from realplan.planner.spec.job import Job
@@ -81,7 +82,7 @@ def best_plan(
     }
     bound_s = min(standing.bound_s, fastest_s)
     plan.search = SearchSummary(
-        bound_s, standing.plans_evaluated, standing.search_s, times_s, standing.interrupted, standing.history
+        bound_s, standing.plans_evaluated, standing.search_s, times_s, standing.interrupted, standing.history, one_step_stale_s(space)
     )
     return plan
 
