@@ -1,5 +1,6 @@
 """The runtime's layers on one device, each activity timed at one size."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
@@ -46,14 +47,21 @@ class Bench:
         HeldCopy(self._model, self._device, self._optimizer).release(PARTS, write_back=False)
 
     def train_block(self, tokens: int, context: int) -> Readings:
+        """A block's backward pass comes after the others' forward passes, which push its tensors out of the caches."""
         packing, hidden = self._model.packing([context] * (tokens // context)), self._hidden(tokens)
+        waiting: deque[Tensor] = deque()
+
+        def forward() -> None:
+            waiting.append(_through(next(self._blocks), hidden.detach().requires_grad_(), packing))
 
         def work() -> None:
             with self._watch.lap("block_forward_s"):
-                result = _through(next(self._blocks), hidden.detach().requires_grad_(), packing)
+                forward()
             with self._watch.lap("block_backward_s"):
-                result.backward(hidden)
+                waiting.popleft().backward(hidden)
 
+        for _ in range(self.shape.layers - 1):
+            forward()
         return self._watch.medians(work) | {"block_activation_bytes": self._kept_bytes(hidden, packing)}
 
     def prefill(self, tokens: int, context: int) -> Readings:

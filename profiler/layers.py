@@ -81,4 +81,8 @@ def _working_bytes(series: Series, size: int, page_tokens: int) -> float:
     sequences = {"decode": size, "prefill": size // series.context}.get(series.activity, 0)
     cached_tokens = sequences * (series.context + page_tokens - 1)
     cache_bytes = cached_tokens * shape.layers * shape.kv_values_per_token(1) * roofline.value_bytes
-    return float(cache_bytes + 2 * roofline.block_activation_bytes(size, series.context) + 4 * _parameters(series))
+    return float(
+        cache_bytes
+        + (1 + shape.layers) * roofline.block_activation_bytes(size, series.context)
+        + 4 * _parameters(series)
+    )

@@ -4,15 +4,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from statistics import median
+from statistics import fmean, median
 from typing import Generic, TypeVar
 
 from realplan.runtime.device import Device
 
 Name = TypeVar("Name", bound=str)
 
-_FEWEST_RUNS, _MOST_RUNS = 3, 40
-_ENOUGH_S = 0.15
+_FEWEST_RUNS, _MOST_RUNS = 3, 60
+_ENOUGH_S = 0.25
+# A step sums thousands of laps, the slower ones too. So the median is taken over the means of a few batches.
+_BATCHES = _FEWEST_RUNS
 
 
 class Stopwatch(Generic[Name]):
@@ -37,4 +39,6 @@ class Stopwatch(Generic[Name]):
             if not runs and done >= _FEWEST_RUNS and time.perf_counter() > deadline_s:
                 break
             work()
-        return {name: median(laps) for name, laps in self._laps.items()}
+        return {
+            name: median(fmean(laps[turn::_BATCHES]) for turn in range(_BATCHES)) for name, laps in self._laps.items()
+        }

@@ -82,7 +82,13 @@ def best_plan(
     }
     bound_s = min(standing.bound_s, fastest_s)
     plan.search = SearchSummary(
-        bound_s, standing.plans_evaluated, standing.search_s, times_s, standing.interrupted, standing.history, one_step_stale_s(space)
+        bound_s,
+        standing.plans_evaluated,
+        standing.search_s,
+        times_s,
+        standing.interrupted,
+        standing.history,
+        one_step_stale_s(space),
     )
     return plan
 
