@@ -2,11 +2,8 @@
 
 import logging
 import re
-import shutil
-import tempfile
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -27,7 +24,7 @@ from realplan.planner.spec.shape import Shape
 from realplan.planner.spec.units import GIB
 from realplan.profiler.series import QUANTITIES, Series, bodies_of, series_of
 from realplan.runtime.device import gpu_count
-from realplan.runtime.launcher import LocalWorkers, Request
+from realplan.runtime.launcher import LocalWorkers, Request, Workers
 from realplan.runtime.preflight import check_devices
 
 logger = logging.getLogger("realplan")
@@ -44,15 +41,11 @@ def measure(job: Job, status: Status) -> Profile:
     check_devices(cluster, cluster.devices_per_node if cluster.is_cpu else 1, job.origin.label)
     devices = cluster.devices_per_node if cluster.is_cpu else min(cluster.devices_per_node, gpu_count())
     status(f"Starting {devices} workers")
-    # A failure's message points into this folder, so only success removes it.
-    logs = Path(tempfile.mkdtemp(prefix="realplan-profile-"))
-    with LocalWorkers(devices, cluster.is_cpu, logs, [_LAYERS, _LINKS]) as workers:
-        profile = measure_on(workers, job, status)
-    shutil.rmtree(logs)
-    return profile
+    with LocalWorkers(devices, cluster.is_cpu, None, [_LAYERS, _LINKS]) as workers:
+        return measure_on(workers, job, status)
 
 
-def measure_on(workers: LocalWorkers, job: Job, status: Status) -> Profile:
+def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
     hardware, memory_bytes = workers.ask_all(Request(f"{_LAYERS}:open_station"))[0]
     if memory_bytes:
         _check_gpu(job, hardware, memory_bytes / GIB)
@@ -84,7 +77,7 @@ def _check_gpu(job: Job, hardware: str, memory_gib: float) -> None:
         )
 
 
-def _measure_layers(workers: LocalWorkers, wanted: list[Series], status: Status) -> Results:
+def _measure_layers(workers: Workers, wanted: list[Series], status: Status) -> Results:
     """Each worker takes the next series when it has finished one."""
     waiting, idle = deque(wanted), list(range(workers.devices))
     running: dict[int, Series] = {}
@@ -120,7 +113,7 @@ def _tables(shape: Shape, wanted: list[Series], results: Results) -> Iterator[La
         )
 
 
-def _measure_links(workers: LocalWorkers, devices_per_node: int, status: Status) -> Iterator[LinkTable]:
+def _measure_links(workers: Workers, devices_per_node: int, status: Status) -> Iterator[LinkTable]:
     sizes = {size for size in range(2, devices_per_node + 1) if devices_per_node % size == 0} | {workers.devices}
     wanted: list[tuple[LinkOperation, int]] = [("host_copy", 1), ("device_copy", 1), ("send", 2)]
     wanted += [(operation, size) for size in sorted(sizes - {1}) for operation in _COLLECTIVES]

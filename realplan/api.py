@@ -81,15 +81,25 @@ def run(
     *,
     out: str | os.PathLike[str] | None = None,
     steps: int | None = None,
+    resume: bool = False,
     launcher: str = "local",
+    verify: bool = False,
+    hang_after_s: float = 600,
+    hang_factor: float = 20,
     status: Status = no_status,
 ) -> list[dict[str, Any]]:
-    """Train, and return each step's metrics. `steps` stops early without changing the learning-rate schedule."""
+    """Train, and return each step's metrics. `steps` stops early without changing the learning-rate schedule.
+
+    `resume` continues from the newest whole checkpoint in `out`, if there is one. `verify` checks every transfer by
+    checksum. An instruction hangs once it has taken `hang_after_s` plus `hang_factor` times its predicted time.
+    """
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     _check_installed("run", launcher)
-    from realplan.runtime.training import train
+    from realplan.runtime.patience import Patience
+    from realplan.runtime.training import Settings, train
 
-    return train(plan, Path(out) if out is not None else Path("runs", Path(plan.origin).stem), steps, status)
+    folder = Path(out) if out is not None else Path("runs", Path(plan.origin).stem)
+    return train(plan, folder, steps, status, Settings(resume, launcher, verify, Patience(hang_after_s, hang_factor)))
 
 
 def _as_job(job: Job | Source) -> Job:

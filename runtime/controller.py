@@ -1,21 +1,30 @@
 """Walks a program: binds each instruction to samples from their lengths, and hands it to its devices."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from realplan.planner.cost.timeline import Event
 from realplan.planner.program.instructions import Instruction, Move, Run, Score
 from realplan.planner.spec.dataflow import Call
+from realplan.runtime.checkpoints.manifest import StateFile
+from realplan.runtime.checkpoints.resuming import Saved
+from realplan.runtime.checksums import mismatches
 from realplan.runtime.data.dataset import RowLengths, positions_of_step
-from realplan.runtime.launcher import LocalWorkers, Request
-from realplan.runtime.messages import Generated, Mean, Order, Phase, Report, Setup
+from realplan.runtime.diagnosis import WorkerError, describe_devices
+from realplan.runtime.launcher import Request, Workers
+from realplan.runtime.messages import Generated, Mean, Order, Phase, Report
 from realplan.runtime.packing import Assignment, Sample, assign
-from realplan.runtime.phases import validation_of
+from realplan.runtime.patience import TimeLimits
+from realplan.runtime.phases import batches_of, checkpoint_of, handles_samples, prologue_of, validation_of
+from realplan.runtime.preflight import Prepared
+from realplan.runtime.whereabouts import Whereabouts
 
 WORKER_MODULE = "realplan.runtime.worker"
 
-# Phases under way at once. Each transfer holds up both its ends, so no device gets further ahead than this.
+# Steps under way at once. Each transfer holds up both its ends, so no device gets further ahead than this.
 _WINDOW = 3
 
 
@@ -34,12 +43,14 @@ class Record:
     scores: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     reward_extras: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     files: dict[str, str] = field(default_factory=dict)
+    state_files: list[StateFile] = field(default_factory=list)
 
     def add(self, instruction: Instruction, device: int, report: Report) -> None:
         self.unfinished -= 1
         self.events.append(Event(self.phase.step, instruction, range(device, device + 1), report.start_s, report.end_s))
         self.metrics |= report.metrics
         self.files |= report.files
+        self.state_files += report.state_files
         for name, mean in report.means.items():
             self.means[name] = Mean(self.means.get(name, Mean(0, 0)).total + mean.total, mean.count)
         for name, scores in report.scores.items():
@@ -50,74 +61,165 @@ class Record:
             self.generated[instruction.call.tokens.name] |= report.generated
 
 
-class Controller:
-    """It keeps nothing from one phase to the next: a phase's rows and noise follow from its step and the seed."""
+@dataclass(eq=False)
+class _Ticket:
+    """One instruction of one phase, from when it is queued until all its devices have reported."""
 
-    def __init__(self, workers: LocalWorkers, setup: Setup, rows: RowLengths, held_out_rows: RowLengths) -> None:
-        self._workers, self._setup, self._job = workers, setup, setup.job
-        self._rows, self._held_out_rows = rows, held_out_rows
-        program = setup.program
+    phase: Phase
+    instruction: Instruction
+    devices: set[int]
+    reports: dict[int, Report] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if self.phase.part in ("saving", "checkpoint"):
+            return f"in '{self.instruction}' after {self.phase}"
+        return f"in '{self.instruction}'" + (f" of {self.phase}" if self.phase.step else "")
+
+
+class Controller:
+    """It keeps nothing from one phase to the next: a phase's rows and noise follow from its step and the seed.
+
+    The prologue restores `saved`. A checkpoint goes to `checkpoint_draft`, or else to the workers' host memory.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        prepared: Prepared,
+        limits: TimeLimits,
+        saved: Saved | None = None,
+        checkpoint_draft: Path | None = None,
+        verifies: bool = False,
+    ) -> None:
+        self._workers, self._setup, self._job = workers, prepared.setup, prepared.setup.job
+        self._rows, self._held_out_rows = prepared.rows, prepared.held_out_rows
+        self._limits, self._verifies = limits, verifies
+        program = self._setup.program
         self._parts = {
-            "prologue": program.prologue,
+            "prologue": prologue_of(program, saved, range(workers.devices)),
             "body": program.body,
             "saving": program.saving,
             "validation": validation_of(program, self._job.dataflow),
+            "pause": (),
+            "checkpoint": checkpoint_of(program, checkpoint_draft),
         }
         self._runs = {run.call: run for run in program.runs}
         self._records: dict[Phase, Record] = {}
-        self._unsent: list[tuple[Phase, Instruction]] = []
-        self._sent: list[deque[tuple[Phase, Instruction]]] = [deque() for _ in range(workers.devices)]
+        self._unsent: list[_Ticket] = []
+        self._sent: list[deque[_Ticket]] = [deque() for _ in range(workers.devices)]
+        # For each device of the program: how many instructions it has yet to finish, and since when it is in the first.
+        self._backlog = dict.fromkeys(set().union(*(item.devices for item in program.body)), 0)
+        self._busy_since_s: dict[int, float] = {}
+        self._whereabouts = Whereabouts(self._job.dataflow)
 
     def run(self, phases: Iterable[Phase]) -> Iterator[Record]:
         """Open the program, yield each phase as it ends, and close the program.
 
-        Only phases of one part overlap. So loading and validation are in no step's time, and what a save wrote stays
-        untouched until the caller asks for the next record.
+        Only steps overlap. So loading and validation are in no step's time, and what a save wrote stays untouched until
+        the caller asks for the next record. The next phase is taken only when a device is about to run out of work.
         """
-        self._workers.ask_all(Request(f"{WORKER_MODULE}:open_program", (self._setup,)))
-        under_way: deque[Phase] = deque()
-        for phase in phases:
-            while under_way and (len(under_way) == _WINDOW or under_way[-1].part != phase.part):
-                yield self._finish(under_way.popleft())
-            self._enqueue(phase)
-            under_way.append(phase)
-        yield from map(self._finish, under_way)
-        self._workers.ask_all(Request(f"{WORKER_MODULE}:close_program", label="while closing"))
+        try:
+            self._workers.ask_all(
+                Request(f"{WORKER_MODULE}:open_program", (self._setup,), limit_s=self._limits.start_s)
+            )
+            under_way: deque[Phase] = deque()
+            for phase in phases:
+                while under_way and phase.part != "body":
+                    yield from self._advance(under_way)
+                under_way += self._enqueue(phase)
+                while under_way and not (phase.part == "body" and self._wants_a_step(len(under_way))):
+                    yield from self._advance(under_way)
+            while under_way:
+                yield from self._advance(under_way)
+            closing = Request(f"{WORKER_MODULE}:close_program", (), "while closing", self._limits.start_s)
+            self._workers.ask_all(closing)
+        except WorkerError as error:
+            error.details += self._describe_weights()
+            raise
 
-    def _enqueue(self, phase: Phase) -> None:
+    def open_records(self) -> list[Record]:
+        """After a failure, the phases that had not ended."""
+        return list(self._records.values())
+
+    def unfinished_events(self) -> list[Event]:
+        """After a failure, what each device was in."""
+        now_s = time.time()
+        return [
+            Event(sent[0].phase.step, sent[0].instruction, range(device, device + 1), self._busy_since_s[device], now_s)
+            for device, sent in enumerate(self._sent)
+            if sent
+        ]
+
+    def _wants_a_step(self, steps_under_way: int) -> bool:
+        return steps_under_way < _WINDOW and min(self._backlog.values()) <= 1
+
+    def _enqueue(self, phase: Phase) -> list[Phase]:
+        """A validation's batches pass each instruction together, so that its weights move only once."""
+        batches = batches_of(phase, self._job, len(self._held_out_rows))
+        for batch in batches:
+            self._records.setdefault(batch, Record(batch))
         for instruction in self._parts[phase.part]:
-            own = phase._replace(step=phase.step + getattr(instruction, "ahead", 0))
-            self._records.setdefault(own, Record(own)).unfinished += len(instruction.devices)
-            self._unsent.append((own, instruction))
-
-    def _finish(self, phase: Phase) -> Record:
+            for batch in batches if handles_samples(instruction) else batches[:1]:
+                own = batch._replace(step=phase.step + getattr(instruction, "ahead", 0))
+                ticket = _Ticket(own, instruction, instruction.devices)
+                self._records.setdefault(own, Record(own)).unfinished += len(ticket.devices)
+                self._unsent.append(ticket)
+                for device in ticket.devices & self._backlog.keys():
+                    self._backlog[device] += 1
         self._dispatch()
-        while self._records[phase].unfinished:
-            device, report = self._workers.receive()
-            own, instruction = self._sent[device].popleft()
-            self._records[own].add(instruction, device, report)
+        return batches
+
+    def _advance(self, under_way: deque[Phase]) -> Iterator[Record]:
+        """Yield the oldest phase if it has ended, and otherwise take one report."""
+        if not self._records[under_way[0]].unfinished:
+            yield self._records.pop(under_way.popleft())
+            return
+        device, report = self._workers.receive()
+        ticket = self._sent[device].popleft()
+        ticket.reports[device], self._busy_since_s[device] = report, report.end_s
+        if device in self._backlog:
+            self._backlog[device] -= 1
+        self._records[ticket.phase].add(ticket.instruction, device, report)
+        self._whereabouts.note(ticket.instruction, device, ticket.phase.step, trains=ticket.phase.part == "body")
+        if len(ticket.reports) == len(ticket.devices):
+            self._conclude(ticket)
+        if report.generated:
             self._dispatch()
-        return self._records.pop(phase)
+
+    def _conclude(self, ticket: _Ticket) -> None:
+        reports = ticket.reports.values()
+        self._limits.observe(ticket.instruction, max(r.end_s for r in reports) - max(r.start_s for r in reports))
+        checksums = {device: report.checksums for device, report in ticket.reports.items() if report.checksums}
+        for name, receivers in mismatches(checksums):
+            raise WorkerError(f"--verify failed {ticket}: {name} on {describe_devices(receivers)} is not what was sent")
+
+    def _describe_weights(self) -> Iterator[str]:
+        heads = {device: sent[0] for device, sent in enumerate(self._sent) if sent and sent[0].phase.part == "body"}
+        runs = {device: run for device, ticket in heads.items() if isinstance(run := ticket.instruction, Run)}
+        return self._whereabouts.describe(
+            {device: run.copy for device, run in runs.items() if run.call.verb == "train"}
+        )
 
     def _dispatch(self) -> None:
         """Send all that can be bound. An instruction that cannot holds back later ones on its own devices only."""
         held_back: set[int] = set()
         unsent, self._unsent = self._unsent, []
-        for position, (phase, instruction) in enumerate(unsent):
+        for position, ticket in enumerate(unsent):
             if len(held_back) == self._workers.devices:
                 self._unsent += unsent[position:]
                 return
-            devices = instruction.devices
-            assignments = self._bind(phase, instruction) if held_back.isdisjoint(devices) else None
+            assignments = self._bind(ticket.phase, ticket.instruction) if held_back.isdisjoint(ticket.devices) else None
             if assignments is None:
-                held_back |= devices
-                self._unsent.append((phase, instruction))
+                held_back |= ticket.devices
+                self._unsent.append(ticket)
                 continue
-            label = f"in '{instruction}'" + (f" of {phase}" if phase.step else "")
-            order = Order(instruction, phase, assignments)
-            self._workers.send(sorted(devices), Request(f"{WORKER_MODULE}:execute", (order,), label))
-            for device in devices:
-                self._sent[device].append((phase, instruction))
+            order = Order(ticket.instruction, ticket.phase, assignments, self._verifies)
+            request = Request(f"{WORKER_MODULE}:execute", (order,), str(ticket), self._limits.of(ticket.instruction))
+            for device in ticket.devices:
+                if not self._sent[device]:
+                    self._busy_since_s[device] = time.time()
+                self._sent[device].append(ticket)
+            self._workers.send(sorted(ticket.devices), request)
 
     def _bind(self, phase: Phase, instruction: Instruction) -> dict[str, Assignment] | None:
         """The samples of each call that the instruction names, or None while their lengths are unknown."""

@@ -1,40 +1,27 @@
-"""The local launcher: it starts a worker process for each device, and carries the controller's messages."""
+"""What every launcher does: it carries the controller's requests, and notices a worker that fails or hangs."""
 
+import math
 import os
 import pickle
-import signal
-import socket
-import subprocess
 import sys
-import tempfile
+import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Self
 
-from realplan.planner.spec.errors import RunError
+from realplan.runtime.diagnosis import Duty, Scene, WorkerError
+from realplan.runtime.host import Failure, Host, Message, Snapshot, Started, Terminated, World
 
-_GRACE_S = 2.0
 # For glibc, as CUDA's allocator does. Faulting a model's pages in again takes longer than sending them.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
-
-@dataclass(frozen=True)
-class World:
-    devices: int
-    is_cpu: bool
-    devices_sharing_the_host: int
-    # What the requests will import.
-    modules: tuple[str, ...]
-    rendezvous: Path
-    logs: Path
-    sockets: tuple[int, ...]
-
-    def log(self, device: int) -> Path:
-        return self.logs / f"device-{device}.log"
+_POLL_S = 0.25
+# After a failure, how long to listen for what the others had finished, and for a peer that was the cause.
+_SETTLING_S, _PEER_WAIT_S = 0.25, 5.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +32,8 @@ class Request:
     arguments: tuple[Any, ...] = ()
     # What to say that the device was doing, should it fail.
     label: str = "while starting"
+    # From when all its devices have reached it.
+    limit_s: float = math.inf
 
     def to_bytes(self) -> bytes:
         return pickle.dumps(self)
@@ -55,108 +44,139 @@ class Request:
         return request
 
 
-@dataclass(frozen=True)
-class Failure:
-    description: str
-
-
-class LocalWorkers:
+class Workers(ABC):
     """A context in which the workers live. Each answers its requests in order, and none outlives this process."""
 
-    def __init__(
-        self,
-        devices: int,
-        is_cpu: bool,
-        logs: Path,
-        modules: Sequence[str],
-        devices_sharing_the_host: int | None = None,
-    ) -> None:
-        self.devices = devices
-        self._cleanup = ExitStack()
-        self._connections, self._far_ends = zip(*(Pipe() for _ in range(devices)), strict=True)
-        self._unanswered: list[deque[str]] = [deque() for _ in range(devices)]
-        rendezvous = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="realplan-"))) / "rendezvous"
-        sockets = tuple(end.fileno() for end in self._far_ends)
-        sharing = devices_sharing_the_host or devices
-        self._world = World(devices, is_cpu, sharing, tuple(modules), rendezvous, logs.resolve(), sockets)
+    def __init__(self, devices: int, logs: Path | None) -> None:
+        self.devices, self.logs = devices, logs and logs.resolve()
+        self.were_terminated = False
+        self._scene = Scene([deque() for _ in range(devices)], self.logs)
+        self._answers: deque[tuple[int, bytes]] = deque()
+        self._failures: list[tuple[int, Failure]] = []
+        self._error: WorkerError | None = None
+        # Counts only the time spent listening, so that a controller that was suspended blames nobody.
+        self._clock_s = 0.0
+        self._deadlines_s: dict[Duty, float] = {}
 
-    def __enter__(self) -> Self:
-        self._world.logs.mkdir(parents=True, exist_ok=True)
-        with self._world.log(0).open("ab") as log:
-            starter = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "realplan.runtime.starter"],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=self._world.sockets,
-                env=_environment(self._world.is_cpu),
-                # Ctrl-C then reaches only the controller, and one signal reaches all the workers.
-                start_new_session=True,
-            )
-        self._cleanup.callback(self._stop, starter)
-        for end in self._far_ends:
-            end.close()
-        if starter.stdin:
-            with starter.stdin:
-                pickle.dump(self._world, starter.stdin)
-        return self
+    @abstractmethod
+    def __enter__(self) -> Self: ...
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+    @abstractmethod
+    def __exit__(self, *_: object) -> None: ...
+
+    @abstractmethod
+    def _post(self, devices: Sequence[int], content: bytes) -> None: ...
+
+    @abstractmethod
+    def _poll(self, timeout_s: float) -> list[tuple[int, Message]]: ...
+
+    @abstractmethod
+    def _snapshots(self) -> dict[int, Snapshot]: ...
 
     def send(self, devices: Sequence[int], request: Request) -> None:
-        content = request.to_bytes()
+        duty = Duty(request.label, request.limit_s, unanswered=set(devices), absent=set(devices))
         for device in devices:
-            self._unanswered[device].append(request.label)
-            with suppress(OSError):  # `receive` reports a worker that has gone.
-                self._connections[device].send_bytes(content)
+            self._scene.duties[device].append(duty)
+            if len(self._scene.duties[device]) == 1:
+                self._reach(device)
+        self._post(devices, request.to_bytes())
 
     def receive(self) -> tuple[int, Any]:
-        """The next answer from any device. A death is reported before the errors that it causes in others."""
-        answers = []
-        for connection in wait(self._connections):
-            assert isinstance(connection, Connection)
-            device = self._connections.index(connection)
-            if _has_closed(connection):
-                raise self._failure(device, "its process ended, perhaps killed for want of memory")
-            answers.append(device)
-        answer = self._connections[answers[0]].recv()
-        if isinstance(answer, Failure):
-            raise self._failure(answers[0], answer.description)
-        self._unanswered[answers[0]].popleft()
-        return answers[0], answer
+        """The next answer from any device. Answers that came before a failure are handed out before it is raised."""
+        while not self._answers:
+            if self._error:
+                raise self._error
+            self._listen()
+            if self._failures:
+                self._error = self._scene.failure(*self._first_cause())
+            elif overdue := [duty for duty, deadline_s in self._deadlines_s.items() if deadline_s < self._clock_s]:
+                self._error = self._scene.hang(overdue[0], self._snapshots())
+        device, answer = self._answers.popleft()
+        return device, pickle.loads(answer)
 
     def ask_all(self, request: Request) -> list[Any]:
         self.send(range(self.devices), request)
         answers = dict(self.receive() for _ in range(self.devices))
         return [answers[device] for device in range(self.devices)]
 
-    def _failure(self, device: int, description: str) -> RunError:
-        doing = next(iter(self._unanswered[device]), "while waiting")
-        return RunError(f"device {device} failed {doing}: {description} (see {self._world.log(device)})")
+    def _listen(self) -> None:
+        start_s = time.monotonic()
+        messages = self._poll(_POLL_S)
+        self._clock_s += min(time.monotonic() - start_s, 2 * _POLL_S)
+        for device, message in messages:
+            match message:
+                case Started():
+                    self._scene.processes[device] = message
+                case Terminated():
+                    self.were_terminated = True
+                case Failure():
+                    self._failures.append((device, message))
+                case bytes():
+                    self._answers.append((device, message))
+                    self._leave(device)
 
-    def _stop(self, starter: subprocess.Popen[bytes]) -> None:
-        for connection in self._connections:
-            connection.close()
-        with suppress(subprocess.TimeoutExpired):
-            starter.wait(_GRACE_S)
-        # Also ends whatever a reward function started.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(starter.pid, signal.SIGKILL)
-        starter.wait()
+    def _reach(self, device: int) -> None:
+        duty = self._scene.duties[device][0]
+        duty.absent.remove(device)
+        if not duty.absent:
+            self._deadlines_s[duty] = self._clock_s + duty.limit_s
+
+    def _leave(self, device: int) -> None:
+        duty = self._scene.duties[device].popleft()
+        duty.unanswered.remove(device)
+        if not duty.unanswered:
+            del self._deadlines_s[duty]
+        if self._scene.duties[device]:
+            self._reach(device)
+
+    def _first_cause(self) -> tuple[int, Failure]:
+        """A death breaks the others' connections, and their errors can arrive before the news of it."""
+        start_s = self._clock_s
+        while True:
+            device, failure = min(self._failures, key=lambda failed: failed[1].blames_a_peer)
+            if self._clock_s - start_s >= (_PEER_WAIT_S if failure.blames_a_peer else _SETTLING_S):
+                return device, failure
+            self._listen()
 
 
-def _has_closed(connection: Connection) -> bool:
-    """For a connection that is ready to read."""
-    with socket.socket(fileno=os.dup(connection.fileno())) as peeker:
-        try:
-            return not peeker.recv(1, socket.MSG_PEEK)
-        except ConnectionError:
-            return True
+class LocalWorkers(Workers):
+    """All on this machine. They meet through a file, and listen on loopback only, on free ports."""
+
+    def __init__(
+        self,
+        devices: int,
+        is_cpu: bool,
+        logs: Path | None,
+        modules: Sequence[str],
+        devices_sharing_the_host: int | None = None,
+    ) -> None:
+        super().__init__(devices, logs)
+        sharing = devices_sharing_the_host or devices
+        self._world = World(devices, range(devices), is_cpu, sharing, tuple(modules), self.logs)
+
+    def __enter__(self) -> Self:
+        self._host = Host(self._world, environment(self._world.is_cpu) | interface_settings(LOOPBACK))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._host.stop()
+
+    def _post(self, devices: Sequence[int], content: bytes) -> None:
+        self._host.send(devices, content)
+
+    def _poll(self, timeout_s: float) -> list[tuple[int, Message]]:
+        return self._host.poll(timeout_s)
+
+    def _snapshots(self) -> dict[int, Snapshot]:
+        return self._host.snapshots()
 
 
-def _environment(is_cpu: bool) -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+def interface_settings(interface: str) -> dict[str, str]:
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+
+
+def environment(is_cpu: bool) -> dict[str, str]:
+    """For the workers that this process starts."""
     defaults = {
         # Megatron relies on kernels starting in the order in which they were issued.
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -166,5 +186,5 @@ def _environment(is_cpu: bool) -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
     }
     defaults |= KEEP_FREED_MEMORY if is_cpu else {}
-    fixed = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return defaults | dict(os.environ) | fixed | ({"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {})
+    fixed = {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {})
+    return defaults | dict(os.environ) | fixed

@@ -1,11 +1,13 @@
 """What the controller and the workers tell each other. It is metadata: no tensor passes through the controller."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from realplan.planner.program.instructions import Instruction, Program
 from realplan.planner.spec.job import Job
+from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.model.source import ModelSource
 from realplan.runtime.packing import Assignment
 
@@ -26,9 +28,12 @@ class Setup:
 
 
 class Phase(NamedTuple):
-    """One walk through a part of the program. Saving and validation follow their step's body."""
+    """One walk through a part of the program. Saving, validation and a checkpoint follow their step's body.
 
-    part: Literal["prologue", "body", "saving", "validation"]
+    A pause has no instructions: it only waits for all earlier phases.
+    """
+
+    part: Literal["prologue", "body", "saving", "validation", "pause", "checkpoint"]
     step: int
     # Held-out data goes through in batches of a step's size.
     batch: int = 0
@@ -53,6 +58,14 @@ class Order:
     instruction: Instruction
     phase: Phase
     assignments: dict[str, Assignment]
+    verifies: bool = False
+
+
+class Checksums(NamedTuple):
+    """By what was moved, and which part of it. Copies of a part are equal, and both sides' parts have equal sums."""
+
+    sent: dict[tuple[str, Hashable], int]
+    received: dict[tuple[str, Hashable], int]
 
 
 @dataclass(frozen=True)
@@ -84,3 +97,5 @@ class Report:
     reward_extras: dict[str, list[float]] = field(default_factory=dict)
     # For each saved tensor, its file.
     files: dict[str, str] = field(default_factory=dict)
+    state_files: list[StateFile] = field(default_factory=list)
+    checksums: Checksums | None = None

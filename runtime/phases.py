@@ -1,23 +1,50 @@
 """What a run does, in order: each step's phases, and the instructions of each."""
 
-from realplan.planner.program.instructions import Instruction, Move, Program
+from pathlib import Path
+
+from realplan.planner.program.instructions import Instruction, Load, Move, Program
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.job import Job
+from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
+from realplan.runtime.checkpoints.resuming import Saved
 from realplan.runtime.messages import Phase
 
 
-def phases_of_step(job: Job, step: int, is_last: bool, held_out_rows: int) -> list[Phase]:
-    """Saving comes first, so that a validation that fails loses no training."""
-
-    def is_due(every: int | None) -> bool:
-        return is_last or (every is not None and step % every == 0)
-
+def phases_of_step(job: Job, step: int, is_last: bool) -> list[Phase]:
+    """Saving comes first, so that a validation that fails still leaves the trained actor."""
     phases = [Phase("body", step)]
-    if job.dataflow.trainer("actor") and is_due(job.training.save_actor_every):
+    if job.dataflow.trainer("actor") and is_due(job.training.save_actor_every, step, is_last):
         phases.append(Phase("saving", step))
-    if job.validation and is_due(job.validation.every):
-        phases += [Phase("validation", step, batch) for batch in range(-(-held_out_rows // job.batch.prompts))]
+    if job.validation and is_due(job.validation.every, step, is_last):
+        phases.append(Phase("validation", step))
     return phases
+
+
+def is_due(every: int | None, step: int, is_last: bool) -> bool:
+    return is_last or (every is not None and step % every == 0)
+
+
+def batches_of(phase: Phase, job: Job, held_out_rows: int) -> list[Phase]:
+    count = -(-held_out_rows // job.batch.prompts) if phase.validates else 1
+    return [phase._replace(batch=batch) for batch in range(count)]
+
+
+def prologue_of(program: Program, saved: Saved | None, world: range) -> tuple[Instruction, ...]:
+    return tuple(
+        Restore(item.copy, saved.folder, saved.step, world)
+        if saved and isinstance(item, Load) and item.trained
+        else item
+        for item in program.prologue
+    )
+
+
+def checkpoint_of(program: Program, folder: Path | None) -> tuple[Instruction, ...]:
+    return tuple(Checkpoint(load.copy, folder) for load in program.loads if load.trained)
+
+
+def handles_samples(instruction: Instruction) -> bool:
+    """The other instructions handle weights."""
+    return isinstance(instruction, Move) or hasattr(instruction, "call")
 
 
 def validated_calls(dataflow: Dataflow) -> list[Call]:

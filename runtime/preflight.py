@@ -1,6 +1,7 @@
 """Everything that can be wrong with a run's input, found before a worker starts."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from realplan.planner.spec.job import Data, Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.spec.units import GIB
 from realplan.runtime.algorithms import losses_of
+from realplan.runtime.checkpoints.identity import identity_of
 from realplan.runtime.data.dataset import Dataset, RowLengths
 from realplan.runtime.data.tokenizer import encode_for_scoring, has_tokenizer, load_tokenizer, stop_tokens
 from realplan.runtime.device import gpu_bytes, gpu_count
@@ -31,11 +33,17 @@ class Prepared:
     rows: RowLengths
     held_out_rows: RowLengths
     tokenizer: Any
+    # What a checkpoint records of the job.
+    identity: dict[str, Any]
 
 
-def prepare(plan: Plan, actor_draft: Path) -> Prepared:
+def prepare(plan: Plan, actor_draft: Path, is_local: bool = True) -> Prepared:
     """The quick checks come before those that download."""
     job = plan.job
+    if job.framework:
+        raise InputError(f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings")
+    if job.training.staleness:
+        raise InputError(f"{job.origin.label}: training.staleness: can be planned, but not run yet; set it to 0")
     for name, placement in plan.calls.items():
         if obstacle := placement.layout.runtime_obstacle():
             raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
@@ -43,8 +51,10 @@ def prepare(plan: Plan, actor_draft: Path) -> Prepared:
         raise DoesNotFitError(
             f"{plan.origin}: does not fit: {plan.predict().shortfall()}; 'realplan search' finds one that does"
         )
-    check_devices(job.cluster, plan.program.device_count, plan.origin)
-    _check_gpu_memory(plan)
+    if is_local:
+        devices = range(plan.program.device_count)
+        check_devices(job.cluster, len(devices), plan.origin)
+        check_gpu_memory(plan, [] if job.cluster.is_cpu else [gpu_bytes(index) for index in devices])
     data = _check_job(job)
     check_program(plan.program, job.dataflow)
     losses_of(job.dataflow)
@@ -67,7 +77,7 @@ def prepare(plan: Plan, actor_draft: Path) -> Prepared:
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
     setup = Setup(job, plan.program, sources, frozenset(readers), stops, steps, actor_draft)
-    return Prepared(setup, rows, held_out_rows, tokenizer)
+    return Prepared(setup, rows, held_out_rows, tokenizer, identity_of(job, sources, rows, actor_draft.parent))
 
 
 def check_devices(cluster: Cluster, needed: int, origin: str) -> None:
@@ -80,11 +90,11 @@ def check_devices(cluster: Cluster, needed: int, origin: str) -> None:
         )
 
 
-def _check_gpu_memory(plan: Plan) -> None:
+def check_gpu_memory(plan: Plan, sizes_bytes: Sequence[int | None]) -> None:
     """The GPUs that are here may be smaller than those that the plan was made for."""
     needed_gib = plan.predict().peak_memory_gib
-    for index in range(0 if plan.job.cluster.is_cpu else plan.program.device_count):
-        if (present_gib := gpu_bytes(index) / GIB) < needed_gib:
+    for index, size_bytes in enumerate(sizes_bytes):
+        if size_bytes and (present_gib := size_bytes / GIB) < needed_gib:
             raise DoesNotFitError(
                 f"{plan.origin}: needs {needed_gib:.1f} GiB on a device, and GPU {index} has {present_gib:.1f}; "
                 "search again with this machine's cluster.device"
@@ -99,7 +109,6 @@ def _check_job(job: Job) -> Data:
         "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": (
             "reward" in job.shapes and not job.models.reward
         ),
-        "training.checkpoint_every: is not supported yet; use save_actor_every": job.training.checkpoint_every,
         f"models: {job.vocabulary_mismatch()}; they must share one": job.vocabulary_mismatch(),
         "data: chosen_key and rejected_key are for dpo; remove them": (
             (data.chosen_key or data.rejected_key) and job.responses_in_data != 2

@@ -1,10 +1,15 @@
 """The folder that a run writes."""
 
+import fcntl
 import json
+import logging
+import os
 import shutil
-from collections.abc import Sequence
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -14,37 +19,58 @@ from realplan.planner.report.trace import chrome_trace
 from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.files import check_writable, write_text
 from realplan.planner.spec.hf_config import read_config
+from realplan.runtime.checkpoints.manifest import Manifest
+from realplan.runtime.checkpoints.shelf import Shelf, sync, unused
 from realplan.runtime.model.source import INDEX_NAME
 
-_CONTENTS = (
-    "plan.yaml",
-    "metrics.jsonl",
-    "rollouts.jsonl",
-    "validation.jsonl",
-    "tensorboard",
-    "trace.json",
-    "logs",
-    "actor",
-)
+logger = logging.getLogger("realplan")
+
+_BY_STEP = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
+_CONTENTS = ("plan.yaml", *_BY_STEP, "tensorboard", "trace.json", "logs", "actor", "checkpoints")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, resumes: bool = False) -> None:
         """Checks the place, and writes nothing yet."""
         self.path, self.logs, self.actor = path, path / "logs", path / "actor"
-        self.actor_draft = path.resolve() / ".actor-draft"
+        self.actor_draft, self.shelf = path.resolve() / ".actor-draft", Shelf(path / "checkpoints")
+        self._resumes, self._lock_path = resumes, path / ".lock"
+        self._lock: IO[str] | None = None
         self._curves: SummaryWriter | None = None
         check_writable(path / "metrics.jsonl")
-        if taken := [name for name in _CONTENTS if (path / name).exists()]:
-            raise self._taken(taken[0])
+        if self._lock_path.exists():
+            self._take_lock().close()
+        self._check_free()
 
-    def create(self, plan: Plan) -> None:
-        try:
-            self.logs.mkdir(parents=True)
-        except FileExistsError:
-            raise self._taken("logs") from None
-        self.actor_draft.mkdir(exist_ok=True)
-        plan.save(self.path / "plan.yaml")
+    def claim(self) -> None:
+        """Keep other runs out until `release`, or until this process ends in any way."""
+        if self._lock is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = self._take_lock()
+            self._check_free()
+            with suppress(OSError):  # It only words another run's message.
+                self._lock.truncate(0)
+                os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+    def release(self) -> None:
+        """A folder in which nothing happened goes again."""
+        if self._lock:
+            if [*self.path.iterdir()] == [self._lock_path]:
+                shutil.rmtree(self.path, ignore_errors=True)
+            self._lock.close()
+
+    def create(self, plan: Plan, after_step: int = 0) -> list[dict[str, Any]]:
+        """Drops what an earlier attempt recorded beyond `after_step`, and returns the metrics that remain."""
+        self.claim()
+        self.shelf.tidy()
+        self._recover_actor(starts_afresh=not after_step)
+        self._save_plan(plan)
+        if (trace := self.path / "trace.json").exists():
+            trace.rename(unused(trace))
+        for path in self._records():
+            os.truncate(path, sum(len(line) for line, _ in _lines_through(path, after_step)))
+        metrics = self.path / "metrics.jsonl"
+        return [line for _, line in _lines_through(metrics, after_step)] if metrics.exists() else []
 
     def append(self, name: str, lines: Sequence[dict[str, Any]]) -> None:
         if lines:
@@ -53,7 +79,7 @@ class RunFolder:
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         self.append("metrics.jsonl", [line])
-        self._curves = self._curves or SummaryWriter(self.path / "tensorboard")
+        self._curves = self._curves or SummaryWriter(self.path / "tensorboard", purge_step=line["step"])
         for name, value in line.items():
             if name != "step":
                 self._curves.add_scalar(name, value, line["step"])
@@ -77,13 +103,74 @@ class RunFolder:
         shutil.rmtree(earlier, ignore_errors=True)
         draft.mkdir()
 
-    def close(self, timeline: Timeline) -> None:
-        if self._curves:
-            self._curves.close()
-        shutil.rmtree(self.actor_draft, ignore_errors=True)
-        write_text(self.path / "trace.json", chrome_trace(timeline))
+    def commit_checkpoint(self, manifest: Manifest, keep: int) -> None:
+        """A run that resumes from it repeats none of its steps, so their records must be on the disk first."""
+        for path in [*self._records(), *self.actor.glob("*")]:
+            sync(path)
+        self.shelf.commit(manifest, keep)
 
-    def _taken(self, name: str) -> InputError:
-        return InputError(
-            f"{self.path}: already holds a run ({name}), which is never overwritten; choose another --out"
-        )
+    def close(self, timeline: Timeline, others: Mapping[str, Timeline]) -> None:
+        """It follows a failure too, and must not hide that behind one of its own."""
+        shutil.rmtree(self.actor_draft, ignore_errors=True)
+        self.shelf.tidy()
+        try:
+            write_text(self.path / "trace.json", chrome_trace(timeline, others))
+            if self._curves:
+                self._curves.close()
+        except (InputError, OSError) as error:
+            logger.warning("%s", error)
+
+    def _records(self) -> list[Path]:
+        return [self.path / name for name in _BY_STEP if (self.path / name).exists()]
+
+    def _recover_actor(self, starts_afresh: bool) -> None:
+        earlier = self.path / ".actor-earlier"
+        if earlier.exists() and not self.actor.exists():
+            earlier.rename(self.actor)
+        for leftover in (earlier, self.actor_draft):
+            shutil.rmtree(leftover, ignore_errors=True)
+        self.actor_draft.mkdir()
+        if starts_afresh and self.actor.exists():
+            aside = self.actor.rename(unused(self.actor))
+            logger.warning("The actor of the earlier attempt is now %s.", aside)
+
+    def _save_plan(self, plan: Plan) -> None:
+        path, draft = self.path / "plan.yaml", self.path / ".plan-draft.yaml"
+        plan.save(draft)
+        if path.exists() and path.read_bytes() != draft.read_bytes():
+            shutil.copyfile(path, unused(path))
+        draft.replace(path)
+
+    def _check_free(self) -> None:
+        taken = [name for name in _CONTENTS if (self.path / name).exists()]
+        if taken and not self._resumes:
+            raise InputError(
+                f"{self.path}: already holds a run ({taken[0]}), which is never overwritten; "
+                "choose another --out, or continue it with --resume"
+            )
+        if taken and not self._lock_path.exists() and not self.shelf.finished():
+            raise InputError(f"{self.path}: holds {taken[0]}, but no run that can be resumed; choose another --out")
+
+    def _take_lock(self) -> IO[str]:
+        lock = self._lock_path.open("a+")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            owner = self._lock_path.read_text() or "a process that is starting"
+            raise InputError(f"{self.path}: is in use by {owner}; stop that run, or choose another --out") from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s), so nothing keeps a second run out.", self.path, error.strerror)
+        return lock
+
+
+def _lines_through(path: Path, step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Steps come in order, and a kill can leave the last line unfinished."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file if step else (), start=1):
+            try:
+                if not line.endswith(b"\n") or (content := json.loads(line))["step"] > step:
+                    return
+            except (ValueError, TypeError, KeyError):
+                raise InputError(f"{path}, line {number}: is not a step's record; mend or remove it") from None
+            yield line, content

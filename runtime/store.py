@@ -1,6 +1,7 @@
 """A worker's data, which waits in host memory and goes straight to the workers that need it."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from realplan.planner.program.instructions import Move
 from realplan.planner.spec.dataflow import Key
+from realplan.runtime.checksums import of_sample
 from realplan.runtime.exchange import Exchange
-from realplan.runtime.messages import Phase
+from realplan.runtime.messages import Checksums, Phase
 from realplan.runtime.packing import FILLER, Assignment, Sample
 
 # For each key's name, each sample's tensor by its id.
@@ -52,6 +54,25 @@ class Store:
                 arriving[holders[sample.id // fan_out]].append(sample)
         receives = {holder: self._make_room(move, phase, samples) for holder, samples in arriving.items()}
         self.exchange.complete(sends, receives)
+
+    def checksums(self, move: Move, phase: Phase, made: Assignment, needed: Assignment) -> Checksums:
+        """After the move."""
+        me, fan_out = self.exchange.device.index, move.consumer.sequences // move.producer.sequences
+        held = {s.id for r in range(move.source.dp) if move.source.leader(r) == me for s in made.samples(r)}
+        arrived = needed.samples(move.target.position(me).replica) if me in move.target.mesh else []
+
+        def of(columns: Columns, ids: dict[int, int]) -> dict[tuple[str, Hashable], int]:
+            return {
+                (f"{key.name} of sample {sample}", None): of_sample(columns[key.name][own])
+                for key in move.keys
+                for sample, own in ids.items()
+            }
+
+        sources = {sample.id: sample.id // fan_out for sample in needed.everyone() if sample.id // fan_out in held}
+        return Checksums(
+            sent=of(self.outputs.get((phase, move.producer.name), {}), sources),
+            received=of(self.inputs.get((phase, move.consumer.name), {}), {s.id: s.id for s in arrived}),
+        )
 
     def _make_room(self, move: Move, phase: Phase, samples: list[Sample]) -> list[Tensor]:
         """A buffer for each key, whose slices are these samples' inputs."""

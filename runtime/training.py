@@ -1,150 +1,179 @@
-"""A run from end to end: check the input, start the workers, and record each step."""
+"""A run from end to end: check the input, start the workers, record each step, and say how to go on after a failure."""
 
 import logging
-import time
-from dataclasses import replace
-from datetime import timedelta
-from itertools import chain
+import os
+import shlex
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from realplan.planner.cost.timeline import Event
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.errors import InputError, RunError
-from realplan.runtime.controller import WORKER_MODULE, Controller, Record
-from realplan.runtime.launcher import LocalWorkers
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.units import GIB
+from realplan.runtime.checkpoints.resuming import check_resumable, newest_whole
+from realplan.runtime.controller import WORKER_MODULE, Controller
+from realplan.runtime.diagnosis import WorkerError
+from realplan.runtime.launcher import LocalWorkers, Workers
 from realplan.runtime.messages import Phase
-from realplan.runtime.metrics import rollout_lines, step_metrics, validation_metrics
-from realplan.runtime.phases import phases_of_step
+from realplan.runtime.patience import Patience, TimeLimits
+from realplan.runtime.phases import batches_of, is_due, phases_of_step
 from realplan.runtime.preflight import Prepared, prepare
+from realplan.runtime.recorder import Recorder
 from realplan.runtime.run_folder import RunFolder
+from realplan.runtime.stopping import StopRequest
 
 logger = logging.getLogger("realplan")
 
 
-def train(plan: Plan, out: Path, stop_after: int | None, status: Status) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Settings:
+    """How to run a plan. None of these changes the result."""
+
+    resumes: bool = False
+    launcher: str = "local"
+    verifies: bool = False
+    patience: Patience = field(default_factory=Patience)
+
+
+def train(plan: Plan, out: Path, stop_after: int | None, status: Status, settings: Settings) -> list[dict[str, Any]]:
     if stop_after is not None and stop_after < 1:
         raise InputError(f"steps must be at least 1, not {stop_after}")
-    folder, cluster, devices = RunFolder(out), plan.job.cluster, plan.program.device_count
-    prepared = prepare(plan, folder.actor_draft)
-    folder.create(plan)
-    status(f"Starting {devices} workers")
-    # A profile is measured with this share of the cores.
-    sharing = max(devices, cluster.devices_per_node)
-    try:
-        with LocalWorkers(devices, cluster.is_cpu, folder.logs, [WORKER_MODULE], sharing) as workers:
-            history = train_on(workers, plan, prepared, folder, stop_after, status)
-    except OSError as error:
-        raise RunError(f"{out}: the run stopped: {error}") from error
-    measured_s, predicted_s = median(line["timing_s/step"] for line in history), plan.predict().step_s
-    logger.info("Median step: %s measured, %s predicted.", seconds(measured_s), seconds(predicted_s))
-    if plan.job.dataflow.trainer("actor"):
-        logger.info("The trained actor is in %s.", folder.actor)
-    else:
-        logger.info("The responses are in %s.", out / "rollouts.jsonl")
+    folder = RunFolder(out, settings.resumes)
+    prepared = prepare(plan, folder.actor_draft, is_local=settings.launcher == "local")
+    check_resumable(folder.shelf, prepared.identity, plan.job.origin.label)
+    _check_space(plan.job, folder, settings.resumes)
+    status(f"Starting {plan.program.device_count} workers")
+    with StopRequest() as stop:
+        try:
+            folder.claim()
+            with _workers(plan, prepared, folder, settings) as workers:
+                history = train_on(workers, plan, prepared, folder, stop_after, status, settings, stop)
+        except (OSError, RunError) as error:
+            raise _explained(error, plan, folder, stop_after, settings) from error
+        finally:
+            folder.release()
+        if stop.number:
+            logger.warning("Stopped. %s", _way_on(folder, stop_after, settings))
+        else:
+            _summarise(plan, folder, history)
     return history
 
 
 def train_on(
-    workers: LocalWorkers,
+    workers: Workers,
     plan: Plan,
     prepared: Prepared,
     folder: RunFolder,
     stop_after: int | None = None,
     status: Status = no_status,
+    settings: Settings | None = None,
+    stop: StopRequest | None = None,
 ) -> list[dict[str, Any]]:
-    """The workers are free for another program afterwards."""
-    steps = min(prepared.setup.steps, stop_after or prepared.setup.steps)
+    """Returns the metrics of all steps, those before a checkpoint too. The workers can then open another program."""
+    job, settings = plan.job, settings or Settings()
+    steps, limits = min(prepared.setup.steps, stop_after or prepared.setup.steps), TimeLimits(plan, settings.patience)
+    saved = newest_whole(folder.shelf, workers, prepared.identity, job.origin.label, limits.checking_s)
+    done = saved.step if saved else 0
+    if settings.resumes and not saved:
+        logger.info("There is no checkpoint in %s yet, so the run starts at step 1.", folder.path)
+    earlier = folder.create(plan, done)
+    if done >= steps:
+        logger.info("Step %d is done already.", steps)
+        return earlier
 
-    def phases_of(step: int) -> list[Phase]:
-        return phases_of_step(plan.job, step, step == steps, len(prepared.held_out_rows))
-
-    controller = Controller(workers, prepared.setup, prepared.rows, prepared.held_out_rows)
-    recorder = _Recorder(plan, prepared, folder, steps)
-    phases = chain([Phase("prologue", 0)], chain.from_iterable(map(phases_of, range(1, steps + 1))))
+    controller = Controller(workers, prepared, limits, saved, folder.shelf.draft, settings.verifies)
+    recorder = Recorder(plan, prepared, folder, steps)
     try:
-        for record in controller.run(phases):
+        for record in controller.run(_phases(job, range(done + 1, steps + 1), folder, workers, stop)):
             recorder.add(record)
-            if record.phase.step and record.phase == phases_of(record.phase.step)[-1]:
+            step = record.phase.step
+            last = phases_of_step(job, step, step == steps)[-1]
+            if record.phase == batches_of(last, job, len(prepared.held_out_rows))[-1]:
                 recorder.end_step()
-            if len(recorder.history) == record.phase.step < steps:
-                status(f"Training: step {record.phase.step + 1} of {steps}")
+            if (finished := done + len(recorder.history)) < steps:
+                status(f"Training: step {finished + 1} of {steps}")
     finally:
-        recorder.close()
-    return recorder.history
+        recorder.close(controller.open_records(), controller.unfinished_events())
+    return earlier + recorder.history
 
 
-class _Recorder:
-    """Turns the controller's records into the run's folder and a line of progress for each step."""
+def _phases(job: Job, steps: range, folder: RunFolder, workers: Workers, stop: StopRequest | None) -> Iterator[Phase]:
+    """A checkpoint is its step's last phase, so that it stands for all that the step recorded."""
 
-    def __init__(self, plan: Plan, prepared: Prepared, folder: RunFolder, steps: int) -> None:
-        self.history: list[dict[str, Any]] = []
-        self._plan, self._prepared, self._folder, self._steps = plan, prepared, folder, steps
-        self._timeline: list[Event] = []
-        self._line: dict[str, Any] = {}
-        self._validation: list[Record] = []
-        self._started_s = self._previous_s = self._loaded_s = time.time()
-        self._has_warned = False
+    def must_stop() -> bool:
+        if stop and workers.were_terminated:
+            stop.ask(signal.SIGTERM)
+        return bool(stop and stop.number)
 
-    def add(self, record: Record) -> None:
-        job, end_s = self._plan.job, max(event.end_s for event in record.events)
-        match record.phase.part:
-            case "prologue":
-                self._loaded_s = end_s
-            case "body":
-                step_s = max(0.0, end_s - self._previous_s)
-                self._line = step_metrics(job, record, step_s, self._plan.predict().step_s)
-                self._folder.append("rollouts.jsonl", rollout_lines(job, record))
-            case "saving":
-                source = self._prepared.setup.sources["actor"].folder
-                self._folder.publish_actor(record.files, source, self._prepared.tokenizer, job.dtype)
-                end_s = time.time()
-            case "validation":
-                self._validation.append(record)
-                self._folder.append("validation.jsonl", rollout_lines(job, record))
-        self._previous_s = max(self._previous_s, end_s)
-        for event in () if record.phase.validates else record.events:
-            start_s, end_s = event.start_s - self._started_s, event.end_s - self._started_s
-            self._timeline.append(replace(event, start_s=start_s, end_s=end_s))
-
-    def end_step(self) -> None:
-        line, self._line = self._line, {}
-        if self._validation:
-            line |= validation_metrics(self._plan.job, self._validation)
-            self._validation = []
-        self.history.append(line)
-        self._folder.append_metrics(line)
-        left_s = (time.time() - self._loaded_s) / len(self.history) * (self._steps - line["step"])
-        logger.info("%s", _progress(line, self._steps, left_s))
-        if not self._has_warned and any(value for name, value in line.items() if name.endswith("/cut_ratio")):
-            self._has_warned = True
-            logger.warning(
-                "In a reward model's own tokens, some samples exceed lengths.prompt + lengths.response, and lose their "
-                "beginning. Raise lengths.prompt to make room; metrics.jsonl has their share, as cut_ratio."
-            )
-
-    def close(self) -> None:
-        if self._line:  # The step was trained, and then its save or its validation failed.
-            self._folder.append_metrics(self._line)
-        self._folder.close(tuple(self._timeline))
+    yield Phase("prologue", 0)
+    if stop:
+        stop.listen()
+    for step in steps:
+        yield from phases_of_step(job, step, step == steps[-1])
+        if must_stop() or is_due(job.training.checkpoint_every, step, step == steps[-1]):
+            yield Phase("pause", step)
+            if shortage := folder.shelf.shortage(job):
+                raise RunError(f"{shortage}; free some space")
+            folder.shelf.draft.mkdir(parents=True)
+            yield Phase("checkpoint", step)
+            if must_stop():
+                return
 
 
-def _progress(line: dict[str, Any], steps: int, left_s: float) -> str:
-    def headline(prefix: str, reward: str) -> list[str]:
-        if reward in line:
-            return [f"reward {line[reward]:.3f}"]
-        return [f"loss {line[name]:.4f}" for name in [f"{prefix}actor/loss"] if name in line]
+def _workers(plan: Plan, prepared: Prepared, folder: RunFolder, settings: Settings) -> Workers:
+    cluster, devices = plan.job.cluster, plan.program.device_count
+    # A profile is measured with this share of the cores.
+    sharing = max(devices, cluster.devices_per_node)
+    return LocalWorkers(devices, cluster.is_cpu, folder.logs, [WORKER_MODULE], sharing)
 
-    parts = [
-        f"step {line['step']}/{steps}",
-        *headline("", "critic/score/mean"),
-        *(f"held-out {figure}" for figure in headline("val/", "val/score/mean")),
-        f"response {line['response_length/mean']:.1f} tokens",
-        f"measured {seconds(line['timing_s/step'])}",
-        f"predicted {seconds(line['predicted_s/step'])}",
-        f"{timedelta(seconds=round(left_s))} left",
-    ]
-    return "  ".join(parts)
+
+def _check_space(job: Job, folder: RunFolder, resumes: bool) -> None:
+    if shortage := folder.shelf.shortage(job):
+        if job.training.checkpoint_every or resumes:
+            raise InputError(f"{shortage}; free some space, or choose another --out")
+        logger.warning(
+            "%s. The run will fail at its end, once the actor is saved, unless there is room by then.", shortage
+        )
+
+
+def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> None:
+    if history:
+        measured_s, predicted_s = median(line["timing_s/step"] for line in history), plan.predict().step_s
+        logger.info("Median step: %s measured, %s predicted.", seconds(measured_s), seconds(predicted_s))
+    if not plan.job.dataflow.trainer("actor"):
+        logger.info("The responses are in %s.", folder.path / "rollouts.jsonl")
+    elif folder.actor.exists():
+        logger.info("The trained actor is in %s.", folder.actor)
+
+
+def _explained(error: Exception, plan: Plan, folder: RunFolder, stop_after: int | None, settings: Settings) -> RunError:
+    explained = error if isinstance(error, WorkerError) else WorkerError(f"the run in {folder.path} stopped: {error}")
+    details = list(explained.details)
+    if explained.memory_bytes:
+        prediction = plan.predict()
+        details.append(
+            f"Memory: {explained.memory_bytes / GIB:,.2f} GiB used, and {prediction.peak_memory_gib:,.2f} "
+            f"predicted on the fullest device, of {prediction.memory_limit_gib:,.2f}. "
+            "If it ran out, search again with a lower cluster.memory_gib."
+        )
+    if (folder.path / "plan.yaml").exists():
+        details.append(_way_on(folder, stop_after, settings))
+    return WorkerError(explained.args[0], details)
+
+
+def _way_on(folder: RunFolder, stop_after: int | None, settings: Settings) -> str:
+    """The folder's own plan has the overrides in it."""
+    command = ["realplan", "run", os.fspath(folder.path / "plan.yaml"), "--out", os.fspath(folder.path), "--resume"]
+    command += ["--steps", str(stop_after)] if stop_after else []
+    command += ["--launcher", settings.launcher] if settings.launcher != "local" else []
+    step = next(iter(folder.shelf.finished()), None)
+    start = (
+        f"The last checkpoint is of step {step}. To resume" if step else "There is no checkpoint yet. To start again"
+    )
+    return f"{start}: {shlex.join(command)}"

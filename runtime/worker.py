@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Hashable
 from functools import partial
 
 import torch
@@ -21,6 +22,7 @@ from realplan.planner.program.instructions import (
     StartReallocation,
 )
 from realplan.planner.program.lowering import WEIGHTS
+from realplan.planner.program.shards import shard_map
 from realplan.planner.program.transfers import transfers_of
 from realplan.planner.spec.entry import PARTS
 from realplan.planner.spec.errors import RunError
@@ -29,14 +31,17 @@ from realplan.runtime.algorithms.learning_rate import learning_rate
 from realplan.runtime.calls.generate import generate
 from realplan.runtime.calls.infer import infer, repack
 from realplan.runtime.calls.train import Trainer
+from realplan.runtime.checkpoints import storage
+from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
+from realplan.runtime.checkpoints.state import ResumableOptimizer, check_finite, on_host, state_to_save
+from realplan.runtime.checksums import of_box
 from realplan.runtime.device import torch_dtype
 from realplan.runtime.exchange import Exchange
-from realplan.runtime.messages import Mean, Order, Phase, Report, Setup
+from realplan.runtime.messages import Checksums, Mean, Order, Phase, Report, Setup
 from realplan.runtime.model import compat
 from realplan.runtime.model.gpt import Model
 from realplan.runtime.model.held import HeldCopy
-from realplan.runtime.model.optimizer import Optimizer
-from realplan.runtime.model.weights import load_weights, save_weights
+from realplan.runtime.model.weights import load_weights, part_of, save_weights
 from realplan.runtime.packing import Assignment, Sample
 from realplan.runtime.process import Process
 from realplan.runtime.reallocation import Reallocation
@@ -66,7 +71,7 @@ class Worker:
     def __init__(self, process: Process, setup: Setup) -> None:
         self.setup, self.job, self.device = setup, setup.job, process.device
         self.exchange = Exchange(self.device, process.groups.transfers)
-        self.store = Store(self.exchange)
+        self.store, self.kept = Store(self.exchange), process.kept
         self.groups = {copy: process.groups.of_layout(copy.layout) for copy in setup.program.copies}
         self.texts, self.losses = Texts(setup), losses_of(self.job.dataflow)
         self.reward = Reward(self.job.reward_function, setup.steps) if self.job.reward_function else None
@@ -95,8 +100,12 @@ class Worker:
         match instruction := order.instruction:
             case Load(copy, trained):
                 self._load(copy, trained)
+            case Restore():
+                self._restore(instruction)
             case Save(copy):
-                return Report(files=save_weights(self.copies[copy].model, self.exchange, self.setup.actor_draft))
+                return self._save(self.copies[copy].model)
+            case Checkpoint():
+                return self._checkpoint(instruction)
             case Free(copy):
                 self.copies[copy].release(WEIGHTS, write_back=False)
             case Offload(copy, parts, write_back):
@@ -108,10 +117,15 @@ class Worker:
                     self.copies[target].restore(WEIGHTS)
                 old, new = (self.copies[copy].model if copy in self.copies else None for copy in (source, target))
                 self.in_flight[target] = Reallocation(self.exchange, self.transfers[instruction], old, new)
-            case AwaitReallocation(_, target):
+            case AwaitReallocation(source, target):
                 self.in_flight.pop(target).finish()
+                if order.verifies:
+                    return Report(checksums=Checksums(self._checksums(source), self._checksums(target)))
             case Move(producer=producer, consumer=consumer):
-                self.store.move(instruction, phase, order.assignments[producer.name], order.assignments[consumer.name])
+                assignments = order.assignments[producer.name], order.assignments[consumer.name]
+                self.store.move(instruction, phase, *assignments)
+                if order.verifies:
+                    return Report(checksums=self.store.checksums(instruction, phase, *assignments))
             case Discard(call):
                 del self.store.outputs[phase, call.name]
             case Run(call):
@@ -129,7 +143,44 @@ class Worker:
         load = partial(load_weights, model, self.setup.sources[copy.model], self.job.training.seed)
         if not trained:
             load()
-        self.copies[copy] = HeldCopy(model, self.device, Optimizer(model, self.job.training, load) if trained else None)
+        optimizer = ResumableOptimizer(model, self.job.training, load) if trained else None
+        self.copies[copy] = HeldCopy(model, self.device, optimizer)
+
+    def _restore(self, restore: Restore) -> None:
+        copy, optimizer = restore.copy, None
+        if self.device.index in copy.layout.mesh:
+            model = self._build(copy)
+            updates = restore.step * self.job.batch.minibatches * self.job.algorithm.update_epochs
+            optimizer = ResumableOptimizer(model, self.job.training, lambda: None, updates)
+            self.copies[copy] = HeldCopy(model, self.device, optimizer)
+        wanted = optimizer.views() if optimizer else {}
+        if restore.folder:
+            storage.read_files(wanted, restore.folder, copy.model)
+        else:
+            storage.hand_over(self.kept.pop(copy.model, {}), wanted, self.exchange)
+        if optimizer:
+            optimizer.spread_masters()
+
+    def _checkpoint(self, checkpoint: Checkpoint) -> Report | None:
+        model, state = checkpoint.copy.model, state_to_save(self.copies[checkpoint.copy])
+        if checkpoint.folder:
+            return Report(state_files=storage.write_files(state, checkpoint.folder, model, self.device.index))
+        self.kept[model] = {chunk: on_host(chunk, views) for chunk, views in state.items()}
+        return None
+
+    def _save(self, model: Model) -> Report:
+        for name, parameter in model.named_parameters():
+            check_finite(parameter, f"the actor's {name}")
+        return Report(files=save_weights(model, self.exchange, self.setup.actor_draft))
+
+    def _checksums(self, copy: Copy) -> dict[tuple[str, Hashable], int]:
+        if copy not in self.copies:
+            return {}
+        model = self.copies[copy].model
+        return {
+            (piece.weight, piece.box): of_box(part_of(model, piece.parameter, piece.local_box), piece.box)
+            for piece in shard_map(model.shape, copy.layout, self.device.index)
+        }
 
     def _run(self, run: Run, phase: Phase, assignment: Assignment) -> Report | None:
         model = self.copies[run.copy].model

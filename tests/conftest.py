@@ -29,6 +29,8 @@ def pool(tmp_path_factory):
             alive.append(LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WORKER_MODULE]).__enter__())
         try:
             return work(alive[0])
+        except realplan.InputError:  # Refused with no request under way.
+            raise
         except BaseException:
             alive.pop().__exit__()
             raise
@@ -43,14 +45,17 @@ def train(pool, tmp_path_factory):
     """Runs a job under the given calls on the shared workers, and returns the run's folder."""
     from realplan.runtime.preflight import prepare
     from realplan.runtime.run_folder import RunFolder
-    from realplan.runtime.training import train_on
+    from realplan.runtime.training import Settings, train_on
 
-    def run(job, calls, order=None):
+    def run(job, calls, order=None, steps=None, resume=None, **settings):
+        """`resume` is the folder of a run to continue."""
         plan = realplan.load_plan({"job": job, "calls": calls, "order": order})
-        folder = RunFolder(tmp_path_factory.mktemp("run"))
-        prepared = prepare(plan, folder.actor_draft)
-        folder.create(plan)
-        pool(lambda workers: train_on(workers, plan, prepared, folder))
+        folder = RunFolder(resume or tmp_path_factory.mktemp("run"), resumes=bool(resume))
+        prepared, settings = prepare(plan, folder.actor_draft), Settings(bool(resume), **settings)
+        try:
+            pool(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
+        finally:
+            folder.release()
         return folder.path
 
     return run

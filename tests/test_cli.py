@@ -4,13 +4,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
-import psutil
 import pytest
 
 from realplan import cli
@@ -160,6 +157,8 @@ BAD_INPUT = [
     ("run fsdp.yaml", 2, ["fsdp.yaml", "calls.actor_train", "fsdp"]),
     ("run job.yaml", 2, ["job.yaml", "realplan search"]),
     ("run plan.yaml --out used", 2, ["used", "--out"]),
+    ("run plan.yaml --out used --resume", 2, ["used", "no run that can be resumed"]),
+    ("run plan.yaml --hang-after-s 0", 2, ["--hang-after-s"]),
     ("run plan.yaml --steps 0", 2, ["steps"]),
     ("search --minutes 0", 2, ["minutes"]),
     ("search --out job.yaml", 2, ["job.yaml", "--out"]),
@@ -190,71 +189,3 @@ def test_the_devices_that_are_said_to_do_do(command, folder):
     write(folder / "job.yaml", samples.job(**HUGE))
     nodes = command("search --proposals 200000").err.partition("cluster.nodes=")[2].split()[0].rstrip(".")
     assert command(f"search --proposals 200000 --set cluster.nodes={nodes}").status == 0
-
-
-STALLING_REWARD = """
-import pathlib, subprocess, sys, time
-
-def even_share(solution_str):
-    here = pathlib.Path(__file__).parent
-    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
-    (here / "scoring").touch()
-    while not (here / "fail").exists():
-        time.sleep(0.02)
-    raise KeyError("on purpose")
-"""
-
-
-def wait_until(condition, timeout_s):
-    deadline = time.monotonic() + timeout_s
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-@contextmanager
-def run_in_mid_step(folder):
-    """A run that waits in its reward function, and every process that it has started by then."""
-    write(folder / "plan.yaml", PLAN)
-    write(folder / "rewards.py", STALLING_REWARD)
-    run = psutil.Popen(
-        [*REALPLAN, "run", "plan.yaml"],
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell's background jobs inherit Ctrl-C as ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    started = []
-    try:
-        wait_until(lambda: (folder / "scoring").exists() or run.poll() is not None, 120)
-        assert run.poll() is None, run.stderr.read()
-        started = run.children(recursive=True)
-        assert len(started) >= 3
-        yield run, started
-    finally:
-        for process in filter(is_alive, [run, *started]):
-            process.kill()
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_signal_leaves_no_process(folder, number):
-    with run_in_mid_step(folder) as (run, started):
-        run.send_signal(number)
-        assert "Traceback" not in run.communicate(timeout=60)[1]
-        assert run.returncode == (-number if number == signal.SIGKILL else 128 + number)
-        assert wait_until(lambda: not any(map(is_alive, started)), 10)
-
-
-def test_a_failed_run_gives_its_cause_and_leaves_no_process(folder):
-    with run_in_mid_step(folder) as (run, started):
-        (folder / "fail").touch()
-        errors = run.communicate(timeout=60)[1]
-        assert (run.returncode, errors.count("error: "), "Traceback" in errors) == (1, 1, False)
-        assert "on purpose" in errors
-        assert wait_until(lambda: not any(map(is_alive, started)), 10)

@@ -1,28 +1,37 @@
 """A timeline in Chrome's trace format, which Perfetto opens."""
 
 import json
+from collections.abc import Mapping
 
 from realplan.planner.cost.timeline import Timeline
 from realplan.planner.program.instructions import Run
+from realplan.planner.spec.layout import describe_mesh
 
 
-def chrome_trace(timeline: Timeline) -> str:
+def chrome_trace(timeline: Timeline, others: Mapping[str, Timeline] | None = None) -> str:
+    """An event's category is its kind of instruction. `others` are events that belong to no step, by category."""
+    labelled = [(type(event.instruction).__name__, event) for event in timeline]
+    labelled += [(category, event) for category, own in (others or {}).items() for event in own]
     events = [
         {
             "name": event.instruction.call.name if isinstance(event.instruction, Run) else str(event.instruction),
-            "cat": type(event.instruction).__name__,
+            "cat": category,
             "ph": "X",
             "pid": 0,
-            "tid": device,
+            "tid": event.mesh.start,
             "ts": round(event.start_s * 1e6),
             "dur": round((event.end_s - event.start_s) * 1e6),
             "args": {"step": event.step},
         }
-        for event in timeline
-        for device in event.mesh
+        for category, event in labelled
     ]
+    meshes = {event.mesh.start: event.mesh for _, event in labelled}
     names = [
-        {"name": "thread_name", "ph": "M", "pid": 0, "tid": device, "args": {"name": f"device {device}"}}
-        for device in sorted({device for event in timeline for device in event.mesh})
+        {"name": "thread_name", "ph": "M", "pid": 0, "tid": first, "args": {"name": _track_name(meshes[first])}}
+        for first in sorted(meshes)
     ]
     return json.dumps({"traceEvents": names + events})
+
+
+def _track_name(mesh: range) -> str:
+    return f"device{'s' if len(mesh) > 1 else ''} {describe_mesh(mesh)}"

@@ -30,11 +30,25 @@ def run(
     plan: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan to execute.")],
     out: Annotated[Path | None, typer.Option(help="The run's folder.  [default: runs/<plan's stem>]")] = None,
     steps: Annotated[int | None, typer.Option(help="Stop after this step, and leave the schedule alone.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the newest checkpoint, if any.")] = False,
     launcher: Launcher = "local",
+    verify: Annotated[bool, typer.Option("--verify", help="Check every transfer by checksum.")] = False,
+    hang_after_s: Annotated[float, typer.Option(help="An instruction hangs after this many seconds, plus...")] = 600,
+    hang_factor: Annotated[float, typer.Option(help="...this many times its predicted time.")] = 20,
     overrides: Overrides = None,
 ) -> None:
     """Train with a plan."""
     from realplan import api
 
     with progress() as status:
-        api.run(api.load_plan(plan, overrides or ()), out=out, steps=steps, launcher=launcher, status=status)
+        api.run(
+            api.load_plan(plan, overrides or ()),
+            out=out,
+            steps=steps,
+            resume=resume,
+            launcher=launcher,
+            verify=verify,
+            hang_after_s=hang_after_s,
+            hang_factor=hang_factor,
+            status=status,
+        )

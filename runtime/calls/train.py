@@ -11,6 +11,7 @@ from torch import Tensor
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import BUCKET_BYTES
+from realplan.planner.spec.errors import RunError
 from realplan.planner.spec.job import Job
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, Share
 from realplan.runtime.calls.passes import Readout, run_passes
@@ -44,13 +45,18 @@ class Trainer:
         terms: dict[str, float] = defaultdict(float)
         for minibatch in updates:
             optimizer.clear_gradients()
-            for name, mean in self._passes(self.run, minibatch).items():
-                terms[name] += mean.total / mean.count / len(updates)
-            optimizer.reduce_gradients(self._count("loss", self.assignment.minibatch(minibatch)))
-            norms.append(optimizer.step(learning_rate))
-            if not math.isfinite(norms[-1]):
-                model = self.run.call.model
-                raise FloatingPointError(f"the gradient of the {model} is not finite; lower its learning rate")
+            try:
+                for name, mean in self._passes(self.run, minibatch).items():
+                    if name == "loss" and not math.isfinite(mean.total):
+                        raise FloatingPointError(name)
+                    terms[name] += mean.total / mean.count / len(updates)
+                optimizer.reduce_gradients(self._count("loss", self.assignment.minibatch(minibatch)))
+                norms.append(optimizer.step(learning_rate))
+            except FloatingPointError as error:
+                raise RunError(
+                    f"the {error} of the {self.run.call.model} is not finite in minibatch {minibatch + 1}, and was not "
+                    "applied; lower its learning rate, or check the loss and the scale of the rewards"
+                ) from error
         facts = self._statistics | {"grad_norm": fmean(norms), "lr": learning_rate}
         return self._report({name: Mean(part, 1) for name, part in terms.items()}, facts)
 

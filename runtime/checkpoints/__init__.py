@@ -1,0 +1,1 @@
+"""Checkpoints: the trained models' state by logical tensor, so that any layout can continue from it."""

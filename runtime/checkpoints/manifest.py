@@ -1,0 +1,62 @@
+"""The file that describes a checkpoint. Data position, sampling noise and learning rate all follow from its step."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from realplan.planner.spec.errors import InputError
+
+CHECKPOINT_FORMAT = 1
+MANIFEST_NAME = "manifest.json"
+
+
+class DamagedError(Exception):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class StateFile:
+    name: str
+    model: str
+    size_bytes: int
+    sha256: str
+    chunks: list[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    # The job's keys, and digests of its data and models.
+    identity: dict[str, Any]
+    files: list[StateFile]
+
+    def write(self, folder: Path) -> None:
+        content = {"format": CHECKPOINT_FORMAT, **asdict(self)}
+        with (folder / MANIFEST_NAME).open("w", encoding="utf-8") as file:
+            json.dump(content | {"sha256": digest(content)}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            content = json.loads((folder / MANIFEST_NAME).read_bytes())
+        except FileNotFoundError:
+            raise DamagedError(f"{MANIFEST_NAME} is missing") from None
+        except ValueError:
+            raise DamagedError(f"{MANIFEST_NAME} is not valid JSON") from None
+        if not isinstance(content, dict) or content.pop("sha256", None) != digest(content):
+            raise DamagedError(f"{MANIFEST_NAME} does not match its checksum")
+        if content["format"] > CHECKPOINT_FORMAT:
+            raise InputError(
+                f"{folder}: format {content['format']} was written by a newer realplan; "
+                f"this one reads up to {CHECKPOINT_FORMAT}"
+            )
+        return cls(content["step"], content["identity"], [StateFile(**file) for file in content["files"]])
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

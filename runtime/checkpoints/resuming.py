@@ -1,0 +1,61 @@
+"""Choosing the checkpoint that a run continues from."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from realplan.planner.spec.errors import InputError
+from realplan.runtime.checkpoints.identity import check_identity
+from realplan.runtime.checkpoints.manifest import DamagedError, Manifest
+from realplan.runtime.checkpoints.shelf import Shelf
+from realplan.runtime.launcher import Request, Workers
+
+logger = logging.getLogger("realplan")
+
+
+class Saved(NamedTuple):
+    """The state after a step, in a folder or else in the workers' host memory."""
+
+    step: int
+    folder: Path | None
+
+
+def check_resumable(shelf: Shelf, identity: dict[str, Any], origin: str) -> None:
+    """As far as is known before any worker starts."""
+    for folder in shelf.finished().values():
+        with suppress(DamagedError):
+            check_identity(Manifest.read(folder).identity, identity, folder, origin)
+            return
+
+
+def newest_whole(shelf: Shelf, workers: Workers, identity: dict[str, Any], origin: str, limit_s: float) -> Saved | None:
+    """None where there is no checkpoint. Damaged ones are set aside only when an older one is whole."""
+    damaged: dict[Path, str] = {}
+    for folder in shelf.finished().values():
+        try:
+            manifest = _checked(folder, workers, limit_s)
+        except DamagedError as error:
+            damaged[folder] = str(error)
+            continue
+        changes = check_identity(manifest.identity, identity, folder, origin)
+        for newer, damage in damaged.items():
+            aside = shelf.set_aside(newer).name
+            logger.warning("%s is damaged: %s. It is now %s, and %s is used.", newer, damage, aside, folder.name)
+        logger.info("Resuming after step %d, from %s.", manifest.step, folder)
+        for change in changes:
+            logger.warning("Since that checkpoint, %s.", change)
+        return Saved(manifest.step, folder.resolve())
+    if damaged:
+        problems = "; ".join(f"in {folder.name}, {damage}" for folder, damage in damaged.items())
+        raise InputError(f"{shelf.path}: every checkpoint is damaged: {problems}. Restore one, or remove them all")
+    return None
+
+
+def _checked(folder: Path, workers: Workers, limit_s: float) -> Manifest:
+    manifest = Manifest.read(folder)
+    function = "realplan.runtime.checkpoints.storage:find_damage"
+    request = Request(function, (folder.resolve(),), f"while checking {folder}", limit_s)
+    if damage := next(filter(None, workers.ask_all(request)), None):
+        raise DamagedError(damage)
+    return manifest

@@ -1,0 +1,108 @@
+"""A worker's part in saving and restoring state: through files, or through the workers' host memory."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from realplan.planner.program.shards import box_size
+from realplan.planner.spec.errors import RunError
+from realplan.planner.spec.units import MIB
+from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER, KINDS, Catalogue, Chunk
+from realplan.runtime.checkpoints.manifest import Manifest, StateFile
+from realplan.runtime.checkpoints.state import State, on_host
+from realplan.runtime.exchange import Exchange
+from realplan.runtime.process import Process
+
+# A worker holds one file in host memory at a time, twice.
+FILE_BYTES = 256 * MIB
+
+
+def write_files(state: State, folder: Path, model: str, device: int) -> list[StateFile]:
+    files = []
+    for number, chunks in enumerate(_groups(state)):
+        copies = {chunk: on_host(chunk, state[chunk]) for chunk in chunks}
+        content = save({f"{kind}/{c}": own for c in chunks for kind, own in zip(KINDS, copies[c], strict=True)})
+        path = folder / f"{model}-{device:05}-{number:03}.safetensors"
+        try:
+            with path.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(f"{path} cannot be written ({error.strerror})") from error
+        files.append(
+            StateFile(path.name, model, len(content), hashlib.sha256(content).hexdigest(), [*map(str, chunks)])
+        )
+    return files
+
+
+def _groups(state: State) -> Iterator[list[Chunk]]:
+    group: list[Chunk] = []
+    size_bytes = 0
+    for chunk in state:
+        group.append(chunk)
+        size_bytes += box_size(chunk.box) * BYTES_PER_PARAMETER
+        if size_bytes >= FILE_BYTES:
+            yield group
+            group, size_bytes = [], 0
+    if group:
+        yield group
+
+
+def find_damage(process: Process, folder: Path) -> str | None:
+    """Each worker checks a share of the files."""
+    for file in Manifest.read(folder).files[process.device.index :: process.device.count]:
+        try:
+            with (folder / file.name).open("rb") as content:
+                if (size_bytes := os.fstat(content.fileno()).st_size) != file.size_bytes:
+                    return f"{file.name} has {size_bytes:,} bytes of {file.size_bytes:,}"
+                if hashlib.file_digest(content, "sha256").hexdigest() != file.sha256:
+                    return f"{file.name} does not match its checksum"
+        except FileNotFoundError:
+            return f"{file.name} is missing"
+    return None
+
+
+def read_files(wanted: State, folder: Path, model: str) -> None:
+    """Read only this rank's slices."""
+    files = [file for file in Manifest.read(folder).files if file.model == model]
+    catalogue = Catalogue((Chunk.parse(text), file.name) for file in files for text in file.chunks)
+    by_file = defaultdict(list)
+    for own in wanted:
+        parts = list(catalogue.covering(own))
+        if sum(box_size(common) for _, _, common in parts) != box_size(own.box):
+            raise RunError(f"{folder} does not hold each value of the {model}'s {own} once")
+        for name, chunk, common in parts:
+            by_file[name].append((own, chunk, common))
+    for name, reads in by_file.items():
+        with safe_open(folder / name, "pt") as file:
+            for own, chunk, common in reads:
+                for kind, view in zip(KINDS, wanted[own], strict=True):
+                    view[own.slices_of(common)].copy_(file.get_slice(f"{kind}/{chunk}")[chunk.slices_of(common)])
+
+
+def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
+    """From the host memory of the devices that kept the state to those that want it. Every device takes part."""
+    me = exchange.device.index
+    listings: list[Any] = [None] * exchange.device.count
+    dist.all_gather_object(listings, (list(kept), list(wanted)), exchange.group)
+    everyones = Catalogue((chunk, device) for device, (chunks, _) in enumerate(listings) for chunk in chunks)
+    mine = Catalogue((chunk, me) for chunk in kept)
+    sends: dict[int, list[Tensor]] = defaultdict(list)
+    receives: dict[int, list[Tensor]] = defaultdict(list)
+    for receiver, (_, chunks) in enumerate(listings):
+        for needed in chunks:
+            for _, chunk, common in mine.covering(needed):
+                sends[receiver] += [tensor[chunk.slices_of(common)] for tensor in kept[chunk]]
+    for needed, views in wanted.items():
+        for sender, _, common in everyones.covering(needed):
+            receives[sender] += [view[needed.slices_of(common)] for view in views]
+    exchange.complete(sends, receives)

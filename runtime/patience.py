@@ -1,0 +1,56 @@
+"""How long an instruction may take before the run counts as hung."""
+
+import math
+from dataclasses import dataclass
+
+from realplan.planner.plan import Plan
+from realplan.planner.program.instructions import AwaitReallocation, Instruction, Load, Save, Score, StartReallocation
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.units import GIB
+from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
+from realplan.runtime.checkpoints.shelf import state_bytes
+
+# No plan predicts reading and writing files. This is a slow shared disk, for all workers together.
+_DISK_BYTE_S = GIB
+# Importing torch from a shared disk, and making the first connections.
+_START_S = 600.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    after_s: float = 600.0
+    factor: float = 20.0
+
+    def __post_init__(self) -> None:
+        if not (self.after_s > 0 and 0 <= self.factor < math.inf):
+            raise InputError(
+                f"--hang-after-s must be above 0 and --hang-factor at least 0, not {self.after_s:g} and {self.factor:g}"
+            )
+
+
+class TimeLimits:
+    def __init__(self, plan: Plan, patience: Patience) -> None:
+        self._job, self._patience = plan.job, patience
+        self._expected_s = {event.instruction: event.end_s - event.start_s for event in plan.predict().timeline}
+        self.start_s = max(patience.after_s, _START_S)
+        self.checking_s = self.start_s + patience.factor * sum(map(self._disk_s, plan.job.shapes))
+
+    def of(self, instruction: Instruction) -> float:
+        after_s, expected_s = self._patience.after_s, self._expected_s.get(instruction, 0.0)
+        match instruction:
+            case Load(copy) | Restore(copy):
+                after_s, expected_s = self.start_s, self._disk_s(copy.model)
+            case Save(copy) | Checkpoint(copy):
+                expected_s = self._disk_s(copy.model)
+            case AwaitReallocation(source, target):
+                expected_s = max(expected_s, self._expected_s.get(StartReallocation(source, target), 0.0))
+            case Score(call, layout) if self._job.reward_function:
+                after_s += (self._job.reward_function.timeout_s or 0) * math.ceil(call.sequences / layout.dp)
+        return after_s + self._patience.factor * expected_s
+
+    def observe(self, instruction: Instruction, time_s: float) -> None:
+        """Responses grow in training, so what was once measured is expected too."""
+        self._expected_s[instruction] = max(self._expected_s.get(instruction, 0.0), time_s)
+
+    def _disk_s(self, model: str) -> float:
+        return state_bytes(self._job, model) / _DISK_BYTE_S

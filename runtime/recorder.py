@@ -1,0 +1,105 @@
+"""Turns the controller's records into the run's folder and a line of progress for each step."""
+
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from realplan.planner.cost.timeline import Event, Timeline
+from realplan.planner.plan import Plan
+from realplan.planner.report.terminal import seconds
+from realplan.runtime.checkpoints.manifest import Manifest
+from realplan.runtime.controller import Record
+from realplan.runtime.metrics import rollout_lines, step_metrics, validation_metrics
+from realplan.runtime.preflight import Prepared
+from realplan.runtime.run_folder import RunFolder
+
+logger = logging.getLogger("realplan")
+
+
+class Recorder:
+    def __init__(self, plan: Plan, prepared: Prepared, folder: RunFolder, steps: int) -> None:
+        self.history: list[dict[str, Any]] = []
+        self._plan, self._prepared, self._folder, self._steps = plan, prepared, folder, steps
+        self._events: list[Event] = []
+        self._validation_events: list[Event] = []
+        self._line: dict[str, Any] = {}
+        self._validation: list[Record] = []
+        self._started_s = self._previous_s = self._loaded_s = time.time()
+        self._has_warned = False
+
+    def add(self, record: Record) -> None:
+        job, end_s = self._plan.job, max((event.end_s for event in record.events), default=0.0)
+        self._keep_events(record)
+        match record.phase.part:
+            case "prologue":
+                self._loaded_s = end_s
+            case "body":
+                step_s = max(0.0, end_s - self._previous_s)
+                self._line = step_metrics(job, record, step_s, self._plan.predict().step_s)
+                self._folder.append("rollouts.jsonl", rollout_lines(job, record))
+            case "saving":
+                source = self._prepared.setup.sources["actor"].folder
+                self._folder.publish_actor(record.files, source, self._prepared.tokenizer, job.dtype)
+            case "validation":
+                self._validation.append(record)
+                self._folder.append("validation.jsonl", rollout_lines(job, record))
+            case "checkpoint":
+                files = sorted(record.state_files, key=lambda file: file.name)
+                manifest = Manifest(record.phase.step, self._prepared.identity, files)
+                self._folder.commit_checkpoint(manifest, job.training.keep_checkpoints)
+        self._previous_s = max(self._previous_s, end_s if record.phase.part == "body" else time.time())
+
+    def end_step(self) -> None:
+        line, self._line = self._line, {}
+        if self._validation:
+            line |= validation_metrics(self._plan.job, self._validation)
+            self._validation = []
+        self.history.append(line)
+        self._folder.append_metrics(line)
+        left_s = (time.time() - self._loaded_s) / len(self.history) * (self._steps - line["step"])
+        logger.info("%s", _progress(line, self._steps, left_s))
+        if not self._has_warned and any(value for name, value in line.items() if name.endswith("/cut_ratio")):
+            self._has_warned = True
+            logger.warning(
+                "In a reward model's own tokens, some samples exceed lengths.prompt + lengths.response, and lose their "
+                "beginning. Raise lengths.prompt to make room; metrics.jsonl has their share, as cut_ratio."
+            )
+
+    def close(self, open_records: Iterable[Record], unfinished: Iterable[Event]) -> None:
+        """The arguments are what a failure left."""
+        for record in open_records:
+            self._keep_events(record)
+        try:
+            if self._line:  # The step was trained, and then its save or its validation failed.
+                self._folder.append_metrics(self._line)
+        finally:
+            others = {"Validation": self._timeline(self._validation_events), "Unfinished": self._timeline(unfinished)}
+            self._folder.close(self._timeline(self._events), others)
+
+    def _keep_events(self, record: Record) -> None:
+        (self._validation_events if record.phase.validates else self._events).extend(record.events)
+
+    def _timeline(self, events: Iterable[Event]) -> Timeline:
+        origin_s = self._started_s
+        return tuple(replace(event, start_s=event.start_s - origin_s, end_s=event.end_s - origin_s) for event in events)
+
+
+def _progress(line: dict[str, Any], steps: int, left_s: float) -> str:
+    def headline(prefix: str, reward: str) -> list[str]:
+        if reward in line:
+            return [f"reward {line[reward]:.3f}"]
+        return [f"loss {line[name]:.4f}" for name in [f"{prefix}actor/loss"] if name in line]
+
+    parts = [
+        f"step {line['step']}/{steps}",
+        *headline("", "critic/score/mean"),
+        *(f"held-out {figure}" for figure in headline("val/", "val/score/mean")),
+        f"response {line['response_length/mean']:.1f} tokens",
+        f"measured {seconds(line['timing_s/step'])}",
+        f"predicted {seconds(line['predicted_s/step'])}",
+        f"{timedelta(seconds=round(left_s))} left",
+    ]
+    return "  ".join(parts)

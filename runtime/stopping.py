@@ -1,0 +1,51 @@
+"""Putting off SIGTERM and Ctrl-C until the run has saved."""
+
+import logging
+import signal
+import threading
+import time
+from typing import Any, Self
+
+logger = logging.getLogger("realplan")
+
+# `timeout` and some schedulers signal a process and then its group, which is still one request.
+_ECHO_S = 1.0
+
+
+class StopRequest:
+    """A context that holds the first signal back, and delivers it at its end. A second one is delivered at once."""
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self._asked_s = 0.0
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stop_listening()
+        if self.number and kind is None:
+            signal.raise_signal(self.number)
+
+    def listen(self) -> None:
+        """From when there is something to save. Python lets only the main thread handle signals."""
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._handlers[number] = signal.signal(number, self._handle)
+
+    def ask(self, number: int) -> None:
+        if self.number is None:
+            self.number, self._asked_s = number, time.monotonic()
+            name = signal.Signals(number).name
+            logger.warning("%s: finishing the steps under way, then saving. Signal again to stop at once.", name)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.number and time.monotonic() - self._asked_s > _ECHO_S:
+            self._stop_listening()
+            signal.raise_signal(number)
+        self.ask(number)
+
+    def _stop_listening(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())

@@ -1,0 +1,67 @@
+"""Requests that make the tests' own workers go wrong."""
+
+import os
+import signal
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from realplan.planner.spec.job import Training
+from realplan.planner.spec.layout import Layout
+from realplan.runtime.exchange import Exchange
+from tests.runtime.probes import Checkpoint, build
+
+
+def nothing(process):
+    return None
+
+
+def before_a_barrier(process, fault, device):
+    faults = {
+        "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+        "exit": lambda: os._exit(7),
+        "allocate": lambda: torch.empty(2**60, dtype=torch.uint8),
+    }
+    if process.device.index == device:
+        faults[fault]()
+    dist.barrier(process.groups.transfers)
+
+
+def corrupt_what_arrives(process, device, dimensions):
+    """One bit of the first floats with that many dimensions. The failure that follows ends these workers."""
+    prepare = Exchange.prepare
+
+    def corrupting(exchange, sends, receives):
+        work = prepare(exchange, sends, receives)
+        arriving = [t for own in receives.values() for t in own if t.is_floating_point()]
+
+        def work_and_corrupt():
+            work()
+            if arriving and max(tensor.dim() for tensor in arriving) == dimensions:
+                tensor = max(arriving, key=torch.Tensor.dim)
+                tensor.view(torch.int32)[(0,) * dimensions] ^= 1
+
+        return work_and_corrupt
+
+    if process.device.index == device:
+        Exchange.prepare = corrupting
+
+
+def step_with_an_infinite_gradient(process, folder):
+    """On one rank only."""
+    from realplan.runtime.checkpoints.state import ResumableOptimizer
+    from realplan.runtime.model import compat
+    from realplan.runtime.model.weights import load_weights
+
+    checkpoint = Checkpoint.of(folder)
+    model = build(process, checkpoint, Layout(range(4), 1, (2, 2)), load=False)
+    optimizer = ResumableOptimizer(model, Training(), partial(load_weights, model, checkpoint.source, 0))
+    before = [parameter.clone() for parameter in model.parameters()]
+    optimizer.gradients()[0].fill_(torch.inf if process.device.index == 3 else 1)
+    try:
+        with compat.as_global_groups(model.groups):
+            optimizer.step(1.0)
+    except FloatingPointError:
+        return "refused, and " + ("unchanged" if all(map(torch.equal, before, model.parameters())) else "changed")
+    return "applied"
