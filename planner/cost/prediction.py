@@ -41,11 +41,17 @@ class Prediction:
 
     def shortfall(self) -> str:
         """What is too large, for a plan that does not fit."""
-        if self.peak_memory_gib <= self.memory_limit_gib:
-            return (
-                f"offloading needs {self.peak_host_memory_gib:,.1f} GiB of host memory on one node, "
-                f"which has {self.host_memory_limit_gib:,.1f}"
-            )
+        return "; ".join(self.shortfalls())
+
+    def shortfalls(self) -> list[str]:
+        host = (
+            f"offloading needs {self.peak_host_memory_gib:,.1f} GiB of host memory on one node, "
+            f"which has {self.host_memory_limit_gib:,.1f}"
+        )
+        device = [self.describe_peak()] if self.peak_memory_gib > self.memory_limit_gib else []
+        return [*device, host] if self.peak_host_memory_gib > self.host_memory_limit_gib else device
+
+    def describe_peak(self) -> str:
         peak = self.peak
         moment = peak.instruction.call.name if isinstance(peak.instruction, Run) else f"'{peak.instruction}'"
         sizes = {**peak.tensors, "allocator and communicators": peak.total_bytes - peak.tensor_bytes}

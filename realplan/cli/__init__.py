@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli import running, searching, viewing
+from realplan.cli import frameworks, running, searching, viewing
 from realplan.planner import __version__
 from realplan.planner.spec.errors import RealplanError
 
@@ -17,6 +17,8 @@ app.command()(searching.search)
 app.command()(viewing.show)
 app.command()(running.run)
 app.command()(searching.sweep)
+app.command()(frameworks.check)
+app.command()(frameworks.export)
 
 
 def _print_version(wanted: bool) -> None:

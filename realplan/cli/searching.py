@@ -1,13 +1,18 @@
 """The commands that search."""
 
 import json
+import shlex
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, ProfilePath, progress
+from realplan.planner.spec.errors import InputError
+
+if TYPE_CHECKING:
+    from realplan.planner.spec.job import Job
 
 
 def search(
@@ -18,6 +23,10 @@ def search(
     proposals: Annotated[int | None, typer.Option(help="Try exactly this many plans, whatever the clock says.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the chains.")] = 0,
     profile: ProfilePath = None,
+    framework: Annotated[
+        str | None,
+        typer.Option("--for", metavar="FRAMEWORK", help="Search only what verl, openrlhf, areal or slime can express."),
+    ] = None,
     out: Annotated[Path, typer.Option(help="Where to write the plan.")] = Path("plan.yaml"),
     as_json: AsJson = False,
     overrides: Overrides = None,
@@ -31,6 +40,11 @@ def search(
 
     loaded = load_job(job, overrides or ())
     check_plan_destination(out)
+    if framework := framework or (loaded.framework.name if loaded.framework else None):
+        if profile:
+            raise InputError("--profile times realplan's own layers, which say little about a framework's; remove it")
+        _search_for(framework, loaded, minutes, proposals, seed, out, as_json)
+        return
     with progress() as status:
         plan = planning.search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
     plan.save(out)
@@ -42,6 +56,31 @@ def search(
         Console().print(plan)
         print(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {summary.search_s:.1f} s.")
     if summary.interrupted:
+        raise typer.Exit(128 + signal.SIGINT)
+
+
+def _search_for(
+    framework: str, job: "Job", minutes: float, proposals: int | None, seed: int, out: Path, as_json: bool
+) -> None:
+    from rich.console import Console
+
+    from realplan.planner.frameworks.registry import dialect_named
+    from realplan.planner.frameworks.searching import search_for
+    from realplan.planner.frameworks.unrestricted import Comparison, unrestricted_plan
+    from realplan.planner.search.planning import effort_of
+
+    dialect, effort = dialect_named(framework), effort_of(minutes, proposals, seed)
+    with progress() as status:
+        plan, summary = search_for(dialect, job, effort, status)
+        plan.save(out)
+        free = None if summary.interrupted else unrestricted_plan(job, effort, status)
+    comparison = Comparison(dialect, plan, summary, free)
+    if as_json:
+        print(json.dumps(comparison.to_dict()))
+    else:
+        Console().print(comparison)
+        print(f"\nWrote {out}. For its settings: realplan export {shlex.quote(str(out))} --to {dialect.name}")
+    if summary.interrupted or (free and free.search and free.search.interrupted):
         raise typer.Exit(128 + signal.SIGINT)
 
 

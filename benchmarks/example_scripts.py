@@ -1,0 +1,64 @@
+"""Checks every PPO and GRPO launch script under some folders, such as the examples of verl and OpenRLHF.
+
+    python -m benchmarks.example_scripts VERL/examples OPENRLHF/examples [--device h100] [--verbose]
+
+The scripts are read and never run. A script counts if it is text-only and its model is known by name.
+"""
+
+import argparse
+import os
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+from realplan import InputError
+from realplan.planner.frameworks.checking import check
+
+LAUNCH = re.compile(
+    r"^[^#\n]*(verl\.trainer\.main_ppo|openrlhf\.cli\.train_ppo_ray|\btrain(_async)?\.py)", re.MULTILINE
+)
+UNKNOWN_MODEL = re.compile(r"give its shape with --set")
+TARGET = 0.9
+
+
+def outcome(script: Path, device: str) -> tuple[str, str]:
+    try:
+        verdict = check(script, device=device, advise=False)
+    except InputError as error:
+        return "unknown model" if UNKNOWN_MODEL.search(str(error)) else "not read", str(error)
+    notes = verdict.reading.notes
+    if any("vision" in setting for setting in notes.unmodelled):
+        return "not text-only", ""
+    if not verdict.valid:
+        return "invalid", "; ".join(notes.violations)
+    if verdict.fits is None:
+        doubts = [setting for setting, effect in notes.unmodelled.items() if effect != "time"]
+        return "undecided", "; ".join([*verdict.limits, *doubts])
+    return ("fits", "") if verdict.fits else ("does not fit", "; ".join(verdict.limits))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--device", default="h100")
+    parser.add_argument("--verbose", action="store_true", help="also list the scripts that do not count")
+    arguments = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    kinds, missed = ("fits", "undecided", "does not fit", "invalid", "not read"), False
+    for folder in arguments.folders:
+        counts: Counter[str] = Counter()
+        for script in sorted(folder.rglob("*.sh")):
+            if LAUNCH.search(script.read_text(errors="replace")):
+                kind, detail = outcome(script, arguments.device)
+                counts[kind] += 1
+                if kind in kinds[1:] or (arguments.verbose and kind != "fits"):
+                    print(f"{script.relative_to(folder)}: {kind}: {detail}")
+        total = sum(counts[kind] for kind in kinds)
+        missed |= total - counts["not read"] < TARGET * total
+        print(f"== {folder}: read {total - counts['not read']} of {total}; {dict(counts)}\n")
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

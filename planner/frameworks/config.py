@@ -1,0 +1,136 @@
+"""A framework's settings, however they were given, and what reading them brings to light."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from realplan.planner.frameworks.shell.values import first_unknown, readable
+from realplan.planner.spec.errors import InputError
+
+Settings = dict[str, Any]
+Effect = Literal["more memory", "less memory", "memory", "time"]
+
+_REFERENCE = re.compile(r"\$\{(?:oc\.(select|env):)?\s*([\w.]+)\s*(?:,([^{}]*))?\}")
+_MOST_REFERENCES = 64
+_LARGEST = 2**31
+
+
+@dataclass
+class Notes:
+    """`violations` are of the framework's own rules. `starved` says why its rollout engine would not start."""
+
+    assumptions: list[str] = field(default_factory=list)
+    violations: list[str] = field(default_factory=list)
+    unmodelled: dict[str, Effect] = field(default_factory=dict)
+    starved: str | None = None
+
+    def assume(self, assumption: str) -> None:
+        self.assumptions += [assumption] * (assumption not in self.assumptions)
+
+    def require(self, holds: object, violation: str) -> None:
+        self.violations += [violation] * (not holds and violation not in self.violations)
+
+
+@dataclass(frozen=True)
+class Config:
+    """Keys are dotted, and have their current names. `spellings` are the older ones, if the config uses those."""
+
+    origin: str
+    given: Settings
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    def changed(self, changes: Settings) -> "Config":
+        return replace(self, given=self.given | changes)
+
+    def name(self, key: str) -> str:
+        return self.spellings.get(key, key)
+
+    def get(self, key: str) -> Any:
+        """With OmegaConf's references followed. Words from a command line stay text."""
+        value, around = self._raw(key), key
+        for _ in range(_MOST_REFERENCES):
+            if not isinstance(value, str) or not (match := _REFERENCE.search(value)):
+                return None if str(value).lower() in ("none", "null", "???") else value
+            resolver, target, fallback = match.groups()
+            if target.startswith("."):
+                name = target.lstrip(".")
+                target = ".".join([*around.split(".")[: len(name) - len(target)], name])
+            found = self.variables.get(target) if resolver == "env" else self._raw(target)
+            if found is None and fallback is None and target not in (*self.given, *self.defaults):
+                way_out = f"give it with --env {target}=VALUE" if resolver == "env" else "write the value in its place"
+                raise self.error(key, f"refers to {target}, which is not set; {way_out}")
+            found = fallback.strip(" '\"") if found is None and fallback else found
+            value, around = found if match[0] == value else value.replace(match[0], str(found)[:1000], 1), target
+        raise self.error(key, "refers to itself; write the value in its place")
+
+    def _raw(self, key: str) -> Any:
+        return self.given[key] if key in self.given else self.defaults.get(key)
+
+    def text(self, key: str) -> str:
+        value = self._known(key)
+        return "" if value is None else str(value)
+
+    def choice(self, key: str, *choices: str) -> str:
+        if (value := self.text(key)) not in choices:
+            raise self.error(key, f"can be checked for {', '.join(choices)}, but not for '{value}'")
+        return value
+
+    def flag(self, key: str) -> bool:
+        text = self.text(key).lower()
+        if text not in ("", "true", "false", "0", "1"):
+            raise self.error(key, f"expected true or false, not '{text:.60}'")
+        return text in ("true", "1")
+
+    def number(self, key: str) -> float:
+        value = self._known(key)
+        try:
+            if not isinstance(value, bool) and math.isfinite(number := float(value or 0)) and abs(number) <= _LARGEST:
+                return number
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise self.error(key, f"expected a number, not {value!r:.60}")
+
+    def optional(self, key: str) -> int | None:
+        """A count, where null, 0 and -1 all mean that there is none."""
+        if not (number := self.number(key)).is_integer():
+            raise self.error(key, f"expected a whole number, not {number:g}")
+        return int(number) if number > 0 else None
+
+    def count(self, key: str) -> int:
+        if count := self.optional(key):
+            return count
+        raise self.error(key, "is missing; add it" if self.get(key) is None else "must be at least 1")
+
+    def is_on(self, key: str) -> bool:
+        """Whether a setting of any type asks for something."""
+        return str(self.get(key)).lower() not in ("none", "false", "0", "0.0", "-1", "", "[]", "{}")
+
+    def _known(self, key: str) -> Any:
+        value = self.get(key)
+        if isinstance(value, str) and (unknown := first_unknown(value)):
+            if re.fullmatch(r"\$[A-Za-z_]\w*", unknown):
+                raise self.error(key, f"depends on {unknown}, which is not set; give it with --env {unknown[1:]}=VALUE")
+            raise self.error(key, f"depends on {unknown}, which only running gives; add the setting after --")
+        return value
+
+    def error(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.origin}: {self.name(key)}: {readable(problem)}")
+
+    def note_unmodelled(self, notes: Notes, settings: Mapping[str, tuple[str, Effect]]) -> None:
+        """`settings` has a pattern of keys, with what those turn on."""
+        for pattern, (meaning, effect) in settings.items():
+            if key := next((key for key in self.given if re.fullmatch(pattern, key) and self.is_on(key)), None):
+                notes.unmodelled[f"{meaning} ({self.name(key)})"] = effect
+
+    def note_misspellings(self, notes: Notes) -> None:
+        for key in (key for key in self.given if key not in self.defaults):
+            section, _, leaf = key.rpartition(".")
+            siblings = [known.rpartition(".")[2] for known in self.defaults if known.rpartition(".")[0] == section]
+            for near in difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.92):
+                if abs(len(near) - len(leaf)) <= 1:
+                    notes.assume(f"{key} is not a setting that is read; did you mean {key.removesuffix(leaf)}{near}?")

@@ -1,0 +1,67 @@
+"""A serving engine is told a fraction of the device, and makes a KV cache of what its weights leave."""
+
+from dataclasses import replace
+from decimal import ROUND_DOWN, Context
+
+from realplan.planner.cost.grid import Grid
+from realplan.planner.cost.memory import ALLOCATOR_FACTOR, kv_bytes_per_token, part_bytes
+from realplan.planner.cost.menu import PREFILL_TOKENS, menu_of
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.workload import in_pages
+from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.spec.entry import CallEntry
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import Placement, layout_of
+from realplan.planner.spec.units import GIB
+
+GENERATE = "actor_generate"
+
+
+class Engine:
+    """One engine's memory, in GiB on a device."""
+
+    def __init__(self, job: Job, entry: CallEntry) -> None:
+        costs, call = CostModel(job), job.dataflow[GENERATE]
+        grid = Grid.of(costs, call.model, layout_of(job, GENERATE, entry))
+        self.device = costs.memory_bytes / GIB
+        self.least_cache = float(in_pages(grid, job.lengths.longest)) * kv_bytes_per_token(grid) / GIB
+        self.fixed: float = part_bytes(grid, "weights").item() / GIB
+        if entry.engine == "vllm":
+            # vLLM's fraction covers a pass's activations too. SGLang's does not.
+            smallest = entry.model_copy(update={"kv_cache_gib": self.least_cache})
+            self.fixed += menu_of(grid, call, smallest).working_bytes.item() / GIB - self.least_cache
+
+    def cache(self, fraction: float) -> float:
+        """Cut to the three digits that a plan states."""
+        exact = fraction * self.device / ALLOCATOR_FACTOR - self.fixed
+        return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal_from_float(exact))
+
+    def fraction(self, cache: float) -> float:
+        """The shortest decimal that gives this cache."""
+        exact = (cache + self.fixed) * ALLOCATOR_FACTOR / self.device
+        rounded_up: list[float] = [(exact * 10**digits // 1 + 1) / 10**digits for digits in range(1, 10)]
+        return next((fraction for fraction in rounded_up if self.cache(fraction) == cache), rounded_up[3])
+
+
+def rollout_entry(
+    config: Config, job: Job, notes: Notes, fraction_key: str, entry: CallEntry, prefill_tokens: int | None = None
+) -> CallEntry:
+    """`entry` has the layout, and gains the budgets."""
+    fraction = config.number(fraction_key)
+    notes.require(0 < fraction <= 1, f"{config.name(fraction_key)} must be above 0 and at most 1, not {fraction:g}")
+    tokens = max(prefill_tokens or PREFILL_TOKENS, job.lengths.prompt.max)
+    entry = entry.model_copy(update={"micro_batch_tokens": tokens})
+    engine = Engine(job, entry)
+    cache = engine.cache(fraction)
+    if cache < engine.least_cache:
+        needed = (engine.fixed + engine.least_cache) * ALLOCATOR_FACTOR
+        notes.starved = (
+            f"{config.name(fraction_key)} {fraction:g} gives the rollout engine {fraction * engine.device:,.1f} GiB, "
+            f"and its weights and the KV cache of one longest sequence need {needed:,.1f}"
+        )
+    return entry.model_copy(update={"kv_cache_gib": max(cache, engine.least_cache)})
+
+
+def fraction_of(job: Job, placement: Placement) -> float:
+    engine = Engine(job, replace(placement, options=replace(placement.options, kv_cache_gib=None)).to_entry())
+    return engine.fraction(placement.options.kv_cache_gib or 2 * engine.least_cache)

@@ -1,0 +1,1 @@
+"""Finds the commands that a shell script would run, without running anything."""

@@ -1,0 +1,52 @@
+"""Bash's syntax tree, from tree-sitter, with the few places mended where its grammar and the shell disagree."""
+
+import re
+from itertools import accumulate
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+_HIDDEN = re.compile(r"\$\{_arithmetic_((?:[0-9a-f]{2})+)\}")
+_ARITHMETIC = re.compile(r"(?<!\\)\$(?=(\(\(.{0,400}))")
+
+
+def parse(text: str) -> Node:
+    text = text.replace("\N{NO-BREAK SPACE}", " ") + "\n"
+    # The grammar continues a line across an empty one or a comment.
+    text = re.sub(r"\\(?=\n[ \t]*(\n|#|\Z))", "", text)
+    return Parser(Language(tree_sitter_bash.language())).parse(_hiding_arithmetic(text).encode()).root_node
+
+
+def _hiding_arithmetic(text: str) -> str:
+    """The grammar takes `${X:-$((2 * 3))}` for a subshell, so each expression passes as a variable's name."""
+    pieces, done = [], 0
+    for match in _ARITHMETIC.finditer(text):
+        depths = list(accumulate((character == "(") - (character == ")") for character in match[1]))
+        if match.start() >= done and 0 in depths and (whole := match[1][: depths.index(0) + 1]).endswith("))"):
+            pieces += [text[done : match.start()], f"${{_arithmetic_{(whole[2:-2] or '0').encode().hex()}}}"]
+            done = match.end() + len(whole)
+    return "".join([*pieces, text[done:]])
+
+
+def hidden_arithmetic(node: Node) -> Node | None:
+    """The expression that a variable stands for, as a quoted word."""
+    if not (match := _HIDDEN.fullmatch(text_of(node).strip())):
+        return None
+    expression = bytes.fromhex(match[1]).decode(errors="replace").replace('"', "")
+    return parse(f': "{expression}"').children[0].children[-1]
+
+
+def adjoins(first: Node, second: Node) -> bool:
+    """Whether two siblings are one word, as they are across a continued line without spaces."""
+    parent = second.parent or second
+    gap = (parent.text or b"")[first.end_byte - parent.start_byte : second.start_byte - parent.start_byte]
+    return gap in (b"", b"\\\n")
+
+
+def text_of(node: Node) -> str:
+    return (node.text or b"").decode()
+
+
+def source_of(node: Node) -> str:
+    """As it was written."""
+    return _HIDDEN.sub(lambda match: f"$(({bytes.fromhex(match[1]).decode(errors='replace')}))", text_of(node))

@@ -1,0 +1,169 @@
+"""Expansion: from a word of the syntax tree to the arguments that it becomes."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tree_sitter import Node
+
+from realplan.planner.frameworks.shell.syntax import adjoins, hidden_arithmetic, text_of
+from realplan.planner.frameworks.shell.values import calculate, first_unknown, output_of, unset, without_unset
+
+MAX_VALUE_CHARACTERS = 200_000
+
+# Text, and whether it is safe from splitting at spaces. None parts the items of an array.
+Piece = tuple[str, bool] | None
+
+_PARAMETER = re.compile(
+    r"\$\{?(?P<prefix>[#!](?=[\w@]))?(?P<name>[A-Za-z_]\w*|\d+|[@*#?$!])(\[(?P<index>[^]]*)\])?"
+    r"(?P<operator>:?[-=+?]|##?|%%?|//?|,,|\^\^|[^}]?)"
+)
+_LONGEST_TRIMMED = 4096
+
+
+class LimitError(Exception):
+    """The script asks for more work than any launch script needs."""
+
+
+@dataclass
+class Words:
+    """Each variable is an array, and a plain one has a single item. `capture` gives what `$(...)` prints."""
+
+    capture: Callable[[Node], str]
+    variables: dict[str, list[str]] = field(default_factory=dict)
+
+    def split(self, nodes: Sequence[Node]) -> list[str]:
+        words: list[str | None] = []
+        for before, node in zip([None, *nodes], nodes, strict=False):
+            if before is None or not adjoins(before, node):
+                words.append(None)
+            for piece in self._pieces(node, quoted=False):
+                parts = ["", ""] if piece is None else [piece[0]] if piece[1] else re.split(r"[ \t\n]+", piece[0])
+                for index, part in enumerate(parts):
+                    words += [None] * (index > 0)
+                    if part or (piece and piece[1]):
+                        words[-1] = (words[-1] or "") + part
+        return _bounded([word for word in words if word is not None])
+
+    def joined(self, node: Node) -> str:
+        return _joined(self._pieces(node, quoted=True))
+
+    def scalar(self, name: str) -> str:
+        return (self.variables.get(name, [unset(name)]) or [""])[0]
+
+    def assign(self, name: str, items: list[str]) -> None:
+        self.variables[name] = _bounded(items)
+
+    def arithmetic(self, node: Node) -> str:
+        """Of `((...))`, of a quoted expression, or of a bare one."""
+        text = self.joined(node).strip()
+        text = re.sub(r"^\(\((.*)\)\)$", r"\1", text, flags=re.DOTALL).strip()
+        text = re.sub(r"^(?:(\w+)([-+])\2|([-+])\3(\w+))$", r"\1\4 \2\3= 1", text)
+        if change := re.fullmatch(r"(\w+)\s*([-+*/]?)=(?!=)(.*)", text, re.DOTALL):
+            name, operator, operand = change.groups()
+            self.assign(name, [calculate(f"{name} {operator} ({operand})" if operator else operand, self.scalar)])
+            return self.scalar(name)
+        return calculate(text, self.scalar)
+
+    def _pieces(self, node: Node, quoted: bool) -> Iterator[Piece]:
+        text, size = text_of(node), node.end_byte - node.start_byte
+        match node.type:
+            case "raw_string" | "ansi_c_string":
+                yield text.removeprefix("$")[1:-1], True
+            case "string":
+                yield from [("", True)] * ("@" not in text)
+                yield from self._within(node, text.index('"') + 1, size - 1, quoted=True)
+            case "expansion" if expression := hidden_arithmetic(node):
+                yield self.arithmetic(expression), True
+            case "simple_expansion" | "expansion":
+                yield from self._parameter(node, quoted)
+            case "command_substitution":
+                yield self.capture(node), quoted
+            case "word" | "regex" | "extglob_pattern":
+                yield re.sub(r"\\(.)", r"\1", text.replace("\\\n", "")), quoted or "\\" in text
+            case "string_content":
+                yield re.sub(r'\\([$`"\\])', r"\1", text.replace("\\\n", "")), True
+            case _:
+                yield from self._within(node, 0, size, quoted)
+
+    def _within(self, node: Node, start: int, end: int, quoted: bool) -> Iterator[Piece]:
+        """Between two offsets in a node: its children, and the plain text around them."""
+        source = node.text or b""
+        for child in node.named_children:
+            first = child.start_byte - node.start_byte
+            if start <= first < end:
+                # A child may begin with the spaces before it.
+                spaces = len(text_of(child)) - len(text_of(child).lstrip()) if "expansion" in child.type else 0
+                if gap := source[start : first + spaces].decode().replace("\\\n", ""):
+                    yield gap, quoted
+                yield from self._pieces(child, quoted)
+                start = child.end_byte - node.start_byte
+        if start < end:
+            yield source[start:end].decode().replace("\\\n", ""), quoted
+
+    def _parameter(self, node: Node, quoted: bool) -> Iterator[Piece]:
+        text = text_of(node)
+        if not (match := _PARAMETER.search(text)):
+            yield output_of(text), True
+            return
+        name, operator, index = match["name"], match["operator"], match["index"]
+        if match["prefix"] == "!" and not index:
+            name = self.scalar(name)
+        items = self._items(name, index)
+        is_set = bool(without_unset("".join(items))) or (not operator.startswith(":") and name in self.variables)
+        operand = self._within(node, len(text[: match.end()].encode()), len(text.encode()) - 1, quoted)
+        kind = operator.removeprefix(":") or operator
+        if match["prefix"] == "#":
+            items = [str(len(items) if index or name == "@" else len(items[0]))]
+        elif kind == "=" and not is_set:
+            self.assign(name, items := [_joined(operand)])
+        elif kind == ("+" if is_set else "-"):
+            yield from operand
+            return
+        elif kind == "+":
+            items = []
+        elif kind not in ("", "-", "=", "?"):
+            pattern = _joined(operand)
+            items = [_edited(item, operator, pattern) or "" for item in items]
+        for position, item in enumerate([" ".join(items)] if "*" in (index, name) else items):
+            yield from [None] * (position > 0)
+            yield item, quoted
+
+    def _items(self, name: str, index: str | None) -> list[str]:
+        arguments = self.variables.get("@", [])
+        if name in ("@", "*") or index in ("@", "*"):
+            return arguments if name == "*" else self.variables.get(name, [])
+        if name == "#":
+            return [str(len(arguments))]
+        if name.isdecimal() and name != "0":
+            return arguments[int(name[:9]) - 1 :][:1] or [unset(name)]
+        if index is None:
+            return [self.scalar(name)]
+        position = calculate(index.replace("$", ""), self.scalar)
+        return [position] if first_unknown(position) else self.variables.get(name, [])[int(position) :][:1] or [""]
+
+
+def _edited(text: str, operator: str, pattern: str) -> str:
+    """`${x#p}`, `${x%p}`, `${x/p/r}` and changes of case."""
+    if operator in (",,", "^^") and not first_unknown(text):
+        return text.lower() if operator == ",," else text.upper()
+    if operator in ("/", "//") and not re.search(r"[*?[]", pattern):
+        old, _, new = pattern.partition("/")
+        if len(text) * len(new) < MAX_VALUE_CHARACTERS:
+            return text.replace(old, new, 1 if operator == "/" else -1)
+    if operator[0] not in "#%" or len(text) > _LONGEST_TRIMMED:
+        return output_of(f"${{{text}{operator}{pattern}}}")
+    cuts = range(len(text) + 1) if operator in ("#", "%%") else range(len(text), -1, -1)
+    halves = ((text[:cut], text[cut:]) if operator[0] == "#" else (text[cut:], text[:cut]) for cut in cuts)
+    return next((kept for dropped, kept in halves if fnmatch.fnmatchcase(dropped, pattern)), text)
+
+
+def _joined(pieces: Iterator[Piece]) -> str:
+    return "".join(_bounded([" " if piece is None else piece[0] for piece in pieces]))
+
+
+def _bounded(items: list[str]) -> list[str]:
+    if sum(map(len, items)) + len(items) > MAX_VALUE_CHARACTERS:
+        raise LimitError(f"a value grows beyond {MAX_VALUE_CHARACTERS:,} characters")
+    return items

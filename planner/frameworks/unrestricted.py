@@ -1,0 +1,57 @@
+"""What a framework's best plan gives up: the plan that realplan's own runtime would get for the same job."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from realplan.planner.cost.model import CostModel
+from realplan.planner.frameworks.dialect import Dialect
+from realplan.planner.frameworks.exporting import with_keys
+from realplan.planner.plan import Plan
+from realplan.planner.report.progress import Status
+from realplan.planner.report.search import SearchSummary, percent_above
+from realplan.planner.report.terminal import seconds
+from realplan.planner.search.chains import Effort
+from realplan.planner.search.planning import best_plan
+from realplan.planner.search.space import Space
+from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.job import Job
+
+
+def unrestricted_plan(job: Job, effort: Effort, status: Status) -> Plan | None:
+    """None where nothing fits, or where only a framework can run the job."""
+    try:
+        ours = with_keys(job, framework=None, pin={})
+    except InputError:
+        return None
+    plan = best_plan(Space.with_fsdp(CostModel(ours)), ours, None, effort, status)
+    return plan if plan.predict().fits else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    dialect: Dialect
+    plan: Plan
+    summary: SearchSummary
+    unrestricted: Plan | None
+
+    def to_dict(self) -> dict[str, Any]:
+        free = self.unrestricted
+        return {
+            **self.plan.predict().to_dict(),
+            **self.summary.to_dict(),
+            "baselines": free.search.baselines if free and free.search else {},
+            "framework": self.dialect.name,
+            "unrestricted_step_s": free.predict().step_s if free else None,
+        }
+
+    def __rich__(self) -> RenderableType:
+        step_s, title = self.plan.predict().step_s, self.dialect.title
+        lines = [f"\nWithin {percent_above(step_s, self.summary.lower_bound_s)} of the best plan searched for {title}."]
+        if self.unrestricted:
+            free_s = self.unrestricted.predict().step_s
+            gain = f"{step_s / free_s:.2f}x as fast" if free_s < step_s else "which gains nothing"
+            lines.append(f"The unrestricted plan, on realplan's runtime, is predicted at {seconds(free_s)}, {gain}.")
+        return Group(self.plan, Text("\n".join(lines)))

@@ -1,0 +1,86 @@
+"""The commands that read and write other frameworks' configs."""
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from realplan.cli.shared import AsJson, Overrides, progress
+from realplan.planner.spec.errors import InputError
+
+_FRAMEWORKS = "verl, openrlhf, areal or slime"
+
+
+def check(
+    source: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT | CONFIG | -- LAUNCH COMMAND...",
+            help="A launch script, which is read and never run, or a YAML config; settings after -- are added to it.",
+        ),
+    ],
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, as in h100.")] = None,
+    framework: Annotated[str | None, typer.Option(metavar="NAME", help=f"{_FRAMEWORKS}.  [default: detected]")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable that the script reads.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="PLAN", help="Write the config as a plan.")] = None,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Tell whether another framework's config is valid, fits, and could be faster."""
+    from rich.console import Console
+
+    from realplan.planner.frameworks import checking
+    from realplan.planner.spec.plan_file import check_plan_destination, kind_of_file
+
+    if malformed := [pair for pair in env or () if "=" not in pair]:
+        raise InputError(f"--env {malformed[0]}: write NAME=VALUE, as in --env NNODES=2")
+    if out:
+        check_plan_destination(out)
+        if out.is_file() and out.stat().st_size and kind_of_file(out) != "plan":
+            raise InputError(f"{out}: holds something other than a plan, which would be lost; choose another --out")
+    path, words = _file_and_words(source)
+    variables = dict(pair.split("=", 1) for pair in env or ())
+    with progress() as status:
+        status("Checking the config, and the changes near it")
+        verdict = checking.check(
+            path, words, device=device, framework=framework, variables=variables, overrides=overrides or ()
+        )
+    if as_json:
+        print(json.dumps(verdict.to_dict()))
+    else:
+        Console().print(verdict, soft_wrap=True)
+    if out and verdict.reading.plan:
+        verdict.reading.plan.save(out)
+    elif out:
+        print(f"{out} is not written, because the config has no valid layout.", file=sys.stderr)
+    raise typer.Exit(verdict.exit_status)
+
+
+def _file_and_words(source: list[str]) -> tuple[Path | None, list[str]]:
+    first, *rest = source[1:] if source[0] in ("bash", "sh", "sbatch") and len(source) > 1 else source
+    is_program = first.endswith(".py") or Path(first).name.startswith(("python", "ray", "uv", "srun", "torchrun"))
+    is_named_file = first.lower().endswith((".sh", ".yaml", ".yml", ".json")) and not {"=", " "} & set(first)
+    is_lone_word = not rest and not {"=", " "} & set(first)
+    if is_named_file or is_lone_word or (not is_program and os.path.isfile(first)):  # noqa: PTH113 (Path's raises)
+        return Path(first), rest
+    return None, source
+
+
+def export(
+    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan to export.")],
+    to: Annotated[str, typer.Option(metavar="FRAMEWORK", help=f"{_FRAMEWORKS}.")],
+    overrides: Overrides = None,
+) -> None:
+    """Print a plan as another framework's overrides or flags."""
+    from realplan.planner.frameworks import exporting
+    from realplan.planner.frameworks.registry import dialect_named
+    from realplan.planner.plan import load_plan
+
+    exported = exporting.export(dialect_named(to), load_plan(plan, overrides or ()))
+    print(shlex.join(exported.words))
+    for remark in exported.remarks:
+        print(remark, file=sys.stderr)

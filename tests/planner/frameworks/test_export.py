@@ -1,0 +1,135 @@
+import math
+import random
+import shlex
+
+import pytest
+
+from realplan import DoesNotFitError, InputError, load_job, load_plan
+from realplan.planner.frameworks import searching
+from realplan.planner.frameworks.checking import check
+from realplan.planner.frameworks.exporting import export
+from realplan.planner.frameworks.registry import DIALECTS
+from realplan.planner.frameworks.searching import search_for
+from realplan.planner.search.chains import Effort
+
+EVERYWHERE = {"devices": "0-7", "tp": 2, "offload": True}
+
+
+def job_of(algorithm="grpo", actor="Qwen/Qwen3-4B", reward="reward.py:score", nodes=1, **more):
+    return {
+        "algorithm": algorithm,
+        "models": {"actor": actor, "reward": reward},
+        "cluster": {"device": "h100", "nodes": nodes, "devices_per_node": 8},
+        "batch": {"prompts": 96, "samples_per_prompt": 4, "minibatches": 2},
+        "lengths": {"prompt": 512, "response": 1535},
+    } | more
+
+
+def random_job(framework, draw):
+    actor, nodes = draw.choice(
+        [("Qwen/Qwen3-1.7B", 1), ("Qwen/Qwen2.5-7B", 1), ("Qwen/Qwen3-8B", 2), ("Qwen/Qwen3-30B-A3B", 4)]
+    )
+    takes_a_model = framework in ("verl", "openrlhf") and draw.random() < 0.5
+    algorithm = {"name": draw.choice(["ppo", "grpo"]), "kl_coef": draw.choice([0, 0.02])}
+    if framework in ("verl", "openrlhf"):
+        algorithm["update_epochs"] = draw.choice([1, 2])
+    return job_of(
+        algorithm,
+        actor,
+        "Qwen/Qwen2.5-1.5B" if takes_a_model else "reward.py:score",
+        nodes,
+        batch={
+            "prompts": draw.choice([96, 384]),
+            "samples_per_prompt": draw.choice([2, 8]),
+            "minibatches": draw.choice([1, 3]),
+        },
+        lengths={"prompt": draw.randint(100, 900), "response": {"mean": 500, "max": draw.randint(1000, 9000)}},
+        training={"staleness": draw.choice([0, 0, 0])},
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("framework", DIALECTS)
+def test_export_then_check_gives_the_same_plan_and_prediction(framework, seed, tmp_path):
+    draw = random.Random(f"{framework}{seed}")
+    job = load_job(random_job(framework, draw))
+    found, _ = search_for(DIALECTS[framework], job, Effort(0, proposals=draw.randint(1, 8)))
+    found.save(tmp_path / "plan.yaml")
+    plan = load_plan(tmp_path / "plan.yaml")
+    (tmp_path / "run.sh").write_text(f"launch {shlex.join(export(DIALECTS[framework], plan).words)}\n")
+
+    verdict = check(tmp_path / "run.sh", device="h100", overrides=["lengths.response.mean=500"], advise=False)
+    back = verdict.reading.plan
+    assert (verdict.dialect.name, verdict.valid, verdict.fits) == (framework, True, True)
+    assert (back.calls, back.order) == (plan.calls, plan.order)
+    assert back.predict().to_dict() == plan.predict().to_dict()
+    assert (back.job.batch, back.job.algorithm, back.job.training) == (job.batch, job.algorithm, job.training)
+
+
+@pytest.mark.parametrize(
+    ("framework", "words"),
+    [
+        ("verl", "data.train_batch_size=96 actor_rollout_ref.actor.ppo_mini_batch_size=48"),
+        ("openrlhf", "--rollout.batch_size 96 --rollout.n_samples_per_prompt 4 --train.batch_size 192"),
+        ("slime", "--rollout-batch-size 96 --n-samples-per-prompt 4 --global-batch-size 192"),
+        ("areal", "++train_dataset.batch_size=96 ++gconfig.n_samples=4 ++actor.ppo_n_minibatches=2"),
+    ],
+)
+def test_the_batch_is_written_in_each_frameworks_units(framework, words):
+    plan, _ = search_for(DIALECTS[framework], load_job(job_of()), Effort(0, proposals=1))
+    line = shlex.join(export(DIALECTS[framework], plan).words)
+    assert all(f"{setting} " in line for setting in words.replace(" --", "\n--").split("\n" if "--" in words else " "))
+
+
+@pytest.mark.parametrize("framework", ["verl", "openrlhf"])
+def test_the_bound_cuts_off_no_better_plan(framework, monkeypatch):
+    job = load_job(job_of(actor="Qwen/Qwen2.5-3B", cluster={"device": "a100-40gb", "devices_per_node": 4}))
+    plan, summary = search_for(DIALECTS[framework], job, Effort(0, None))
+    monkeypatch.setattr(searching, "_NEAR_ENOUGH", -math.inf)
+    best, everything = search_for(DIALECTS[framework], job, Effort(0, None))
+    assert summary.plans_evaluated < everything.plans_evaluated
+    assert summary.lower_bound_s <= best.predict().step_s <= plan.predict().step_s <= 1.01 * best.predict().step_s
+
+
+def test_pins_are_kept():
+    pin = {"actor_train": {"engine": "megatron", "tp": 4, "recompute": "full"}, "actor_generate": {"engine": "sglang"}}
+    plan, _ = search_for(DIALECTS["verl"], load_job(job_of(pin=pin)), Effort(0, proposals=3))
+    trainer = plan.calls["actor_train"]
+    assert (trainer.layout.tp, trainer.options.recompute) == (4, "full")
+    assert plan.calls["actor_generate"].layout.engine == "sglang"
+
+
+def test_a_job_that_is_too_large_says_so():
+    with pytest.raises(DoesNotFitError, match=r"no plan that slime can express fits"):
+        search_for(DIALECTS["slime"], load_job(job_of(actor="llama-3.1-405b")), Effort(0, None))
+
+
+def test_a_plan_for_our_runtime_is_carried_over_where_its_layouts_can_be():
+    plan = load_plan({"job": job_of(), "calls": {"default": EVERYWHERE}})
+    exported = export(DIALECTS["verl"], plan)
+    assert "actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2" in exported.words
+    assert "was not made for verl" in exported.remarks[0]
+
+
+@pytest.mark.parametrize(
+    ("framework", "job", "calls", "reason"),
+    [
+        ("verl", {}, {"reference_infer": {"devices": "0-3"}}, "share 4 devices, and would share 8"),
+        ("verl", {}, {"reference_infer": EVERYWHERE | {"tp": 4}}, "reference_infer has tp 4, and would have 2"),
+        ("verl", {}, {"actor_generate": EVERYWHERE | {"pp": 2}}, "actor_generate has pp 2"),
+        ("verl", {"batch": {"prompts": 6, "samples_per_prompt": 8, "minibatches": 4}}, {}, "minibatches would be 6"),
+        ("openrlhf", {}, {}, "engine megatron, and would have fsdp"),
+        ("slime", {"reward": "qwen3-4b"}, {}, "give the reward as a function"),
+        ("slime", {"algorithm": {"name": "grpo", "update_epochs": 2}}, {}, "update_epochs would be 1"),
+    ],
+)
+def test_what_a_framework_cannot_express_is_refused(framework, job, calls, reason):
+    plan = load_plan({"job": job_of(**job), "calls": {"default": EVERYWHERE} | calls})
+    with pytest.raises(InputError, match=f"{reason}.*realplan search plan --for {framework}"):
+        export(DIALECTS[framework], plan)
+
+
+def test_an_edit_that_the_framework_would_lose_is_refused():
+    plan, _ = search_for(DIALECTS["openrlhf"], load_job(job_of()), Effort(0, proposals=1))
+    with pytest.raises(InputError, match="actor_train has offload"):
+        export(DIALECTS["openrlhf"], plan.with_call("actor_train", offload=["weights"]))

@@ -1,0 +1,82 @@
+"""The reader against bash itself, on scripts written here that only print their arguments."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from realplan import InputError
+from realplan.planner.frameworks.shell.script import read_script
+from realplan.planner.frameworks.shell.values import first_unknown
+
+SCRIPTS = [
+    'a=1; b="$a 2"; launch $b "$b" \'$b\' x${a}y "" z\\ z',
+    'launch ${NONE:-4} ${GIVEN:-4} "${NONE:-${GIVEN}0}" ${GIVEN:+on_$GIVEN} ${NONE:+on} "${NONE-a b}" ${NONE:-a b}',
+    ': ${A:=5}; e=; launch $A "${e-unset}" ${e:-empty} ${#A}',
+    "p=1024; r=${R:-$((1024 * 8))}; launch $(((p + r) * 2)) ${T:-$(((p + $r) / 3))} $((7 % 4)) $((p > r ? p : r))",
+    'A=(x "y z" # remark\n  k=$GIVEN\n); A+=(w); E=(); launch "${A[@]}" ${A[@]} "${E[@]}" "${A[*]}" ${A[1]} ${#A[@]}',
+    "launch a \\\n   b=1 \\\n c\\\nd \\\n\nB=2",
+    "launch a \\\n  # b \\\n  : c",
+    'if [ "$GIVEN" -gt 9 ]; then n=1; elif [[ $GIVEN == 7 && -z "$NONE" ]]; then n=2; else n=3; fi; launch $n',
+    'if [ -n "$NONE" ] || { [ a != b ] && [ ! 1 -eq 2 ]; }; then launch yes; else launch no; fi',
+    '[ "$GIVEN" -gt 1 ] && v=2 || v=null; (( GIVEN < 3 )) && w=a || w=b; launch $v $w',
+    "case $GIVEN in 1|2) k=low;; [5-8]) k=mid;; *) k=high;; esac; launch $k",
+    'for i in a b; do L+=(k=$i); done; for ((i=0; i<3; i++)); do s=$s$i; done; launch "${L[@]}" x$s',
+    "n=0; while [ $n -lt 5 ]; do n=$((n + 2)); [ $n = 4 ] && break; done; launch $n",
+    'go() { local x=$1; shift; launch $x "$@" $#; }; go a "b c" d',
+    'p=/m/Qwen2.5-7B.bin; launch ${p##*/} ${p%.*} ${p/m/n} ${p,,} $(basename $p) "$(dirname "$p")" `echo hi`',
+    'export Q=3; (Q=4); unset GIVEN; C="launch q=$Q ${GIVEN:-gone}"; eval $C',
+    'launch x="[\'a\', \'b\']" y=\'["c"]\' "z=\\"$GIVEN\\"" 2>&1 | cat',
+]
+
+
+def launch_of(tmp_path, text, **variables):
+    (tmp_path / "run.sh").write_text(text)
+    script = read_script(tmp_path / "run.sh", variables)
+    return next(command[1:] for command in script.commands if command[0] == "launch")
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash to compare with")
+@pytest.mark.parametrize("text", SCRIPTS)
+def test_arguments_are_those_that_bash_passes(tmp_path, text):
+    text = "s=\n" + text
+    printing = 'launch() { printf "%s\\0" "$@"; }\n' + text
+    ran = subprocess.run(["bash", "-c", printing], env={"GIVEN": "7", "PATH": "/usr/bin:/bin"}, capture_output=True)
+    assert launch_of(tmp_path, text, GIVEN="7") == ran.stdout.decode().split("\0")[:-1]
+
+
+def test_nothing_is_executed_and_what_only_running_gives_stays_unknown(tmp_path):
+    mark = tmp_path / "mark"
+    words = launch_of(tmp_path, f"touch {mark}; echo > {mark}; n=$(touch {mark}); launch n=$((n * 2)) m=$NODES")
+    assert not mark.exists()
+    assert first_unknown(words[0]).startswith("$(touch")
+    assert first_unknown(words[1]) == "$NODES"
+
+
+def test_sourced_files_and_nested_shells_are_followed(tmp_path):
+    (tmp_path / "model.sh").write_text("LAYERS=48\n")
+    text = (
+        'D="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"; source "$D/model.sh"; srun bash -c "cd x && launch $LAYERS"'
+    )
+    assert launch_of(tmp_path, text) == ["48"]
+
+
+def test_a_probe_is_taken_to_fail_and_is_reported(tmp_path):
+    (tmp_path / "run.sh").write_text("D=$(python -c 'import npu' 2>/dev/null && echo npu || echo gpu)\nlaunch $D\n")
+    script = read_script(tmp_path / "run.sh", {})
+    assert script.commands[-1] == ["launch", "gpu"]
+    assert "import npu" in script.doubts[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "f() { f; }; f",
+        "source run.sh",
+        "a=x; while true; do a=$a$a; done",
+        "while true; do while true; do while true; do :; done; done; done",
+    ],
+)
+def test_a_script_without_end_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match="cannot be followed"):
+        launch_of(tmp_path, text)
