@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 import realplan
+from benchmarks.runtime_memory import peak_of
 from realplan.planner.cost.prediction import Prediction
 from realplan.planner.spec.units import GIB
 from realplan.runtime.controller import WORKER_MODULE
@@ -22,6 +23,8 @@ from tests import tiny
 PROMPT_TOKENS, RESPONSE_TOKENS = 48, 24
 # Every plan is timed in each round, so that a slow minute of the machine falls on them all.
 ROUNDS, STEPS = 2, 3
+# Near ties decide which plan is best, so the fastest few, measured or predicted, get more rounds.
+CONTENDERS, FURTHER_ROUNDS = 3, 3
 MODEL = {
     "num_hidden_layers": 6,
     "hidden_size": 384,
@@ -104,14 +107,19 @@ def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Res
             return train_on(workers, plan, prepared, folder, steps)
 
     steps: dict[str, list[dict[str, Any]]] = {name: [] for name in plans}
+    train(plans["searched"], 2)  # The workers touch their memory for the first time.
     for name in [*plans] * ROUNDS:
+        steps[name] += train(plans[name], STEPS)[1:]
+    measured = sorted(plans, key=lambda name: median(line["timing_s/step"] for line in steps[name]))
+    predicted_best = min(plans, key=lambda name: plans[name].predict().step_s)
+    for name in [*dict.fromkeys([predicted_best, *measured[:CONTENDERS]])] * FURTHER_ROUNDS:
         steps[name] += train(plans[name], STEPS)[1:]
     results = []
     for name, plan in plans.items():
         workers.ask_all(Request("realplan.runtime.process:start_meter"))
         train(plan, 2)
         readings = workers.ask_all(Request("realplan.runtime.process:stop_meter"))
-        peak_gib = max(reading.peak_bytes for of_device in readings for reading in of_device) / GIB
+        peak_gib = peak_of(readings) / GIB
         timings = {key: median(line[key] for line in steps[name]) for key in steps[name][0] if "timing_s" in key}
         results.append(Result(predicted := plan.predict(), timings["timing_s/step"], peak_gib))
         print(

@@ -71,10 +71,10 @@ def tensor_readings(plan: Plan, steps: int = 2) -> list[list[Reading]]:
         return workers.ask_all(Request("realplan.runtime.process:stop_meter"))
 
 
-def peak_tensor_bytes(plan: Plan, steps: int = 2) -> int:
-    """On the fullest device. Saving is left out: it gathers a file in host memory, which a CPU's meter counts too."""
-    readings = chain.from_iterable(tensor_readings(plan, steps))
-    return max(reading.peak_bytes for reading in readings if not reading.label.startswith("in 'save"))
+def peak_of(readings: list[list[Reading]]) -> int:
+    """On the fullest device. Saves and checkpoints are left out: they gather files in host memory, as on a GPU."""
+    writes = ("in 'save", "in 'checkpoint")
+    return max(reading.peak_bytes for reading in chain(*readings) if not reading.label.startswith(writes))
 
 
 def bytes_between_steps(plan: Plan, steps: int) -> list[int]:
@@ -115,7 +115,7 @@ def capped_plan(inputs: Path) -> Plan:
 
 
 def is_within_prediction(plan: Plan) -> bool:
-    measured_mib, predicted = peak_tensor_bytes(plan) / MIB, plan.predict().to_dict()
+    measured_mib, predicted = peak_of(tensor_readings(plan)) / MIB, plan.predict().to_dict()
     tensors_mib, limit_mib = (predicted[name] * GIB / MIB for name in ("peak_tensor_gib", "peak_memory_gib"))
     print(f"peak of tensors: {measured_mib:.1f} MiB; predicted {tensors_mib:.1f}, or {limit_mib:.1f} with allowances")
     return measured_mib <= limit_mib
