@@ -49,7 +49,7 @@ job:
     max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
-  actor_generate: {devices: 0-31, dp: 32, tp: 1, pp: 1, ep: 16, micro_batch_tokens: 1024, recompute: none, kv_cache_gib: 21.1}
+  actor_generate: {devices: 0-31, dp: 32, tp: 1, pp: 1, ep: 8, micro_batch_tokens: 1024, recompute: none, kv_cache_gib: 21.1}
   reference_infer:
     devices: 0-31
     dp: 16
@@ -70,17 +70,17 @@ calls:
     offload: [gradients]
 order: [actor_generate, reference_infer, actor_train]
 predicted:
-  step_s: 103.8
+  step_s: 200.6
   fits: true
   peak_memory_gib: 79.0
   peak_tensor_gib: 70.49
   peak_host_memory_gib: 255.3
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 0.02713
+  reallocation_s: 0.0
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.02713, time_s: 68.17, peak_memory_gib: 54.64}
-    reference_infer: {start_s: 68.87, time_s: 6.616, peak_memory_gib: 65.62}
-    actor_train: {start_s: 75.49, time_s: 28.32, peak_memory_gib: 79.0}
+    actor_generate: {start_s: 0.0, time_s: 165.0, peak_memory_gib: 47.89}
+    reference_infer: {start_s: 165.7, time_s: 6.616, peak_memory_gib: 65.62}
+    actor_train: {start_s: 172.3, time_s: 28.32, peak_memory_gib: 79.0}

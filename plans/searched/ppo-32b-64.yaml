@@ -27,23 +27,23 @@ job:
     max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
-  actor_generate: {devices: 0-55, dp: 14, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+  actor_generate: {devices: 8-63, dp: 14, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 18.4}
-  critic_infer:
-    devices: 0-31
-    dp: 8
-    tp: 1
-    pp: 4
-    stage_layers: [7, 7, 7, 7]
-    micro_batch_tokens: 6144
-    recompute: none
   reward_infer:
-    devices: 32-63
-    dp: 16
+    devices: 0-63
+    dp: 64
+    tp: 1
+    pp: 1
+    micro_batch_tokens: 65536
+    recompute: none
+    offload: [weights]
+  critic_infer:
+    devices: 0-63
+    dp: 32
     tp: 1
     pp: 2
     stage_layers: [14, 14]
-    micro_batch_tokens: 6144
+    micro_batch_tokens: 4096
     recompute: none
   reference_infer:
     devices: 0-63
@@ -54,9 +54,8 @@ calls:
     micro_batch_tokens: 4096
     recompute: none
     offload: [weights]
-  critic_train: {devices: 56-63, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 12288, recompute: none, sequence_parallel: true}
   actor_train:
-    devices: 0-55
+    devices: 8-63
     dp: 7
     tp: 2
     pp: 4
@@ -64,23 +63,30 @@ calls:
     micro_batch_tokens: 4096
     recompute: none
     sequence_parallel: true
+  critic_train:
+    devices: 0-7
+    dp: 8
+    tp: 1
+    pp: 1
+    micro_batch_tokens: 4096
+    recompute: none
     offload: [gradients]
-order: [actor_generate, critic_infer, reward_infer, reference_infer, critic_train, actor_train]
+order: [actor_generate, reward_infer, critic_infer, reference_infer, actor_train, critic_train]
 predicted:
-  step_s: 80.14
+  step_s: 79.77
   fits: true
-  peak_memory_gib: 76.28
-  peak_tensor_gib: 68.2
-  peak_host_memory_gib: 244.1
+  peak_memory_gib: 74.71
+  peak_tensor_gib: 66.98
+  peak_host_memory_gib: 349.5
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 0.9447
+  reallocation_s: 2.146
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4622, time_s: 28.97, peak_memory_gib: 64.08}
-    critic_infer: {start_s: 29.92, time_s: 3.639, peak_memory_gib: 24.6}
-    reward_infer: {start_s: 29.92, time_s: 3.536, peak_memory_gib: 43.36}
-    reference_infer: {start_s: 34.2, time_s: 7.928, peak_memory_gib: 76.28}
-    critic_train: {start_s: 42.13, time_s: 46.31, peak_memory_gib: 70.6}
-    actor_train: {start_s: 42.13, time_s: 38.01, peak_memory_gib: 75.28}
+    actor_generate: {start_s: 0.4622, time_s: 28.97, peak_memory_gib: 73.68}
+    reward_infer: {start_s: 29.72, time_s: 1.668, peak_memory_gib: 69.7}
+    critic_infer: {start_s: 31.4, time_s: 1.801, peak_memory_gib: 44.79}
+    reference_infer: {start_s: 33.84, time_s: 7.928, peak_memory_gib: 70.41}
+    actor_train: {start_s: 41.77, time_s: 38.01, peak_memory_gib: 67.62}
+    critic_train: {start_s: 41.77, time_s: 45.67, peak_memory_gib: 74.71}

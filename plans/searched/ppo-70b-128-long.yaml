@@ -27,11 +27,10 @@ job:
     max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
-  actor_generate: {devices: 0-127, dp: 16, tp: 8, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
-    kv_cache_gib: 20.1}
-  critic_infer: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
+  actor_generate: {devices: 0-119, dp: 15, tp: 8, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+    kv_cache_gib: 21.6}
   reference_infer:
-    devices: 24-127
+    devices: 0-103
     dp: 26
     tp: 1
     pp: 4
@@ -40,39 +39,40 @@ calls:
     recompute: none
     offload: [weights]
   reward_infer:
-    devices: 0-23
+    devices: 104-127
     dp: 24
     tp: 1
     pp: 1
     micro_batch_tokens: 65536
     recompute: none
     offload: [weights]
-  critic_train: {devices: 0-15, dp: 8, tp: 2, pp: 1, micro_batch_tokens: 16384, recompute: none, sequence_parallel: true}
+  critic_infer: {devices: 104-127, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
+  critic_train: {devices: 120-127, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 16384, recompute: none, sequence_parallel: true}
   actor_train:
-    devices: 16-127
-    dp: 4
+    devices: 0-119
+    dp: 5
     tp: 4
-    pp: 7
-    stage_layers: [12, 12, 12, 12, 12, 12, 8]
+    pp: 6
+    stage_layers: [14, 14, 14, 14, 14, 10]
     micro_batch_tokens: 8192
     recompute: none
     sequence_parallel: true
-order: [actor_generate, critic_infer, reference_infer, reward_infer, critic_train, actor_train]
+order: [actor_generate, reference_infer, reward_infer, critic_infer, critic_train, actor_train]
 predicted:
-  step_s: 294.8
+  step_s: 294.5
   fits: true
-  peak_memory_gib: 77.0
-  peak_tensor_gib: 68.64
+  peak_memory_gib: 78.88
+  peak_tensor_gib: 70.37
   peak_host_memory_gib: 283.4
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 1.197
+  reallocation_s: 1.748
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.5671, time_s: 169.3, peak_memory_gib: 71.17}
-    critic_infer: {start_s: 170.5, time_s: 13.05, peak_memory_gib: 56.04}
-    reference_infer: {start_s: 170.6, time_s: 26.28, peak_memory_gib: 69.28}
-    reward_infer: {start_s: 183.8, time_s: 13.05, peak_memory_gib: 56.04}
-    critic_train: {start_s: 196.9, time_s: 68.3, peak_memory_gib: 68.43}
-    actor_train: {start_s: 196.9, time_s: 97.94, peak_memory_gib: 77.0}
+    actor_generate: {start_s: 0.4977, time_s: 173.5, peak_memory_gib: 72.5}
+    reference_infer: {start_s: 174.8, time_s: 26.28, peak_memory_gib: 71.19}
+    reward_infer: {start_s: 174.3, time_s: 13.05, peak_memory_gib: 76.55}
+    critic_infer: {start_s: 187.4, time_s: 13.05, peak_memory_gib: 61.45}
+    critic_train: {start_s: 201.0, time_s: 134.8, peak_memory_gib: 73.84}
+    actor_train: {start_s: 201.0, time_s: 93.43, peak_memory_gib: 78.88}

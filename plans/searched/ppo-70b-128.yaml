@@ -27,36 +27,43 @@ job:
     max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
-  actor_generate: {devices: 0-119, dp: 30, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+  actor_generate: {devices: 8-127, dp: 30, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 21.5}
+  reward_infer:
+    devices: 0-127
+    dp: 128
+    tp: 1
+    pp: 1
+    micro_batch_tokens: 65536
+    recompute: none
+    offload: [weights]
   critic_infer:
-    devices: 0-23
-    dp: 3
+    devices: 0-127
+    dp: 16
     tp: 1
     pp: 8
     stage_layers: [4, 4, 4, 4, 4, 4, 4, 4]
-    micro_batch_tokens: 8192
+    micro_batch_tokens: 4096
     recompute: none
   reference_infer:
-    devices: 24-127
-    dp: 26
+    devices: 0-127
+    dp: 32
     tp: 1
     pp: 4
     stage_layers: [20, 20, 20, 20]
     micro_batch_tokens: 2048
     recompute: none
     offload: [weights]
-  reward_infer:
-    devices: 0-23
-    dp: 24
+  critic_train:
+    devices: 0-7
+    dp: 8
     tp: 1
     pp: 1
-    micro_batch_tokens: 98304
+    micro_batch_tokens: 4096
     recompute: none
-    offload: [weights]
-  critic_train: {devices: 120-127, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 16384, recompute: none, sequence_parallel: true}
+    offload: [gradients]
   actor_train:
-    devices: 0-119
+    devices: 8-127
     dp: 12
     tp: 2
     pp: 5
@@ -65,22 +72,22 @@ calls:
     recompute: none
     sequence_parallel: true
     offload: [gradients, optimizer]
-order: [actor_generate, critic_infer, reference_infer, reward_infer, critic_train, actor_train]
+order: [actor_generate, reward_infer, critic_infer, reference_infer, critic_train, actor_train]
 predicted:
-  step_s: 141.8
+  step_s: 141.9
   fits: true
-  peak_memory_gib: 78.15
-  peak_tensor_gib: 69.7
-  peak_host_memory_gib: 325.6
+  peak_memory_gib: 78.4
+  peak_tensor_gib: 70.0
+  peak_host_memory_gib: 437.4
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 1.228
+  reallocation_s: 2.229
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.9952, time_s: 44.92, peak_memory_gib: 77.67}
-    critic_infer: {start_s: 46.15, time_s: 10.85, peak_memory_gib: 21.8}
-    reference_infer: {start_s: 46.86, time_s: 20.74, peak_memory_gib: 73.74}
-    reward_infer: {start_s: 57.29, time_s: 9.803, peak_memory_gib: 48.19}
-    critic_train: {start_s: 67.6, time_s: 101.6, peak_memory_gib: 74.09}
-    actor_train: {start_s: 67.74, time_s: 73.88, peak_memory_gib: 78.15}
+    actor_generate: {start_s: 0.9952, time_s: 44.92, peak_memory_gib: 77.92}
+    reward_infer: {start_s: 46.21, time_s: 1.835, peak_memory_gib: 56.96}
+    critic_infer: {start_s: 48.04, time_s: 2.141, peak_memory_gib: 32.25}
+    reference_infer: {start_s: 50.9, time_s: 16.87, peak_memory_gib: 66.19}
+    critic_train: {start_s: 67.77, time_s: 99.4, peak_memory_gib: 77.97}
+    actor_train: {start_s: 67.91, time_s: 73.88, peak_memory_gib: 78.4}

@@ -31,26 +31,18 @@ job:
 calls:
   actor_generate: {devices: 0-231, dp: 29, tp: 8, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 1.06}
+  reference_infer: {devices: 0-127, dp: 32, tp: 4, pp: 1, micro_batch_tokens: 25600, recompute: none, sequence_parallel: false}
   critic_infer:
-    devices: 56-127
-    dp: 2
+    devices: 176-255
+    dp: 5
     tp: 2
-    pp: 18
-    stage_layers: [3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 1]
+    pp: 8
+    stage_layers: [8, 8, 8, 8, 8, 8, 8, 8]
     micro_batch_tokens: 5120
     recompute: none
     sequence_parallel: false
-  reference_infer: {devices: 128-255, dp: 32, tp: 4, pp: 1, micro_batch_tokens: 25600, recompute: none, sequence_parallel: false}
-  reward_infer: {devices: 0-55, dp: 28, tp: 2, pp: 1, micro_batch_tokens: 30720, recompute: none, sequence_parallel: false}
-  critic_train:
-    devices: 232-255
-    dp: 2
-    tp: 4
-    pp: 3
-    stage_layers: [22, 22, 20]
-    micro_batch_tokens: 5120
-    recompute: full
-    sequence_parallel: true
+  reward_infer: {devices: 128-175, dp: 24, tp: 2, pp: 1, micro_batch_tokens: 40960, recompute: none, sequence_parallel: false}
+  critic_train: {devices: 232-255, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 20480, recompute: full, sequence_parallel: true}
   actor_train:
     devices: 0-231
     dp: 1
@@ -60,22 +52,22 @@ calls:
     micro_batch_tokens: 5120
     recompute: none
     sequence_parallel: true
-order: [actor_generate, critic_infer, reference_infer, reward_infer, critic_train, actor_train]
+order: [actor_generate, reference_infer, critic_infer, reward_infer, critic_train, actor_train]
 predicted:
-  step_s: 70.15
+  step_s: 70.09
   fits: true
-  peak_memory_gib: 77.82
-  peak_tensor_gib: 69.63
+  peak_memory_gib: 72.7
+  peak_tensor_gib: 64.88
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 0.6996
+  reallocation_s: 0.9457
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
     actor_generate: {start_s: 0.5128, time_s: 59.06, peak_memory_gib: 66.7}
-    critic_infer: {start_s: 59.76, time_s: 1.83, peak_memory_gib: 12.98}
-    reference_infer: {start_s: 59.76, time_s: 1.812, peak_memory_gib: 77.82}
-    reward_infer: {start_s: 59.58, time_s: 1.698, peak_memory_gib: 46.68}
-    critic_train: {start_s: 61.59, time_s: 22.46, peak_memory_gib: 75.5}
-    actor_train: {start_s: 61.6, time_s: 8.554, peak_memory_gib: 59.84}
+    reference_infer: {start_s: 59.58, time_s: 1.812, peak_memory_gib: 50.14}
+    critic_infer: {start_s: 60.01, time_s: 1.467, peak_memory_gib: 72.49}
+    reward_infer: {start_s: 59.58, time_s: 1.96, peak_memory_gib: 48.29}
+    critic_train: {start_s: 61.54, time_s: 22.04, peak_memory_gib: 72.7}
+    actor_train: {start_s: 61.54, time_s: 8.554, peak_memory_gib: 59.84}

@@ -29,16 +29,7 @@ job:
 calls:
   actor_generate: {devices: 0-15, dp: 8, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 8.01}
-  critic_infer:
-    devices: 0-7
-    dp: 2
-    tp: 1
-    pp: 4
-    stage_layers: [8, 8, 8, 8]
-    micro_batch_tokens: 6144
-    recompute: none
-  reference_infer: {devices: 8-15, dp: 8, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
-  reward_infer:
+  reference_infer:
     devices: 0-15
     dp: 16
     tp: 1
@@ -46,24 +37,34 @@ calls:
     micro_batch_tokens: 65536
     recompute: none
     offload: [weights]
-  critic_train: {devices: 8-15, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: true}
-  actor_train: {devices: 0-7, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 16384, recompute: none, sequence_parallel: true}
-order: [actor_generate, critic_infer, reference_infer, reward_infer, critic_train, actor_train]
+  critic_infer: {devices: 8-15, dp: 8, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
+  reward_infer: {devices: 0-7, dp: 8, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
+  actor_train:
+    devices: 8-15
+    dp: 4
+    tp: 2
+    pp: 1
+    micro_batch_tokens: 16384
+    recompute: none
+    sequence_parallel: true
+    offload: [gradients]
+  critic_train: {devices: 0-7, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: true}
+order: [actor_generate, reference_infer, critic_infer, reward_infer, actor_train, critic_train]
 predicted:
-  step_s: 32.15
+  step_s: 31.88
   fits: true
   peak_memory_gib: 77.86
   peak_tensor_gib: 69.89
-  peak_host_memory_gib: 111.8
+  peak_host_memory_gib: 119.7
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 0.5759
+  reallocation_s: 0.8712
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4478, time_s: 11.77, peak_memory_gib: 70.08}
-    critic_infer: {start_s: 12.35, time_s: 3.901, peak_memory_gib: 44.5}
-    reference_infer: {start_s: 12.35, time_s: 3.803, peak_memory_gib: 62.76}
-    reward_infer: {start_s: 16.54, time_s: 1.835, peak_memory_gib: 77.86}
-    critic_train: {start_s: 18.38, time_s: 13.63, peak_memory_gib: 71.43}
-    actor_train: {start_s: 18.38, time_s: 13.77, peak_memory_gib: 76.76}
+    actor_generate: {start_s: 0.4478, time_s: 11.77, peak_memory_gib: 69.02}
+    reference_infer: {start_s: 12.54, time_s: 1.901, peak_memory_gib: 77.86}
+    critic_infer: {start_s: 14.44, time_s: 3.671, peak_memory_gib: 47.93}
+    reward_infer: {start_s: 14.44, time_s: 3.671, peak_memory_gib: 61.7}
+    actor_train: {start_s: 18.11, time_s: 13.77, peak_memory_gib: 76.51}
+    critic_train: {start_s: 18.11, time_s: 13.63, peak_memory_gib: 70.38}
