@@ -1,0 +1,30 @@
+"""The command that writes a first job."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from realplan.cli.shared import DEFAULT_JOB
+
+
+def init(
+    algorithm: Annotated[str, typer.Option(help="ppo, grpo, rloo, remax, dpo, sft or generate.")] = "grpo",
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A hub id, folder or built-in shape.  [default: a Qwen2.5]")
+    ] = None,
+    device: Annotated[str, typer.Option(help="A preset, or cpu.")] = "h100",
+    nodes: Annotated[int, typer.Option(help="Of 8 GPUs each.")] = 1,
+    out: Annotated[Path, typer.Option(help="Where to write the job.")] = DEFAULT_JOB,
+) -> None:
+    """Write a short job to start from."""
+    from realplan.planner.spec.errors import InputError
+    from realplan.planner.spec.files import write_text
+    from realplan.planner.spec.starter_job import starter_job
+
+    if os.path.lexists(out):
+        raise InputError(f"{out}: exists already, and is never overwritten; choose another --out")
+    write_text(out, starter_job(algorithm, model, device, nodes, out.parent))
+    print(f"Wrote {out}. Next: realplan search{'' if out == DEFAULT_JOB else f' {shlex.quote(str(out))}'}")
