@@ -3,7 +3,20 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from realplan.api import DoesNotFitError, InputError, Job, Plan, RunError, load_job, load_plan, profile, run, search
+    from realplan.api import (
+        DoesNotFitError,
+        InputError,
+        Job,
+        Plan,
+        RunError,
+        compare,
+        load_job,
+        load_plan,
+        profile,
+        run,
+        search,
+        sweep,
+    )
 
 __all__ = [
     "DoesNotFitError",
@@ -11,11 +24,13 @@ __all__ = [
     "Job",
     "Plan",
     "RunError",
+    "compare",
     "load_job",
     "load_plan",
     "profile",
     "run",
     "search",
+    "sweep",
 ]
 
 

@@ -2,13 +2,15 @@
 
 import importlib.util
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from realplan.planner.cost.discovery import ProfileSource, check_profile_destination, profile_for
 from realplan.planner.cost.profile import PROFILE_NAME, Profile
-from realplan.planner.plan import Plan, load_plan
+from realplan.planner.plan import Plan, compare, load_plan
 from realplan.planner.report.progress import Status, no_status
+from realplan.planner.report.sweep import Sweep
 from realplan.planner.spec.errors import DoesNotFitError, InputError, RunError
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
@@ -19,11 +21,13 @@ __all__ = [
     "Job",
     "Plan",
     "RunError",
+    "compare",
     "load_job",
     "load_plan",
     "profile",
     "run",
     "search",
+    "sweep",
 ]
 
 _RUN_EXTRA = ("torch", "megatron", "transformers", "safetensors", "psutil", "pyarrow", "tensorboard")
@@ -42,6 +46,20 @@ def search(
 
     job = _as_job(job)
     return planning.search(job, profile_for(job, profile), minutes, proposals, seed)
+
+
+def sweep(
+    job: Job | Source,
+    values: Mapping[str, Iterable[object]],
+    *,
+    minutes: float = 1,
+    seed: int = 0,
+    profile: ProfileSource | None = None,
+) -> Sweep:
+    """Search at each value of some job keys, as in `{"cluster.nodes": [2, 4, 8]}`. `minutes` limits each search."""
+    from realplan.planner.search.sweep import sweep
+
+    return sweep(job, values, (), profile, minutes, seed)
 
 
 def profile(

@@ -23,7 +23,6 @@ from realplan.planner.report.figures.canvas import (
 from realplan.planner.report.subject import Subject
 
 _FEW_MICRO_BATCHES, _MOST_MICRO_BATCHES = 16, 128
-_MOST_NUMBERED = 300
 
 
 def play_schedule(run: Run, micro_batches: int) -> dict[tuple[int, Task], tuple[float, float]]:
@@ -51,6 +50,7 @@ def schedule(subject: Subject, run: Run) -> Canvas:
     styles: dict[str, Style] = {"forward": {"facecolor": paler(colour, 0.6)}, "backward": {"facecolor": colour}}
     styles = styles if run.call.verb == "train" else {"forward": styles["forward"]}
 
+    is_numbered = bool(that_fits([str(drawn)], 1.25 * (WIDTH_IN - 0.7) / end, row_in))
     outline = OUTLINE if drawn <= 2 * _FEW_MICRO_BATCHES else {"linewidth": 0}
 
     figure = new_canvas(1.2 + pp * row_in)
@@ -61,9 +61,8 @@ def schedule(subject: Subject, run: Run) -> Canvas:
         axes.broken_barh(
             [(start, stop - start) for _, start, stop in own], (stage - 0.45, 0.9), color=colours, **outline
         )
-        for task, start, stop in own if len(times) <= _MOST_NUMBERED else ():
-            text = that_fits([str(task.micro_batch + 1)], 1.3 * (stop - start) / end * (WIDTH_IN - 0.7), row_in)
-            write(axes, (start + stop) / 2, stage, text, fontsize=FONT_PT - 2)
+        for task, start, stop in own if is_numbered else ():
+            write(axes, (start + stop) / 2, stage, str(task.micro_batch + 1), fontsize=FONT_PT - 2)
     axes.set(xlim=(0, end), ylim=(pp - 0.5, -0.5))
     axes.yaxis.set_major_locator(MaxNLocator(max(1, min(pp, 13)), integer=True, min_n_ticks=1))
     amount = f"{count:,} micro-batch{'es' * (count > 1)}{' for each update' * (run.call.verb == 'train')}"

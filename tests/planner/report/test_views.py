@@ -11,7 +11,8 @@ from matplotlib.patches import Rectangle
 from rich.console import Console
 
 import realplan
-from realplan.planner.plan import compare, subject_of
+from realplan import compare
+from realplan.planner.plan import subject_of
 from realplan.planner.report.figures.catalog import kinds_for
 from realplan.planner.report.figures.schedule import play_schedule
 from realplan.planner.report.search import Progress, SearchSummary

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import realplan
@@ -15,7 +16,8 @@ JOB = {
 
 
 def test_a_sweep_over_nodes(tmp_path):
-    result = sweep(JOB, ["cluster.nodes=1,4,8"])
+    result = realplan.sweep(realplan.load_job(JOB), {"cluster.nodes": np.array([1, 4, 8])})
+    assert [record["cluster.nodes"] for record in result.to_records()] == [1, 4, 8]
     too_few, fewest, most = result.to_dict()["points"]
     assert not too_few["fits"]
     searched_s = realplan.search(realplan.load_job(JOB, ["cluster.nodes=4"])).predict().step_s
@@ -37,6 +39,8 @@ def test_the_break_even_is_named():
     ("axes", "message"),
     [
         (["cluster.nodes"], "write KEY=V1,V2"),
+        ({"cluster.nodes": 4}, "a list of values"),
+        ({}, "a list of values"),
         (["cluster.nodes="], "write KEY=V1,V2"),
         (["cluster.node=1,2"], "did you mean 'nodes'"),
         (["cluster.nodes=1,1000000"], "exceed the limit of 65,536 devices"),
