@@ -96,6 +96,9 @@ def _pass_menu(grid: Grid, call: Call, entry: CallEntry) -> Menu:
     sequence_parallel = _sequence_parallel(grid, call, entry)
     if grid.framework and entry.micro_batch_sequences:
         budgets = unlucky_tokens(lengths, counts)
+    elif grid.framework and entry.micro_batch_tokens:
+        # A config's budget may be more than a replica's share can fill.
+        budgets = np.minimum(budgets, unlucky_tokens(lengths, sequences))
 
     recomputes: list[Recompute] = ["none"]
     if call.verb == "train":

@@ -144,7 +144,6 @@ class Areal(Dialect):
                 "a colocated rollout needs actor.weight_update_mode=disk",
             )
         ep = config.optional("sglang.ep_size") if rollout.engine == "sglang" else None
-        ep = rollout.t if rollout.engine == "vllm" and config.flag("vllm.enable_expert_parallel") else ep
         layout = CallEntry.model_validate(
             {"devices": meshes["rollout"], "tp": rollout.t, "pp": rollout.p, "ep": ep, "engine": rollout.engine}
         )
@@ -185,10 +184,8 @@ class Areal(Dialect):
             _RUNNING[engine]: common.most_running(job),
             _CONTEXTS[engine]: job.lengths.longest + 1,
         }
-        if rollout.layout.ep > 1:
-            settings |= (
-                {"sglang.ep_size": rollout.layout.ep} if engine == "sglang" else {"vllm.enable_expert_parallel": True}
-            )
+        if engine == "sglang":
+            settings["sglang.ep_size"] = rollout.layout.ep
         for model, call in (("actor", "actor_train"), ("critic", "critic_train"), ("reference", "reference_infer")):
             if not (placement := placements.get(call)):
                 continue

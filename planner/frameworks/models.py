@@ -23,6 +23,7 @@ _SAME_SHAPE = {
 _VISION = re.compile(r"vl|omni|vision")
 # Words that make it another model than the rest of its name says.
 _OTHER_SHAPE = re.compile(r"next|distill|\d+|a?[\d.]+b")
+_QUANTIZED = re.compile(r"[-_](fp[48]|int[48]|awq|gptq)\b")
 _RELEASE_DATE = re.compile(r"\d{4}")
 
 
@@ -49,6 +50,8 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
     name = readable(path)
     if any(map(_VISION.fullmatch, re.split(r"[-_/]", name.lower()))):
         notes.unmodelled[f"images and the vision tower of {name}"] = "more memory"
+    if _QUANTIZED.search(name.lower()):
+        notes.unmodelled[f"the quantized weights of {name}"] = "less memory"
     if os.path.isfile(os.path.join(os.path.expanduser(path), "config.json")):  # noqa: PTH111, PTH113, PTH118 (Path's raise)
         return {"path": path}
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)

@@ -43,7 +43,7 @@ _SIZE_STEPS = 16
 _CONTEXT_DEGREES = (1, 2, 4, 8)
 _OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients", "optimizer"), PARTS)
 _OPTIONS = ("micro_batch_tokens", "micro_batch_sequences", "recompute", "kv_cache_gib")
-_LARGEST_FRACTION = 0.9
+_GENEROUS_FRACTION, _LARGEST_FRACTION = 0.8, 0.9
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,8 @@ def search_for(dialect: Dialect, job: Job, effort: Effort, status: Status = no_s
     best, best_s, idle, interrupted = None, math.inf, 0, False
     try:
         while queue and queue[0][0] < best_s * (1 - _NEAR_ENOUGH) and idle < _PATIENCE * (1 if best else 10):
-            if (
-                search.evaluated >= effort.proposals
-                if effort.proposals
-                else best and time.monotonic() > effort.deadline
-            ):
+            is_spent = search.evaluated >= effort.proposals if effort.proposals else time.monotonic() > effort.deadline
+            if best and is_spent:
                 break
             candidate, idle = heapq.heappop(queue)[2], idle + 1
             for following in candidate.successors():
@@ -213,11 +210,11 @@ class _Search:
             name: entry.model_copy(update={option: getattr(pins[name], option) for option in _OPTIONS})
             for name, entry in outline.entries.items()
         }
-        chosen = dict(Plan(outline.job, entries).calls)
-        engine, rollout = Engine(outline.job, outline.entries[GENERATE]), chosen[GENERATE]
-        # People read and tune the fraction, so it gets two digits.
-        percent = min(100 * engine.fraction(rollout.options.kv_cache_gib or 0), 100 * _LARGEST_FRACTION)
-        for fraction in dict.fromkeys((math.ceil(percent) / 100, math.floor(percent) / 100)):
+        completed = Plan(outline.job, entries)
+        chosen = dict(completed.calls)
+        rollout = chosen[GENERATE]
+        engine = Engine(outline.job, rollout.to_entry())
+        for fraction in _fractions(completed, engine):
             cache_gib = pins[GENERATE].kv_cache_gib or max(engine.cache(fraction), engine.least_cache)
             chosen[GENERATE] = replace(rollout, options=replace(rollout.options, kv_cache_gib=cache_gib))
             reading = self._read_back(outline.job, chosen)
@@ -226,6 +223,8 @@ class _Search:
             if reading.plan.predict().fits and not reading.notes.starved:
                 return reading.plan
             self.shortfall = reading.notes.starved or reading.plan.predict().shortfall()
+            if reading.plan.predict().calls["actor_train"].peak_memory_gib > engine.device:
+                break
         return None
 
     def _read_back(self, job: Job, placements: dict[str, Placement]) -> Reading | None:
@@ -244,6 +243,15 @@ class _Search:
         return DoesNotFitError(
             f"{opening} fits on {job.cluster}{pins}.{detail} Try more: --set cluster.nodes={2 * job.cluster.nodes}"
         )
+
+
+def _fractions(plan: Plan, engine: Engine) -> list[float]:
+    """Round ones, the best first. Memory that nothing else wants goes to the cache, for unusually long responses."""
+    needed = min(engine.fraction(plan.calls[GENERATE].options.kv_cache_gib or 0), _LARGEST_FRACTION)
+    spare = _LARGEST_FRACTION - plan.predict().calls[GENERATE].peak_memory_gib / engine.device
+    generous = math.floor(10 * min(needed + spare, _GENEROUS_FRACTION)) / 10
+    near = dict.fromkeys((math.ceil(100 * needed) / 100, math.floor(100 * needed) / 100))
+    return [generous, *near] if generous > needed else list(near)
 
 
 def _splits(job: Job, pools: int) -> Iterator[tuple[int, ...]]:

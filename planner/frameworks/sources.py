@@ -94,6 +94,8 @@ def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Setti
             settings[waiting], waiting = word, None
         elif first_unknown(word) == readable(word) and not readable(word).startswith("$(seq"):
             notes.assume(f"{readable(word)}, among the settings, is taken to be empty (--env sets a variable).")
+        elif start is not None and (dialect.syntax == "overrides" or not word.isascii()):
+            notes.assume(f"'{readable(word):.80}' is not a setting, and is left out.")
     return settings
 
 

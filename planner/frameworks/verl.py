@@ -16,12 +16,12 @@ from realplan.planner.frameworks.verl_keys import (
     DEFAULTS,
     DEGREES,
     FSDP,
-    HOST_OPTIMIZER,
     MEGATRON,
     MODE,
     MODEL,
     NOT_IN_SCHEMA,
     OLDER_NAMES,
+    OPTIMIZER,
     REF,
     REWARD,
     ROLLOUT,
@@ -63,6 +63,13 @@ class Verl(Dialect):
             for key in ("ppo_mini_batch_size", "ppo_epochs"):
                 if config.count(f"critic.{key}") != config.count(f"{ACTOR}.{key}"):
                     notes.unmodelled[f"a critic with other updates than the actor (critic.{key})"] = "time"
+            if len({config.flag(f"{name}.{OPTIMIZER}.optimizer_cpu_offload") for name in _TRAINERS.values()}) > 1:
+                notes.unmodelled["only one of the actor's and the critic's optimizers on the host"] = "memory"
+        for model, section in FSDP.items():
+            if model != "reference" and config.text(f"{section}.model_dtype") in ("bf16", "bfloat16", "fp16"):
+                notes.unmodelled[f"16-bit weights and optimizer state ({section}.model_dtype)"] = "less memory"
+        if config.number(f"{ACTOR}.entropy_coeff") and not config.flag(f"{MODEL}.use_fused_kernels"):
+            notes.unmodelled[f"the logits that an entropy loss keeps ({ACTOR}.entropy_coeff)"] = "more memory"
         if config.flag(f"{REWARD}.enable"):
             models["reward"] = config.get(f"{REWARD}.model_path")
         is_megatron = _engine(config, notes) == "megatron"
@@ -80,7 +87,7 @@ class Verl(Dialect):
                 "recompute_logprobs": not config.flag("algorithm.rollout_correction.bypass_mode"),
                 "chunked_logits": config.flag(f"{MODEL}.use_fused_kernels"),
                 "host_optimizer": config.flag(
-                    f"{HOST_OPTIMIZER}.optimizer_cpu_offload" if is_megatron else f"{FSDP['actor']}.offload_policy"
+                    f"{ACTOR}.{OPTIMIZER}.optimizer_cpu_offload" if is_megatron else f"{FSDP['actor']}.offload_policy"
                 ),
                 "shard_devices": None if is_megatron else config.optional(f"{FSDP['actor']}.fsdp_size"),
                 "expert_tp": config.optional(f"{MEGATRON['actor']}.expert_tensor_parallel_size"),
@@ -164,9 +171,7 @@ class Verl(Dialect):
                 f"{ROLLOUT}.checkpoint_engine.backend": "nccl"
             }
         if section.host_optimizer and is_megatron:
-            for key in ("optimizer_cpu_offload", "use_precision_aware_optimizer"):
-                settings[f"{HOST_OPTIMIZER}.{key}"] = True
-            settings[f"{HOST_OPTIMIZER}.optimizer_offload_fraction"] = 1
+            settings |= _host_optimizer_settings(job)
         if "critic" in job.shapes:
             settings["critic.model.path"] = common.model_name(job, "critic")
         for model, call in (("actor", "actor_train"), ("critic", "critic_train"), ("reference", "reference_infer")):
@@ -198,7 +203,7 @@ class Verl(Dialect):
                 yield from common.halved_or_doubled(config, _ulysses_key(config, model))
         if is_megatron:
             yield from common.halved_or_doubled(config, *(f"{MEGATRON['actor']}.{key}" for key in DEGREES.values()))
-            yield {f"{HOST_OPTIMIZER}.optimizer_cpu_offload": True, f"{HOST_OPTIMIZER}.optimizer_offload_fraction": 1}
+            yield _host_optimizer_settings(job)
             yield {f"{MEGATRON['reference']}.param_offload": True}
         yield {f"{MODEL}.use_fused_kernels": True}
         yield {f"{ROLLOUT}.free_cache_engine": True}
@@ -404,6 +409,12 @@ def _fsdp_settings(job: Job, model: str, placement: Placement, actor: Placement)
         settings[f"{section}.ulysses_sequence_parallel_size"] = placement.layout.cp
     settings[f"{FSDP[model]}.fsdp_size"] = section_of(job).shard_devices or -1
     return settings | ({_checkpointing_key(model): placement.options.recompute == "full"} if model in _TRAINERS else {})
+
+
+def _host_optimizer_settings(job: Job) -> Settings:
+    keys = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1, "use_precision_aware_optimizer": True}
+    sections = [section for model, section in _TRAINERS.items() if model in job.shapes]
+    return {f"{section}.{OPTIMIZER}.{key}": value for section in sections for key, value in keys.items()}
 
 
 def _recompute_settings(model: str, recompute: str) -> Settings:

@@ -11,7 +11,7 @@ MODE, ASYNC = "trainer.v1.trainer_mode", "trainer.v1.separate_async"
 FSDP = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
 MEGATRON = {"actor": f"{ACTOR}.megatron", "reference": f"{REF}.megatron", "critic": "critic.megatron"}
 TRANSFORMER = "override_transformer_config"
-HOST_OPTIMIZER = f"{ACTOR}.optim.override_optimizer_config"
+OPTIMIZER = "optim.override_optimizer_config"
 DEGREES = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -19,7 +19,7 @@ DEGREES = {
     "ep": "expert_model_parallel_size",
 }
 # verl reads these, but its YAML files do not list them, so Hydra wants a plus.
-NOT_IN_SCHEMA = (HOST_OPTIMIZER, "critic.ppo_infer_max_token_len_per_gpu")
+NOT_IN_SCHEMA = (f"{ACTOR}.{OPTIMIZER}", f"critic.{OPTIMIZER}", "critic.ppo_infer_max_token_len_per_gpu")
 
 _TRAINING = ("use_dynamic_bsz", "ppo_max_token_len_per_gpu", "ppo_micro_batch_size_per_gpu")
 _INFERENCE = ("log_prob_use_dynamic_bsz", "log_prob_max_token_len_per_gpu", "log_prob_micro_batch_size_per_gpu")

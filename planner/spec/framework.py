@@ -1,16 +1,13 @@
 """The `framework` section of a job: which other trainer runs it, and the settings that hold for all of its calls."""
 
-from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from realplan.planner.spec.dataflow import TOKENS, Call, Dataflow, Key
+from realplan.planner.spec.dataflow import Dataflow
 from realplan.planner.spec.sections import AnyCase, Count, Integer, Section
 
 FrameworkName = Literal["verl", "openrlhf", "areal", "slime"]
-
-RECOMPUTED_LOGPROBS = Key("recomputed_logprobs", "response")
 
 
 class Framework(Section):
@@ -31,10 +28,4 @@ class Framework(Section):
 
     def with_its_calls(self, dataflow: Dataflow) -> Dataflow:
         """These trainers do not trust the rollout engine's log-probabilities, and take them again."""
-        trainer = dataflow.trainer("actor")
-        if not (self.recompute_logprobs and dataflow.generator and trainer) or "actor_infer" in dataflow.names:
-            return dataflow
-        again = Call("actor_infer", "actor", "infer", trainer.sequences, (TOKENS,), (RECOMPUTED_LOGPROBS,))
-        calls = [replace(c, inputs=c.inputs + again.outputs) if c == trainer else c for c in dataflow.calls]
-        calls.insert(next(index for index, call in enumerate(calls) if call.verb == "train"), again)
-        return Dataflow(tuple(calls))
+        return dataflow.with_recomputed_logprobs() if self.recompute_logprobs else dataflow

@@ -11,7 +11,8 @@ _ARITHMETIC = re.compile(r"(?<!\\)\$(?=(\(\(.{0,400}))")
 
 
 def parse(text: str) -> Node:
-    text = text.replace("\N{NO-BREAK SPACE}", " ") + "\n"
+    # What a web page or a terminal leaves in text that was copied from it.
+    text = re.sub(r"\x1b\[[\d;]*m", "", text).replace("\N{NO-BREAK SPACE}", " ") + "\n"
     # The grammar continues a line across an empty one or a comment.
     text = re.sub(r"\\(?=\n[ \t]*(\n|#|\Z))", "", text)
     return Parser(Language(tree_sitter_bash.language())).parse(_hiding_arithmetic(text).encode()).root_node

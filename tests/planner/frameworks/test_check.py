@@ -118,6 +118,19 @@ def test_a_broken_rule_is_named(checked, name, words, rule):
     assert rule in "\n".join(verdict.reading.notes.violations)
 
 
+@pytest.mark.parametrize(
+    ("name", "words", "staleness"),
+    [
+        ("verl.sh", f"{A}.rollout.mode=async", 0),
+        ("verl.sh", f"trainer.v1.trainer_mode=separate_async {A}.rollout.nnodes=1", 1),
+        ("openrlhf.sh", "--async_train", 1),
+        ("areal.yaml", "rollout.max_head_offpolicyness=2", 2),
+    ],
+)
+def test_staleness_is_read_in_steps(checked, name, words, staleness):
+    assert checked(name, words).reading.job.training.staleness == staleness
+
+
 def test_a_fraction_too_small_for_the_weights_does_not_fit(checked):
     verdict = checked("verl.sh", f"{A}.rollout.gpu_memory_utilization=0.05", overrides=REAL_LENGTHS)
     assert verdict.fits is False

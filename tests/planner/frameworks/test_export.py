@@ -44,11 +44,11 @@ def random_job(framework, draw):
             "minibatches": draw.choice([1, 3]),
         },
         lengths={"prompt": draw.randint(100, 900), "response": {"mean": 500, "max": draw.randint(1000, 9000)}},
-        training={"staleness": draw.choice([0, 0, 0])},
+        training={"staleness": draw.choice([0, 0, 1, 2])},
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("framework", DIALECTS)
 def test_export_then_check_gives_the_same_plan_and_prediction(framework, seed, tmp_path):
     draw = random.Random(f"{framework}{seed}")
