@@ -43,7 +43,10 @@ def _calls(subject: Subject) -> Table:
         layout = subject.placements[name].layout
         cells = [f"{subject.letters[name]} {name}", describe_mesh(layout.mesh), *map(str, (layout.dp, layout.tp))]
         cells += [str(layout.pp), f"{call.start_s:,.2f} s", f"{call.time_s:,.2f} s", f"{call.peak_memory_gib:,.1f}"]
-        rows.append(Row(cells, subject.colours[name], ", ".join(options_of(subject.placements[name]))))
+        notes = options_of(subject.placements[name])
+        if ahead := subject.runs[name].ahead:
+            notes.append(f"works on the batch of step {ahead:+}")
+        rows.append(Row(cells, subject.colours[name], ", ".join(notes)))
     return Table(("call", "devices", "dp", "tp", "pp", "start", "time", "peak GiB"), rows)
 
 

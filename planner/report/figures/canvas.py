@@ -72,7 +72,7 @@ def that_fits(choices: list[str], width_in: float, height_in: float) -> str:
     """The first of these texts that has room in a box, or none."""
 
     def fits(lines: list[str]) -> bool:
-        return (max(map(len, lines)) + 0.7) * CHARACTER_IN <= width_in and len(lines) * LINE_IN <= height_in
+        return (max(map(len, lines)) + 0.35) * CHARACTER_IN <= width_in and len(lines) * LINE_IN <= height_in
 
     return next((text for text in choices if fits(text.split("\n"))), "")
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from realplan.planner.report.sweep import Sweep
 
 _OURS, _OTHERS = "#222222", "#999999"
+_BELOW: Style = {"loc": "outside lower center", "ncols": 2, "frameon": False, "fontsize": FONT_PT}
 
 
 def convergence(subject: Subject) -> Canvas:
@@ -37,7 +38,7 @@ def convergence(subject: Subject) -> Canvas:
     axes.step(*best, ".-", where="post", color=_OURS, label="the best plan so far")
     axes.step(*bound, ".--", where="post", color=_OTHERS, label="the bound: no plan is faster")
     axes.xaxis.set_major_formatter(EngFormatter())
-    axes.legend(fontsize=FONT_PT, frameon=False)
+    figure.legend(**_BELOW)
     axes.grid(alpha=0.3)
     title = f"The search ended at {seconds(step_s)}, within {percent_above(step_s, search.lower_bound_s)} of its bound"
     label(axes, title, "plans tried", "predicted step (s)")
@@ -82,5 +83,5 @@ def sweep(result: "Sweep") -> Canvas:
         axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.grid(alpha=0.3)
         label(axes, title, ",\n".join(result.keys))
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), **_BELOW)
     return figure

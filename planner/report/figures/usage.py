@@ -77,7 +77,7 @@ def memory(subject: Subject) -> Canvas:
     peak_gib, span_s = max(below.max(), prediction.peak_memory_gib), edges_s[-1] - edges_s[0]
     # A limit far above the peak would flatten the figure.
     top_gib = max(peak_gib, limit_gib) if limit_gib < 2 * peak_gib else peak_gib
-    axes.axhline(limit_gib, color="black", linestyle="--", linewidth=1)
+    axes.axhline(limit_gib, color="black", gapcolor="white", linestyle="--", linewidth=1.5)
     for span in subject.spans:
         if isinstance(run := span.instruction, Run) and prediction.peak.device in run.layout.mesh:
             name = run.call.name

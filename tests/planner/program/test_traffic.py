@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -7,6 +8,7 @@ from realplan.planner.program.traffic import traffic_of
 from realplan.planner.program.transfers import transfers_of
 from realplan.planner.spec.hf_config import shape_of_inline_keys
 from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.shape import Experts
 from tests.planner.spec.samples import CONFIG
 
 
@@ -17,8 +19,10 @@ from tests.planner.spec.samples import CONFIG
         (Layout(range(4), 1, (6,)), Layout(range(2, 8), 2, (1, 2, 3))),
     ],
 )
-def test_traffic_is_the_sum_of_the_transfers_that_a_run_makes(source, target):
-    shape, sent = shape_of_inline_keys(CONFIG), Counter()
+@pytest.mark.parametrize("experts", [None, Experts(count=4, top_k=2, ffn=32, dense_layers=2)])
+def test_traffic_is_the_sum_of_the_transfers_that_a_run_makes(source, target, experts):
+    shape, sent = shape_of_inline_keys(CONFIG).model_copy(update={"experts": experts}), Counter()
+    source = replace(source, ep=2 if experts else 1)
     for device in source.mesh:
         for transfer in transfers_of(shape, source, target, 4, device):
             if transfer.sender == device:

@@ -95,6 +95,14 @@ def test_records_are_flat_and_alike(plan):
         assert not any(isinstance(value, list | dict) for record in records for value in record.values())
 
 
+def test_a_stale_plan_says_which_call_works_ahead():
+    calls = {"default": {"devices": "4-7"}, "actor_generate": {"devices": "0-3"}}
+    plan = realplan.load_plan(samples.plan(calls, job=samples.job(training={"staleness": 1})))
+    assert repr(plan).count("step +1") == 1
+    assert sum(record["share"] for record in plan.to_records("device_time")) == pytest.approx(1)
+    assert_legible(plan.figure())
+
+
 def test_1f1b_takes_as_long_as_the_textbook_says():
     run = subject_of(realplan.load_plan(SOURCES[128])).runs["critic_train"]
     run = type(run)(run.call, type(run.layout)(range(4), 1, (8,) * 4))
