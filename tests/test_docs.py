@@ -1,0 +1,73 @@
+"""The examples in the manual: files load, commands parse, and the quick ones run."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import realplan
+from realplan.cli import app
+from realplan.planner.spec.documents import parse_yaml
+from tests.planner.spec import samples
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+COMMANDS = typer.main.get_command(app).commands
+# Every example on these pages is quick, and needs only the clone.
+RUN_PAGES = ("commands.md", "inspecting.md")
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+def commands_in(page):
+    lines = "".join(examples(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"(\S*/)?realplan [a-z]", line)]
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "plans", tmp_path / "plans")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "yaml")])
+def test_example_files_load(page, clone):
+    """A part of a job is tried within a whole one, and a plan with the job that was shown before it."""
+    job = whole = samples.job(cluster={"device": "h100", "nodes": 16, "devices_per_node": 8})
+    for text in examples(page, "yaml"):
+        document = parse_yaml(text, page)
+        if "calls" in document:
+            samples.write(clone / "job.yaml", job)
+            realplan.load_plan({"job": "job.yaml", **document})
+        else:
+            job = whole | document | {"models": whole["models"] | document.get("models", {})}
+            realplan.load_job(job)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)])
+def test_example_commands_parse(page):
+    for name, *words in commands_in(page):
+        COMMANDS[name].make_context(name, words[: words.index(">")] if ">" in words else words)
+
+
+@pytest.mark.parametrize("page", RUN_PAGES)
+def test_quick_examples_run(page, clone):
+    for words in commands_in(page):
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert (result.exit_code, bool(result.stdout)) == (0, True), words
+    for code in examples(page, "python"):
+        exec(code, {})
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_table_of_commands_has_exactly_the_options(name):
+    (usage,) = re.findall(rf"^\| `realplan {name} (.*?)`", PAGES["commands.md"], re.MULTILINE)
+    options = {option for parameter in COMMANDS[name].params for option in parameter.opts if option.startswith("--")}
+    assert set(re.findall(r"--[a-z-]+", usage)) == options - {"--set", "--json"}
