@@ -25,7 +25,8 @@ HABITS: dict[FrameworkName, Habits] = {
     "openrlhf": Habits({"weights": 2, "gradients": 2, "optimizer": 12}, {"infer": 6, "train": 10}, _MEGATRON_LOGITS),
     # FSDP stores bf16 weights, and so Adam's moments are bf16 too. Log-probabilities keep an fp32 softmax.
     "areal": Habits({"weights": 2, "gradients": 2, "optimizer": 4}, {"infer": 6, "train": 8}, _MEGATRON_LOGITS),
-    "slime": Habits({}, {}, _MEGATRON_LOGITS),
+    # It trains with Megatron alone, so its first two only price a plan that `export` refuses.
+    "slime": Habits({"weights": 4, "gradients": 4, "optimizer": 8}, {"infer": 6, "train": 6}, _MEGATRON_LOGITS),
 }
 
 # The first ZeRO stage that shares a part out.

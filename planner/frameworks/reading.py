@@ -13,6 +13,7 @@ from realplan.planner.frameworks.pools import Pool, meshes_of, node_devices_for
 from realplan.planner.plan import Plan
 from realplan.planner.spec.documents import Document, with_overrides
 from realplan.planner.spec.entry import CallEntry
+from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import layout_of
 
@@ -36,6 +37,8 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     config.note_unmodelled(notes, dialect.unmodelled)
     document["framework"]["name"] = dialect.name
     document = facts(document, notes)
+    if not isinstance(document["framework"], dict) or document["framework"].get("name") != dialect.name:
+        raise InputError(f"--set framework: this is {dialect.title}'s config; --framework names another")
     _add_cluster(document, pools, notes)
     job = Job.parse(document, config.origin)
     node = job.cluster.devices_per_node
@@ -44,6 +47,8 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     job = Job.parse(document | {"framework": section}, config.origin)
 
     meshes = meshes_of(pools, node)
+    if homeless := [model for model in job.shapes if model not in meshes]:
+        raise InputError(f"{config.origin}: gives no GPUs to a {homeless[0]} model; add it to the config, not by --set")
     if obstacle := _pools_obstacle(job, pools, max(mesh.stop for mesh in meshes.values())):
         notes.violations.append(obstacle)
         return Reading(job, {}, notes, None)
@@ -62,7 +67,8 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
 
 
 def _add_cluster(document: Document, pools: list[Pool], notes: Notes) -> None:
-    cluster = document["cluster"] = dict(document.get("cluster") or {})
+    if not isinstance(cluster := document["cluster"], dict):
+        return
     if "devices_per_node" not in cluster:
         cluster["devices_per_node"] = node_devices_for(pools)
         if len(pools) > 1:

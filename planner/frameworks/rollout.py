@@ -52,7 +52,7 @@ def rollout_entry(
     tokens = max(prefill_tokens or PREFILL_TOKENS, job.lengths.prompt.max)
     entry = entry.model_copy(update={"micro_batch_tokens": tokens})
     engine = Engine(job, entry)
-    cache = engine.cache(fraction)
+    cache = engine.cache(min(fraction, 1))
     if cache < engine.least_cache:
         needed = (engine.fixed + engine.least_cache) * ALLOCATOR_FACTOR
         notes.starved = (

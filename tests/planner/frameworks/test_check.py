@@ -192,6 +192,12 @@ def test_what_cannot_be_read_names_its_cause(checked, tmp_path, text, message):
         checked("bad.sh")
 
 
+@pytest.mark.parametrize("override", ["models.reward=qwen3-4b", "framework.name=slime", "cluster=3"])
+def test_an_override_that_contradicts_the_config_is_refused(checked, override):
+    with pytest.raises(InputError, match=r"reward model|OpenRLHF's config|cluster: expected"):
+        checked("openrlhf.sh", overrides=[override])
+
+
 def test_a_misspelt_key_is_pointed_out(checked):
     assert "did you mean trainer.n_gpus_per_node?" in str(checked("verl.sh", "trainer.n_gpu_per_node=8").to_dict())
 
