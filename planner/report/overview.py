@@ -42,7 +42,7 @@ def _calls(subject: Subject) -> Table:
     for name, call in subject.prediction.calls.items():
         layout = subject.placements[name].layout
         cells = [f"{subject.letters[name]} {name}", describe_mesh(layout.mesh), *map(str, (layout.dp, layout.tp))]
-        cells += [str(layout.pp), f"{call.start_s:,.2f} s", f"{call.time_s:,.2f} s", f"{call.peak_memory_gib:,.1f}"]
+        cells += [str(layout.pp), f"{call.start_s:,.2f} s", seconds(call.time_s), f"{call.peak_memory_gib:,.1f}"]
         notes = options_of(subject.placements[name])
         if ahead := subject.runs[name].ahead:
             notes.append(f"works on the batch of step {ahead:+}")

@@ -55,9 +55,9 @@ class Standing:
         distinct = {round(score, 9): (score, plan) for score, plan in reversed([*self.finalists, *results])}
         self.finalists = sorted(distinct.values(), key=lambda result: result[0])[:FINALISTS]
 
-    def record(self) -> None:
+    def record(self, prover: Prover | None) -> None:
         if self.step_s < math.inf:
-            self.history.append(Progress(self.plans_evaluated, self.step_s, self.bound_s))
+            self.history.append(Progress(self.plans_evaluated, self.step_s, prover.bound_s if prover else 0.0))
 
 
 def all_cores() -> Executor:
@@ -109,7 +109,7 @@ def run_chains(
     """Ctrl-C ends it with what it has."""
     standing, roomiest, score = Standing(), roomiest_plan(tables), scorer(tables)
     standing.add([*map(score, [*starts, roomiest])])
-    standing.record()
+    standing.record(prover)
     generation = last_gain = 0
 
     def chain(index: int, length: int) -> Scored:
@@ -141,7 +141,7 @@ def run_chains(
                 generation += 1
                 if standing.score < score_before - LEAST_GAIN or standing.bound_s > bound_before_s * (1 + LEAST_GAIN):
                     last_gain = generation
-                standing.record()
+                standing.record(prover)
                 report(standing)
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)

@@ -30,13 +30,11 @@ _BELOW: Style = {"loc": "outside lower center", "ncols": 2, "frameon": False, "f
 def convergence(subject: Subject) -> Canvas:
     search, step_s = searched(subject), subject.prediction.step_s
     history = [*search.history, Progress(search.plans_evaluated, step_s, search.lower_bound_s)]
-    bounded = [each for each in history if each.lower_bound_s]
     figure = new_canvas(3.4)
     axes = figure.subplots()
-    best = [each.plans_evaluated for each in history], [each.step_s for each in history]
-    bound = [each.plans_evaluated for each in bounded], [min(each.lower_bound_s, step_s) for each in bounded]
-    axes.step(*best, ".-", where="post", color=_OURS, label="the best plan so far")
-    axes.step(*bound, ".--", where="post", color=_OTHERS, label="the bound: no plan is faster")
+    tried, best_s, bounds_s = zip(*history, strict=True)
+    axes.step(tried, best_s, ".-", where="post", color=_OURS, label="the best plan so far")
+    axes.step(tried, bounds_s, ".--", where="post", color=_OTHERS, label="the bound: no plan is faster")
     axes.xaxis.set_major_formatter(EngFormatter())
     figure.legend(**_BELOW)
     axes.grid(alpha=0.3)
@@ -61,27 +59,31 @@ def baselines(subject: Subject) -> Canvas:
 
 
 def sweep(result: "Sweep") -> Canvas:
-    figure = new_canvas(3.6)
+    figure = new_canvas(5.6)
     panels = {
         "Predicted step (s)": {"searched plan": "step_s", "best static plan": "static_s"},
+        "Gain from reallocation (static step / step)": {"searched plan": "reallocation_gain"},
         "Tokens a second a device": {"searched plan": "tokens_per_device_s"},
         "Device-hours a step": {"searched plan": "device_hours_per_step"},
     }
     labels = [literal(shortened(point.label, 24)) for point in result.points]
     ticks = range(0, len(labels), -(-len(labels) // 8))
-    slant = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 32 else {}
+    slant = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 48 else {}
     styles: tuple[Style, ...] = (
         {"marker": "o", "color": _OURS, "zorder": 3},
         {"marker": "s", "linestyle": "--", "color": _OTHERS},
     )
-    for axes, (title, lines) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    for axes, (title, lines) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
         for (name, quantity), style in zip(lines.items(), styles, strict=False):
             axes.plot([getattr(point, quantity) or float("nan") for point in result.points], label=name, **style)
         for index in (index for index in ticks if not result.points[index].step_s):
-            write(axes, index, 0.03, "nothing fits", rotation=90, va="bottom", transform=axes.get_xaxis_transform())
+            write(axes, index, 0.5, "nothing fits", rotation=90, transform=axes.get_xaxis_transform())
         axes.set_xticks(ticks, [labels[tick] for tick in ticks], **slant)
         axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.grid(alpha=0.3)
         label(axes, title, ",\n".join(result.keys))
+    gains = [point.reallocation_gain or 1 for point in result.points]
+    figure.axes[1].axhline(1, color=_OTHERS, linestyle="--")
+    figure.axes[1].set_ylim(0.97, 1.03 * max(gains))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), **_BELOW)
     return figure

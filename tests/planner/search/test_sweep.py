@@ -20,7 +20,10 @@ def test_a_sweep_over_nodes(tmp_path):
     assert [record["cluster.nodes"] for record in result.to_records()] == [1, 4, 8]
     too_few, fewest, most = result.to_dict()["points"]
     assert not too_few["fits"]
-    searched_s = realplan.search(realplan.load_job(JOB, ["cluster.nodes=4"])).predict().step_s
+    searched = realplan.search(realplan.load_job(JOB, ["cluster.nodes=4"]))
+    searched_s, history = searched.predict().step_s, searched.to_records("convergence")
+    assert history[0]["step_s"] >= history[-1]["step_s"] == pytest.approx(searched_s, rel=0.005)
+    assert 0 < history[0]["lower_bound_s"] <= history[-1]["lower_bound_s"] <= searched_s * (1 + 1e-6)
     assert fewest["step_s"] == pytest.approx(searched_s)
     assert fewest["tokens_per_device_s"] == pytest.approx(256 * 512 / 32 / searched_s)
     assert fewest["device_hours_per_step"] == pytest.approx(32 * searched_s / 3600)
