@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test format
+.PHONY: install demo test format gpu-check
 
 install: .venv/installed
 
 .venv/installed: setup.cfg constraints.txt
 	@test -L realplan/planner || { echo "realplan needs symbolic links: git clone -c core.symlinks=true" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[run,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[run,ray,dev]'
 	touch $@
 
 demo: install
@@ -24,6 +24,9 @@ test: install
 	$(BIN)/mypy -p realplan
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check $(if $(DEVICE),--device $(DEVICE))
 
 format: install
 	$(BIN)/ruff format .

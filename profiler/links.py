@@ -16,10 +16,9 @@ from realplan.runtime.process import Process
 SIZES_BYTES = tuple(BUCKET_BYTES // 8**power for power in reversed(range(6)))
 
 
-def measure_link(process: Process, operation: LinkOperation, devices: int) -> list[tuple[int, float]]:
-    """(bytes, seconds) in groups of `devices` neighbours. A device that is left over has no points."""
-    count = process.device.count
-    group = process.groups.own(range(first, first + devices) for first in range(0, count - devices + 1, devices))
+def measure_link(process: Process, operation: LinkOperation, groups: list[range]) -> list[tuple[int, float]]:
+    """(bytes, seconds) in this device's group. A device that is left over has no points."""
+    group, devices = process.groups.own(groups), len(groups[0])
     if group is None:
         return []
     points = []
@@ -47,7 +46,7 @@ def _action(
     residency = Residency(process.device)
 
     def ping_pong() -> None:
-        peer = process.device.index ^ 1
+        peer = dist.get_global_rank(group, 1 - group.rank())
         for transfer in (dist.isend, dist.irecv) if group.rank() == 0 else (dist.irecv, dist.isend):
             for request in dist.batch_isend_irecv([dist.P2POp(transfer, buffer, peer, process.groups.transfers)]):
                 request.wait()

@@ -1,4 +1,4 @@
-"""A profile from end to end: start a worker on each device of one node, share out the work, and fill the tables."""
+"""A profile from end to end: start workers on a node or two, share out the work, and fill the tables."""
 
 import logging
 import re
@@ -16,6 +16,7 @@ from realplan.planner.cost.profile import (
     LinkTable,
     ModelTables,
     Profile,
+    Span,
 )
 from realplan.planner.report.progress import Status
 from realplan.planner.spec.errors import InputError
@@ -36,13 +37,21 @@ _COLLECTIVES: tuple[LinkOperation, ...] = ("all_reduce", "all_gather", "reduce_s
 Results = dict[Series, dict[int, dict[LayerQuantity, float]]]
 
 
-def measure(job: Job, status: Status) -> Profile:
+def measure(job: Job, launcher: str, status: Status) -> Profile:
+    with _workers(job, launcher) as workers:
+        status(f"Starting {workers.devices} workers")
+        return measure_on(workers, job, status)
+
+
+def _workers(job: Job, launcher: str) -> Workers:
     cluster = job.cluster
+    if launcher == "ray":
+        from realplan.runtime.ray_launcher import RayWorkers
+
+        return RayWorkers(cluster, min(2, cluster.nodes) * cluster.devices_per_node, None, [_LAYERS, _LINKS])
     check_devices(cluster, cluster.devices_per_node if cluster.is_cpu else 1, job.origin.label)
     devices = cluster.devices_per_node if cluster.is_cpu else min(cluster.devices_per_node, gpu_count())
-    status(f"Starting {devices} workers")
-    with LocalWorkers(devices, cluster.is_cpu, None, [_LAYERS, _LINKS]) as workers:
-        return measure_on(workers, job, status)
+    return LocalWorkers(devices, cluster.is_cpu, None, [_LAYERS, _LINKS])
 
 
 def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
@@ -114,14 +123,25 @@ def _tables(shape: Shape, wanted: list[Series], results: Results) -> Iterator[La
 
 
 def _measure_links(workers: Workers, devices_per_node: int, status: Status) -> Iterator[LinkTable]:
-    sizes = {size for size in range(2, devices_per_node + 1) if devices_per_node % size == 0} | {workers.devices}
-    wanted: list[tuple[LinkOperation, int]] = [("host_copy", 1), ("device_copy", 1), ("send", 2)]
-    wanted += [(operation, size) for size in sorted(sizes - {1}) for operation in _COLLECTIVES]
-    for done, (operation, devices) in enumerate(wanted):
+    """Between two nodes, each device pairs with the one at its place in the other."""
+    on_node = min(devices_per_node, workers.devices)
+    sizes = {size for size in range(2, devices_per_node + 1) if devices_per_node % size == 0} | {on_node}
+    inside: list[tuple[LinkOperation, int]] = [("host_copy", 1), ("device_copy", 1), ("send", 2)]
+    inside += [(operation, size) for size in sorted(sizes - {1}) for operation in _COLLECTIVES]
+    wanted: list[tuple[LinkOperation, int, Span]] = [(operation, size, "intra_node") for operation, size in inside]
+    wanted += [("send", 2, "inter_node"), *((operation, 2, "inter_node") for operation in _COLLECTIVES)]
+    for done, (operation, devices, span) in enumerate(wanted):
         status(f"Timing links: {done} of {len(wanted)} done")
-        request = Request(f"{_LINKS}:measure_link", (operation, devices), f"while timing {operation}")
-        points = workers.ask_all(request)[0] if devices <= workers.devices else ()
+        if span == "inter_node":
+            groups = [range(first, workers.devices, on_node) for first in range(workers.devices - on_node)]
+        else:
+            firsts = (
+                node + first
+                for node in range(0, workers.devices, on_node)
+                for first in range(0, on_node - devices + 1, devices)
+            )
+            groups = [range(first, first + devices) for first in firsts]
+        request = Request(f"{_LINKS}:measure_link", (operation, groups), f"while timing {operation}")
+        points = workers.ask_all(request)[0] if groups else ()
         source = "measured" if points else "preset"
-        yield LinkTable(operation=operation, devices=devices, span="intra_node", source=source, points=points)
-    for operation in ("send", *_COLLECTIVES):
-        yield LinkTable(operation=operation, devices=2, span="inter_node", source="preset")
+        yield LinkTable(operation=operation, devices=devices, span=span, source=source, points=points)

@@ -11,7 +11,7 @@ from realplan.planner.cost.profile import PROFILE_NAME, Profile
 from realplan.planner.plan import Plan, compare, load_plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.sweep import Sweep
-from realplan.planner.spec.errors import DoesNotFitError, InputError, RunError
+from realplan.planner.spec.errors import DoesNotFitError, InputError, RunError, suggest
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
 
@@ -30,6 +30,7 @@ __all__ = [
     "sweep",
 ]
 
+_LAUNCHERS = ("local", "ray")
 _RUN_EXTRA = ("torch", "megatron", "transformers", "safetensors", "psutil", "pyarrow", "tensorboard")
 
 
@@ -70,7 +71,7 @@ def profile(
     from_run: str | os.PathLike[str] | None = None,
     status: Status = no_status,
 ) -> Profile:
-    """Time the job's layers and this machine's links. The result is written to `out`, or else beside the job.
+    """Time the job's layers and the links between devices. The result is written to `out`, or else beside the job.
 
     With `from_run` nothing is timed, and no job is needed: the profile there is corrected from that run's folder.
     """
@@ -89,7 +90,7 @@ def profile(
         _check_installed("profile", launcher)
         from realplan.profiler.profiling import measure
 
-        measured = measure(job, status)
+        measured = measure(job, launcher, status)
     measured.save(path)
     return measured
 
@@ -125,8 +126,10 @@ def _as_job(job: Job | Source) -> Job:
 
 
 def _check_installed(command: str, launcher: str) -> None:
-    if launcher != "local":
-        raise InputError(f"the launcher '{launcher}' is not supported yet; only 'local' is")
+    if launcher not in _LAUNCHERS:
+        raise InputError(f"--launcher: there is no '{launcher}'; {suggest(launcher, _LAUNCHERS)}")
+    if launcher == "ray" and importlib.util.find_spec("ray") is None:
+        raise InputError("--launcher ray needs the 'ray' extra; in a clone of realplan, run: pip install '.[run,ray]'")
     if missing := [package for package in _RUN_EXTRA if importlib.util.find_spec(package) is None]:
         raise InputError(
             f"'realplan {command}' needs the 'run' extra, realplan[run], and {missing[0]} is not installed; "

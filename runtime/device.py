@@ -22,10 +22,12 @@ class Device:
     index: int
     count: int
     is_cpu: bool
+    # The device that is GPU 0 of this machine.
+    first_on_host: int = 0
 
     @property
     def place(self) -> torch.device:
-        return torch.device("cpu") if self.is_cpu else torch.device("cuda", self.index)
+        return torch.device("cpu") if self.is_cpu else torch.device("cuda", self.index - self.first_on_host)
 
     @property
     def backend(self) -> str:
@@ -34,7 +36,7 @@ class Device:
     def bind(self, devices_sharing_the_host: int) -> None:
         torch.set_num_threads(max(1, usable_cores() // devices_sharing_the_host))
         if not self.is_cpu:
-            torch.cuda.set_device(self.index)
+            torch.cuda.set_device(self.place)
 
     def synchronize(self) -> None:
         """Waits for this thread's work, and not for work in the background."""
@@ -49,7 +51,7 @@ class Device:
         def run() -> None:
             torch.set_num_threads(threads)
             if not self.is_cpu:
-                torch.cuda.set_device(self.index)
+                torch.cuda.set_device(self.place)
                 torch.cuda.set_stream(torch.cuda.Stream(self.place))
             work()
             self.synchronize()
@@ -61,10 +63,14 @@ class Device:
             return torch.from_numpy(np.empty(size_bytes, dtype=np.uint8))
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
+    def release_cache(self) -> None:
+        if not self.is_cpu:
+            torch.cuda.empty_cache()
+
     def free_bytes(self) -> int:
         if self.is_cpu:
             return int(psutil.virtual_memory().available) // self.count
-        torch.cuda.empty_cache()
+        self.release_cache()
         return torch.cuda.mem_get_info()[0]
 
     def total_bytes(self) -> int | None:

@@ -47,6 +47,7 @@ class Start:
     """What the starter is given. The numbers are file descriptors."""
 
     world: World
+    node: str
     scratch: Path
     control: int
     sockets: tuple[int, ...]
@@ -70,7 +71,6 @@ class Terminated:
 @dataclass(frozen=True)
 class Failure:
     description: str
-    has_ended: bool = False
     # The error came from a connection, so the fault is probably at its other end.
     blames_a_peer: bool = False
     # The most that it used, where memory may be the cause.
@@ -92,7 +92,9 @@ class Snapshot:
 class Host:
     """No method waits for a worker, so one that hangs cannot hang the controller."""
 
-    def __init__(self, world: World, environment: Mapping[str, str], listener: int | None = None) -> None:
+    def __init__(
+        self, world: World, environment: Mapping[str, str], listener: int | None = None, name: str | None = None
+    ) -> None:
         self._messages = SimpleQueue[tuple[int, Message]]()
         self._pids: dict[int, int] = {}
         self._control, far_control = Pipe()
@@ -100,7 +102,7 @@ class Host:
         self._connections: dict[int, Connection] = dict(zip(world.own, near, strict=True))
         self._senders = {device: ThreadPoolExecutor(1) for device in world.own}
         scratch, sockets = Path(tempfile.mkdtemp(prefix="realplan-")), tuple(end.fileno() for end in far)
-        self._start = Start(world, scratch, far_control.fileno(), sockets, listener)
+        self._start = Start(world, name or socket.gethostname(), scratch, far_control.fileno(), sockets, listener)
         first_log = self._start.log(world.own[0])
         first_log.parent.mkdir(parents=True, exist_ok=True)
         with first_log.open("ab") as log:
@@ -181,7 +183,7 @@ class Host:
         with suppress(EOFError, OSError):
             while True:
                 self._pass_on(*self._control.recv())
-        self._pass_on(self._start.world.own[0], Failure("the process that starts this node's workers ended", True))
+        self._pass_on(self._start.world.own[0], Failure("the process that starts this node's workers ended"))
 
     def _pass_on(self, device: int, message: Message) -> None:
         if isinstance(message, Started):

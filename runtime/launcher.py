@@ -17,6 +17,9 @@ from realplan.runtime.host import Failure, Host, Message, Snapshot, Started, Ter
 
 # For glibc, as CUDA's allocator does. Faulting a model's pages in again takes longer than sending them.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# Calls of very different sizes take turns on a device, which would fragment fixed segments. And torch would round each
+# pinned buffer up to a power of two, so that offloading took up to twice the host memory that the plan states.
+_CUDA_ALLOCATOR = {"PYTORCH_ALLOC_CONF": "expandable_segments:True,pinned_max_round_threshold_mb:1"}
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _POLL_S = 0.25
@@ -172,7 +175,8 @@ class LocalWorkers(Workers):
 
 
 def interface_settings(interface: str) -> dict[str, str]:
-    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    """Without the sign, NCCL takes the name as a prefix."""
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
 def environment(is_cpu: bool) -> dict[str, str]:
@@ -180,11 +184,9 @@ def environment(is_cpu: bool) -> dict[str, str]:
     defaults = {
         # Megatron relies on kernels starting in the order in which they were issued.
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-        # Calls of very different sizes take turns on a device, which would fragment fixed segments.
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "TOKENIZERS_PARALLELISM": "false",
         "TORCHDYNAMO_DISABLE": "1",
     }
-    defaults |= KEEP_FREED_MEMORY if is_cpu else {}
+    defaults |= KEEP_FREED_MEMORY if is_cpu else _CUDA_ALLOCATOR
     fixed = {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {})
     return defaults | dict(os.environ) | fixed

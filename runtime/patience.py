@@ -27,12 +27,16 @@ class Patience:
                 f"--hang-after-s must be above 0 and --hang-factor at least 0, not {self.after_s:g} and {self.factor:g}"
             )
 
+    @property
+    def start_s(self) -> float:
+        return max(self.after_s, _START_S)
+
 
 class TimeLimits:
     def __init__(self, plan: Plan, patience: Patience) -> None:
         self._job, self._patience = plan.job, patience
         self._expected_s = {event.instruction: event.end_s - event.start_s for event in plan.predict().timeline}
-        self.start_s = max(patience.after_s, _START_S)
+        self.start_s = patience.start_s
         self.checking_s = self.start_s + patience.factor * sum(map(self._disk_s, plan.job.shapes))
 
     def of(self, instruction: Instruction) -> float:

@@ -36,6 +36,16 @@ class Prepared:
     # What a checkpoint records of the job.
     identity: dict[str, Any]
 
+    @property
+    def inputs(self) -> list[Path]:
+        """The files that workers read."""
+        job, sources = self.setup.job, self.setup.sources.values()
+        functions = [name for call in job.dataflow.calls for name in (call.loss, call.prepare) if name and ":" in name]
+        functions += [job.reward_function.function] if job.reward_function else []
+        paths = [data.path for data in (job.data, job.validation and job.validation.data) if data]
+        paths += [Path(function.rpartition(":")[0]) for function in functions]
+        return list(dict.fromkeys([*paths, *(path for source in sources for path in source.files.values())]))
+
 
 def prepare(plan: Plan, actor_draft: Path, is_local: bool = True) -> Prepared:
     """The quick checks come before those that download."""

@@ -49,6 +49,10 @@ def stop_meter(process: Process) -> list[Reading]:
     return list(meter.readings) if meter else []
 
 
+def memory_bytes(process: Process) -> int | None:
+    return process.device.total_bytes()
+
+
 def serve(index: int, start: Start, requests: SimpleQueue[bytes], connection: Connection) -> None:
     """Returns after a failure, which it has reported."""
     try:
@@ -77,7 +81,7 @@ def _failure(error: Exception) -> Failure:
 
 def _join(index: int, start: Start) -> Process:
     world = start.world
-    device = Device(index, world.devices, world.is_cpu)
+    device = Device(index, world.devices, world.is_cpu, world.own.start)
     device.bind(world.devices_sharing_the_host)
     compat.prepare_megatron(device.is_cpu)
     store = _store(index, start)

@@ -9,9 +9,9 @@ import os
 import pickle
 import shutil
 import signal
-import socket
 import sys
 import threading
+import time
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from realplan.runtime.host import STACKS_SIGNAL, Failure, Start, Started, Terminated
 
-_POLL_S = 0.1
+_POLL_S, _STARTERS_TURN_S = 0.1, 1.0
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
     for descriptor in start.sockets:
         os.close(descriptor)
     with suppress(OSError):
-        _watch(workers, Connection(start.control))
+        _watch(workers, Connection(start.control), start.node)
     for pid in workers:
         os.kill(pid, signal.SIGKILL)
     for pid in workers:
@@ -43,13 +43,13 @@ def main() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _watch(workers: dict[int, int], control: Connection) -> None:
+def _watch(workers: dict[int, int], control: Connection, node: str) -> None:
     """Returns when the controller has gone, and leaves in `workers` those that have not."""
     terminations: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminations.append(number))
     first = min(workers.values())
     for pid, device in workers.items():
-        control.send((device, Started(socket.gethostname(), pid)))
+        control.send((device, Started(node, pid)))
     while not control.poll(_POLL_S):
         if terminations:
             terminations.clear()
@@ -63,9 +63,10 @@ def _watch(workers: dict[int, int], control: Connection) -> None:
 def _end(code: int, peak_bytes: int) -> Failure:
     if code == -signal.SIGKILL:
         cause = "it was killed by SIGKILL, from outside or for want of host memory"
-        return Failure(cause, has_ended=True, memory_bytes=peak_bytes)
+        return Failure(cause, memory_bytes=peak_bytes)
     cause = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-    return Failure(f"it {cause}", has_ended=True)
+    # torch's watchdog aborts a process when NCCL reports an error, as it does once a peer has gone.
+    return Failure(f"it {cause}", blames_a_peer=code == -signal.SIGABRT)
 
 
 def _become_worker(device: int, start: Start) -> NoReturn:
@@ -103,12 +104,13 @@ def _handle_signals() -> None:
 
 
 def _listen(connection: Connection, requests: SimpleQueue[bytes]) -> None:
-    """Ends the process at once when the controller goes."""
+    """When the controller goes, so does the session, in case the starter was killed before it could see to that."""
     try:
         while True:
             requests.put(connection.recv_bytes())
     finally:
-        os._exit(0)
+        time.sleep(_STARTERS_TURN_S)
+        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ from realplan.planner.spec.units import GIB
 from realplan.runtime.checkpoints.resuming import check_resumable, newest_whole
 from realplan.runtime.controller import WORKER_MODULE, Controller
 from realplan.runtime.diagnosis import WorkerError
-from realplan.runtime.launcher import LocalWorkers, Workers
+from realplan.runtime.launcher import LocalWorkers, Request, Workers
 from realplan.runtime.messages import Phase
 from realplan.runtime.patience import Patience, TimeLimits
 from realplan.runtime.phases import batches_of, is_due, phases_of_step
-from realplan.runtime.preflight import Prepared, prepare
+from realplan.runtime.preflight import Prepared, check_gpu_memory, prepare
 from realplan.runtime.recorder import Recorder
 from realplan.runtime.run_folder import RunFolder
 from realplan.runtime.stopping import StopRequest
@@ -53,6 +53,9 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
         try:
             folder.claim()
             with _workers(plan, prepared, folder, settings) as workers:
+                if settings.launcher != "local" and not plan.job.cluster.is_cpu:
+                    request = Request("realplan.runtime.process:memory_bytes", limit_s=settings.patience.start_s)
+                    check_gpu_memory(plan, workers.ask_all(request))
                 history = train_on(workers, plan, prepared, folder, stop_after, status, settings, stop)
         except (OSError, RunError) as error:
             raise _explained(error, plan, folder, stop_after, settings) from error
@@ -128,6 +131,10 @@ def _phases(job: Job, steps: range, folder: RunFolder, workers: Workers, stop: S
 
 def _workers(plan: Plan, prepared: Prepared, folder: RunFolder, settings: Settings) -> Workers:
     cluster, devices = plan.job.cluster, plan.program.device_count
+    if settings.launcher == "ray":
+        from realplan.runtime.ray_launcher import RayWorkers
+
+        return RayWorkers(cluster, devices, folder.logs, [WORKER_MODULE], prepared.inputs, folder.path)
     # A profile is measured with this share of the cores.
     sharing = max(devices, cluster.devices_per_node)
     return LocalWorkers(devices, cluster.is_cpu, folder.logs, [WORKER_MODULE], sharing)

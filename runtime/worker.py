@@ -12,6 +12,7 @@ from realplan.planner.program.instructions import (
     Copy,
     Discard,
     Free,
+    Instruction,
     Load,
     Move,
     Offload,
@@ -77,6 +78,7 @@ class Worker:
         self.reward = Reward(self.job.reward_function, setup.steps) if self.job.reward_function else None
         self.copies: dict[Copy, HeldCopy] = {}
         self.in_flight: dict[Copy, Reallocation] = {}
+        self.executed: set[Instruction] = set()
         self.transfers = {}
         for item in setup.program.body:
             if isinstance(item, StartReallocation):
@@ -97,6 +99,10 @@ class Worker:
 
     def execute(self, order: Order) -> Report | None:
         phase = order.phase
+        if order.instruction not in self.executed and not self.in_flight:
+            # NCCL allocates for a group or a peer at its first use, and cannot draw on what torch has cached.
+            self.device.release_cache()
+        self.executed.add(order.instruction)
         match instruction := order.instruction:
             case Load(copy, trained):
                 self._load(copy, trained)

@@ -51,7 +51,9 @@ def running(arguments, until, prefix=()):
         assert run.poll() is None, run.stderr.read()
         started = run.children(recursive=True)
         yield run, started
-        assert wait_until(lambda: not any(map(is_alive, [run, *started])), 15)
+        assert wait_until(lambda: not any(map(is_alive, [run, *started])), 15), [
+            process.cmdline()[:3] for process in started if is_alive(process)
+        ]
     finally:
         for process in filter(is_alive, [run, *started]):
             process.kill()

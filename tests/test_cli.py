@@ -159,6 +159,7 @@ BAD_INPUT = [
     ("run plan.yaml --out used", 2, ["used", "--out"]),
     ("run plan.yaml --out used --resume", 2, ["used", "no run that can be resumed"]),
     ("run plan.yaml --hang-after-s 0", 2, ["--hang-after-s"]),
+    ("run plan.yaml --launcher slurm", 2, ["--launcher", "local, ray"]),
     ("run plan.yaml --steps 0", 2, ["steps"]),
     ("search --minutes 0", 2, ["minutes"]),
     ("search --out job.yaml", 2, ["job.yaml", "--out"]),

@@ -15,7 +15,7 @@ def profile(
     from_run: Annotated[Path | None, typer.Option(metavar="DIR", help="Time nothing, and learn from this run.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Time single layers and links on this machine's devices."""
+    """Time single layers and links on this machine's devices, or on two nodes of a Ray cluster."""
     from realplan import api
     from realplan.planner.report.profiles import profile_summary
 

@@ -18,7 +18,7 @@ Overrides = Annotated[
 ]
 ProfilePath = Annotated[Path | None, typer.Option("--profile", help="A profile to use in place of the usual one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
-Launcher = Annotated[str, typer.Option(help="What starts the workers: local.")]
+Launcher = Annotated[str, typer.Option(help="What starts the workers: local, or ray for several nodes.")]
 
 
 @contextmanager

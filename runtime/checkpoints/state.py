@@ -93,18 +93,7 @@ class ResumableOptimizer(Optimizer):
 def state_to_save(held: HeldCopy) -> State:
     """What is offloaded is read where it is, so saving takes no device memory."""
     assert isinstance(held.optimizer, ResumableOptimizer)
-    on_host = {
-        storage._cdata: residency._on_host[index]
-        for residency in held._residency.values()
-        for index, (storage, _) in enumerate(residency._released)
-        if index in residency._on_host
-    }
-
-    def readable(flat: Tensor) -> Tensor:
-        buffer = on_host.get(flat.untyped_storage()._cdata)
-        return flat if buffer is None else buffer.view(flat.dtype).narrow(0, flat.storage_offset(), len(flat))
-
-    return held.optimizer.views(readable, once=True)
+    return held.optimizer.views(held.readable, once=True)
 
 
 def check_finite(tensor: Tensor, name: object) -> None:

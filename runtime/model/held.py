@@ -27,6 +27,11 @@ class HeldCopy:
         for part in parts:
             self._residency[part].restore()
 
+    def readable(self, flat: Tensor) -> Tensor:
+        """The tensor, or its values in host memory while it is offloaded."""
+        places = (residency.on_host(flat) for residency in self._residency.values())
+        return next((place for place in places if place is not None), flat)
+
     def tensors(self, part: Part) -> list[Tensor]:
         if part == "weights":
             return list(self.model.parameters())

@@ -28,6 +28,13 @@ class Residency:
         for storage, _ in self._released:
             storage.resize_(0)
 
+    def on_host(self, flat: Tensor) -> Tensor | None:
+        """The values of a flat tensor whose storage is released, if they were written back."""
+        for index, (storage, _) in enumerate(self._released):
+            if storage is flat.untyped_storage() and index in self._on_host:
+                return self._on_host[index].view(flat.dtype).narrow(0, flat.storage_offset(), len(flat))
+        return None
+
     def restore(self) -> None:
         """What was never written back returns uninitialised."""
         for index, (storage, size_bytes) in enumerate(self._released):
