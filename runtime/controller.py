@@ -1,7 +1,7 @@
 """Walks a program: binds each instruction to samples from their lengths, and hands it to its devices."""
 
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,56 +9,24 @@ from pathlib import Path
 from realplan.planner.cost.timeline import Event
 from realplan.planner.program.instructions import Instruction, Move, Run, Score
 from realplan.planner.spec.dataflow import Call
-from realplan.runtime.checkpoints.manifest import StateFile
+from realplan.runtime.checkpoints.instructions import CheckpointSamples, RestoreSamples
 from realplan.runtime.checkpoints.resuming import Saved
 from realplan.runtime.checksums import mismatches
 from realplan.runtime.data.dataset import RowLengths, positions_of_step
 from realplan.runtime.diagnosis import WorkerError, describe_devices
 from realplan.runtime.launcher import Request, Workers
-from realplan.runtime.messages import Generated, Mean, Order, Phase, Report
+from realplan.runtime.messages import Order, Phase, Report
 from realplan.runtime.packing import Assignment, Sample, assign
 from realplan.runtime.patience import TimeLimits
-from realplan.runtime.phases import batches_of, checkpoint_of, handles_samples, prologue_of, validation_of
+from realplan.runtime.phases import batches_of, checkpoint_of, handles_samples, prologue_of
 from realplan.runtime.preflight import Prepared
+from realplan.runtime.record import Record, read_in_flight, write_in_flight
 from realplan.runtime.whereabouts import Whereabouts
 
 WORKER_MODULE = "realplan.runtime.worker"
 
 # Steps under way at once. Each transfer holds up both its ends, so no device gets further ahead than this.
 _WINDOW = 3
-
-
-@dataclass
-class Record:
-    """What the devices reported of one phase. Samples go by their ids."""
-
-    phase: Phase
-    unfinished: int = 0
-    events: list[Event] = field(default_factory=list)
-    assignments: dict[str, Assignment] = field(default_factory=dict)
-    metrics: dict[str, float] = field(default_factory=dict)
-    means: dict[str, Mean] = field(default_factory=dict)
-    # By the key that holds their tokens.
-    generated: dict[str, dict[int, Generated]] = field(default_factory=lambda: defaultdict(dict))
-    scores: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
-    reward_extras: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    files: dict[str, str] = field(default_factory=dict)
-    state_files: list[StateFile] = field(default_factory=list)
-
-    def add(self, instruction: Instruction, device: int, report: Report) -> None:
-        self.unfinished -= 1
-        self.events.append(Event(self.phase.step, instruction, range(device, device + 1), report.start_s, report.end_s))
-        self.metrics |= report.metrics
-        self.files |= report.files
-        self.state_files += report.state_files
-        for name, mean in report.means.items():
-            self.means[name] = Mean(self.means.get(name, Mean(0, 0)).total + mean.total, mean.count)
-        for name, scores in report.scores.items():
-            self.scores[name] |= scores
-        for name, values in report.reward_extras.items():
-            self.reward_extras[name] += values
-        if report.generated and isinstance(instruction, Run):
-            self.generated[instruction.call.tokens.name] |= report.generated
 
 
 @dataclass(eq=False)
@@ -77,7 +45,7 @@ class _Ticket:
 
 
 class Controller:
-    """It keeps nothing from one phase to the next: a phase's rows and noise follow from its step and the seed.
+    """A phase's rows and noise follow from its step and the seed, so it keeps only the batches that are in flight.
 
     The prologue restores `saved`. A checkpoint goes to `checkpoint_draft`, or else to the workers' host memory.
     """
@@ -94,17 +62,20 @@ class Controller:
         self._workers, self._setup, self._job = workers, prepared.setup, prepared.setup.job
         self._rows, self._held_out_rows = prepared.rows, prepared.held_out_rows
         self._limits, self._verifies = limits, verifies
-        program = self._setup.program
+        self._draft, self._first_step = checkpoint_draft, saved.step + 1 if saved else 1
+        self._records: dict[Phase, Record] = {}
+        if saved and saved.folder and self._job.dataflow.staleness:
+            self._records = read_in_flight(saved.folder)
+        program, in_flight = self._setup.program, {phase.step for phase in self._records}
         self._parts = {
-            "prologue": prologue_of(program, saved, range(workers.devices)),
+            "prologue": prologue_of(program, saved, range(workers.devices), in_flight),
             "body": program.body,
             "saving": program.saving,
-            "validation": validation_of(program, self._job.dataflow),
+            "validation": prepared.validation,
             "pause": (),
             "checkpoint": checkpoint_of(program, checkpoint_draft),
         }
         self._runs = {run.call: run for run in program.runs}
-        self._records: dict[Phase, Record] = {}
         self._unsent: list[_Ticket] = []
         self._sent: list[deque[_Ticket]] = [deque() for _ in range(workers.devices)]
         # For each device of the program: how many instructions it has yet to finish, and since when it is in the first.
@@ -158,21 +129,51 @@ class Controller:
         batches = batches_of(phase, self._job, len(self._held_out_rows))
         for batch in batches:
             self._records.setdefault(batch, Record(batch))
-        for instruction in self._parts[phase.part]:
+        for instruction in self._instructions(phase):
             for batch in batches if handles_samples(instruction) else batches[:1]:
-                own = batch._replace(step=phase.step + getattr(instruction, "ahead", 0))
-                ticket = _Ticket(own, instruction, instruction.devices)
-                self._records.setdefault(own, Record(own)).unfinished += len(ticket.devices)
+                own = self._phase_of(instruction, batch)
+                if own.step > self._setup.steps:
+                    continue
+                ticket, record = (
+                    _Ticket(own, instruction, instruction.devices),
+                    self._records.setdefault(own, Record(own)),
+                )
+                record.unfinished += len(ticket.devices)
+                if isinstance(instruction, Run) and instruction.call.verb == "generate":
+                    record.version = phase.step if phase.validates else max(phase.step, self._first_step) - 1
                 self._unsent.append(ticket)
                 for device in ticket.devices & self._backlog.keys():
                     self._backlog[device] += 1
         self._dispatch()
         return batches
 
+    def _instructions(self, phase: Phase) -> Iterator[Instruction]:
+        yield from self._parts[phase.part]
+        for record in self._in_flight() if phase.part == "checkpoint" else ():
+            assert self._draft, "batches in flight are saved only to files"
+            for call, run in self._runs.items():
+                if call.verb == "generate" and any(edge.producer == call for edge in self._job.dataflow.edges):
+                    yield CheckpointSamples(call, run.layout, record.phase.step, self._draft)
+
+    def _in_flight(self) -> list[Record]:
+        """Between two steps."""
+        return [record for phase, record in self._records.items() if phase.part == "body"]
+
+    def _phase_of(self, instruction: Instruction, phase: Phase) -> Phase:
+        """Work on a later step's samples belongs to that step."""
+        if isinstance(instruction, RestoreSamples):
+            return Phase("body", instruction.step)
+        if phase.part == "prologue" and handles_samples(instruction):
+            phase = Phase("body", self._first_step)
+        return phase._replace(step=phase.step + getattr(instruction, "ahead", 0))
+
     def _advance(self, under_way: deque[Phase]) -> Iterator[Record]:
         """Yield the oldest phase if it has ended, and otherwise take one report."""
-        if not self._records[under_way[0]].unfinished:
-            yield self._records.pop(under_way.popleft())
+        if self._has_ended(under_way[0]):
+            record = self._records.pop(under_way.popleft())
+            if record.phase.part == "checkpoint" and self._draft and self._job.dataflow.staleness:
+                record.state_files.append(write_in_flight(self._in_flight(), self._draft))
+            yield record
             return
         device, report = self._workers.receive()
         ticket = self._sent[device].popleft()
@@ -185,6 +186,10 @@ class Controller:
             self._conclude(ticket)
         if report.generated:
             self._dispatch()
+
+    def _has_ended(self, phase: Phase) -> bool:
+        """A checkpoint also waits for the batches in flight."""
+        return not (self._records[phase].unfinished or (phase.part == "checkpoint" and any(self._sent)))
 
     def _conclude(self, ticket: _Ticket) -> None:
         reports = ticket.reports.values()
@@ -226,7 +231,7 @@ class Controller:
         calls = []
         if isinstance(instruction, Move):
             calls = [instruction.producer, instruction.consumer]
-        elif isinstance(instruction, Run | Score):
+        elif isinstance(instruction, Run | Score | RestoreSamples):
             calls = [instruction.call]
         known, batch = self._records[phase].assignments, self._job.batch
         for call in (call for call in calls if call.name not in known):

@@ -9,8 +9,8 @@ from realplan.planner.cost.timeline import Event
 from realplan.planner.program.instructions import AwaitReallocation, Run, Score, StartReallocation
 from realplan.planner.spec.dataflows import REWARD
 from realplan.planner.spec.job import Job
-from realplan.runtime.controller import Record
 from realplan.runtime.packing import Sample
+from realplan.runtime.record import Record
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "max": max, "min": min}
 _VERL_TIMINGS = {
@@ -53,6 +53,7 @@ def rollout_lines(job: Job, record: Record) -> list[dict[str, Any]]:
             "row": sample.row,
             "prompt_tokens": sample.prompt_tokens,
         }
+        | ({"version": record.version} if job.dataflow.staleness else {})
         | record.generated[generator.tokens.name][sample.id]._asdict()
         | {key: record.scores[key][sample.id] for key in keys if key in record.scores}
         for sample in _samples(job, record)

@@ -1,11 +1,15 @@
 """What a run does, in order: each step's phases, and the instructions of each."""
 
+from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 
-from realplan.planner.program.instructions import Instruction, Load, Move, Program
+from realplan.planner.plan import Plan
+from realplan.planner.program.instructions import Instruction, Load, Move, Program, Run, Score
+from realplan.planner.program.lowering import lower
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.job import Job
-from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
+from realplan.runtime.checkpoints.instructions import Checkpoint, Restore, RestoreSamples
 from realplan.runtime.checkpoints.resuming import Saved
 from realplan.runtime.messages import Phase
 
@@ -29,13 +33,21 @@ def batches_of(phase: Phase, job: Job, held_out_rows: int) -> list[Phase]:
     return [phase._replace(batch=batch) for batch in range(count)]
 
 
-def prologue_of(program: Program, saved: Saved | None, world: range) -> tuple[Instruction, ...]:
-    return tuple(
-        Restore(item.copy, saved.folder, saved.step, world)
-        if saved and isinstance(item, Load) and item.trained
-        else item
-        for item in program.prologue
-    )
+def prologue_of(
+    program: Program, saved: Saved | None, world: range, in_flight: Container[int]
+) -> tuple[Instruction, ...]:
+    """`in_flight` has the steps whose samples were saved. Others, as when a finished run is extended, are generated."""
+    if saved is None:
+        return program.prologue
+    instructions: list[Instruction] = []
+    for item in program.prologue:
+        if isinstance(item, Load) and item.trained:
+            instructions.append(Restore(item.copy, saved.folder, saved.step, world))
+        elif not (saved.folder and isinstance(item, Run | Score) and saved.step + 1 + item.ahead in in_flight):
+            instructions.append(item)
+        elif isinstance(item, Run):
+            instructions.append(RestoreSamples(item.call, item.layout, saved.step + 1 + item.ahead, saved.folder))
+    return tuple(instructions)
 
 
 def checkpoint_of(program: Program, folder: Path | None) -> tuple[Instruction, ...]:
@@ -55,8 +67,13 @@ def validated_calls(dataflow: Dataflow) -> list[Call]:
     return [generator, *(call for call in readers if call.outputs[0].extent == "sample")]
 
 
-def validation_of(program: Program, dataflow: Dataflow) -> tuple[Instruction, ...]:
-    """The body without the other calls. A model that takes part moves its weights as always, and so leaves them so."""
+def validation_of(plan: Plan) -> tuple[Instruction, ...]:
+    """The body without the other calls, and with nothing ahead.
+
+    A model that takes part moves its weights as always, and so leaves them as a step does.
+    """
+    dataflow = replace(plan.job.dataflow, staleness=0)
+    program = lower(dataflow, plan.calls, plan.order)
     calls = validated_calls(dataflow)
 
     def takes_part(instruction: Instruction) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
+from realplan.planner.program.instructions import Instruction
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.errors import DoesNotFitError, InputError
 from realplan.planner.spec.job import Data, Job, Sampling
@@ -20,6 +21,7 @@ from realplan.runtime.data.tokenizer import encode_for_scoring, has_tokenizer, l
 from realplan.runtime.device import gpu_bytes, gpu_count
 from realplan.runtime.messages import Setup
 from realplan.runtime.model.source import ModelSource, find_source
+from realplan.runtime.phases import validation_of
 from realplan.runtime.rewards import Reward
 
 logger = logging.getLogger("realplan")
@@ -35,6 +37,7 @@ class Prepared:
     tokenizer: Any
     # What a checkpoint records of the job.
     identity: dict[str, Any]
+    validation: tuple[Instruction, ...]
 
     @property
     def inputs(self) -> list[Path]:
@@ -52,8 +55,6 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True) -> Prepared:
     job = plan.job
     if job.framework:
         raise InputError(f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings")
-    if job.training.staleness:
-        raise InputError(f"{job.origin.label}: training.staleness: can be planned, but not run yet; set it to 0")
     for name, placement in plan.calls.items():
         if obstacle := placement.layout.runtime_obstacle():
             raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
@@ -87,7 +88,9 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True) -> Prepared:
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
     setup = Setup(job, plan.program, sources, frozenset(readers), stops, steps, actor_draft)
-    return Prepared(setup, rows, held_out_rows, tokenizer, identity_of(job, sources, rows, actor_draft.parent))
+    return Prepared(
+        setup, rows, held_out_rows, tokenizer, identity_of(job, sources, rows, actor_draft.parent), validation_of(plan)
+    )
 
 
 def check_devices(cluster: Cluster, needed: int, origin: str) -> None:

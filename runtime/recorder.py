@@ -11,9 +11,9 @@ from realplan.planner.cost.timeline import Event, Timeline
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import seconds
 from realplan.runtime.checkpoints.manifest import Manifest
-from realplan.runtime.controller import Record
 from realplan.runtime.metrics import rollout_lines, step_metrics, validation_metrics
 from realplan.runtime.preflight import Prepared
+from realplan.runtime.record import Record
 from realplan.runtime.run_folder import RunFolder
 
 logger = logging.getLogger("realplan")

@@ -33,7 +33,7 @@ from realplan.runtime.calls.generate import generate
 from realplan.runtime.calls.infer import infer, repack
 from realplan.runtime.calls.train import Trainer
 from realplan.runtime.checkpoints import storage
-from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
+from realplan.runtime.checkpoints.instructions import Checkpoint, CheckpointSamples, Restore, RestoreSamples
 from realplan.runtime.checkpoints.state import ResumableOptimizer, check_finite, on_host, state_to_save
 from realplan.runtime.checksums import of_box
 from realplan.runtime.device import torch_dtype
@@ -112,6 +112,8 @@ class Worker:
                 return self._save(self.copies[copy].model)
             case Checkpoint():
                 return self._checkpoint(instruction)
+            case CheckpointSamples() | RestoreSamples():
+                return self._keep_samples(instruction, order)
             case Free(copy):
                 self.copies[copy].release(WEIGHTS, write_back=False)
             case Offload(copy, parts, write_back):
@@ -172,6 +174,18 @@ class Worker:
         if checkpoint.folder:
             return Report(state_files=storage.write_files(state, checkpoint.folder, model, self.device.index))
         self.kept[model] = {chunk: on_host(chunk, views) for chunk, views in state.items()}
+        return None
+
+    def _keep_samples(self, instruction: CheckpointSamples | RestoreSamples, order: Order) -> Report | None:
+        """Only a replica's leader has any."""
+        call, layout, me = instruction.call, instruction.layout, self.device.index
+        replica, place = layout.position(me).replica, (Phase("body", instruction.step), call.name)
+        if isinstance(instruction, RestoreSamples):
+            own = order.assignments[call.name].samples(replica) if layout.leader(replica) == me else []
+            self.store.outputs[place] = storage.read_samples({s.id for s in own}, instruction.folder, instruction.name)
+        elif layout.leader(replica) == me:
+            files = storage.write_samples(self.store.outputs[place], instruction.folder, instruction.name, me)
+            return Report(state_files=files)
         return None
 
     def _save(self, model: Model) -> Report:

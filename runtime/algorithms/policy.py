@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from realplan.planner.spec.algorithm import Algorithm, KlEstimator
+from realplan.planner.spec.dataflow import RECOMPUTED_LOGPROBS
 from realplan.planner.spec.dataflows import LOGPROBS, REFERENCE_LOGPROBS
 from realplan.runtime.algorithms.loss import Fields, Packed, Share, Terms
 
@@ -35,10 +36,20 @@ def penalty_statistics(algorithm: Algorithm, share: Share) -> dict[str, float]:
 
 
 def clipped_loss(algorithm: Algorithm, packed: Packed) -> Terms:
-    """Needs the targets `advantages` and `logprobs`."""
-    log_ratio, advantages = packed.predictions - packed[LOGPROBS.name], packed["advantages"]
+    """Needs the targets `advantages` and `logprobs`.
+
+    Where older weights drew the tokens, the ratio is clipped against the weights that began the step, and each token
+    counts by how much likelier those make it. This is the decoupled objective of Hilton et al. and AReaL.
+    """
+    start = drawn = packed[LOGPROBS.name]
+    advantages, staleness = packed["advantages"], {}
+    if RECOMPUTED_LOGPROBS.name in packed.targets[0]:
+        start = packed[RECOMPUTED_LOGPROBS.name]
+        advantages = advantages * (start - drawn).clamp(max=_MAX_LOG_RATIO).exp()
+        staleness = {"staleness_kl": drawn - start}
+    log_ratio = packed.predictions - start
     compared = packed.spread(packed.means(log_ratio)) if algorithm.importance_ratio == "sequence" else log_ratio
     ratio = compared.clamp(max=_MAX_LOG_RATIO).exp()
     free = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
-    return {"loss": torch.maximum(free, clipped), "pg_clipfrac": clipped > free, "ppo_kl": -log_ratio}
+    return {"loss": torch.maximum(free, clipped), "pg_clipfrac": clipped > free, "ppo_kl": -log_ratio} | staleness

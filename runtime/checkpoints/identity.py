@@ -14,7 +14,7 @@ from realplan.runtime.checkpoints.manifest import digest
 from realplan.runtime.data.dataset import RowLengths
 from realplan.runtime.model.source import ModelSource
 
-_FIXED = re.compile(r"algorithm\.|batch\.|training\.seed$|data\.(?!path$)|models\.\w+\.(shape\.|weights$)")
+_FIXED = re.compile(r"algorithm\.|batch\.|training\.(seed|staleness)$|data\.(?!path$)|models\.\w+\.(shape\.|weights$)")
 # The plan's side of the job, which is free to change.
 _UNREMARKABLE = re.compile(r"cluster\.|pin\.|format$")
 _TENSORS_SAMPLED = 32

@@ -1,9 +1,11 @@
-"""The instructions that a run adds to its program to save and restore. Without a folder, they use host memory."""
+"""Instructions that a run adds to save and restore. Without a folder, state uses host memory."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from realplan.planner.program.instructions import Copy, Instruction
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,35 @@ class Restore(Instruction):
 
     def __str__(self) -> str:
         return f"restore {self.copy} from step {self.step}"
+
+
+@dataclass(frozen=True)
+class _OnSamples(Instruction):
+    """What a call generated for a later step than the checkpoint's."""
+
+    call: Call
+    layout: Layout
+    step: int
+    folder: Path
+
+    @property
+    def meshes(self) -> tuple[range, ...]:
+        return (self.layout.mesh,)
+
+    @property
+    def name(self) -> str:
+        return f"{self.call.name}-{self.step}"
+
+
+@dataclass(frozen=True)
+class CheckpointSamples(_OnSamples):
+    def __str__(self) -> str:
+        return f"checkpoint the samples of {self.call.name} for step {self.step}"
+
+
+@dataclass(frozen=True)
+class RestoreSamples(_OnSamples):
+    """In place of the run that generated them."""
+
+    def __str__(self) -> str:
+        return f"restore the samples of {self.call.name}"

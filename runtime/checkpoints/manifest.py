@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from realplan.planner.spec.errors import InputError
+from realplan.planner.spec.errors import InputError, RunError
 
 CHECKPOINT_FORMAT = 1
 MANIFEST_NAME = "manifest.json"
@@ -20,10 +20,22 @@ class DamagedError(Exception):
 @dataclass(frozen=True)
 class StateFile:
     name: str
+    # Or whatever else the file belongs to.
     model: str
     size_bytes: int
     sha256: str
     chunks: list[str]
+
+    @classmethod
+    def write(cls, path: Path, content: bytes, model: str, chunks: list[str] | None = None) -> "StateFile":
+        try:
+            with path.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(f"{path} cannot be written ({error.strerror})") from error
+        return cls(path.name, model, len(content), hashlib.sha256(content).hexdigest(), chunks or [])
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from realplan.runtime.checkpoints.manifest import Manifest, StateFile
 from realplan.runtime.checkpoints.state import State, on_host
 from realplan.runtime.exchange import Exchange
 from realplan.runtime.process import Process
+from realplan.runtime.store import Columns
 
 # A worker holds one file in host memory at a time, twice.
 FILE_BYTES = 256 * MIB
@@ -30,17 +31,8 @@ def write_files(state: State, folder: Path, model: str, device: int) -> list[Sta
     for number, chunks in enumerate(_groups(state)):
         copies = {chunk: on_host(chunk, state[chunk]) for chunk in chunks}
         content = save({f"{kind}/{c}": own for c in chunks for kind, own in zip(KINDS, copies[c], strict=True)})
-        path = folder / f"{model}-{device:05}-{number:03}.safetensors"
-        try:
-            with path.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise RunError(f"{path} cannot be written ({error.strerror})") from error
-        files.append(
-            StateFile(path.name, model, len(content), hashlib.sha256(content).hexdigest(), [*map(str, chunks)])
-        )
+        name = f"{model}-{device:05}-{number:03}.safetensors"
+        files.append(StateFile.write(folder / name, content, model, [*map(str, chunks)]))
     return files
 
 
@@ -87,6 +79,21 @@ def read_files(wanted: State, folder: Path, model: str) -> None:
             for own, chunk, common in reads:
                 for kind, view in zip(KINDS, wanted[own], strict=True):
                     view[own.slices_of(common)].copy_(file.get_slice(f"{kind}/{chunk}")[chunk.slices_of(common)])
+
+
+def write_samples(columns: Columns, folder: Path, name: str, device: int) -> list[StateFile]:
+    tensors = {f"{key}/{sample}": values for key, column in columns.items() for sample, values in column.items()}
+    return [StateFile.write(folder / f"{name}-{device:05}.safetensors", save(tensors), name)] if tensors else []
+
+
+def read_samples(ids: Container[int], folder: Path, name: str) -> Columns:
+    columns: Columns = defaultdict(dict)
+    for own in (file for file in Manifest.read(folder).files if file.model == name):
+        with safe_open(folder / own.name, "pt") as file:
+            for key, _, sample in (entry.rpartition("/") for entry in file.keys()):  # noqa: SIM118 (not a dict)
+                if int(sample) in ids:
+                    columns[key][int(sample)] = file.get_tensor(f"{key}/{sample}").clone()
+    return columns
 
 
 def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
