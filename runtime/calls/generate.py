@@ -69,10 +69,13 @@ def _limits(model: Model, run: Run, job: Job, sequences: int) -> Limits:
     token_bytes = model.shape.kv_values_per_token(run.layout.tp) * max(run.layout.stage_layers) * model.dtype.itemsize
     affordable = int((options.kv_cache_gib or 0) * GIB // (token_bytes * page_tokens))
     longest = -(-lengths.longest // page_tokens)
+    # Memory is planned for no more prefill than the replica's prompts can fill, though preempted responses could.
+    prompts = -(-sequences * job.batch.prompts // run.call.sequences)
+    budget = options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max
     return Limits(
         pages=min(max(affordable, longest), sequences * longest),
         page_tokens=page_tokens,
-        prefill_tokens=options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max,
+        prefill_tokens=min(budget, prompts * lengths.prompt.max),
         passes_in_flight=run.layout.pp,
         mean_response=lengths.response.moment(1),
         longest_response=lengths.response.max,

@@ -13,6 +13,8 @@ from realplan.runtime.model.vocabulary import VocabularyShard
 # SplitMix64's constants, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+# The last fp32 number before 1. A uniform draw that rounded to 1 would give its token noise of minus infinity.
+_BELOW_ONE = 1 - 2.0**-24
 
 
 def noise_key(seed: int, step: int, call: str, sample: int, position: int) -> int:
@@ -25,7 +27,7 @@ def gumbel_noise(keys: Tensor, tokens: range) -> Tensor:
     state = keys[:, None] + torch.arange(tokens.start + 1, tokens.stop + 1, device=keys.device) * _INCREMENT
     for shift, multiplier in _ROUNDS:
         state.bitwise_xor_(_shifted(state, shift)).mul_(multiplier)
-    uniform = _shifted(state, 1).float().mul_(2.0**-63)
+    uniform = _shifted(state, 1).float().mul_(_BELOW_ONE * 2.0**-63)
     # The largest noise comes from numbers near 0, where fp32 is finest, so rare tokens keep their chance.
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
