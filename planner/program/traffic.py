@@ -6,7 +6,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from realplan.planner.program.shards import box_size, shard_map
-from realplan.planner.program.transfers import Shard, _choose_sender, _holdings, _shard_of
+from realplan.planner.program.transfers import Shard, choose_sender, holdings_of, shard_of
 from realplan.planner.spec.layout import Layout, overlap
 from realplan.planner.spec.shape import Shape
 
@@ -14,7 +14,7 @@ from realplan.planner.spec.shape import Shape
 def traffic_of(shape: Shape, source: Layout, target: Layout, devices_per_node: int) -> Counter[tuple[int, int]]:
     """Parameters for each sender and receiver. What a device has already, it sends to itself."""
     shape, source, target, repeats = _without_repeats(shape, source, target)
-    holdings = _holdings(shape, source)
+    holdings = holdings_of(shape, source)
 
     @cache
     def needs(shard: Shard) -> Counter[tuple[Shard, ...]]:
@@ -28,8 +28,8 @@ def traffic_of(shape: Shape, source: Layout, target: Layout, devices_per_node: i
 
     traffic: Counter[tuple[int, int]] = Counter()
     for receiver in target.mesh:
-        for shards, size in needs(_shard_of(target, receiver)).items():
-            traffic[_choose_sender(source, shards, target, receiver, devices_per_node), receiver] += size
+        for shards, size in needs(shard_of(target, receiver)).items():
+            traffic[choose_sender(source, shards, target, receiver, devices_per_node), receiver] += size
     return traffic
 
 

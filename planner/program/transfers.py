@@ -30,7 +30,7 @@ class Transfer:
 
 def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node: int, device: int) -> list[Transfer]:
     """What `device` sends, receives or copies in place. Both ends of a pair list their transfers in one order."""
-    holdings = _holdings(shape, source)
+    holdings = holdings_of(shape, source)
 
     @cache
     def needs(shard: Shard) -> dict[tuple[Shard, ...], list[tuple[Piece, dict[Shard, Piece]]]]:
@@ -41,34 +41,34 @@ def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node:
                     by_holders[tuple(held)].append((piece, held))
         return by_holders
 
-    own_shard = _shard_of(source, device) if device in source.mesh else None
+    own_shard = shard_of(source, device) if device in source.mesh else None
     transfers = []
     for receiver in target.mesh if device in source.mesh else [device] if device in target.mesh else []:
-        for shards, pieces in needs(_shard_of(target, receiver)).items():
+        for shards, pieces in needs(shard_of(target, receiver)).items():
             if receiver != device and own_shard not in shards:
                 continue
-            sender = _choose_sender(source, shards, target, receiver, devices_per_node)
+            sender = choose_sender(source, shards, target, receiver, devices_per_node)
             if device in (sender, receiver):
-                shard = _shard_of(source, sender)
+                shard = shard_of(source, sender)
                 transfers += [_transfer(sender, held[shard], receiver, piece) for piece, held in pieces]
     return transfers
 
 
-def _shard_of(layout: Layout, device: int) -> Shard:
+def shard_of(layout: Layout, device: int) -> Shard:
     stage, replica, tp_rank = layout.position(device)
     return layout.device(stage, replica % layout.ep, tp_rank)
 
 
-def _holdings(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard, Piece]]]:
+def holdings_of(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard, Piece]]]:
     """For each weight, its disjoint boxes and the shards that hold each. Norms and tied embeddings have several."""
     holdings: dict[str, dict[Box, dict[Shard, Piece]]] = defaultdict(lambda: defaultdict(dict))
-    for shard in sorted({_shard_of(layout, device) for device in layout.mesh}):
+    for shard in sorted({shard_of(layout, device) for device in layout.mesh}):
         for piece in shard_map(shape, layout, shard):
             holdings[piece.weight][piece.box][shard] = piece
     return holdings
 
 
-def _choose_sender(
+def choose_sender(
     source: Layout, shards: tuple[Shard, ...], target: Layout, receiver: int, devices_per_node: int
 ) -> int:
     """The receiver itself, else a holder on its node, else any. Those who need a shard take the nearest in turn."""

@@ -30,7 +30,7 @@ calls:
   actor_train: {devices: 0-63, dp: 16, tp: 4, pp: 1, micro_batch_tokens: 30720, recompute: none, sequence_parallel: true}
 order: [actor_generate, actor_train]
 predicted:
-  step_s: 227.0
+  step_s: 227.1
   fits: true
   peak_memory_gib: 50.87
   peak_tensor_gib: 44.9
@@ -42,4 +42,4 @@ predicted:
   network_basis: calibrated inside nodes, datasheet between them
   calls:
     actor_generate: {start_s: 0.0, time_s: 187.6, peak_memory_gib: 29.25}
-    actor_train: {start_s: 187.6, time_s: 39.39, peak_memory_gib: 50.87}
+    actor_train: {start_s: 187.6, time_s: 39.48, peak_memory_gib: 50.87}

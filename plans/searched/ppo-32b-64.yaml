@@ -73,7 +73,7 @@ calls:
     offload: [gradients]
 order: [actor_generate, reward_infer, critic_infer, reference_infer, actor_train, critic_train]
 predicted:
-  step_s: 79.77
+  step_s: 79.92
   fits: true
   peak_memory_gib: 74.71
   peak_tensor_gib: 66.98
@@ -84,9 +84,9 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4622, time_s: 28.97, peak_memory_gib: 73.68}
-    reward_infer: {start_s: 29.72, time_s: 1.668, peak_memory_gib: 69.7}
-    critic_infer: {start_s: 31.4, time_s: 1.801, peak_memory_gib: 44.79}
-    reference_infer: {start_s: 33.84, time_s: 7.928, peak_memory_gib: 70.41}
-    actor_train: {start_s: 41.77, time_s: 38.01, peak_memory_gib: 67.62}
-    critic_train: {start_s: 41.77, time_s: 45.67, peak_memory_gib: 74.71}
+    actor_generate: {start_s: 0.4622, time_s: 29.02, peak_memory_gib: 73.68}
+    reward_infer: {start_s: 29.77, time_s: 1.674, peak_memory_gib: 69.7}
+    critic_infer: {start_s: 31.45, time_s: 1.807, peak_memory_gib: 44.79}
+    reference_infer: {start_s: 33.9, time_s: 7.945, peak_memory_gib: 70.41}
+    actor_train: {start_s: 41.84, time_s: 38.08, peak_memory_gib: 67.62}
+    critic_train: {start_s: 41.84, time_s: 45.82, peak_memory_gib: 74.71}

@@ -37,25 +37,8 @@ calls:
     recompute: none
     sequence_parallel: false
     kv_cache_gib: 8.56
-  critic_infer:
-    devices: 888-1023
-    dp: 34
-    tp: 1
-    pp: 4
-    stage_layers: [20, 20, 20, 20]
-    micro_batch_tokens: 2048
-    recompute: none
-  reward_infer:
-    devices: 8-135
-    dp: 32
-    tp: 1
-    pp: 4
-    stage_layers: [20, 20, 20, 20]
-    micro_batch_tokens: 4096
-    recompute: none
-    offload: [weights]
   reference_infer:
-    devices: 136-887
+    devices: 144-895
     dp: 47
     tp: 1
     pp: 16
@@ -63,6 +46,23 @@ calls:
     micro_batch_tokens: 2048
     recompute: none
     offload: [weights]
+  reward_infer:
+    devices: 8-143
+    dp: 34
+    tp: 1
+    pp: 4
+    stage_layers: [20, 20, 20, 20]
+    micro_batch_tokens: 2048
+    recompute: none
+    offload: [weights]
+  critic_infer:
+    devices: 896-1023
+    dp: 16
+    tp: 1
+    pp: 8
+    stage_layers: [10, 10, 10, 10, 10, 10, 10, 10]
+    micro_batch_tokens: 2048
+    recompute: none
   actor_train:
     devices: 0-935
     dp: 9
@@ -82,23 +82,22 @@ calls:
     micro_batch_tokens: 2048
     recompute: none
     sequence_parallel: true
-    offload: [gradients]
-order: [actor_generate, critic_infer, reward_infer, reference_infer, actor_train, critic_train]
+order: [actor_generate, reference_infer, reward_infer, critic_infer, actor_train, critic_train]
 predicted:
-  step_s: 230.0
+  step_s: 230.4
   fits: true
   peak_memory_gib: 74.53
   peak_tensor_gib: 66.11
   peak_host_memory_gib: 456.1
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 3.169
+  reallocation_s: 2.303
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 1.443, time_s: 80.19, peak_memory_gib: 74.53}
-    critic_infer: {start_s: 83.37, time_s: 30.53, peak_memory_gib: 61.06}
-    reward_infer: {start_s: 82.36, time_s: 32.4, peak_memory_gib: 50.0}
-    reference_infer: {start_s: 82.72, time_s: 32.38, peak_memory_gib: 68.93}
-    actor_train: {start_s: 115.2, time_s: 114.6, peak_memory_gib: 72.8}
-    critic_train: {start_s: 115.1, time_s: 196.0, peak_memory_gib: 66.64}
+    actor_generate: {start_s: 1.443, time_s: 80.31, peak_memory_gib: 74.53}
+    reference_infer: {start_s: 82.84, time_s: 32.39, peak_memory_gib: 68.93}
+    reward_infer: {start_s: 82.48, time_s: 30.58, peak_memory_gib: 49.37}
+    critic_infer: {start_s: 82.63, time_s: 32.81, peak_memory_gib: 63.17}
+    actor_train: {start_s: 115.6, time_s: 114.7, peak_memory_gib: 72.8}
+    critic_train: {start_s: 115.5, time_s: 196.4, peak_memory_gib: 66.64}

@@ -59,7 +59,7 @@ calls:
     sequence_parallel: true
 order: [actor_generate, reference_infer, reward_infer, critic_infer, critic_train, actor_train]
 predicted:
-  step_s: 294.5
+  step_s: 294.9
   fits: true
   peak_memory_gib: 78.88
   peak_tensor_gib: 70.37
@@ -70,9 +70,9 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4977, time_s: 173.5, peak_memory_gib: 72.5}
-    reference_infer: {start_s: 174.8, time_s: 26.28, peak_memory_gib: 71.19}
-    reward_infer: {start_s: 174.3, time_s: 13.05, peak_memory_gib: 76.55}
-    critic_infer: {start_s: 187.4, time_s: 13.05, peak_memory_gib: 61.45}
-    critic_train: {start_s: 201.0, time_s: 134.8, peak_memory_gib: 73.84}
-    actor_train: {start_s: 201.0, time_s: 93.43, peak_memory_gib: 78.88}
+    actor_generate: {start_s: 0.4977, time_s: 173.7, peak_memory_gib: 72.5}
+    reference_infer: {start_s: 174.9, time_s: 26.32, peak_memory_gib: 71.19}
+    reward_infer: {start_s: 174.5, time_s: 13.09, peak_memory_gib: 76.55}
+    critic_infer: {start_s: 187.6, time_s: 13.09, peak_memory_gib: 61.45}
+    critic_train: {start_s: 201.2, time_s: 135.2, peak_memory_gib: 73.84}
+    actor_train: {start_s: 201.2, time_s: 93.61, peak_memory_gib: 78.88}

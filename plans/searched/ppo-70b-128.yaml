@@ -29,39 +29,24 @@ job:
 calls:
   actor_generate: {devices: 8-127, dp: 30, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 21.5}
-  reward_infer:
-    devices: 0-127
-    dp: 128
-    tp: 1
-    pp: 1
-    micro_batch_tokens: 65536
-    recompute: none
-    offload: [weights]
-  critic_infer:
-    devices: 0-127
-    dp: 16
-    tp: 1
-    pp: 8
-    stage_layers: [4, 4, 4, 4, 4, 4, 4, 4]
-    micro_batch_tokens: 4096
-    recompute: none
   reference_infer:
-    devices: 0-127
-    dp: 32
+    devices: 24-127
+    dp: 26
     tp: 1
     pp: 4
     stage_layers: [20, 20, 20, 20]
     micro_batch_tokens: 2048
     recompute: none
     offload: [weights]
-  critic_train:
-    devices: 0-7
-    dp: 8
+  critic_infer: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 32768, recompute: none}
+  reward_infer:
+    devices: 0-23
+    dp: 24
     tp: 1
     pp: 1
-    micro_batch_tokens: 4096
+    micro_batch_tokens: 32768
     recompute: none
-    offload: [gradients]
+    offload: [weights]
   actor_train:
     devices: 8-127
     dp: 12
@@ -72,22 +57,23 @@ calls:
     recompute: none
     sequence_parallel: true
     offload: [gradients, optimizer]
-order: [actor_generate, reward_infer, critic_infer, reference_infer, critic_train, actor_train]
+  critic_train: {devices: 0-7, dp: 8, tp: 1, pp: 1, micro_batch_tokens: 4096, recompute: none}
+order: [actor_generate, reference_infer, critic_infer, reward_infer, actor_train, critic_train]
 predicted:
-  step_s: 141.9
+  step_s: 141.7
   fits: true
-  peak_memory_gib: 78.4
-  peak_tensor_gib: 70.0
-  peak_host_memory_gib: 437.4
+  peak_memory_gib: 78.72
+  peak_tensor_gib: 71.15
+  peak_host_memory_gib: 325.6
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 2.229
+  reallocation_s: 2.246
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.9952, time_s: 44.92, peak_memory_gib: 77.92}
-    reward_infer: {start_s: 46.21, time_s: 1.835, peak_memory_gib: 56.96}
-    critic_infer: {start_s: 48.04, time_s: 2.141, peak_memory_gib: 32.25}
-    reference_infer: {start_s: 50.9, time_s: 16.87, peak_memory_gib: 66.19}
-    critic_train: {start_s: 67.77, time_s: 99.4, peak_memory_gib: 77.97}
-    actor_train: {start_s: 67.91, time_s: 73.88, peak_memory_gib: 78.4}
+    actor_generate: {start_s: 0.9952, time_s: 45.0, peak_memory_gib: 77.67}
+    reference_infer: {start_s: 46.71, time_s: 20.76, peak_memory_gib: 55.1}
+    critic_infer: {start_s: 47.25, time_s: 9.865, peak_memory_gib: 78.72}
+    reward_infer: {start_s: 57.4, time_s: 9.865, peak_memory_gib: 78.72}
+    actor_train: {start_s: 67.61, time_s: 73.98, peak_memory_gib: 78.15}
+    critic_train: {start_s: 67.47, time_s: 99.72, peak_memory_gib: 77.47}

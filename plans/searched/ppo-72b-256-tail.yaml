@@ -29,22 +29,21 @@ job:
     max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
-  actor_generate: {devices: 0-231, dp: 29, tp: 8, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+  actor_generate: {devices: 24-255, dp: 29, tp: 8, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 1.06}
-  reference_infer: {devices: 0-127, dp: 32, tp: 4, pp: 1, micro_batch_tokens: 25600, recompute: none, sequence_parallel: false}
+  reward_infer: {devices: 88-135, dp: 24, tp: 2, pp: 1, micro_batch_tokens: 40960, recompute: none, sequence_parallel: false}
   critic_infer:
-    devices: 176-255
-    dp: 5
+    devices: 0-87
+    dp: 4
     tp: 2
-    pp: 8
-    stage_layers: [8, 8, 8, 8, 8, 8, 8, 8]
+    pp: 11
+    stage_layers: [6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 4]
     micro_batch_tokens: 5120
     recompute: none
     sequence_parallel: false
-  reward_infer: {devices: 128-175, dp: 24, tp: 2, pp: 1, micro_batch_tokens: 40960, recompute: none, sequence_parallel: false}
-  critic_train: {devices: 232-255, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 20480, recompute: full, sequence_parallel: true}
+  reference_infer: {devices: 136-255, dp: 30, tp: 4, pp: 1, micro_batch_tokens: 30720, recompute: none, sequence_parallel: false}
   actor_train:
-    devices: 0-231
+    devices: 24-255
     dp: 1
     tp: 8
     pp: 29
@@ -52,22 +51,31 @@ calls:
     micro_batch_tokens: 5120
     recompute: none
     sequence_parallel: true
-order: [actor_generate, reference_infer, critic_infer, reward_infer, critic_train, actor_train]
+  critic_train:
+    devices: 8-23
+    dp: 4
+    tp: 4
+    pp: 1
+    micro_batch_tokens: 10240
+    recompute: full
+    sequence_parallel: true
+    offload: [gradients]
+order: [actor_generate, reward_infer, critic_infer, reference_infer, actor_train, critic_train]
 predicted:
-  step_s: 70.09
+  step_s: 70.2
   fits: true
-  peak_memory_gib: 72.7
-  peak_tensor_gib: 64.88
+  peak_memory_gib: 77.95
+  peak_tensor_gib: 69.75
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 0.9457
+  reallocation_s: 1.077
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.5128, time_s: 59.06, peak_memory_gib: 66.7}
-    reference_infer: {start_s: 59.58, time_s: 1.812, peak_memory_gib: 50.14}
-    critic_infer: {start_s: 60.01, time_s: 1.467, peak_memory_gib: 72.49}
-    reward_infer: {start_s: 59.58, time_s: 1.96, peak_memory_gib: 48.29}
-    critic_train: {start_s: 61.54, time_s: 22.04, peak_memory_gib: 72.7}
-    actor_train: {start_s: 61.54, time_s: 8.554, peak_memory_gib: 59.84}
+    actor_generate: {start_s: 0.5128, time_s: 59.07, peak_memory_gib: 66.7}
+    reward_infer: {start_s: 59.58, time_s: 1.967, peak_memory_gib: 48.29}
+    critic_infer: {start_s: 60.15, time_s: 1.418, peak_memory_gib: 47.37}
+    reference_infer: {start_s: 59.58, time_s: 2.041, peak_memory_gib: 50.93}
+    actor_train: {start_s: 61.63, time_s: 8.574, peak_memory_gib: 59.84}
+    critic_train: {start_s: 61.63, time_s: 30.38, peak_memory_gib: 77.95}

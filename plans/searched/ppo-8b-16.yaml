@@ -51,7 +51,7 @@ calls:
   critic_train: {devices: 0-7, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: true}
 order: [actor_generate, reference_infer, critic_infer, reward_infer, actor_train, critic_train]
 predicted:
-  step_s: 31.88
+  step_s: 31.96
   fits: true
   peak_memory_gib: 77.86
   peak_tensor_gib: 69.89
@@ -62,9 +62,9 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4478, time_s: 11.77, peak_memory_gib: 69.02}
-    reference_infer: {start_s: 12.54, time_s: 1.901, peak_memory_gib: 77.86}
-    critic_infer: {start_s: 14.44, time_s: 3.671, peak_memory_gib: 47.93}
-    reward_infer: {start_s: 14.44, time_s: 3.671, peak_memory_gib: 61.7}
-    actor_train: {start_s: 18.11, time_s: 13.77, peak_memory_gib: 76.51}
-    critic_train: {start_s: 18.11, time_s: 13.63, peak_memory_gib: 70.38}
+    actor_generate: {start_s: 0.4478, time_s: 11.78, peak_memory_gib: 69.02}
+    reference_infer: {start_s: 12.55, time_s: 1.907, peak_memory_gib: 77.86}
+    critic_infer: {start_s: 14.46, time_s: 3.684, peak_memory_gib: 47.93}
+    reward_infer: {start_s: 14.46, time_s: 3.684, peak_memory_gib: 61.7}
+    actor_train: {start_s: 18.14, time_s: 13.81, peak_memory_gib: 76.51}
+    critic_train: {start_s: 18.14, time_s: 13.68, peak_memory_gib: 70.38}

@@ -23,11 +23,11 @@ job:
     max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
+  actor_generate_greedy: {devices: 0-23, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+    kv_cache_gib: 16.5}
   actor_generate: {devices: 0-23, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 16.5}
   reward_infer: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 21504, recompute: none}
-  actor_generate_greedy: {devices: 0-23, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
-    kv_cache_gib: 16.5}
   reward_infer_greedy: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 21504, recompute: none}
   actor_train:
     devices: 0-23
@@ -38,9 +38,9 @@ calls:
     recompute: none
     sequence_parallel: true
     offload: [gradients]
-order: [actor_generate, reward_infer, actor_generate_greedy, reward_infer_greedy, actor_train]
+order: [actor_generate_greedy, actor_generate, reward_infer, reward_infer_greedy, actor_train]
 predicted:
-  step_s: 46.28
+  step_s: 46.36
   fits: true
   peak_memory_gib: 75.74
   peak_tensor_gib: 67.7
@@ -51,8 +51,8 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.04541, time_s: 17.25, peak_memory_gib: 60.69}
-    reward_infer: {start_s: 17.3, time_s: 1.306, peak_memory_gib: 45.3}
-    actor_generate_greedy: {start_s: 18.61, time_s: 17.25, peak_memory_gib: 60.69}
-    reward_infer_greedy: {start_s: 35.86, time_s: 1.306, peak_memory_gib: 38.76}
-    actor_train: {start_s: 37.17, time_s: 9.11, peak_memory_gib: 75.74}
+    actor_generate_greedy: {start_s: 0.04541, time_s: 17.27, peak_memory_gib: 60.69}
+    actor_generate: {start_s: 17.32, time_s: 17.27, peak_memory_gib: 60.69}
+    reward_infer: {start_s: 34.59, time_s: 1.312, peak_memory_gib: 38.76}
+    reward_infer_greedy: {start_s: 35.9, time_s: 1.312, peak_memory_gib: 38.76}
+    actor_train: {start_s: 37.22, time_s: 9.139, peak_memory_gib: 75.74}
