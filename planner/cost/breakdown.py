@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.menu import Menu, menu_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.network import Collective
+from realplan.planner.cost.simulator import menu_of_run
 from realplan.planner.cost.values import Values
 from realplan.planner.cost.workload import minibatch_sequences, replica_tokens
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.lengths import Length
-from realplan.planner.spec.placement import Placement
 
 CAUSES = ("compute", "communication", "bubbles", "tail")
 
@@ -33,11 +32,6 @@ class _FreeLinks(Grid):
 
     def stage_send_s(self, size_bytes: Values) -> Values:
         return 0.0
-
-
-def menu_of_run(grid: Grid, run: Run, **changes: Any) -> Menu:
-    """The one choice that the run makes, with some of its options changed."""
-    return menu_of(grid, run.call, Placement(run.layout, replace(run.options, **changes)).to_entry())
 
 
 def breakdown_of(costs: CostModel, run: Run) -> Breakdown:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from realplan.planner.cost.breakdown import menu_of_run
 from realplan.planner.cost.footprint import Peak, peaks_of
 from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.simulator import menu_of_run
 from realplan.planner.cost.spans import Span
 from realplan.planner.program.instructions import Copy, Instruction, Program, Reload, Run, StartReallocation
 from realplan.planner.spec.layout import Layout

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Literal, NamedTuple
+from itertools import product
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from realplan.planner.cost import fitted
 from realplan.planner.cost.constants import Preset
 from realplan.planner.cost.layers import Correction
 from realplan.planner.cost.presets import preset_basis, preset_of
-from realplan.planner.cost.profile import LinkOperation, LinkTable
+from realplan.planner.cost.profile import LinkOperation, LinkTable, Span
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import BUCKET_BYTES
 from realplan.planner.spec.cluster import Cluster
@@ -23,6 +24,11 @@ HOST_LINK_SHARE = 0.8
 
 # The profiled collective that stands for each of the others.
 _STAND_INS: dict[str, LinkOperation] = {"one_shot_all_reduce": "all_reduce", "all_to_all": "all_gather"}
+_PROFILED: tuple[Literal["all_reduce", "all_gather", "reduce_scatter"], ...] = (
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+)
 
 
 class Link(NamedTuple):
@@ -52,14 +58,14 @@ class Network:
         self._cluster, self._preset, self._common = cluster, preset_of(cluster), fitted.COMMON
         self._intra_byte_s = GBYTE * (cluster.intra_node_gbyte_s or cluster.datasheet.intra_node_gbyte_s)
         # A bandwidth that the job states asks "what if", so it wins over a measurement.
-        overridden = ("all_reduce", "all_gather", "reduce_scatter", "send") if cluster.intra_node_gbyte_s else ()
-        self._tables = [t for t in tables if t.points and t.span == "intra_node" and t.operation not in overridden]
+        stated = {"intra_node": cluster.intra_node_gbyte_s, "inter_node": cluster.inter_node_gbyte_s}
+        self._tables = [t for t in tables if t.points and (t.operation.endswith("_copy") or not stated[t.span])]
 
     @property
     def basis(self) -> str:
         stated_intra, stated_inter = self._cluster.intra_node_gbyte_s, self._cluster.inter_node_gbyte_s
         intra = "stated" if stated_intra else "profiled" if self._measured("send") else preset_basis(self._cluster)
-        inter = "stated" if stated_inter else "datasheet"
+        inter = "stated" if stated_inter else "profiled" if self._measured("send", "inter_node") else "datasheet"
         return intra if self._cluster.nodes == 1 or intra == inter else f"{intra} inside nodes, {inter} between them"
 
     @cached_property
@@ -71,8 +77,9 @@ class Network:
     def inter_node(self) -> Link:
         """Never better than the link inside a node."""
         gbyte_s = self._cluster.inter_node_gbyte_s or self._cluster.datasheet.inter_node_gbyte_s
-        byte_s = min(gbyte_s * GBYTE * self._common.inter_node_share, self.intra_node.byte_s)
-        return Link(max(self._common.inter_node_latency_s, self.intra_node.latency_s), byte_s)
+        nominal = Link(self._common.inter_node_latency_s, gbyte_s * GBYTE * self._common.inter_node_share)
+        link = self._measured_link("send", "inter_node") or nominal
+        return Link(max(link.latency_s, self.intra_node.latency_s), min(link.byte_s, self.intra_node.byte_s))
 
     @cached_property
     def host(self) -> Link:
@@ -102,11 +109,14 @@ class Network:
     ) -> Values:
         """A group of `devices` that lie `stride` apart. `size_bytes` is the whole buffer of one of them."""
         inside_s = intra_node_s(self._preset, self._intra_byte_s, operation, size_bytes, devices)
-        if correction := self._corrections.get(_STAND_INS.get(operation, operation)):
+        profiled = _STAND_INS.get(operation, operation)
+        if correction := self._corrections.get((profiled, "intra_node")):
             inside_s = inside_s * correction(size_bytes, devices)
         if crosses is False:
             return inside_s
         across_s = self._across_nodes_s(operation, size_bytes, devices, max(1, self.devices_per_node // stride))
+        if correction := self._corrections.get((profiled, "inter_node")):
+            across_s = across_s * correction(size_bytes, devices)
         return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
 
     def _across_nodes_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
@@ -118,24 +128,27 @@ class Network:
         ring_s = self._common.inter_node_hop_s * (devices - 1) + link.time_s(size_bytes * (1 - 1 / devices) / members)
         return (devices > 1) * passes * ring_s
 
-    def _measured(self, operation: LinkOperation) -> list[LinkTable]:
-        return [table for table in self._tables if table.operation == operation]
+    def _measured(self, operation: LinkOperation, span: Span = "intra_node") -> list[LinkTable]:
+        return [table for table in self._tables if (table.operation, table.span) == (operation, span)]
 
-    def _measured_link(self, operation: LinkOperation) -> Link | None:
+    def _measured_link(self, operation: LinkOperation, span: Span = "intra_node") -> Link | None:
         """The smallest message gives the latency, and the one nearest a bucket's size the bandwidth."""
-        points = [point for table in self._measured(operation) for point in table.points]
+        points = [point for table in self._measured(operation, span) for point in table.points]
         if not points:
             return None
         size_bytes, time_s = min(points, key=lambda point: abs(point[0] - BUCKET_BYTES))
         return Link(min(points)[1], size_bytes / time_s)
 
     @cached_property
-    def _corrections(self) -> dict[str, Correction]:
-        corrections: dict[str, Correction] = {}
-        for operation in ("all_reduce", "all_gather", "reduce_scatter"):
-            tables = [table for table in self._measured(operation) if table.devices > 1]
-            if tables:
+    def _corrections(self) -> dict[tuple[str, str], Correction]:
+        """Between nodes, a profile's groups have one member on each."""
+        corrections: dict[tuple[str, str], Correction] = {}
+        for operation, span in product(_PROFILED, get_args(Span)):
+            if tables := [table for table in self._measured(operation, span) if table.devices > 1]:
                 groups, sizes, times = np.array([(t.devices, *point) for t in tables for point in t.points]).T
-                ratios = times / intra_node_s(self._preset, self._intra_byte_s, operation, sizes, groups)
-                corrections[operation] = Correction(sizes, groups, ratios)
+                if span == "inter_node":
+                    modelled_s = self._across_nodes_s(operation, sizes, groups, members=1)
+                else:
+                    modelled_s = intra_node_s(self._preset, self._intra_byte_s, operation, sizes, groups)
+                corrections[operation, span] = Correction(sizes, groups, times / modelled_s)
         return corrections

@@ -1,6 +1,8 @@
 """Prices a program. This is the readable statement of the rules that the search's kernel repeats."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +31,7 @@ from realplan.planner.spec.units import GIB
 
 
 def simulate(costs: CostModel, program: Program) -> Prediction:
-    menus = {run.call: _menu(costs, run) for run in program.runs}
+    menus = {run.call: menu_of_run(Grid.of(costs, run.call.model, run.layout), run) for run in program.runs}
     durations, reallocations_s = _durations_s(costs, program.body, menus)
     step_s, timeline = play(program.body, durations)
     peaks = peaks_of(costs, program, lambda run: menus[run.call].working_bytes.item())
@@ -54,8 +56,9 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
     )
 
 
-def _menu(costs: CostModel, run: Run) -> Menu:
-    return menu_of(Grid.of(costs, run.call.model, run.layout), run.call, Placement(run.layout, run.options).to_entry())
+def menu_of_run(grid: Grid, run: Run, **changes: Any) -> Menu:
+    """The one choice that the run makes, with some of its options changed."""
+    return menu_of(grid, run.call, Placement(run.layout, replace(run.options, **changes)).to_entry())
 
 
 def _durations_s(costs: CostModel, body: Sequence[Instruction], menus: dict[Call, Menu]) -> tuple[list[float], float]:

@@ -13,6 +13,7 @@ from realplan.planner.cost.memory import kv_bytes_per_token, part_bytes
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.network import Network
 from realplan.planner.cost.passes import StageTimes
+from realplan.planner.cost.profile import LinkTable
 from realplan.planner.cost.workload import drain
 from realplan.planner.spec.lengths import Length
 
@@ -186,6 +187,23 @@ def test_a_ring_across_nodes_pools_each_nodes_links():
     assert network.collective_s("all_gather", 8e9, 8, crosses=True) == pytest.approx(7 / 40)
     assert network.collective_s("all_gather", 8e9, 2, crosses=True, stride=4) == pytest.approx(4 / 10)
     assert network.collective_s("all_to_all", 8e9, 8, crosses=True) == pytest.approx(4 / 10)
+
+
+def test_measured_links_between_nodes_count_unless_the_job_states_its_own():
+    tables = [
+        LinkTable(
+            operation=operation, devices=2, span="inter_node", source="measured", points=[(1, 1e-6), (1e9, time_s)]
+        )
+        for operation, time_s in (("send", 1), ("all_gather", 3))
+    ]
+    cluster = {"device": ARITHMETIC, "nodes": 2, "devices_per_node": 4}
+    measured, stated = (
+        Network(plan({"devices": 0}, cluster=cluster | more).job.cluster, tables)
+        for more in ({}, {"inter_node_gbyte_s": 2})
+    )
+    assert measured.collective_s("all_gather", 1e9, 2, crosses=True, stride=4) == pytest.approx(3)
+    assert "profiled between them" in measured.basis
+    assert stated.collective_s("all_gather", 1e9, 2, crosses=True, stride=4) == pytest.approx(0.25)
 
 
 def test_bytes_of_weights_gradients_and_optimizer():

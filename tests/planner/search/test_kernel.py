@@ -28,7 +28,7 @@ def random_plans(algorithm, jobs, plans):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_kernel_agrees_with_the_simulator(algorithm):
     verdicts, overlapped = [], 0
-    for space, score, choices in random_plans(algorithm, jobs=12, plans=15):
+    for space, score, choices in random_plans(algorithm, jobs=12, plans=25):
         plan = Plan(space.job, *space.decode(choices))
         predicted = plan.predict()
         check_program(plan.program, space.job.dataflow)
