@@ -11,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from torch.utils.tensorboard import SummaryWriter
-
 from realplan.planner.cost.timeline import Timeline
 from realplan.planner.plan import Plan
 from realplan.planner.report.trace import chrome_trace
@@ -21,6 +19,7 @@ from realplan.planner.spec.files import check_writable, write_text
 from realplan.planner.spec.hf_config import read_config
 from realplan.runtime.checkpoints.manifest import Manifest
 from realplan.runtime.checkpoints.shelf import Shelf, sync, unused
+from realplan.runtime.curves import Curves
 from realplan.runtime.model.source import INDEX_NAME
 
 logger = logging.getLogger("realplan")
@@ -36,7 +35,7 @@ class RunFolder:
         self.actor_draft, self.shelf = path.resolve() / ".actor-draft", Shelf(path / "checkpoints")
         self._resumes, self._lock_path = resumes, path / ".lock"
         self._lock: IO[str] | None = None
-        self._curves: SummaryWriter | None = None
+        self._curves: Curves | None = None
         check_writable(path / "metrics.jsonl")
         if self._lock_path.exists():
             self._take_lock().close()
@@ -79,11 +78,8 @@ class RunFolder:
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         self.append("metrics.jsonl", [line])
-        self._curves = self._curves or SummaryWriter(self.path / "tensorboard", purge_step=line["step"])
-        for name, value in line.items():
-            if name != "step":
-                self._curves.add_scalar(name, value, line["step"])
-        self._curves.flush()
+        self._curves = self._curves or Curves(self.path / "tensorboard", line["step"])
+        self._curves.add(line)
 
     def publish_actor(self, files: dict[str, str], source: Path, tokenizer: Any, dtype: str) -> None:
         """Complete the workers' weights to a model folder, and only then let it replace the earlier one."""
@@ -115,8 +111,6 @@ class RunFolder:
         self.shelf.tidy()
         try:
             write_text(self.path / "trace.json", chrome_trace(timeline, others))
-            if self._curves:
-                self._curves.close()
         except (InputError, OSError) as error:
             logger.warning("%s", error)
 
