@@ -80,6 +80,7 @@ def best_plan(
     times_s = {
         name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()
     }
+    assert standing.bound_s <= fastest_s * (1 + 1e-6), "a bound can pass a plan only by rounding"
     bound_s = min(standing.bound_s, fastest_s)
     plan.search = SearchSummary(
         bound_s,
