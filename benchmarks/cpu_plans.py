@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,18 +14,21 @@ import realplan
 from benchmarks.runtime_memory import peak_of
 from realplan.planner.cost.prediction import Prediction
 from realplan.planner.spec.units import GIB
-from realplan.runtime.controller import WORKER_MODULE
+from realplan.runtime.controller import WORKER_MODULE, Controller
 from realplan.runtime.launcher import LocalWorkers, Request
+from realplan.runtime.messages import Phase
+from realplan.runtime.patience import TimeLimits
 from realplan.runtime.preflight import prepare
+from realplan.runtime.recorder import Recorder
 from realplan.runtime.run_folder import RunFolder
-from realplan.runtime.training import train_on
+from realplan.runtime.training import Settings
 from tests import tiny
 
 PROMPT_TOKENS, RESPONSE_TOKENS = 48, 24
-# Every plan is timed in each round, so that a slow minute of the machine falls on them all.
-ROUNDS, STEPS = 2, 3
+# The first step of each run is left out.
+STEPS = 3
 # Near ties decide which plan is best, so the fastest few, measured or predicted, get more rounds.
-CONTENDERS, FURTHER_ROUNDS = 3, 3
+CONTENDERS, FURTHER_ROUNDS = 3, 2
 MODEL = {
     "num_hidden_layers": 6,
     "hidden_size": 384,
@@ -98,17 +102,27 @@ def measure_plans(job_file: Path | None) -> list[Result]:
             return _measure(workers, plans)
 
 
-def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Result]:
-    def train(plan: realplan.Plan, steps: int) -> list[dict[str, Any]]:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = RunFolder(Path(scratch, "run"))
-            prepared = prepare(plan, folder.actor_draft)
-            folder.create(plan)
-            return train_on(workers, plan, prepared, folder, steps)
+def _train(workers: LocalWorkers, plan: realplan.Plan, steps: int) -> list[dict[str, Any]]:
+    """A run without the saving and the checkpoint at its end, which would take longer than its steps."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(Path(scratch, "run"))
+        prepared = prepare(plan, folder.actor_draft)
+        folder.create(plan, 0)
+        limits, recorder = TimeLimits(plan, Settings().patience), Recorder(plan, prepared, folder, steps)
+        controller = Controller(workers, prepared, limits, None, folder.shelf.draft, False)
+        for record in controller.run([Phase("prologue", 0), *(Phase("body", step + 1) for step in range(steps))]):
+            recorder.add(record)
+            if record.phase.step:
+                recorder.end_step()
+        recorder.close(controller.open_records(), controller.unfinished_events())
+        return recorder.history
 
+
+def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Result]:
+    train = partial(_train, workers)
     steps: dict[str, list[dict[str, Any]]] = {name: [] for name in plans}
-    train(plans["searched"], 2)  # The workers touch their memory for the first time.
-    for name in [*plans] * ROUNDS:
+    train(plans["searched"], 1)  # The workers touch their memory for the first time.
+    for name in plans:
         steps[name] += train(plans[name], STEPS)[1:]
     measured = sorted(plans, key=lambda name: median(line["timing_s/step"] for line in steps[name]))
     predicted_best = min(plans, key=lambda name: plans[name].predict().step_s)
@@ -117,7 +131,7 @@ def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Res
     results = []
     for name, plan in plans.items():
         workers.ask_all(Request("realplan.runtime.process:start_meter"))
-        train(plan, 2)
+        train(plan, 1)  # With two minibatches, Adam's state exists within the first step.
         readings = workers.ask_all(Request("realplan.runtime.process:stop_meter"))
         peak_gib = peak_of(readings) / GIB
         timings = {key: median(line[key] for line in steps[name]) for key in steps[name][0] if "timing_s" in key}
