@@ -104,6 +104,9 @@ class Areal(Dialect):
             notes.unmodelled["fewer prompts in flight than a batch (rollout.max_concurrent_rollouts)"] = "time"
         if config.text("actor.weight_update_mode") == "disk":
             notes.unmodelled["weights sent through a disk (actor.weight_update_mode)"] = "time"
+        for key in (f"{section}.dtype" for section in ("actor", "critic", "ref", *_FRACTIONS)):
+            if config.text(key) == "float32":
+                notes.unmodelled[f"weights in fp32 ({key})"] = "more memory"
         kl_coef = config.number("actor.kl_ctl") if "reference" in models else None
         return {
             "algorithm": common.algorithm_of("ppo" if "critic" in models else "grpo", kl_coef),

@@ -100,6 +100,12 @@ def megatron_recompute(config: Config, notes: Notes, prefix: str, separator: str
     return "full" if granularity == "full" else "selective" if granularity == "selective" else "none"
 
 
+def note_partial_offload(config: Config, notes: Notes, key: str) -> None:
+    """Of an optimizer that is priced as wholly on the host."""
+    if config.number(key) < 1:
+        notes.unmodelled[f"an optimizer that is not all on the host ({config.name(key)} is not 1)"] = "memory"
+
+
 def check_experts(job: Job, layout: CallEntry) -> None:
     assert layout.devices
     if job.shapes["actor"].experts and layout.engine == "megatron":

@@ -32,6 +32,7 @@ _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("global-batch-size", "max-tokens-per-gpu", "offload-train", *_FULL_RECOMPUTE, *_ENDS)),
     "advantage-estimator": "grpo",
     "train-backend": "megatron",
+    "optimizer-offload-fraction": 1.0,
     _FRACTION: 0.85,
 }
 _UNMODELLED: dict[str, tuple[str, Effect]] = {
@@ -80,6 +81,8 @@ class Slime(Dialect):
             kl_coef or has_critic or config.text("advantage-estimator") == "gspo"
         )
         in_loss = config.number("kl-loss-coef") if config.flag("use-kl-loss") else None
+        if config.flag("optimizer-cpu-offload"):
+            common.note_partial_offload(config, notes, "optimizer-offload-fraction")
         if _FRACTION not in config.given:
             notes.assume(f"SGLang chooses its own --{_FRACTION}: taken as {_DEFAULTS[_FRACTION]}.")
         return {

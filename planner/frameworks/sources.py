@@ -29,6 +29,7 @@ def load_config(
     folders = [Path(), *([path.parent, *path.absolute().parents] if path else [])]
     base: Settings = {}
     commands, stop = [list(words)], None
+    added: Sequence[str] = ()
     if path and path.suffix.lower() in _YAML_SUFFIXES:
         if kind := kind_of_file(path) if "actor_rollout_ref" not in read_document(path) else None:
             raise InputError(
@@ -37,12 +38,15 @@ def load_config(
         base = _file_settings(path, notes)
     elif path:
         script = read_script(path, variables)
-        commands, stop = [[*command, *words] for command in script.commands], script.stop
+        commands, added, stop = script.commands, words, script.stop
         notes.assumptions += script.doubts
     elif len(words) == 1:
         commands = [_split(words[0])]
 
-    launches = [(d, command) for command in commands for d in dialects if _launches(d, command, base)]
+    # The added settings would make any command look like a launch, such as a `tee` after the real one.
+    launches = [(d, command) for command in commands for d in dialects if _launches(d, command, base)] or [
+        (d, command) for command in commands for d in dialects if _launches(d, [*command, *added], base)
+    ]
     if not launches and only and len(commands) == 1 and (base or not path):
         launches = [(only, commands[0])]
     if not launches:
@@ -52,7 +56,7 @@ def load_config(
     if len(launches) > 1:
         notes.assume(f"Of the {len(launches)} launches in {origin}, the last is checked.")
     dialect, command = launches[-1]
-    given = base | settings_of(dialect, command, notes)
+    given = base | settings_of(dialect, [*command, *added], notes)
     return dialect, dialect.config(origin, _named_file(given, folders, origin, notes) | given, variables)
 
 
@@ -106,7 +110,7 @@ def _override(key: str, text: str) -> Iterator[tuple[str, Any]]:
         except InputError:
             yield key, text
     else:
-        yield key, text[1:-1] if re.fullmatch(r"""(['"]).*\1""", text) else text
+        yield key, text[1:-1].replace(f"\\{text[0]}", text[0]) if re.fullmatch(r"""(['"]).*\1""", text) else text
 
 
 def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -165,5 +169,6 @@ def words_of(dialect: Dialect, settings: Settings) -> list[str]:
         else:
             # Hydra has a grammar of its own inside the shell's.
             is_plain = re.fullmatch(r"[\w./:+@-]+", str(value))
-            words.append(f"{dialect.word(key)}={value}" if is_plain else f"{dialect.word(key)}='{value}'")
+            quoted = "'" + str(value).replace("'", r"\'") + "'"
+            words.append(f"{dialect.word(key)}={value if is_plain else quoted}")
     return words

@@ -31,7 +31,7 @@ def unrestricted_plan(job: Job, effort: Effort, status: Status) -> Plan | None:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class FrameworkGap:
     dialect: Dialect
     plan: Plan
     summary: SearchSummary

@@ -73,6 +73,7 @@ class Verl(Dialect):
         if config.flag(f"{REWARD}.enable"):
             models["reward"] = config.get(f"{REWARD}.model_path")
         is_megatron = _engine(config, notes) == "megatron"
+        _note_larger_state(config, notes, is_megatron, [model for model in _TRAINERS if model in models])
         return {
             "algorithm": common.algorithm_of(name, kl_coef, config.count(f"{ACTOR}.ppo_epochs")),
             "models": models,
@@ -237,6 +238,21 @@ def _engine(config: Config, notes: Notes) -> str:
     for name in set(named[:2]) - {"dp", "fsdp", "fsdp2"}:
         notes.unmodelled[f"the training engine {name}, which is priced as FSDP"] = "memory"
     return "fsdp"
+
+
+def _note_larger_state(config: Config, notes: Notes, is_megatron: bool, trained: list[str]) -> None:
+    if config.text(f"{ROLLOUT}.dtype") in ("float32", "float"):
+        notes.unmodelled[f"a rollout in fp32 ({ROLLOUT}.dtype)"] = "more memory"
+    for model in trained:
+        optimizer = f"{_TRAINERS[model]}.{OPTIMIZER}"
+        if is_megatron and config.flag(f"{optimizer}.optimizer_cpu_offload"):
+            # Megatron's OptimizerConfig has a default of 0, unlike its flag.
+            common.note_partial_offload(config, notes, f"{optimizer}.optimizer_offload_fraction")
+        key = f"{MEGATRON[model]}.use_distributed_optimizer" if is_megatron else f"{FSDP[model]}.reshard_after_forward"
+        if config.get(key) is not None and not config.flag(key):
+            notes.unmodelled[f"state that each replica holds whole ({key} is off)"] = "more memory"
+        if (name := config.text(key := f"{_TRAINERS[model]}.optim.optimizer")).lower() not in ("", "adam", "adamw"):
+            notes.unmodelled[f"the optimizer {name}, which is priced as Adam ({key})"] = "less memory"
 
 
 def _staleness(config: Config) -> int:

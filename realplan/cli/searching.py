@@ -66,7 +66,7 @@ def _search_for(
 
     from realplan.planner.frameworks.registry import dialect_named
     from realplan.planner.frameworks.searching import search_for
-    from realplan.planner.frameworks.unrestricted import Comparison, unrestricted_plan
+    from realplan.planner.frameworks.unrestricted import FrameworkGap, unrestricted_plan
     from realplan.planner.search.planning import effort_of
 
     dialect, effort = dialect_named(framework), effort_of(minutes, proposals, seed)
@@ -74,7 +74,7 @@ def _search_for(
         plan, summary = search_for(dialect, job, effort, status)
         plan.save(out)
         free = None if summary.interrupted else unrestricted_plan(job, effort, status)
-    comparison = Comparison(dialect, plan, summary, free)
+    comparison = FrameworkGap(dialect, plan, summary, free)
     if as_json:
         print(json.dumps(comparison.to_dict()))
     else:

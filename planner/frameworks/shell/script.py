@@ -65,12 +65,23 @@ def _until(*kinds: str) -> Iterator[None]:
             raise
 
 
+def _set_by(builtin: str, arguments: list[str]) -> list[str]:
+    """The variables that get a value which is not followed, and must not keep their old one."""
+    if builtin == "let":
+        return [name for argument in arguments for name in re.findall(r"[A-Za-z_]\w*", argument)[:1]]
+    if builtin == "printf":
+        return arguments[1:2] if arguments[:1] == ["-v"] else []
+    return [word for word in arguments if word.isidentifier()] if builtin in ("read", "mapfile", "readarray") else []
+
+
 class _Reader:
     def __init__(self, path: Path) -> None:
         self.script, self.words = Script(), Words(self._capture, {"0": [str(path.absolute())]})
         self.said = ""
         self._path, self._folder = path, str(path.absolute().parent)
         self._functions: dict[str, Node] = {}
+        # For each function that is under way, the values that its local variables hide.
+        self._hidden: list[dict[str, list[str] | None]] = []
         self._guesses: list[str] = []
         self._printed: list[str] | None = None
         self._statements = self._probing = 0
@@ -142,6 +153,10 @@ class _Reader:
             case "subshell":
                 with self._subshell():
                     return self._run_all(children)
+            case "declaration_command" if self._hidden and node.children[0].type == "local":
+                for name in (text_of(child).partition("=")[0] for child in children):
+                    self._hidden[-1].setdefault(name, self.words.variables.get(name))
+                return self._run_all(children)
             case "compound_statement" | "do_group" | "else_clause" | "declaration_command" | "variable_assignments":
                 return self._run_all(children)
         return True
@@ -237,10 +252,12 @@ class _Reader:
         words = self.words.split([*node.children_by_field_name("name"), *node.children_by_field_name("argument")])
         name, *arguments = words or [":"]
         if name in self._functions:
-            outer, self.words.variables["@"] = self.words.variables["@"], arguments
-            with _until("return"):
-                self._run(self._functions[name])
-            self.words.variables["@"] = outer
+            self._call(self._functions[name], arguments)
+        elif name == "set" and arguments[:1] == ["--"]:
+            self.words.assign("@", arguments[1:])
+        elif variables := _set_by(name, arguments):
+            self.words.variables |= {variable: [output_of(source_of(node))] for variable in variables}
+            return not self._probing or self._guess(node, False)
         elif name in ("exit", "return", "break", "continue"):
             # A guard that only a guess has tripped stops nothing.
             if name != "exit" or not self._guesses:
@@ -261,6 +278,17 @@ class _Reader:
         elif name not in _HARMLESS:
             return name != "false" and self._external(node, words)
         return True
+
+    def _call(self, body: Node, arguments: list[str]) -> None:
+        self._hidden.append({"@": self.words.variables["@"]})
+        self.words.variables["@"] = arguments
+        try:
+            with _until("return"):
+                self._run(body)
+        finally:
+            for name, value in self._hidden.pop().items():
+                self.words.variables.pop(name, None)
+                self.words.variables |= {} if value is None else {name: value}
 
     def _prints(self, name: str, arguments: list[str]) -> str | None:
         match [name, *arguments]:

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from realplan import InputError, load_plan
 from realplan.cli import app
 from realplan.planner.frameworks.checking import check
+from realplan.planner.frameworks.exporting import export
 from realplan.planner.frameworks.models import shape_name
 from tests.planner.frameworks.configs import FILES, REAL_LENGTHS, A
 
@@ -153,6 +154,36 @@ def test_what_is_not_modelled_is_named_and_withholds_only_the_answer_that_it_cou
     assert (large.fits, small.fits, small.exit_status) == (True, None, 0)
     assert small.to_dict()["unmodelled"] == [f"LoRA ({A}.model.lora_rank)"]
     assert checked("verl.sh", f"{A}.model.path=Qwen/Qwen2.5-VL-3B-Instruct").fits is None
+
+
+HOST_OPTIMIZER = f"model_engine=megatron +{A}.actor.optim.override_optimizer_config.optimizer_cpu_offload=True"
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "key"),
+    [
+        ("slime.sh", "--optimizer-offload-fraction 0.1", "--optimizer-offload-fraction"),
+        ("verl.sh", HOST_OPTIMIZER, "optimizer_offload_fraction"),
+        ("verl.sh", f"model_engine=megatron {A}.actor.megatron.use_distributed_optimizer=False", "use_distributed"),
+        ("verl.sh", f"{A}.actor.fsdp_config.reshard_after_forward=False", "reshard_after_forward"),
+        ("verl.sh", f"{A}.rollout.dtype=float32", "rollout.dtype"),
+        ("verl.sh", f"{A}.actor.optim.optimizer=AdamW8bit", "optim.optimizer"),
+        ("areal.yaml", "actor.dtype=float32", "actor.dtype"),
+    ],
+)
+def test_state_of_another_size_than_is_priced_is_named(checked, name, words, key):
+    assert [key in setting for setting in checked(name, words).reading.notes.unmodelled] == [True]
+
+
+def test_added_settings_go_to_the_launch_and_not_to_a_command_after_it(checked, tmp_path):
+    (tmp_path / "logged.sh").write_text(FILES["verl.sh"].rstrip() + " 2>&1 | tee run.log\n")
+    logged, plain = (checked(name, f"{A}.rollout.n=2").to_dict() for name in ("logged.sh", "verl.sh"))
+    assert logged == plain
+
+
+def test_a_quote_in_a_value_is_escaped_for_hydra(checked):
+    verdict = checked("verl.sh", shlex.quote(r"algorithm.adv_estimator='it\'s'"))
+    assert r"algorithm.adv_estimator='it\'s'" in export(verdict.dialect, verdict.reading.plan).words
 
 
 def test_a_yaml_config_says_what_the_overrides_say(checked, tmp_path):

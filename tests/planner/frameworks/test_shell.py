@@ -24,6 +24,7 @@ SCRIPTS = [
     'for i in a b; do L+=(k=$i); done; for ((i=0; i<3; i++)); do s=$s$i; done; launch "${L[@]}" x$s',
     "n=0; while [ $n -lt 5 ]; do n=$((n + 2)); [ $n = 4 ] && break; done; launch $n",
     'go() { local x=$1; shift; launch $x "$@" $#; }; go a "b c" d',
+    'n=1; f() { local n=4 m=5; k=$n; }; f; set -- x "y z"; launch $n $k ${m:-none} "$2" $#',
     'p=/m/Qwen2.5-7B.bin; launch ${p##*/} ${p%.*} ${p/m/n} ${p,,} $(basename $p) "$(dirname "$p")" `echo hi`',
     'export Q=3; (Q=4); unset GIVEN; C="launch q=$Q ${GIVEN:-gone}"; eval $C',
     'launch x="[\'a\', \'b\']" y=\'["c"]\' "z=\\"$GIVEN\\"" 2>&1 | cat',
@@ -51,6 +52,11 @@ def test_nothing_is_executed_and_what_only_running_gives_stays_unknown(tmp_path)
     assert not mark.exists()
     assert first_unknown(words[0]).startswith("$(touch")
     assert first_unknown(words[1]) == "$NODES"
+
+
+@pytest.mark.parametrize("change", ["let n=n+1", "read -r n <<< 2", "printf -v n %d 2"])
+def test_a_change_that_is_not_followed_does_not_leave_the_old_value(tmp_path, change):
+    assert first_unknown(launch_of(tmp_path, f"n=1; {change}; launch $n")[0]).startswith(change[:4])
 
 
 def test_sourced_files_and_nested_shells_are_followed(tmp_path):
