@@ -42,7 +42,7 @@ class Recorder:
                 self._folder.append("rollouts.jsonl", rollout_lines(job, record))
             case "saving":
                 source = self._prepared.setup.sources["actor"].folder
-                self._folder.publish_actor(record.files, source, self._prepared.tokenizer, job.dtype)
+                self._folder.publish_actor(record.files, source, self._prepared.tokenizer, job.dtype, record.phase.step)
             case "validation":
                 self._validation.append(record)
                 self._folder.append("validation.jsonl", rollout_lines(job, record))

@@ -67,7 +67,10 @@ class RunFolder:
         if (trace := self.path / "trace.json").exists():
             trace.rename(unused(trace))
         for path in self._records():
-            os.truncate(path, sum(len(line) for line, _ in _lines_through(path, after_step)))
+            if after_step or not path.stat().st_size:
+                os.truncate(path, sum(len(line) for line, _ in _lines_through(path, after_step)))
+            else:
+                path.rename(unused(path))  # These may be a whole run's, whose checkpoints were deleted.
         metrics = self.path / "metrics.jsonl"
         return [line for _, line in _lines_through(metrics, after_step)] if metrics.exists() else []
 
@@ -81,11 +84,16 @@ class RunFolder:
         self._curves = self._curves or Curves(self.path / "tensorboard", line["step"])
         self._curves.add(line)
 
-    def publish_actor(self, files: dict[str, str], source: Path, tokenizer: Any, dtype: str) -> None:
+    def actor_step(self) -> int | None:
+        """The step whose weights `actor/` holds."""
+        index = self.actor / INDEX_NAME
+        return json.loads(index.read_text(encoding="utf-8"))["metadata"].get("step") if index.exists() else None
+
+    def publish_actor(self, files: dict[str, str], source: Path, tokenizer: Any, dtype: str, step: int) -> None:
         """Complete the workers' weights to a model folder, and only then let it replace the earlier one."""
         draft, earlier = self.actor_draft, self.path / ".actor-earlier"
         size_bytes = sum((draft / name).stat().st_size for name in set(files.values()))
-        index = {"metadata": {"total_size": size_bytes}, "weight_map": dict(sorted(files.items()))}
+        index = {"metadata": {"total_size": size_bytes, "step": step}, "weight_map": dict(sorted(files.items()))}
         config = {key: value for key, value in read_config(source).items() if key != "torch_dtype"}
         config["dtype"] = "float32" if dtype == "fp32" else "bfloat16"
         write_text(draft / INDEX_NAME, json.dumps(index, indent=2))

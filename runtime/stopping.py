@@ -17,7 +17,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.number: int | None = None
-        self._asked_s = 0.0
+        self._signalled_s = 0.0
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -36,12 +36,13 @@ class StopRequest:
 
     def ask(self, number: int) -> None:
         if self.number is None:
-            self.number, self._asked_s = number, time.monotonic()
+            self.number = number
             name = signal.Signals(number).name
             logger.warning("%s: finishing the steps under way, then saving. Signal again to stop at once.", name)
 
     def _handle(self, number: int, _: object) -> None:
-        if self.number and time.monotonic() - self._asked_s > _ECHO_S:
+        self._signalled_s = self._signalled_s or time.monotonic()
+        if time.monotonic() - self._signalled_s > _ECHO_S:
             self._stop_listening()
             signal.raise_signal(number)
         self.ask(number)

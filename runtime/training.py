@@ -47,11 +47,12 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
     folder = RunFolder(out, settings.resumes)
     prepared = prepare(plan, folder.actor_draft, is_local=settings.launcher == "local")
     check_resumable(folder.shelf, prepared.identity, plan.job.origin.label)
-    _check_space(plan.job, folder, settings.resumes)
     status(f"Starting {plan.program.device_count} workers")
     with StopRequest() as stop:
         try:
             folder.claim()
+            folder.shelf.tidy()  # A draft that a kill left behind takes up the room for its successor.
+            _check_space(plan.job, folder, settings.resumes)
             with _workers(plan, prepared, folder, settings) as workers:
                 if settings.launcher != "local" and not plan.job.cluster.is_cpu:
                     request = Request("realplan.runtime.process:memory_bytes", limit_s=settings.patience.start_s)
@@ -155,8 +156,10 @@ def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> 
         logger.info("Median step: %s measured, %s predicted.", seconds(measured_s), seconds(predicted_s))
     if not plan.job.dataflow.trainer("actor"):
         logger.info("The responses are in %s.", folder.path / "rollouts.jsonl")
-    elif folder.actor.exists():
+    elif history and folder.actor_step() == history[-1]["step"]:
         logger.info("The trained actor is in %s.", folder.actor)
+    else:
+        logger.warning("%s does not hold the last step's weights; resume for one more step to write it.", folder.actor)
 
 
 def _explained(error: Exception, plan: Plan, folder: RunFolder, stop_after: int | None, settings: Settings) -> RunError:
@@ -179,6 +182,9 @@ def _way_on(folder: RunFolder, stop_after: int | None, settings: Settings) -> st
     command = ["realplan", "run", os.fspath(folder.path / "plan.yaml"), "--out", os.fspath(folder.path), "--resume"]
     command += ["--steps", str(stop_after)] if stop_after else []
     command += ["--launcher", settings.launcher] if settings.launcher != "local" else []
+    command += ["--verify"] if settings.verifies else []
+    if (patience := settings.patience) != Patience():
+        command += ["--hang-after-s", f"{patience.after_s:g}", "--hang-factor", f"{patience.factor:g}"]
     step = next(iter(folder.shelf.finished()), None)
     start = (
         f"The last checkpoint is of step {step}. To resume" if step else "There is no checkpoint yet. To start again"
