@@ -17,7 +17,7 @@ from realplan.planner.search.tables import CHOICE
 # Bisection ends this near the relaxed problem's optimum.
 PRECISION = 0.001
 # A turn's budget. A node's cost follows the number of values, and no clock may affect the result.
-_VALUES_A_TURN, _FEWEST_NODES = 8_000_000, 10
+_VALUES_A_TURN, _FEWEST_NODES = 48_000_000, 10
 _MOST_ARRANGEMENTS = 720
 # While no plan is known to fit, a relaxed solution is looked for up to this many times the plain bound.
 _FAR_ABOVE = 1e4
