@@ -1,7 +1,8 @@
 """The runtime's layers on one device, each activity timed at one size."""
 
+from array import array
 from collections import deque
-from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
 
@@ -17,9 +18,9 @@ from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
 from realplan.planner.spec.shape import Shape
 from realplan.profiler.timing import Stopwatch
-from realplan.runtime.calls.decoder import can_record
 from realplan.runtime.calls.sampling import sample
-from realplan.runtime.device import Device, GraphRecorder
+from realplan.runtime.device import Device
+from realplan.runtime.graphs import Work
 from realplan.runtime.model import compat
 from realplan.runtime.model.attention import Packing
 from realplan.runtime.model.gpt import Model
@@ -92,7 +93,7 @@ class Bench:
             with self._watch.lap("embedding_backward_s"):
                 embedded.backward(hidden)
             with self._watch.lap("head_forward_s"):
-                logprobs = model.vocabulary().logprobs(hidden[:, 0].requires_grad_(), ids, 1.0)
+                logprobs, _ = model.vocabulary().logprobs(hidden[:, 0].requires_grad_(), ids, 1.0)
             with self._watch.lap("head_backward_s"):
                 logprobs.sum().backward()
 
@@ -104,7 +105,7 @@ class Bench:
 
         def work() -> None:
             with self._watch.lap("head_sample_s"):
-                sample(self._model.vocabulary(), rows, keys, Sampling())[0].tolist()
+                sample(self._model.vocabulary(), rows, keys, Sampling()).tolist()
 
         return self._watch.medians(work)
 
@@ -114,13 +115,19 @@ class Bench:
         page_tokens = kv_page_tokens(self._device.is_cpu)
         pages = -(-context // page_tokens)
         cache = self._model.new_cache(sequences * pages, page_tokens)
-        spans = [Span([0] * fed, context - fed, range(n * pages, (n + 1) * pages)) for n in range(sequences)]
-        packing, hidden = self._model.cached_packing(cache, cache.addresses(spans), fed), self._hidden(sequences * fed)
-        blocks: list[Callable[[], Tensor]] = [
-            partial(_through, block, hidden, packing) for block in self._model.decoder.layers
-        ]
-        if fed == 1 and can_record(self._model):
-            blocks = list(map(GraphRecorder(self._device).record, blocks))
+        tables = (array("i", range(n * pages, (n + 1) * pages)) for n in range(sequences))
+        encoded = cache.encode([Span([0] * fed, context - fed, table) for table in tables], sequences * fed)
+        batch = cache.decode(self._device.upload(encoded), sequences * fed, [(fed, context)] * sequences)
+        packing, hidden = self._model.cached_packing(cache, batch, None), self._hidden(sequences * fed)
+        is_recorded = fed == 1 and self._model.kernels.can_record
+
+        def compute(block: torch.nn.Module) -> None:
+            with self._model.fixing_shapes() if is_recorded else nullcontext():
+                _through(block, hidden, packing)
+
+        blocks: list[Work] = [partial(compute, block) for block in self._model.decoder.layers]
+        if is_recorded:
+            blocks = list(map(self._device.graph_recorder().run_and_record, blocks))
         turns = cycle(blocks)
 
         def work() -> None:

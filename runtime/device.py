@@ -1,19 +1,25 @@
 """All that differs between a CUDA device and a CPU process, apart from Megatron's own assumptions."""
 
+import mmap
 import platform
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
 
 from realplan.planner.spec.cluster import usable_cores
-
-_THIN_ROWS, _LARGE_WEIGHT_VALUES = 32, 2**16
+from realplan.runtime.graphs import CudaGraphRecorder, GraphRecorder
+from realplan.runtime.kernels import choose_kernels
+from realplan.runtime.kernels.interface import Kernels
 
 
 @dataclass(frozen=True)
@@ -31,17 +37,48 @@ class Device:
         return torch.device("cpu") if self.is_cpu else torch.device("cuda", self.index - self.first_on_host)
 
     @property
+    def is_cuda(self) -> bool:
+        """Whether a real GPU does the work, which a rehearsal's device only stands in for."""
+        return self.place.type == "cuda"
+
+    @property
     def backend(self) -> str:
         return "gloo" if self.is_cpu else "nccl"
 
     def bind(self, devices_sharing_the_host: int) -> None:
         torch.set_num_threads(max(1, usable_cores() // devices_sharing_the_host))
-        if not self.is_cpu:
+        if self.is_cuda:
             torch.cuda.set_device(self.place)
+            _streams(self.place)
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        return choose_kernels(self.is_cpu, dtype)
+
+    def graph_recorder(self) -> GraphRecorder:
+        return CudaGraphRecorder(_streams(self.place).recording) if self.is_cuda else GraphRecorder()
+
+    def upload(self, values: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        """Copy values to the device, without waiting for the work that it has queued."""
+        source = torch.from_numpy(values).pin_memory() if self.is_cuda else torch.from_numpy(values)
+        return source.to(self.place, non_blocking=True) if into is None else into.copy_(source, non_blocking=True)
+
+    def largest(self, numbers: Sequence[int], group: dist.ProcessGroup) -> list[int]:
+        """Return the largest of each number among a group's ranks."""
+        return self._reduce(numbers, group, dist.ReduceOp.MAX)
+
+    def total(self, number: int, group: dist.ProcessGroup) -> int:
+        return self._reduce([number], group, dist.ReduceOp.SUM)[0]
+
+    def _reduce(self, numbers: Sequence[int], group: dist.ProcessGroup, operation: Any) -> list[int]:
+        if group.size() == 1:
+            return list(numbers)
+        values = self.upload(np.array(numbers, dtype=np.int64))
+        dist.all_reduce(values, operation, group)
+        return values.tolist()
 
     def synchronize(self) -> None:
         """Waits for this thread's work, and not for work in the background."""
-        if not self.is_cpu:
+        if self.is_cuda:
             torch.cuda.current_stream().synchronize()
 
     def in_background(self, work: Callable[[], None]) -> Future[None]:
@@ -51,22 +88,31 @@ class Device:
 
         def run() -> None:
             torch.set_num_threads(threads)
-            if not self.is_cpu:
+            if self.is_cuda:
                 torch.cuda.set_device(self.place)
-                torch.cuda.set_stream(torch.cuda.Stream(self.place))
+                torch.cuda.set_stream(_streams(self.place).background)
             work()
             self.synchronize()
 
         return _background().submit(run)
 
     def host_buffer(self, size_bytes: int) -> torch.Tensor:
-        if self.is_cpu:
-            return torch.from_numpy(np.empty(size_bytes, dtype=np.uint8))
-        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        """Return host memory, pinned for a GPU. torch's own pinned memory is rounded up, and is never given back."""
+        memory = np.frombuffer(mmap.mmap(-1, max(1, size_bytes), flags=mmap.MAP_PRIVATE), dtype=np.uint8)
+        if self.is_cuda:
+            runtime = torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, len(memory), 0))
+            weakref.finalize(memory, _unpin, self.place, memory.ctypes.data).atexit = False
+        return torch.from_numpy(memory)[:size_bytes]
 
     def release_cache(self) -> None:
-        if not self.is_cpu:
+        if self.is_cuda:
             torch.cuda.empty_cache()
+
+    def leave_free(self, size_bytes: float) -> None:
+        """Keep torch's cache out of this much memory, since NCCL allocates late and cannot draw on that cache."""
+        if self.is_cuda:
+            torch.cuda.set_per_process_memory_fraction(max(0.0, 1 - size_bytes / gpu_bytes(self.place.index)))
 
     def free_bytes(self) -> int:
         if self.is_cpu:
@@ -89,39 +135,20 @@ def _background() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1)
 
 
-class GraphRecorder:
-    """Makes CUDA graphs that share their scratch memory. On a CPU, replaying is running the work again."""
-
-    def __init__(self, device: Device) -> None:
-        self._pool = None if device.is_cpu else torch.cuda.graph_pool_handle()
-
-    def record(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """`work` must be harmless to repeat: it first runs once, so that libraries start outside the recording."""
-        work()
-        if self._pool is None:
-            return work
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            result = work()
-
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return result
-
-        return replay
+class _Streams(NamedTuple):
+    background: torch.cuda.Stream
+    recording: torch.cuda.Stream
 
 
-def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """For inference. On a CPU, BLAS repacks the weight for each product, which for a few rows is most of the time.
+@cache
+def _streams(place: torch.device) -> _Streams:
+    """Make both at once: torch hands out 32 streams in turn, so one that is made later could be the other."""
+    return _Streams(torch.cuda.Stream(place), torch.cuda.Stream(place))
 
-    oneDNN does not when the operands swap roles: on an AMD EPYC, 4 to 16 rows then take about a quarter less.
-    """
-    is_thin = 1 < rows.shape[:-1].numel() <= _THIN_ROWS and weight.numel() >= _LARGE_WEIGHT_VALUES
-    if not (is_thin and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
-        return torch.nn.functional.linear(rows, weight, bias)
-    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(weight, rows.flatten(0, -2), None, "none", [], "")
-    product = product.T.contiguous().view(*rows.shape[:-1], -1)
-    return product if bias is None else product.add_(bias)
+
+def _unpin(place: torch.device, address: int) -> None:
+    torch.cuda.synchronize(place)  # A copy may still be reading the memory.
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -5,7 +5,7 @@ That order is the same on every device, so the exchange cannot deadlock even tho
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Exchange:
     device: Device
     group: dist.ProcessGroup
     bucket_bytes: int = BUCKET_BYTES
+    # The pairs of a sender and a receiver that NCCL has connected.
+    _connected: set[tuple[int, int]] = field(default_factory=set)
 
     def complete(self, sends: Parcels, receives: Parcels) -> None:
         self.prepare(sends, receives)()
@@ -36,6 +38,11 @@ class Exchange:
     def prepare(self, sends: Parcels, receives: Parcels) -> Callable[[], None]:
         """Allocates the buckets, and returns the work. What a device sends to itself is copied in place."""
         me = self.device.index
+        pairs = {(me, peer) for peer in sends} | {(peer, me) for peer in receives}
+        if not pairs - {(me, me)} <= self._connected:
+            # Assignments follow the lengths, so any step can meet a new peer, for which NCCL needs free memory.
+            self.device.release_cache()
+            self._connected.update(pairs)
         rounds = [
             (peer, outgoing, incoming)
             for peer in sorted({*sends, *receives} - {me}, key=lambda peer: peer ^ me)

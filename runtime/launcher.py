@@ -17,9 +17,12 @@ from realplan.runtime.host import Failure, Host, Message, Snapshot, Started, Ter
 
 # For glibc, as CUDA's allocator does. Faulting a model's pages in again takes longer than sending them.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-# Calls of very different sizes take turns on a device, which would fragment fixed segments. And torch would round each
-# pinned buffer up to a power of two, so that offloading took up to twice the host memory that the plan states.
-_CUDA_ALLOCATOR = {"PYTORCH_ALLOC_CONF": "expandable_segments:True,pinned_max_round_threshold_mb:1"}
+_FOR_GPUS = {
+    # Calls of very different sizes take turns on a device, which would fragment fixed segments.
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    # NCCL would register a CUDA graph's buffers, which crashes on expandable segments before Blackwell.
+    "NCCL_GRAPH_REGISTER": "0",
+}
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _POLL_S = 0.25
@@ -187,6 +190,6 @@ def environment(is_cpu: bool) -> dict[str, str]:
         "TOKENIZERS_PARALLELISM": "false",
         "TORCHDYNAMO_DISABLE": "1",
     }
-    defaults |= KEEP_FREED_MEMORY if is_cpu else _CUDA_ALLOCATOR
+    defaults |= KEEP_FREED_MEMORY if is_cpu else _FOR_GPUS
     fixed = {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {})
     return defaults | dict(os.environ) | fixed

@@ -19,6 +19,9 @@ from realplan.runtime.run_folder import RunFolder
 
 logger = logging.getLogger("realplan")
 
+# In nats a token. Each is about ten times what rounding gives for a small trained model on a CPU.
+LARGE_LOGPROB_GAP = {"fp32": 1e-3, "bf16": 0.2}
+
 
 class Recorder:
     def __init__(self, plan: Plan, prepared: Prepared, folder: RunFolder, steps: int) -> None:
@@ -54,6 +57,7 @@ class Recorder:
                 step_s = max(0.0, end_s - self._previous_s)
                 self._line = step_metrics(job, record, step_s, self._plan.predict().step_s) | self._interlude
                 self._interlude = {}
+                self._check_logprob_gap(record)
                 self._folder.append("rollouts.jsonl", rollouts := rollout_lines(job, record))
                 if 2 * sum(not line["response"] for line in rollouts) > len(rollouts):
                     self._warn_once(
@@ -119,6 +123,16 @@ class Recorder:
         self._folder.switch_to(self._plan, after_step=self.history[-1]["step"])
         self._switch_events += events
         self._interlude["timing_s/switch"] = time.time() - self._switching_since_s
+
+    def _check_logprob_gap(self, record: Record) -> None:
+        """Where older weights drew the tokens, the gap also has what was learnt since, and proves nothing."""
+        gap, dtype = self._line.get("actor/logprob_gap", 0.0), self._plan.job.dtype
+        if record.version == record.phase.step - 1 and not gap <= LARGE_LOGPROB_GAP[dtype]:
+            self._warn_once(
+                f"The decoder's and the trainer's log-probabilities differ by more than {LARGE_LOGPROB_GAP[dtype]:g} "
+                f"a token (actor/logprob_gap), which rounding in {dtype} does not explain. One of them may be wrong on "
+                "this hardware; 'make gpu-check' tests both."
+            )
 
     def _warn_once(self, warning: str) -> None:
         if warning not in self._warnings:

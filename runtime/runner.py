@@ -9,6 +9,7 @@ from realplan.planner.program.instructions import Copy, Run, Score
 from realplan.planner.spec.errors import RunError
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.algorithms.learning_rate import learning_rate
+from realplan.runtime.calls.decoder import Decoder
 from realplan.runtime.calls.fused import Trainee, train_together
 from realplan.runtime.calls.generate import Rollout, generate
 from realplan.runtime.calls.infer import infer, repack
@@ -28,8 +29,10 @@ class Runner:
         self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
         self._texts, self._losses = Texts(setup), losses_of(setup.job.dataflow)
         self._reward = Reward(setup.job.reward_function, setup.steps) if setup.job.reward_function else None
+        self._decoders: dict[tuple[str, Copy], Decoder] = {}
 
     def close(self) -> None:
+        self._decoders.clear()
         if self._reward:
             self._reward.close()
 
@@ -69,7 +72,8 @@ class Runner:
 
     def _generate(self, model: Model, run: Run, phase: Phase, assignment: Assignment) -> Report:
         rollouts = self._rollouts(run, phase, self._own(run, assignment))
-        unfinished = generate(model, run, rollouts, self._setup.stop_tokens, self._job, phase.noise_step)
+        decoder = self._decoders.setdefault((run.label, run.copy), Decoder(model))
+        unfinished = generate(decoder, run, rollouts, self._setup.stop_tokens, self._job, phase.noise_step)
         self._store.outputs[phase, run.label] = {
             key.name: {
                 rollout.sample.id: torch.tensor(

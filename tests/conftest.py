@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 from hypothesis import settings
 
@@ -26,8 +29,7 @@ def inputs(tmp_path_factory):
     return tiny.save_inputs(tmp_path_factory.mktemp("inputs"))
 
 
-@pytest.fixture(scope="session")
-def pool(tmp_path_factory):
+def _shared_workers(tmp_path_factory, environment):
     """Four workers that the tests share, because starting them takes longer than most tests. A failure ends them."""
     from realplan.runtime.controller import WORKER_MODULE
     from realplan.runtime.launcher import LocalWorkers
@@ -36,7 +38,8 @@ def pool(tmp_path_factory):
 
     def use(work):
         if not alive:
-            alive.append(LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WORKER_MODULE]).__enter__())
+            with mock.patch.dict(os.environ, environment):
+                alive.append(LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WORKER_MODULE]).__enter__())
         try:
             return work(alive[0])
         except realplan.InputError:  # Refused with no request under way.
@@ -51,19 +54,30 @@ def pool(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    yield from _shared_workers(tmp_path_factory, {})
+
+
+@pytest.fixture(scope="session")
+def fused_pool(tmp_path_factory):
+    """Its workers run the GPU's kernels, under Triton's interpreter."""
+    yield from _shared_workers(tmp_path_factory, {"TRITON_INTERPRET": "1"})
+
+
+@pytest.fixture(scope="session")
 def train(pool, tmp_path_factory):
     """Runs a job under the given calls on the shared workers, and returns the run's folder."""
     from realplan.runtime.preflight import prepare
     from realplan.runtime.run_folder import RunFolder
     from realplan.runtime.training import Settings, train_on
 
-    def run(job, calls, order=None, steps=None, resume=None, **settings):
+    def run(job, calls, order=None, steps=None, resume=None, on=pool, **settings):
         """`resume` is the folder of a run to continue."""
         plan = realplan.load_plan({"job": job, "calls": calls, "order": order})
         folder = RunFolder(resume or tmp_path_factory.mktemp("run"), resumes=bool(resume))
         prepared, settings = prepare(plan, folder.actor_draft), Settings(bool(resume), **settings)
         try:
-            pool(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
+            on(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
         finally:
             folder.release()
         return folder.path

@@ -7,8 +7,7 @@ BUCKET_BYTES = 64 * MIB
 
 # Logits exist for this many tokens at a time.
 LOGITS_CHUNK_TOKENS = 1024
-SAMPLING_CHUNK_TOKENS = 128
-# The head's weight gradient exists for this many tokens of the vocabulary at a time.
+# On a CPU, the head's weight gradient exists for this many tokens of the vocabulary at a time.
 HEAD_GRADIENT_ROWS = 8192
 
 # The most sequences in one pass of generation.
@@ -17,11 +16,20 @@ DECODE_BATCH_SEQUENCES = 1024
 PASSES_BETWEEN_COUNTS = 4
 # A running sequence claims KV cache for the job's mean response, or for this multiple of what it has generated.
 KV_GROWTH_ALLOWANCE = 1.25
-# Without a kernel that reads pages in place, one layer's keys and values are copied for this many tokens at a time,
-# or for one sequence.
+# A CPU copies one layer's keys and values out of their pages for this many tokens at a time, or for one sequence.
 GATHERED_KV_TOKENS = 2048
 
 
 def kv_page_tokens(is_cpu: bool) -> int:
-    """FlashAttention 2 reads no smaller pages. A CPU gathers token by token, so it need waste none."""
-    return 1 if is_cpu else 256
+    """Return the size of the KV cache's pages. A CPU gathers token by token, so it need waste none."""
+    return 1 if is_cpu else 16
+
+
+def sampling_chunk_tokens(is_cpu: bool, truncates: bool) -> int:
+    """Return how many tokens are drawn at a time. Only the fused sampler needs nothing beside the logits."""
+    return 128 if is_cpu or truncates else DECODE_BATCH_SEQUENCES
+
+
+def graph_sequences(sequences: int) -> int:
+    """Return the size of the CUDA graph that decodes so many. Up to 128, padding hides behind reading the weights."""
+    return 1 << (sequences - 1).bit_length() if sequences <= 128 else -(-sequences // 64) * 64

@@ -87,6 +87,10 @@ class Sampling(Section):
             raise ValueError("YAML reads yes, no, on, off, true and false as truth values; put the word in quotes")
         return stops
 
+    @property
+    def truncates(self) -> bool:
+        return bool(self.top_k) or self.top_p < 1
+
 
 class Training(Section):
     steps: Count | None = None

@@ -4,6 +4,7 @@ Every rank of a replica makes the same decisions from the same tokens.
 """
 
 import math
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class Seat:
     prompt_tokens: int
     # The running sequences that have this prompt, the oldest first.
     siblings: list["Seat"]
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
     cached: int = 0
     awaits_token: bool = False
 
@@ -139,7 +140,7 @@ class Batcher:
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._free.append(page)
-        seat.pages, seat.cached = [], 0
+        seat.pages, seat.cached = array("i"), 0
 
     def _claim(self, seat: Seat) -> int:
         """The pages that a sequence is expected to need. Its last token is never cached."""

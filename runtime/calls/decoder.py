@@ -1,62 +1,106 @@
-"""One stage's part in a pass of generation, launched kernel by kernel or replayed from a recorded graph."""
+"""One stage's part in a pass of generation, launched kernel by kernel or replayed from a CUDA graph."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from realplan.runtime.device import GraphRecorder
-from realplan.runtime.model.attention import has_fused_kernel
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
+from realplan.runtime.calls.batching import Limits, Pass
 from realplan.runtime.model.gpt import Model
-from realplan.runtime.model.kv_cache import Addresses, KvCache, Span
-
-_LARGEST_PADDING = 128
+from realplan.runtime.model.kv_cache import KvCache, Span, encoded_size
 
 
-class _Graph(NamedTuple):
-    """`replay` reads its inputs from these buffers."""
+@dataclass(frozen=True)
+class _Memory:
+    """What a call allocates. A graph reads its pass from `encoded`, and has its input and its result in `hidden`."""
 
-    addresses: Addresses
-    received: Tensor | None
-    replay: Callable[[], Tensor]
-
-
-def can_record(model: Model) -> bool:
-    """Gathering keys, and routing tokens to experts, both read sizes back from the device."""
-    return has_fused_kernel(model.empty_hidden(0)) and not model.shape.experts
+    cache: KvCache
+    encoded: Tensor
+    hidden: Tensor
+    longest_tokens: int
 
 
 class Decoder:
-    """Graphs last for one call, since the weights and the cache are elsewhere in memory by the next."""
+    """It keeps its graphs from call to call, for as long as the weights and the cache return to the same addresses."""
 
-    def __init__(self, model: Model, cache: KvCache, most_pages: int) -> None:
-        self._model, self._cache, self._most_pages = model, cache, most_pages
-        self._recorder = GraphRecorder(model.device) if can_record(model) else None
-        self._graphs: dict[int, _Graph] = {}
+    _memory: _Memory
 
-    def __call__(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]], received: Tensor | None) -> Tensor:
-        """The result holds until the next pass."""
-        longest_span = max(len(span.tokens) for span in spans)
-        if self._recorder and longest_span == 1 and not copies:
-            return self._replay(self._recorder, spans, received)
-        return self._forward(self._cache.addresses(spans, copies), longest_span, received)
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._recorded_for: object = None
 
-    def _forward(self, addresses: Addresses, longest_span: int, received: Tensor | None) -> Tensor:
-        packing = self._model.cached_packing(self._cache, addresses, longest_span)
-        hidden: Tensor = self._model(addresses.tokens, packing, received)
+    @contextmanager
+    def allocated(self, limits: Limits, sequences: int, longest_tokens: int) -> Iterator[None]:
+        """Hold the KV cache and the graphs' buffers for one call."""
+        self._memory = self._allocate(limits, sequences, longest_tokens)
+        if self.model.kernels.can_record:
+            self._drop_stale_graphs()
+        try:
+            yield
+        finally:
+            del self._memory
+
+    def __call__(self, planned: Pass, received: Tensor | None, decoding: int) -> Tensor | None:
+        """Compute a pass, whose result holds until the next.
+
+        `decoding` is the most sequences on any replica that shares our experts, or 0 if one of those prefills.
+        """
+        if decoding and self.model.kernels.can_record:
+            self._replay(planned.spans, received, graph_sequences(decoding))
+            return self._memory.hidden[: planned.tokens] if planned.spans else None
+        if not planned.spans:
+            self._serve_experts()
+            return None
+        model, cache = self.model, self._memory.cache
+        sizes = [(len(span.tokens), span.start + len(span.tokens)) for span in planned.spans]
+        batch = cache.decode(model.device.upload(cache.encode(planned.spans, planned.tokens)), planned.tokens, sizes)
+        copies = model.device.upload(np.array(planned.copies).T.copy()) if planned.copies else None
+        hidden: Tensor = model(batch.tokens, model.cached_packing(cache, batch, copies), received)
         return hidden
 
-    def _replay(self, recorder: GraphRecorder, spans: Sequence[Span], received: Tensor | None) -> Tensor:
-        """The batch is padded to one of a few sizes with repeats of a span, which store what the span itself does."""
-        count = len(spans)
-        size = min(1 << (count - 1).bit_length(), -(-count // _LARGEST_PADDING) * _LARGEST_PADDING)
-        rows = [*range(count), *[min(range(count), key=lambda row: spans[row].start)] * (size - count)]
-        addresses = self._cache.addresses([spans[row] for row in rows], width=self._most_pages)
-        padded = None if received is None else received[rows]
-        if size not in self._graphs:
-            self._graphs[size] = _Graph(addresses, padded, recorder.record(lambda: self._forward(addresses, 1, padded)))
-        graph = self._graphs[size]
-        for buffer, values in zip((*graph.addresses, graph.received), (*addresses, padded), strict=True):
-            if buffer is not None and values is not None:
-                buffer.copy_(values)
-        return graph.replay()[:count]
+    def _allocate(self, limits: Limits, sequences: int, longest_tokens: int) -> _Memory:
+        model, rows = self.model, DECODE_BATCH_SEQUENCES if self.model.kernels.can_record else 0
+        listed_pages = min(rows, sequences) * limits.pages_for(longest_tokens)
+        encoded = torch.empty(encoded_size(rows, listed_pages), dtype=torch.int32, device=model.place)
+        cache = model.new_cache(limits.pages, limits.page_tokens)
+        return _Memory(cache, encoded, model.empty_hidden(rows).zero_(), longest_tokens)
+
+    def _replay(self, spans: Sequence[Span], received: Tensor | None, rows: int) -> None:
+        encoded = self._memory.cache.encode(spans, rows)
+        self.model.device.upload(encoded, into=self._memory.encoded[: len(encoded)])
+        if received is not None:
+            self._memory.hidden[: len(received)] = received
+        if rows in self._graphs:
+            self._graphs[rows]()
+        else:
+            self._graphs[rows] = self._recorder.run_and_record(partial(self._decode_in_place, rows))
+
+    def _decode_in_place(self, rows: int) -> None:
+        model, memory = self.model, self._memory
+        batch = memory.cache.decode(memory.encoded, rows, [(1, memory.longest_tokens)] * rows)
+        received = None if model.pre_process else memory.hidden[:rows]
+        with model.fixing_shapes():
+            memory.hidden[:rows] = model(batch.tokens, model.cached_packing(memory.cache, batch, None), received)
+
+    def _serve_experts(self) -> None:
+        """Other replicas need this one's experts even when it has no tokens, so it passes one that nothing reads."""
+        model = self.model
+        filler = torch.zeros(1, dtype=torch.long, device=model.place)
+        model(filler, model.packing([1]), None if model.pre_process else model.empty_hidden(1).zero_())
+
+    def _drop_stale_graphs(self) -> None:
+        """NCCL needs all ranks of a collective to record and to replay it together, so they drop theirs together."""
+        model, memory = self.model, self._memory
+        tensors = memory.cache.store, memory.encoded, memory.hidden, *model.parameters()
+        needed = memory.longest_tokens, [(tensor.data_ptr(), tensor.shape) for tensor in tensors]
+        has_moved = [int(needed != self._recorded_for)]
+        for group in (model.groups.tp, model.groups.ep):
+            has_moved = model.device.largest(has_moved, group)
+        if any(has_moved):
+            self._graphs, self._recorded_for, self._recorder = {}, needed, model.device.graph_recorder()

@@ -5,25 +5,27 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import PASSES_BETWEEN_COUNTS, kv_page_tokens
-from realplan.planner.spec.job import Job
+from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.units import GIB
 from realplan.runtime.calls.batching import Batcher, Limits, Pass
 from realplan.runtime.calls.decoder import Decoder
 from realplan.runtime.calls.pipeline import send_and_receive
-from realplan.runtime.calls.sampling import noise_key, sample
+from realplan.runtime.calls.sampling import noise_prefixes, sample
+from realplan.runtime.kernels.interface import NoisePrefixes
 from realplan.runtime.model.gpt import Model
 from realplan.runtime.packing import Sample
 
 
 @dataclass
 class Rollout:
-    """Every rank of a replica follows the tokens. Only the last stage knows their log-probabilities."""
+    """Every rank of a replica follows the tokens and their log-probabilities."""
 
     sample: Sample
     tokens: list[int]
@@ -40,33 +42,37 @@ class Rollout:
 
 @torch.no_grad()
 def generate(
-    model: Model, run: Run, rollouts: list[Rollout], stop_tokens: Collection[int], job: Job, step: int
+    decoder: Decoder, run: Run, rollouts: list[Rollout], stop_tokens: Collection[int], job: Job, step: int
 ) -> set[int]:
     """Extends the rollouts. Returns the ids of those that are unfinished, where the run pauses."""
+    model, ids = decoder.model, [rollout.sample.id for rollout in rollouts]
     limits = _limits(model, run, job, len(rollouts))
     batcher = Batcher([(rollout.tokens, rollout.sample.prompt_tokens) for rollout in rollouts], stop_tokens, limits)
-    decoder = Decoder(model, model.new_cache(limits.pages, limits.page_tokens), limits.pages_for(job.lengths.longest))
+    noise = None if run.call.greedy else noise_prefixes(model.device, job.training.seed, step, run.call.name, ids)
     stage, last = model.position.stage, model.layout.pp - 1
     at_stage = deque([Pass()] * last, maxlen=last + 1)
     received = None
-    for passes in count():
-        if _has_ended(model, run, passes, batcher.unfinished):
-            break
-        at_stage.appendleft(batcher.next_pass())
-        own, leaving = at_stage[stage], at_stage[last]
-        hidden = decoder(own.spans, own.copies, received) if own.spans else None
-        if hidden is None and model.layout.ep > 1:
-            _serve_experts(model)
-        if stage == last and hidden is not None and leaving.draws:
-            drawn = _draw(model, hidden, leaving, rollouts, run, job, step)
-        else:
-            drawn = torch.empty(len(leaving.draws), dtype=torch.long, device=model.place)
-        received = model.empty_hidden(at_stage[stage - 1].tokens) if stage and at_stage[stage - 1].spans else None
-        send_and_receive(model, hidden if stage < last else None, stage + 1, received, stage - 1)
-        del hidden
-        if last and leaving.draws:
-            dist.broadcast(drawn, group=model.groups.pp, src=model.layout.device(last, *model.position[1:]))
-        batcher.accept(leaving, drawn.tolist())
+    with decoder.allocated(limits, len(rollouts), job.lengths.longest):
+        for passes in count():
+            if run.pauses and _has_reached_tail(model, run, passes, batcher.unfinished):
+                break
+            at_stage.appendleft(batcher.next_pass())
+            own, leaving = at_stage[stage], at_stage[last]
+            # Replicas that share experts take every pass together, and in the same way.
+            state = [batcher.unfinished, len(own.spans), own.prefill_tokens]
+            unfinished, sequences, prefill_tokens = model.device.largest(state, model.groups.ep)
+            if not (unfinished or run.pauses):
+                break
+            hidden = decoder(own, received, decoding=0 if prefill_tokens else sequences) if sequences else None
+            if stage == last and hidden is not None and leaving.draws:
+                drawn = _draw(model, hidden, leaving, noise, job.sampling)
+            else:
+                drawn = torch.empty(2, len(leaving.draws), device=model.place)
+            received = model.empty_hidden(at_stage[stage - 1].tokens) if stage and at_stage[stage - 1].spans else None
+            send_and_receive(model, hidden if stage < last else None, stage + 1, received, stage - 1)
+            del hidden
+            if leaving.draws:
+                _accept(model, drawn, leaving, batcher, rollouts)
     return {rollouts[seat.index].sample.id for seat in batcher.seats}
 
 
@@ -90,30 +96,24 @@ def _limits(model: Model, run: Run, job: Job, sequences: int) -> Limits:
     )
 
 
-def _has_ended(model: Model, run: Run, passes: int, unfinished: int) -> bool:
-    """Replicas that pause together, or share experts, go on together. No clock has a say in when they stop."""
-    if run.pauses and run.tail:
-        return passes % PASSES_BETWEEN_COUNTS == 0 and _summed(model, unfinished, model.groups.dp) <= run.tail.samples
-    return not (_summed(model, unfinished, model.groups.ep) if model.layout.ep > 1 else unfinished)
+def _has_reached_tail(model: Model, run: Run, passes: int, unfinished: int) -> bool:
+    """All replicas pause together. No clock has a say in when."""
+    assert run.tail
+    return passes % PASSES_BETWEEN_COUNTS == 0 and model.device.total(unfinished, model.groups.dp) <= run.tail.samples
 
 
-def _summed(model: Model, own: int, group: dist.ProcessGroup) -> int:
-    total = torch.tensor([own], device=model.place)
-    dist.all_reduce(total, group=group)
-    return int(total)
+def _draw(model: Model, hidden: Tensor, planned: Pass, noise: NoisePrefixes | None, sampling: Sampling) -> Tensor:
+    draws = [(row, seat.index, len(seat.tokens)) for row, seat in planned.draws.items()]
+    rows, sequences, positions = model.device.upload(np.array(draws, dtype=np.int32).T.copy())
+    keys = None if noise is None else model.kernels.noise_keys(noise, sequences, positions)
+    return sample(model.vocabulary(), hidden[:, 0].index_select(0, rows), keys, sampling)
 
 
-def _serve_experts(model: Model) -> None:
-    """Other replicas need this one's experts even when it has no tokens, so it passes one that nothing reads."""
-    filler = torch.zeros(1, dtype=torch.long, device=model.place)
-    model(filler, model.packing([1]), None if model.pre_process else model.empty_hidden(1).zero_())
-
-
-def _draw(model: Model, hidden: Tensor, own: Pass, rollouts: list[Rollout], run: Run, job: Job, step: int) -> Tensor:
-    drawing = [rollouts[seat.index] for seat in own.draws.values()]
-    keys = [noise_key(job.training.seed, step, run.call.name, each.sample.id, len(each.tokens)) for each in drawing]
-    noise = None if run.call.greedy else torch.tensor(keys, device=model.place)
-    tokens, logprobs = sample(model.vocabulary(), hidden[list(own.draws), 0], noise, job.sampling)
-    for rollout, logprob in zip(drawing, logprobs.tolist(), strict=True):
-        rollout.logprobs.append(logprob)
-    return tokens
+def _accept(model: Model, drawn: Tensor, finished: Pass, batcher: Batcher, rollouts: list[Rollout]) -> None:
+    """Tell all stages what the last one drew. Reading that is where a pass waits for the device."""
+    if last := model.layout.pp - 1:
+        dist.broadcast(drawn, group=model.groups.pp, src=model.layout.device(last, *model.position[1:]))
+    tokens, logprobs = drawn.tolist()
+    for seat, logprob in zip(finished.draws.values(), logprobs, strict=True):
+        rollouts[seat.index].logprobs.append(logprob)
+    batcher.accept(finished, list(map(int, tokens)))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.program.instructions import Run
@@ -19,7 +18,7 @@ def infer(model: Model, run: Run, batches: Sequence[MicroBatch], inputs: Columns
     column: dict[int, Tensor] = {}
 
     def finish(readout: Readout) -> Tensor:
-        values = readout.per_sample() if key.extent == "sample" else readout.per_response_token(temperature)
+        values = readout.per_sample() if key.extent == "sample" else readout.per_response_token(temperature)[0]
         parts = values.cpu().split([sample.values_of(key) for sample in readout.samples])
         column.update(zip((sample.id for sample in readout.samples), parts, strict=True))
         return values
@@ -34,6 +33,4 @@ def repack(model: Model, run: Run, samples: Sequence[Sample]) -> list[MicroBatch
     batches = micro_batches([[sample] for sample in samples], run.options)
     if run.layout.ep == 1:
         return batches
-    most = torch.tensor(len(batches), device=model.place)
-    dist.all_reduce(most, dist.ReduceOp.MAX, group=model.groups.dp)
-    return padded(batches, int(most))
+    return padded(batches, *model.device.largest([len(batches)], model.groups.dp))

@@ -24,13 +24,13 @@ class Readout:
     tokens: Tensor
     hidden: Tensor
 
-    def per_response_token(self, temperature: float) -> Tensor:
-        """Each response token's log-probability, or the value of the state in which it was chosen."""
+    def per_response_token(self, temperature: float) -> tuple[Tensor, Tensor | None]:
+        """Return each response token's log-probability and entropy, or the value of the state that it was chosen in."""
         states = [start + torch.arange(s.prompt_tokens - 1, s.tokens - 1) for start, s in self._starts()]
         indices = torch.cat(states).to(self.model.place)
         rows = self.model.head_input(self.hidden, indices)
         if self.model.shape.scalar_head:
-            return self.model.scores(rows)
+            return self.model.scores(rows), None
         return self.model.vocabulary().logprobs(rows, self.tokens[indices + 1], temperature)
 
     def per_sample(self) -> Tensor:

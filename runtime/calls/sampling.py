@@ -1,61 +1,57 @@
-"""Gumbel-max sampling with noise that depends on what is sampled, and never on where."""
+"""Draws tokens from a vocabulary that is cut across TP ranks, with noise that is keyed on what is sampled."""
 
-import hashlib
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
-from realplan.planner.program.limits import SAMPLING_CHUNK_TOKENS
+from realplan.planner.program.limits import sampling_chunk_tokens
 from realplan.planner.spec.job import Sampling
+from realplan.runtime.device import Device
+from realplan.runtime.kernels.interface import NoisePrefixes
+from realplan.runtime.kernels.plain.logits import scaled
 from realplan.runtime.model.vocabulary import VocabularyShard
 
-# SplitMix64's constants, as signed integers.
-_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
-# The last fp32 number before 1. A uniform draw that rounded to 1 would give its token noise of minus infinity.
-_BELOW_ONE = 1 - 2.0**-24
+_HASH_BLOCK_BYTES, _POSITION_DIGITS = 128, 8
 
 
-def noise_key(seed: int, step: int, call: str, sample: int, position: int) -> int:
-    digest = hashlib.blake2b(f"{seed} {step} {call} {sample} {position}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def noise_prefixes(device: Device, seed: int, step: int, call: str, samples: Sequence[int]) -> NoisePrefixes:
+    """Return what names each sample's noise. A token's key is the hash of that and the token's position."""
+    texts = [f"{seed} {step} {call} {sample} ".encode() for sample in samples]
+    lengths = np.array([len(text) for text in texts], dtype=np.int32)
+    width = -(-(int(lengths.max(initial=0)) + _POSITION_DIGITS) // _HASH_BLOCK_BYTES) * _HASH_BLOCK_BYTES
+    padded = np.array(texts, dtype=f"S{width}").view(np.uint8).reshape(-1, width)
+    return NoisePrefixes(device.upload(padded), device.upload(lengths))
 
 
-def gumbel_noise(keys: Tensor, tokens: range) -> Tensor:
-    """[keys, tokens]: for each key, the SplitMix64 stream that it seeds, read at each token's id."""
-    state = keys[:, None] + torch.arange(tokens.start + 1, tokens.stop + 1, device=keys.device) * _INCREMENT
-    for shift, multiplier in _ROUNDS:
-        state.bitwise_xor_(_shifted(state, shift)).mul_(multiplier)
-    uniform = _shifted(state, 1).float().mul_(_BELOW_ONE * 2.0**-63)
-    # The largest noise comes from numbers near 0, where fp32 is finest, so rare tokens keep their chance.
-    return uniform.neg_().log1p_().neg_().log_().neg_()
+def sample(vocabulary: VocabularyShard, rows: Tensor, keys: Tensor | None, sampling: Sampling) -> Tensor:
+    """Draw a token for each row, or without `keys` take the likeliest. Returns [2, rows]: tokens and log-probabilities.
 
-
-def _shifted(state: Tensor, bits: int) -> Tensor:
-    return (state >> bits).bitwise_and_((1 << (64 - bits)) - 1)
-
-
-def sample(vocabulary: VocabularyShard, rows: Tensor, keys: Tensor | None, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Draw a token for each row, or without `keys` take the likeliest.
-
-    Its log-probability is at the sampling temperature and before truncation, as training computes it.
+    A log-probability is at the sampling temperature and before truncation, as training computes it.
     """
-    candidates = []
-    for start in range(0, len(rows), SAMPLING_CHUNK_TOKENS):
-        chunk = slice(start, start + SAMPLING_CHUNK_TOKENS)
-        logits = scores = vocabulary.logits(rows[chunk], sampling.temperature)
-        if keys is not None:
-            scores = gumbel_noise(keys[chunk], vocabulary.tokens).add_(logits)
-            if sampling.top_k or sampling.top_p < 1:
-                scores.masked_fill_(logits < _least_kept(vocabulary, logits, sampling), -torch.inf)
-        best, column = scores.max(dim=1)
-        chosen = logits.gather(1, column[:, None])[:, 0]
-        # Token ids are exact in fp32.
-        candidates.append(torch.stack([best, column + vocabulary.tokens.start, chosen, logits.logsumexp(dim=1)]))
-    best, tokens, chosen, log_sums = vocabulary.gather(torch.cat(candidates, dim=1)).unbind(dim=1)
-    winner = best.argmax(dim=0, keepdim=True)
-    return tokens.gather(0, winner)[0].long(), chosen.gather(0, winner)[0] - log_sums.logsumexp(dim=0)
+    size, chunks = sampling_chunk_tokens(rows.is_cpu, sampling.truncates), []
+    for chunk in (slice(start, start + size) for start in range(0, len(rows), size)):
+        chunks.append(_best(_candidates(vocabulary, rows[chunk], None if keys is None else keys[chunk], sampling)))
+    _, tokens, logits, log_sums = _best(vocabulary.gather(torch.cat(chunks, dim=1)))
+    return torch.stack([tokens, logits - log_sums])
+
+
+def _candidates(vocabulary: VocabularyShard, rows: Tensor, keys: Tensor | None, sampling: Sampling) -> Tensor:
+    logits, temperature, least = vocabulary.logits(rows), sampling.temperature, None
+    if keys is not None and sampling.truncates:
+        logits, temperature = scaled(logits, temperature), 1.0
+        least = _least_kept(vocabulary, logits, sampling).flatten().contiguous()
+    return vocabulary.kernels.sampling_candidates(logits, vocabulary.tokens.start, temperature, keys, least)
+
+
+def _best(candidates: Tensor) -> Tensor:
+    """Merge the candidates of several parts of the vocabulary into those of their union."""
+    if len(candidates) == 1:
+        return candidates[0]
+    winners = candidates[:, :1].argmax(dim=0, keepdim=True).expand(-1, 3, -1)
+    return torch.cat([candidates.gather(0, winners)[0], candidates[:, 3:].logsumexp(dim=0)])
 
 
 def _least_kept(vocabulary: VocabularyShard, logits: Tensor, sampling: Sampling) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import BUCKET_BYTES
+from realplan.planner.spec.dataflows import LOGPROBS
 from realplan.planner.spec.errors import RunError
 from realplan.planner.spec.job import Job
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, Share
@@ -37,6 +38,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._aggregation = self.loss.aggregation or self.job.algorithm.loss_aggregation
         self._sums: dict[str, list[Tensor]] = defaultdict(list)
+        self._watched: dict[str, list[Tensor]] = defaultdict(list)
         self._norms: list[float] = []
         self._terms: dict[str, float] = defaultdict(float)
         self._targets, self._statistics = self._prepare() if self.model.post_process else ({}, {})
@@ -82,9 +84,11 @@ class Trainer:
             ) from error
 
     def summary(self, learning_rate: float) -> Report:
-        """Metrics are means over the updates."""
+        """The loss's terms are means over the updates, and the policy's over the tokens of the first minibatch."""
         facts = self._statistics | {"grad_norm": fmean(self._norms), "lr": learning_rate}
-        return self._report({name: Mean(part, 1) for name, part in self._terms.items()}, facts)
+        tokens = sum(sample.response_tokens for sample in self.assignment.minibatch(0))
+        watched = {name: Mean(float(torch.stack(sums).sum()), tokens) for name, sums in self._watched.items()}
+        return self._report(watched | {name: Mean(part, 1) for name, part in self._terms.items()}, facts)
 
     def _prepare(self) -> tuple[dict[int, Fields], dict[str, float]]:
         call, samples = self.run.call, self.assignment.samples(self.model.position.replica)
@@ -114,7 +118,7 @@ class Trainer:
         return {name: Mean(float(torch.stack(own).sum()), self._count(name, samples)) for name, own in sums.items()}
 
     def _summed_loss(self, readout: Readout) -> Tensor:
-        predictions = readout.per_response_token(self.job.temperature)
+        predictions, entropy = readout.per_response_token(self.job.temperature)
         if readout.samples == [FILLER]:
             return predictions.sum() * 0
         lengths = [sample.response_tokens for sample in readout.samples]
@@ -122,9 +126,22 @@ class Trainer:
         terms = {name: term.float() for name, term in self.loss.evaluate(self.job.algorithm, packed).items()}
         if self._aggregation == "sequence_mean":
             terms = {name: packed.means(term) for name, term in terms.items()}
+        if entropy is not None:
+            self._watch_policy(readout.samples, predictions, entropy)
         for name, term in terms.items():
             self._sums[name].append(term.detach().sum(dtype=torch.float64))
         return terms["loss"].sum()
+
+    @torch.no_grad()
+    def _watch_policy(self, samples: MicroBatch, logprobs: Tensor, entropy: Tensor) -> None:
+        """Before the first update, the trainer has the weights that began the step, so the decoder should agree."""
+        if self._norms:
+            return
+        self._watched["entropy"].append(entropy.sum(dtype=torch.float64))
+        generator = self.job.dataflow.generator
+        if generator and generator.model == self.run.call.model and LOGPROBS in self.run.call.inputs:
+            drawn = torch.cat([self.inputs[LOGPROBS.name][sample.id] for sample in samples])
+            self._watched["logprob_gap"].append((logprobs - drawn.to(entropy)).abs().sum(dtype=torch.float64))
 
     def _count(self, term: str, samples: list[Sample]) -> int:
         """What a term's sum over these samples is divided by."""

@@ -1,140 +1,72 @@
-"""Causal attention over packed sequences, in the place of Megatron's core attention.
+"""Megatron's attention layer with our kernels between its two projections, for whole or cached sequences."""
 
-Tensors are [tokens, heads, head_dim]. A token sees the last `window` tokens, itself included, or all without one.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
-import torch.nn.functional as functional
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
-from realplan.runtime.model.rope import Rotation
+from realplan.runtime.kernels.interface import HeadNorms, Heads, PagedAttention, Rotation, SequenceAttention
 
-# Outside the fused kernel, a window or a cached prefix needs a mask. It is built for this many queries at a time.
-TILE_TOKENS = 256
+
+class Attention(SelfAttention):  # type: ignore[misc]
+    # Counted within the stage.
+    layer = 0
+    # A token sees so many, itself included.
+    window: int | None = None
+
+    def forward(self, hidden: Tensor, packed_seq_params: "Packing", **_: Any) -> Any:
+        attended = packed_seq_params.attend(self, self._project(hidden))
+        return self.linear_proj(attended.view(len(attended), 1, -1))
+
+    @property
+    def norms(self) -> HeadNorms | None:
+        query, key = self.q_layernorm, self.k_layernorm
+        return None if query is None else HeadNorms(query.weight, key.weight, query.eps)
+
+    def _project(self, hidden: Tensor) -> Heads:
+        mixed, widths = self.get_query_key_value_tensors(hidden, split_qkv=False)
+        query, key, value = mixed.squeeze(1).split(widths, dim=-1)
+        query = query.unflatten(-1, (-1, key.shape[-1]))
+        # With more TP ranks than KV heads, several ranks have the same group and divide its queries.
+        if (sharing := self.world_size // self.config.num_query_groups) > 1:
+            query = query.chunk(sharing, dim=2)[self.tp_group.rank() % sharing]
+        return Heads(query, key, value)
 
 
 @dataclass(frozen=True)
-class Packing:
-    """How a pass's tokens relate. Megatron hands this on as its `packed_seq_params`, and reads only `qkv_format`."""
+class WholeSequences:
+    """A pass of training or inference, in which sequences lie end to end and each attends within itself."""
 
     rotation: Rotation
-    attend: Callable[["Attention", Tensor, Tensor, Tensor], Tensor]
-    qkv_format: str = "thd"
+    attention: SequenceAttention
+
+    def attend(self, layer: Attention, heads: Heads) -> Tensor:
+        if layer.norms:
+            heads = heads._replace(query=layer.q_layernorm(heads.query), key=layer.k_layernorm(heads.key))
+        query, key, value = layer.config.kernels.rotate(heads, self.rotation)
+        return self.attention(query, key, value, layer.window)
 
 
-class Attention(torch.nn.Module):
-    # Counted within the stage.
-    layer = 0
-    window: int | None = None
+@dataclass(frozen=True)
+class CachedSequences:
+    """A pass of generation, which stores its keys and values in the cache and then attends to the cache."""
 
-    def __init__(self, **megatron_arguments: Any) -> None:
-        super().__init__()
+    rotation: Rotation
+    attention: PagedAttention
+    store: Tensor
+    slots: Tensor
+    # A row of slots to read, and a row of slots to write.
+    copies: Tensor | None
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Packing, **__: Any
-    ) -> Tensor:
-        rotate = packed_seq_params.rotation
-        # As a view, the values would keep q and k alive a second time.
-        return packed_seq_params.attend(self, rotate(query), rotate(key), value.contiguous())
-
-
-class WholeSequences:
-    """Attention within each of a pass's sequences."""
-
-    def __init__(self, lengths: Sequence[int], place: torch.device) -> None:
-        self._longest, self._borders = max(lengths), list(accumulate(lengths, initial=0))
-        self._borders_on_device = torch.tensor(self._borders, dtype=torch.int32, device=place)
-
-    def __call__(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if has_fused_kernel(query):
-            borders, longest = self._borders_on_device, self._longest
-            return fused_attention(attention.window, query, key, value, borders, borders, longest, longest)
-        tiles = [
-            tile
-            for start, stop in pairwise(self._borders)
-            for tile in _tiles(range(start, stop), range(start, stop), attention.window)
-        ]
-        result: Tensor = _Tiled.apply(query, key, value, tiles, attention.window)  # type: ignore[no-untyped-call]
-        return result
+    def attend(self, layer: Attention, heads: Heads) -> Tensor:
+        cache = self.store[layer.layer]
+        query = layer.config.kernels.rotate_into_cache(heads, self.rotation, layer.norms, cache, self.slots)
+        if self.copies is not None:
+            for pool in cache:
+                pool[self.copies[1]] = pool[self.copies[0]]
+        return self.attention(query, cache, layer.window)
 
 
-def has_fused_kernel(like: Tensor) -> bool:
-    return like.is_cuda and like.dtype != torch.float32
-
-
-def fused_attention(window: int | None, *arguments: Any, **paging: Any) -> Tensor:
-    """FlashAttention over sequences of any lengths, in one kernel."""
-    result = varlen_attn(*arguments, window_size=(window - 1 if window else -1, 0), enable_gqa=True, **paging)
-    assert isinstance(result, Tensor)
-    return result
-
-
-def attend_to_prefix(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    """For one sequence, whose last tokens are the queries."""
-    tiles = _tiles(range(len(query)), range(len(key)), window)
-    return torch.cat([_attend(query[queries], key[keys], value[keys], window) for queries, keys in tiles])
-
-
-def _is_plain(queries: int, keys: int, window: int | None) -> bool:
-    return queries == keys and (window is None or window >= keys)
-
-
-def _tiles(queries: range, keys: range, window: int | None) -> Iterator[tuple[slice, slice]]:
-    """Runs of one sequence's queries, each with all the keys that it sees."""
-    size = len(queries) if _is_plain(len(queries), len(keys), window) else TILE_TOKENS
-    offset = keys.stop - queries.stop
-    for start in queries[::size]:
-        stop = min(start + size, queries.stop)
-        first_key = max(keys.start, start + offset - window + 1) if window else keys.start
-        yield slice(start, stop), slice(first_key, stop + offset)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    mask = None
-    if not _is_plain(len(query), len(key), window):
-        offset = len(key) - len(query)
-        mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(offset)
-        mask = mask.triu_(offset - window + 1) if window else mask
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    if query.is_cuda:
-        # CUDA's only fused fp32 kernel needs as many heads of keys as of queries.
-        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
-    output = functional.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
-    return output[0].transpose(0, 1)
-
-
-class _Tiled(torch.autograd.Function):
-    """The backward pass computes each tile again, since keeping the tiles would keep the output twice."""
-
-    @staticmethod
-    def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[tuple[slice, slice]], window: int | None
-    ) -> Tensor:
-        context.save_for_backward(query, key, value)
-        context.tiles, context.window = tiles, window
-        output = torch.empty_like(query, memory_format=torch.contiguous_format)
-        for queries, keys in tiles:
-            output[queries] = _attend(query[queries], key[keys], value[keys], window)
-        return output
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = context.saved_tensors
-        totals = [torch.zeros_like(tensor) for tensor in inputs]
-        for queries, keys in context.tiles:
-            rows = queries, keys, keys
-            query, key, value = (
-                whole[part].detach().requires_grad_() for whole, part in zip(inputs, rows, strict=True)
-            )
-            with torch.enable_grad():
-                output = _attend(query, key, value, context.window)
-            shares = torch.autograd.grad(output, (query, key, value), gradient[queries])
-            for total, part, share in zip(totals, rows, shares, strict=True):
-                total[part] += share
-        return *totals, None, None
+# Megatron hands one of these to every layer as its `packed_seq_params`, and does not look inside.
+Packing = WholeSequences | CachedSequences

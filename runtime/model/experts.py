@@ -7,13 +7,11 @@ import torch.distributed as dist
 import torch.nn.functional as functional
 from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from realplan.planner.spec.shape import Experts
-from realplan.runtime.model.layers import swiglu
-
-_GROUPED_KERNEL_ALIGNMENT_BYTES = 16
+from realplan.runtime.kernels.interface import Routing
+from realplan.runtime.model.layers import Config
 
 
 class MixtureOfExperts(torch.nn.Module):
@@ -23,7 +21,7 @@ class MixtureOfExperts(torch.nn.Module):
     """
 
     def __init__(
-        self, config: TransformerConfig, experts: Experts, normalises: bool, groups: ProcessGroupCollection
+        self, config: Config, experts: Experts, normalises: bool, groups: ProcessGroupCollection
     ) -> None:
         super().__init__()
         self.config, self._experts, self._normalises, self._groups = config, experts, normalises, groups
@@ -40,20 +38,37 @@ class MixtureOfExperts(torch.nn.Module):
             weight.allreduce = groups.ep.size() == 1  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        tp, top_k = self._groups.tp, self._experts.top_k
+        tp = self._groups.tp
         if self.config.sequence_parallel:
             tokens = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=tp)[:, 0]
             combine = tensor_parallel.reduce_scatter_to_sequence_parallel_region
         else:
             tokens = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp)[:, 0]
             combine = tensor_parallel.reduce_from_tensor_model_parallel_region
-        scales, chosen = self._route(tokens)
+        mix = self._mix_in_fixed_shapes if self.config.has_fixed_shapes else self._mix
+        return combine(mix(tokens), group=tp), None
+
+    def _mix(self, tokens: Tensor) -> Tensor:
+        """Send each token to its experts only. How many go where is read back to the host."""
+        (scales, chosen), top_k = self._route(tokens), self._experts.top_k
         order = chosen.argsort(stable=True)
         counts = chosen.new_zeros(self._experts.count).index_add_(0, chosen, torch.ones_like(chosen))
         compute = self._compute_on_holders if self._groups.ep.size() > 1 else self._compute
         results = compute(tokens.index_select(0, order // top_k), scales[order, None], counts)
-        summed = results.index_select(0, order.argsort()).unflatten(0, (-1, top_k)).sum(dim=1, keepdim=True)
-        return combine(summed, group=tp), None
+        return results.index_select(0, order.argsort()).unflatten(0, (-1, top_k)).sum(dim=1, keepdim=True)
+
+    def _mix_in_fixed_shapes(self, tokens: Tensor) -> Tensor:
+        """Give every replica all replicas' tokens, which are equally many, and sum what each one's experts add."""
+        ep, kernels, (fc1, fc2) = self._groups.ep, self.config.kernels, self._weights()
+        pooled = tensor_parallel.gather_from_sequence_parallel_region(tokens, group=ep)
+        scales, chosen = self._route(pooled)
+        ranked, order = chosen.sort(stable=True)
+        experts = torch.arange(ep.rank() * self._own, (ep.rank() + 1) * self._own + 1, device=tokens.device)
+        routing = Routing(order, torch.searchsorted(ranked, experts))
+        inner = kernels.swiglu(kernels.routed_linear(pooled, fc1, routing, None), None)
+        results = kernels.routed_linear(inner, fc2, routing, scales).unflatten(0, (len(pooled), -1))
+        own: Tensor = tensor_parallel.reduce_scatter_to_sequence_parallel_region(results.sum(1, keepdim=True), group=ep)
+        return own
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For each token and each of its choices, the weight and the expert."""
@@ -64,7 +79,7 @@ class MixtureOfExperts(torch.nn.Module):
     def _compute_on_holders(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
         ep, arriving = self._groups.ep, torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=ep)
-        sent, received = torch.stack([counts, arriving]).view(2, -1, self._own).sum(dim=2).tolist()
+        sent, received = self._traffic(counts, arriving)
         # Rows arrive by sender, and are computed by expert.
         experts = torch.arange(len(counts), device=counts.device) % self._own
         order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
@@ -75,14 +90,15 @@ class MixtureOfExperts(torch.nn.Module):
         returned: Tensor = tensor_parallel.all_to_all(ep, results.index_select(0, order.argsort()), sent, received)
         return returned
 
+    def _traffic(self, counts: Tensor, arriving: Tensor) -> list[list[int]]:
+        """Return how many rows go to each replica, and how many come from each."""
+        return torch.stack([counts, arriving]).view(2, -1, self._own).sum(dim=2).tolist()
+
     def _compute(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
         """The rows are in the order of this rank's experts, and `counts` says how many each has."""
-        return _grouped_linear(swiglu(_grouped_linear(rows, self.fc1, counts), scales), self.fc2, counts)
+        kernels, (fc1, fc2) = self.config.kernels, self._weights()
+        return kernels.grouped_linear(kernels.swiglu(kernels.grouped_linear(rows, fc1, counts), scales), fc2, counts)
 
-
-def _grouped_linear(rows: Tensor, stacked: Tensor, counts: Tensor) -> Tensor:
-    weights = stacked.view(len(counts), -1, stacked.shape[1])
-    is_aligned = all(side * stacked.itemsize % _GROUPED_KERNEL_ALIGNMENT_BYTES == 0 for side in weights.shape[1:])
-    if is_aligned and not (rows.is_cuda and rows.dtype == torch.float32):
-        return functional.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return torch.cat(list(map(functional.linear, rows.split(counts.tolist()), weights)))
+    def _weights(self) -> list[Tensor]:
+        """Return both layers' weights as [this rank's experts, outputs, inputs]."""
+        return [stacked.unflatten(0, (self._own, -1)) for stacked in (self.fc1, self.fc2)]

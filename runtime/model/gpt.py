@@ -1,6 +1,7 @@
 """One rank's part of a model: Megatron's GPTModel with packed attention, and a vocabulary or a scalar head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,19 +10,21 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.shape import Shape
 from realplan.runtime.device import Device
+from realplan.runtime.kernels.interface import Kernels, PagedBatch
 from realplan.runtime.model import compat
-from realplan.runtime.model.attention import Attention, Packing, WholeSequences
+from realplan.runtime.model.attention import Attention, CachedSequences, Packing, WholeSequences
 from realplan.runtime.model.experts import MixtureOfExperts
-from realplan.runtime.model.kv_cache import Addresses, CachedSequences, KvCache
-from realplan.runtime.model.layers import ColumnLinear, GatedMlp, RmsNorm, RowLinear
-from realplan.runtime.model.rope import Rotation, frequencies
+from realplan.runtime.model.kv_cache import KvCache
+from realplan.runtime.model.layers import ColumnLinear, Config, GatedMlp, RmsNorm, RowLinear
+from realplan.runtime.model.rope import frequencies, rotation_at
 from realplan.runtime.model.source import Numerics
 from realplan.runtime.model.vocabulary import VocabularyShard
 
@@ -40,7 +43,7 @@ class Model(GPTModel):  # type: ignore[misc]
         layers = layout.stage_layers[position.stage]
         with compat.as_global_groups(groups):
             super().__init__(
-                _config(shape, numerics, layout, layers, dtype),
+                _config(shape, numerics, layout, layers, dtype, device.kernels(dtype)),
                 _block_spec(shape, numerics, groups, layers),
                 vocab_size=shape.local_vocab(layout.tp) * layout.tp,
                 max_sequence_length=1,
@@ -52,12 +55,13 @@ class Model(GPTModel):  # type: ignore[misc]
             )
         self.shape, self.numerics, self.layout, self.position, self.groups = shape, numerics, layout, position, groups
         self.device, self.place, self.dtype = device, device.place, dtype
+        self.kernels: Kernels = self.config.kernels
         self.frequencies = frequencies(shape.head_dim, numerics.rope).to(self.place)
         if shape.scalar_head and self.post_process:
             del self.output_layer
             self.score = torch.nn.Linear(shape.hidden, 1, bias=False, device=self.place, dtype=dtype)
         for index, layer in enumerate(layout.layers(position.stage)):
-            attention = self.decoder.layers[index].self_attention.core_attention
+            attention = self.decoder.layers[index].self_attention
             attention.layer, attention.window = index, None if layer in numerics.unwindowed_layers else numerics.window
         compat.mark_sharded_weights(self)
 
@@ -86,11 +90,21 @@ class Model(GPTModel):  # type: ignore[misc]
 
     def packing(self, lengths: Sequence[int]) -> Packing:
         positions = torch.cat([torch.arange(length) for length in lengths]).to(self.place)
-        return Packing(Rotation.at(positions, self.frequencies, self.dtype), WholeSequences(lengths, self.place))
+        rotation = rotation_at(positions, self.frequencies, self.dtype)
+        return WholeSequences(rotation, self.kernels.sequence_attention(lengths, self.place))
 
-    def cached_packing(self, cache: KvCache, addresses: Addresses, longest_span: int) -> Packing:
-        rotation = Rotation.at(addresses.positions, self.frequencies, self.dtype)
-        return Packing(rotation, CachedSequences(cache, addresses, longest_span))
+    def cached_packing(self, cache: KvCache, batch: PagedBatch, copies: Tensor | None) -> Packing:
+        rotation = rotation_at(batch.positions, self.frequencies, self.dtype)
+        return CachedSequences(rotation, self.kernels.paged_attention(batch), cache.store, batch.slots, copies)
+
+    @contextmanager
+    def fixing_shapes(self) -> Iterator[None]:
+        """Within this, a pass of decoding can be recorded as a CUDA graph."""
+        self.config.has_fixed_shapes = True
+        try:
+            yield
+        finally:
+            self.config.has_fixed_shapes = False
 
     def new_cache(self, pages: int, page_tokens: int) -> KvCache:
         layers, kv_heads = len(self.decoder.layers), self.shape.local_kv_heads(self.layout.tp)
@@ -119,11 +133,13 @@ class Model(GPTModel):  # type: ignore[misc]
 
     def _shard_of(self, weight: Tensor) -> VocabularyShard:
         first = self.position.tp_rank * len(weight)
-        return VocabularyShard(weight, range(first, min(first + len(weight), self.shape.vocab)), self.groups.tp)
+        tokens = range(first, min(first + len(weight), self.shape.vocab))
+        return VocabularyShard(weight, tokens, self.groups.tp, self.kernels)
 
 
-def _config(shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype) -> TransformerConfig:
-    return TransformerConfig(
+def _config(shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype, kernels: Kernels) -> Config:
+    return Config(
+        kernels=kernels,
         # The block spec decides how many layers a stage has. This only has to pass Megatron's test for even stages.
         num_layers=layers * layout.pp,
         hidden_size=shape.hidden,
@@ -158,7 +174,7 @@ def _block_spec(
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = RmsNorm
     attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
-    attention.core_attention = Attention
+    parts.self_attention.module, attention.core_attention = Attention, IdentityOp
     attention.linear_qkv = parts.mlp.submodules.linear_fc1 = ColumnLinear
     attention.linear_proj = parts.mlp.submodules.linear_fc2 = RowLinear
     parts.mlp.module = GatedMlp

@@ -45,7 +45,7 @@ class Residency:
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
-    return list({tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}.values())
+    return list({id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in tensors}.values())
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:

@@ -1,11 +1,12 @@
 """Rotary position embeddings at arbitrary positions. Megatron's assume that each sequence starts its row."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from realplan.runtime.kernels.interface import Rotation
 
 
 def frequencies(head_dim: int, settings: dict[str, Any]) -> Tensor:
@@ -22,17 +23,7 @@ def frequencies(head_dim: int, settings: dict[str, Any]) -> Tensor:
     return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))
 
 
-@dataclass(frozen=True)
-class Rotation:
-    cos: Tensor
-    signed_sin: Tensor
-
-    @classmethod
-    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> "Rotation":
-        angles = positions[:, None, None] * frequencies
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        """`heads` is [tokens, heads, head_dim]."""
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.signed_sin)
+def rotation_at(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Rotation:
+    angles = positions[:, None, None] * frequencies
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))

@@ -1,4 +1,4 @@
-"""Embeddings and log-probabilities over a vocabulary that is cut across TP ranks.
+"""Embeddings, log-probabilities and entropy over a vocabulary that is cut across TP ranks.
 
 Their weight gradients go straight into DDP's fp32 `main_grad`, so nothing of the table's size is ever built.
 """
@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from realplan.planner.program.limits import HEAD_GRADIENT_ROWS, LOGITS_CHUNK_TOKENS
-from realplan.runtime.device import linear
+from realplan.planner.program.limits import LOGITS_CHUNK_TOKENS
+from realplan.runtime.kernels.interface import Kernels
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class VocabularyShard:
     weight: Tensor
     tokens: range
     group: dist.ProcessGroup
+    kernels: Kernels
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's row, and whether it is on this rank. One that is not gets some other row."""
@@ -34,10 +35,9 @@ class VocabularyShard:
         result: Tensor = _LookUp.apply(self.weight, *self.locate(ids))  # type: ignore[no-untyped-call]
         return result
 
-    def logits(self, rows: Tensor, temperature: float) -> Tensor:
-        """[rows, this rank's tokens], in fp32."""
-        logits = linear(rows, self.weight[: len(self.tokens)]).float()
-        return logits if temperature == 1 else logits.div_(temperature)
+    def logits(self, rows: Tensor) -> Tensor:
+        """Return [rows, this rank's tokens], in the model's precision."""
+        return self.kernels.linear(rows, self.weight[: len(self.tokens)], None)
 
     def gather(self, own: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis."""
@@ -47,20 +47,14 @@ class VocabularyShard:
         dist.all_gather_into_tensor(everyone, own.flatten(), group=self.group)
         return everyone.view(-1, *own.shape)
 
-    def logprobs(self, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
-        """`rows` is [tokens, hidden]. Its gradient is this rank's share of the whole."""
-        result: Tensor = _LogProbs.apply(rows, labels, self, temperature)  # type: ignore[no-untyped-call]
+    def logprobs(self, rows: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Return each label's log-probability, and each row's entropy. The rows get this rank's share of a gradient."""
+        result: tuple[Tensor, Tensor] = _LogProbs.apply(rows, labels, self, temperature)  # type: ignore[no-untyped-call]
         return result
 
 
-def log_sum_exp_(logits: Tensor) -> Tensor:
-    """Of each row. It overwrites the logits, where torch's would copy them."""
-    largest = logits.amax(dim=1)
-    return logits.sub_(largest[:, None]).exp_().sum(dim=1).log_().add_(largest)
-
-
-def _chunks(length: int, size: int = LOGITS_CHUNK_TOKENS) -> Iterator[slice]:
-    return (slice(start, min(start + size, length)) for start in range(0, length, size))
+def _chunks(length: int) -> Iterator[slice]:
+    return (slice(start, start + LOGITS_CHUNK_TOKENS) for start in range(0, length, LOGITS_CHUNK_TOKENS))
 
 
 class _LookUp(torch.autograd.Function):
@@ -81,34 +75,38 @@ class _LogProbs(torch.autograd.Function):
     """Keeps no logits: the backward pass computes them again."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, labels: Tensor, shard: VocabularyShard, temperature: float) -> Tensor:
+    def forward(
+        context: Any, rows: Tensor, labels: Tensor, shard: VocabularyShard, temperature: float
+    ) -> tuple[Tensor, Tensor]:
         columns, is_here = shard.locate(labels)
-        columns = columns[:, None]
-        own = rows.new_empty(2, len(rows), dtype=torch.float32)
+        columns.masked_fill_(~is_here, -1)
+        of_shard = rows.new_empty(3, len(rows), dtype=torch.float32)
         for chunk in _chunks(len(rows)):
-            logits = shard.logits(rows[chunk], temperature)
-            own[1, chunk] = logits.gather(1, columns[chunk])[:, 0]
-            own[0, chunk] = log_sum_exp_(logits)
-            del logits
-        own[1] *= is_here
-        log_sums, label_logits = shard.gather(own).unbind(dim=1)
+            of_shard[:, chunk] = shard.kernels.softmax_statistics(shard.logits(rows[chunk]), columns[chunk], temperature)
+        log_sums, label_logits, expected_logits = shard.gather(of_shard).unbind(dim=1)
         log_sum = log_sums.logsumexp(dim=0)
-        context.save_for_backward(rows, columns, is_here, log_sum)
+        expected = ((log_sums - log_sum).exp_() * expected_logits).sum(dim=0)
+        context.save_for_backward(rows, columns, torch.stack([log_sum, expected]))
         context.shard, context.temperature = shard, temperature
-        return label_logits.sum(dim=0) - log_sum
+        context.set_materialize_grads(False)
+        return label_logits.sum(dim=0) - log_sum, log_sum - expected
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, columns, is_here, log_sum = context.saved_tensors
+    def backward(context: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        rows, columns, statistics = context.saved_tensors
         shard, width = context.shard, len(context.shard.tokens)
-        rows_gradient = torch.empty_like(rows)
+        of_logprobs = statistics.new_zeros(len(rows)) if of_logprobs is None else of_logprobs
+        of_rows = torch.empty_like(rows)
         for chunk in _chunks(len(rows)):
-            # The derivative by the logits is one_hot(label) - softmax.
-            slope = shard.logits(rows[chunk], context.temperature).sub_(log_sum[chunk, None]).exp_()
-            slope.scatter_add_(1, columns[chunk], -is_here[chunk, None].float())
-            slope = slope.mul_(gradient[chunk, None] / -context.temperature).to(rows.dtype)
-            rows_gradient[chunk] = slope @ shard.weight[:width]
-            for part in _chunks(width, HEAD_GRADIENT_ROWS):
-                shard.weight.main_grad[part] += slope[:, part].T @ rows[chunk]
-            del slope
-        return rows_gradient, None, None, None
+            of_logits = shard.kernels.logit_gradients(
+                shard.logits(rows[chunk]),
+                columns[chunk],
+                context.temperature,
+                statistics[:, chunk],
+                of_logprobs[chunk],
+                None if of_entropy is None else of_entropy[chunk],
+            )
+            torch.mm(of_logits, shard.weight[:width], out=of_rows[chunk])
+            shard.kernels.add_product(shard.weight.main_grad[:width], of_logits.T, rows[chunk])
+            del of_logits
+        return of_rows, None, None, None

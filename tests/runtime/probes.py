@@ -80,7 +80,7 @@ def logits(process, checkpoint, layout, sequences):
 
     def forward(task, received):
         hidden = model(tokens, model.packing([len(sequence) for sequence in sequences]), received)
-        results.append(model.vocabulary().logits(hidden[:, 0], 1.0).numpy() if model.post_process else None)
+        results.append(model.vocabulary().logits(hidden[:, 0]).float().numpy() if model.post_process else None)
         return hidden
 
     with compat.as_global_groups(model.groups):
@@ -106,7 +106,7 @@ def gradients(process, checkpoint, layout, options, sequences):
     compat.apply_options(model, options)
     with compat.as_global_groups(model.groups):
         optimizer.clear_gradients()
-        run_passes(model, run, micro_batches, tokens, lambda readout: readout.per_response_token(1.0).sum())
+        run_passes(model, run, micro_batches, tokens, lambda readout: readout.per_response_token(1.0)[0].sum())
         optimizer.reduce_gradients(1)
         norm = optimizer.step(0.0)
     pieces = shard_map(checkpoint.shape, layout, process.device.index)

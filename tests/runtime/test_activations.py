@@ -7,8 +7,8 @@ import torch
 
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.shape import Experts, Shape
+from realplan.runtime.kernels.plain import attention
 from realplan.runtime.memory import MemoryMeter
-from realplan.runtime.model import attention
 from tests.runtime import probes
 
 SHAPE = Shape(family="llama", layers=1, hidden=64, heads=6, kv_heads=2, head_dim=16, ffn=160, vocab=8)
@@ -59,10 +59,10 @@ def test_the_embedding_and_the_head_build_nothing_of_their_size(pool):
 @pytest.mark.parametrize("window", [None, 1, 3, 9])
 def test_tiles_match_one_masked_product(window):
     torch.manual_seed(0)
-    lengths, layer = [11, 1, 4], mock.Mock(window=window)
+    lengths = [11, 1, 4]
     inputs = [torch.randn(16, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
     with mock.patch.object(attention, "TILE_TOKENS", 4):
-        output = attention.WholeSequences(lengths, torch.device("cpu"))(layer, *inputs)
+        output = attention.TiledAttention(lengths, torch.device("cpu"))(*inputs, window)
 
     query, key, value = (tensor.repeat_interleave(4 // tensor.shape[1], dim=1).transpose(0, 1) for tensor in inputs)
     sequence, behind = (

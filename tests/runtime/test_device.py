@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from realplan.runtime.device import Device, linear
+from realplan.runtime.device import Device
+from realplan.runtime.kernels.plain.layers import linear
 from realplan.runtime.memory import MemoryMeter
 
 

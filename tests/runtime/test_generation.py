@@ -1,7 +1,7 @@
 """Generation through the paged cache, against transformers reading each finished sequence whole."""
 
 import random
-from contextlib import ExitStack
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -22,47 +22,30 @@ TOKEN_BYTES = 4 * 2 * 2 * 8 * 4
 ONE_DEVICE = Layout(range(1), 1, (4,))
 
 
-def documented_varlen(query, key, value, borders, key_borders, longest, longest_keys, *, window_size, **paging):
-    """torch's CUDA kernel, written from its documentation."""
-    left, right = window_size
-    outputs = []
-    for span, queries in enumerate(query.split(borders.diff().tolist())):
-        pages, length = paging["block_table"][span], paging["seqused_k"][span]
-        assert (borders.dtype, key_borders.dtype, pages.dtype, length.dtype) == (torch.int32,) * 4
-        assert len(queries) <= longest
-        assert length <= longest_keys
-        keys, values = (pool[pages].flatten(0, 1)[:length].transpose(0, 1) for pool in (key, value))
-        ahead = torch.arange(length) - torch.arange(length - len(queries), length)[:, None]
-        seen = (ahead <= right) & (ahead >= (-left if left >= 0 else -length))
-        attend = torch.nn.functional.scaled_dot_product_attention
-        outputs.append(attend(queries.transpose(0, 1), keys, values, seen, enable_gqa=paging["enable_gqa"]))
-    return torch.cat(outputs, dim=1).transpose(0, 1)
-
-
-def rollouts(process, checkpoint, layout, cache_tokens, as_on_a_gpu):
+def rollouts(process, checkpoint, layout, cache_tokens, prompts=PROMPTS):
     """Also the size of the cache, and how many graphs were recorded."""
-    from realplan.runtime.calls import decoder, generate
-    from realplan.runtime.model import attention, compat, kv_cache
+    from realplan.runtime.calls import generate
+    from realplan.runtime.calls.decoder import Decoder
+    from realplan.runtime.kernels.plain import attention, paged_attention
+    from realplan.runtime.model import compat
 
     model = probes.build(process, checkpoint, layout)
     if model is None:
         return None
     job = probes.job_of(checkpoint.source.folder, lengths=LENGTHS)
     options = Options(micro_batch_tokens=12, kv_cache_gib=cache_tokens * TOKEN_BYTES / 2**30)
-    run = Run(job.dataflow["actor_generate"], layout, options=options)
-    made = [generate.Rollout(Sample(index, 0, len(prompt)), list(prompt)) for index, prompt in enumerate(PROMPTS)]
-    replacements = [(attention, "TILE_TOKENS", 4), (kv_cache, "GATHERED_KV_TOKENS", 40)]
-    if as_on_a_gpu:
-        replacements += [(generate, "kv_page_tokens", lambda is_cpu: 4), (attention, "varlen_attn", documented_varlen)]
-        replacements += [(module, "has_fused_kernel", lambda like: True) for module in (decoder, kv_cache)]
-    with ExitStack() as stack, compat.as_global_groups(model.groups):
-        for replacement in replacements:
-            stack.enter_context(mock.patch.object(*replacement))
-        decoders = []
-        make = decoder.Decoder
-        stack.enter_context(mock.patch.object(generate, "Decoder", lambda *a: decoders.append(make(*a)) or decoders[0]))
-        generate.generate(model, run, made, STOP_TOKENS, job, step=1)
-    return [(each.tokens, each.logprobs) for each in made], decoders[0]._cache.store.nbytes, len(decoders[0]._graphs)
+    run, decoder = Run(job.dataflow["actor_generate"], layout, options=options), Decoder(model)
+    made = [generate.Rollout(Sample(index, 0, len(prompt)), list(prompt)) for index, prompt in enumerate(prompts)]
+    with (
+        mock.patch.object(attention, "TILE_TOKENS", 4),
+        mock.patch.object(paged_attention, "GATHERED_KV_TOKENS", 40),
+        mock.patch.object(generate, "kv_page_tokens", lambda is_cpu: 4 if model.kernels.can_record else 1),
+        mock.patch.object(model, "new_cache", wraps=model.new_cache) as new_cache,
+        compat.as_global_groups(model.groups),
+    ):
+        generate.generate(decoder, run, made, STOP_TOKENS, job, step=1)
+    cache_bytes = model.new_cache(*new_cache.call_args.args).store.nbytes
+    return [(each.tokens, each.logprobs) for each in made], cache_bytes, len(decoder._graphs)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +57,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def roomy(pool, checkpoint):
-    ((made, _, _),) = probes.ask(pool, rollouts, checkpoint, ONE_DEVICE, 10_000, False)
+    ((made, _, _),) = probes.ask(pool, rollouts, checkpoint, ONE_DEVICE, 10_000)
     return made
 
 
@@ -88,7 +71,12 @@ def test_logprobs_match_transformers(checkpoint, roomy):
         assert logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("as_on_a_gpu", [False, True], ids=["gathered", "pages and static buffers"])
+def assert_same_rollouts(made, expected):
+    for (tokens, logprobs), (expected_tokens, expected_logprobs) in zip(made, expected, strict=True):
+        assert tokens == expected_tokens
+        assert logprobs == pytest.approx(expected_logprobs, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("layout", "cache_tokens"),
     [
@@ -100,11 +88,46 @@ def test_logprobs_match_transformers(checkpoint, roomy):
     ],
     ids=str,
 )
-def test_a_small_cache_changes_nothing(pool, checkpoint, roomy, layout, cache_tokens, as_on_a_gpu):
-    answers = probes.ask(pool, rollouts, checkpoint, layout, cache_tokens, as_on_a_gpu)
-    made, cache_bytes, graphs = answers[layout.mesh.index(layout.leader(0))]
+def test_a_small_cache_changes_nothing(pool, checkpoint, roomy, layout, cache_tokens):
+    answers = probes.ask(pool, rollouts, checkpoint, layout, cache_tokens)
+    made, cache_bytes, _ = answers[layout.mesh.index(layout.leader(0))]
     assert cache_bytes <= cache_tokens * TOKEN_BYTES
-    assert bool(graphs) == as_on_a_gpu
-    for (tokens, logprobs), (expected_tokens, expected_logprobs) in zip(made, roomy, strict=True):
-        assert tokens == expected_tokens
-        assert logprobs == pytest.approx(expected_logprobs, abs=1e-4)
+    assert_same_rollouts(made, roomy)
+
+
+@pytest.mark.parametrize(("layout", "cache_tokens"), [(ONE_DEVICE, 44), (Layout(range(4), 2, (2, 2)), 25)], ids=str)
+def test_fused_kernels_in_graphs_change_nothing(fused_pool, checkpoint, roomy, layout, cache_tokens):
+    made, cache_bytes, graphs = probes.ask(fused_pool, rollouts, checkpoint, layout, cache_tokens, PROMPTS[:6])[-1]
+    assert cache_bytes <= cache_tokens * TOKEN_BYTES
+    assert graphs
+    assert_same_rollouts(made, roomy[:6])
+
+
+def recordings(process, checkpoint):
+    """How many graphs each of three calls records. Before the last, a weight moves on one of the two ranks."""
+    from realplan.runtime.calls import decoder, generate
+    from realplan.runtime.graphs import GraphRecorder
+    from realplan.runtime.model import compat
+
+    model, counts = probes.build(process, checkpoint, Layout(range(2), 2, (4,))), []
+    if model is None:
+        return None
+    job = probes.job_of(checkpoint.source.folder, lengths={"prompt": 1, "response": 3})
+    run, kept = Run(job.dataflow["actor_generate"], model.layout), decoder.Decoder(model)
+    # A GPU's allocator tends to give the same memory again. Here it is made to.
+    same = cache(lambda: decoder._Memory(model.new_cache(4, 1), torch.empty(99).int(), model.empty_hidden(1), 4))
+    for call in range(3):
+        if call == 2 and process.device.index == 1:
+            model.output_layer.weight.data = model.output_layer.weight.clone()
+        with (
+            mock.patch.object(kept, "_allocate", lambda *_: same()),
+            mock.patch.object(GraphRecorder, "run_and_record", wraps=GraphRecorder().run_and_record) as record,
+            compat.as_global_groups(model.groups),
+        ):
+            generate.generate(kept, run, [generate.Rollout(Sample(0, 0, 1), [7])], (), job, step=1)
+        counts.append(record.call_count)
+    return counts
+
+
+def test_graphs_last_until_memory_moves_on_any_rank(fused_pool, checkpoint):
+    assert probes.ask(fused_pool, recordings, checkpoint) == [[1, 0, 1]] * 2

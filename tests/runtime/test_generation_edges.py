@@ -7,7 +7,9 @@ import torch
 import realplan
 from realplan.planner.spec.job import Sampling
 from realplan.runtime.calls.generate import _limits
-from realplan.runtime.calls.sampling import gumbel_noise, sample
+from realplan.runtime.calls.sampling import sample
+from realplan.runtime.kernels.plain import PLAIN
+from realplan.runtime.kernels.plain.sampling import gumbel_noise
 from realplan.runtime.model.vocabulary import VocabularyShard
 
 # SplitMix64 run backwards from all ones: this key gives token 3 the least noise that there is.
@@ -17,7 +19,7 @@ UNLUCKIEST_KEY = 282242682113404160
 def test_the_only_token_that_truncation_keeps_is_drawn_whatever_its_noise():
     keys, logits = torch.tensor([UNLUCKIEST_KEY]), torch.tensor([[0.0], [0.0], [0.0], [30.0]])
     assert gumbel_noise(keys, range(4))[0, 3] < -2.8
-    vocabulary = VocabularyShard(logits, range(4), SimpleNamespace(size=lambda: 1))
+    vocabulary = VocabularyShard(logits, range(4), SimpleNamespace(size=lambda: 1), PLAIN)
     tokens, _ = sample(vocabulary, torch.ones(1, 1), keys, Sampling(top_p=0.9))
     assert tokens.tolist() == [3]
 

@@ -1,0 +1,27 @@
+"""The operations that have both a plain torch version and a fused one, and the choice between them."""
+
+import os
+from dataclasses import replace
+
+import torch
+
+from realplan.runtime.kernels.interface import Kernels
+from realplan.runtime.kernels.plain import PLAIN
+
+
+def is_interpreted() -> bool:
+    """Return whether Triton runs its kernels in Python, which lets a CPU test them."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def choose_kernels(is_cpu: bool, dtype: torch.dtype) -> Kernels:
+    """Return the fused kernels for a GPU, and the plain ones for a CPU unless Triton interprets."""
+    if is_cpu and not is_interpreted():
+        return PLAIN
+    from realplan.runtime.kernels.fused import FUSED  # Triton exists only for Linux.
+
+    if is_cpu:
+        return replace(FUSED, rms_norm=PLAIN.rms_norm, sequence_attention=PLAIN.sequence_attention)
+    if dtype == torch.float32:  # FlashAttention takes only 16-bit values.
+        return replace(FUSED, sequence_attention=PLAIN.sequence_attention)
+    return FUSED

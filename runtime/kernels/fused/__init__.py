@@ -1,0 +1,35 @@
+"""The kernels for GPUs: torch's and Liger's where one serves, and our own in Triton otherwise."""
+
+import torch.nn.functional as functional
+
+from realplan.runtime.kernels.fused import (
+    experts,
+    interpreter,
+    libraries,
+    logits,
+    noise_keys,
+    paged_attention,
+    rotary,
+    sampling,
+)
+from realplan.runtime.kernels.interface import Kernels
+
+interpreter.allow_loops_over_tensors()
+
+FUSED = Kernels(
+    can_record=True,
+    linear=functional.linear,
+    rms_norm=libraries.rms_norm,
+    swiglu=libraries.swiglu,
+    rotate=rotary.rotate,
+    rotate_into_cache=rotary.rotate_into_cache,
+    sequence_attention=libraries.FlashAttention,
+    paged_attention=paged_attention.PagedAttention,
+    grouped_linear=libraries.grouped_linear,
+    routed_linear=experts.routed_linear,
+    noise_keys=noise_keys.noise_keys,
+    sampling_candidates=sampling.sampling_candidates,
+    softmax_statistics=logits.softmax_statistics,
+    logit_gradients=logits.logit_gradients,
+    add_product=libraries.add_product,
+)

@@ -1,0 +1,20 @@
+"""A repair to Triton's interpreter, which runs the kernels on a CPU."""
+
+from typing import Any
+
+import triton
+
+
+def allow_loops_over_tensors() -> None:
+    """Let a loop's bound be a tensor under numpy 2.5, which Triton does by itself from 3.7 on."""
+    if not (triton.knobs.runtime.interpret and triton.__version__.startswith("3.6.")):
+        return
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: type, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index

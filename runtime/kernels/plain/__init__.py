@@ -1,0 +1,22 @@
+"""The kernels in plain torch: what a CPU runs, and what the fused ones are tested against."""
+
+from realplan.runtime.kernels.interface import Kernels
+from realplan.runtime.kernels.plain import attention, layers, logits, paged_attention, sampling
+
+PLAIN = Kernels(
+    can_record=False,
+    linear=layers.linear,
+    rms_norm=layers.rms_norm,
+    swiglu=layers.swiglu,
+    rotate=layers.rotate,
+    rotate_into_cache=layers.rotate_into_cache,
+    sequence_attention=attention.TiledAttention,
+    paged_attention=paged_attention.GatheringAttention,
+    grouped_linear=layers.grouped_linear,
+    routed_linear=layers.routed_linear,
+    noise_keys=sampling.noise_keys,
+    sampling_candidates=sampling.sampling_candidates,
+    softmax_statistics=logits.softmax_statistics,
+    logit_gradients=logits.logit_gradients,
+    add_product=logits.add_product,
+)

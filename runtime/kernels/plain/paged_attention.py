@@ -1,0 +1,75 @@
+"""Attention over the KV cache, which gathers a few sequences' keys and values at a time."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as functional
+from torch import Tensor
+
+from realplan.planner.program.limits import GATHERED_KV_TOKENS
+from realplan.runtime.kernels.interface import PagedBatch
+from realplan.runtime.kernels.plain.attention import attend_to_prefix
+
+
+class _Decoding(NamedTuple):
+    """Spans of one token that are attended together, with their slots padded to one length."""
+
+    rows: Tensor
+    slots: Tensor
+    mask: Tensor
+
+
+class GatheringAttention:
+    """Each new token attends to its sequence in the cache, which already holds the pass's own keys."""
+
+    def __init__(self, batch: PagedBatch) -> None:
+        self._batch, self._place = batch, batch.pages.device
+        self._prefills: list[tuple[slice, Tensor]] = []
+        # The row and the sequence's length of each span of one token.
+        self._singles: list[tuple[int, int]] = []
+        self._decodings: dict[int | None, list[_Decoding]] = {}
+        rows = accumulate((tokens for tokens, _ in batch.sizes), initial=0)
+        for row, (tokens, length) in zip(rows, batch.sizes, strict=False):
+            if tokens == 1:
+                self._singles.append((row, length))
+            else:
+                slots = self._slots(batch.first_pages[row], torch.arange(length, device=self._place))
+                self._prefills.append((slice(row, row + tokens), slots))
+
+    def __call__(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        keys, values = cache
+        output = torch.empty_like(query, memory_format=torch.contiguous_format)
+        for rows, slots in self._prefills:
+            output[rows] = attend_to_prefix(query[rows], keys[slots], values[slots], window)
+        if window not in self._decodings:
+            self._decodings[window] = list(self._group_decoding(window, query))
+        for decoding in self._decodings[window]:
+            output[decoding.rows] = _decode(query[decoding.rows], keys, values, decoding)
+        return output
+
+    def _group_decoding(self, window: int | None, like: Tensor) -> Iterator[_Decoding]:
+        """Take the longest first, so that little is padding."""
+        spans = sorted(self._singles, key=lambda span: -span[1])
+        while spans:
+            longest = min(spans[0][1], window or spans[0][1])
+            count = max(1, GATHERED_KV_TOKENS // longest)
+            (rows, lengths), spans = torch.tensor(spans[:count], device=self._place).T, spans[count:]
+            positions = lengths[:, None] + torch.arange(-longest, 0, device=self._place)
+            mask = like.new_zeros(positions.shape).masked_fill_(positions < 0, -torch.inf)
+            slots = self._slots(self._batch.first_pages[rows, None], positions.clamp(min=0)).flatten()
+            yield _Decoding(rows, slots, mask[:, None, None])
+
+    def _slots(self, first_pages: Tensor, positions: Tensor) -> Tensor:
+        size = self._batch.page_tokens
+        return self._batch.pages[first_pages + positions // size].long() * size + positions % size
+
+
+def _decode(query: Tensor, keys: Tensor, values: Tensor, decoding: _Decoding) -> Tensor:
+    keys, values = (
+        pool.index_select(0, decoding.slots).unflatten(0, (len(query), -1)).transpose(1, 2) for pool in (keys, values)
+    )
+    # A group's query heads take the place of positions, so its keys are read once.
+    grouped = query.unflatten(1, (keys.shape[1], -1))
+    return functional.scaled_dot_product_attention(grouped, keys, values, decoding.mask).flatten(1, 2)
