@@ -133,7 +133,9 @@ def generation_bytes(grid: Grid, prefill_tokens: Values, sequences: Values, cach
     if job.sampling.top_k or job.sampling.top_p < 1:
         per_sampled += grid.shape.vocab * _TRUNCATION_BYTES_PER_LOGIT
     tokens = prefill_tokens + sequences
-    passing = np.maximum(_block_bytes(grid, tokens, False), np.minimum(sequences, sampling_chunk_tokens(True, False)) * per_sampled)
+    passing = np.maximum(
+        _block_bytes(grid, tokens, False), np.minimum(sequences, sampling_chunk_tokens(True, False)) * per_sampled
+    )
     cache_tokens = np.maximum(cache_tokens, in_pages(grid, job.lengths.longest))
     if job.dtype == "fp32" or job.cluster.is_cpu:
         # No kernel reads these pages in place, so one layer's are gathered through indices.

@@ -20,9 +20,7 @@ class MixtureOfExperts(torch.nn.Module):
     Every TP rank routes all its replica's tokens, through its slice of each expert, and the ranks' results are summed.
     """
 
-    def __init__(
-        self, config: Config, experts: Experts, normalises: bool, groups: ProcessGroupCollection
-    ) -> None:
+    def __init__(self, config: Config, experts: Experts, normalises: bool, groups: ProcessGroupCollection) -> None:
         super().__init__()
         self.config, self._experts, self._normalises, self._groups = config, experts, normalises, groups
         hidden, ffn = config.hidden_size, experts.ffn // groups.tp.size()

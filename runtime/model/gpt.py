@@ -137,7 +137,9 @@ class Model(GPTModel):  # type: ignore[misc]
         return VocabularyShard(weight, tokens, self.groups.tp, self.kernels)
 
 
-def _config(shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype, kernels: Kernels) -> Config:
+def _config(
+    shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype, kernels: Kernels
+) -> Config:
     return Config(
         kernels=kernels,
         # The block spec decides how many layers a stage has. This only has to pass Megatron's test for even stages.

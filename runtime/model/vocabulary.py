@@ -82,7 +82,9 @@ class _LogProbs(torch.autograd.Function):
         columns.masked_fill_(~is_here, -1)
         of_shard = rows.new_empty(3, len(rows), dtype=torch.float32)
         for chunk in _chunks(len(rows)):
-            of_shard[:, chunk] = shard.kernels.softmax_statistics(shard.logits(rows[chunk]), columns[chunk], temperature)
+            of_shard[:, chunk] = shard.kernels.softmax_statistics(
+                shard.logits(rows[chunk]), columns[chunk], temperature
+            )
         log_sums, label_logits, expected_logits = shard.gather(of_shard).unbind(dim=1)
         log_sum = log_sums.logsumexp(dim=0)
         expected = ((log_sums - log_sum).exp_() * expected_logits).sum(dim=0)

@@ -178,7 +178,10 @@ def log_probabilities(kernels, given):
     for temperature, of_entropy in ((1.0, None), (0.7, given.normal(rows).float())):
         statistics = kernels.softmax_statistics(logits.clone(), columns, temperature)
         slopes = given.normal(rows).float(), of_entropy
-        results += [*statistics, kernels.logit_gradients(logits.clone(), columns, temperature, statistics[::2], *slopes)]
+        results += [
+            *statistics,
+            kernels.logit_gradients(logits.clone(), columns, temperature, statistics[::2], *slopes),
+        ]
     return results
 
 

@@ -39,7 +39,7 @@ def rollouts(process, checkpoint, layout, cache_tokens, prompts=PROMPTS):
     with (
         mock.patch.object(attention, "TILE_TOKENS", 4),
         mock.patch.object(paged_attention, "GATHERED_KV_TOKENS", 40),
-        mock.patch.object(generate, "kv_page_tokens", lambda is_cpu: 4 if model.kernels.can_record else 1),
+        mock.patch.object(generate, "kv_page_tokens", return_value=4 if model.kernels.can_record else 1),
         mock.patch.object(model, "new_cache", wraps=model.new_cache) as new_cache,
         compat.as_global_groups(model.groups),
     ):
@@ -120,7 +120,7 @@ def recordings(process, checkpoint):
         if call == 2 and process.device.index == 1:
             model.output_layer.weight.data = model.output_layer.weight.clone()
         with (
-            mock.patch.object(kept, "_allocate", lambda *_: same()),
+            mock.patch.object(kept, "_allocate", return_value=same()),
             mock.patch.object(GraphRecorder, "run_and_record", wraps=GraphRecorder().run_and_record) as record,
             compat.as_global_groups(model.groups),
         ):

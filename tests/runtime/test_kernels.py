@@ -94,7 +94,10 @@ def compile_launches(architecture, sizes, dtype, names):
     def compile_only(kernel, *arguments, **options):
         compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
 
-    with mock.patch.object(triton.runtime.driver, "_active", gpu), mock.patch.object(triton.JITFunction, "run", compile_only):
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", gpu),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+    ):
         for name in names:
             CASES[name](replace(FUSED, add_product=PLAIN.add_product), Inputs(Device(0, 1, True), sizes, dtype, dtype))
     return compiled
@@ -103,7 +106,9 @@ def compile_launches(architecture, sizes, dtype, names):
 def our_kernels():
     from realplan.runtime.kernels import fused
 
-    modules = [importlib.import_module(f"{fused.__name__}.{found.name}") for found in pkgutil.iter_modules(fused.__path__)]
+    modules = [
+        importlib.import_module(f"{fused.__name__}.{found.name}") for found in pkgutil.iter_modules(fused.__path__)
+    ]
     return {name for module in modules for name, value in vars(module).items() if is_kernel(name, value)}
 
 

@@ -51,7 +51,9 @@ def _routed_kernel(
         for first_input in range(0, ALL_INPUTS, INPUTS):
             inputs = first_input + tl.arange(0, INPUTS)
             is_input = inputs < ALL_INPUTS
-            left = tl.load(rows + visits // VISITS_PER_ROW * ALL_INPUTS + inputs[None, :], is_visit & is_input[None, :], 0)
+            left = tl.load(
+                rows + visits // VISITS_PER_ROW * ALL_INPUTS + inputs[None, :], is_visit & is_input[None, :], 0
+            )
             right = tl.load(own_weights + inputs[:, None], is_output & is_input[:, None], 0)
             total = tl.dot(left, right, total, input_precision="ieee")
         if scales is not None:

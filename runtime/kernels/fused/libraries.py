@@ -14,7 +14,9 @@ from torch.nn.attention.varlen import varlen_attn
 from realplan.runtime.kernels.plain import layers
 
 # torch 2.11 has no such argument, and takes grouped heads as they come.
-_GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 class FlashAttention:
