@@ -10,6 +10,7 @@ from realplan.planner.cost.discovery import ProfileSource, check_profile_destina
 from realplan.planner.cost.profile import PROFILE_NAME, Profile
 from realplan.planner.plan import Plan, compare, load_plan
 from realplan.planner.report.progress import Status, no_status
+from realplan.planner.report.rehearsal import Rehearsal
 from realplan.planner.report.sweep import Sweep
 from realplan.planner.spec.errors import DoesNotFitError, InputError, RunError, suggest
 from realplan.planner.spec.job import Job
@@ -25,6 +26,7 @@ __all__ = [
     "load_job",
     "load_plan",
     "profile",
+    "rehearse",
     "run",
     "search",
     "sweep",
@@ -93,6 +95,18 @@ def profile(
         measured = measure(job, launcher, status)
     measured.save(path)
     return measured
+
+
+def rehearse(plan: Plan | Source, *, status: Status = no_status) -> Rehearsal:
+    """Play the plan's workers with no GPU and no weights, and return their peak of tensors beside the prediction.
+
+    It raises `RunError` if a worker fails or leaks memory, or if the messages would hang or be mixed up under NCCL.
+    """
+    plan = plan if isinstance(plan, Plan) else load_plan(plan)
+    _check_installed("rehearse", "local")
+    from realplan.runtime.rehearsal.rehearsing import rehearse
+
+    return rehearse(plan, status)
 
 
 def run(

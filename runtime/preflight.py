@@ -99,16 +99,21 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
 
 def check_plan(plan: Plan) -> None:
     """That the runtime can execute it, on any machine."""
-    if plan.job.framework:
-        raise InputError(f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings")
-    for name, placement in plan.calls.items():
-        if obstacle := placement.layout.runtime_obstacle():
-            raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
+    check_is_ours(plan)
     if not plan.predict().fits:
         raise DoesNotFitError(
             f"{plan.origin}: does not fit: {plan.predict().shortfall()}; 'realplan search' finds one that does"
         )
     check_program(plan.program, plan.job.dataflow)
+
+
+def check_is_ours(plan: Plan) -> None:
+    """Refuse a plan that only another framework can execute."""
+    if plan.job.framework:
+        raise InputError(f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings")
+    for name, placement in plan.calls.items():
+        if obstacle := placement.layout.runtime_obstacle():
+            raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
 
 
 def devices_to_start(plan: Plan, adapts: bool) -> int:

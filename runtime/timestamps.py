@@ -9,20 +9,20 @@ from realplan.runtime.device import Device
 
 class Timestamps:
     def __init__(self, device: Device) -> None:
-        self._is_cpu = device.is_cpu
+        self._is_cuda = device.is_cuda
         self._times_s: list[float] = []
         self._events: list[torch.cuda.Event] = []
 
     def mark(self) -> None:
         """Note when the work issued so far ends."""
-        if self._is_cpu:
-            self._times_s.append(time.time())
-        else:
+        if self._is_cuda:
             self._events.append(_recorded_event())
+        else:
+            self._times_s.append(time.time())
 
     def read(self) -> list[float]:
         """The time of each mark. On a GPU this waits for the last."""
-        if self._is_cpu:
+        if not self._is_cuda:
             return self._times_s
         now = _recorded_event()
         now.synchronize()

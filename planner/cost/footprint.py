@@ -43,14 +43,18 @@ class Peak:
         return self.tensor_bytes * ALLOCATOR_FACTOR + self.overhead_bytes
 
 
-def peaks_of(costs: CostModel, program: Program, working_bytes: Callable[[Run], float]) -> list[Peak]:
-    """A peak for each instruction that takes memory."""
+def overhead_bytes(costs: CostModel, program: Program) -> Values:
+    """Return for each device the memory that it needs all the time beside its tensors."""
     overhead = np.full(program.device_count, reserved_bytes(costs.job))
     for run in (run for run in program.runs if run.samples != "tail"):
         grid = Grid.of(costs, run.call.model, run.layout)
         overhead[_slice(run.layout.mesh)] += communicator_bytes(grid, run.call, run.pauses)[0]
+    return overhead
 
-    awake = _awake_engines(costs, program, working_bytes)
+
+def peaks_of(costs: CostModel, program: Program, working_bytes: Callable[[Run], float]) -> list[Peak]:
+    """A peak for each instruction that takes memory."""
+    overhead, awake = overhead_bytes(costs, program), _awake_engines(costs, program, working_bytes)
     resident: dict[tuple[Copy, Part], float] = {}
     peaks = []
     for instruction in (*program.prologue, *program.body, *program.saving):

@@ -30,6 +30,7 @@ class Prediction:
     calls: dict[str, CallPrediction]
     peak: Peak = field(repr=False)
     timeline: Timeline = field(repr=False)
+    run_peaks: dict[Run, Peak] = field(default_factory=dict, repr=False)
 
     @property
     def peak_memory_gib(self) -> float:

@@ -50,6 +50,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         network_basis=costs.network.basis,
         calls=_calls(timeline, peaks),
         timeline=timeline,
+        run_peaks={run: peak for run in runs for peak in peaks if peak.instruction == run},
     )
 
 

@@ -1,11 +1,13 @@
 """The commands that start workers."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import DEFAULT_JOB, JobPath, Launcher, Overrides, progress
+from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Launcher, Overrides, ProfilePath, progress
+from realplan.planner.spec.errors import DoesNotFitError
 
 
 def profile(
@@ -24,6 +26,27 @@ def profile(
     with progress() as status:
         measured = api.profile(loaded, out=out, launcher=launcher, from_run=from_run, status=status)
     print(profile_summary(measured))
+
+
+def rehearse(
+    plan: Annotated[Path, typer.Argument(metavar="[PLAN]", help="The plan to rehearse.")] = Path("plan.yaml"),
+    profile: ProfilePath = None,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Play a plan's workers without a GPU or weights, to check its memory and the order of its messages."""
+    from rich.console import Console
+
+    from realplan import api
+
+    with progress() as status:
+        rehearsal = api.rehearse(api.load_plan(plan, overrides or (), profile), status=status)
+    if as_json:
+        print(json.dumps(rehearsal.to_dict()))
+    else:
+        Console().print(rehearsal)
+    if not rehearsal.fits:
+        raise typer.Exit(DoesNotFitError.exit_status)
 
 
 def run(

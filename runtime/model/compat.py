@@ -30,7 +30,8 @@ def prepare_megatron(is_cpu: bool) -> None:
     if clip_grads.multi_tensor_scale_impl is utils.local_multi_tensor_scale:
         clip_grads.multi_tensor_scale_impl = _scale_in_place
     if is_cpu:
-        _let_cpu_stand_for_cuda()
+        let_stand_for_cuda("cpu")
+        _use_gloo_in_place()
 
 
 def _scale_in_place(chunk_size: int, overflow: torch.Tensor, tensors: list[list[torch.Tensor]], factor: float) -> None:
@@ -38,11 +39,13 @@ def _scale_in_place(chunk_size: int, overflow: torch.Tensor, tensors: list[list[
     torch._foreach_mul_(tensors[0], factor)
 
 
-def _let_cpu_stand_for_cuda() -> None:
-    def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def let_stand_for_cuda(place: str) -> None:
+    """Send all that Megatron would put on a GPU to another kind of device."""
+
+    def redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @functools.wraps(factory)
         def create(*args: Any, **keywords: Any) -> torch.Tensor:
-            return factory(*args, **(keywords | {"device": "cpu"} if keywords.get("device") == "cuda" else keywords))
+            return factory(*args, **(keywords | {"device": place} if keywords.get("device") == "cuda" else keywords))
 
         return create
 
@@ -50,21 +53,24 @@ def _let_cpu_stand_for_cuda() -> None:
 
     def cuda_type(tensor: torch.Tensor, *args: Any, **keywords: Any) -> Any:
         result = real_type(tensor, *args, **keywords)
-        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+        return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
 
     replacements = [
-        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "current_device", lambda: place),
         (torch.cuda, "synchronize", lambda device=None: None),
-        (torch.Tensor, "cuda", lambda tensor: tensor),
+        (torch.Tensor, "cuda", lambda tensor: tensor.to(place)),
         (torch.Tensor, "type", cuda_type),
-        *((torch, name, on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
-        # gloo's own versions of these copy the whole buffer, and NCCL's work in place.
-        (param_and_grad_buffer, "dist_reduce_scatter_func", _reduce_in_place),
-        (param_and_grad_buffer, "dist_all_gather_func", _gather_in_place),
-        (param_and_grad_buffer, "_coalescing_manager", lambda *args, **keywords: nullcontext()),
+        *((torch, name, redirected(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
+
+
+def _use_gloo_in_place() -> None:
+    """gloo's own versions of DDP's collectives copy the whole buffer, and NCCL's work in place."""
+    param_and_grad_buffer.dist_reduce_scatter_func = _reduce_in_place
+    param_and_grad_buffer.dist_all_gather_func = _gather_in_place
+    param_and_grad_buffer._coalescing_manager = lambda *args, **keywords: nullcontext()
 
 
 def _reduce_in_place(share: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, **options: Any) -> None:

@@ -1,0 +1,83 @@
+"""What a rehearsal found, beside the prediction."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from realplan.planner.cost.memory import ALLOCATOR_FACTOR
+from realplan.planner.cost.prediction import Prediction
+from realplan.planner.cost.values import Values
+from realplan.planner.program.instructions import Instruction
+from realplan.planner.report.blocks import Block, Paragraph, Row, Table, View
+from realplan.planner.report.terminal import gibibytes
+from realplan.planner.spec.units import GIB
+
+
+class Rehearsal(View):
+    """Get one from `realplan.rehearse`."""
+
+    def __init__(
+        self,
+        prediction: Prediction,
+        peak_bytes: Mapping[int, Mapping[Instruction, int]],
+        overhead_bytes: Values,
+        messages: int,
+    ) -> None:
+        """`peak_bytes` has each played rank's peak of tensors in each instruction."""
+        self._prediction, self._peak_bytes, self._messages = prediction, peak_bytes, messages
+        tensor_bytes = {rank: max(own.values()) for rank, own in peak_bytes.items()}
+        self.ranks = sorted(peak_bytes)
+        self.peak_tensor_gib = max(tensor_bytes.values()) / GIB
+        self.predicted_peak_tensor_gib = float(prediction.peak_tensor_gib)
+        # With the allowances that the prediction makes for the allocator, the context and the communicators.
+        self.peak_memory_gib = (
+            max(size * ALLOCATOR_FACTOR + float(overhead_bytes[rank]) for rank, size in tensor_bytes.items()) / GIB
+        )
+        self.fits = bool(prediction.fits and self.peak_memory_gib <= prediction.memory_limit_gib)
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = "fits", "peak_tensor_gib", "predicted_peak_tensor_gib", "peak_memory_gib"
+        calls = {
+            label: {"device": rank, "peak_tensor_gib": rehearsed_gib, "predicted_peak_tensor_gib": predicted_gib}
+            for label, rank, rehearsed_gib, predicted_gib in self._runs()
+        }
+        return {key: getattr(self, key) for key in keys} | {
+            "memory_limit_gib": self._prediction.memory_limit_gib,
+            "ranks": self.ranks,
+            "messages": self._messages,
+            "calls": calls,
+        }
+
+    def _runs(self) -> list[tuple[str, int, float, float]]:
+        """Return for each run its label, its fullest played device, and the rehearsed and the predicted GiB."""
+        rows = []
+        for run, predicted in self._prediction.run_peaks.items():
+            sizes = {rank: own[run] for rank, own in self._peak_bytes.items() if run in own}
+            rank = max(sizes, key=sizes.__getitem__)
+            rows.append((run.label, rank, sizes[rank] / GIB, float(predicted.tensor_bytes) / GIB))
+        return rows
+
+    def _blocks(self) -> list[Block]:
+        peaks = f"{gibibytes(self.peak_tensor_gib)} rehearsed, {gibibytes(self.predicted_peak_tensor_gib)} predicted"
+        rows = [
+            Row([label, str(rank), f"{own_gib:,.4g}", f"{predicted_gib:,.4g}", f"{own_gib / predicted_gib:.0%}"])
+            for label, rank, own_gib, predicted_gib in self._runs()
+        ]
+        played = (
+            f"Played {len(self.ranks):,} of the ranks. None leaks, and the {self._messages:,} messages among them "
+            "pass under NCCL's rules."
+        )
+        return [
+            Paragraph(f"Peak of tensors: {peaks}", "title"),
+            Table(["run", "device", "rehearsed GiB", "predicted GiB", "share"], rows),
+            Paragraph(played),
+            Paragraph(self._verdict(), "plain" if self.fits else "alarm"),
+        ]
+
+    def _verdict(self) -> str:
+        needed, limit = self.peak_memory_gib, self._prediction.memory_limit_gib
+        sizes = f"with the allowances for the allocator and NCCL, a device needs {needed:,.2f} GiB of {limit:,.2f}"
+        if self.fits:
+            return f"It fits: {sizes}."
+        if needed > limit:
+            return f"It does not fit: {sizes}. 'realplan search' finds a plan that does."
+        return f"'realplan run' refuses it, since by the prediction it does not fit: {self._prediction.shortfall()}."

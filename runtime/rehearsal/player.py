@@ -1,0 +1,114 @@
+"""The program that plays ranks, one after another. It reads a script and ranks, and writes each one's `Played`."""
+
+import gc
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from realplan.planner.program.instructions import Move, Run
+from realplan.planner.spec.dataflow import Key
+from realplan.runtime.messages import Order
+from realplan.runtime.model import compat
+from realplan.runtime.model.groups import Groups
+from realplan.runtime.packing import Sample
+from realplan.runtime.process import Process
+from realplan.runtime.rehearsal.recording import Recording
+from realplan.runtime.rehearsal.script import STEP, Played, Script
+from realplan.runtime.rehearsal.stand_ins import MetaDevice, standing_in
+from realplan.runtime.rehearsal.tensors import MetaTensors
+from realplan.runtime.store import Columns, Store, dtype_of
+from realplan.runtime.worker import Worker
+
+
+def main() -> None:
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    script, ranks = pickle.load(sys.stdin.buffer)
+    prepare_process()
+    for rank in ranks:
+        pickle.dump(play(script, rank), results)
+        results.flush()
+
+
+def prepare_process() -> None:
+    """After this, the process can run Megatron on nothing but meta tensors."""
+    warnings.filterwarnings("ignore")
+    torch.set_num_threads(1)
+    compat.prepare_megatron(is_cpu=False)
+    compat.let_stand_for_cuda("meta")
+    gc.freeze()
+
+
+def play(script: Script, rank: int) -> Played:
+    """Play the prologue and a step. If that ends with more tensors than it began with, a second one shows a leak."""
+    recording, played = Recording(), Played()
+    tensors = MetaTensors(recording.collective)
+
+    def held_after(orders: Sequence[Order]) -> int:
+        for order in (order for order in orders if rank in order.instruction.devices):
+            recording.instruction, tensors.peak_bytes = str(order.instruction), tensors.live_bytes
+            perform(worker, order)
+            played.peak_bytes[order.instruction] = max(tensors.peak_bytes, played.peak_bytes.get(order.instruction, 0))
+        gc.collect()
+        return tensors.live_bytes
+
+    try:
+        with opened(script, rank, tensors, recording) as worker:
+            loaded, stepped = held_after(script.prologue), held_after(script.body)
+            played.trace = list(recording.trace)
+            if stepped > loaded:
+                played.leaked_bytes = held_after(script.body) - stepped
+    except Exception as error:
+        traceback.print_exc()
+        played.failure = f"in '{recording.instruction}': {type(error).__name__}: {error}"
+    return played
+
+
+@contextmanager
+def opened(script: Script, rank: int, tensors: MetaTensors, recording: Recording) -> Iterator[Worker]:
+    """Open the script's program on one rank of a world whose other ranks do not exist."""
+    job, devices = script.setup.job, script.setup.program.device_count
+    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=devices)
+    try:
+        with standing_in(job, tensors, recording), tensors:
+            device = MetaDevice(rank, devices, job.cluster.is_cpu)
+            yield Worker(Process(device, Groups(device)), script.setup)
+    finally:
+        dist.destroy_process_group()
+
+
+def perform(worker: Worker, order: Order) -> None:
+    """Execute an order on made-up data, since each has samples of its own."""
+    _supply(worker.store, order, worker.device.index)
+    worker.execute(order)
+    worker.store.inputs.clear()
+    worker.store.outputs.clear()
+
+
+def _supply(store: Store, order: Order, rank: int) -> None:
+    item = order.instruction
+    if isinstance(item, Move) and rank in item.source.mesh:
+        made = order.assignments[item.labels[0]].samples(item.source.position(rank).replica)
+        store.outputs[STEP, item.labels[0]] = _columns(item.keys, made)
+    for run in item.members if isinstance(item, Run) else ():
+        keys = run.call.drawn if run.resumes else run.call.inputs
+        store.inputs[STEP, run.label] = _columns(keys, order.assignments[run.label].samples(0))
+
+
+def _columns(keys: Sequence[Key], samples: Sequence[Sample]) -> Columns:
+    return {
+        key.name: {sample.id: torch.full([sample.values_of(key)], sample.id, dtype=dtype_of(key)) for sample in samples}
+        for key in keys
+    }
+
+
+if __name__ == "__main__":
+    main()

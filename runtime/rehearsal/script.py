@@ -1,0 +1,132 @@
+"""What a rehearsal plays: which ranks, and a step's instructions with the samples that need the most memory."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from realplan.planner.cost.fused import Pair
+from realplan.planner.cost.model import CostModel
+from realplan.planner.program.instructions import Discard, Instruction, Program, Run, Score
+from realplan.planner.spec.job import Job
+from realplan.runtime.binding import Binder
+from realplan.runtime.data.dataset import RowLengths
+from realplan.runtime.messages import Generated, Order, Phase, Setup
+from realplan.runtime.model.source import ModelSource, Numerics
+from realplan.runtime.packing import Assignment, Sample, assign
+from realplan.runtime.preflight import Prepared
+from realplan.runtime.record import Record
+from realplan.runtime.rehearsal.replay import Batch
+
+STEP = Phase("body", 1)
+# With these, a stage of inference holds its input, its result, and the result before.
+_INFERENCE_MICRO_BATCHES = 2
+
+
+@dataclass(frozen=True)
+class Script:
+    setup: Setup
+    prologue: list[Order]
+    body: list[Order]
+
+
+@dataclass
+class Played:
+    """What one rank did with a script."""
+
+    peak_bytes: dict[Instruction, int] = field(default_factory=dict)
+    trace: list[Batch] = field(default_factory=list)
+    leaked_bytes: int = 0
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class _Excerpt(Assignment):
+    """The first passes of a call, whose loss may still look at all the step's samples."""
+
+    whole: list[Sample]
+
+    def everyone(self) -> list[Sample]:
+        return self.whole
+
+
+def ranks_to_play(program: Program) -> list[int]:
+    """Return the first rank of each stage of each call, and a second rank of each mesh as a partner in collectives.
+
+    Every other rank has the same stages as one of those, and so holds the same tensors.
+    """
+    layouts = [run.layout for run in program.runs]
+    firsts = {layout.device(stage, 0, 0) for layout in layouts for stage in range(layout.pp)}
+    beyond = {layout.mesh.stop for layout in layouts if any(layout.mesh.stop in other.mesh for other in layouts)}
+    return sorted(firsts | beyond | {layout.mesh[:2][-1] for layout in layouts})
+
+
+def script_of(costs: CostModel, program: Program) -> Script:
+    job = costs.job
+    sources = {
+        model: ModelSource(Path(), Numerics(window=shape.sliding_window), {}) for model, shape in job.shapes.items()
+    }
+    setup = Setup(job, program, sources, frozenset(), frozenset(), steps=1, actor_draft=Path())
+    prepared = Prepared(setup, _longest_rows(job), [], tokenizer=None, identity={}, validation=(), costs=costs)
+    binder, record = Binder(prepared, verifies=False), _longest_responses(job, program)
+
+    def orders(instructions: Iterable[Instruction]) -> list[Order]:
+        # Scoring and discarding touch only host memory.
+        on_devices = (item for item in instructions if not isinstance(item, Score | Discard))
+        bound = (_run_order(costs, item) if isinstance(item, Run) else binder.order(item, record) for item in on_devices)
+        return [order for order in bound if order]
+
+    return Script(setup, orders(program.prologue), orders(program.body))
+
+
+def _longest_rows(job: Job) -> RowLengths:
+    given = (job.lengths.response.max,) * job.responses_in_data
+    return [(row, job.lengths.prompt.max, given) for row in range(job.batch.prompts)]
+
+
+def _longest_responses(job: Job, program: Program) -> Record:
+    """Return what the controller would know of a step in which every response runs to the cap."""
+    record, cap = Record(STEP), job.lengths.response.max
+    for run in (run for run in program.runs if run.call.verb == "generate"):
+        record.generated[run.call.tokens.name] = dict.fromkeys(range(run.call.sequences), Generated("", "", cap))
+        if run.tail:
+            record.paused[run.call.tokens.name] = dict.fromkeys(range(_tail_size(run)), cap - 1)
+    return record
+
+
+def _tail_size(run: Run) -> int:
+    return min(run.tail.samples, run.call.sequences) if run.tail else 0
+
+
+def _run_order(costs: CostModel, run: Run) -> Order:
+    assignments = {member.label: _fullest(costs.job, member, is_fused=bool(run.partner)) for member in run.members}
+    if not run.partner:
+        return Order(run, STEP, assignments)
+    counts = {label: [*map(len, own.minibatches[0])] for label, own in assignments.items()}
+    return Order(run, STEP, assignments, schedules=(Pair(costs, run).schedule(counts),))
+
+
+def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:
+    """Give every replica the busiest one's largest minibatch, cut off once more micro-batches add no memory."""
+    group, minibatches = 1 if run.resumes else run.call.sequences // job.batch.prompts, job.batch.minibatches
+    count = _tail_size(run) if run.samples == "tail" else run.call.sequences
+    samples = [Sample(index, index // group, *_lengths(job, run, count)) for index in range(count)]
+    replicas = assign(samples, run, group, minibatches).minibatches[-1]
+    batches = max(replicas, key=lambda own: sum(map(len, own)))
+    if run.call.verb != "generate":
+        enough = _INFERENCE_MICRO_BATCHES if run.call.verb == "infer" else len(batches) if is_fused else run.layout.pp + 1
+        batches = sorted(batches, key=len, reverse=True)[:enough]
+    return _Excerpt([[batches] * run.layout.dp], samples)
+
+
+def _lengths(job: Job, run: Run, count: int) -> tuple[int, int]:
+    """Return a sample's prompt and response tokens: the most, or just so many fewer that they fill a micro-batch."""
+    lengths, budget, together = job.lengths, run.options.micro_batch_tokens, run.call.together
+    if run.call.verb == "generate":
+        return lengths.prompt.max, (lengths.response.max - 1) * run.resumes
+    tokens = lengths.longest
+    if budget:
+        shares = run.layout.dp * (job.batch.minibatches if run.call.verb == "train" else 1)
+        units = min(-(-budget // (together * tokens)), -(-count // (together * shares)))
+        tokens = min(tokens, max(2, budget // (together * units)))
+    response = min(lengths.response.max, tokens - 1)
+    return tokens - response, response

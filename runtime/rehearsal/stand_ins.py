@@ -1,0 +1,164 @@
+"""All that a rehearsal replaces in a worker: what needs a GPU, a file, or a tensor's values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from realplan.planner.cost.model import roofline_of
+from realplan.planner.program.schedules import Message
+from realplan.planner.spec.job import Job
+from realplan.runtime import algorithms, runner, worker
+from realplan.runtime.calls import generate, pipeline
+from realplan.runtime.calls.batching import Batcher, Pass
+from realplan.runtime.device import Device
+from realplan.runtime.kernels.interface import Kernels
+from realplan.runtime.messages import Generated, Phase
+from realplan.runtime.model import gpt
+from realplan.runtime.model.experts import MixtureOfExperts
+from realplan.runtime.packing import Sample
+from realplan.runtime.rehearsal.recording import Recording
+from realplan.runtime.rehearsal.tensors import META, MetaTensors
+
+
+class MetaDevice(Device):
+    """It chooses the kernels and the limits of the device that it stands for, and its peers always agree with it."""
+
+    @property
+    def place(self) -> torch.device:
+        return META
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        kernels = replace(super().kernels(dtype), grouped_linear=_GroupedLinear.apply)
+        if self.is_cpu:
+            return replace(kernels, noise_keys=lambda prefixes, sequences, positions: positions.long())
+        return replace(kernels, rms_norm=_FusedRmsNorm.apply)
+
+    def in_background(self, work: Callable[[], None]) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_result(work())
+        return done
+
+    def host_buffer(self, size_bytes: int) -> Tensor:
+        return torch.empty(1, dtype=torch.uint8).expand(size_bytes)
+
+    def _reduce(self, numbers: Sequence[int], group: dist.ProcessGroup, operation: Any) -> list[int]:
+        super()._reduce(numbers, group, operation)
+        return [number * (group.size() if operation == dist.ReduceOp.SUM else 1) for number in numbers]
+
+
+@contextmanager
+def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterator[None]:
+    resize, create, transfer = torch.UntypedStorage.resize_, torch.tensor, pipeline._Executor._operation
+
+    def counted_resize(storage: torch.UntypedStorage, size_bytes: int) -> None:
+        resize(storage, size_bytes)
+        tensors.count(storage)
+
+    def counted_create(data: Any, device: Any = None, **options: Any) -> Tensor:
+        """torch makes a meta tensor from a list where no dispatch mode sees it."""
+        return create(data, **options).to(META if device == "cuda" else device)
+
+    def named_transfer(executor: Any, message: Message) -> dist.P2POp:
+        """Micro-batches of one size could change places unnoticed."""
+        operation, (call, micro_batch, direction) = transfer(executor, message), message.task
+        operation.purpose = f" for {call} {direction} {micro_batch + 1}"  # type: ignore[attr-defined]
+        return operation
+
+    replacements: list[tuple[Any, str, Any]] = [
+        (torch.Tensor, "is_cpu" if job.cluster.is_cpu else "is_cuda", property(lambda t: job.cluster.is_cpu or t.is_meta)),
+        (torch.UntypedStorage, "resize_", counted_resize),
+        (torch, "tensor", counted_create),
+        (torch, "segment_reduce", lambda values, _, lengths, unsafe: values[: len(lengths)].clone()),
+        (dist, "batch_isend_irecv", recording.transfers),
+        (pipeline._Executor, "_operation", named_transfer),
+        (generate, "Batcher", _BriefBatcher),
+        (gpt, "MixtureOfExperts", _expected_routing(job)),
+        (worker, "load_weights", lambda model, source, seed: None),
+        (runner, "Texts", lambda setup: _Texts()),
+        (runner, "Reward", lambda function, steps: None),
+        (algorithms, "custom_loss", lambda loss, prepare: algorithms.offline.SFT),
+    ]
+    if not job.cluster.is_cpu:
+        import triton
+
+        replacements.append((triton.JITFunction, "run", lambda *args, **keywords: None))
+    with ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        yield
+
+
+class _Texts:
+    def prompts(self, phase: Phase, samples: Sequence[Sample]) -> dict[Sample, list[int]]:
+        return {sample: [sample.row] * sample.prompt_tokens for sample in samples}
+
+    def sequences(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Tensor]:
+        return {sample.id: torch.ones(sample.tokens, dtype=torch.int32) for sample in samples}
+
+    def describe(self, prompt: list[int], response: list[int]) -> Generated:
+        return Generated("", "", len(response))
+
+
+class _BriefBatcher(Batcher):
+    """Responses end once the batch is full and each stage has decoded, since the KV cache is allocated whole."""
+
+    _decoded = 0
+
+    def accept(self, finished: Pass, tokens: Sequence[int]) -> None:
+        self._decoded += not finished.prefill_tokens
+        if self._decoded >= self._limits.passes_in_flight:
+            self._stop_tokens = tokens
+        super().accept(finished, tokens)
+
+
+def _expected_routing(job: Job) -> type[MixtureOfExperts]:
+    """Return a layer in which this rank is the busiest, by as much as the cost model expects."""
+    kernels = roofline_of(job, job.shapes["actor"], tp=1).kernels
+
+    class Layer(MixtureOfExperts):
+        def _compute_on_holders(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
+            self._rows = len(rows)
+            return super()._compute_on_holders(rows, scales, counts)
+
+        def _traffic(self, counts: Tensor, arriving: Tensor) -> list[list[int]]:
+            super()._traffic(counts, arriving)
+            ep = self._groups.ep.size()
+            totals = self._rows, int(self._rows * kernels.busiest_rank_load(self._experts.count, ep))
+            return [[(total + rank) // ep for rank in range(ep)] for total in totals]
+
+    return Layer
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """On meta tensors, torch takes apart what is one kernel each way on a GPU."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        context.save_for_backward(values, weight, values.new_empty(values.shape[:-1], dtype=torch.float32))
+        return values.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, weight, _ = context.saved_tensors
+        return gradient.contiguous() * values, torch.empty_like(weight), None
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """The sizes of its results do not depend on how many rows each expert has."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        context.save_for_backward(rows, weights)
+        return rows @ weights[0].T
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weights = context.saved_tensors
+        return torch.empty_like(rows), torch.empty_like(weights), None
