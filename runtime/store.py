@@ -36,9 +36,7 @@ class Store:
     outputs: dict[tuple[Phase, str], Columns] = field(default_factory=dict)
 
     def move(self, move: Move, phase: Phase, made: Assignment, needed: Assignment) -> None:
-        me = self.exchange.device.index
-        # A number that was made once for a prompt goes to each sample of its group.
-        fan_out = move.consumer.sequences // move.producer.sequences
+        me, fan_out = self.exchange.device.index, move.fan_out
         holders = {
             s.id: move.source.leader(replica) for replica in range(move.source.dp) for s in made.samples(replica)
         }
@@ -59,7 +57,7 @@ class Store:
 
     def checksums(self, move: Move, phase: Phase, made: Assignment, needed: Assignment) -> Checksums:
         """After the move."""
-        me, fan_out = self.exchange.device.index, move.consumer.sequences // move.producer.sequences
+        me, fan_out = self.exchange.device.index, move.fan_out
         held = {s.id for r in range(move.source.dp) if move.source.leader(r) == me for s in made.samples(r)}
         moved = {sample.id for sample in made.everyone()}
         own = needed.samples(move.target.position(me).replica) if me in move.target.mesh else []

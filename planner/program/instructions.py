@@ -229,6 +229,11 @@ class Move(Instruction):
         return self.made if self.needed == "all" else self.needed
 
     @property
+    def fan_out(self) -> int:
+        """A number that was made once for a prompt goes to each of this many samples."""
+        return self.consumer.sequences // self.producer.sequences
+
+    @property
     def labels(self) -> tuple[str, str]:
         return label_of(self.producer, self.made), label_of(self.consumer, self.needed)
 

@@ -28,7 +28,7 @@ def prepare_megatron(is_cpu: bool) -> None:
     # It warns once for each layer whose MLP is not its own.
     logging.getLogger("megatron.core.transformer.transformer_layer").setLevel(logging.ERROR)
     if clip_grads.multi_tensor_scale_impl is utils.local_multi_tensor_scale:
-        clip_grads.multi_tensor_scale_impl = _scale_in_place
+        clip_grads.multi_tensor_scale_impl, clip_grads.l2_norm_impl = _scale_in_place, _norm_on_device
     if is_cpu:
         let_stand_for_cuda("cpu")
         _use_gloo_in_place()
@@ -37,6 +37,11 @@ def prepare_megatron(is_cpu: bool) -> None:
 def _scale_in_place(chunk_size: int, overflow: torch.Tensor, tensors: list[list[torch.Tensor]], factor: float) -> None:
     """Without Transformer Engine, Megatron clips each gradient through a copy of it."""
     torch._foreach_mul_(tensors[0], factor)
+
+
+def _norm_on_device(chunk_size: int, overflow: torch.Tensor, tensors: list[list[torch.Tensor]], each: bool) -> Any:
+    """Without Transformer Engine, Megatron waits for each gradient's norm on the host."""
+    return torch.nn.utils.get_total_norm(tensors[0])[None], None
 
 
 def let_stand_for_cuda(place: str) -> None:

@@ -96,8 +96,11 @@ def perform(worker: Worker, order: Order) -> None:
 def _supply(store: Store, order: Order, rank: int) -> None:
     item = order.instruction
     if isinstance(item, Move) and rank in item.source.mesh:
-        made = order.assignments[item.labels[0]].samples(item.source.position(rank).replica)
-        store.outputs[STEP, item.labels[0]] = _columns(item.keys, made)
+        made, needed = (order.assignments[label] for label in item.labels)
+        own = {sample.id for sample in made.samples(item.source.position(rank).replica)}
+        # Only the consumer's assignment knows how long generated responses are.
+        sent = (sample._replace(id=sample.id // item.fan_out) for sample in needed.everyone())
+        store.outputs[STEP, item.labels[0]] = _columns(item.keys, [sample for sample in sent if sample.id in own])
     for run in item.members if isinstance(item, Run) else ():
         keys = run.call.drawn if run.resumes else run.call.inputs
         store.inputs[STEP, run.label] = _columns(keys, order.assignments[run.label].samples(0))

@@ -77,7 +77,10 @@ def _player(script: Script, ranks: Sequence[int]) -> Iterator[Iterator[Played]]:
                 raise RunError(f"device {rank} failed {played.failure}\n{log.read()[-_LOG_END_CHARACTERS:]}".rstrip())
             yield played
 
-    command, settings = [sys.executable, "-P", "-m", PLAYER_MODULE], environment(is_cpu=True) | {"TRITON_INTERPRET": "0"}
+    command, settings = (
+        [sys.executable, "-P", "-m", PLAYER_MODULE],
+        environment(is_cpu=True) | {"TRITON_INTERPRET": "0"},
+    )
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile("w+", errors="replace") as log:
         pickle.dump((script, ranks), request)
         request.seek(0)

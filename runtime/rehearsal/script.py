@@ -72,7 +72,9 @@ def script_of(costs: CostModel, program: Program) -> Script:
     def orders(instructions: Iterable[Instruction]) -> list[Order]:
         # Scoring and discarding touch only host memory.
         on_devices = (item for item in instructions if not isinstance(item, Score | Discard))
-        bound = (_run_order(costs, item) if isinstance(item, Run) else binder.order(item, record) for item in on_devices)
+        bound = (
+            _run_order(costs, item) if isinstance(item, Run) else binder.order(item, record) for item in on_devices
+        )
         return [order for order in bound if order]
 
     return Script(setup, orders(program.prologue), orders(program.body))
@@ -113,7 +115,9 @@ def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:
     replicas = assign(samples, run, group, minibatches).minibatches[-1]
     batches = max(replicas, key=lambda own: sum(map(len, own)))
     if run.call.verb != "generate":
-        enough = _INFERENCE_MICRO_BATCHES if run.call.verb == "infer" else len(batches) if is_fused else run.layout.pp + 1
+        enough = (
+            _INFERENCE_MICRO_BATCHES if run.call.verb == "infer" else len(batches) if is_fused else run.layout.pp + 1
+        )
         batches = sorted(batches, key=len, reverse=True)[:enough]
     return _Excerpt([[batches] * run.layout.dp], samples)
 

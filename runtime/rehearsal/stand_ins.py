@@ -72,7 +72,11 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         return operation
 
     replacements: list[tuple[Any, str, Any]] = [
-        (torch.Tensor, "is_cpu" if job.cluster.is_cpu else "is_cuda", property(lambda t: job.cluster.is_cpu or t.is_meta)),
+        (
+            torch.Tensor,
+            "is_cpu" if job.cluster.is_cpu else "is_cuda",
+            property(lambda t: job.cluster.is_cpu or t.is_meta),
+        ),
         (torch.UntypedStorage, "resize_", counted_resize),
         (torch, "tensor", counted_create),
         (torch, "segment_reduce", lambda values, _, lengths, unsafe: values[: len(lengths)].clone()),

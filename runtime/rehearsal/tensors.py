@@ -34,6 +34,11 @@ class MetaTensors(TorchDispatchMode):
         self._sizes: dict[int, int] = {}
         self._results: dict[Hashable, Any] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing here is compiled, and guarding against that would take a third of the time."""
+        return False
+
     def count(self, storage: torch.UntypedStorage) -> None:
         """Take note of a storage that is new, or has a new size."""
         key, size_bytes = storage._cdata, storage.nbytes()
