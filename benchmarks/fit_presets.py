@@ -45,7 +45,7 @@ def start() -> None:
     fitted.PRESETS = dict.fromkeys(GPUS, Preset(**rounded | {"sustained_share": 1, "training_attention_share": 1}))
     fitted.COMMON = Common(20e-6, 0.7, 3e-6, 0.3, 50e-6)
     fitted.ENGINES = {
-        "megatron": Overheads(1.5, 12, exposed_share=0.5),
+        "megatron": Overheads(1.5, 10.0, exposed_share=0.5),
         "fsdp": Overheads(1.5, 12, exposed_share=0.2),
         "vllm": Overheads(1.5, 24, step_s=1e-3, sequence_s=30e-6, tp_layer_s=20e-6),
     }
@@ -205,8 +205,9 @@ def fit_steps(folder: Path) -> None:
     unknowns = [each for gpu in ("a100", "h100", "b200") for each in of(gpu, whole_model)]
     unknowns += of("common", "launch_s inter_node_hop_s routing_skew")
     sources = (measurements.simumax, measurements.korthikanti, measurements.nanotron, measurements.mosaic)
-    for engine in ("megatron", "fsdp"):
-        unknowns += of(engine, "unfused_traffic logit_traffic_bytes exposed_share")
+    # Megatron's rows are priced with our own head, whose traffic is counted.
+    unknowns += of("megatron", "unfused_traffic exposed_share")
+    unknowns += of("fsdp", "unfused_traffic logit_traffic_bytes exposed_share")
     fit_calls("training steps", unknowns, [list(source(folder)) for source in sources])
     # The H200 is the H100's chip at the same power.
     put("h200", **{name: getattr(get("h100"), name) for name in whole_model.split()})

@@ -9,7 +9,9 @@ from torch import Tensor
 from realplan.planner.cost.profile import LinkOperation
 from realplan.planner.program.limits import BUCKET_BYTES
 from realplan.profiler.timing import Stopwatch
+from realplan.runtime.exchange import Exchange
 from realplan.runtime.model import compat
+from realplan.runtime.model.groups import TIMEOUT
 from realplan.runtime.model.residency import Residency
 from realplan.runtime.process import Process
 
@@ -27,6 +29,26 @@ def measure_link(process: Process, operation: LinkOperation, groups: list[range]
         points.append((buffer.nbytes, _time_s(process, _action(process, operation, buffer, group), size_bytes)))
     # These two go there and back.
     return [(size, time_s / 2 if operation in ("send", "host_copy") else time_s) for size, time_s in points]
+
+
+def measure_nccl_memory(process: Process, devices: range) -> tuple[int, float] | None:
+    """Return the bytes that a new group of these devices takes for its collectives, and for each peer of a send."""
+    group, device = dist.new_group(list(devices), timeout=TIMEOUT), process.device
+    if device.index not in devices:
+        return None
+    # NCCL connects only as many channels as a message can fill.
+    sent, received = ([torch.zeros(BUCKET_BYTES // 4, device=device.place)] for _ in range(2))
+    peers = [peer for peer in devices if peer != device.index]
+
+    def bytes_taken(work: Callable[[], object]) -> int:
+        before = device.free_bytes()
+        work()
+        device.synchronize()
+        return before - device.free_bytes()
+
+    collective_bytes = bytes_taken(lambda: dist.all_reduce(sent[0], group=group))
+    exchange = Exchange(device, group).prepare(dict.fromkeys(peers, sent), dict.fromkeys(peers, received))
+    return collective_bytes, bytes_taken(exchange) / len(peers)
 
 
 def _time_s(process: Process, action: Callable[[], object], size_bytes: int) -> float:

@@ -63,6 +63,7 @@ def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
     for family in sorted({shape.family for shape in bodies if not shape.runnable}):
         logger.warning("The runtime has no %s layers to time, so the preset stands in for them.", family)
     results = _measure_layers(workers, [series for series in wanted if series.roofline.shape.runnable], status)
+    communicator_gib, peer_gib = _measure_nccl_memory(workers, node) if memory_bytes else (None, None)
     return Profile(
         format=PROFILE_FORMAT,
         device=job.cluster.device_name,
@@ -70,6 +71,8 @@ def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
         hardware=hardware,
         memory_gib=memory_bytes and memory_bytes / GIB,
         host_memory_gib=psutil.virtual_memory().total / GIB,
+        communicator_memory_gib=communicator_gib,
+        peer_memory_gib=peer_gib,
         models=tuple(ModelTables(shape=shape, tables=tuple(_tables(shape, wanted, results))) for shape in bodies),
         links=tuple(_measure_links(workers, node, status)),
     )
@@ -120,6 +123,15 @@ def _tables(shape: Shape, wanted: list[Series], results: Results) -> Iterator[La
             points=tuple(points),
             skipped=tuple(skipped),
         )
+
+
+def _measure_nccl_memory(workers: Workers, devices_per_node: int) -> list[float | None]:
+    """Return the most GiB that any device of the first node gave to a communicator, and to a peer."""
+    devices = range(min(devices_per_node, workers.devices))
+    if len(devices) == 1:
+        return [None, None]
+    readings = workers.ask_all(Request(f"{_LINKS}:measure_nccl_memory", (devices,), "while measuring NCCL's memory"))
+    return [max(0, *sizes) / GIB or None for sizes in zip(*readings[: len(devices)], strict=True)]
 
 
 def _measure_links(workers: Workers, devices_per_node: int, status: Status) -> Iterator[LinkTable]:

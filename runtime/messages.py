@@ -26,6 +26,8 @@ class Setup:
     # The length of the learning-rate schedule.
     steps: int
     actor_draft: Path
+    # For each device, the memory that CUDA and NCCL are expected to take for themselves.
+    outside_bytes: tuple[float, ...] = ()
 
 
 class Phase(NamedTuple):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.overhead import overhead_bytes
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.instructions import Instruction
@@ -43,7 +44,7 @@ class Prepared:
 
     def under(self, plan: Plan) -> "Prepared":
         """For another plan of the same job."""
-        setup = replace(self.setup, program=plan.program)
+        setup = replace(self.setup, program=plan.program, outside_bytes=_outside_bytes(plan))
         return replace(self, setup=setup, validation=validation_of(plan), costs=CostModel(plan.job, plan.profile))
 
     @property
@@ -85,7 +86,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     rows, held_out_rows = usable_rows(data), usable_rows(job.validation.data) if job.validation else []
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
-    setup = Setup(job, plan.program, sources, frozenset(readers), stops, steps, actor_draft)
+    setup = Setup(job, plan.program, sources, frozenset(readers), stops, steps, actor_draft, _outside_bytes(plan))
     return Prepared(
         setup,
         rows,
@@ -95,6 +96,10 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
         validation_of(plan),
         CostModel(job, plan.profile),
     )
+
+
+def _outside_bytes(plan: Plan) -> tuple[float, ...]:
+    return tuple(overhead_bytes(CostModel(plan.job, plan.profile), plan.program, with_torch=False).tolist())
 
 
 def check_plan(plan: Plan) -> None:

@@ -60,6 +60,8 @@ def close_program(process: Process) -> None:
 class Worker:
     def __init__(self, process: Process, setup: Setup) -> None:
         self.setup, self.job, self.device = setup, setup.job, process.device
+        if self.device.index < len(setup.outside_bytes):
+            self.device.leave_free(setup.outside_bytes[self.device.index])
         self.exchange = Exchange(self.device, process.groups.transfers)
         self.store, self.kept = Store(self.exchange), process.kept
         self.groups = {copy: process.groups.of_layout(copy.layout) for copy in setup.program.copies}
@@ -82,6 +84,7 @@ class Worker:
         """Megatron's hooks form cycles that the collector cannot see, so memory is released by hand."""
         for held in self.copies.values():
             held.release(PARTS, write_back=False)
+        self.copies.clear()
         self.runner.close()
 
     def execute(self, order: Order) -> Report | None:

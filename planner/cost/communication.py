@@ -12,8 +12,11 @@ def combine_s(grid: Grid, tokens: Values, sequence_parallel: bool) -> Values:
     return grid.tp_collective_s("all_reduce", size)
 
 
-def block_communication_s(grid: Grid, tokens: Values, sequence_parallel: bool = False) -> Values:
-    """Of one direction, for `tokens` on each rank. TP combines after attention and after the MLP."""
+def block_communication_s(grid: Grid, tokens: Values, sequence_parallel: bool = False, pools: bool = False) -> Values:
+    """Of one direction, for `tokens` on each rank. TP combines after attention and after the MLP.
+
+    With `pools`, all holders of experts get all tokens, as in our CUDA graphs.
+    """
     shape, value_bytes, roofline = grid.shape, grid.costs.job.value_bytes, grid.layers.roofline
     time_s = 2 * combine_s(grid, tokens, sequence_parallel)
     if grid.tp > shape.kv_heads and grid.engine == "megatron":
@@ -23,7 +26,10 @@ def block_communication_s(grid: Grid, tokens: Values, sequence_parallel: bool = 
         # Ranks trade their share of the tokens for a share of the heads before attention, and trade back after it.
         values = roofline.block.qkv_values + roofline.block.heads * shape.value_dim
         time_s = time_s + grid.collective_s("all_to_all", tokens * values * value_bytes, grid.cp, grid.tp)
-    if shape.experts and grid.ep > 1:
+    if shape.experts and grid.ep > 1 and pools:
+        pooling = grid.hidden_bytes(tokens * grid.ep), grid.ep, grid.expert_tp
+        time_s = time_s + grid.collective_s("all_gather", *pooling) + grid.collective_s("reduce_scatter", *pooling)
+    elif shape.experts and grid.ep > 1:
         # TP ranks that cut the same experts each send all of their replica's rows.
         rows = tokens * shape.experts.top_k * grid.expert_tp / grid.tp
         visits = rows * roofline.kernels.busiest_rank_load(shape.experts.count, grid.ep)

@@ -7,9 +7,10 @@ import numpy as np
 
 from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.habits import HOST_OPTIMIZER_BYTES
-from realplan.planner.cost.memory import ALLOCATOR_FACTOR, communicator_bytes, reserved_bytes
+from realplan.planner.cost.memory import ALLOCATOR_FACTOR
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.movement import held_bytes
+from realplan.planner.cost.overhead import overhead_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import (
     Copy,
@@ -41,15 +42,6 @@ class Peak:
     @property
     def total_bytes(self) -> float:
         return self.tensor_bytes * ALLOCATOR_FACTOR + self.overhead_bytes
-
-
-def overhead_bytes(costs: CostModel, program: Program) -> Values:
-    """Return for each device the memory that it needs all the time beside its tensors."""
-    overhead = np.full(program.device_count, reserved_bytes(costs.job))
-    for run in (run for run in program.runs if run.samples != "tail"):
-        grid = Grid.of(costs, run.call.model, run.layout)
-        overhead[_slice(run.layout.mesh)] += communicator_bytes(grid, run.call, run.pauses)[0]
-    return overhead
 
 
 def peaks_of(costs: CostModel, program: Program, working_bytes: Callable[[Run], float]) -> list[Peak]:

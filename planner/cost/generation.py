@@ -111,15 +111,18 @@ def _decoding_step_s(grid: Grid, batch: Values, context: Values) -> Values:
     tick_s = times.slowest_s(grid.stage_layers) + grid.stage_send_s(8 * share)
     turns = grid.pp if grid.engine == "megatron" else micro_batches
     device_s = np.maximum(times.latency_s(grid.stage_layers), turns * tick_s)
+    # Holders of experts agree on the size of each pass.
+    device_s = device_s + grid.is_ours * turns * grid.collective_s("all_reduce", 24, grid.ep, grid.expert_tp)
     return device_s + micro_batches * overheads.step_s + batch * overheads.sequence_s
 
 
 def _stage_times(grid: Grid, block: LayerQuantity, tokens: Values, context: Values, sampled: Values) -> StageTimes:
     layers = grid.layers
     in_step_s = layers.roofline.overheads.tp_layer_s if grid.tp > 1 and not layers.measured else 0.0
-    block_s = layers(block, tokens, context) + block_communication_s(grid, tokens) + in_step_s
-    if grid.shape.experts and not layers.measured:
-        # Our runtime replays no CUDA graph for experts, so Python issues each operation.
+    replays = grid.is_fused and block == "block_decode_s"
+    block_s = layers(block, tokens, context) + block_communication_s(grid, tokens, pools=replays) + in_step_s
+    if grid.shape.experts and not (replays or layers.measured):
+        # Without a CUDA graph, Python issues each operation.
         block_s = np.maximum(block_s, layers.roofline.launch_s(BLOCK_OPERATIONS))
     return StageTimes(
         embedding_s=layers("embedding_forward_s", tokens) + combine_s(grid, tokens, sequence_parallel=False),

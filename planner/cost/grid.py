@@ -49,6 +49,15 @@ class Grid:
     def framework(self) -> Framework | None:
         return self.costs.job.framework
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether our own runtime executes these layouts."""
+        return self.engine == "megatron" and not self.framework
+
+    @property
+    def is_fused(self) -> bool:
+        return self.layers.roofline.is_fused
+
     @cached_property
     def layers(self) -> LayerCosts:
         return self.costs.layers(self.model, self.tp, self.engine, self.ep, self.expert_tp)

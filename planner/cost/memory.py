@@ -1,4 +1,4 @@
-"""Device memory: what a copy of a model holds, what a call needs while it runs, and what is not a tensor.
+"""Device memory: what a copy of a model holds, and what a call needs while it runs.
 
 Every device of a mesh is charged as much as the mesh's fullest stage.
 """
@@ -11,28 +11,27 @@ import numpy as np
 from realplan.planner.cost.grid import Grid
 from realplan.planner.cost.habits import HABITS, SHARDED_FROM_STAGE
 from realplan.planner.cost.values import Values
-from realplan.planner.cost.workload import in_pages
+from realplan.planner.cost.workload import in_pages, page_tokens
 from realplan.planner.program.limits import (
-    BUCKET_BYTES,
+    DECODE_BATCH_SEQUENCES,
     GATHERED_KV_TOKENS,
     HEAD_GRADIENT_ROWS,
     LOGITS_CHUNK_TOKENS,
+    graph_sequences,
     sampling_chunk_tokens,
 )
-from realplan.planner.spec.dataflow import Call, Verb
+from realplan.planner.spec.dataflow import Verb
 from realplan.planner.spec.entry import Part, Recompute
 from realplan.planner.spec.framework import Framework
-from realplan.planner.spec.job import Job
-from realplan.planner.spec.units import GIB
 
-# Round assumptions: blocks that the caching allocator cannot reuse, the CUDA context, and one NCCL communicator.
+# A round assumption, for blocks that the caching allocator cannot reuse.
 ALLOCATOR_FACTOR = 1.08
-CONTEXT_BYTES = 1.0 * GIB
-COMMUNICATOR_BYTES = 0.25 * GIB
 
-# The logits in fp32, the noise's two 8-byte words, and the sum. Truncating also sorts the whole vocabulary.
+# Unfused: the logits in fp32, the noise's two 8-byte words, and the sum. Truncating also sorts the whole vocabulary.
 _SAMPLING_BYTES_PER_LOGIT = 32
 _TRUNCATION_BYTES_PER_LOGIT = 32
+# Five orders of 8-byte indices, and three versions of the router's weight.
+_ROUTING_BYTES_PER_VISIT = 52
 
 
 def part_bytes(grid: Grid, part: Part) -> Values:
@@ -61,24 +60,6 @@ def _zero_part_bytes(grid: Grid, framework: Framework, part: Part) -> Values:
     return parameters * (HABITS[framework.name].sharded_bytes[part] if is_trained else grid.costs.job.value_bytes)
 
 
-def reserved_bytes(job: Job) -> float:
-    """On every device, whatever the plan: two transfer buckets, and on a GPU its context and the transfer group."""
-    return 2 * BUCKET_BYTES + (0.0 if job.cluster.is_cpu else CONTEXT_BYTES + COMMUNICATOR_BYTES)
-
-
-def communicator_bytes(grid: Grid, call: Call, pauses: bool = False) -> Values:
-    """One for each degree above 1. A trainer has two more, for its replicas and mesh, and one for tied embeddings.
-
-    Generation that pauses has one for its replicas.
-    """
-    count = sum(degree > 1 for degree in (grid.tp, grid.pp, grid.ep, grid.cp)) + pauses
-    if call.verb == "train":
-        count += 2 + (grid.ep > 1) + (grid.pp > 1 and grid.shape.tied_embeddings)
-    elif grid.engine == "fsdp":
-        count += 1
-    return np.full(grid.dp.shape, 0.0 if grid.costs.job.cluster.is_cpu else count * COMMUNICATOR_BYTES)
-
-
 def kv_bytes_per_token(grid: Grid) -> int:
     return grid.costs.job.kv_bytes_per_token(grid.model, grid.tp, grid.stage_layers)
 
@@ -98,8 +79,23 @@ def _block_bytes(grid: Grid, tokens: Values, sequence_parallel: bool) -> Values:
     return grid.layers("block_activation_bytes", tokens, grid.costs.job.lengths.longest) + tokens * more * value_bytes
 
 
+def _experts_differences(grid: Grid, tokens: Values) -> tuple[Values, Values]:
+    """Return what our layer of experts keeps beyond `_block_bytes`, and what its backward pass adds for a moment.
+
+    It keeps the routing, but no expert's result, since the router's weight is applied before the last product. Its
+    gradients are as large as its activations.
+    """
+    experts, roofline = grid.shape.experts, grid.layers.roofline
+    if not (experts and grid.shape.runnable and grid.is_ours):
+        return 0.0, 0.0
+    loaded = tokens * roofline.kernels.busiest_rank_load(experts.count, grid.ep)
+    visits = loaded * roofline.block.visits
+    routing = 4 * tokens * experts.count + _ROUTING_BYTES_PER_VISIT * visits
+    return routing - grid.hidden_bytes(visits), loaded * _routed_bytes_per_token(grid) / 2
+
+
 def _logits_bytes(grid: Grid, tokens: Values, verb: Verb) -> Values:
-    """In the model's precision and in fp32. Only our own runtime takes them in chunks."""
+    """In the model's precision, and unless kernels are fused in fp32. Only our own runtime takes them in chunks."""
     if grid.shape.scalar_head:
         return 0.0
     value_bytes, vocab = grid.costs.job.value_bytes, grid.shape.local_vocab(grid.tp)
@@ -109,7 +105,8 @@ def _logits_bytes(grid: Grid, tokens: Values, verb: Verb) -> Values:
         return tokens * vocab * each[verb]
     if not grid.framework and (grid.engine == "fsdp" or grid.cp > 1):
         return tokens * vocab * (value_bytes + 4)
-    return np.minimum(tokens, LOGITS_CHUNK_TOKENS) * vocab * (4 + (2 if value_bytes == 2 else 0))
+    needs_copy = value_bytes == 2 and not grid.is_fused
+    return np.minimum(tokens, LOGITS_CHUNK_TOKENS) * vocab * (value_bytes + 4 * needs_copy)
 
 
 def _gathered_bytes(grid: Grid) -> float:
@@ -128,20 +125,44 @@ def inference_bytes(grid: Grid, tokens: Values) -> Values:
 
 
 def generation_bytes(grid: Grid, prefill_tokens: Values, sequences: Values, cache_tokens: Values) -> Values:
-    job = grid.costs.job
-    per_sampled = grid.shape.local_vocab(grid.tp) * _SAMPLING_BYTES_PER_LOGIT
-    if job.sampling.top_k or job.sampling.top_p < 1:
-        per_sampled += grid.shape.vocab * _TRUNCATION_BYTES_PER_LOGIT
-    tokens = prefill_tokens + sequences
-    passing = np.maximum(
-        _block_bytes(grid, tokens, False), np.minimum(sequences, sampling_chunk_tokens(True, False)) * per_sampled
+    job, tokens = grid.costs.job, prefill_tokens + sequences
+    passing = reduce(
+        np.maximum,
+        (_block_bytes(grid, tokens, False), decoding_bytes(grid, sequences), _sampling_bytes(grid, sequences)),
     )
-    cache_tokens = np.maximum(cache_tokens, in_pages(grid, job.lengths.longest))
-    if job.dtype == "fp32" or job.cluster.is_cpu:
+    longest = in_pages(grid, job.lengths.longest)
+    cache_tokens = np.maximum(cache_tokens, longest)
+    if job.cluster.is_cpu:
         # No kernel reads these pages in place, so one layer's are gathered through indices.
         gathered = np.minimum(cache_tokens, max(GATHERED_KV_TOKENS, job.lengths.longest))
         passing = passing + gathered * kv_bytes_per_token(grid) / max(grid.stage_layers) + 16 * cache_tokens
+    elif grid.is_fused:
+        # The graphs' input and result, and their list of pages.
+        pages = np.minimum(sequences, DECODE_BATCH_SEQUENCES) * longest / page_tokens(grid)
+        passing = passing + grid.hidden_bytes(DECODE_BATCH_SEQUENCES) + 2 * 4 * pages
     return cache_tokens * kv_bytes_per_token(grid) + 2 * grid.hidden_bytes(tokens) + passing
+
+
+def decoding_bytes(grid: Grid, sequences: Values) -> Values:
+    """Return the scratch memory of a decoding graph, in which holders of experts pool their tokens."""
+    if not grid.is_fused:
+        return 0.0
+    rows = graph_sequences(np.minimum(sequences, DECODE_BATCH_SEQUENCES))
+    return _block_bytes(grid, rows, False) + (grid.ep - 1) * rows * _routed_bytes_per_token(grid)
+
+
+def _routed_bytes_per_token(grid: Grid) -> float:
+    return grid.layers.roofline.block.routed_kept * grid.costs.job.value_bytes
+
+
+def _sampling_bytes(grid: Grid, sequences: Values) -> Values:
+    job, vocab = grid.costs.job, grid.shape.local_vocab(grid.tp)
+    if grid.is_fused and not job.sampling.truncates:
+        each = vocab * (job.value_bytes + 1 / 16)  # With the best token of each block of the vocabulary.
+    else:
+        sorted_logits = job.sampling.truncates * grid.shape.vocab
+        each = vocab * _SAMPLING_BYTES_PER_LOGIT + sorted_logits * _TRUNCATION_BYTES_PER_LOGIT
+    return np.minimum(sequences, sampling_chunk_tokens(not grid.is_fused, job.sampling.truncates)) * each
 
 
 @dataclass(frozen=True)
@@ -173,7 +194,8 @@ def training_memory(grid: Grid, tokens: Values, recompute: Recompute, sequence_p
     shape, value_bytes, tokens = grid.shape, grid.costs.job.value_bytes, tokens / grid.cp
     block = _block_bytes(grid, tokens, sequence_parallel)
     boundary = grid.hidden_bytes(tokens) / (grid.tp if sequence_parallel else 1)
-    kept = boundary if recompute == "full" else block
+    more_kept, more_passing = _experts_differences(grid, tokens)
+    kept = boundary if recompute == "full" else block + more_kept
 
     # A block's backward pass: what it recomputes, gradients of about half its activations, and its largest weight's.
     width = shape.active_ffn / grid.tp
@@ -181,8 +203,8 @@ def training_memory(grid: Grid, tokens: Values, recompute: Recompute, sequence_p
         # A rank's experts are one stacked weight.
         width = max(width, shape.experts.count / grid.ep * shape.experts.ffn / grid.expert_tp)
     weight_gradient = (shape.mlp_matrices - 1) * width * shape.hidden * value_bytes
-    backward = (block - kept) + block / 2 + weight_gradient + 2 * grid.hidden_bytes(tokens)
-    gradient_rows = 0 if shape.scalar_head else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
+    backward = (block - kept) + block / 2 + more_passing + weight_gradient + 2 * grid.hidden_bytes(tokens)
+    gradient_rows = 0 if shape.scalar_head or grid.is_fused else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
     head = grid.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(grid, tokens, "train")
     if grid.framework:
         # While the logits exist, only the head has a gradient yet.

@@ -36,6 +36,7 @@ class CostModel:
             tables = self.profile.tables_of(shape) if self.profile and engine not in SERVING_ENGINES else None
             profiled = roofline_of(self.job, shape, tp)
             wanted = replace(profiled, engine=engine, overheads=fitted.ENGINES[engine], ep=ep, expert_tp=expert_tp)
+            wanted = replace(wanted, is_fused=profiled.is_fused and engine == "megatron" and not self.job.framework)
             self._layers[key] = LayerCosts(wanted, profiled, tables or ())
         return self._layers[key]
 
@@ -67,4 +68,4 @@ def roofline_of(job: Job, shape: Shape, tp: int) -> Roofline:
     cluster, datasheet = job.cluster, job.cluster.datasheet
     flop_s = datasheet.tflops * 1e12 * (FP32_SHARE_OF_PEAK if job.dtype == "fp32" and not cluster.is_cpu else 1)
     kernels = Kernels(preset_of(cluster), fitted.COMMON, flop_s, datasheet.memory_gbyte_s * GBYTE, job.value_bytes)
-    return Roofline(shape, tp, kernels, "megatron", fitted.ENGINES["megatron"])
+    return Roofline(shape, tp, kernels, "megatron", fitted.ENGINES["megatron"], is_fused=not cluster.is_cpu)

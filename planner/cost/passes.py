@@ -160,8 +160,7 @@ class _MicroBatch:
         grid, lengths = self.grid, self.grid.costs.job.lengths
         if grid.shape.scalar_head:
             return grid.layers("embedding_forward_s", self.tokens)
-        is_ours = grid.engine == "megatron" and not grid.framework
-        share = lengths.response.moment(1) / lengths.mean if is_ours else 1.0
+        share = lengths.response.moment(1) / lengths.mean if grid.is_ours else 1.0
         return grid.layers(quantity, self.tokens * share)
 
     def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:

@@ -94,6 +94,9 @@ class Profile(Section):
     hardware: str
     memory_gib: Positive | None = None
     host_memory_gib: Positive | None = None
+    # What NCCL took on a GPU for a communicator inside one node, and for each peer that a device sends to in it.
+    communicator_memory_gib: Positive | None = None
+    peer_memory_gib: Positive | None = None
     models: tuple[ModelTables, ...]
     links: tuple[LinkTable, ...]
     observed: Observed | None = None

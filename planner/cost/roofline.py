@@ -5,11 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from realplan.planner.cost import counts
 from realplan.planner.cost.block import Block
 from realplan.planner.cost.constants import Overheads
 from realplan.planner.cost.kernels import Kernels, experts_in_use
 from realplan.planner.cost.profile import LayerQuantity
 from realplan.planner.cost.values import Values
+from realplan.planner.program.limits import graph_sequences
 from realplan.planner.program.shards import block_parameters
 from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.shape import Shape
@@ -20,7 +22,7 @@ SERVING_ENGINES: tuple[Engine, ...] = ("vllm", "sglang")
 BLOCK_OPERATIONS, SMALL_KERNELS = 14, 6
 # Adam reads and writes three fp32 values a parameter, and the gradient is read for its norm, clipped, and applied.
 OPTIMIZER_TRAFFIC_BYTES = 44
-# Our sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
+# Our unfused sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
 HASHED_NOISE_TRAFFIC_BYTES = 160
 
 # The products are summed once at these token counts, and interpolated between them. That keeps pricing quick.
@@ -39,6 +41,8 @@ class Roofline:
     ep: int = 1
     # Experts are cut by TP too, unless `ep` takes up TP ranks.
     expert_tp: int | None = None
+    # Whether these are our runtime's kernels for GPUs, which are priced by their counts.
+    is_fused: bool = False
 
     def value(self, quantity: LayerQuantity, size: Values, context: Values) -> Values:
         formula = getattr(self, quantity)
@@ -83,7 +87,10 @@ class Roofline:
         shape = self.shape
         cached = shape.kv_values_per_token(self.tp)
         keys = batch * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
-        return self._dense_s(batch) + self.kernels.decode_attention_s(keys, cached, self.block.decoding_width)
+        attention_s = self.kernels.decode_attention_s(keys, cached, self.block.decoding_width)
+        if self.is_fused:
+            return np.interp(graph_sequences(batch), _TOKENS, self._graph_curve) + attention_s
+        return self._dense_s(batch) + attention_s
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
         return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)
@@ -100,18 +107,17 @@ class Roofline:
         return self._traffic_s(tokens * self.block.unsharded_traffic)
 
     def head_forward_s(self, tokens: Values) -> Values:
-        return self.launch_s(4) + self._logits_s(tokens) + self._over_logits_s(tokens)
+        return self.launch_s(4) + self._logits_s(tokens) + self._over_logits_s(tokens, counts.LOGPROBS_FORWARD_PASSES)
 
     def head_backward_s(self, tokens: Values) -> Values:
         """Two products, and for Megatron's engine a third: it keeps no logits, and computes them again."""
-        products = 2 if self.engine == "megatron" else 1
-        return (
-            self.head_forward_s(tokens) + products * self._logits_s(tokens) + self._accumulate_s(self._table_parameters)
-        )
+        products_s = (3 if self.engine == "megatron" else 2) * self._logits_s(tokens)
+        traffic_s = self._over_logits_s(tokens, counts.LOGPROBS_BACKWARD_PASSES)
+        return self.launch_s(4) + products_s + traffic_s + self._accumulate_s(self._table_parameters)
 
     def head_sample_s(self, batch: Values) -> Values:
         noise_bytes = 0 if self.engine in SERVING_ENGINES else HASHED_NOISE_TRAFFIC_BYTES
-        return self._logits_s(batch) + self._over_logits_s(batch, noise_bytes)
+        return self._logits_s(batch) + self._over_logits_s(batch, counts.SAMPLING_PASSES, noise_bytes)
 
     def optimizer_step_s(self, parameters: Values) -> Values:
         return self.launch_s(BLOCK_OPERATIONS) + self.kernels.stream_s(parameters * OPTIMIZER_TRAFFIC_BYTES)
@@ -129,23 +135,32 @@ class Roofline:
 
     @cached_property
     def _dense_curve(self) -> Values:
+        return self._curve(SMALL_KERNELS, self._routed_s(_TOKENS, self.engine in SERVING_ENGINES))
+
+    @cached_property
+    def _graph_curve(self) -> Values:
+        """As our CUDA graphs decode. Attention and all products, the experts' two too, are priced apart."""
+        kernels = counts.EXPERT_LAYER_KERNELS - 2 if self.shape.experts else counts.DENSE_LAYER_KERNELS
+        return self._curve(kernels - len(self.block.products) - 1, self._routed_s(_TOKENS, in_one_kernel=True))
+
+    def _curve(self, small_kernels: int, routed_s: Values) -> Values:
         block, kernels = self.block, self.kernels
         products_s = sum(share * kernels.matmul_s(_TOKENS, columns, depth) for share, columns, depth in block.products)
         traffic_s = self._traffic_s(_TOKENS * (block.unsharded_traffic + block.sharded_traffic))
-        return products_s + self._routed_s(_TOKENS) + traffic_s + SMALL_KERNELS * kernels.preset.kernel_s
+        return products_s + routed_s + traffic_s + small_kernels * kernels.preset.kernel_s
 
     @cached_property
     def _logits_curve(self) -> Values:
         return self.kernels.matmul_s(_TOKENS, self.shape.local_vocab(self.tp), self.shape.hidden)
 
-    def _routed_s(self, tokens: Values) -> Values:
+    def _routed_s(self, tokens: Values, in_one_kernel: bool) -> Values:
         """On the busiest of the ranks that pool their tokens."""
         if not (experts := self.shape.experts):
             return 0.0
         pooled = tokens * self.ep * (self.expert_tp or self.tp) / self.tp
         visits = pooled * experts.top_k / self.ep * self.kernels.busiest_rank_load(experts.count, self.ep)
         used = experts_in_use(pooled, experts.count, experts.top_k) / self.ep
-        if self.engine in SERVING_ENGINES:
+        if in_one_kernel:
             return self.block.expert_layer_share * self.kernels.experts_s(visits, used, self._expert_parameters)
         each, width, hidden = visits / used, experts.ffn / (self.expert_tp or self.tp), self.shape.hidden
         first_s = self.kernels.matmul_s(each, (self.shape.mlp_matrices - 1) * width, hidden)
@@ -168,8 +183,10 @@ class Roofline:
     def _traffic_s(self, values: Values) -> Values:
         return self.kernels.stream_s(values * (self.value_bytes * self.overheads.unfused_traffic))
 
-    def _over_logits_s(self, tokens: Values, more_bytes: int = 0) -> Values:
-        traffic_bytes = self.overheads.logit_traffic_bytes + more_bytes
+    def _over_logits_s(self, tokens: Values, fused_passes: int, unfused_bytes: int = 0) -> Values:
+        """`unfused_bytes` come on top of the engine's fitted traffic."""
+        fitted_bytes = self.overheads.logit_traffic_bytes + unfused_bytes
+        traffic_bytes = fused_passes * self.value_bytes if self.is_fused else fitted_bytes
         return self.kernels.stream_s(tokens * (self.shape.local_vocab(self.tp) * traffic_bytes))
 
     def _accumulate_s(self, parameters: float) -> Values:

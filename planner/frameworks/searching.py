@@ -16,9 +16,10 @@ from itertools import count, product
 import numpy as np
 
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.memory import ALLOCATOR_FACTOR, part_bytes, reserved_bytes
+from realplan.planner.cost.memory import ALLOCATOR_FACTOR, part_bytes
 from realplan.planner.cost.menu import menu_of
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.overhead import reserved_bytes
 from realplan.planner.frameworks.common import check_experts, section_of
 from realplan.planner.frameworks.dialect import Dialect
 from realplan.planner.frameworks.exporting import changed_experiment, job_for, read_back, with_keys, written
@@ -307,7 +308,7 @@ def _alone_s(costs: CostModel, name: str, entry: CallEntry) -> float:
     grid = Grid.of(costs, call.model, layout)
     menu = menu_of(grid, call, CallEntry(sequence_parallel=call.verb != "generate"))
     held = sum(part_bytes(grid, part) for part in (PARTS if call.verb == "train" else PARTS[:1]))
-    fits = (held + menu.working_bytes) * ALLOCATOR_FACTOR + reserved_bytes(job) <= costs.memory_bytes
+    fits = (held + menu.working_bytes) * ALLOCATOR_FACTOR + reserved_bytes(costs) <= costs.memory_bytes
     return float(np.where(fits, menu.time_s, math.inf).min())
 
 

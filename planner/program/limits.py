@@ -1,5 +1,9 @@
 """Sizes that bound the runtime's temporary memory, and that the cost model therefore counts."""
 
+from typing import Any
+
+import numpy as np
+
 from realplan.planner.spec.units import MIB
 
 # A device packs what it sends into one bucket, and receives into another.
@@ -30,6 +34,6 @@ def sampling_chunk_tokens(is_cpu: bool, truncates: bool) -> int:
     return 128 if is_cpu or truncates else DECODE_BATCH_SEQUENCES
 
 
-def graph_sequences(sequences: int) -> int:
+def graph_sequences(sequences: Any) -> Any:
     """Return the size of the CUDA graph that decodes so many. Up to 128, padding hides behind reading the weights."""
-    return 1 << (sequences - 1).bit_length() if sequences <= 128 else -(-sequences // 64) * 64
+    return np.where(sequences <= 128, np.exp2(np.ceil(np.log2(sequences))), np.ceil(sequences / 64) * 64)

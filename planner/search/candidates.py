@@ -9,10 +9,11 @@ import numpy as np
 
 from realplan.planner.cost.fused import TrainerCosts
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.memory import ALLOCATOR_FACTOR, communicator_bytes, part_bytes, reserved_bytes
+from realplan.planner.cost.memory import ALLOCATOR_FACTOR, part_bytes
 from realplan.planner.cost.menu import Menu, menu_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.movement import scoring_s
+from realplan.planner.cost.overhead import call_overhead_bytes, reserved_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.search.tables import LEAST_TIMES, OPTION, ROW
 from realplan.planner.spec.cluster import Cluster
@@ -155,7 +156,7 @@ class _Pricing:
         self.option_count += len(options)
 
         held = (rows["weights"] + rows["gradients"] + rows["optimizer"])[:, None]
-        overhead = reserved_bytes(self.costs.job) + rows["communicators"][:, None]
+        overhead = reserved_bytes(self.costs) + rows["overhead"][:, None]
         fits = (held + menu.working_bytes) * ALLOCATOR_FACTOR + overhead <= self.costs.memory_bytes
         rows["alone_s"] = np.where(unbeaten & fits[fastest_first], time_s, np.inf).min(axis=1)
         self.least_times.append(_least_times(menu, fits, ceiling)[unbeaten])
@@ -168,7 +169,7 @@ class _Pricing:
         rows["stages"] = self.stages.setdefault(grid.stage_layers, len(self.stages))
         rows["cut"] = self.cuts.setdefault((grid.tp, grid.stage_layers, grid.ep, grid.cp, grid.engine), len(self.cuts))
         rows["size"], rows["span"], rows["replica_share"] = grid.size[:, 0], grid.span[:, 0], 1 / grid.dp[:, 0]
-        rows["communicators"] = communicator_bytes(grid, call)[:, 0]
+        rows["overhead"] = call_overhead_bytes(grid, call)[:, 0]
         for part in PARTS if call.verb == "train" else PARTS[:1]:
             rows[part] = part_bytes(grid, part)[:, 0]
         return rows

@@ -174,7 +174,7 @@ def _settle(tables: Tables, plan: Values, slots: Values) -> None:
         if slots[call].copy == call and not _is_reallocated(tables, call):
             slots[call].away = plan[slots[call].last_user].offload
             held = _bytes_of(row, ~slots[call].away) * machine.allocator_factor
-        _occupy(slots, call, row.communicators + held)
+        _occupy(slots, call, row.overhead + held)
 
 
 @inlined

@@ -217,7 +217,7 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
         longest_s, time_s = min(limit.time_s, limit.area_s / row.size) * (1 + 1e-12), math.inf
         for option in range(row.first_option, row.end_option):
             tensors = row.weights + row.gradients + row.optimizer + tables.options[option].working
-            needed, option_s = row.communicators + tensors * machine.allocator_factor, tables.options[option].time_s
+            needed, option_s = row.overhead + tensors * machine.allocator_factor, tables.options[option].time_s
             if needed + limit.crowding <= machine.memory + 1 and around_s + option_s <= longest_s:
                 time_s, state.needed = min(time_s, around_s + option_s), min(state.needed, needed)
         if time_s == math.inf:

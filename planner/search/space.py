@@ -6,9 +6,10 @@ from typing import get_args
 
 import numpy as np
 
-from realplan.planner.cost.memory import ALLOCATOR_FACTOR, reserved_bytes
+from realplan.planner.cost.memory import ALLOCATOR_FACTOR
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.movement import keys_bytes
+from realplan.planner.cost.overhead import reserved_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.search.candidates import offload_choices, pin_of, price_calls
 from realplan.planner.search.tables import CALL, EDGE, MACHINE, OPTION, Tables
@@ -197,7 +198,7 @@ def _with_rows(tables: Tables, rows_of_calls: list[Values]) -> Tables:
 
 def _machine(costs: CostModel) -> Values:
     cluster, network = costs.job.cluster, costs.network
-    limits = (costs.memory_bytes, costs.host_memory_bytes, reserved_bytes(costs.job), ALLOCATOR_FACTOR)
+    limits = (costs.memory_bytes, costs.host_memory_bytes, reserved_bytes(costs), ALLOCATOR_FACTOR)
     links = (network.intra_node, network.inter_node, network.host, network.local)
     rates = (value for link in links for value in (link.latency_s, 1 / link.byte_s))
     return np.array([(*limits, *rates, cluster.devices, cluster.devices_per_node)], MACHINE)

@@ -30,7 +30,7 @@ CALL = record(
 ROW = record(
     indices="first_option",
     narrow="size span tp pp ep engine stages cut first_of_size end_of_size end_option identity",
-    floats="replica_share weights gradients optimizer communicators alone_s",
+    floats="replica_share weights gradients optimizer overhead alone_s",
 )
 
 # For an option of a trainer that could be fused: the least of each time among the row's choices that fit, and that need

@@ -58,7 +58,7 @@ class Migration:
     def optimistic(self, space: Space) -> Space:
         """Generation is no faster for moving its tail, and at best all the inference beside it is free."""
         for call in self.followers:
-            space = space.weightless(space.job.dataflow.calls.index(call), ("weights", "communicators"))
+            space = space.weightless(space.job.dataflow.calls.index(call), ("weights", "overhead"))
         return space
 
     def variants(self, entries: Entries) -> Iterator[Entries]:

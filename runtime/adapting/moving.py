@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.memory import communicator_bytes
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.overhead import communicator_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import gibibytes
@@ -43,8 +43,8 @@ def host_shortage(old: Plan, new: Plan, free_bytes: Sequence[int]) -> str | None
     if planned_gib > after.host_memory_limit_gib:
         limit = gibibytes(after.host_memory_limit_gib)
         return f"the move needs {gibibytes(planned_gib)} of host memory on one node, which has {limit}"
-    # A worker does not give back to the system what the old plan frees.
-    further_gib = state_gib + after.peak_host_memory_gib
+    # The state is copied while the old plan has its offloading buffers, which it gives back before the new one starts.
+    further_gib = state_gib + max(0.0, after.peak_host_memory_gib - before.peak_host_memory_gib)
     if cluster.is_cpu:
         further_gib += by_node(np.maximum(0, _tensor_gib(new) - _tensor_gib(old))).sum(axis=1)
     for node, (needed_gib, free_gib) in enumerate(zip(further_gib, by_node(free_bytes).min(axis=1) / GIB, strict=True)):

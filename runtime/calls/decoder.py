@@ -52,7 +52,7 @@ class Decoder:
         `decoding` is the most sequences on any replica that shares our experts, or 0 if one of those prefills.
         """
         if decoding and self.model.kernels.can_record:
-            self._replay(planned.spans, received, graph_sequences(decoding))
+            self._replay(planned.spans, received, int(graph_sequences(decoding)))
             return self._memory.hidden[: planned.tokens] if planned.spans else None
         if not planned.spans:
             self._serve_experts()

@@ -57,14 +57,15 @@ class MixtureOfExperts(torch.nn.Module):
 
     def _mix_in_fixed_shapes(self, tokens: Tensor) -> Tensor:
         """Give every replica all replicas' tokens, which are equally many, and sum what each one's experts add."""
-        ep, kernels, (fc1, fc2) = self._groups.ep, self.config.kernels, self._weights()
+        ep, kernels = self._groups.ep, self.config.kernels
         pooled = tensor_parallel.gather_from_sequence_parallel_region(tokens, group=ep)
         scales, chosen = self._route(pooled)
         ranked, order = chosen.sort(stable=True)
         experts = torch.arange(ep.rank() * self._own, (ep.rank() + 1) * self._own + 1, device=tokens.device)
         routing = Routing(order, torch.searchsorted(ranked, experts))
-        inner = kernels.swiglu(kernels.routed_linear(pooled, fc1, routing, None), None)
-        results = kernels.routed_linear(inner, fc2, routing, scales).unflatten(0, (len(pooled), -1))
+        inner = kernels.swiglu(kernels.routed_linear(pooled, self._by_expert(self.fc1), routing, None), None)
+        results = kernels.routed_linear(inner, self._by_expert(self.fc2), routing, scales)
+        results = results.unflatten(0, (len(pooled), -1))
         own: Tensor = tensor_parallel.reduce_scatter_to_sequence_parallel_region(results.sum(1, keepdim=True), group=ep)
         return own
 
@@ -81,11 +82,12 @@ class MixtureOfExperts(torch.nn.Module):
         # Rows arrive by sender, and are computed by expert.
         experts = torch.arange(len(counts), device=counts.device) % self._own
         order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
-        rows, scales = (
-            tensor_parallel.all_to_all(ep, x, received, sent).index_select(0, order) for x in (rows, scales)
-        )
-        results = self._compute(rows, scales, arriving.view(-1, self._own).sum(dim=0))
-        returned: Tensor = tensor_parallel.all_to_all(ep, results.index_select(0, order.argsort()), sent, received)
+        # Each step drops the rows of the step before, so that at most two versions exist.
+        rows, scales = (tensor_parallel.all_to_all(ep, values, received, sent) for values in (rows, scales))
+        rows, scales = (values.index_select(0, order) for values in (rows, scales))
+        rows = self._compute(rows, scales, arriving.view(-1, self._own).sum(dim=0))
+        rows = rows.index_select(0, order.argsort())
+        returned: Tensor = tensor_parallel.all_to_all(ep, rows, sent, received)
         return returned
 
     def _traffic(self, counts: Tensor, arriving: Tensor) -> list[list[int]]:
@@ -94,9 +96,10 @@ class MixtureOfExperts(torch.nn.Module):
 
     def _compute(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
         """The rows are in the order of this rank's experts, and `counts` says how many each has."""
-        kernels, (fc1, fc2) = self.config.kernels, self._weights()
-        return kernels.grouped_linear(kernels.swiglu(kernels.grouped_linear(rows, fc1, counts), scales), fc2, counts)
+        kernels = self.config.kernels
+        inner = kernels.swiglu(kernels.grouped_linear(rows, self._by_expert(self.fc1), counts), scales)
+        return kernels.grouped_linear(inner, self._by_expert(self.fc2), counts)
 
-    def _weights(self) -> list[Tensor]:
-        """Return both layers' weights as [this rank's experts, outputs, inputs]."""
-        return [stacked.unflatten(0, (self._own, -1)) for stacked in (self.fc1, self.fc2)]
+    def _by_expert(self, stacked: Tensor) -> Tensor:
+        """Return [this rank's experts, outputs, inputs]. Were it made earlier, its gradient would be freed later."""
+        return stacked.unflatten(0, (self._own, -1))

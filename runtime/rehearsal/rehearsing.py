@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from realplan.planner.cost.footprint import overhead_bytes
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.overhead import overhead_bytes
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status

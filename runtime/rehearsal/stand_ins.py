@@ -79,6 +79,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         ),
         (torch.UntypedStorage, "resize_", counted_resize),
         (torch, "tensor", counted_create),
+        (torch.cuda, "get_device_capability", lambda device=None: (9, 0)),
         (torch, "segment_reduce", lambda values, _, lengths, unsafe: values[: len(lengths)].clone()),
         (dist, "batch_isend_irecv", recording.transfers),
         (pipeline._Executor, "_operation", named_transfer),
@@ -127,9 +128,9 @@ def _expected_routing(job: Job) -> type[MixtureOfExperts]:
     kernels = roofline_of(job, job.shapes["actor"], tp=1).kernels
 
     class Layer(MixtureOfExperts):
-        def _compute_on_holders(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
-            self._rows = len(rows)
-            return super()._compute_on_holders(rows, scales, counts)
+        def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+            self._rows = len(tokens) * self._experts.top_k
+            return super()._route(tokens)
 
         def _traffic(self, counts: Tensor, arriving: Tensor) -> list[list[int]]:
             super()._traffic(counts, arriving)
