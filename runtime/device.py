@@ -109,6 +109,16 @@ class Device:
         if self.is_cuda:
             torch.cuda.empty_cache()
 
+    def allocate_workspaces(self) -> int:
+        """Have cuBLAS take the memory that it keeps for each thread and stream, and return all that torch holds."""
+        for stream in (torch.cuda.current_stream(), _streams(self.place).recording):
+            with torch.cuda.stream(stream), torch.enable_grad():  # type: ignore[no-untyped-call]
+                square = torch.ones(16, 16, device=self.place, dtype=torch.bfloat16, requires_grad=True)
+                torch.autograd.grad(torch.nn.functional.linear(square, square, square[0]).sum(), square)
+        del square
+        torch.cuda.synchronize()
+        return torch.cuda.memory_allocated()
+
     def leave_free(self, size_bytes: float) -> None:
         """Keep torch's cache out of this much memory, since NCCL allocates late and cannot draw on that cache."""
         if self.is_cuda:

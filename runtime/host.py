@@ -40,6 +40,8 @@ class World:
     logs: Path | None
     # The address and port where device 0 listens. Workers on one machine meet in a file instead.
     meeting_point: tuple[str, int] | None = None
+    # For tests of NCCL on a machine with one GPU.
+    shares_one_gpu: bool = False
 
 
 @dataclass(frozen=True)

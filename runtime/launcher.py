@@ -155,10 +155,11 @@ class LocalWorkers(Workers):
         logs: Path | None,
         modules: Sequence[str],
         devices_sharing_the_host: int | None = None,
+        shares_one_gpu: bool = False,
     ) -> None:
         super().__init__(devices, logs)
         sharing = devices_sharing_the_host or devices
-        self._world = World(devices, range(devices), is_cpu, sharing, tuple(modules), self.logs)
+        self._world = World(devices, range(devices), is_cpu, sharing, tuple(modules), self.logs, None, shares_one_gpu)
 
     def __enter__(self) -> Self:
         self._host = Host(self._world, environment(self._world.is_cpu) | interface_settings(LOOPBACK))

@@ -24,7 +24,7 @@ class MemoryMeter:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._baseline_bytes = 0 if device.is_cpu else torch.cuda.memory_allocated()
+        self._baseline_bytes = 0 if device.is_cpu else device.allocate_workspaces()
         self._live: dict[int, int] = {}
         self.readings: list[Reading] = []
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -28,6 +29,8 @@ class Setup:
     actor_draft: Path
     # For each device, the memory that CUDA and NCCL are expected to take for themselves.
     outside_bytes: tuple[float, ...] = ()
+    # When the run first began, however often it has resumed.
+    started: datetime | None = None
 
 
 class Phase(NamedTuple):

@@ -25,6 +25,7 @@ from realplan.runtime.messages import Setup
 from realplan.runtime.model.source import ModelSource, find_source
 from realplan.runtime.phases import validation_of
 from realplan.runtime.rewards import Reward
+from realplan.runtime.run_folder import start_of_run
 
 logger = logging.getLogger("realplan")
 
@@ -71,7 +72,8 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     reward = Reward(job.reward_function, steps=1) if job.reward_function else None
     models = sorted(job.shapes, key=lambda model: role_of(model) != "reward")
     sources = {model: find_source(job, model) for model in models}
-    tokenizer = load_tokenizer(sources["actor"].folder)
+    started = start_of_run(actor_draft.parent)
+    tokenizer = load_tokenizer(sources["actor"].folder, started)
     readers = _text_readers(job, sources, tokenizer)
 
     def usable_rows(file: Data) -> RowLengths:
@@ -86,7 +88,9 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     rows, held_out_rows = usable_rows(data), usable_rows(job.validation.data) if job.validation else []
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
-    setup = Setup(job, plan.program, sources, frozenset(readers), stops, steps, actor_draft, _outside_bytes(plan))
+    setup = Setup(
+        job, plan.program, sources, frozenset(readers), stops, steps, actor_draft, _outside_bytes(plan), started
+    )
     return Prepared(
         setup,
         rows,

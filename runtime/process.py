@@ -1,5 +1,6 @@
 """A worker process: it joins the world, then answers the controller's requests in order."""
 
+import os
 import pickle
 import pkgutil
 import re
@@ -81,7 +82,10 @@ def _failure(error: Exception) -> Failure:
 
 def _join(index: int, start: Start) -> Process:
     world = start.world
-    device = Device(index, world.devices, world.is_cpu, world.own.start)
+    device = Device(index, world.devices, world.is_cpu, index if world.shares_one_gpu else world.own.start)
+    if world.shares_one_gpu:
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. They then talk through sockets.
+        os.environ.update(NCCL_HOSTID=f"realplan-{index}", NCCL_IB_DISABLE="1", NCCL_NET="Socket", NCCL_NVLS_ENABLE="0")
     device.bind(world.devices_sharing_the_host)
     compat.prepare_megatron(device.is_cpu)
     store = _store(index, start)

@@ -8,6 +8,7 @@ import shutil
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +28,15 @@ logger = logging.getLogger("realplan")
 
 _BY_STEP = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
 _CONTENTS = ("plan.yaml", *_BY_STEP, "tensorboard", "trace.json", "logs", "actor", "checkpoints")
+_START_NAME = ".started"
+
+
+def start_of_run(folder: Path) -> datetime:
+    """Return when the run in this folder first began, or the present if none has."""
+    try:
+        return datetime.fromisoformat((folder / _START_NAME).read_text(encoding="utf-8").strip())
+    except (OSError, ValueError):
+        return datetime.now()
 
 
 class RunFolder:
@@ -82,6 +92,9 @@ class RunFolder:
                 path.rename(unused(path))  # These may be a whole run's, whose checkpoints were deleted.
         metrics = self.path / "metrics.jsonl"
         return [line for _, line in _lines_through(metrics, after_step)] if metrics.exists() else []
+
+    def note_start(self, started: datetime) -> None:
+        write_text(self.path / _START_NAME, f"{started.isoformat()}\n")
 
     def switch_to(self, plan: Plan, after_step: int) -> None:
         """Its profile has what the run measured, so plan.yaml predicts later what it predicts now."""

@@ -17,8 +17,10 @@ class Texts:
     def __init__(self, setup: Setup) -> None:
         job = self._job = setup.job
         assert job.data is not None
-        self._tokenizer = load_tokenizer(setup.sources["actor"].folder)
-        self._readers = {model: load_tokenizer(setup.sources[model].folder) for model in setup.text_readers}
+        self._tokenizer = load_tokenizer(setup.sources["actor"].folder, setup.started)
+        self._readers = {
+            model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers
+        }
         self._training = Dataset(job.data, job, self._tokenizer)
         self._held_out = Dataset(job.validation.data, job, self._tokenizer) if job.validation else self._training
 

@@ -79,6 +79,8 @@ def train_on(
     if done >= steps:
         logger.info("Step %d is done already.", steps)
         return earlier
+    if prepared.setup.started:
+        folder.note_start(prepared.setup.started)
     course = Course(workers, plan, prepared, folder, range(done + 1, steps + 1), settings, status, stop)
     return earlier + course.run(saved)
 

@@ -1,6 +1,8 @@
 """Tokenizers: loading them, and encoding an example as a model expects to see it."""
 
 from collections.abc import Mapping
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +24,17 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, now: datetime | None = None) -> Any:
+    """A chat template that prints the date gets `now`, so that a prompt keeps its tokens for a whole run."""
     if not has_tokenizer(folder):
         raise InputError(f"{folder}: holds no tokenizer; save the model's tokenizer beside its weights")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each tokenizer backend raises its own.
         raise InputError(f"{folder}: its tokenizer cannot be loaded ({str(error).splitlines()[0]})") from None
+    if now:
+        tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, strftime_now=now.strftime)
+    return tokenizer
 
 
 def encode_example(tokenizer: Any, example: Example, template_options: Mapping[str, Any]) -> Encoded:

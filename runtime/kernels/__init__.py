@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from realplan.planner.spec.errors import InputError
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.kernels.plain import PLAIN
 
@@ -21,6 +22,8 @@ def choose_kernels(is_cpu: bool, dtype: torch.dtype) -> Kernels:
     from realplan.runtime.kernels.fused import FUSED  # Triton exists only for Linux.
 
     if is_cpu:
+        if dtype != torch.float32:
+            raise InputError("TRITON_INTERPRET=1 multiplies bf16 wrongly; unset it, or set training.dtype to fp32")
         return replace(FUSED, rms_norm=PLAIN.rms_norm, sequence_attention=PLAIN.sequence_attention)
     if dtype == torch.float32:  # FlashAttention takes only 16-bit values.
         return replace(FUSED, sequence_attention=PLAIN.sequence_attention)

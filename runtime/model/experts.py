@@ -53,7 +53,7 @@ class MixtureOfExperts(torch.nn.Module):
         counts = chosen.new_zeros(self._experts.count).index_add_(0, chosen, torch.ones_like(chosen))
         compute = self._compute_on_holders if self._groups.ep.size() > 1 else self._compute
         results = compute(tokens.index_select(0, order // top_k), scales[order, None], counts)
-        return results.index_select(0, order.argsort()).unflatten(0, (-1, top_k)).sum(dim=1, keepdim=True)
+        return results.index_select(0, order.argsort()).view(len(tokens), top_k, -1).sum(dim=1, keepdim=True)
 
     def _mix_in_fixed_shapes(self, tokens: Tensor) -> Tensor:
         """Give every replica all replicas' tokens, which are equally many, and sum what each one's experts add."""
@@ -102,4 +102,4 @@ class MixtureOfExperts(torch.nn.Module):
 
     def _by_expert(self, stacked: Tensor) -> Tensor:
         """Return [this rank's experts, outputs, inputs]. Were it made earlier, its gradient would be freed later."""
-        return stacked.unflatten(0, (self._own, -1))
+        return stacked.view(self._own, -1, stacked.shape[1])

@@ -124,16 +124,15 @@ def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
 
 def _numerics(config: dict[str, Any]) -> Numerics:
     shape = shape_of_config(config)
-    unwindowed: list[int] = []
-    if shape.family in ("qwen2", "qwen3"):
-        kinds = config.get("layer_types") or ["full_attention"] * min(config["max_window_layers"] or 0, shape.layers)
-        unwindowed = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"]
+    kinds = config.get("layer_types") if shape.family in ("mistral", "qwen2", "qwen3") else None
+    if not kinds and shape.family in ("qwen2", "qwen3"):
+        kinds = ["full_attention"] * min(config["max_window_layers"] or 0, shape.layers)
     return Numerics(
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         rope=_rope(config),
         pad_token=config.get("pad_token_id"),
         window=shape.sliding_window,
-        unwindowed_layers=frozenset(unwindowed),
+        unwindowed_layers=frozenset(layer for layer, kind in enumerate(kinds or ()) if kind == "full_attention"),
         normalises_routing=shape.family == "mixtral" or bool(config.get("norm_topk_prob")),
     )
 

@@ -27,6 +27,8 @@ from realplan.runtime.rehearsal.tensors import MetaTensors
 from realplan.runtime.store import Columns, Store, dtype_of
 from realplan.runtime.worker import Worker
 
+_FRAMES_TO_SHOW = 5
+
 
 def main() -> None:
     results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
@@ -67,8 +69,8 @@ def play(script: Script, rank: int) -> Played:
             if stepped > loaded:
                 played.leaked_bytes = held_after(script.body) - stepped
     except Exception as error:
-        traceback.print_exc()
-        played.failure = f"in '{recording.instruction}': {type(error).__name__}: {error}"
+        frames = "".join(traceback.format_tb(error.__traceback__, limit=-_FRAMES_TO_SHOW)).rstrip()
+        played.failure = f"in '{recording.instruction}': {type(error).__name__}: {error}\n{frames}"
     return played
 
 

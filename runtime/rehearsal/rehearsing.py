@@ -71,10 +71,15 @@ def _player(script: Script, ranks: Sequence[int]) -> Iterator[Iterator[Played]]:
     def results() -> Iterator[Played]:
         assert process.stdout
         for rank in ranks:
-            played = pickle.load(process.stdout) if process.stdout.peek(1) else Played(failure="as its process ended")
-            if played.failure:
+            try:
+                played = pickle.load(process.stdout)
+            except EOFError:
                 log.seek(0)
-                raise RunError(f"device {rank} failed {played.failure}\n{log.read()[-_LOG_END_CHARACTERS:]}".rstrip())
+                raise RunError(
+                    f"the process that plays device {rank} ended:\n{log.read()[-_LOG_END_CHARACTERS:]}"
+                ) from None
+            if played.failure:
+                raise RunError(f"device {rank} failed {played.failure}")
             yield played
 
     command, settings = (

@@ -41,8 +41,9 @@ class MetaDevice(Device):
         return replace(kernels, rms_norm=_FusedRmsNorm.apply)
 
     def in_background(self, work: Callable[[], None]) -> Future[None]:
+        work()
         done: Future[None] = Future()
-        done.set_result(work())
+        done.set_result(None)
         return done
 
     def host_buffer(self, size_bytes: int) -> Tensor:

@@ -28,7 +28,7 @@ class MetaTensors(TorchDispatchMode):
     """
 
     def __init__(self, on_collective: Callable[[OpOverload, tuple[Any, ...]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live_bytes = self.peak_bytes = 0
         self._on_collective = on_collective
         self._sizes: dict[int, int] = {}
