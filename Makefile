@@ -26,7 +26,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 gpu-check: install
-	$(BIN)/python -m benchmarks.gpu_check $(if $(DEVICE),--device $(DEVICE))
+	$(BIN)/python -m benchmarks.gpu_check $(PARTS) $(if $(DEVICE),--device $(DEVICE))
 
 format: install
 	$(BIN)/ruff format .

@@ -81,6 +81,16 @@ def logits(pool, checkpoint, layout):
     return np.concatenate(probes.ask(pool, probes.logits, checkpoint, layout, SEQUENCES), axis=1)
 
 
+def test_mistral_windows_only_the_layers_that_its_config_names(pool, tmp_path):
+    folder = tiny.save_model(tmp_path, "mistral", sliding_window=7)
+    everywhere, config = expected_logits(folder), json.loads((folder / "config.json").read_text())
+    config["layer_types"] = ["full_attention", "sliding_attention"] * 2
+    (folder / "config.json").write_text(json.dumps(config))
+    own = logits(pool, probes.Checkpoint.of(folder), LAYOUTS[1])
+    np.testing.assert_allclose(own, expected_logits(folder), atol=1e-4)
+    assert np.abs(own - everywhere).max() > 0.1
+
+
 def test_every_runnable_family_is_tested():
     assert set(MODELS) == set(RUNNABLE_FAMILIES)
 

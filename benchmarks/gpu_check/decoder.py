@@ -1,0 +1,65 @@
+"""The decoder's log-probabilities against the trainer's, in bf16, while batches of uneven lengths drain."""
+
+import random
+from dataclasses import replace
+
+import torch
+
+from benchmarks.gpu_check import models
+from benchmarks.gpu_check.machine import ask
+from realplan.runtime.recorder import LARGE_LOGPROB_GAP
+
+MODELS = {
+    "llama-3-8b": {"layers": 4},
+    "mistral-7b": {"layers": 2, "sliding_window": 200},
+    "qwen3-30b-a3b": {"layers": 2},
+}
+PROMPT_TOKENS, RESPONSE_TOKENS = range(257, 900), 48
+BATCHES = (1, 2, 3, 5, 8, 9, 200)
+
+
+def check(machine, findings):
+    batches, limit = (2, 8) if machine.is_cpu else BATCHES, LARGE_LOGPROB_GAP["bf16"]
+    with machine.workers(1) as use:
+        for name, changes in MODELS.items():
+            job = models.job_of(name, machine.cluster(1), max(batches), PROMPT_TOKENS.stop, RESPONSE_TOKENS)
+            with findings.guard(name):
+                gaps, spoilt = ask(use, measure_gaps, job, models.shape_of(job, **changes), batches)
+                for batch, gap in zip(batches, gaps, strict=True):
+                    findings.at_most(f"{name}, gap in nats of the worst of {batch} sequences", gap, limit)
+                findings.at_least(f"{name}, gap with sequences' attention swapped on purpose", spoilt, 2 * limit)
+
+
+def measure_gaps(process, job, shape, batches):
+    """One decoder serves all batches, the last of them twice, so that it also replays an earlier call's graphs."""
+    from realplan.runtime.calls.decoder import Decoder
+
+    model = models.random_model(process, shape)
+    decoder, attention = Decoder(model), model.kernels.paged_attention
+    gaps = [_worst_gap(decoder, job, batch) for batch in batches]
+    gaps[-1] = max(gaps[-1], _worst_gap(decoder, job, batches[-1]))
+
+    def swapped(batch):
+        is_decoding = len(batch.sizes) == len(batch.tokens)
+        return lambda *arguments: attention(batch)(*arguments).roll(int(is_decoding), dims=0)
+
+    model.kernels = replace(model.kernels, paged_attention=swapped)
+    return gaps, _worst_gap(Decoder(model), job, 4)
+
+
+@torch.no_grad()
+def _worst_gap(decoder, job, sequences):
+    """Return the largest mean gap of any sequence. A short response counts as 8 tokens, so one token cannot fail it."""
+    from realplan.runtime.calls.passes import Readout
+    from realplan.runtime.model import compat
+
+    model, gaps = decoder.model, []
+    lengths = random.Random(sequences).choices(PROMPT_TOKENS, k=sequences)
+    for rollout in models.generated(decoder, job, lengths, stop_tokens=range(model.shape.vocab // RESPONSE_TOKENS)):
+        sample = rollout.sample._replace(response_tokens=len(rollout.response))
+        tokens = torch.tensor(rollout.tokens, device=model.place)
+        with compat.as_global_groups(model.groups):
+            hidden = model(tokens, model.packing([len(tokens)]), None)
+            trained, _ = Readout(model, [sample], tokens, hidden).per_response_token(1.0)
+        gaps.append((trained.cpu() - torch.tensor(rollout.logprobs)).abs().sum() / max(8, len(trained)))
+    return float(torch.stack(gaps).nan_to_num(torch.inf).max())

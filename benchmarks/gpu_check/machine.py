@@ -1,0 +1,78 @@
+"""The machine under test, and workers on it."""
+
+import os
+import platform
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from realplan.planner.spec.devices import DATASHEETS, presets_named_in
+from realplan.planner.spec.units import GIB
+from realplan.runtime.controller import WORKER_MODULE
+from realplan.runtime.launcher import LocalWorkers, Request
+
+
+@dataclass(frozen=True)
+class Machine:
+    # As a job's cluster names it.
+    device: str | dict
+    scratch: Path
+
+    @classmethod
+    def of(cls, device, scratch):
+        if device != "cpu" and not torch.cuda.is_available():
+            sys.exit("This machine has no GPU that torch can use. '--device cpu' tries the check without one.")
+        values = (device or _present_preset()).split(",")
+        custom = dict(zip(("name", "tflops", "memory_gib", "memory_gbyte_s"), values, strict=False))
+        return cls(custom if len(values) > 1 else values[0], scratch)
+
+    @property
+    def is_cpu(self):
+        return self.device == "cpu"
+
+    def cluster(self, devices):
+        return {"device": self.device, "devices_per_node": devices}
+
+    def describe(self):
+        hardware = "no GPU" if self.is_cpu else f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        packages = {name: version(name) for name in ("triton", "liger-kernel", "megatron-core", "transformers")}
+        return {"hardware": hardware, "python": platform.python_version(), "torch": torch.__version__, **packages}
+
+    @contextmanager
+    def workers(self, devices, interpreted=False):
+        """Yield a function that gives its argument running workers. A failure ends them, so it then starts new ones."""
+        shares_one_gpu = not self.is_cpu and torch.cuda.device_count() < devices
+        environment, alive = {"TRITON_INTERPRET": str(int(interpreted))}, []
+
+        def use(work):
+            if not alive:
+                workers = LocalWorkers(devices, self.is_cpu, None, [WORKER_MODULE], shares_one_gpu=shares_one_gpu)
+                with mock.patch.dict(os.environ, environment):
+                    alive.append(stack.enter_context(workers))
+            try:
+                return work(alive[0])
+            except Exception:
+                alive.clear()
+                stack.close()
+                raise
+
+        with ExitStack() as stack:
+            yield use
+
+
+def ask(use, function, *arguments):
+    """Call a function in the first worker, with its `Process` as the first argument."""
+    request = Request(f"{function.__module__}:{function.__name__}", arguments, f"in {function.__name__}")
+    return use(lambda workers: workers.ask_all(request))[0]
+
+
+def _present_preset():
+    name, size_gib = torch.cuda.get_device_name(), torch.cuda.get_device_properties(0).total_memory / GIB
+    if not (named := presets_named_in(name)):
+        sys.exit(f"{name} has no preset. Give its datasheet: --device name,tflops,memory_gib,memory_gbyte_s")
+    return min(named, key=lambda preset: abs(DATASHEETS[preset].memory_gib - size_gib))

@@ -1,0 +1,68 @@
+"""Models of real shapes with random weights, made inside a worker, and generation on them."""
+
+import gc
+import math
+import random
+
+import torch
+
+import realplan
+from realplan.planner.program.instructions import Run
+from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.placement import Options
+from realplan.runtime.packing import Sample
+
+_SMALL = {"hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "ffn": 512, "vocab": 8192}
+
+
+def job_of(model, cluster, sequences, prompt_tokens, response_tokens):
+    lengths = {"prompt": prompt_tokens, "response": response_tokens}
+    job = {"algorithm": "generate", "models": {"actor": model}, "cluster": cluster, "lengths": lengths}
+    return realplan.load_job(job | {"batch": {"prompts": sequences}})
+
+
+def shape_of(job, **changes):
+    """A CPU takes a small model of the same kind."""
+    shape = job.shapes["actor"]
+    if job.cluster.is_cpu:
+        changes |= _SMALL | {"layers": 2, "experts": shape.experts and shape.experts.model_copy(update={"ffn": 32})}
+    return shape.model_copy(update=changes)
+
+
+@torch.no_grad()
+def random_model(process, shape):
+    """Its attention is sharp and its logits are spread, so that a wrong key or value changes its log-probabilities."""
+    from realplan.runtime.model import compat
+    from realplan.runtime.model.gpt import Model
+    from realplan.runtime.model.source import Numerics
+
+    gc.collect()  # An earlier model refers to itself.
+    torch.manual_seed(0)
+    layout = Layout(range(1), 1, (shape.layers,))
+    numerics, groups = Numerics(window=shape.sliding_window), process.groups.of_layout(layout)
+    model = Model(shape, numerics, layout, groups, process.device, torch.bfloat16).eval()
+    compat.apply_options(model, Options())
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.fill_(1.5 if "q_layernorm" in name or "k_layernorm" in name else 1)
+        elif "word_embeddings" in name:
+            weight.normal_()
+        else:
+            weight.normal_(std=(1.5 if "qkv" in name or "output_layer" in name else 1) / math.sqrt(weight.shape[1]))
+    return model
+
+
+def generated(decoder, job, prompt_lengths, stop_tokens):
+    """Return the rollouts of random prompts with these lengths."""
+    from realplan.runtime.calls.generate import Rollout, generate
+    from realplan.runtime.model import compat
+
+    model, choices = decoder.model, random.Random(0).choices
+    rollouts = [
+        Rollout(Sample(index, index, length), choices(range(model.shape.vocab), k=length))
+        for index, length in enumerate(prompt_lengths)
+    ]
+    options = Options(micro_batch_tokens=8192, kv_cache_gib=1024)  # No more is allocated than the rollouts can fill.
+    with compat.as_global_groups(model.groups):
+        generate(decoder, Run(job.dataflow.generator, model.layout, options=options), rollouts, stop_tokens, job, 1)
+    return rollouts

@@ -1,0 +1,82 @@
+"""Four ranks over real NCCL against one device, in fp32. With fewer than four GPUs, they share the first."""
+
+import logging
+
+from safetensors.torch import load_file
+
+import realplan
+from realplan.runtime.preflight import prepare
+from realplan.runtime.recorder import LARGE_LOGPROB_GAP
+from realplan.runtime.run_folder import RunFolder
+from realplan.runtime.training import Settings, train_on
+from tests import tiny
+
+ONE_DEVICE = {"default": {"devices": 0}}
+CUT = {"default": {"devices": "0-3", "tp": 2, "pp": 2, "micro_batch_tokens": 20}}
+OFFLOADED = {
+    "default": {"devices": "0-3", "tp": 2, "offload": True, "recompute": "none"},
+    "actor_generate": {"devices": "0-3"},
+    "critic_infer": {"devices": "2-3", "pp": 2},
+}
+_STAGED = {"devices": "0-3", "pp": 2, "micro_batch_sequences": 1}
+FUSED = {"default": _STAGED, "critic_train": _STAGED | {"fuse_with": "actor_train", "fused_memory_factor": 2}}
+EXPERTS = {"default": {"devices": "0-3", "tp": 2, "ep": 2}, "actor_generate": {"devices": "0-3", "ep": 4}}
+# A run with several plans stops after a step of each but the last, and resumes under the next.
+DENSE_RUNS = {"tp and pp": [CUT], "fused trainers": [FUSED], "offloading, resumed under tp and pp": [OFFLOADED, CUT]}
+
+
+def check(machine, findings):
+    logging.getLogger("realplan").setLevel(logging.WARNING)
+    inputs = tiny.save_inputs(machine.scratch)
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    mixture = {
+        "actor": str(tiny.save_model(inputs / "mixture", "mixtral", **experts)),
+        "reward": str(tiny.save_model(inputs / "mixture-reward", "mixtral", scores=True, seed=1, **experts)),
+    }
+    with machine.workers(4) as use:
+
+        def train(name, plans, dtype, **changes):
+            job = tiny.job(inputs, cluster=machine.cluster(4), **changes)
+            job["training"]["dtype"] = dtype
+            for done, calls in enumerate(plans):
+                plan, steps = realplan.load_plan({"job": job, "calls": calls}), done + 1 if plans[done + 1 :] else None
+                _train(use, plan, inputs / name, steps, resumes=bool(done))
+            return inputs / name
+
+        for kind, changes, runs in (("dense", {}, DENSE_RUNS), ("experts", {"models": mixture}, {"ep": [EXPERTS]})):
+            alone = train(kind, [ONE_DEVICE], "fp32", **changes)
+            for name, plans in runs.items():
+                with findings.guard(f"{kind}, {name}"):
+                    _compare(findings, f"{kind}, {name}", train(name, plans, "fp32", **changes), alone)
+            with findings.guard(f"{kind} in bf16"):
+                run = train(f"{kind} in bf16", next(iter(runs.values())), "bf16", **changes)
+                gap = max(line["actor/logprob_gap"] for line in tiny.read_lines(run / "metrics.jsonl"))
+                findings.at_most(f"{kind} in bf16, decoder's gap to the trainer", gap, LARGE_LOGPROB_GAP["bf16"])
+
+
+def _train(use, plan, path, steps, resumes):
+    folder, settings = RunFolder(path, resumes), Settings(resumes, verifies=True)
+    prepared = prepare(plan, folder.actor_draft, is_local=False)
+    try:
+        use(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
+    finally:
+        folder.release()
+
+
+def _compare(findings, name, run, alone):
+    def pairs(file):
+        return zip(tiny.read_lines(run / file), tiny.read_lines(alone / file), strict=True)
+
+    others = sum(own["response"] != wanted["response"] for own, wanted in pairs("rollouts.jsonl"))
+    findings.at_most(f"{name}: responses that differ from one device's", others, 0)
+    norms = ("actor/grad_norm", "critic/grad_norm")
+    error = max(abs(own[norm] / wanted[norm] - 1) for own, wanted in pairs("metrics.jsonl") for norm in norms)
+    findings.at_most(f"{name}: error of the gradients' norms", error, 1e-3)
+    start = _weights(realplan.load_job(run / "plan.yaml").models.actor.path)
+    trained, wanted = _weights(run / "actor"), _weights(alone / "actor")
+    error = max((trained[key] - wanted[key]).norm() / (wanted[key] - start[key]).norm() for key in wanted)
+    findings.at_most(f"{name}: error of the weights, over their change", float(error), 0.01)
+
+
+def _weights(folder):
+    return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
