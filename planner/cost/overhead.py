@@ -24,8 +24,7 @@ _LEAST_NVLINK_GBYTE_S = 100
 
 def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) -> Values:
     """Return it for each device. Without `with_torch`, it is only what torch's allocator does not manage."""
-    transfers = any(run.layout.engine == "megatron" for run in program.runs)
-    sizes = np.full(program.device_count, reserved_bytes(costs, transfers) - (0 if with_torch else 2 * BUCKET_BYTES))
+    sizes = np.full(program.device_count, reserved_bytes(costs) - (0 if with_torch else 2 * BUCKET_BYTES))
     for run in (run for run in program.runs if run.samples != "tail"):
         grid, mesh = Grid.of(costs, run.call.model, run.layout), run.layout.mesh
         of_call = call_overhead_bytes if with_torch else communicator_bytes
@@ -33,16 +32,12 @@ def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) 
     return sizes
 
 
-def reserved_bytes(costs: CostModel, transfers: bool = True) -> float:
-    """On every device: two transfer buckets, and on a GPU its context and the transfer group.
-
-    Any two devices of a node may meet in that group, unless a plan leaves all its calls to other engines.
-    """
-    cluster = costs.job.cluster
-    if cluster.is_cpu:
-        return 2 * BUCKET_BYTES
-    peers_bytes = _peers_bytes(costs, transfers * (cluster.devices_per_node - 1), crosses_nodes=cluster.nodes > 1)
-    return 2 * BUCKET_BYTES + CONTEXT_BYTES + _communicator_bytes(costs) + float(peers_bytes)
+def reserved_bytes(costs: CostModel) -> float:
+    """On every device, whatever the plan: two transfer buckets, and on a GPU its context and the transfer group."""
+    if costs.job.cluster.is_cpu:
+        return 2.0 * BUCKET_BYTES
+    peers_bytes = _transfer_peers_bytes(costs) if len(costs.job.dataflow.calls) > 1 else 0
+    return 2 * BUCKET_BYTES + CONTEXT_BYTES + _communicator_bytes(costs) + peers_bytes
 
 
 def call_overhead_bytes(grid: Grid, call: Call, pauses: bool = False) -> Values:
@@ -66,7 +61,16 @@ def communicator_bytes(grid: Grid, call: Call, pauses: bool = False) -> Values:
         count += 1
     stages = _group_peers_bytes(grid, grid.pp, grid.size // grid.pp, most_peers=2)
     experts = _group_peers_bytes(grid, grid.ep, grid.expert_tp, most_peers=grid.ep)
-    return np.full(grid.dp.shape, count * _communicator_bytes(costs)) + stages + experts
+    # A job of one call moves nothing between calls, and transfers only when our runtime saves the model.
+    saves = grid.is_ours and call.verb == "train" and len(costs.job.dataflow.calls) == 1
+    saving = _transfer_peers_bytes(costs) if saves else 0
+    return np.full(grid.dp.shape, count * _communicator_bytes(costs) + saving) + stages + experts
+
+
+def _transfer_peers_bytes(costs: CostModel) -> float:
+    """Assignments follow the lengths, so any two devices of a node may come to meet in the transfer group."""
+    cluster = costs.job.cluster
+    return float(_peers_bytes(costs, cluster.devices_per_node - 1, crosses_nodes=cluster.nodes > 1))
 
 
 def _group_peers_bytes(grid: Grid, members: int, stride: Values, most_peers: int) -> Values:

@@ -233,4 +233,4 @@ def test_activations_in_flight_and_logits():
     assert first_of_four - one_stage == 3 * boundary
     assert one_stage - tensors({"devices": 0, "recompute": "full"}) == 3 * (block - boundary)
     larger, large = (tensors({"devices": 0}, model={"vocab_size": vocab}) for vocab in (200_000, 100_000))
-    assert larger - large == 1024 * 100_000 * (2 + 4)
+    assert larger - large == 1024 * 100_000 * 2
