@@ -43,10 +43,10 @@ calls:
     offload: [gradients]
 order: [reference_infer, actor_train]
 predicted:
-  step_s: 99.88
+  step_s: 99.68
   fits: true
-  peak_memory_gib: 73.85
-  peak_tensor_gib: 65.95
+  peak_memory_gib: 74.06
+  peak_tensor_gib: 65.74
   peak_host_memory_gib: 270.7
   memory_limit_gib: 79.1
   host_memory_limit_gib: 1024.0
@@ -54,5 +54,5 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    reference_infer: {start_s: 1.419, time_s: 21.33, peak_memory_gib: 73.85}
-    actor_train: {start_s: 22.75, time_s: 77.13, peak_memory_gib: 69.37}
+    reference_infer: {start_s: 1.419, time_s: 21.29, peak_memory_gib: 74.06}
+    actor_train: {start_s: 22.71, time_s: 76.97, peak_memory_gib: 69.81}

@@ -26,14 +26,14 @@ job:
   pin: {}
 calls:
   actor_generate: {devices: 0-63, dp: 16, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
-    kv_cache_gib: 12.3}
+    kv_cache_gib: 11.2}
   actor_train: {devices: 0-63, dp: 16, tp: 4, pp: 1, micro_batch_tokens: 30720, recompute: none, sequence_parallel: true}
 order: [actor_generate, actor_train]
 predicted:
-  step_s: 227.1
+  step_s: 228.4
   fits: true
-  peak_memory_gib: 50.87
-  peak_tensor_gib: 44.9
+  peak_memory_gib: 51.23
+  peak_tensor_gib: 44.85
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
@@ -41,5 +41,5 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.0, time_s: 187.6, peak_memory_gib: 29.25}
-    actor_train: {start_s: 187.6, time_s: 39.48, peak_memory_gib: 50.87}
+    actor_generate: {start_s: 0.0, time_s: 189.1, peak_memory_gib: 28.49}
+    actor_train: {start_s: 189.1, time_s: 39.34, peak_memory_gib: 51.23}

@@ -49,22 +49,14 @@ job:
     max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
-  actor_generate:
-    devices: 0-31
-    dp: 32
-    tp: 1
-    pp: 1
-    ep: 8
-    micro_batch_tokens: 1024
-    recompute: none
-    offload: [weights]
-    kv_cache_gib: 21.1
+  actor_generate: {devices: 0-31, dp: 32, tp: 1, pp: 1, ep: 8, micro_batch_tokens: 1024, recompute: none, kv_cache_gib: 18.9}
   reference_infer:
     devices: 0-31
-    dp: 32
+    dp: 16
     tp: 1
-    pp: 1
-    micro_batch_tokens: 81920
+    pp: 2
+    stage_layers: [27, 21]
+    micro_batch_tokens: 40960
     recompute: none
     offload: [weights]
   actor_train:
@@ -75,20 +67,20 @@ calls:
     ep: 8
     micro_batch_tokens: 4096
     recompute: none
-    offload: [gradients, optimizer]
+    offload: [gradients]
 order: [actor_generate, reference_infer, actor_train]
 predicted:
-  step_s: 201.5
+  step_s: 105.2
   fits: true
-  peak_memory_gib: 78.99
-  peak_tensor_gib: 70.71
-  peak_host_memory_gib: 617.2
+  peak_memory_gib: 78.22
+  peak_tensor_gib: 63.66
+  peak_host_memory_gib: 255.3
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
   reallocation_s: 0.0
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.0, time_s: 165.2, peak_memory_gib: 36.13}
-    reference_infer: {start_s: 166.6, time_s: 5.61, peak_memory_gib: 76.79}
-    actor_train: {start_s: 172.7, time_s: 28.56, peak_memory_gib: 78.99}
+    actor_generate: {start_s: 0.0, time_s: 69.4, peak_memory_gib: 51.98}
+    reference_infer: {start_s: 70.07, time_s: 6.662, peak_memory_gib: 72.22}
+    actor_train: {start_s: 76.74, time_s: 28.42, peak_memory_gib: 78.22}

@@ -52,7 +52,7 @@ calls:
     tp: 2
     pp: 8
     stage_layers: [8, 8, 8, 8, 8, 8, 8, 8]
-    micro_batch_tokens: 4096
+    micro_batch_tokens: 2048
     recompute: none
     sequence_parallel: true
     offload: [gradients]
@@ -62,18 +62,18 @@ calls:
     tp: 4
     pp: 16
     stage_layers: [1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 1]
-    micro_batch_tokens: 6144
+    micro_batch_tokens: 8192
     recompute: none
     sequence_parallel: true
     offload: [gradients]
     fuse_with: actor_train
-    fused_memory_factor: 1.05
+    fused_memory_factor: 2.0
 order: [actor_generate, reference_infer, reward_infer, critic_infer, actor_train, critic_train]
 predicted:
-  step_s: 77.01
+  step_s: 77.48
   fits: true
-  peak_memory_gib: 78.84
-  peak_tensor_gib: 69.41
+  peak_memory_gib: 77.46
+  peak_tensor_gib: 67.72
   peak_host_memory_gib: 105.4
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
@@ -81,9 +81,9 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4622, time_s: 26.91, peak_memory_gib: 70.42}
-    reference_infer: {start_s: 27.38, time_s: 8.275, peak_memory_gib: 36.62}
-    reward_infer: {start_s: 35.95, time_s: 1.674, peak_memory_gib: 75.5}
-    critic_infer: {start_s: 37.62, time_s: 1.674, peak_memory_gib: 61.27}
-    actor_train: {start_s: 39.29, time_s: 37.72, peak_memory_gib: 78.84}
-    critic_train: {start_s: 39.29, time_s: 37.72, peak_memory_gib: 78.84}
+    actor_generate: {start_s: 0.4622, time_s: 26.84, peak_memory_gib: 70.88}
+    reference_infer: {start_s: 27.31, time_s: 8.222, peak_memory_gib: 36.61}
+    reward_infer: {start_s: 35.82, time_s: 1.674, peak_memory_gib: 75.95}
+    critic_infer: {start_s: 37.5, time_s: 1.674, peak_memory_gib: 61.72}
+    actor_train: {start_s: 39.17, time_s: 38.31, peak_memory_gib: 77.46}
+    critic_train: {start_s: 39.17, time_s: 38.31, peak_memory_gib: 77.46}

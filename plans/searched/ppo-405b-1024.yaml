@@ -38,28 +38,28 @@ calls:
     sequence_parallel: false
     kv_cache_gib: 7.88
   critic_infer:
-    devices: 0-511
-    dp: 32
+    devices: 144-271
+    dp: 8
     tp: 1
     pp: 16
     stage_layers: [5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5]
     micro_batch_tokens: 2048
     recompute: none
   reward_infer:
-    devices: 512-1023
-    dp: 64
+    devices: 8-143
+    dp: 34
     tp: 1
-    pp: 8
-    stage_layers: [10, 10, 10, 10, 10, 10, 10, 10]
+    pp: 4
+    stage_layers: [20, 20, 20, 20]
     micro_batch_tokens: 2048
     recompute: none
     offload: [weights]
   reference_infer:
-    devices: 0-1023
-    dp: 32
+    devices: 272-1023
+    dp: 47
     tp: 1
-    pp: 32
-    stage_layers: [4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 2]
+    pp: 16
+    stage_layers: [8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 6]
     micro_batch_tokens: 2048
     recompute: none
     offload: [weights]
@@ -88,20 +88,20 @@ calls:
     fused_memory_factor: 1.54
 order: [actor_generate, critic_infer, reward_infer, reference_infer, actor_train, critic_train]
 predicted:
-  step_s: 229.8
+  step_s: 229.6
   fits: true
-  peak_memory_gib: 78.83
+  peak_memory_gib: 78.99
   peak_tensor_gib: 68.94
-  peak_host_memory_gib: 364.5
+  peak_host_memory_gib: 411.3
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
   reallocation_s: 1.732
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 1.431, time_s: 78.08, peak_memory_gib: 76.42}
-    critic_infer: {start_s: 79.86, time_s: 8.717, peak_memory_gib: 26.17}
-    reward_infer: {start_s: 80.24, time_s: 8.534, peak_memory_gib: 34.78}
-    reference_infer: {start_s: 89.35, time_s: 24.76, peak_memory_gib: 45.91}
-    actor_train: {start_s: 114.2, time_s: 115.6, peak_memory_gib: 78.83}
-    critic_train: {start_s: 114.2, time_s: 115.6, peak_memory_gib: 78.83}
+    actor_generate: {start_s: 1.431, time_s: 78.38, peak_memory_gib: 76.61}
+    critic_infer: {start_s: 80.15, time_s: 33.43, peak_memory_gib: 26.33}
+    reward_infer: {start_s: 80.86, time_s: 30.58, peak_memory_gib: 52.15}
+    reference_infer: {start_s: 81.23, time_s: 32.39, peak_memory_gib: 71.71}
+    actor_train: {start_s: 113.7, time_s: 115.9, peak_memory_gib: 78.99}
+    critic_train: {start_s: 113.7, time_s: 115.9, peak_memory_gib: 78.99}

@@ -29,55 +29,57 @@ job:
 calls:
   actor_generate: {devices: 0-127, dp: 16, tp: 8, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 20.1}
+  critic_infer: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
   reference_infer:
-    devices: 0-127
-    dp: 32
+    devices: 24-127
+    dp: 26
     tp: 1
     pp: 4
     stage_layers: [21, 21, 21, 17]
     micro_batch_tokens: 8192
     recompute: none
     offload: [weights]
-  reward_infer: {devices: 0-127, dp: 128, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
-  critic_infer: {devices: 0-127, dp: 128, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
-  actor_train:
-    devices: 0-127
-    dp: 4
-    tp: 8
-    pp: 4
-    stage_layers: [21, 21, 21, 17]
-    micro_batch_tokens: 8192
+  reward_infer:
+    devices: 0-23
+    dp: 24
+    tp: 1
+    pp: 1
+    micro_batch_tokens: 65536
     recompute: none
-    sequence_parallel: true
-    offload: [gradients]
+    offload: [weights]
   critic_train:
-    devices: 0-127
-    dp: 8
+    devices: 0-15
+    dp: 16
+    tp: 1
+    pp: 1
+    micro_batch_tokens: 32768
+    recompute: full
+    offload: [gradients]
+  actor_train:
+    devices: 16-127
+    dp: 4
     tp: 4
-    pp: 4
-    stage_layers: [8, 8, 8, 8]
+    pp: 7
+    stage_layers: [12, 12, 12, 12, 12, 12, 8]
     micro_batch_tokens: 8192
     recompute: none
     sequence_parallel: true
-    offload: [gradients]
-    fuse_with: actor_train
-    fused_memory_factor: 1.4
-order: [actor_generate, reference_infer, reward_infer, critic_infer, actor_train, critic_train]
+order: [actor_generate, critic_infer, reference_infer, reward_infer, critic_train, actor_train]
 predicted:
-  step_s: 294.2
+  step_s: 296.6
   fits: true
-  peak_memory_gib: 78.95
-  peak_tensor_gib: 69.52
+  peak_memory_gib: 77.39
+  peak_tensor_gib: 68.64
   peak_host_memory_gib: 283.4
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 0.9211
+  reallocation_s: 1.197
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4977, time_s: 169.4, peak_memory_gib: 73.41}
-    reference_infer: {start_s: 170.7, time_s: 21.41, peak_memory_gib: 73.72}
-    reward_infer: {start_s: 192.1, time_s: 2.436, peak_memory_gib: 58.29}
-    critic_infer: {start_s: 194.5, time_s: 2.436, peak_memory_gib: 58.29}
-    actor_train: {start_s: 197.0, time_s: 97.18, peak_memory_gib: 78.95}
-    critic_train: {start_s: 197.0, time_s: 97.18, peak_memory_gib: 78.95}
+    actor_generate: {start_s: 0.5671, time_s: 170.8, peak_memory_gib: 69.38}
+    critic_infer: {start_s: 172.0, time_s: 13.09, peak_memory_gib: 53.99}
+    reference_infer: {start_s: 172.2, time_s: 26.32, peak_memory_gib: 69.67}
+    reward_infer: {start_s: 185.4, time_s: 13.09, peak_memory_gib: 53.99}
+    critic_train: {start_s: 198.5, time_s: 83.19, peak_memory_gib: 69.77}
+    actor_train: {start_s: 198.5, time_s: 98.12, peak_memory_gib: 77.39}

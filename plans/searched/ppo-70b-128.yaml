@@ -68,13 +68,13 @@ calls:
     sequence_parallel: true
     offload: [gradients, optimizer]
     fuse_with: actor_train
-    fused_memory_factor: 1.58
+    fused_memory_factor: 1.57
 order: [actor_generate, reward_infer, critic_infer, reference_infer, actor_train, critic_train]
 predicted:
-  step_s: 140.7
+  step_s: 140.8
   fits: true
-  peak_memory_gib: 78.99
-  peak_tensor_gib: 69.55
+  peak_memory_gib: 79.07
+  peak_tensor_gib: 69.26
   peak_host_memory_gib: 444.0
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
@@ -82,9 +82,9 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.9952, time_s: 43.33, peak_memory_gib: 72.43}
-    reward_infer: {start_s: 44.64, time_s: 1.842, peak_memory_gib: 54.43}
-    critic_infer: {start_s: 46.48, time_s: 1.842, peak_memory_gib: 39.33}
-    reference_infer: {start_s: 49.03, time_s: 16.89, peak_memory_gib: 51.38}
-    actor_train: {start_s: 66.08, time_s: 74.45, peak_memory_gib: 78.99}
-    critic_train: {start_s: 66.08, time_s: 74.45, peak_memory_gib: 78.99}
+    actor_generate: {start_s: 0.9952, time_s: 43.36, peak_memory_gib: 72.85}
+    reward_infer: {start_s: 44.66, time_s: 1.842, peak_memory_gib: 54.83}
+    critic_infer: {start_s: 46.5, time_s: 1.842, peak_memory_gib: 39.73}
+    reference_infer: {start_s: 49.06, time_s: 16.85, peak_memory_gib: 51.55}
+    actor_train: {start_s: 66.07, time_s: 74.57, peak_memory_gib: 79.07}
+    critic_train: {start_s: 66.07, time_s: 74.57, peak_memory_gib: 79.07}

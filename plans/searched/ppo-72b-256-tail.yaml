@@ -37,17 +37,9 @@ calls:
     micro_batch_tokens: 8192
     recompute: none
     sequence_parallel: false
-    kv_cache_gib: 0.938
+    kv_cache_gib: 0.889
     tail: {samples: 16, devices: 128-255}
-  critic_infer:
-    devices: 96-127
-    dp: 1
-    tp: 4
-    pp: 8
-    stage_layers: [8, 8, 8, 8, 8, 8, 8, 8]
-    micro_batch_tokens: 5120
-    recompute: none
-    sequence_parallel: false
+  reward_infer: {devices: 0-31, dp: 16, tp: 2, pp: 1, micro_batch_tokens: 51200, recompute: none, sequence_parallel: false}
   reference_infer:
     devices: 32-95
     dp: 16
@@ -57,7 +49,15 @@ calls:
     micro_batch_tokens: 5120
     recompute: none
     sequence_parallel: false
-  reward_infer: {devices: 0-31, dp: 16, tp: 2, pp: 1, micro_batch_tokens: 51200, recompute: none, sequence_parallel: false}
+  critic_infer:
+    devices: 96-127
+    dp: 1
+    tp: 4
+    pp: 8
+    stage_layers: [8, 8, 8, 8, 8, 8, 8, 8]
+    micro_batch_tokens: 5120
+    recompute: none
+    sequence_parallel: false
   actor_train:
     devices: 0-255
     dp: 2
@@ -77,12 +77,12 @@ calls:
     recompute: none
     sequence_parallel: true
     fuse_with: actor_train
-    fused_memory_factor: 1.12
-order: [actor_generate, critic_infer, reference_infer, reward_infer, actor_train, critic_train]
+    fused_memory_factor: 1.1
+order: [actor_generate, reward_infer, reference_infer, critic_infer, actor_train, critic_train]
 predicted:
-  step_s: 68.91
+  step_s: 69.82
   fits: true
-  peak_memory_gib: 75.12
+  peak_memory_gib: 75.51
   peak_tensor_gib: 65.74
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
@@ -91,9 +91,9 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.5128, time_s: 59.09, peak_memory_gib: 73.74}
-    critic_infer: {start_s: 24.18, time_s: 4.108, peak_memory_gib: 38.05}
-    reference_infer: {start_s: 24.18, time_s: 3.872, peak_memory_gib: 72.75}
-    reward_infer: {start_s: 24.18, time_s: 2.949, peak_memory_gib: 75.12}
-    actor_train: {start_s: 60.37, time_s: 8.545, peak_memory_gib: 70.36}
-    critic_train: {start_s: 60.37, time_s: 8.545, peak_memory_gib: 70.36}
+    actor_generate: {start_s: 0.5128, time_s: 60.0, peak_memory_gib: 74.09}
+    reward_infer: {start_s: 24.55, time_s: 2.949, peak_memory_gib: 75.51}
+    reference_infer: {start_s: 24.55, time_s: 3.869, peak_memory_gib: 73.14}
+    critic_infer: {start_s: 24.55, time_s: 4.108, peak_memory_gib: 38.49}
+    actor_train: {start_s: 61.28, time_s: 8.536, peak_memory_gib: 70.25}
+    critic_train: {start_s: 61.28, time_s: 8.536, peak_memory_gib: 70.25}

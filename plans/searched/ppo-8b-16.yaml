@@ -39,6 +39,7 @@ calls:
     offload: [weights]
   critic_infer: {devices: 8-15, dp: 8, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
   reward_infer: {devices: 0-7, dp: 8, tp: 1, pp: 1, micro_batch_tokens: 65536, recompute: none}
+  critic_train: {devices: 0-7, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: true}
   actor_train:
     devices: 8-15
     dp: 4
@@ -48,12 +49,11 @@ calls:
     recompute: none
     sequence_parallel: true
     offload: [gradients]
-  critic_train: {devices: 0-7, dp: 4, tp: 2, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: true}
-order: [actor_generate, reference_infer, critic_infer, reward_infer, actor_train, critic_train]
+order: [actor_generate, reference_infer, critic_infer, reward_infer, critic_train, actor_train]
 predicted:
-  step_s: 31.96
+  step_s: 31.78
   fits: true
-  peak_memory_gib: 77.86
+  peak_memory_gib: 78.25
   peak_tensor_gib: 69.89
   peak_host_memory_gib: 119.7
   memory_limit_gib: 79.1
@@ -62,9 +62,9 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.4478, time_s: 11.78, peak_memory_gib: 69.02}
-    reference_infer: {start_s: 12.55, time_s: 1.907, peak_memory_gib: 77.86}
-    critic_infer: {start_s: 14.46, time_s: 3.684, peak_memory_gib: 47.93}
-    reward_infer: {start_s: 14.46, time_s: 3.684, peak_memory_gib: 61.7}
-    actor_train: {start_s: 18.14, time_s: 13.81, peak_memory_gib: 76.51}
-    critic_train: {start_s: 18.14, time_s: 13.68, peak_memory_gib: 70.38}
+    actor_generate: {start_s: 0.4478, time_s: 11.65, peak_memory_gib: 69.42}
+    reference_infer: {start_s: 12.42, time_s: 1.896, peak_memory_gib: 78.25}
+    critic_infer: {start_s: 14.32, time_s: 3.684, peak_memory_gib: 48.32}
+    reward_infer: {start_s: 14.32, time_s: 3.684, peak_memory_gib: 62.09}
+    critic_train: {start_s: 18.0, time_s: 13.68, peak_memory_gib: 70.77}
+    actor_train: {start_s: 18.0, time_s: 13.77, peak_memory_gib: 76.86}

@@ -25,10 +25,10 @@ job:
 calls:
   actor_generate_greedy: {devices: 0-23, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 16.5}
+  reward_infer_greedy: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 21504, recompute: none}
   actor_generate: {devices: 0-23, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
     kv_cache_gib: 16.5}
   reward_infer: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 21504, recompute: none}
-  reward_infer_greedy: {devices: 0-23, dp: 24, tp: 1, pp: 1, micro_batch_tokens: 21504, recompute: none}
   actor_train:
     devices: 0-23
     dp: 12
@@ -38,11 +38,11 @@ calls:
     recompute: none
     sequence_parallel: true
     offload: [gradients]
-order: [actor_generate_greedy, actor_generate, reward_infer, reward_infer_greedy, actor_train]
+order: [actor_generate_greedy, reward_infer_greedy, actor_generate, reward_infer, actor_train]
 predicted:
-  step_s: 46.36
+  step_s: 47.63
   fits: true
-  peak_memory_gib: 75.74
+  peak_memory_gib: 76.14
   peak_tensor_gib: 67.7
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
@@ -51,8 +51,8 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate_greedy: {start_s: 0.04541, time_s: 17.27, peak_memory_gib: 60.69}
-    actor_generate: {start_s: 17.32, time_s: 17.27, peak_memory_gib: 60.69}
-    reward_infer: {start_s: 34.59, time_s: 1.312, peak_memory_gib: 38.76}
-    reward_infer_greedy: {start_s: 35.9, time_s: 1.312, peak_memory_gib: 38.76}
-    actor_train: {start_s: 37.22, time_s: 9.139, peak_memory_gib: 75.74}
+    actor_generate_greedy: {start_s: 0.04541, time_s: 17.91, peak_memory_gib: 61.1}
+    reward_infer_greedy: {start_s: 17.96, time_s: 1.312, peak_memory_gib: 45.7}
+    actor_generate: {start_s: 19.27, time_s: 17.91, peak_memory_gib: 61.1}
+    reward_infer: {start_s: 37.19, time_s: 1.312, peak_memory_gib: 39.16}
+    actor_train: {start_s: 38.5, time_s: 9.134, peak_memory_gib: 76.14}
