@@ -15,7 +15,7 @@ from realplan.planner.spec.units import GIB
 # Round assumptions: the CUDA context, and the buffers of one NCCL communicator's collectives.
 CONTEXT_BYTES = 1.0 * GIB
 COMMUNICATOR_BYTES = 0.25 * GIB
-# For each device that one sends to and receives from over NVLink, as measured on 8 H100s in NCCL's issue 1685.
+# For each device that one sends to and receives from over NVLink, as NVIDIA/nccl#1685 measured on 8 H100s.
 NVLINK_PEER_BYTES = 0.44 * GIB
 # NCCL gives every peer as many channels as the communicator's slowest link deserves. This is for PCIe or a network.
 SLOW_LINK_SHARE = 1 / 8

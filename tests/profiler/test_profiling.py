@@ -11,10 +11,11 @@ import realplan
 from realplan.planner.cost.profile import LayerQuantity, Profile
 from realplan.planner.program.shards import block_parameters
 from realplan.planner.report.progress import no_status
-from realplan.profiler.profiling import _check_gpu, measure_on
+from realplan.profiler.profiling import _check_gpu, _measure_nccl_memory, measure_on
 from realplan.profiler.series import QUANTITIES, series_of
 from realplan.runtime.launcher import LocalWorkers, Request
 from tests import tiny
+from tests.runtime import probes
 
 JOB = {
     "algorithm": "grpo",
@@ -107,3 +108,22 @@ def measure_with_little_memory(process, series, free_bytes, failing_batch):
 def test_a_point_that_does_not_fit_is_survived(workers, free_bytes, failing_batch):
     arguments = decode_series((1, 2, 1024)), free_bytes, failing_batch
     assert workers.ask_all(Request(f"{__name__}:measure_with_little_memory", arguments)) == [[1, 2], [1, 2]]
+
+
+def let_each_operation_take_memory(process):
+    """As NCCL would: 1 GiB for the first collective, and 2 for the sends."""
+    free_gib = iter([9, 8, 8, 6])
+    process.state = mock.patch.object(type(process.device), "free_bytes", lambda _: next(free_gib) * 2**30)
+    process.state.start()
+
+
+def stop_taking_memory(process):
+    process.state.stop()
+
+
+def test_nccls_memory_is_what_its_first_operations_take(pool):
+    probes.ask(pool, let_each_operation_take_memory)
+    try:
+        assert pool(lambda workers: _measure_nccl_memory(workers, devices_per_node=3)) == [1, 2 / 2]
+    finally:
+        probes.ask(pool, stop_taking_memory)

@@ -98,6 +98,12 @@ def test_the_move_is_priced_and_needs_room_on_the_node_that_has_the_state():
     assert state_transfer_s(old, new) == pytest.approx(expected_s, rel=0.01)
 
 
+def test_the_old_plans_offloading_buffers_make_room_for_the_new_ones():
+    resident, offloaded = (plan_of({"default": {"devices": "0-7", "tp": 2, "offload": own}}) for own in (False, True))
+    assert host_shortage(resident, offloaded, [(STATE_GIB + 1) * GIB] * 8)
+    assert host_shortage(offloaded, offloaded, [(STATE_GIB + 1) * GIB] * 8) is None
+
+
 def test_communicators_are_left_over_once_for_each_layout():
     """Generation has a TP group, and training has that and two more, at a quarter of a GiB each."""
     assert [leftover_gib(map(plan_of, calls)) for calls in ([], [HALF], [HALF, HALF], [HALF, WHOLE])] == [0, 1, 1, 2]

@@ -1,6 +1,8 @@
 """Data files as people save them, their columns, and the tokens that a model sees."""
 
 import json
+from datetime import datetime
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -185,3 +187,20 @@ def test_each_epoch_takes_every_row_once_in_a_seeded_order():
     assert sorted(drawn(0)[:14]) == sorted(drawn(0)[14:]) == list(range(14))
     assert drawn(0)[:14] != drawn(0)[14:]
     assert drawn(0) != drawn(1)
+
+
+def test_a_templates_date_stays_that_of_the_runs_start(inputs, train, tmp_path):
+    """The run began in May and resumes in September, a name that has more tokens."""
+    actor = tiny.save_chat_model(tmp_path / "actor")
+    tiny.chat_tokenizer("{{ strftime_now('%B %Y') }}:{{ messages[0].content }}").save_pretrained(actor)
+    data = tiny.write_lines(tmp_path / "chats.jsonl", [{"prompt": [{"role": "user", "content": "hi"}]}])
+    job = tiny.job(inputs, models={"actor": str(actor), "reward": f"{tmp_path}/one.py:one"}, data=str(data))
+    job |= {"sampling": {}, "lengths": {"prompt": 32, "response": 2}}
+    (tmp_path / "one.py").write_text("def one(solution_str): return 1")
+    run = None
+    for step, month in ((1, 5), (2, 9)):
+        with mock.patch("realplan.runtime.run_folder.datetime", wraps=datetime) as clock:
+            clock.now.return_value = datetime(2001, month, 1)
+            run = train(job, {"default": {"devices": 0}}, steps=step, resume=run)
+    lines = tiny.read_lines(run / "rollouts.jsonl")
+    assert {(line["step"], line["prompt"]) for line in lines} == {(1, "May 2001:hi"), (2, "May 2001:hi")}
