@@ -112,8 +112,9 @@ def test_a_point_that_does_not_fit_is_survived(workers, free_bytes, failing_batc
 
 def let_each_operation_take_memory(process):
     """As NCCL would: 1 GiB for the first collective, and 2 for the sends."""
-    free_gib = iter([9, 8, 8, 6])
-    process.state = mock.patch.object(type(process.device), "free_bytes", lambda _: next(free_gib) * 2**30)
+    process.state = mock.patch.object(
+        type(process.device), "free_bytes", side_effect=[gib * 2**30 for gib in (9, 8, 8, 6)]
+    )
     process.state.start()
 
 

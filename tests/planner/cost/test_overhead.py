@@ -14,7 +14,10 @@ BASE_GIB, PEER_GIB = 1 + 3 * 0.25, 0.44
 
 def plan_of(call, device="h100", nodes=1, algorithm="sft"):
     job = {"algorithm": algorithm, "models": {"actor": "qwen3-30b-a3b"}, "batch": {"prompts": 64}}
-    job |= {"cluster": {"device": device, "nodes": nodes}, "lengths": {"prompt": 64, "response": 64}}
+    job |= {
+        "cluster": {"device": device, "nodes": nodes, "devices_per_node": 8},
+        "lengths": {"prompt": 64, "response": 64},
+    }
     return realplan.load_plan({"job": job, "calls": {"default": {"devices": f"0-{8 * nodes - 1}"} | call}})
 
 
