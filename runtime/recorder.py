@@ -19,7 +19,7 @@ from realplan.runtime.run_folder import RunFolder
 
 logger = logging.getLogger("realplan")
 
-# In nats a token. Each is about ten times what rounding gives for a small trained model on a CPU.
+# In nats a token. For SmolLM2-135M on a CPU, rounding gives 5e-6 and 0.04, and swapped attention about 1.
 LARGE_LOGPROB_GAP = {"fp32": 1e-3, "bf16": 0.2}
 
 

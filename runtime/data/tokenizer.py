@@ -1,5 +1,7 @@
 """Tokenizers: loading them, and encoding an example as a model expects to see it."""
 
+import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
@@ -13,6 +15,8 @@ from realplan.planner.spec.files import read_json_object
 from realplan.planner.spec.hf_config import MAX_CONFIG_MIB
 from realplan.planner.spec.job import Job
 from realplan.runtime.data.columns import Example, Messages, Text
+
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"']*)\1\s*\)""")
 
 
 class Encoded(NamedTuple):
@@ -32,8 +36,10 @@ def load_tokenizer(folder: Path, now: datetime | None = None) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each tokenizer backend raises its own.
         raise InputError(f"{folder}: its tokenizer cannot be loaded ({str(error).splitlines()[0]})") from None
-    if now:
-        tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, strftime_now=now.strftime)
+    if now and isinstance(tokenizer.chat_template, str):
+        # transformers passes templates only plain data, so the call itself is replaced. What is saved keeps it.
+        dated = _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call["format"])), tokenizer.chat_template)
+        tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, chat_template=dated)
     return tokenizer
 
 

@@ -204,3 +204,4 @@ def test_a_templates_date_stays_that_of_the_runs_start(inputs, train, tmp_path):
             run = train(job, {"default": {"devices": 0}}, steps=step, resume=run)
     lines = tiny.read_lines(run / "rollouts.jsonl")
     assert {(line["step"], line["prompt"]) for line in lines} == {(1, "May 2001:hi"), (2, "May 2001:hi")}
+    assert "strftime_now" in (run / "actor" / "chat_template.jinja").read_text()
