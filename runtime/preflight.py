@@ -17,7 +17,7 @@ from realplan.planner.spec.job import Data, Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.spec.units import GIB
 from realplan.runtime.algorithms import losses_of
-from realplan.runtime.checkpoints.identity import identity_of
+from realplan.runtime.checkpoints.identity import Identity, identity_of
 from realplan.runtime.data.dataset import Dataset, RowLengths
 from realplan.runtime.data.tokenizer import encode_for_scoring, has_tokenizer, load_tokenizer, stop_tokens
 from realplan.runtime.device import gpu_bytes, gpu_count
@@ -39,7 +39,7 @@ class Prepared:
     held_out_rows: RowLengths
     tokenizer: Any
     # What a checkpoint records of the job.
-    identity: dict[str, Any]
+    identity: Identity
     validation: tuple[Instruction, ...]
     costs: CostModel
 

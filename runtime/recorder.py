@@ -72,7 +72,7 @@ class Recorder:
                 self._folder.append("validation.jsonl", rollout_lines(job, record))
             case "checkpoint":
                 files = sorted(record.state_files, key=lambda file: file.name)
-                manifest = Manifest(record.phase.step, self._prepared.identity, files)
+                manifest = Manifest(record.phase.step, self._prepared.identity.values, files)
                 self._folder.commit_checkpoint(manifest, job.training.keep_checkpoints)
         self._previous_s = max(self._previous_s, end_s if record.phase.part == "body" else time.time())
 

@@ -1,5 +1,6 @@
 """A job: what to train, and on what."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from realplan.planner.spec.errors import suggest
 from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
-from realplan.planner.spec.models import ROLES, Models, RewardFunction, role_of
+from realplan.planner.spec.models import ROLES, Model, Models, RewardFunction, role_of
 from realplan.planner.spec.sections import (
     AnyCase,
     Count,
@@ -34,6 +35,8 @@ from realplan.planner.spec.sections import (
 )
 from realplan.planner.spec.shape import Shape
 from realplan.planner.spec.units import GIB
+
+logger = logging.getLogger("realplan")
 
 JOB_FORMAT = 1
 MAX_SAMPLES = 2**22
@@ -159,6 +162,12 @@ class Job(Section):
     def parse(cls, document: Any, origin: str, folder: Path | None = None) -> Self:
         job = super().parse(document, origin, folder)
         job._origin = Origin(origin, folder)
+        for name in sorted({str(model) for _, model in job.models if isinstance(model, Model) and model.is_outdated}):
+            logger.warning(
+                "%s: the stored shape of %s is used, and differs from the built-in one; for that, give the name alone.",
+                origin,
+                name,
+            )
         return job
 
     @model_validator(mode="after")
@@ -275,10 +284,10 @@ class Job(Section):
             return f"fuse_with names another call that trains, and this job has {', '.join(others) or 'none'}"
         return None
 
-    def to_document(self, folder: Path) -> Document:
-        """The job with its defaults spelled out."""
-        document = super().to_document(folder)
-        document["training"]["dtype"] = self.dtype
+    def to_document(self, folder: Path, *, exclude_defaults: bool = False) -> Document:
+        """Return the job's keys, with the dtype and the models that follow from other keys spelled out."""
+        document = super().to_document(folder, exclude_defaults=exclude_defaults)
+        document.setdefault("training", {})["dtype"] = self.dtype
         for role in ("critic", "reference"):
             if role in self.shapes:
                 document["models"].setdefault(role, document["models"]["actor"])

@@ -56,13 +56,24 @@ class Model(Section):
         return {"shape": shape_of_inline_keys(value)}
 
     @model_validator(mode="after")
-    def _shape_is_that_of_the_name(self) -> Self:
-        if self.name and built_in_shape(self.name) not in (None, self.shape):
+    def _name_was_not_changed_alone(self) -> Self:
+        """A stored shape outlives corrections to the catalogue. That of a model of another size is a slip."""
+        built_in = built_in_shape(self.name or "")
+        if built_in and self.shape in SHAPES.values() and _size(self.shape) != _size(built_in):
             raise ValueError(f"shape is not that of {self.name}; to change the model, give its name alone")
         return self
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the catalogue has another shape under this model's name."""
+        return built_in_shape(self.name or "") not in (None, self.shape)
+
     def __str__(self) -> str:
         return self.name or (self.path.name if self.path else f"a {self.shape.family} shape")
+
+
+def _size(shape: Shape) -> tuple[int, int]:
+    return shape.layers, shape.hidden
 
 
 def _shape_by_name(name: str) -> Shape:

@@ -135,8 +135,9 @@ class Section(BaseModel):
         except ValidationError as error:
             raise InputError(f"{origin}: {describe_error(error)}") from None
 
-    def to_document(self, folder: Path) -> Document:
-        return self.model_dump(mode="json", exclude_none=True, context={"folder": folder.resolve()})
+    def to_document(self, folder: Path, *, exclude_defaults: bool = False) -> Document:
+        context = {"folder": folder.resolve()}
+        return self.model_dump(mode="json", exclude_none=True, exclude_defaults=exclude_defaults, context=context)
 
 
 def describe_error(failure: ValidationError) -> str:

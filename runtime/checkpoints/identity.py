@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import safe_open
 
@@ -21,22 +21,33 @@ _TENSORS_SAMPLED = 32
 _DIFFERENCES_SHOWN = 6
 
 
-def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, folder: Path) -> dict[str, Any]:
-    """Models and data count by content, so they may move."""
+class Identity(NamedTuple):
+    """The job's dotted keys with digests of its data and models, which a checkpoint stores as `values`."""
+
+    values: dict[str, Any]
+    # The keys that have their default. A release that lacked a key behaved as its default does.
+    defaulted: frozenset[str] = frozenset()
+
+
+def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, folder: Path) -> Identity:
+    """Return the run's identity. Models and data count by content, so they may move."""
     assert job.data
-    identity = dict(_flattened(job.to_document(folder)))
+    values = dict(_flattened(job.to_document(folder)))
+    defaulted = values.keys() - dict(_flattened(job.to_document(folder, exclude_defaults=True))).keys()
     with job.data.path.open("rb") as file:
-        identity["data.sha256"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    identity["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"
-    identity |= {f"models.{model}.weights": _fingerprint(source) for model, source in sources.items()}
-    return identity
+        values["data.sha256"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    values["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"
+    values |= {f"models.{model}.weights": _fingerprint(source) for model, source in sources.items()}
+    return Identity(values, frozenset(defaulted))
 
 
-def check_identity(earlier: dict[str, Any], now: dict[str, Any], checkpoint: Path, origin: str) -> list[str]:
-    """Returns the changes that are allowed."""
+def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path, origin: str) -> list[str]:
+    """Refuse a change that would make it another run, and describe the changes that are allowed."""
+    now = identity.values
+    earlier = {key: now[key] for key in identity.defaulted} | stored
     changes = {
         key: f"{key} was {earlier.get(key, 'absent')} and is now {now.get(key, 'absent')}"
-        for key in earlier | now
+        for key in stored | now
         if earlier.get(key) != now.get(key) and not _UNREMARKABLE.match(key)
     }
     if refused := [change for key, change in changes.items() if _FIXED.match(key)]:

@@ -3,10 +3,10 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from realplan.planner.spec.errors import InputError
-from realplan.runtime.checkpoints.identity import check_identity
+from realplan.runtime.checkpoints.identity import Identity, check_identity
 from realplan.runtime.checkpoints.manifest import DamagedError, Manifest
 from realplan.runtime.checkpoints.shelf import Shelf
 from realplan.runtime.launcher import Request, Workers
@@ -24,7 +24,7 @@ class Saved(NamedTuple):
     in_flight: tuple[Record, ...] = ()
 
 
-def check_resumable(shelf: Shelf, identity: dict[str, Any], origin: str) -> None:
+def check_resumable(shelf: Shelf, identity: Identity, origin: str) -> None:
     """As far as is known before any worker starts."""
     for folder in shelf.finished().values():
         with suppress(DamagedError):
@@ -32,7 +32,7 @@ def check_resumable(shelf: Shelf, identity: dict[str, Any], origin: str) -> None
             return
 
 
-def newest_whole(shelf: Shelf, workers: Workers, identity: dict[str, Any], origin: str, limit_s: float) -> Saved | None:
+def newest_whole(shelf: Shelf, workers: Workers, identity: Identity, origin: str, limit_s: float) -> Saved | None:
     """None where there is no checkpoint. Damaged ones are set aside only when an older one is whole."""
     damaged: dict[Path, str] = {}
     for folder in shelf.finished().values():

@@ -9,6 +9,7 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.program.instructions import Discard, Instruction, Program, Run, Score
 from realplan.planner.spec.job import Job
 from realplan.runtime.binding import Binder
+from realplan.runtime.checkpoints.identity import Identity
 from realplan.runtime.data.dataset import RowLengths
 from realplan.runtime.messages import Generated, Order, Phase, Setup
 from realplan.runtime.model.source import ModelSource, Numerics
@@ -66,7 +67,9 @@ def script_of(costs: CostModel, program: Program) -> Script:
         model: ModelSource(Path(), Numerics(window=shape.sliding_window), {}) for model, shape in job.shapes.items()
     }
     setup = Setup(job, program, sources, frozenset(), frozenset(), steps=1, actor_draft=Path())
-    prepared = Prepared(setup, _longest_rows(job), [], tokenizer=None, identity={}, validation=(), costs=costs)
+    prepared = Prepared(
+        setup, _longest_rows(job), [], tokenizer=None, identity=Identity({}), validation=(), costs=costs
+    )
     binder, record = Binder(prepared, verifies=False), _longest_responses(job, program)
 
     def orders(instructions: Iterable[Instruction]) -> list[Order]:
