@@ -6,6 +6,7 @@ import pytest
 
 import realplan
 from realplan.planner.program.checker import check_program
+from realplan.planner.spec.documents import read_document
 
 PLANS = Path(__file__).parents[1] / "plans"
 
@@ -16,3 +17,10 @@ def test_a_reference_job_has_a_plan_that_fits(name):
     assert plan.job.to_document(PLANS) == job.to_document(PLANS)
     assert plan.predict().fits
     check_program(plan.program, job.dataflow)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in PLANS.glob("searched/*.yaml")))
+def test_a_searched_plan_predicts_what_it_stores(name, tmp_path):
+    """After a deliberate change to the cost model, search the plans again."""
+    realplan.load_plan(PLANS / "searched" / name).save(tmp_path / name)
+    assert read_document(tmp_path / name)["predicted"] == read_document(PLANS / "searched" / name)["predicted"]

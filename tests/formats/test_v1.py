@@ -1,0 +1,105 @@
+"""What the first release stored opens, shows and resumes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import realplan
+from realplan.cli import app
+from realplan.planner.spec.catalog import SHAPES
+from realplan.planner.spec.documents import read_document
+from realplan.runtime.checkpoints.identity import check_identity
+from realplan.runtime.preflight import prepare
+from realplan.runtime.run_folder import RunFolder
+from realplan.runtime.training import Settings, train_on
+from tests import tiny
+from tests.runtime.test_invariance import COMPARED, responses, weights
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "v1", tmp_path / "v1")
+
+
+def holds(document, earlier):
+    """Whether every earlier key has its value still. There may be new ones."""
+    if isinstance(earlier, dict):
+        return all(key in document and holds(document[key], value) for key, value in earlier.items())
+    return document == earlier
+
+
+@pytest.mark.parametrize("name", ["plan.yaml", "gpu/plan.yaml"])
+def test_a_plan_opens_whole(stored, name, caplog):
+    realplan.load_plan(stored / name).save(stored / "again.yaml")
+    earlier = read_document(stored / name)
+    del earlier["predicted"]
+    assert holds(read_document(stored / "again.yaml"), earlier)
+    assert not caplog.records, "its profile matches, and has the same digest"
+
+
+def test_the_job_means_what_it_meant(stored):
+    assert holds(realplan.load_job(stored / "job.yaml").to_document(stored), read_document(stored / "plan.yaml")["job"])
+
+
+def test_the_profile_opens_whole(stored):
+    realplan.load_plan(stored / "plan.yaml").profile.save(stored / "again.json")
+    assert holds(*(json.loads((stored / name).read_text()) for name in ("again.json", "profile.json")))
+
+
+def test_the_run_shows_and_corrects_a_profile(stored):
+    shown = CliRunner().invoke(app, ["show", "--run", str(stored / "run")], catch_exceptions=False)
+    assert "Measured beside predicted" in shown.stdout
+    assert "not run" not in shown.stdout
+    assert realplan.profile(from_run=stored / "run", out=stored / "profile.json").observed.slowdowns
+
+
+def test_the_run_resumes_as_it_did_in_its_release(stored, pool, caplog):
+    run, expected = stored / "run", stored / "resumed"
+    plan, folder = realplan.load_plan(run / "plan.yaml"), RunFolder(run, resumes=True)
+    prepared = prepare(plan, folder.actor_draft)
+    pool(lambda workers: train_on(workers, plan, prepared, folder, settings=Settings(resumes=True)))
+    folder.release()
+    assert "Since that checkpoint" not in caplog.text
+    assert responses(run) == responses(expected)
+    # Another processor may round differently.
+    for line, wanted in zip(*(tiny.read_lines(path / "metrics.jsonl") for path in (run, expected)), strict=True):
+        names = [name for name in COMPARED if name in wanted]
+        assert [line[name] for name in names] == pytest.approx([wanted[name] for name in names], rel=1e-4, abs=1e-6)
+    start, trained = weights(Path(__file__).parent / "v1" / "run" / "actor"), weights(run / "actor")
+    for name, wanted in weights(expected / "actor").items():
+        assert (trained[name] - wanted).norm() < 1e-3 * (wanted - start[name]).norm(), name
+
+
+@pytest.mark.parametrize(
+    ("key", "other_value"),
+    [("algorithm.gae_lambda", 0.5), ("batch.samples_per_prompt", 2), ("data.overlong", "cut")],
+)
+def test_a_key_that_the_checkpoint_lacks_must_have_its_default(stored, key, other_value):
+    """The checkpoint is made to look as if its release had not known these keys."""
+    earlier = json.loads((stored / "run/checkpoints/step-000002/manifest.json").read_text())["identity"]
+    for unknown in (key, "models.critic.shape.gated_mlp", "training.warmup_steps"):
+        del earlier[unknown]
+
+    def changes(*overrides):
+        plan = realplan.load_plan(stored / "run" / "plan.yaml", overrides)
+        return check_identity(earlier, prepare(plan, stored / "run" / "draft").identity, stored, "job")
+
+    assert changes() == []
+    with pytest.raises(realplan.InputError, match=f"{key} was absent and is now {other_value}"):
+        changes(f"{key}={other_value}")
+
+
+@pytest.mark.parametrize("correction", [{"sliding_window": 4096}, {"layers": 78}])
+def test_a_plan_keeps_its_shape_when_the_catalogue_is_corrected(stored, monkeypatch, caplog, correction):
+    before = realplan.load_plan(stored / "gpu/plan.yaml")
+    monkeypatch.setitem(SHAPES, "qwen2.5-72b", SHAPES["qwen2.5-72b"].model_copy(update=correction))
+    assert realplan.load_plan(stored / "gpu/plan.yaml").job.shapes == before.job.shapes
+    assert caplog.text.count("the stored shape of qwen2.5-72b is used") == 1
+
+
+def test_a_stored_shape_under_another_models_name_is_refused(stored):
+    with pytest.raises(realplan.InputError, match="shape is not that of llama-3-8b"):
+        realplan.load_plan(stored / "gpu/plan.yaml", ["models.actor.name=llama-3-8b"])
