@@ -62,7 +62,7 @@ class Course:
                 if not (switch := self._switch):
                     return self._recorder.history
                 self._switch, saved = None, Saved(self._next_step - 1, None, tuple(controller.open_records()))
-                controller = self._controller(switch.plan, self.prepared.under(switch.plan), saved)
+                controller = self._controller(switch.plan, self.prepared.under(switch.plan, switch.leftover_gib), saved)
         finally:
             self._recorder.close(controller.open_records(), controller.unfinished_events())
 

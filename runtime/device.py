@@ -110,11 +110,10 @@ class Device:
             torch.cuda.empty_cache()
 
     def allocate_workspaces(self) -> int:
-        """Have cuBLAS take the memory that it keeps for each thread and stream, and return all that torch holds."""
-        for stream in (torch.cuda.current_stream(), _streams(self.place).recording):
-            with torch.cuda.stream(stream), torch.enable_grad():
-                square = torch.ones(16, 16, device=self.place, dtype=torch.bfloat16, requires_grad=True)
-                torch.autograd.grad(torch.nn.functional.linear(square, square, square[0]).sum(), square)
+        """Have cuBLAS take the memory that it keeps for this thread and autograd's, and return all that torch holds."""
+        with torch.enable_grad():
+            square = torch.ones(16, 16, device=self.place, dtype=torch.bfloat16, requires_grad=True)
+            torch.autograd.grad(torch.nn.functional.linear(square, square, square[0]).sum(), square)
         del square
         torch.cuda.synchronize()
         return torch.cuda.memory_allocated()

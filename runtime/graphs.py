@@ -23,12 +23,16 @@ class CudaGraphRecorder(GraphRecorder):
         self._stream, self._pool = stream, torch.cuda.graph_pool_handle()
 
     def run_and_record(self, work: Work) -> Work:
-        # Recording runs nothing. The run before it lets Triton compile, and cuBLAS allocate for this stream.
+        # Recording runs nothing. The run before it lets Triton compile, and NCCL connect.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             work()
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
+        # torch frees a stream's cuBLAS workspace with any one graph that was recorded on it, while others may still
+        # use it. Without a workspace at hand, the recording takes one from this recorder's own pool.
+        torch._C._cuda_clearCublasWorkspaces()
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             work()
+        torch._C._cuda_clearCublasWorkspaces()
         return graph.replay

@@ -192,5 +192,7 @@ def environment(is_cpu: bool) -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
     }
     defaults |= KEEP_FREED_MEMORY if is_cpu else _FOR_GPUS
-    fixed = {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {})
+    # NGC's containers turn TF32 on, which would round a job in fp32 almost as bf16 does.
+    fixed = {"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
+    fixed["PYTHONPATH"] = os.pathsep.join(sys.path)
     return defaults | dict(os.environ) | fixed

@@ -43,9 +43,10 @@ class Prepared:
     validation: tuple[Instruction, ...]
     costs: CostModel
 
-    def under(self, plan: Plan) -> "Prepared":
-        """For another plan of the same job."""
-        setup = replace(self.setup, program=plan.program, outside_bytes=_outside_bytes(plan))
+    def under(self, plan: Plan, leftover_gib: float = 0.0) -> "Prepared":
+        """Prepare another plan of the same job, beside the memory that earlier plans' communicators keep."""
+        outside_bytes = tuple(size + leftover_gib * GIB for size in _outside_bytes(plan))
+        setup = replace(self.setup, program=plan.program, outside_bytes=outside_bytes)
         return replace(self, setup=setup, validation=validation_of(plan), costs=CostModel(plan.job, plan.profile))
 
     @property

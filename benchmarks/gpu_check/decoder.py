@@ -1,5 +1,6 @@
 """The decoder's log-probabilities against the trainer's, in bf16, while batches of uneven lengths drain."""
 
+import gc
 import random
 from dataclasses import replace
 
@@ -24,27 +25,33 @@ def check(machine, findings):
         for name, changes in MODELS.items():
             job = models.job_of(name, machine.cluster(1), max(batches), PROMPT_TOKENS.stop, RESPONSE_TOKENS)
             with findings.guard(name):
-                gaps, spoilt = ask(use, measure_gaps, job, models.shape_of(job, **changes), batches)
+                gaps, kept, spoilt = ask(use, measure_gaps, job, models.shape_of(job, **changes), batches)
                 for batch, gap in zip(batches, gaps, strict=True):
                     findings.at_most(f"{name}, gap in nats of the worst of {batch} sequences", gap, limit)
+                findings.note(f"{name}, graphs that a second call kept", kept)
                 findings.at_least(f"{name}, gap with sequences' attention swapped on purpose", spoilt, 2 * limit)
 
 
 def measure_gaps(process, job, shape, batches):
-    """One decoder serves all batches, the last of them twice, so that it also replays an earlier call's graphs."""
+    """One decoder serves all batches, and the last again once another decoder has come and gone with its graphs."""
     from realplan.runtime.calls.decoder import Decoder
 
     model = models.random_model(process, shape)
     decoder, attention = Decoder(model), model.kernels.paged_attention
     gaps = [_worst_gap(decoder, job, batch) for batch in batches]
+    _worst_gap(Decoder(model), job, 1)
+    gc.collect()
+    model.device.release_cache()
+    earlier = set(decoder._graphs.values())
     gaps[-1] = max(gaps[-1], _worst_gap(decoder, job, batches[-1]))
+    kept = len(earlier & set(decoder._graphs.values()))
 
     def swapped(batch):
         is_decoding = len(batch.sizes) == len(batch.tokens)
         return lambda *arguments: attention(batch)(*arguments).roll(int(is_decoding), dims=0)
 
     model.kernels = replace(model.kernels, paged_attention=swapped)
-    return gaps, _worst_gap(Decoder(model), job, 4)
+    return gaps, kept, _worst_gap(Decoder(model), job, 4)
 
 
 @torch.no_grad()

@@ -22,7 +22,10 @@ def check(machine, findings):
         runs = [(torch.float32, Sizes(longest=300, vocab=2500), (1, 2, 9))]
     with machine.workers(1, interpreted=machine.is_cpu) as use:
         for dtype, sizes, batches in runs:
-            for name in CASES:
+            # Where the plain kernel is chosen, it would only be compared with itself.
+            plain = {"sequence_attention"} if dtype == torch.float32 else set()
+            plain |= {"rms_norm"} if machine.is_cpu else set()
+            for name in (name for name in CASES if name not in plain):
                 label = f"{name} in {dtype}"
                 with findings.guard(label):
                     errors = {n: ask(use, error_of, name, replace(sizes, sequences=n), dtype) for n in batches}

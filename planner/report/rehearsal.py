@@ -11,6 +11,8 @@ from realplan.planner.report.blocks import Block, Paragraph, Row, Table, View
 from realplan.planner.report.terminal import gibibytes
 from realplan.planner.spec.units import GIB
 
+_ROUNDING_GIB = 0.01
+
 
 class Rehearsal(View):
     """Get one from `realplan.rehearse`."""
@@ -76,8 +78,12 @@ class Rehearsal(View):
     def _verdict(self) -> str:
         needed, limit = self.peak_memory_gib, self._prediction.memory_limit_gib
         sizes = f"with the allowances for the allocator and NCCL, a device needs {needed:,.2f} GiB of {limit:,.2f}"
+        excess_gib = needed - self._prediction.peak_memory_gib
+        too_low = f"The prediction is {gibibytes(excess_gib)} too low"
         if self.fits:
-            return f"It fits: {sizes}."
+            return f"It fits: {sizes}." + (f" {too_low}." if excess_gib > _ROUNDING_GIB else "")
+        if self._prediction.fits:
+            return f"It does not fit: {sizes}. {too_low}; search again with cluster.memory_gib lowered by that much."
         if needed > limit:
             return f"It does not fit: {sizes}. 'realplan search' finds a plan that does."
         return f"'realplan run' refuses it, since by the prediction it does not fit: {self._prediction.shortfall()}."

@@ -28,6 +28,8 @@ class Room(NamedTuple):
 class Switch(NamedTuple):
     plan: Plan
     move_s: float
+    # What the communicators of earlier plans keep on a device.
+    leftover_gib: float = 0.0
 
 
 class _Left(NamedTuple):
@@ -122,7 +124,7 @@ class Adapter:
             return Verdict(False, f"{verdict.reason}, but {obstacle}"), None
         self._left.append(_Left(present, pace))
         self._plan = other
-        return verdict, Switch(other, move_s)
+        return verdict, Switch(other, move_s, leftover_gib(left.plan for left in self._left if left.plan is not other))
 
     def _times_s(self) -> tuple[float, float]:
         """A step as measured under this plan, and under the one before, allowing for samples that have grown since."""

@@ -82,6 +82,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (torch, "tensor", counted_create),
         (torch.cuda, "get_device_capability", lambda device=None: (9, 0)),
         (torch, "segment_reduce", lambda values, _, lengths, unsafe: values[: len(lengths)].clone()),
+        (torch.nn.functional, "scaled_dot_product_attention", _fused_attention),
         (dist, "batch_isend_irecv", recording.transfers),
         (pipeline._Executor, "_operation", named_transfer),
         (generate, "Batcher", _BriefBatcher),
@@ -140,6 +141,12 @@ def _expected_routing(job: Job) -> type[MixtureOfExperts]:
             return [[(total + rank) // ep for rank in range(ep)] for total in totals]
 
     return Layer
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, **_: Any) -> Any:
+    """On meta tensors, torch would hold all the scores, which no real device does."""
+    bias = None if mask is None else mask.to(query.dtype)
+    return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, is_causal=is_causal, attn_mask=bias)[0]
 
 
 class _FusedRmsNorm(torch.autograd.Function):

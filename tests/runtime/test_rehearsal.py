@@ -10,6 +10,7 @@ import realplan
 from benchmarks import runtime_memory
 from realplan import cli
 from realplan.planner.cost import counts
+from realplan.planner.report.rehearsal import Rehearsal
 from realplan.runtime.rehearsal import rehearsing
 from realplan.runtime.rehearsal.replay import Batch, Message, replay
 from tests import tiny
@@ -60,6 +61,25 @@ def test_no_call_exceeds_its_prediction(changes, calls):
     assert 0.85 < found["peak_tensor_gib"] / found["predicted_peak_tensor_gib"] <= 1
     for label, call in found["calls"].items():
         assert call["peak_tensor_gib"] <= call["predicted_peak_tensor_gib"], label
+
+
+@pytest.mark.parametrize(
+    "changes", [{"cluster": {"device": "cpu", "devices_per_node": 1}}, {"training": {"dtype": "fp32"}}], ids=str
+)
+def test_plain_attention_holds_no_scores(changes):
+    """Those of one sequence would take 8 GiB."""
+    job = JOB | {"algorithm": "sft", "batch": {"prompts": 1}, "lengths": {"prompt": 8192, "response": 8192}} | changes
+    found = realplan.rehearse(realplan.load_plan({"job": job, "calls": {"default": {"devices": 0}}}))
+    assert 0.85 < found.peak_tensor_gib / found.predicted_peak_tensor_gib <= 1
+
+
+@pytest.mark.parametrize(("tensor_gib", "verdict"), [(40, "It fits"), (90, "It does not fit")])
+def test_a_prediction_that_is_too_low_is_named(tensor_gib, verdict):
+    plan = realplan.load_plan({"job": JOB, "calls": STAGED})
+    peaks = {0: dict.fromkeys(plan.program.runs, tensor_gib * 2**30)}
+    text = " ".join(str(Rehearsal(plan.predict(), peaks, [0.0], messages=0)).split())
+    assert verdict in text
+    assert "too low" in text
 
 
 @pytest.fixture
