@@ -7,7 +7,7 @@ the weights after s - 1 steps of training.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from realplan.planner.program.schedules import Task, forward_only, one_forward_one_backward
 from realplan.planner.spec.dataflow import Call, Key
@@ -36,6 +36,11 @@ class Copy:
 
 
 class Instruction(ABC):
+    """One thing that some devices do together."""
+
+    # What `trace.json` calls this kind of instruction. Stored traces are read back, so it outlives the class's name.
+    category: ClassVar[str]
+
     @property
     @abstractmethod
     def meshes(self) -> tuple[range, ...]:
@@ -55,12 +60,14 @@ class _OnCopy(Instruction):
         return (self.copy.layout.mesh,)
 
     def __str__(self) -> str:
-        return f"{type(self).__name__.lower()} {self.copy}"
+        return f"{self.category.lower()} {self.copy}"
 
 
 @dataclass(frozen=True)
 class Load(_OnCopy):
     """Read the weights from the model's files. A trained copy also gets gradients and an optimizer."""
+
+    category = "Load"
 
     trained: bool
 
@@ -72,15 +79,21 @@ class Load(_OnCopy):
 class Save(_OnCopy):
     """Write the weights in Hugging Face's format."""
 
+    category = "Save"
+
 
 @dataclass(frozen=True)
 class Free(_OnCopy):
     """Release a reallocated copy."""
 
+    category = "Free"
+
 
 @dataclass(frozen=True)
 class Offload(_OnCopy):
     """Release device memory. Without `write_back`, host memory still holds these parts from an earlier offload."""
+
+    category = "Offload"
 
     parts: tuple[Part, ...]
     write_back: bool
@@ -91,6 +104,8 @@ class Offload(_OnCopy):
 
 @dataclass(frozen=True)
 class Reload(_OnCopy):
+    category = "Reload"
+
     parts: tuple[Part, ...]
 
     def __str__(self) -> str:
@@ -109,12 +124,16 @@ class _Reallocation(Instruction):
 
 @dataclass(frozen=True)
 class StartReallocation(_Reallocation):
+    category = "StartReallocation"
+
     def __str__(self) -> str:
         return f"start reallocating {self.source} to {self.target}"
 
 
 @dataclass(frozen=True)
 class AwaitReallocation(_Reallocation):
+    category = "AwaitReallocation"
+
     def __str__(self) -> str:
         return f"await {self.target}"
 
@@ -144,6 +163,8 @@ class Run(_OnCall):
 
     Generating the `finished` samples starts on all, and pauses with the tail unfinished among its outputs.
     """
+
+    category = "Run"
 
     options: Options = field(default_factory=Options)
     version: int = 0
@@ -188,6 +209,8 @@ class Run(_OnCall):
 class Score(_OnCall):
     """Apply the job's reward function to what a call generated, on the hosts that hold it."""
 
+    category = "Score"
+
     def __str__(self) -> str:
         return f"score the samples of {self.label} on {describe_mesh(self.layout.mesh)}{_offset(self.ahead)}"
 
@@ -196,6 +219,8 @@ class Score(_OnCall):
 class Discard(_OnCall):
     """Forget a call's outputs."""
 
+    category = "Discard"
+
     def __str__(self) -> str:
         return f"discard the outputs of {self.label}{_offset(self.ahead)}"
 
@@ -203,6 +228,8 @@ class Discard(_OnCall):
 @dataclass(frozen=True)
 class Move(Instruction):
     """Send each sample's keys from the replica that made them to every device of the replica that needs them."""
+
+    category = "Move"
 
     keys: tuple[Key, ...]
     producer: Call
@@ -245,6 +272,8 @@ class Move(Instruction):
 @dataclass(frozen=True)
 class FusedTask(Instruction):
     """A part of a fused run. No program lists it, but a measured timeline does."""
+
+    category = "FusedTask"
 
     task: Task
     mesh: range

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from realplan.planner.program.instructions import Run
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
 from realplan.planner.report.subject import Subject
 from realplan.planner.report.terminal import seconds
@@ -84,7 +85,7 @@ def read_trace(folder: Path) -> tuple[int, dict[str, float]]:
     switched_us = max((event.ts for event in events if event.cat == SWITCH), default=-math.inf)
     steps: dict[int, list[Stint]] = defaultdict(list)
     for event in events:
-        if event.cat == "Run" and event.dur > 0 and event.ts >= switched_us:
+        if event.cat == Run.category and event.dur > 0 and event.ts >= switched_us:
             steps[event.args.step].append(Stint(event.name, event.ts / 1e6, (event.ts + event.dur) / 1e6))
     times_s = defaultdict(list)
     for step in sorted(steps):

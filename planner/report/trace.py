@@ -10,7 +10,7 @@ from realplan.planner.spec.layout import describe_mesh
 
 def chrome_trace(timeline: Timeline, others: Mapping[str, Timeline] | None = None) -> str:
     """An event's category is its kind of instruction. `others` are events that belong to no step, by category."""
-    labelled = [(type(event.instruction).__name__, event) for event in timeline]
+    labelled = [(event.instruction.category, event) for event in timeline]
     labelled += [(category, event) for category, own in (others or {}).items() for event in own]
     events = [
         {

@@ -12,6 +12,8 @@ from realplan.planner.spec.layout import Layout
 class Checkpoint(Instruction):
     """Write a trained copy's masters and moments, from the device or from where they are offloaded."""
 
+    category = "Checkpoint"
+
     copy: Copy
     folder: Path | None
 
@@ -26,6 +28,8 @@ class Checkpoint(Instruction):
 @dataclass(frozen=True)
 class Restore(Instruction):
     """In place of a trained copy's `Load`: build it with the state that was saved after `step`."""
+
+    category = "Restore"
 
     copy: Copy
     folder: Path | None
@@ -61,6 +65,8 @@ class _OnSamples(Instruction):
 
 @dataclass(frozen=True)
 class CheckpointSamples(_OnSamples):
+    category = "CheckpointSamples"
+
     def __str__(self) -> str:
         return f"{'checkpoint' if self.folder else 'hand over'} the samples of {self.call.name} for step {self.step}"
 
@@ -68,6 +74,8 @@ class CheckpointSamples(_OnSamples):
 @dataclass(frozen=True)
 class RestoreSamples(_OnSamples):
     """In place of the run that generated them."""
+
+    category = "RestoreSamples"
 
     # Any device may have kept some in host memory.
     world: range

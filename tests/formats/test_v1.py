@@ -9,9 +9,11 @@ from typer.testing import CliRunner
 
 import realplan
 from realplan.cli import app
+from realplan.planner.program.instructions import Instruction
 from realplan.planner.spec.catalog import SHAPES
 from realplan.planner.spec.documents import read_document
 from realplan.runtime.checkpoints.identity import check_identity
+from realplan.runtime.checkpoints.instructions import Checkpoint
 from realplan.runtime.preflight import prepare
 from realplan.runtime.run_folder import RunFolder
 from realplan.runtime.training import Settings, train_on
@@ -103,3 +105,13 @@ def test_a_plan_keeps_its_shape_when_the_catalogue_is_corrected(stored, monkeypa
 def test_a_stored_shape_under_another_models_name_is_refused(stored):
     with pytest.raises(realplan.InputError, match="shape is not that of llama-3-8b"):
         realplan.load_plan(stored / "gpu/plan.yaml", ["models.actor.name=llama-3-8b"])
+
+
+def test_a_trace_keeps_the_categories_that_it_was_released_with():
+    def kinds(base):
+        return {kind for child in base.__subclasses__() for kind in (child, *kinds(child))}
+
+    assert Checkpoint in kinds(Instruction)
+    released = "Load Save Free Offload Reload StartReallocation AwaitReallocation Run Score Discard Move FusedTask"
+    released += " Checkpoint Restore CheckpointSamples RestoreSamples"
+    assert {getattr(kind, "category", None) for kind in kinds(Instruction)} >= set(released.split())
