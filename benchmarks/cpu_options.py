@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import realplan
 from benchmarks.cpu_plans import BOTH, FIRST, MODEL, SECOND, small_job, train
-from realplan.runtime.controller import WORKER_MODULE
-from realplan.runtime.launcher import LocalWorkers
+from realplan.runtime.control.controller import WORKER_MODULE
+from realplan.runtime.launch.workers import LocalWorkers
 
 MOST_ERROR = 0.2
 # The two plans of a case take turns, with a new seed in each round. A run's first step includes loading, and its last

@@ -12,16 +12,16 @@ from typing import Any
 
 import realplan
 from benchmarks.runtime_memory import peak_of
-from realplan.planner.cost.prediction import Prediction
-from realplan.planner.spec.units import GIB
-from realplan.runtime.controller import WORKER_MODULE, Controller
-from realplan.runtime.launcher import LocalWorkers, Request
-from realplan.runtime.messages import Phase
-from realplan.runtime.patience import TimeLimits
+from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.units import GIB
+from realplan.runtime.control.controller import WORKER_MODULE, Controller
+from realplan.runtime.control.timeouts import TimeLimits
+from realplan.runtime.launch.workers import LocalWorkers, Request
+from realplan.runtime.output.recorder import Recorder
+from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.recorder import Recorder
-from realplan.runtime.run_folder import RunFolder
-from realplan.runtime.training import Settings
+from realplan.runtime.protocol import Phase
+from realplan.runtime.run import RunSettings
 from tests import tiny
 
 PROMPT_TOKENS, RESPONSE_TOKENS = 48, 24
@@ -108,7 +108,7 @@ def train(workers: LocalWorkers, plan: realplan.Plan, steps: int) -> list[dict[s
         folder = RunFolder(Path(scratch, "run"))
         prepared = prepare(plan, folder.actor_draft)
         folder.create(plan, 0)
-        limits, recorder = TimeLimits(plan, Settings().patience), Recorder(plan, prepared, folder, steps)
+        limits, recorder = TimeLimits(plan, RunSettings().patience), Recorder(plan, prepared, folder, steps)
         controller = Controller(workers, prepared, limits, None, folder.shelf.draft, False)
         for record in controller.run([Phase("prologue", 0), *(Phase("body", step + 1) for step in range(steps))]):
             recorder.add(record)
@@ -130,9 +130,9 @@ def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Res
         steps[name] += run(plans[name], STEPS)[1:]
     results = []
     for name, plan in plans.items():
-        workers.ask_all(Request("realplan.runtime.process:start_meter"))
+        workers.ask_all(Request("realplan.runtime.worker.process:start_meter"))
         run(plan, 1)  # With two minibatches, Adam's state exists within the first step.
-        readings = workers.ask_all(Request("realplan.runtime.process:stop_meter"))
+        readings = workers.ask_all(Request("realplan.runtime.worker.process:stop_meter"))
         peak_gib = peak_of(readings) / GIB
         timings = {key: median(line[key] for line in steps[name]) for key in steps[name][0] if "timing_s" in key}
         results.append(Result(predicted := plan.predict(), timings["timing_s/step"], peak_gib))

@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from realplan import InputError
-from realplan.planner.frameworks.checking import check
+from realplan.planner.frameworks.check import check
 
 LAUNCH = re.compile(
     r"^[^#\n]*(verl\.trainer\.main_ppo|openrlhf\.cli\.train_ppo_ray|\btrain(_async)?\.py)", re.MULTILINE

@@ -1,4 +1,4 @@
-"""Fits the cost model's constants to public measurements, and rewrites planner/cost/fitted.py.
+"""Fits the cost model's constants to public measurements, and rewrites planner/cost/hardware/fitted.py.
 
 First each kernel's constants come from the operator and collective tables. Then the few that only a whole model shows
 come from training steps and generation. Every fit starts from the round figures below.
@@ -17,15 +17,15 @@ from scipy.optimize import least_squares
 
 import realplan
 from benchmarks import measurements
-from realplan.planner.cost import fitted
-from realplan.planner.cost.constants import Common, Overheads, Preset
-from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.kernels import Kernels, experts_in_use
-from realplan.planner.cost.menu import menu_of
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.option_costs import menu_of
+from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware.constants import Common, Overheads, Preset
+from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
+from realplan.planner.cost.hardware.network import intra_node_s
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.network import intra_node_s
 from realplan.planner.spec.devices import DATASHEETS
-from realplan.planner.spec.units import GBYTE
+from realplan.planner.units import GBYTE
 
 GPUS = ("a100", "h100", "h200", "b200")
 # Kernels take turns with others in a model, whereas a microbenchmark finds small weights in the cache.
@@ -95,9 +95,9 @@ def columns(rows: Iterable[measurements.Row], **wanted: Any) -> Table:
     return {key: np.array([row[key] for row in kept]) for key in kept[0]}
 
 
-def kernels(gpu: str) -> Kernels:
+def kernels(gpu: str) -> KernelTimes:
     sheet = DATASHEETS[gpu]
-    return Kernels(fitted.PRESETS[gpu], fitted.COMMON, sheet.tflops * 1e12, sheet.memory_gbyte_s * GBYTE, 2)
+    return KernelTimes(fitted.PRESETS[gpu], fitted.COMMON, sheet.tflops * 1e12, sheet.memory_gbyte_s * GBYTE, 2)
 
 
 def fit_operators(folder: Path, gpu: str) -> None:
@@ -192,7 +192,7 @@ def fit_calls(title: str, unknowns: list[Unknown], sources: list[list[measuremen
 
     def call_s(plan: realplan.Plan) -> float:
         [(name, placement)] = plan.calls.items()
-        grid = Grid.of(CostModel(plan.job), "actor", placement.layout)
+        grid = LayoutBatch.of(CostModel(plan.job), "actor", placement.layout)
         return float(menu_of(grid, plan.job.dataflow[name], placement.to_entry()).time_s.item())
 
     weights = np.array([len(cases) / len(source) for source in sources for _ in source])
@@ -229,7 +229,7 @@ def write() -> None:
 
     Path(fitted.__file__).write_text(
         '"""Written by benchmarks/fit_presets.py. docs/cost-model.md credits the measurements."""\n\n'
-        "from realplan.planner.cost.constants import Common, Overheads, Preset\n"
+        "from realplan.planner.cost.hardware.constants import Common, Overheads, Preset\n"
         "from realplan.planner.spec.layout import Engine\n\n"
         f"PRESETS = {mapping(fitted.PRESETS)}\n\nCOMMON = {literal(fitted.COMMON)}\n\n"
         f"ENGINES: dict[Engine, Overheads] = {mapping(fitted.ENGINES)}\n"

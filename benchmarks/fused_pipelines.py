@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 from benchmarks.measurements import Row, read_table
-from realplan.planner.program.annealing.cooling import fuse
-from realplan.planner.program.fused import FusedSchedule, Pipeline, makespan_bound_s
-from realplan.planner.program.schedules import Task
+from realplan.planner.program.pipeline.annealing.annealer import fuse
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Pipeline, makespan_bound_s
+from realplan.planner.program.pipeline.schedules import Task
 
 MEMORY_TARGET = 1.1
 TARGET_S = 60

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import realplan
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.instructions import Run
-from realplan.runtime.calls import batching, generate, sampling
+from realplan.runtime.generation import native, sampling, scheduler
 from realplan.runtime.rehearsal import player
 from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.script import script_of
@@ -102,7 +102,7 @@ def decoding(model):
             marks, layer = [], worker.copies[order.instruction.copy].model.decoder.layers[1]
             layer.register_forward_pre_hook(lambda *_, marks=marks, tally=tally: marks.append(tally.kernels))
             layer.register_forward_hook(lambda *_, marks=marks, tally=tally: marks.append(tally.kernels))
-            with mock.patch.object(generate, "Batcher", batching.Batcher):
+            with mock.patch.object(native, "Scheduler", scheduler.Scheduler):
                 player.perform(worker, order)
             tallies.append(tally)
     shorter, longer = tallies

@@ -18,11 +18,11 @@ from pathlib import Path
 import yaml
 
 import realplan
-from realplan.runtime.controller import WORKER_MODULE
-from realplan.runtime.launcher import LocalWorkers
+from realplan.runtime.control.controller import WORKER_MODULE
+from realplan.runtime.launch.workers import LocalWorkers
+from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.run_folder import RunFolder
-from realplan.runtime.training import Settings, train_on
+from realplan.runtime.run import RunSettings, train_on
 from tests import tiny
 from tests.processes import running, worker_of
 from tests.runtime.test_invariance import assert_same_run
@@ -58,7 +58,7 @@ def hold(module, owner, name, call):
     setattr(owner, name, held)
 """
 HOLDS = {
-    "mid-reallocation": ("realplan.runtime.exchange", "Exchange", "_round"),
+    "mid-reallocation": ("realplan.runtime.device.exchange", "Exchange", "_round"),
     "mid-checkpoint": ("realplan.runtime.checkpoints.storage", "", "write_files"),
     "mid-commit": ("realplan.runtime.checkpoints.manifest", "Manifest", "write"),
 }
@@ -72,7 +72,7 @@ def job_of(inputs: Path, rewards: Path) -> dict:
 def finish(workers: LocalWorkers, job: dict, calls: dict, out: Path) -> Path:
     plan, folder = realplan.load_plan({"job": job, "calls": calls}), RunFolder(out, resumes=True)
     folder.claim()
-    train_on(workers, plan, prepare(plan, folder.actor_draft), folder, settings=Settings(resumes=True))
+    train_on(workers, plan, prepare(plan, folder.actor_draft), folder, settings=RunSettings(resumes=True))
     folder.release()
     return out
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import realplan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.instructions import StartReallocation
-from realplan.planner.program.transfers import transfers_of
+from realplan.planner.program.sharding.transfers import transfers_of
 
 
 def measure(path: Path) -> None:

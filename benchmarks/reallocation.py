@@ -17,17 +17,17 @@ import torch.distributed as dist
 
 import realplan
 from realplan.planner.program.limits import BUCKET_BYTES
-from realplan.planner.program.shards import box_size
-from realplan.planner.program.transfers import Transfer, transfers_of
+from realplan.planner.program.sharding.shard_map import box_size
+from realplan.planner.program.sharding.transfers import Transfer, transfers_of
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.units import MIB
-from realplan.runtime import launcher
-from realplan.runtime.controller import WORKER_MODULE
-from realplan.runtime.exchange import Exchange
-from realplan.runtime.launcher import LocalWorkers, Request
-from realplan.runtime.memory import MemoryMeter
-from realplan.runtime.model.source import ModelSource, find_source
+from realplan.planner.units import MIB
+from realplan.runtime.control.controller import WORKER_MODULE
+from realplan.runtime.data.model_source import ModelSource, find_source
+from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.device.memory_meter import MemoryMeter
+from realplan.runtime.launch import workers as launcher
+from realplan.runtime.launch.workers import LocalWorkers, Request
 
 DEMO_JOB = Path(__file__).resolve().parents[1] / "plans/demo/job.yaml"
 REPEATS = 5
@@ -57,19 +57,19 @@ def raw_sends(transfers: list[Transfer], me: int, group: dist.ProcessGroup) -> C
 def measure(process, job: Job, files: ModelSource, source: Layout, target: Layout) -> dict[str, float]:
     from megatron.core.resharding import refit
 
-    from realplan.runtime.model.gpt import Model
-    from realplan.runtime.model.held import HeldCopy
+    from realplan.runtime.model.gpt import ModelShard
+    from realplan.runtime.model.model_copy import ModelCopy
     from realplan.runtime.model.weights import load_weights
-    from realplan.runtime.reallocation import Reallocation
+    from realplan.runtime.worker.reallocation import Reallocation
 
     shape, device, group = job.shapes["actor"], process.device, process.groups.transfers
     old, new, theirs, expected = (
-        Model(shape, files.numerics, layout, process.groups.of_layout(layout), device, torch.float32)
+        ModelShard(shape, files.numerics, layout, process.groups.of_layout(layout), device, torch.float32)
         for layout in (source, target, target, target)
     )
     for model in (old, expected):
         load_weights(model, files, seed=0)
-    transfers, held = transfers_of(shape, source, target, device.count, device.index), HeldCopy(new, device)
+    transfers, held = transfers_of(shape, source, target, device.count, device.index), ModelCopy(new, device)
     for layer in (*old.decoder.layers, *theirs.decoder.layers):
         layer.mlp.linear_fc1.weight.partition_stride = 2  # As Megatron's own initialisation marks it.
     with mock.patch.object(torch.cuda, "Stream", return_value=None):

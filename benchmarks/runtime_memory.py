@@ -17,13 +17,13 @@ import psutil
 
 import realplan
 from realplan.planner.plan import Plan
-from realplan.planner.spec.units import GIB, MIB
-from realplan.runtime.controller import WORKER_MODULE
-from realplan.runtime.launcher import LocalWorkers, Request
-from realplan.runtime.memory import Reading
+from realplan.planner.units import GIB, MIB
+from realplan.runtime.control.controller import WORKER_MODULE
+from realplan.runtime.device.memory_meter import MemoryReading
+from realplan.runtime.launch.workers import LocalWorkers, Request
+from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.run_folder import RunFolder
-from realplan.runtime.training import train_on
+from realplan.runtime.run import train_on
 from tests import tiny
 
 STEPS, WARM_UP_STEPS = 200, 20
@@ -63,15 +63,15 @@ def started(plan: Plan) -> Iterator[tuple[WatchedWorkers, Callable[..., Any]]]:
             yield workers, lambda *options: train_on(workers, plan, prepared, folder, *options)
 
 
-def tensor_readings(plan: Plan, steps: int = 2) -> list[list[Reading]]:
+def tensor_readings(plan: Plan, steps: int = 2) -> list[list[MemoryReading]]:
     """For each device, the bytes of live tensors in each instruction. Adam's state exists from the second step."""
     with started(plan) as (workers, train):
-        workers.ask_all(Request("realplan.runtime.process:start_meter"))
+        workers.ask_all(Request("realplan.runtime.worker.process:start_meter"))
         train(steps)
-        return workers.ask_all(Request("realplan.runtime.process:stop_meter"))
+        return workers.ask_all(Request("realplan.runtime.worker.process:stop_meter"))
 
 
-def peak_of(readings: list[list[Reading]]) -> int:
+def peak_of(readings: list[list[MemoryReading]]) -> int:
     """On the fullest device. Saves and checkpoints are left out: they gather files in host memory, as on a GPU."""
     writes = ("in 'save", "in 'checkpoint")
     return max(reading.peak_bytes for reading in chain(*readings) if not reading.label.startswith(writes))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from realplan.planner.cost.profile import PROFILE_FORMAT, ModelTables, Observed, Profile, Slowdown
+from realplan.planner.cost.profile.file import PROFILE_FORMAT, ModelTables, Observed, Profile, Slowdown
 from realplan.planner.plan import Plan
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import Lengths, percentiles_of

@@ -7,25 +7,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from realplan.planner.cost.completion import complete
-from realplan.planner.cost.discovery import ProfileSource, profile_for, recorded_profile
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.prediction import Prediction
-from realplan.planner.cost.profile import Profile
-from realplan.planner.cost.simulator import simulate
+from realplan.planner.cost.profile.discovery import ProfileSource, profile_for, recorded_profile
+from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.step.choose_options import complete
+from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.cost.step.simulator import simulate
+from realplan.planner.errors import InputError, suggest
+from realplan.planner.io.documents import Document, to_yaml
+from realplan.planner.io.files import write_text
 from realplan.planner.program.instructions import Program
 from realplan.planner.program.lowering import lower
 from realplan.planner.report.blocks import Block, View
 from realplan.planner.report.comparison import Comparison
 from realplan.planner.report.overview import overview
+from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.records import Record, records_of
-from realplan.planner.report.search import SearchSummary
-from realplan.planner.report.subject import Subject
-from realplan.planner.spec.documents import Document, to_yaml
-from realplan.planner.spec.entry import CallEntry
-from realplan.planner.spec.errors import InputError, suggest
-from realplan.planner.spec.files import write_text
-from realplan.planner.spec.fusion import placements_of
+from realplan.planner.report.search_summary import SearchSummary
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.fusion_rules import placements_of
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import Placement
 from realplan.planner.spec.plan_file import PLAN_FORMAT, PlanFile, Source, open_source
@@ -99,11 +99,11 @@ class Plan(View):
 
     def figure(self, kind: str = "timeline", *, call: str | None = None) -> "Figure":
         """Draw the timeline, device_time, memory, dataflow, transfers, convergence, baselines, or a call's schedule."""
-        return subject_of(self).figure(kind, call)
+        return view_of(self).figure(kind, call)
 
     def to_records(self, table: str = "calls") -> list[Record]:
         """Rows for `pandas.DataFrame`: of calls, timeline, device_time, memory, baselines or convergence."""
-        return records_of(subject_of(self), table)
+        return records_of(view_of(self), table)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan with every choice spelled out, and its paths relative to `path`."""
@@ -118,7 +118,7 @@ class Plan(View):
         return {**document, "order": list(self.order), "predicted": _rounded(self.predict().to_dict())}
 
     def _blocks(self) -> list[Block]:
-        return overview(subject_of(self))
+        return overview(view_of(self))
 
 
 def entries_of(plan: Plan) -> dict[str, CallEntry]:
@@ -133,8 +133,8 @@ def variant_of(plan: Plan, entries: Mapping[str, CallEntry], order: Sequence[str
     return variant
 
 
-def subject_of(plan: Plan) -> Subject:
-    return Subject(plan._costs, plan.calls, plan.program, plan.predict(), plan.search)
+def view_of(plan: Plan) -> PlanView:
+    return PlanView(plan._costs, plan.calls, plan.program, plan.predict(), plan.search)
 
 
 def compare(*plans: Plan, **named: Plan) -> Comparison:
@@ -142,7 +142,7 @@ def compare(*plans: Plan, **named: Plan) -> Comparison:
     given = {f"plan {number}": plan for number, plan in enumerate(plans, start=1)} | named
     if not given or not all(isinstance(plan, Plan) for plan in given.values()):
         raise InputError("compare takes plans, as in compare(plan, other); realplan.load_plan reads one from a file")
-    return Comparison({name: subject_of(plan) for name, plan in given.items()})
+    return Comparison({name: view_of(plan) for name, plan in given.items()})
 
 
 def _rounded(value: Any) -> Any:

@@ -4,10 +4,10 @@ from pathlib import Path
 from statistics import fmean
 
 from realplan.planner.correction import corrected_profile, lengths_of
-from realplan.planner.cost.profile import Profile
+from realplan.planner.cost.profile.file import Profile
+from realplan.planner.errors import InputError
 from realplan.planner.plan import load_plan
 from realplan.planner.report.measured import plan_of_run, read_trace, values_of
-from realplan.planner.spec.errors import InputError
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import Lengths
 

@@ -6,12 +6,12 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from realplan.planner.program.limits import LOGITS_CHUNK_TOKENS, kv_page_tokens
-from realplan.planner.program.shards import stage_parameters
+from realplan.planner.program.sharding.shard_map import stage_parameters
 from realplan.planner.spec.layout import Layout
-from realplan.profiler.bench import Bench, Readings
+from realplan.profiler.layer_bench import Bench, Readings
 from realplan.profiler.series import QUANTITIES, Series
-from realplan.runtime.model import compat
-from realplan.runtime.process import Process
+from realplan.runtime.model import megatron_compat
+from realplan.runtime.worker.process import Process
 
 LONGEST_POINT_S = 1.0
 
@@ -61,7 +61,7 @@ def _measure(process: Process, series: Series, size: int) -> Readings:
     if station.bench is None:
         dtype = torch.float32 if series.roofline.value_bytes == 4 else torch.bfloat16
         station.bench = Bench(series.stand_in, dtype, process.device, station.groups)
-    with compat.as_global_groups(station.groups):
+    with megatron_compat.as_global_groups(station.groups):
         readings: Readings = getattr(station.bench, series.activity)(size, series.context)
     return readings
 

@@ -6,14 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from realplan.planner.cost.profile import LinkOperation
+from realplan.planner.cost.profile.file import LinkOperation
 from realplan.planner.program.limits import BUCKET_BYTES
 from realplan.profiler.timing import Stopwatch
-from realplan.runtime.exchange import Exchange
-from realplan.runtime.model import compat
+from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.groups import TIMEOUT
 from realplan.runtime.model.residency import Residency
-from realplan.runtime.process import Process
+from realplan.runtime.worker.process import Process
 
 SIZES_BYTES = tuple(BUCKET_BYTES // 8**power for power in reversed(range(6)))
 
@@ -80,8 +80,8 @@ def _action(
 
     actions: dict[LinkOperation, Callable[[], object]] = {
         "all_reduce": lambda: dist.all_reduce(buffer, group=group),
-        "all_gather": lambda: compat.all_gather(buffer, group),
-        "reduce_scatter": lambda: compat.reduce_scatter(buffer, group),
+        "all_gather": lambda: megatron_compat.all_gather(buffer, group),
+        "reduce_scatter": lambda: megatron_compat.reduce_scatter(buffer, group),
         "send": ping_pong,
         "host_copy": offload_and_reload,
         "device_copy": buffer.clone,

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from realplan.planner.cost.menu import LARGEST_USEFUL_TOKENS
+from realplan.planner.cost.calls.option_costs import LARGEST_USEFUL_TOKENS
+from realplan.planner.cost.layers.roofline import Roofline
 from realplan.planner.cost.model import roofline_of
-from realplan.planner.cost.profile import LayerQuantity
-from realplan.planner.cost.roofline import Roofline
+from realplan.planner.cost.profile.file import LayerQuantity
+from realplan.planner.models.shape import Shape
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.shape import Shape
-from realplan.planner.spec.units import MIB
+from realplan.planner.units import MIB
 
 Activity = Literal["train_block", "prefill", "decode", "update", "train_ends", "sample"]
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from statistics import fmean, median
 from typing import Generic, TypeVar
 
-from realplan.runtime.device import Device
+from realplan.runtime.device.device import Device
 
 Name = TypeVar("Name", bound=str)
 

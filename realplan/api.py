@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from realplan.planner.cost.discovery import ProfileSource, check_profile_destination, profile_for
-from realplan.planner.cost.profile import PROFILE_NAME, Profile
+from realplan.planner.cost.profile.discovery import ProfileSource, check_profile_destination, profile_for
+from realplan.planner.cost.profile.file import PROFILE_NAME, Profile
+from realplan.planner.errors import DoesNotFitError, InputError, RunError, suggest
 from realplan.planner.plan import Plan, compare, load_plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.rehearsal import Rehearsal
 from realplan.planner.report.sweep import Sweep
-from realplan.planner.spec.errors import DoesNotFitError, InputError, RunError, suggest
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
 
@@ -45,7 +45,7 @@ def search(
     profile: ProfileSource | None = None,
 ) -> Plan:
     """Find the fastest plan that fits. With `proposals`, the same seed gives the same plan on any machine's cores."""
-    from realplan.planner.search import planning
+    from realplan.planner.search import search as planning
 
     job = _as_job(job)
     return planning.search(job, profile_for(job, profile), minutes, proposals, seed)
@@ -90,7 +90,7 @@ def profile(
             raise InputError(f"{from_run}: says nothing about {job.origin.label}: {mismatch}")
     elif job is not None:
         _check_installed("profile", launcher)
-        from realplan.profiler.profiling import measure
+        from realplan.profiler.measure import measure
 
         measured = measure(job, launcher, status)
     measured.save(path)
@@ -130,12 +130,14 @@ def run(
     """
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     _check_installed("run", launcher)
-    from realplan.runtime.adapting.policy import Policy
-    from realplan.runtime.patience import Patience
-    from realplan.runtime.training import Settings, train
+    from realplan.runtime.control.timeouts import HangTimeouts
+    from realplan.runtime.replanning.policy import ReplanningPolicy
+    from realplan.runtime.run import RunSettings, train
 
     folder = Path(out) if out is not None else Path("runs", Path(plan.origin).stem)
-    settings = Settings(resume, launcher, verify, Patience(hang_after_s, hang_factor), Policy() if adapt else None)
+    settings = RunSettings(
+        resume, launcher, verify, HangTimeouts(hang_after_s, hang_factor), ReplanningPolicy() if adapt else None
+    )
     return train(plan, folder, steps, status, settings)
 
 

@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.overhead import overhead_bytes
+from realplan.planner.cost.step.overhead import overhead_bytes
+from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.instructions import Instruction
 from realplan.planner.spec.cluster import Cluster
-from realplan.planner.spec.errors import DoesNotFitError, InputError
 from realplan.planner.spec.job import Data, Job, Sampling
 from realplan.planner.spec.models import role_of
-from realplan.planner.spec.units import GIB
+from realplan.planner.units import GIB
 from realplan.runtime.algorithms import losses_of
-from realplan.runtime.checkpoints.identity import Identity, identity_of
+from realplan.runtime.checkpoints.compatibility import Identity, identity_of
+from realplan.runtime.control.phases import validation_of
 from realplan.runtime.data.dataset import Dataset, RowLengths
+from realplan.runtime.data.model_source import ModelSource, find_source
 from realplan.runtime.data.tokenizer import encode_for_scoring, has_tokenizer, load_tokenizer, stop_tokens
-from realplan.runtime.device import gpu_bytes, gpu_count
-from realplan.runtime.messages import Setup
-from realplan.runtime.model.source import ModelSource, find_source
-from realplan.runtime.phases import validation_of
-from realplan.runtime.rewards import Reward
-from realplan.runtime.run_folder import start_of_run
+from realplan.runtime.device.device import gpu_bytes, gpu_count
+from realplan.runtime.output.run_folder import start_of_run
+from realplan.runtime.protocol import Setup
+from realplan.runtime.user.rewards import Reward
 
 logger = logging.getLogger("realplan")
 

@@ -31,8 +31,8 @@ def inputs(tmp_path_factory):
 
 def _shared_workers(tmp_path_factory, environment):
     """Four workers that the tests share, because starting them takes longer than most tests. A failure ends them."""
-    from realplan.runtime.controller import WORKER_MODULE
-    from realplan.runtime.launcher import LocalWorkers
+    from realplan.runtime.control.controller import WORKER_MODULE
+    from realplan.runtime.launch.workers import LocalWorkers
 
     alive = []
 
@@ -67,15 +67,15 @@ def fused_pool(tmp_path_factory):
 @pytest.fixture(scope="session")
 def train(pool, tmp_path_factory):
     """Runs a job under the given calls on the shared workers, and returns the run's folder."""
+    from realplan.runtime.output.run_folder import RunFolder
     from realplan.runtime.preflight import prepare
-    from realplan.runtime.run_folder import RunFolder
-    from realplan.runtime.training import Settings, train_on
+    from realplan.runtime.run import RunSettings, train_on
 
     def run(job, calls, order=None, steps=None, resume=None, on=pool, **settings):
         """`resume` is the folder of a run to continue."""
         plan = realplan.load_plan({"job": job, "calls": calls, "order": order})
         folder = RunFolder(resume or tmp_path_factory.mktemp("run"), resumes=bool(resume))
-        prepared, settings = prepare(plan, folder.actor_draft), Settings(bool(resume), **settings)
+        prepared, settings = prepare(plan, folder.actor_draft), RunSettings(bool(resume), **settings)
         try:
             on(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
         finally:

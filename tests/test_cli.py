@@ -11,7 +11,7 @@ import huggingface_hub
 import pytest
 
 from realplan import cli
-from realplan.runtime import launcher
+from realplan.runtime.launch import workers
 from tests import tiny
 from tests.planner.spec import samples
 from tests.planner.spec.samples import write
@@ -63,7 +63,7 @@ def command(folder, monkeypatch, capsys):
             cli.main()
         return Outcome(end.value.code, *capsys.readouterr())
 
-    monkeypatch.setattr(launcher.LocalWorkers, "__enter__", lambda _: pytest.fail("a worker was started"))
+    monkeypatch.setattr(workers.LocalWorkers, "__enter__", lambda _: pytest.fail("a worker was started"))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     # What `main` sets up for a process of its own must not outlast the test.
     monkeypatch.setattr(signal, "signal", lambda *_: None)

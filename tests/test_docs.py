@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import realplan
 from realplan.cli import app
-from realplan.planner.spec.documents import parse_yaml
+from realplan.planner.io.documents import parse_yaml
 from tests.planner.spec import samples
 
 ROOT = Path(__file__).parents[1]

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import realplan
+from realplan.planner.io.documents import read_document
 from realplan.planner.program.checker import check_program
-from realplan.planner.spec.documents import read_document
 
 PLANS = Path(__file__).parents[1] / "plans"
 

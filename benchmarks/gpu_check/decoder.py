@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.machine import ask
-from realplan.runtime.recorder import LARGE_LOGPROB_GAP
+from realplan.runtime.output.recorder import LARGE_LOGPROB_GAP
 
 MODELS = {
     "llama-3-8b": {"layers": 4},
@@ -34,7 +34,7 @@ def check(machine, findings):
 
 def measure_gaps(process, job, shape, batches):
     """One decoder serves all batches, and the last again once another decoder has come and gone with its graphs."""
-    from realplan.runtime.calls.decoder import Decoder
+    from realplan.runtime.generation.decoder import Decoder
 
     model = models.random_model(process, shape)
     decoder, attention = Decoder(model), model.kernels.paged_attention
@@ -57,15 +57,15 @@ def measure_gaps(process, job, shape, batches):
 @torch.no_grad()
 def _worst_gap(decoder, job, sequences):
     """Return the largest mean gap of any sequence. A short response counts as 8 tokens, so one token cannot fail it."""
-    from realplan.runtime.calls.passes import Readout
-    from realplan.runtime.model import compat
+    from realplan.runtime.model import megatron_compat
+    from realplan.runtime.passes.micro_batch import Readout
 
     model, gaps = decoder.model, []
     lengths = random.Random(sequences).choices(PROMPT_TOKENS, k=sequences)
     for rollout in models.generated(decoder, job, lengths, stop_tokens=range(model.shape.vocab // RESPONSE_TOKENS)):
         sample = rollout.sample._replace(response_tokens=len(rollout.response))
         tokens = torch.tensor(rollout.tokens, device=model.place)
-        with compat.as_global_groups(model.groups):
+        with megatron_compat.as_global_groups(model.groups):
             hidden = model(tokens, model.packing([len(tokens)]), None)
             trained, _ = Readout(model, [sample], tokens, hidden).per_response_token(1.0)
         gaps.append((trained.cpu() - torch.tensor(rollout.logprobs)).abs().sum() / max(8, len(trained)))

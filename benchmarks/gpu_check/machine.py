@@ -12,9 +12,9 @@ from unittest import mock
 import torch
 
 from realplan.planner.spec.devices import DATASHEETS, presets_named_in
-from realplan.planner.spec.units import GIB
-from realplan.runtime.controller import WORKER_MODULE
-from realplan.runtime.launcher import LocalWorkers, Request
+from realplan.planner.units import GIB
+from realplan.runtime.control.controller import WORKER_MODULE
+from realplan.runtime.launch.workers import LocalWorkers, Request
 
 
 @dataclass(frozen=True)

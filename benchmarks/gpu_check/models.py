@@ -10,7 +10,7 @@ import realplan
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.packing import Sample
+from realplan.runtime.samples.packing import Sample
 
 _SMALL = {"hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "ffn": 512, "vocab": 8192}
 
@@ -32,16 +32,16 @@ def shape_of(job, **changes):
 @torch.no_grad()
 def random_model(process, shape):
     """Its attention is sharp and its logits are spread, so that a wrong key or value changes its log-probabilities."""
-    from realplan.runtime.model import compat
-    from realplan.runtime.model.gpt import Model
-    from realplan.runtime.model.source import Numerics
+    from realplan.runtime.data.model_source import Numerics
+    from realplan.runtime.model import megatron_compat
+    from realplan.runtime.model.gpt import ModelShard
 
     gc.collect()  # An earlier model refers to itself.
     torch.manual_seed(0)
     layout = Layout(range(1), 1, (shape.layers,))
     numerics, groups = Numerics(window=shape.sliding_window), process.groups.of_layout(layout)
-    model = Model(shape, numerics, layout, groups, process.device, torch.bfloat16).eval()
-    compat.apply_options(model, Options())
+    model = ModelShard(shape, numerics, layout, groups, process.device, torch.bfloat16).eval()
+    megatron_compat.apply_options(model, Options())
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
             weight.fill_(1.5 if "q_layernorm" in name or "k_layernorm" in name else 1)
@@ -54,8 +54,8 @@ def random_model(process, shape):
 
 def generated(decoder, job, prompt_lengths, stop_tokens):
     """Return the rollouts of random prompts with these lengths."""
-    from realplan.runtime.calls.generate import Rollout, generate
-    from realplan.runtime.model import compat
+    from realplan.runtime.generation.native import Rollout, generate
+    from realplan.runtime.model import megatron_compat
 
     model, choices = decoder.model, random.Random(0).choices
     rollouts = [
@@ -63,6 +63,6 @@ def generated(decoder, job, prompt_lengths, stop_tokens):
         for index, length in enumerate(prompt_lengths)
     ]
     options = Options(micro_batch_tokens=8192, kv_cache_gib=1024)  # No more is allocated than the rollouts can fill.
-    with compat.as_global_groups(model.groups):
+    with megatron_compat.as_global_groups(model.groups):
         generate(decoder, Run(job.dataflow.generator, model.layout, options=options), rollouts, stop_tokens, job, 1)
     return rollouts

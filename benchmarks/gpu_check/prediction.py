@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 import realplan
 from benchmarks.runtime_memory import peak_of, tensor_readings
-from realplan.planner.spec.units import GIB
+from realplan.planner.units import GIB
 from tests import tiny
 
 # Half a billion parameters: enough for kernels, and not their launches, to take the time.

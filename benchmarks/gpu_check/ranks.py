@@ -5,10 +5,10 @@ import logging
 from safetensors.torch import load_file
 
 import realplan
+from realplan.runtime.output.recorder import LARGE_LOGPROB_GAP
+from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.recorder import LARGE_LOGPROB_GAP
-from realplan.runtime.run_folder import RunFolder
-from realplan.runtime.training import Settings, train_on
+from realplan.runtime.run import RunSettings, train_on
 from tests import tiny
 
 ONE_DEVICE = {"default": {"devices": 0}}
@@ -55,7 +55,7 @@ def check(machine, findings):
 
 
 def _train(use, plan, path, steps, resumes):
-    folder, settings = RunFolder(path, resumes), Settings(resumes, verifies=True)
+    folder, settings = RunFolder(path, resumes), RunSettings(resumes, verifies=True)
     prepared = prepare(plan, folder.actor_draft, is_local=False)
     try:
         use(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))

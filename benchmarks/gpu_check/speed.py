@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.machine import ask
-from realplan.planner.program.shards import block_parameters
+from realplan.planner.program.sharding.shard_map import block_parameters
 from realplan.planner.spec.layout import Layout
 from realplan.profiler.timing import Stopwatch
 from tests.runtime.kernel_cases import Inputs, Sizes
@@ -79,7 +79,7 @@ def attention_bandwidth(process, shape, sequences, context):
 
 def decoding_step_s(process, job, shape, batch, tokens):
     """Return the median time from one step to the next in a real call, the host's share included."""
-    from realplan.runtime.calls.decoder import Decoder
+    from realplan.runtime.generation.decoder import Decoder
 
     starts_s = []
 
@@ -94,12 +94,12 @@ def decoding_step_s(process, job, shape, batch, tokens):
 
 def training_flop_s(process, shape, tokens, context):
     """Count a backward pass as two forward passes, and attention over the half of the sequence that a token sees."""
-    from realplan.profiler.bench import Bench
-    from realplan.runtime.model import compat
+    from realplan.profiler.layer_bench import Bench
+    from realplan.runtime.model import megatron_compat
 
     groups = process.groups.of_layout(Layout(range(1), 1, (2,)))
     bench = Bench(shape.model_copy(update={"layers": 2, "vocab": 8}), torch.bfloat16, process.device, groups)
-    with compat.as_global_groups(groups):
+    with megatron_compat.as_global_groups(groups):
         readings = bench.train_block(tokens, context)
     bench.close()
     forward = 2 * block_parameters(shape, 1, with_experts=True) + 2 * context * shape.heads * shape.head_dim

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from realplan.planner.spec.entry import Part
+from realplan.planner.spec.call_entry import Part
 from realplan.planner.spec.framework import FrameworkName
 
 

@@ -3,19 +3,19 @@
 import copy
 from dataclasses import replace
 
-from realplan.planner.cost import fitted
-from realplan.planner.cost.kernels import Kernels
-from realplan.planner.cost.layers import LayerCosts
-from realplan.planner.cost.network import Network
-from realplan.planner.cost.presets import preset_of
-from realplan.planner.cost.profile import Profile
-from realplan.planner.cost.roofline import SERVING_ENGINES, Roofline
+from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware.kernels import KernelTimes
+from realplan.planner.cost.hardware.network import Network
+from realplan.planner.cost.hardware.presets import preset_of
+from realplan.planner.cost.layers.calibrated import LayerCosts
+from realplan.planner.cost.layers.roofline import SERVING_ENGINES, Roofline
+from realplan.planner.cost.profile.file import Profile
+from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.lengths import Length
-from realplan.planner.spec.shape import Shape
-from realplan.planner.spec.units import GBYTE, GIB
+from realplan.planner.units import GBYTE, GIB
 
 # GPUs multiply fp32 without tensor cores.
 FP32_SHARE_OF_PEAK = 1 / 16
@@ -67,5 +67,5 @@ def roofline_of(job: Job, shape: Shape, tp: int) -> Roofline:
     """Of our own runtime's layers, as the profiler times them."""
     cluster, datasheet = job.cluster, job.cluster.datasheet
     flop_s = datasheet.tflops * 1e12 * (FP32_SHARE_OF_PEAK if job.dtype == "fp32" and not cluster.is_cpu else 1)
-    kernels = Kernels(preset_of(cluster), fitted.COMMON, flop_s, datasheet.memory_gbyte_s * GBYTE, job.value_bytes)
+    kernels = KernelTimes(preset_of(cluster), fitted.COMMON, flop_s, datasheet.memory_gbyte_s * GBYTE, job.value_bytes)
     return Roofline(shape, tp, kernels, "megatron", fitted.ENGINES["megatron"], is_fused=not cluster.is_cpu)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from realplan.planner.errors import InputError
 from realplan.planner.frameworks.shell.values import first_unknown, readable
-from realplan.planner.spec.errors import InputError
 
 Settings = dict[str, Any]
 Effect = Literal["more memory", "less memory", "memory", "time"]

@@ -9,22 +9,22 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from realplan.planner.cost.model import CostModel
-from realplan.planner.frameworks.dialect import Dialect
-from realplan.planner.frameworks.exporting import with_keys
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.export import with_keys
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status
-from realplan.planner.report.search import SearchSummary, percent_above
+from realplan.planner.report.search_summary import SearchSummary, percent_above
 from realplan.planner.report.terminal import seconds
-from realplan.planner.search.chains import Effort
-from realplan.planner.search.planning import best_plan
-from realplan.planner.search.space import Space
-from realplan.planner.spec.errors import InputError
+from realplan.planner.search.mcmc.chains import SearchBudget
+from realplan.planner.search.search import best_plan
+from realplan.planner.search.space.space import Space
 from realplan.planner.spec.job import Job
 
 logger = logging.getLogger("realplan")
 
 
-def unrestricted_plan(job: Job, effort: Effort, status: Status) -> Plan | None:
+def unrestricted_plan(job: Job, effort: SearchBudget, status: Status) -> Plan | None:
     """None where no time is left, where nothing fits, or where only a framework can run the job."""
     if not effort.proposals and time.monotonic() > effort.deadline:
         logger.warning("--minutes left no time to search for the unrestricted plan.")

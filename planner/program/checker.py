@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from realplan.planner.program.deadlock import ProgramError, check_pipeline
 from realplan.planner.program.instructions import (
     AwaitReallocation,
     Copy,
@@ -27,9 +26,10 @@ from realplan.planner.program.instructions import (
     Score,
     StartReallocation,
 )
+from realplan.planner.program.pipeline.deadlock import ProgramError, check_pipeline
+from realplan.planner.spec.call_entry import PARTS, Part
 from realplan.planner.spec.dataflow import Call, Dataflow, Key
-from realplan.planner.spec.entry import PARTS, Part
-from realplan.planner.spec.fusion import pair_obstacle
+from realplan.planner.spec.fusion_rules import pair_obstacle
 from realplan.planner.spec.layout import Layout, overlap
 
 # One pass shows the prologue's state at work, and a second the state that the body leaves to itself.

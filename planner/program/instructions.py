@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar, Literal
 
-from realplan.planner.program.schedules import Task, forward_only, one_forward_one_backward
+from realplan.planner.program.pipeline.schedules import Task, forward_only, one_forward_one_backward
+from realplan.planner.spec.call_entry import Part, Tail
 from realplan.planner.spec.dataflow import Call, Key
-from realplan.planner.spec.entry import Part, Tail
 from realplan.planner.spec.layout import Layout, describe_mesh
 from realplan.planner.spec.placement import Options
 

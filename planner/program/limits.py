@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from realplan.planner.spec.units import MIB
+from realplan.planner.units import MIB
 
 # A device packs what it sends into one bucket, and receives into another.
 BUCKET_BYTES = 64 * MIB

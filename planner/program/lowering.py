@@ -21,8 +21,8 @@ from realplan.planner.program.instructions import (
     StartReallocation,
 )
 from realplan.planner.program.rounds import Delivery, Round, deliveries_of, instructions_of, rounds_of
+from realplan.planner.spec.call_entry import PARTS, Part
 from realplan.planner.spec.dataflow import Dataflow
-from realplan.planner.spec.entry import PARTS, Part
 from realplan.planner.spec.layout import contains, overlap
 from realplan.planner.spec.placement import Placement
 

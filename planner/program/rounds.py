@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.dataflow import Dataflow, Key
-from realplan.planner.spec.fusion import followers_of
+from realplan.planner.spec.fusion_rules import followers_of
 from realplan.planner.spec.layout import overlap
 from realplan.planner.spec.placement import Placement
 

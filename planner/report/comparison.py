@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from realplan.planner.report.blocks import Block, Picture, Row, Table, View
 from realplan.planner.report.overview import options_of
+from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.records import Record
-from realplan.planner.report.subject import Subject
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.layout import describe_mesh
 
@@ -20,7 +20,7 @@ _PLANS_A_TABLE = 3
 class Comparison(View):
     """Get one from `realplan.compare`."""
 
-    def __init__(self, subjects: Mapping[str, Subject]) -> None:
+    def __init__(self, subjects: Mapping[str, PlanView]) -> None:
         self._subjects = dict(subjects)
         self._first_s = next(iter(subjects.values())).prediction.step_s
 
@@ -57,7 +57,7 @@ class Comparison(View):
         ]
         return Table(["predicted", *names], rows)
 
-    def _totals(self, subject: Subject) -> dict[str, str]:
+    def _totals(self, subject: PlanView) -> dict[str, str]:
         prediction = subject.prediction
         return {
             "step": seconds(prediction.step_s),
@@ -69,7 +69,7 @@ class Comparison(View):
             "idle": f"{subject.device_time['idle']:.0%}",
         }
 
-    def _call(self, subject: Subject, name: str) -> str:
+    def _call(self, subject: PlanView, name: str) -> str:
         """With those of its options that not all the plans have."""
         if name not in subject.runs:
             return ""

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from realplan.planner.errors import InputError
+from realplan.planner.io.files import parse_json_object, read_json_object, read_lines
+from realplan.planner.io.section import describe_error
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
-from realplan.planner.report.subject import Subject
+from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.terminal import seconds
-from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import parse_json_object, read_json_object, read_lines
-from realplan.planner.spec.sections import describe_error
 
 MAX_MIB = 2048
 # The category of the events that take a run from one plan to another.
@@ -121,7 +121,7 @@ def _typical(times_s: list[float]) -> float:
     return median(times_s[1:] or times_s)
 
 
-def measured_blocks(subject: Subject, measured: Measured) -> list[Block]:
+def measured_blocks(subject: PlanView, measured: Measured) -> list[Block]:
     def row(name: str, predicted_s: float, measured_s: float | None) -> Row:
         cells = [seconds(measured_s), f"{measured_s / predicted_s:.2f}x"] if measured_s else ["not run"]
         return Row([name, seconds(predicted_s), *cells], subject.colours.get(name, ""))

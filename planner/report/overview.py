@@ -4,27 +4,27 @@ from functools import partial
 
 from rich.text import Text
 
-from realplan.planner.cost.spans import Span
 from realplan.planner.program.instructions import Run
+from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table
-from realplan.planner.report.search import search_blocks
-from realplan.planner.report.subject import Subject, activity_of
+from realplan.planner.report.explanation import why
+from realplan.planner.report.plan_view import PlanView, activity_of
+from realplan.planner.report.search_summary import search_blocks
 from realplan.planner.report.terminal import WIDTH, gibibytes, seconds
-from realplan.planner.report.why import why
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.placement import Placement
-from realplan.planner.spec.units import GIB
+from realplan.planner.units import GIB
 
 _MARKS = {"reallocation": ">", "offload": "~", "data": "+", "reward function": "$", "other steps": "=", "idle": "."}
 
 
-def overview(subject: Subject) -> list[Block]:
+def overview(subject: PlanView) -> list[Block]:
     timeline = Picture("The timeline of a step", partial(subject.figure, "timeline"), _sketch(subject))
     searched = search_blocks(subject.search, subject.prediction.step_s) if subject.search else []
     return [*_summary(subject), _calls(subject), timeline, *why(subject), *searched]
 
 
-def _summary(subject: Subject) -> list[Block]:
+def _summary(subject: PlanView) -> list[Block]:
     prediction = subject.prediction
     kind = "preset" if prediction.basis == "calibrated" else "datasheet"
     source = "the profile" if prediction.basis == "profiled" else f"the {subject.job.cluster.device_name} {kind}"
@@ -41,7 +41,7 @@ def _summary(subject: Subject) -> list[Block]:
     ]
 
 
-def _calls(subject: Subject) -> Table:
+def _calls(subject: PlanView) -> Table:
     rows = []
     for name, call in subject.prediction.calls.items():
         layout = subject.placements[name].layout
@@ -78,7 +78,7 @@ def fusion_of(placement: Placement) -> list[str]:
     return [f"reversed, in the bubbles of {placement.fuse_with}"] if placement.fuse_with else []
 
 
-def _sketch(subject: Subject) -> Text:
+def _sketch(subject: PlanView) -> Text:
     """A row for each run of devices that do the same, and in each cell what they do at its middle."""
     margin = max(len("devices"), *(len(describe_mesh(lane)) for lane in subject.lanes)) + 2
     cells, end_s = WIDTH - margin - 1, subject.end_s
@@ -100,7 +100,7 @@ def _sketch(subject: Subject) -> Text:
     return text.append(key and f"\n  {key}")
 
 
-def _mark(subject: Subject, span: Span) -> tuple[str, str]:
+def _mark(subject: PlanView, span: InstructionSpan) -> tuple[str, str]:
     if isinstance(span.instruction, Run):
         letters = "".join(subject.letters[run.call.name] for run in span.instruction.members)
         return letters, subject.colours[span.instruction.call.name]

@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from realplan.planner.cost.timeline import Event
+from realplan.planner.cost.step.events import Event
+from realplan.planner.errors import InputError
+from realplan.planner.io.files import check_writable
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Picture, page_of
 from realplan.planner.report.overview import overview
-from realplan.planner.report.subject import Subject
+from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.trace import chrome_trace
-from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import check_writable
 
 _SECTIONS = {
     "device_time": (
@@ -51,7 +51,7 @@ def _opening(path: Path) -> bytes:
     return b""
 
 
-def html_page(subject: Subject, more: Sequence[Block] = ()) -> str:
+def html_page(subject: PlanView, more: Sequence[Block] = ()) -> str:
     from realplan.planner.report.figures.catalog import kinds_for
 
     blocks, kinds = [*overview(subject), *more], kinds_for(subject)
@@ -61,7 +61,7 @@ def html_page(subject: Subject, more: Sequence[Block] = ()) -> str:
     return page_of(subject.title, blocks)
 
 
-def predicted_trace(subject: Subject) -> str:
+def predicted_trace(subject: PlanView) -> str:
     """Both ends are whole microseconds, because Perfetto drops a slice that overlaps the next by one."""
     events = (
         Event(0, span.instruction, lane, round(span.start_s, 6), round(span.end_s, 6))

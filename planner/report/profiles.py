@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from realplan.planner.cost.profile import LinkTable, ModelTables, Profile
+from realplan.planner.cost.profile.file import LinkTable, ModelTables, Profile
 
 
 def profile_summary(profile: Profile) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from realplan.planner.cost.memory import ALLOCATOR_FACTOR
-from realplan.planner.cost.prediction import Prediction
+from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
+from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Instruction
 from realplan.planner.report.blocks import Block, Paragraph, Row, Table, View
 from realplan.planner.report.terminal import gibibytes
-from realplan.planner.spec.units import GIB
+from realplan.planner.units import GIB
 
 _ROUNDING_GIB = 0.01
 

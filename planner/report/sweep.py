@@ -6,10 +6,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from realplan.planner.errors import InputError
+from realplan.planner.io.files import check_writable, write_bytes
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table, View
 from realplan.planner.report.terminal import seconds
-from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import check_writable, write_bytes
 
 if TYPE_CHECKING:
     from realplan.planner.report.figures.canvas import Canvas

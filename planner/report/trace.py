@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from realplan.planner.cost.timeline import Timeline
+from realplan.planner.cost.step.events import Timeline
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import describe_mesh
 

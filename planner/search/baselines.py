@@ -8,9 +8,9 @@ from itertools import islice
 import numpy as np
 
 from realplan.planner.cost.values import Values
-from realplan.planner.search.chains import HOT, all_cores, roomiest_plan, run_chain
-from realplan.planner.search.kernel import DOES_NOT_FIT
-from realplan.planner.search.space import ENGINES, Space, engine_of, partitions
+from realplan.planner.search.mcmc.chains import HOT, all_cores, least_memory_plan, run_chain
+from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
+from realplan.planner.search.space.space import ENGINES, Space, engine_of, partitions
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.models import role_of
 
@@ -47,7 +47,7 @@ def tune_baselines(everything: Space, seed: int, effort: int = 1) -> dict[str, T
 
 
 def _tune(space: Space, seed: list[int], proposals: int) -> Tuned:
-    start = roomiest_plan(space.tables)
+    start = least_memory_plan(space.tables)
     pools = space.tables.calls["pool"]
     for call, size in enumerate(_even_sizes(space, pools) if pools[0] >= 0 else ()):
         rows = space.rows_of(call)

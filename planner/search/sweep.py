@@ -8,16 +8,16 @@ from itertools import product
 
 import numpy as np
 
-from realplan.planner.cost.discovery import ProfileSource, profile_for
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
+from realplan.planner.errors import InputError
+from realplan.planner.io.documents import parse_yaml
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.sweep import Point, Sweep
-from realplan.planner.search.fusion import is_pinned, with_fusion
-from realplan.planner.search.planning import best_plan, effort_of, warn_of_limits
-from realplan.planner.search.space import Space
-from realplan.planner.spec.documents import parse_yaml
-from realplan.planner.spec.errors import InputError
+from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
+from realplan.planner.search.search import best_plan, effort_of, warn_of_limits
+from realplan.planner.search.space.space import Space
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
 

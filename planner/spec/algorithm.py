@@ -12,8 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from realplan.planner.spec.declared import MAX_CALLS, DeclaredCall
-from realplan.planner.spec.sections import AnyCase, Fraction, Integer, NonNegative, Positive, Section
+from realplan.planner.io.section import AnyCase, Fraction, Integer, NonNegative, Positive, Section
+from realplan.planner.spec.custom_dataflows import MAX_CALLS, DeclaredCall
 
 AlgorithmName = Literal["ppo", "grpo", "rloo", "remax", "dpo", "sft", "generate", "custom"]
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from realplan.planner.errors import suggest
+from realplan.planner.io.section import Count, Number, Positive, Section
 from realplan.planner.spec.devices import DATASHEETS, Datasheet
-from realplan.planner.spec.errors import suggest
-from realplan.planner.spec.sections import Count, Number, Positive, Section
 
 MAX_DEVICES = 65_536
 

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from realplan.planner.io.section import AnyCase, Count, Integer, Section
 from realplan.planner.spec.dataflow import Dataflow
-from realplan.planner.spec.sections import AnyCase, Count, Integer, Section
 
 FrameworkName = Literal["verl", "openrlhf", "areal", "slime"]
 

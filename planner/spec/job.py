@@ -10,18 +10,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from realplan.planner.spec.algorithm import Algorithm
-from realplan.planner.spec.cluster import Cluster
-from realplan.planner.spec.dataflow import Call, Dataflow
-from realplan.planner.spec.dataflows import dataflow_of
-from realplan.planner.spec.documents import Document
-from realplan.planner.spec.entry import CallEntry
-from realplan.planner.spec.errors import suggest
-from realplan.planner.spec.framework import Framework
-from realplan.planner.spec.layout import describe_mesh
-from realplan.planner.spec.lengths import Lengths
-from realplan.planner.spec.models import ROLES, Model, Models, RewardFunction, role_of
-from realplan.planner.spec.sections import (
+from realplan.planner.errors import suggest
+from realplan.planner.io.documents import Document
+from realplan.planner.io.section import (
     AnyCase,
     Count,
     CountOrZero,
@@ -33,8 +24,17 @@ from realplan.planner.spec.sections import (
     Section,
     supported_format,
 )
-from realplan.planner.spec.shape import Shape
-from realplan.planner.spec.units import GIB
+from realplan.planner.models.shape import Shape
+from realplan.planner.spec.algorithm import Algorithm
+from realplan.planner.spec.builtin_dataflows import dataflow_of
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.dataflow import Call, Dataflow
+from realplan.planner.spec.framework import Framework
+from realplan.planner.spec.layout import describe_mesh
+from realplan.planner.spec.lengths import Lengths
+from realplan.planner.spec.models import ROLES, Model, Models, RewardFunction, role_of
+from realplan.planner.units import GIB
 
 logger = logging.getLogger("realplan")
 

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer, model_validator
 
-from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import parse_json_object, read_lines
-from realplan.planner.spec.sections import FilePath, Integer, Number, Section, absolute
+from realplan.planner.errors import InputError
+from realplan.planner.io.files import parse_json_object, read_lines
+from realplan.planner.io.section import FilePath, Integer, Number, Section, absolute
 
 MAX_TOKENS = 2**22
 MAX_FILE_MIB = 1024

@@ -18,11 +18,11 @@ from pydantic import (
     model_validator,
 )
 
-from realplan.planner.spec.catalog import SHAPES, built_in_shape
-from realplan.planner.spec.errors import suggest
-from realplan.planner.spec.hf_config import shape_of_inline_keys, shape_on_disk, shape_on_hub
-from realplan.planner.spec.sections import FilePath, NonNegative, Positive, Section, absolute, relative
-from realplan.planner.spec.shape import Shape
+from realplan.planner.errors import suggest
+from realplan.planner.io.section import FilePath, NonNegative, Positive, Section, absolute, relative
+from realplan.planner.models.catalog import SHAPES, built_in_shape
+from realplan.planner.models.hf_config import shape_of_inline_keys, shape_on_disk, shape_on_hub
+from realplan.planner.models.shape import Shape
 
 ROLES = ("actor", "critic", "reference", "reward")
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from realplan.planner.spec.entry import CallEntry, Part, Recompute, Tail
+from realplan.planner.models.shape import Shape
+from realplan.planner.spec.call_entry import CallEntry, Part, Recompute, Tail
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.shape import Shape
 
 
 @dataclass(frozen=True)

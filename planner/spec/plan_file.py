@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from realplan.planner.spec.documents import Document, read_document, with_overrides
-from realplan.planner.spec.entry import CallEntry
-from realplan.planner.spec.errors import InputError, suggest
-from realplan.planner.spec.files import check_writable
+from realplan.planner.errors import InputError, suggest
+from realplan.planner.io.documents import Document, read_document, with_overrides
+from realplan.planner.io.files import check_writable
+from realplan.planner.io.section import Count, FilePath, Section, supported_format
+from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.sections import Count, FilePath, Section, supported_format
 
 PLAN_FORMAT = 1
 

@@ -8,10 +8,10 @@ from typing import Any, get_args
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from realplan.planner.spec.catalog import SHAPES
+from realplan.planner.models.catalog import SHAPES
+from realplan.planner.spec.call_entry import CallEntry, Part, Tail
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import DATASHEETS
-from realplan.planner.spec.entry import CallEntry, Part, Tail
 from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.models import Model
 from realplan.planner.spec.plan_file import PlanFile

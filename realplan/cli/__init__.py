@@ -10,7 +10,7 @@ import typer
 
 from realplan.cli import frameworks, running, searching, starting, viewing
 from realplan.planner import __version__
-from realplan.planner.spec.errors import RealplanError
+from realplan.planner.errors import RealplanError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(starting.init)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from realplan.cli.shared import AsJson, Overrides, progress
-from realplan.planner.spec.errors import InputError
+from realplan.planner.errors import InputError
 
 _FRAMEWORKS = "verl, openrlhf, areal or slime"
 
@@ -33,7 +33,7 @@ def check(
     """Tell whether another framework's config is valid, fits, and could be faster."""
     from rich.console import Console
 
-    from realplan.planner.frameworks import checking
+    from realplan.planner.frameworks import check as checking
     from realplan.planner.spec.plan_file import check_plan_destination, kind_of_file
 
     if malformed := [pair for pair in env or () if "=" not in pair]:
@@ -84,8 +84,8 @@ def export(
     overrides: Overrides = None,
 ) -> None:
     """Print a plan as another framework's overrides or flags."""
-    from realplan.planner.frameworks import exporting
-    from realplan.planner.frameworks.registry import dialect_named
+    from realplan.planner.frameworks import export as exporting
+    from realplan.planner.frameworks.dialects.registry import dialect_named
     from realplan.planner.plan import load_plan
 
     exported = exporting.export(dialect_named(to), load_plan(plan, overrides or ()))

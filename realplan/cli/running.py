@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Launcher, Overrides, ProfilePath, progress
-from realplan.planner.spec.errors import DoesNotFitError
+from realplan.planner.errors import DoesNotFitError
 
 
 def profile(

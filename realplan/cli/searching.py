@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, ProfilePath, progress
-from realplan.planner.spec.errors import InputError
+from realplan.planner.errors import InputError
 
 if TYPE_CHECKING:
     from realplan.planner.spec.job import Job
@@ -34,8 +34,8 @@ def search(
     """Find the fastest plan that fits in memory."""
     from rich.console import Console
 
-    from realplan.planner.cost.discovery import profile_for
-    from realplan.planner.search import planning
+    from realplan.planner.cost.profile.discovery import profile_for
+    from realplan.planner.search import search as planning
     from realplan.planner.spec.plan_file import check_plan_destination, load_job
 
     loaded = load_job(job, overrides or ())
@@ -64,10 +64,10 @@ def _search_for(
 ) -> None:
     from rich.console import Console
 
-    from realplan.planner.frameworks.registry import dialect_named
-    from realplan.planner.frameworks.searching import search_for
+    from realplan.planner.frameworks.dialects.registry import dialect_named
+    from realplan.planner.frameworks.search import search_for
     from realplan.planner.frameworks.unrestricted import FrameworkGap, unrestricted_plan
-    from realplan.planner.search.planning import effort_of
+    from realplan.planner.search.search import effort_of
 
     dialect, effort = dialect_named(framework), effort_of(minutes, proposals, seed)
     with progress() as status:

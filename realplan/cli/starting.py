@@ -20,9 +20,9 @@ def init(
     out: Annotated[Path, typer.Option(help="Where to write the job.")] = DEFAULT_JOB,
 ) -> None:
     """Write a short job to start from."""
-    from realplan.planner.spec.errors import InputError
-    from realplan.planner.spec.files import write_text
-    from realplan.planner.spec.starter_job import starter_job
+    from realplan.planner.errors import InputError
+    from realplan.planner.io.files import write_text
+    from realplan.planner.spec.template import starter_job
 
     if os.path.lexists(out):
         raise InputError(f"{out}: exists already, and is never overwritten; choose another --out")

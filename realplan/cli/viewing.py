@@ -27,10 +27,10 @@ def show(
     """Predict a plan's time and memory, draw its timeline, and say why it takes that long."""
     from rich.console import Console
 
-    from realplan.planner.plan import load_plan, subject_of
+    from realplan.planner.io.files import write_text
+    from realplan.planner.plan import load_plan, view_of
     from realplan.planner.report.measured import measured_blocks, plan_of_run, read_run
     from realplan.planner.report.page import check_destinations, html_page, predicted_trace
-    from realplan.planner.spec.files import write_text
 
     check_destinations(html, trace)
     as_run = plan_of_run(run) if run else None
@@ -38,7 +38,7 @@ def show(
     measured = read_run(run) if run else None
     if plan and as_run and load_plan(as_run).calls != loaded.calls:
         logger.warning("%s ran with other calls than those of %s; its own plan is %s.", run, plan, as_run)
-    subject = subject_of(loaded)
+    subject = view_of(loaded)
     beside = measured_blocks(subject, measured) if measured else []
     if html:
         write_text(html, html_page(subject, beside))

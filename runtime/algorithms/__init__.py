@@ -1,16 +1,16 @@
 """Advantages and losses, as pure functions of tensors."""
 
 from realplan.planner.spec.dataflow import Dataflow
-from realplan.runtime.algorithms import baselines, offline, ppo
+from realplan.runtime.algorithms import group_baselines, offline, ppo
 from realplan.runtime.algorithms.custom import custom_loss
 from realplan.runtime.algorithms.loss import Loss
 
 _BUILT_IN = {
     "ppo_policy": ppo.POLICY,
     "ppo_value": ppo.VALUE,
-    "grpo": baselines.GRPO,
-    "rloo": baselines.RLOO,
-    "remax": baselines.REMAX,
+    "grpo": group_baselines.GRPO,
+    "rloo": group_baselines.RLOO,
+    "remax": group_baselines.REMAX,
     "dpo": offline.DPO,
     "sft": offline.SFT,
 }

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realplan.planner.errors import RunError
 from realplan.planner.spec.algorithm import Algorithm
-from realplan.planner.spec.errors import RunError
-from realplan.runtime.algorithms.loss import Fields, Loss, Packed, Share, Terms
-from realplan.runtime.user_code import import_function
+from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples, Terms
+from realplan.runtime.user.imports import import_function
 
 
 def custom_loss(loss: str, prepare: str | None) -> Loss:
@@ -24,7 +24,7 @@ def custom_loss(loss: str, prepare: str | None) -> Loss:
             raise RunError(f"{loss} must return the same keys for every sample")
         return {name: torch.cat([own[name] for own in terms]) for name in terms[0]}
 
-    def targets(algorithm: Algorithm, share: Share) -> tuple[Sequence[Fields], dict[str, float]]:
+    def targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[Sequence[Fields], dict[str, float]]:
         if user_prepare is None:
             return share.inputs, {}
         samples: list[Fields] = [{} for _ in share.everyone]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from realplan.planner.spec.algorithm import Aggregation, Algorithm
 from realplan.planner.spec.dataflow import Key
-from realplan.runtime.packing import Sample
+from realplan.runtime.samples.packing import Sample
 
 # One sample's tensors by name: first its inputs, and then the targets that the loss compares with.
 Fields = dict[str, Tensor]
@@ -18,7 +18,7 @@ Terms = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Share:
+class ReplicaSamples:
     """One replica's samples of a step, and its view of the others'. All replicas must look equally often."""
 
     samples: Sequence[Sample]
@@ -72,7 +72,7 @@ class Packed:
         return torch.tensor(self.lengths, device=self.predictions.device)
 
 
-def inputs_as_targets(algorithm: Algorithm, share: Share) -> tuple[Sequence[Fields], dict[str, float]]:
+def inputs_as_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[Sequence[Fields], dict[str, float]]:
     return share.inputs, {}
 
 
@@ -80,6 +80,6 @@ def inputs_as_targets(algorithm: Algorithm, share: Share) -> tuple[Sequence[Fiel
 class Loss:
     evaluate: Callable[[Algorithm, Packed], Terms]
     # Once a step, before any update: the targets of each own sample, and statistics of the whole step.
-    prepare: Callable[[Algorithm, Share], tuple[Sequence[Fields], dict[str, float]]] = inputs_as_targets
+    prepare: Callable[[Algorithm, ReplicaSamples], tuple[Sequence[Fields], dict[str, float]]] = inputs_as_targets
     # For a loss that the job's `loss_aggregation` does not apply to.
     aggregation: Aggregation | None = None

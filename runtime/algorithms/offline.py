@@ -3,7 +3,7 @@
 import torch.nn.functional as functional
 
 from realplan.planner.spec.algorithm import Algorithm
-from realplan.planner.spec.dataflows import REFERENCE_LOGPROBS
+from realplan.planner.spec.builtin_dataflows import REFERENCE_LOGPROBS
 from realplan.runtime.algorithms.loss import Loss, Packed, Terms
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from realplan.planner.spec.algorithm import Algorithm
-from realplan.planner.spec.dataflows import REWARD, VALUES
-from realplan.runtime.algorithms.loss import Fields, Loss, Packed, Share, Terms
-from realplan.runtime.algorithms.policy import clipped_loss, penalty_statistics, rollout_kl
+from realplan.planner.spec.builtin_dataflows import REWARD, VALUES
+from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples, Terms
+from realplan.runtime.algorithms.policy_loss import clipped_loss, penalty_statistics, rollout_kl
 
 
 def advantages_of(rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, gae_lambda: float) -> list[Tensor]:
@@ -32,7 +32,7 @@ def _advantages(algorithm: Algorithm, samples: Sequence[Fields]) -> list[Tensor]
     return advantages_of(rewards, values, algorithm.gamma, algorithm.gae_lambda)
 
 
-def _policy_targets(algorithm: Algorithm, share: Share) -> tuple[list[Fields], dict[str, float]]:
+def _policy_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
     """Advantages are whitened over all response tokens of the step."""
     advantages = _advantages(algorithm, share.inputs)
     mean = share.token_mean(advantages)
@@ -44,7 +44,7 @@ def _policy_targets(algorithm: Algorithm, share: Share) -> tuple[list[Fields], d
     return targets, penalty_statistics(algorithm, share)
 
 
-def _value_targets(algorithm: Algorithm, share: Share) -> tuple[list[Fields], dict[str, float]]:
+def _value_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
     targets = [
         sample | {"returns": own + sample[VALUES.name]}
         for own, sample in zip(_advantages(algorithm, share.inputs), share.inputs, strict=True)

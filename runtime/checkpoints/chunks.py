@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from realplan.planner.program.shards import Box, Piece, shard_map, shifted
+from realplan.planner.models.shape import Shape
+from realplan.planner.program.sharding.shard_map import Box, Piece, shard_map, shifted
 from realplan.planner.spec.layout import Layout, overlap
-from realplan.planner.spec.shape import Shape
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
         return tuple(slice(p.start - own.start, p.stop - own.start) for p, own in zip(part, self.box, strict=True))
 
 
-class Catalogue(Generic[T]):
+class ChunkIndex(Generic[T]):
     """Disjoint chunks, each with the file or the device that has it."""
 
     def __init__(self, entries: Iterable[tuple[Chunk, T]]) -> None:

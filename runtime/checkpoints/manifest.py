@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from realplan.planner.spec.errors import InputError, RunError
+from realplan.planner.errors import InputError, RunError
 
 CHECKPOINT_FORMAT = 1
 MANIFEST_NAME = "manifest.json"

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from realplan.planner.spec.errors import InputError
-from realplan.runtime.checkpoints.identity import Identity, check_identity
+from realplan.planner.errors import InputError
+from realplan.runtime.checkpoints.compatibility import Identity, check_identity
+from realplan.runtime.checkpoints.folder import CheckpointFolder
 from realplan.runtime.checkpoints.manifest import DamagedError, Manifest
-from realplan.runtime.checkpoints.shelf import Shelf
-from realplan.runtime.launcher import Request, Workers
-from realplan.runtime.record import Record
+from realplan.runtime.launch.workers import Request, Workers
+from realplan.runtime.phase_record import PhaseRecord
 
 logger = logging.getLogger("realplan")
 
@@ -21,10 +21,10 @@ class Saved(NamedTuple):
     step: int
     folder: Path | None
     # Without a folder, what the earlier controller knew of the batches in flight.
-    in_flight: tuple[Record, ...] = ()
+    in_flight: tuple[PhaseRecord, ...] = ()
 
 
-def check_resumable(shelf: Shelf, identity: Identity, origin: str) -> None:
+def check_resumable(shelf: CheckpointFolder, identity: Identity, origin: str) -> None:
     """As far as is known before any worker starts."""
     for folder in shelf.finished().values():
         with suppress(DamagedError):
@@ -32,7 +32,9 @@ def check_resumable(shelf: Shelf, identity: Identity, origin: str) -> None:
             return
 
 
-def newest_whole(shelf: Shelf, workers: Workers, identity: Identity, origin: str, limit_s: float) -> Saved | None:
+def newest_whole(
+    shelf: CheckpointFolder, workers: Workers, identity: Identity, origin: str, limit_s: float
+) -> Saved | None:
     """None where there is no checkpoint. Damaged ones are set aside only when an older one is whole."""
     damaged: dict[Path, str] = {}
     for folder in shelf.finished().values():

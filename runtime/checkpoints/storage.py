@@ -14,15 +14,15 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from realplan.planner.program.shards import box_size
-from realplan.planner.spec.errors import RunError
-from realplan.planner.spec.units import MIB
-from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER, KINDS, Catalogue, Chunk
+from realplan.planner.errors import RunError
+from realplan.planner.program.sharding.shard_map import box_size
+from realplan.planner.units import MIB
+from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER, KINDS, Chunk, ChunkIndex
 from realplan.runtime.checkpoints.manifest import Manifest, StateFile
-from realplan.runtime.checkpoints.state import State, on_host
-from realplan.runtime.exchange import Exchange
-from realplan.runtime.process import Process
-from realplan.runtime.store import Columns
+from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.model.trained_state import State, on_host
+from realplan.runtime.worker.process import Process
+from realplan.runtime.worker.sample_store import Columns
 
 # A worker holds one file in host memory at a time, twice.
 FILE_BYTES = 256 * MIB
@@ -68,7 +68,7 @@ def find_damage(process: Process, folder: Path) -> str | None:
 def read_files(wanted: State, folder: Path, model: str) -> None:
     """Read only this rank's slices."""
     files = [file for file in Manifest.read(folder).files if file.model == model]
-    catalogue = Catalogue((Chunk.parse(text), file.name) for file in files for text in file.chunks)
+    catalogue = ChunkIndex((Chunk.parse(text), file.name) for file in files for text in file.chunks)
     by_file = defaultdict(list)
     for own in wanted:
         parts = list(catalogue.covering(own))
@@ -107,8 +107,8 @@ def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
     me = exchange.device.index
     listings: list[Any] = [None] * exchange.device.count
     dist.all_gather_object(listings, (list(kept), list(wanted)), exchange.group)
-    everyones = Catalogue((chunk, device) for device, (chunks, _) in enumerate(listings) for chunk in chunks)
-    mine = Catalogue((chunk, me) for chunk in kept)
+    everyones = ChunkIndex((chunk, device) for device, (chunks, _) in enumerate(listings) for chunk in chunks)
+    mine = ChunkIndex((chunk, me) for chunk in kept)
     sends: dict[int, list[Tensor]] = defaultdict(list)
     receives: dict[int, list[Tensor]] = defaultdict(list)
     for receiver, (_, chunks) in enumerate(listings):

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from realplan.planner.spec.errors import suggest
+from realplan.planner.errors import suggest
 from realplan.planner.spec.job import Data
-from realplan.runtime.data.tables import Row, plain_name
+from realplan.runtime.data.readers import Row, plain_name
 
 Messages = list[dict[str, Any]]
 Text = str | Messages

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from realplan.planner.spec.errors import InputError
+from realplan.planner.errors import InputError
 from realplan.planner.spec.job import Data, Job
 from realplan.runtime.data.columns import Columns, Example, expected_names
-from realplan.runtime.data.tables import read_table
+from realplan.runtime.data.readers import read_table
 from realplan.runtime.data.tokenizer import Encoded, encode_example
 
 logger = logging.getLogger("realplan")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import read_json_object
-from realplan.planner.spec.hf_config import MAX_CONFIG_MIB
+from realplan.planner.errors import InputError
+from realplan.planner.io.files import read_json_object
+from realplan.planner.models.hf_config import MAX_CONFIG_MIB
 from realplan.planner.spec.job import Job
 from realplan.runtime.data.columns import Example, Messages, Text
 

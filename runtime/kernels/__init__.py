@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from realplan.planner.spec.errors import InputError
+from realplan.planner.errors import InputError
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.kernels.plain import PLAIN
 

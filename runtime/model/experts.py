@@ -9,9 +9,9 @@ from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from realplan.planner.spec.shape import Experts
+from realplan.planner.models.shape import Experts
 from realplan.runtime.kernels.interface import Routing
-from realplan.runtime.model.layers import Config
+from realplan.runtime.model.layers import LayerConfig
 
 
 class MixtureOfExperts(torch.nn.Module):
@@ -20,7 +20,7 @@ class MixtureOfExperts(torch.nn.Module):
     Every TP rank routes all its replica's tokens, through its slice of each expert, and the ranks' results are summed.
     """
 
-    def __init__(self, config: Config, experts: Experts, normalises: bool, groups: ProcessGroupCollection) -> None:
+    def __init__(self, config: LayerConfig, experts: Experts, normalises: bool, groups: ProcessGroupCollection) -> None:
         super().__init__()
         self.config, self._experts, self._normalises, self._groups = config, experts, normalises, groups
         hidden, ffn = config.hidden_size, experts.ffn // groups.tp.size()

@@ -15,21 +15,21 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from realplan.planner.models.shape import Shape
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.shape import Shape
-from realplan.runtime.device import Device
+from realplan.runtime.data.model_source import Numerics
+from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.interface import Kernels, PagedBatch
-from realplan.runtime.model import compat
+from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.attention import Attention, CachedSequences, Packing, WholeSequences
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.model.kv_cache import KvCache
-from realplan.runtime.model.layers import ColumnLinear, Config, GatedMlp, RmsNorm, RowLinear
+from realplan.runtime.model.layers import ColumnLinear, GatedMlp, LayerConfig, RmsNorm, RowLinear
 from realplan.runtime.model.rope import frequencies, rotation_at
-from realplan.runtime.model.source import Numerics
 from realplan.runtime.model.vocabulary import VocabularyShard
 
 
-class Model(GPTModel):  # type: ignore[misc]
+class ModelShard(GPTModel):  # type: ignore[misc]
     def __init__(
         self,
         shape: Shape,
@@ -41,7 +41,7 @@ class Model(GPTModel):  # type: ignore[misc]
     ) -> None:
         position = layout.position(device.index)
         layers = layout.stage_layers[position.stage]
-        with compat.as_global_groups(groups):
+        with megatron_compat.as_global_groups(groups):
             super().__init__(
                 _config(shape, numerics, layout, layers, dtype, device.kernels(dtype)),
                 _block_spec(shape, numerics, groups, layers),
@@ -63,11 +63,13 @@ class Model(GPTModel):  # type: ignore[misc]
         for index, layer in enumerate(layout.layers(position.stage)):
             attention = self.decoder.layers[index].self_attention
             attention.layer, attention.window = index, None if layer in numerics.unwindowed_layers else numerics.window
-        compat.mark_sharded_weights(self)
+        megatron_compat.mark_sharded_weights(self)
 
     def setup_embeddings_and_output_layer(self) -> None:
         if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
-            compat.tie_across_stages(self.shared_embedding_or_output_weight(), self.post_process, self.embd_group)
+            megatron_compat.tie_across_stages(
+                self.shared_embedding_or_output_weight(), self.post_process, self.embd_group
+            )
         else:
             super().setup_embeddings_and_output_layer()
 
@@ -139,8 +141,8 @@ class Model(GPTModel):  # type: ignore[misc]
 
 def _config(
     shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype, kernels: Kernels
-) -> Config:
-    return Config(
+) -> LayerConfig:
+    return LayerConfig(
         kernels=kernels,
         # The block spec decides how many layers a stage has. This only has to pass Megatron's test for even stages.
         num_layers=layers * layout.pp,

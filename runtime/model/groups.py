@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from realplan.planner.spec.layout import Layout
-from realplan.runtime.device import Device
+from realplan.runtime.device.device import Device
 
 # A device may wait in a transfer for as long as the longest call takes elsewhere.
 TIMEOUT = timedelta(days=1)

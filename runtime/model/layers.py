@@ -14,7 +14,7 @@ from realplan.runtime.kernels.plain import PLAIN
 
 
 @dataclass
-class Config(TransformerConfig):  # type: ignore[misc]
+class LayerConfig(TransformerConfig):  # type: ignore[misc]
     """Megatron gives this to every layer, so it also carries what ours need."""
 
     kernels: Kernels = PLAIN
@@ -27,7 +27,7 @@ class RmsNorm(torch.nn.RMSNorm):
 
     eps: float
 
-    def __init__(self, config: Config, hidden_size: int, eps: float) -> None:
+    def __init__(self, config: LayerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
         self.weight.sequence_parallel = True  # type: ignore[attr-defined]
         self._kernel = config.kernels.rms_norm
@@ -40,7 +40,7 @@ class RmsNorm(torch.nn.RMSNorm):
 class _PlainWithoutGradients:
     """Decoding multiplies few rows by many weights, so Megatron's bookkeeping for a backward pass would show."""
 
-    config: Config
+    config: LayerConfig
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Any:
         if torch.is_grad_enabled() or options["sequence_parallel"]:

@@ -7,12 +7,12 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from realplan.planner.spec.job import Training
-from realplan.runtime.model import compat
-from realplan.runtime.model.gpt import Model
+from realplan.runtime.model import megatron_compat
+from realplan.runtime.model.gpt import ModelShard
 
 
 class Optimizer:
-    def __init__(self, model: Model, training: Training, load_weights: Callable[[], None]) -> None:
+    def __init__(self, model: ModelShard, training: Training, load_weights: Callable[[], None]) -> None:
         """DDP moves the weights into its buffer, and the optimizer copies them, so they load between the two."""
         self._model, self._weight_decay = model, training.weight_decay
         for parameter in model.parameters():
@@ -26,14 +26,14 @@ class Optimizer:
             params_dtype=model.dtype,
             use_distributed_optimizer=True,
         )
-        with compat.as_global_groups(model.groups):
+        with megatron_compat.as_global_groups(model.groups):
             self._wrapped = DistributedDataParallel(model.config, settings, model, pg_collection=model.groups)
             load_weights()
-            with compat.without_world_gather(), torch.no_grad():
+            with megatron_compat.without_world_gather(), torch.no_grad():
                 self._optimizer = get_megatron_optimizer(
                     config, [self._wrapped], use_gloo_process_groups=False, pg_collection=model.groups
                 )
-        compat.use_fused_step(self._optimizer)
+        megatron_compat.use_fused_step(self._optimizer)
 
     def clear_gradients(self) -> None:
         self._wrapped.zero_grad_buffer()
@@ -51,7 +51,7 @@ class Optimizer:
         return float(norm)
 
     def gradients(self) -> list[torch.Tensor]:
-        return compat.gradient_buffers(self._wrapped)
+        return megatron_compat.gradient_buffers(self._wrapped)
 
     def state(self) -> list[torch.Tensor]:
-        return compat.optimizer_tensors(self._optimizer)
+        return megatron_compat.optimizer_tensors(self._optimizer)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from realplan.runtime.device import Device
+from realplan.runtime.device.device import Device
 
 
 class Residency:

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from realplan.planner.program.shards import (
+from realplan.planner.program.sharding.shard_map import (
     EMBEDDING,
     SCORE,
     Box,
@@ -19,10 +19,10 @@ from realplan.planner.program.shards import (
     stage_pieces,
     weight_sizes,
 )
-from realplan.planner.spec.units import GIB
-from realplan.runtime.exchange import Exchange
-from realplan.runtime.model.gpt import Model
-from realplan.runtime.model.source import ModelSource
+from realplan.planner.units import GIB
+from realplan.runtime.data.model_source import ModelSource
+from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.model.gpt import ModelShard
 
 FILE_BYTES = 4 * GIB
 
@@ -31,16 +31,16 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(side.start, side.stop) for side in box)
 
 
-def part_of(model: Model, parameter: str, box: Box) -> Tensor:
+def part_of(model: ModelShard, parameter: str, box: Box) -> Tensor:
     weight: Tensor = model.get_parameter(parameter).data
     return weight[slices(box)]
 
 
-def _pieces(model: Model, device: int) -> tuple[Piece, ...]:
+def _pieces(model: ModelShard, device: int) -> tuple[Piece, ...]:
     return shard_map(model.shape, model.layout, device)
 
 
-def load_weights(model: Model, source: ModelSource, seed: int) -> None:
+def load_weights(model: ModelShard, source: ModelSource, seed: int) -> None:
     """Read only this rank's slices."""
     by_file = defaultdict(list)
     for piece in _pieces(model, model.device.index):
@@ -59,7 +59,7 @@ def new_value_head(hidden: int, seed: int) -> Tensor:
     return torch.randn(1, hidden, generator=torch.Generator().manual_seed(seed)) / (hidden + 1)
 
 
-def save_weights(model: Model, exchange: Exchange, folder: Path) -> dict[str, str]:
+def save_weights(model: ModelShard, exchange: Exchange, folder: Path) -> dict[str, str]:
     """In the first `ep` replicas, each stage's first rank collects and writes tensors. Returns the file of each."""
     stage, replica, tp_rank = model.position
     if replica >= model.layout.ep:
@@ -82,7 +82,7 @@ def save_weights(model: Model, exchange: Exchange, folder: Path) -> dict[str, st
     return files
 
 
-def _files(model: Model, sizes: dict[str, tuple[int, ...]]) -> Iterator[set[str]]:
+def _files(model: ModelShard, sizes: dict[str, tuple[int, ...]]) -> Iterator[set[str]]:
     """The tensors that no earlier stage or replica writes, in groups that bound a file's size."""
     stage, replica, _ = model.position
 

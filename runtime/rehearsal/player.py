@@ -15,17 +15,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from realplan.planner.program.instructions import Move, Run
 from realplan.planner.spec.dataflow import Key
-from realplan.runtime.messages import Order
-from realplan.runtime.model import compat
+from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.groups import Groups
-from realplan.runtime.packing import Sample
-from realplan.runtime.process import Process
+from realplan.runtime.protocol import BoundInstruction
 from realplan.runtime.rehearsal.recording import Recording
-from realplan.runtime.rehearsal.script import STEP, Played, Script
+from realplan.runtime.rehearsal.script import STEP, Played, RehearsalScript
 from realplan.runtime.rehearsal.stand_ins import MetaDevice, standing_in
 from realplan.runtime.rehearsal.tensors import MetaTensors
-from realplan.runtime.store import Columns, Store, dtype_of
-from realplan.runtime.worker import Worker
+from realplan.runtime.samples.packing import Sample
+from realplan.runtime.worker.process import Process
+from realplan.runtime.worker.sample_store import Columns, SampleStore, dtype_of
+from realplan.runtime.worker.worker import Worker
 
 _FRAMES_TO_SHOW = 5
 
@@ -44,17 +44,17 @@ def prepare_process() -> None:
     """After this, the process can run Megatron on nothing but meta tensors."""
     warnings.filterwarnings("ignore")
     torch.set_num_threads(1)
-    compat.prepare_megatron(is_cpu=False)
-    compat.let_stand_for_cuda("meta")
+    megatron_compat.prepare_megatron(is_cpu=False)
+    megatron_compat.let_stand_for_cuda("meta")
     gc.freeze()
 
 
-def play(script: Script, rank: int) -> Played:
+def play(script: RehearsalScript, rank: int) -> Played:
     """Play the prologue and a step. If that ends with more tensors than it began with, a second one shows a leak."""
     recording, played = Recording(), Played()
     tensors = MetaTensors(recording.collective)
 
-    def held_after(orders: Sequence[Order]) -> int:
+    def held_after(orders: Sequence[BoundInstruction]) -> int:
         for order in (order for order in orders if rank in order.instruction.devices):
             recording.instruction, tensors.peak_bytes = str(order.instruction), tensors.live_bytes
             perform(worker, order)
@@ -75,7 +75,7 @@ def play(script: Script, rank: int) -> Played:
 
 
 @contextmanager
-def opened(script: Script, rank: int, tensors: MetaTensors, recording: Recording) -> Iterator[Worker]:
+def opened(script: RehearsalScript, rank: int, tensors: MetaTensors, recording: Recording) -> Iterator[Worker]:
     """Open the script's program on one rank of a world whose other ranks do not exist."""
     job, devices = script.setup.job, script.setup.program.device_count
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=devices)
@@ -87,7 +87,7 @@ def opened(script: Script, rank: int, tensors: MetaTensors, recording: Recording
         dist.destroy_process_group()
 
 
-def perform(worker: Worker, order: Order) -> None:
+def perform(worker: Worker, order: BoundInstruction) -> None:
     """Execute an order on made-up data, since each has samples of its own."""
     _supply(worker.store, order, worker.device.index)
     worker.execute(order)
@@ -95,7 +95,7 @@ def perform(worker: Worker, order: Order) -> None:
     worker.store.outputs.clear()
 
 
-def _supply(store: Store, order: Order, rank: int) -> None:
+def _supply(store: SampleStore, order: BoundInstruction, rank: int) -> None:
     item = order.instruction
     if isinstance(item, Move) and rank in item.source.mesh:
         made, needed = (order.assignments[label] for label in item.labels)

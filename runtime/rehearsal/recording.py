@@ -10,14 +10,14 @@ from torch import Tensor
 from torch._C._distributed_c10d import FakeWork
 from torch._ops import OpOverload
 
-from realplan.planner.spec.errors import RunError
-from realplan.runtime.rehearsal.replay import Batch, Message
+from realplan.planner.errors import RunError
+from realplan.runtime.rehearsal.replay import PostedBatch, RecordedMessage
 from realplan.runtime.rehearsal.tensors import tensors_in
 
 
 class Recording:
     def __init__(self) -> None:
-        self.trace: list[Batch] = []
+        self.trace: list[PostedBatch] = []
         self.instruction = "opening the program"
 
     def collective(self, operation: OpOverload, args: tuple[Any, ...]) -> Any:
@@ -28,7 +28,9 @@ class Recording:
             name, sizes = operation._opname.strip("_"), " and ".join(map(_describe, tensors_in(args)))
             # Only in an all-to-all may each rank bring other sizes.
             content = name if name.startswith("alltoall") else f"{name} of {sizes}"
-            self.trace.append(Batch(self.instruction, (Message(group.group_name, _ranks_of(group), False, content),)))
+            self.trace.append(
+                PostedBatch(self.instruction, (RecordedMessage(group.group_name, _ranks_of(group), False, content),))
+            )
         work = FakeWork().boxed()
         return work if len(operation._schema.returns) == 1 else (args[0], work)
 
@@ -38,8 +40,8 @@ class Recording:
         for operation in operations:
             ends = (dist.get_rank(), operation.peer)[:: 1 if operation.op is dist.isend else -1]
             content = _describe(operation.tensor) + getattr(operation, "purpose", "")
-            messages.append(Message(operation.group.group_name, ends, True, content))
-        self.trace.append(Batch(self.instruction, tuple(messages)))
+            messages.append(RecordedMessage(operation.group.group_name, ends, True, content))
+        self.trace.append(PostedBatch(self.instruction, tuple(messages)))
         return []
 
 

@@ -9,18 +9,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.overhead import overhead_bytes
+from realplan.planner.cost.step.overhead import overhead_bytes
+from realplan.planner.errors import InputError, RunError
+from realplan.planner.models.shape import RUNNABLE_FAMILIES
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status
 from realplan.planner.report.rehearsal import Rehearsal
 from realplan.planner.spec.cluster import usable_cores
-from realplan.planner.spec.errors import InputError, RunError
-from realplan.planner.spec.shape import RUNNABLE_FAMILIES
-from realplan.runtime.launcher import environment
+from realplan.runtime.launch.workers import environment
 from realplan.runtime.preflight import check_is_ours
 from realplan.runtime.rehearsal.replay import replay
-from realplan.runtime.rehearsal.script import Played, Script, ranks_to_play, script_of
+from realplan.runtime.rehearsal.script import Played, RehearsalScript, ranks_to_play, script_of
 
 PLAYER_MODULE = "realplan.runtime.rehearsal.player"
 # Each holds torch and Megatron, in most of a GiB.
@@ -54,7 +54,7 @@ def _check_playable(plan: Plan) -> None:
         raise InputError("to rehearse a plan for GPUs, install the 'run' extra on Linux, where it has their kernels")
 
 
-def play_ranks(script: Script, ranks: Sequence[int], status: Status) -> dict[int, Played]:
+def play_ranks(script: RehearsalScript, ranks: Sequence[int], status: Status) -> dict[int, Played]:
     count, played = min(len(ranks), usable_cores(), _MOST_PLAYERS), {}
     with ExitStack() as stack:
         players = [stack.enter_context(_player(script, ranks[first::count])) for first in range(count)]
@@ -65,7 +65,7 @@ def play_ranks(script: Script, ranks: Sequence[int], status: Status) -> dict[int
 
 
 @contextmanager
-def _player(script: Script, ranks: Sequence[int]) -> Iterator[Iterator[Played]]:
+def _player(script: RehearsalScript, ranks: Sequence[int]) -> Iterator[Iterator[Played]]:
     """Start a process of its own, since playing changes torch and Megatron for good."""
 
     def results() -> Iterator[Played]:

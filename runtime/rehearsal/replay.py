@@ -8,12 +8,12 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from realplan.planner.spec.errors import RunError
+from realplan.planner.errors import RunError
 
 _RANKS_TO_NAME = 8
 
 
-class Message(NamedTuple):
+class RecordedMessage(NamedTuple):
     """A collective among `ranks`, or a transfer from the first of two to the second."""
 
     group: str
@@ -22,17 +22,17 @@ class Message(NamedTuple):
     content: str
 
 
-class Batch(NamedTuple):
+class PostedBatch(NamedTuple):
     """Messages that a rank posts together. It goes on when all have passed."""
 
     instruction: str
-    messages: tuple[Message, ...]
+    messages: tuple[RecordedMessage, ...]
 
 
 class _Posted(NamedTuple):
     rank: int
     instruction: str
-    message: Message
+    message: RecordedMessage
 
     def __str__(self) -> str:
         _, ranks, is_transfer, content = self.message
@@ -43,7 +43,7 @@ class _Posted(NamedTuple):
         return f"\n  device {self.rank}, in '{self.instruction}', {action}"
 
 
-def replay(traces: Mapping[int, Sequence[Batch]]) -> int:
+def replay(traces: Mapping[int, Sequence[PostedBatch]]) -> int:
     """Return how many messages passed between played ranks. Raises `RunError` where they would hang or be mixed up."""
     later = {rank: _batches(rank, trace, traces.keys()) for rank, trace in traces.items()}
     # For each group and its members, or its sender and receiver: what each of them has posted, in order.
@@ -66,7 +66,7 @@ def replay(traces: Mapping[int, Sequence[Batch]]) -> int:
     return passed
 
 
-def _batches(rank: int, trace: Sequence[Batch], played: Collection[int]) -> Iterator[list[_Posted]]:
+def _batches(rank: int, trace: Sequence[PostedBatch], played: Collection[int]) -> Iterator[list[_Posted]]:
     """Yield the part of each batch that has to wait for another played rank."""
     used: set[str] = set()
     partners = set(played) - {rank}

@@ -4,19 +4,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from realplan.planner.cost.fused import Pair
+from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.instructions import Discard, Instruction, Program, Run, Score
 from realplan.planner.spec.job import Job
-from realplan.runtime.binding import Binder
-from realplan.runtime.checkpoints.identity import Identity
+from realplan.runtime.checkpoints.compatibility import Identity
+from realplan.runtime.control.binding import Binder
 from realplan.runtime.data.dataset import RowLengths
-from realplan.runtime.messages import Generated, Order, Phase, Setup
-from realplan.runtime.model.source import ModelSource, Numerics
-from realplan.runtime.packing import Assignment, Sample, assign
+from realplan.runtime.data.model_source import ModelSource, Numerics
+from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.preflight import Prepared
-from realplan.runtime.record import Record
-from realplan.runtime.rehearsal.replay import Batch
+from realplan.runtime.protocol import BoundInstruction, Generated, Phase, Setup
+from realplan.runtime.rehearsal.replay import PostedBatch
+from realplan.runtime.samples.packing import Assignment, Sample, assign
 
 STEP = Phase("body", 1)
 # With these, a stage of inference holds its input, its result, and the result before.
@@ -24,10 +24,10 @@ _INFERENCE_MICRO_BATCHES = 2
 
 
 @dataclass(frozen=True)
-class Script:
+class RehearsalScript:
     setup: Setup
-    prologue: list[Order]
-    body: list[Order]
+    prologue: list[BoundInstruction]
+    body: list[BoundInstruction]
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Played:
     """What one rank did with a script."""
 
     peak_bytes: dict[Instruction, int] = field(default_factory=dict)
-    trace: list[Batch] = field(default_factory=list)
+    trace: list[PostedBatch] = field(default_factory=list)
     leaked_bytes: int = 0
     failure: str | None = None
 
@@ -61,7 +61,7 @@ def ranks_to_play(program: Program) -> list[int]:
     return sorted(firsts | beyond | {layout.mesh[:2][-1] for layout in layouts})
 
 
-def script_of(costs: CostModel, program: Program) -> Script:
+def script_of(costs: CostModel, program: Program) -> RehearsalScript:
     job = costs.job
     sources = {
         model: ModelSource(Path(), Numerics(window=shape.sliding_window), {}) for model, shape in job.shapes.items()
@@ -72,7 +72,7 @@ def script_of(costs: CostModel, program: Program) -> Script:
     )
     binder, record = Binder(prepared, verifies=False), _longest_responses(job, program)
 
-    def orders(instructions: Iterable[Instruction]) -> list[Order]:
+    def orders(instructions: Iterable[Instruction]) -> list[BoundInstruction]:
         # Scoring and discarding touch only host memory.
         on_devices = (item for item in instructions if not isinstance(item, Score | Discard))
         bound = (
@@ -80,7 +80,7 @@ def script_of(costs: CostModel, program: Program) -> Script:
         )
         return [order for order in bound if order]
 
-    return Script(setup, orders(program.prologue), orders(program.body))
+    return RehearsalScript(setup, orders(program.prologue), orders(program.body))
 
 
 def _longest_rows(job: Job) -> RowLengths:
@@ -88,9 +88,9 @@ def _longest_rows(job: Job) -> RowLengths:
     return [(row, job.lengths.prompt.max, given) for row in range(job.batch.prompts)]
 
 
-def _longest_responses(job: Job, program: Program) -> Record:
+def _longest_responses(job: Job, program: Program) -> PhaseRecord:
     """Return what the controller would know of a step in which every response runs to the cap."""
-    record, cap = Record(STEP), job.lengths.response.max
+    record, cap = PhaseRecord(STEP), job.lengths.response.max
     for run in (run for run in program.runs if run.call.verb == "generate"):
         record.generated[run.call.tokens.name] = dict.fromkeys(range(run.call.sequences), Generated("", "", cap))
         if run.tail:
@@ -102,12 +102,12 @@ def _tail_size(run: Run) -> int:
     return min(run.tail.samples, run.call.sequences) if run.tail else 0
 
 
-def _run_order(costs: CostModel, run: Run) -> Order:
+def _run_order(costs: CostModel, run: Run) -> BoundInstruction:
     assignments = {member.label: _fullest(costs.job, member, is_fused=bool(run.partner)) for member in run.members}
     if not run.partner:
-        return Order(run, STEP, assignments)
+        return BoundInstruction(run, STEP, assignments)
     counts = {label: [*map(len, own.minibatches[0])] for label, own in assignments.items()}
-    return Order(run, STEP, assignments, schedules=(Pair(costs, run).schedule(counts),))
+    return BoundInstruction(run, STEP, assignments, schedules=(FusedTrainers(costs, run).schedule(counts),))
 
 
 def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:

@@ -12,19 +12,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.cost.model import roofline_of
-from realplan.planner.program.schedules import Message
+from realplan.planner.program.pipeline.schedules import Message
 from realplan.planner.spec.job import Job
-from realplan.runtime import algorithms, runner, worker
-from realplan.runtime.calls import generate, pipeline
-from realplan.runtime.calls.batching import Batcher, Pass
-from realplan.runtime.device import Device
+from realplan.runtime import algorithms
+from realplan.runtime.device.device import Device
+from realplan.runtime.generation import native
+from realplan.runtime.generation.scheduler import EngineStep, Scheduler
 from realplan.runtime.kernels.interface import Kernels
-from realplan.runtime.messages import Generated, Phase
 from realplan.runtime.model import gpt
 from realplan.runtime.model.experts import MixtureOfExperts
-from realplan.runtime.packing import Sample
+from realplan.runtime.passes import executor as pipeline
+from realplan.runtime.protocol import Generated, Phase
 from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.tensors import META, MetaTensors
+from realplan.runtime.samples.packing import Sample
+from realplan.runtime.worker import calls, worker
 
 
 class MetaDevice(Device):
@@ -85,11 +87,11 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (torch.nn.functional, "scaled_dot_product_attention", _fused_attention),
         (dist, "batch_isend_irecv", recording.transfers),
         (pipeline._Executor, "_operation", named_transfer),
-        (generate, "Batcher", _BriefBatcher),
+        (native, "Scheduler", _BriefScheduler),
         (gpt, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
-        (runner, "Texts", lambda setup: _Texts()),
-        (runner, "Reward", lambda function, steps: None),
+        (calls, "SampleText", lambda setup: _Texts()),
+        (calls, "Reward", lambda function, steps: None),
         (algorithms, "custom_loss", lambda loss, prepare: algorithms.offline.SFT),
     ]
     if not job.cluster.is_cpu:
@@ -113,12 +115,12 @@ class _Texts:
         return Generated("", "", len(response))
 
 
-class _BriefBatcher(Batcher):
+class _BriefScheduler(Scheduler):
     """Responses end once the batch is full and each stage has decoded, since the KV cache is allocated whole."""
 
     _decoded = 0
 
-    def accept(self, finished: Pass, tokens: Sequence[int]) -> None:
+    def accept(self, finished: EngineStep, tokens: Sequence[int]) -> None:
         self._decoded += not finished.prefill_tokens
         if self._decoded >= self._limits.passes_in_flight:
             self._stop_tokens = tokens

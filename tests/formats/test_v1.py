@@ -9,14 +9,14 @@ from typer.testing import CliRunner
 
 import realplan
 from realplan.cli import app
+from realplan.planner.io.documents import read_document
+from realplan.planner.models.catalog import SHAPES
 from realplan.planner.program.instructions import Instruction
-from realplan.planner.spec.catalog import SHAPES
-from realplan.planner.spec.documents import read_document
-from realplan.runtime.checkpoints.identity import check_identity
+from realplan.runtime.checkpoints.compatibility import check_identity
 from realplan.runtime.checkpoints.instructions import Checkpoint
+from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.run_folder import RunFolder
-from realplan.runtime.training import Settings, train_on
+from realplan.runtime.run import RunSettings, train_on
 from tests import tiny
 from tests.runtime.test_invariance import COMPARED, responses, weights
 
@@ -62,7 +62,7 @@ def test_the_run_resumes_as_it_did_in_its_release(stored, pool, caplog):
     run, expected = stored / "run", stored / "resumed"
     plan, folder = realplan.load_plan(run / "plan.yaml"), RunFolder(run, resumes=True)
     prepared = prepare(plan, folder.actor_draft)
-    pool(lambda workers: train_on(workers, plan, prepared, folder, settings=Settings(resumes=True)))
+    pool(lambda workers: train_on(workers, plan, prepared, folder, settings=RunSettings(resumes=True)))
     folder.release()
     assert "Since that checkpoint" not in caplog.text
     assert responses(run) == responses(expected)

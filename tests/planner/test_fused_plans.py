@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import realplan
+from realplan.planner.cost.calls.tail import narrowed
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.tail import narrowed
 from realplan.planner.program.instructions import Move, Run
 from realplan.planner.program.lowering import lower
-from realplan.planner.spec.entry import PARTS, CallEntry, Tail
-from realplan.planner.spec.fusion import placements_of
+from realplan.planner.spec.call_entry import PARTS, CallEntry, Tail
+from realplan.planner.spec.fusion_rules import placements_of
 from tests.planner.program.test_checker import passes, random_layout, random_order
 from tests.planner.spec import samples
 

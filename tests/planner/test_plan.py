@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from realplan import InputError, load_job, load_plan
-from realplan.planner.cost.discovery import check_profile_destination, profile_for
-from realplan.planner.spec.documents import read_document
+from realplan.planner.cost.profile.discovery import check_profile_destination, profile_for
+from realplan.planner.io.documents import read_document
 from realplan.planner.spec.plan_file import check_plan_destination
 from tests.planner.spec import samples
 from tests.planner.spec.samples import refusal, write

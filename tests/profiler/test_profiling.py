@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import realplan
-from realplan.planner.cost.profile import LayerQuantity, Profile
-from realplan.planner.program.shards import block_parameters
+from realplan.planner.cost.profile.file import LayerQuantity, Profile
+from realplan.planner.program.sharding.shard_map import block_parameters
 from realplan.planner.report.progress import no_status
-from realplan.profiler.profiling import _check_gpu, _measure_nccl_memory, measure_on
+from realplan.profiler.measure import _check_gpu, _measure_nccl_memory, measure_on
 from realplan.profiler.series import QUANTITIES, series_of
-from realplan.runtime.launcher import LocalWorkers, Request
+from realplan.runtime.launch.workers import LocalWorkers, Request
 from tests import tiny
 from tests.runtime import probes
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from realplan.planner.spec.job import Training
 from realplan.planner.spec.layout import Layout
-from realplan.runtime.exchange import Exchange
+from realplan.runtime.device.exchange import Exchange
 from tests.runtime.probes import Checkpoint, build
 
 
@@ -50,8 +50,8 @@ def corrupt_what_arrives(process, device, dimensions):
 
 def step_with_an_infinite_gradient(process, folder):
     """On one rank only."""
-    from realplan.runtime.checkpoints.state import ResumableOptimizer
-    from realplan.runtime.model import compat
+    from realplan.runtime.model import megatron_compat
+    from realplan.runtime.model.trained_state import ResumableOptimizer
     from realplan.runtime.model.weights import load_weights
 
     checkpoint = Checkpoint.of(folder)
@@ -60,7 +60,7 @@ def step_with_an_infinite_gradient(process, folder):
     before = [parameter.clone() for parameter in model.parameters()]
     optimizer.gradients()[0].fill_(torch.inf if process.device.index == 3 else 1)
     try:
-        with compat.as_global_groups(model.groups):
+        with megatron_compat.as_global_groups(model.groups):
             optimizer.step(1.0)
     except FloatingPointError:
         return "refused, and " + ("unchanged" if all(map(torch.equal, before, model.parameters())) else "changed")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from realplan.runtime.calls.sampling import _best, noise_prefixes
+from realplan.runtime.generation.sampling import _best, noise_prefixes
 from realplan.runtime.kernels.interface import HeadNorms, Heads, Routing
 from realplan.runtime.kernels.plain import PLAIN
 from realplan.runtime.model.kv_cache import KvCache, Span

@@ -6,19 +6,20 @@ import torch
 import torch.distributed as dist
 
 from realplan.planner.program.instructions import Run
-from realplan.runtime import exchange, runner
+from realplan.runtime.device import exchange
 from realplan.runtime.rehearsal import player
+from realplan.runtime.worker import calls
 
 
 def leak():
     """Each inference leaves 4,000 bytes behind."""
-    infer, kept = runner.infer, []
+    infer, kept = calls.infer, []
 
     def leaking(model, *arguments):
         kept.append(torch.empty(1000, device=model.place))
         return infer(model, *arguments)
 
-    runner.infer = leaking
+    calls.infer = leaking
 
 
 def swapped_micro_batches():
@@ -43,7 +44,7 @@ def both_send_first():
 
 
 def wrong_shape():
-    runner.infer = lambda model, *_: model.empty_hidden(3) + model.empty_hidden(2)
+    calls.infer = lambda model, *_: model.empty_hidden(3) + model.empty_hidden(2)
 
 
 if __name__ == "__main__":

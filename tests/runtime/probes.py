@@ -7,15 +7,15 @@ import torch
 
 import realplan
 from realplan.planner.program.instructions import Run
-from realplan.planner.program.shards import shard_map
-from realplan.planner.program.transfers import transfers_of
+from realplan.planner.program.sharding.shard_map import shard_map
+from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.spec.job import Training
 from realplan.planner.spec.placement import Options
-from realplan.runtime.exchange import Exchange
-from realplan.runtime.launcher import Request
-from realplan.runtime.memory import MemoryMeter
-from realplan.runtime.model.source import find_source
-from realplan.runtime.packing import Sample
+from realplan.runtime.data.model_source import find_source
+from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.device.memory_meter import MemoryMeter
+from realplan.runtime.launch.workers import Request
+from realplan.runtime.samples.packing import Sample
 
 
 def job_of(folder, **changes):
@@ -51,15 +51,15 @@ def ask(pool, probe, *arguments):
 
 
 def build(process, checkpoint, layout, load=True):
-    from realplan.runtime.model import compat
-    from realplan.runtime.model.gpt import Model
+    from realplan.runtime.model import megatron_compat
+    from realplan.runtime.model.gpt import ModelShard
     from realplan.runtime.model.weights import load_weights
 
     groups = process.groups.of_layout(layout)
     if groups is None:
         return None
-    model = Model(checkpoint.shape, checkpoint.source.numerics, layout, groups, process.device, checkpoint.dtype)
-    compat.apply_options(model, Options())
+    model = ModelShard(checkpoint.shape, checkpoint.source.numerics, layout, groups, process.device, checkpoint.dtype)
+    megatron_compat.apply_options(model, Options())
     for parameter in model.parameters():
         parameter.data.fill_(7.0)
     if load:
@@ -69,9 +69,9 @@ def build(process, checkpoint, layout, load=True):
 
 @torch.no_grad()
 def logits(process, checkpoint, layout, sequences):
-    from realplan.planner.program.schedules import forward_only
-    from realplan.runtime.calls.pipeline import run_stage
-    from realplan.runtime.model import compat
+    from realplan.planner.program.pipeline.schedules import forward_only
+    from realplan.runtime.model import megatron_compat
+    from realplan.runtime.passes.executor import run_stage
 
     model, results = build(process, checkpoint, layout), []
     if model is None:
@@ -83,17 +83,17 @@ def logits(process, checkpoint, layout, sequences):
         results.append(model.vocabulary().logits(hidden[:, 0]).float().numpy() if model.post_process else None)
         return hidden
 
-    with compat.as_global_groups(model.groups):
+    with megatron_compat.as_global_groups(model.groups):
         run_stage(model, forward_only("", 1), lambda task: len(tokens), forward)
     return results[0] if model.position.replica == 0 else None
 
 
 def gradients(process, checkpoint, layout, options, sequences):
     """Of the summed log-probabilities, as (weight, box, values) for each piece; and Megatron's norm of them."""
-    from realplan.runtime.calls.passes import run_passes
-    from realplan.runtime.model import compat
+    from realplan.runtime.model import megatron_compat
     from realplan.runtime.model.optimizer import Optimizer
     from realplan.runtime.model.weights import load_weights, slices
+    from realplan.runtime.passes.micro_batch import run_passes
 
     model = build(process, checkpoint, layout, load=False)
     if model is None:
@@ -103,8 +103,8 @@ def gradients(process, checkpoint, layout, options, sequences):
     micro_batches = [[sample] for sample in samples[model.position.replica :: layout.dp]]
     run = Run(job_of(checkpoint.source.folder, algorithm="sft").dataflow["actor_train"], layout, options=options)
     tokens = dict(enumerate(map(torch.tensor, sequences)))
-    compat.apply_options(model, options)
-    with compat.as_global_groups(model.groups):
+    megatron_compat.apply_options(model, options)
+    with megatron_compat.as_global_groups(model.groups):
         optimizer.clear_gradients()
         run_passes(model, run, micro_batches, tokens, lambda readout: readout.per_response_token(1.0)[0].sum())
         optimizer.reduce_gradients(1)
@@ -129,7 +129,7 @@ def save(process, checkpoint, layout, folder):
 
 def reallocate(process, checkpoint, source, target, bucket_bytes):
     """The target's parameters that differ from ones loaded from the files, and the most memory that moving took."""
-    from realplan.runtime.reallocation import Reallocation
+    from realplan.runtime.worker.reallocation import Reallocation
 
     make = partial(build, process, checkpoint)
     old, new, expected = make(source), make(target, load=False), make(target)

@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
+from realplan.planner.models.shape import Experts, Shape
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.shape import Experts, Shape
+from realplan.runtime.device.memory_meter import MemoryMeter
 from realplan.runtime.kernels.plain import attention
-from realplan.runtime.memory import MemoryMeter
 from tests.runtime import probes
 
 SHAPE = Shape(family="llama", layers=1, hidden=64, heads=6, kv_heads=2, head_dim=16, ffn=160, vocab=8)
@@ -17,14 +17,14 @@ QUERY, KEY = 6 * 16, 2 * 16
 
 def on_bench(process, shape, dtype, activity, tokens, context):
     """The activity's readings, and the most memory that it took."""
-    from realplan.profiler.bench import Bench
-    from realplan.runtime.model import compat
+    from realplan.profiler.layer_bench import Bench
+    from realplan.runtime.model import megatron_compat
 
     groups, meter = process.groups.of_layout(Layout(range(1), 1, (1,))), MemoryMeter(process.device)
     if groups is None:
         return None
     bench = Bench(shape, dtype, process.device, groups)
-    with compat.as_global_groups(groups), meter.watch(activity):
+    with megatron_compat.as_global_groups(groups), meter.watch(activity):
         readings = getattr(bench, activity)(tokens, context)
     bench.close()
     return readings, meter.readings[0].peak_bytes

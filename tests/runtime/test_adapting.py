@@ -9,13 +9,13 @@ import pytest
 import realplan
 from realplan.planner.correction import corrected_profile, lengths_of, repriced
 from realplan.planner.report.measured import read_run
-from realplan.runtime.adapting import adapter
-from realplan.runtime.adapting.adapter import Adapter, Switch
-from realplan.runtime.adapting.policy import Policy
+from realplan.runtime.control.signals import StopRequest
+from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.run_folder import RunFolder
-from realplan.runtime.stopping import StopRequest
-from realplan.runtime.training import Settings, train_on
+from realplan.runtime.replanning import replanner
+from realplan.runtime.replanning.policy import ReplanningPolicy
+from realplan.runtime.replanning.replanner import Replanner, Switch
+from realplan.runtime.run import RunSettings, train_on
 from tests import tiny
 from tests.runtime.test_algorithms import job_of
 from tests.runtime.test_asynchrony import versions
@@ -24,7 +24,7 @@ from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 from tests.runtime.test_training import column
 
 # These runs are too short to pay for anything, so any gain will do. One step after warming up shows a drift.
-EAGER = Policy(window_steps=1, shortest_search_s=0, proposals=16_000, least_gain=0, margin=0)
+EAGER = ReplanningPolicy(window_steps=1, shortest_search_s=0, proposals=16_000, least_gain=0, margin=0)
 POOR = {"default": {"devices": 1, "micro_batch_sequences": 1}}
 # Responses really average about 6 tokens.
 WRONG_LENGTHS = {"prompt": {"mean": 4.5, "max": 8}, "response": {"mean": 1.5, "max": 10}}
@@ -108,9 +108,9 @@ def test_a_run_switches_to_fused_calls_and_back(job, train, one_device, monkeypa
         lengths = lengths_of(plans[step].job, seen[-1].lengths)
         return Switch(repriced(plans[step], corrected_profile(plans[step], None, lengths, seen[-1].calls_s)), 1.0)
 
-    monkeypatch.setattr(Adapter, "see", lambda self, sighting: seen.append(sighting))
-    monkeypatch.setattr(Adapter, "has_cause", lambda self, step: step in plans)
-    monkeypatch.setattr(Adapter, "reconsider", reconsider)
+    monkeypatch.setattr(Replanner, "see", lambda self, sighting: seen.append(sighting))
+    monkeypatch.setattr(Replanner, "has_cause", lambda self, step: step in plans)
+    monkeypatch.setattr(Replanner, "reconsider", reconsider)
     run = train(job, ONE_DEVICE, adapts=EAGER, verifies=True)
     assert_same_run(run, one_device)
     fused = [e for e in events_of(run, "Run") if e["name"] in ("actor_train + critic_train", "actor_generate (tail)")]
@@ -122,17 +122,17 @@ def test_a_run_switches_to_fused_calls_and_back(job, train, one_device, monkeypa
 
 
 def test_ctrl_c_during_a_search_saves_the_run(job, pool, train, one_device, tmp_path, monkeypatch):
-    search_apart = adapter.search_apart
+    search_apart = replanner.search_apart
 
     def interrupted(question, must_stop):
         signal.raise_signal(signal.SIGINT)
         return search_apart(question, must_stop)
 
-    monkeypatch.setattr(adapter, "search_apart", interrupted)
+    monkeypatch.setattr(replanner, "search_apart", interrupted)
     # A validation waits for its step too, and saves nothing.
     job = with_training(job, checkpoint_every=None) | {"validation": {"data": job["data"], "every": 2}}
     plan, folder = realplan.load_plan({"job": job, "calls": ONE_DEVICE}), RunFolder(tmp_path / "run")
-    prepared, settings = prepare(plan, folder.actor_draft), Settings(adapts=EAGER)
+    prepared, settings = prepare(plan, folder.actor_draft), RunSettings(adapts=EAGER)
     with pytest.raises(KeyboardInterrupt), StopRequest() as stop:
         pool(lambda workers: train_on(workers, plan, prepared, folder, settings=settings, stop=stop))
     folder.release()

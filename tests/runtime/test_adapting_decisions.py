@@ -6,13 +6,13 @@ import pytest
 
 import realplan
 from realplan.planner.cost.model import CostModel
-from realplan.planner.spec.units import GIB
-from realplan.runtime.adapting import adapter as adapting
-from realplan.runtime.adapting.adapter import Adapter, Room
-from realplan.runtime.adapting.drift import Pace, Sighting, Watch
-from realplan.runtime.adapting.moving import host_shortage, leftover_gib, state_transfer_s
-from realplan.runtime.adapting.policy import Policy, Prospect, weigh
-from realplan.runtime.adapting.searching import Question, search_apart
+from realplan.planner.units import GIB
+from realplan.runtime.replanning import replanner as adapting
+from realplan.runtime.replanning.drift import DriftDetector, StepMeasurement, TypicalStep
+from realplan.runtime.replanning.policy import ReplanningPolicy, StepEstimates, weigh
+from realplan.runtime.replanning.replanner import AvailableMemory, Replanner
+from realplan.runtime.replanning.subprocess_search import SearchRequest, search_apart
+from realplan.runtime.replanning.switch_cost import host_shortage, leftover_gib, state_transfer_s
 
 JOB = {
     "algorithm": {"name": "grpo", "kl_coef": 0},
@@ -22,7 +22,7 @@ JOB = {
     "lengths": {"prompt": 100, "response": {"mean": 200, "max": 2048}},
 }
 HALF, WHOLE = ({"default": {"devices": devices, "tp": 2}} for devices in ("0-3", "0-7"))
-ROOM = Room([1000 * GIB] * 8, [80 * GIB] * 8)
+ROOM = AvailableMemory([1000 * GIB] * 8, [80 * GIB] * 8)
 # Llama 3 8B's 8.03 billion parameters at 12 bytes.
 STATE_GIB = 89.7
 
@@ -34,28 +34,31 @@ def plan_of(calls, **cluster):
 @pytest.mark.parametrize(
     ("prospect", "switches", "words"),
     [
-        (Prospect(100, 80, 10, 60), True, "gains 200.0 s in the 10 steps left, for a move of about 60.0 s"),
-        (Prospect(100, 80, 9, 60), True, "gains 180.0 s"),
+        (StepEstimates(100, 80, 10, 60), True, "gains 200.0 s in the 10 steps left, for a move of about 60.0 s"),
+        (StepEstimates(100, 80, 9, 60), True, "gains 180.0 s"),
         (
-            Prospect(100, 80, 8, 60),
+            StepEstimates(100, 80, 8, 60),
             False,
             "gains 160.0 s in the 8 steps left, and that is not 3 times the move's 60.0 s",
         ),
-        (Prospect(100, 91, 10_000, 1), False, "gains less than 10%"),
-        (Prospect(100, 100, 10_000, 0), False, "no faster plan"),
+        (StepEstimates(100, 91, 10_000, 1), False, "gains less than 10%"),
+        (StepEstimates(100, 100, 10_000, 0), False, "no faster plan"),
     ],
 )
 def test_a_gain_has_to_be_clear_and_to_pay_for_the_move_three_times(prospect, switches, words):
-    verdict = weigh(prospect, Policy())
+    verdict = weigh(prospect, ReplanningPolicy())
     assert verdict.switches == switches
     assert words in verdict.reason
 
 
 def steps_of_drift(figures):
     """Each step is its time, its two calls' times, and its responses' length."""
-    watch, found = Watch(Pace(10, {"a": 5, "b": 0.5}, {"response": 100}), Policy(), 0, warm_up_steps=1), {}
+    watch, found = (
+        DriftDetector(TypicalStep(10, {"a": 5, "b": 0.5}, {"response": 100}), ReplanningPolicy(), 0, warm_up_steps=1),
+        {},
+    )
     for step, (step_s, a_s, b_s, tokens) in enumerate(figures, start=1):
-        watch.see(Sighting(step, step_s, {"a": a_s, "b": b_s}, {"response": [tokens - 1, tokens + 1]}))
+        watch.see(StepMeasurement(step, step_s, {"a": a_s, "b": b_s}, {"response": [tokens - 1, tokens + 1]}))
         if drift := watch.drift():
             found[step] = drift.description
             watch.settle(drift)
@@ -125,12 +128,12 @@ def walk(monkeypatch, caplog):
             return {name: own.to_entry() for name, own in found.calls.items()}, found.order
 
         monkeypatch.setattr(adapting, "search_apart", search)
-        adapter = Adapter(plan, Policy(), range(1, steps + 1))
+        adapter = Replanner(plan, ReplanningPolicy(), range(1, steps + 1))
         adapter.see_loading(20)
         for step in range(1, steps + 1):
             step_s = step_s_of(step, plan.program.device_count)
             calls_s = {"actor_generate": step_s / 4, "actor_train": step_s * 3 / 4}
-            adapter.see(Sighting(step, step_s, calls_s, {"prompt": [100], "response": [900, 1100]}))
+            adapter.see(StepMeasurement(step, step_s, calls_s, {"prompt": [100], "response": [900, 1100]}))
             if adapter.has_cause(step) and (switch := adapter.reconsider(step, room, lambda: False)):
                 plan = switch.plan
                 switches[step] = plan
@@ -186,6 +189,6 @@ def test_a_run_that_is_nearly_over_does_not_search(walk, caplog):
 def test_a_search_that_fails_or_is_stopped_says_so():
     job = realplan.load_job(JOB)
     with pytest.raises(realplan.RunError, match="asked to stop"):
-        search_apart(Question(job, None, 100, 100, Policy()), lambda: True)
+        search_apart(SearchRequest(job, None, 100, 100, ReplanningPolicy()), lambda: True)
     with pytest.raises(realplan.RunError, match="AttributeError: 'str' object"):
-        search_apart(Question(job, "no profile", 100, 100, Policy()), lambda: False)
+        search_apart(SearchRequest(job, "no profile", 100, 100, ReplanningPolicy()), lambda: False)

@@ -9,10 +9,10 @@ import torch
 
 import realplan
 from realplan.runtime.checkpoints.resuming import Saved
-from realplan.runtime.controller import Controller
-from realplan.runtime.messages import Phase
-from realplan.runtime.patience import Patience, TimeLimits
+from realplan.runtime.control.controller import Controller
+from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
 from realplan.runtime.preflight import prepare
+from realplan.runtime.protocol import Phase
 from tests import tiny
 from tests.runtime.plain_ppo import PlainActor, PlainPpo
 from tests.runtime.test_algorithms import job_of
@@ -104,7 +104,7 @@ def test_batches_in_flight_pass_to_other_devices_through_host_memory(job, pool, 
         plan = realplan.load_plan({"job": job, "calls": calls})
 
         def work(workers):
-            controller = Controller(workers, prepare(plan, tmp_path), TimeLimits(plan, Patience()), saved)
+            controller = Controller(workers, prepare(plan, tmp_path), TimeLimits(plan, HangTimeouts()), saved)
             return list(controller.run([Phase("prologue", 0), *phases])), tuple(controller.open_records())
 
         return pool(work)

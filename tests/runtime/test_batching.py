@@ -6,7 +6,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from realplan.runtime.calls.batching import Batcher, Limits, Pass
+from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
 
 STOP = 0
 ROOMY = Limits(pages=999, page_tokens=4, prefill_tokens=99, passes_in_flight=1, mean_response=8, longest_response=8)
@@ -19,9 +19,9 @@ def next_token(index, tokens):
 def run(prompts, limits, stop_tokens=(STOP,)):
     """Returns the sequences, and the passes that made them."""
     sequences = [list(prompt) for prompt in prompts]
-    batcher, size = Batcher([(tokens, len(tokens)) for tokens in sequences], stop_tokens, limits), limits.page_tokens
+    batcher, size = Scheduler([(tokens, len(tokens)) for tokens in sequences], stop_tokens, limits), limits.page_tokens
     slots, passes = [None] * (limits.pages * size), []
-    in_flight = deque([Pass()] * (limits.passes_in_flight - 1))
+    in_flight = deque([EngineStep()] * (limits.passes_in_flight - 1))
     while batcher.unfinished:
         assert len(passes) < 10_000
         passes.append(batcher.next_pass())

@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 import realplan
 from realplan.runtime.checkpoints.chunks import Chunk, rectangles
 from realplan.runtime.checkpoints.resuming import Saved
-from realplan.runtime.controller import Controller
-from realplan.runtime.launcher import LocalWorkers
-from realplan.runtime.messages import Phase
-from realplan.runtime.patience import Patience, TimeLimits
+from realplan.runtime.control.controller import Controller
+from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
+from realplan.runtime.launch.workers import LocalWorkers
+from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.run_folder import RunFolder
+from realplan.runtime.protocol import Phase
 from tests import tiny
 from tests.runtime.test_algorithms import job_of
 from tests.runtime.test_invariance import ONE_DEVICE, PLANS, assert_same_run, responses, weights
@@ -114,7 +114,7 @@ def test_bf16_resumes_bit_for_bit_from_offloaded_masters(experts, train):
 def test_state_passes_to_another_plan_through_host_memory(job, pool, whole, tmp_path):
     def walk(calls, saved, phases):
         plan = realplan.load_plan({"job": job, "calls": calls})
-        arguments = prepare(plan, tmp_path), TimeLimits(plan, Patience()), saved
+        arguments = prepare(plan, tmp_path), TimeLimits(plan, HangTimeouts()), saved
         return pool(lambda workers: list(Controller(workers, *arguments).run([Phase("prologue", 0), *phases])))
 
     walk(PLANS["overlapping meshes"], None, [Phase("body", 1), Phase("handover", 1)])

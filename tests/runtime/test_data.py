@@ -199,7 +199,7 @@ def test_a_templates_date_stays_that_of_the_runs_start(inputs, train, tmp_path):
     (tmp_path / "one.py").write_text("def one(solution_str): return 1")
     run = None
     for step, month in ((1, 5), (2, 9)):
-        with mock.patch("realplan.runtime.run_folder.datetime", wraps=datetime) as clock:
+        with mock.patch("realplan.runtime.output.run_folder.datetime", wraps=datetime) as clock:
             clock.now.return_value = datetime(2001, month, 1)
             run = train(job, {"default": {"devices": 0}}, steps=step, resume=run)
     lines = tiny.read_lines(run / "rollouts.jsonl")

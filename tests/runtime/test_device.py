@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from realplan.runtime.device import Device
+from realplan.runtime.device.device import Device
+from realplan.runtime.device.memory_meter import MemoryMeter
 from realplan.runtime.kernels.plain.layers import linear
-from realplan.runtime.memory import MemoryMeter
 
 
 @pytest.mark.parametrize("rows", [(1,), (2,), (7, 1), (32,), (33,)], ids=str)

@@ -11,10 +11,10 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
+from realplan.planner.models.shape import RUNNABLE_FAMILIES
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.planner.spec.shape import RUNNABLE_FAMILIES
-from realplan.runtime.model.source import INDEX_NAME
+from realplan.runtime.data.model_source import INDEX_NAME
 from tests import tiny
 from tests.runtime import probes
 

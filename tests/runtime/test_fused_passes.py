@@ -9,11 +9,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from realplan.planner.program.deadlock import ProgramError
 from realplan.planner.program.instructions import Run
+from realplan.planner.program.pipeline.deadlock import ProgramError
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.packing import Sample, assign
+from realplan.runtime.samples.packing import Sample, assign
 from tests import tiny
 from tests.planner.program.random_schedules import pipelines_of, random_schedule
 from tests.runtime import probes
@@ -25,15 +25,15 @@ SINGLY = Options(micro_batch_sequences=1)
 
 def trainee(process, checkpoint, job, run):
     from realplan.runtime.algorithms.offline import SFT
-    from realplan.runtime.calls.fused import Trainee
-    from realplan.runtime.calls.train import Trainer
-    from realplan.runtime.model import compat
+    from realplan.runtime.model import megatron_compat
     from realplan.runtime.model.optimizer import Optimizer
     from realplan.runtime.model.weights import load_weights
+    from realplan.runtime.passes.train import Trainer
+    from realplan.runtime.passes.train_fused import Trainee
 
     model = probes.build(process, checkpoint, run.layout, load=False)
     optimizer = Optimizer(model, job.training, partial(load_weights, model, checkpoint.source, 0))
-    compat.apply_options(model, run.options)
+    megatron_compat.apply_options(model, run.options)
     tokens = {s.id: torch.tensor(random.Random(s.id).choices(range(len(tiny.WORDS)), k=s.tokens)) for s in SAMPLES}
     inputs = {run.call.tokens.name: tokens}
     return Trainee(Trainer(model, run, job, SFT, assign(SAMPLES, run, 1, MINIBATCHES), inputs), optimizer, 1e-3)
@@ -41,8 +41,8 @@ def trainee(process, checkpoint, job, run):
 
 def train(process, checkpoints, job, runs, schedules):
     """Without schedules, one after the other. Returns each call's numbers and last gradients, and the tasks done."""
-    from realplan.runtime.calls.fused import train_together
-    from realplan.runtime.model import compat
+    from realplan.runtime.model import megatron_compat
+    from realplan.runtime.passes.train_fused import train_together
 
     trainees = [trainee(process, checkpoint, job, run) for checkpoint, run in zip(checkpoints, runs, strict=True)]
     try:
@@ -50,7 +50,7 @@ def train(process, checkpoints, job, runs, schedules):
     except ProgramError as error:
         return str(error)
     for trainer, optimizer, learning_rate in () if schedules else trainees:
-        with compat.as_global_groups(trainer.model.groups):
+        with megatron_compat.as_global_groups(trainer.model.groups):
             reports.append(trainer.train(optimizer, learning_rate))
     numbers = [report.metrics | {name: mean.total for name, mean in report.means.items()} for report in reports]
     return numbers, [torch.cat(own.optimizer.gradients()).numpy() for own in trainees], slots

@@ -10,11 +10,11 @@ import torch
 
 import realplan
 from benchmarks import runtime_memory
-from realplan.planner.cost.fused import Pair
-from realplan.planner.plan import subject_of
-from realplan.planner.program.shards import weight_sizes
+from realplan.planner.cost.calls.fused_trainers import FusedTrainers
+from realplan.planner.plan import view_of
+from realplan.planner.program.sharding.shard_map import weight_sizes
 from realplan.runtime.checkpoints.chunks import Chunk
-from realplan.runtime.launcher import Request
+from realplan.runtime.launch.workers import Request
 from tests import tiny
 from tests.runtime.test_checkpoints import checkpoints, saved_state, with_training
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
@@ -132,13 +132,13 @@ def test_memory_stays_within_the_prediction(inputs, train, pool, tmp_path):
     )
     own = {"devices": "0-1", "pp": 2, "micro_batch_tokens": 128}
     calls = {"default": own, "critic_train": own | {"fuse_with": "actor_train"}}
-    pool(lambda workers: workers.ask_all(Request("realplan.runtime.process:start_meter")))
+    pool(lambda workers: workers.ask_all(Request("realplan.runtime.worker.process:start_meter")))
     train(job, calls)
-    readings = pool(lambda workers: workers.ask_all(Request("realplan.runtime.process:stop_meter")))
+    readings = pool(lambda workers: workers.ask_all(Request("realplan.runtime.worker.process:stop_meter")))
 
     plan = realplan.load_plan({"job": job, "calls": calls})
-    subject = subject_of(plan)
+    subject = view_of(plan)
     fused = [reading for own in readings for reading in own if "fused with" in reading.label]
     working_bytes = max(reading.peak_bytes - reading.final_bytes for reading in fused)
-    assert 0.7 < working_bytes / Pair(subject.costs, subject.pairs["actor_train"]).working_bytes <= 1
+    assert 0.7 < working_bytes / FusedTrainers(subject.costs, subject.pairs["actor_train"]).working_bytes <= 1
     assert 0.7 < runtime_memory.peak_of(readings) / 2**30 / plan.predict().to_dict()["peak_tensor_gib"] <= 1

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.packing import Sample
+from realplan.runtime.samples.packing import Sample
 from tests import tiny
 from tests.runtime import probes
 
@@ -24,10 +24,10 @@ ONE_DEVICE = Layout(range(1), 1, (4,))
 
 def rollouts(process, checkpoint, layout, cache_tokens, prompts=PROMPTS):
     """Also the size of the cache, and how many graphs were recorded."""
-    from realplan.runtime.calls import generate
-    from realplan.runtime.calls.decoder import Decoder
+    from realplan.runtime.generation import native
+    from realplan.runtime.generation.decoder import Decoder
     from realplan.runtime.kernels.plain import attention, paged_attention
-    from realplan.runtime.model import compat
+    from realplan.runtime.model import megatron_compat
 
     model = probes.build(process, checkpoint, layout)
     if model is None:
@@ -35,15 +35,15 @@ def rollouts(process, checkpoint, layout, cache_tokens, prompts=PROMPTS):
     job = probes.job_of(checkpoint.source.folder, lengths=LENGTHS)
     options = Options(micro_batch_tokens=12, kv_cache_gib=cache_tokens * TOKEN_BYTES / 2**30)
     run, decoder = Run(job.dataflow["actor_generate"], layout, options=options), Decoder(model)
-    made = [generate.Rollout(Sample(index, 0, len(prompt)), list(prompt)) for index, prompt in enumerate(prompts)]
+    made = [native.Rollout(Sample(index, 0, len(prompt)), list(prompt)) for index, prompt in enumerate(prompts)]
     with (
         mock.patch.object(attention, "TILE_TOKENS", 4),
         mock.patch.object(paged_attention, "GATHERED_KV_TOKENS", 40),
-        mock.patch.object(generate, "kv_page_tokens", return_value=4 if model.kernels.can_record else 1),
+        mock.patch.object(native, "kv_page_tokens", return_value=4 if model.kernels.can_record else 1),
         mock.patch.object(model, "new_cache", wraps=model.new_cache) as new_cache,
-        compat.as_global_groups(model.groups),
+        megatron_compat.as_global_groups(model.groups),
     ):
-        generate.generate(decoder, run, made, STOP_TOKENS, job, step=1)
+        native.generate(decoder, run, made, STOP_TOKENS, job, step=1)
     cache_bytes = model.new_cache(*new_cache.call_args.args).store.nbytes
     return [(each.tokens, each.logprobs) for each in made], cache_bytes, len(decoder._graphs)
 
@@ -105,9 +105,9 @@ def test_fused_kernels_in_graphs_change_nothing(fused_pool, checkpoint, roomy, l
 
 def recordings(process, checkpoint):
     """How many graphs each of three calls records. Before the last, a weight moves on one of the two ranks."""
-    from realplan.runtime.calls import decoder, generate
-    from realplan.runtime.graphs import GraphRecorder
-    from realplan.runtime.model import compat
+    from realplan.runtime.device.graphs import GraphRecorder
+    from realplan.runtime.generation import decoder, native
+    from realplan.runtime.model import megatron_compat
 
     model, counts = probes.build(process, checkpoint, Layout(range(2), 2, (4,))), []
     if model is None:
@@ -122,9 +122,9 @@ def recordings(process, checkpoint):
         with (
             mock.patch.object(kept, "_allocate", return_value=same()),
             mock.patch.object(GraphRecorder, "run_and_record", wraps=GraphRecorder().run_and_record) as record,
-            compat.as_global_groups(model.groups),
+            megatron_compat.as_global_groups(model.groups),
         ):
-            generate.generate(kept, run, [generate.Rollout(Sample(0, 0, 1), [7])], (), job, step=1)
+            native.generate(kept, run, [native.Rollout(Sample(0, 0, 1), [7])], (), job, step=1)
         counts.append(record.call_count)
     return counts
 

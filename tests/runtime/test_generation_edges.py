@@ -6,8 +6,8 @@ import torch
 
 import realplan
 from realplan.planner.spec.job import Sampling
-from realplan.runtime.calls.generate import _limits
-from realplan.runtime.calls.sampling import sample
+from realplan.runtime.generation.native import _limits
+from realplan.runtime.generation.sampling import sample
 from realplan.runtime.kernels.plain import PLAIN
 from realplan.runtime.kernels.plain.sampling import gumbel_noise
 from realplan.runtime.model.vocabulary import VocabularyShard

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from realplan.runtime.device import Device
+from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.plain import PLAIN
 from realplan.runtime.model.vocabulary import VocabularyShard
 from tests.runtime import probes

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import realplan
-from realplan.planner.cost.profile import Profile
+from realplan.planner.cost.profile.file import Profile
 from tests import tiny
 from tests.planner.spec.samples import write
 from tests.processes import ENVIRONMENT, is_alive, running, wait_until, worker_of

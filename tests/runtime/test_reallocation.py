@@ -7,9 +7,9 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from realplan.planner.program.transfers import transfers_of
+from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.spec.layout import Layout
-from realplan.runtime.exchange import Exchange
+from realplan.runtime.device.exchange import Exchange
 from tests import tiny
 from tests.runtime import probes
 
@@ -65,7 +65,7 @@ def test_the_meter_sees_the_buckets(pool, checkpoint):
 
 
 def arrives_unawaited(process, checkpoint, source, target):
-    from realplan.runtime.reallocation import Reallocation
+    from realplan.runtime.worker.reallocation import Reallocation
 
     old, expected = probes.build(process, checkpoint, source), probes.build(process, checkpoint, target)
     new = probes.build(process, checkpoint, target, load=False)

@@ -9,10 +9,10 @@ import pytest
 import realplan
 from benchmarks import runtime_memory
 from realplan import cli
-from realplan.planner.cost import counts
+from realplan.planner.cost.hardware import kernel_counts
 from realplan.planner.report.rehearsal import Rehearsal
 from realplan.runtime.rehearsal import rehearsing
-from realplan.runtime.rehearsal.replay import Batch, Message, replay
+from realplan.runtime.rehearsal.replay import PostedBatch, RecordedMessage, replay
 from tests import tiny
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
@@ -126,11 +126,11 @@ def test_a_planted_fault_is_caught(command, monkeypatch, fault, message):
 
 
 def together(group, ranks, content="sum"):
-    return Batch("call", (Message(group, ranks, False, content),))
+    return PostedBatch("call", (RecordedMessage(group, ranks, False, content),))
 
 
 def transfers(*pairs):
-    return Batch("move", tuple(Message("all", pair, True, "8 x int32") for pair in pairs))
+    return PostedBatch("move", tuple(RecordedMessage("all", pair, True, "8 x int32") for pair in pairs))
 
 
 FIRST_USE = together("all", (0, 1, 2))
@@ -163,8 +163,12 @@ def test_the_cost_model_has_the_counts_of_the_kernels():
     benchmark = subprocess.run([sys.executable, "-m", "benchmarks.kernel_counts", "--json"], capture_output=True)
     assert benchmark.returncode == 0, benchmark.stderr
     found = json.loads(benchmark.stdout)
-    kernels = counts.DENSE_LAYER_KERNELS, counts.EXPERT_LAYER_KERNELS
+    kernels = kernel_counts.DENSE_LAYER_KERNELS, kernel_counts.EXPERT_LAYER_KERNELS
     assert (found["dense_layer_kernels"], found["expert_layer_kernels"]) == kernels
     passes = [found[f"{name}_bytes"] / 2 for name in ("sampling", "logprobs_forward", "logprobs_backward")]
-    expected = counts.SAMPLING_PASSES, counts.LOGPROBS_FORWARD_PASSES, counts.LOGPROBS_BACKWARD_PASSES
+    expected = (
+        kernel_counts.SAMPLING_PASSES,
+        kernel_counts.LOGPROBS_FORWARD_PASSES,
+        kernel_counts.LOGPROBS_BACKWARD_PASSES,
+    )
     assert passes == pytest.approx(expected, rel=0.02)

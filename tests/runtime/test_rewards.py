@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 import realplan
 from realplan.runtime.data.dataset import Dataset
-from realplan.runtime.rewards import Response, Reward
+from realplan.runtime.user.rewards import Response, Reward
 from tests import tiny
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 

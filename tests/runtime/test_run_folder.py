@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 import realplan
-from realplan.planner.spec.files import write_text
-from realplan.runtime import stopping, training
-from realplan.runtime.model.source import INDEX_NAME
-from realplan.runtime.run_folder import RunFolder
+from realplan.planner.io.files import write_text
+from realplan.runtime import run
+from realplan.runtime.control import signals
+from realplan.runtime.data.model_source import INDEX_NAME
+from realplan.runtime.output.run_folder import RunFolder
 from tests import tiny
 
 
@@ -47,10 +48,10 @@ def test_repeating_a_finished_run_keeps_its_last_plan_and_trace(plan, tmp_path):
 def without_workers(monkeypatch):
     """Sets what happens in place of training, and returns the numbers of workers that were asked for."""
     asked = []
-    monkeypatch.setattr(training, "LocalWorkers", lambda devices, *_: nullcontext(asked.append(devices)))
+    monkeypatch.setattr(run, "LocalWorkers", lambda devices, *_: nullcontext(asked.append(devices)))
 
     def set_training(work):
-        monkeypatch.setattr(training, "train_on", lambda workers, plan, prepared, folder, *_: work(folder))
+        monkeypatch.setattr(run, "train_on", lambda workers, plan, prepared, folder, *_: work(folder))
         return asked
 
     return set_training
@@ -92,10 +93,10 @@ def test_only_the_last_steps_actor_is_called_the_result(plan, tmp_path, without_
 
 def test_a_workers_sigterm_does_not_use_up_the_controllers_first_signal(monkeypatch):
     now_s, delivered = [100.0], []
-    monkeypatch.setattr(stopping, "time", SimpleNamespace(monotonic=lambda: now_s[0]))
+    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: now_s[0]))
     earlier = signal.signal(signal.SIGTERM, lambda number, _: delivered.append(now_s[0]))
     try:
-        with stopping.StopRequest() as stop:
+        with signals.StopRequest() as stop:
             stop.listen()
             stop.ask(signal.SIGTERM)
             for now_s[0] in (200.0, 200.5, 300.0):

@@ -2,14 +2,14 @@
 
 import pytest
 
-from realplan.planner.program.shards import EMBEDDING
+from realplan.planner.program.sharding.shard_map import EMBEDDING
 from realplan.planner.spec.job import Training
 from realplan.planner.spec.layout import Layout
 from tests.runtime import probes
 
 
 def share_of_the_embedding(process, checkpoint, layout):
-    from realplan.runtime.checkpoints.state import ResumableOptimizer
+    from realplan.runtime.model.trained_state import ResumableOptimizer
 
     optimizer = ResumableOptimizer(probes.build(process, checkpoint, layout), Training(), lambda: None)
     return {chunk for chunk in optimizer.views() if chunk.weight == EMBEDDING}

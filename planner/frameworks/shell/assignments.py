@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from tree_sitter import Node
 
+from realplan.planner.errors import InputError
 from realplan.planner.frameworks.shell.arrays import Array
 from realplan.planner.frameworks.shell.syntax import source_of, statements_among, text_of
 from realplan.planner.frameworks.shell.words import Words
-from realplan.planner.spec.errors import InputError
 
 _KEYED_ITEM = re.compile(r"\[(.*?)\](\+?)=(.*)", re.DOTALL)
 

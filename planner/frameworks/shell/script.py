@@ -12,13 +12,13 @@ from pathlib import Path
 
 from tree_sitter import Node
 
+from realplan.planner.errors import InputError
 from realplan.planner.frameworks.shell.arrays import Array
 from realplan.planner.frameworks.shell.assignments import Assignments
 from realplan.planner.frameworks.shell.syntax import parse, source_of, statements_among, text_of
 from realplan.planner.frameworks.shell.values import first_unknown, holds, output_of, readable
 from realplan.planner.frameworks.shell.words import LimitError, Words
-from realplan.planner.spec.errors import InputError
-from realplan.planner.spec.files import read_text
+from realplan.planner.io.files import read_text
 
 MAX_SCRIPT_MIB = 1
 MAX_STATEMENTS = 50_000

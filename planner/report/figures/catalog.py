@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from realplan.planner.errors import InputError, suggest
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.figures.canvas import Canvas
 from realplan.planner.report.figures.dataflow import dataflow
@@ -10,10 +11,9 @@ from realplan.planner.report.figures.searches import baselines, convergence
 from realplan.planner.report.figures.timeline import timeline
 from realplan.planner.report.figures.transfers import reallocations_of, transfers
 from realplan.planner.report.figures.usage import device_time, memory
-from realplan.planner.report.subject import Subject
-from realplan.planner.spec.errors import InputError, suggest
+from realplan.planner.report.plan_view import PlanView
 
-_FIGURES: dict[str, Callable[[Subject], Canvas]] = {
+_FIGURES: dict[str, Callable[[PlanView], Canvas]] = {
     "timeline": timeline,
     "device_time": device_time,
     "memory": memory,
@@ -25,7 +25,7 @@ _FIGURES: dict[str, Callable[[Subject], Canvas]] = {
 KINDS = (*_FIGURES, "schedule")
 
 
-def draw(subject: Subject, kind: str, call: str | None) -> Canvas:
+def draw(subject: PlanView, kind: str, call: str | None) -> Canvas:
     if kind not in KINDS:
         raise InputError(f"figure: there is no kind '{kind}'; {suggest(str(kind), KINDS)}")
     if kind == "schedule":
@@ -37,7 +37,7 @@ def draw(subject: Subject, kind: str, call: str | None) -> Canvas:
     return _FIGURES[kind](subject)
 
 
-def kinds_for(subject: Subject) -> list[str]:
+def kinds_for(subject: PlanView) -> list[str]:
     """Those that have something to show."""
     shown = {
         "transfers": bool(reallocations_of(subject)),
@@ -47,11 +47,11 @@ def kinds_for(subject: Subject) -> list[str]:
     return [kind for kind in KINDS if shown.get(kind, True)]
 
 
-def _passes(subject: Subject) -> dict[str, Run]:
+def _passes(subject: PlanView) -> dict[str, Run]:
     return {name: run for name, run in subject.runs.items() if run.call.verb != "generate"}
 
 
-def _scheduled(subject: Subject, call: str | None) -> Run:
+def _scheduled(subject: PlanView, call: str | None) -> Run:
     """By default a pipeline, a trainer's if there is one, and of those the deepest."""
     runs = _passes(subject)
     if not runs:

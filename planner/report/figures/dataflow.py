@@ -16,12 +16,12 @@ from realplan.planner.report.figures.canvas import (
     new_canvas,
     write,
 )
-from realplan.planner.report.subject import Subject
+from realplan.planner.report.plan_view import PlanView
 
 _GAP_IN, _ROW_GAP_IN = 1.1, 0.25
 
 
-def dataflow(subject: Subject) -> Canvas:
+def dataflow(subject: PlanView) -> Canvas:
     """A column for each depth. Both axes count inches, and arrows that skip a column pass below it."""
     flow = subject.job.dataflow
     columns = [sorted(names, key=flow.names.index) for names in nx.topological_generations(flow.graph)]
@@ -63,7 +63,7 @@ def dataflow(subject: Subject) -> Canvas:
     return figure
 
 
-def _text(subject: Subject, name: str) -> list[str]:
+def _text(subject: PlanView, name: str) -> list[str]:
     run = subject.runs[name]
     made = ", ".join(key.name for key in run.call.outputs) or "new weights"
     return [name, f"on {run.layout}", *textwrap.wrap(f"makes {made}", 26)]

@@ -6,11 +6,11 @@ from statistics import median
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.menu import menu_of_run
-from realplan.planner.program.fused import FusedSchedule, Slot
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.option_costs import menu_of_run
 from realplan.planner.program.instructions import Run
-from realplan.planner.program.schedules import Task, turns
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
+from realplan.planner.program.pipeline.schedules import Task, turns
 from realplan.planner.report.figures.canvas import (
     FONT_PT,
     OUTLINE,
@@ -24,7 +24,7 @@ from realplan.planner.report.figures.canvas import (
     that_fits,
     write,
 )
-from realplan.planner.report.subject import Subject
+from realplan.planner.report.plan_view import PlanView
 from realplan.planner.spec.layout import describe_mesh
 
 _FEW_MICRO_BATCHES, _MOST_MICRO_BATCHES = 16, 128
@@ -50,7 +50,7 @@ def play_schedule(run: Run, micro_batches: int) -> dict[tuple[int, Task], tuple[
     return times
 
 
-def schedule(subject: Subject, run: Run) -> Canvas:
+def schedule(subject: PlanView, run: Run) -> Canvas:
     if fused := subject.fused_schedule(run):
         return fused_schedule(fused, subject.colours, run.layout.mesh)
     pp, count = run.layout.pp, _micro_batches(subject, run)
@@ -118,5 +118,5 @@ def _counted(micro_batches: int) -> str:
     return f"{micro_batches:,} micro-batch{'es' * (micro_batches > 1)}"
 
 
-def _micro_batches(subject: Subject, run: Run) -> int:
-    return int(menu_of_run(Grid.of(subject.costs, run.call.model, run.layout), run).micro_batches.item())
+def _micro_batches(subject: PlanView, run: Run) -> int:
+    return int(menu_of_run(LayoutBatch.of(subject.costs, run.call.model, run.layout), run).micro_batches.item())

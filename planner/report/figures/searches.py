@@ -15,9 +15,9 @@ from realplan.planner.report.figures.canvas import (
     shortened,
     write,
 )
+from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.records import searched
-from realplan.planner.report.search import Progress, percent_above
-from realplan.planner.report.subject import Subject
+from realplan.planner.report.search_summary import Progress, percent_above
 from realplan.planner.report.terminal import seconds
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _OURS, _OTHERS = "#222222", "#999999"
 _BELOW: Style = {"loc": "outside lower center", "ncols": 2, "frameon": False, "fontsize": FONT_PT}
 
 
-def convergence(subject: Subject) -> Canvas:
+def convergence(subject: PlanView) -> Canvas:
     search, step_s = searched(subject), subject.prediction.step_s
     history = [*search.history, Progress(search.plans_evaluated, *(search.unfused or (step_s, search.lower_bound_s)))]
     without = " without fusion" * bool(search.unfused)
@@ -47,7 +47,7 @@ def convergence(subject: Subject) -> Canvas:
     return figure
 
 
-def baselines(subject: Subject) -> Canvas:
+def baselines(subject: PlanView) -> Canvas:
     step_s = subject.prediction.step_s
     times_s = {"this plan": step_s, **searched(subject).baselines}
     figure = new_canvas(0.9 + 0.32 * len(times_s))

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from realplan.planner.cost.spans import Span
 from realplan.planner.program.instructions import Run
+from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.figures.canvas import (
     GREYS,
     LINE_IN,
@@ -22,7 +22,7 @@ from realplan.planner.report.figures.canvas import (
     that_fits,
     write,
 )
-from realplan.planner.report.subject import Subject, activity_of, degrees_of
+from realplan.planner.report.plan_view import PlanView, activity_of, degrees_of
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.layout import describe_mesh
 
@@ -34,11 +34,11 @@ _LEAST_WIDTH = 0.002
 _NEIGHBOUR_WHITENESS = 0.8
 
 
-def timeline(subject: Subject) -> Canvas:
+def timeline(subject: PlanView) -> Canvas:
     return timelines({"": subject})
 
 
-def timelines(subjects: Mapping[str, Subject]) -> Canvas:
+def timelines(subjects: Mapping[str, PlanView]) -> Canvas:
     cluster_in = _CLUSTER_IN if len(subjects) == 1 else 0.6 * _CLUSTER_IN
     heights = [_lane_heights(subject, cluster_in) for subject in subjects.values()]
     figure = new_canvas(sum(map(sum, heights)) + 0.45 * len(subjects) + 0.55)
@@ -60,18 +60,18 @@ def timelines(subjects: Mapping[str, Subject]) -> Canvas:
     return figure
 
 
-def _lane_heights(subject: Subject, cluster_in: float) -> list[float]:
+def _lane_heights(subject: PlanView, cluster_in: float) -> list[float]:
     return [max(_LEAST_LANE_IN, cluster_in * len(lane) / subject.job.cluster.devices) for lane in subject.lanes]
 
 
 def _draw(
-    axes: Axes, subject: Subject, heights: list[float], end_s: float, letters: dict[str, str]
+    axes: Axes, subject: PlanView, heights: list[float], end_s: float, letters: dict[str, str]
 ) -> dict[str, Style]:
     """The vertical axis counts inches. Returns what the legend must explain."""
     extents = dict(zip(subject.lanes, pairwise(accumulate(heights, initial=0.0)), strict=True))
     key: dict[str, Style] = {}
 
-    def box(span: Span, style: Style, layer: int, least_s: float = 0.0) -> None:
+    def box(span: InstructionSpan, style: Style, layer: int, least_s: float = 0.0) -> None:
         for top, bottom in _joined([extents[lane] for lane in span.lanes]):
             width_s = max(span.time_s, least_s)
             axes.add_artist(Rectangle((span.end_s - width_s, top), width_s, bottom - top, zorder=layer, **style))
@@ -123,7 +123,7 @@ def _caption(run: Run, time_s: float, letter: str, width_in: float, height_in: f
     return (upright, 90) if upright else (that_fits([letter], width_in, height_in), 0)
 
 
-def _style(subject: Subject, span: Span) -> Style:
+def _style(subject: PlanView, span: InstructionSpan) -> Style:
     if isinstance(run := span.instruction, Run):
         stripes = {"hatch": "/", "hatch_linewidth": 5, "edgecolor": subject.colours[run.members[-1].call.name]}
         return {"facecolor": subject.colours[run.call.name], **(stripes if run.partner else {})}

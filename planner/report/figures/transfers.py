@@ -6,17 +6,17 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import MaxNLocator
 
 from realplan.planner.program.instructions import StartReallocation
-from realplan.planner.program.traffic import traffic_of
+from realplan.planner.report.analysis.traffic import traffic_of
 from realplan.planner.report.figures.canvas import FONT_PT, WIDTH_IN, Canvas, darker, label, new_canvas, paler, write
-from realplan.planner.report.subject import Subject, degrees_of
+from realplan.planner.report.plan_view import PlanView, degrees_of
 from realplan.planner.report.terminal import gibibytes
-from realplan.planner.spec.units import GIB
+from realplan.planner.units import GIB
 
 # On a larger mesh a cell stands for several devices, so that it stays visible.
 _MOST_CELLS, _MOST_NUMBERED = 128, 6
 
 
-def reallocations_of(subject: Subject) -> list[StartReallocation]:
+def reallocations_of(subject: PlanView) -> list[StartReallocation]:
     """Those that follow our own shard map. Another framework cuts weights in its own way."""
     return [
         item
@@ -28,7 +28,7 @@ def reallocations_of(subject: Subject) -> list[StartReallocation]:
     ]
 
 
-def transfers(subject: Subject) -> Canvas:
+def transfers(subject: PlanView) -> Canvas:
     reallocations = reallocations_of(subject)
     columns = min(2, len(reallocations))
     rows = -(-len(reallocations) // columns)
@@ -38,7 +38,7 @@ def transfers(subject: Subject) -> Canvas:
     return figure
 
 
-def _draw(axes: Axes, subject: Subject, reallocation: StartReallocation) -> None:
+def _draw(axes: Axes, subject: PlanView, reallocation: StartReallocation) -> None:
     job, model, old, new = (
         subject.job,
         reallocation.source.model,

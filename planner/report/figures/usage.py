@@ -3,8 +3,9 @@
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
-from realplan.planner.cost.holdings import OVERHEAD
 from realplan.planner.program.instructions import Run
+from realplan.planner.report.analysis.holdings import OVERHEAD
+from realplan.planner.report.explanation import USES
 from realplan.planner.report.figures.canvas import (
     GREYS,
     LINE_IN,
@@ -18,17 +19,16 @@ from realplan.planner.report.figures.canvas import (
     that_fits,
     write,
 )
-from realplan.planner.report.subject import Subject
+from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.terminal import gibibytes
-from realplan.planner.report.why import USES
-from realplan.planner.spec.entry import PARTS
-from realplan.planner.spec.units import GIB
+from realplan.planner.spec.call_entry import PARTS
+from realplan.planner.units import GIB
 
 _PART_STYLES = {"weights": (0.0, ""), "gradients": (0.35, "///"), "optimizer": (0.65, "...")}
 _ANY_MODEL = "#f3ecd9"
 
 
-def device_time(subject: Subject) -> Canvas:
+def device_time(subject: PlanView) -> Canvas:
     bars = {"whole step": subject.device_time} | {name: each.shares for name, each in subject.breakdowns.items()}
     figure = new_canvas(0.9 + 0.32 * len(bars))
     axes, key = figure.subplots(), {}
@@ -53,7 +53,7 @@ def device_time(subject: Subject) -> Canvas:
     return figure
 
 
-def memory(subject: Subject) -> Canvas:
+def memory(subject: PlanView) -> Canvas:
     holdings, prediction = subject.holdings, subject.prediction
     holders = {holder for holding in holdings for holder in holding.size_bytes}
     parts = {f"{model} {part}": (model, part) for model in subject.job.dataflow.models for part in PARTS}

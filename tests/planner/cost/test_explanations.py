@@ -7,16 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import realplan
-from realplan.planner.cost.critical_path import critical_path
-from realplan.planner.cost.spans import Span
-from realplan.planner.plan import subject_of
+from realplan.planner.plan import view_of
+from realplan.planner.report.analysis.critical_path import critical_path
+from realplan.planner.report.analysis.spans import InstructionSpan
 from tests.planner.spec import samples
 
 SEARCHED = sorted((Path(__file__).parents[3] / "plans/searched").glob("*.yaml"))
 
 
 def spans(*items):
-    return [Span(name, tuple(range(lane, lane + 1) for lane in lanes), 0, time_s) for name, lanes, time_s in items]
+    return [
+        InstructionSpan(name, tuple(range(lane, lane + 1) for lane in lanes), 0, time_s)
+        for name, lanes, time_s in items
+    ]
 
 
 def mean_step_s(body, steps=240):
@@ -51,7 +54,7 @@ def test_a_critical_path_lasts_whole_steps(items):
 @pytest.mark.parametrize("path", SEARCHED, ids=lambda path: path.stem)
 def test_the_accounts_agree_with_the_prediction(path):
     plan = realplan.load_plan(path)
-    subject, prediction = subject_of(plan), plan.predict()
+    subject, prediction = view_of(plan), plan.predict()
     critical = subject.critical_path
     assert sum(span.time_s for span in critical.spans) == pytest.approx(critical.steps * prediction.step_s, rel=0.01)
     assert sum(subject.device_time.values()) == pytest.approx(1)
@@ -61,7 +64,7 @@ def test_the_accounts_agree_with_the_prediction(path):
 
 def breakdown(name, entry, **changes):
     job = samples.job(models={"actor": "llama-3-8b"}, **changes)
-    return subject_of(realplan.load_plan(samples.plan({name: entry}, job=job))).breakdowns[name]
+    return view_of(realplan.load_plan(samples.plan({name: entry}, job=job))).breakdowns[name]
 
 
 def test_one_device_with_equal_lengths_only_computes():

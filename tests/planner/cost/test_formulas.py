@@ -5,16 +5,16 @@ from dataclasses import fields, replace
 import pytest
 
 import realplan
-from realplan.planner.cost import fitted, presets
-from realplan.planner.cost.constants import Common, Overheads, Preset
-from realplan.planner.cost.grid import Grid
-from realplan.planner.cost.kernels import Kernels, experts_in_use
-from realplan.planner.cost.memory import kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.passes import StageTimes
+from realplan.planner.cost.calls.workload import drain
+from realplan.planner.cost.hardware import fitted, presets
+from realplan.planner.cost.hardware.constants import Common, Overheads, Preset
+from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
+from realplan.planner.cost.hardware.network import Network
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.network import Network
-from realplan.planner.cost.passes import StageTimes
-from realplan.planner.cost.profile import LinkTable
-from realplan.planner.cost.workload import drain
+from realplan.planner.cost.profile.file import LinkTable
 from realplan.planner.spec.lengths import Length
 
 IDEAL = Preset(**{field.name: float(field.name.endswith("share")) for field in fields(Preset)})
@@ -56,7 +56,7 @@ def step_s(call, **changes):
 
 def grid(call, **changes):
     loaded = plan(call, **changes)
-    return Grid.of(CostModel(loaded.job), "actor", next(iter(loaded.calls.values())).layout)
+    return LayoutBatch.of(CostModel(loaded.job), "actor", next(iter(loaded.calls.values())).layout)
 
 
 # Of one sequence of 1,024 tokens, in seconds at 1 TFLOP/s. Only the 768 of the response have logits.
@@ -145,7 +145,7 @@ def test_experts_send_each_visit_there_and_back_in_each_direction():
 
 
 def test_uneven_routing_loads_the_busiest_rank():
-    kernels = Kernels(IDEAL, replace(COMMON, routing_skew=0.5), 1, 1, 2)
+    kernels = KernelTimes(IDEAL, replace(COMMON, routing_skew=0.5), 1, 1, 2)
     assert kernels.busiest_rank_load(64, 1) == 1
     assert kernels.busiest_rank_load(64, 4) == pytest.approx(1 + 0.5 / 4 * 1.665, rel=1e-3)
 

@@ -4,9 +4,9 @@ import pytest
 
 import realplan
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.overhead import overhead_bytes
-from realplan.planner.cost.profile import Profile
-from realplan.planner.spec.units import GIB
+from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.step.overhead import overhead_bytes
+from realplan.planner.units import GIB
 
 # The context, and a communicator each for transfers, for the trainer's replicas and for its mesh.
 BASE_GIB, PEER_GIB = 1 + 3 * 0.25, 0.44

@@ -5,11 +5,11 @@ import pytest
 
 import realplan
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.movement import kept_share
+from realplan.planner.cost.step.transfers import kept_share
 from realplan.planner.plan import Plan
 from realplan.planner.program.instructions import Copy
-from realplan.planner.program.shards import box_size
-from realplan.planner.program.transfers import transfers_of
+from realplan.planner.program.sharding.shard_map import box_size
+from realplan.planner.program.sharding.transfers import transfers_of
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
 JOB = {

@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from realplan import InputError, load_plan
 from realplan.cli import app
-from realplan.planner.frameworks.checking import check
-from realplan.planner.frameworks.exporting import export
-from realplan.planner.frameworks.models import shape_name
+from realplan.planner.frameworks.check import check
+from realplan.planner.frameworks.dialects.model_paths import shape_name
+from realplan.planner.frameworks.export import export
 from tests.planner.frameworks.configs import FILES, REAL_LENGTHS, A
 
 GIB = 2**30

@@ -5,14 +5,14 @@ import shlex
 import pytest
 
 from realplan import DoesNotFitError, InputError, load_job, load_plan
-from realplan.planner.frameworks import searching
-from realplan.planner.frameworks.checking import check
-from realplan.planner.frameworks.exporting import export
-from realplan.planner.frameworks.registry import DIALECTS
-from realplan.planner.frameworks.searching import search_for
+from realplan.planner.frameworks import search as searching
+from realplan.planner.frameworks.check import check
+from realplan.planner.frameworks.dialects.registry import DIALECTS
+from realplan.planner.frameworks.export import export
+from realplan.planner.frameworks.search import search_for
 from realplan.planner.frameworks.unrestricted import unrestricted_plan
 from realplan.planner.report.progress import no_status
-from realplan.planner.search.chains import Effort
+from realplan.planner.search.mcmc.chains import SearchBudget
 
 EVERYWHERE = {"devices": "0-7", "tp": 2, "offload": True}
 
@@ -55,7 +55,7 @@ def random_job(framework, draw):
 def test_export_then_check_gives_the_same_plan_and_prediction(framework, seed, tmp_path):
     draw = random.Random(f"{framework}{seed}")
     job = load_job(random_job(framework, draw))
-    found, _ = search_for(DIALECTS[framework], job, Effort(0, proposals=draw.randint(1, 8)))
+    found, _ = search_for(DIALECTS[framework], job, SearchBudget(0, proposals=draw.randint(1, 8)))
     found.save(tmp_path / "plan.yaml")
     plan = load_plan(tmp_path / "plan.yaml")
     (tmp_path / "run.sh").write_text(f"launch {shlex.join(export(DIALECTS[framework], plan).words)}\n")
@@ -78,7 +78,7 @@ def test_export_then_check_gives_the_same_plan_and_prediction(framework, seed, t
     ],
 )
 def test_the_batch_is_written_in_each_frameworks_units(framework, words):
-    plan, _ = search_for(DIALECTS[framework], load_job(job_of()), Effort(0, proposals=1))
+    plan, _ = search_for(DIALECTS[framework], load_job(job_of()), SearchBudget(0, proposals=1))
     line = shlex.join(export(DIALECTS[framework], plan).words)
     assert all(f"{setting} " in line for setting in words.replace(" --", "\n--").split("\n" if "--" in words else " "))
 
@@ -86,16 +86,16 @@ def test_the_batch_is_written_in_each_frameworks_units(framework, words):
 @pytest.mark.parametrize("framework", ["verl", "openrlhf"])
 def test_the_bound_cuts_off_no_better_plan(framework, monkeypatch):
     job = load_job(job_of(actor="Qwen/Qwen2.5-3B", cluster={"device": "a100-40gb", "devices_per_node": 4}))
-    plan, summary = search_for(DIALECTS[framework], job, Effort(0, None))
+    plan, summary = search_for(DIALECTS[framework], job, SearchBudget(0, None))
     monkeypatch.setattr(searching, "_NEAR_ENOUGH", -math.inf)
-    best, everything = search_for(DIALECTS[framework], job, Effort(0, None))
+    best, everything = search_for(DIALECTS[framework], job, SearchBudget(0, None))
     assert summary.plans_evaluated < everything.plans_evaluated
     assert summary.lower_bound_s <= best.predict().step_s <= plan.predict().step_s <= 1.01 * best.predict().step_s
 
 
 def test_pins_are_kept():
     pin = {"actor_train": {"engine": "megatron", "tp": 4, "recompute": "full"}, "actor_generate": {"engine": "sglang"}}
-    plan, _ = search_for(DIALECTS["verl"], load_job(job_of(pin=pin)), Effort(0, proposals=3))
+    plan, _ = search_for(DIALECTS["verl"], load_job(job_of(pin=pin)), SearchBudget(0, proposals=3))
     trainer = plan.calls["actor_train"]
     assert (trainer.layout.tp, trainer.options.recompute) == (4, "full")
     assert plan.calls["actor_generate"].layout.engine == "sglang"
@@ -103,12 +103,12 @@ def test_pins_are_kept():
 
 def test_a_job_that_is_too_large_says_so():
     with pytest.raises(DoesNotFitError, match=r"no plan that slime can express fits"):
-        search_for(DIALECTS["slime"], load_job(job_of(actor="llama-3.1-405b")), Effort(0, None))
+        search_for(DIALECTS["slime"], load_job(job_of(actor="llama-3.1-405b")), SearchBudget(0, None))
 
 
 def test_a_passed_deadline_ends_the_search_whether_or_not_a_plan_fits(monkeypatch):
-    job, late = load_job(job_of()), Effort(0, None, deadline=0)
-    first, _ = search_for(DIALECTS["verl"], job, Effort(0, proposals=1))
+    job, late = load_job(job_of()), SearchBudget(0, None, deadline=0)
+    first, _ = search_for(DIALECTS["verl"], job, SearchBudget(0, proposals=1))
     assert search_for(DIALECTS["verl"], job, late)[0].calls == first.calls
     assert unrestricted_plan(job, late, no_status) is None
     monkeypatch.setattr(searching._Search, "realised", lambda search, candidate: None)
@@ -137,7 +137,9 @@ def test_fusion_is_dropped_aloud_and_cannot_be_pinned():
     assert "of actor_generate and actor_train" in with_fusion.remarks[1]
     assert not any("dropped" in remark for remark in without.remarks)
     with pytest.raises(InputError, match="verl does not fuse calls"):
-        search_for(DIALECTS["verl"], load_job(job_of(pin={"actor_generate": {"tail": tail}})), Effort(0, proposals=1))
+        search_for(
+            DIALECTS["verl"], load_job(job_of(pin={"actor_generate": {"tail": tail}})), SearchBudget(0, proposals=1)
+        )
 
 
 @pytest.mark.parametrize(
@@ -159,6 +161,6 @@ def test_what_a_framework_cannot_express_is_refused(framework, job, calls, reaso
 
 
 def test_an_edit_that_the_framework_would_lose_is_refused():
-    plan, _ = search_for(DIALECTS["openrlhf"], load_job(job_of()), Effort(0, proposals=1))
+    plan, _ = search_for(DIALECTS["openrlhf"], load_job(job_of()), SearchBudget(0, proposals=1))
     with pytest.raises(InputError, match="actor_train has offload"):
         export(DIALECTS["openrlhf"], plan.with_call("actor_train", offload=["weights"]))

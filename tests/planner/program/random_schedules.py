@@ -2,8 +2,8 @@
 
 import random
 
-from realplan.planner.program.fused import FusedSchedule, Pipeline, Slot
-from realplan.planner.program.schedules import Task
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Pipeline, Slot
+from realplan.planner.program.pipeline.schedules import Task
 
 
 def pipelines_of(call, lanes, pp, micro_batches, backwards=False, send_s=0.0):

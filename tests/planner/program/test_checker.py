@@ -5,7 +5,6 @@ import pytest
 
 from realplan import load_job, load_plan
 from realplan.planner.program.checker import check_program
-from realplan.planner.program.deadlock import ProgramError
 from realplan.planner.program.instructions import (
     AwaitReallocation,
     Free,
@@ -17,8 +16,9 @@ from realplan.planner.program.instructions import (
     StartReallocation,
 )
 from realplan.planner.program.lowering import lower
-from realplan.planner.program.schedules import one_forward_one_backward
-from realplan.planner.spec.entry import PARTS, CallEntry
+from realplan.planner.program.pipeline.deadlock import ProgramError
+from realplan.planner.program.pipeline.schedules import one_forward_one_backward
+from realplan.planner.spec.call_entry import PARTS, CallEntry
 from realplan.planner.spec.placement import Placement, layout_of
 from tests.planner.spec import samples
 

@@ -8,9 +8,9 @@ from itertools import product
 import pytest
 
 from benchmarks.fused_pipelines import instance, verified
-from realplan.planner.program.annealing.cooling import fuse
-from realplan.planner.program.fused import FusedSchedule, Pipeline, Slot, makespan_bound_s
-from realplan.planner.program.schedules import Task, one_forward_one_backward
+from realplan.planner.program.pipeline.annealing.annealer import fuse
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Pipeline, Slot, makespan_bound_s
+from realplan.planner.program.pipeline.schedules import Task, one_forward_one_backward
 
 
 def random_pipelines(rng, most_lanes, most_micro_batches, calls):
@@ -210,5 +210,5 @@ def test_bad_input_is_refused(pipelines, options, complaint):
 
 
 def test_reading_a_schedule_needs_no_compiler():
-    code = "import sys, realplan.planner.program.fused; sys.exit('numba' in sys.modules)"
+    code = "import sys, realplan.planner.program.pipeline.fused_schedule; sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from realplan.planner.program.deadlock import ProgramError, check_fused, check_pipeline, check_turns
-from realplan.planner.program.fused import FusedSchedule, Slot
-from realplan.planner.program.message_order import HELD_MESSAGES, cut_short, fused_turns, held_messages
-from realplan.planner.program.schedules import Message, Task, Turn
+from realplan.planner.program.pipeline.deadlock import ProgramError, check_fused, check_pipeline, check_turns
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
+from realplan.planner.program.pipeline.message_order import HELD_MESSAGES, cut_short, fused_turns, held_messages
+from realplan.planner.program.pipeline.schedules import Message, Task, Turn
 from tests.planner.program.random_schedules import pipelines_of, random_schedule
 
 

@@ -2,8 +2,8 @@ from itertools import accumulate, product
 
 import pytest
 
-from realplan.planner.program.deadlock import ProgramError, check_pipeline
-from realplan.planner.program.schedules import Task, forward_only, one_forward_one_backward
+from realplan.planner.program.pipeline.deadlock import ProgramError, check_pipeline
+from realplan.planner.program.pipeline.schedules import Task, forward_only, one_forward_one_backward
 
 
 def schedule(*stages):

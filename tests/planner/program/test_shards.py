@@ -7,10 +7,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from realplan.planner.program.shards import box_size, shard_map, stage_parameters, weight_sizes
-from realplan.planner.program.transfers import transfers_of
+from realplan.planner.models.shape import Experts, Shape
+from realplan.planner.program.sharding.shard_map import box_size, shard_map, stage_parameters, weight_sizes
+from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.shape import Experts, Shape
 
 NODE = 4
 EXPERTS = Experts(count=4, top_k=2, ffn=8)

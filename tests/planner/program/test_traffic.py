@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from realplan.planner.program.shards import box_size
-from realplan.planner.program.traffic import traffic_of
-from realplan.planner.program.transfers import transfers_of
-from realplan.planner.spec.hf_config import shape_of_inline_keys
+from realplan.planner.models.hf_config import shape_of_inline_keys
+from realplan.planner.models.shape import Experts
+from realplan.planner.program.sharding.shard_map import box_size
+from realplan.planner.program.sharding.transfers import transfers_of
+from realplan.planner.report.analysis.traffic import traffic_of
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.shape import Experts
 from tests.planner.spec.samples import CONFIG
 
 

@@ -4,7 +4,7 @@ import pytest
 from matplotlib.colors import to_hex
 
 import realplan
-from realplan.planner.plan import subject_of
+from realplan.planner.plan import view_of
 from realplan.planner.report.figures.schedule import fused_schedule
 from tests.planner.program.random_schedules import pipelines_of, random_schedule
 from tests.planner.report.test_views import assert_legible
@@ -19,7 +19,7 @@ def test_each_task_is_drawn_at_its_time_in_its_models_colour():
         "critic_train": own | {"pp": 2, "fuse_with": "actor_train"},
     }
     plan = realplan.load_plan({"job": samples.job(cluster={"device": "h100", "devices_per_node": 8}), "calls": calls})
-    subject, figure = subject_of(plan), plan.figure("schedule")
+    subject, figure = view_of(plan), plan.figure("schedule")
     schedule = subject.fused_schedule(subject.runs["critic_train"])
     assert_legible(figure)
     assert [name for tick in figure.axes[0].get_yticklabels() if (name := tick.get_text())] == [

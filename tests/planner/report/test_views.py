@@ -12,10 +12,10 @@ from rich.console import Console
 
 import realplan
 from realplan import compare
-from realplan.planner.plan import subject_of
+from realplan.planner.plan import view_of
 from realplan.planner.report.figures.catalog import kinds_for
 from realplan.planner.report.figures.schedule import play_schedule
-from realplan.planner.report.search import Progress, SearchSummary
+from realplan.planner.report.search_summary import Progress, SearchSummary
 from tests.planner.spec import samples
 
 PLANS = Path(__file__).parents[3] / "plans"
@@ -61,7 +61,7 @@ def assert_legible(figure):
 
 
 def test_every_figure_is_legible(plan):
-    kinds = kinds_for(subject_of(plan))
+    kinds = kinds_for(view_of(plan))
     assert {"timeline", "memory", "transfers", "schedule", "convergence"} <= set(kinds)
     for kind in kinds:
         assert_legible(plan.figure(kind))
@@ -106,7 +106,7 @@ def test_a_stale_plan_says_which_call_works_ahead():
 
 
 def test_1f1b_takes_as_long_as_the_textbook_says():
-    run = subject_of(realplan.load_plan(SOURCES[128])).runs["critic_train"]
+    run = view_of(realplan.load_plan(SOURCES[128])).runs["critic_train"]
     run = type(run)(run.call, type(run.layout)(range(4), 1, (8,) * 4))
     times = play_schedule(run, 6)
     assert (len(times), max(end for _, end in times.values())) == (4 * 6 * 2, (6 + 4 - 1) * 3)

@@ -4,9 +4,9 @@ import numpy as np
 
 import realplan
 from realplan.planner.cost.model import CostModel
-from realplan.planner.search.candidates import mesh_starts
-from realplan.planner.search.space import Space
-from realplan.planner.search.tables import CHOICE
+from realplan.planner.search.space.candidates import mesh_starts
+from realplan.planner.search.space.space import Space
+from realplan.planner.search.space.tables import CHOICE
 
 
 def random_job(seed, algorithm, nodes=None, node=None, **changes):

@@ -6,10 +6,10 @@ import pytest
 import realplan
 from realplan.planner.cost.model import CostModel
 from realplan.planner.plan import Plan
-from realplan.planner.search.pairs import Pairing
-from realplan.planner.search.refutation import REACHED, REFUTED
-from realplan.planner.search.tails import Migration
-from realplan.planner.spec.entry import Tail
+from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED
+from realplan.planner.search.fusion.tail_migration import Migration
+from realplan.planner.search.fusion.trainer_pairs import Pairing
+from realplan.planner.spec.call_entry import Tail
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 from tests.planner.search.test_kernel import outcome
 from tests.planner.search.test_search import PPO_8B

@@ -3,7 +3,7 @@
 import pytest
 
 import realplan
-from realplan.planner.report.search import SearchSummary, Unfused, search_blocks
+from realplan.planner.report.search_summary import SearchSummary, Unfused, search_blocks
 from tests.planner.test_fused_plans import JOB
 
 FUSED = {"fuse_with": "actor_train"}

@@ -9,11 +9,11 @@ import pytest
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.instructions import AwaitReallocation
-from realplan.planner.search.bound import plain_bound_s
-from realplan.planner.search.chains import scorer
-from realplan.planner.search.kernel import DOES_NOT_FIT
-from realplan.planner.search.refutation import REACHED, REFUTED, new_workspace, refute
-from realplan.planner.search.relaxation import relax
+from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED, new_workspace, refute
+from realplan.planner.search.bound.prover import plain_bound_s
+from realplan.planner.search.bound.relaxation import relax
+from realplan.planner.search.mcmc.chains import scorer
+from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
 ALGORITHMS = ["ppo", "remax", "dpo", "stale remax"]

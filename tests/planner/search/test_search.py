@@ -9,7 +9,7 @@ import pytest
 import realplan
 from realplan.planner.program.checker import check_program
 from realplan.planner.search.baselines import tune_baselines
-from realplan.planner.search.candidates import mesh_sizes, mesh_starts
+from realplan.planner.search.space.candidates import mesh_sizes, mesh_starts
 from tests.planner.search.random_jobs import random_job, space_of
 
 GRPO = {"name": "grpo", "kl_coef": 0}

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import realplan
-from realplan.planner.cost.profile import PROFILE_FORMAT, ModelTables, Profile
+from realplan.planner.cost.profile.file import PROFILE_FORMAT, ModelTables, Profile
 
 CONFIG = {
     "num_hidden_layers": 6,

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from realplan.planner.spec.documents import parse_yaml, read_document, to_yaml, with_overrides
+from realplan.planner.io.documents import parse_yaml, read_document, to_yaml, with_overrides
 from tests.planner.spec.samples import refusal, write
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from realplan.planner.spec.files import read_json_object, read_text, write_text
+from realplan.planner.io.files import read_json_object, read_text, write_text
 from tests.planner.spec.samples import refusal, write
 
 

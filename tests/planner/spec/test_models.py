@@ -5,10 +5,10 @@ import huggingface_hub
 import pytest
 
 from realplan import load_job
-from realplan.planner.program.shards import stage_parameters
-from realplan.planner.spec.catalog import SHAPES, built_in_shape
-from realplan.planner.spec.hf_config import shape_of_config
-from realplan.planner.spec.shape import Family
+from realplan.planner.models.catalog import SHAPES, built_in_shape
+from realplan.planner.models.hf_config import shape_of_config
+from realplan.planner.models.shape import Family
+from realplan.planner.program.sharding.shard_map import stage_parameters
 from tests.planner.spec import samples
 from tests.planner.spec.samples import CONFIG, refusal, write
 

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from realplan import load_job, load_plan
-from realplan.planner.spec.catalog import SHAPES
+from realplan.planner.models.catalog import SHAPES
+from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import DATASHEETS
-from realplan.planner.spec.entry import CallEntry
 from realplan.planner.spec.job import Batch, Job, Sampling, Training
 from realplan.planner.spec.plan_file import PlanFile
 from tests.planner.spec.samples import write

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 import realplan
 from realplan.cli import app
-from realplan.planner.spec.documents import parse_yaml, read_document
+from realplan.planner.io.documents import parse_yaml, read_document
 from realplan.planner.spec.schemas import SCHEMA_FOLDER, schemas
-from realplan.planner.spec.starter_job import ALGORITHMS
+from realplan.planner.spec.template import ALGORITHMS
 from tests.planner.spec import samples
 
 PLANS = Path(__file__).parents[3] / "plans"

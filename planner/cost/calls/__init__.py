@@ -1,0 +1,1 @@
+"""Prices a call under a layout: its time, and the memory that it needs."""

@@ -1,0 +1,147 @@
+"""Two trainers that run in each other's bubbles: their schedule, and its time and memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from realplan.planner.cost.calls.option_costs import OptionCosts, entry_of_run, menu_on
+from realplan.planner.cost.calls.passes import StageTimes
+from realplan.planner.cost.calls.workload import replica_sequences
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.values import Values
+from realplan.planner.program.instructions import Run
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Pipeline
+from realplan.planner.program.pipeline.message_order import HELD_MESSAGES
+from realplan.planner.program.pipeline.schedules import lane_of
+from realplan.planner.spec.layout import Layout
+
+
+class TrainerCosts(NamedTuple):
+    """What fusion needs to know of a trainer's choices, in a menu's rows and columns."""
+
+    passes_s: Values
+    busy_s: Values
+    optimizer_s: Values
+    # The activations that it keeps in 1F1B.
+    serial_bytes: Values
+    passing_bytes: Values
+    boundary_bytes: Values
+
+    @classmethod
+    def of(cls, menu: OptionCosts) -> "TrainerCosts":
+        grid = menu.grid
+        slowdown, sequences = grid.costs.observed_slowdown(menu.call), replica_sequences(grid, menu.call)
+        budgets = np.hsplit(menu.budget_tokens, len(menu.training))[0]
+        most = np.ceil(sequences / (budgets // grid.costs.job.lengths.longest))
+        blocks = [
+            np.broadcast_arrays(
+                *(time_s * slowdown for time_s in (times.passes_s, times.busy_s, times.optimizer_s)),
+                *(memory.in_flight_bytes(most), memory.last_passing_bytes, memory.boundary_bytes),
+            )
+            for times, memory in menu.training
+        ]
+        return cls(*map(np.hstack, zip(*blocks, strict=True)))
+
+
+def estimate_s(first: TrainerCosts, second: TrainerCosts) -> Values:
+    """Without a schedule. Where the two fronts meet, a lane has waited for less than either pipeline's bubbles."""
+    mine_s, theirs_s = first.passes_s - first.busy_s, second.passes_s - second.busy_s
+    together_s = first.busy_s + second.busy_s + mine_s * theirs_s / np.maximum(mine_s + theirs_s, 1e-12)
+    return np.maximum(together_s, np.maximum(first.passes_s, second.passes_s)) + first.optimizer_s + second.optimizer_s
+
+
+def serial_bytes(first: TrainerCosts, second: TrainerCosts) -> Values:
+    """What the activations need if the two take turns."""
+    return np.maximum(first.serial_bytes, second.serial_bytes)
+
+
+def passing_bytes(first: TrainerCosts, second: TrainerCosts) -> Values:
+    """One task runs at a time."""
+    messages = HELD_MESSAGES * (first.boundary_bytes + second.boundary_bytes)
+    return np.maximum(first.passing_bytes, second.passing_bytes) + messages
+
+
+@dataclass(frozen=True)
+class FusedTrainers:
+    """The cost of a run that has a partner."""
+
+    costs: CostModel
+    run: Run
+
+    @cached_property
+    def menus(self) -> list[OptionCosts]:
+        return [menu_on(self.costs, run.call, run.layout, entry_of_run(run)) for run in self.run.members]
+
+    @cached_property
+    def trainers(self) -> list[TrainerCosts]:
+        return [TrainerCosts(*(float(value.item()) for value in TrainerCosts.of(menu))) for menu in self.menus]
+
+    @property
+    def limit_bytes(self) -> float:
+        """What no schedule's activations exceed, however many micro-batches a step turns out to have."""
+        return float(serial_bytes(*self.trainers)) * max(
+            run.options.fused_memory_factor or 1 for run in self.run.members
+        )
+
+    @property
+    def working_bytes(self) -> float:
+        return self.limit_bytes + float(passing_bytes(*self.trainers))
+
+    @cached_property
+    def time_s(self) -> float:
+        """Neither is predicted to be faster for having company."""
+        fused_s = self.menus[0].training[0].times.updates * self.schedule().makespan_s
+        return float(max(fused_s, self._longer_passes_s) + sum(own.optimizer_s for own in self.trainers))
+
+    @property
+    def is_as_fast_as_one(self) -> bool:
+        """Whether, to within 1%, one trainer's passes are all in the other's bubbles."""
+        return bool(self.time_s - sum(own.optimizer_s for own in self.trainers) <= 1.01 * self._longer_passes_s)
+
+    @property
+    def _longer_passes_s(self) -> float:
+        return float(max(own.passes_s for own in self.trainers))
+
+    def schedule(self, micro_batches: Mapping[str, Sequence[int]] | None = None) -> FusedSchedule:
+        """For one update in which each call's replicas have so many micro-batches, or else as many as expected."""
+        pipelines = [
+            pipeline
+            for menu, run in zip(self.menus, self.run.members, strict=True)
+            for pipeline in self._pipelines(menu, run.layout, (micro_batches or {}).get(run.call.name))
+        ]
+        return _annealed(tuple(pipelines), self.limit_bytes * (1 + 1e-9))
+
+    def _pipelines(self, menu: OptionCosts, layout: Layout, counts: Sequence[int] | None) -> list[Pipeline]:
+        """A layout with fewer stages than there are lanes has several, each with some of its replicas."""
+        slowdown, ((times, memory),) = self.costs.observed_slowdown(menu.call), menu.training
+        counts = counts or [int(times.micro_batches.item())] * layout.dp
+
+        def stages_s(passes: StageTimes) -> tuple[float, ...]:
+            return tuple(float(time_s.item()) * slowdown for time_s in passes.stages_s(layout.stage_layers))
+
+        forward_s = stages_s(times.forward)
+        backward_s = tuple(both_s - own_s for both_s, own_s in zip(stages_s(times.both), forward_s, strict=True))
+        sizes = tuple(float(memory.kept_bytes(stage).item()) for stage in range(layout.pp))
+        lanes = max(run.layout.pp for run in self.run.members)
+        replicas = layout.dp * layout.pp // lanes
+        return [
+            Pipeline(
+                menu.call.name,
+                tuple(lane_of(layout.device(stage, first, 0), layout.mesh, lanes) for stage in range(layout.pp)),
+                max(counts[first : first + replicas]),
+                forward_s,
+                backward_s,
+                sizes,
+            )
+            for first in range(0, layout.dp, replicas)
+        ]
+
+
+@lru_cache(maxsize=32)
+def _annealed(pipelines: tuple[Pipeline, ...], limit_bytes: float) -> FusedSchedule:
+    from realplan.planner.program.pipeline.annealing.annealer import fuse  # It loads numba, which no other plan needs.
+
+    return fuse(pipelines, limit_bytes)

@@ -1,0 +1,141 @@
+"""The time of generation: prefill, then decoding in a batch that the KV cache bounds and that shrinks at the end."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from realplan.planner.cost.calls.communication import block_communication_s, combine_s
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.passes import StageTimes
+from realplan.planner.cost.calls.tail import expected_tail, pause_tokens
+from realplan.planner.cost.calls.workload import drain, in_pages, page_tokens, replica_sequences, slowest_replica_load
+from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
+from realplan.planner.cost.profile.file import LayerQuantity
+from realplan.planner.cost.values import Values
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE, PASSES_BETWEEN_COUNTS
+from realplan.planner.spec.dataflow import Call
+
+
+def replica_prompts(grid: LayoutBatch, call: Call) -> Values:
+    """A prompt's samples share its prefill and its place in the cache."""
+    return np.ceil(replica_sequences(grid, call) * grid.costs.job.batch.prompts / call.sequences)
+
+
+def running_and_cached(grid: LayoutBatch, call: Call, most_alive: float = 1.0) -> tuple[Values, Values]:
+    """In each stretch, the slowest replica's running sequences, and the tokens that they hold if all have room."""
+    lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
+    alive, steps, age = drain(lengths.response, call.sequences)
+    running = np.clip(sequences * np.minimum(alive, most_alive) * slowest_replica_load(grid, call), 1, sequences)
+    prompt, claimed = lengths.prompt.moment(1), age + steps / 2
+    if grid.engine == "megatron":
+        # Our runtime admits a sequence only if there is room for it to grow.
+        claimed = np.clip(KV_GROWTH_ALLOWANCE * claimed, lengths.response.moment(1), lengths.response.max)
+    shared = prompt // page_tokens(grid) * page_tokens(grid)
+    prompts = np.minimum(running, replica_prompts(grid, call))
+    return running, prompts * shared + running * in_pages(grid, prompt - shared + claimed - 1)
+
+
+class Pause(NamedTuple):
+    """`staying` has the replicas that take over this many unfinished samples, in a row for each of the call's."""
+
+    samples: int
+    staying: LayoutBatch
+
+    def sequences(self) -> Values:
+        """Of one staying replica."""
+        return np.ceil(self.samples / self.staying.dp)
+
+    def running_and_cached(self, call: Call) -> tuple[Values, Values]:
+        return running_and_cached(self.staying, call, self.samples / call.sequences)
+
+
+def generation_time_s(grid: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values) -> Values:
+    prefill_s, token_s = _whole_batch_s(grid, call, prefill_tokens, cache_tokens)
+    return prefill_s + np.sum(drain(grid.costs.job.lengths.response, call.sequences).steps * token_s, axis=0)
+
+
+def paused_times_s(
+    grid: LayoutBatch,
+    call: Call,
+    prefill_tokens: Values,
+    cache_tokens: Values,
+    pause: Pause,
+    tail_prefill_tokens: Values,
+) -> tuple[Values, Values]:
+    """Until the pause, and after it. The tail is prefilled anew, and decodes no faster than it would have in place."""
+    lengths = grid.costs.job.lengths
+    paused_at, (_, steps, age) = (
+        pause_tokens(lengths.response, call, pause.samples),
+        drain(lengths.response, call.sequences),
+    )
+    before = np.clip(paused_at - (age - steps / 2), 0, steps)
+    prefill_s, token_s = _whole_batch_s(grid, call, prefill_tokens, cache_tokens)
+    counting_s = grid.collective_s("all_reduce", 8, grid.dp, stride=grid.tp) / PASSES_BETWEEN_COUNTS
+    head_s = prefill_s + np.sum(before * (token_s + counting_s), axis=0)
+
+    length = lengths.prompt.moment(1) + paused_at
+    again_s = _prefill_s(pause.staying, pause.sequences(), pause.sequences() * length, length, tail_prefill_tokens)
+    crowded_s = _token_s(pause.staying, call, *pause.running_and_cached(call), cache_tokens)
+    tail_s = np.sum((steps - before) * np.maximum(token_s, crowded_s), axis=0)
+    return head_s, tail_s + again_s * bool(expected_tail(lengths.response, call, pause.samples))
+
+
+def _whole_batch_s(
+    grid: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
+) -> tuple[Values, Values]:
+    """The prefill, and in each stretch one more token for all that are running."""
+    prompt, (running, cached) = grid.costs.job.lengths.prompt, running_and_cached(grid, call)
+    # Sequences that were admitted and then had to give up their room are prefilled again.
+    admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
+    tokens = replica_prompts(grid, call) * prompt.moment(1) + np.maximum(0, cached.max(axis=0, initial=0) - admitted)
+    context = prompt.moment(2) / prompt.moment(1)
+    prefill_s = _prefill_s(grid, replica_sequences(grid, call), tokens, context, prefill_tokens)
+    return prefill_s, _token_s(grid, call, running, cached, cache_tokens)
+
+
+def _prefill_s(grid: LayoutBatch, sequences: Values, tokens: Values, context: Values, budget_tokens: Values) -> Values:
+    prefills = np.ceil(tokens / budget_tokens)
+    times = _stage_times(grid, "block_prefill_s", tokens / prefills, context, sequences / prefills)
+    return times.pipeline_s(grid.stage_layers, prefills) + prefills * grid.layers.roofline.overheads.step_s
+
+
+def _token_s(grid: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
+    """Where the cache is too small for a stretch, the sequences pass through that stretch in waves."""
+    lengths = grid.costs.job.lengths
+    most = (grid.framework and grid.framework.running_sequences) or DECODE_BATCH_SEQUENCES
+    waves = np.ceil(np.clip(cached / cache_tokens, running / most, running))
+    context = lengths.prompt.moment(1) + drain(lengths.response, call.sequences).age
+    return waves * _decoding_step_s(grid, running / waves, context)
+
+
+def _decoding_step_s(grid: LayoutBatch, batch: Values, context: Values) -> Values:
+    """One more token for each sequence. A pipeline has a micro-batch in flight for each stage."""
+    overheads = grid.layers.roofline.overheads
+    micro_batches = np.clip(np.floor(batch), 1, grid.pp)
+    share = batch / micro_batches
+    times = _stage_times(grid, "block_decode_s", share, context, share)
+    # The last stage tells the others which tokens it drew. Our stages move in lock step, even with nothing to do.
+    tick_s = times.slowest_s(grid.stage_layers) + grid.stage_send_s(8 * share)
+    turns = grid.pp if grid.engine == "megatron" else micro_batches
+    device_s = np.maximum(times.latency_s(grid.stage_layers), turns * tick_s)
+    # Holders of experts agree on the size of each pass.
+    device_s = device_s + grid.is_ours * turns * grid.collective_s("all_reduce", 24, grid.ep, grid.expert_tp)
+    return device_s + micro_batches * overheads.step_s + batch * overheads.sequence_s
+
+
+def _stage_times(
+    grid: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values
+) -> StageTimes:
+    layers = grid.layers
+    in_step_s = layers.roofline.overheads.tp_layer_s if grid.tp > 1 and not layers.measured else 0.0
+    replays = grid.is_fused and block == "block_decode_s"
+    block_s = layers(block, tokens, context) + block_communication_s(grid, tokens, pools=replays) + in_step_s
+    if grid.shape.experts and not (replays or layers.measured):
+        # Without a CUDA graph, Python issues each operation.
+        block_s = np.maximum(block_s, layers.roofline.launch_s(BLOCK_OPERATIONS))
+    return StageTimes(
+        embedding_s=layers("embedding_forward_s", tokens) + combine_s(grid, tokens, sequence_parallel=False),
+        block_s=block_s,
+        head_s=layers("head_sample_s", sampled) + grid.tp_collective_s("all_gather", 16 * grid.tp * sampled),
+        send_s=grid.stage_send_s(grid.hidden_bytes(tokens)),
+    )

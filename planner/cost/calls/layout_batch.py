@@ -1,0 +1,164 @@
+"""Layouts that differ only in their number of replicas, so that numpy can price them together."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from realplan.planner.cost.hardware.network import Collective, Network
+from realplan.planner.cost.layers.calibrated import LayerCosts
+from realplan.planner.cost.layers.roofline import SERVING_ENGINES, expert_parameters
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.values import Values
+from realplan.planner.models.shape import Shape
+from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.spec.framework import Framework
+from realplan.planner.spec.layout import Engine, Layout
+
+
+@dataclass(frozen=True)
+class LayoutBatch:
+    """`dp` is a column, one row for each layout. Options broadcast against it along the second axis."""
+
+    costs: CostModel
+    model: str
+    tp: int
+    stage_layers: tuple[int, ...]
+    dp: Values
+    first_device: int = 0
+    ep: int = 1
+    cp: int = 1
+    engine: Engine = "megatron"
+
+    @classmethod
+    def of(cls, costs: CostModel, model: str, layout: Layout) -> "LayoutBatch":
+        dp, first = np.array([[layout.dp]]), layout.mesh.start
+        return cls(costs, model, layout.tp, layout.stage_layers, dp, first, layout.ep, layout.cp, layout.engine)
+
+    @property
+    def pp(self) -> int:
+        return len(self.stage_layers)
+
+    @cached_property
+    def shape(self) -> Shape:
+        return self.costs.job.shapes[self.model]
+
+    @property
+    def framework(self) -> Framework | None:
+        return self.costs.job.framework
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether our own runtime executes these layouts."""
+        return self.engine == "megatron" and not self.framework
+
+    @property
+    def is_fused(self) -> bool:
+        return self.layers.roofline.is_fused
+
+    @cached_property
+    def layers(self) -> LayerCosts:
+        return self.costs.layers(self.model, self.tp, self.engine, self.ep, self.expert_tp)
+
+    @cached_property
+    def expert_tp(self) -> int:
+        """Where `ep` does not divide the replicas, it takes up TP ranks. All rows of a grid agree on this."""
+        if self.framework and self.engine in SERVING_ENGINES:
+            return 1 if self.ep > 1 else self.tp
+        if self.framework:
+            return (self.shape.experts and self.engine == "megatron" and self.framework.expert_tp) or self.tp
+        return math.gcd(self.tp, int(self.dp.flat[0]) * self.cp * self.tp // self.ep)
+
+    @cached_property
+    def replicas(self) -> Values:
+        """The devices that hold the same dense weights, or under FSDP share them out."""
+        return self.dp * self.cp
+
+    @cached_property
+    def sharers(self) -> Values:
+        """The replicas that share out one copy of the optimizer's state, and under FSDP of all else."""
+        most = self.framework.shard_devices if self.framework and self.engine == "fsdp" else None
+        return np.minimum(self.replicas, most) if most else self.replicas
+
+    @property
+    def gathers_weights(self) -> bool:
+        return self.engine == "fsdp" and (not self.framework or self.framework.zero_stage == 3)
+
+    @cached_property
+    def expert_replicas(self) -> Values:
+        return self.replicas * self.tp // (self.ep * self.expert_tp)
+
+    @cached_property
+    def size(self) -> Values:
+        return self.replicas * self.tp * self.pp
+
+    @cached_property
+    def span(self) -> Values:
+        """How many consecutive devices hold all of a stage's weights between them."""
+        if self.engine == "fsdp":
+            return self.sharers if self.gathers_weights else np.ones_like(self.dp)
+        return np.full(self.dp.shape, math.lcm(self.tp, self.ep * self.expert_tp))
+
+    @cached_property
+    def stage_parameters(self) -> list[tuple[float, float]]:
+        """For each stage, one rank's dense parameters and those of its routed experts."""
+        counts = []
+        for first, end in pairwise(accumulate(self.stage_layers, initial=0)):
+            experts = self.shape.experts
+            layers = max(0, end - max(first, experts.dense_layers)) if experts else 0
+            routed = layers * experts.count * expert_parameters(self.shape) if experts else 0
+            dense = stage_parameters(self.shape, range(first, end), self.tp) - routed / self.tp
+            counts.append((dense, routed / (self.ep * self.expert_tp)))
+        return counts
+
+    @cached_property
+    def fullest_stage(self) -> tuple[float, float]:
+        return max(self.stage_parameters, key=sum)
+
+    @cached_property
+    def optimized_parameters(self) -> Values:
+        """The most whose optimizer state one device holds."""
+        shares = (dense / self.replicas + routed / self.expert_replicas for dense, routed in set(self.stage_parameters))
+        return np.max(list(shares), axis=0) * (self.replicas / self.sharers)
+
+    def hidden_bytes(self, tokens: Values) -> Values:
+        return tokens * (self.shape.hidden * self.costs.job.value_bytes)
+
+    def tp_collective_s(self, operation: Collective, size_bytes: Values) -> Values:
+        if operation == "all_reduce" and self.engine in SERVING_ENGINES:
+            operation = "one_shot_all_reduce"
+        return self.collective_s(operation, size_bytes, self.tp, stride=1)
+
+    def collective_s(self, operation: Collective, size_bytes: Values, devices: Values, stride: int) -> Values:
+        """In groups of `devices` that lie `stride` apart."""
+        if isinstance(devices, int) and devices == 1:
+            return 0.0
+        return self._network.collective_s(operation, size_bytes, devices, self._crosses(devices * stride), stride)
+
+    def stage_send_s(self, size_bytes: Values) -> Values:
+        return self._network.send_s(size_bytes, self._stages_cross) if self.pp > 1 else 0.0
+
+    @cached_property
+    def _stages_cross(self) -> Values:
+        return self._crosses(self.size)
+
+    @cached_property
+    def spread_nodes(self) -> int | None:
+        """The nodes of a pool that takes a few devices of each, whatever its devices' numbers say."""
+        role = "rollout" if self.engine in SERVING_ENGINES else self.model
+        return self.framework.pool_nodes.get(role) if self.framework else None
+
+    @cached_property
+    def _network(self) -> Network:
+        if not self.spread_nodes:
+            return self.costs.network
+        seen = {"nodes": self.spread_nodes, "devices_per_node": math.ceil(self.size.max() / self.spread_nodes)}
+        return Network(self.costs.job.cluster.model_copy(update=seen), ())
+
+    def _crosses(self, block: Values) -> Values:
+        node, first = self._network.devices_per_node, 0 if self.spread_nodes else self.first_device
+        if isinstance(block, int) and node % block == 0 and first % block == 0:
+            return False
+        return self._network.crosses_nodes(first, self.size, block)

@@ -1,0 +1,227 @@
+"""The options that a call can take under given layouts, each with its time and its working memory."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from realplan.planner.cost.calls.generation import (
+    Pause,
+    generation_time_s,
+    paused_times_s,
+    replica_prompts,
+    running_and_cached,
+)
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import (
+    TrainingMemory,
+    generation_bytes,
+    inference_bytes,
+    kv_bytes_per_token,
+    training_memory,
+)
+from realplan.planner.cost.calls.passes import TrainingTimes, inference_time_s, training_times
+from realplan.planner.cost.calls.workload import in_pages, replica_sequences, unlucky_tokens
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.values import Values
+from realplan.planner.program.instructions import Run
+from realplan.planner.spec.call_entry import CallEntry, Recompute
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.placement import Options, Placement
+from realplan.planner.units import GIB
+
+# Beyond this a larger micro-batch is no faster on any device.
+LARGEST_USEFUL_TOKENS = 131_072
+# Prefill runs near its best speed at this size, and leaves memory to the KV cache.
+PREFILL_TOKENS = 8192
+# Filling a device must gain at least this share of a call's time to be preferred.
+FULL_DEVICE_GAIN = 0.01
+# KV budgets, as shares of what the batch is expected to need at its peak. The first leaves room for an unlucky batch.
+_CACHE_SHARES = 2 ** np.array([0.25, 0, -0.25, -0.5, -0.75, -1, -1.25, -1.5, -2, -2.5, -3, -4, -5, -7, -np.inf])
+
+
+class TrainingColumns(NamedTuple):
+    """The columns that have one kind of recomputation. The times are before any observed slowdown."""
+
+    times: TrainingTimes
+    memory: TrainingMemory
+
+
+@dataclass(frozen=True)
+class OptionCosts:
+    """Arrays have a row for each layout of the grid, and a column for each choice. `tail_s` is a part of `time_s`."""
+
+    grid: LayoutBatch
+    call: Call
+    entry: CallEntry
+    time_s: Values
+    working_bytes: Values
+    budget_tokens: Values
+    cache_tokens: Values
+    recompute: list[Recompute]
+    training: tuple[TrainingColumns, ...] = ()
+    tail_s: Values = 0.0
+    # Of the busiest replica in one update, where the call does not generate.
+    micro_batches: Values = None
+
+    def options(self, row: int, column: int) -> Options:
+        entry, grid, kv_cache_gib = self.entry, self.grid, self.entry.kv_cache_gib
+        if self.call.verb == "generate" and not kv_cache_gib:
+            kv_cache_gib = float(f"{self.cache_tokens[row, column] * kv_bytes_per_token(grid) / GIB:.3g}")
+        tokens = entry.micro_batch_tokens or int(self.budget_tokens[row, column])
+        return Options(
+            micro_batch_tokens=None if entry.micro_batch_sequences else tokens,
+            micro_batch_sequences=entry.micro_batch_sequences,
+            recompute=self.recompute[column],
+            sequence_parallel=_sequence_parallel(grid, self.call, entry),
+            kv_cache_gib=kv_cache_gib,
+            fused_memory_factor=entry.fused_memory_factor,
+        )
+
+    @property
+    def ranking(self) -> Values:
+        """Each row's columns, the fastest first."""
+        return np.lexsort((self.working_bytes, with_fullness(self.time_s, self.working_bytes, self.grid.costs)))
+
+    def fastest_that_fits(self, row: int, free_bytes: float) -> int:
+        """The column to take. Where none fits, it is the smallest."""
+        working = self.working_bytes[row]
+        return next(int(column) for column in self.ranking[row] if working[column] <= max(free_bytes, working.min()))
+
+
+def with_fullness(time_s: Values, working_bytes: Values, costs: CostModel) -> Values:
+    return time_s * (1 + FULL_DEVICE_GAIN * (working_bytes / costs.memory_bytes))
+
+
+def menu_of(grid: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
+    """Keys that the entry gives are fixed, and the others vary."""
+    if call.verb != "generate":
+        return _as_observed(_pass_menu(grid, call, entry))
+    if not entry.tail:
+        return generation_menu(grid, call, entry, None)
+    staying = np.full(grid.dp.shape, len(entry.tail.devices) // grid.tp)
+    pause = Pause(entry.tail.samples, replace(grid, dp=staying, first_device=entry.tail.devices.start))
+    return generation_menu(grid, call, entry, pause)
+
+
+@lru_cache(maxsize=512)
+def menu_on(costs: CostModel, call: Call, layout: Layout, entry: CallEntry) -> OptionCosts:
+    """For one layout. Variants of a plan have most of theirs in common."""
+    return menu_of(LayoutBatch.of(costs, call.model, layout), call, entry)
+
+
+def entry_of_run(run: Run) -> CallEntry:
+    """The one choice that the run's call makes for all its samples."""
+    return Placement(run.copy.layout, run.options, tail=run.tail if run.call.verb == "generate" else None).to_entry()
+
+
+def menu_of_run(grid: LayoutBatch, run: Run, **changes: Any) -> OptionCosts:
+    """On any grid, and with some of its options changed."""
+    return menu_of(grid, run.call, entry_of_run(replace(run, options=replace(run.options, **changes))))
+
+
+def _as_observed(menu: OptionCosts) -> OptionCosts:
+    slowdown = menu.grid.costs.observed_slowdown(menu.call)
+    return replace(menu, time_s=menu.time_s * slowdown, tail_s=menu.tail_s * slowdown)
+
+
+def _ladder(top: float) -> Values:
+    """1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32 and so on, up to the first that reaches `top`."""
+    rungs = np.concatenate([[1, 2, 3], np.outer(2 ** np.arange(24), [4, 5, 6]).ravel()])
+    return rungs[: np.searchsorted(rungs, top) + 1]
+
+
+def _sequence_parallel(grid: LayoutBatch, call: Call, entry: CallEntry) -> bool:
+    return grid.tp > 1 and (call.verb == "train" if entry.sequence_parallel is None else entry.sequence_parallel)
+
+
+def _micro_batches(
+    entry: CallEntry, usual: Values, longest: int, mean: float, sequences: Values
+) -> tuple[Values, Values]:
+    """Token budgets, cut to what the sequences can fill, and how many sequences of mean length each takes."""
+    if entry.micro_batch_sequences:
+        count = np.minimum(entry.micro_batch_sequences, sequences)
+        return count * longest, count
+    budgets = np.minimum(entry.micro_batch_tokens or usual, sequences * longest)
+    return budgets, np.maximum(1, np.floor(budgets / mean))
+
+
+def _pass_menu(grid: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
+    lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
+    smallest = grid.costs.job.longest_input(call)
+    usual = smallest * _ladder(min(sequences.max() / call.together, LARGEST_USEFUL_TOKENS / smallest))
+    budgets, counts = _micro_batches(entry, usual, lengths.longest, lengths.mean, sequences)
+    sequence_parallel = _sequence_parallel(grid, call, entry)
+    if grid.framework and entry.micro_batch_sequences:
+        budgets = unlucky_tokens(lengths, counts)
+    elif grid.framework and entry.micro_batch_tokens:
+        # A config's budget may be more than a replica's share can fill.
+        budgets = np.minimum(budgets, unlucky_tokens(lengths, sequences))
+
+    micro_batches = np.ceil(sequences / counts)
+    if call.verb == "infer":
+        time_s, working = inference_time_s(grid, call, micro_batches, sequence_parallel), inference_bytes(grid, budgets)
+        return OptionCosts(
+            grid, call, entry, time_s, working, budgets, None, ["none"] * budgets.shape[1], micro_batches=micro_batches
+        )
+
+    recomputes: list[Recompute] = [entry.recompute] if entry.recompute else ["none", "full"]
+    memories = (training_memory(grid, budgets, recompute, sequence_parallel) for recompute in recomputes)
+    training = tuple(
+        map(TrainingColumns, training_times(grid, call, micro_batches, recomputes, sequence_parallel), memories)
+    )
+    time_s = np.hstack([times.passes_s + times.optimizer_s for times, _ in training])
+    working = np.hstack([memory.peak_bytes(sequences * lengths.longest / budgets) for _, memory in training])
+    columns = [recompute for recompute in recomputes for _ in range(budgets.shape[1])]
+    return OptionCosts(
+        grid,
+        call,
+        entry,
+        time_s,
+        working,
+        np.tile(budgets, len(training)),
+        None,
+        columns,
+        training,
+        micro_batches=micro_batches,
+    )
+
+
+def generation_menu(grid: LayoutBatch, call: Call, entry: CallEntry, pause: Pause | None) -> OptionCosts:
+    lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
+    prompt, given_gib = lengths.prompt, entry.kv_cache_gib
+    cache_gib = np.full(grid.dp.shape, given_gib) if given_gib else _cache_choices_gib(grid, call, pause)
+    cache_tokens = cache_gib * GIB / kv_bytes_per_token(grid)
+    usual = np.full(grid.dp.shape, max(prompt.max, PREFILL_TOKENS))
+    budgets, counts = _micro_batches(entry, usual, prompt.max, prompt.moment(1), replica_prompts(grid, call))
+    if pause:
+        budget = entry.micro_batch_tokens or (entry.micro_batch_sequences or 0) * prompt.max or usual
+        again = np.minimum(budget, pause.sequences() * lengths.longest)
+        head_s, tail_s = paused_times_s(grid, call, counts * prompt.moment(1), cache_tokens, pause, again)
+        time_s, budgets, sequences = (
+            head_s + tail_s,
+            np.maximum(budgets, again),
+            np.maximum(sequences, pause.sequences()),
+        )
+    else:
+        time_s, tail_s = generation_time_s(grid, call, counts * prompt.moment(1), cache_tokens), 0.0
+    working = generation_bytes(grid, budgets, sequences, cache_tokens)
+    budgets, columns = np.broadcast_to(budgets, time_s.shape), time_s.shape[1]
+    return _as_observed(
+        OptionCosts(grid, call, entry, time_s, working, budgets, cache_tokens, ["none"] * columns, (), tail_s)
+    )
+
+
+def _cache_choices_gib(grid: LayoutBatch, call: Call, pause: Pause | None) -> Values:
+    """Rounded up to the three digits that a plan states."""
+    longest, sequences = in_pages(grid, grid.costs.job.lengths.longest), replica_sequences(grid, call)
+    needed = running_and_cached(grid, call)[1].max(axis=0, initial=0)
+    if pause:
+        needed = np.maximum(needed, pause.running_and_cached(call)[1].max(axis=0, initial=0))
+        sequences = np.maximum(sequences, pause.sequences())
+    tokens = np.clip(needed * _CACHE_SHARES, longest, sequences * longest)
+    gib = tokens * kv_bytes_per_token(grid) / GIB
+    unit = 10 ** (np.floor(np.log10(gib)) - 2)
+    return (np.floor(gib / unit) + 1) * unit

@@ -1,0 +1,198 @@
+"""The time of inference and training: packed micro-batches through a pipeline."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from realplan.planner.cost.calls.communication import (
+    backward_difference_s,
+    block_collectives,
+    block_communication_s,
+    combine_s,
+    fsdp_gather_s,
+    reduction_s,
+    zero_reduction_s,
+)
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.workload import replica_tokens
+from realplan.planner.cost.habits import HOST_MEMORY_BYTE_S, HOST_STEP_TRAFFIC_BYTES
+from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
+from realplan.planner.cost.profile.file import LayerQuantity
+from realplan.planner.cost.values import Values
+from realplan.planner.spec.call_entry import Recompute
+from realplan.planner.spec.dataflow import Call
+
+# Issuing a collective takes Python as long as this many other operations.
+COLLECTIVE_OPERATIONS = 2
+
+
+@dataclass(frozen=True)
+class StageTimes:
+    """One micro-batch's time in each kind of layer, and in passing from one stage to the next."""
+
+    embedding_s: Values
+    block_s: Values
+    head_s: Values
+    send_s: Values
+
+    def latency_s(self, stage_layers: tuple[int, ...]) -> Values:
+        """Through all the stages."""
+        return self.embedding_s + sum(stage_layers) * self.block_s + self.head_s + (len(stage_layers) - 1) * self.send_s
+
+    def slowest_s(self, stage_layers: tuple[int, ...]) -> Values:
+        if len(stage_layers) == 1:
+            return self.latency_s(stage_layers)
+        first_s = stage_layers[0] * self.block_s + self.embedding_s
+        last_s = stage_layers[-1] * self.block_s + self.head_s
+        return np.maximum(np.maximum(first_s, last_s), max(stage_layers) * self.block_s) + self.send_s
+
+    def stages_s(self, stage_layers: tuple[int, ...]) -> list[Values]:
+        times = [layers * self.block_s + self.send_s for layers in stage_layers]
+        times[0] = times[0] + self.embedding_s
+        times[-1] = times[-1] + self.head_s
+        return times
+
+    def pipeline_s(self, stage_layers: tuple[int, ...], micro_batches: Values) -> Values:
+        """One micro-batch passes every stage, and the others follow at the pace of the slowest."""
+        return self.latency_s(stage_layers) + (micro_batches - 1) * self.slowest_s(stage_layers)
+
+
+@dataclass(frozen=True)
+class TrainingTimes:
+    """`both` is a micro-batch's forward and backward pass. The figures in seconds are of a whole step."""
+
+    stage_layers: tuple[int, ...]
+    updates: int
+    micro_batches: Values
+    forward: StageTimes
+    both: StageTimes
+    optimizer_s: Values
+
+    @property
+    def passes_s(self) -> Values:
+        return self.updates * self.both.pipeline_s(self.stage_layers, self.micro_batches)
+
+    @property
+    def busy_s(self) -> Values:
+        """The part of the passes in which a stage works, in the mean over the stages."""
+        all_stages_s = self.both.latency_s(self.stage_layers) + self.both.send_s
+        return self.updates * self.micro_batches * all_stages_s / len(self.stage_layers)
+
+
+def inference_time_s(grid: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> Values:
+    batch = _MicroBatch.of(grid, call, micro_batches, sequence_parallel)
+    return batch.forward().pipeline_s(grid.stage_layers, micro_batches)
+
+
+def training_times(
+    grid: LayoutBatch, call: Call, micro_batches: Values, recomputes: list[Recompute], sequence_parallel: bool
+) -> list[TrainingTimes]:
+    """One for each kind of recomputation."""
+    job, batch = grid.costs.job, _MicroBatch.of(grid, call, micro_batches, sequence_parallel)
+    updates = job.batch.minibatches * job.algorithm.update_epochs
+    (forward, boths), optimizer_s = batch.forward_and_backward(recomputes), updates * _update_s(grid)
+    return [TrainingTimes(grid.stage_layers, updates, micro_batches, forward, both, optimizer_s) for both in boths]
+
+
+@dataclass(frozen=True)
+class _MicroBatch:
+    grid: LayoutBatch
+    tokens: Values
+    context: Values
+    sequence_parallel: bool
+
+    @classmethod
+    def of(cls, grid: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> "_MicroBatch":
+        all_tokens, context = replica_tokens(grid, call)
+        return cls(grid, all_tokens / micro_batches / grid.cp, context, sequence_parallel)
+
+    def forward(self) -> StageTimes:
+        return self._forward(self._block_s("block_forward_s", block_communication_s(*self._communicating)))
+
+    def forward_and_backward(self, recomputes: list[Recompute]) -> tuple[StageTimes, list[StageTimes]]:
+        """The forward pass alone, and both passes with each kind of recomputation."""
+        grid, layers = self.grid, self.grid.layers
+        communication_s = block_communication_s(*self._communicating)
+        forward_s = self._block_s("block_forward_s", communication_s)
+        backward_s = self._block_s("block_backward_s", communication_s + backward_difference_s(*self._communicating))
+        forward = self._forward(forward_s)
+        embedding_s = forward.embedding_s + layers("embedding_backward_s", self.tokens)
+        head_s = forward.head_s + self._head_s("head_backward_s") + combine_s(*self._communicating)
+
+        def with_recomputed(recompute: Recompute) -> StageTimes:
+            # Fused attention keeps no scores and computes them again anyway, which is all that `selective` asks.
+            again_s = forward_s if recompute == "full" else 0.0
+            # FSDP gathers the weights again, and scatters their gradients in fp32.
+            block_s = forward.block_s + self._beside_gathers(
+                backward_s + again_s, gathers=1 + 4 / grid.costs.job.value_bytes
+            )
+            return StageTimes(embedding_s + 2 * self._ends_gather_s(), block_s, head_s, 2 * forward.send_s)
+
+        return forward, [with_recomputed(recompute) for recompute in recomputes]
+
+    @property
+    def _communicating(self) -> tuple[LayoutBatch, Values, bool]:
+        return self.grid, self.tokens, self.sequence_parallel
+
+    def _forward(self, block_s: Values) -> StageTimes:
+        grid, tokens = self.grid, self.tokens
+        embedding_s = grid.layers("embedding_forward_s", tokens) + combine_s(*self._communicating)
+        return StageTimes(
+            embedding_s=embedding_s + self._ends_gather_s(),
+            block_s=self._beside_gathers(block_s, gathers=1),
+            head_s=self._head_s("head_forward_s"),
+            send_s=grid.stage_send_s(grid.hidden_bytes(tokens) / (grid.tp if self.sequence_parallel else 1)),
+        )
+
+    def _block_s(self, quantity: LayerQuantity, communication_s: Values) -> Values:
+        """The device's time, or Python's to issue the work if that is longer. A profile has the latter in it."""
+        grid, roofline = self.grid, self.grid.layers.roofline
+        passes = 2 if quantity == "block_backward_s" else 1
+        time_s = roofline.value(quantity, self.tokens, self.context)
+        if self.sequence_parallel:
+            time_s = np.maximum(time_s - passes * (1 - 1 / grid.tp) * roofline.unsharded_s(self.tokens), time_s / 2)
+        time_s = time_s * grid.layers.correction(quantity, self.tokens, self.context) + communication_s
+        operations = BLOCK_OPERATIONS + COLLECTIVE_OPERATIONS * block_collectives(grid, self.sequence_parallel)
+        return time_s if grid.layers.measured else np.maximum(time_s, roofline.launch_s(passes * operations))
+
+    def _head_s(self, quantity: LayerQuantity) -> Values:
+        """Our runtime gives only response tokens logits. A scalar head costs as little as an embedding lookup."""
+        grid, lengths = self.grid, self.grid.costs.job.lengths
+        if grid.shape.scalar_head:
+            return grid.layers("embedding_forward_s", self.tokens)
+        share = lengths.response.moment(1) / lengths.mean if grid.is_ours else 1.0
+        return grid.layers(quantity, self.tokens * share)
+
+    def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:
+        """FSDP moves one block's weights while it computes another's, and the two slow each other."""
+        if not self.grid.gathers_weights:
+            return compute_s
+        roofline = self.grid.layers.roofline
+        moving_s = gathers * fsdp_gather_s(self.grid, roofline.block_parameters)
+        return np.maximum(compute_s, moving_s) + roofline.overheads.exposed_share * np.minimum(compute_s, moving_s)
+
+    def _ends_gather_s(self) -> Values:
+        """Nothing hides FSDP's first gather, which brings the embedding, the head and a block."""
+        grid = self.grid
+        if not grid.gathers_weights:
+            return 0.0
+        blocks = (grid.shape.layers - 1) * grid.layers.roofline.block_parameters
+        return fsdp_gather_s(grid, max(0.0, sum(grid.fullest_stage) - blocks))
+
+
+def _host_step_s(grid: LayoutBatch) -> Values:
+    """Gradients go down and weights come up, and a node's devices share its memory's bandwidth."""
+    job, parameters = grid.costs.job, grid.optimized_parameters
+    on_node = np.minimum(np.ceil(grid.size / (grid.spread_nodes or 1)), job.cluster.devices_per_node)
+    copies_s = grid.costs.network.host.time_s(parameters * (4 + job.value_bytes))
+    return copies_s + on_node * parameters * HOST_STEP_TRAFFIC_BYTES / HOST_MEMORY_BYTE_S
+
+
+def _update_s(grid: LayoutBatch) -> Values:
+    """Clear and reduce the gradients, step this device's share of the weights, and gather them."""
+    time_s = grid.layers("optimizer_step_s", grid.optimized_parameters)
+    if grid.framework and grid.framework.host_optimizer:
+        time_s = _host_step_s(grid)
+    if grid.engine == "fsdp":
+        return time_s + zero_reduction_s(grid)
+    return time_s + grid.costs.network.local.time_s(4 * sum(grid.fullest_stage)) / 2 + reduction_s(grid)

@@ -1,0 +1,1 @@
+"""Prices single kernels and transfers on one kind of device."""

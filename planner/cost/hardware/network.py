@@ -1,0 +1,149 @@
+"""The time of collectives, sends and copies."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import product
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware.constants import Preset
+from realplan.planner.cost.hardware.presets import preset_basis, preset_of
+from realplan.planner.cost.layers.calibrated import Correction
+from realplan.planner.cost.profile.file import PROFILED_COLLECTIVES, LinkOperation, LinkTable, Reach
+from realplan.planner.cost.values import Values
+from realplan.planner.program.limits import BUCKET_BYTES
+from realplan.planner.spec.cluster import Cluster
+from realplan.planner.units import GBYTE
+
+Collective = Literal["all_reduce", "one_shot_all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
+
+# An assumption, which a profile replaces: no public table times copies to pinned host memory.
+HOST_LINK_SHARE = 0.8
+
+# The profiled collective that stands for each of the others.
+_STAND_INS: dict[str, LinkOperation] = {"one_shot_all_reduce": "all_reduce", "all_to_all": "all_gather"}
+
+
+class Link(NamedTuple):
+    latency_s: float
+    byte_s: float
+
+    def time_s(self, size_bytes: Values) -> Values:
+        return self.latency_s + size_bytes / self.byte_s
+
+
+def intra_node_s(preset: Preset, byte_s: float, operation: Collective, size_bytes: Values, devices: Values) -> Values:
+    """Each device passes on all but its own share, twice for an all-reduce. `byte_s` is the datasheet's."""
+    latency_s = preset.link_latency_s + preset.link_hop_s * (devices - 1)
+    rate = byte_s * preset.link_share
+    if operation == "all_reduce":
+        latency_s, rate = latency_s + preset.link_hop_s * (devices - 1), byte_s * preset.all_reduce_share / 2
+    elif operation == "one_shot_all_reduce":
+        latency_s, rate = preset.one_shot_latency_s, rate / 2
+    moving_s = size_bytes * ((devices - 1) / devices / rate)
+    # Messages of middling size reach neither limit.
+    return (devices > 1) * (latency_s + moving_s + np.sqrt(latency_s * moving_s) / 2)
+
+
+class Network:
+    def __init__(self, cluster: Cluster, tables: Iterable[LinkTable]) -> None:
+        self.devices_per_node = cluster.devices_per_node
+        self._cluster, self._preset, self._common = cluster, preset_of(cluster), fitted.COMMON
+        self._intra_byte_s = GBYTE * (cluster.intra_node_gbyte_s or cluster.datasheet.intra_node_gbyte_s)
+        # A bandwidth that the job states asks "what if", so it wins over a measurement.
+        stated = {"intra_node": cluster.intra_node_gbyte_s, "inter_node": cluster.inter_node_gbyte_s}
+        self._tables = [t for t in tables if t.points and (t.operation.endswith("_copy") or not stated[t.span])]
+
+    @property
+    def basis(self) -> str:
+        stated_intra, stated_inter = self._cluster.intra_node_gbyte_s, self._cluster.inter_node_gbyte_s
+        intra = "stated" if stated_intra else "profiled" if self._measured("send") else preset_basis(self._cluster)
+        inter = "stated" if stated_inter else "profiled" if self._measured("send", "inter_node") else "datasheet"
+        return intra if self._cluster.nodes == 1 or intra == inter else f"{intra} inside nodes, {inter} between them"
+
+    @cached_property
+    def intra_node(self) -> Link:
+        nominal = Link(self._preset.link_latency_s, self._intra_byte_s * self._preset.link_share)
+        return self._measured_link("send") or nominal
+
+    @cached_property
+    def inter_node(self) -> Link:
+        """Never better than the link inside a node."""
+        gbyte_s = self._cluster.inter_node_gbyte_s or self._cluster.datasheet.inter_node_gbyte_s
+        nominal = Link(self._common.inter_node_latency_s, gbyte_s * GBYTE * self._common.inter_node_share)
+        link = self._measured_link("send", "inter_node") or nominal
+        return Link(max(link.latency_s, self.intra_node.latency_s), min(link.byte_s, self.intra_node.byte_s))
+
+    @cached_property
+    def host(self) -> Link:
+        nominal = self._cluster.datasheet.host_gbyte_s * GBYTE * HOST_LINK_SHARE
+        return self._measured_link("host_copy") or Link(self._preset.link_latency_s, nominal)
+
+    @cached_property
+    def local(self) -> Link:
+        """A copy within a device, which reads and writes each byte."""
+        nominal = self._cluster.datasheet.memory_gbyte_s * GBYTE * self._preset.memory_share / 2
+        return self._measured_link("device_copy") or Link(self._preset.kernel_s, nominal)
+
+    def within_one_node(self, *meshes: range) -> bool:
+        return len({end // self.devices_per_node for mesh in meshes for end in (mesh[0], mesh[-1])}) == 1
+
+    def crosses_nodes(self, first: int, devices: Values, block: Values) -> Values:
+        """Whether, in a mesh cut into blocks of consecutive devices, some block lies on two nodes."""
+        to_border = self.devices_per_node - first % self.devices_per_node
+        second_border_cuts = (devices > to_border + self.devices_per_node) & (self.devices_per_node % block != 0)
+        return (devices > to_border) & ((to_border % block != 0) | second_border_cuts)
+
+    def send_s(self, size_bytes: Values, crosses: Values) -> Values:
+        return np.where(crosses, self.inter_node.time_s(size_bytes), self.intra_node.time_s(size_bytes))
+
+    def collective_s(
+        self, operation: Collective, size_bytes: Values, devices: Values, crosses: Values, stride: int = 1
+    ) -> Values:
+        """A group of `devices` that lie `stride` apart. `size_bytes` is the whole buffer of one of them."""
+        inside_s = intra_node_s(self._preset, self._intra_byte_s, operation, size_bytes, devices)
+        profiled = _STAND_INS.get(operation, operation)
+        if correction := self._corrections.get((profiled, "intra_node")):
+            inside_s = inside_s * correction(size_bytes, devices)
+        if crosses is False:
+            return inside_s
+        across_s = self._across_nodes_s(operation, size_bytes, devices, max(1, self.devices_per_node // stride))
+        if correction := self._corrections.get((profiled, "inter_node")):
+            across_s = across_s * correction(size_bytes, devices)
+        return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
+
+    def _across_nodes_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
+        """In a ring, a node's `members` pool their links. In an all-to-all each sends its own data."""
+        link = self.inter_node
+        if operation == "all_to_all":
+            return link.time_s(size_bytes * np.maximum(1, devices - members) / devices)
+        passes = 2 if operation.endswith("all_reduce") else 1
+        ring_s = self._common.inter_node_hop_s * (devices - 1) + link.time_s(size_bytes * (1 - 1 / devices) / members)
+        return (devices > 1) * passes * ring_s
+
+    def _measured(self, operation: LinkOperation, span: Reach = "intra_node") -> list[LinkTable]:
+        return [table for table in self._tables if (table.operation, table.span) == (operation, span)]
+
+    def _measured_link(self, operation: LinkOperation, span: Reach = "intra_node") -> Link | None:
+        """The smallest message gives the latency, and the one nearest a bucket's size the bandwidth."""
+        points = [point for table in self._measured(operation, span) for point in table.points]
+        if not points:
+            return None
+        size_bytes, time_s = min(points, key=lambda point: abs(point[0] - BUCKET_BYTES))
+        return Link(min(points)[1], size_bytes / time_s)
+
+    @cached_property
+    def _corrections(self) -> dict[tuple[str, str], Correction]:
+        """Between nodes, a profile's groups have one member on each."""
+        corrections: dict[tuple[str, str], Correction] = {}
+        for operation, span in product(PROFILED_COLLECTIVES, get_args(Reach)):
+            if tables := [table for table in self._measured(operation, span) if table.devices > 1]:
+                groups, sizes, times = np.array([(t.devices, *point) for t in tables for point in t.points]).T
+                if span == "inter_node":
+                    modelled_s = self._across_nodes_s(operation, sizes, groups, members=1)
+                else:
+                    modelled_s = intra_node_s(self._preset, self._intra_byte_s, operation, sizes, groups)
+                corrections[operation, span] = Correction(sizes, groups, times / modelled_s)
+        return corrections

@@ -1,0 +1,34 @@
+"""Which constants price a cluster's device."""
+
+from typing import Literal
+
+from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware.constants import Preset
+from realplan.planner.spec.cluster import Cluster
+
+Basis = Literal["profiled", "calibrated", "datasheet"]
+
+_CALIBRATED = {"a100": "a100", "a100-40gb": "a100", "h100": "h100", "h200": "h200", "b200": "b200"}
+# The others take the shares of the same chip, or else the A100's, which its power limit holds back least.
+_SAME_CHIP = {"h800": "h100"}
+
+# Round figures that only give the curves their shape. A profile sets their height.
+_CPU = Preset(
+    **dict.fromkeys(("kernel_s", "attention_kernel_s", "decode_kernel_s", "experts_kernel_s"), 20e-6),
+    **dict.fromkeys(("matmul_share", "memory_share", "experts_share", "link_share", "all_reduce_share"), 0.8),
+    **dict.fromkeys(("attention_share", "decode_memory_share", "decode_matmul_share"), 0.5),
+    **dict.fromkeys(("link_latency_s", "link_hop_s", "one_shot_latency_s"), 100e-6),
+    **dict.fromkeys(("wave_outputs", "epilogue_depth", "attention_ramp_tokens", "expert_padding_tokens"), 8.0),
+    **dict.fromkeys(("sustained_share", "training_attention_share"), 1.0),
+)
+
+
+def preset_of(cluster: Cluster) -> Preset:
+    if cluster.is_cpu:
+        return _CPU
+    name = cluster.device if isinstance(cluster.device, str) else ""
+    return fitted.PRESETS[(_CALIBRATED | _SAME_CHIP).get(name, "a100")]
+
+
+def preset_basis(cluster: Cluster) -> Basis:
+    return "calibrated" if isinstance(cluster.device, str) and cluster.device in _CALIBRATED else "datasheet"

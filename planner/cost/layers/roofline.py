@@ -1,0 +1,203 @@
+"""The time and memory of one rank's layers, summed from their kernels. Communication is not in them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from realplan.planner.cost.hardware import kernel_counts
+from realplan.planner.cost.hardware.constants import Overheads
+from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
+from realplan.planner.cost.layers.block import BlockSizes
+from realplan.planner.cost.profile.file import LayerQuantity
+from realplan.planner.cost.values import Values
+from realplan.planner.models.shape import Shape
+from realplan.planner.program.limits import graph_sequences
+from realplan.planner.program.sharding.shard_map import block_parameters
+from realplan.planner.spec.layout import Engine
+
+SERVING_ENGINES: tuple[Engine, ...] = ("vllm", "sglang")
+
+# Operations that Python issues for a block's forward pass, and those of them that are neither product nor attention.
+BLOCK_OPERATIONS, SMALL_KERNELS = 14, 6
+# Adam reads and writes three fp32 values a parameter, and the gradient is read for its norm, clipped, and applied.
+OPTIMIZER_TRAFFIC_BYTES = 44
+# Our unfused sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
+HASHED_NOISE_TRAFFIC_BYTES = 160
+
+# The products are summed once at these token counts, and interpolated between them. That keeps pricing quick.
+_TOKENS = np.concatenate([2 ** np.arange(0, 17, 0.25), [2.0**20, 2.0**45]])
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """One TP rank of one model, on one kind of device under one engine."""
+
+    shape: Shape
+    tp: int
+    kernels: KernelTimes
+    engine: Engine
+    overheads: Overheads
+    ep: int = 1
+    # Experts are cut by TP too, unless `ep` takes up TP ranks.
+    expert_tp: int | None = None
+    # Whether these are our runtime's kernels for GPUs, which are priced by their counts.
+    is_fused: bool = False
+
+    def value(self, quantity: LayerQuantity, size: Values, context: Values) -> Values:
+        formula = getattr(self, quantity)
+        return formula(size, context) if quantity.startswith("block") else formula(size)
+
+    @cached_property
+    def block(self) -> BlockSizes:
+        return BlockSizes(self.shape, self.tp)
+
+    @property
+    def value_bytes(self) -> int:
+        return self.kernels.value_bytes
+
+    @cached_property
+    def block_parameters(self) -> int:
+        """Of a block with all its experts."""
+        return block_parameters(self.shape, self.tp, with_experts=True)
+
+    def launch_s(self, operations: float) -> float:
+        return 0.0 if self.engine in SERVING_ENGINES else operations * self.kernels.common.launch_s
+
+    def embedding_forward_s(self, tokens: Values) -> Values:
+        return self.launch_s(2) + self._traffic_s(tokens * 4 * self.shape.hidden)
+
+    def embedding_backward_s(self, tokens: Values) -> Values:
+        return 2 * self.embedding_forward_s(tokens)
+
+    def block_forward_s(self, tokens: Values, context: Values) -> Values:
+        return np.maximum(self.launch_s(BLOCK_OPERATIONS), self._dense_s(tokens) + self.attention_s(tokens, context))
+
+    def block_backward_s(self, tokens: Values, context: Values) -> Values:
+        """Two products for each forward one. Fused attention also repeats its forward scores."""
+        work_s = 2 * self._dense_s(tokens) + 2.5 * self.attention_s(tokens, context)
+        return np.maximum(self.launch_s(2 * BLOCK_OPERATIONS), work_s + self._accumulate_s(self._held_parameters))
+
+    def block_prefill_s(self, tokens: Values, context: Values) -> Values:
+        storing_s = self.kernels.stream_s(tokens * (2 * self.shape.kv_values_per_token(self.tp) * self.value_bytes))
+        return self.block_forward_s(tokens, context) + storing_s
+
+    def block_decode_s(self, batch: Values, context: Values) -> Values:
+        """Decoding replays a captured graph, so it has no floor of launch time."""
+        shape = self.shape
+        cached = shape.kv_values_per_token(self.tp)
+        keys = batch * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
+        attention_s = self.kernels.decode_attention_s(keys, cached, self.block.decoding_width)
+        if self.is_fused:
+            return np.interp(graph_sequences(batch), _TOKENS, self._graph_curve) + attention_s
+        return self._dense_s(batch) + attention_s
+
+    def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
+        return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)
+
+    def attention_s(self, tokens: Values, context: Values) -> Values:
+        """A token sees half of its sequence on average, and under a window nearly all of the window."""
+        window = np.minimum(context, self.shape.sliding_window or np.inf)
+        keys = self._windowed(context / 2, window - window * window / (2 * context))
+        share = 1.0 if self.engine in SERVING_ENGINES else self.kernels.preset.training_attention_share
+        return self.kernels.attention_s(tokens, keys, self.block.attention_width) / share
+
+    def unsharded_s(self, tokens: Values) -> Values:
+        """The part of a block's forward pass that sequence parallelism divides."""
+        return self._traffic_s(tokens * self.block.unsharded_traffic)
+
+    def head_forward_s(self, tokens: Values) -> Values:
+        return (
+            self.launch_s(4)
+            + self._logits_s(tokens)
+            + self._over_logits_s(tokens, kernel_counts.LOGPROBS_FORWARD_PASSES)
+        )
+
+    def head_backward_s(self, tokens: Values) -> Values:
+        """Two products, and for Megatron's engine a third: it keeps no logits, and computes them again."""
+        products_s = (3 if self.engine == "megatron" else 2) * self._logits_s(tokens)
+        traffic_s = self._over_logits_s(tokens, kernel_counts.LOGPROBS_BACKWARD_PASSES)
+        return self.launch_s(4) + products_s + traffic_s + self._accumulate_s(self._table_parameters)
+
+    def head_sample_s(self, batch: Values) -> Values:
+        noise_bytes = 0 if self.engine in SERVING_ENGINES else HASHED_NOISE_TRAFFIC_BYTES
+        return self._logits_s(batch) + self._over_logits_s(batch, kernel_counts.SAMPLING_PASSES, noise_bytes)
+
+    def optimizer_step_s(self, parameters: Values) -> Values:
+        return self.launch_s(BLOCK_OPERATIONS) + self.kernels.stream_s(parameters * OPTIMIZER_TRAFFIC_BYTES)
+
+    def _windowed(self, whole: Values, within_window: Values) -> Values:
+        share = self.shape.windowed_share
+        return whole + share * (within_window - whole) if share else whole
+
+    def _dense_s(self, tokens: Values) -> Values:
+        """A block without attention proper."""
+        return np.interp(tokens, _TOKENS, self._dense_curve)
+
+    def _logits_s(self, tokens: Values) -> Values:
+        return np.interp(tokens, _TOKENS, self._logits_curve)
+
+    @cached_property
+    def _dense_curve(self) -> Values:
+        return self._curve(SMALL_KERNELS, self._routed_s(_TOKENS, self.engine in SERVING_ENGINES))
+
+    @cached_property
+    def _graph_curve(self) -> Values:
+        """As our CUDA graphs decode. Attention and all products, the experts' two too, are priced apart."""
+        kernels = kernel_counts.EXPERT_LAYER_KERNELS - 2 if self.shape.experts else kernel_counts.DENSE_LAYER_KERNELS
+        return self._curve(kernels - len(self.block.products) - 1, self._routed_s(_TOKENS, in_one_kernel=True))
+
+    def _curve(self, small_kernels: int, routed_s: Values) -> Values:
+        block, kernels = self.block, self.kernels
+        products_s = sum(share * kernels.matmul_s(_TOKENS, columns, depth) for share, columns, depth in block.products)
+        traffic_s = self._traffic_s(_TOKENS * (block.unsharded_traffic + block.sharded_traffic))
+        return products_s + routed_s + traffic_s + small_kernels * kernels.preset.kernel_s
+
+    @cached_property
+    def _logits_curve(self) -> Values:
+        return self.kernels.matmul_s(_TOKENS, self.shape.local_vocab(self.tp), self.shape.hidden)
+
+    def _routed_s(self, tokens: Values, in_one_kernel: bool) -> Values:
+        """On the busiest of the ranks that pool their tokens."""
+        if not (experts := self.shape.experts):
+            return 0.0
+        pooled = tokens * self.ep * (self.expert_tp or self.tp) / self.tp
+        visits = pooled * experts.top_k / self.ep * self.kernels.busiest_rank_load(experts.count, self.ep)
+        used = experts_in_use(pooled, experts.count, experts.top_k) / self.ep
+        if in_one_kernel:
+            return self.block.expert_layer_share * self.kernels.experts_s(visits, used, self._expert_parameters)
+        each, width, hidden = visits / used, experts.ffn / (self.expert_tp or self.tp), self.shape.hidden
+        first_s = self.kernels.matmul_s(each, (self.shape.mlp_matrices - 1) * width, hidden)
+        return self.block.expert_layer_share * used * (first_s + self.kernels.matmul_s(each, hidden, width))
+
+    @property
+    def _expert_parameters(self) -> float:
+        return expert_parameters(self.shape) / (self.expert_tp or self.tp)
+
+    @cached_property
+    def _held_parameters(self) -> float:
+        experts = self.block.expert_layer_share * self.shape.experts.count / self.ep if self.shape.experts else 0
+        dense = sum(share * columns * depth for share, columns, depth in self.block.products)
+        return dense + experts * self._expert_parameters
+
+    @property
+    def _table_parameters(self) -> int:
+        return self.shape.local_vocab(self.tp) * self.shape.hidden
+
+    def _traffic_s(self, values: Values) -> Values:
+        return self.kernels.stream_s(values * (self.value_bytes * self.overheads.unfused_traffic))
+
+    def _over_logits_s(self, tokens: Values, fused_passes: int, unfused_bytes: int = 0) -> Values:
+        """`unfused_bytes` come on top of the engine's fitted traffic."""
+        fitted_bytes = self.overheads.logit_traffic_bytes + unfused_bytes
+        traffic_bytes = fused_passes * self.value_bytes if self.is_fused else fitted_bytes
+        return self.kernels.stream_s(tokens * (self.shape.local_vocab(self.tp) * traffic_bytes))
+
+    def _accumulate_s(self, parameters: float) -> Values:
+        """Add a micro-batch's gradient to the fp32 sum. FSDP adds only its own shard."""
+        return 0.0 if self.engine == "fsdp" else self.kernels.stream_s(8 * parameters)
+
+
+def expert_parameters(shape: Shape) -> int:
+    """Of one routed expert, uncut."""
+    return shape.mlp_matrices * shape.experts.ffn * shape.hidden if shape.experts else 0

@@ -1,0 +1,1 @@
+"""Holds what the profiler measured, and finds the profile that belongs to a job."""

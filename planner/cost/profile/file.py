@@ -1,0 +1,148 @@
+"""The profile file: measured time and memory of single layers and links on one kind of device."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, PrivateAttr
+
+from realplan.planner.io.files import read_json_object, write_text
+from realplan.planner.io.section import Count, Number, Positive, Section, supported_format
+from realplan.planner.models.shape import Shape
+from realplan.planner.spec.dataflow import Verb
+from realplan.planner.spec.job import Dtype, Job
+from realplan.planner.spec.lengths import Lengths
+
+PROFILE_FORMAT = 1
+PROFILE_NAME = "profile.json"
+MAX_FILE_MIB = 64
+
+LayerQuantity = Literal[
+    "embedding_forward_s",
+    "embedding_backward_s",
+    "block_forward_s",
+    "block_backward_s",
+    "block_prefill_s",
+    "block_decode_s",
+    "block_activation_bytes",
+    "head_forward_s",
+    "head_backward_s",
+    "head_sample_s",
+    "optimizer_step_s",
+]
+ProfiledCollective = Literal["all_reduce", "all_gather", "reduce_scatter"]
+PROFILED_COLLECTIVES: tuple[ProfiledCollective, ...] = get_args(ProfiledCollective)
+LinkOperation = Literal[ProfiledCollective, "send", "host_copy", "device_copy"]
+Reach = Literal["intra_node", "inter_node"]
+Source = Literal["measured", "preset"]
+
+Value = Annotated[Number, Field(gt=0, le=1e18)]
+
+
+class LayerTable(Section):
+    """One quantity of one TP rank, without its communication.
+
+    A point is (size, context, value). The size counts tokens, or the optimizer's parameters. The context is the length
+    of each sequence for a block, and 1 elsewhere.
+    """
+
+    quantity: LayerQuantity
+    tp: Count
+    source: Source
+    points: tuple[tuple[Value, Value, Value], ...] = ()
+    # Points of the grid that did not fit or would have taken too long. The preset's curve bridges them.
+    skipped: tuple[tuple[Value, Value], ...] = ()
+
+
+class ModelTables(Section):
+    shape: Shape
+    tables: tuple[LayerTable, ...]
+
+
+class LinkTable(Section):
+    """A point is (bytes of the whole buffer, seconds)."""
+
+    operation: LinkOperation
+    devices: Count
+    span: Reach
+    source: Source
+    points: tuple[tuple[Value, Value], ...] = ()
+
+
+class Slowdown(Section):
+    """What a run's calls took, over what the tables predicted for them."""
+
+    shape: Shape
+    scalar_head: bool
+    verb: Verb
+    factor: Positive
+
+
+class Observed(Section):
+    """What `--from-run` learned. Its lengths serve only jobs that assume what the run's job assumed."""
+
+    assumed_lengths: Lengths
+    lengths: Lengths
+    slowdowns: tuple[Slowdown, ...]
+
+
+class Profile(Section):
+    format: Annotated[Count, supported_format(PROFILE_FORMAT)]
+    device: str
+    dtype: Dtype
+    hardware: str
+    memory_gib: Positive | None = None
+    host_memory_gib: Positive | None = None
+    # What NCCL took on a GPU for a communicator inside one node, and for each peer that a device sends to in it.
+    communicator_memory_gib: Positive | None = None
+    peer_memory_gib: Positive | None = None
+    models: tuple[ModelTables, ...]
+    links: tuple[LinkTable, ...]
+    observed: Observed | None = None
+    _path: Path | None = PrivateAttr(default=None)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        profile = cls.parse(read_json_object(path, MAX_FILE_MIB), str(path))
+        profile._path = path.resolve()
+        return profile
+
+    def save(self, path: Path | str) -> None:
+        write_text(Path(path), json.dumps(self.to_document(Path()), indent=1) + "\n")
+        self._path = Path(path).resolve()
+
+    @property
+    def path(self) -> Path | None:
+        """Where the profile was last read or written."""
+        return self._path
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
+
+    def tables_of(self, shape: Shape) -> tuple[LayerTable, ...] | None:
+        """Tables serve every model with the same body, whatever its head."""
+        body = shape.with_scalar_head()
+        return next((model.tables for model in self.models if model.shape.with_scalar_head() == body), None)
+
+    def slowdown(self, shape: Shape, verb: Verb) -> float:
+        wanted = shape.with_scalar_head(), shape.scalar_head, verb
+        seen = self.observed.slowdowns if self.observed else ()
+        return next((s.factor for s in seen if (s.shape.with_scalar_head(), s.scalar_head, s.verb) == wanted), 1.0)
+
+    def with_observed_lengths(self, job: Job) -> Job:
+        if self.observed and self.observed.assumed_lengths.model_dump() == job.lengths.model_dump():
+            return job.model_copy(update={"lengths": self.observed.lengths})
+        return job
+
+    def mismatch(self, job: Job) -> str | None:
+        """Why this profile says nothing about the job, if so."""
+        if self.device != job.cluster.device_name:
+            return f"it was measured on {self.device}, and the job asks for {job.cluster.device_name}"
+        if self.dtype != job.dtype:
+            return f"it was measured in {self.dtype}, and the job trains in {job.dtype}"
+        for model, shape in job.shapes.items():
+            if self.tables_of(shape) is None:
+                return f"it does not cover the shape of the {model}, {job.models.model(model)}"
+        return None

@@ -1,0 +1,1 @@
+"""Prices a whole step, by following its program on every device."""

@@ -1,0 +1,82 @@
+"""Fills in what a plan's entries leave out with the fastest options that fit."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from realplan.planner.cost.calls.fused_trainers import (
+    FusedTrainers,
+    TrainerCosts,
+    estimate_s,
+    passing_bytes,
+    serial_bytes,
+)
+from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
+from realplan.planner.cost.calls.option_costs import OptionCosts, menu_on, with_fullness
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.memory_timeline import peaks_of
+from realplan.planner.program.instructions import Run
+from realplan.planner.program.lowering import lower
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.fusion_rules import placements_of
+from realplan.planner.spec.placement import Options, Placement
+
+# The last has room for what both trainers would keep in 1F1B, and more gains next to nothing.
+_MEMORY_FACTORS = (1.0, 1.4, 2.0)
+# A step with other counts of micro-batches than expected gets another schedule, which may want a little more.
+_SLACK = 1.1
+
+
+def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence[str]) -> dict[str, Placement]:
+    """What is resident during a call does not depend on any call's options, so each call or pair chooses alone."""
+    placements = placements_of(costs.job, entries, order)
+    runs, free_bytes = {}, dict.fromkeys(placements, math.inf)
+    for peak in peaks_of(costs, lower(costs.job.dataflow, placements, order), lambda run: 0.0):
+        if isinstance(run := peak.instruction, Run):
+            name = run.call.name
+            runs[name] = run
+            free_bytes[name] = min(free_bytes[name], (costs.memory_bytes - peak.total_bytes) / ALLOCATOR_FACTOR)
+    for name, run in runs.items():
+        menus = [menu_on(costs, own.call, own.copy.layout, entries[own.call.name]) for own in run.members]
+        if run.partner:
+            options = _options_of_pair(run, menus, free_bytes[name])
+        else:
+            options = [menus[0].options(0, menus[0].fastest_that_fits(0, free_bytes[name]))]
+        for menu, own in zip(menus, options, strict=True):
+            placements[menu.call.name] = replace(placements[menu.call.name], options=own)
+    return placements
+
+
+def _options_of_pair(run: Run, menus: list[OptionCosts], free_bytes: float) -> list[Options]:
+    """The estimate ignores memory, so it picks a choice for each of a few margins, and their schedules decide."""
+    costs, given = menus[0].grid.costs, max(menu.entry.fused_memory_factor or 0 for menu in menus)
+    first, second = TrainerCosts(*(values.T for values in TrainerCosts.of(menus[0]))), TrainerCosts.of(menus[1])
+    serial, passing = serial_bytes(first, second), passing_bytes(first, second)
+    ranks = with_fullness(estimate_s(first, second), serial + passing, costs)
+
+    def fastest_with(factor: float) -> tuple[int, ...]:
+        needed = serial * factor + passing
+        fits = needed <= max(free_bytes, needed.min())
+        return tuple(map(int, np.unravel_index(np.argmin(np.where(fits, ranks, np.inf)), ranks.shape)))
+
+    def pair_of(choice: tuple[int, ...], factor: float) -> FusedTrainers:
+        stated = given or max(1.0, math.floor(100 * factor) / 100)
+        leader, partner = (
+            replace(
+                own,
+                options=replace(menu.options(0, column), fused_memory_factor=stated if menu.entry.fuse_with else None),
+            )
+            for own, menu, column in zip(run.members, menus, choice, strict=True)
+        )
+        return FusedTrainers(costs, replace(leader, partner=partner))
+
+    choices = dict.fromkeys(map(fastest_with, [given] if given else _MEMORY_FACTORS))
+    most = {choice: min(max(_MEMORY_FACTORS), (free_bytes - passing[choice]) / serial[choice]) for choice in choices}
+    choice, pair = min(((choice, pair_of(choice, most[choice])) for choice in choices), key=lambda each: each[1].time_s)
+    tighter = pair_of(choice, min(most[choice], _SLACK * pair.schedule().peak_activation_bytes / serial[choice]))
+    return [
+        own.options
+        for own in min(tighter, pair, key=lambda own: with_fullness(own.time_s, own.working_bytes, costs)).run.members
+    ]

@@ -1,0 +1,1 @@
+"""Holds each framework's keys, units and rules."""

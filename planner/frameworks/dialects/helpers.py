@@ -1,0 +1,129 @@
+"""What several frameworks say in the same way."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.base import Placements
+from realplan.planner.io.documents import Document
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES
+from realplan.planner.spec.call_entry import CallEntry, Part, Recompute
+from realplan.planner.spec.framework import Framework
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import Placement
+
+# A job must name its reward function, and a framework's built-in ones have no file.
+SOME_REWARD_FUNCTION = "reward.py:score"
+ASSUMED_PROMPT_TOKENS = 1024
+# A job has a reference only if its KL term counts, while a framework may run one at a coefficient of 0.
+_TRACE_OF_KL = 1e-12
+
+
+def section_of(job: Job) -> Framework:
+    assert job.framework, "only a job for a framework gets here"
+    return job.framework
+
+
+def algorithm_of(name: str, kl_coef: float | None, epochs: int = 1) -> Document:
+    """`kl_coef` is None where there is no reference."""
+    return {"name": name, "kl_coef": 0.0 if kl_coef is None else kl_coef or _TRACE_OF_KL, "update_epochs": epochs}
+
+
+def running_sequences(count: int | None) -> int | None:
+    return None if count == DECODE_BATCH_SEQUENCES else count
+
+
+def most_running(job: Job) -> int:
+    return section_of(job).running_sequences or DECODE_BATCH_SEQUENCES
+
+
+def prompt_tokens(config: Config, notes: Notes, key: str) -> int:
+    if not config.optional(key):
+        notes.assume(
+            f"The config does not cap prompts: taken as {ASSUMED_PROMPT_TOKENS} tokens (--set lengths.prompt=N)."
+        )
+    return config.optional(key) or ASSUMED_PROMPT_TOKENS
+
+
+def model_name(job: Job, role: str) -> str | None:
+    model = job.models.model(role)
+    return str(model.path) if model.path else model.name
+
+
+def parts(weights: bool = False, gradients: bool = False, optimizer: bool = False) -> tuple[Part, ...]:
+    wanted: dict[Part, bool] = {"weights": weights, "gradients": gradients, "optimizer": optimizer}
+    return tuple(part for part, is_wanted in wanted.items() if is_wanted)
+
+
+def entry(layout: CallEntry, **options: Any) -> CallEntry:
+    return layout.model_copy(update=options)
+
+
+def token_budget(job: Job, tokens: int) -> Document:
+    """A sequence that is longer than the budget gets a micro-batch of its own."""
+    return {"micro_batch_tokens": max(tokens, job.lengths.longest)}
+
+
+def tokens_per_device(job: Job, *placements: Placement) -> int:
+    """The smallest of these calls' budgets, before context parallelism multiplies it."""
+    return min(-(-(each.options.micro_batch_tokens or job.lengths.longest) // each.layout.cp) for each in placements)
+
+
+def sequences_of(*placements: Placement) -> int:
+    return min(each.options.micro_batch_sequences or 1 for each in placements)
+
+
+def among(placements: Placements, *names: str) -> list[Placement]:
+    return [placements[name] for name in names if name in placements]
+
+
+def megatron_stages(layers: int, pp: int, first: int | None, last: int | None) -> tuple[int, ...]:
+    """Megatron's stages are equally deep, but for a first and a last that are given."""
+    if pp == 1:
+        return (layers,)
+    before, after = ([end] if end else [] for end in (first, last))
+    middle, rest = pp - len(before + after), layers - sum(before + after)
+    if rest < middle or (rest % middle if middle else rest):
+        raise ValueError(f"{rest} layers do not divide among {middle} pipeline stages; set the first and last stages")
+    return (*before, *[rest // max(1, middle)] * middle, *after)
+
+
+def stage_ends(stage_layers: tuple[int, ...]) -> tuple[int | None, int | None]:
+    return (stage_layers[0], stage_layers[-1]) if len(set(stage_layers)) > 1 else (None, None)
+
+
+def megatron_recompute(config: Config, notes: Notes, prefix: str, separator: str = "_") -> Recompute:
+    granularity = config.text(f"{prefix}recompute{separator}granularity")
+    method = f"{prefix}recompute{separator}method"
+    if granularity == "full" and config.text(method) == "block":
+        notes.unmodelled[f"recomputing only some layers ({config.name(method)})"] = "more memory"
+    return "full" if granularity == "full" else "selective" if granularity == "selective" else "none"
+
+
+def note_partial_offload(config: Config, notes: Notes, key: str) -> None:
+    """Of an optimizer that is priced as wholly on the host."""
+    if config.number(key) < 1:
+        notes.unmodelled[f"an optimizer that is not all on the host ({config.name(key)} is not 1)"] = "memory"
+
+
+def check_experts(job: Job, layout: CallEntry) -> None:
+    assert layout.devices
+    if job.shapes["actor"].experts and layout.engine == "megatron":
+        ep, expert_tp, pp = layout.ep or 1, section_of(job).expert_tp or layout.tp or 1, layout.stages or 1
+        if len(layout.devices) % (ep * expert_tp * pp):
+            raise ValueError(f"expert TP {expert_tp} x EP {ep} x PP {pp} does not divide {len(layout.devices)} GPUs")
+
+
+def halved_or_doubled(config: Config, *keys: str) -> Iterator[Settings]:
+    for key in keys:
+        if value := config.optional(key):
+            yield from ({key: other} for other in (value // 2, 2 * value) if other)
+
+
+def toggled(config: Config, *keys: str) -> Iterator[Settings]:
+    return ({key: not config.flag(key)} for key in keys)
+
+
+def other_fractions(config: Config, key: str) -> Iterator[Settings]:
+    fractions = (round(config.number(key) + step, 2) for step in (-0.3, -0.2, -0.1, 0.1, 0.2, 0.3))
+    return ({key: fraction} for fraction in fractions if 0.1 <= fraction <= 0.9)

@@ -1,0 +1,72 @@
+"""The shape behind the path that a config names, which is usually on a cluster and not here."""
+
+import os
+import re
+from typing import Any
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Notes
+from realplan.planner.frameworks.shell.values import first_unknown, readable
+from realplan.planner.models.catalog import SHAPES, built_in_shape
+from realplan.planner.models.hf_config import shape_on_hub
+
+# Other names for the built-in shapes. The distilled 1.5B does not tie its embeddings, so it is a little larger.
+_SAME_SHAPE = {
+    **{f"qwen2-{size}": f"qwen2.5-{size}" for size in ("0.5b", "1.5b", "7b", "72b")},
+    **{f"r1-distill-qwen-{size}": f"qwen2.5-{size}" for size in ("1.5b", "7b", "14b", "32b")},
+    **{f"r1-distill-llama-{size}": f"llama-3.1-{size}" for size in ("8b", "70b")},
+    **{f"llama3-{size}": f"llama-3-{size}" for size in ("8b", "70b")},
+    "llama-3.3-70b": "llama-3.1-70b",
+    "qwq-32b": "qwen2.5-32b",
+    "deepseek-r1": "deepseek-v3",
+}
+_VISION = re.compile(r"vl|omni|vision")
+# Words that make it another model than the rest of its name says.
+_OTHER_SHAPE = re.compile(r"next|distill|\d+|a?[\d.]+b")
+_QUANTIZED = re.compile(r"[-_](fp[48]|int[48]|awq|gptq)\b")
+_RELEASE_DATE = re.compile(r"\d{4}")
+
+
+def shape_name(path: str) -> str | None:
+    """The built-in model that a path's last telling part is named after, as Qwen2.5-Math-7B-Instruct is."""
+    names = {name: name for name in SHAPES} | _SAME_SHAPE
+    for part in reversed(readable(path).lower().split("/")):
+        words = [word for word in re.split(r"[-_]+", part) if not _RELEASE_DATE.fullmatch(word)]
+        for name in sorted(names, key=len, reverse=True):
+            wanted = name.split("-")
+            others = [word for word in words if word not in wanted]
+            if set(wanted) <= set(words) and not any(map(_OTHER_SHAPE.fullmatch, others)):
+                return names[name]
+    return None
+
+
+def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
+    """What a job's `models` should say for it."""
+    way_out = f"give its shape with --set models.{role}=NAME (a built-in model, a hub id or a config.json)"
+    if isinstance(path, dict):
+        return path
+    if not isinstance(path, str) or not path:
+        raise InputError(f"{origin}: names no {role} model; {way_out}")
+    name = readable(path)
+    if any(map(_VISION.fullmatch, re.split(r"[-_/]", name.lower()))):
+        notes.unmodelled[f"images and the vision tower of {name}"] = "more memory"
+    if _QUANTIZED.search(name.lower()):
+        notes.unmodelled[f"the quantized weights of {name}"] = "less memory"
+    if os.path.isfile(os.path.join(os.path.expanduser(path), "config.json")):  # noqa: PTH111, PTH113, PTH118 (Path's raise)
+        return {"path": path}
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    if is_hub_id and built_in_shape(name):
+        return {"name": name}
+    if known := shape_name(name):
+        notes.assume(f"By its name, the {role} {name} has the shape of {known} (--set models.{role}=...).")
+        return {"name": name if not built_in_shape(name) else known, "shape": SHAPES[known]}
+    if is_hub_id and "/" in name:
+        try:
+            return {"name": name, "shape": shape_on_hub(name)}
+        except ValueError as error:
+            raise InputError(f"{origin}: the {role}: {error}; or {way_out}") from None
+    unknown = first_unknown(path.rstrip("/").rpartition("/")[2])
+    cause = (
+        f"depends on {unknown} (see --env)" if unknown else "is no folder here, and is named after no built-in model"
+    )
+    raise InputError(f"{origin}: the {role}, {name}, {cause}; {way_out}")

@@ -1,0 +1,83 @@
+"""A serving engine is told a fraction of the device, and makes a KV cache of what its weights leave."""
+
+from dataclasses import replace
+from decimal import ROUND_DOWN, Context
+
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR, kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.option_costs import PREFILL_TOKENS, menu_of
+from realplan.planner.cost.calls.workload import in_pages
+from realplan.planner.cost.model import CostModel
+from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import Placement, layout_of
+from realplan.planner.units import GIB
+
+GENERATE = "actor_generate"
+
+
+class EngineMemory:
+    """One engine's memory, in GiB on a device."""
+
+    def __init__(self, job: Job, entry: CallEntry) -> None:
+        costs, call = CostModel(job), job.dataflow[GENERATE]
+        grid = self._grid = LayoutBatch.of(costs, call.model, layout_of(job, GENERATE, entry))
+        self.device = costs.memory_bytes / GIB
+        self.least_cache = self.cache_for(job.lengths.longest)
+        self.fixed: float = part_bytes(grid, "weights").item() / GIB
+        if entry.engine == "vllm":
+            # vLLM's fraction covers a pass's activations too. SGLang's does not.
+            smallest = entry.model_copy(update={"kv_cache_gib": self.least_cache})
+            self.fixed += menu_of(grid, call, smallest).working_bytes.item() / GIB - self.least_cache
+
+    def cache_for(self, tokens: int) -> float:
+        return float(in_pages(self._grid, tokens)) * kv_bytes_per_token(self._grid) / GIB
+
+    def cache(self, fraction: float) -> float:
+        """Cut to the three digits that a plan states."""
+        exact = fraction * self.device / ALLOCATOR_FACTOR - self.fixed
+        return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal_from_float(exact))
+
+    def fraction(self, cache: float) -> float:
+        """The shortest decimal that gives this cache."""
+        exact = (cache + self.fixed) * ALLOCATOR_FACTOR / self.device
+        rounded_up: list[float] = [(exact * 10**digits // 1 + 1) / 10**digits for digits in range(1, 10)]
+        return next((fraction for fraction in rounded_up if self.cache(fraction) == cache), rounded_up[3])
+
+
+def rollout_entry(
+    config: Config,
+    job: Job,
+    notes: Notes,
+    fraction_key: str,
+    entry: CallEntry,
+    prefill_tokens: int | None = None,
+    context_key: str | None = None,
+) -> CallEntry:
+    """`entry` has the layout, and gains the budgets. `context_key` is the engine's own cap on a sequence."""
+    fraction = config.number(fraction_key)
+    notes.require(0 < fraction <= 1, f"{config.name(fraction_key)} must be above 0 and at most 1, not {fraction:g}")
+    tokens = max(prefill_tokens or PREFILL_TOKENS, job.lengths.prompt.max)
+    entry = entry.model_copy(update={"micro_batch_tokens": tokens})
+    engine = EngineMemory(job, entry)
+    cache = engine.cache(min(fraction, 1))
+    least_cache, longest = engine.least_cache, "longest sequence"
+    if context_key and (context := config.optional(context_key)):
+        if context < job.lengths.longest:
+            notes.unmodelled[f"sequences that are cut at {context:,} tokens ({context_key})"] = "less memory"
+        elif context > job.lengths.longest and entry.engine == "vllm":
+            # vLLM does not start unless its cache holds one sequence of that length.
+            least_cache, longest = engine.cache_for(context), f"sequence of {context_key} {context}"
+    if cache < least_cache:
+        needed = (engine.fixed + least_cache) * ALLOCATOR_FACTOR
+        notes.starved = (
+            f"{config.name(fraction_key)} {fraction:g} gives the rollout engine {fraction * engine.device:,.1f} GiB, "
+            f"and its weights and the KV cache of one {longest} need {needed:,.1f}"
+        )
+    return entry.model_copy(update={"kv_cache_gib": max(cache, engine.least_cache)})
+
+
+def fraction_of(job: Job, placement: Placement) -> float:
+    engine = EngineMemory(job, replace(placement, options=replace(placement.options, kv_cache_gib=None)).to_entry())
+    return engine.fraction(placement.options.kv_cache_gib or 2 * engine.least_cache)

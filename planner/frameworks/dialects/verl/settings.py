@@ -1,0 +1,153 @@
+"""A plan as verl's overrides."""
+
+from typing import Any
+
+from realplan.planner.frameworks.config import Settings
+from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects.base import Placements
+from realplan.planner.frameworks.dialects.helpers import section_of
+from realplan.planner.frameworks.dialects.pools import nodes_and_devices
+from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of
+from realplan.planner.frameworks.dialects.verl.keys import (
+    ACTOR,
+    ASYNC,
+    BUDGETS,
+    DEGREES,
+    FSDP,
+    MEGATRON,
+    MODE,
+    MODEL,
+    OPTIMIZER,
+    REF,
+    REWARD,
+    ROLLOUT,
+    TRAINERS,
+    TRANSFORMER,
+    checkpointing_key,
+)
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import Placement
+
+
+def experiment_settings(job: Job) -> Settings:
+    algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
+    in_loss = algorithm.name == "grpo"
+    settings: Settings = {
+        "algorithm.adv_estimator": "gae" if algorithm.name == "ppo" else algorithm.name,
+        "algorithm.use_kl_in_reward": bool(algorithm.kl_coef) and not in_loss,
+        f"{ACTOR}.use_kl_loss": bool(algorithm.kl_coef) and in_loss,
+        "algorithm.kl_ctrl.kl_coef": 0.0 if in_loss else algorithm.kl_coef,
+        f"{ACTOR}.kl_loss_coef": algorithm.kl_coef if in_loss else 0.0,
+        "data.train_batch_size": batch.prompts,
+        f"{ROLLOUT}.n": batch.samples_per_prompt,
+        f"{ACTOR}.ppo_mini_batch_size": max(1, batch.prompts // batch.minibatches),
+        f"{ACTOR}.ppo_epochs": algorithm.update_epochs,
+        "data.max_prompt_length": job.lengths.prompt.max,
+        "data.max_response_length": job.lengths.response.max,
+        MODE: "separate_async" if staleness else "sync",
+    }
+    if staleness:
+        settings |= {f"{ASYNC}.num_warmup_batches": staleness, f"{ASYNC}.parameter_sync_step": batch.minibatches}
+    return settings
+
+
+def plan_settings(job: Job, placements: Placements) -> Settings:
+    section, actor, rollout = section_of(job), placements["actor_train"], placements[GENERATE]
+    is_megatron = actor.layout.engine == "megatron"
+    settings: Settings = {
+        "model_engine": "megatron" if is_megatron else "dp",
+        f"{MODEL}.path": helpers.model_name(job, "actor"),
+        **_pool_settings(job, "trainer", "actor", actor),
+        f"{MODEL}.use_remove_padding": True,
+        f"{MODEL}.use_fused_kernels": section.chunked_logits,
+        "algorithm.rollout_correction.bypass_mode": not section.recompute_logprobs,
+        f"{ROLLOUT}.name": rollout.layout.engine,
+        f"{ROLLOUT}.tensor_model_parallel_size": rollout.layout.tp,
+        f"{ROLLOUT}.data_parallel_size": max(1, rollout.layout.ep // rollout.layout.tp),
+        f"{ROLLOUT}.expert_parallel_size": rollout.layout.ep,
+        f"{ROLLOUT}.gpu_memory_utilization": fraction_of(job, rollout),
+        f"{ROLLOUT}.max_num_batched_tokens": rollout.options.micro_batch_tokens or job.lengths.longest,
+        f"{ROLLOUT}.max_num_seqs": helpers.most_running(job),
+        f"{ROLLOUT}.max_model_len": job.lengths.longest,
+        f"{ROLLOUT}.free_cache_engine": section.rollout_sleeps,
+    }
+    if job.training.staleness and rollout.layout.mesh != actor.layout.mesh:
+        settings |= _pool_settings(job, ROLLOUT, "rollout", rollout) | {f"{ROLLOUT}.checkpoint_engine.backend": "nccl"}
+    if section.host_optimizer and is_megatron:
+        settings |= host_optimizer_settings(job)
+    if "critic" in job.shapes:
+        settings["critic.model.path"] = helpers.model_name(job, "critic")
+    for model, call in (("actor", "actor_train"), ("critic", "critic_train"), ("reference", "reference_infer")):
+        if call in placements:
+            own = placements[call]
+            settings |= _megatron_settings(job, model, own, actor) if is_megatron else _fsdp_settings(job, model, own)
+    for call in (call for call in BUDGETS if call in placements):
+        settings |= _budget_settings(job, call, placements[call])
+    return settings | _reward_settings(job, placements)
+
+
+def _pool_settings(job: Job, section: str, role: str, placement: Placement) -> Settings:
+    nodes, devices = nodes_and_devices(job, role, placement.layout.mesh)
+    return {f"{section}.nnodes": nodes, f"{section}.n_gpus_per_node": devices}
+
+
+def _budget_settings(job: Job, call: str, placement: Placement) -> Settings:
+    is_dynamic, tokens, sequences = BUDGETS[call]
+    if placement.options.micro_batch_sequences:
+        return {is_dynamic: False, sequences: placement.options.micro_batch_sequences}
+    keys = [tokens, "critic.ppo_infer_max_token_len_per_gpu"] if call == "critic_train" else [tokens]
+    return {is_dynamic: True} | dict.fromkeys(keys, helpers.tokens_per_device(job, placement))
+
+
+def _offload_settings(engine: str, model: str, placement: Placement) -> Settings:
+    flags = {"param_offload": "weights"} | ({"optimizer_offload": "optimizer"} if model in TRAINERS else {})
+    return {f"{engine}.{key}": part in placement.offload for key, part in flags.items()}
+
+
+def _fsdp_settings(job: Job, model: str, placement: Placement) -> Settings:
+    settings = _offload_settings(FSDP[model], model, placement)
+    for section in (TRAINERS.get(model, REF), FSDP[model]):
+        settings[f"{section}.ulysses_sequence_parallel_size"] = placement.layout.cp
+    settings[f"{FSDP[model]}.fsdp_size"] = section_of(job).shard_devices or -1
+    return settings | ({checkpointing_key(model): placement.options.recompute == "full"} if model in TRAINERS else {})
+
+
+def host_optimizer_settings(job: Job) -> Settings:
+    keys = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1, "use_precision_aware_optimizer": True}
+    sections = [section for model, section in TRAINERS.items() if model in job.shapes]
+    return {f"{section}.{OPTIMIZER}.{key}": value for section in sections for key, value in keys.items()}
+
+
+def recompute_settings(model: str, recompute: str) -> Settings:
+    values: tuple[Any, ...] = ("full", "uniform", 1) if recompute == "full" else (recompute, "null", "null")
+    keys = (f"{MEGATRON[model]}.{TRANSFORMER}.recompute_{key}" for key in ("granularity", "method", "num_layers"))
+    return {key: "null" if value == "none" else value for key, value in zip(keys, values, strict=True)}
+
+
+def _megatron_settings(job: Job, model: str, placement: Placement, actor: Placement) -> Settings:
+    engine, layout = MEGATRON[model], actor.layout
+    settings = {f"{engine}.{key}": getattr(layout, degree) for degree, key in DEGREES.items()}
+    settings[f"{engine}.expert_tensor_parallel_size"] = section_of(job).expert_tp or "null"
+    settings[f"{engine}.sequence_parallel"] = actor.options.sequence_parallel
+    settings |= _offload_settings(engine, model, placement)
+    if model in TRAINERS:
+        settings[f"{engine}.grad_offload"] = "weights" in placement.offload
+        settings |= recompute_settings(model, placement.options.recompute)
+        for end, layers in zip(("first", "last"), helpers.stage_ends(layout.stage_layers), strict=True):
+            settings[f"{engine}.{TRANSFORMER}.num_layers_in_{end}_pipeline_stage"] = layers
+    return settings
+
+
+def _reward_settings(job: Job, placements: Placements) -> Settings:
+    if not (reward := placements.get("reward_infer")):
+        return {f"{REWARD}.enable": False}
+    has_pool = reward.layout.mesh != placements["actor_train"].layout.mesh
+    return {
+        f"{REWARD}.enable": True,
+        f"{REWARD}.model_path": helpers.model_name(job, "reward"),
+        f"{REWARD}.enable_resource_pool": has_pool,
+        f"{REWARD}.rollout.name": placements[GENERATE].layout.engine,
+        f"{REWARD}.rollout.tensor_model_parallel_size": reward.layout.tp,
+        f"{REWARD}.rollout.max_num_batched_tokens": helpers.tokens_per_device(job, reward),
+        **(_pool_settings(job, REWARD, "reward", reward) if has_pool else {}),
+    }

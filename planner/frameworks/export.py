@@ -1,0 +1,157 @@
+"""From a plan to a framework's settings. Reading them back proves that they say the same."""
+
+import shlex
+from dataclasses import dataclass
+from itertools import combinations
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Notes, Settings
+from realplan.planner.frameworks.dialects.base import Dialect, Placements
+from realplan.planner.frameworks.dialects.helpers import section_of
+from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.reading.sources import settings_of, words_of
+from realplan.planner.plan import Plan
+from realplan.planner.report.terminal import listed, seconds
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.framework import Framework
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import overlap
+
+_ONLINE = ("ppo", "grpo", "rloo", "remax")
+
+
+@dataclass(frozen=True)
+class Export:
+    """`plan` is what the framework makes of the words, and `remarks` are for whoever pastes them."""
+
+    words: list[str]
+    plan: Plan
+    remarks: list[str]
+
+
+def job_for(dialect: Dialect, job: Job) -> Job:
+    """The same experiment under this framework. One that it cannot run under any plan is refused."""
+    if job.algorithm.name not in _ONLINE or job.dtype != "bf16":
+        raise InputError(
+            f"{job.origin.label}: only {', '.join(_ONLINE)} in bf16 can be planned for {dialect.title}, "
+            f"not {job.algorithm.name} in {job.dtype}"
+        )
+    if job.framework and job.framework.name == dialect.name:
+        return job
+    return with_keys(job, framework=Framework(name=dialect.name))
+
+
+def with_keys(job: Job, **changes: object) -> Job:
+    """Checked again, and without what the old job had worked out."""
+    keys = {key: getattr(job, key) for key in Job.model_fields}
+    return Job.parse(keys | changes, job.origin.label, job.origin.folder)
+
+
+def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
+    return dialect.experiment(job) | section_of(job).experiment | dialect.settings(job, placements)
+
+
+def read_back(dialect: Dialect, job: Job, settings: Settings) -> Reading:
+    given = settings_of(dialect, words_of(dialect, settings), Notes())
+    return read(dialect, dialect.config(job.origin.label, given), facts_of(job))
+
+
+def changed_experiment(job: Job, other: Job) -> str | None:
+    """What a framework would do to the experiment, if anything."""
+    for what, ours, theirs in (
+        ("algorithm", job.algorithm.name, other.algorithm.name),
+        ("models", sorted(job.shapes), sorted(other.shapes)),
+        ("algorithm.kl_coef", job.algorithm.kl_coef, other.algorithm.kl_coef),
+        ("algorithm.update_epochs", job.algorithm.update_epochs, other.algorithm.update_epochs),
+        *((f"batch.{key}", value, getattr(other.batch, key)) for key, value in job.batch),
+        ("training.staleness", job.training.staleness, other.training.staleness),
+    ):
+        if ours != theirs:
+            hint = "; give the reward as a function, as in --set models.reward=rewards.py:score"
+            return f"{what} would be {theirs}, not {ours}" + hint * ("reward" in set(job.shapes) - set(other.shapes))
+    if job.batch.samples % job.batch.minibatches:
+        return f"its {job.batch.minibatches} minibatches do not divide the {job.batch.samples} samples"
+    return next((f"the {m} would have the actor's shape" for m in job.shapes if job.shapes[m] != other.shapes[m]), None)
+
+
+def export(dialect: Dialect, plan: Plan) -> Export:
+    job = job_for(dialect, plan.job)
+    is_native = job is plan.job
+
+    def refusal(reason: str) -> InputError:
+        return InputError(
+            f"{plan.origin}: {dialect.title} cannot express this plan: {reason}. "
+            f"For one that it can: realplan search {shlex.quote(plan.origin)} --for {dialect.name}"
+        )
+
+    wanted = plan if is_native else _carried_over(dialect, job, plan)
+    settings = written(dialect, job, wanted.calls)
+    back = read_back(dialect, job, settings)
+    if reason := changed_experiment(job, back.job) or next(iter(back.notes.violations), back.notes.starved):
+        raise refusal(reason)
+    assert back.plan, "only a violation leaves no plan"
+    if reason := _other_layouts(wanted, back.plan) or (_other_options(wanted, back.plan) if is_native else None):
+        raise refusal(reason)
+    prediction, remarks = back.plan.predict(), []
+    if not is_native and not prediction.fits:
+        raise refusal(f"with its memory habits, {prediction.shortfall()}")
+    if not is_native:
+        remarks.append(
+            f"This plan was not made for {dialect.title}. Its layouts are kept; with {dialect.title}'s engines and "
+            f"offloading, a step is predicted at {seconds(prediction.step_s)}, not {seconds(plan.predict().step_s)}."
+        )
+        if fused := [name for name, placement in plan.calls.items() if placement.tail or placement.fuse_with]:
+            remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
+    elif not prediction.fits:
+        remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
+    for role in (role for role in job.shapes if "/" not in str(job.models.model(role).name or "/")):
+        remarks.append(f"Replace {job.models.model(role).name} with the path of its weights.")
+    if not (job.models.actor.name or job.models.actor.path):
+        remarks.append("The plan has only the models' shapes; add their paths.")
+    return Export(words_of(dialect, settings), back.plan, list(dict.fromkeys(remarks)))
+
+
+def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
+    """The same layouts with this framework's engines and offloading, and with budgets that suit its memory."""
+    entries = {}
+    for call in job.dataflow.calls:
+        placement = plan.calls.get(call.name) or plan.calls["actor_train"]
+        layout, layers = placement.layout, job.shapes[call.model].layers
+        engines = dialect.rollout_engines if call.verb == "generate" else dialect.training_engines
+        is_plain = layout.tp * layout.pp * layout.ep == 1 or call.verb == "generate"
+        entries[call.name] = CallEntry(
+            devices=layout.mesh,
+            tp=layout.tp,
+            ep=layout.ep,
+            cp=layout.cp,
+            stage_layers=layout.stage_layers if layers % layout.pp else (layers // layout.pp,) * layout.pp,
+            engine=engines[0] if layout.engine not in engines and is_plain else layout.engine,
+            offload=placement.offload if call.name in plan.calls else None,
+        )
+    return Plan(job, entries, origin=plan.origin)
+
+
+def _other_layouts(plan: Plan, back: Plan) -> str | None:
+    """Frameworks number the devices themselves, so only sizes and sharing must agree."""
+    ours, theirs = ({name: placement.layout for name, placement in each.calls.items()} for each in (plan, back))
+    names = [name for name in ours if name in theirs]
+    for first, second in combinations(names, 2):
+        shared, kept = (len(overlap(each[first].mesh, each[second].mesh)) for each in (ours, theirs))
+        if shared != kept:
+            return f"{first} and {second} share {shared} devices, and would share {kept}"
+    for name in names:
+        for key in ("engine", "tp", "pp", "cp", "ep", "dp"):
+            if (wanted := getattr(ours[name], key)) != (got := getattr(theirs[name], key)):
+                return f"{name} has {key} {wanted}, and would have {got}"
+    return None
+
+
+def _other_options(plan: Plan, back: Plan) -> str | None:
+    for (key, wanted), (_, got) in zip(section_of(plan.job), section_of(back.job), strict=True):
+        if wanted != got and key != "experiment":
+            return f"framework.{key} is {wanted}, and would be {got}"
+    for name, placement in plan.calls.items():
+        for (key, wanted), (_, got) in zip(placement.to_entry(), back.calls[name].to_entry(), strict=True):
+            if wanted != got and key != "devices":
+                return f"{name} has {key} {wanted or 'off'}, and would have {got or 'none'}"
+    return None if plan.order == back.order else f"its calls would go in the order {', '.join(back.order)}"

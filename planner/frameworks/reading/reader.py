@@ -1,0 +1,157 @@
+"""From a framework's config to a plan."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
+from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION
+from realplan.planner.frameworks.dialects.model_paths import model_behind
+from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, node_devices_for
+from realplan.planner.io.documents import Document, with_overrides
+from realplan.planner.plan import Plan
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import layout_of
+
+# Completes a job's keys with what no config can tell.
+Facts = Callable[[Document, Notes], Document]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """There is no plan where a violation leaves no layout to price."""
+
+    job: Job
+    entries: dict[str, CallEntry]
+    notes: Notes
+    plan: Plan | None
+
+
+def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = None) -> Reading:
+    notes = notes or Notes()
+    document, pools = dialect.job(config, notes), dialect.pools(config, notes)
+    config.note_unmodelled(notes, dialect.unmodelled)
+    document["framework"]["name"] = dialect.name
+    document = facts(document, notes)
+    if not isinstance(document["framework"], dict) or document["framework"].get("name") != dialect.name:
+        raise InputError(f"--set framework: this is {dialect.title}'s config; --framework names another")
+    _add_cluster(document, pools, notes)
+    job = Job.parse(document, config.origin)
+    node = job.cluster.devices_per_node
+    spread = {role: pool.nodes for pool in pools if pool.is_spread(node) for role in pool.roles}
+    section = {**document["framework"], "pool_nodes": spread, "experiment": _beyond_the_job(dialect, config, job)}
+    job = Job.parse(document | {"framework": section}, config.origin)
+
+    meshes = meshes_of(pools, node)
+    if homeless := [model for model in job.shapes if model not in meshes]:
+        raise InputError(f"{config.origin}: gives no GPUs to a {homeless[0]} model; add it to the config, not by --set")
+    if obstacle := _pools_obstacle(job, pools, max(mesh.stop for mesh in meshes.values())):
+        notes.violations.append(obstacle)
+        return Reading(job, {}, notes, None)
+    name = "layout"
+    try:
+        calls = dialect.calls(config, job, meshes, notes)
+        entries = {name: calls[name] for name in job.dataflow.names if name in calls}
+        for name, entry in entries.items():
+            layout_of(job, name, entry)
+    except ValueError as error:
+        notes.violations.append(f"{name}: {error}")
+        return Reading(job, {}, notes, None)
+    missing = len(entries) < len(job.dataflow.names)
+    notes.require(not missing, f"{dialect.title} cannot run all of {', '.join(job.dataflow.names)}")
+    return Reading(job, entries, notes, None if missing else Plan(job, entries, origin=config.origin))
+
+
+def _add_cluster(document: Document, pools: list[Pool], notes: Notes) -> None:
+    if not isinstance(cluster := document["cluster"], dict):
+        return
+    if "devices_per_node" not in cluster:
+        cluster["devices_per_node"] = node_devices_for(pools)
+        if len(pools) > 1:
+            notes.assume(f"A node has {cluster['devices_per_node']} GPUs (--set cluster.devices_per_node=N).")
+    node = cluster["devices_per_node"]
+    if "nodes" not in cluster and isinstance(node, int) and node > 0:
+        needed = math.ceil(max(mesh.stop for mesh in meshes_of(pools, node).values()) / node)
+        cluster["nodes"] = max(needed, *(pool.nodes or 1 for pool in pools))
+
+
+def _pools_obstacle(job: Job, pools: list[Pool], needed: int) -> str | None:
+    cluster = job.cluster
+    if needed > cluster.devices:
+        shares = ", ".join(f"{pool.devices} for the {pool.roles[0]}" for pool in pools)
+        return f"it needs {needed} GPUs ({shares}), and the cluster has {cluster.devices}"
+    for pool in pools:
+        if pool.nodes and (pool.nodes > cluster.nodes or pool.devices > pool.nodes * cluster.devices_per_node):
+            return f"the {pool.roles[0]} needs {pool.nodes} nodes of {pool.devices // pool.nodes} GPUs, not {cluster}"
+    return None
+
+
+def _beyond_the_job(dialect: Dialect, config: Config, job: Job) -> Settings:
+    """The experiment's settings that the job alone would not give back."""
+    kept: Settings = {}
+    for key, derived in dialect.experiment(job).items():
+        if key == PROGRAM or config.get(key) is None:
+            continue
+        readers: dict[type, Callable[[str], Any]] = {bool: config.flag, int: config.optional, float: config.number}
+        value = readers.get(type(derived), config.get)(key)
+        if isinstance(derived, int) and value is None:
+            value = 0
+        if value != derived:
+            kept[key] = value if isinstance(value, int | float) else str(value)
+    return kept
+
+
+@dataclass
+class GivenFacts:
+    """What a user adds to a config: the device, and `--set`."""
+
+    origin: str
+    device: str | None
+    overrides: Iterable[str]
+    _models: dict[tuple[str, str], tuple[Any, Notes]] = field(default_factory=dict)
+
+    def __call__(self, document: Document, notes: Notes) -> Document:
+        named = document["models"]
+        # A model that is the actor follows it, if --set replaces the actor.
+        named = {role: path for role, path in named.items() if role in ("actor", "reward") or path != named["actor"]}
+        cluster = document.get("cluster", {}) | ({"device": self.device} if self.device else {})
+        document = with_overrides(document | {"models": named, "cluster": cluster}, self.overrides)
+        if isinstance(models := document["models"], dict):
+            document["models"] = models | {
+                role: self._model(role, path, notes)
+                for role, path in named.items()
+                if role in models and models[role] is path and path != SOME_REWARD_FUNCTION
+            }
+        return document
+
+    def _model(self, role: str, path: Any, notes: Notes) -> Any:
+        """Remembered, because it may ask the hub and a config is read again for each change that is tried."""
+        if (key := (role, str(path))) not in self._models:
+            found = Notes()
+            self._models[key] = model_behind(path, role, self.origin, found), found
+        model, found = self._models[key]
+        notes.assumptions += found.assumptions
+        notes.unmodelled |= found.unmodelled
+        return model
+
+
+def facts_of(job: Job) -> Facts:
+    """Those of a job that the config was written from."""
+
+    def facts(document: Document, notes: Notes) -> Document:
+        models = {role: job.models.model(role) for role in document["models"]}
+        if document["models"]["reward"] == SOME_REWARD_FUNCTION:
+            document["models"]["reward"] = job.reward_function or SOME_REWARD_FUNCTION
+            del models["reward"]
+        kept = {key: getattr(job, key) for key in ("lengths", "data", "sampling", "validation", "pin")}
+        return document | kept | {
+            "models": document["models"] | models,
+            "cluster": dict(job.cluster),
+            "training": dict(job.training) | document["training"] | {"dtype": None},
+        }  # fmt: skip
+
+    return facts

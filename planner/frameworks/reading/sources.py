@@ -1,0 +1,173 @@
+"""From a script, a YAML file or a command line to one framework's config."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
+from realplan.planner.frameworks.dialects.registry import DIALECTS
+from realplan.planner.frameworks.shell.script import read_script
+from realplan.planner.frameworks.shell.values import first_unknown, readable
+from realplan.planner.io.documents import parse_yaml, read_document
+from realplan.planner.spec.plan_file import kind_of_file
+
+_YAML_SUFFIXES = (".yaml", ".yml", ".json")
+_OVERRIDE = re.compile(r"(?:\+{1,2}|~)?([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
+_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_MOST_INCLUDES = 8
+
+
+def load_config(
+    path: Path | None, words: Sequence[str], only: Dialect | None, variables: Mapping[str, str], notes: Notes
+) -> tuple[Dialect, Config]:
+    """`words` are a launch command, or else settings that are added to those of the file."""
+    origin, dialects = str(path or "the command"), [only] if only else list(DIALECTS.values())
+    folders = [Path(), *([path.parent, *path.absolute().parents] if path else [])]
+    base: Settings = {}
+    commands, stop = [list(words)], None
+    added: Sequence[str] = ()
+    if path and path.suffix.lower() in _YAML_SUFFIXES:
+        if "actor_rollout_ref" not in read_document(path) and (kind := kind_of_file(path)):
+            reader = "show" if kind == "plan" else "search"
+            raise InputError(f"{path}: is realplan's own {kind}; 'realplan {reader}' reads it")
+        base = _file_settings(path, notes)
+    elif path:
+        script = read_script(path, variables)
+        commands, added, stop = script.commands, words, script.stop
+        notes.assumptions += script.doubts
+    elif len(words) == 1:
+        commands = [_split(words[0])]
+
+    # The added settings would make any command look like a launch, such as a `tee` after the real one.
+    launches = [(d, command) for command in commands for d in dialects if _launches(d, command, base)] or [
+        (d, command) for command in commands for d in dialects if _launches(d, [*command, *added], base)
+    ]
+    if not launches and only and len(commands) == 1 and (base or not path):
+        launches = [(only, commands[0])]
+    if not launches:
+        known = only.title if only else ", ".join(dialect.title for dialect in dialects)
+        cause = f"{stop}; --env NAME=VALUE sets a variable" if stop else "name the framework with --framework"
+        raise InputError(f"{origin}: no PPO or GRPO launch of {known} was found; {cause}")
+    if len(launches) > 1:
+        notes.assume(f"Of the {len(launches)} launches in {origin}, the last is checked.")
+    dialect, command = launches[-1]
+    given = base | settings_of(dialect, [*command, *added], notes)
+    return dialect, dialect.config(origin, _named_file(given, folders, origin, notes) | given, variables)
+
+
+def _split(command: str) -> list[str]:
+    try:
+        return shlex.split(command.replace("\\\n", " "))
+    except ValueError as error:
+        raise InputError(f"the command: cannot be split into words ({error})") from None
+
+
+def _launches(dialect: Dialect, command: list[str], base: Settings) -> bool:
+    """By a key that only this framework has, or by a program that only it has."""
+    if command and Path(command[0]).name in ("pkill", "pgrep", "grep", "cp", "cat", "kill"):
+        return False
+    settings = base | settings_of(dialect, command, Notes())
+    if dialect.name == "areal" and str(settings.get("config")).endswith(_YAML_SUFFIXES):
+        return True
+    has_program = PROGRAM in settings and dialect.name != "slime"
+    other_program = any(re.search(r"openrlhf\.cli\.|sft_trainer|main_generation|main_eval", word) for word in command)
+    has_key = any(re.fullmatch(dialect.signature, key) for key in settings)
+    return (has_program or has_key) and (not other_program or (has_program and dialect.name == "openrlhf"))
+
+
+def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Settings:
+    """Of the words after the program, or of them all if there is none. A later setting wins."""
+    start = next((i for i, word in enumerate(command) if re.fullmatch(dialect.program, word) and "=" not in word), None)
+    settings: Settings = {} if start is None else {PROGRAM: command[start]}
+    waiting = None
+    for word in command[0 if start is None else start + 1 :]:
+        if flag := _FLAG.fullmatch(word):
+            settings[flag[1]] = True if flag[2] is None else flag[2]
+            waiting = flag[1] if flag[2] is None else None
+        elif dialect.syntax == "overrides" and (override := _OVERRIDE.fullmatch(word)):
+            settings |= dict(_override(override[1], override[2]))
+            waiting = None
+        elif word in ("-cn", "-cp"):
+            waiting = "config-name" if word == "-cn" else "config-path"
+        elif waiting:
+            settings[waiting], waiting = word, None
+        elif first_unknown(word) == readable(word) and not readable(word).startswith("$(seq"):
+            notes.assume(f"{readable(word)}, among the settings, is taken to be empty (--env sets a variable).")
+        elif start is not None and (dialect.syntax == "overrides" or not word.isascii()):
+            notes.assume(f"'{readable(word):.80}' is not a setting, and is left out.")
+    return settings
+
+
+def _override(key: str, text: str) -> Iterator[tuple[str, Any]]:
+    if re.fullmatch(r"\{.*:.*\}", text):
+        try:
+            yield from _flattened(parse_yaml(re.sub(r":(?=\S)", ": ", text), key), key)
+        except InputError:
+            yield key, text
+    else:
+        yield key, text[1:-1].replace(f"\\{text[0]}", text[0]) if re.fullmatch(r"""(['"]).*\1""", text) else text
+
+
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield key, value
+        return
+    for name, item in value.items():
+        yield from _flattened(item, f"{key}.{name}" if key else str(name))
+
+
+def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
+    """With the files of its Hydra `defaults` list that lie beside it. The framework's own are its defaults."""
+    if depth > _MOST_INCLUDES:
+        raise InputError(f"{path}: defaults: the files include each other")
+    document, settings = read_document(path), {}
+    listed = document.pop("defaults", None)
+    for item in listed if isinstance(listed, list) else ():
+        for group, name in item.items() if isinstance(item, dict) else [("", item)]:
+            file = path.parent / f"{str(name).removesuffix('.yaml')}.yaml"
+            if "model_engine" in str(group):
+                settings["model_engine"] = name
+            elif not group and file != path and file.is_file():
+                settings |= _file_settings(file, notes, depth + 1)
+            elif not group and re.fullmatch(r"/?ppo_\w*trainer", str(name)):
+                settings["config-name"] = name
+            elif name != "_self_":
+                notes.assume(f"{path}: '{name}' of its defaults list is taken to change no default.")
+    # verl's files list older keys, empty, beside the keys that replace them.
+    return settings | {k: v for k, v in _flattened(document) if v is not None or not k.startswith("reward_model.")}
+
+
+def _named_file(given: Settings, folders: list[Path], origin: str, notes: Notes) -> Settings:
+    """The YAML file that a command names: AReaL's `--config`, or Hydra's `--config-name`."""
+    name = given.get("config") or given.get("config-name")
+    if not isinstance(name, str):
+        return {}
+    relative = Path(str(given.get("config-path", "")), name if name.endswith(_YAML_SUFFIXES) else f"{name}.yaml")
+    if re.fullmatch(r"/?(_generated_)?ppo_\w*trainer(\.yaml)?", name) and not relative.is_file():
+        return {}
+    if file := next((folder / relative for folder in folders if (folder / relative).is_file()), None):
+        return _file_settings(file, notes)
+    if "config" in given:
+        raise InputError(f"{origin}: --config {readable(name)}: no such file; check from the folder that it runs in")
+    notes.unmodelled[f"whatever {readable(str(relative))} sets, because that file is not here"] = "memory"
+    return {}
+
+
+def words_of(dialect: Dialect, settings: Settings) -> list[str]:
+    """As a command line has them. A flag that is off, and a setting without a value, are left out."""
+    words = [settings[PROGRAM]] if PROGRAM in settings else []
+    for key, value in settings.items():
+        if key == PROGRAM or value is None:
+            continue
+        if dialect.syntax == "flags":
+            words += [f"--{key}"] * value if isinstance(value, bool) else [f"--{key}", str(value)]
+        else:
+            # Hydra has a grammar of its own inside the shell's.
+            is_plain = re.fullmatch(r"[\w./:+@-]+", str(value))
+            quoted = "'" + str(value).replace("'", r"\'") + "'"
+            words.append(f"{dialect.word(key)}={value if is_plain else quoted}")
+    return words

@@ -1,0 +1,326 @@
+"""The fastest plan that a framework can express.
+
+Its space is small: a way to pool the roles, a size for each pool, and one layout in each. Candidates are tried in the
+order of a lower bound on their step, until the bound passes the best. Each is written as the framework's settings and
+read back before it is priced, so that whatever is found can be exported.
+"""
+
+import heapq
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count, product
+
+import numpy as np
+
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR, part_bytes
+from realplan.planner.cost.calls.option_costs import menu_of
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.overhead import reserved_bytes
+from realplan.planner.errors import DoesNotFitError, InputError
+from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.dialects.helpers import check_experts, section_of
+from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, role_in
+from realplan.planner.frameworks.dialects.rollout import GENERATE, EngineMemory
+from realplan.planner.frameworks.export import changed_experiment, job_for, read_back, with_keys, written
+from realplan.planner.frameworks.reading.reader import Reading
+from realplan.planner.io.documents import Document
+from realplan.planner.plan import Plan
+from realplan.planner.report.progress import Status, no_status
+from realplan.planner.report.search_summary import SearchSummary
+from realplan.planner.report.terminal import seconds
+from realplan.planner.search.mcmc.chains import SearchBudget
+from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import Options, Placement, layout_of
+
+# The search ends once no untried candidate can be this much faster, or after this many in a row have gained nothing.
+_NEAR_ENOUGH, _PATIENCE = 0.005, 150
+# While nothing fits, it tries at most this many, and at least this many even when time is up.
+_PATIENCE_FOR_A_FIT, _LEAST_TRIED = 1500, 50
+# Pools grow in steps of about this share of the cluster.
+_SIZE_STEPS = 16
+_CONTEXT_DEGREES = (1, 2, 4, 8)
+_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients", "optimizer"), PARTS)
+_OPTIONS = ("micro_batch_tokens", "micro_batch_sequences", "recompute", "kv_cache_gib")
+_GENEROUS_FRACTION, _LARGEST_FRACTION = 0.8, 0.9
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A layout for some roles, with each call's best time on devices that hold nothing else."""
+
+    entry: CallEntry
+    times_s: dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """`picks` index `choices`, which have a list for each group of roles, the fastest first."""
+
+    job: Job
+    meshes: dict[str, range]
+    choices: list[list[_Choice]]
+    picks: tuple[int, ...]
+
+    @property
+    def picked(self) -> list[_Choice]:
+        return [choices[pick] for choices, pick in zip(self.choices, self.picks, strict=True)]
+
+    @property
+    def bound_s(self) -> float:
+        """The busiest pool, and in synchronous training the longest chain of calls."""
+        times_s, flow = {name: s for choice in self.picked for name, s in choice.times_s.items()}, self.job.dataflow
+        busy_s = dict.fromkeys(self.meshes.values(), 0.0)
+        ends_s: dict[str, float] = {}
+        for call in flow.calls:
+            busy_s[self.meshes[role_in(call)]] += times_s[call.name]
+            ends_s[call.name] = times_s[call.name] + max((ends_s[a] for a in flow.ancestors[call.name]), default=0)
+        return max(*busy_s.values(), ends_s["actor_train"] / (1 + self.job.training.staleness))
+
+    def successors(self) -> Iterator["_Candidate"]:
+        """Each combination is reached once: only the last group that has moved, and those after it, move on."""
+        moved = max((index for index, pick in enumerate(self.picks) if pick), default=0)
+        for index in range(moved, len(self.picks)):
+            if self.picks[index] + 1 < len(self.choices[index]):
+                yield replace(self, picks=(*self.picks[:index], self.picks[index] + 1, *self.picks[index + 1 :]))
+
+
+def search_for(
+    dialect: Dialect, job: Job, effort: SearchBudget, status: Status = no_status
+) -> tuple[Plan, SearchSummary]:
+    job, started = job_for(dialect, job), time.monotonic()
+    status(f"Pricing the layouts that {dialect.title} has")
+    search, order = _Search(dialect), count()
+    queue = [
+        (each.bound_s, next(order), each) for variant in _variants(dialect, job) for each in search.starts(variant)
+    ]
+    heapq.heapify(queue)
+    best, best_s, idle, interrupted = None, math.inf, 0, False
+    try:
+        while queue and queue[0][0] < best_s * (1 - _NEAR_ENOUGH):
+            is_spent = search.evaluated >= effort.proposals if effort.proposals else time.monotonic() > effort.deadline
+            if best and (is_spent or idle >= _PATIENCE):
+                break
+            if idle >= _PATIENCE_FOR_A_FIT:
+                raise search.failure(job)
+            if is_spent and not effort.proposals and idle >= _LEAST_TRIED:
+                raise DoesNotFitError(
+                    f"{job.origin.label}: none of the {idle} plans tried for {dialect.title} before --minutes ran out "
+                    f"fits on {job.cluster}; give it more minutes, or more devices"
+                )
+            candidate, idle = heapq.heappop(queue)[2], idle + 1
+            for following in candidate.successors():
+                heapq.heappush(queue, (following.bound_s, next(order), following))
+            if (plan := search.realised(candidate)) and plan.predict().step_s < best_s:
+                best, best_s, idle = plan, plan.predict().step_s, 0
+                status(f"Searching for {dialect.title}: best step {seconds(best_s)}")
+    except KeyboardInterrupt:
+        if not best:
+            raise
+        interrupted = True
+    if not best:
+        raise search.failure(job)
+    bound_s = min([best_s, *(item[0] for item in queue[:1])])
+    return best, SearchSummary(bound_s, search.evaluated, time.monotonic() - started, {}, interrupted)
+
+
+def _variants(dialect: Dialect, job: Job) -> Iterator[Job]:
+    fixed: Document = {"pool_nodes": {}, "shard_devices": None, "expert_tp": 1 if job.shapes["actor"].experts else None}
+    for variant in dialect.variants:
+        yield with_keys(job, framework=section_of(job).model_copy(update=fixed | variant))
+
+
+@dataclass
+class _Search:
+    dialect: Dialect
+    evaluated: int = 0
+    violation: str | None = None
+    shortfall: str | None = None
+    _seen: set[str] = field(default_factory=set)
+
+    def starts(self, job: Job) -> Iterator[_Candidate]:
+        costs, roles = CostModel(job), {role_in(call) for call in job.dataflow.calls}
+        choices_of = cache(lambda group, size: self._choices(costs, group, size))
+        groupings = {
+            tuple(kept for group in grouping if (kept := tuple(role for role in group if role in roles))): None
+            for grouping in self.dialect.groupings(job)
+        }
+        node = job.cluster.devices_per_node
+        for grouping in groupings:
+            for sizes in _splits(job, len(grouping)):
+                pools = [Pool(group, size, -(-size // node)) for group, size in zip(grouping, sizes, strict=True)]
+                meshes = meshes_of(pools, node)
+                served = [(role,) for role in self.dialect.served_roles if role in roles]
+                rest = (tuple(role for role in group if (role,) not in served) for group in grouping)
+                choices = [choices_of(group, len(meshes[group[0]])) for group in (*served, *filter(None, rest))]
+                if all(choices) and max(mesh.stop for mesh in meshes.values()) <= job.cluster.devices:
+                    yield _Candidate(job, meshes, choices, (0,) * len(choices))
+
+    def _choices(self, costs: CostModel, roles: tuple[str, ...], size: int) -> list[_Choice]:
+        calls = [call for call in costs.job.dataflow.calls if role_in(call) in roles]
+        choices = []
+        for entry in self._layouts(costs.job, roles[0], size):
+            times_s = {}
+            for call in sorted(calls, key=lambda call: call.verb != "train"):
+                times_s[call.name] = _alone_s(costs, call.name, entry)
+                if times_s[call.name] == math.inf:
+                    break
+            else:
+                choices.append(_Choice(entry, times_s))
+        return sorted(choices, key=lambda choice: sum(choice.times_s.values()))
+
+    def _layouts(self, job: Job, role: str, size: int) -> Iterator[CallEntry]:
+        shape, mesh = job.shapes["actor" if role == "rollout" else role], range(size)
+        tps = [tp for tp in shape.tp_degrees(job.cluster.devices_per_node) if size % tp == 0]
+        if role == "rollout":
+            engine = (job.pin.get(GENERATE) or CallEntry()).engine or self.dialect.rollout_engines[0]
+            wide = [tp for tp in (16, 32) if size % tp == 0 and tp > max(tps) and not shape.tp_obstacle(tp)]
+            yield from (CallEntry(devices=mesh, tp=tp, engine=engine) for tp in tps + wide)
+            return
+        if role in self.dialect.served_roles:
+            yield from (CallEntry(devices=mesh, tp=tp, engine="megatron") for tp in tps)
+            return
+        cps = [cp for cp in _CONTEXT_DEGREES if size % cp == 0]
+        if "fsdp" in self.dialect.training_engines:
+            yield from (CallEntry(devices=mesh, cp=cp, engine="fsdp") for cp in cps)
+        if "megatron" in self.dialect.training_engines:
+            experts = shape.experts.count if shape.experts else 1
+            pps, eps = ([n for n in range(1, most + 1) if size % n == 0] for most in (min(16, shape.layers), experts))
+            for tp, pp, cp, ep in product(tps, pps, cps, eps):
+                if size % (tp * pp * cp) == 0 and experts % ep == 0 and size % (pp * ep) == 0:
+                    yield CallEntry(devices=mesh, tp=tp, pp=pp, cp=cp, ep=ep, engine="megatron")
+
+    def realised(self, candidate: _Candidate) -> Plan | None:
+        """The fastest way to run these layouts. More is offloaded only while memory holds a call back."""
+        best: Plan | None = None
+        job, alone_s = candidate.job, sum(sum(choice.times_s.values()) for choice in candidate.picked)
+        for offload in _OFFLOADS:
+            placements = {
+                name: _outline(job, name, choice.entry, candidate.meshes, offload)
+                for choice in candidate.picked
+                for name in choice.times_s
+            }
+            if plan := self._with_options(job, placements):
+                best = plan if not best or plan.predict().step_s < best.predict().step_s else best
+                if sum(call.time_s for call in plan.predict().calls.values()) < alone_s * (1 + _NEAR_ENOUGH):
+                    break
+        return best
+
+    def _with_options(self, job: Job, placements: dict[str, Placement]) -> Plan | None:
+        """First learn what the framework makes of the layouts, then choose the budgets that fit beside that."""
+        outline = self._read_back(job, placements)
+        if not outline or (key := repr((outline.entries, outline.job.framework))) in self._seen:
+            return None
+        self._seen.add(key)
+        self.evaluated += 1
+        pins = {name: job.pin.get(name) or CallEntry() for name in outline.entries}
+        entries = {
+            name: entry.model_copy(update={option: getattr(pins[name], option) for option in _OPTIONS})
+            for name, entry in outline.entries.items()
+        }
+        completed = Plan(outline.job, entries)
+        chosen = dict(completed.calls)
+        rollout = chosen[GENERATE]
+        engine = EngineMemory(outline.job, rollout.to_entry())
+        for fraction in _fractions(completed, engine):
+            cache_gib = pins[GENERATE].kv_cache_gib or max(engine.cache(fraction), engine.least_cache)
+            chosen[GENERATE] = replace(rollout, options=replace(rollout.options, kv_cache_gib=cache_gib))
+            reading = self._read_back(outline.job, chosen)
+            if not reading or not reading.plan or not _keeps_pins(reading.plan):
+                return None
+            if reading.plan.predict().fits and not reading.notes.starved:
+                return reading.plan
+            self.shortfall = reading.notes.starved or reading.plan.predict().shortfall()
+            if reading.plan.predict().calls["actor_train"].peak_memory_gib > engine.device:
+                break
+        return None
+
+    def _read_back(self, job: Job, placements: dict[str, Placement]) -> Reading | None:
+        reading = read_back(self.dialect, job, written(self.dialect, job, placements))
+        if change := changed_experiment(job, reading.job):
+            raise InputError(f"{job.origin.label}: {self.dialect.title} cannot run this job: {change}")
+        self.violation = next(iter(reading.notes.violations), self.violation)
+        return None if reading.notes.violations else reading
+
+    def failure(self, job: Job) -> InputError:
+        opening = f"{job.origin.label}: no plan that {self.dialect.title} can express"
+        if self.violation and not self.shortfall:
+            return InputError(f"{opening} is valid on {job.cluster}; in the last, {self.violation}")
+        detail = f" In the last one tried, {self.shortfall}." if self.shortfall else ""
+        pins = " and keeps the pins" * bool(job.pin)
+        return DoesNotFitError(
+            f"{opening} fits on {job.cluster}{pins}.{detail} Try more: --set cluster.nodes={2 * job.cluster.nodes}"
+        )
+
+
+def _fractions(plan: Plan, engine: EngineMemory) -> list[float]:
+    """Round ones, the best first. Memory that nothing else wants goes to the cache, for unusually long responses."""
+    needed = min(engine.fraction(plan.calls[GENERATE].options.kv_cache_gib or 0), _LARGEST_FRACTION)
+    spare = _LARGEST_FRACTION - plan.predict().calls[GENERATE].peak_memory_gib / engine.device
+    generous = math.floor(10 * min(needed + spare, _GENEROUS_FRACTION)) / 10
+    near = dict.fromkeys((math.ceil(100 * needed) / 100, math.floor(100 * needed) / 100))
+    return [generous, *near] if generous > needed else list(near)
+
+
+def _splits(job: Job, pools: int) -> Iterator[tuple[int, ...]]:
+    """Sizes that use every device: parts of one node, or whole nodes."""
+    devices, node = job.cluster.devices, job.cluster.devices_per_node
+    step = max(1, devices // _SIZE_STEPS)
+    sizes = [size for size in range(1, min(node, devices)) if size >= step]
+    sizes += range(node * max(1, step // node), devices, node * max(1, step // node))
+    for first in product(sizes, repeat=pools - 1):
+        if (last := devices - sum(first)) > 0 and (last < node or last % node == 0):
+            yield (*first, last)
+
+
+def _entry_for(job: Job, name: str, entry: CallEntry) -> CallEntry:
+    """With stages that Megatron's options can state: equal ones, between a shallower first and last."""
+    layers, pp = job.shapes[job.dataflow[name].model].layers, entry.pp or 1
+    depth = -(-layers // pp)
+    ends = layers - depth * (pp - 2)
+    if pp == 1 or ends < 2:
+        return entry
+    return entry.model_copy(update={"stage_layers": (-(-ends // 2), *[depth] * (pp - 2), ends // 2)})
+
+
+def _outline(job: Job, name: str, entry: CallEntry, meshes: dict[str, range], offload: tuple[Part, ...]) -> Placement:
+    """Without budgets. `offload` is the trainers'; where it has any part, frozen weights go too."""
+    call = job.dataflow[name]
+    layout = layout_of(job, name, _entry_for(job, name, entry).model_copy(update={"devices": meshes[role_in(call)]}))
+    if call.verb == "train":
+        return Placement(layout, Options(sequence_parallel=layout.tp > 1), offload)
+    return Placement(layout, offload=PARTS[:1] if offload and not job.dataflow.trainer(call.model) else ())
+
+
+def _alone_s(costs: CostModel, name: str, entry: CallEntry) -> float:
+    job, call = costs.job, costs.job.dataflow[name]
+    pin, entry = job.pin.get(name) or CallEntry(), _entry_for(job, name, entry)
+    try:
+        layout = layout_of(job, name, entry)
+        if call.verb == "train":
+            check_experts(job, entry)
+    except ValueError:
+        return math.inf
+    if any(getattr(pin, key) not in (None, getattr(layout, key)) for key in ("dp", "tp", "pp", "cp", "ep", "engine")):
+        return math.inf
+    grid = LayoutBatch.of(costs, call.model, layout)
+    menu = menu_of(grid, call, CallEntry(sequence_parallel=call.verb != "generate"))
+    held = sum(part_bytes(grid, part) for part in (PARTS if call.verb == "train" else PARTS[:1]))
+    fits = (held + menu.working_bytes) * ALLOCATOR_FACTOR + reserved_bytes(costs) <= costs.memory_bytes
+    return float(np.where(fits, menu.time_s, math.inf).min())
+
+
+def _keeps_pins(plan: Plan) -> bool:
+    for name, pin in plan.job.pin.items():
+        if name in plan.calls:
+            placement = plan.calls[name]
+            found = dict(placement.to_entry()) | {"engine": placement.layout.engine, "offload": placement.offload}
+            found |= {"ep": placement.layout.ep, "cp": placement.layout.cp}
+            wanted = dict(pin) | {"offload": None if pin.offload is None else pin.offloaded(plan.job.dataflow[name])}
+            if any(value is not None and found[key] not in (value, None) for key, value in wanted.items()):
+                return False
+    return True

@@ -1,0 +1,1 @@
+"""Reads and writes the YAML, JSON and text files that users hand us."""

@@ -1,0 +1,183 @@
+"""Reading a shape from a Hugging Face `config.json`: inline, on disk or on the hub."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from realplan.planner.errors import InputError, suggest
+from realplan.planner.io.files import read_json_object
+from realplan.planner.io.section import Count, Positive, describe_error
+from realplan.planner.models.shape import Experts, Family, LatentAttention, Shape, Size, SizeOrZero
+
+MAX_CONFIG_MIB = 4
+
+_PLAIN_MLP_FAMILIES = ("gpt2", "gpt_neox", "mpt")
+_TIED_FAMILIES = ("gemma2", "gemma3_text", "gpt2", "mpt")
+# What GPT-2's and MPT's configs call the usual keys.
+_SYNONYMS = {
+    "n_layer": "num_hidden_layers", "n_embd": "hidden_size", "n_head": "num_attention_heads",
+    "n_layers": "num_hidden_layers", "d_model": "hidden_size", "n_heads": "num_attention_heads",
+    "n_inner": "intermediate_size", "n_positions": "max_position_embeddings",
+}  # fmt: skip
+# Keys that change a model in ways that a shape cannot hold, each with the value that changes nothing.
+_UNMODELLED = {
+    "mlp_bias": False,
+    "mlp_only_layers": [],
+    "decoder_sparse_step": 1,
+    "moe_layer_freq": 1,
+    "no_bias": True,
+    "add_cross_attention": False,
+}
+# The usual keys of a config that leave its shape alone.
+_HARMLESS = re.compile(
+    r".*(_token_id|_eps|_epsilon|dropout|_pdrop|dtype)|(rope|rotary|router|output)_.*|"
+    r"hidden_act.*|initializer_range|use_cache|pretraining_tp|max_window_layers|layer_types|norm_topk_prob|num_labels"
+)
+
+
+class _Config(BaseModel):
+    """The keys that decide a shape. transformers writes out all that a model uses."""
+
+    model_type: Family = "llama"
+    num_hidden_layers: Size
+    hidden_size: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    intermediate_size: Size | None = None
+    expansion_ratio: Positive = 4
+    gated_mlp: bool | None = None
+    max_position_embeddings: Count = 1024
+    vocab_size: Size
+    tie_word_embeddings: bool | None = None
+    sliding_window: Size | None = None
+    use_sliding_window: bool | None = None
+    attention_bias: bool = False
+    num_experts: Size | None = None
+    num_local_experts: Size | None = None
+    n_routed_experts: Size | None = None
+    num_experts_per_tok: Size | None = None
+    moe_intermediate_size: Size | None = None
+    n_shared_experts: SizeOrZero | None = None
+    first_k_dense_replace: SizeOrZero = 0
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+
+    def shape(self) -> Shape:
+        if self.attention_bias and self.model_type not in ("qwen2", "gpt_neox"):
+            raise ValueError(f"{self.model_type} with attention_bias is not a known architecture")
+        experts, latent = self._experts(), self._latent()
+        gemma = self.model_type.startswith("gemma")
+        usual_head_dim = 256 if gemma else 128 if self.model_type == "qwen3" else None
+        head_dim = self.head_dim or usual_head_dim or self.hidden_size // self.num_attention_heads
+        ignores_window = self.model_type == "llama" and "model_type" in self.model_fields_set
+        windowed = self.use_sliding_window if self.model_type.startswith("qwen") else not ignores_window
+        gated = self.model_type not in _PLAIN_MLP_FAMILIES if self.gated_mlp is None else self.gated_mlp
+        tied = self.model_type in _TIED_FAMILIES if self.tie_word_embeddings is None else self.tie_word_embeddings
+        return Shape(
+            family=self.model_type,
+            layers=self.num_hidden_layers,
+            hidden=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.qk_nope_head_dim + self.qk_rope_head_dim if latent else head_dim,
+            ffn=0 if experts and not experts.dense_layers else self._ffn(),
+            vocab=self.vocab_size,
+            tied_embeddings=tied,
+            gated_mlp=gated,
+            learned_positions=self.max_position_embeddings if self.model_type == "gpt2" else None,
+            sliding_window=self.sliding_window if windowed else None,
+            experts=experts,
+            latent=latent,
+        )
+
+    def _ffn(self) -> int:
+        if not self.intermediate_size and self.model_type not in _PLAIN_MLP_FAMILIES:
+            raise ValueError("intermediate_size: is missing; add it")
+        return self.intermediate_size or int(self.expansion_ratio * self.hidden_size)
+
+    def _experts(self) -> Experts | None:
+        count = self.num_experts or self.num_local_experts or self.n_routed_experts
+        if not count and self.model_type not in ("mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3"):
+            return None
+        if not count or not self.num_experts_per_tok:
+            raise ValueError("a mixture of experts needs both num_experts and num_experts_per_tok")
+        return Experts(
+            count=count,
+            top_k=self.num_experts_per_tok,
+            ffn=self.moe_intermediate_size or self._ffn(),
+            shared=self.n_shared_experts or 0,
+            dense_layers=self.first_k_dense_replace,
+        )
+
+    def _latent(self) -> LatentAttention | None:
+        if not self.model_type.startswith("deepseek"):
+            if "kv_lora_rank" in self.model_fields_set:
+                raise ValueError("kv_lora_rank means latent attention; add model_type: deepseek_v2 or deepseek_v3")
+            return None
+        if self.q_lora_rank is None:
+            raise ValueError(f"{self.model_type} without q_lora_rank is not a known architecture")
+        return LatentAttention(
+            query_rank=self.q_lora_rank,
+            kv_rank=self.kv_lora_rank,
+            rope_dim=self.qk_rope_head_dim,
+            value_dim=self.v_head_dim,
+        )
+
+
+def shape_of_config(config: Mapping[str, Any]) -> Shape:
+    """Raises ValueError, which the caller places in its own file and key."""
+    family = config.get("model_type", "llama")
+    if family not in get_args(Family):
+        raise ValueError(f"the architecture '{family}' is not known; the known ones are {', '.join(get_args(Family))}")
+    for key, neutral in _UNMODELLED.items():
+        if config.get(key) not in (None, neutral):
+            raise ValueError(f"{family} with {key} {config[key]!r:.40} is not a known architecture")
+    try:
+        return _Config.model_validate({_SYNONYMS.get(key, key): value for key, value in config.items()}).shape()
+    except ValidationError as error:
+        raise ValueError(describe_error(error)) from None
+
+
+def shape_of_inline_keys(keys: Mapping[str, Any]) -> Shape:
+    """A whole config, pasted, may hold any key. Among keys that a person typed, an unknown one is a mistake."""
+    is_pasted = "transformers_version" in keys or "architectures" in keys
+    for key in () if is_pasted else keys:
+        if key not in (*_Config.model_fields, *_SYNONYMS, *_UNMODELLED) and not _HARMLESS.fullmatch(str(key)):
+            raise ValueError(f"unknown key '{key}'; {suggest(str(key), _Config.model_fields)}")
+    return shape_of_config(keys)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """`path` is a config file, or the folder that holds one."""
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises on a long name)
+    return read_json_object(path / "config.json" if is_folder else path, MAX_CONFIG_MIB)
+
+
+def shape_on_disk(path: Path) -> Shape:
+    try:
+        return shape_of_config(read_config(path))
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def shape_on_hub(repository: str) -> Shape:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = hf_hub_download(repository, "config.json")
+    except Exception as error:  # The client raises its own errors, its transport's, and OSError.
+        raise ValueError(
+            f"'{repository}' is no folder and no built-in model, and the hub did not give its config.json "
+            f"({type(error).__name__}); check the name, log in if the model is gated, or name a local folder"
+        ) from None
+    return shape_on_disk(Path(path))

@@ -1,0 +1,1 @@
+"""Orders the micro-batches and the messages of pipeline stages."""

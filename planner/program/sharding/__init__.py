@@ -1,0 +1,1 @@
+"""Says which part of each weight a rank holds, and what a change of layout must send."""

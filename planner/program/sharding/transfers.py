@@ -1,0 +1,93 @@
+"""A reallocation as a list of boxes: the intersection of two shard maps."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+
+from realplan.planner.models.shape import Shape
+from realplan.planner.program.sharding.shard_map import Box, Piece, shard_map, shifted
+from realplan.planner.spec.layout import Layout, overlap
+
+# Devices that hold the same pieces go by the first of them.
+Shard = int
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box of one of a rank's parameters."""
+
+    parameter: str
+    box: Box
+
+
+@dataclass(frozen=True)
+class Transfer:
+    sender: int
+    receiver: int
+    source: Region
+    target: Region
+
+
+def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node: int, device: int) -> list[Transfer]:
+    """What `device` sends, receives or copies in place. Both ends of a pair list their transfers in one order."""
+    holdings = holdings_of(shape, source)
+
+    @cache
+    def needs(shard: Shard) -> dict[tuple[Shard, ...], list[tuple[Piece, dict[Shard, Piece]]]]:
+        by_holders = defaultdict(list)
+        for piece in shard_map(shape, target, shard):
+            for box, held in holdings[piece.weight].items():
+                if all(map(overlap, box, piece.box)):
+                    by_holders[tuple(held)].append((piece, held))
+        return by_holders
+
+    own_shard = shard_of(source, device) if device in source.mesh else None
+    transfers = []
+    for receiver in target.mesh if device in source.mesh else [device] if device in target.mesh else []:
+        for shards, pieces in needs(shard_of(target, receiver)).items():
+            if receiver != device and own_shard not in shards:
+                continue
+            sender = choose_sender(source, shards, target, receiver, devices_per_node)
+            if device in (sender, receiver):
+                shard = shard_of(source, sender)
+                transfers += [_transfer(sender, held[shard], receiver, piece) for piece, held in pieces]
+    return transfers
+
+
+def shard_of(layout: Layout, device: int) -> Shard:
+    stage, replica, tp_rank = layout.position(device)
+    return layout.device(stage, replica % layout.ep, tp_rank)
+
+
+def holdings_of(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard, Piece]]]:
+    """For each weight, its disjoint boxes and the shards that hold each. Norms and tied embeddings have several."""
+    holdings: dict[str, dict[Box, dict[Shard, Piece]]] = defaultdict(lambda: defaultdict(dict))
+    for shard in sorted({shard_of(layout, device) for device in layout.mesh}):
+        for piece in shard_map(shape, layout, shard):
+            holdings[piece.weight][piece.box][shard] = piece
+    return holdings
+
+
+def choose_sender(
+    source: Layout, shards: tuple[Shard, ...], target: Layout, receiver: int, devices_per_node: int
+) -> int:
+    """The receiver itself, else a holder on its node, else any. Those who need a shard take the nearest in turn."""
+    holders = [shard + offset for shard in shards for offset in range(0, source.dp * source.tp, source.ep * source.tp)]
+    if receiver in holders:
+        return receiver
+    node = receiver // devices_per_node
+    nearest = [holder for holder in holders if holder // devices_per_node == node] or holders
+    stage, replica, tp_rank = target.position(receiver)
+    twin, ep_rank = divmod(replica, target.ep)
+    turn = twin + target.dp // target.ep * ep_rank + target.dp * (tp_rank + target.tp * stage)
+    return nearest[turn % len(nearest)]
+
+
+def _transfer(sender: int, held: Piece, receiver: int, needed: Piece) -> Transfer:
+    common = tuple(map(overlap, held.box, needed.box))
+    return Transfer(sender, receiver, _region(held, common), _region(needed, common))
+
+
+def _region(piece: Piece, part: Box) -> Region:
+    sides = zip(part, piece.box, piece.local_box, strict=True)
+    return Region(piece.parameter, tuple(shifted(side, local.start - whole.start) for side, whole, local in sides))

@@ -1,0 +1,165 @@
+"""A priced plan as its views see it, with the names and colours that they share."""
+
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+from realplan.planner.cost.calls.fused_trainers import FusedTrainers
+from realplan.planner.cost.calls.run_cost import cost_of
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.program.instructions import (
+    AwaitReallocation,
+    Instruction,
+    Move,
+    Offload,
+    Program,
+    Reload,
+    Run,
+    Score,
+    StartReallocation,
+)
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule
+from realplan.planner.report.analysis.breakdown import CAUSES, Breakdown, breakdown_of, on_fewer_devices
+from realplan.planner.report.analysis.critical_path import CriticalPath, critical_path
+from realplan.planner.report.analysis.holdings import Holding, holdings_of
+from realplan.planner.report.analysis.spans import InstructionSpan, lanes_of, neighbours_of, spans_of
+from realplan.planner.report.search_summary import SearchSummary
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.placement import Placement
+
+if TYPE_CHECKING:
+    from realplan.planner.report.figures.canvas import Canvas
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart, and then some of Paul Tol's.
+_COLOURS = {"actor": "#56b4e9", "critic": "#e69f00", "reference": "#009e73", "reward": "#cc79a7"}
+_FURTHER_COLOURS = ("#f0e442", "#d55e00", "#0072b2", "#999933", "#aa4499", "#44bb99")
+
+_ACTIVITIES: dict[type[Instruction], str] = {
+    Run: "call",
+    StartReallocation: "reallocation",
+    AwaitReallocation: "reallocation",
+    Offload: "offload",
+    Reload: "offload",
+    Move: "data",
+    Score: "reward function",
+}
+
+
+def activity_of(span: InstructionSpan) -> str:
+    return _ACTIVITIES.get(type(span.instruction), "other")
+
+
+def degrees_of(layout: Layout) -> str:
+    return str(layout).partition(" ")[2]
+
+
+@dataclass(frozen=True, eq=False)
+class PlanView:
+    costs: CostModel
+    placements: Mapping[str, Placement]
+    program: Program
+    prediction: Prediction
+    search: SearchSummary | None
+
+    @property
+    def job(self) -> Job:
+        return self.costs.job
+
+    @property
+    def title(self) -> str:
+        return f"{self.job.algorithm.name.upper()} of {self.job.models.actor} on {self.job.cluster}"
+
+    @cached_property
+    def runs(self) -> dict[str, Run]:
+        """Each call as one run on all its samples, however it is fused."""
+        return {
+            run.call.name: replace(run, samples="all", tail=None) for run in self.program.runs if run.samples != "tail"
+        }
+
+    @cached_property
+    def pairs(self) -> dict[str, Run]:
+        """For each fused trainer, the run that it shares."""
+        fused = (item for item in self.program.body if isinstance(item, Run) and item.partner)
+        return {member.call.name: run for run in fused for member in run.members}
+
+    def fused_schedule(self, run: Run) -> FusedSchedule | None:
+        return FusedTrainers(self.costs, self.pairs[run.call.name]).schedule() if run.call.name in self.pairs else None
+
+    @cached_property
+    def letters(self) -> dict[str, str]:
+        """What stands for each call where its name has no room."""
+        return dict(zip(self.runs, string.ascii_uppercase + string.digits, strict=False))
+
+    @cached_property
+    def colours(self) -> dict[str, str]:
+        """For each model, and for each of its calls."""
+        further = cycle(_FURTHER_COLOURS)
+        models = {model: _COLOURS.get(model) or next(further) for model in sorted(self.job.dataflow.models)}
+        return models | {call.name: models[call.model] for call in self.job.dataflow.calls}
+
+    @cached_property
+    def lanes(self) -> list[range]:
+        return lanes_of(self.prediction.timeline, self.job.cluster.devices)
+
+    @cached_property
+    def spans(self) -> list[InstructionSpan]:
+        """The instructions that take time."""
+        return [span for span in self._all_spans if span.time_s > 0]
+
+    def neighbours(self, end_s: float) -> list[InstructionSpan]:
+        return neighbours_of(self.spans, self.prediction.step_s, end_s)
+
+    @property
+    def end_s(self) -> float:
+        return max(span.end_s for span in self.spans)
+
+    @cached_property
+    def critical_path(self) -> CriticalPath:
+        return critical_path(self._all_spans, self.prediction.step_s)
+
+    @cached_property
+    def breakdowns(self) -> dict[str, Breakdown]:
+        breakdowns = {name: breakdown_of(self.costs, self.pairs.get(name, run)) for name, run in self.runs.items()}
+        for name, run in self.runs.items():
+            if self.placements[name].tail:
+                own = (
+                    span
+                    for span in self.spans
+                    if isinstance(span.instruction, Run) and span.instruction.call == run.call
+                )
+                unfused_s = cost_of(self.costs, run).time_s * len(run.layout.mesh)
+                breakdowns[name] = on_fewer_devices(breakdowns[name], sum(span.device_s for span in own) / unfused_s)
+        return breakdowns
+
+    @cached_property
+    def device_time(self) -> dict[str, float]:
+        """Shares of all devices' time in a step."""
+        whole_s = self.prediction.step_s * self.job.cluster.devices
+        shares = dict.fromkeys((*CAUSES, "reallocation", "offload", "reward function"), 0.0)
+        for span in self.spans:
+            parts = {activity_of(span) if activity_of(span) in shares else "communication": 1.0}
+            if isinstance(span.instruction, Run):
+                parts = self.breakdowns[span.instruction.call.name].shares
+            for use, share in parts.items():
+                shares[use] += share * span.device_s / whole_s
+        return shares | {"idle": max(0.0, 1 - sum(shares.values()))}
+
+    @cached_property
+    def holdings(self) -> list[Holding]:
+        """Of the fullest device."""
+        prediction = self.prediction
+        return holdings_of(self.costs, self.program, self._all_spans, prediction.step_s, prediction.peak.device)
+
+    def figure(self, kind: str, call: str | None = None) -> "Canvas":
+        from realplan.planner.report.figures.catalog import draw
+
+        return draw(self, kind, call)
+
+    @cached_property
+    def _all_spans(self) -> list[InstructionSpan]:
+        return spans_of(self.prediction.timeline, self.job.cluster.devices)

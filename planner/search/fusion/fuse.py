@@ -1,0 +1,154 @@
+"""The second part of a search: fusing calls of the best plan, and a bound that holds for fused plans too."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import combinations
+
+from realplan.planner.cost.calls.fused_trainers import FusedTrainers
+from realplan.planner.errors import InputError
+from realplan.planner.plan import Plan, entries_of, variant_of, view_of
+from realplan.planner.report.search_summary import Unfused
+from realplan.planner.search.bound.prover import Prover
+from realplan.planner.search.fusion.tail_migration import Migration
+from realplan.planner.search.fusion.trainer_pairs import Pairing
+from realplan.planner.search.space.candidates import pin_of
+from realplan.planner.search.space.space import Space
+from realplan.planner.spec.job import Job
+
+# A fused plan is harder to read, so it must gain this much.
+LEAST_GAIN = 0.002
+_NEARLY = 0.05
+
+
+def is_pinned(job: Job) -> bool:
+    return any(pin.tail or pin.fuse_with for pin in job.pin.values())
+
+
+def with_fusion(plan: Plan, space: Space, seed: int) -> Plan:
+    """`plan` is the best of whole calls in the space. Ctrl-C leaves it as it is, unless a pin fuses."""
+    if not plan.search:
+        return plan
+    costs, summary, best = view_of(plan).costs, plan.search, plan
+    generators = [call for call in plan.job.dataflow.calls if call.verb == "generate"]
+    migrations = [each for call in generators if (each := Migration(costs, space, call)).thresholds]
+    pairings = _pairings(space)
+    provers = _provers(space, pairings, migrations)
+    if is_pinned(plan.job) or not summary.interrupted:
+        try:
+            with ThreadPoolExecutor(1) as beside:
+                proofs = beside.map(lambda prover: prover.advance(plan.predict().step_s), provers)
+                best = _best(plan, pairings, migrations, seed)
+                list(proofs)
+        except KeyboardInterrupt:
+            if is_pinned(plan.job):
+                raise
+            summary = replace(summary, interrupted=True)
+    if provers:
+        bound_s = min(summary.lower_bound_s, *(prover.bound_s for prover in provers))
+        assert bound_s <= best.predict().step_s * (1 + 1e-6) or not best.predict().fits, "no plan passes the bound"
+        best.search = replace(
+            summary, lower_bound_s=bound_s, unfused=Unfused(plan.predict().step_s, summary.lower_bound_s)
+        )
+    return best
+
+
+def _pairings(space: Space) -> list[Pairing]:
+    job = space.job
+    pins = {name: pin.fuse_with for name, pin in job.pin.items() if pin.fuse_with is not None}
+    wanted = {frozenset((name, other)) for name, other in pins.items() if other}
+    if sum(map(bool, pins.values())) > 1 or any(other in pins for other in pins.values()):
+        raise InputError(f"{job.origin.label}: pin: the search fuses one pair of trainers; give fuse_with only once")
+    meshes = {call.name: pin_of(job, call).devices for call in job.dataflow.trainers}
+    # The host is one whose devices are pinned, or else the actor, for whose weights the next step waits.
+    names = sorted(meshes, key=lambda name: (not meshes[name], job.dataflow[name].model != "actor"))
+    allowed = (
+        (host, guest)
+        for host, guest in combinations(names, 2)
+        if meshes[guest] in (None, meshes[host])
+        and (frozenset((host, guest)) in wanted if wanted else False not in (pins.get(host), pins.get(guest)))
+    )
+    return [each for pair in allowed if (each := Pairing(space, *map(job.dataflow.names.index, pair))).exists]
+
+
+def _provers(space: Space, pairings: list[Pairing], migrations: list[Migration]) -> list[Prover]:
+    """One for the plans that fuse each pair, and one for those that only move tails."""
+    provers = []
+    for pairing in [*pairings, *[None] * bool(migrations)]:
+        optimistic = pairing.optimistic() if pairing else space
+        for migration in migrations:
+            optimistic = migration.optimistic(optimistic)
+        provers.append(Prover(optimistic, (pairing.host, pairing.guest) if pairing else ()))
+    return provers
+
+
+def _best(plan: Plan, pairings: list[Pairing], migrations: list[Migration], seed: int) -> Plan:
+    job = plan.job
+    must_pair = any(pin.fuse_with for pin in job.pin.values())
+    paired = _fastest(found for pairing in pairings for found in _paired(plan, pairing, seed))
+    if must_pair and not paired:
+        raise InputError(
+            f"{job.origin.label}: pin: no two layouts that can be fused fit on {job.cluster}; loosen the pins"
+        )
+    if must_pair and paired:
+        return _with_tails(paired, migrations)
+    # A pair that is only just slower may leave more room for inference beside the tail.
+    if not paired or paired.predict().step_s > plan.predict().step_s * (1 + _NEARLY):
+        return _with_tails(plan, migrations)
+    both = _with_tails(paired, migrations)
+    if _wins(paired, plan) and both is not paired and both.predict().fits:
+        return both
+    whole = _with_tails(plan, migrations)
+    return both if _wins(both, whole) else whole
+
+
+def _with_tails(plan: Plan, migrations: list[Migration]) -> Plan:
+    for migration in migrations:
+        moved = _fastest(_with_tail(plan, migration))
+        if migration.pinned and not moved:
+            raise InputError(
+                f"{plan.job.origin.label}: pin.{migration.generator.name}: no layout has whole, unpipelined replicas "
+                "on tail.devices; pin devices and tp to match"
+            )
+        plan = moved if moved and (migration.pinned or _wins(moved, plan)) else plan
+    return plan
+
+
+def _paired(plan: Plan, pairing: Pairing, seed: int) -> Iterator[Plan]:
+    """Further tries only look for a better schedule, so they end with one that cannot be shorter."""
+    found: list[Plan] = []
+    for entries, order in pairing.plans(seed):
+        found.append(variant_of(plan, entries, order))
+        if _hides_one_trainer(found[-1]):
+            break
+    if best := _fastest(found):
+        yield best
+        for entries in () if _hides_one_trainer(best) else pairing.with_other_guests(entries_of(best)):
+            yield variant_of(best, entries)
+
+
+def _hides_one_trainer(plan: Plan) -> bool:
+    subject = view_of(plan)
+    return plan.predict().fits and FusedTrainers(subject.costs, next(iter(subject.pairs.values()))).is_as_fast_as_one
+
+
+def _with_tail(plan: Plan, migration: Migration) -> Iterator[Plan]:
+    """More offloading makes no plan faster, so it is tried only on those that would gain."""
+    for entries in migration.variants(entries_of(plan)):
+        for own in migration.with_more_offload(entries):
+            variant = variant_of(plan, own)
+            if variant.predict().fits or not (migration.pinned or _gains(variant.predict().step_s, plan)):
+                break
+        yield variant
+
+
+def _fastest(plans: Iterable[Plan]) -> Plan | None:
+    return min(plans, key=lambda plan: (not plan.predict().fits, plan.predict().step_s), default=None)
+
+
+def _gains(step_s: float, rival: Plan) -> bool:
+    return step_s < rival.predict().step_s * (1 - LEAST_GAIN)
+
+
+def _wins(plan: Plan, rival: Plan) -> bool:
+    return plan.predict().fits and _gains(plan.predict().step_s, rival)

@@ -1,0 +1,1 @@
+"""Walks from plan to plan by Metropolis-Hastings."""

@@ -1,0 +1,154 @@
+"""Runs chains in generations on all cores, with the proof beside them.
+
+The result depends on the seed and the proposals, and not on the cores.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from realplan.planner.cost.values import Values
+from realplan.planner.report.search_summary import Progress
+from realplan.planner.search.bound.prover import Prover
+from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT, anneal
+from realplan.planner.search.space.tables import CHOICE, Tables, new_scratch
+from realplan.planner.spec.cluster import usable_cores
+
+CHAINS = 16
+CHAIN_PROPOSALS = 20_000
+# Temperatures are shares of the step time. Chains take these in turn: the first starts afresh, and the others refine.
+HOT, COLD = (0.1, 0.02, 0.004, 0.02), 0.0003
+PROVED_ENOUGH = 0.005
+# The search ends after this many generations without a gain, or as many as the last gain took, if that is more.
+PATIENCE, PROOF_PATIENCE = 6, 150
+LEAST_GAIN = 1e-3
+FINALISTS = 4
+
+Scored = tuple[float, Values]
+
+
+@dataclass
+class SearchState:
+    """The best plans so far, best first, with their scores."""
+
+    finalists: list[Scored] = field(default_factory=list)
+    bound_s: float = 0.0
+    plans_evaluated: int = 0
+    search_s: float = 0.0
+    interrupted: bool = False
+    history: list[Progress] = field(default_factory=list)
+
+    @property
+    def score(self) -> float:
+        return self.finalists[0][0] if self.finalists else math.inf
+
+    @property
+    def step_s(self) -> float:
+        """Infinite while nothing fits."""
+        return math.exp(self.score) if self.score < DOES_NOT_FIT else math.inf
+
+    def add(self, results: Sequence[Scored]) -> None:
+        distinct = {round(score, 9): (score, plan) for score, plan in reversed([*self.finalists, *results])}
+        self.finalists = sorted(distinct.values(), key=lambda result: result[0])[:FINALISTS]
+
+    def record(self, prover: Prover | None) -> None:
+        if self.step_s < math.inf:
+            self.history.append(Progress(self.plans_evaluated, self.step_s, prover.bound_s if prover else 0.0))
+
+
+def all_cores() -> Executor:
+    return ThreadPoolExecutor(usable_cores())
+
+
+def least_memory_plan(tables: Tables) -> Values:
+    """Each call on its largest mesh, cut as finely as it can be, and offloaded."""
+    plan = np.zeros(len(tables.calls), CHOICE)
+    plan["runs"] = np.arange(len(plan))
+    plan["first_device"] = np.maximum(0, tables.calls["first_device"])
+    for choice, call in zip(plan, tables.calls, strict=True):
+        first = tables.rows[call["end_row"] - 1]["first_of_size"]
+        choice["row"] = first + np.argmin(tables.rows["weights"][first : call["end_row"]])
+        choice["offload"] = int(call["offloads"]).bit_length() - 1
+    return plan
+
+
+def run_chain(tables: Tables, start: Values, seed: list[int], proposals: int, hot: float = HOT[0]) -> Scored:
+    plans = np.stack([start] * 3)
+    score = anneal(tables, new_scratch(tables), plans, np.random.default_rng(seed), proposals, hot, COLD)
+    return score, plans[0]
+
+
+def scorer(tables: Tables) -> Callable[[Values], Scored]:
+    """A chain of one proposal, which spares compiling the kernel a second time."""
+    scratch, plans, rng = new_scratch(tables), np.zeros((3, len(tables.calls)), CHOICE), np.random.default_rng(0)
+
+    def score(plan: Values) -> Scored:
+        plans[0] = plan
+        return anneal(tables, scratch, plans, rng, 1, COLD, COLD), plans[0].copy()
+
+    return score
+
+
+@dataclass(frozen=True)
+class SearchBudget:
+    """Exactly `proposals`, or else until `deadline` on the monotonic clock, a proof, or the end of gains."""
+
+    seed: int
+    proposals: int | None
+    deadline: float = math.inf
+
+
+def run_chains(
+    tables: Tables,
+    starts: Sequence[Values],
+    prover: Prover | None,
+    effort: SearchBudget,
+    report: Callable[[SearchState], None],
+) -> SearchState:
+    """Ctrl-C ends it with what it has."""
+    standing, roomiest, score = SearchState(), least_memory_plan(tables), scorer(tables)
+    standing.add([*map(score, [*starts, roomiest])])
+    standing.record(prover)
+    generation = last_gain = 0
+
+    def chain(index: int, length: int) -> Scored:
+        turn, kind = divmod(index, len(HOT))
+        start = standing.finalists[turn % len(standing.finalists)][1] if kind else roomiest
+        return run_chain(tables, start, [effort.seed, generation, index], length, HOT[kind])
+
+    def finished() -> bool:
+        if effort.proposals is not None:
+            return standing.plans_evaluated >= effort.proposals
+        patience = PROOF_PATIENCE if prover and prover.can_improve(standing.step_s) else max(PATIENCE, last_gain)
+        proved = standing.step_s < standing.bound_s * (1 + PROVED_ENOUGH)
+        return proved or time.monotonic() >= effort.deadline or generation - last_gain >= patience
+
+    with all_cores() as pool:
+        try:
+            while not (generation and finished()):
+                total = min(CHAINS * CHAIN_PROPOSALS, (effort.proposals or 2**62) - standing.plans_evaluated)
+                lengths = [length for index in range(CHAINS) if (length := (total + index) // CHAINS)]
+                score_before, bound_before_s, started = standing.score, standing.bound_s, time.monotonic()
+                results = pool.map(chain, range(len(lengths)), lengths)
+                leads = pool.submit(prover.advance, standing.step_s) if prover else None
+                standing.add(list(results))
+                standing.search_s += time.monotonic() - started
+                standing.plans_evaluated += total
+                if prover and leads:
+                    standing.add([*map(score, leads.result())])
+                    standing.bound_s = prover.bound_s
+                generation += 1
+                if standing.score < score_before - LEAST_GAIN or standing.bound_s > bound_before_s * (1 + LEAST_GAIN):
+                    last_gain = generation
+                standing.record(prover)
+                report(standing)
+        except KeyboardInterrupt:
+            pool.shutdown(cancel_futures=True)
+            if standing.step_s == math.inf:
+                raise
+            standing.interrupted = True
+    return standing

@@ -1,0 +1,152 @@
+"""A search from end to end: price the space, tune the baselines, run the chains, and let the simulator choose."""
+
+import logging
+import math
+import time
+
+from realplan.planner.cost.hardware.presets import preset_basis
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.values import Values
+from realplan.planner.errors import DoesNotFitError, InputError
+from realplan.planner.plan import Plan
+from realplan.planner.program.checker import check_program
+from realplan.planner.report.progress import Status, no_status
+from realplan.planner.report.search_summary import SearchSummary, percent_above
+from realplan.planner.report.terminal import seconds
+from realplan.planner.search.baselines import tune_baselines
+from realplan.planner.search.bound.prover import Prover
+from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
+from realplan.planner.search.mcmc.chains import CHAINS, SearchBudget, SearchState, run_chains
+from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
+from realplan.planner.search.mcmc.polish import EQUAL, complexity, polish
+from realplan.planner.search.space.space import Space
+from realplan.planner.search.staleness_estimate import one_step_stale_s
+from realplan.planner.spec.cluster import MAX_DEVICES, Cluster
+from realplan.planner.spec.job import Job
+
+logger = logging.getLogger("realplan")
+
+_PROBE = SearchBudget(seed=0, proposals=CHAINS * 8000)
+
+
+def search(
+    job: Job, profile: Profile | None, minutes: float, proposals: int | None, seed: int, status: Status = no_status
+) -> Plan:
+    if job.framework:
+        advice = f"use 'realplan search --for {job.framework.name}', or remove this key"
+        raise InputError(f"{job.origin.label}: framework: {advice}")
+    effort = effort_of(minutes, proposals, seed)
+    warn_of_limits(job, profile)
+    status("Pricing every layout of every call")
+    everything = Space.with_fsdp(CostModel(job, profile))
+    whole = best_plan(everything, job, profile, effort, status)
+    status("Trying to fuse calls")
+    plan = with_fusion(whole, everything.executable(), seed)
+    if whole.predict().fits and not plan.predict().fits:
+        raise DoesNotFitError(
+            f"{job.origin.label}: pin: no plan found fits with the calls fused as pinned: "
+            f"{plan.predict().shortfall()}. Without fusion one does; loosen the pins"
+        )
+    if not plan.predict().fits:
+        status("Nothing fits; finding out how many devices would do")
+        raise DoesNotFitError(
+            f"{job.origin.label}: no plan found fits on {job.cluster}. In the smallest, "
+            f"{plan.predict().shortfall()}. {_way_out(job, profile)}"
+        )
+    check_program(plan.program, job.dataflow)
+    if obstacle := next(filter(None, (call.layout.runtime_obstacle() for call in plan.calls.values())), None):
+        logger.warning("'realplan run' will refuse this plan, because of a pin: %s.", obstacle)
+    return plan
+
+
+def best_plan(
+    everything: Space, job: Job, profile: Profile | None, effort: SearchBudget, status: Status, static: bool = False
+) -> Plan:
+    """Of whole calls. Where nothing fits, it is the one that comes nearest. A `static` plan never reallocates."""
+
+    def report(standing: SearchState) -> None:
+        best = f"best step {seconds(standing.step_s)}" if standing.step_s < math.inf else "nothing fits yet"
+        if standing.step_s < math.inf and standing.bound_s:
+            best += f", bound {seconds(standing.bound_s)} (within {percent_above(standing.step_s, standing.bound_s)})"
+        status(f"Searching: {best}, {standing.plans_evaluated / standing.search_s / 1e6:.1f}M plans a second")
+
+    def priced(space: Space, choices: Values) -> Plan:
+        return Plan(job, *space.decode(choices), profile)
+
+    status("Tuning the baselines; the first search after installing also compiles its kernels, for some 20 s")
+    space = everything.executable().static() if static else everything.executable()
+    baselines = {} if static else tune_baselines(everything, effort.seed)
+    starts = [plan for each in baselines.values() if each and (plan := space.adopt(each.space, each.plan)) is not None]
+    standing = run_chains(space.tables, starts, Prover(space), effort, report)
+
+    finalists = [polish(space.tables, standing.finalists[0][1]), *(plan for _, plan in standing.finalists)]
+    plans = [priced(space, plan) for plan in sorted(finalists, key=lambda plan: complexity(space.tables, plan))]
+    if not (fitting := [plan for plan in plans if plan.predict().fits]):
+        return priced(space, standing.finalists[0][1])
+    fastest_s = min(plan.predict().step_s for plan in fitting)
+    plan = next(plan for plan in fitting if plan.predict().step_s <= fastest_s * (1 + 2 * EQUAL))
+    times_s = {
+        name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()
+    }
+    assert standing.bound_s <= fastest_s * (1 + 1e-6), "a bound can pass a plan only by rounding"
+    bound_s = min(standing.bound_s, fastest_s)
+    plan.search = SearchSummary(
+        bound_s,
+        standing.plans_evaluated,
+        standing.search_s,
+        times_s,
+        standing.interrupted,
+        standing.history,
+        one_step_stale_s(space),
+    )
+    return plan
+
+
+def effort_of(minutes: float, proposals: int | None, seed: int) -> SearchBudget:
+    if not minutes > 0:
+        raise InputError(f"minutes must be above 0, not {minutes}")
+    if proposals is not None and proposals < 1:
+        raise InputError(f"proposals must be at least 1, not {proposals}")
+    if seed < 0:
+        raise InputError(f"seed must be 0 or more, not {seed}")
+    return SearchBudget(seed, proposals, time.monotonic() + 60 * minutes)
+
+
+def warn_of_limits(job: Job, profile: Profile | None) -> None:
+    if profile is None:
+        source = "datasheet and fitted preset" if preset_basis(job.cluster) == "calibrated" else "datasheet"
+        logger.warning(
+            "No profile: planning from the %s %s. 'realplan profile' measures one.", job.cluster.device_name, source
+        )
+    elif profile.with_observed_lengths(job) is not job:
+        logger.warning("Planning with the lengths that the profile learned from a run, in place of the job's.")
+    if mismatch := job.vocabulary_mismatch():
+        logger.warning("'realplan run' will refuse this job: %s.", mismatch)
+    for family in sorted({shape.family for shape in job.shapes.values() if not shape.runnable}):
+        logger.warning("%s models can be planned, but 'realplan run' cannot execute them.", family)
+
+
+def _way_out(job: Job, profile: Profile | None) -> str:
+    """Double the cluster until a short search finds a fit, then bisect."""
+
+    def grown(nodes: int) -> Cluster:
+        return job.cluster.model_copy(update={"nodes": nodes})
+
+    def probe(nodes: int) -> float:
+        space = Space.with_fsdp(CostModel(job.model_copy(update={"cluster": grown(nodes)}), profile)).executable()
+        return run_chains(space.tables, [], None, _PROBE, lambda standing: None).score
+
+    too_few = enough = job.cluster.nodes
+    most, stalls, score = MAX_DEVICES // job.cluster.devices_per_node, 0, math.inf
+    while score >= DOES_NOT_FIT:
+        too_few, enough, before = enough, min(2 * enough, most), score
+        if enough == too_few or stalls == 2:
+            return "More devices do not help: shorten the sequences, loosen a pin, or take devices with more memory."
+        score = probe(enough)
+        stalls = stalls + 1 if score - DOES_NOT_FIT > 0.98 * (before - DOES_NOT_FIT) else 0
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if probe(middle) < DOES_NOT_FIT else (middle, enough)
+    unfused = " without the pinned fusion" * is_pinned(job)
+    return f"{grown(enough).devices:,} devices would do{unfused}: --set cluster.nodes={enough}"

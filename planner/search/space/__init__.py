@@ -1,0 +1,1 @@
+"""Lists and prices the layouts that each call may take."""

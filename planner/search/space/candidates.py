@@ -1,0 +1,175 @@
+"""Every layout of every call, priced once for each mesh size."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import get_args
+
+import numpy as np
+
+from realplan.planner.cost.calls.fused_trainers import TrainerCosts
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR, part_bytes
+from realplan.planner.cost.calls.option_costs import OptionCosts, menu_of
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.overhead import call_overhead_bytes, reserved_bytes
+from realplan.planner.cost.step.transfers import scoring_s
+from realplan.planner.cost.values import Values
+from realplan.planner.errors import InputError
+from realplan.planner.search.space.tables import LEAST_TIMES, OPTION, ROW
+from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
+from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
+from realplan.planner.spec.placement import balanced_stages
+
+_TRAINER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients",), ("gradients", "optimizer"), PARTS)
+_OTHER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("weights",))
+_UNFUSED = dict.fromkeys(("tail", "fuse_with", "fused_memory_factor"))
+
+
+def mesh_sizes(cluster: Cluster) -> Values:
+    """1, 2, 4 and whatever else tiles a node, and any number of whole nodes."""
+    node = cluster.devices_per_node
+    blocks = [size for size in range(1, node) if node % size == 0 or size in (2, 4)]
+    return np.array([*blocks, *range(node, cluster.devices + 1, node)])
+
+
+def mesh_starts(cluster: Cluster, size: int) -> list[int]:
+    node = cluster.devices_per_node
+    offsets = range(0, node - size + 1, size) if size < node else [0]
+    return [first + offset for first in range(0, cluster.devices - size + 1, node) for offset in offsets]
+
+
+def pin_of(job: Job, call: Call) -> CallEntry:
+    """Without the keys of fusion, which is searched once whole calls are placed."""
+    return (job.pin.get(call.name) or CallEntry()).model_copy(update=_UNFUSED)
+
+
+def offload_choices(job: Job, call: Call) -> tuple[tuple[Part, ...], ...]:
+    pin = pin_of(job, call)
+    if pin.offload is not None:
+        return (pin.offloaded(call),)
+    return _TRAINER_OFFLOADS if call.verb == "train" else _OTHER_OFFLOADS
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Each call's rows, the options that they point to, and the layers in each stage that `stages` numbers."""
+
+    rows: list[Values]
+    options: Values
+    least_times: Values
+    stages: list[tuple[int, ...]]
+
+
+def price_calls(costs: CostModel) -> Candidates:
+    job, pricing = costs.job, _Pricing(costs)
+    priced: dict[Hashable, Values] = {}
+    all_rows: list[Values] = []
+    for call in job.dataflow.calls:
+        # A critic and a reward model of one shape, for instance, cost the same.
+        work = job.shapes[call.model], pin_of(job, call), replace(call, name="", model="", inputs=(), outputs=())
+        if work not in priced:
+            priced[work] = pricing.rows_of(call)
+        all_rows.append(priced[work].copy())
+        all_rows[-1]["identity"] = sum(map(len, all_rows[:-1])) + np.arange(len(all_rows[-1]))
+    return Candidates(
+        all_rows, np.concatenate(pricing.options), np.concatenate(pricing.least_times), list(pricing.stages)
+    )
+
+
+def _grids(costs: CostModel, call: Call, engine: Engine) -> Iterator[LayoutBatch]:
+    """TP stays inside a node and `ep` divides `dp`, unless they are pinned. `cp` comes only from a pin."""
+    job, pin = costs.job, pin_of(costs.job, call)
+    shape, cp = job.shapes[call.model], pin.cp or 1
+    sizes = np.array([len(pin.devices)]) if pin.devices else mesh_sizes(job.cluster)
+    experts = shape.experts.count if shape.experts else 1
+    pps = [pin.stages] if pin.stages else range(1, min(shape.layers, sizes.max()) + 1)
+    tps = [pin.tp] if pin.tp else shape.tp_degrees(job.cluster.devices_per_node)
+    eps = [pin.ep] if pin.ep else [ep for ep in range(1, min(experts, sizes.max()) + 1) if experts % ep == 0]
+    for pp, tp, ep in product(pps, tps, eps):
+        dp = sizes[sizes % (tp * pp * cp) == 0] // (tp * pp * cp)
+        dp = dp[dp == pin.dp] if pin.dp else dp
+        whole = dp * cp % ep == 0
+        dp = dp[whole if whole.any() or not pin.ep else dp * cp * tp % ep == 0]
+        if not len(dp) or (engine == "fsdp" and pp * tp * ep > 1):
+            continue
+        stages = pin.stage_layers or balanced_stages(job, call.model, pp)
+        if not pin.kv_cache_gib or job.kv_cache_sequences(call, tp, stages, pin.kv_cache_gib):
+            first = pin.devices.start if pin.devices else 0
+            # The rows of a grid must cut their experts alike.
+            for rows in [dp] if whole.any() else dp[:, None]:
+                yield LayoutBatch(costs, call.model, tp, stages, rows[:, None], first, ep, cp, engine)
+
+
+def _least_times(menu: OptionCosts, fits: Values, ceiling_bytes: Values) -> Values:
+    least = np.zeros(ceiling_bytes.shape, LEAST_TIMES)
+    if menu.training and menu.grid.pp > 1 and len(menu.grid.costs.job.dataflow.trainers) > 1:
+        costs, allowed = TrainerCosts.of(menu), fits[:, None] & (menu.working_bytes[:, None] < ceiling_bytes[..., None])
+        for name in LEAST_TIMES.names or ():
+            least[name] = np.where(allowed, getattr(costs, name)[:, None], np.inf).min(axis=2)
+    return least
+
+
+@dataclass
+class _Pricing:
+    costs: CostModel
+    options: list[Values] = field(default_factory=list)
+    least_times: list[Values] = field(default_factory=list)
+    option_count: int = 0
+    stages: dict[tuple[int, ...], int] = field(default_factory=dict)
+    cuts: dict[Hashable, int] = field(default_factory=dict)
+
+    def rows_of(self, call: Call) -> Values:
+        """By size, and within a size by their best time."""
+        job, pin = self.costs.job, pin_of(self.costs.job, call)
+        priced = [self._price(grid, call) for grid in _grids(self.costs, call, pin.engine or "megatron")]
+        if not priced:
+            raise InputError(
+                f"{job.origin.label}: pin.{call.name}: no layout on {job.cluster} has these keys; "
+                "pin fewer of them, or give it devices that its degrees divide"
+            )
+        rows = np.concatenate(priced)
+        # Where nothing fits even alone, the rows stay, so that the search can say what is too large.
+        rows = rows[rows["alone_s"] < np.inf] if np.any(rows["alone_s"] < np.inf) else rows
+        if call.verb != "generate" and not pin.engine:
+            rows = np.concatenate([rows, *(self._price(grid, call) for grid in _grids(self.costs, call, "fsdp"))])
+        return rows[np.lexsort((rows["alone_s"], rows["size"]))]
+
+    def _price(self, grid: LayoutBatch, call: Call) -> Values:
+        menu = menu_of(grid, call, pin_of(self.costs.job, call))
+        fastest_first = np.arange(len(grid.dp))[:, None], menu.ranking
+        time_s = menu.time_s[fastest_first] + scoring_s(self.costs.job, call, grid.dp)
+        working = menu.working_bytes[fastest_first]
+        ceiling = np.full(working.shape, np.inf)
+        ceiling[:, 1:] = np.minimum.accumulate(working, axis=1)[:, :-1]
+        unbeaten = working < ceiling
+        options, counts = np.zeros(unbeaten.sum(), OPTION), unbeaten.sum(axis=1)
+        options["time_s"], options["working"] = time_s[unbeaten], working[unbeaten]
+
+        rows = self._describe(grid, call)
+        rows["end_option"] = self.option_count + np.cumsum(counts)
+        rows["first_option"] = rows["end_option"] - counts
+        self.options.append(options)
+        self.option_count += len(options)
+
+        held = (rows["weights"] + rows["gradients"] + rows["optimizer"])[:, None]
+        overhead = reserved_bytes(self.costs) + rows["overhead"][:, None]
+        fits = (held + menu.working_bytes) * ALLOCATOR_FACTOR + overhead <= self.costs.memory_bytes
+        rows["alone_s"] = np.where(unbeaten & fits[fastest_first], time_s, np.inf).min(axis=1)
+        self.least_times.append(_least_times(menu, fits, ceiling)[unbeaten])
+        return rows
+
+    def _describe(self, grid: LayoutBatch, call: Call) -> Values:
+        rows = np.zeros(len(grid.dp), ROW)
+        rows["tp"], rows["pp"], rows["ep"] = grid.tp, grid.pp, grid.ep
+        rows["engine"] = get_args(Engine).index(grid.engine)
+        rows["stages"] = self.stages.setdefault(grid.stage_layers, len(self.stages))
+        rows["cut"] = self.cuts.setdefault((grid.tp, grid.stage_layers, grid.ep, grid.cp, grid.engine), len(self.cuts))
+        rows["size"], rows["span"], rows["replica_share"] = grid.size[:, 0], grid.span[:, 0], 1 / grid.dp[:, 0]
+        rows["overhead"] = call_overhead_bytes(grid, call)[:, 0]
+        for part in PARTS if call.verb == "train" else PARTS[:1]:
+            rows[part] = part_bytes(grid, part)[:, 0]
+        return rows

@@ -1,0 +1,204 @@
+"""A space of plans: the layouts that each call may take, as the kernel's tables."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+
+from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.overhead import reserved_bytes
+from realplan.planner.cost.step.transfers import keys_bytes
+from realplan.planner.cost.values import Values
+from realplan.planner.search.space.candidates import offload_choices, pin_of, price_calls
+from realplan.planner.search.space.tables import CALL, EDGE, MACHINE, OPTION, Tables
+from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
+
+ENGINES: tuple[Engine, ...] = get_args(Engine)
+
+Entries = dict[str, CallEntry]
+
+
+def parts_mask(parts: tuple[Part, ...]) -> int:
+    return sum(1 << PARTS.index(part) for part in parts)
+
+
+def partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
+    """Every way to group the items, starting with the one that keeps them all together."""
+    if not items:
+        yield []
+        return
+    for groups in partitions(items[1:]):
+        for index, group in enumerate(groups):
+            yield [*groups[:index], [items[0], *group], *groups[index + 1 :]]
+        yield [[items[0]], *groups]
+
+
+@dataclass(frozen=True)
+class Space:
+    """Spaces that are narrowed from the same one share its options, and know each row by the same `identity`."""
+
+    job: Job
+    tables: Tables
+    stages: list[tuple[int, ...]]
+    least_times: Values
+
+    @classmethod
+    def with_fsdp(cls, costs: CostModel) -> "Space":
+        """Also holds the FSDP layouts that two of the baselines use."""
+        job, dataflow = costs.job, costs.job.dataflow
+        candidates = price_calls(costs)
+        calls = np.zeros(len(dataflow.calls), CALL)
+        for index, (record, call) in enumerate(zip(calls, dataflow.calls, strict=True)):
+            trainer, pinned = dataflow.trainer(call.model), pin_of(job, call).devices
+            record["model"] = dataflow.models.index(call.model)
+            record["trainer"] = dataflow.calls.index(trainer) if trainer else -1
+            record["ancestors"] = sum(1 << dataflow.names.index(name) for name in dataflow.ancestors[call.name])
+            ahead = sum(1 << other for other, theirs in enumerate(dataflow.calls) if dataflow.ahead(theirs))
+            fed = {dataflow.calls.index(edge.consumer) for edge in dataflow.edges if edge.producer == call}
+            record["needs"] = record["ancestors"] & ~ahead
+            record["feeds"] = sum(1 << consumer for consumer in fed) if dataflow.ahead(call) else 0
+            record["first_device"] = pinned.start if pinned else -1
+            record["offloads"] = sum(1 << parts_mask(parts) for parts in offload_choices(job, call))
+            record["pool"], record["follows"] = -1, index
+        edges = [
+            (
+                keys_bytes(job, keys, producer),
+                *map(dataflow.calls.index, (producer, consumer, dataflow.author(consumer) or producer)),
+            )
+            for producer, consumer, keys in dataflow.edges
+        ]
+        calls["on_cycle"][slowest_cycle(calls, [rows["alone_s"].min() for rows in candidates.rows])] = 1
+        tables = Tables(calls, None, None, candidates.options, np.array(edges, EDGE), _machine(costs))
+        return cls(job, _with_rows(tables, candidates.rows), candidates.stages, candidates.least_times)
+
+    def executable(self) -> "Space":
+        """What our runtime can run, but for the engines that the job pins."""
+        space = self.narrowed(lambda call, rows: rows["engine"] == ENGINES.index(engine_of(self.job, call)))
+        assert space, "pricing refuses a call that has no such layout"
+        return space
+
+    def rows_of(self, call: int) -> Values:
+        record = self.tables.calls[call]
+        return self.tables.rows[record["first_row"] : record["end_row"]]
+
+    def narrowed(self, keep: Callable[[Call, Values], Values]) -> "Space | None":
+        """`keep` masks a call's rows. There is no space if it leaves a call none."""
+        all_rows = ((call, self.rows_of(index)) for index, call in enumerate(self.job.dataflow.calls))
+        kept = [rows[keep(call, rows)] for call, rows in all_rows]
+        return replace(self, tables=_with_rows(self.tables, kept)) if all(map(len, kept)) else None
+
+    def pooled(self, pools: Sequence[int], follows: Sequence[int]) -> "Space":
+        """Calls of one pool share a mesh that no other touches. Each call has the layout of the one that it follows."""
+        calls = self.tables.calls.copy()
+        calls["pool"], calls["follows"] = pools, follows
+        return replace(self, tables=self.tables._replace(calls=calls))
+
+    def static(self) -> "Space":
+        """Each model keeps one layout, its trainer's or else its first call's, so nothing is reallocated."""
+        calls = self.tables.calls
+        first_users = np.argmax(calls["model"][:, None] == calls["model"], axis=1)
+        return self.pooled(calls["pool"], np.where(calls["trainer"] >= 0, calls["trainer"], first_users))
+
+    def adopt(self, other: "Space", choices: Values) -> Values | None:
+        """Another space's plan as one of this, if its layouts are here."""
+        own, wanted = self.tables.rows["identity"], other.tables.rows["identity"][choices["row"]]
+        adopted = choices.copy()
+        adopted["row"] = np.minimum(np.searchsorted(own, wanted), len(own) - 1)
+        return adopted if np.array_equal(own[adopted["row"]], wanted) else None
+
+    def with_rows(self, rows: Mapping[int, Values]) -> "Space":
+        """These calls have these rows, in the order of their identities."""
+        everyones = [rows[call] if call in rows else self.rows_of(call) for call in range(len(self.tables.calls))]
+        return replace(self, tables=_with_rows(self.tables, everyones))
+
+    def settled(self, places: Mapping[int, tuple[int, int]]) -> "Space":
+        """Each of these calls has only the row of this identity, from this first device."""
+        space = self.with_rows(
+            {call: self.rows_of(call)[self.rows_of(call)["identity"] == row] for call, (row, _) in places.items()}
+        )
+        for call, (_, first_device) in places.items():
+            space.tables.calls[call]["first_device"] = first_device
+        return space
+
+    def repriced(self, call: int, rows: Values, options: Values) -> "Space":
+        """The call has these rows, whose `first_option` and `end_option` count within these options."""
+        rows, known = rows.copy(), self.tables.options
+        rows["alone_s"] = options["time_s"][rows["first_option"]]
+        rows["first_option"] += len(known)
+        rows["end_option"] += len(known)
+        return replace(self, tables=self.tables._replace(options=np.concatenate([known, options]))).with_rows(
+            {call: rows}
+        )
+
+    def weightless(self, call: int, fields: Sequence[str]) -> "Space":
+        """The call takes no time and no working memory, and its rows hold nothing in these fields."""
+        rows = self.rows_of(call).copy()
+        for name in (*fields, "first_option"):
+            rows[name] = 0
+        rows["end_option"] = 1
+        return self.repriced(call, rows, np.zeros(1, OPTION))
+
+    def decode(self, choices: Values) -> tuple[Entries, list[str]]:
+        """A kernel's plan as entries and an order. Options stay open: completion repeats the kernel's choice."""
+        entries = {}
+        for call, choice in zip(self.job.dataflow.calls, choices, strict=True):
+            offload = tuple(part for part in PARTS if choice["offload"] & parts_mask((part,)))
+            entries[call.name] = self.entry_of(
+                call, self.tables.rows[choice["row"]], int(choice["first_device"]), offload
+            )
+        return entries, [self.job.dataflow.names[index] for index in choices["runs"]]
+
+    def entry_of(self, call: Call, row: Values, first_device: int, offload: tuple[Part, ...] | None) -> CallEntry:
+        placed = {"devices": range(first_device, first_device + int(row["size"])), "offload": offload}
+        return pin_of(self.job, call).model_copy(update=self.degrees_of(row) | placed)
+
+    def degrees_of(self, row: Values) -> dict[str, object]:
+        """As an entry's keys."""
+        stage_layers, engine = self.stages[row["stages"]], ENGINES[row["engine"]]
+        return {"tp": int(row["tp"]), "ep": int(row["ep"]), "engine": engine, "stage_layers": stage_layers}
+
+
+def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:
+    """The slowest chain from a call to its model's trainer, whose weights that call needs in the next step."""
+
+    def chain_s(chain: list[int]) -> float:
+        return sum(times_s[call] for call in chain)
+
+    cycles = [[call] for call in range(len(calls))]
+    for first, trainer in enumerate(calls["trainer"]):
+        chains = {first: [first]}
+        # Calls are listed in an order that works.
+        for call in range(first + 1, trainer + 1):
+            if before := [chain for last, chain in chains.items() if calls[call]["needs"] >> last & 1]:
+                chains[call] = [*max(before, key=chain_s), call]
+        cycles.append(chains.get(trainer, []))
+    return max(cycles, key=chain_s)
+
+
+def engine_of(job: Job, call: Call) -> Engine:
+    return pin_of(job, call).engine or "megatron"
+
+
+def _with_rows(tables: Tables, rows_of_calls: list[Values]) -> Tables:
+    calls, counts = tables.calls.copy(), np.array([len(rows) for rows in rows_of_calls])
+    calls["first_row"], calls["end_row"] = np.cumsum(counts) - counts, np.cumsum(counts)
+    rows = np.concatenate(rows_of_calls)
+    call_and_size = np.repeat(np.arange(len(calls)), counts) * 2**32 + rows["size"]
+    rows["first_of_size"] = np.searchsorted(call_and_size, call_and_size, side="left")
+    rows["end_of_size"] = np.searchsorted(call_and_size, call_and_size, side="right")
+    wanted = np.minimum(np.arange(tables.machine[0]["devices"] + 1), rows["size"][calls["end_row"] - 1, None])
+    reaching = np.searchsorted(call_and_size, np.arange(len(calls))[:, None] * 2**32 + wanted)
+    return tables._replace(calls=calls, rows=rows, reaching=reaching.astype(np.uint32))
+
+
+def _machine(costs: CostModel) -> Values:
+    cluster, network = costs.job.cluster, costs.network
+    limits = (costs.memory_bytes, costs.host_memory_bytes, reserved_bytes(costs), ALLOCATOR_FACTOR)
+    links = (network.intra_node, network.inter_node, network.host, network.local)
+    rates = (value for link in links for value in (link.latency_s, 1 / link.byte_s))
+    return np.array([(*limits, *rates, cluster.devices, cluster.devices_per_node)], MACHINE)

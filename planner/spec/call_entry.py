@@ -1,0 +1,128 @@
+"""One call's keys, as a plan's `calls` and a job's `pin` give them. Any key may be left out."""
+
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+
+from realplan.planner.io.section import AnyCase, Count, Number, Positive, Section
+from realplan.planner.models.shape import Shape
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.layout import Engine, describe_mesh
+
+Recompute = Literal["none", "selective", "full"]
+Part = Literal["weights", "gradients", "optimizer"]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+
+def _mesh(value: Any) -> range:
+    if isinstance(value, range) and value.step == 1 and len(value) > 0 and value.start >= 0:
+        return value
+    match = re.fullmatch(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?", str(value).strip())
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise ValueError(f"write consecutive devices as 0-7 (inclusive) or 3, not {value!r}")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, bool):
+        return PARTS if value else ()
+    return [value] if isinstance(value, str) else value
+
+
+Mesh = Annotated[range, PlainValidator(_mesh), PlainSerializer(describe_mesh)]
+
+
+class Tail(Section):
+    """Once no more than `samples` are still decoding, they move to `devices`."""
+
+    samples: Count
+    devices: Mesh
+
+
+def _tail(value: Any) -> Any:
+    """Left to the union, an error would name pydantic's branches."""
+    return value if value is None or value is False else Tail.model_validate(value)
+
+
+def _partner(value: Any) -> Any:
+    if not (value is None or value is False or isinstance(value, str)):
+        raise ValueError(f"expected the name of a call, or false, not {value!r}")
+    return value
+
+
+class CallEntry(Section):
+    devices: Mesh | None = None
+    dp: Count | None = None
+    tp: Count | None = None
+    pp: Count | None = None
+    ep: Count | None = None
+    cp: Count | None = None
+    stage_layers: tuple[Count, ...] | None = None
+    micro_batch_tokens: Count | None = None
+    micro_batch_sequences: Count | None = None
+    recompute: AnyCase[Recompute] | None = None
+    sequence_parallel: bool | None = None
+    offload: Annotated[tuple[AnyCase[Part], ...], BeforeValidator(_parts)] | None = None
+    kv_cache_gib: Positive | None = None
+    engine: AnyCase[Engine] | None = None
+    # In a pin, `false` forbids what leaving these two out leaves to the search.
+    tail: Annotated[Tail | Literal[False] | None, BeforeValidator(_tail)] = None
+    fuse_with: Annotated[str | Literal[False] | None, BeforeValidator(_partner)] = None
+    fused_memory_factor: Annotated[Number, Field(ge=1)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.engine == "fsdp" and max(self.tp or 1, self.stages or 1, self.ep or 1) > 1:
+            raise ValueError("engine fsdp shards every weight over its devices, so tp, pp and ep must be 1")
+        if self.micro_batch_tokens and self.micro_batch_sequences:
+            raise ValueError("give micro_batch_tokens or micro_batch_sequences, not both")
+        if self.pp and self.stage_layers is not None and len(self.stage_layers) != self.pp:
+            raise ValueError(f"stage_layers lists {len(self.stage_layers)} stages, but pp is {self.pp}")
+        if self.fused_memory_factor and not self.fuse_with:
+            raise ValueError("fused_memory_factor applies only beside fuse_with; remove it")
+        return self
+
+    @property
+    def stages(self) -> int | None:
+        """The pipeline depth, from whichever key gives it."""
+        return len(self.stage_layers) if self.stage_layers else self.pp
+
+    def stray_keys(self, call: Call, shape: Shape) -> list[str]:
+        """The keys that are set and mean nothing for this call."""
+        generates = call.verb == "generate"
+        stray = {
+            "recompute": call.verb != "train" and self.recompute not in (None, "none"),
+            "kv_cache_gib": not generates and self.kv_cache_gib,
+            "sequence_parallel": generates and self.sequence_parallel,
+            "offload": call.verb != "train" and self.offload and "weights" not in self.offload,
+            "ep": not shape.experts and (self.ep or 1) > 1,
+            "cp": generates and (self.cp or 1) > 1,
+            "engine": self.engine in (("fsdp",) if generates else ("vllm", "sglang")),
+            "tail": not generates and self.tail,
+            "fuse_with": call.verb != "train" and self.fuse_with,
+            "fused_memory_factor": call.verb != "train" and self.fused_memory_factor,
+        }
+        return [key for key, is_stray in stray.items() if is_stray]
+
+    def obstacle(self, call: Call, shape: Shape) -> str | None:
+        """Why these keys cannot hold for this call of this model, if they cannot."""
+        if stray := self.stray_keys(call, shape):
+            reason = "a model without experts" if stray[0] == "ep" else f"a call that {call.verb}s"
+            return f"this {stray[0]} does not apply to {reason}; remove it"
+        if self.tp and (obstacle := shape.tp_obstacle(self.tp)):
+            possible = [str(tp) for tp in range(1, min(shape.heads, 64) + 1) if not shape.tp_obstacle(tp)]
+            return f"{obstacle} of the {call.model}; tp can be {', '.join(possible)}"
+        if self.ep and shape.experts and shape.experts.count % self.ep:
+            return f"ep {self.ep} does not divide the {shape.experts.count} experts of the {call.model}"
+        if self.pp and self.pp > shape.layers:
+            return f"pp {self.pp} is more than the {shape.layers} layers of the {call.model}"
+        if self.stage_layers is not None and sum(self.stage_layers) != shape.layers:
+            return f"stage_layers add up to {sum(self.stage_layers)}, but the {call.model} has {shape.layers} layers"
+        if self.tail and self.tail.samples >= call.sequences:
+            return f"tail.samples must be below the {call.sequences} samples of a step"
+        return None
+
+    def offloaded(self, call: Call) -> tuple[Part, ...]:
+        parts = PARTS if call.verb == "train" else PARTS[:1]
+        return tuple(part for part in parts if part in (self.offload or ()))

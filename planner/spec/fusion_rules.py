@@ -1,0 +1,82 @@
+"""The keys that make calls work together: which layouts they allow, and what they change in them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from realplan.planner.spec.call_entry import CallEntry, Tail
+from realplan.planner.spec.dataflow import Call, Dataflow
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Layout, contains, describe_mesh
+from realplan.planner.spec.placement import Placement, layout_of
+
+
+def placements_of(job: Job, entries: Mapping[str, CallEntry], order: Sequence[str]) -> dict[str, Placement]:
+    """Without their options. Raises ValueError, which names the call, where the entries describe no plan."""
+    placements = {}
+    for name, entry in entries.items():
+        try:
+            layout = layout_of(job, name, entry)
+        except ValueError as error:
+            raise ValueError(f"calls.{name}: {error}") from None
+        offload = entry.offloaded(job.dataflow[name])
+        placements[name] = Placement(
+            layout, offload=offload, tail=entry.tail or None, fuse_with=entry.fuse_with or None
+        )
+    for name, placement in placements.items():
+        if placement.tail and (obstacle := tail_obstacle(placement.layout, placement.tail)):
+            raise ValueError(f"calls.{name}: {obstacle}")
+        if placement.fuse_with and (obstacle := _partner_obstacle(name, placement.fuse_with, placements, order)):
+            raise ValueError(f"calls.{name}: {obstacle}")
+    # A call with the trainer's layout turns round with it, and so goes on sharing its weights.
+    turned = {(job.dataflow[name].model, own.layout) for name, own in placements.items() if own.fuse_with}
+    return {
+        name: replace(own, layout=replace(own.layout, reversed=(job.dataflow[name].model, own.layout) in turned))
+        for name, own in placements.items()
+    }
+
+
+def tail_obstacle(layout: Layout, tail: Tail) -> str | None:
+    if obstacle := layout.runtime_obstacle():
+        return f"tail applies only to what 'realplan run' executes: {obstacle}"
+    if layout.pp > 1:
+        return "tail needs pp 1, because a pipelined replica's devices are not consecutive"
+    block, mesh = layout.tp * layout.ep, layout.mesh
+    if not contains(mesh, tail.devices) or tail.devices == mesh:
+        return f"tail.devices must be some, but not all, of the call's devices {describe_mesh(mesh)}"
+    if (tail.devices.start - mesh.start) % block or len(tail.devices) % block:
+        return f"tail.devices must be whole replicas, such as {describe_mesh(mesh[:block])}"
+    return None
+
+
+def pair_obstacle(first: Layout, second: Layout) -> str | None:
+    """Why two trainers in these layouts cannot run in each other's bubbles, if they cannot."""
+    if obstacle := first.runtime_obstacle() or second.runtime_obstacle():
+        return f"fuse_with applies only to what 'realplan run' executes: {obstacle}"
+    if first.mesh != second.mesh:
+        meshes = " and ".join(describe_mesh(layout.mesh) for layout in (first, second))
+        return f"fuse_with needs both on the same devices, not on {meshes}"
+    fewer, lanes = sorted((first.pp, second.pp))
+    if fewer == 1 or lanes % fewer:
+        return (
+            f"fuse_with needs two pipelines, of which one's pp divides the other's, not pp {first.pp} and {second.pp}"
+        )
+    lane_devices = len(first.mesh) // lanes
+    if any(lane_devices % (layout.tp * layout.ep) for layout in (first, second)):
+        return f"fuse_with needs each call's tp x ep to divide the {lane_devices} devices of the deeper one's stage"
+    return None
+
+
+def _partner_obstacle(name: str, other: str, placements: Mapping[str, Placement], order: Sequence[str]) -> str | None:
+    rivals = [own for own, placement in placements.items() if placement.fuse_with in (name, other) and own != name]
+    if rivals:
+        return f"a trainer is in one pair at most, which only one of the two names; remove fuse_with from {rivals[0]}"
+    if placements[other].fuse_with:
+        return f"{other} is fused with {placements[other].fuse_with} already"
+    if abs(order.index(name) - order.index(other)) > 1:
+        return f"fuse_with needs {name} and {other} next to each other in the order"
+    return pair_obstacle(placements[name].layout, placements[other].layout)
+
+
+def followers_of(dataflow: Dataflow, generator: Call) -> list[Call]:
+    """The calls that can start on the samples that are finished."""
+    return [call for call in dataflow.calls if call.verb == "infer" and dataflow.author(call) == generator]

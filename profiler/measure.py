@@ -1,0 +1,159 @@
+"""A profile from end to end: start workers on a node or two, share out the work, and fill the tables."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from realplan.planner.cost.profile.file import (
+    PROFILE_FORMAT,
+    PROFILED_COLLECTIVES,
+    LayerQuantity,
+    LayerTable,
+    LinkOperation,
+    LinkTable,
+    ModelTables,
+    Profile,
+    Reach,
+)
+from realplan.planner.errors import InputError
+from realplan.planner.models.shape import Shape
+from realplan.planner.report.progress import Status
+from realplan.planner.spec.devices import presets_named_in
+from realplan.planner.spec.job import Job
+from realplan.planner.units import GIB
+from realplan.profiler.series import QUANTITIES, Series, bodies_of, series_of
+from realplan.runtime.device.device import gpu_count
+from realplan.runtime.launch.workers import LocalWorkers, Request, Workers
+from realplan.runtime.preflight import check_devices
+
+logger = logging.getLogger("realplan")
+
+_LAYERS, _LINKS = "realplan.profiler.layers", "realplan.profiler.links"
+
+# For each series, the readings at each size that was reached.
+Results = dict[Series, dict[int, dict[LayerQuantity, float]]]
+
+
+def measure(job: Job, launcher: str, status: Status) -> Profile:
+    with _workers(job, launcher) as workers:
+        status(f"Starting {workers.devices} workers")
+        return measure_on(workers, job, status)
+
+
+def _workers(job: Job, launcher: str) -> Workers:
+    cluster = job.cluster
+    if launcher == "ray":
+        from realplan.runtime.launch.ray_workers import RayWorkers
+
+        return RayWorkers(cluster, min(2, cluster.nodes) * cluster.devices_per_node, None, [_LAYERS, _LINKS])
+    check_devices(cluster, cluster.devices_per_node if cluster.is_cpu else 1, job.origin.label)
+    devices = cluster.devices_per_node if cluster.is_cpu else min(cluster.devices_per_node, gpu_count())
+    return LocalWorkers(devices, cluster.is_cpu, None, [_LAYERS, _LINKS])
+
+
+def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
+    hardware, memory_bytes = workers.ask_all(Request(f"{_LAYERS}:open_station"))[0]
+    if memory_bytes:
+        _check_gpu(job, hardware, memory_bytes / GIB)
+    bodies, node = bodies_of(job), job.cluster.devices_per_node
+    wanted = [series for shape in bodies for tp in shape.tp_degrees(node) for series in series_of(job, shape, tp)]
+    for family in sorted({shape.family for shape in bodies if not shape.runnable}):
+        logger.warning("The runtime has no %s layers to time, so the preset stands in for them.", family)
+    results = _measure_layers(workers, [series for series in wanted if series.roofline.shape.runnable], status)
+    communicator_gib, peer_gib = _measure_nccl_memory(workers, node) if memory_bytes else (None, None)
+    return Profile(
+        format=PROFILE_FORMAT,
+        device=job.cluster.device_name,
+        dtype=job.dtype,
+        hardware=hardware,
+        memory_gib=memory_bytes and memory_bytes / GIB,
+        host_memory_gib=psutil.virtual_memory().total / GIB,
+        communicator_memory_gib=communicator_gib,
+        peer_memory_gib=peer_gib,
+        models=tuple(ModelTables(shape=shape, tables=tuple(_tables(shape, wanted, results))) for shape in bodies),
+        links=tuple(_measure_links(workers, node, status)),
+    )
+
+
+def _check_gpu(job: Job, hardware: str, memory_gib: float) -> None:
+    """Timings of one GPU under another's name would mislead every later search."""
+    cluster = job.cluster
+    is_alike = cluster.device in presets_named_in(hardware) and 0.75 < memory_gib / cluster.datasheet.memory_gib < 1.3
+    if isinstance(cluster.device, str) and not is_alike:
+        raise InputError(
+            f"{job.origin.label}: cluster.device: is {cluster.device_name}, and this machine has {hardware} with "
+            f"{memory_gib:.0f} GiB; profile on the job's device, or change it with --set cluster.device=..."
+        )
+
+
+def _measure_layers(workers: Workers, wanted: list[Series], status: Status) -> Results:
+    """Each worker takes the next series when it has finished one."""
+    waiting, idle = deque(wanted), list(range(workers.devices))
+    running: dict[int, Series] = {}
+    results: Results = {}
+    while waiting or running:
+        while waiting and idle:
+            series = running[device := idle.pop()] = waiting.popleft()
+            label = f"while timing {series.activity} at tp {series.roofline.tp}"
+            workers.send([device], Request(f"{_LAYERS}:measure_series", (series,), label))
+        status(f"Timing layers: {len(results)} of {len(wanted)} series done")
+        device, readings = workers.receive()
+        results[running.pop(device)] = readings
+        idle.append(device)
+    workers.ask_all(Request(f"{_LAYERS}:close_bench", label="while closing"))
+    return results
+
+
+def _tables(shape: Shape, wanted: list[Series], results: Results) -> Iterator[LayerTable]:
+    tables: dict[tuple[LayerQuantity, int], tuple[list[Any], list[Any]]] = {}
+    for series in (series for series in wanted if series.roofline.shape == shape):
+        readings = results.get(series, {})
+        for quantity in QUANTITIES[series.activity]:
+            points, skipped = tables.setdefault((quantity, series.roofline.tp), ([], []))
+            points += [(size, series.context, values[quantity]) for size, values in readings.items()]
+            skipped += [(size, series.context) for size in series.sizes if size not in readings]
+    for (quantity, tp), (points, skipped) in tables.items():
+        yield LayerTable(
+            quantity=quantity,
+            tp=tp,
+            source="measured" if points else "preset",
+            points=tuple(points),
+            skipped=tuple(skipped),
+        )
+
+
+def _measure_nccl_memory(workers: Workers, devices_per_node: int) -> list[float | None]:
+    """Return the most GiB that any device of the first node gave to a communicator, and to a peer."""
+    devices = range(min(devices_per_node, workers.devices))
+    if len(devices) == 1:
+        return [None, None]
+    readings = workers.ask_all(Request(f"{_LINKS}:measure_nccl_memory", (devices,), "while measuring NCCL's memory"))
+    return [max(0, *sizes) / GIB or None for sizes in zip(*readings[: len(devices)], strict=True)]
+
+
+def _measure_links(workers: Workers, devices_per_node: int, status: Status) -> Iterator[LinkTable]:
+    """Between two nodes, each device pairs with the one at its place in the other."""
+    on_node = min(devices_per_node, workers.devices)
+    sizes = {size for size in range(2, devices_per_node + 1) if devices_per_node % size == 0} | {on_node}
+    inside: list[tuple[LinkOperation, int]] = [("host_copy", 1), ("device_copy", 1), ("send", 2)]
+    inside += [(operation, size) for size in sorted(sizes - {1}) for operation in PROFILED_COLLECTIVES]
+    wanted: list[tuple[LinkOperation, int, Reach]] = [(operation, size, "intra_node") for operation, size in inside]
+    wanted += [("send", 2, "inter_node"), *((operation, 2, "inter_node") for operation in PROFILED_COLLECTIVES)]
+    for done, (operation, devices, span) in enumerate(wanted):
+        status(f"Timing links: {done} of {len(wanted)} done")
+        if span == "inter_node":
+            groups = [range(first, workers.devices, on_node) for first in range(workers.devices - on_node)]
+        else:
+            firsts = (
+                node + first
+                for node in range(0, workers.devices, on_node)
+                for first in range(0, on_node - devices + 1, devices)
+            )
+            groups = [range(first, first + devices) for first in firsts]
+        request = Request(f"{_LINKS}:measure_link", (operation, groups), f"while timing {operation}")
+        points = workers.ask_all(request)[0] if groups else ()
+        source = "measured" if points else "preset"
+        yield LinkTable(operation=operation, devices=devices, span=span, source=source, points=points)

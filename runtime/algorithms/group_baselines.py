@@ -1,0 +1,61 @@
+"""GRPO, RLOO and ReMax: with no critic, a response's advantage is its reward above a baseline for its prompt."""
+
+import torch
+from torch import Tensor
+
+from realplan.planner.spec.algorithm import Algorithm
+from realplan.planner.spec.builtin_dataflows import GREEDY_REWARD, REFERENCE_LOGPROBS, REWARD
+from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples, Terms
+from realplan.runtime.algorithms.policy_loss import clipped_loss, kl_estimate, penalty_statistics, rollout_kl
+
+# As in verl.
+_STD_EPSILON = 1e-6
+
+
+def _by_group(share: ReplicaSamples, rewards: list[Tensor]) -> Tensor:
+    """[prompts, samples of a prompt], for the whole step."""
+    return torch.cat(share.gather(rewards, REWARD)).view(-1, share.group)
+
+
+def _with_advantages(share: ReplicaSamples, by_group: Tensor) -> list[Fields]:
+    advantages = by_group.flatten()
+    return [own | {"advantages": advantages[s.id]} for s, own in zip(share.samples, share.inputs, strict=True)]
+
+
+def _penalised_reward(algorithm: Algorithm, sample: Fields) -> Tensor:
+    return sample[REWARD.name].double() - algorithm.kl_coef * rollout_kl(algorithm, sample).sum()
+
+
+def _grpo_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+    rewards = _by_group(share, [own[REWARD.name] for own in share.inputs])
+    spread = rewards.std(dim=1, keepdim=True)
+    advantages = rewards - rewards.mean(dim=1, keepdim=True)
+    if algorithm.scale_advantages:
+        advantages /= spread + _STD_EPSILON
+    return _with_advantages(share, advantages), {"frac_reward_zero_std": float((spread == 0).double().mean())}
+
+
+def _grpo_loss(algorithm: Algorithm, packed: Packed) -> Terms:
+    terms = clipped_loss(algorithm, packed)
+    if not algorithm.kl_coef:
+        return terms
+    kl = kl_estimate(packed.predictions, packed[REFERENCE_LOGPROBS.name], algorithm.kl_estimator)
+    return terms | {"loss": terms["loss"] + algorithm.kl_coef * kl, "kl_loss": kl}
+
+
+def _rloo_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+    rewards = _by_group(share, [_penalised_reward(algorithm, own) for own in share.inputs])
+    others = (rewards.sum(dim=1, keepdim=True) - rewards) / (share.group - 1)
+    return _with_advantages(share, rewards - others), penalty_statistics(algorithm, share)
+
+
+def _remax_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+    targets = [
+        own | {"advantages": _penalised_reward(algorithm, own) - own[GREEDY_REWARD.name]} for own in share.inputs
+    ]
+    return targets, penalty_statistics(algorithm, share)
+
+
+GRPO = Loss(_grpo_loss, _grpo_targets)
+RLOO = Loss(clipped_loss, _rloo_targets)
+REMAX = Loss(clipped_loss, _remax_targets)

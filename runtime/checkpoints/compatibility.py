@@ -1,0 +1,81 @@
+"""What a resumed run must share with the run that it continues."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import safe_open
+
+from realplan.planner.errors import InputError
+from realplan.planner.spec.job import Job
+from realplan.runtime.checkpoints.manifest import digest
+from realplan.runtime.data.dataset import RowLengths
+from realplan.runtime.data.model_source import ModelSource
+
+_FIXED = re.compile(r"algorithm\.|batch\.|training\.(seed|staleness)$|data\.(?!path$)|models\.\w+\.(shape\.|weights$)")
+# The plan's side of the job, which is free to change.
+_UNREMARKABLE = re.compile(r"cluster\.|pin\.|format$")
+_TENSORS_SAMPLED = 32
+_DIFFERENCES_SHOWN = 6
+
+
+class Identity(NamedTuple):
+    """The job's dotted keys with digests of its data and models, which a checkpoint stores as `values`."""
+
+    values: dict[str, Any]
+    # The keys that have their default. A release that lacked a key behaved as its default does.
+    defaulted: frozenset[str] = frozenset()
+
+
+def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, folder: Path) -> Identity:
+    """Return the run's identity. Models and data count by content, so they may move."""
+    assert job.data
+    values = dict(_flattened(job.to_document(folder)))
+    defaulted = values.keys() - dict(_flattened(job.to_document(folder, exclude_defaults=True))).keys()
+    with job.data.path.open("rb") as file:
+        values["data.sha256"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    values["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"
+    values |= {f"models.{model}.weights": _fingerprint(source) for model, source in sources.items()}
+    return Identity(values, frozenset(defaulted))
+
+
+def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path, origin: str) -> list[str]:
+    """Refuse a change that would make it another run, and describe the changes that are allowed."""
+    now = identity.values
+    earlier = {key: now[key] for key in identity.defaulted} | stored
+    changes = {
+        key: f"{key} was {earlier.get(key, 'absent')} and is now {now.get(key, 'absent')}"
+        for key in stored | now
+        if earlier.get(key) != now.get(key) and not _UNREMARKABLE.match(key)
+    }
+    if refused := [change for key, change in changes.items() if _FIXED.match(key)]:
+        more = f"; and {len(refused) - _DIFFERENCES_SHOWN} more" if len(refused) > _DIFFERENCES_SHOWN else ""
+        raise InputError(
+            f"{origin}: cannot resume from {checkpoint}: {'; '.join(refused[:_DIFFERENCES_SHOWN])}{more}. "
+            "Change it back, or start a new run with another --out"
+        )
+    return list(changes.values())
+
+
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flattened(item, f"{key}.{name}" if key else name)
+    elif key.startswith("algorithm.") and isinstance(value, str) and ".py:" in value:
+        yield key, Path(value).name
+    else:
+        yield key, value
+
+
+def _fingerprint(source: ModelSource) -> str:
+    """Of the first rows of some tensors, which tell two trainings apart without reading either whole."""
+    weights, fingerprint = sorted(source.files), hashlib.sha256()
+    for weight in weights[:: -(-len(weights) // _TENSORS_SAMPLED)]:
+        with safe_open(source.files[weight], "pt") as file:
+            tensor = file.get_slice(weight)
+            fingerprint.update(tensor[:4].float().numpy().tobytes() if tensor.get_shape() else b"")
+    return fingerprint.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Drives the workers through a run's steps. Nothing here touches a model."""

@@ -1,0 +1,82 @@
+"""How long an instruction may take before the run counts as hung."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from realplan.planner.errors import InputError
+from realplan.planner.plan import Plan
+from realplan.planner.program.instructions import (
+    AwaitReallocation,
+    Instruction,
+    Load,
+    Run,
+    Save,
+    Score,
+    StartReallocation,
+)
+from realplan.planner.units import GIB
+from realplan.runtime.checkpoints.folder import state_bytes
+from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
+
+# No plan predicts reading and writing files. This is a slow shared disk, for all workers together.
+_DISK_BYTE_S = GIB
+# Importing torch from a shared disk, and making the first connections.
+_START_S = 600.0
+
+
+@dataclass(frozen=True)
+class HangTimeouts:
+    after_s: float = 600.0
+    factor: float = 20.0
+
+    def __post_init__(self) -> None:
+        if not (self.after_s > 0 and 0 <= self.factor < math.inf):
+            raise InputError(
+                f"--hang-after-s must be above 0 and --hang-factor at least 0, not {self.after_s:g} and {self.factor:g}"
+            )
+
+    @property
+    def start_s(self) -> float:
+        return max(self.after_s, _START_S)
+
+
+class TimeLimits:
+    def __init__(self, plan: Plan, patience: HangTimeouts) -> None:
+        self._job, self._patience = plan.job, patience
+        self._expected_s: dict[Hashable, float] = defaultdict(float)
+        predicted_s = {event.instruction: event.end_s - event.start_s for event in plan.predict().timeline}
+        for instruction, time_s in predicted_s.items():
+            for work in _work_of(instruction):
+                self._expected_s[work] += time_s
+        self.start_s = patience.start_s
+        self.checking_s = self.start_s + patience.factor * sum(map(self._disk_s, plan.job.shapes))
+
+    def of(self, instruction: Instruction) -> float:
+        after_s, expected_s = self._patience.after_s, max(self._expected_s[work] for work in _work_of(instruction))
+        match instruction:
+            case Load(copy) | Restore(copy):
+                after_s, expected_s = self.start_s, self._disk_s(copy.model)
+            case Save(copy) | Checkpoint(copy):
+                expected_s = self._disk_s(copy.model)
+            case AwaitReallocation(source, target):
+                expected_s = max(expected_s, self._expected_s[StartReallocation(source, target)])
+            case Score(call, layout) if self._job.reward_function:
+                after_s += (self._job.reward_function.timeout_s or 0) * math.ceil(call.sequences / layout.dp)
+        return after_s + self._patience.factor * expected_s
+
+    def observe(self, instruction: Instruction, time_s: float) -> None:
+        """Responses grow in training, so what was once measured is expected too."""
+        for work in _work_of(instruction):
+            self._expected_s[work] = max(self._expected_s[work], time_s)
+
+    def _disk_s(self, model: str) -> float:
+        return state_bytes(self._job, model) / _DISK_BYTE_S
+
+
+def _work_of(instruction: Instruction) -> list[Hashable]:
+    """All runs of a call are alike: either part may get most of the work, and validation runs it in yet another way."""
+    if isinstance(instruction, Run):
+        return [(Run, run.call) for run in instruction.members]
+    return [(Score, instruction.call) if isinstance(instruction, Score) else instruction]

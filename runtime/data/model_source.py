@@ -1,0 +1,169 @@
+"""A model's files in Hugging Face's format: finding them, and checking that they can be run as planned."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.utils.tqdm import tqdm
+from safetensors import SafetensorError, safe_open
+
+from realplan.planner.errors import InputError
+from realplan.planner.io.files import read_json_object
+from realplan.planner.models.hf_config import MAX_CONFIG_MIB, read_config, shape_of_config
+from realplan.planner.models.shape import RUNNABLE_FAMILIES, Shape
+from realplan.planner.program.sharding.shard_map import SCORE, weight_sizes
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.models import Model, role_of
+
+INDEX_NAME = "model.safetensors.index.json"
+
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+# What transformers assumes for a key that a config leaves out, where that is not what it assumes for Llama.
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 4096},
+    "mixtral": {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    "qwen3_moe": {"sliding_window": 4096},
+    "qwen2": {"sliding_window": 4096, "max_window_layers": 28},
+    "qwen3": {"sliding_window": 4096, "max_window_layers": 28},
+}
+_TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+_QUIET_DOWNLOAD_S = 3.0
+_NO_HEAD = (
+    "has no trained score head, and a random one would reward noise; "
+    "name a sequence-classification model with one label, or a function as FILE.py:NAME"
+)
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The settings of a config that change a model's results, and that its shape leaves out."""
+
+    norm_epsilon: float = 1e-6
+    rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10_000.0})
+    pad_token: int | None = None
+    window: int | None = None
+    unwindowed_layers: frozenset[int] = frozenset()
+    # Whether the weights of a token's chosen experts are scaled to sum to 1.
+    normalises_routing: bool = True
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: Path
+    numerics: Numerics
+    # The file that holds each tensor.
+    files: dict[str, Path]
+
+
+def find_source(job: Job, role: str) -> ModelSource:
+    """Downloads a hub model, once its config has passed."""
+    model, shape = job.models.model(role), job.shapes[role]
+    try:
+        if not shape.runnable:
+            raise ValueError(f"can be planned but not run; these families can: {', '.join(RUNNABLE_FAMILIES)}")
+        config = _FAMILY_DEFAULTS.get(shape.family, {}) | read_config(_folder(model, _TEXT_FILES))
+        _check_config(config, model.shape, role_of(role))
+        numerics = _numerics(config)
+        folder = _folder(model, ["model*.safetensors"])
+        return ModelSource(folder, numerics, _index(folder, shape, role_of(role)))
+    except ValueError as error:
+        raise InputError(f"{job.origin.label}: models.{role}: {model} {error}") from None
+
+
+def _folder(model: Model, patterns: list[str]) -> Path:
+    if model.path:
+        if not model.path.exists():
+            raise ValueError(f"is no longer at {model.path}")
+        return model.path if model.path.is_dir() else model.path.parent
+    if not model.name or "/" not in model.name:
+        raise ValueError("has no weights; to run, name a hub id (organisation/model) or a folder")
+    try:
+        return _download(model.name, *patterns)
+    except Exception as error:  # The client raises its own errors, its transport's, and OSError.
+        raise ValueError(
+            f"could not be downloaded ({type(error).__name__}); log in if it is gated, or name a local folder"
+        ) from None
+
+
+class _LateBar(tqdm):
+    """Shows only in a download that takes a while, and not for files that are cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": _QUIET_DOWNLOAD_S})  # type: ignore[no-untyped-call]
+
+    def display(self, *arguments: Any, **options: Any) -> bool:
+        """The hub's client also refreshes its bars by hand, which `delay` does not hold back."""
+        return bool(self.format_dict["elapsed"] >= _QUIET_DOWNLOAD_S and super().display(*arguments, **options))
+
+
+@cache
+def _download(repository: str, *patterns: str) -> Path:
+    """Once, however many roles the model has."""
+    return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns), tqdm_class=_LateBar))
+
+
+def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
+    actual = shape_of_config(config)
+    for key, value in actual:
+        if key != "sliding_window" and value != getattr(planned, key):
+            raise ValueError(f"has {key} {value}, but was planned with {getattr(planned, key)}; search again")
+    if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
+        raise ValueError("is quantised or has another activation than silu, which is not supported")
+    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1 or config.get("router_jitter_noise"):
+        raise ValueError("has layers without experts, or noise in its router, which is not supported")
+    architectures = config.get("architectures") or ["ForSequenceClassification"]
+    if role == "reward" and not any(name.endswith("ForSequenceClassification") for name in architectures):
+        raise ValueError(_NO_HEAD)
+
+
+def _numerics(config: dict[str, Any]) -> Numerics:
+    shape = shape_of_config(config)
+    kinds = config.get("layer_types") if shape.family in ("mistral", "qwen2", "qwen3") else None
+    if not kinds and shape.family in ("qwen2", "qwen3"):
+        kinds = ["full_attention"] * min(config["max_window_layers"] or 0, shape.layers)
+    return Numerics(
+        norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        rope=_rope(config),
+        pad_token=config.get("pad_token_id"),
+        window=shape.sliding_window,
+        unwindowed_layers=frozenset(layer for layer, kind in enumerate(kinds or ()) if kind == "full_attention"),
+        normalises_routing=shape.family == "mixtral" or bool(config.get("norm_topk_prob")),
+    )
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers has written these settings under several names."""
+    rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
+    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = rope.setdefault("rope_type", rope.get("type", "default"))
+    partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1
+    if kind not in _ROPE_KEYS or partial or any(key not in rope for key in _ROPE_KEYS[kind]):
+        raise ValueError(f"has RoPE settings that are not supported, {rope}; the types are {', '.join(_ROPE_KEYS)}")
+    return rope
+
+
+def _index(folder: Path, shape: Shape, role: str) -> dict[str, Path]:
+    names = ["model.safetensors"]
+    if (folder / INDEX_NAME).exists():
+        names = sorted(set(read_json_object(folder / INDEX_NAME, 16 * MAX_CONFIG_MIB).get("weight_map", {}).values()))
+    files, sizes = {}, {}
+    for path in (folder / name for name in names):
+        try:
+            with safe_open(path, "numpy") as file:
+                for weight in file.keys():  # noqa: SIM118 (not a dict)
+                    files[weight], sizes[weight] = path, tuple(file.get_slice(weight).get_shape())
+        except (OSError, SafetensorError) as error:
+            raise ValueError(f"needs its weights in safetensors, and {path} cannot be read ({error})") from None
+    for weight, size in weight_sizes(shape).items():
+        if sizes.get(weight) == size or (weight == SCORE and role == "critic" and weight not in sizes):
+            continue
+        if weight == SCORE and role == "reward":
+            raise ValueError(_NO_HEAD)
+        raise ValueError(f"needs {weight} of size {size}, and its files hold {sizes.get(weight, 'no such tensor')}")
+    return files

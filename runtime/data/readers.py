@@ -1,0 +1,170 @@
+"""Reading JSONL, JSON, CSV and Parquet as rows, each of which remembers where it came from."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from realplan.planner.errors import InputError
+from realplan.planner.io.files import likely_cause, read_text
+from realplan.planner.units import MIB
+
+Row = dict[str, Any]
+
+MAX_FILE_MIB = 2048
+
+_FORMATS = "JSONL, JSON, CSV or Parquet"
+_PACKED = {b"\x1f\x8b": "compressed", b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xff\xff\xff\xff": "Arrow"}
+_DELIMITERS = ",;\t|"
+# A header is looked for among this many first rows, below any title.
+_TITLE_ROWS = 20
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    rows: list[Row]
+    # What `numbers` counts in the file: lines, or rows where it has none.
+    unit: str
+    numbers: list[int]
+
+    def where(self, index: int) -> str:
+        return f"{self.path}, {self.unit} {self.numbers[index]}"
+
+
+def plain_name(column: str) -> str:
+    """`Ground Truth ` and `ground_truth` are one name."""
+    return re.sub(r"[\s_-]+", "_", column.strip().lower())
+
+
+def read_table(path: Path, expected: Collection[str]) -> DataFile:
+    """The content decides between Parquet and JSON. A CSV file's header is its first row with an `expected` name."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}); data is one file of {_FORMATS}") from None
+    for magic, kind in _PACKED.items():
+        if start.startswith(magic):
+            raise InputError(f"{path}: is {kind}; save its rows as {_FORMATS}")
+    if start == b"PAR1":
+        unit, numbered = "row", list(enumerate(_parquet_rows(path), start=1))
+    elif path.suffix.lower() in (".csv", ".tsv"):
+        unit, numbered = "line", list(_csv_rows(read_text(path, MAX_FILE_MIB), path, expected))
+    else:
+        unit, numbered = _json_rows(read_text(path, MAX_FILE_MIB), path)
+    if not numbered:
+        raise InputError(f"{path}: holds no rows")
+    table = DataFile(path, [row for _, row in numbered], unit, [number for number, _ in numbered])
+    for index, row in enumerate(table.rows):
+        if not isinstance(row, dict):
+            raise InputError(f'{table.where(index)}: expected a JSON object, as in {{"prompt": "..."}}')
+    return table
+
+
+def _parquet_rows(path: Path) -> list[Row]:
+    import pyarrow.parquet  # type: ignore[import-untyped, unused-ignore]
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            return list(file.read().to_pylist())
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path}: is not a whole Parquet file ({error}); copy or write it again") from None
+
+
+def _json_rows(text: str, path: Path) -> tuple[str, list[tuple[int, Any]]]:
+    """Objects one after another, an array of them, or an object that holds nothing but such an array."""
+    values = list(_json_values(text, path))
+    whole = values[0][1] if len(values) == 1 else None
+    if isinstance(whole, dict) and len(whole) == 1:
+        (inner,) = whole.values()
+        is_rows = isinstance(inner, list) and all(isinstance(row, dict) and "role" not in row for row in inner)
+        whole = inner if is_rows else None
+    return ("row", list(enumerate(whole, start=1))) if isinstance(whole, list) else ("line", values)
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        line, start = line + text.count("\n", start, space.end()), space.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # An object that a line leaves open fails only on the next one.
+            is_line = text[start] == "{" and text[start + 1 : start + 2] != "\n"
+            at, problem = line if is_line else error.lineno, error.msg.removesuffix(" at")
+            hint = _json_hint(text[start : error.pos + 3])
+            raise InputError(f"{path}, line {at}: is not valid JSON ({problem}){hint}") from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{path}, line {line}: is nested too deeply or holds too long a number") from None
+        yield line, value
+
+
+def _json_hint(value: str) -> str:
+    """`value` ends just after the error."""
+    if re.search(r",\s*[]}]", value[-80:]):
+        return "; remove the comma after the last item"
+    if value[0] in "[{":
+        return ""
+    return likely_cause(value) or f"; data is {_FORMATS}, with no comments, and a CSV file's name ends in .csv"
+
+
+def _csv_rows(text: str, path: Path, expected: Collection[str]) -> Iterator[tuple[int, Row]]:
+    csv.field_size_limit(MAX_FILE_MIB * MIB - 1)
+    delimiter, title_rows = _find_header(text, expected)
+    _, header = next(islice(_records(text, delimiter, path), title_rows, None), (0, []))
+    # A space after the delimiter is part of the text, unless the header has one too.
+    is_spaced = any(name.startswith(" ") for name in header[1:])
+    records = islice(_records(text, delimiter, path, is_spaced), title_rows, None)
+    line, header = next(records, (0, []))
+    names = [name.strip() for name in header]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path}, line {line}: the column '{repeated[0]}' is named twice; rename one")
+    width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    for line, cells in records:
+        if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: has {len(cells)} cells and the header {width}"
+                + (likely_cause(cells[0]) or f"; put quotes around text that holds {delimiter!r} or a line break")
+            )
+        if [cell.strip() for cell in cells] != names:  # Files that were joined repeat the header.
+            yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
+    """The delimiter, and how many rows come before the header."""
+    start = text[:MIB]
+    candidates = [
+        (index, -len(cells), delimiter)
+        for delimiter in _DELIMITERS
+        for index, cells in enumerate(
+            islice(filter(_has_text, csv.reader(io.StringIO(start), delimiter=delimiter)), _TITLE_ROWS)
+        )
+        if any(plain_name(cell) in expected for cell in cells)
+    ]
+    index, _, delimiter = min(candidates, key=lambda candidate: candidate[:2], default=(0, 0, ""))
+    return delimiter or max(_DELIMITERS, key=start.lstrip().partition("\n")[0].count), index
+
+
+def _records(text: str, delimiter: str, path: Path, is_spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, each with its first line."""
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True), 1
+    try:
+        for cells in reader:
+            if _has_text(cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f'{path}, line {line}: is not valid CSV ({error}); write a quote inside quotes as ""'
+        ) from None
+
+
+def _has_text(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)

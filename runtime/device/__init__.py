@@ -1,0 +1,1 @@
+"""Hides what differs between a CUDA device and a CPU process."""

@@ -1,0 +1,1 @@
+"""Generates responses, with continuous batching over a paged KV cache."""

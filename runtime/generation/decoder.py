@@ -1,0 +1,106 @@
+"""One stage's part in a pass of generation, launched kernel by kernel or replayed from a CUDA graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
+from realplan.runtime.generation.scheduler import EngineStep, Limits
+from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.model.kv_cache import KvCache, Span, encoded_size
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """What a call allocates. A graph reads its pass from `encoded`, and has its input and its result in `hidden`."""
+
+    cache: KvCache
+    encoded: Tensor
+    hidden: Tensor
+    longest_tokens: int
+
+
+class Decoder:
+    """It keeps its graphs from call to call, for as long as the weights and the cache return to the same addresses."""
+
+    _memory: _Memory
+
+    def __init__(self, model: ModelShard) -> None:
+        self.model = model
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._recorded_for: object = None
+
+    @contextmanager
+    def allocated(self, limits: Limits, sequences: int, longest_tokens: int) -> Iterator[None]:
+        """Hold the KV cache and the graphs' buffers for one call."""
+        self._memory = self._allocate(limits, sequences, longest_tokens)
+        if self.model.kernels.can_record:
+            self._drop_stale_graphs()
+        try:
+            yield
+        finally:
+            del self._memory
+
+    def __call__(self, planned: EngineStep, received: Tensor | None, decoding: int) -> Tensor | None:
+        """Compute a pass, whose result holds until the next.
+
+        `decoding` is the most sequences on any replica that shares our experts, or 0 if one of those prefills.
+        """
+        if decoding and self.model.kernels.can_record:
+            self._replay(planned.spans, received, int(graph_sequences(decoding)))
+            return self._memory.hidden[: planned.tokens] if planned.spans else None
+        if not planned.spans:
+            self._serve_experts()
+            return None
+        model, cache = self.model, self._memory.cache
+        sizes = [(len(span.tokens), span.start + len(span.tokens)) for span in planned.spans]
+        batch = cache.decode(model.device.upload(cache.encode(planned.spans, planned.tokens)), planned.tokens, sizes)
+        copies = model.device.upload(np.array(planned.copies).T.copy()) if planned.copies else None
+        hidden: Tensor = model(batch.tokens, model.cached_packing(cache, batch, copies), received)
+        return hidden
+
+    def _allocate(self, limits: Limits, sequences: int, longest_tokens: int) -> _Memory:
+        model, rows = self.model, DECODE_BATCH_SEQUENCES if self.model.kernels.can_record else 0
+        listed_pages = min(rows, sequences) * limits.pages_for(longest_tokens)
+        encoded = torch.empty(encoded_size(rows, listed_pages), dtype=torch.int32, device=model.place)
+        cache = model.new_cache(limits.pages, limits.page_tokens)
+        return _Memory(cache, encoded, model.empty_hidden(rows).zero_(), longest_tokens)
+
+    def _replay(self, spans: Sequence[Span], received: Tensor | None, rows: int) -> None:
+        encoded = self._memory.cache.encode(spans, rows)
+        self.model.device.upload(encoded, into=self._memory.encoded[: len(encoded)])
+        if received is not None:
+            self._memory.hidden[: len(received)] = received
+        if rows in self._graphs:
+            self._graphs[rows]()
+        else:
+            self._graphs[rows] = self._recorder.run_and_record(partial(self._decode_in_place, rows))
+
+    def _decode_in_place(self, rows: int) -> None:
+        model, memory = self.model, self._memory
+        batch = memory.cache.decode(memory.encoded, rows, [(1, memory.longest_tokens)] * rows)
+        received = None if model.pre_process else memory.hidden[:rows]
+        with model.fixing_shapes():
+            memory.hidden[:rows] = model(batch.tokens, model.cached_packing(memory.cache, batch, None), received)
+
+    def _serve_experts(self) -> None:
+        """Other replicas need this one's experts even when it has no tokens, so it passes one that nothing reads."""
+        model = self.model
+        filler = torch.zeros(1, dtype=torch.long, device=model.place)
+        model(filler, model.packing([1]), None if model.pre_process else model.empty_hidden(1).zero_())
+
+    def _drop_stale_graphs(self) -> None:
+        """NCCL needs all ranks of a collective to record and to replay it together, so they drop theirs together."""
+        model, memory = self.model, self._memory
+        tensors = memory.cache.store, memory.encoded, memory.hidden, *model.parameters()
+        needed = memory.longest_tokens, [(tensor.data_ptr(), tensor.shape) for tensor in tensors]
+        has_moved = [int(needed != self._recorded_for)]
+        for group in (model.groups.tp, model.groups.ep):
+            has_moved = model.device.largest(has_moved, group)
+        if any(has_moved):
+            self._graphs, self._recorded_for, self._recorder = {}, needed, model.device.graph_recorder()

@@ -1,0 +1,1 @@
+"""Starts the worker processes, carries requests to them, and explains their failures."""

@@ -1,0 +1,117 @@
+"""The program that a host starts: it forks the workers, reports how each ends, and ends them all with the controller.
+
+Forking after the imports saves each CPU worker seconds and memory. CUDA cannot cross a fork, so those import after it.
+"""
+
+import faulthandler
+import importlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import NoReturn
+
+from realplan.runtime.launch.node import STACKS_SIGNAL, Failure, Start, Started, Terminated
+
+_POLL_S, _STARTERS_TURN_S = 0.1, 1.0
+
+
+def main() -> None:
+    start: Start = pickle.load(sys.stdin.buffer)
+    warnings.filterwarnings("ignore", module="megatron")
+    for module in start.world.modules if start.world.is_cpu else ():
+        importlib.import_module(module)
+    signal.signal(STACKS_SIGNAL, signal.SIG_IGN)  # Until a worker has its handler.
+    workers = {os.fork() or _become_worker(device, start): device for device in start.world.own}
+    for descriptor in start.sockets:
+        os.close(descriptor)
+    with suppress(OSError):
+        _watch(workers, Connection(start.control), start.node)
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+    for pid in workers:
+        os.waitpid(pid, 0)
+    shutil.rmtree(start.scratch, ignore_errors=True)
+    # This process leads a session, so this also ends whatever a reward function started.
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _watch(workers: dict[int, int], control: Connection, node: str) -> None:
+    """Returns when the controller has gone, and leaves in `workers` those that have not."""
+    terminations: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: terminations.append(number))
+    first = min(workers.values())
+    for pid, device in workers.items():
+        control.send((device, Started(node, pid)))
+    while not control.poll(_POLL_S):
+        if terminations:
+            terminations.clear()
+            control.send((first, Terminated()))
+        while workers and (ended := os.wait4(-1, os.WNOHANG))[0]:
+            pid, status, usage = ended
+            peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            control.send((workers.pop(pid), _end(os.waitstatus_to_exitcode(status), peak_bytes)))
+
+
+def _end(code: int, peak_bytes: int) -> Failure:
+    if code == -signal.SIGKILL:
+        cause = "it was killed by SIGKILL, from outside or for want of host memory"
+        return Failure(cause, memory_bytes=peak_bytes)
+    cause = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    # torch's watchdog aborts a process when NCCL reports an error, as it does once a peer has gone.
+    return Failure(f"it {cause}", blames_a_peer=code == -signal.SIGABRT)
+
+
+def _become_worker(device: int, start: Start) -> NoReturn:
+    try:
+        own = start.sockets[start.world.own.index(device)]
+        for descriptor in {start.control, *start.sockets} - {own}:
+            os.close(descriptor)
+        with start.log(device).open("ab") as log:
+            os.dup2(log.fileno(), sys.stdout.fileno())
+            os.dup2(log.fileno(), sys.stderr.fileno())
+        _handle_signals()
+        print(f"device {device} is process {os.getpid()}")
+        connection, requests = Connection(own), SimpleQueue[bytes]()
+        listener = threading.Thread(target=_listen, args=(connection, requests))
+        listener.start()
+        from realplan.runtime.worker.process import serve
+
+        serve(device, start, requests, connection)
+        # Leaving now would break the peers' connections, and their errors could reach the controller before ours.
+        listener.join()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)
+
+
+def _handle_signals() -> None:
+    """SIGTERM goes on to the controller, which needs this worker to save."""
+    faulthandler.enable()
+    faulthandler.register(STACKS_SIGNAL)
+    starter = os.getppid()
+    signal.signal(signal.SIGTERM, lambda number, _: os.kill(starter, number))
+    signal.siginterrupt(signal.SIGTERM, False)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _listen(connection: Connection, requests: SimpleQueue[bytes]) -> None:
+    """When the controller goes, so does the session, in case the starter was killed before it could see to that."""
+    try:
+        while True:
+            requests.put(connection.recv_bytes())
+    finally:
+        time.sleep(_STARTERS_TURN_S)
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

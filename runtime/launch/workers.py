@@ -1,0 +1,198 @@
+"""What every launcher does: it carries the controller's requests, and notices a worker that fails or hangs."""
+
+import math
+import os
+import pickle
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from realplan.runtime.launch.diagnosis import FailureReporter, PendingRequest, WorkerError
+from realplan.runtime.launch.node import Failure, Message, Node, Snapshot, Started, Terminated, World
+
+# For glibc, as CUDA's allocator does. Faulting a model's pages in again takes longer than sending them.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+_FOR_GPUS = {
+    # Calls of very different sizes take turns on a device, which would fragment fixed segments.
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    # NCCL would register a CUDA graph's buffers, which crashes on expandable segments before Blackwell.
+    "NCCL_GRAPH_REGISTER": "0",
+}
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+_POLL_S = 0.25
+# After a failure, how long to listen for what the others had finished, and for a peer that was the cause.
+_SETTLING_S, _PEER_WAIT_S = 0.25, 5.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call of `module:function` in a worker. It goes by name, so that the controller need not import Megatron."""
+
+    function: str
+    arguments: tuple[Any, ...] = ()
+    # What to say that the device was doing, should it fail.
+    label: str = "while starting"
+    # From when all its devices have reached it.
+    limit_s: float = math.inf
+
+    def to_bytes(self) -> bytes:
+        return pickle.dumps(self)
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Request":
+        request: Request = pickle.loads(content)
+        return request
+
+
+class Workers(ABC):
+    """A context in which the workers live. Each answers its requests in order, and none outlives this process."""
+
+    def __init__(self, devices: int, logs: Path | None) -> None:
+        self.devices, self.logs = devices, logs and logs.resolve()
+        self.were_terminated = False
+        self._scene = FailureReporter([deque() for _ in range(devices)], self.logs)
+        self._answers: deque[tuple[int, bytes]] = deque()
+        self._failures: list[tuple[int, Failure]] = []
+        self._error: WorkerError | None = None
+        # Counts only the time spent listening, so that a controller that was suspended blames nobody.
+        self._clock_s = 0.0
+        self._deadlines_s: dict[PendingRequest, float] = {}
+
+    @abstractmethod
+    def __enter__(self) -> Self: ...
+
+    @abstractmethod
+    def __exit__(self, *_: object) -> None: ...
+
+    @abstractmethod
+    def _post(self, devices: Sequence[int], content: bytes) -> None: ...
+
+    @abstractmethod
+    def _poll(self, timeout_s: float) -> list[tuple[int, Message]]: ...
+
+    @abstractmethod
+    def _snapshots(self) -> dict[int, Snapshot]: ...
+
+    def send(self, devices: Sequence[int], request: Request) -> None:
+        duty = PendingRequest(request.label, request.limit_s, unanswered=set(devices), absent=set(devices))
+        for device in devices:
+            self._scene.duties[device].append(duty)
+            if len(self._scene.duties[device]) == 1:
+                self._reach(device)
+        self._post(devices, request.to_bytes())
+
+    def receive(self) -> tuple[int, Any]:
+        """The next answer from any device. Answers that came before a failure are handed out before it is raised."""
+        while not self._answers:
+            if self._error:
+                raise self._error
+            self._listen()
+            if self._failures:
+                self._error = self._scene.failure(*self._first_cause())
+            elif overdue := [duty for duty, deadline_s in self._deadlines_s.items() if deadline_s < self._clock_s]:
+                self._error = self._scene.hang(overdue[0], self._snapshots())
+        device, answer = self._answers.popleft()
+        return device, pickle.loads(answer)
+
+    def ask_all(self, request: Request) -> list[Any]:
+        self.send(range(self.devices), request)
+        answers = dict(self.receive() for _ in range(self.devices))
+        return [answers[device] for device in range(self.devices)]
+
+    def _listen(self) -> None:
+        start_s = time.monotonic()
+        messages = self._poll(_POLL_S)
+        self._clock_s += min(time.monotonic() - start_s, 2 * _POLL_S)
+        for device, message in messages:
+            match message:
+                case Started():
+                    self._scene.processes[device] = message
+                case Terminated():
+                    self.were_terminated = True
+                case Failure():
+                    self._failures.append((device, message))
+                case bytes():
+                    self._answers.append((device, message))
+                    self._leave(device)
+
+    def _reach(self, device: int) -> None:
+        duty = self._scene.duties[device][0]
+        duty.absent.remove(device)
+        if not duty.absent:
+            self._deadlines_s[duty] = self._clock_s + duty.limit_s
+
+    def _leave(self, device: int) -> None:
+        duty = self._scene.duties[device].popleft()
+        duty.unanswered.remove(device)
+        if not duty.unanswered:
+            del self._deadlines_s[duty]
+        if self._scene.duties[device]:
+            self._reach(device)
+
+    def _first_cause(self) -> tuple[int, Failure]:
+        """A death breaks the others' connections, and their errors can arrive before the news of it."""
+        start_s = self._clock_s
+        while True:
+            device, failure = min(self._failures, key=lambda failed: failed[1].blames_a_peer)
+            if self._clock_s - start_s >= (_PEER_WAIT_S if failure.blames_a_peer else _SETTLING_S):
+                return device, failure
+            self._listen()
+
+
+class LocalWorkers(Workers):
+    """All on this machine. They meet through a file, and listen on loopback only, on free ports."""
+
+    def __init__(
+        self,
+        devices: int,
+        is_cpu: bool,
+        logs: Path | None,
+        modules: Sequence[str],
+        devices_sharing_the_host: int | None = None,
+        shares_one_gpu: bool = False,
+    ) -> None:
+        super().__init__(devices, logs)
+        sharing = devices_sharing_the_host or devices
+        self._world = World(devices, range(devices), is_cpu, sharing, tuple(modules), self.logs, None, shares_one_gpu)
+
+    def __enter__(self) -> Self:
+        self._host = Node(self._world, environment(self._world.is_cpu) | interface_settings(LOOPBACK))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._host.stop()
+
+    def _post(self, devices: Sequence[int], content: bytes) -> None:
+        self._host.send(devices, content)
+
+    def _poll(self, timeout_s: float) -> list[tuple[int, Message]]:
+        return self._host.poll(timeout_s)
+
+    def _snapshots(self) -> dict[int, Snapshot]:
+        return self._host.snapshots()
+
+
+def interface_settings(interface: str) -> dict[str, str]:
+    """Without the sign, NCCL takes the name as a prefix."""
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+
+
+def environment(is_cpu: bool) -> dict[str, str]:
+    """For the workers that this process starts."""
+    defaults = {
+        # Megatron relies on kernels starting in the order in which they were issued.
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
+    defaults |= KEEP_FREED_MEMORY if is_cpu else _FOR_GPUS
+    # NGC's containers turn TF32 on, which would round a job in fp32 almost as bf16 does.
+    fixed = {"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
+    fixed["PYTHONPATH"] = os.pathsep.join(sys.path)
+    return defaults | dict(os.environ) | fixed

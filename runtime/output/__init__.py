@@ -1,0 +1,1 @@
+"""Writes a run's folder: its metrics, rollouts, trace and saved models."""

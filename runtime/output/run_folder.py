@@ -1,0 +1,216 @@
+"""The folder that a run writes."""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+from realplan.planner.cost.step.events import Timeline
+from realplan.planner.errors import InputError
+from realplan.planner.io.documents import read_document
+from realplan.planner.io.files import check_writable, write_text
+from realplan.planner.models.hf_config import read_config
+from realplan.planner.plan import Plan
+from realplan.planner.report.trace import chrome_trace
+from realplan.runtime.checkpoints.folder import CheckpointFolder, sync, unused
+from realplan.runtime.checkpoints.manifest import Manifest
+from realplan.runtime.data.model_source import INDEX_NAME
+from realplan.runtime.output.tensorboard import TensorBoardWriter
+
+logger = logging.getLogger("realplan")
+
+_BY_STEP = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
+_CONTENTS = ("plan.yaml", *_BY_STEP, "tensorboard", "trace.json", "logs", "actor", "checkpoints")
+_START_NAME = ".started"
+
+
+def start_of_run(folder: Path) -> datetime:
+    """Return when the run in this folder first began, or the present if none has."""
+    try:
+        return datetime.fromisoformat((folder / _START_NAME).read_text(encoding="utf-8").strip())
+    except (OSError, ValueError):
+        return datetime.now()
+
+
+class RunFolder:
+    def __init__(self, path: Path, resumes: bool = False) -> None:
+        """Checks the place, and writes nothing yet."""
+        self.path, self.logs, self.actor = path, path / "logs", path / "actor"
+        self.actor_draft, self.shelf = path.resolve() / ".actor-draft", CheckpointFolder(path / "checkpoints")
+        self._resumes, self._lock_path = resumes, path / ".lock"
+        self._lock: IO[str] | None = None
+        self._curves: TensorBoardWriter | None = None
+        # The one in plan.yaml, once this run has written that.
+        self.plan: Plan | None = None
+        check_writable(path / "metrics.jsonl")
+        if self._lock_path.exists():
+            self._take_lock().close()
+        self._check_free()
+
+    def claim(self) -> None:
+        """Keep other runs out until `release`, or until this process ends in any way."""
+        if self._lock is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = self._take_lock()
+            self._check_free()
+            with suppress(OSError):  # It only words another run's message.
+                self._lock.truncate(0)
+                os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+    def release(self) -> None:
+        """A folder in which nothing happened goes again."""
+        if self._lock:
+            if [*self.path.iterdir()] == [self._lock_path]:
+                shutil.rmtree(self.path, ignore_errors=True)
+            self._lock.close()
+            self._lock = None
+
+    def create(self, plan: Plan | None, after_step: int = 0) -> list[dict[str, Any]]:
+        """Drops what an earlier attempt recorded beyond `after_step`, and returns the metrics that remain.
+
+        Without a plan no step will follow, so the earlier plan and its trace stay.
+        """
+        self.claim()
+        self.shelf.tidy()
+        self._recover_actor(starts_afresh=not after_step)
+        if plan:
+            self._save_plan(plan)
+            self.actor_draft.mkdir()
+            if (trace := self.path / "trace.json").exists():
+                trace.rename(unused(trace))
+        for path in self._records():
+            if after_step or not path.stat().st_size:
+                os.truncate(path, sum(len(line) for line, _ in _lines_through(path, after_step)))
+            else:
+                path.rename(unused(path))  # These may be a whole run's, whose checkpoints were deleted.
+        metrics = self.path / "metrics.jsonl"
+        return [line for _, line in _lines_through(metrics, after_step)] if metrics.exists() else []
+
+    def note_start(self, started: datetime) -> None:
+        write_text(self.path / _START_NAME, f"{started.isoformat()}\n")
+
+    def switch_to(self, plan: Plan, after_step: int) -> None:
+        """Its profile has what the run measured, so plan.yaml predicts later what it predicts now."""
+        assert plan.profile
+        plan.profile.save(unused(self.path / f"profile-step-{after_step:06}.json"))
+        self._save_plan(plan)
+
+    def append(self, name: str, lines: Sequence[dict[str, Any]]) -> None:
+        if lines:
+            with (self.path / name).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def append_metrics(self, line: dict[str, Any]) -> None:
+        self.append("metrics.jsonl", [line])
+        self._curves = self._curves or TensorBoardWriter(self.path / "tensorboard", line["step"])
+        self._curves.add(line)
+
+    def actor_step(self) -> int | None:
+        """The step whose weights `actor/` holds."""
+        index = self.actor / INDEX_NAME
+        return json.loads(index.read_text(encoding="utf-8"))["metadata"].get("step") if index.exists() else None
+
+    def publish_actor(self, files: dict[str, str], source: Path, tokenizer: Any, dtype: str, step: int) -> None:
+        """Complete the workers' weights to a model folder, and only then let it replace the earlier one."""
+        draft, earlier = self.actor_draft, self.path / ".actor-earlier"
+        size_bytes = sum((draft / name).stat().st_size for name in set(files.values()))
+        index = {"metadata": {"total_size": size_bytes, "step": step}, "weight_map": dict(sorted(files.items()))}
+        config = {key: value for key, value in read_config(source).items() if key != "torch_dtype"}
+        config["dtype"] = "float32" if dtype == "fp32" else "bfloat16"
+        write_text(draft / INDEX_NAME, json.dumps(index, indent=2))
+        for name in set(files.values()):
+            shutil.copymode(draft / INDEX_NAME, draft / name)  # safetensors writes for the owner alone.
+        write_text(draft / "config.json", json.dumps(config, indent=2))
+        if (source / "generation_config.json").exists():
+            shutil.copyfile(source / "generation_config.json", draft / "generation_config.json")
+        tokenizer.save_pretrained(draft)
+        if self.actor.exists():
+            self.actor.rename(earlier)
+        draft.rename(self.actor)
+        shutil.rmtree(earlier, ignore_errors=True)
+        draft.mkdir()
+
+    def commit_checkpoint(self, manifest: Manifest, keep: int) -> None:
+        """A run that resumes from it repeats none of its steps, so their records must be on the disk first."""
+        for path in [*self._records(), *self.actor.glob("*")]:
+            sync(path)
+        self.shelf.commit(manifest, keep)
+
+    def close(self, timeline: Timeline, others: Mapping[str, Timeline]) -> None:
+        """It follows a failure too, and must not hide that behind one of its own."""
+        shutil.rmtree(self.actor_draft, ignore_errors=True)
+        self.shelf.tidy()
+        try:
+            write_text(self.path / "trace.json", chrome_trace(timeline, others))
+        except (InputError, OSError) as error:
+            logger.warning("%s", error)
+
+    def _records(self) -> list[Path]:
+        return [self.path / name for name in _BY_STEP if (self.path / name).exists()]
+
+    def _recover_actor(self, starts_afresh: bool) -> None:
+        earlier = self.path / ".actor-earlier"
+        if earlier.exists() and not self.actor.exists():
+            earlier.rename(self.actor)
+        for leftover in (earlier, self.actor_draft):
+            shutil.rmtree(leftover, ignore_errors=True)
+        if starts_afresh and self.actor.exists():
+            aside = self.actor.rename(unused(self.actor))
+            logger.warning("The actor of the earlier attempt is now %s.", aside)
+
+    def _save_plan(self, plan: Plan) -> None:
+        path, draft = self.path / "plan.yaml", self.path / ".plan-draft.yaml"
+        plan.save(draft)
+        if path.exists() and not _says_the_same(path, draft):
+            shutil.copyfile(path, unused(path))
+        draft.replace(path)
+        self.plan = plan
+
+    def _check_free(self) -> None:
+        taken = [name for name in _CONTENTS if (self.path / name).exists()]
+        if taken and not self._resumes:
+            raise InputError(
+                f"{self.path}: already holds a run ({taken[0]}), which is never overwritten; "
+                "choose another --out, or continue it with --resume"
+            )
+        if taken and not self._lock_path.exists() and not self.shelf.finished():
+            raise InputError(f"{self.path}: holds {taken[0]}, but no run that can be resumed; choose another --out")
+
+    def _take_lock(self) -> IO[str]:
+        lock = self._lock_path.open("a+")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            owner = self._lock_path.read_text() or "a process that is starting"
+            raise InputError(f"{self.path}: is in use by {owner}; stop that run, or choose another --out") from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s), so nothing keeps a second run out.", self.path, error.strerror)
+        return lock
+
+
+def _lines_through(path: Path, step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Steps come in order, and a kill can leave the last line unfinished."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file if step else (), start=1):
+            try:
+                if not line.endswith(b"\n") or (content := json.loads(line))["step"] > step:
+                    return
+            except (ValueError, TypeError, KeyError):
+                raise InputError(f"{path}, line {number}: is not a step's record; mend or remove it") from None
+            yield line, content
+
+
+def _says_the_same(path: Path, other: Path) -> bool:
+    """Whatever the order of their keys."""
+    try:
+        return read_document(path) == read_document(other)
+    except InputError:
+        return False

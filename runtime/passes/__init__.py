@@ -1,0 +1,1 @@
+"""Runs inference and training: packed micro-batches through a pipeline."""

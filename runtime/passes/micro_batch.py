@@ -1,0 +1,80 @@
+"""What inference and training share: packed micro-batches through the pipeline, read out at the last stage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as functional
+from torch import Tensor
+
+from realplan.planner.program.instructions import Run
+from realplan.planner.program.pipeline.schedules import Task
+from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.passes.executor import Stage, run_stage
+from realplan.runtime.samples.packing import MicroBatch, Sample
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A micro-batch at the end of the last stage."""
+
+    model: ModelShard
+    samples: MicroBatch
+    tokens: Tensor
+    hidden: Tensor
+
+    def per_response_token(self, temperature: float) -> tuple[Tensor, Tensor | None]:
+        """Return each response token's log-probability and entropy, or the value of the state that it was chosen in."""
+        states = [start + torch.arange(s.prompt_tokens - 1, s.tokens - 1) for start, s in self._starts()]
+        indices = torch.cat(states).to(self.model.place)
+        rows = self.model.head_input(self.hidden, indices)
+        if self.model.shape.scalar_head:
+            return self.model.scores(rows), None
+        return self.model.vocabulary().logprobs(rows, self.tokens[indices + 1], temperature)
+
+    def per_sample(self) -> Tensor:
+        """The score at the last token that is not padding, which is where transformers reads it."""
+        positions = torch.arange(len(self.tokens), device=self.model.place)
+        if self.model.numerics.pad_token is not None:
+            positions = positions * (self.tokens != self.model.numerics.pad_token)
+        indices = [positions[start : start + s.tokens].max().clamp(min=start) for start, s in self._starts()]
+        return self.model.scores(self.model.head_input(self.hidden, torch.stack(indices)))
+
+    def _starts(self) -> list[tuple[int, Sample]]:
+        return list(zip(accumulate((s.tokens for s in self.samples), initial=0), self.samples, strict=False))
+
+
+def run_passes(
+    model: ModelShard,
+    run: Run,
+    micro_batches: Sequence[MicroBatch],
+    sequences: dict[int, Tensor],
+    finish: Callable[[Readout], Tensor],
+) -> None:
+    """A call on its own."""
+    stage = stage_of(model, run, micro_batches, sequences, finish)
+    run_stage(model, run.tasks(model.position.stage, len(micro_batches)), stage.tokens, stage.forward)
+
+
+def stage_of(
+    model: ModelShard,
+    run: Run,
+    micro_batches: Sequence[MicroBatch],
+    sequences: dict[int, Tensor],
+    finish: Callable[[Readout], Tensor],
+) -> Stage:
+    def lengths(task: Task) -> list[int]:
+        """Sequence parallelism cuts the tokens evenly, so a filler that nothing reads makes them divisible."""
+        own = [sample.tokens for sample in micro_batches[task.micro_batch]]
+        filler = -sum(own) % model.layout.tp if run.options.sequence_parallel else 0
+        return [*own, filler] if filler else own
+
+    def forward(task: Task, received: Tensor | None) -> Tensor:
+        samples, packed = micro_batches[task.micro_batch], lengths(task)
+        tokens = torch.cat([sequences[sample.id] for sample in samples]).to(model.place, torch.long)
+        tokens = functional.pad(tokens, (0, sum(packed) - len(tokens)))
+        hidden: Tensor = model(tokens, model.packing(packed), received)
+        return finish(Readout(model, samples, tokens, hidden)) if model.post_process else hidden
+
+    return Stage(model, lambda task: sum(lengths(task)), forward)

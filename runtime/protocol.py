@@ -1,0 +1,118 @@
+"""What the controller and the workers tell each other. It is metadata: no tensor passes through the controller."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from realplan.planner.program.instructions import Instruction, Program
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
+from realplan.planner.spec.job import Job
+from realplan.runtime.checkpoints.manifest import StateFile
+from realplan.runtime.data.model_source import ModelSource
+from realplan.runtime.samples.packing import Assignment
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a worker needs to open a program."""
+
+    job: Job
+    program: Program
+    sources: dict[str, ModelSource]
+    # The reward models that read text through a tokenizer or a template of their own.
+    text_readers: frozenset[str]
+    stop_tokens: frozenset[int]
+    # The length of the learning-rate schedule.
+    steps: int
+    actor_draft: Path
+    # For each device, the memory that CUDA and NCCL are expected to take for themselves.
+    outside_bytes: tuple[float, ...] = ()
+    # When the run first began, however often it has resumed.
+    started: datetime | None = None
+
+
+class Phase(NamedTuple):
+    """One walk through a part of the program. Saving, validation and a checkpoint follow their step's body.
+
+    A pause has no instructions: it only waits until every device is idle. A handover is a checkpoint into the workers'
+    host memory, for the next program's prologue.
+    """
+
+    part: Literal["prologue", "body", "saving", "validation", "pause", "checkpoint", "handover"]
+    step: int
+    # Held-out data goes through in batches of a step's size.
+    batch: int = 0
+
+    @property
+    def validates(self) -> bool:
+        return self.part == "validation"
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.part in ("checkpoint", "handover")
+
+    @property
+    def noise_step(self) -> int:
+        """Every validation draws the same noise, which no step of training does."""
+        return -1 - self.batch if self.validates else self.step
+
+    def __str__(self) -> str:
+        return f"validation batch {self.batch + 1} after step {self.step}" if self.validates else f"step {self.step}"
+
+
+@dataclass(frozen=True)
+class BoundInstruction:
+    """An instruction, bound to a phase and to the samples of the runs that it names, which go by their labels."""
+
+    instruction: Instruction
+    phase: Phase
+    assignments: dict[str, Assignment]
+    verifies: bool = False
+    # For fused trainers, one for each minibatch.
+    schedules: tuple[FusedSchedule, ...] = ()
+
+
+class Checksums(NamedTuple):
+    """By what was moved, and which part of it. Copies of a part are equal, and both sides' parts have equal sums."""
+
+    sent: dict[tuple[str, Hashable], int]
+    received: dict[tuple[str, Hashable], int]
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Replicas each report their part of `total`, and the same `count`."""
+
+    total: float
+    count: int
+
+
+class Generated(NamedTuple):
+    prompt: str
+    response: str
+    response_tokens: int
+
+
+@dataclass
+class Report:
+    """One device's account of an order. Times are on the wall clock, and samples go by their ids."""
+
+    start_s: float = 0.0
+    end_s: float = 0.0
+    # Those that every replica knows whole.
+    metrics: dict[str, float] = field(default_factory=dict)
+    means: dict[str, Mean] = field(default_factory=dict)
+    generated: dict[int, Generated] = field(default_factory=dict)
+    # How many tokens each response had when generation paused.
+    paused: dict[int, int] = field(default_factory=dict)
+    # The tasks of fused trainers, as this device executed them.
+    tasks: list[Slot] = field(default_factory=list)
+    # For each key that is one number a sample.
+    scores: dict[str, dict[int, float]] = field(default_factory=dict)
+    reward_extras: dict[str, list[float]] = field(default_factory=dict)
+    # For each saved tensor, its file.
+    files: dict[str, str] = field(default_factory=dict)
+    state_files: list[StateFile] = field(default_factory=list)
+    checksums: Checksums | None = None

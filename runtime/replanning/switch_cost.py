@@ -1,0 +1,75 @@
+"""What a move from one plan to another takes, in time and in memory."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.overhead import communicator_bytes
+from realplan.planner.cost.values import Values
+from realplan.planner.plan import Plan
+from realplan.planner.report.terminal import gibibytes
+from realplan.planner.units import GIB
+from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER
+
+
+def state_bytes_by_device(plan: Plan) -> Values:
+    """Masters and moments. Every device of a trainer is charged as much as its fullest stage."""
+    costs, sizes = CostModel(plan.job, plan.profile), np.zeros(plan.job.cluster.devices)
+    for copy in (load.copy for load in plan.program.loads if load.trained):
+        parameters = LayoutBatch.of(costs, copy.model, copy.layout).optimized_parameters.item()
+        sizes[copy.layout.mesh] += parameters * BYTES_PER_PARAMETER
+    return sizes
+
+
+def state_transfer_s(old: Plan, new: Plan) -> float:
+    """To the host, back to a device, and on to its new owner, as if none of it stayed where it is."""
+    network, cluster = CostModel(new.job, new.profile).network, new.job.cluster
+    sent, received = (state_bytes_by_device(plan).max() for plan in (old, new))
+    link = network.intra_node if cluster.nodes == 1 else network.inter_node
+    return float(2 * network.host.time_s(sent) + link.time_s(max(sent, received)))
+
+
+def host_shortage(old: Plan, new: Plan, free_bytes: Sequence[int]) -> str | None:
+    """Why some node cannot hold the state during the move, if so. `free_bytes` is what each device's host has now."""
+    cluster, before, after = new.job.cluster, old.predict(), new.predict()
+
+    def by_node(sizes: Values) -> Values:
+        return np.reshape(sizes[: cluster.devices], (cluster.nodes, -1))
+
+    state_gib = by_node(state_bytes_by_device(old)).sum(axis=1) / GIB
+    planned_gib = state_gib.max() + max(before.peak_host_memory_gib, after.peak_host_memory_gib)
+    if planned_gib > after.host_memory_limit_gib:
+        limit = gibibytes(after.host_memory_limit_gib)
+        return f"the move needs {gibibytes(planned_gib)} of host memory on one node, which has {limit}"
+    # The state is copied while the old plan has its offloading buffers, which it gives back before the new one starts.
+    further_gib = state_gib + max(0.0, after.peak_host_memory_gib - before.peak_host_memory_gib)
+    if cluster.is_cpu:
+        further_gib += by_node(np.maximum(0, _tensor_gib(new) - _tensor_gib(old))).sum(axis=1)
+    for node, (needed_gib, free_gib) in enumerate(zip(further_gib, by_node(free_bytes).min(axis=1) / GIB, strict=True)):
+        if needed_gib > free_gib:
+            return (
+                f"the move needs {gibibytes(needed_gib)} of host memory, and node {node} has {gibibytes(free_gib)} free"
+            )
+    return None
+
+
+def leftover_gib(earlier: Iterable[Plan]) -> float:
+    """Process groups outlive their plan, and on a GPU keep their memory. This is for the fullest device."""
+    sizes: Values = 0.0
+    counted = set()
+    for plan in earlier:
+        costs = CostModel(plan.job, plan.profile)
+        for name, placement in plan.calls.items():
+            call, layout, pauses = plan.job.dataflow[name], placement.layout, bool(placement.tail)
+            if (groups := (layout.mesh, layout.tp, layout.pp, layout.ep, call.verb == "train", pauses)) not in counted:
+                counted.add(groups)
+                own = communicator_bytes(LayoutBatch.of(costs, call.model, layout), call, pauses)[0]
+                sizes = sizes + own * np.isin(range(plan.job.cluster.devices), layout.mesh)
+    return float(np.max(sizes)) / GIB
+
+
+def _tensor_gib(plan: Plan) -> Values:
+    used = [device for placement in plan.calls.values() for device in placement.layout.mesh]
+    return plan.predict().peak_tensor_gib * np.isin(range(plan.job.cluster.devices), used)

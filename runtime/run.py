@@ -1,0 +1,154 @@
+"""A run from end to end: check the input, start the workers, train, and say how to go on after a failure."""
+
+import logging
+import os
+import shlex
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from realplan.planner.errors import InputError, RunError
+from realplan.planner.plan import Plan
+from realplan.planner.report.progress import Status, no_status
+from realplan.planner.report.terminal import seconds
+from realplan.planner.spec.job import Job
+from realplan.planner.units import GIB
+from realplan.runtime.checkpoints.resuming import check_resumable, newest_whole
+from realplan.runtime.control.controller import WORKER_MODULE
+from realplan.runtime.control.loop import RunSettings, TrainingLoop
+from realplan.runtime.control.signals import StopRequest
+from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
+from realplan.runtime.launch.diagnosis import WorkerError
+from realplan.runtime.launch.workers import LocalWorkers, Request, Workers
+from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.preflight import Prepared, check_gpu_memory, devices_to_start, prepare
+
+__all__ = ["RunSettings", "train", "train_on"]
+
+logger = logging.getLogger("realplan")
+
+_FAR_OFF = 1.5
+
+
+def train(plan: Plan, out: Path, stop_after: int | None, status: Status, settings: RunSettings) -> list[dict[str, Any]]:
+    if stop_after is not None and stop_after < 1:
+        raise InputError(f"steps must be at least 1, not {stop_after}")
+    folder = RunFolder(out, settings.resumes)
+    prepared = prepare(plan, folder.actor_draft, settings.launcher == "local", adapts=bool(settings.adapts))
+    check_resumable(folder.shelf, prepared.identity, plan.job.origin.label)
+    status(f"Starting {devices_to_start(plan, bool(settings.adapts))} workers")
+    with StopRequest() as stop:
+        try:
+            folder.claim()
+            folder.shelf.tidy()  # A draft that a kill left behind takes up the room for its successor.
+            _check_space(plan.job, folder, settings.resumes)
+            with _workers(plan, prepared, folder, settings) as workers:
+                if settings.launcher != "local" and not plan.job.cluster.is_cpu:
+                    request = Request("realplan.runtime.worker.process:memory_bytes", limit_s=settings.patience.start_s)
+                    check_gpu_memory(plan, workers.ask_all(request))
+                history = train_on(workers, plan, prepared, folder, stop_after, status, settings, stop)
+        except (OSError, RunError) as error:
+            raise _explained(error, folder.plan or plan, folder, stop_after, settings) from error
+        finally:
+            folder.release()
+        if stop.number:
+            logger.warning("Stopped. %s", _way_on(folder, stop_after, settings))
+        else:
+            _summarise(plan, folder, history)
+    return history
+
+
+def train_on(
+    workers: Workers,
+    plan: Plan,
+    prepared: Prepared,
+    folder: RunFolder,
+    stop_after: int | None = None,
+    status: Status = no_status,
+    settings: RunSettings | None = None,
+    stop: StopRequest | None = None,
+) -> list[dict[str, Any]]:
+    """Returns the metrics of all steps, those before a checkpoint too. The workers can then open another program."""
+    job, settings = plan.job, settings or RunSettings()
+    steps, limits = min(prepared.setup.steps, stop_after or prepared.setup.steps), TimeLimits(plan, settings.patience)
+    saved = newest_whole(folder.shelf, workers, prepared.identity, job.origin.label, limits.checking_s)
+    done = saved.step if saved else 0
+    if settings.resumes and not saved:
+        logger.info("There is no checkpoint in %s yet, so the run starts at step 1.", folder.path)
+    earlier = folder.create(plan if done < steps else None, done)
+    if done >= steps:
+        logger.info("Step %d is done already.", steps)
+        return earlier
+    if prepared.setup.started:
+        folder.note_start(prepared.setup.started)
+    course = TrainingLoop(workers, plan, prepared, folder, range(done + 1, steps + 1), settings, status, stop)
+    return earlier + course.run(saved)
+
+
+def _workers(plan: Plan, prepared: Prepared, folder: RunFolder, settings: RunSettings) -> Workers:
+    cluster, devices = plan.job.cluster, devices_to_start(plan, bool(settings.adapts))
+    if settings.launcher == "ray":
+        from realplan.runtime.launch.ray_workers import RayWorkers
+
+        return RayWorkers(cluster, devices, folder.logs, [WORKER_MODULE], prepared.inputs, folder.path)
+    # A profile is measured with this share of the cores.
+    sharing = max(devices, cluster.devices_per_node)
+    return LocalWorkers(devices, cluster.is_cpu, folder.logs, [WORKER_MODULE], sharing)
+
+
+def _check_space(job: Job, folder: RunFolder, resumes: bool) -> None:
+    if shortage := folder.shelf.shortage(job):
+        if job.training.checkpoint_every or resumes:
+            raise InputError(f"{shortage}; free some space, or choose another --out")
+        logger.warning(
+            "%s. The run will fail at its end, once the actor is saved, unless there is room by then.", shortage
+        )
+
+
+def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> None:
+    if history:
+        predicted_s = history[-1]["predicted_s/step"]
+        alike = [line["timing_s/step"] for line in history if line["predicted_s/step"] == predicted_s]
+        title = "Median step" if len(alike) == len(history) else "Median step under the last plan"
+        logger.info("%s: %s measured, %s predicted.", title, seconds(median(alike)), seconds(predicted_s))
+        if len(alike) > 1 and not 1 / _FAR_OFF < median(alike) / predicted_s < _FAR_OFF:
+            logger.info("To correct later predictions, profile on idle devices, or with --from-run %s.", folder.path)
+    if not plan.job.dataflow.trainer("actor"):
+        logger.info("The responses are in %s.", folder.path / "rollouts.jsonl")
+    elif history and folder.actor_step() == history[-1]["step"]:
+        logger.info("The trained actor is in %s.", folder.actor)
+    else:
+        logger.warning("%s does not hold the last step's weights; resume for one more step to write it.", folder.actor)
+
+
+def _explained(
+    error: Exception, plan: Plan, folder: RunFolder, stop_after: int | None, settings: RunSettings
+) -> RunError:
+    explained = error if isinstance(error, WorkerError) else WorkerError(f"the run in {folder.path} stopped: {error}")
+    details = list(explained.details)
+    if explained.memory_bytes:
+        prediction = plan.predict()
+        details.append(
+            f"Memory: {explained.memory_bytes / GIB:,.2f} GiB used, and {prediction.peak_memory_gib:,.2f} "
+            f"predicted on the fullest device, of {prediction.memory_limit_gib:,.2f}. "
+            "If it ran out, search again with a lower cluster.memory_gib."
+        )
+    if (folder.path / "plan.yaml").exists():
+        details.append(_way_on(folder, stop_after, settings))
+    return WorkerError(explained.args[0], details)
+
+
+def _way_on(folder: RunFolder, stop_after: int | None, settings: RunSettings) -> str:
+    """The folder's own plan has the overrides in it, and is the last that the run switched to."""
+    command = ["realplan", "run", os.fspath(folder.path / "plan.yaml"), "--out", os.fspath(folder.path), "--resume"]
+    command += ["--steps", str(stop_after)] if stop_after else []
+    command += ["--launcher", settings.launcher] if settings.launcher != "local" else []
+    command += ["--adapt"] if settings.adapts else []
+    command += ["--verify"] if settings.verifies else []
+    if (patience := settings.patience) != HangTimeouts():
+        command += ["--hang-after-s", f"{patience.after_s:g}", "--hang-factor", f"{patience.factor:g}"]
+    step = next(iter(folder.shelf.finished()), None)
+    start = (
+        f"The last checkpoint is of step {step}. To resume" if step else "There is no checkpoint yet. To start again"
+    )
+    return f"{start}: {shlex.join(command)}"

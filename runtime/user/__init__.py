@@ -1,0 +1,1 @@
+"""Loads and calls the functions that a job names."""

@@ -1,0 +1,1 @@
+"""Executes a program's instructions on one device."""

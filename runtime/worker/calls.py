@@ -1,0 +1,142 @@
+"""A worker's part in a run: from its samples' inputs in the store to their outputs there, and to a report."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from realplan.planner.errors import RunError
+from realplan.planner.program.instructions import Copy, Run, Score
+from realplan.runtime.algorithms import losses_of
+from realplan.runtime.algorithms.learning_rate import learning_rate
+from realplan.runtime.generation.decoder import Decoder
+from realplan.runtime.generation.native import Rollout, generate
+from realplan.runtime.model import megatron_compat
+from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.model.model_copy import ModelCopy
+from realplan.runtime.passes.infer import infer, repack
+from realplan.runtime.passes.train import Trainer
+from realplan.runtime.passes.train_fused import Trainee, train_together
+from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report, Setup
+from realplan.runtime.samples.packing import Assignment, Sample
+from realplan.runtime.user.rewards import Reward
+from realplan.runtime.worker.sample_store import Columns, SampleStore, dtype_of
+from realplan.runtime.worker.sample_text import SampleText
+
+
+class CallRunner:
+    def __init__(self, setup: Setup, device: int, copies: Mapping[Copy, ModelCopy], store: SampleStore) -> None:
+        self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
+        self._texts, self._losses = SampleText(setup), losses_of(setup.job.dataflow)
+        self._reward = Reward(setup.job.reward_function, setup.steps) if setup.job.reward_function else None
+        self._decoders: dict[tuple[str, Copy], Decoder] = {}
+
+    def close(self) -> None:
+        self._decoders.clear()
+        if self._reward:
+            self._reward.close()
+
+    def run(self, run: Run, order: BoundInstruction) -> Report | None:
+        """Only a replica's leader reports on it."""
+        for member in run.members:
+            model = self._copies[member.copy].model
+            megatron_compat.apply_options(model, member.options)
+            model.train(run.call.verb == "train" and not order.phase.validates)
+        if run.partner:
+            return self._train_pair(run, order)
+        perform = {"generate": self._generate, "infer": self._infer, "train": self._train}[run.call.verb]
+        with megatron_compat.as_global_groups(model.groups):
+            report = perform(model, run, order.phase, order.assignments[run.label])
+        return report if self._leads(run) else None
+
+    def score(self, score: Score, phase: Phase, assignment: Assignment) -> Report | None:
+        call, samples = score.call, sorted(self._own(score, assignment))
+        if self._reward is None or call.scored is None or not self._leads(score):
+            return None
+        outputs = self._store.outputs[phase, score.label]
+        responses = self._texts.responses(phase, samples, outputs[call.tokens.name])
+        scores = self._reward(self._texts.dataset(phase), responses, phase.step)
+        rewards = {sample.id: reward for sample, reward in zip(samples, scores.rewards, strict=True)}
+        outputs[call.scored.name] = {sample: torch.tensor([reward]) for sample, reward in rewards.items()}
+        extras = dict(scores.extras) if call == self._job.dataflow.generator else {}
+        return Report(scores={call.scored.name: rewards}, reward_extras=extras)
+
+    def _replica(self, instruction: Run | Score) -> int:
+        return instruction.layout.position(self._device).replica
+
+    def _leads(self, instruction: Run | Score) -> bool:
+        return instruction.layout.leader(self._replica(instruction)) == self._device
+
+    def _own(self, instruction: Run | Score, assignment: Assignment) -> list[Sample]:
+        return assignment.samples(self._replica(instruction))
+
+    def _generate(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
+        rollouts = self._rollouts(run, phase, self._own(run, assignment))
+        decoder = self._decoders.setdefault((run.label, run.copy), Decoder(model))
+        unfinished = generate(decoder, run, rollouts, self._setup.stop_tokens, self._job, phase.noise_step)
+        self._store.outputs[phase, run.label] = {
+            key.name: {
+                rollout.sample.id: torch.tensor(
+                    rollout.tokens if key.extent == "sequence" else rollout.logprobs, dtype=dtype_of(key)
+                )
+                for rollout in rollouts
+            }
+            for key in run.call.drawn
+        }
+        report = Report()
+        for rollout in rollouts:
+            if rollout.sample.id in unfinished:
+                report.paused[rollout.sample.id] = len(rollout.response)
+            else:
+                report.generated[rollout.sample.id] = self._texts.describe(rollout.prompt, rollout.response)
+        return report
+
+    def _rollouts(self, run: Run, phase: Phase, samples: list[Sample]) -> list[Rollout]:
+        """Just the prompts, or the tail as far as it had got."""
+        if not run.resumes:
+            return [Rollout(sample, list(tokens)) for sample, tokens in self._texts.prompts(phase, samples).items()]
+        columns = self._store.inputs.pop((phase, run.label), {})
+        return [
+            Rollout(sample, *(columns[key.name][sample.id].tolist() for key in run.call.drawn)) for sample in samples
+        ]
+
+    def _infer(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
+        call, own, report = run.call, self._own(run, assignment), Report()
+        inputs, batches = self._inputs(run, phase, own), assignment.minibatches[0][self._replica(run)]
+        if call.model in self._setup.text_readers:
+            samples, sequences, cut = self._texts.for_reader(call.model, phase, own, inputs[call.tokens.name])
+            inputs, batches = {call.tokens.name: sequences}, repack(model, run, samples)
+            count = len(assignment.minibatch(0)) if run.samples == "all" else call.sequences
+            report.means[f"{call.name}/cut_ratio"] = Mean(cut, count)
+        outputs = self._store.outputs[phase, run.label] = infer(model, run, batches, inputs, self._job.temperature)
+        for key in (key for key in call.outputs if key.extent == "sample"):
+            report.scores[key.name] = {sample: float(value) for sample, value in outputs[key.name].items()}
+            if broken := [sample for sample, score in report.scores[key.name].items() if not math.isfinite(score)]:
+                raise RunError(f"the {call.model} model's score of sample {broken[0]} is not finite; check its weights")
+        return report
+
+    def _train(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
+        trainer, optimizer, rate = self._trainee(run, phase, assignment)
+        return trainer.evaluate() if phase.validates else trainer.train(optimizer, rate)
+
+    def _train_pair(self, run: Run, order: BoundInstruction) -> Report:
+        trainees = [self._trainee(member, order.phase, order.assignments[member.label]) for member in run.members]
+        reports, tasks = train_together(trainees, order.schedules)
+        both = Report(tasks=tasks)
+        for member, report in zip(run.members, reports, strict=True):
+            if self._leads(member):
+                both.metrics |= report.metrics
+                both.means |= report.means
+        return both
+
+    def _trainee(self, run: Run, phase: Phase, assignment: Assignment) -> Trainee:
+        held, inputs = self._copies[run.copy], self._inputs(run, phase, self._own(run, assignment))
+        assert held.optimizer is not None
+        trainer = Trainer(held.model, run, self._job, self._losses[run.call.name], assignment, inputs)
+        rate = learning_rate(self._job.training, run.call.model, phase.step, self._setup.steps)
+        return Trainee(trainer, held.optimizer, rate)
+
+    def _inputs(self, run: Run, phase: Phase, samples: list[Sample]) -> Columns:
+        """What other calls sent, and the tokens themselves where the data has the responses."""
+        tokens = {} if self._job.dataflow.generator else self._texts.sequences(phase, samples)
+        return {run.call.tokens.name: tokens} | self._store.inputs.pop((phase, run.label), {})

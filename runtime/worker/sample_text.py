@@ -1,0 +1,76 @@
+"""A worker's view of the job's data: the tokens of its samples, and the text of what they became."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from realplan.planner.errors import RunError
+from realplan.runtime.data.dataset import Dataset
+from realplan.runtime.data.tokenizer import Encoded, encode_for_scoring, load_tokenizer
+from realplan.runtime.protocol import Generated, Phase, Setup
+from realplan.runtime.samples.packing import Sample
+from realplan.runtime.user.rewards import Response
+
+
+class SampleText:
+    def __init__(self, setup: Setup) -> None:
+        job = self._job = setup.job
+        assert job.data is not None
+        self._tokenizer = load_tokenizer(setup.sources["actor"].folder, setup.started)
+        self._readers = {
+            model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers
+        }
+        self._training = Dataset(job.data, job, self._tokenizer)
+        self._held_out = Dataset(job.validation.data, job, self._tokenizer) if job.validation else self._training
+
+    def dataset(self, phase: Phase) -> Dataset:
+        return self._held_out if phase.validates else self._training
+
+    def prompts(self, phase: Phase, samples: Sequence[Sample]) -> dict[Sample, list[int]]:
+        rows = self._encoded(phase, samples)
+        return {sample: rows[sample.row].prompt for sample in samples}
+
+    def sequences(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Tensor]:
+        """Each sample's prompt with the response that its row brings. A row's responses are consecutive samples."""
+        rows, sequences = self._encoded(phase, samples), {}
+        for sample in samples:
+            prompt, responses = rows[sample.row]
+            sequences[sample.id] = torch.tensor(prompt + responses[sample.id % len(responses)], dtype=torch.int32)
+        return sequences
+
+    def describe(self, prompt: list[int], response: list[int]) -> Generated:
+        return Generated(self._decode(prompt), self._decode(response), len(response))
+
+    def responses(self, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]) -> list[Response]:
+        tokens = [sequences[sample.id][sample.prompt_tokens :].tolist() for sample in samples]
+        return [
+            Response(f"sample {sample.id} of {phase}", sample.row, self._decode(own), own)
+            for sample, own in zip(samples, tokens, strict=True)
+        ]
+
+    def for_reader(
+        self, model: str, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]
+    ) -> tuple[list[Sample], dict[int, Tensor], int]:
+        """The samples and their sequences in a reward model's own tokens, and how many were cut.
+
+        The plan's memory holds no sequence above the job's longest. A score is read at the end, so that is kept.
+        """
+        longest, own, cut = self._job.lengths.longest, {}, 0
+        for sample, response in zip(samples, self.responses(phase, samples, sequences), strict=True):
+            prompt = self.dataset(phase).example(sample.row).prompt
+            tokens = encode_for_scoring(self._readers[model], prompt, response.text)
+            own[sample.id] = torch.tensor(tokens[-longest:], dtype=torch.int32)
+            cut += len(tokens) > longest
+        return [Sample(sample.id, sample.row, len(own[sample.id])) for sample in samples], own, cut
+
+    def _encoded(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Encoded]:
+        dataset = self.dataset(phase)
+        rows = {row: dataset.tokens(row) for row in {sample.row for sample in samples}}
+        for sample in samples:
+            if len(rows[sample.row].prompt) != sample.prompt_tokens:
+                raise RunError(f"{dataset.table.where(sample.row)}: changed after it was checked; start the run again")
+        return rows
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

@@ -1,0 +1,205 @@
+"""A worker with a program open: it executes each instruction that names its device."""
+
+import time
+from collections.abc import Hashable
+from functools import partial
+
+from realplan.planner.program.instructions import (
+    AwaitReallocation,
+    Copy,
+    Discard,
+    Free,
+    Instruction,
+    Load,
+    Move,
+    Offload,
+    Reload,
+    Run,
+    Save,
+    Score,
+    StartReallocation,
+)
+from realplan.planner.program.lowering import WEIGHTS
+from realplan.planner.program.sharding.shard_map import shard_map
+from realplan.planner.program.sharding.transfers import transfers_of
+from realplan.planner.spec.call_entry import PARTS
+from realplan.runtime.checkpoints import storage
+from realplan.runtime.checkpoints.instructions import Checkpoint, CheckpointSamples, Restore, RestoreSamples
+from realplan.runtime.device.device import torch_dtype
+from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.model.model_copy import ModelCopy
+from realplan.runtime.model.trained_state import ResumableOptimizer, check_finite, on_host, state_to_save
+from realplan.runtime.model.weights import load_weights, part_of, save_weights
+from realplan.runtime.protocol import BoundInstruction, Checksums, Phase, Report, Setup
+from realplan.runtime.samples.packing import Assignment
+from realplan.runtime.worker.calls import CallRunner
+from realplan.runtime.worker.checksums import of_box
+from realplan.runtime.worker.process import Process
+from realplan.runtime.worker.reallocation import Reallocation
+from realplan.runtime.worker.sample_store import SampleStore
+
+
+def open_program(process: Process, setup: Setup) -> None:
+    process.state = Worker(process, setup)
+
+
+def execute(process: Process, order: BoundInstruction) -> Report:
+    start_s = time.time()
+    report: Report = process.state.execute(order) or Report()
+    process.device.synchronize()
+    report.start_s, report.end_s = start_s, time.time()
+    return report
+
+
+def close_program(process: Process) -> None:
+    process.state.close()
+    process.state = None
+
+
+class Worker:
+    def __init__(self, process: Process, setup: Setup) -> None:
+        self.setup, self.job, self.device = setup, setup.job, process.device
+        if self.device.index < len(setup.outside_bytes):
+            self.device.leave_free(setup.outside_bytes[self.device.index])
+        self.exchange = Exchange(self.device, process.groups.transfers)
+        self.store, self.kept = SampleStore(self.exchange), process.kept
+        self.groups = {copy: process.groups.of_layout(copy.layout) for copy in setup.program.copies}
+        self.copies: dict[Copy, ModelCopy] = {}
+        self.runner = CallRunner(setup, self.device.index, self.copies, self.store)
+        self.in_flight: dict[Copy, Reallocation] = {}
+        self.executed: set[Instruction] = set()
+        self.transfers = {}
+        for item in setup.program.body:
+            if isinstance(item, StartReallocation):
+                shape, node = self.job.shapes[item.source.model], self.job.cluster.devices_per_node
+                self.transfers[item] = transfers_of(
+                    shape, item.source.layout, item.target.layout, node, self.device.index
+                )
+                if self.device.index in item.target.layout.mesh:
+                    self.copies[item.target] = ModelCopy(self._build(item.target), self.device)
+                    self.copies[item.target].release(WEIGHTS, write_back=False)
+
+    def close(self) -> None:
+        """Megatron's hooks form cycles that the collector cannot see, so memory is released by hand."""
+        for held in self.copies.values():
+            held.release(PARTS, write_back=False)
+        self.copies.clear()
+        self.runner.close()
+
+    def execute(self, order: BoundInstruction) -> Report | None:
+        phase = order.phase
+        if order.instruction not in self.executed and not self.in_flight:
+            # NCCL allocates for a group or a peer at its first use, and cannot draw on what torch has cached.
+            self.device.release_cache()
+        self.executed.add(order.instruction)
+        match instruction := order.instruction:
+            case Load(copy, trained):
+                self._load(copy, trained)
+            case Restore():
+                self._restore(instruction)
+            case Save(copy):
+                return self._save(self.copies[copy].model)
+            case Checkpoint():
+                return self._checkpoint(instruction)
+            case CheckpointSamples():
+                return self._checkpoint_samples(instruction)
+            case RestoreSamples(call):
+                self._restore_samples(instruction, order.assignments[call.name])
+            case Free(copy):
+                self.copies[copy].release(WEIGHTS, write_back=False)
+            case Offload(copy, parts, write_back):
+                self.copies[copy].release(parts, write_back)
+            case Reload(copy, parts):
+                self.copies[copy].restore(parts)
+            case StartReallocation(source, target):
+                if target in self.copies:
+                    self.copies[target].restore(WEIGHTS)
+                old, new = (self.copies[copy].model if copy in self.copies else None for copy in (source, target))
+                self.in_flight[target] = Reallocation(self.exchange, self.transfers[instruction], old, new)
+            case AwaitReallocation(source, target):
+                self.in_flight.pop(target).finish()
+                if order.verifies:
+                    return Report(checksums=Checksums(self._checksums(source), self._checksums(target)))
+            case Move():
+                assignments = [order.assignments[label] for label in instruction.labels]
+                self.store.move(instruction, phase, *assignments)
+                if order.verifies:
+                    return Report(checksums=self.store.checksums(instruction, phase, *assignments))
+            case Discard():
+                del self.store.outputs[phase, instruction.label]
+            case Run():
+                return self.runner.run(instruction, order)
+            case Score():
+                return self.runner.score(instruction, phase, order.assignments[instruction.label])
+        return None
+
+    def _build(self, copy: Copy) -> ModelShard:
+        shape, numerics = self.job.shapes[copy.model], self.setup.sources[copy.model].numerics
+        return ModelShard(shape, numerics, copy.layout, self.groups[copy], self.device, torch_dtype(self.job.dtype))
+
+    def _load(self, copy: Copy, trained: bool) -> None:
+        model = self._build(copy)
+        load = partial(load_weights, model, self.setup.sources[copy.model], self.job.training.seed)
+        if not trained:
+            load()
+        optimizer = ResumableOptimizer(model, self.job.training, load) if trained else None
+        self.copies[copy] = ModelCopy(model, self.device, optimizer)
+
+    def _restore(self, restore: Restore) -> None:
+        copy, optimizer = restore.copy, None
+        if self.device.index in copy.layout.mesh:
+            model = self._build(copy)
+            updates = restore.step * self.job.batch.minibatches * self.job.algorithm.update_epochs
+            optimizer = ResumableOptimizer(model, self.job.training, lambda: None, updates)
+            self.copies[copy] = ModelCopy(model, self.device, optimizer)
+        wanted = optimizer.views() if optimizer else {}
+        if restore.folder:
+            storage.read_files(wanted, restore.folder, copy.model)
+        else:
+            storage.hand_over(self.kept.pop(copy.model, {}), wanted, self.exchange)
+        if optimizer:
+            optimizer.spread_masters()
+
+    def _checkpoint(self, checkpoint: Checkpoint) -> Report | None:
+        model, state = checkpoint.copy.model, state_to_save(self.copies[checkpoint.copy])
+        if checkpoint.folder:
+            return Report(state_files=storage.write_files(state, checkpoint.folder, model, self.device.index))
+        self.kept[model] = {chunk: on_host(chunk, views) for chunk, views in state.items()}
+        return None
+
+    def _checkpoint_samples(self, item: CheckpointSamples) -> Report | None:
+        """Only a replica's leader has any."""
+        layout, me = item.layout, self.device.index
+        if layout.leader(layout.position(me).replica) != me:
+            return None
+        columns = self.store.outputs[Phase("body", item.step), item.call.name]
+        if item.folder:
+            return Report(state_files=storage.write_samples(columns, item.folder, item.name, me))
+        self.kept[item.name] = columns
+        return None
+
+    def _restore_samples(self, item: RestoreSamples, assignment: Assignment) -> None:
+        layout, me = item.layout, self.device.index
+        led = [replica for replica in range(layout.dp) if layout.leader(replica) == me]
+        ids = {sample.id for replica in led for sample in assignment.samples(replica)}
+        if item.folder:
+            columns = storage.read_samples(ids, item.folder, item.name)
+        else:
+            columns = storage.hand_over_samples(self.kept.pop(item.name, {}), ids, self.exchange)
+        if me in layout.mesh:
+            self.store.outputs[Phase("body", item.step), item.call.name] = columns
+
+    def _save(self, model: ModelShard) -> Report:
+        for name, parameter in model.named_parameters():
+            check_finite(parameter, f"the actor's {name}")
+        return Report(files=save_weights(model, self.exchange, self.setup.actor_draft))
+
+    def _checksums(self, copy: Copy) -> dict[tuple[str, Hashable], int]:
+        if copy not in self.copies:
+            return {}
+        model = self.copies[copy].model
+        return {
+            (piece.weight, piece.box): of_box(part_of(model, piece.parameter, piece.local_box), piece.box)
+            for piece in shard_map(model.shape, copy.layout, self.device.index)
+        }
