@@ -62,6 +62,11 @@ class _OnSamples(Instruction):
     def name(self) -> str:
         return f"{self.call.name}-{self.step}"
 
+    @property
+    def first_id(self) -> int:
+        """Return the id of the sample that a checkpoint's files call 0."""
+        return 0
+
 
 @dataclass(frozen=True)
 class CheckpointSamples(_OnSamples):

@@ -9,7 +9,8 @@ from realplan.runtime.data.dataset import RowLengths, positions_of_step
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.preflight import Prepared
 from realplan.runtime.protocol import BoundInstruction, Phase
-from realplan.runtime.samples.packing import Assignment, Sample, assign
+from realplan.runtime.samples.packing import Assignment, assign
+from realplan.runtime.samples.sample import NoiseKey, Sample
 
 
 class Binder:
@@ -71,9 +72,10 @@ class Binder:
     def _samples(self, phase: Phase, group: int) -> list[Sample]:
         """With the responses that the data brings, or else with none."""
         samples: list[Sample] = []
-        for row, prompt_tokens, given in self._rows(phase):
-            for response_tokens in given or [0] * group:
-                samples.append(Sample(len(samples), row, prompt_tokens, response_tokens))
+        for prompt, (row, prompt_tokens, given) in enumerate(self._rows(phase)):
+            for member, response_tokens in enumerate(given or [0] * group):
+                key = NoiseKey(phase.noise_step, len(samples))
+                samples.append(Sample(len(samples), row, prompt_tokens, response_tokens, prompt, member, key))
         return samples
 
     def _rows(self, phase: Phase) -> RowLengths:

@@ -16,7 +16,8 @@ from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.preflight import Prepared
 from realplan.runtime.protocol import BoundInstruction, Generated, Phase, Setup
 from realplan.runtime.rehearsal.replay import PostedBatch
-from realplan.runtime.samples.packing import Assignment, Sample, assign
+from realplan.runtime.samples.packing import Assignment, assign
+from realplan.runtime.samples.sample import NoiseKey, Sample
 
 STEP = Phase("body", 1)
 # With these, a stage of inference holds its input, its result, and the result before.
@@ -114,7 +115,11 @@ def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:
     """Give every replica the busiest one's largest minibatch, cut off once more micro-batches add no memory."""
     group, minibatches = 1 if run.resumes else run.call.sequences // job.batch.prompts, job.batch.minibatches
     count = _tail_size(run) if run.samples == "tail" else run.call.sequences
-    samples = [Sample(index, index // group, *_lengths(job, run, count)) for index in range(count)]
+    lengths = _lengths(job, run, count)
+    samples = [
+        Sample(index, index // group, *lengths, *divmod(index, group), NoiseKey(STEP.step, index))
+        for index in range(count)
+    ]
     replicas = assign(samples, run, group, minibatches).minibatches[-1]
     batches = max(replicas, key=lambda own: sum(map(len, own)))
     if run.call.verb != "generate":

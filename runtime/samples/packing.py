@@ -4,33 +4,16 @@ import heapq
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from realplan.planner.program.instructions import Run
-from realplan.planner.spec.dataflow import Key
 from realplan.planner.spec.placement import Options
+from realplan.runtime.samples.sample import FILLER, Sample
+
+__all__ = ["FILLER", "Sample"]
 
 T = TypeVar("T")
 
-
-class Sample(NamedTuple):
-    """`id` counts within the step, and `row` within the data file."""
-
-    id: int
-    row: int
-    prompt_tokens: int
-    response_tokens: int = 0
-
-    @property
-    def tokens(self) -> int:
-        return self.prompt_tokens + self.response_tokens
-
-    def values_of(self, key: Key) -> int:
-        return {"sequence": self.tokens, "response": self.response_tokens, "sample": 1}[key.extent]
-
-
-# Alone in a micro-batch, it lets a replica with too few samples take part in a pass. Nothing reads its result.
-FILLER = Sample(id=-1, row=-1, prompt_tokens=1, response_tokens=1)
 
 MicroBatch = list[Sample]
 # Samples that stay on one replica and in one micro-batch.

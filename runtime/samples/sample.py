@@ -1,0 +1,68 @@
+"""A sample: one prompt with one response, described without any of its tensors."""
+
+from typing import NamedTuple
+
+from realplan.planner.spec.dataflow import Key
+
+
+class NoiseKey(NamedTuple):
+    """What a sample's sampling noise is keyed on, beside the seed, the call and the token's position."""
+
+    # The step that drew the sample from the data. Held-out batches count down from -1, so that every validation has
+    # the same noise, which no step of training has.
+    step: int
+    # The sample's place among those that were drawn with it.
+    slot: int
+
+
+class VersionSpan(NamedTuple):
+    """The response tokens from `start` up to the next span, which one version of the weights drew."""
+
+    start: int
+    # How many steps had trained those weights.
+    version: int
+
+
+class Sample(NamedTuple):
+    """All that the controller and the workers need to know to place a sample, draw its tokens and train on it."""
+
+    # The key of its tensors and of all that is reported of it. It counts the samples that were drawn from the data.
+    id: int
+    # Its row of the data file.
+    row: int
+    prompt_tokens: int
+    response_tokens: int = 0
+    # Counts the prompts that were drawn. The samples of a group are responses to one of them, and `member` says which.
+    group: int = 0
+    member: int = 0
+    noise_key: NoiseKey = NoiseKey(0, 0)
+    # The loss mask, as disjoint spans of the response that no loss sees.
+    untrained: tuple[range, ...] = ()
+    # Empty where the data brings the response, or none has been drawn yet.
+    versions: tuple[VersionSpan, ...] = ()
+
+    @property
+    def slot(self) -> int:
+        """Return the number by which files and messages name the sample, beside its step."""
+        return self.noise_key.slot
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+    @property
+    def trained_tokens(self) -> int:
+        return self.response_tokens - sum(map(len, self.untrained))
+
+    @property
+    def oldest_version(self) -> int:
+        """Return the version of the weights that drew the first token of a generated response."""
+        return self.versions[0].version
+
+    def values_of(self, key: Key) -> int:
+        """Return how many numbers the sample has under a key."""
+        return {"sequence": self.tokens, "response": self.response_tokens, "sample": 1}[key.extent]
+
+
+# Alone in a micro-batch, it lets a replica with too few samples take part in a pass. Nothing reads its result.
+FILLER = Sample(id=-1, row=-1, prompt_tokens=1, response_tokens=1)
