@@ -13,12 +13,12 @@ from realplan.planner.cost.calls.fused_trainers import (
     passing_bytes,
     serial_bytes,
 )
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
 from realplan.planner.cost.calls.option_costs import OptionCosts, menu_on, with_fullness
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.memory_timeline import peaks_of
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.lowering import lower
+from realplan.planner.rules import tensor_room_bytes
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.fusion_rules import placements_of
 from realplan.planner.spec.placement import Options, Placement
@@ -37,7 +37,7 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
         if isinstance(run := peak.instruction, Run):
             name = run.call.name
             runs[name] = run
-            free_bytes[name] = min(free_bytes[name], (costs.memory_bytes - peak.total_bytes) / ALLOCATOR_FACTOR)
+            free_bytes[name] = min(free_bytes[name], tensor_room_bytes(costs.memory_bytes, peak.total_bytes))
     for name, run in runs.items():
         menus = [menu_on(costs, own.call, own.copy.layout, entries[own.call.name]) for own in run.members]
         if run.partner:

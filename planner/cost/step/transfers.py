@@ -1,11 +1,13 @@
-"""The time of moving things: weights between layouts, data between calls, state to and from the host."""
+"""Prices the moves of weights between layouts, of data between calls, and of state to and from the host."""
 
+from realplan.planner import rules
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.calls.tail import narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Copy, Move
+from realplan.planner.rules import Link
 from realplan.planner.spec.call_entry import Part
 from realplan.planner.spec.dataflow import Call, Key
 from realplan.planner.spec.job import Job
@@ -16,6 +18,7 @@ DATA_VALUE_BYTES = 4
 
 
 def held_bytes(costs: CostModel, copy: Copy, part: Part) -> float:
+    """Return what one part of a copy takes on a device of its fullest stage."""
     return float(part_bytes(LayoutBatch.of(costs, copy.model, copy.layout), part).item())
 
 
@@ -23,58 +26,52 @@ def _span(costs: CostModel, copy: Copy) -> int:
     return int(LayoutBatch.of(costs, copy.model, copy.layout).span.item())
 
 
+def _link_between(costs: CostModel, first: range, second: range) -> Link:
+    network = costs.network
+    return network.intra_node if network.within_one_node(first, second) else network.inter_node
+
+
 def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
-    """The share of its new shard that the worst-placed device holds already. It never overstates the shard maps."""
+    """Return the share of its new shard that the worst-placed device holds. It never overstates the shard maps."""
     old, new = source.layout, target.layout
     same_stages = (old.mesh, old.stage_layers, old.reversed) == (new.mesh, new.stage_layers, new.reversed)
-    if not contains(old.mesh, new.mesh) or not (old.pp == 1 or same_stages):
-        return 0.0
-    span, new_span = _span(costs, source), _span(costs, target)
-    aligned = (new.mesh.start - old.mesh.start) % span == 0
-    if span == 1 or (aligned and (span, old.tp, old.ep) == (new_span, new.tp, new.ep)):
-        return 1.0
-    return 1 / span if new_span == 1 else 0.0
+    has_layers = contains(old.mesh, new.mesh) and (old.pp == 1 or same_stages)
+    old_span, new_span = _span(costs, source), _span(costs, target)
+    is_aligned = (new.mesh.start - old.mesh.start) % old_span == 0
+    is_cut_alike = is_aligned and (old_span, old.tp, old.ep) == (new_span, new.tp, new.ep)
+    return rules.kept_share(has_layers, is_cut_alike, old_span, new_span)
 
 
 def reallocation_s(costs: CostModel, source: Copy, target: Copy) -> float:
-    """The busier of a receiver and a sender, with every byte also copied into place."""
     network, old, new = costs.network, source.layout, target.layout
-    needed = held_bytes(costs, target, "weights")
-    remote = needed * (1 - kept_share(costs, source, target))
-    time_s = network.local.time_s(needed)
-    if remote > 0:
-        spans_nodes = network.crosses_nodes(old.mesh.start, len(old.mesh), _span(costs, source))
-        each_node_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_nodes
-        if each_node_has_a_replica:
-            time_s += network.intra_node.time_s(remote)
-        else:
-            link = network.intra_node if network.within_one_node(old.mesh, new.mesh) else network.inter_node
-            time_s += link.time_s(remote * max(1, len(new.mesh) / len(old.mesh)))
-    return float(time_s)
+    spans_nodes = network.crosses_nodes(old.mesh.start, len(old.mesh), _span(costs, source))
+    each_node_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_nodes
+    link = network.intra_node if each_node_has_a_replica else _link_between(costs, old.mesh, new.mesh)
+    shard_bytes, kept = held_bytes(costs, target, "weights"), kept_share(costs, source, target)
+    return float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
 
 
 def keys_bytes(job: Job, keys: tuple[Key, ...], producer: Call) -> float:
+    """Return the expected size of these keys over all the producer's samples."""
     values = {"sequence": job.lengths.mean, "response": job.lengths.response.moment(1), "sample": 1}
     return producer.sequences * DATA_VALUE_BYTES * sum(values[key.extent] for key in keys)
 
 
 def move_s(costs: CostModel, move: Move) -> float:
-    """A leader sends its samples to every device of the replicas that need them. Data waits in host memory."""
-    network, source, target = costs.network, move.source, move.target
-    own_costs, producer = narrowed(costs, move.producer, move.samples, move.tail)
-    total = keys_bytes(own_costs.job, move.keys, producer)
-    busiest = total * max(len(target.mesh) / target.dp / source.dp, 1 / target.dp)
-    link = network.intra_node if network.within_one_node(source.mesh, target.mesh) else network.inter_node
-    return float(link.time_s(busiest) + 2 * network.host.time_s(busiest))
+    source, target = move.source, move.target
+    moved_costs, producer = narrowed(costs, move.producer, move.samples, move.tail)
+    size_bytes = keys_bytes(moved_costs.job, move.keys, producer)
+    link = _link_between(costs, source.mesh, target.mesh)
+    return rules.move_s(link, costs.network.host, size_bytes, source.dp, target.dp, len(target.mesh))
 
 
 def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:
-    """Gradients are cleared before each use, so they are dropped and never copied."""
-    copied = sum(held_bytes(costs, copy, part) for part in parts if part != "gradients")
-    return copied / costs.network.host.byte_s + costs.network.host.latency_s * len(parts)
+    """Return the time to offload or reload parts. Gradients are cleared before each use, so they are never copied."""
+    copied_bytes = sum(held_bytes(costs, copy, part) for part in parts if part != "gradients")
+    return float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts)))
 
 
 def scoring_s(job: Job, call: Call, dp: Values) -> Values:
-    """Each replica's leader scores its own samples."""
+    """Return the time of the reward function, which each replica's leader calls on its own samples."""
     function = job.reward_function
     return -(-call.sequences // dp) * function.time_per_sample_s if function and call.scored else 0.0

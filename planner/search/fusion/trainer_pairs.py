@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.fused_trainers import estimate_s
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
 from realplan.planner.cost.values import Values
+from realplan.planner.rules import ALLOCATOR_FACTOR
 from realplan.planner.search.mcmc.chains import CHAIN_PROPOSALS, CHAINS, HOT, SearchBudget, run_chain, run_chains
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from realplan.planner.search.mcmc.polish import polish

@@ -7,9 +7,10 @@ from typing import get_args
 
 import numpy as np
 
+from realplan.planner import rules
 from realplan.planner.cost.calls.fused_trainers import TrainerCosts
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR, part_bytes
+from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.calls.option_costs import OptionCosts, menu_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import call_overhead_bytes, reserved_bytes
@@ -157,7 +158,7 @@ class _Pricing:
 
         held = (rows["weights"] + rows["gradients"] + rows["optimizer"])[:, None]
         overhead = reserved_bytes(self.costs) + rows["overhead"][:, None]
-        fits = (held + menu.working_bytes) * ALLOCATOR_FACTOR + overhead <= self.costs.memory_bytes
+        fits = rules.fits(held + menu.working_bytes, overhead, self.costs.memory_bytes)
         rows["alone_s"] = np.where(unbeaten & fits[fastest_first], time_s, np.inf).min(axis=1)
         self.least_times.append(_least_times(menu, fits, ceiling)[unbeaten])
         return rows

@@ -6,11 +6,11 @@ from typing import get_args
 
 import numpy as np
 
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import reserved_bytes
 from realplan.planner.cost.step.transfers import keys_bytes
 from realplan.planner.cost.values import Values
+from realplan.planner.rules import ALLOCATOR_FACTOR
 from realplan.planner.search.space.candidates import offload_choices, pin_of, price_calls
 from realplan.planner.search.space.tables import CALL, EDGE, MACHINE, OPTION, Tables
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
