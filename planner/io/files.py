@@ -1,9 +1,10 @@
-"""Reading text as people save it, and writing it so that a failure leaves the old file whole."""
+"""Reads text and JSON as people save them, and writes files so that a failure leaves the old one whole."""
 
 import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ _CAUSES = {
     "\N{NO-BREAK SPACE}": "replace its no-break spaces with plain ones",
     r"(?m)^[ \t]*//": "remove the // comments",
 }
+_SPACE = re.compile(r"[\s\ufeff]*")
+_TRAILING_COMMA = re.compile(r",\s*[]}]")
 
 
 def likely_cause(text: str) -> str:
-    """A hint to append to a syntax error, or nothing."""
+    """Return a hint to append to the message of a syntax error in this text, or an empty string."""
     return next((f"; {hint}" for pattern, hint in _CAUSES.items() if re.search(pattern, text)), "")
 
 
@@ -43,29 +46,59 @@ def read_text(path: Path, limit_mib: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json_object(path: Path, limit_mib: int) -> dict[str, Any]:
-    return parse_json_object(read_text(path, limit_mib), path)
-
-
 def read_lines(path: Path, limit_mib: int) -> list[tuple[int, str]]:
-    """The lines that are not blank, each with its number."""
+    """Return the lines that are not blank, each with its number."""
     lines = enumerate(read_text(path, limit_mib).split("\n"), start=1)
     return [(number, line.strip()) for number, line in lines if line.strip()]
 
 
+def read_json_object(path: Path, limit_mib: int) -> dict[str, Any]:
+    return parse_json_object(read_text(path, limit_mib), path)
+
+
 def parse_json_object(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
+    """Parse text that holds exactly one JSON object, and that begins at `first_line` of its file."""
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        has_last_comma = re.search(r",\s*[]}]\Z", text[: error.pos + 1])
-        hint = "; remove the comma after the last item" if has_last_comma else likely_cause(text)
-        line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}: is not valid JSON ({error.msg}){hint}") from None
+        raise _invalid_json(error, path, first_line + error.lineno - 1, likely_cause(text)) from None
     except (RecursionError, ValueError):
-        raise InputError(f"{path}, line {first_line}: is nested too deeply or holds too long a number") from None
+        raise _oversized_json(path, first_line) from None
     if not isinstance(value, dict):
         raise InputError(f"{path}, line {first_line}: expected a JSON object, {{...}}")
     return value
+
+
+def parse_json_values(text: str, path: Path, advice: str) -> Iterator[tuple[int, Any]]:
+    """Yield the JSON values that follow one another in a file's text, each with the line on which it begins.
+
+    `advice` ends the error's message where the text does not look like JSON at all.
+    """
+    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        line, start = line + text.count("\n", start, space.end()), space.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # An object that a line leaves open fails only on the next line.
+            is_one_line = text[start] == "{" and text[start + 1 : start + 2] != "\n"
+            hint = "" if text[start] in "[{" else likely_cause(text[start : error.pos + 3]) or f"; {advice}"
+            raise _invalid_json(error, path, line if is_one_line else error.lineno, hint) from None
+        except (RecursionError, ValueError):
+            raise _oversized_json(path, line) from None
+        yield line, value
+
+
+def _invalid_json(error: json.JSONDecodeError, path: Path, line: int, hint: str) -> InputError:
+    # Python points at a trailing comma from 3.13 on, and before that at the bracket which follows it.
+    comma = _TRAILING_COMMA.match(error.doc, max(0, error.doc.rfind(",", 0, error.pos + 1)))
+    if comma and comma.end() > error.pos:
+        hint = "; remove the comma after the last item"
+    return InputError(f"{path}, line {line}: is not valid JSON ({error.msg.removesuffix(' at')}){hint}")
+
+
+def _oversized_json(path: Path, line: int) -> InputError:
+    return InputError(f"{path}, line {line}: is nested too deeply or holds too long a number")
 
 
 def check_writable(path: Path) -> None:
@@ -87,22 +120,41 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write to a path that a user chose: make its folders, follow a link, and raise `InputError` on failure."""
     check_writable(path)
     if path.exists() and not path.is_file():
         path.write_bytes(content)  # A pipe or a device must not be replaced.
         return
     target = path.resolve()
-    draft = target.with_name(f".{target.name:.48}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(target, content)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror})") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Put the content on the disk under a hidden name, and then rename it to `path`. A failure raises `OSError`.
+
+    A file that is replaced keeps its permissions. To make the new name outlast a power cut too, `sync` the folder.
+    """
+    draft = path.with_name(f".{path.name:.48}.{os.getpid()}.tmp")
+    try:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror})") from None
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

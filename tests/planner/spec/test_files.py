@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from realplan.planner.io.files import read_json_object, read_text, write_text
+from realplan.planner.io.files import parse_json_values, read_json_object, read_text, write_atomically, write_text
 from tests.planner.spec.samples import refusal, write
 
 
@@ -36,6 +36,39 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path):
 )
 def test_bad_json_is_refused(tmp_path, text, expected):
     assert expected in refusal(read_json_object, write(tmp_path / "config.json", text), 1)
+
+
+def test_json_values_are_numbered_by_their_first_lines():
+    text = '{"a": 1}\n\n{\n"b": 2\n} [3]\n'
+    assert list(parse_json_values(text, Path("f"), "")) == [(1, {"a": 1}), (3, {"b": 2}), (5, [3])]
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "ending"),
+    [
+        ('{}\n{"a": 1\n{}', 2, "delimiter)"),
+        ('{}\n{"a": [1, ]}', 2, "; remove the comma after the last item"),
+        ('{"a": ",]" 1}', 1, "delimiter)"),
+        ('{"a": "b', 1, "(Unterminated string starting)"),
+        ("{}\n// note", 2, "; remove the // comments"),
+        ("a,b\n1,2", 1, "; some advice"),
+        ("{}\n" + "[" * 10**5, 2, "too long a number"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_json_value_is_refused_with_its_line_and_a_hint_that_applies(text, line, ending):
+    message = refusal(list, parse_json_values(text, Path("f"), "some advice"))
+    assert message.startswith(f"f, line {line}: ")
+    assert message.endswith(ending)
+
+
+def test_an_atomic_write_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    path, seen = write(tmp_path / "state", "old"), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append((os.fstat(descriptor).st_size, path.read_text())))
+    write_atomically(path, b"newer")
+    assert (seen, path.read_text(), list(tmp_path.iterdir())) == ([(5, "old")], "newer", [path])
+    with pytest.raises(FileNotFoundError):
+        write_atomically(tmp_path / "removed/state", b"")
 
 
 def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
