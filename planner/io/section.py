@@ -135,6 +135,13 @@ class Section(BaseModel):
         except ValidationError as error:
             raise InputError(f"{origin}: {describe_error(error)}") from None
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Return a copy without this section's cached properties, which pydantic would keep although keys change."""
+        copied = super().model_copy(update=update, deep=deep)
+        for cached in vars(self).keys() - type(self).model_fields.keys():
+            del vars(copied)[cached]
+        return copied
+
     def to_document(self, folder: Path, *, exclude_defaults: bool = False) -> Document:
         context = {"folder": folder.resolve()}
         return self.model_dump(mode="json", exclude_none=True, exclude_defaults=exclude_defaults, context=context)

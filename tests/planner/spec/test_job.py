@@ -36,6 +36,20 @@ def test_calls_that_the_job_does_not_need_are_absent():
     assert set(job.dataflow.names) == {"actor_generate", "critic_infer", "actor_train", "critic_train"}
 
 
+def test_a_changed_copy_works_out_its_calls_and_shapes_anew():
+    job, other = load_job(samples.job()), load_job(samples.job(batch={"prompts": 512}, models={"actor": "llama-3-8b"}))
+    assert job.shapes["actor"].layers == 28
+    changed = job.model_copy(update={"batch": other.batch, "models": other.models})
+    assert ({call.sequences for call in changed.dataflow.calls}, changed.shapes["actor"].layers) == ({512}, 32)
+    assert {call.sequences for call in job.dataflow.calls} == {64}
+
+
+def test_a_changed_copy_of_a_length_has_its_new_mean():
+    length = load_job(samples.job(), ["lengths.response={mean: 50, max: 4096}"]).lengths.response
+    assert length.moment(1) == pytest.approx(50)
+    assert length.model_copy(update={"mean": 200}).moment(1) == pytest.approx(200)
+
+
 def test_a_device_can_be_given_by_its_datasheet():
     job = load_job(samples.job(), ["cluster.device={name: mine, tflops: 100, memory_gib: 24, memory_gbyte_s: 900}"])
     assert (job.cluster.device_name, job.cluster.datasheet.memory_gib) == ("mine", 24)
