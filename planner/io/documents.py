@@ -27,6 +27,9 @@ SHORTHANDS = {
     "response": "max",
 }
 
+# The keys that say where a model comes from. Setting one replaces a model that is given as a lone value.
+_SOURCES = ("name", "path", "function")
+
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*$")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9]*)?)([eE][-+]?[0-9]+)?$")
@@ -126,9 +129,12 @@ def with_overrides(document: Mapping[str, Any], overrides: Iterable[str]) -> Doc
         if not equals or not all(names):
             raise InputError(f"--set {override}: write KEY=VALUE, as in --set cluster.nodes=4")
         section = result
-        for name in parents:
+        for parent, name, inner in zip(["", *parents], parents, names[1:], strict=False):
+            value = section.get(name)
+            if parent == "models" and isinstance(value, str) and inner in _SOURCES:
+                value = None
             # Each level is copied, because an alias may share it with another key.
-            section[name] = _as_section(name, copy.copy(section.get(name)), override)
+            section[name] = _as_section(name, copy.copy(value), override)
             section = section[name]
         section[last] = parse_yaml(text, f"--set {override}")
     return result
@@ -137,6 +143,7 @@ def with_overrides(document: Mapping[str, Any], overrides: Iterable[str]) -> Doc
 def _as_section(name: str, value: Any, override: str) -> Document:
     if value is None or isinstance(value, dict):
         return value or {}
-    if name in SHORTHANDS:
+    is_reward_model = name == "reward" and ":" not in str(value)
+    if name in SHORTHANDS and not is_reward_model:
         return {SHORTHANDS[name]: value}
     raise InputError(f"--set {override}: '{name}' holds a single value and has no keys; set it as a whole")

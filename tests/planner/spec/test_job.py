@@ -108,6 +108,22 @@ def test_a_newer_format_is_named_before_its_new_keys():
     assert "unknown key 'novelty'" in refusal(load_job, samples.job(format=1, novelty=1))
 
 
+@pytest.mark.parametrize(
+    ("role", "before"), [("reward", "qwen3-8b"), ("reward", "rewards.py:score"), ("actor", "qwen3-8b")]
+)
+def test_an_override_can_name_a_model_that_was_given_as_a_single_value(role, before):
+    job = load_job(samples.job(models={"actor": "qwen3-0.6b", role: before}), [f"models.{role}.name=llama-3-70b"])
+    assert job.shapes[role].layers == 80
+
+
+def test_an_override_takes_a_reward_for_a_function_only_if_it_is_one():
+    function, model = (samples.job(models={"actor": "qwen3-0.6b", "reward": name}) for name in ("r.py:f", "qwen3-8b"))
+    reward = load_job(function, ["models.reward.timeout_s=5"]).reward_function
+    assert (reward.name, reward.timeout_s) == ("f", 5)
+    assert load_job(model, ["models.reward.function=r.py:g"]).reward_function.name == "g"
+    assert "set it as a whole" in refusal(load_job, model, ["models.reward.shape.layers=2"])
+
+
 def test_paths_are_relative_to_the_file_that_names_them(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "jobs/job.yaml", samples.job(data="../prompts.jsonl"))
