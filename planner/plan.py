@@ -95,7 +95,10 @@ class Plan(View):
         stale = {follower for key in keys for follower in _FOLLOWERS.get(key, ())}
         kept = {key: value for key, value in self._entries[name] if key not in stale}
         entry = CallEntry.parse({**kept, **keys}, f"with_call: {name}")
-        return Plan(self.job, {**self._entries, name: entry}, self.order, self.profile, "with_call")
+        changed = Plan(self.job, {**self._entries, name: entry}, self.order, self.profile, origin="with_call")
+        # Only a refusal of the change names with_call. Later messages and the run's folder go by the plan's file.
+        changed.origin = self.origin
+        return changed
 
     def figure(self, kind: str = "timeline", *, call: str | None = None) -> "Figure":
         """Draw the timeline, device_time, memory, dataflow, transfers, convergence, baselines, or a call's schedule."""

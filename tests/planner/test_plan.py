@@ -1,10 +1,11 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 
-from realplan import InputError, load_job, load_plan
+from realplan import InputError, load_job, load_plan, run
 from realplan.planner.cost.profile.discovery import check_profile_destination, profile_for
 from realplan.planner.io.documents import read_document
 from realplan.planner.spec.plan_file import check_plan_destination
@@ -191,6 +192,13 @@ def test_with_call_changes_one_call_of_a_new_plan(tmp_path):
     assert (train.options.micro_batch_tokens, train.options.recompute) == (None, "full")
     assert {name for name in plan.calls if plan.calls[name] != changed.calls[name]} == {"actor_train"}
     assert changed.predict().step_s != plan.predict().step_s
+
+
+def test_a_changed_plan_runs_into_the_folder_of_its_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("realplan.runtime.run.train", lambda plan, folder, *settings: folder)
+    plan = load_plan(write(tmp_path / "first.yaml", samples.plan()))
+    assert run(plan.with_call("actor_train", tp=2)) == Path("runs/first")
+    assert refusal(plan.with_call, "actor_train", tp=3).startswith("with_call: ")
 
 
 def test_with_call_refuses_what_a_file_would():
