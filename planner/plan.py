@@ -89,10 +89,16 @@ class Plan(View):
         return self._prediction
 
     def with_call(self, name: str, **keys: Any) -> "Plan":
-        """This plan with some keys of one call changed. A key set to None is chosen again."""
+        """Return a new plan in which some keys of one call are changed.
+
+        A key set to None is left out, as in a file: options and `stage_layers` are chosen again, `tp`, `pp`, `ep`
+        and `cp` become 1, and `offload`, `tail` and `fuse_with` are off.
+        """
         if name not in self._entries:
             raise InputError(f"with_call: this job has no call '{name}'; {suggest(name, self._entries)}")
         stale = {follower for key in keys for follower in _FOLLOWERS.get(key, ())}
+        if keys.get("stage_layers") is None:
+            stale.discard("pp")
         kept = {key: value for key, value in self._entries[name] if key not in stale}
         entry = CallEntry.parse({**kept, **keys}, f"with_call: {name}")
         changed = Plan(self.job, {**self._entries, name: entry}, self.order, self.profile, origin="with_call")

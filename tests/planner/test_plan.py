@@ -194,6 +194,14 @@ def test_with_call_changes_one_call_of_a_new_plan(tmp_path):
     assert changed.predict().step_s != plan.predict().step_s
 
 
+def test_a_key_set_to_none_is_one_that_a_file_leaves_out():
+    given = {"devices": "0-7", "tp": 2, "pp": 2, "stage_layers": [27, 1], "recompute": "full", "offload": True}
+    plan = load_plan(samples.plan({"actor_train": given}))
+    for key in ("tp", "stage_layers", "recompute", "offload"):
+        without = load_plan(samples.plan({"actor_train": {name: given[name] for name in given if name != key}}))
+        assert plan.with_call("actor_train", **{key: None}).calls == without.calls != plan.calls, key
+
+
 def test_a_changed_plan_runs_into_the_folder_of_its_file(tmp_path, monkeypatch):
     monkeypatch.setattr("realplan.runtime.run.train", lambda plan, folder, *settings: folder)
     plan = load_plan(write(tmp_path / "first.yaml", samples.plan()))
