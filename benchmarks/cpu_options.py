@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import realplan
 from benchmarks.cpu_plans import BOTH, FIRST, MODEL, SECOND, small_job, train
-from realplan.runtime.control.controller import WORKER_MODULE
 from realplan.runtime.launch.workers import LocalWorkers
+from realplan.runtime.worker_api import WorkerApi
 
 MOST_ERROR = 0.2
 # The two plans of a case take turns, with a new seed in each round. A run's first step includes loading, and its last
@@ -83,7 +83,7 @@ def main() -> None:
             "| Option | Measured without (error of the prediction) | With | Measured gain | Predicted gain | Target |"
         )
         (folder / "logs").mkdir()
-        with LocalWorkers(2, True, folder / "logs", [WORKER_MODULE]) as workers:
+        with LocalWorkers(2, True, folder / "logs", [WorkerApi.module()]) as workers:
             results = [compare(workers, name, case, profile) for name, case in all_cases.items()]
     sys.exit(not all(results))
 

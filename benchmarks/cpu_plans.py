@@ -14,14 +14,16 @@ import realplan
 from benchmarks.runtime_memory import peak_of
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.units import GIB
-from realplan.runtime.control.controller import WORKER_MODULE, Controller
+from realplan.runtime.control.controller import Controller
 from realplan.runtime.control.timeouts import TimeLimits
-from realplan.runtime.launch.workers import LocalWorkers, Request
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.output.recorder import Recorder
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
 from realplan.runtime.protocol import Phase
 from realplan.runtime.run import RunSettings
+from realplan.runtime.worker_api import WorkerApi
 from tests import tiny
 
 PROMPT_TOKENS, RESPONSE_TOKENS = 48, 24
@@ -98,7 +100,7 @@ def measure_plans(job_file: Path | None) -> list[Result]:
             if not any(job.shapes["actor"].tp_obstacle(entry.get("tp", 1)) for entry in calls.values()):
                 plans[name] = realplan.load_plan({"job": job, "calls": calls}, profile=profile)
         Path(scratch, "logs").mkdir()
-        with LocalWorkers(2, True, Path(scratch, "logs"), [WORKER_MODULE]) as workers:
+        with LocalWorkers(2, True, Path(scratch, "logs"), [WorkerApi.module()]) as workers:
             return _measure(workers, plans)
 
 
@@ -108,8 +110,8 @@ def train(workers: LocalWorkers, plan: realplan.Plan, steps: int) -> list[dict[s
         folder = RunFolder(Path(scratch, "run"))
         prepared = prepare(plan, folder.actor_draft)
         folder.create(plan, 0)
-        limits, recorder = TimeLimits(plan, RunSettings().patience), Recorder(plan, prepared, folder, steps)
-        controller = Controller(workers, prepared, limits, None, folder.shelf.draft, False)
+        limits, recorder = TimeLimits(plan, RunSettings().hang_timeouts), Recorder(plan, prepared, folder, steps)
+        controller = Controller(workers, prepared, limits, None, folder.checkpoints.draft, False)
         for record in controller.run([Phase("prologue", 0), *(Phase("body", step + 1) for step in range(steps))]):
             recorder.add(record)
             if record.phase.step:
@@ -130,9 +132,9 @@ def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Res
         steps[name] += run(plans[name], STEPS)[1:]
     results = []
     for name, plan in plans.items():
-        workers.ask_all(Request("realplan.runtime.worker.process:start_meter"))
+        workers.ask_all(Request(remote(WorkerApi.start_meter)))
         run(plan, 1)  # With two minibatches, Adam's state exists within the first step.
-        readings = workers.ask_all(Request("realplan.runtime.worker.process:stop_meter"))
+        readings = workers.ask_all(Request(remote(WorkerApi.stop_meter)))
         peak_gib = peak_of(readings) / GIB
         timings = {key: median(line[key] for line in steps[name]) for key in steps[name][0] if "timing_s" in key}
         results.append(Result(predicted := plan.predict(), timings["timing_s/step"], peak_gib))

@@ -18,11 +18,11 @@ from pathlib import Path
 import yaml
 
 import realplan
-from realplan.runtime.control.controller import WORKER_MODULE
 from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
 from realplan.runtime.run import RunSettings, train_on
+from realplan.runtime.worker_api import WorkerApi
 from tests import tiny
 from tests.processes import running, worker_of
 from tests.runtime.test_invariance import assert_same_run
@@ -119,14 +119,14 @@ def main() -> None:
     logging.getLogger("realplan").addHandler(notices)
     logging.getLogger("realplan").setLevel(logging.INFO)
     naming_s = []
-    with tempfile.TemporaryDirectory() as scratch, LocalWorkers(3, True, None, [WORKER_MODULE]) as workers:
+    with tempfile.TemporaryDirectory() as scratch, LocalWorkers(3, True, None, [WorkerApi.module()]) as workers:
         inputs = tiny.save_inputs(Path(scratch))
         job = job_of(inputs, inputs / "rewards.py")
         whole = finish(workers, job, RESUMING_PLANS[0], inputs / "whole")
         for number in range(options.first, options.first + options.trials):
             (folder := inputs / str(number)).mkdir()
             victim, moment, time_s = kill(number, inputs, folder)
-            newest, notices.lines = next(iter(RunFolder(folder / "run", True).shelf.finished()), 0), []
+            newest, notices.lines = next(iter(RunFolder(folder / "run", True).checkpoints.finished()), 0), []
             # A step is recorded only after the checkpoint before it has finished.
             metrics = folder / "run/metrics.jsonl"
             recorded = metrics.read_text().count("\n") if metrics.exists() else 0

@@ -22,12 +22,13 @@ from realplan.planner.program.sharding.transfers import Transfer, transfers_of
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
 from realplan.planner.units import MIB
-from realplan.runtime.control.controller import WORKER_MODULE
 from realplan.runtime.data.model_source import ModelSource, find_source
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.device.memory_meter import MemoryMeter
 from realplan.runtime.launch import workers as launcher
-from realplan.runtime.launch.workers import LocalWorkers, Request
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import LocalWorkers
+from realplan.runtime.worker_api import WorkerApi
 
 DEMO_JOB = Path(__file__).resolve().parents[1] / "plans/demo/job.yaml"
 REPEATS = 5
@@ -110,11 +111,11 @@ def measure(process, job: Job, files: ModelSource, source: Layout, target: Layou
 
 
 def compare(job: Job, source: Layout, target: Layout) -> bool:
-    request = Request("benchmarks.reallocation:measure", (job, find_source(job, "actor"), source, target))
+    request = Request(remote(measure, job, find_source(job, "actor"), source, target))
     logs = Path(tempfile.gettempdir()) / "realplan-reallocation"
 
     def ask() -> list[dict[str, float]]:
-        with LocalWorkers(len(source.mesh), True, logs, [WORKER_MODULE]) as workers:
+        with LocalWorkers(len(source.mesh), True, logs, [WorkerApi.module()]) as workers:
             return workers.ask_all(request)
 
     answers = ask()

@@ -18,12 +18,13 @@ import psutil
 import realplan
 from realplan.planner.plan import Plan
 from realplan.planner.units import GIB, MIB
-from realplan.runtime.control.controller import WORKER_MODULE
 from realplan.runtime.device.memory_meter import MemoryReading
-from realplan.runtime.launch.workers import LocalWorkers, Request
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
 from realplan.runtime.run import train_on
+from realplan.runtime.worker_api import WorkerApi
 from tests import tiny
 
 STEPS, WARM_UP_STEPS = 200, 20
@@ -59,16 +60,16 @@ def started(plan: Plan) -> Iterator[tuple[WatchedWorkers, Callable[..., Any]]]:
         prepared = prepare(plan, folder.actor_draft)
         folder.create(plan)
         sharing = max(devices, cluster.devices_per_node)
-        with WatchedWorkers(devices, cluster.is_cpu, folder.logs, [WORKER_MODULE], sharing) as workers:
+        with WatchedWorkers(devices, cluster.is_cpu, folder.logs, [WorkerApi.module()], sharing) as workers:
             yield workers, lambda *options: train_on(workers, plan, prepared, folder, *options)
 
 
 def tensor_readings(plan: Plan, steps: int = 2) -> list[list[MemoryReading]]:
     """For each device, the bytes of live tensors in each instruction. Adam's state exists from the second step."""
     with started(plan) as (workers, train):
-        workers.ask_all(Request("realplan.runtime.worker.process:start_meter"))
+        workers.ask_all(Request(remote(WorkerApi.start_meter)))
         train(steps)
-        return workers.ask_all(Request("realplan.runtime.worker.process:stop_meter"))
+        return workers.ask_all(Request(remote(WorkerApi.stop_meter)))
 
 
 def peak_of(readings: list[list[MemoryReading]]) -> int:

@@ -13,7 +13,7 @@ from realplan.planner.spec.lengths import Lengths
 
 
 def learn_from_run(folder: Path, earlier: Profile | None) -> Profile:
-    """From the steps under its last plan. `earlier`'s tables are kept, and what it had learned is replaced."""
+    """Correct a profile from a run's steps under its last plan. `earlier` keeps its tables, and not its corrections."""
     plan = load_plan(plan_of_run(folder))
     job, (first_step, calls_s) = plan.job, read_trace(folder)
     base = earlier or plan.profile
@@ -25,7 +25,7 @@ def learn_from_run(folder: Path, earlier: Profile | None) -> Profile:
 
 
 def _lengths(folder: Path, job: Job, first_step: int) -> Lengths:
-    """A run that generates nothing records only mean lengths."""
+    """Return the lengths that the run saw. One that generates nothing has recorded only their means."""
     if job.dataflow.generator:
         path = folder / "rollouts.jsonl"
         seen = {kind: [*map(int, values_of(path, first_step, f"{kind}_tokens"))] for kind, _ in job.lengths}
@@ -33,5 +33,7 @@ def _lengths(folder: Path, job: Job, first_step: int) -> Lengths:
             raise InputError(f"{path}: holds no lengths from step {first_step} on")
         return lengths_of(job, seen)
     means = {kind: values_of(folder / "metrics.jsonl", first_step, f"{kind}_length/mean") for kind, _ in job.lengths}
-    kinds = {kind: {"mean": fmean(means[kind]) if means[kind] else None, "max": own.max} for kind, own in job.lengths}
+    kinds = {
+        kind: {"mean": fmean(means[kind]) if means[kind] else None, "max": length.max} for kind, length in job.lengths
+    }
     return Lengths.parse(kinds, str(folder))

@@ -39,7 +39,7 @@ class Bench:
         layout = Layout(range(device.index, device.index + 1), 1, (shape.layers,))
         self.shape, self._device = shape, device
         self._model = ModelShard(shape, Numerics(window=shape.sliding_window), layout, groups, device, dtype)
-        self._optimizer = Optimizer(self._model, Training(), self._randomise)
+        self._optimizer = Optimizer(self._model, Training(), self._randomise, updates=None)
         self._blocks = cycle(self._model.decoder.layers)
         self._watch = Stopwatch[LayerQuantity](device)
         megatron_compat.apply_options(self._model, Options())

@@ -1,9 +1,6 @@
-"""A worker's part in measuring layers: it follows a series as far as time and memory allow."""
-
-from dataclasses import dataclass
+"""Times layers in a worker, following each series of sizes as far as time and memory allow."""
 
 import torch
-from megatron.core.process_groups_config import ProcessGroupCollection
 
 from realplan.planner.program.limits import LOGITS_CHUNK_TOKENS, kv_page_tokens
 from realplan.planner.program.sharding.shard_map import stage_parameters
@@ -16,54 +13,46 @@ from realplan.runtime.worker.process import Process
 LONGEST_POINT_S = 1.0
 
 
-@dataclass
-class _Station:
-    groups: ProcessGroupCollection
-    bench: Bench | None = None
+class LayerTimer:
+    """Times layers on this worker's device alone. All workers must build theirs together, since it creates groups."""
 
+    def __init__(self, process: Process) -> None:
+        self._device = process.device
+        alone = [process.groups.of_layout(Layout(range(d, d + 1), 1, (1,))) for d in range(self._device.count)]
+        self._groups = alone[self._device.index]
+        self._bench: Bench | None = None
 
-def open_station(process: Process) -> tuple[str, int | None]:
-    """Returns the device's description and memory."""
-    alone = [process.groups.of_layout(Layout(range(d, d + 1), 1, (1,))) for d in range(process.device.count)]
-    process.state = _Station(alone[process.device.index])
-    return process.device.describe(), process.device.total_bytes()
+    def release(self) -> None:
+        if self._bench:
+            self._bench.close()
+        self._bench = None
 
+    def measure_series(self, series: Series) -> dict[int, Readings]:
+        """Return readings for a series' sizes, up to the first that is too slow or too large."""
+        if self._bench and self._bench.shape != series.stand_in:
+            self.release()
+        slowest, readings, slowdown = QUANTITIES[series.activity][0], {}, 1.0
+        for size in series.sizes:
+            modelled_s = series.roofline.value(slowest, size, series.context)
+            # A host that runs out of memory kills the process and raises nothing, so this is judged beforehand.
+            needed_bytes = _working_bytes(series, size, kv_page_tokens(self._device.is_cpu))
+            needed_bytes += 0 if self._bench else 10 * _parameters(series)
+            if modelled_s * slowdown > LONGEST_POINT_S or needed_bytes > self._device.free_bytes():
+                break
+            try:
+                readings[size] = self._measure(series, size)
+            except torch.OutOfMemoryError:
+                break
+            slowdown = readings[size][slowest] / modelled_s
+        return readings
 
-def close_bench(process: Process) -> None:
-    if process.state.bench:
-        process.state.bench.close()
-    process.state.bench = None
-
-
-def measure_series(process: Process, series: Series) -> dict[int, Readings]:
-    """Readings for the sizes up to the first that is too slow or too large."""
-    station: _Station = process.state
-    if station.bench and station.bench.shape != series.stand_in:
-        close_bench(process)
-    slowest, readings, slowdown = QUANTITIES[series.activity][0], {}, 1.0
-    for size in series.sizes:
-        modelled_s = series.roofline.value(slowest, size, series.context)
-        # A host that runs out of memory kills the process and raises nothing, so this is judged beforehand.
-        needed_bytes = _working_bytes(series, size, kv_page_tokens(process.device.is_cpu))
-        needed_bytes += 0 if station.bench else 10 * _parameters(series)
-        if modelled_s * slowdown > LONGEST_POINT_S or needed_bytes > process.device.free_bytes():
-            break
-        try:
-            readings[size] = _measure(process, series, size)
-        except torch.OutOfMemoryError:
-            break
-        slowdown = readings[size][slowest] / modelled_s
-    return readings
-
-
-def _measure(process: Process, series: Series, size: int) -> Readings:
-    station: _Station = process.state
-    if station.bench is None:
-        dtype = torch.float32 if series.roofline.value_bytes == 4 else torch.bfloat16
-        station.bench = Bench(series.stand_in, dtype, process.device, station.groups)
-    with megatron_compat.as_global_groups(station.groups):
-        readings: Readings = getattr(station.bench, series.activity)(size, series.context)
-    return readings
+    def _measure(self, series: Series, size: int) -> Readings:
+        if self._bench is None:
+            dtype = torch.float32 if series.roofline.value_bytes == 4 else torch.bfloat16
+            self._bench = Bench(series.stand_in, dtype, self._device, self._groups)
+        with megatron_compat.as_global_groups(self._groups):
+            readings: Readings = getattr(self._bench, series.activity)(size, series.context)
+        return readings
 
 
 def _parameters(series: Series) -> int:
@@ -71,7 +60,7 @@ def _parameters(series: Series) -> int:
 
 
 def _working_bytes(series: Series, size: int, page_tokens: int) -> float:
-    """A generous estimate."""
+    """Estimate generously the memory that timing one size takes."""
     roofline, shape = series.roofline, series.stand_in
     if series.activity == "update":
         return 12 * _parameters(series)

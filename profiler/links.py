@@ -1,4 +1,4 @@
-"""A worker's part in measuring collectives, sends and copies. All workers take part at once, as in a run."""
+"""Times collectives, sends and copies in a worker. All workers take part at once, as in a run."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ SIZES_BYTES = tuple(BUCKET_BYTES // 8**power for power in reversed(range(6)))
 
 
 def measure_link(process: Process, operation: LinkOperation, groups: list[range]) -> list[tuple[int, float]]:
-    """(bytes, seconds) in this device's group. A device that is left over has no points."""
+    """Return (bytes, seconds) of an operation in this device's group. A device in none has no points."""
     group, devices = process.groups.own(groups), len(groups[0])
     if group is None:
         return []

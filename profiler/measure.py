@@ -1,4 +1,4 @@
-"""A profile from end to end: start workers on a node or two, share out the work, and fill the tables."""
+"""Measures a profile: starts workers on a node or two, shares out the work, and fills the tables."""
 
 import logging
 from collections import deque
@@ -25,13 +25,13 @@ from realplan.planner.spec.devices import presets_named_in
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.profiler.series import QUANTITIES, Series, bodies_of, series_of
+from realplan.profiler.worker_api import ProfilerApi
 from realplan.runtime.device.device import gpu_count
-from realplan.runtime.launch.workers import LocalWorkers, Request, Workers
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import LocalWorkers, Workers
 from realplan.runtime.preflight import check_devices
 
 logger = logging.getLogger("realplan")
-
-_LAYERS, _LINKS = "realplan.profiler.layers", "realplan.profiler.links"
 
 # For each series, the readings at each size that was reached.
 Results = dict[Series, dict[int, dict[LayerQuantity, float]]]
@@ -48,14 +48,14 @@ def _workers(job: Job, launcher: str) -> Workers:
     if launcher == "ray":
         from realplan.runtime.launch.ray_workers import RayWorkers
 
-        return RayWorkers(cluster, min(2, cluster.nodes) * cluster.devices_per_node, None, [_LAYERS, _LINKS])
+        return RayWorkers(cluster, min(2, cluster.nodes) * cluster.devices_per_node, None, [ProfilerApi.module()])
     check_devices(cluster, cluster.devices_per_node if cluster.is_cpu else 1, job.origin.label)
     devices = cluster.devices_per_node if cluster.is_cpu else min(cluster.devices_per_node, gpu_count())
-    return LocalWorkers(devices, cluster.is_cpu, None, [_LAYERS, _LINKS])
+    return LocalWorkers(devices, cluster.is_cpu, None, [ProfilerApi.module()])
 
 
 def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
-    hardware, memory_bytes = workers.ask_all(Request(f"{_LAYERS}:open_station"))[0]
+    hardware, memory_bytes = workers.ask_all(Request(remote(ProfilerApi.start)))[0]
     if memory_bytes:
         _check_gpu(job, hardware, memory_bytes / GIB)
     bodies, node = bodies_of(job), job.cluster.devices_per_node
@@ -79,7 +79,7 @@ def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
 
 
 def _check_gpu(job: Job, hardware: str, memory_gib: float) -> None:
-    """Timings of one GPU under another's name would mislead every later search."""
+    """Refuse a GPU other than the job's, whose timings would mislead every later search."""
     cluster = job.cluster
     is_alike = cluster.device in presets_named_in(hardware) and 0.75 < memory_gib / cluster.datasheet.memory_gib < 1.3
     if isinstance(cluster.device, str) and not is_alike:
@@ -90,7 +90,7 @@ def _check_gpu(job: Job, hardware: str, memory_gib: float) -> None:
 
 
 def _measure_layers(workers: Workers, wanted: list[Series], status: Status) -> Results:
-    """Each worker takes the next series when it has finished one."""
+    """Time all series, giving each worker the next when it has finished one."""
     waiting, idle = deque(wanted), list(range(workers.devices))
     running: dict[int, Series] = {}
     results: Results = {}
@@ -98,12 +98,12 @@ def _measure_layers(workers: Workers, wanted: list[Series], status: Status) -> R
         while waiting and idle:
             series = running[device := idle.pop()] = waiting.popleft()
             label = f"while timing {series.activity} at tp {series.roofline.tp}"
-            workers.send([device], Request(f"{_LAYERS}:measure_series", (series,), label))
+            workers.send([device], Request(remote(ProfilerApi.measure_series, series), label))
         status(f"Timing layers: {len(results)} of {len(wanted)} series done")
         device, readings = workers.receive()
         results[running.pop(device)] = readings
         idle.append(device)
-    workers.ask_all(Request(f"{_LAYERS}:close_bench", label="while closing"))
+    workers.ask_all(Request(remote(ProfilerApi.release_layers), "while closing"))
     return results
 
 
@@ -130,12 +130,13 @@ def _measure_nccl_memory(workers: Workers, devices_per_node: int) -> list[float 
     devices = range(min(devices_per_node, workers.devices))
     if len(devices) == 1:
         return [None, None]
-    readings = workers.ask_all(Request(f"{_LINKS}:measure_nccl_memory", (devices,), "while measuring NCCL's memory"))
-    return [max(0, *sizes) / GIB or None for sizes in zip(*readings[: len(devices)], strict=True)]
+    request = Request(remote(ProfilerApi.measure_nccl_memory, devices), "while measuring NCCL's memory")
+    readings = filter(None, workers.ask_all(request))
+    return [max(0, *sizes) / GIB or None for sizes in zip(*readings, strict=True)]
 
 
 def _measure_links(workers: Workers, devices_per_node: int, status: Status) -> Iterator[LinkTable]:
-    """Between two nodes, each device pairs with the one at its place in the other."""
+    """Time each operation inside a node, and between two, where a device pairs with the one at its place."""
     on_node = min(devices_per_node, workers.devices)
     sizes = {size for size in range(2, devices_per_node + 1) if devices_per_node % size == 0} | {on_node}
     inside: list[tuple[LinkOperation, int]] = [("host_copy", 1), ("device_copy", 1), ("send", 2)]
@@ -153,7 +154,7 @@ def _measure_links(workers: Workers, devices_per_node: int, status: Status) -> I
                 for first in range(0, on_node - devices + 1, devices)
             )
             groups = [range(first, first + devices) for first in firsts]
-        request = Request(f"{_LINKS}:measure_link", (operation, groups), f"while timing {operation}")
-        points = workers.ask_all(request)[0] if groups else ()
+        request = Request(remote(ProfilerApi.measure_link, operation, groups), f"while timing {operation}")
+        points = tuple(workers.ask_all(request)[0]) if groups else ()
         source = "measured" if points else "preset"
         yield LinkTable(operation=operation, devices=devices, span=span, source=source, points=points)

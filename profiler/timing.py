@@ -1,4 +1,4 @@
-"""Timing work on a device: synchronised, warmed up, and the median of several runs."""
+"""Times work on a device: synchronised, warmed up, and the median of several runs."""
 
 import time
 from collections import defaultdict
@@ -31,7 +31,7 @@ class Stopwatch(Generic[Name]):
         self._laps[name].append(time.perf_counter() - start_s)
 
     def medians(self, work: Callable[[], None], runs: int | None = None) -> dict[Name, float]:
-        """Of each lap that `work` times. Devices that work together must agree on `runs`."""
+        """Repeat `work`, and return the median time of each lap. Devices that work together must agree on `runs`."""
         work()
         self._laps.clear()
         deadline_s = time.perf_counter() + _ENOUGH_S

@@ -2,62 +2,32 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.step.overhead import overhead_bytes
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
-from realplan.planner.program.instructions import Instruction
+from realplan.planner.program.validation import validation_of
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.job import Data, Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.units import GIB
 from realplan.runtime.algorithms import losses_of
-from realplan.runtime.checkpoints.compatibility import Identity, identity_of
-from realplan.runtime.control.phases import validation_of
+from realplan.runtime.checkpoints.compatibility import identity_of
 from realplan.runtime.data.dataset import Dataset, RowLengths
 from realplan.runtime.data.model_source import ModelSource, find_source
 from realplan.runtime.data.tokenizer import encode_for_scoring, has_tokenizer, load_tokenizer, stop_tokens
 from realplan.runtime.device.device import gpu_bytes, gpu_count
 from realplan.runtime.output.run_folder import start_of_run
+from realplan.runtime.prepared import Prepared, outside_bytes_of
 from realplan.runtime.protocol import Setup
 from realplan.runtime.user.rewards import Reward
 
 logger = logging.getLogger("realplan")
 
 MAX_CPU_DEVICES = 64
-
-
-@dataclass(frozen=True)
-class Prepared:
-    setup: Setup
-    rows: RowLengths
-    held_out_rows: RowLengths
-    tokenizer: Any
-    # What a checkpoint records of the job.
-    identity: Identity
-    validation: tuple[Instruction, ...]
-    costs: CostModel
-
-    def under(self, plan: Plan, leftover_gib: float = 0.0) -> "Prepared":
-        """Prepare another plan of the same job, beside the memory that earlier plans' communicators keep."""
-        outside_bytes = tuple(size + leftover_gib * GIB for size in _outside_bytes(plan))
-        setup = replace(self.setup, program=plan.program, outside_bytes=outside_bytes)
-        return replace(self, setup=setup, validation=validation_of(plan), costs=CostModel(plan.job, plan.profile))
-
-    @property
-    def inputs(self) -> list[Path]:
-        """The files that workers read."""
-        job, sources = self.setup.job, self.setup.sources.values()
-        functions = [name for call in job.dataflow.calls for name in (call.loss, call.prepare) if name and ":" in name]
-        functions += [job.reward_function.function] if job.reward_function else []
-        paths = [data.path for data in (job.data, job.validation and job.validation.data) if data]
-        paths += [Path(function.rpartition(":")[0]) for function in functions]
-        return list(dict.fromkeys([*paths, *(path for source in sources for path in source.files.values())]))
 
 
 def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool = False) -> Prepared:
@@ -90,7 +60,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
     setup = Setup(
-        job, plan.program, sources, frozenset(readers), stops, steps, actor_draft, _outside_bytes(plan), started
+        job, plan.program, sources, frozenset(readers), stops, steps, actor_draft, outside_bytes_of(plan), started
     )
     return Prepared(
         setup,
@@ -98,13 +68,9 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
         held_out_rows,
         tokenizer,
         identity_of(job, sources, rows, actor_draft.parent),
-        validation_of(plan),
+        validation_of(plan.job.dataflow, plan.calls, plan.order),
         CostModel(job, plan.profile),
     )
-
-
-def _outside_bytes(plan: Plan) -> tuple[float, ...]:
-    return tuple(overhead_bytes(CostModel(plan.job, plan.profile), plan.program, with_torch=False).tolist())
 
 
 def check_plan(plan: Plan) -> None:

@@ -13,6 +13,8 @@ from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.data.model_source import ModelSource
 from realplan.runtime.samples.packing import Assignment
 
+CHECKSUM_MODULUS = 2**64
+
 
 @dataclass(frozen=True)
 class Setup:

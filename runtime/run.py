@@ -13,15 +13,17 @@ from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
-from realplan.runtime.checkpoints.resuming import check_resumable, newest_whole
-from realplan.runtime.control.controller import WORKER_MODULE
 from realplan.runtime.control.loop import RunSettings, TrainingLoop
+from realplan.runtime.control.resuming import check_resumable, newest_whole
 from realplan.runtime.control.signals import StopRequest
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
 from realplan.runtime.launch.diagnosis import WorkerError
-from realplan.runtime.launch.workers import LocalWorkers, Request, Workers
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import LocalWorkers, Workers
 from realplan.runtime.output.run_folder import RunFolder
-from realplan.runtime.preflight import Prepared, check_gpu_memory, devices_to_start, prepare
+from realplan.runtime.preflight import check_gpu_memory, devices_to_start, prepare
+from realplan.runtime.prepared import Prepared
+from realplan.runtime.worker_api import WorkerApi
 
 __all__ = ["RunSettings", "train", "train_on"]
 
@@ -35,16 +37,16 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
         raise InputError(f"steps must be at least 1, not {stop_after}")
     folder = RunFolder(out, settings.resumes)
     prepared = prepare(plan, folder.actor_draft, settings.launcher == "local", adapts=bool(settings.adapts))
-    check_resumable(folder.shelf, prepared.identity, plan.job.origin.label)
+    check_resumable(folder.checkpoints, prepared.identity, plan.job.origin.label)
     status(f"Starting {devices_to_start(plan, bool(settings.adapts))} workers")
     with StopRequest() as stop:
         try:
             folder.claim()
-            folder.shelf.tidy()  # A draft that a kill left behind takes up the room for its successor.
+            folder.checkpoints.tidy()  # A draft that a kill left behind takes up the room for its successor.
             _check_space(plan.job, folder, settings.resumes)
             with _workers(plan, prepared, folder, settings) as workers:
                 if settings.launcher != "local" and not plan.job.cluster.is_cpu:
-                    request = Request("realplan.runtime.worker.process:memory_bytes", limit_s=settings.patience.start_s)
+                    request = Request(remote(WorkerApi.memory_bytes), limit_s=settings.hang_timeouts.start_s)
                     check_gpu_memory(plan, workers.ask_all(request))
                 history = train_on(workers, plan, prepared, folder, stop_after, status, settings, stop)
         except (OSError, RunError) as error:
@@ -70,8 +72,11 @@ def train_on(
 ) -> list[dict[str, Any]]:
     """Returns the metrics of all steps, those before a checkpoint too. The workers can then open another program."""
     job, settings = plan.job, settings or RunSettings()
-    steps, limits = min(prepared.setup.steps, stop_after or prepared.setup.steps), TimeLimits(plan, settings.patience)
-    saved = newest_whole(folder.shelf, workers, prepared.identity, job.origin.label, limits.checking_s)
+    steps, limits = (
+        min(prepared.setup.steps, stop_after or prepared.setup.steps),
+        TimeLimits(plan, settings.hang_timeouts),
+    )
+    saved = newest_whole(folder.checkpoints, workers, prepared.identity, job.origin.label, limits.checking_s)
     done = saved.step if saved else 0
     if settings.resumes and not saved:
         logger.info("There is no checkpoint in %s yet, so the run starts at step 1.", folder.path)
@@ -90,14 +95,14 @@ def _workers(plan: Plan, prepared: Prepared, folder: RunFolder, settings: RunSet
     if settings.launcher == "ray":
         from realplan.runtime.launch.ray_workers import RayWorkers
 
-        return RayWorkers(cluster, devices, folder.logs, [WORKER_MODULE], prepared.inputs, folder.path)
+        return RayWorkers(cluster, devices, folder.logs, [WorkerApi.module()], prepared.inputs, folder.path)
     # A profile is measured with this share of the cores.
     sharing = max(devices, cluster.devices_per_node)
-    return LocalWorkers(devices, cluster.is_cpu, folder.logs, [WORKER_MODULE], sharing)
+    return LocalWorkers(devices, cluster.is_cpu, folder.logs, [WorkerApi.module()], sharing)
 
 
 def _check_space(job: Job, folder: RunFolder, resumes: bool) -> None:
-    if shortage := folder.shelf.shortage(job):
+    if shortage := folder.checkpoints.shortage(job):
         if job.training.checkpoint_every or resumes:
             raise InputError(f"{shortage}; free some space, or choose another --out")
         logger.warning(
@@ -145,9 +150,9 @@ def _way_on(folder: RunFolder, stop_after: int | None, settings: RunSettings) ->
     command += ["--launcher", settings.launcher] if settings.launcher != "local" else []
     command += ["--adapt"] if settings.adapts else []
     command += ["--verify"] if settings.verifies else []
-    if (patience := settings.patience) != HangTimeouts():
-        command += ["--hang-after-s", f"{patience.after_s:g}", "--hang-factor", f"{patience.factor:g}"]
-    step = next(iter(folder.shelf.finished()), None)
+    if (hang_timeouts := settings.hang_timeouts) != HangTimeouts():
+        command += ["--hang-after-s", f"{hang_timeouts.after_s:g}", "--hang-factor", f"{hang_timeouts.factor:g}"]
+    step = next(iter(folder.checkpoints.finished()), None)
     start = (
         f"The last checkpoint is of step {step}. To resume" if step else "There is no checkpoint yet. To start again"
     )

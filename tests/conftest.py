@@ -31,15 +31,15 @@ def inputs(tmp_path_factory):
 
 def _shared_workers(tmp_path_factory, environment):
     """Four workers that the tests share, because starting them takes longer than most tests. A failure ends them."""
-    from realplan.runtime.control.controller import WORKER_MODULE
     from realplan.runtime.launch.workers import LocalWorkers
+    from realplan.runtime.worker_api import WorkerApi
 
     alive = []
 
     def use(work):
         if not alive:
             with mock.patch.dict(os.environ, environment):
-                alive.append(LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WORKER_MODULE]).__enter__())
+                alive.append(LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WorkerApi.module()]).__enter__())
         try:
             return work(alive[0])
         except realplan.InputError:  # Refused with no request under way.

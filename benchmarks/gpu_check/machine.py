@@ -13,8 +13,9 @@ import torch
 
 from realplan.planner.spec.devices import DATASHEETS, presets_named_in
 from realplan.planner.units import GIB
-from realplan.runtime.control.controller import WORKER_MODULE
-from realplan.runtime.launch.workers import LocalWorkers, Request
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import LocalWorkers
+from realplan.runtime.worker_api import WorkerApi
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Machine:
 
         def use(work):
             if not alive:
-                workers = LocalWorkers(devices, self.is_cpu, None, [WORKER_MODULE], shares_one_gpu=shares_one_gpu)
+                workers = LocalWorkers(devices, self.is_cpu, None, [WorkerApi.module()], shares_one_gpu=shares_one_gpu)
                 with mock.patch.dict(os.environ, environment):
                     alive.append(stack.enter_context(workers))
             try:
@@ -67,7 +68,7 @@ class Machine:
 
 def ask(use, function, *arguments):
     """Call a function in the first worker, with its `Process` as the first argument."""
-    request = Request(f"{function.__module__}:{function.__name__}", arguments, f"in {function.__name__}")
+    request = Request(remote(function, *arguments), f"in {function.__name__}")
     return use(lambda workers: workers.ask_all(request))[0]
 
 

@@ -10,7 +10,7 @@ import realplan
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
 
 _SMALL = {"hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "ffn": 512, "vocab": 8192}
 

@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar, Literal
 
 from realplan.planner.program.pipeline.schedules import Task, forward_only, one_forward_one_backward
+from realplan.planner.rules import can_overlap_transfer
 from realplan.planner.spec.call_entry import Part, Tail
 from realplan.planner.spec.dataflow import Call, Key
 from realplan.planner.spec.layout import Layout, describe_mesh
@@ -40,6 +41,8 @@ class Instruction(ABC):
 
     # What `trace.json` calls this kind of instruction. Stored traces are read back, so it outlives the class's name.
     category: ClassVar[str]
+    # How many steps later than its own it works for.
+    ahead: int = 0
 
     @property
     @abstractmethod
@@ -50,6 +53,21 @@ class Instruction(ABC):
     def devices(self) -> set[int]:
         return set().union(*self.meshes)
 
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        """These are the copies of weights that the instruction reads, changes or moves."""
+        return ()
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        """These are the calls whose samples the instruction handles."""
+        return ()
+
+    @property
+    def uses_process_group(self) -> bool:
+        """NCCL allows only an instruction that uses none beside a transfer in flight."""
+        return True
+
 
 @dataclass(frozen=True)
 class _OnCopy(Instruction):
@@ -58,6 +76,10 @@ class _OnCopy(Instruction):
     @property
     def meshes(self) -> tuple[range, ...]:
         return (self.copy.layout.mesh,)
+
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        return (self.copy,)
 
     def __str__(self) -> str:
         return f"{self.category.lower()} {self.copy}"
@@ -87,6 +109,7 @@ class Free(_OnCopy):
     """Release a reallocated copy."""
 
     category = "Free"
+    uses_process_group = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +117,7 @@ class Offload(_OnCopy):
     """Release device memory. Without `write_back`, host memory still holds these parts from an earlier offload."""
 
     category = "Offload"
+    uses_process_group = False
 
     parts: tuple[Part, ...]
     write_back: bool
@@ -104,7 +128,10 @@ class Offload(_OnCopy):
 
 @dataclass(frozen=True)
 class Reload(_OnCopy):
+    """Bring offloaded parts back to the device."""
+
     category = "Reload"
+    uses_process_group = False
 
     parts: tuple[Part, ...]
 
@@ -121,9 +148,15 @@ class _Reallocation(Instruction):
     def meshes(self) -> tuple[range, ...]:
         return self.source.layout.mesh, self.target.layout.mesh
 
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        return self.source, self.target
+
 
 @dataclass(frozen=True)
 class StartReallocation(_Reallocation):
+    """Begin to fill the target copy from the source, in the background."""
+
     category = "StartReallocation"
 
     def __str__(self) -> str:
@@ -132,6 +165,8 @@ class StartReallocation(_Reallocation):
 
 @dataclass(frozen=True)
 class AwaitReallocation(_Reallocation):
+    """Wait until the target copy is full."""
+
     category = "AwaitReallocation"
 
     def __str__(self) -> str:
@@ -151,6 +186,10 @@ class _OnCall(Instruction):
     @property
     def meshes(self) -> tuple[range, ...]:
         return (self.layout.mesh,)
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return (self.call,)
 
     @property
     def label(self) -> str:
@@ -183,6 +222,22 @@ class Run(_OnCall):
         return (replace(self, partner=None), self.partner) if self.partner else (self,)
 
     @property
+    def copies(self) -> tuple[Copy, ...]:
+        return tuple(run.copy for run in self.members)
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(run.call for run in self.members)
+
+    @property
+    def uses_process_group(self) -> bool:
+        layout = self.layout
+        needs_all_replicas = self.call.verb == "train" or layout.engine == "fsdp" or self.pauses
+        return not can_overlap_transfer(
+            layout.tp * layout.pp * layout.ep * layout.cp, needs_all_replicas and layout.dp > 1
+        )
+
+    @property
     def label(self) -> str:
         return super().label + (f" + {self.partner.label}" if self.partner else "")
 
@@ -210,6 +265,7 @@ class Score(_OnCall):
     """Apply the job's reward function to what a call generated, on the hosts that hold it."""
 
     category = "Score"
+    uses_process_group = False
 
     def __str__(self) -> str:
         return f"score the samples of {self.label} on {describe_mesh(self.layout.mesh)}{_offset(self.ahead)}"
@@ -220,6 +276,7 @@ class Discard(_OnCall):
     """Forget a call's outputs."""
 
     category = "Discard"
+    uses_process_group = False
 
     def __str__(self) -> str:
         return f"discard the outputs of {self.label}{_offset(self.ahead)}"
@@ -250,6 +307,10 @@ class Move(Instruction):
     @property
     def meshes(self) -> tuple[range, ...]:
         return self.source.mesh, self.target.mesh
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return self.producer, self.consumer
 
     @property
     def samples(self) -> Samples:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from realplan.planner.spec.algorithm import Aggregation, Algorithm
 from realplan.planner.spec.dataflow import Key
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
 
 # One sample's tensors by name: first its inputs, and then the targets that the loss compares with.
 Fields = dict[str, Tensor]

@@ -1,11 +1,11 @@
 """A run's `checkpoints/` folder. A checkpoint is written under a hidden name, and appears by one rename."""
 
-import os
 import re
 import secrets
 import shutil
 from pathlib import Path
 
+from realplan.planner.io.files import sync
 from realplan.planner.program.sharding.shard_map import stage_parameters
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
@@ -55,15 +55,6 @@ class CheckpointFolder:
 def state_bytes(job: Job, model: str) -> int:
     shape = job.shapes[model]
     return stage_parameters(shape, range(shape.layers), 1) * BYTES_PER_PARAMETER
-
-
-def sync(path: Path) -> None:
-    """Put a file's content, or a folder's names, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def unused(path: Path) -> Path:

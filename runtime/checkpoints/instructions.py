@@ -59,6 +59,10 @@ class _OnSamples(Instruction):
         return (self.layout.mesh,)
 
     @property
+    def calls(self) -> tuple[Call, ...]:
+        return (self.call,)
+
+    @property
     def name(self) -> str:
         return f"{self.call.name}-{self.step}"
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from realplan.planner.errors import InputError, RunError
+from realplan.planner.io.files import write_atomically
 
 CHECKPOINT_FORMAT = 1
 MANIFEST_NAME = "manifest.json"
@@ -29,10 +29,7 @@ class StateFile:
     @classmethod
     def write(cls, path: Path, content: bytes, model: str, chunks: list[str] | None = None) -> "StateFile":
         try:
-            with path.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            write_atomically(path, content)
         except OSError as error:
             raise RunError(f"{path} cannot be written ({error.strerror})") from error
         return cls(path.name, model, len(content), hashlib.sha256(content).hexdigest(), chunks or [])
@@ -47,10 +44,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = {"format": CHECKPOINT_FORMAT, **asdict(self)}
-        with (folder / MANIFEST_NAME).open("w", encoding="utf-8") as file:
-            json.dump(content | {"sha256": digest(content)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
+        write_atomically(folder / MANIFEST_NAME, json.dumps(content | {"sha256": digest(content)}, indent=1).encode())
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

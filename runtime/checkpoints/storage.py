@@ -1,13 +1,13 @@
 """A worker's part in saving and restoring state: through files, or through the workers' host memory."""
 
 import hashlib
+import math
 import os
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
@@ -20,12 +20,27 @@ from realplan.planner.units import MIB
 from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER, KINDS, Chunk, ChunkIndex
 from realplan.runtime.checkpoints.manifest import Manifest, StateFile
 from realplan.runtime.device.exchange import Exchange
-from realplan.runtime.model.trained_state import State, on_host
-from realplan.runtime.worker.process import Process
-from realplan.runtime.worker.sample_store import Columns
+from realplan.runtime.samples.tensors import SampleTensors
 
 # A worker holds one file in host memory at a time, twice.
 FILE_BYTES = 256 * MIB
+
+# For each chunk, a tensor of each of `KINDS`.
+State = dict[Chunk, list[Tensor]]
+
+
+def check_finite(tensor: Tensor, name: object) -> None:
+    """Refuse a tensor that an update has overflowed. Its extremes show that without a temporary."""
+    if not all(map(math.isfinite, torch.aminmax(tensor.detach()))):
+        raise RunError(f"{name} is not finite, so nothing was saved; lower the learning rate")
+
+
+def on_host(chunk: Chunk, tensors: list[Tensor]) -> list[Tensor]:
+    """Copy a chunk's state to host memory, and check that it is finite."""
+    copies = [torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor) for tensor in tensors]
+    for kind, copy in zip(KINDS, copies, strict=True):
+        check_finite(copy, f"the {kind} of {chunk.weight}")
+    return copies
 
 
 def write_files(state: State, folder: Path, model: str, device: int) -> list[StateFile]:
@@ -51,9 +66,9 @@ def _groups(state: State) -> Iterator[list[Chunk]]:
         yield group
 
 
-def find_damage(process: Process, folder: Path) -> str | None:
+def find_damage(folder: Path, device: int, devices: int) -> str | None:
     """Each worker checks a share of the files."""
-    for file in Manifest.read(folder).files[process.device.index :: process.device.count]:
+    for file in Manifest.read(folder).files[device::devices]:
         try:
             with (folder / file.name).open("rb") as content:
                 if (size_bytes := os.fstat(content.fileno()).st_size) != file.size_bytes:
@@ -83,23 +98,19 @@ def read_files(wanted: State, folder: Path, model: str) -> None:
                     view[own.slices_of(common)].copy_(file.get_slice(f"{kind}/{chunk}")[chunk.slices_of(common)])
 
 
-def write_samples(columns: Columns, folder: Path, name: str, device: int) -> list[StateFile]:
+def write_samples(columns: SampleTensors, folder: Path, name: str, device: int) -> list[StateFile]:
     tensors = {f"{key}/{sample}": values for key, column in columns.items() for sample, values in column.items()}
     return [StateFile.write(folder / f"{name}-{device:05}.safetensors", save(tensors), name)] if tensors else []
 
 
-def read_samples(ids: Container[int], folder: Path, name: str) -> Columns:
-    columns: Columns = defaultdict(dict)
+def read_samples(ids: Container[int], folder: Path, name: str) -> SampleTensors:
+    columns: SampleTensors = defaultdict(dict)
     for own in (file for file in Manifest.read(folder).files if file.model == name):
         with safe_open(folder / own.name, "pt") as file:
             for key, _, sample in (entry.rpartition("/") for entry in file.keys()):  # noqa: SIM118 (not a dict)
                 if int(sample) in ids:
                     columns[key][int(sample)] = file.get_tensor(f"{key}/{sample}").clone()
     return columns
-
-
-def free_host_bytes(process: Process) -> int:
-    return int(psutil.virtual_memory().available)
 
 
 def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
@@ -121,7 +132,7 @@ def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
     exchange.complete(sends, receives)
 
 
-def hand_over_samples(kept: Columns, ids: set[int], exchange: Exchange) -> Columns:
+def hand_over_samples(kept: SampleTensors, ids: set[int], exchange: Exchange) -> SampleTensors:
     """Returns the samples with these ids, from whichever devices kept them. Every device takes part."""
     own = [(key, sample, len(values), values.dtype) for key in kept for sample, values in kept[key].items()]
     listings: list[Any] = [None] * exchange.device.count
@@ -129,7 +140,7 @@ def hand_over_samples(kept: Columns, ids: set[int], exchange: Exchange) -> Colum
     receivers = {sample: device for device, (_, wanted) in enumerate(listings) for sample in wanted}
     sends: dict[int, list[Tensor]] = defaultdict(list)
     receives: dict[int, list[Tensor]] = defaultdict(list)
-    columns: Columns = defaultdict(dict)
+    columns: SampleTensors = defaultdict(dict)
     for key, sample, _, _ in own:
         sends[receivers[sample]].append(kept[key][sample])
     for sender, (theirs, _) in enumerate(listings):

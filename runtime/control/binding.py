@@ -7,7 +7,7 @@ from realplan.planner.program.pipeline.fused_schedule import FusedSchedule
 from realplan.runtime.checkpoints.instructions import RestoreSamples
 from realplan.runtime.data.dataset import RowLengths, positions_of_step
 from realplan.runtime.phase_record import PhaseRecord
-from realplan.runtime.preflight import Prepared
+from realplan.runtime.prepared import Prepared
 from realplan.runtime.protocol import BoundInstruction, Phase
 from realplan.runtime.samples.packing import Assignment, assign
 from realplan.runtime.samples.sample import NoiseKey, Sample

@@ -9,19 +9,19 @@ from pathlib import Path
 from realplan.planner.cost.step.events import Event
 from realplan.planner.program.instructions import Instruction, Run
 from realplan.runtime.checkpoints.instructions import CheckpointSamples, RestoreSamples
-from realplan.runtime.checkpoints.resuming import Saved
 from realplan.runtime.control.binding import Binder
-from realplan.runtime.control.phases import batches_of, checkpoint_of, handles_samples, prologue_of
+from realplan.runtime.control.phases import batches_of, checkpoint_of, prologue_of
+from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.timeouts import TimeLimits
+from realplan.runtime.control.verification import mismatches
 from realplan.runtime.control.weight_locations import WeightLocations
 from realplan.runtime.launch.diagnosis import WorkerError, describe_devices
-from realplan.runtime.launch.workers import Request, Workers
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import Workers
 from realplan.runtime.phase_record import PhaseRecord, read_in_flight, write_in_flight
-from realplan.runtime.preflight import Prepared
+from realplan.runtime.prepared import Prepared
 from realplan.runtime.protocol import Phase, Report
-from realplan.runtime.worker.checksums import mismatches
-
-WORKER_MODULE = "realplan.runtime.worker.worker"
+from realplan.runtime.worker_api import WorkerApi
 
 # Steps under way at once. Each transfer holds up both its ends, so no device gets further ahead than this.
 _WINDOW = 3
@@ -88,9 +88,7 @@ class Controller:
         the caller asks for the next record. The next phase is taken only when a device is about to run out of work.
         """
         try:
-            self._workers.ask_all(
-                Request(f"{WORKER_MODULE}:open_program", (self._setup,), limit_s=self._limits.start_s)
-            )
+            self._workers.ask_all(Request(remote(WorkerApi.open_program, self._setup), limit_s=self._limits.start_s))
             under_way: deque[Phase] = deque()
             for phase in phases:
                 while under_way and phase.part != "body":
@@ -100,7 +98,7 @@ class Controller:
                     yield from self._advance(under_way)
             while under_way:
                 yield from self._advance(under_way)
-            closing = Request(f"{WORKER_MODULE}:close_program", (), "while closing", self._limits.start_s)
+            closing = Request(remote(WorkerApi.close_program), "while closing", self._limits.start_s)
             self._workers.ask_all(closing)
         except WorkerError as error:
             error.details += self._describe_weights()
@@ -128,7 +126,7 @@ class Controller:
         for batch in batches:
             self._records.setdefault(batch, PhaseRecord(batch))
         for instruction in self._instructions(phase):
-            for batch in batches if handles_samples(instruction) else batches[:1]:
+            for batch in batches if instruction.calls else batches[:1]:
                 own = self._phase_of(instruction, batch)
                 if own.step > self._setup.steps:
                     continue
@@ -161,9 +159,9 @@ class Controller:
         """Work on a later step's samples belongs to that step."""
         if isinstance(instruction, RestoreSamples):
             return Phase("body", instruction.step)
-        if phase.part == "prologue" and handles_samples(instruction):
+        if phase.part == "prologue" and instruction.calls:
             phase = Phase("body", self._first_step)
-        return phase._replace(step=phase.step + getattr(instruction, "ahead", 0))
+        return phase._replace(step=phase.step + instruction.ahead)
 
     def _advance(self, under_way: deque[Phase]) -> Iterator[PhaseRecord]:
         """Yield the oldest phase if it has ended, and otherwise take one report."""
@@ -215,7 +213,7 @@ class Controller:
                 held_back |= ticket.devices
                 self._unsent.append(ticket)
                 continue
-            request = Request(f"{WORKER_MODULE}:execute", (order,), str(ticket), self._limits.of(ticket.instruction))
+            request = Request(remote(WorkerApi.execute, order), str(ticket), self._limits.of(ticket.instruction))
             for device in ticket.devices:
                 if not self._sent[device]:
                     self._busy_since_s[device] = time.time()

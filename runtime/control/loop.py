@@ -8,20 +8,22 @@ from typing import Any
 from realplan.planner.errors import RunError
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status
-from realplan.runtime.checkpoints.resuming import Saved
 from realplan.runtime.control.controller import Controller
 from realplan.runtime.control.phases import batches_of, is_due, phases_of_step
+from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.signals import StopRequest
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
-from realplan.runtime.launch.workers import Request, Workers
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import Workers
 from realplan.runtime.output.recorder import Recorder
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.phase_record import PhaseRecord
-from realplan.runtime.preflight import Prepared
+from realplan.runtime.prepared import Prepared
 from realplan.runtime.protocol import Phase
 from realplan.runtime.replanning.drift import StepMeasurement
 from realplan.runtime.replanning.policy import ReplanningPolicy
 from realplan.runtime.replanning.replanner import AvailableMemory, Replanner, Switch
+from realplan.runtime.worker_api import WorkerApi
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class RunSettings:
     resumes: bool = False
     launcher: str = "local"
     verifies: bool = False
-    patience: HangTimeouts = field(default_factory=HangTimeouts)
+    hang_timeouts: HangTimeouts = field(default_factory=HangTimeouts)
     adapts: ReplanningPolicy | None = None
 
 
@@ -71,8 +73,8 @@ class TrainingLoop:
         return self.steps.start + len(self._recorder.history)
 
     def _controller(self, plan: Plan, prepared: Prepared, saved: Saved | None) -> Controller:
-        limits = TimeLimits(plan, self.settings.patience)
-        return Controller(self.workers, prepared, limits, saved, self.folder.shelf.draft, self.settings.verifies)
+        limits = TimeLimits(plan, self.settings.hang_timeouts)
+        return Controller(self.workers, prepared, limits, saved, self.folder.checkpoints.draft, self.settings.verifies)
 
     def _record(self, record: PhaseRecord) -> None:
         phase, last_step = record.phase, self.steps[-1]
@@ -114,18 +116,18 @@ class TrainingLoop:
     def _checkpoint(self, step: int) -> Iterator[Phase]:
         """It follows its step's last phase, so that it stands for all that the step recorded."""
         yield Phase("pause", step)
-        if shortage := self.folder.shelf.shortage(self._job):
+        if shortage := self.folder.checkpoints.shortage(self._job):
             raise RunError(f"{shortage}; free some space")
         self.status(f"Saving the checkpoint of step {step}")
-        self.folder.shelf.draft.mkdir(parents=True)
+        self.folder.checkpoints.draft.mkdir(parents=True)
         yield Phase("checkpoint", step)
 
     def _reconsider(self, adapter: Replanner, step: int) -> Switch | None:
-        def ask(function: str) -> list[Any]:
-            request = Request(f"realplan.runtime.{function}", (), f"after step {step}", self.settings.patience.start_s)
-            return self.workers.ask_all(request)
-
-        room = AvailableMemory(ask("checkpoints.storage:free_host_bytes"), ask("worker.process:memory_bytes"))
+        label, limit_s = f"after step {step}", self.settings.hang_timeouts.start_s
+        room = AvailableMemory(
+            self.workers.ask_all(Request(remote(WorkerApi.free_host_bytes), label, limit_s)),
+            self.workers.ask_all(Request(remote(WorkerApi.memory_bytes), label, limit_s)),
+        )
         switch = adapter.reconsider(step, room, self._must_stop)
         self._recorder.end_search()
         return switch

@@ -1,16 +1,12 @@
 """What a run does, in order: each step's phases, and the instructions of each."""
 
 from collections.abc import Container
-from dataclasses import replace
 from pathlib import Path
 
-from realplan.planner.plan import Plan
-from realplan.planner.program.instructions import Instruction, Load, Move, Program, Run, Score
-from realplan.planner.program.lowering import lower
-from realplan.planner.spec.dataflow import Call, Dataflow
+from realplan.planner.program.instructions import Instruction, Load, Program, Run, Score
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.instructions import Checkpoint, Restore, RestoreSamples
-from realplan.runtime.checkpoints.resuming import Saved
+from realplan.runtime.control.resuming import Saved
 from realplan.runtime.protocol import Phase
 
 
@@ -53,36 +49,3 @@ def prologue_of(
 
 def checkpoint_of(program: Program, folder: Path | None) -> tuple[Instruction, ...]:
     return tuple(Checkpoint(load.copy, folder) for load in program.loads if load.trained)
-
-
-def handles_samples(instruction: Instruction) -> bool:
-    """The other instructions handle weights."""
-    return isinstance(instruction, Move) or hasattr(instruction, "call")
-
-
-def validated_calls(dataflow: Dataflow) -> list[Call]:
-    """Generation and its rewards. Where nothing generates, all calls, whose loss is then only evaluated."""
-    if not (generator := dataflow.generator):
-        return list(dataflow.calls)
-    readers = (call for call in dataflow.calls if call.verb == "infer" and call.tokens == generator.tokens)
-    return [generator, *(call for call in readers if call.outputs[0].extent == "sample")]
-
-
-def validation_of(plan: Plan) -> tuple[Instruction, ...]:
-    """The body without the other calls, and with nothing ahead or fused.
-
-    A model that takes part moves its weights as always, and so leaves them as a step does.
-    """
-    dataflow = replace(plan.job.dataflow, staleness=0)
-    program = lower(dataflow, {name: placement.unfused() for name, placement in plan.calls.items()}, plan.order)
-    calls = validated_calls(dataflow)
-
-    def takes_part(instruction: Instruction) -> bool:
-        if isinstance(instruction, Move):
-            return instruction.producer in calls and instruction.consumer in calls
-        if call := getattr(instruction, "call", None):
-            return call in calls
-        copy = getattr(instruction, "copy", None) or vars(instruction)["source"]
-        return any(call.model == copy.model for call in calls)
-
-    return tuple(filter(takes_part, program.body))

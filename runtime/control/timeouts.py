@@ -43,15 +43,15 @@ class HangTimeouts:
 
 
 class TimeLimits:
-    def __init__(self, plan: Plan, patience: HangTimeouts) -> None:
-        self._job, self._patience = plan.job, patience
+    def __init__(self, plan: Plan, hang_timeouts: HangTimeouts) -> None:
+        self._job, self._patience = plan.job, hang_timeouts
         self._expected_s: dict[Hashable, float] = defaultdict(float)
         predicted_s = {event.instruction: event.end_s - event.start_s for event in plan.predict().timeline}
         for instruction, time_s in predicted_s.items():
             for work in _work_of(instruction):
                 self._expected_s[work] += time_s
-        self.start_s = patience.start_s
-        self.checking_s = self.start_s + patience.factor * sum(map(self._disk_s, plan.job.shapes))
+        self.start_s = hang_timeouts.start_s
+        self.checking_s = self.start_s + hang_timeouts.factor * sum(map(self._disk_s, plan.job.shapes))
 
     def of(self, instruction: Instruction) -> float:
         after_s, expected_s = self._patience.after_s, max(self._expected_s[work] for work in _work_of(instruction))

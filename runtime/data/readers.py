@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from realplan.planner.errors import InputError
-from realplan.planner.io.files import likely_cause, read_text
+from realplan.planner.io.files import likely_cause, parse_json_values, read_text
 from realplan.planner.units import MIB
 
 Row = dict[str, Any]
@@ -23,7 +22,6 @@ _PACKED = {b"\x1f\x8b": "compressed", b"PK\x03\x04": "a zip archive or a spreads
 _DELIMITERS = ",;\t|"
 # A header is looked for among this many first rows, below any title.
 _TITLE_ROWS = 20
-_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 @dataclass(frozen=True)
@@ -80,39 +78,15 @@ def _parquet_rows(path: Path) -> list[Row]:
 
 def _json_rows(text: str, path: Path) -> tuple[str, list[tuple[int, Any]]]:
     """Objects one after another, an array of them, or an object that holds nothing but such an array."""
-    values = list(_json_values(text, path))
+    values = list(
+        parse_json_values(text, path, f"data is {_FORMATS}, with no comments, and a CSV file's name ends in .csv")
+    )
     whole = values[0][1] if len(values) == 1 else None
     if isinstance(whole, dict) and len(whole) == 1:
         (inner,) = whole.values()
         is_rows = isinstance(inner, list) and all(isinstance(row, dict) and "role" not in row for row in inner)
         whole = inner if is_rows else None
     return ("row", list(enumerate(whole, start=1))) if isinstance(whole, list) else ("line", values)
-
-
-def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
-    while (space := _SPACE.match(text, end)) and space.end() < len(text):
-        line, start = line + text.count("\n", start, space.end()), space.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # An object that a line leaves open fails only on the next one.
-            is_line = text[start] == "{" and text[start + 1 : start + 2] != "\n"
-            at, problem = line if is_line else error.lineno, error.msg.removesuffix(" at")
-            hint = _json_hint(text[start : error.pos + 3])
-            raise InputError(f"{path}, line {at}: is not valid JSON ({problem}){hint}") from None
-        except (RecursionError, ValueError):
-            raise InputError(f"{path}, line {line}: is nested too deeply or holds too long a number") from None
-        yield line, value
-
-
-def _json_hint(value: str) -> str:
-    """`value` ends just after the error."""
-    if re.search(r",\s*[]}]", value[-80:]):
-        return "; remove the comma after the last item"
-    if value[0] in "[{":
-        return ""
-    return likely_cause(value) or f"; data is {_FORMATS}, with no comments, and a CSV file's name ends in .csv"
 
 
 def _csv_rows(text: str, path: Path, expected: Collection[str]) -> Iterator[tuple[int, Row]]:

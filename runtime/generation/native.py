@@ -20,7 +20,7 @@ from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
 from realplan.runtime.kernels.interface import NoisePrefixes
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.passes.executor import send_and_receive
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
 
 
 @dataclass

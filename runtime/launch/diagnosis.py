@@ -1,4 +1,4 @@
-"""Putting a failure into words: which worker it was, in what, and who was waiting for it."""
+"""Puts a failure into words: which worker it was, in what, and who was waiting for it."""
 
 import linecache
 import re
@@ -11,15 +11,17 @@ from textwrap import indent
 
 from realplan.planner.errors import RunError
 from realplan.planner.spec.layout import describe_mesh
+from realplan.runtime import user
 from realplan.runtime.launch.node import Failure, Snapshot, Started
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
 _WAITS = re.compile(r"/torch/distributed/|\.wait\(|\.synchronize\(|waiter\.acquire\(")
+_CALLS_USER_CODE = user.__name__.replace(".", "/")
 _FRAMES_SHOWN = 8
 
 
 class WorkerError(RunError):
-    """The layers that it passes through each add what they know."""
+    """A worker failed or hangs. Each layer that the error passes through adds what it knows to `details`."""
 
     def __init__(self, headline: str, details: Iterable[str] = (), memory_bytes: int | None = None) -> None:
         super().__init__(headline)
@@ -31,7 +33,7 @@ class WorkerError(RunError):
 
 @dataclass(eq=False)
 class PendingRequest:
-    """A request that some devices were sent."""
+    """A request that some devices have yet to answer."""
 
     label: str
     limit_s: float
@@ -42,8 +44,10 @@ class PendingRequest:
 
 @dataclass
 class FailureReporter:
+    """Knows what each worker is doing, and builds the error for one that fails or hangs."""
+
     # For each device, what it has yet to answer.
-    duties: list[deque[PendingRequest]]
+    pending: list[deque[PendingRequest]]
     logs: Path | None
     processes: dict[int, Started] = field(default_factory=dict)
 
@@ -53,27 +57,27 @@ class FailureReporter:
         return WorkerError(headline, [*self._others(device), log], failure.memory_bytes)
 
     def hang(self, overdue: PendingRequest, snapshots: dict[int, Snapshot]) -> WorkerError:
-        """Blames a worker that is silent or stopped, and failing that, one that is not waiting for another."""
+        """Blame a worker that is silent or stopped, and failing that, one that is not waiting for another."""
         frames = {device: _main_frames(snapshot.stacks) for device, snapshot in snapshots.items()}
         stopped = {device for device, snapshot in snapshots.items() if snapshot.is_stopped}
 
-        def innocence(device: int) -> tuple[bool, bool, bool, int]:
+        def most_suspect_first(device: int) -> tuple[bool, bool, bool, int]:
             return device not in stopped, bool(frames.get(device)), _is_waiting(frames.get(device, [])), device
 
-        device = min(overdue.unanswered | stopped, key=innocence)
-        own = frames.get(device, [])
+        device = min(overdue.unanswered | stopped, key=most_suspect_first)
+        stack = frames.get(device, [])
         if device in stopped:
             state = "its process is stopped"
-        elif not own:
+        elif not stack:
             state = "its process does not respond"
         else:
-            state = "every device in it waits for another" if _is_waiting(own) else "its process is still busy"
+            state = "every device in it waits for another" if _is_waiting(stack) else "its process is still busy"
         headline = (
             f"{self._name(device)} hangs {self._doing(device)}: {state}, past the limit of {overdue.limit_s:.0f} s"
         )
         details = list(self._others(device))
-        if own:
-            lines = [f"{path}:{line} in {function}" for path, line, function in own[:_FRAMES_SHOWN]]
+        if stack:
+            lines = [f"{path}:{line} in {function}" for path, line, function in stack[:_FRAMES_SHOWN]]
             details.append(_section("Its stack, innermost first", "\n".join(lines)))
         if self.logs:
             details.append(f"Each running worker's stacks end its log, in {self.logs}")
@@ -85,13 +89,13 @@ class FailureReporter:
         return f"device {device}" + (f" (node {process.node}, process {process.pid})" if process else "")
 
     def _doing(self, device: int) -> str:
-        return self.duties[device][0].label if self.duties[device] else "while idle"
+        return self.pending[device][0].label if self.pending[device] else "while idle"
 
     def _others(self, culprit: int) -> Iterator[str]:
         groups = defaultdict(list)
-        for device, duties in enumerate(self.duties):
-            if duties and device != culprit:
-                groups[culprit not in duties[0].unanswered, duties[0].label].append(device)
+        for device, pending in enumerate(self.pending):
+            if pending and device != culprit:
+                groups[culprit not in pending[0].unanswered, pending[0].label].append(device)
         for (is_apart, label), devices in sorted(groups.items()):
             yield f"{'Elsewhere' if is_apart else 'Waiting for it'}: {describe_devices(devices)} {label}"
 
@@ -108,13 +112,13 @@ def _section(title: str, text: str) -> str:
 
 
 def _main_frames(stacks: str) -> list[tuple[str, str, str]]:
-    """faulthandler writes the main thread last."""
+    """Return the path, line and function of each frame of the main thread, which faulthandler writes last."""
     return _FRAME.findall(stacks.rpartition("(most recent call first)")[2])
 
 
 def _is_waiting(frames: list[tuple[str, str, str]]) -> bool:
-    """Whether the innermost frame waits for a peer. A reward function that waits for a lock of its own does not."""
-    if not frames or any(path.endswith("/runtime/user/rewards.py") for path, _, _ in frames):
+    """Tell whether the innermost frame waits for a peer. A user's function that waits for its own lock does not."""
+    if not frames or any(_CALLS_USER_CODE in path for path, _, _ in frames):
         return False
     path, line, _ = frames[0]
     return bool(_WAITS.search(path + linecache.getline(path, int(line))))

@@ -1,4 +1,4 @@
-"""The workers of one machine: their processes, and the pipes to them. Each launcher drives one of these a node."""
+"""Starts the worker processes of one node, and holds the pipes to them. A launcher drives one `Node` on each."""
 
 import os
 import pickle
@@ -28,25 +28,25 @@ _LOG_END_BYTES = 2000
 
 @dataclass(frozen=True)
 class World:
-    """What a machine's workers need to join the others."""
+    """What a node's workers need to join the others."""
 
     devices: int
-    own: range
+    local_devices: range
     is_cpu: bool
-    devices_sharing_the_host: int
-    # What the requests will import.
+    devices_sharing_the_node: int
+    # Imported before the first request.
     modules: tuple[str, ...]
     # Without a folder, the logs go when the workers do.
     logs: Path | None
-    # The address and port where device 0 listens. Workers on one machine meet in a file instead.
+    # The address and port where device 0 listens. Workers on a single node meet in a file instead.
     meeting_point: tuple[str, int] | None = None
     # For tests of NCCL on a machine with one GPU.
     shares_one_gpu: bool = False
 
 
 @dataclass(frozen=True)
-class Start:
-    """What the starter is given. The numbers are file descriptors."""
+class SpawnConfig:
+    """The input of the process that forks a node's workers. The numbers are file descriptors."""
 
     world: World
     node: str
@@ -61,6 +61,8 @@ class Start:
 
 @dataclass(frozen=True)
 class Started:
+    """A worker's process exists."""
+
     node: str
     pid: int
 
@@ -72,6 +74,8 @@ class Terminated:
 
 @dataclass(frozen=True)
 class Failure:
+    """A worker raised an exception, or its process ended."""
+
     description: str
     # The error came from a connection, so the fault is probably at its other end.
     blames_a_peer: bool = False
@@ -86,13 +90,15 @@ Message = bytes | Started | Terminated | Failure
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The state of a worker's process when a request is overdue."""
+
     is_stopped: bool
     # As faulthandler writes them.
     stacks: str
 
 
 class Node:
-    """No method waits for a worker, so one that hangs cannot hang the controller."""
+    """One node's worker processes. No method waits for a worker, so one that hangs cannot hang the controller."""
 
     def __init__(
         self, world: World, environment: Mapping[str, str], listener: int | None = None, name: str | None = None
@@ -100,16 +106,18 @@ class Node:
         self._messages = SimpleQueue[tuple[int, Message]]()
         self._pids: dict[int, int] = {}
         self._control, far_control = Pipe()
-        near, far = zip(*(Pipe() for _ in world.own), strict=True)
-        self._connections: dict[int, Connection] = dict(zip(world.own, near, strict=True))
-        self._senders = {device: ThreadPoolExecutor(1) for device in world.own}
+        near, far = zip(*(Pipe() for _ in world.local_devices), strict=True)
+        self._connections: dict[int, Connection] = dict(zip(world.local_devices, near, strict=True))
+        self._senders = {device: ThreadPoolExecutor(1) for device in world.local_devices}
         scratch, sockets = Path(tempfile.mkdtemp(prefix="realplan-")), tuple(end.fileno() for end in far)
-        self._start = Start(world, name or socket.gethostname(), scratch, far_control.fileno(), sockets, listener)
-        first_log = self._start.log(world.own[0])
+        self._config = SpawnConfig(
+            world, name or socket.gethostname(), scratch, far_control.fileno(), sockets, listener
+        )
+        first_log = self._config.log(world.local_devices[0])
         first_log.parent.mkdir(parents=True, exist_ok=True)
         with first_log.open("ab") as log:
-            self._starter = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "realplan.runtime.launch.spawn"],
+            self._spawner = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "realplan.runtime.worker.spawn"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -120,11 +128,13 @@ class Node:
             )
         for end in (far_control, *far):
             end.close()
-        assert self._starter.stdin
-        with self._starter.stdin:
-            pickle.dump(self._start, self._starter.stdin)
-        self._readers = [threading.Thread(target=self._read_worker, args=(d,), daemon=True) for d in world.own]
-        self._readers.append(threading.Thread(target=self._read_starter, daemon=True))
+        assert self._spawner.stdin
+        with self._spawner.stdin:
+            pickle.dump(self._config, self._spawner.stdin)
+        self._readers = [
+            threading.Thread(target=self._read_worker, args=(d,), daemon=True) for d in world.local_devices
+        ]
+        self._readers.append(threading.Thread(target=self._read_spawner, daemon=True))
         for reader in self._readers:
             reader.start()
 
@@ -133,7 +143,7 @@ class Node:
             self._senders[device].submit(self._connections[device].send_bytes, content)
 
     def poll(self, timeout_s: float) -> list[tuple[int, Message]]:
-        """All that has arrived, each with its device."""
+        """Return all messages that have arrived, each with its device."""
         messages = []
         with suppress(Empty):
             messages.append(self._messages.get(timeout=timeout_s))
@@ -142,8 +152,8 @@ class Node:
         return messages
 
     def snapshots(self) -> dict[int, Snapshot]:
-        """Each worker writes its stacks to its log from a signal handler, which needs no help from Python."""
-        sizes = {device: self._start.log(device).stat().st_size for device in self._pids}
+        """Have each worker write its stacks to its log, from a signal handler that needs no help from Python."""
+        sizes = {device: self._config.log(device).stat().st_size for device in self._pids}
         stopped = set()
         for device in sizes:
             with suppress(psutil.Error):
@@ -156,36 +166,36 @@ class Node:
         return {device: Snapshot(device in stopped, self._log_from(device, size)) for device, size in sizes.items()}
 
     def stop(self) -> None:
-        """Returns when the workers have gone."""
+        """End the workers, and return when they have gone."""
         connections = [self._control, *self._connections.values()]
         for connection in connections:
             # Unlike closing, this wakes the threads that use it.
             with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
                 duplicate.shutdown(socket.SHUT_RDWR)
         with suppress(subprocess.TimeoutExpired):
-            self._starter.wait(_GRACE_S)
+            self._spawner.wait(_GRACE_S)
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._starter.pid, signal.SIGKILL)
-        self._starter.wait()
+            os.killpg(self._spawner.pid, signal.SIGKILL)
+        self._spawner.wait()
         for sender in self._senders.values():
             sender.shutdown(cancel_futures=True)
         for reader in self._readers:
             reader.join()
         for connection in connections:
             connection.close()
-        shutil.rmtree(self._start.scratch, ignore_errors=True)
+        shutil.rmtree(self._config.scratch, ignore_errors=True)
 
     def _read_worker(self, device: int) -> None:
-        """The starter reports a worker's end, because it knows the cause."""
+        """Pass a worker's messages on. Its end is left to the spawner to report, which knows the cause."""
         with suppress(EOFError, OSError):
             while True:
                 self._pass_on(device, self._connections[device].recv())
 
-    def _read_starter(self) -> None:
+    def _read_spawner(self) -> None:
         with suppress(EOFError, OSError):
             while True:
                 self._pass_on(*self._control.recv())
-        self._pass_on(self._start.world.own[0], Failure("the process that starts this node's workers ended"))
+        self._pass_on(self._config.world.local_devices[0], Failure("the process that starts this node's workers ended"))
 
     def _pass_on(self, device: int, message: Message) -> None:
         if isinstance(message, Started):
@@ -195,8 +205,8 @@ class Node:
         self._messages.put((device, message))
 
     def _log_from(self, device: int, offset: int) -> str:
-        """A negative offset counts from the end."""
-        with suppress(OSError), self._start.log(device).open("rb") as log:
+        """Return a worker's log from an offset on. A negative one counts from the end."""
+        with suppress(OSError), self._config.log(device).open("rb") as log:
             log.seek(offset if offset >= 0 else max(0, log.seek(0, os.SEEK_END) + offset))
             return log.read().decode(errors="replace")
         return ""

@@ -1,4 +1,4 @@
-"""The launcher for several nodes: Ray reserves them, and an actor on each hosts that node's workers."""
+"""Launches workers on several nodes: Ray reserves the nodes, and an actor on each starts that node's workers."""
 
 import logging
 import os
@@ -41,7 +41,10 @@ for process in processes:
 
 
 class RayWorkers(Workers):
-    """Node n has the devices from n x devices_per_node on. Each node must see `inputs`, and share `folder`."""
+    """Workers on a Ray cluster, whose nodes must all see `inputs` and share `folder`.
+
+    Node n has the devices from n x devices_per_node on.
+    """
 
     def __init__(
         self,
@@ -80,9 +83,9 @@ class RayWorkers(Workers):
             ray.wait([node.stop.remote() for node in self._nodes], num_returns=len(self._nodes), timeout=_ANSWER_S)
 
     def _reserve(self, cleanup: ExitStack) -> None:
-        """A bundle is a node's devices, and no two share a node."""
+        """Reserve a bundle of devices on each of as many different nodes as are needed, and start an actor there."""
         bundles: list[dict[str, float]] = [
-            {"CPU": 1} if world.is_cpu else {"CPU": 1, "GPU": len(world.own)} for world in self._worlds
+            {"CPU": 1} if world.is_cpu else {"CPU": 1, "GPU": len(world.local_devices)} for world in self._worlds
         ]
         present = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         for number, bundle in enumerate(bundles, start=1):
@@ -97,14 +100,14 @@ class RayWorkers(Workers):
         cleanup.callback(ray.util.remove_placement_group, group)
         if not group.wait(_RESERVING_S):
             raise InputError("--launcher ray: other jobs hold the cluster's devices; 'ray status' shows what is free")
-        actor = ray.remote(concurrency_groups={"polling": 1})(_Node)  # type: ignore[call-overload]
+        actor = ray.remote(concurrency_groups={"polling": 1})(_NodeActor)  # type: ignore[call-overload]
         for index, bundle in enumerate(bundles):
             place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
             options = {"num_cpus": 1, "num_gpus": bundle.get("GPU", 0), "scheduling_strategy": place}
             self._nodes.append(actor.options(**options).remote())
 
     def _check_paths(self) -> None:
-        """A new file shows that the folder is this one, and not another of its name."""
+        """Check that all nodes see the inputs and the folder. A new file tells it from another folder of its name."""
         with ExitStack() as cleanup:
             names = {path: str(path) for path in self._inputs}
             if self._folder:
@@ -127,8 +130,8 @@ class RayWorkers(Workers):
         by_node = defaultdict(list)
         for device in devices:
             by_node[device // self._node_size].append(device)
-        for index, own in by_node.items():
-            self._nodes[index].send.remote(own, content)
+        for index, local_devices in by_node.items():
+            self._nodes[index].send.remote(local_devices, content)
 
     def _poll(self, timeout_s: float) -> list[tuple[int, Message]]:
         if not self._polls:  # Every node is lost.
@@ -142,7 +145,9 @@ class RayWorkers(Workers):
                 self._polls[self._nodes[index].poll.remote()] = index
             except RayError as error:
                 cause = " ".join(str(error).split())[:300]
-                messages.append((self._worlds[index].own[0], Failure(f"Ray lost its node, or its actor: {cause}")))
+                messages.append(
+                    (self._worlds[index].local_devices[0], Failure(f"Ray lost its node, or its actor: {cause}"))
+                )
         return messages
 
     def _snapshots(self) -> dict[int, Snapshot]:
@@ -155,7 +160,7 @@ class RayWorkers(Workers):
 
 
 def _connect(cleanup: ExitStack) -> None:
-    """A connection that the caller has made already is used, and left open."""
+    """Join or start a Ray. A connection that the caller has made already is used, and left open."""
     if ray.is_initialized():
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -177,8 +182,8 @@ def _connect(cleanup: ExitStack) -> None:
         signal.signal(signal.SIGTERM, on_sigterm)
 
 
-class _Node:
-    """The actor. It ends with the controller, and the workers with it. Its calls run in order, beside `poll`."""
+class _NodeActor:
+    """Drives a `Node` for the controller, and ends with it. Its calls run in order, beside `poll`."""
 
     def __init__(self) -> None:
         self._address: str = ray.util.get_node_ip_address()
@@ -188,30 +193,30 @@ class _Node:
         return self._name(), [path for path in paths if not os.access(path, os.R_OK)]
 
     def listen(self) -> tuple[str, int]:
-        """Device 0 inherits the socket, so no other program can take its port meanwhile."""
+        """Open the socket where workers meet. Device 0 inherits it, so no other program can take its port meanwhile."""
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         self._listener = socket.create_server((self._address, 0), family=family, backlog=socket.SOMAXCONN)
         return self._address, self._listener.getsockname()[1]
 
     def start(self, world: World) -> None:
-        """Unless told otherwise, workers use the interface that Ray does."""
+        """Start this node's workers, on the interface that Ray uses unless the environment names another."""
         interfaces = psutil.net_if_addrs().items()
-        own = next((name for name, addresses in interfaces if self._address in (a.address for a in addresses)), None)
-        settings = (interface_settings(own) if own else {}) | environment(world.is_cpu)
-        self._host = Node(world, settings, self._listener.fileno() if self._listener else None, self._name())
+        rays = next((name for name, addresses in interfaces if self._address in (a.address for a in addresses)), None)
+        settings = (interface_settings(rays) if rays else {}) | environment(world.is_cpu)
+        self._node = Node(world, settings, self._listener.fileno() if self._listener else None, self._name())
 
     def send(self, devices: list[int], content: bytes) -> None:
-        self._host.send(devices, content)
+        self._node.send(devices, content)
 
     @ray.method(concurrency_group="polling")
     def poll(self) -> list[tuple[int, Message]]:
-        return self._host.poll(_NODE_POLL_S)
+        return self._node.poll(_NODE_POLL_S)
 
     def snapshots(self) -> dict[int, Snapshot]:
-        return self._host.snapshots()
+        return self._node.snapshots()
 
     def stop(self) -> None:
-        self._host.stop()
+        self._node.stop()
 
     def _name(self) -> str:
         return f"{socket.gethostname()} at {self._address}"

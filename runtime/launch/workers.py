@@ -1,6 +1,5 @@
-"""What every launcher does: it carries the controller's requests, and notices a worker that fails or hangs."""
+"""Carries the controller's requests to the workers, and notices one that fails or hangs."""
 
-import math
 import os
 import pickle
 import sys
@@ -8,14 +7,15 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from realplan.runtime.launch.diagnosis import FailureReporter, PendingRequest, WorkerError
 from realplan.runtime.launch.node import Failure, Message, Node, Snapshot, Started, Terminated, World
+from realplan.runtime.launch.requests import Answer, Request
 
-# For glibc, as CUDA's allocator does. Faulting a model's pages in again takes longer than sending them.
+# Makes glibc keep freed memory, as CUDA's allocator does.
+# Faulting a model's pages in again takes longer than sending them.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _FOR_GPUS = {
     # Calls of very different sizes take turns on a device, which would fragment fixed segments.
@@ -30,33 +30,13 @@ _POLL_S = 0.25
 _SETTLING_S, _PEER_WAIT_S = 0.25, 5.0
 
 
-@dataclass(frozen=True)
-class Request:
-    """A call of `module:function` in a worker. It goes by name, so that the controller need not import Megatron."""
-
-    function: str
-    arguments: tuple[Any, ...] = ()
-    # What to say that the device was doing, should it fail.
-    label: str = "while starting"
-    # From when all its devices have reached it.
-    limit_s: float = math.inf
-
-    def to_bytes(self) -> bytes:
-        return pickle.dumps(self)
-
-    @staticmethod
-    def from_bytes(content: bytes) -> "Request":
-        request: Request = pickle.loads(content)
-        return request
-
-
 class Workers(ABC):
     """A context in which the workers live. Each answers its requests in order, and none outlives this process."""
 
     def __init__(self, devices: int, logs: Path | None) -> None:
         self.devices, self.logs = devices, logs and logs.resolve()
         self.were_terminated = False
-        self._scene = FailureReporter([deque() for _ in range(devices)], self.logs)
+        self._reporter = FailureReporter([deque() for _ in range(devices)], self.logs)
         self._answers: deque[tuple[int, bytes]] = deque()
         self._failures: list[tuple[int, Failure]] = []
         self._error: WorkerError | None = None
@@ -79,28 +59,29 @@ class Workers(ABC):
     @abstractmethod
     def _snapshots(self) -> dict[int, Snapshot]: ...
 
-    def send(self, devices: Sequence[int], request: Request) -> None:
-        duty = PendingRequest(request.label, request.limit_s, unanswered=set(devices), absent=set(devices))
+    def send(self, devices: Sequence[int], request: Request[Any]) -> None:
+        pending = PendingRequest(request.label, request.limit_s, unanswered=set(devices), absent=set(devices))
         for device in devices:
-            self._scene.duties[device].append(duty)
-            if len(self._scene.duties[device]) == 1:
+            self._reporter.pending[device].append(pending)
+            if len(self._reporter.pending[device]) == 1:
                 self._reach(device)
         self._post(devices, request.to_bytes())
 
     def receive(self) -> tuple[int, Any]:
-        """The next answer from any device. Answers that came before a failure are handed out before it is raised."""
+        """Return the next answer from any device. Those that came before a failure are returned before it is raised."""
         while not self._answers:
             if self._error:
                 raise self._error
             self._listen()
             if self._failures:
-                self._error = self._scene.failure(*self._first_cause())
-            elif overdue := [duty for duty, deadline_s in self._deadlines_s.items() if deadline_s < self._clock_s]:
-                self._error = self._scene.hang(overdue[0], self._snapshots())
+                self._error = self._reporter.failure(*self._first_cause())
+            elif overdue := [sent for sent, deadline_s in self._deadlines_s.items() if deadline_s < self._clock_s]:
+                self._error = self._reporter.hang(overdue[0], self._snapshots())
         device, answer = self._answers.popleft()
         return device, pickle.loads(answer)
 
-    def ask_all(self, request: Request) -> list[Any]:
+    def ask_all(self, request: Request[Answer]) -> list[Answer]:
+        """Send a request to every device, and return their answers in order."""
         self.send(range(self.devices), request)
         answers = dict(self.receive() for _ in range(self.devices))
         return [answers[device] for device in range(self.devices)]
@@ -112,7 +93,7 @@ class Workers(ABC):
         for device, message in messages:
             match message:
                 case Started():
-                    self._scene.processes[device] = message
+                    self._reporter.processes[device] = message
                 case Terminated():
                     self.were_terminated = True
                 case Failure():
@@ -122,21 +103,22 @@ class Workers(ABC):
                     self._leave(device)
 
     def _reach(self, device: int) -> None:
-        duty = self._scene.duties[device][0]
-        duty.absent.remove(device)
-        if not duty.absent:
-            self._deadlines_s[duty] = self._clock_s + duty.limit_s
+        """Note that a device is at its next request, whose time starts once all its devices are."""
+        request = self._reporter.pending[device][0]
+        request.absent.remove(device)
+        if not request.absent:
+            self._deadlines_s[request] = self._clock_s + request.limit_s
 
     def _leave(self, device: int) -> None:
-        duty = self._scene.duties[device].popleft()
-        duty.unanswered.remove(device)
-        if not duty.unanswered:
-            del self._deadlines_s[duty]
-        if self._scene.duties[device]:
+        request = self._reporter.pending[device].popleft()
+        request.unanswered.remove(device)
+        if not request.unanswered:
+            del self._deadlines_s[request]
+        if self._reporter.pending[device]:
             self._reach(device)
 
     def _first_cause(self) -> tuple[int, Failure]:
-        """A death breaks the others' connections, and their errors can arrive before the news of it."""
+        """Wait for the failure that caused the others: a death breaks connections, whose errors can arrive first."""
         start_s = self._clock_s
         while True:
             device, failure = min(self._failures, key=lambda failed: failed[1].blames_a_peer)
@@ -146,7 +128,7 @@ class Workers(ABC):
 
 
 class LocalWorkers(Workers):
-    """All on this machine. They meet through a file, and listen on loopback only, on free ports."""
+    """Workers on this node alone. They meet through a file, and listen on loopback only, on free ports."""
 
     def __init__(
         self,
@@ -154,37 +136,37 @@ class LocalWorkers(Workers):
         is_cpu: bool,
         logs: Path | None,
         modules: Sequence[str],
-        devices_sharing_the_host: int | None = None,
+        devices_sharing_the_node: int | None = None,
         shares_one_gpu: bool = False,
     ) -> None:
         super().__init__(devices, logs)
-        sharing = devices_sharing_the_host or devices
+        sharing = devices_sharing_the_node or devices
         self._world = World(devices, range(devices), is_cpu, sharing, tuple(modules), self.logs, None, shares_one_gpu)
 
     def __enter__(self) -> Self:
-        self._host = Node(self._world, environment(self._world.is_cpu) | interface_settings(LOOPBACK))
+        self._node = Node(self._world, environment(self._world.is_cpu) | interface_settings(LOOPBACK))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._host.stop()
+        self._node.stop()
 
     def _post(self, devices: Sequence[int], content: bytes) -> None:
-        self._host.send(devices, content)
+        self._node.send(devices, content)
 
     def _poll(self, timeout_s: float) -> list[tuple[int, Message]]:
-        return self._host.poll(timeout_s)
+        return self._node.poll(timeout_s)
 
     def _snapshots(self) -> dict[int, Snapshot]:
-        return self._host.snapshots()
+        return self._node.snapshots()
 
 
 def interface_settings(interface: str) -> dict[str, str]:
-    """Without the sign, NCCL takes the name as a prefix."""
+    """Return the variables that bind gloo and NCCL to one interface. Without the sign, NCCL takes a prefix."""
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
 def environment(is_cpu: bool) -> dict[str, str]:
-    """For the workers that this process starts."""
+    """Return the environment of the workers that this process starts."""
     defaults = {
         # Megatron relies on kernels starting in the order in which they were issued.
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",

@@ -3,10 +3,9 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,8 +17,26 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 
 from realplan.planner.spec.placement import Options
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@contextmanager
+def _replaced(owner: object, **replacements: Any) -> Iterator[None]:
+    """Replace attributes of a module or an instance, and put back what it had. A method goes back to its class's."""
+    before = {name: vars(owner)[name] for name in replacements if name in vars(owner)}
+    for name in replacements:
+        getattr(owner, name)  # Raises if a release has renamed it.
+    vars(owner).update(replacements)
+    try:
+        yield
+    finally:
+        for name in replacements.keys() - before.keys():
+            delattr(owner, name)
+        vars(owner).update(before)
+
 
 def prepare_megatron(is_cpu: bool) -> None:
+    """Patch Megatron for the rest of this process's life."""
     # Dropout is 0, so there is no random state to fork or to replay.
     tensor_parallel.get_cuda_rng_tracker().fork = nullcontext
     tensor_parallel.random._get_all_rng_states = tuple
@@ -35,12 +52,12 @@ def prepare_megatron(is_cpu: bool) -> None:
 
 
 def _scale_in_place(chunk_size: int, overflow: torch.Tensor, tensors: list[list[torch.Tensor]], factor: float) -> None:
-    """Without Transformer Engine, Megatron clips each gradient through a copy of it."""
+    """Clip gradients in place. Without Transformer Engine, Megatron does it through a copy of each."""
     torch._foreach_mul_(tensors[0], factor)
 
 
 def _norm_on_device(chunk_size: int, overflow: torch.Tensor, tensors: list[list[torch.Tensor]], each: bool) -> Any:
-    """Without Transformer Engine, Megatron waits for each gradient's norm on the host."""
+    """Return the gradients' norm. Without Transformer Engine, Megatron makes the CPU wait for each one's."""
     return torch.nn.utils.get_total_norm(tensors[0])[None], None
 
 
@@ -72,42 +89,48 @@ def let_stand_for_cuda(place: str) -> None:
 
 
 def _use_gloo_in_place() -> None:
-    """gloo's own versions of DDP's collectives copy the whole buffer, and NCCL's work in place."""
+    """Make DDP's collectives work in place, as NCCL's do. gloo's versions copy the whole buffer."""
     param_and_grad_buffer.dist_reduce_scatter_func = _reduce_in_place
     param_and_grad_buffer.dist_all_gather_func = _gather_in_place
     param_and_grad_buffer._coalescing_manager = lambda *args, **keywords: nullcontext()
 
 
-def _reduce_in_place(share: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, **options: Any) -> None:
+def _reduce_in_place(shard: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, **options: Any) -> None:
     dist.all_reduce(whole, group=group, **options)
 
 
-def _gather_in_place(whole: torch.Tensor, share: torch.Tensor, group: dist.ProcessGroup, **options: Any) -> None:
+def _gather_in_place(whole: torch.Tensor, shard: torch.Tensor, group: dist.ProcessGroup, **options: Any) -> None:
     for rank, part in enumerate(whole.chunk(group.size())):
         dist.broadcast(part, group=group, group_src=rank, **options)
 
 
 def reduce_scatter(whole: torch.Tensor, group: dist.ProcessGroup) -> None:
-    """As DDP does it."""
+    """Reduce-scatter a buffer in place, as DDP does."""
     param_and_grad_buffer.dist_reduce_scatter_func(whole.chunk(group.size())[group.rank()], whole, group=group)
 
 
 def all_gather(whole: torch.Tensor, group: dist.ProcessGroup) -> None:
-    """As DDP does it."""
+    """All-gather a buffer in place, as DDP does."""
     param_and_grad_buffer.dist_all_gather_func(whole, whole.chunk(group.size())[group.rank()], group=group)
 
 
 @contextmanager
 def as_global_groups(groups: ProcessGroupCollection) -> Iterator[None]:
-    """Some of Megatron ignores the groups that it is given, as attention does with fewer KV heads than TP ranks."""
-    with mock.patch.multiple(parallel_state, **_globals_of(groups)):
+    """Make these groups Megatron's global ones within the block.
+
+    Some of Megatron ignores the groups that it is given, as attention does with fewer KV heads than TP ranks.
+    """
+    with _replaced(parallel_state, **_globals_of(groups)):
         yield
     # Sequence parallelism's scratch tensor would otherwise outlive the call, and the plan does not count it.
     parallel_state.get_global_memory_buffer().buffer.clear()
 
 
 def switch_global_groups(groups: ProcessGroupCollection) -> None:
-    """Within `as_global_groups`, which restores them. This is cheap enough for every task, and keeps the scratch."""
+    """Change the global groups within `as_global_groups`, which restores them.
+
+    This is cheap enough for every task, and keeps the scratch tensor.
+    """
     vars(parallel_state).update(_globals_of(groups))
 
 
@@ -123,20 +146,24 @@ def _globals_of(groups: ProcessGroupCollection) -> dict[str, Any]:
 
 @contextmanager
 def without_world_gather() -> Iterator[None]:
-    """Building an optimizer gathers parameter groups from the whole world, which hangs when a subset builds one.
+    """Let some of the world's ranks build an optimizer without the others.
 
-    The result only aligns Megatron's own checkpoints, so each rank can answer for itself.
+    Megatron gathers parameter groups from the whole world, which would hang. The result only aligns its own
+    checkpoints, so each rank can answer for itself.
     """
 
-    def gather_own(gathered: list[Any], own: Any) -> None:
-        gathered[:] = [own] * len(gathered)
+    def answer_alone(gathered: list[Any], value: Any) -> None:
+        gathered[:] = [value] * len(gathered)
 
-    with mock.patch.object(torch.distributed, "all_gather_object", gather_own):
+    with _replaced(torch.distributed, all_gather_object=answer_alone):
         yield
 
 
 def mark_sharded_weights(model: torch.nn.Module) -> None:
-    """Skipping initialisation also skips these marks, and the gradient norm then counts only the first TP rank."""
+    """Mark the weights that TP cuts, without which the gradient norm counts only the first TP rank.
+
+    Megatron sets these marks while it initialises weights, which we skip.
+    """
     for module in model.modules():
         is_sharded = isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding)
         if is_sharded and isinstance(module.weight, torch.Tensor):
@@ -145,7 +172,10 @@ def mark_sharded_weights(model: torch.nn.Module) -> None:
 
 
 def tie_across_stages(weight: Any, is_head: bool, ends: dist.ProcessGroup) -> None:
-    """Megatron tells the two ends of a tied embedding by their rank in the pp group, which a reversed layout swaps."""
+    """Mark one end of an embedding that the first and the last stage share.
+
+    Megatron tells the ends by their rank in the pp group, which a reversed layout swaps.
+    """
     # DDP then cuts both among the replicas alike, and the gradient norm counts only one.
     weight.shared_embedding, weight.shared = True, is_head
     # NCCL allocates at a group's first use, which would otherwise come when a training step has filled the memory.
@@ -153,9 +183,10 @@ def tie_across_stages(weight: Any, is_head: bool, ends: dist.ProcessGroup) -> No
 
 
 def apply_options(model: Any, options: Options) -> None:
-    """Megatron fixes these when it builds a model, but calls that share one copy each have their own.
+    """Switch a model to a call's sequence parallelism and recomputation.
 
-    Selective recomputation needs no switch: attention always computes its scores again in the backward pass.
+    Megatron fixes these when it builds a model, but they differ among the calls that share one copy. Selective
+    recomputation needs no switch: attention always computes its scores again in the backward pass.
     """
     config, parallel = model.config, options.sequence_parallel
     config.sequence_parallel = parallel
@@ -173,46 +204,56 @@ def gradient_buffers(wrapped: Any) -> list[torch.Tensor]:
 
 
 def use_fused_step(optimizer: Any) -> None:
-    """Without Transformer Engine, Megatron takes torch's AdamW, whose unfused step copies the whole state."""
+    """Fuse the step of torch's AdamW, Megatron's choice without Transformer Engine. Unfused, it copies its state."""
     for part in optimizer.chained_optimizers:
         if isinstance(part.optimizer, torch.optim.AdamW):
             for group in part.optimizer.param_groups:
                 group["fused"] = True
 
 
-def optimizer_parts(optimizer: Any) -> list[Any]:
-    """Experts have an optimizer of their own."""
+def _optimizer_parts(optimizer: Any) -> list[Any]:
+    """Return the optimizers that Megatron chains: experts have a separate one."""
     return [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
 
 
+def create_moments(optimizer: Any, updates: int) -> None:
+    """Give every master weight moments of zero, and set the count of steps to `updates`."""
+    for part in _optimizer_parts(optimizer):
+        counts_by_tensor = isinstance(part.optimizer, torch.optim.AdamW)
+        for group in part.optimizer.param_groups:
+            if not counts_by_tensor:  # Transformer Engine and Apex count by group.
+                group["step"] = updates
+            for master in group["params"]:
+                state = part.optimizer.state[master] = {moment: torch.zeros_like(master) for moment in _MOMENTS}
+                if counts_by_tensor:
+                    state["step"] = torch.tensor(float(updates), device=master.device)
+
+
 def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
-    """Master weights and moments. In fp32 the model's weights are their own masters."""
+    """Return the master weights and moments. In fp32 the model's weights are their own masters."""
     tensors = []
-    for part in optimizer_parts(optimizer):
+    for part in _optimizer_parts(optimizer):
         tensors += [master for group in part.shard_fp32_from_float16_groups for master in group]
-        tensors += [state[key] for state in part.optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+        tensors += [state[key] for state in part.optimizer.state.values() for key in _MOMENTS]
     return tensors
 
 
-def optimizer_shares(
-    optimizer: Any, moments: Sequence[str]
-) -> Iterator[tuple[torch.Tensor, range, list[torch.Tensor]]]:
-    """Each parameter of which this rank updates a run of values, with that run, and its master and moments."""
-    for part in optimizer_parts(optimizer):
+def optimizer_shards(optimizer: Any) -> Iterator[tuple[torch.Tensor, range, list[torch.Tensor]]]:
+    for part in _optimizer_parts(optimizer):
         for parameter in part.model_param_group_index_map:
             flat = part._get_model_param_range_map(parameter)["param"]
             state = part._get_main_param_and_optimizer_states(parameter)
-            yield parameter, range(flat.start, flat.end), [state[key] for key in ("param", *moments)]
+            yield parameter, range(flat.start, flat.end), [state[key] for key in ("param", *_MOMENTS)]
 
 
 def copy_masters_to_weights(optimizer: Any) -> None:
-    for part in optimizer_parts(optimizer):
+    for part in _optimizer_parts(optimizer):
         part._copy_main_params_to_model_params()
 
 
 @contextmanager
 def refusing_infinite_norm(optimizer: Any) -> Iterator[None]:
-    """A step then raises FloatingPointError between measuring the gradient and applying it."""
+    """Make a step raise FloatingPointError before it applies a gradient whose norm is not finite."""
     measure = optimizer.get_grad_norm
 
     def finite_norm() -> Any:
@@ -220,5 +261,5 @@ def refusing_infinite_norm(optimizer: Any) -> Iterator[None]:
             raise FloatingPointError("gradient")
         return norm
 
-    with mock.patch.object(optimizer, "get_grad_norm", finite_norm):
+    with _replaced(optimizer, get_grad_norm=finite_norm):
         yield

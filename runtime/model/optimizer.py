@@ -1,6 +1,6 @@
 """Megatron's DDP and distributed optimizer around a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
@@ -12,9 +12,17 @@ from realplan.runtime.model.gpt import ModelShard
 
 
 class Optimizer:
-    def __init__(self, model: ModelShard, training: Training, load_weights: Callable[[], None]) -> None:
-        """DDP moves the weights into its buffer, and the optimizer copies them, so they load between the two."""
-        self._model, self._weight_decay = model, training.weight_decay
+    """AdamW with its state sharded over the replicas. It never applies a gradient that is not finite."""
+
+    def __init__(
+        self, model: ModelShard, training: Training, load_weights: Callable[[], None], updates: int | None = 0
+    ) -> None:
+        """Wrap the model, and call `load_weights` after DDP has moved the weights and before the masters copy them.
+
+        The moments exist from the start, as if after so many `updates`, so the tensors that are offloaded never change.
+        With None, they take no memory until the first step.
+        """
+        self.model, self._weight_decay = model, training.weight_decay
         for parameter in model.parameters():
             parameter.data = parameter.new_zeros(()).expand_as(parameter)  # Never hold the weights twice.
         settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
@@ -34,20 +42,26 @@ class Optimizer:
                     config, [self._wrapped], use_gloo_process_groups=False, pg_collection=model.groups
                 )
         megatron_compat.use_fused_step(self._optimizer)
+        if updates is not None:
+            megatron_compat.create_moments(self._optimizer, updates)
 
     def clear_gradients(self) -> None:
         self._wrapped.zero_grad_buffer()
 
     def reduce_gradients(self, count: int) -> None:
         """Sum over replicas, then divide once by the minibatch's global count."""
-        finalize_model_grads([self._wrapped], pg_collection=self._model.groups)
+        finalize_model_grads([self._wrapped], pg_collection=self.model.groups)
         self._wrapped.scale_gradients(1 / count)
 
     def step(self, learning_rate: float) -> float:
-        """Clip and apply AdamW. Returns the gradient's norm before clipping."""
+        """Clip the gradient, apply AdamW, and return the norm before clipping.
+
+        Raises FloatingPointError if the norm is not finite. All ranks compute the same norm, so all refuse together.
+        """
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = learning_rate, self._weight_decay * group["wd_mult"]
-        _, norm, _ = self._optimizer.step()
+        with megatron_compat.refusing_infinite_norm(self._optimizer):
+            _, norm, _ = self._optimizer.step()
         return float(norm)
 
     def gradients(self) -> list[torch.Tensor]:
@@ -55,3 +69,13 @@ class Optimizer:
 
     def state(self) -> list[torch.Tensor]:
         return megatron_compat.optimizer_tensors(self._optimizer)
+
+    def shards(self) -> Iterator[tuple[torch.Tensor, range, list[torch.Tensor]]]:
+        """Yield each parameter that this rank helps to update, its span of the flat values, and master and moments."""
+        return megatron_compat.optimizer_shards(self._optimizer)
+
+    @torch.no_grad()
+    def spread_masters(self) -> None:
+        """Make every replica's weights from the masters, as the end of an update does."""
+        megatron_compat.copy_masters_to_weights(self._optimizer)
+        self._wrapped.start_param_sync(force_sync=True)

@@ -11,7 +11,7 @@ from realplan.planner.report.measured import Stint, call_times_s
 from realplan.planner.spec.builtin_dataflows import REWARD
 from realplan.planner.spec.job import Job
 from realplan.runtime.phase_record import PhaseRecord
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "max": max, "min": min}
 _VERL_TIMINGS = {

@@ -15,7 +15,7 @@ from realplan.runtime.checkpoints.manifest import Manifest
 from realplan.runtime.output.metrics import rollout_lines, step_metrics, validation_metrics
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.phase_record import PhaseRecord
-from realplan.runtime.preflight import Prepared
+from realplan.runtime.prepared import Prepared
 
 logger = logging.getLogger("realplan")
 

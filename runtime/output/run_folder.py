@@ -15,11 +15,11 @@ from typing import IO, Any
 from realplan.planner.cost.step.events import Timeline
 from realplan.planner.errors import InputError
 from realplan.planner.io.documents import read_document
-from realplan.planner.io.files import check_writable, write_text
+from realplan.planner.io.files import check_writable, sync, write_text
 from realplan.planner.models.hf_config import read_config
 from realplan.planner.plan import Plan
 from realplan.planner.report.trace import chrome_trace
-from realplan.runtime.checkpoints.folder import CheckpointFolder, sync, unused
+from realplan.runtime.checkpoints.folder import CheckpointFolder, unused
 from realplan.runtime.checkpoints.manifest import Manifest
 from realplan.runtime.data.model_source import INDEX_NAME
 from realplan.runtime.output.tensorboard import TensorBoardWriter
@@ -43,7 +43,7 @@ class RunFolder:
     def __init__(self, path: Path, resumes: bool = False) -> None:
         """Checks the place, and writes nothing yet."""
         self.path, self.logs, self.actor = path, path / "logs", path / "actor"
-        self.actor_draft, self.shelf = path.resolve() / ".actor-draft", CheckpointFolder(path / "checkpoints")
+        self.actor_draft, self.checkpoints = path.resolve() / ".actor-draft", CheckpointFolder(path / "checkpoints")
         self._resumes, self._lock_path = resumes, path / ".lock"
         self._lock: IO[str] | None = None
         self._curves: TensorBoardWriter | None = None
@@ -78,7 +78,7 @@ class RunFolder:
         Without a plan no step will follow, so the earlier plan and its trace stay.
         """
         self.claim()
-        self.shelf.tidy()
+        self.checkpoints.tidy()
         self._recover_actor(starts_afresh=not after_step)
         if plan:
             self._save_plan(plan)
@@ -141,12 +141,12 @@ class RunFolder:
         """A run that resumes from it repeats none of its steps, so their records must be on the disk first."""
         for path in [*self._records(), *self.actor.glob("*")]:
             sync(path)
-        self.shelf.commit(manifest, keep)
+        self.checkpoints.commit(manifest, keep)
 
     def close(self, timeline: Timeline, others: Mapping[str, Timeline]) -> None:
         """It follows a failure too, and must not hide that behind one of its own."""
         shutil.rmtree(self.actor_draft, ignore_errors=True)
-        self.shelf.tidy()
+        self.checkpoints.tidy()
         try:
             write_text(self.path / "trace.json", chrome_trace(timeline, others))
         except (InputError, OSError) as error:
@@ -180,7 +180,7 @@ class RunFolder:
                 f"{self.path}: already holds a run ({taken[0]}), which is never overwritten; "
                 "choose another --out, or continue it with --resume"
             )
-        if taken and not self._lock_path.exists() and not self.shelf.finished():
+        if taken and not self._lock_path.exists() and not self.checkpoints.finished():
             raise InputError(f"{self.path}: holds {taken[0]}, but no run that can be resumed; choose another --out")
 
     def _take_lock(self) -> IO[str]:

@@ -8,12 +8,15 @@ from torch import Tensor
 from realplan.planner.program.instructions import Run
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.passes.micro_batch import Readout, run_passes
-from realplan.runtime.samples.packing import FILLER, MicroBatch, Sample, micro_batches, padded
-from realplan.runtime.worker.sample_store import Columns, with_filler
+from realplan.runtime.samples.packing import MicroBatch, micro_batches, padded
+from realplan.runtime.samples.sample import FILLER, Sample
+from realplan.runtime.samples.tensors import SampleTensors, with_filler
 
 
 @torch.no_grad()
-def infer(model: ModelShard, run: Run, batches: Sequence[MicroBatch], inputs: Columns, temperature: float) -> Columns:
+def infer(
+    model: ModelShard, run: Run, batches: Sequence[MicroBatch], inputs: SampleTensors, temperature: float
+) -> SampleTensors:
     (key,) = run.call.outputs
     column: dict[int, Tensor] = {}
 

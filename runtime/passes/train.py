@@ -20,8 +20,9 @@ from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.passes.executor import Stage
 from realplan.runtime.passes.micro_batch import Readout, run_passes, stage_of
 from realplan.runtime.protocol import Mean, Report
-from realplan.runtime.samples.packing import FILLER, Assignment, MicroBatch, Sample
-from realplan.runtime.worker.sample_store import Columns, with_filler
+from realplan.runtime.samples.packing import Assignment, MicroBatch
+from realplan.runtime.samples.sample import FILLER, Sample
+from realplan.runtime.samples.tensors import SampleTensors, with_filler
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Trainer:
     job: Job
     loss: Loss
     assignment: Assignment
-    inputs: Columns
+    inputs: SampleTensors
 
     def __post_init__(self) -> None:
         self._aggregation = self.loss.aggregation or self.job.algorithm.loss_aggregation

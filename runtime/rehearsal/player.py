@@ -22,9 +22,10 @@ from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.script import STEP, Played, RehearsalScript
 from realplan.runtime.rehearsal.stand_ins import MetaDevice, standing_in
 from realplan.runtime.rehearsal.tensors import MetaTensors
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.tensors import SampleTensors, dtype_of
 from realplan.runtime.worker.process import Process
-from realplan.runtime.worker.sample_store import Columns, SampleStore, dtype_of
+from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.worker import Worker
 
 _FRAMES_TO_SHOW = 5
@@ -108,7 +109,7 @@ def _supply(store: SampleStore, order: BoundInstruction, rank: int) -> None:
         store.inputs[STEP, run.label] = _columns(keys, order.assignments[run.label].samples(0))
 
 
-def _columns(keys: Sequence[Key], samples: Sequence[Sample]) -> Columns:
+def _columns(keys: Sequence[Key], samples: Sequence[Sample]) -> SampleTensors:
     return {
         key.name: {sample.id: torch.full([sample.values_of(key)], sample.id, dtype=dtype_of(key)) for sample in samples}
         for key in keys

@@ -13,7 +13,7 @@ from realplan.runtime.control.binding import Binder
 from realplan.runtime.data.dataset import RowLengths
 from realplan.runtime.data.model_source import ModelSource, Numerics
 from realplan.runtime.phase_record import PhaseRecord
-from realplan.runtime.preflight import Prepared
+from realplan.runtime.prepared import Prepared
 from realplan.runtime.protocol import BoundInstruction, Generated, Phase, Setup
 from realplan.runtime.rehearsal.replay import PostedBatch
 from realplan.runtime.samples.packing import Assignment, assign

@@ -25,7 +25,7 @@ from realplan.runtime.passes import executor as pipeline
 from realplan.runtime.protocol import Generated, Phase
 from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.tensors import META, MetaTensors
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
 from realplan.runtime.worker import calls, worker
 
 

@@ -10,8 +10,6 @@ from realplan.planner.program.instructions import Run
 from realplan.planner.spec.placement import Options
 from realplan.runtime.samples.sample import FILLER, Sample
 
-__all__ = ["FILLER", "Sample"]
-
 T = TypeVar("T")
 
 

@@ -18,9 +18,11 @@ from realplan.runtime.passes.infer import infer, repack
 from realplan.runtime.passes.train import Trainer
 from realplan.runtime.passes.train_fused import Trainee, train_together
 from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report, Setup
-from realplan.runtime.samples.packing import Assignment, Sample
+from realplan.runtime.samples.packing import Assignment
+from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.tensors import SampleTensors, dtype_of
 from realplan.runtime.user.rewards import Reward
-from realplan.runtime.worker.sample_store import Columns, SampleStore, dtype_of
+from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.sample_text import SampleText
 
 
@@ -136,7 +138,7 @@ class CallRunner:
         rate = learning_rate(self._job.training, run.call.model, phase.step, self._setup.steps)
         return Trainee(trainer, held.optimizer, rate)
 
-    def _inputs(self, run: Run, phase: Phase, samples: list[Sample]) -> Columns:
+    def _inputs(self, run: Run, phase: Phase, samples: list[Sample]) -> SampleTensors:
         """What other calls sent, and the tokens themselves where the data has the responses."""
         tokens = {} if self._job.dataflow.generator else self._texts.sequences(phase, samples)
         return {run.call.tokens.name: tokens} | self._store.inputs.pop((phase, run.label), {})

@@ -1,10 +1,11 @@
-"""A worker process: it joins the world, then answers the controller's requests in order."""
+"""Runs a worker process, which joins the others and then answers the controller's requests in order."""
 
 import os
 import pickle
 import pkgutil
 import re
 import traceback
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -18,9 +19,9 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from realplan.planner.errors import RealplanError
 from realplan.runtime.device.device import Device
-from realplan.runtime.device.memory_meter import MemoryMeter, MemoryReading
-from realplan.runtime.launch.node import Failure, Start
-from realplan.runtime.launch.workers import Request
+from realplan.runtime.device.memory_meter import MemoryMeter
+from realplan.runtime.launch.node import Failure, SpawnConfig
+from realplan.runtime.launch.requests import Answer, RemoteCall, Request, Service
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.groups import TIMEOUT, Groups
 
@@ -30,38 +31,33 @@ _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|DefaultCPUAllocato
 
 @dataclass
 class Process:
-    """What outlives a request. `state` belongs to the requests: an open program, for instance."""
+    """The state of a worker that outlives a request."""
 
     device: Device
     groups: Groups
-    state: Any = None
     meter: MemoryMeter | None = None
     # For each model, the state that one program left in host memory for the next.
     kept: dict[str, Any] = field(default_factory=dict)
+    _services: dict[type[Service], Service] = field(default_factory=dict)
+
+    def answer(self, call: RemoteCall[Answer]) -> Answer:
+        """Make a call: of a service's method on this worker's implementation, or of a plain function on the process."""
+        if not (service := call.service):
+            return call.function(self, *call.arguments, **call.keywords)
+        if service not in self._services:
+            self._services[service] = pkgutil.resolve_name(service.implementation)(self)
+        method: Callable[..., Answer] = getattr(self._services[service], call.function.__name__)
+        return method(*call.arguments, **call.keywords)
 
 
-def start_meter(process: Process) -> None:
-    """Measure the tensors of every request from now on."""
-    process.meter = MemoryMeter(process.device)
-
-
-def stop_meter(process: Process) -> list[MemoryReading]:
-    meter, process.meter = process.meter, None
-    return list(meter.readings) if meter else []
-
-
-def memory_bytes(process: Process) -> int | None:
-    return process.device.total_bytes()
-
-
-def serve(index: int, start: Start, requests: SimpleQueue[bytes], connection: Connection) -> None:
-    """Returns after a failure, which it has reported."""
+def serve(index: int, config: SpawnConfig, requests: SimpleQueue[bytes], connection: Connection) -> None:
+    """Answer requests until one fails, and report that failure."""
     try:
-        process = _join(index, start)
+        process = _join(index, config)
         while True:
-            request = Request.from_bytes(requests.get())
+            request: Request[Any] = pickle.loads(requests.get())
             with process.meter.watch(request.label) if process.meter else nullcontext():
-                answer = pkgutil.resolve_name(request.function)(process, *request.arguments)
+                answer = process.answer(request.call)
             connection.send(pickle.dumps(answer))
     except Exception as error:
         with suppress(OSError):  # The log's disk may be what is full.
@@ -80,22 +76,22 @@ def _failure(error: Exception) -> Failure:
     return Failure(description, blames_a_peer=is_connection and not is_ours)
 
 
-def _join(index: int, start: Start) -> Process:
-    world = start.world
-    device = Device(index, world.devices, world.is_cpu, index if world.shares_one_gpu else world.own.start)
+def _join(index: int, config: SpawnConfig) -> Process:
+    world = config.world
+    device = Device(index, world.devices, world.is_cpu, index if world.shares_one_gpu else world.local_devices.start)
     if world.shares_one_gpu:
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. They then talk through sockets.
         os.environ.update(NCCL_HOSTID=f"realplan-{index}", NCCL_IB_DISABLE="1", NCCL_NET="Socket", NCCL_NVLS_ENABLE="0")
-    device.bind(world.devices_sharing_the_host)
+    device.bind(world.devices_sharing_the_node)
     megatron_compat.prepare_megatron(device.is_cpu)
-    store = _store(index, start)
+    store = _store(index, config)
     dist.init_process_group(device.backend, store=store, rank=index, world_size=device.count, timeout=TIMEOUT)
     return Process(device, Groups(device))
 
 
-def _store(index: int, start: Start) -> Store:
-    world = start.world
+def _store(index: int, config: SpawnConfig) -> Store:
+    world = config.world
     if world.meeting_point is None:
-        return FileStore(str(start.scratch / "rendezvous"), world.devices)
-    listener = start.listener if index == 0 else None
+        return FileStore(str(config.scratch / "rendezvous"), world.devices)
+    listener = config.listener if index == 0 else None
     return TCPStore(*world.meeting_point, world.devices, index == 0, TIMEOUT, master_listen_fd=listener)

@@ -8,23 +8,12 @@ import torch
 from torch import Tensor
 
 from realplan.planner.program.instructions import Move
-from realplan.planner.spec.dataflow import Key
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.protocol import Checksums, Phase
-from realplan.runtime.samples.packing import FILLER, Assignment, Sample
+from realplan.runtime.samples.packing import Assignment
+from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.tensors import SampleTensors, dtype_of
 from realplan.runtime.worker.checksums import of_sample
-
-# For each key's name, each sample's tensor by its id.
-Columns = dict[str, dict[int, Tensor]]
-
-
-def dtype_of(key: Key) -> torch.dtype:
-    return torch.int32 if key.extent == "sequence" else torch.float32
-
-
-def with_filler(columns: Columns, tokens: Key) -> dict[int, Tensor]:
-    """The sequences that a replica's micro-batches name."""
-    return {**columns.get(tokens.name, {}), FILLER.id: torch.zeros(FILLER.tokens, dtype=dtype_of(tokens))}
 
 
 @dataclass
@@ -32,8 +21,8 @@ class SampleStore:
     """Both tables go by phase, and by the label of the run."""
 
     exchange: Exchange
-    inputs: dict[tuple[Phase, str], Columns] = field(default_factory=dict)
-    outputs: dict[tuple[Phase, str], Columns] = field(default_factory=dict)
+    inputs: dict[tuple[Phase, str], SampleTensors] = field(default_factory=dict)
+    outputs: dict[tuple[Phase, str], SampleTensors] = field(default_factory=dict)
 
     def move(self, move: Move, phase: Phase, made: Assignment, needed: Assignment) -> None:
         me, fan_out = self.exchange.device.index, move.fan_out
@@ -63,7 +52,7 @@ class SampleStore:
         own = needed.samples(move.target.position(me).replica) if me in move.target.mesh else []
         arrived = [sample for sample in own if sample.id // fan_out in moved]
 
-        def of(columns: Columns, ids: dict[int, int]) -> dict[tuple[str, Hashable], int]:
+        def of(columns: SampleTensors, ids: dict[int, int]) -> dict[tuple[str, Hashable], int]:
             return {
                 (f"{key.name} of sample {sample}", None): of_sample(columns[key.name][own])
                 for key in move.keys

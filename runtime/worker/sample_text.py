@@ -9,7 +9,7 @@ from realplan.planner.errors import RunError
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.tokenizer import Encoded, encode_for_scoring, load_tokenizer
 from realplan.runtime.protocol import Generated, Phase, Setup
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
 from realplan.runtime.user.rewards import Response
 
 

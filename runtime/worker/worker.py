@@ -1,6 +1,5 @@
 """A worker with a program open: it executes each instruction that names its device."""
 
-import time
 from collections.abc import Hashable
 from functools import partial
 
@@ -29,7 +28,7 @@ from realplan.runtime.device.device import torch_dtype
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.model.model_copy import ModelCopy
-from realplan.runtime.model.trained_state import ResumableOptimizer, check_finite, on_host, state_to_save
+from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.model.weights import load_weights, part_of, save_weights
 from realplan.runtime.protocol import BoundInstruction, Checksums, Phase, Report, Setup
 from realplan.runtime.samples.packing import Assignment
@@ -38,23 +37,7 @@ from realplan.runtime.worker.checksums import of_box
 from realplan.runtime.worker.process import Process
 from realplan.runtime.worker.reallocation import Reallocation
 from realplan.runtime.worker.sample_store import SampleStore
-
-
-def open_program(process: Process, setup: Setup) -> None:
-    process.state = Worker(process, setup)
-
-
-def execute(process: Process, order: BoundInstruction) -> Report:
-    start_s = time.time()
-    report: Report = process.state.execute(order) or Report()
-    process.device.synchronize()
-    report.start_s, report.end_s = start_s, time.time()
-    return report
-
-
-def close_program(process: Process) -> None:
-    process.state.close()
-    process.state = None
+from realplan.runtime.worker.trained_state import state_to_save, state_views
 
 
 class Worker:
@@ -143,7 +126,7 @@ class Worker:
         load = partial(load_weights, model, self.setup.sources[copy.model], self.job.training.seed)
         if not trained:
             load()
-        optimizer = ResumableOptimizer(model, self.job.training, load) if trained else None
+        optimizer = Optimizer(model, self.job.training, load) if trained else None
         self.copies[copy] = ModelCopy(model, self.device, optimizer)
 
     def _restore(self, restore: Restore) -> None:
@@ -151,9 +134,9 @@ class Worker:
         if self.device.index in copy.layout.mesh:
             model = self._build(copy)
             updates = restore.step * self.job.batch.minibatches * self.job.algorithm.update_epochs
-            optimizer = ResumableOptimizer(model, self.job.training, lambda: None, updates)
+            optimizer = Optimizer(model, self.job.training, lambda: None, updates)
             self.copies[copy] = ModelCopy(model, self.device, optimizer)
-        wanted = optimizer.views() if optimizer else {}
+        wanted = state_views(optimizer) if optimizer else {}
         if restore.folder:
             storage.read_files(wanted, restore.folder, copy.model)
         else:
@@ -165,7 +148,7 @@ class Worker:
         model, state = checkpoint.copy.model, state_to_save(self.copies[checkpoint.copy])
         if checkpoint.folder:
             return Report(state_files=storage.write_files(state, checkpoint.folder, model, self.device.index))
-        self.kept[model] = {chunk: on_host(chunk, views) for chunk, views in state.items()}
+        self.kept[model] = {chunk: storage.on_host(chunk, views) for chunk, views in state.items()}
         return None
 
     def _checkpoint_samples(self, item: CheckpointSamples) -> Report | None:
@@ -192,7 +175,7 @@ class Worker:
 
     def _save(self, model: ModelShard) -> Report:
         for name, parameter in model.named_parameters():
-            check_finite(parameter, f"the actor's {name}")
+            storage.check_finite(parameter, f"the actor's {name}")
         return Report(files=save_weights(model, self.exchange, self.setup.actor_draft))
 
     def _checksums(self, copy: Copy) -> dict[tuple[str, Hashable], int]:

@@ -13,7 +13,9 @@ from realplan.planner.program.sharding.shard_map import block_parameters
 from realplan.planner.report.progress import no_status
 from realplan.profiler.measure import _check_gpu, _measure_nccl_memory, measure_on
 from realplan.profiler.series import QUANTITIES, series_of
-from realplan.runtime.launch.workers import LocalWorkers, Request
+from realplan.profiler.worker_api import ProfilerApi
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import LocalWorkers
 from tests import tiny
 from tests.runtime import probes
 
@@ -28,7 +30,7 @@ JOB = {
 
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
-    with LocalWorkers(2, True, tmp_path_factory.mktemp("logs"), ["realplan.profiler.layers"]) as workers:
+    with LocalWorkers(2, True, tmp_path_factory.mktemp("logs"), [ProfilerApi.module()]) as workers:
         yield workers
 
 
@@ -68,8 +70,8 @@ def test_a_mixture_of_experts_is_timed(workers, activity):
     series = next(series for series in series_of(job, job.shapes["actor"], 2) if series.activity == activity)
     if activity == "update":
         assert block_parameters(series.stand_in, 1, True) == block_parameters(job.shapes["actor"], 2, True)
-    workers.ask_all(Request("realplan.profiler.layers:open_station"))
-    readings, _ = workers.ask_all(Request("realplan.profiler.layers:measure_series", (series,)))
+    workers.ask_all(Request(remote(ProfilerApi.start)))
+    readings, _ = workers.ask_all(Request(remote(ProfilerApi.measure_series, series)))
     assert set(readings[series.sizes[0]]) == set(QUANTITIES[activity])
 
 
@@ -94,12 +96,12 @@ def measure_with_little_memory(process, series, free_bytes, failing_batch):
             raise torch.OutOfMemoryError
         return real(bench, batch, context)
 
-    layers.open_station(process)
+    timer = layers.LayerTimer(process)
     with (
         mock.patch.object(layers.Bench, "decode", decode),
         mock.patch.object(type(process.device), "free_bytes", return_value=free_bytes),
     ):
-        return list(layers.measure_series(process, series))
+        return list(timer.measure_series(series))
 
 
 @pytest.mark.parametrize(
@@ -107,19 +109,16 @@ def measure_with_little_memory(process, series, free_bytes, failing_batch):
 )
 def test_a_point_that_does_not_fit_is_survived(workers, free_bytes, failing_batch):
     arguments = decode_series((1, 2, 1024)), free_bytes, failing_batch
-    assert workers.ask_all(Request(f"{__name__}:measure_with_little_memory", arguments)) == [[1, 2], [1, 2]]
+    assert workers.ask_all(Request(remote(measure_with_little_memory, *arguments))) == [[1, 2], [1, 2]]
 
 
 def let_each_operation_take_memory(process):
     """As NCCL would: 1 GiB for the first collective, and 2 for the sends."""
-    process.state = mock.patch.object(
-        type(process.device), "free_bytes", side_effect=[gib * 2**30 for gib in (9, 8, 8, 6)]
-    )
-    process.state.start()
+    mock.patch.object(type(process.device), "free_bytes", side_effect=[gib * 2**30 for gib in (9, 8, 8, 6)]).start()
 
 
 def stop_taking_memory(process):
-    process.state.stop()
+    mock.patch.stopall()
 
 
 def test_nccls_memory_is_what_its_first_operations_take(pool):

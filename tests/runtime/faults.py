@@ -51,12 +51,12 @@ def corrupt_what_arrives(process, device, dimensions):
 def step_with_an_infinite_gradient(process, folder):
     """On one rank only."""
     from realplan.runtime.model import megatron_compat
-    from realplan.runtime.model.trained_state import ResumableOptimizer
+    from realplan.runtime.model.optimizer import Optimizer
     from realplan.runtime.model.weights import load_weights
 
     checkpoint = Checkpoint.of(folder)
     model = build(process, checkpoint, Layout(range(4), 1, (2, 2)), load=False)
-    optimizer = ResumableOptimizer(model, Training(), partial(load_weights, model, checkpoint.source, 0))
+    optimizer = Optimizer(model, Training(), partial(load_weights, model, checkpoint.source, 0))
     before = [parameter.clone() for parameter in model.parameters()]
     optimizer.gradients()[0].fill_(torch.inf if process.device.index == 3 else 1)
     try:

@@ -14,8 +14,8 @@ from realplan.planner.spec.placement import Options
 from realplan.runtime.data.model_source import find_source
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.device.memory_meter import MemoryMeter
-from realplan.runtime.launch.workers import Request
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.samples.sample import Sample
 
 
 def job_of(folder, **changes):
@@ -46,7 +46,7 @@ class Checkpoint:
 
 def ask(pool, probe, *arguments):
     """The answers of the devices that have one."""
-    request = Request(f"{probe.__module__}:{probe.__name__}", arguments)
+    request = Request(remote(probe, *arguments))
     return [answer for answer in pool(lambda workers: workers.ask_all(request)) if answer is not None]
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import realplan
-from realplan.runtime.checkpoints.resuming import Saved
 from realplan.runtime.control.controller import Controller
+from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
 from realplan.runtime.preflight import prepare
 from realplan.runtime.protocol import Phase

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import realplan
 from realplan.runtime.checkpoints.chunks import Chunk, rectangles
-from realplan.runtime.checkpoints.resuming import Saved
 from realplan.runtime.control.controller import Controller
+from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
 from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.output.run_folder import RunFolder

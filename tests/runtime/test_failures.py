@@ -11,11 +11,12 @@ import torch
 
 import realplan
 from realplan.planner.program.instructions import Run
-from realplan.runtime.control.phases import validation_of
+from realplan.planner.program.validation import validation_of
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
-from realplan.runtime.launch.workers import Request
+from realplan.runtime.control.verification import mismatches
+from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.protocol import Checksums
-from realplan.runtime.worker.checksums import mismatches, of_box
+from realplan.runtime.worker.checksums import of_box
 from tests import tiny
 from tests.planner.spec.samples import write
 from tests.processes import running, worker_of
@@ -138,7 +139,7 @@ def test_every_run_of_a_long_generation_gets_its_time(tail, staleness):
     calls = {"default": {"devices": "0-3"}, "actor_generate": {"devices": "0-7", "tail": tail}}
     plan = realplan.load_plan({"job": job, "calls": calls})
     limits, whole_s = TimeLimits(plan, HangTimeouts()), plan.predict().calls["actor_generate"].time_s
-    everything = *plan.program.prologue, *plan.program.body, *validation_of(plan)
+    everything = *plan.program.prologue, *plan.program.body, *validation_of(plan.job.dataflow, plan.calls, plan.order)
     runs = [item for item in everything if isinstance(item, Run) and item.call.verb == "generate"]
     assert [limits.of(run) for run in runs] == pytest.approx([600 + 20 * whole_s] * 3)
     limits.observe(runs[0], 2 * whole_s)
@@ -147,7 +148,7 @@ def test_every_run_of_a_long_generation_gets_its_time(tail, staleness):
 
 def test_a_hang_comes_with_the_stack_of_the_device_that_is_waited_for(inputs, train, tmp_path):
     with pytest.raises(realplan.RunError) as failure:
-        train(waiting_job(inputs, tmp_path), CALLS, patience=HangTimeouts(after_s=4, factor=0))
+        train(waiting_job(inputs, tmp_path), CALLS, hang_timeouts=HangTimeouts(after_s=4, factor=0))
     message = str(failure.value)
     assert message.startswith("device 1 (node ")
     assert "hangs in 'score the samples of actor_generate on 0-1' of step 2" in message
@@ -165,7 +166,7 @@ def test_a_hang_comes_with_the_stack_of_the_device_that_is_waited_for(inputs, tr
 )
 def test_the_cause_is_blamed_and_not_those_who_wait_for_it(pool, fault, words):
     ask(pool, faults.nothing)  # Starting is not timed.
-    request = Request("tests.runtime.faults:before_a_barrier", (fault, 2), "in a test", 1 if fault == "stop" else 60)
+    request = Request(remote(faults.before_a_barrier, fault, 2), "in a test", 1 if fault == "stop" else 60)
     with pytest.raises(realplan.RunError, match=words) as failure:
         pool(lambda workers: workers.ask_all(request))
     assert bool(failure.value.memory_bytes) == (fault == "allocate")

@@ -13,7 +13,8 @@ from realplan.planner.program.instructions import Run
 from realplan.planner.program.pipeline.deadlock import ProgramError
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.samples.packing import Sample, assign
+from realplan.runtime.samples.packing import assign
+from realplan.runtime.samples.sample import Sample
 from tests import tiny
 from tests.planner.program.random_schedules import pipelines_of, random_schedule
 from tests.runtime import probes

@@ -14,7 +14,8 @@ from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.plan import view_of
 from realplan.planner.program.sharding.shard_map import weight_sizes
 from realplan.runtime.checkpoints.chunks import Chunk
-from realplan.runtime.launch.workers import Request
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.worker_api import WorkerApi
 from tests import tiny
 from tests.runtime.test_checkpoints import checkpoints, saved_state, with_training
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
@@ -132,9 +133,9 @@ def test_memory_stays_within_the_prediction(inputs, train, pool, tmp_path):
     )
     own = {"devices": "0-1", "pp": 2, "micro_batch_tokens": 128}
     calls = {"default": own, "critic_train": own | {"fuse_with": "actor_train"}}
-    pool(lambda workers: workers.ask_all(Request("realplan.runtime.worker.process:start_meter")))
+    pool(lambda workers: workers.ask_all(Request(remote(WorkerApi.start_meter))))
     train(job, calls)
-    readings = pool(lambda workers: workers.ask_all(Request("realplan.runtime.worker.process:stop_meter")))
+    readings = pool(lambda workers: workers.ask_all(Request(remote(WorkerApi.stop_meter))))
 
     plan = realplan.load_plan({"job": job, "calls": calls})
     subject = view_of(plan)

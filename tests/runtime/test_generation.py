@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.samples.packing import Sample
+from realplan.runtime.samples.sample import Sample
 from tests import tiny
 from tests.runtime import probes
 

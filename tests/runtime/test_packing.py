@@ -7,7 +7,8 @@ from realplan.planner.program.instructions import Run
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.samples.packing import FILLER, Sample, assign
+from realplan.runtime.samples.packing import assign
+from realplan.runtime.samples.sample import FILLER, Sample
 
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=24)
 BUDGETS = st.sampled_from(

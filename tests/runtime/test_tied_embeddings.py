@@ -9,10 +9,11 @@ from tests.runtime import probes
 
 
 def share_of_the_embedding(process, checkpoint, layout):
-    from realplan.runtime.model.trained_state import ResumableOptimizer
+    from realplan.runtime.model.optimizer import Optimizer
+    from realplan.runtime.worker.trained_state import state_views
 
-    optimizer = ResumableOptimizer(probes.build(process, checkpoint, layout), Training(), lambda: None)
-    return {chunk for chunk in optimizer.views() if chunk.weight == EMBEDDING}
+    optimizer = Optimizer(probes.build(process, checkpoint, layout), Training(), lambda: None)
+    return {chunk for chunk in state_views(optimizer) if chunk.weight == EMBEDDING}
 
 
 @pytest.mark.parametrize("backwards", [False, True])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import product
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from realplan.planner.cost.layers.calibrated import Correction
 from realplan.planner.cost.profile.file import PROFILED_COLLECTIVES, LinkOperation, LinkTable, Reach
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import BUCKET_BYTES
+from realplan.planner.rules import Link
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.units import GBYTE
 
@@ -24,14 +25,6 @@ HOST_LINK_SHARE = 0.8
 
 # The profiled collective that stands for each of the others.
 _STAND_INS: dict[str, LinkOperation] = {"one_shot_all_reduce": "all_reduce", "all_to_all": "all_gather"}
-
-
-class Link(NamedTuple):
-    latency_s: float
-    byte_s: float
-
-    def time_s(self, size_bytes: Values) -> Values:
-        return self.latency_s + size_bytes / self.byte_s
 
 
 def intra_node_s(preset: Preset, byte_s: float, operation: Collective, size_bytes: Values, devices: Values) -> Values:

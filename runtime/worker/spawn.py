@@ -1,4 +1,4 @@
-"""The program that a host starts: it forks the workers, reports how each ends, and ends them all with the controller.
+"""Forks a node's workers, reports how each ends, and ends them all with the controller. `Node` runs it as a program.
 
 Forking after the imports saves each CPU worker seconds and memory. CUDA cannot cross a fork, so those import after it.
 """
@@ -18,33 +18,34 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
-from realplan.runtime.launch.node import STACKS_SIGNAL, Failure, Start, Started, Terminated
+from realplan.runtime.launch.node import STACKS_SIGNAL, Failure, SpawnConfig, Started, Terminated
 
-_POLL_S, _STARTERS_TURN_S = 0.1, 1.0
+_POLL_S, _SPAWNER_GRACE_S = 0.1, 1.0
 
 
 def main() -> None:
-    start: Start = pickle.load(sys.stdin.buffer)
+    config: SpawnConfig = pickle.load(sys.stdin.buffer)
     warnings.filterwarnings("ignore", module="megatron")
-    for module in start.world.modules if start.world.is_cpu else ():
-        importlib.import_module(module)
+    if config.world.is_cpu:
+        for module in config.world.modules:
+            importlib.import_module(module)
     signal.signal(STACKS_SIGNAL, signal.SIG_IGN)  # Until a worker has its handler.
-    workers = {os.fork() or _become_worker(device, start): device for device in start.world.own}
-    for descriptor in start.sockets:
+    workers = {os.fork() or _become_worker(device, config): device for device in config.world.local_devices}
+    for descriptor in config.sockets:
         os.close(descriptor)
     with suppress(OSError):
-        _watch(workers, Connection(start.control), start.node)
+        _watch(workers, Connection(config.control), config.node)
     for pid in workers:
         os.kill(pid, signal.SIGKILL)
     for pid in workers:
         os.waitpid(pid, 0)
-    shutil.rmtree(start.scratch, ignore_errors=True)
+    shutil.rmtree(config.scratch, ignore_errors=True)
     # This process leads a session, so this also ends whatever a reward function started.
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _watch(workers: dict[int, int], control: Connection, node: str) -> None:
-    """Returns when the controller has gone, and leaves in `workers` those that have not."""
+    """Report signals and deaths until the controller has gone. `workers` then holds those that still live."""
     terminations: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminations.append(number))
     first = min(workers.values())
@@ -57,10 +58,10 @@ def _watch(workers: dict[int, int], control: Connection, node: str) -> None:
         while workers and (ended := os.wait4(-1, os.WNOHANG))[0]:
             pid, status, usage = ended
             peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            control.send((workers.pop(pid), _end(os.waitstatus_to_exitcode(status), peak_bytes)))
+            control.send((workers.pop(pid), _failure_of(os.waitstatus_to_exitcode(status), peak_bytes)))
 
 
-def _end(code: int, peak_bytes: int) -> Failure:
+def _failure_of(code: int, peak_bytes: int) -> Failure:
     if code == -signal.SIGKILL:
         cause = "it was killed by SIGKILL, from outside or for want of host memory"
         return Failure(cause, memory_bytes=peak_bytes)
@@ -69,22 +70,22 @@ def _end(code: int, peak_bytes: int) -> Failure:
     return Failure(f"it {cause}", blames_a_peer=code == -signal.SIGABRT)
 
 
-def _become_worker(device: int, start: Start) -> NoReturn:
+def _become_worker(device: int, config: SpawnConfig) -> NoReturn:
     try:
-        own = start.sockets[start.world.own.index(device)]
-        for descriptor in {start.control, *start.sockets} - {own}:
-            os.close(descriptor)
-        with start.log(device).open("ab") as log:
+        descriptor = config.sockets[config.world.local_devices.index(device)]
+        for other in {config.control, *config.sockets} - {descriptor}:
+            os.close(other)
+        with config.log(device).open("ab") as log:
             os.dup2(log.fileno(), sys.stdout.fileno())
             os.dup2(log.fileno(), sys.stderr.fileno())
         _handle_signals()
         print(f"device {device} is process {os.getpid()}")
-        connection, requests = Connection(own), SimpleQueue[bytes]()
+        connection, requests = Connection(descriptor), SimpleQueue[bytes]()
         listener = threading.Thread(target=_listen, args=(connection, requests))
         listener.start()
         from realplan.runtime.worker.process import serve
 
-        serve(device, start, requests, connection)
+        serve(device, config, requests, connection)
         # Leaving now would break the peers' connections, and their errors could reach the controller before ours.
         listener.join()
     except BaseException:
@@ -94,22 +95,22 @@ def _become_worker(device: int, start: Start) -> NoReturn:
 
 
 def _handle_signals() -> None:
-    """SIGTERM goes on to the controller, which needs this worker to save."""
+    """Dump stacks on request, and pass SIGTERM on to the controller, which needs this worker to save."""
     faulthandler.enable()
     faulthandler.register(STACKS_SIGNAL)
-    starter = os.getppid()
-    signal.signal(signal.SIGTERM, lambda number, _: os.kill(starter, number))
+    spawner = os.getppid()
+    signal.signal(signal.SIGTERM, lambda number, _: os.kill(spawner, number))
     signal.siginterrupt(signal.SIGTERM, False)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def _listen(connection: Connection, requests: SimpleQueue[bytes]) -> None:
-    """When the controller goes, so does the session, in case the starter was killed before it could see to that."""
+    """Queue the requests. When the controller goes, end all workers, in case the spawner was killed before it could."""
     try:
         while True:
             requests.put(connection.recv_bytes())
     finally:
-        time.sleep(_STARTERS_TURN_S)
+        time.sleep(_SPAWNER_GRACE_S)
         os.killpg(0, signal.SIGKILL)
 
 

@@ -9,8 +9,10 @@ from realplan.planner.errors import InputError
 from realplan.runtime.checkpoints.compatibility import Identity, check_identity
 from realplan.runtime.checkpoints.folder import CheckpointFolder
 from realplan.runtime.checkpoints.manifest import DamagedError, Manifest
-from realplan.runtime.launch.workers import Request, Workers
+from realplan.runtime.launch.requests import Request, remote
+from realplan.runtime.launch.workers import Workers
 from realplan.runtime.phase_record import PhaseRecord
+from realplan.runtime.worker_api import WorkerApi
 
 logger = logging.getLogger("realplan")
 
@@ -24,20 +26,20 @@ class Saved(NamedTuple):
     in_flight: tuple[PhaseRecord, ...] = ()
 
 
-def check_resumable(shelf: CheckpointFolder, identity: Identity, origin: str) -> None:
+def check_resumable(checkpoints: CheckpointFolder, identity: Identity, origin: str) -> None:
     """As far as is known before any worker starts."""
-    for folder in shelf.finished().values():
+    for folder in checkpoints.finished().values():
         with suppress(DamagedError):
             check_identity(Manifest.read(folder).identity, identity, folder, origin)
             return
 
 
 def newest_whole(
-    shelf: CheckpointFolder, workers: Workers, identity: Identity, origin: str, limit_s: float
+    checkpoints: CheckpointFolder, workers: Workers, identity: Identity, origin: str, limit_s: float
 ) -> Saved | None:
     """None where there is no checkpoint. Damaged ones are set aside only when an older one is whole."""
     damaged: dict[Path, str] = {}
-    for folder in shelf.finished().values():
+    for folder in checkpoints.finished().values():
         try:
             manifest = _checked(folder, workers, limit_s)
         except DamagedError as error:
@@ -45,7 +47,7 @@ def newest_whole(
             continue
         changes = check_identity(manifest.identity, identity, folder, origin)
         for newer, damage in damaged.items():
-            aside = shelf.set_aside(newer).name
+            aside = checkpoints.set_aside(newer).name
             logger.warning("%s is damaged: %s. It is now %s, and %s is used.", newer, damage, aside, folder.name)
         logger.info("Resuming after step %d, from %s.", manifest.step, folder)
         for change in changes:
@@ -53,14 +55,15 @@ def newest_whole(
         return Saved(manifest.step, folder.resolve())
     if damaged:
         problems = "; ".join(f"in {folder.name}, {damage}" for folder, damage in damaged.items())
-        raise InputError(f"{shelf.path}: every checkpoint is damaged: {problems}. Restore one, or remove them all")
+        raise InputError(
+            f"{checkpoints.path}: every checkpoint is damaged: {problems}. Restore one, or remove them all"
+        )
     return None
 
 
 def _checked(folder: Path, workers: Workers, limit_s: float) -> Manifest:
     manifest = Manifest.read(folder)
-    function = "realplan.runtime.checkpoints.storage:find_damage"
-    request = Request(function, (folder.resolve(),), f"while checking {folder}", limit_s)
+    request = Request(remote(WorkerApi.find_damage, folder.resolve()), f"while checking {folder}", limit_s)
     if damage := next(filter(None, workers.ask_all(request)), None):
         raise DamagedError(damage)
     return manifest
