@@ -15,13 +15,14 @@ from benchmarks.runtime_memory import peak_of
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.units import GIB
 from realplan.runtime.control.controller import Controller
+from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.control.timeouts import TimeLimits
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.output.recorder import Recorder
 from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.preflight import prepare
-from realplan.runtime.protocol import Phase
 from realplan.runtime.run import RunSettings
 from realplan.runtime.worker_api import WorkerApi
 from tests import tiny
@@ -111,11 +112,16 @@ def train(workers: LocalWorkers, plan: realplan.Plan, steps: int) -> list[dict[s
         prepared = prepare(plan, folder.actor_draft)
         folder.create(plan, 0)
         limits, recorder = TimeLimits(plan, RunSettings().hang_timeouts), Recorder(plan, prepared, folder, steps)
-        controller = Controller(workers, prepared, limits, None, folder.checkpoints.draft, False)
-        for record in controller.run([Phase("prologue", 0), *(Phase("body", step + 1) for step in range(steps))]):
+
+        def on_end(record: PhaseRecord) -> None:
             recorder.add(record)
             if record.phase.step:
                 recorder.end_step()
+
+        controller = Controller(workers, prepared, limits, RolloutBuffer(plan.job, prepared.rows, []), on_end)
+        with controller.opened():
+            for step in range(steps):
+                controller.start_step(step + 1)
         recorder.close(controller.open_records(), controller.unfinished_events())
         return recorder.history
 

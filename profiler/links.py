@@ -20,7 +20,7 @@ SIZES_BYTES = tuple(BUCKET_BYTES // 8**power for power in reversed(range(6)))
 
 def measure_link(process: Process, operation: LinkOperation, groups: list[range]) -> list[tuple[int, float]]:
     """Return (bytes, seconds) of an operation in this device's group. A device in none has no points."""
-    group, devices = process.groups.own(groups), len(groups[0])
+    group, devices = process.groups.create(groups), len(groups[0])
     if group is None:
         return []
     points = []

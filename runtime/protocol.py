@@ -11,6 +11,7 @@ from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.data.model_source import ModelSource
+from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.packing import Assignment
 
 CHECKSUM_MODULUS = 2**64
@@ -38,11 +39,10 @@ class Setup:
 class Phase(NamedTuple):
     """One walk through a part of the program. Saving, validation and a checkpoint follow their step's body.
 
-    A pause has no instructions: it only waits until every device is idle. A handover is a checkpoint into the workers'
-    host memory, for the next program's prologue.
+    A handover is a checkpoint into the workers' host memory, for the next program's prologue.
     """
 
-    part: Literal["prologue", "body", "saving", "validation", "pause", "checkpoint", "handover"]
+    part: Literal["prologue", "body", "saving", "validation", "checkpoint", "handover"]
     step: int
     # Held-out data goes through in batches of a step's size.
     batch: int = 0
@@ -54,11 +54,6 @@ class Phase(NamedTuple):
     @property
     def keeps_state(self) -> bool:
         return self.part in ("checkpoint", "handover")
-
-    @property
-    def noise_step(self) -> int:
-        """Every validation draws the same noise, which no step of training does."""
-        return -1 - self.batch if self.validates else self.step
 
     def __str__(self) -> str:
         return f"validation batch {self.batch + 1} after step {self.step}" if self.validates else f"step {self.step}"
@@ -89,12 +84,6 @@ class Mean:
 
     total: float
     count: int
-
-
-class Generated(NamedTuple):
-    prompt: str
-    response: str
-    response_tokens: int
 
 
 @dataclass

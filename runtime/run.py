@@ -86,8 +86,8 @@ def train_on(
         return earlier
     if prepared.setup.started:
         folder.note_start(prepared.setup.started)
-    course = TrainingLoop(workers, plan, prepared, folder, range(done + 1, steps + 1), settings, status, stop)
-    return earlier + course.run(saved)
+    loop = TrainingLoop(workers, plan, prepared, folder, range(done + 1, steps + 1), settings, status, stop)
+    return earlier + loop.run(saved)
 
 
 def _workers(plan: Plan, prepared: Prepared, folder: RunFolder, settings: RunSettings) -> Workers:

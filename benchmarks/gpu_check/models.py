@@ -10,7 +10,7 @@ import realplan
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.sample import NoiseKey, Sample
 
 _SMALL = {"hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "ffn": 512, "vocab": 8192}
 
@@ -54,15 +54,17 @@ def random_model(process, shape):
 
 def generated(decoder, job, prompt_lengths, stop_tokens):
     """Return the rollouts of random prompts with these lengths."""
-    from realplan.runtime.generation.native import Rollout, generate
+    from realplan.runtime.generation.engine import Rollout, generate
+    from realplan.runtime.generation.native import NativeEngine
     from realplan.runtime.model import megatron_compat
 
     model, choices = decoder.model, random.Random(0).choices
     rollouts = [
-        Rollout(Sample(index, index, length), choices(range(model.shape.vocab), k=length))
+        Rollout(Sample(index, index, length, noise_key=NoiseKey(1, index)), choices(range(model.shape.vocab), k=length))
         for index, length in enumerate(prompt_lengths)
     ]
     options = Options(micro_batch_tokens=8192, kv_cache_gib=1024)  # No more is allocated than the rollouts can fill.
     with megatron_compat.as_global_groups(model.groups):
-        generate(decoder, Run(job.dataflow.generator, model.layout, options=options), rollouts, stop_tokens, job, 1)
+        run = Run(job.dataflow.generator, model.layout, options=options)
+        generate(NativeEngine(run, job, stop_tokens, decoder), rollouts)
     return rollouts

@@ -17,7 +17,7 @@ HEAD_GRADIENT_ROWS = 8192
 # The most sequences in one pass of generation.
 DECODE_BATCH_SEQUENCES = 1024
 # Generation that is to pause counts all replicas' unfinished sequences once in this many passes.
-PASSES_BETWEEN_COUNTS = 4
+STEPS_BETWEEN_COUNTS = 4
 # A running sequence claims KV cache for the job's mean response, or for this multiple of what it has generated.
 KV_GROWTH_ALLOWANCE = 1.25
 # A CPU copies one layer's keys and values out of their pages for this many tokens at a time, or for one sequence.

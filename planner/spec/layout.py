@@ -1,9 +1,12 @@
 """Meshes and layouts: which devices a call has, and how a model is cut over them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 Engine = Literal["megatron", "fsdp", "vllm", "sglang"]
+# `ep` and `expert_dp` cut `dp` in two: runs of `ep` replicas share one set of experts, of which there are `expert_dp`.
+Dimension = Literal["pp", "dp", "expert_dp", "ep", "cp", "tp"]
 
 
 def describe_mesh(mesh: range) -> str:
@@ -18,6 +21,12 @@ def contains(outer: range, inner: range) -> bool:
     return outer.start <= inner.start and inner.stop <= outer.stop
 
 
+class _Axis(NamedTuple):
+    size: int
+    # How many devices lie between two neighbours along it.
+    stride: int
+
+
 class Position(NamedTuple):
     stage: int
     replica: int
@@ -26,9 +35,9 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Devices are numbered as in Megatron: TP ranks are neighbours, then come replicas, then pipeline stages.
+    """A mesh as a grid of ranks, numbered as in Megatron: tp varies fastest, then cp, dp and pp.
 
-    Runs of `ep` replicas share one set of experts. Positions are those of the layouts that the runtime executes.
+    With pp 2, dp 2 and tp 2 on devices 0-7, device 6 is in the groups tp [6, 7], dp [4, 6] and pp [2, 6].
     A `reversed` layout has its first stage on its last devices.
     """
 
@@ -58,13 +67,46 @@ class Layout:
             return f"to run, ep {self.ep} must divide dp {self.dp}"
         return None
 
+    @cached_property
+    def _axes(self) -> dict[Dimension, _Axis]:
+        replica = self.tp * self.cp
+        return {
+            "pp": _Axis(self.pp, replica * self.dp),
+            "dp": _Axis(self.dp, replica),
+            "expert_dp": _Axis(self.dp // self.ep, replica * self.ep),
+            "ep": _Axis(self.ep, replica),
+            "cp": _Axis(self.cp, self.tp),
+            "tp": _Axis(self.tp, 1),
+        }
+
+    def rank(self, device: int, dimension: Dimension) -> int:
+        """Return a device's coordinate along one dimension. In a reversed layout, the rank in pp is not the stage."""
+        size, stride = self._axes[dimension]
+        return self.mesh.index(device) // stride % size
+
+    def group(self, device: int, *dimensions: Dimension) -> list[int]:
+        """Return the devices whose coordinates differ from this one's only along these dimensions, in order."""
+        members = [device]
+        for dimension in dimensions:
+            (size, stride), rank = self._axes[dimension], self.rank(device, dimension)
+            members = [member + (other - rank) * stride for member in members for other in range(size)]
+        return sorted(members)
+
+    def groups(self, *dimensions: Dimension) -> list[list[int]]:
+        """Divide the mesh into its groups along these dimensions."""
+        firsts = (device for device in self.mesh if not any(self.rank(device, along) for along in dimensions))
+        return [self.group(first, *dimensions) for first in firsts]
+
     def device(self, stage: int, replica: int, tp_rank: int) -> int:
-        return self.mesh[(self._mirrored(stage) * self.dp + replica) * self.tp + tp_rank]
+        """Return the device at a position, in the first of the context-parallel ranks."""
+        return self.mesh[self._mirrored(stage) * self._axes["pp"].stride + replica * self._axes["dp"].stride + tp_rank]
 
     def position(self, device: int) -> Position:
-        group, tp_rank = divmod(self.mesh.index(device), self.tp)
-        block, replica = divmod(group, self.dp)
-        return Position(self._mirrored(block), replica, tp_rank)
+        return Position(self._mirrored(self.rank(device, "pp")), self.rank(device, "dp"), self.rank(device, "tp"))
+
+    def peer_at_stage(self, device: int, stage: int) -> int:
+        """Return the device that has this one's place in another stage."""
+        return device + (self._mirrored(stage) - self.rank(device, "pp")) * self._axes["pp"].stride
 
     def _mirrored(self, stage: int) -> int:
         return self.pp - 1 - stage if self.reversed else stage
@@ -73,7 +115,7 @@ class Layout:
         return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
 
     def replica_devices(self, replica: int) -> list[int]:
-        return [self.device(stage, replica, tp_rank) for stage in range(self.pp) for tp_rank in range(self.tp)]
+        return self.group(self.leader(replica), "pp", "cp", "tp")
 
     def leader(self, replica: int) -> int:
         """The device that keeps a replica's outputs."""
@@ -83,4 +125,4 @@ class Layout:
         rare = [f"{name}{degree}" for name, degree in (("ep", self.ep), ("cp", self.cp)) if degree > 1]
         engine = [] if self.engine == "megatron" else [self.engine]
         degrees = f"{describe_mesh(self.mesh)} dp{self.dp} tp{self.tp} pp{self.pp}"
-        return " ".join([degrees, *rare, *engine, *["reversed"] * self.reversed])
+        return " ".join([degrees, *rare, *engine]) + (" reversed" if self.reversed else "")

@@ -35,7 +35,7 @@ def custom_loss(loss: str, prepare: str | None) -> Loss:
         prepared = user_prepare(samples)
         if not isinstance(prepared, list) or len(prepared) != len(samples) or not all(map(_is_fields, prepared)):
             raise RunError(f"{prepare} must return a list with a dict of tensors for each of its samples")
-        return [prepared[sample.id] for sample in share.samples], {}
+        return share.select(prepared), {}
 
     return Loss(evaluate, targets)
 

@@ -14,12 +14,12 @@ _STD_EPSILON = 1e-6
 
 def _by_group(share: ReplicaSamples, rewards: list[Tensor]) -> Tensor:
     """[prompts, samples of a prompt], for the whole step."""
-    return torch.cat(share.gather(rewards, REWARD)).view(-1, share.group)
+    return torch.cat(share.gather(rewards, REWARD)).view(len({sample.group for sample in share.everyone}), -1)
 
 
 def _with_advantages(share: ReplicaSamples, by_group: Tensor) -> list[Fields]:
-    advantages = by_group.flatten()
-    return [own | {"advantages": advantages[s.id]} for s, own in zip(share.samples, share.inputs, strict=True)]
+    advantages = share.select(by_group.flatten())
+    return [inputs | {"advantages": advantage} for inputs, advantage in zip(share.inputs, advantages, strict=True)]
 
 
 def _penalised_reward(algorithm: Algorithm, sample: Fields) -> Tensor:
@@ -45,7 +45,7 @@ def _grpo_loss(algorithm: Algorithm, packed: Packed) -> Terms:
 
 def _rloo_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
     rewards = _by_group(share, [_penalised_reward(algorithm, own) for own in share.inputs])
-    others = (rewards.sum(dim=1, keepdim=True) - rewards) / (share.group - 1)
+    others = (rewards.sum(dim=1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
     return _with_advantages(share, rewards - others), penalty_statistics(algorithm, share)
 
 

@@ -1,8 +1,9 @@
-"""What a train call needs from an algorithm."""
+"""States what a train call needs from an algorithm. Response tokens that a sample masks never reach it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from realplan.planner.spec.algorithm import Aggregation, Algorithm
 from realplan.planner.spec.dataflow import Key
 from realplan.runtime.samples.sample import Sample
+
+T = TypeVar("T")
 
 # One sample's tensors by name: first its inputs, and then the targets that the loss compares with.
 Fields = dict[str, Tensor]
@@ -24,24 +27,29 @@ class ReplicaSamples:
     samples: Sequence[Sample]
     inputs: Sequence[Fields]
     keys: Sequence[Key]
-    # All the step's samples. Each prompt has `group` consecutive ones.
+    # All the step's samples, in the order of their ids.
     everyone: Sequence[Sample]
-    group: int
     sum_over_replicas: Callable[[Tensor], Tensor]
 
     def token_mean(self, parts: Sequence[Tensor]) -> float:
         """The mean over all replicas of tensors that are [response tokens], one for each sample."""
         own = torch.tensor([sum(float(part.sum()) for part in parts)], dtype=torch.float64)
-        return float(self.sum_over_replicas(own)) / sum(sample.response_tokens for sample in self.everyone)
+        return float(self.sum_over_replicas(own)) / sum(sample.trained_tokens for sample in self.everyone)
 
     def gather(self, parts: Sequence[Tensor], key: Key) -> list[Tensor]:
         """From a tensor of this key's extent for each own sample, those of all samples, in fp64."""
-        sizes = [sample.values_of(key) for sample in self.everyone]
+        sizes = [
+            sample.trained_tokens if key.extent == "response" else sample.values_of(key) for sample in self.everyone
+        ]
         whole = torch.zeros(sum(sizes), dtype=torch.float64)
-        places = whole.split(sizes)
-        for sample, part in zip(self.samples, parts, strict=True):
-            places[sample.id].copy_(part)
+        for place, part in zip(self.select(whole.split(sizes)), parts, strict=True):
+            place.copy_(part)
         return list(self.sum_over_replicas(whole).split(sizes))
+
+    def select(self, of_everyone: Iterable[T]) -> list[T]:
+        """Return this replica's items, of one item for each of the step's samples."""
+        by_id = {sample.id: item for sample, item in zip(self.everyone, of_everyone, strict=True)}
+        return [by_id[sample.id] for sample in self.samples]
 
 
 @dataclass(frozen=True)

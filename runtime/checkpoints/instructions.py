@@ -6,6 +6,7 @@ from pathlib import Path
 from realplan.planner.program.instructions import Copy, Instruction
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.layout import Layout
+from realplan.runtime.samples.sample import first_id_of_step
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,7 @@ class _OnSamples(Instruction):
 
     @property
     def first_id(self) -> int:
-        """Return the id of the sample that a checkpoint's files call 0."""
-        return 0
+        return first_id_of_step(self.step, self.call)
 
 
 @dataclass(frozen=True)

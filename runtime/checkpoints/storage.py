@@ -18,6 +18,7 @@ from realplan.planner.errors import RunError
 from realplan.planner.program.sharding.shard_map import box_size
 from realplan.planner.units import MIB
 from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER, KINDS, Chunk, ChunkIndex
+from realplan.runtime.checkpoints.instructions import CheckpointSamples, RestoreSamples
 from realplan.runtime.checkpoints.manifest import Manifest, StateFile
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.samples.tensors import SampleTensors
@@ -98,19 +99,22 @@ def read_files(wanted: State, folder: Path, model: str) -> None:
                     view[own.slices_of(common)].copy_(file.get_slice(f"{kind}/{chunk}")[chunk.slices_of(common)])
 
 
-def write_samples(columns: SampleTensors, folder: Path, name: str, device: int) -> list[StateFile]:
-    tensors = {f"{key}/{sample}": values for key, column in columns.items() for sample, values in column.items()}
-    return [StateFile.write(folder / f"{name}-{device:05}.safetensors", save(tensors), name)] if tensors else []
+def write_samples(samples: SampleTensors, item: CheckpointSamples, folder: Path, device: int) -> list[StateFile]:
+    tensors = {f"{key}/{id_ - item.first_id}": values for key in samples for id_, values in samples[key].items()}
+    return (
+        [StateFile.write(folder / f"{item.name}-{device:05}.safetensors", save(tensors), item.name)] if tensors else []
+    )
 
 
-def read_samples(ids: Container[int], folder: Path, name: str) -> SampleTensors:
-    columns: SampleTensors = defaultdict(dict)
-    for own in (file for file in Manifest.read(folder).files if file.model == name):
-        with safe_open(folder / own.name, "pt") as file:
-            for key, _, sample in (entry.rpartition("/") for entry in file.keys()):  # noqa: SIM118 (not a dict)
-                if int(sample) in ids:
-                    columns[key][int(sample)] = file.get_tensor(f"{key}/{sample}").clone()
-    return columns
+def read_samples(ids: Container[int], item: RestoreSamples, folder: Path) -> SampleTensors:
+    samples: SampleTensors = defaultdict(dict)
+    for name in (file.name for file in Manifest.read(folder).files if file.model == item.name):
+        with safe_open(folder / name, "pt") as file:
+            for entry in file.keys():  # noqa: SIM118 (not a dict)
+                key, _, slot = entry.rpartition("/")
+                if (id_ := item.first_id + int(slot)) in ids:
+                    samples[key][id_] = file.get_tensor(entry).clone()
+    return samples
 
 
 def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:

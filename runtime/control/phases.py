@@ -10,9 +10,9 @@ from realplan.runtime.control.resuming import Saved
 from realplan.runtime.protocol import Phase
 
 
-def phases_of_step(job: Job, step: int, is_last: bool) -> list[Phase]:
-    """Saving comes first, so that a validation that fails still leaves the trained actor."""
-    phases = [Phase("body", step)]
+def phases_after_step(job: Job, step: int, is_last: bool) -> list[Phase]:
+    """Return the saving and the validation that are due. Saving comes first, in case the validation fails."""
+    phases = []
     if job.dataflow.trainer("actor") and is_due(job.training.save_actor_every, step, is_last):
         phases.append(Phase("saving", step))
     if job.validation and is_due(job.validation.every, step, is_last):
@@ -22,11 +22,6 @@ def phases_of_step(job: Job, step: int, is_last: bool) -> list[Phase]:
 
 def is_due(every: int | None, step: int, is_last: bool) -> bool:
     return is_last or (every is not None and step % every == 0)
-
-
-def batches_of(phase: Phase, job: Job, held_out_rows: int) -> list[Phase]:
-    count = -(-held_out_rows // job.batch.prompts) if phase.validates else 1
-    return [phase._replace(batch=batch) for batch in range(count)]
 
 
 def prologue_of(

@@ -1,7 +1,6 @@
 """One stage's part in a pass of generation, launched kernel by kernel or replayed from a CUDA graph."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -35,16 +34,14 @@ class Decoder:
         self._graphs: dict[int, Callable[[], None]] = {}
         self._recorded_for: object = None
 
-    @contextmanager
-    def allocated(self, limits: Limits, sequences: int, longest_tokens: int) -> Iterator[None]:
-        """Hold the KV cache and the graphs' buffers for one call."""
-        self._memory = self._allocate(limits, sequences, longest_tokens)
+    def allocate(self, limits: Limits, sequences: int, longest_tokens: int) -> None:
+        """Take the KV cache and the graphs' buffers for one call."""
+        self._memory = self._new_memory(limits, sequences, longest_tokens)
         if self.model.kernels.can_record:
             self._drop_stale_graphs()
-        try:
-            yield
-        finally:
-            del self._memory
+
+    def release(self) -> None:
+        del self._memory
 
     def __call__(self, planned: EngineStep, received: Tensor | None, decoding: int) -> Tensor | None:
         """Compute a pass, whose result holds until the next.
@@ -64,7 +61,7 @@ class Decoder:
         hidden: Tensor = model(batch.tokens, model.cached_packing(cache, batch, copies), received)
         return hidden
 
-    def _allocate(self, limits: Limits, sequences: int, longest_tokens: int) -> _Memory:
+    def _new_memory(self, limits: Limits, sequences: int, longest_tokens: int) -> _Memory:
         model, rows = self.model, DECODE_BATCH_SEQUENCES if self.model.kernels.can_record else 0
         listed_pages = min(rows, sequences) * limits.pages_for(longest_tokens)
         encoded = torch.empty(encoded_size(rows, listed_pages), dtype=torch.int32, device=model.place)

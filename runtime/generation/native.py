@@ -1,9 +1,7 @@
-"""A generate call. The stages move in step: each computes a different pass, then hands its result on."""
+"""Generates with realplan's kernels. Stages move together: each computes another engine step, and then hands it on."""
 
 from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -11,69 +9,102 @@ import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.program.instructions import Run
-from realplan.planner.program.limits import PASSES_BETWEEN_COUNTS, kv_page_tokens
-from realplan.planner.spec.job import Job, Sampling
+from realplan.planner.program.limits import kv_page_tokens
+from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.runtime.generation.decoder import Decoder
+from realplan.runtime.generation.engine import Rollout
 from realplan.runtime.generation.sampling import noise_prefixes, sample
 from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
 from realplan.runtime.kernels.interface import NoisePrefixes
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.passes.executor import send_and_receive
-from realplan.runtime.samples.sample import Sample
 
 
-@dataclass
-class Rollout:
-    """Every rank of a replica follows the tokens and their log-probabilities."""
+class NativeEngine:
+    """The `GenerationEngine` that decodes on a copy of the weights in place, and so keeps no weights itself."""
 
-    sample: Sample
-    tokens: list[int]
-    logprobs: list[float] = field(default_factory=list)
+    _scheduler: Scheduler
+
+    def __init__(self, run: Run, job: Job, stop_tokens: Collection[int], decoder: Decoder) -> None:
+        self._run, self._job, self._stop_tokens, self._decoder = run, job, stop_tokens, decoder
+        self._rollouts: list[Rollout] = []
+        self._noise: NoisePrefixes | None = None
+        # The engine step at each stage, and this stage's input for the next.
+        self._at_stage: deque[EngineStep] = deque(maxlen=run.layout.pp)
+        self._received: Tensor | None = None
 
     @property
-    def prompt(self) -> list[int]:
-        return self.tokens[: self.sample.prompt_tokens]
+    def unfinished(self) -> int:
+        return self._scheduler.unfinished
 
-    @property
-    def response(self) -> list[int]:
-        return self.tokens[self.sample.prompt_tokens :]
+    def take_weights(self, model: ModelShard) -> None:
+        """Keep the decoder and its graphs, if this is the copy that it has, refilled in place."""
+        if model is not self._decoder.model:
+            self._decoder = Decoder(model)
 
+    def wake(self, sequences: int) -> None:
+        limits = _limits(self._decoder.model, self._run, self._job, sequences)
+        self._scheduler = Scheduler(self._stop_tokens, limits)
+        self._at_stage.extend([EngineStep()] * self._run.layout.pp)
+        self._decoder.allocate(limits, sequences, self._job.lengths.longest)
 
-@torch.no_grad()
-def generate(
-    decoder: Decoder, run: Run, rollouts: list[Rollout], stop_tokens: Collection[int], job: Job, step: int
-) -> set[int]:
-    """Extends the rollouts. Returns the ids of those that are unfinished, where the run pauses."""
-    model, ids = decoder.model, [rollout.sample.id for rollout in rollouts]
-    limits = _limits(model, run, job, len(rollouts))
-    batcher = Scheduler([(rollout.tokens, rollout.sample.prompt_tokens) for rollout in rollouts], stop_tokens, limits)
-    noise = None if run.call.greedy else noise_prefixes(model.device, job.training.seed, step, run.call.name, ids)
-    stage, last = model.position.stage, model.layout.pp - 1
-    at_stage = deque([EngineStep()] * last, maxlen=last + 1)
-    received = None
-    with decoder.allocated(limits, len(rollouts), job.lengths.longest):
-        for passes in count():
-            if run.pauses and _has_reached_tail(model, run, passes, batcher.unfinished):
-                break
-            at_stage.appendleft(batcher.next_pass())
-            own, leaving = at_stage[stage], at_stage[last]
-            # Replicas that share experts take every pass together, and in the same way.
-            state = [batcher.unfinished, len(own.spans), own.prefill_tokens]
-            unfinished, sequences, prefill_tokens = model.device.largest(state, model.groups.ep)
-            if not (unfinished or run.pauses):
-                break
-            hidden = decoder(own, received, decoding=0 if prefill_tokens else sequences) if sequences else None
-            if stage == last and hidden is not None and leaving.draws:
-                drawn = _draw(model, hidden, leaving, noise, job.sampling)
-            else:
-                drawn = torch.empty(2, len(leaving.draws), device=model.place)
-            received = model.empty_hidden(at_stage[stage - 1].tokens) if stage and at_stage[stage - 1].spans else None
-            send_and_receive(model, hidden if stage < last else None, stage + 1, received, stage - 1)
-            del hidden
-            if leaving.draws:
-                _accept(model, drawn, leaving, batcher, rollouts)
-    return {rollouts[seat.index].sample.id for seat in batcher.seats}
+    def add(self, rollouts: Sequence[Rollout]) -> None:
+        for rollout in rollouts:
+            self._scheduler.add(len(self._rollouts), rollout.tokens, rollout.sample.prompt_tokens)
+            self._rollouts.append(rollout)
+        if not self._run.call.greedy:
+            keys = [rollout.sample.noise_key for rollout in self._rollouts]
+            self._noise = noise_prefixes(self._decoder.model.device, self._job.training.seed, self._run.call.name, keys)
+
+    @torch.no_grad()
+    def step(self) -> bool:
+        model, at_stage = self._decoder.model, self._at_stage
+        stage, last = model.position.stage, model.layout.pp - 1
+        at_stage.appendleft(self._scheduler.schedule())
+        here, leaving = at_stage[stage], at_stage[last]
+        # Replicas that share experts take every step together, and in the same way.
+        state = [self.unfinished, len(here.spans), here.prefill_tokens]
+        unfinished, sequences, prefill_tokens = model.device.largest(state, model.groups.ep)
+        if not unfinished:
+            return False
+        hidden = self._decoder(here, self._received, decoding=0 if prefill_tokens else sequences) if sequences else None
+        if stage == last and hidden is not None and leaving.draws:
+            drawn = self._draw(hidden, leaving)
+        else:
+            drawn = torch.empty(2, len(leaving.draws), device=model.place)
+        self._received = model.empty_hidden(at_stage[stage - 1].tokens) if stage and at_stage[stage - 1].spans else None
+        send_and_receive(model, hidden if stage < last else None, stage + 1, self._received, stage - 1)
+        del hidden
+        if leaving.draws:
+            self._accept(drawn, leaving)
+        return True
+
+    def pause(self) -> list[Rollout]:
+        self._at_stage.extend([EngineStep()] * self._run.layout.pp)
+        self._received = None
+        return [self._rollouts[index] for index in self._scheduler.remove_all()]
+
+    def sleep(self) -> None:
+        self._rollouts, self._noise, self._received = [], None, None
+        self._decoder.release()
+
+    def _draw(self, hidden: Tensor, planned: EngineStep) -> Tensor:
+        model = self._decoder.model
+        draws = [(row, sequence.index, len(sequence.tokens)) for row, sequence in planned.draws.items()]
+        rows, sequences, positions = model.device.upload(np.array(draws, dtype=np.int32).T.copy())
+        keys = None if self._noise is None else model.kernels.noise_keys(self._noise, sequences, positions)
+        return sample(model.vocabulary(), hidden[:, 0].index_select(0, rows), keys, self._job.sampling)
+
+    def _accept(self, drawn: Tensor, finished: EngineStep) -> None:
+        """Tell all stages what the last one drew. Reading that is where a step waits for the device."""
+        model = self._decoder.model
+        if last := model.layout.pp - 1:
+            dist.broadcast(drawn, group=model.groups.pp, src=model.layout.peer_at_stage(model.device.index, last))
+        tokens, logprobs = drawn.tolist()
+        for sequence, logprob in zip(finished.draws.values(), logprobs, strict=True):
+            self._rollouts[sequence.index].logprobs.append(logprob)
+        self._scheduler.accept(finished, list(map(int, tokens)))
 
 
 def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:
@@ -90,34 +121,7 @@ def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:
         pages=min(max(affordable, longest), sequences * longest),
         page_tokens=page_tokens,
         prefill_tokens=min(budget, fillable),
-        passes_in_flight=run.layout.pp,
+        steps_in_flight=run.layout.pp,
         mean_response=lengths.response.moment(1),
         longest_response=lengths.response.max,
     )
-
-
-def _has_reached_tail(model: ModelShard, run: Run, passes: int, unfinished: int) -> bool:
-    """All replicas pause together. No clock has a say in when."""
-    assert run.tail
-    return passes % PASSES_BETWEEN_COUNTS == 0 and model.device.total(unfinished, model.groups.dp) <= run.tail.samples
-
-
-def _draw(
-    model: ModelShard, hidden: Tensor, planned: EngineStep, noise: NoisePrefixes | None, sampling: Sampling
-) -> Tensor:
-    draws = [(row, seat.index, len(seat.tokens)) for row, seat in planned.draws.items()]
-    rows, sequences, positions = model.device.upload(np.array(draws, dtype=np.int32).T.copy())
-    keys = None if noise is None else model.kernels.noise_keys(noise, sequences, positions)
-    return sample(model.vocabulary(), hidden[:, 0].index_select(0, rows), keys, sampling)
-
-
-def _accept(
-    model: ModelShard, drawn: Tensor, finished: EngineStep, batcher: Scheduler, rollouts: list[Rollout]
-) -> None:
-    """Tell all stages what the last one drew. Reading that is where a pass waits for the device."""
-    if last := model.layout.pp - 1:
-        dist.broadcast(drawn, group=model.groups.pp, src=model.layout.device(last, *model.position[1:]))
-    tokens, logprobs = drawn.tolist()
-    for seat, logprob in zip(finished.draws.values(), logprobs, strict=True):
-        rollouts[seat.index].logprobs.append(logprob)
-    batcher.accept(finished, list(map(int, tokens)))

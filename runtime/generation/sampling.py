@@ -13,13 +13,14 @@ from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.interface import NoisePrefixes
 from realplan.runtime.kernels.plain.logits import scaled
 from realplan.runtime.model.vocabulary import VocabularyShard
+from realplan.runtime.samples.sample import NoiseKey
 
 _HASH_BLOCK_BYTES, _POSITION_DIGITS = 128, 8
 
 
-def noise_prefixes(device: Device, seed: int, step: int, call: str, samples: Sequence[int]) -> NoisePrefixes:
+def noise_prefixes(device: Device, seed: int, call: str, keys: Sequence[NoiseKey]) -> NoisePrefixes:
     """Return what names each sample's noise. A token's key is the hash of that and the token's position."""
-    texts = [f"{seed} {step} {call} {sample} ".encode() for sample in samples]
+    texts = [f"{seed} {step} {call} {slot} ".encode() for step, slot in keys]
     lengths = np.array([len(text) for text in texts], dtype=np.int32)
     width = -(-(int(lengths.max(initial=0)) + _POSITION_DIGITS) // _HASH_BLOCK_BYTES) * _HASH_BLOCK_BYTES
     padded = np.array(texts, dtype=f"S{width}").view(np.uint8).reshape(-1, width)

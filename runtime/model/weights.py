@@ -72,7 +72,8 @@ def save_weights(model: ModelShard, exchange: Exchange, folder: Path) -> dict[st
         tensors = {weight: torch.empty(sizes[weight], dtype=model.dtype) for weight in weights if tp_rank == 0}
         receives = {
             device: [tensors[p.weight][slices(p.box)] for p in _pieces(model, device) if p.weight in weights]
-            for device in range(writer, writer + model.layout.tp if tp_rank == 0 else writer)
+            for device in model.layout.group(writer, "tp")
+            if tp_rank == 0
         }
         exchange.complete({writer: sends}, receives)
         if tensors:

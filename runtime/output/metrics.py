@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from realplan.planner.cost.step.events import Event
-from realplan.planner.program.instructions import AwaitReallocation, Run, Score, StartReallocation, label_of
+from realplan.planner.program.instructions import AwaitReallocation, Run, Score, StartReallocation
 from realplan.planner.report.measured import Stint, call_times_s
 from realplan.planner.spec.builtin_dataflows import REWARD
 from realplan.planner.spec.job import Job
@@ -46,17 +46,17 @@ def rollout_lines(job: Job, record: PhaseRecord) -> list[dict[str, Any]]:
         return []
     # Another generator's scores are numbered by its own samples.
     keys = [key.name for call in job.dataflow.calls if call.tokens == generator.tokens for key in call.outputs]
-    first = record.phase.batch * job.batch.prompts
+    first, rollouts = record.phase.batch * job.batch.prompts, record.rollouts
     return [
         {
             "step": record.phase.step,
-            "sample": first + sample.id,
+            "sample": first + sample.slot,
             "row": sample.row,
             "prompt_tokens": sample.prompt_tokens,
         }
-        | ({"version": record.version} if job.dataflow.staleness else {})
-        | record.generated[generator.tokens.name][sample.id]._asdict()
-        | {key: record.scores[key][sample.id] for key in keys if key in record.scores}
+        | ({"version": sample.oldest_version} if job.dataflow.staleness else {})
+        | rollouts.generated[generator.tokens.name][sample.id]._asdict()
+        | {key: rollouts.scores[key][sample.id] for key in keys if key in rollouts.scores}
         for sample in samples_of(job, record)
     ]
 
@@ -67,12 +67,7 @@ def calls_s_of(record: PhaseRecord) -> dict[str, float]:
 
 
 def samples_of(job: Job, record: PhaseRecord) -> list[Sample]:
-    call = job.dataflow.generator or job.dataflow.calls[0]
-    samples = (record.assignments.get(call.name) or record.assignments[label_of(call, "finished")]).everyone()
-    if call.verb != "generate":
-        return samples
-    generated = record.generated[call.tokens.name]
-    return [sample._replace(response_tokens=generated[sample.id].response_tokens) for sample in samples]
+    return record.rollouts.finished(job.dataflow.generator or job.dataflow.calls[0])
 
 
 def _of_samples(job: Job, records: Sequence[PhaseRecord], score: str) -> dict[str, float]:
@@ -81,9 +76,9 @@ def _of_samples(job: Job, records: Sequence[PhaseRecord], score: str) -> dict[st
     scores: dict[str, list[float]] = defaultdict(list)
     extras: dict[str, list[float]] = defaultdict(list)
     for record in records:
-        for key, own in record.scores.items():
+        for key, own in record.rollouts.scores.items():
             scores[score if key == REWARD.name else key] += own.values()
-        for name, values in record.reward_extras.items():
+        for name, values in record.rollouts.reward_extras.items():
             extras[name] += values
     return {
         **{f"{name}/{kind}": of(scores[name]) for name in sorted(scores) for kind, of in _SUMMARIES.items()},

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -76,9 +77,12 @@ class Recorder:
                 self._folder.commit_checkpoint(manifest, job.training.keep_checkpoints)
         self._previous_s = max(self._previous_s, end_s if record.phase.part == "body" else time.time())
 
-    def end_search(self) -> None:
-        """It began when the last record was added."""
-        began_s, self._previous_s = self._previous_s, time.time()
+    @contextmanager
+    def searching(self) -> Iterator[None]:
+        """Count the time of a search apart from that of the steps."""
+        began_s = time.time()
+        yield
+        self._previous_s = time.time()
         self._interlude["timing_s/search"] = self._previous_s - began_s
         self._loaded_s += self._previous_s - began_s  # The time left should not count on more searches.
 
@@ -127,7 +131,7 @@ class Recorder:
     def _check_logprob_gap(self, record: PhaseRecord) -> None:
         """Where older weights drew the tokens, the gap also has what was learnt since, and proves nothing."""
         gap, dtype = self._line.get("actor/logprob_gap", 0.0), self._plan.job.dtype
-        if record.version == record.phase.step - 1 and not gap <= LARGE_LOGPROB_GAP[dtype]:
+        if record.rollouts.version == record.phase.step - 1 and not gap <= LARGE_LOGPROB_GAP[dtype]:
             self._warn_once(
                 f"The decoder's and the trainer's log-probabilities differ by more than {LARGE_LOGPROB_GAP[dtype]:g} "
                 f"a token (actor/logprob_gap), which rounding in {dtype} does not explain. One of them may be wrong on "

@@ -118,6 +118,5 @@ def send_and_receive(
 
 def _transfer(model: ModelShard, tensor: Tensor, stage: int, outgoing: bool) -> dist.P2POp:
     """With the same rank of another stage."""
-    _, replica, tp_rank = model.position
-    peer = model.layout.device(stage, replica, tp_rank)
+    peer = model.layout.peer_at_stage(model.device.index, stage)
     return dist.P2POp(dist.isend if outgoing else dist.irecv, tensor.detach().contiguous(), peer, model.groups.pp)

@@ -14,6 +14,7 @@ from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.passes.executor import Stage, run_stage
 from realplan.runtime.samples.packing import MicroBatch
 from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.tensors import trained_part
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,11 @@ class Readout:
     tokens: Tensor
     hidden: Tensor
 
-    def per_response_token(self, temperature: float) -> tuple[Tensor, Tensor | None]:
+    def per_response_token(self, temperature: float, trained_only: bool = False) -> tuple[Tensor, Tensor | None]:
         """Return each response token's log-probability and entropy, or the value of the state that it was chosen in."""
         states = [start + torch.arange(s.prompt_tokens - 1, s.tokens - 1) for start, s in self._starts()]
+        if trained_only:
+            states = list(map(trained_part, self.samples, states))
         indices = torch.cat(states).to(self.model.place)
         rows = self.model.head_input(self.hidden, indices)
         if self.model.shape.scalar_head:

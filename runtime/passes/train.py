@@ -13,6 +13,7 @@ from realplan.planner.errors import RunError
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import BUCKET_BYTES
 from realplan.planner.spec.builtin_dataflows import LOGPROBS
+from realplan.planner.spec.dataflow import Key
 from realplan.planner.spec.job import Job
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples
 from realplan.runtime.model.gpt import ModelShard
@@ -22,7 +23,7 @@ from realplan.runtime.passes.micro_batch import Readout, run_passes, stage_of
 from realplan.runtime.protocol import Mean, Report
 from realplan.runtime.samples.packing import Assignment, MicroBatch
 from realplan.runtime.samples.sample import FILLER, Sample
-from realplan.runtime.samples.tensors import SampleTensors, with_filler
+from realplan.runtime.samples.tensors import SampleTensors, trained_part, with_filler
 
 
 @dataclass
@@ -87,17 +88,21 @@ class Trainer:
     def summary(self, learning_rate: float) -> Report:
         """The loss's terms are means over the updates, and the policy's over the tokens of the first minibatch."""
         facts = self._statistics | {"grad_norm": fmean(self._norms), "lr": learning_rate}
-        tokens = sum(sample.response_tokens for sample in self.assignment.minibatch(0))
+        tokens = sum(sample.trained_tokens for sample in self.assignment.minibatch(0))
         watched = {name: Mean(float(torch.stack(sums).sum()), tokens) for name, sums in self._watched.items()}
         return self._report(watched | {name: Mean(part, 1) for name, part in self._terms.items()}, facts)
 
     def _prepare(self) -> tuple[dict[int, Fields], dict[str, float]]:
         call, samples = self.run.call, self.assignment.samples(self.model.position.replica)
-        inputs = [{key.name: self.inputs[key.name][sample.id] for key in call.inputs} for sample in samples]
-        group = self.job.batch.samples_per_prompt
-        share = ReplicaSamples(samples, inputs, call.inputs, self.assignment.everyone(), group, self._sum_over_replicas)
+        inputs = [{key.name: self._input(key, sample) for key in call.inputs} for sample in samples]
+        share = ReplicaSamples(samples, inputs, call.inputs, self.assignment.everyone(), self._sum_over_replicas)
         targets, statistics = self.loss.prepare(self.job.algorithm, share)
         return {sample.id: own for sample, own in zip(samples, targets, strict=True)}, statistics
+
+    def _input(self, key: Key, sample: Sample) -> Tensor:
+        """Return one of a sample's inputs as a loss sees it, without the response tokens that are masked."""
+        values = self.inputs[key.name][sample.id]
+        return trained_part(sample, values) if key.extent == "response" else values
 
     def _sum_over_replicas(self, values: Tensor) -> Tensor:
         parts = []
@@ -119,10 +124,10 @@ class Trainer:
         return {name: Mean(float(torch.stack(own).sum()), self._count(name, samples)) for name, own in sums.items()}
 
     def _summed_loss(self, readout: Readout) -> Tensor:
-        predictions, entropy = readout.per_response_token(self.job.temperature)
+        predictions, entropy = readout.per_response_token(self.job.temperature, trained_only=True)
         if readout.samples == [FILLER]:
             return predictions.sum() * 0
-        lengths = [sample.response_tokens for sample in readout.samples]
+        lengths = [sample.trained_tokens for sample in readout.samples]
         packed = Packed(predictions, lengths, [self._targets[sample.id] for sample in readout.samples])
         terms = {name: term.float() for name, term in self.loss.evaluate(self.job.algorithm, packed).items()}
         if self._aggregation == "sequence_mean":
@@ -141,7 +146,7 @@ class Trainer:
         self._watched["entropy"].append(entropy.sum(dtype=torch.float64))
         generator = self.job.dataflow.generator
         if generator and generator.model == self.run.call.model and LOGPROBS in self.run.call.inputs:
-            drawn = torch.cat([self.inputs[LOGPROBS.name][sample.id] for sample in samples])
+            drawn = torch.cat([self._input(LOGPROBS, sample) for sample in samples])
             self._watched["logprob_gap"].append((logprobs - drawn.to(entropy)).abs().sum(dtype=torch.float64))
 
     def _count(self, term: str, samples: list[Sample]) -> int:
@@ -150,7 +155,7 @@ class Trainer:
             return len(samples)
         if self._aggregation == "sequence_sum" and term == "loss":
             return len(samples) * self.job.lengths.response.max
-        return sum(sample.response_tokens for sample in samples)
+        return sum(sample.trained_tokens for sample in samples)
 
     def _report(self, means: dict[str, Mean], facts: dict[str, float]) -> Report:
         model = self.run.call.model

@@ -25,7 +25,7 @@ from realplan.runtime.rehearsal.tensors import MetaTensors
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.samples.tensors import SampleTensors, dtype_of
 from realplan.runtime.worker.process import Process
-from realplan.runtime.worker.sample_store import SampleStore
+from realplan.runtime.worker.sample_store import SampleStore, source_id
 from realplan.runtime.worker.worker import Worker
 
 _FRAMES_TO_SHOW = 5
@@ -102,7 +102,7 @@ def _supply(store: SampleStore, order: BoundInstruction, rank: int) -> None:
         made, needed = (order.assignments[label] for label in item.labels)
         own = {sample.id for sample in made.samples(item.source.position(rank).replica)}
         # Only the consumer's assignment knows how long generated responses are.
-        sent = (sample._replace(id=sample.id // item.fan_out) for sample in needed.everyone())
+        sent = (sample._replace(id=source_id(item, sample)) for sample in needed.everyone())
         store.outputs[STEP, item.labels[0]] = _columns(item.keys, [sample for sample in sent if sample.id in own])
     for run in item.members if isinstance(item, Run) else ():
         keys = run.call.drawn if run.resumes else run.call.inputs

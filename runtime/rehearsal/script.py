@@ -8,14 +8,13 @@ from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.instructions import Discard, Instruction, Program, Run, Score
 from realplan.planner.spec.job import Job
-from realplan.runtime.checkpoints.compatibility import Identity
 from realplan.runtime.control.binding import Binder
-from realplan.runtime.data.dataset import RowLengths
+from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.data.model_source import ModelSource, Numerics
 from realplan.runtime.phase_record import PhaseRecord
-from realplan.runtime.prepared import Prepared
-from realplan.runtime.protocol import BoundInstruction, Generated, Phase, Setup
+from realplan.runtime.protocol import BoundInstruction, Phase, Setup
 from realplan.runtime.rehearsal.replay import PostedBatch
+from realplan.runtime.samples.batch import Generated, RolloutBatch
 from realplan.runtime.samples.packing import Assignment, assign
 from realplan.runtime.samples.sample import NoiseKey, Sample
 
@@ -68,35 +67,27 @@ def script_of(costs: CostModel, program: Program) -> RehearsalScript:
         model: ModelSource(Path(), Numerics(window=shape.sliding_window), {}) for model, shape in job.shapes.items()
     }
     setup = Setup(job, program, sources, frozenset(), frozenset(), steps=1, actor_draft=Path())
-    prepared = Prepared(
-        setup, _longest_rows(job), [], tokenizer=None, identity=Identity({}), validation=(), costs=costs
-    )
-    binder, record = Binder(prepared, verifies=False), _longest_responses(job, program)
+    binder, record = Binder(costs, program.body, verifies=False), PhaseRecord(STEP, _longest_batch(job, program))
 
     def orders(instructions: Iterable[Instruction]) -> list[BoundInstruction]:
         # Scoring and discarding touch only host memory.
         on_devices = (item for item in instructions if not isinstance(item, Score | Discard))
-        bound = (
-            _run_order(costs, item) if isinstance(item, Run) else binder.order(item, record) for item in on_devices
-        )
+        bound = (_run_order(costs, item) if isinstance(item, Run) else binder.bind(item, record) for item in on_devices)
         return [order for order in bound if order]
 
     return RehearsalScript(setup, orders(program.prologue), orders(program.body))
 
 
-def _longest_rows(job: Job) -> RowLengths:
-    given = (job.lengths.response.max,) * job.responses_in_data
-    return [(row, job.lengths.prompt.max, given) for row in range(job.batch.prompts)]
-
-
-def _longest_responses(job: Job, program: Program) -> PhaseRecord:
-    """Return what the controller would know of a step in which every response runs to the cap."""
-    record, cap = PhaseRecord(STEP), job.lengths.response.max
+def _longest_batch(job: Job, program: Program) -> RolloutBatch:
+    """Return what the controller would know of a step in which every prompt and response reaches its cap."""
+    cap = job.lengths.response.max
+    rows = [(row, job.lengths.prompt.max, (cap,) * job.responses_in_data) for row in range(job.batch.prompts)]
+    batch = RolloutBuffer(job, rows, []).take(STEP, version=0)
     for run in (run for run in program.runs if run.call.verb == "generate"):
-        record.generated[run.call.tokens.name] = dict.fromkeys(range(run.call.sequences), Generated("", "", cap))
+        batch.generated[run.call.tokens.name] = dict.fromkeys(range(run.call.sequences), Generated("", "", cap))
         if run.tail:
-            record.paused[run.call.tokens.name] = dict.fromkeys(range(_tail_size(run)), cap - 1)
-    return record
+            batch.paused[run.call.tokens.name] = dict.fromkeys(range(_tail_size(run)), cap - 1)
+    return batch
 
 
 def _tail_size(run: Run) -> int:
@@ -120,7 +111,7 @@ def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:
         Sample(index, index // group, *lengths, *divmod(index, group), NoiseKey(STEP.step, index))
         for index in range(count)
     ]
-    replicas = assign(samples, run, group, minibatches).minibatches[-1]
+    replicas = assign(samples, run, minibatches).minibatches[-1]
     batches = max(replicas, key=lambda own: sum(map(len, own)))
     if run.call.verb != "generate":
         enough = (

@@ -22,9 +22,10 @@ from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.model import gpt
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.passes import executor as pipeline
-from realplan.runtime.protocol import Generated, Phase
+from realplan.runtime.protocol import Phase
 from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.tensors import META, MetaTensors
+from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.worker import calls, worker
 
@@ -122,7 +123,7 @@ class _BriefScheduler(Scheduler):
 
     def accept(self, finished: EngineStep, tokens: Sequence[int]) -> None:
         self._decoded += not finished.prefill_tokens
-        if self._decoded >= self._limits.passes_in_flight:
+        if self._decoded >= self._limits.steps_in_flight:
             self._stop_tokens = tokens
         super().accept(finished, tokens)
 

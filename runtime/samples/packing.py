@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, pairwise
+from itertools import chain, count, groupby, pairwise
 from typing import TypeVar
 
 from realplan.planner.program.instructions import Run
@@ -43,14 +43,15 @@ class Assignment:
         return sorted(sample for index in range(len(self.minibatches)) for sample in self.minibatch(index))
 
 
-def assign(samples: Sequence[Sample], run: Run, group: int, minibatches: int) -> Assignment:
-    """Each prompt has `group` consecutive samples.
+def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
+    """Divide samples, which are in the order of their ids, among a run's minibatches, replicas and micro-batches.
 
     Minibatches are runs of consecutive samples, fixed before any split, so that no plan changes an update.
     """
     if run.call.verb == "generate":
-        # Generation forms its own batches as sequences end.
-        return Assignment([[[share] for share in _deal_groups(_runs_of(samples, group), run.layout.dp)]])
+        # Generation forms its own batches as sequences end. Of a tail's groups only remnants are left.
+        groups = groupby(samples, lambda sample: sample.id if run.resumes else sample.group)
+        return Assignment([[[share] for share in _deal_groups([list(group) for _, group in groups], run.layout.dp)]])
     parts = _even_parts(_runs_of(samples, run.call.together), minibatches if run.call.verb == "train" else 1)
     return Assignment([_pack_replicas(units, run) for units in parts])
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from realplan.planner.spec.dataflow import Key
+from realplan.planner.spec.dataflow import Call, Key
 
 
 class NoiseKey(NamedTuple):
@@ -62,6 +62,11 @@ class Sample(NamedTuple):
     def values_of(self, key: Key) -> int:
         """Return how many numbers the sample has under a key."""
         return {"sequence": self.tokens, "response": self.response_tokens, "sample": 1}[key.extent]
+
+
+def first_id_of_step(step: int, call: Call) -> int:
+    """Return the id of a call's first sample in a step. A checkpoint's files count from it."""
+    return (step - 1) * call.sequences
 
 
 # Alone in a micro-batch, it lets a replica with too few samples take part in a pass. Nothing reads its result.

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 
 from realplan.planner.errors import RunError
 from realplan.planner.program.instructions import Copy, Run, Score
+from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.algorithms.learning_rate import learning_rate
 from realplan.runtime.generation.decoder import Decoder
-from realplan.runtime.generation.native import Rollout, generate
+from realplan.runtime.generation.engine import GenerationEngine, Rollout, generate
+from realplan.runtime.generation.native import NativeEngine
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.model.model_copy import ModelCopy
@@ -31,10 +34,10 @@ class CallRunner:
         self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
         self._texts, self._losses = SampleText(setup), losses_of(setup.job.dataflow)
         self._reward = Reward(setup.job.reward_function, setup.steps) if setup.job.reward_function else None
-        self._decoders: dict[tuple[str, Copy], Decoder] = {}
+        self._engines: dict[str, GenerationEngine] = {}
 
     def close(self) -> None:
-        self._decoders.clear()
+        self._engines.clear()
         if self._reward:
             self._reward.close()
 
@@ -74,8 +77,12 @@ class CallRunner:
 
     def _generate(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
         rollouts = self._rollouts(run, phase, self._own(run, assignment))
-        decoder = self._decoders.setdefault((run.label, run.copy), Decoder(model))
-        unfinished = generate(decoder, run, rollouts, self._setup.stop_tokens, self._job, phase.noise_step)
+        if run.label not in self._engines:
+            self._engines[run.label] = NativeEngine(run, self._job, self._setup.stop_tokens, Decoder(model))
+        engine = self._engines[run.label]
+        engine.take_weights(model)
+        paused = generate(engine, rollouts, partial(_has_reached_tail, model, run) if run.pauses else None)
+        unfinished = {rollout.sample.id for rollout in paused}
         self._store.outputs[phase, run.label] = {
             key.name: {
                 rollout.sample.id: torch.tensor(
@@ -113,7 +120,8 @@ class CallRunner:
         outputs = self._store.outputs[phase, run.label] = infer(model, run, batches, inputs, self._job.temperature)
         for key in (key for key in call.outputs if key.extent == "sample"):
             report.scores[key.name] = {sample: float(value) for sample, value in outputs[key.name].items()}
-            if broken := [sample for sample, score in report.scores[key.name].items() if not math.isfinite(score)]:
+            scores = report.scores[key.name]
+            if broken := [sample.slot for sample in own if not math.isfinite(scores.get(sample.id, 0))]:
                 raise RunError(f"the {call.model} model's score of sample {broken[0]} is not finite; check its weights")
         return report
 
@@ -142,3 +150,9 @@ class CallRunner:
         """What other calls sent, and the tokens themselves where the data has the responses."""
         tokens = {} if self._job.dataflow.generator else self._texts.sequences(phase, samples)
         return {run.call.tokens.name: tokens} | self._store.inputs.pop((phase, run.label), {})
+
+
+def _has_reached_tail(model: ModelShard, run: Run, steps: int, unfinished: int) -> bool:
+    """Say whether so few samples are left on all replicas together that they pause. No clock has a say in it."""
+    assert run.tail
+    return steps % STEPS_BETWEEN_COUNTS == 0 and model.device.total(unfinished, model.groups.dp) <= run.tail.samples

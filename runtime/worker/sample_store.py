@@ -25,44 +25,41 @@ class SampleStore:
     outputs: dict[tuple[Phase, str], SampleTensors] = field(default_factory=dict)
 
     def move(self, move: Move, phase: Phase, made: Assignment, needed: Assignment) -> None:
-        me, fan_out = self.exchange.device.index, move.fan_out
-        holders = {
-            s.id: move.source.leader(replica) for replica in range(move.source.dp) for s in made.samples(replica)
-        }
+        """Send what this device made to those that need it, and receive what it needs."""
+        me, holders = self.exchange.device.index, _holders(move, made)
         sends: dict[int, list[Tensor]] = {}
         arriving: dict[int, list[Sample]] = defaultdict(list)
         for replica in range(move.target.dp):
-            samples = [sample for sample in needed.samples(replica) if sample.id // fan_out in holders]
+            samples = [sample for sample in needed.samples(replica) if source_id(move, sample) in holders]
             devices = move.target.replica_devices(replica)
-            if held := [sample for sample in samples if holders[sample.id // fan_out] == me]:
-                columns = self.outputs[phase, move.labels[0]]
-                joined = (torch.cat([columns[key.name][sample.id // fan_out] for sample in held]) for key in move.keys)
+            if held := [source for sample in samples if holders[source := source_id(move, sample)] == me]:
+                outputs = self.outputs[phase, move.labels[0]]
+                joined = (torch.cat([outputs[key.name][source] for source in held]) for key in move.keys)
                 parcel = [values for values in joined if len(values)]
                 sends |= dict.fromkeys(devices, parcel)
-            for sample in samples if me in devices else ():
-                arriving[holders[sample.id // fan_out]].append(sample)
+            if me in devices:
+                for sample in samples:
+                    arriving[holders[source_id(move, sample)]].append(sample)
         receives = {holder: self._make_room(move, phase, samples) for holder, samples in arriving.items()}
         self.exchange.complete(sends, receives)
 
     def checksums(self, move: Move, phase: Phase, made: Assignment, needed: Assignment) -> Checksums:
-        """After the move."""
-        me, fan_out = self.exchange.device.index, move.fan_out
-        held = {s.id for r in range(move.source.dp) if move.source.leader(r) == me for s in made.samples(r)}
-        moved = {sample.id for sample in made.everyone()}
-        own = needed.samples(move.target.position(me).replica) if me in move.target.mesh else []
-        arrived = [sample for sample in own if sample.id // fan_out in moved]
+        """Return the checksums of what this device has sent and received in a move."""
+        me, holders = self.exchange.device.index, _holders(move, made)
+        here = needed.samples(move.target.position(me).replica) if me in move.target.mesh else []
 
-        def of(columns: SampleTensors, ids: dict[int, int]) -> dict[tuple[str, Hashable], int]:
+        def of(tensors: SampleTensors, ids: dict[Sample, int]) -> dict[tuple[str, Hashable], int]:
             return {
-                (f"{key.name} of sample {sample}", None): of_sample(columns[key.name][own])
+                (f"{key.name} of sample {sample.slot}", None): of_sample(tensors[key.name][id_])
                 for key in move.keys
-                for sample, own in ids.items()
+                for sample, id_ in ids.items()
             }
 
-        sources = {sample.id: sample.id // fan_out for sample in needed.everyone() if sample.id // fan_out in held}
+        sent = {sample: source for sample in needed.everyone() if holders.get(source := source_id(move, sample)) == me}
+        received = {sample: sample.id for sample in here if source_id(move, sample) in holders}
         return Checksums(
-            sent=of(self.outputs.get((phase, move.labels[0]), {}), sources),
-            received=of(self.inputs.get((phase, move.labels[1]), {}), {s.id: s.id for s in arrived}),
+            sent=of(self.outputs.get((phase, move.labels[0]), {}), sent),
+            received=of(self.inputs.get((phase, move.labels[1]), {}), received),
         )
 
     def _make_room(self, move: Move, phase: Phase, samples: list[Sample]) -> list[Tensor]:
@@ -74,3 +71,15 @@ class SampleStore:
             slices = zip(samples, buffers[-1].split(sizes), strict=True)
             columns.setdefault(key.name, {}).update({sample.id: values for sample, values in slices})
         return [buffer for buffer in buffers if len(buffer)]
+
+
+def source_id(move: Move, sample: Sample) -> int:
+    """Return the id under which the producer holds a sample's keys. What is made once for a prompt has its group's."""
+    return sample.group if move.fan_out > 1 else sample.id
+
+
+def _holders(move: Move, made: Assignment) -> dict[int, int]:
+    """Return the device that holds each of the producer's samples."""
+    return {
+        sample.id: move.source.leader(replica) for replica in range(move.source.dp) for sample in made.samples(replica)
+    }

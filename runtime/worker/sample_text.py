@@ -8,7 +8,8 @@ from torch import Tensor
 from realplan.planner.errors import RunError
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.tokenizer import Encoded, encode_for_scoring, load_tokenizer
-from realplan.runtime.protocol import Generated, Phase, Setup
+from realplan.runtime.protocol import Phase, Setup
+from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.user.rewards import Response
 
@@ -32,11 +33,11 @@ class SampleText:
         return {sample: rows[sample.row].prompt for sample in samples}
 
     def sequences(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Tensor]:
-        """Each sample's prompt with the response that its row brings. A row's responses are consecutive samples."""
+        """Each sample's prompt with the response that its row brings."""
         rows, sequences = self._encoded(phase, samples), {}
         for sample in samples:
             prompt, responses = rows[sample.row]
-            sequences[sample.id] = torch.tensor(prompt + responses[sample.id % len(responses)], dtype=torch.int32)
+            sequences[sample.id] = torch.tensor(prompt + responses[sample.member], dtype=torch.int32)
         return sequences
 
     def describe(self, prompt: list[int], response: list[int]) -> Generated:
@@ -45,7 +46,7 @@ class SampleText:
     def responses(self, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]) -> list[Response]:
         tokens = [sequences[sample.id][sample.prompt_tokens :].tolist() for sample in samples]
         return [
-            Response(f"sample {sample.id} of {phase}", sample.row, self._decode(own), own)
+            Response(f"sample {sample.slot} of {phase}", sample.row, self._decode(own), own)
             for sample, own in zip(samples, tokens, strict=True)
         ]
 

@@ -158,7 +158,7 @@ class Worker:
             return None
         columns = self.store.outputs[Phase("body", item.step), item.call.name]
         if item.folder:
-            return Report(state_files=storage.write_samples(columns, item.folder, item.name, me))
+            return Report(state_files=storage.write_samples(columns, item, item.folder, me))
         self.kept[item.name] = columns
         return None
 
@@ -167,7 +167,7 @@ class Worker:
         led = [replica for replica in range(layout.dp) if layout.leader(replica) == me]
         ids = {sample.id for replica in led for sample in assignment.samples(replica)}
         if item.folder:
-            columns = storage.read_samples(ids, item.folder, item.name)
+            columns = storage.read_samples(ids, item, item.folder)
         else:
             columns = storage.hand_over_samples(self.kept.pop(item.name, {}), ids, self.exchange)
         if me in layout.mesh:

@@ -154,7 +154,7 @@ def noise_keys(kernels, given):
     count, keys = given.sizes.sequences, []
     positions = torch.tensor([0, 7, 10, 999, 1000, 65_536, 99_999_999] * count, dtype=torch.int32)
     for call in ("actor_generate", "é" * 58):
-        prefixes = noise_prefixes(given.device, 3, -1, call, [11**power % 10**5 for power in range(count)])
+        prefixes = noise_prefixes(given.device, 3, call, [(-1, 11**power % 10**5) for power in range(count)])
         keys.append(
             kernels.noise_keys(prefixes, given.integers(0, count, 7 * count).int(), positions.to(given.device.place))
         )

@@ -7,16 +7,10 @@ from statistics import fmean
 import pytest
 import torch
 
-import realplan
-from realplan.runtime.control.controller import Controller
-from realplan.runtime.control.resuming import Saved
-from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
-from realplan.runtime.preflight import prepare
-from realplan.runtime.protocol import Phase
 from tests import tiny
 from tests.runtime.plain_ppo import PlainActor, PlainPpo
 from tests.runtime.test_algorithms import job_of
-from tests.runtime.test_checkpoints import with_training
+from tests.runtime.test_checkpoints import walk, with_training
 from tests.runtime.test_invariance import ONE_DEVICE, assert_close, assert_same_run, assert_same_update, responses
 from tests.runtime.test_training import column
 
@@ -100,19 +94,9 @@ def test_batches_in_flight_pass_through_checkpoints_and_validation(job, train, o
 
 
 def test_batches_in_flight_pass_to_other_devices_through_host_memory(job, pool, one_device, tmp_path):
-    def walk(calls, saved, phases):
-        plan = realplan.load_plan({"job": job, "calls": calls})
-
-        def work(workers):
-            controller = Controller(workers, prepare(plan, tmp_path), TimeLimits(plan, HangTimeouts()), saved)
-            return list(controller.run([Phase("prologue", 0), *phases])), tuple(controller.open_records())
-
-        return pool(work)
-
-    _, in_flight = walk(APART, None, [Phase("body", 1), Phase("handover", 1)])
     elsewhere = {"default": {"devices": 0}, "actor_generate": {"devices": "1-3"}}
-    records, _ = walk(elsewhere, Saved(1, None, in_flight), [Phase("body", step) for step in (2, 3, 4)])
-    assert [record.version for record in records[1:]] == [0, 0, 1]
+    records = walk(pool, job, tmp_path, (APART, [1]), (elsewhere, [2, 3, 4]))
+    assert [record.rollouts.version for record in records] == [0, 0, 0, 1]
     for record, expected in zip(records[1:], tiny.read_lines(one_device / "metrics.jsonl")[1:], strict=True):
         assert record.metrics["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=1e-4)
 

@@ -1,4 +1,4 @@
-"""The batcher, against a cache that stores tokens in the place of their keys."""
+"""The scheduler, against a cache that stores tokens in the place of their keys."""
 
 from collections import deque
 from dataclasses import replace
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
 
 STOP = 0
-ROOMY = Limits(pages=999, page_tokens=4, prefill_tokens=99, passes_in_flight=1, mean_response=8, longest_response=8)
+ROOMY = Limits(pages=999, page_tokens=4, prefill_tokens=99, steps_in_flight=1, mean_response=8, longest_response=8)
 
 
 def next_token(index, tokens):
@@ -19,12 +19,14 @@ def next_token(index, tokens):
 def run(prompts, limits, stop_tokens=(STOP,)):
     """Returns the sequences, and the passes that made them."""
     sequences = [list(prompt) for prompt in prompts]
-    batcher, size = Scheduler([(tokens, len(tokens)) for tokens in sequences], stop_tokens, limits), limits.page_tokens
+    scheduler, size = Scheduler(stop_tokens, limits), limits.page_tokens
+    for index, tokens in enumerate(sequences):
+        scheduler.add(index, tokens, len(tokens))
     slots, passes = [None] * (limits.pages * size), []
-    in_flight = deque([EngineStep()] * (limits.passes_in_flight - 1))
-    while batcher.unfinished:
+    in_flight = deque([EngineStep()] * (limits.steps_in_flight - 1))
+    while scheduler.unfinished:
         assert len(passes) < 10_000
-        passes.append(batcher.next_pass())
+        passes.append(scheduler.schedule())
         in_flight.append(passes[-1])
         done = in_flight.popleft()
         seen = []
@@ -36,7 +38,7 @@ def run(prompts, limits, stop_tokens=(STOP,)):
         for span in done.spans:
             held = [slots[page * size + slot] for page in span.pages for slot in range(size)]
             seen += [held[: span.start + count + 1] for count in range(len(span.tokens))]
-        batcher.accept(done, [next_token(seat.index, seen[row]) for row, seat in done.draws.items()])
+        scheduler.accept(done, [next_token(sequence.index, seen[row]) for row, sequence in done.draws.items()])
     return sequences, passes
 
 
@@ -93,5 +95,5 @@ def test_the_newest_is_preempted():
 
 
 def test_every_stage_has_an_equal_share():
-    _, passes = run([[index] for index in range(12)], replace(ROOMY, passes_in_flight=3), stop_tokens=())
+    _, passes = run([[index] for index in range(12)], replace(ROOMY, steps_in_flight=3), stop_tokens=())
     assert [len(planned.spans) for planned in passes] == [4] * 3 * 8 + [0, 0]

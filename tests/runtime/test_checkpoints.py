@@ -14,6 +14,7 @@ import realplan
 from realplan.runtime.checkpoints.chunks import Chunk, rectangles
 from realplan.runtime.control.controller import Controller
 from realplan.runtime.control.resuming import Saved
+from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
 from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.output.run_folder import RunFolder
@@ -111,14 +112,32 @@ def test_bf16_resumes_bit_for_bit_from_offloaded_masters(experts, train):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-def test_state_passes_to_another_plan_through_host_memory(job, pool, whole, tmp_path):
-    def walk(calls, saved, phases):
+def walk(pool, job, folder, *legs):
+    """Each leg is a plan's calls and its steps, and hands its state to the next. Returns the record of each step."""
+    records, saved, buffer = [], None, None
+    for calls, steps in legs:
         plan = realplan.load_plan({"job": job, "calls": calls})
-        arguments = prepare(plan, tmp_path), TimeLimits(plan, HangTimeouts()), saved
-        return pool(lambda workers: list(Controller(workers, *arguments).run([Phase("prologue", 0), *phases])))
+        prepared = prepare(plan, folder)
+        buffer = buffer or RolloutBuffer(plan.job, prepared.rows, [])
+        arguments = prepared, TimeLimits(plan, HangTimeouts()), buffer, records.append, saved
 
-    walk(PLANS["overlapping meshes"], None, [Phase("body", 1), Phase("handover", 1)])
-    last = walk(PLANS["offload of shared copies"], Saved(1, None), [Phase("body", 2), Phase("body", 3)])[-1]
+        def work(workers, arguments=arguments, steps=steps):
+            controller = Controller(workers, *arguments)
+            with controller.opened():
+                for step in steps:
+                    controller.start_step(step)
+                if steps is not legs[-1][1]:
+                    controller.run(Phase("handover", steps[-1]))
+            return Saved(steps[-1], None, tuple(controller.open_records()))
+
+        saved = pool(work)
+    return [record for record in records if record.phase.part == "body"]
+
+
+def test_state_passes_to_another_plan_through_host_memory(job, pool, whole, tmp_path):
+    last = walk(pool, job, tmp_path, (PLANS["overlapping meshes"], [1]), (PLANS["offload of shared copies"], [2, 3]))[
+        -1
+    ]
     expected = tiny.read_lines(whole / "metrics.jsonl")[-1]
     for name in ("actor/grad_norm", "critic/grad_norm"):
         assert last.metrics[name] == pytest.approx(expected[name], rel=1e-4)

@@ -37,7 +37,7 @@ def trainee(process, checkpoint, job, run):
     megatron_compat.apply_options(model, run.options)
     tokens = {s.id: torch.tensor(random.Random(s.id).choices(range(len(tiny.WORDS)), k=s.tokens)) for s in SAMPLES}
     inputs = {run.call.tokens.name: tokens}
-    return Trainee(Trainer(model, run, job, SFT, assign(SAMPLES, run, 1, MINIBATCHES), inputs), optimizer, 1e-3)
+    return Trainee(Trainer(model, run, job, SFT, assign(SAMPLES, run, MINIBATCHES), inputs), optimizer, 1e-3)
 
 
 def train(process, checkpoints, job, runs, schedules):
@@ -69,7 +69,7 @@ def case(folders, placements):
 def schedule_of(runs, minibatch):
     lanes, pipelines = max(run.layout.pp for run in runs), []
     for run in runs:
-        counts = list(map(len, assign(SAMPLES, run, 1, MINIBATCHES).minibatches[minibatch]))
+        counts = list(map(len, assign(SAMPLES, run, MINIBATCHES).minibatches[minibatch]))
         replicas = len(counts) * run.layout.pp // lanes
         most = [max(counts[first : first + replicas]) for first in range(0, len(counts), replicas)]
         pipelines += pipelines_of(run.call.name, lanes, run.layout.pp, most, run.layout.reversed)
@@ -106,7 +106,7 @@ def test_a_random_schedule_changes_nothing(pool, inputs, experts, name):
         assert numbers == [pytest.approx(own, rel=1e-4) for own in expected]
         torch.testing.assert_close(gradients, wanted, rtol=0, atol=1e-5)
 
-        shares = {run.call.name: (assign(SAMPLES, run, 1, MINIBATCHES), run.layout.position(device)) for run in runs}
+        shares = {run.call.name: (assign(SAMPLES, run, MINIBATCHES), run.layout.position(device)) for run in runs}
         assert [slot.task for slot in slots] == [
             task
             for minibatch, schedule in enumerate(schedules)

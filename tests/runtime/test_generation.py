@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.sample import NoiseKey, Sample
 from tests import tiny
 from tests.runtime import probes
 
@@ -22,10 +22,20 @@ TOKEN_BYTES = 4 * 2 * 2 * 8 * 4
 ONE_DEVICE = Layout(range(1), 1, (4,))
 
 
+def rollouts_of(prompts):
+    from realplan.runtime.generation.engine import Rollout
+
+    return [
+        Rollout(Sample(index, 0, len(prompt), noise_key=NoiseKey(1, index)), list(prompt))
+        for index, prompt in enumerate(prompts)
+    ]
+
+
 def rollouts(process, checkpoint, layout, cache_tokens, prompts=PROMPTS):
     """Also the size of the cache, and how many graphs were recorded."""
     from realplan.runtime.generation import native
     from realplan.runtime.generation.decoder import Decoder
+    from realplan.runtime.generation.engine import generate
     from realplan.runtime.kernels.plain import attention, paged_attention
     from realplan.runtime.model import megatron_compat
 
@@ -35,7 +45,7 @@ def rollouts(process, checkpoint, layout, cache_tokens, prompts=PROMPTS):
     job = probes.job_of(checkpoint.source.folder, lengths=LENGTHS)
     options = Options(micro_batch_tokens=12, kv_cache_gib=cache_tokens * TOKEN_BYTES / 2**30)
     run, decoder = Run(job.dataflow["actor_generate"], layout, options=options), Decoder(model)
-    made = [native.Rollout(Sample(index, 0, len(prompt)), list(prompt)) for index, prompt in enumerate(prompts)]
+    made = rollouts_of(prompts)
     with (
         mock.patch.object(attention, "TILE_TOKENS", 4),
         mock.patch.object(paged_attention, "GATHERED_KV_TOKENS", 40),
@@ -43,7 +53,7 @@ def rollouts(process, checkpoint, layout, cache_tokens, prompts=PROMPTS):
         mock.patch.object(model, "new_cache", wraps=model.new_cache) as new_cache,
         megatron_compat.as_global_groups(model.groups),
     ):
-        native.generate(decoder, run, made, STOP_TOKENS, job, step=1)
+        generate(native.NativeEngine(run, job, STOP_TOKENS, decoder), made)
     cache_bytes = model.new_cache(*new_cache.call_args.args).store.nbytes
     return [(each.tokens, each.logprobs) for each in made], cache_bytes, len(decoder._graphs)
 
@@ -95,6 +105,40 @@ def test_a_small_cache_changes_nothing(pool, checkpoint, roomy, layout, cache_to
     assert_same_rollouts(made, roomy)
 
 
+def interrupted_rollouts(process, checkpoint, layout):
+    """Half are added late. Then all are paused with steps still in the pipeline, and go on under a new copy."""
+    from realplan.runtime.generation.decoder import Decoder
+    from realplan.runtime.generation.engine import generate
+    from realplan.runtime.generation.native import NativeEngine
+    from realplan.runtime.model import megatron_compat
+
+    model, other = (probes.build(process, checkpoint, layout) for _ in range(2))
+    if model is None:
+        return None
+    job, made = probes.job_of(checkpoint.source.folder, lengths=LENGTHS), rollouts_of(PROMPTS)
+    run = Run(job.dataflow["actor_generate"], layout, options=Options(micro_batch_tokens=12, kv_cache_gib=1))
+    engine = NativeEngine(run, job, STOP_TOKENS, Decoder(model))
+    with megatron_compat.as_global_groups(model.groups):
+        engine.wake(len(made))
+        for half in (made[:6], made[6:]):
+            engine.add(half)
+            assert all(engine.step() for _ in range(5))
+        paused = engine.pause()
+        assert not engine.unfinished
+        assert any(rollout.response for rollout in paused)
+        engine.sleep()
+        for parameter in model.parameters():
+            parameter.data.zero_()
+        engine.take_weights(other)
+        assert not generate(engine, paused)
+    return [(each.tokens, each.logprobs) for each in made]
+
+
+@pytest.mark.parametrize("layout", [ONE_DEVICE, Layout(range(2), 1, (2, 2))], ids=str)
+def test_adding_late_and_pausing_change_nothing(pool, checkpoint, roomy, layout):
+    assert_same_rollouts(probes.ask(pool, interrupted_rollouts, checkpoint, layout)[-1], roomy)
+
+
 @pytest.mark.parametrize(("layout", "cache_tokens"), [(ONE_DEVICE, 44), (Layout(range(4), 2, (2, 2)), 25)], ids=str)
 def test_fused_kernels_in_graphs_change_nothing(fused_pool, checkpoint, roomy, layout, cache_tokens):
     made, cache_bytes, graphs = probes.ask(fused_pool, rollouts, checkpoint, layout, cache_tokens, PROMPTS[:6])[-1]
@@ -106,7 +150,7 @@ def test_fused_kernels_in_graphs_change_nothing(fused_pool, checkpoint, roomy, l
 def recordings(process, checkpoint):
     """How many graphs each of three calls records. Before the last, a weight moves on one of the two ranks."""
     from realplan.runtime.device.graphs import GraphRecorder
-    from realplan.runtime.generation import decoder, native
+    from realplan.runtime.generation import decoder, engine, native
     from realplan.runtime.model import megatron_compat
 
     model, counts = probes.build(process, checkpoint, Layout(range(2), 2, (4,))), []
@@ -120,11 +164,11 @@ def recordings(process, checkpoint):
         if call == 2 and process.device.index == 1:
             model.output_layer.weight.data = model.output_layer.weight.clone()
         with (
-            mock.patch.object(kept, "_allocate", return_value=same()),
+            mock.patch.object(kept, "_new_memory", return_value=same()),
             mock.patch.object(GraphRecorder, "run_and_record", wraps=GraphRecorder().run_and_record) as record,
             megatron_compat.as_global_groups(model.groups),
         ):
-            native.generate(kept, run, [native.Rollout(Sample(0, 0, 1), [7])], (), job, step=1)
+            engine.generate(native.NativeEngine(run, job, (), kept), rollouts_of([[7]]))
         counts.append(record.call_count)
     return counts
 

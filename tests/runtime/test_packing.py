@@ -22,8 +22,10 @@ def run_of(verb, dp, options, ep=1, together=1):
 
 @given(LENGTHS, st.integers(1, 5), st.integers(1, 6))
 def test_groups_stay_whole_where_equal_counts_allow(prompts, group, dp):
-    samples = [Sample(row * group + own, row, tokens) for row, tokens in enumerate(prompts) for own in range(group)]
-    assignment = assign(samples, run_of("generate", dp, Options()), group, 1)
+    samples = [
+        Sample(row * group + own, row, tokens, group=row) for row, tokens in enumerate(prompts) for own in range(group)
+    ]
+    assignment = assign(samples, run_of("generate", dp, Options()), 1)
     shares = [assignment.samples(replica) for replica in range(dp)]
     assert assignment.everyone() == samples
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
@@ -38,8 +40,8 @@ def test_training_keeps_budgets_pairs_and_equal_passes(lengths, dp, ep, together
     units = data.draw(st.permutations(lengths * together))
     samples = [Sample(index, index // together, 2, tokens) for index, tokens in enumerate(units)]
     minibatches = data.draw(st.integers(1, len(lengths)))
-    assignment = assign(samples, run_of("train", dp, options, ep, together), together, minibatches)
-    alone = assign(samples, run_of("train", 1, options, 1, together), together, minibatches)
+    assignment = assign(samples, run_of("train", dp, options, ep, together), minibatches)
+    alone = assign(samples, run_of("train", 1, options, 1, together), minibatches)
     assert assignment.everyone() == samples
     for index, replicas in enumerate(assignment.minibatches):
         assert sorted(assignment.minibatch(index)) == sorted(alone.minibatch(index))
@@ -56,5 +58,5 @@ def test_training_keeps_budgets_pairs_and_equal_passes(lengths, dp, ep, together
 def test_inference_pads_only_where_experts_are_shared():
     samples, options = [Sample(index, index, 2, 3) for index in range(3)], Options(micro_batch_sequences=1)
     for ep, passes in ((1, [1, 1, 1, 0]), (2, [1, 1, 1, 1])):
-        (replicas,) = assign(samples, run_of("infer", 4, options, ep), 1, 1).minibatches
+        (replicas,) = assign(samples, run_of("infer", 4, options, ep), 1).minibatches
         assert [len(batches) for batches in replicas] == passes

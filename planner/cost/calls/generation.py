@@ -12,7 +12,7 @@ from realplan.planner.cost.calls.workload import drain, in_pages, page_tokens, r
 from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
-from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE, PASSES_BETWEEN_COUNTS
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE, STEPS_BETWEEN_COUNTS
 from realplan.planner.spec.dataflow import Call
 
 
@@ -70,7 +70,7 @@ def paused_times_s(
     )
     before = np.clip(paused_at - (age - steps / 2), 0, steps)
     prefill_s, token_s = _whole_batch_s(grid, call, prefill_tokens, cache_tokens)
-    counting_s = grid.collective_s("all_reduce", 8, grid.dp, stride=grid.tp) / PASSES_BETWEEN_COUNTS
+    counting_s = grid.collective_s("all_reduce", 8, grid.dp, stride=grid.tp) / STEPS_BETWEEN_COUNTS
     head_s = prefill_s + np.sum(before * (token_s + counting_s), axis=0)
 
     length = lengths.prompt.moment(1) + paused_at

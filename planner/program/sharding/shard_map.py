@@ -184,8 +184,8 @@ def stage_pieces(
 
 
 def shard_map(shape: Shape, layout: Layout, device: int) -> tuple[Piece, ...]:
-    stage, replica, tp_rank = layout.position(device)
-    return stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank, layout.ep, replica % layout.ep)
+    stage, _, tp_rank = layout.position(device)
+    return stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank, layout.ep, layout.rank(device, "ep"))
 
 
 def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -72,7 +72,7 @@ def choose_sender(
     source: Layout, shards: tuple[Shard, ...], target: Layout, receiver: int, devices_per_node: int
 ) -> int:
     """The receiver itself, else a holder on its node, else any. Those who need a shard take the nearest in turn."""
-    holders = [shard + offset for shard in shards for offset in range(0, source.dp * source.tp, source.ep * source.tp)]
+    holders = [holder for shard in shards for holder in source.group(shard, "expert_dp", "cp")]
     if receiver in holders:
         return receiver
     node = receiver // devices_per_node

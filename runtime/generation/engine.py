@@ -1,0 +1,70 @@
+"""States what a worker asks of a generation engine, and drives one through a generate call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.samples.sample import Sample
+
+
+@dataclass
+class Rollout:
+    """A sample's tokens so far, with the log-probability of each that was drawn. An engine extends both in place."""
+
+    sample: Sample
+    tokens: list[int]
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.sample.prompt_tokens]
+
+    @property
+    def response(self) -> list[int]:
+        return self.tokens[self.sample.prompt_tokens :]
+
+
+class GenerationEngine(Protocol):
+    """One rank's part in a replica that generates. All ranks of the replica make the same calls in the same order."""
+
+    @property
+    def unfinished(self) -> int:
+        """This many of the rollouts that were added have not ended."""
+
+    def take_weights(self, model: ModelShard) -> None:
+        """Generate with these weights from now on. The engine must be asleep, so that no cache outlives its weights."""
+
+    def wake(self, sequences: int) -> None:
+        """Take the device memory for up to this many rollouts."""
+
+    def add(self, rollouts: Sequence[Rollout]) -> None:
+        """Queue rollouts, each from its prompt or from where it was paused."""
+
+    def step(self) -> bool:
+        """Do one engine step, or return False if neither this replica nor one that needs it has anything left."""
+
+    def pause(self) -> list[Rollout]:
+        """Take out the rollouts that have not ended, and return them."""
+
+    def sleep(self) -> None:
+        """Give back the memory that `wake` took."""
+
+
+def generate(
+    engine: GenerationEngine, rollouts: Sequence[Rollout], must_pause: Callable[[int, int], bool] | None = None
+) -> list[Rollout]:
+    """Extend rollouts until all have ended, or until `must_pause(steps, unfinished)`. Return the unfinished ones."""
+    engine.wake(len(rollouts))
+    try:
+        engine.add(rollouts)
+        for steps in count():
+            if must_pause and must_pause(steps, engine.unfinished):
+                break
+            # Replicas pause together, so one that has finished goes on asking.
+            if not engine.step() and not must_pause:
+                break
+        return engine.pause()
+    finally:
+        engine.sleep()

@@ -1,0 +1,73 @@
+"""Holds what the controller knows of the samples that go through a step together."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from realplan.planner.program.instructions import Run
+from realplan.planner.spec.dataflow import Call
+from realplan.runtime.samples.sample import Sample, VersionSpan
+
+
+class Generated(NamedTuple):
+    """The text and the length of a finished response."""
+
+    prompt: str
+    response: str
+    response_tokens: int
+
+
+@dataclass
+class RolloutBatch:
+    """The samples of one step, or of one batch of validation, with what workers have reported of them.
+
+    The outer tables go by the name of a key, since a job can generate twice, and the inner ones by sample id.
+    """
+
+    # Under the key of their tokens, as they were drawn: with the response that the data brings, or else with none.
+    drawn: dict[str, list[Sample]] = field(default_factory=dict)
+    # How many steps had trained the weights that generate the responses. It is None where the data brings them.
+    version: int | None = None
+    generated: dict[str, dict[int, Generated]] = field(default_factory=lambda: defaultdict(dict))
+    # How many tokens each unfinished response had when generation paused.
+    paused: dict[str, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
+    scores: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    reward_extras: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def finished(self, call: Call) -> list[Sample]:
+        """Return those of a call's samples whose responses have ended."""
+        if self.version is None:
+            return self.drawn[call.tokens.name]
+        generated = self.generated[call.tokens.name]
+        return self._with_lengths(call, {sample: text.response_tokens for sample, text in generated.items()})
+
+    def tail(self, call: Call) -> list[Sample] | None:
+        """Return the samples that were unfinished when generation paused, or None until all replicas have paused."""
+        paused, generated = self.paused[call.tokens.name], self.generated[call.tokens.name]
+        if len(paused.keys() | generated.keys()) < len(self.drawn[call.tokens.name]):
+            return None
+        return self._with_lengths(call, paused)
+
+    def covered_by(self, run: Run) -> list[Sample] | None:
+        """Return the samples that a run works on, or None while one of their lengths is unknown."""
+        key = run.call.tokens.name
+        if self.version is None or (run.call.verb == "generate" and not run.resumes):
+            return self.drawn[key]
+        has_ended = len(self.generated[key]) == len(self.drawn[key])
+        if run.samples == "all":
+            return self.finished(run.call) if has_ended else None
+        tail = self.tail(run.call)
+        if tail is None or run.resumes:
+            return tail
+        if run.samples == "finished":
+            return [sample for sample in self.finished(run.call) if sample.id not in self.paused[key]]
+        return [sample for sample in self.finished(run.call) if sample.id in self.paused[key]] if has_ended else None
+
+    def _with_lengths(self, call: Call, response_tokens: dict[int, int]) -> list[Sample]:
+        assert self.version is not None
+        versions = (VersionSpan(0, self.version),)
+        return [
+            sample._replace(response_tokens=response_tokens[sample.id], versions=versions)
+            for sample in self.drawn[call.tokens.name]
+            if sample.id in response_tokens
+        ]
