@@ -20,6 +20,7 @@ from realplan.planner.program.instructions import Program
 from realplan.planner.program.lowering import lower
 from realplan.planner.report.blocks import Block, View
 from realplan.planner.report.comparison import Comparison
+from realplan.planner.report.drawing import draw_plan
 from realplan.planner.report.overview import overview
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.records import Record, records_of
@@ -108,7 +109,7 @@ class Plan(View):
 
     def figure(self, kind: str = "timeline", *, call: str | None = None) -> "Figure":
         """Draw the timeline, device_time, memory, dataflow, transfers, convergence, baselines, or a call's schedule."""
-        return view_of(self).figure(kind, call)
+        return draw_plan(view_of(self), kind, call)
 
     def to_records(self, table: str = "calls") -> list[Record]:
         """Rows for `pandas.DataFrame`: of calls, timeline, device_time, memory, baselines or convergence."""

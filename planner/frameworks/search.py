@@ -15,8 +15,9 @@ from itertools import count, product
 
 import numpy as np
 
+from realplan.planner import rules
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR, part_bytes
+from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.calls.option_costs import menu_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import reserved_bytes
@@ -310,7 +311,7 @@ def _alone_s(costs: CostModel, name: str, entry: CallEntry) -> float:
     grid = LayoutBatch.of(costs, call.model, layout)
     menu = menu_of(grid, call, CallEntry(sequence_parallel=call.verb != "generate"))
     held = sum(part_bytes(grid, part) for part in (PARTS if call.verb == "train" else PARTS[:1]))
-    fits = (held + menu.working_bytes) * ALLOCATOR_FACTOR + reserved_bytes(costs) <= costs.memory_bytes
+    fits = rules.fits(held + menu.working_bytes, reserved_bytes(costs), costs.memory_bytes)
     return float(np.where(fits, menu.time_s, math.inf).min())
 
 

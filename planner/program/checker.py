@@ -27,6 +27,7 @@ from realplan.planner.program.instructions import (
     StartReallocation,
 )
 from realplan.planner.program.pipeline.deadlock import ProgramError, check_pipeline
+from realplan.planner.program.weight_state import WeightState
 from realplan.planner.spec.call_entry import PARTS, Part
 from realplan.planner.spec.dataflow import Call, Dataflow, Key
 from realplan.planner.spec.fusion_rules import pair_obstacle
@@ -72,20 +73,11 @@ def _require(condition: object, problem: str) -> None:
 
 
 @dataclass
-class _Weights:
-    version: int
-    on_device: set[Part]
-    current_on_host: set[Part] = field(default_factory=set)
-    offloaded: set[Part] = field(default_factory=set)
-
-
-@dataclass
 class _State:
     dataflow: Dataflow
-    weights: dict[Copy, _Weights] = field(default_factory=dict)
+    weights: WeightState = field(default_factory=WeightState)
     outputs: dict[_Holder, set[Key]] = field(default_factory=dict)
     inputs: dict[_Holder, set[tuple[Key, Samples]]] = field(default_factory=dict)
-    in_flight: list[StartReallocation] = field(default_factory=list)
     # The calls whose responses have ended, with the step and the samples.
     generated: set[tuple[Call, int, Samples]] = field(default_factory=set)
 
@@ -95,65 +87,60 @@ class _State:
             {(*holder[:-1], holder[-1] - step): set(keys) for holder, keys in store.items()}
             for store in (self.inputs, self.outputs)
         ]
-        return {copy: set(held.on_device) for copy, held in self.weights.items()}, data, list(self.in_flight)
+        return set(self.weights.versions), set(self.weights.on_device), data, list(self.weights.in_flight)
 
     def execute(self, title: str, instructions: Sequence[Instruction], step: int) -> None:
         for index, instruction in enumerate(instructions):
             try:
                 self._check_overlap(instruction)
                 self._apply(instruction, step)
+                self.weights.apply(instruction)
             except ProgramError as error:
                 raise ProgramError(f"{title} {index}, '{instruction}': {error}") from None
 
     def _check_overlap(self, instruction: Instruction) -> None:
-        """NCCL's rule: beside a transfer in flight, a device does only work that uses no process group."""
-        for flight in self.in_flight:
+        """Hold an instruction to NCCL's rule: beside a transfer in flight, a device uses no process group."""
+        for flight in self.weights.in_flight:
             if instruction == AwaitReallocation(flight.source, flight.target):
                 continue
-            members = instruction.members if isinstance(instruction, Run) else (instruction,)
-            copies = [getattr(member, "copy", None) for member in members]
-            trains = isinstance(instruction, Run) and instruction.call.verb == "train"
-            reads_only = isinstance(instruction, Run) and not trains
-            _require(flight.target not in copies, f"{flight.target} is still being filled")
-            _require(flight.source not in copies or reads_only, f"{flight.source} is being sent, and must not change")
+            reads_only = isinstance(instruction, Run) and instruction.call.verb != "train"
+            _require(flight.target not in instruction.copies, f"{flight.target} is still being filled")
             if any(overlap(mine, theirs) for mine in instruction.meshes for theirs in flight.meshes):
-                _require(not _communicates(instruction), "it uses a process group while a transfer is in flight")
+                _require(not instruction.uses_process_group, "it uses a process group while a transfer is in flight")
+            _require(
+                flight.source not in instruction.copies or reads_only,
+                f"{flight.source} is being sent, and must not change",
+            )
 
-    def _on_device(self, copy: Copy, parts: Sequence[Part] = ("weights",)) -> _Weights:
-        _require(copy in self.weights, f"{copy} does not exist here")
-        missing = [part for part in parts if part not in self.weights[copy].on_device]
+    def _require_on_device(self, copy: Copy, parts: Sequence[Part] = ("weights",)) -> None:
+        _require(copy in self.weights.versions, f"{copy} does not exist here")
+        missing = [part for part in parts if (copy, part) not in self.weights.on_device]
         _require(not missing, f"the {' and '.join(missing)} of {copy} are not on the device")
-        return self.weights[copy]
 
     def _apply(self, instruction: Instruction, step: int) -> None:
+        """Check what an instruction needs, and follow what it does to the samples."""
+        weights = self.weights
         match instruction:
-            case Load(copy, trained):
-                _require(copy not in self.weights, f"{copy} exists already")
-                self.weights[copy] = _Weights(0, set(PARTS) if trained else {"weights"})
+            case Load(copy):
+                _require(copy not in weights.versions, f"{copy} exists already")
             case Save(copy):
-                _require(self._on_device(copy).version == step, f"{copy} does not hold the latest weights")
+                self._require_on_device(copy)
+                _require(weights.versions[copy] == step, f"{copy} does not hold the latest weights")
             case Free(copy):
-                self._on_device(copy)
-                del self.weights[copy]
+                self._require_on_device(copy)
             case Offload(copy, parts, write_back):
-                held = self._on_device(copy, parts)
-                _require(write_back or held.current_on_host.issuperset(parts), "host memory holds older values")
-                held.on_device -= set(parts)
-                held.offloaded |= set(parts)
-                held.current_on_host |= set(parts)
+                self._require_on_device(copy, parts)
+                is_current = weights.current_on_host.issuperset(product([copy], parts))
+                _require(write_back or is_current, "host memory holds older values")
             case Reload(copy, parts):
-                held = self._on_device(copy, ())
-                _require(held.offloaded.issuperset(parts), "that was not offloaded")
-                held.offloaded -= set(parts)
-                held.on_device |= set(parts)
+                self._require_on_device(copy, ())
+                _require(weights.offloaded.issuperset(product([copy], parts)), "that was not offloaded")
             case StartReallocation(source, target):
                 _require(source.model == target.model, "the copies are of different models")
-                _require(target not in self.weights, f"{target} exists already")
-                self.weights[target] = _Weights(self._on_device(source).version, {"weights"})
-                self.in_flight.append(instruction)
+                _require(target not in weights.versions, f"{target} exists already")
+                self._require_on_device(source)
             case AwaitReallocation(source, target):
-                _require(StartReallocation(source, target) in self.in_flight, "that reallocation was not started")
-                self.in_flight.remove(StartReallocation(source, target))
+                _require(StartReallocation(source, target) in weights.in_flight, "that reallocation was not started")
             case Run(partner=partner):
                 _require(not (partner and pair_obstacle(instruction.layout, partner.layout)), "these cannot be fused")
                 for run in instruction.members:
@@ -179,16 +166,14 @@ class _State:
 
     def _run(self, run: Run, step: int) -> None:
         call, holder = run.call, _holder(run, step)
-        held = self._on_device(run.copy, PARTS if call.verb == "train" else PARTS[:1])
+        self._require_on_device(run.copy, PARTS if call.verb == "train" else PARTS[:1])
+        version = self.weights.versions[run.copy]
         wanted = max(0, step + run.version) if self.dataflow.trainer(call.model) else 0
-        _require(held.version == wanted, f"{run.copy} is at version {held.version}, and the run needs {wanted}")
+        _require(version == wanted, f"{run.copy} is at version {version}, and the run needs {wanted}")
         keys = {key for edge in self.dataflow.edges if edge.consumer == call for key in edge.keys}
         needed = set(product(call.drawn if run.resumes else keys, _HALVES[run.samples]))
         missing = sorted({key.name for key, _ in needed - self.inputs.pop(holder, set())})
         _require(not missing, f"{', '.join(missing)} did not arrive")
-        if call.verb == "train":
-            held.version += 1
-            held.current_on_host.clear()
         if call.verb == "generate":
             self.generated.update(product([call], [step + run.ahead], _HALVES[run.samples]))
         if call.outputs:
@@ -197,11 +182,3 @@ class _State:
 
 def _holder(instruction: Run | Score | Discard, step: int) -> _Holder:
     return instruction.call, instruction.layout, instruction.samples, step + instruction.ahead
-
-
-def _communicates(instruction: Instruction) -> bool:
-    if isinstance(instruction, Run):
-        layout = instruction.layout
-        spans_replicas = instruction.call.verb == "train" or layout.engine == "fsdp" or instruction.pauses
-        return layout.tp * layout.pp * layout.ep * layout.cp > 1 or (spans_replicas and layout.dp > 1)
-    return not isinstance(instruction, Free | Offload | Reload | Score | Discard)

@@ -1,4 +1,24 @@
-"""Lowering: from each call's placement and an order of calls to a program."""
+"""Lowers each call's placement, and an order of calls, to a program.
+
+Take GRPO with a reward function and no reference. The actor generates on devices 0-1 with tp 2, and trains on 0-3,
+offloading its optimizer. The trainer's copy is the only one that is loaded, and the other is filled from it each step:
+
+    prologue  load actor[0-3] for training
+              offload optimizer of actor[0-3]
+    body      start reallocating actor[0-3] to actor[0-1 tp2]    fill
+              await actor[0-1 tp2]
+              run actor_generate                                 work
+              score the samples of actor_generate
+              free actor[0-1 tp2]                                release
+              move tokens, logprobs, reward to actor_train       deliver
+              discard the outputs of actor_generate
+              reload optimizer of actor[0-3]                     reload
+              run actor_train                                    work
+              offload optimizer of actor[0-3]                    release
+    saving    save actor[0-3]
+
+The words on the right name the methods below. The body leaves weights and data as it found them, so it can repeat.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -102,33 +122,42 @@ class _Lowering:
         for copy in dict.fromkeys(run.copy for run in generators):
             is_away, was_away = "weights" in away[copy], "weights" in self.between_steps()[copy]
             if self.source(copy):
-                yield from (
-                    [] if self.users[copy][-1] in generators else [Reload(copy, WEIGHTS)] * is_away + [Free(copy)]
-                )
+                # Its last user, which would free it, is not part of this batch.
+                if self.users[copy][-1] not in generators:
+                    if is_away:
+                        yield Reload(copy, WEIGHTS)
+                    yield Free(copy)
             elif is_away != was_away:
                 yield Reload(copy, WEIGHTS) if is_away else Offload(copy, WEIGHTS, write_back=False)
 
     def body(self) -> Iterator[Instruction]:
         """All of a round's data and weights come before its first run, which could otherwise hold up the others."""
         away, unsent = self.between_steps(), list(self.deliveries)
-        beside: list[Instruction] = []
+        is_filled = False
         for position, (runs, following) in enumerate(zip(self.rounds, [*self.rounds[1:], ()], strict=True)):
-            for delivery in [delivery for delivery in unsent if self.is_due(delivery, position)]:
-                unsent.remove(delivery)
-                yield Move.between(*delivery)
-                if all(other.producer is not delivery.producer for other in unsent):
-                    yield _following(Discard, delivery.producer, ahead=0)
-            for run in () if beside else runs:
-                yield from self.fill(run, away)
+            yield from self.deliver(unsent, position)
+            if not is_filled:
+                for run in runs:
+                    yield from self.fill(run, away)
             for instruction in instructions_of(runs):
                 for run in instruction.members:
                     yield from self.reload(run, away)
-                beside = (
-                    self.reallocation_beside(runs[0], following[0], away) if len(runs) == len(following) == 1 else []
-                )
-                yield from (*beside[:1], *self.work(instruction), *beside[1:])
+                is_filled = len(runs) == len(following) == 1 and self.can_fill_beside(runs[0], following[0], away)
+                if is_filled:
+                    start, wait = self.reallocation(following[0])
+                    yield from (start, *self.work(instruction), wait)
+                else:
+                    yield from self.work(instruction)
                 for run in instruction.members:
                     yield from self.release(run, away)
+
+    def deliver(self, unsent: list[Delivery], position: int) -> Iterator[Instruction]:
+        """Yield the moves that are due before a round, and take them off the list."""
+        for delivery in [delivery for delivery in unsent if self.is_due(delivery, position)]:
+            unsent.remove(delivery)
+            yield Move.between(*delivery)
+            if all(other.producer is not delivery.producer for other in unsent):
+                yield _following(Discard, delivery.producer, ahead=0)
 
     def work(self, run: Run) -> Iterator[Instruction]:
         yield run
@@ -143,17 +172,15 @@ class _Lowering:
         source = self.source(run.copy) if run == self.users[run.copy][0] else None
         return [StartReallocation(source, run.copy), AwaitReallocation(source, run.copy)] if source else []
 
-    def reallocation_beside(self, run: Run, following: Run, away: _Away) -> list[Instruction]:
-        """The next run's reallocation, if it can go on during this run and delay no device that would be free.
-
-        NCCL allows that only beside work that uses no process group.
-        """
-        layout, source = run.layout, self.source(following.copy)
-        is_solitary = run.call.verb != "train" and layout.dp == len(layout.mesh) and layout.ep == 1 and not run.pauses
-        if not (source and is_solitary and layout.engine == "megatron") or "weights" in away[source]:
-            return []
-        within = contains(layout.mesh, source.layout.mesh) and contains(layout.mesh, following.layout.mesh)
-        return self.reallocation(following) if within else []
+    def can_fill_beside(self, run: Run, following: Run, away: _Away) -> bool:
+        """Say whether the next run's reallocation can go on during this run, and delay no device that would be free."""
+        source, mesh = self.source(following.copy), run.layout.mesh
+        if not (source and self.reallocation(following)) or "weights" in away[source]:
+            return False
+        # A trainer changes what would be sent, and only the native runtime sends in the background.
+        if run.uses_process_group or run.call.verb == "train" or run.pauses or run.layout.engine != "megatron":
+            return False
+        return contains(mesh, source.layout.mesh) and contains(mesh, following.layout.mesh)
 
     def is_due(self, delivery: Delivery, position: int) -> bool:
         """Whether to move these keys before the round at `position`.

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 import rich.table
 from rich import box
@@ -13,9 +13,6 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from realplan.planner.report.terminal import as_text, printable
-
-if TYPE_CHECKING:
-    from realplan.planner.report.figures.canvas import Canvas
 
 # Colours are left to the notebook's theme.
 _STYLE = """<style>
@@ -102,12 +99,20 @@ class Table(Block):
         return f'<div class="wide"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
+class Image(Protocol):
+    """What a page needs of a figure: its pixels, and its width in inches."""
+
+    def png(self) -> bytes: ...
+
+    def get_figwidth(self) -> float: ...
+
+
 @dataclass(frozen=True)
 class Picture(Block):
     """Drawn only when a page needs it. A terminal shows `sketch`, if there is one."""
 
     description: str
-    draw: Callable[[], "Canvas"]
+    draw: Callable[[], Image]
     sketch: Text | None = None
 
     def in_terminal(self) -> RenderableType:

@@ -2,7 +2,7 @@
 
 from realplan.planner.program.instructions import Run, Score
 from realplan.planner.report.blocks import Block, Heading, Paragraph
-from realplan.planner.report.plan_view import PlanView
+from realplan.planner.report.plan_view import USE_LABELS, PlanView
 from realplan.planner.report.terminal import gibibytes, listed, seconds
 from realplan.planner.units import GIB
 
@@ -10,41 +10,39 @@ from realplan.planner.units import GIB
 _NOTABLE = 0.1
 _VISIBLE = 0.005
 
-USES = {"bubbles": "pipeline bubbles", "tail": "waiting on the tail", "reward function": "the reward function"}
 
-
-def why(subject: PlanView) -> list[Block]:
-    sentences = [_critical_path(subject), _device_time(subject), " ".join(_limits(subject)), _memory(subject)]
+def why(view: PlanView) -> list[Block]:
+    sentences = [_critical_path(view), _device_time(view), " ".join(_limits(view)), _memory(view)]
     return [Heading("Why this plan"), *map(Paragraph, sentences)]
 
 
-def _critical_path(subject: PlanView) -> str:
-    spans, steps = subject.critical_path
+def _critical_path(view: PlanView) -> str:
+    spans, steps = view.critical_path
     links, moving_s = [], 0.0
     named = {run.call for span in spans if isinstance(span.instruction, Run) for run in span.instruction.members}
     for span in spans:
         if isinstance(span.instruction, Run | Score) and span.time_s > 0:
-            name = span.instruction.label if isinstance(span.instruction, Run) else USES["reward function"]
+            name = span.instruction.label if isinstance(span.instruction, Run) else USE_LABELS["reward function"]
             links.append(f"{name} ({seconds(span.time_s)})")
         else:
             moving_s += span.time_s
     chain = ", then ".join(links) or "no call"
     moving = f", with {seconds(moving_s)} of moving weights and data" if moving_s else ""
-    others = " Speeding up another call gains nothing." if len(named) < len(subject.runs) else ""
+    others = " Speeding up another call gains nothing." if len(named) < len(view.runs) else ""
     return f"The critical path{f', over {steps} steps,' if steps > 1 else ''} is {chain}{moving}.{others}"
 
 
-def _device_time(subject: PlanView) -> str:
-    shares = sorted(subject.device_time.items(), key=lambda item: -item[1])
-    parts = [f"{share:.0%} {USES.get(use, use)}" for use, share in shares if share >= _VISIBLE]
+def _device_time(view: PlanView) -> str:
+    shares = sorted(view.device_time.items(), key=lambda item: -item[1])
+    parts = [f"{share:.0%} {USE_LABELS.get(use, use)}" for use, share in shares if share >= _VISIBLE]
     return f"The devices' time is {listed(parts)}."
 
 
-def _limits(subject: PlanView) -> list[str]:
+def _limits(view: PlanView) -> list[str]:
     sentences, computing = [], []
-    for name, breakdown in subject.breakdowns.items():
-        run, losses = subject.runs[name], {**breakdown.shares, "compute": 0.0, "memory": breakdown.for_memory}
-        if (pair := subject.pairs.get(name)) and pair.call != run.call:
+    for name, breakdown in view.breakdowns.items():
+        run, losses = view.runs[name], {**breakdown.shares, "compute": 0.0, "memory": breakdown.for_memory}
+        if (pair := view.pairs.get(name)) and pair.call != run.call:
             continue
         generates, label = run.call.verb == "generate", (pair or run).label
         stages = " and ".join(dict.fromkeys(str(own.layout.pp) for own in (pair or run).members))
@@ -62,8 +60,8 @@ def _limits(subject: PlanView) -> list[str]:
     return [f"Compute limits {listed(computing)}.", *sentences] if computing else sentences
 
 
-def _memory(subject: PlanView) -> str:
-    peak = subject.prediction.peak
+def _memory(view: PlanView) -> str:
+    peak = view.prediction.peak
     moment = f"in {peak.instruction.label}" if isinstance(peak.instruction, Run) else "between calls"
     largest = sorted(peak.tensors.items(), key=lambda item: -item[1])[:3]
     parts = [f"{label} ({gibibytes(size / GIB)})" for label, size in largest]

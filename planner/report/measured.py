@@ -121,12 +121,12 @@ def _typical(times_s: list[float]) -> float:
     return median(times_s[1:] or times_s)
 
 
-def measured_blocks(subject: PlanView, measured: Measured) -> list[Block]:
+def measured_blocks(view: PlanView, measured: Measured) -> list[Block]:
     def row(name: str, predicted_s: float, measured_s: float | None) -> Row:
         cells = [seconds(measured_s), f"{measured_s / predicted_s:.2f}x"] if measured_s else ["not run"]
-        return Row([name, seconds(predicted_s), *cells], subject.colours.get(name, ""))
+        return Row([name, seconds(predicted_s), *cells], view.colours.get(name, ""))
 
-    prediction = subject.prediction
+    prediction = view.prediction
     rows = [row(name, call.time_s, measured.calls_s.get(name)) for name, call in prediction.calls.items()]
     rows.append(row("step", prediction.step_s, measured.step_s))
     basis = "Medians of the run's steps after the first, which warms up."

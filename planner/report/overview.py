@@ -7,6 +7,7 @@ from rich.text import Text
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table
+from realplan.planner.report.drawing import draw_plan
 from realplan.planner.report.explanation import why
 from realplan.planner.report.plan_view import PlanView, activity_of
 from realplan.planner.report.search_summary import search_blocks
@@ -18,21 +19,21 @@ from realplan.planner.units import GIB
 _MARKS = {"reallocation": ">", "offload": "~", "data": "+", "reward function": "$", "other steps": "=", "idle": "."}
 
 
-def overview(subject: PlanView) -> list[Block]:
-    timeline = Picture("The timeline of a step", partial(subject.figure, "timeline"), _sketch(subject))
-    searched = search_blocks(subject.search, subject.prediction.step_s) if subject.search else []
-    return [*_summary(subject), _calls(subject), timeline, *why(subject), *searched]
+def overview(view: PlanView) -> list[Block]:
+    timeline = Picture("The timeline of a step", partial(draw_plan, view, "timeline"), _sketch(view))
+    searched = search_blocks(view.search, view.prediction.step_s) if view.search else []
+    return [*_summary(view), _calls(view), timeline, *why(view), *searched]
 
 
-def _summary(subject: PlanView) -> list[Block]:
-    prediction = subject.prediction
+def _summary(view: PlanView) -> list[Block]:
+    prediction = view.prediction
     kind = "preset" if prediction.basis == "calibrated" else "datasheet"
-    source = "the profile" if prediction.basis == "profiled" else f"the {subject.job.cluster.device_name} {kind}"
+    source = "the profile" if prediction.basis == "profiled" else f"the {view.job.cluster.device_name} {kind}"
     fullness = f"{prediction.peak_memory_gib:,.1f} of {prediction.memory_limit_gib:,.1f} GiB"
     allowance = gibibytes((prediction.peak.total_bytes - prediction.peak.tensor_bytes) / GIB)
-    unused = subject.job.cluster.devices - len({device for run in subject.runs.values() for device in run.layout.mesh})
+    unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
     return [
-        Paragraph(subject.title, "title"),
+        Paragraph(view.title, "title"),
         Paragraph(f"Predicted step: {seconds(prediction.step_s)}, from {source} (network: {prediction.network_basis})"),
         Paragraph(f"Predicted to fit: {fullness} on the fullest device, with {allowance} for overheads")
         if prediction.fits
@@ -41,18 +42,18 @@ def _summary(subject: PlanView) -> list[Block]:
     ]
 
 
-def _calls(subject: PlanView) -> Table:
+def _calls(view: PlanView) -> Table:
     rows = []
-    for name, call in subject.prediction.calls.items():
-        layout = subject.placements[name].layout
-        cells = [f"{subject.letters[name]} {name}", describe_mesh(layout.mesh), *map(str, (layout.dp, layout.tp))]
+    for name, call in view.prediction.calls.items():
+        layout = view.placements[name].layout
+        cells = [f"{view.letters[name]} {name}", describe_mesh(layout.mesh), *map(str, (layout.dp, layout.tp))]
         cells += [str(layout.pp), f"{call.start_s:,.2f} s", seconds(call.time_s), f"{call.peak_memory_gib:,.1f}"]
-        notes = options_of(subject.placements[name])
-        if any(run.call.name == name and run.samples == "finished" and not run.pauses for run in subject.program.runs):
+        notes = options_of(view.placements[name])
+        if any(run.call.name == name and run.samples == "finished" and not run.pauses for run in view.program.runs):
             notes.append("starts while the tail decodes")
-        if ahead := subject.runs[name].ahead:
+        if ahead := view.runs[name].ahead:
             notes.append(f"works on the batch of step {ahead:+}")
-        rows.append(Row(cells, subject.colours[name], ", ".join(notes)))
+        rows.append(Row(cells, view.colours[name], ", ".join(notes)))
     return Table(("call", "devices", "dp", "tp", "pp", "start", "time", "peak GiB"), rows)
 
 
@@ -78,15 +79,15 @@ def fusion_of(placement: Placement) -> list[str]:
     return [f"reversed, in the bubbles of {placement.fuse_with}"] if placement.fuse_with else []
 
 
-def _sketch(subject: PlanView) -> Text:
+def _sketch(view: PlanView) -> Text:
     """A row for each run of devices that do the same, and in each cell what they do at its middle."""
-    margin = max(len("devices"), *(len(describe_mesh(lane)) for lane in subject.lanes)) + 2
-    cells, end_s = WIDTH - margin - 1, subject.end_s
+    margin = max(len("devices"), *(len(describe_mesh(lane)) for lane in view.lanes)) + 2
+    cells, end_s = WIDTH - margin - 1, view.end_s
     text = Text("\n" + "devices ".rjust(margin) + "0 s" + seconds(end_s).rjust(cells - 3))
-    marked = [(span, *_mark(subject, span)) for span in subject.spans]
-    marked += [(span, _MARKS["other steps"], "dim") for span in subject.neighbours(end_s)]
+    marked = [(span, *_mark(view, span)) for span in view.spans]
+    marked += [(span, _MARKS["other steps"], "dim") for span in view.neighbours(end_s)]
     used = set()
-    for lane in subject.lanes:
+    for lane in view.lanes:
         text.append("\n" + describe_mesh(lane).rjust(margin - 1) + " ")
         own = [each for each in marked if lane in each[0].lanes]
         for cell in range(cells):
@@ -100,8 +101,8 @@ def _sketch(subject: PlanView) -> Text:
     return text.append(key and f"\n  {key}")
 
 
-def _mark(subject: PlanView, span: InstructionSpan) -> tuple[str, str]:
+def _mark(view: PlanView, span: InstructionSpan) -> tuple[str, str]:
     if isinstance(span.instruction, Run):
-        letters = "".join(subject.letters[run.call.name] for run in span.instruction.members)
-        return letters, subject.colours[span.instruction.call.name]
+        letters = "".join(view.letters[run.call.name] for run in span.instruction.members)
+        return letters, view.colours[span.instruction.call.name]
     return _MARKS.get(activity_of(span), _MARKS["data"]), ""

@@ -9,6 +9,7 @@ from realplan.planner.cost.step.events import Event
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import check_writable
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Picture, page_of
+from realplan.planner.report.drawing import draw_plan, kinds_for
 from realplan.planner.report.overview import overview
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.trace import chrome_trace
@@ -51,21 +52,20 @@ def _opening(path: Path) -> bytes:
     return b""
 
 
-def html_page(subject: PlanView, more: Sequence[Block] = ()) -> str:
-    from realplan.planner.report.figures.catalog import kinds_for
+def html_page(view: PlanView, more: Sequence[Block] = ()) -> str:
 
-    blocks, kinds = [*overview(subject), *more], kinds_for(subject)
+    blocks, kinds = [*overview(view), *more], kinds_for(view)
     for kind, (title, caption) in _SECTIONS.items():
         if kind in kinds:
-            blocks += [Heading(title), Paragraph(caption), Picture(title, partial(subject.figure, kind))]
-    return page_of(subject.title, blocks)
+            blocks += [Heading(title), Paragraph(caption), Picture(title, partial(draw_plan, view, kind))]
+    return page_of(view.title, blocks)
 
 
-def predicted_trace(subject: PlanView) -> str:
+def predicted_trace(view: PlanView) -> str:
     """Both ends are whole microseconds, because Perfetto drops a slice that overlaps the next by one."""
     events = (
         Event(0, span.instruction, lane, round(span.start_s, 6), round(span.end_s, 6))
-        for span in subject.spans
+        for span in view.spans
         for lane in span.lanes
     )
     return chrome_trace(tuple(events))

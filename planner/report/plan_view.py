@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
-from typing import TYPE_CHECKING
 
 from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.cost.calls.run_cost import cost_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.errors import InputError
 from realplan.planner.program.instructions import (
     AwaitReallocation,
     Instruction,
@@ -32,12 +32,12 @@ from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Placement
 
-if TYPE_CHECKING:
-    from realplan.planner.report.figures.canvas import Canvas
-
 # Okabe and Ito's palette, which colour-blind readers can tell apart, and then some of Paul Tol's.
 _COLOURS = {"actor": "#56b4e9", "critic": "#e69f00", "reference": "#009e73", "reward": "#cc79a7"}
 _FURTHER_COLOURS = ("#f0e442", "#d55e00", "#0072b2", "#999933", "#aa4499", "#44bb99")
+
+# How sentences and legends name the uses in `PlanView.device_time`, where the key itself would not do.
+USE_LABELS = {"bubbles": "pipeline bubbles", "tail": "waiting on the tail", "reward function": "the reward function"}
 
 _ACTIVITIES: dict[type[Instruction], str] = {
     Run: "call",
@@ -74,6 +74,14 @@ class PlanView:
     def title(self) -> str:
         return f"{self.job.algorithm.name.upper()} of {self.job.models.actor} on {self.job.cluster}"
 
+    def required_search(self) -> SearchSummary:
+        """Return the summary of the search, for a table or figure that cannot be made without one."""
+        if self.search is None:
+            raise InputError(
+                "this plan was loaded or changed; only one from realplan.search has baselines and a history"
+            )
+        return self.search
+
     @cached_property
     def runs(self) -> dict[str, Run]:
         """Each call as one run on all its samples, however it is fused."""
@@ -89,6 +97,18 @@ class PlanView:
 
     def fused_schedule(self, run: Run) -> FusedSchedule | None:
         return FusedTrainers(self.costs, self.pairs[run.call.name]).schedule() if run.call.name in self.pairs else None
+
+    @cached_property
+    def reallocations(self) -> list[StartReallocation]:
+        """Return the reallocations that follow our shard map. Another framework cuts weights in its own way."""
+        if self.job.framework:
+            return []
+        return [
+            item
+            for item in self.program.body
+            if isinstance(item, StartReallocation)
+            and not (item.source.layout.runtime_obstacle() or item.target.layout.runtime_obstacle())
+        ]
 
     @cached_property
     def letters(self) -> dict[str, str]:
@@ -154,11 +174,6 @@ class PlanView:
         """Of the fullest device."""
         prediction = self.prediction
         return holdings_of(self.costs, self.program, self._all_spans, prediction.step_s, prediction.peak.device)
-
-    def figure(self, kind: str, call: str | None = None) -> "Canvas":
-        from realplan.planner.report.figures.catalog import draw
-
-        return draw(self, kind, call)
 
     @cached_property
     def _all_spans(self) -> list[InstructionSpan]:

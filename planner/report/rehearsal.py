@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Instruction
 from realplan.planner.report.blocks import Block, Paragraph, Row, Table, View
 from realplan.planner.report.terminal import gibibytes
+from realplan.planner.rules import device_bytes
 from realplan.planner.units import GIB
 
 _ROUNDING_GIB = 0.01
@@ -32,7 +32,7 @@ class Rehearsal(View):
         self.predicted_peak_tensor_gib = float(prediction.peak_tensor_gib)
         # With the allowances that the prediction makes for the allocator, the context and the communicators.
         self.peak_memory_gib = (
-            max(size * ALLOCATOR_FACTOR + float(overhead_bytes[rank]) for rank, size in tensor_bytes.items()) / GIB
+            max(device_bytes(size, float(overhead_bytes[rank])) for rank, size in tensor_bytes.items()) / GIB
         )
         self.fits = bool(prediction.fits and self.peak_memory_gib <= prediction.memory_limit_gib)
 

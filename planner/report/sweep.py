@@ -9,46 +9,14 @@ from typing import TYPE_CHECKING, Any
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import check_writable, write_bytes
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table, View
+from realplan.planner.report.drawing import draw_sweep
+from realplan.planner.report.sweep_point import Point as Point
 from realplan.planner.report.terminal import seconds
 
 if TYPE_CHECKING:
     from realplan.planner.report.figures.canvas import Canvas
 
-# Reallocation pays when it gains more than this.
-WORTHWHILE_GAIN = 1.01
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-@dataclass(frozen=True)
-class Point:
-    """Times are None where nothing fits. `static_s` is the step of the best plan that never reallocates."""
-
-    setting: dict[str, Any]
-    devices: int
-    tokens: float
-    step_s: float | None
-    lower_bound_s: float | None
-    static_s: float | None
-
-    @property
-    def label(self) -> str:
-        return ", ".join(map(str, self.setting.values()))
-
-    @property
-    def tokens_per_device_s(self) -> float | None:
-        return self.step_s and self.tokens / self.step_s / self.devices
-
-    @property
-    def device_hours_per_step(self) -> float | None:
-        return self.step_s and self.step_s * self.devices / 3600
-
-    @property
-    def reallocation_gain(self) -> float | None:
-        return self.step_s and self.static_s and self.static_s / self.step_s
-
-    @property
-    def reallocation_pays(self) -> bool:
-        return (self.reallocation_gain or float("inf")) > WORTHWHILE_GAIN
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,9 +58,7 @@ class Sweep(View):
         return findings
 
     def figure(self) -> "Canvas":
-        from realplan.planner.report.figures.searches import sweep
-
-        return sweep(self)
+        return draw_sweep(self.keys, self.points)
 
     def _blocks(self) -> list[Block]:
         titles = ("devices", "predicted\nstep", "tokens/s\na device", "device-h\na step", "static\nplan", "gain")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from realplan.planner import rules
 from realplan.planner.spec.call_entry import CallEntry, Tail
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.job import Job
@@ -55,13 +56,12 @@ def pair_obstacle(first: Layout, second: Layout) -> str | None:
     if first.mesh != second.mesh:
         meshes = " and ".join(describe_mesh(layout.mesh) for layout in (first, second))
         return f"fuse_with needs both on the same devices, not on {meshes}"
-    fewer, lanes = sorted((first.pp, second.pp))
-    if fewer == 1 or lanes % fewer:
+    if not rules.can_fuse_pipelines(first.pp, second.pp):
         return (
             f"fuse_with needs two pipelines, of which one's pp divides the other's, not pp {first.pp} and {second.pp}"
         )
-    lane_devices = len(first.mesh) // lanes
-    if any(lane_devices % (layout.tp * layout.ep) for layout in (first, second)):
+    lane_devices = len(first.mesh) // max(first.pp, second.pp)
+    if not all(rules.fills_lane(lane_devices, layout.tp, layout.ep) for layout in (first, second)):
         return f"fuse_with needs each call's tp x ep to divide the {lane_devices} devices of the deeper one's stage"
     return None
 

@@ -38,12 +38,12 @@ def show(
     measured = read_run(run) if run else None
     if plan and as_run and load_plan(as_run).calls != loaded.calls:
         logger.warning("%s ran with other calls than those of %s; its own plan is %s.", run, plan, as_run)
-    subject = view_of(loaded)
-    beside = measured_blocks(subject, measured) if measured else []
+    view = view_of(loaded)
+    beside = measured_blocks(view, measured) if measured else []
     if html:
-        write_text(html, html_page(subject, beside))
+        write_text(html, html_page(view, beside))
     if trace:
-        write_text(trace, predicted_trace(subject))
+        write_text(trace, predicted_trace(view))
 
     if as_json:
         listing = {"program": str(loaded.program).splitlines()} if program else {}

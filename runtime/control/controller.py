@@ -199,7 +199,7 @@ class Controller:
         if device in self._backlog:
             self._backlog[device] -= 1
         self._records[ticket.phase].add(ticket.instruction, device, report)
-        self._weights.note(ticket.instruction, device, ticket.phase.step, trains=ticket.phase.part == "body")
+        self._weights.note(ticket.instruction, device, ticket.phase)
         if len(ticket.reports) == len(ticket.devices):
             self._conclude(ticket)
         if report.generated or report.paused:

@@ -2,63 +2,63 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from realplan.planner.program.instructions import (
     AwaitReallocation,
     Copy,
-    Free,
     Instruction,
     Load,
-    Offload,
-    Reload,
     Run,
     StartReallocation,
 )
+from realplan.planner.program.weight_state import WeightState
 from realplan.planner.spec.dataflow import Dataflow
 from realplan.runtime.checkpoints.instructions import Restore
 from realplan.runtime.launch.diagnosis import describe_devices
-
-
-class _Held(NamedTuple):
-    # Steps of training.
-    version: int
-    place: str = "on"
+from realplan.runtime.protocol import Phase
 
 
 class WeightLocations:
+    """Keeps an account of the weights for each device, since devices are at different points of the program."""
+
     def __init__(self, dataflow: Dataflow) -> None:
         self._dataflow = dataflow
-        self._held: dict[Copy, dict[int, _Held]] = defaultdict(dict)
+        self._states: dict[int, WeightState] = defaultdict(WeightState)
 
-    def note(self, instruction: Instruction, device: int, step: int, trains: bool) -> None:
-        """`trains` is false in a validation, which leaves the weights of its step as they are."""
+    def note(self, instruction: Instruction, device: int, phase: Phase) -> None:
+        """Take in that a device has finished an instruction."""
+        state = self._states[device]
         match instruction:
-            case Load(copy):
-                self._held[copy][device] = _Held(0)
-            case Restore(copy, step=saved) if device in copy.layout.mesh:
-                self._held[copy][device] = _Held(saved)
-            case Run(call) if call.verb == "train" and trains:
-                for run in instruction.members:
-                    self._held[run.copy][device] = _Held(step)
-            case Offload(copy, parts) | Reload(copy, parts) if "weights" in parts:
-                place = "in the host memory of" if isinstance(instruction, Offload) else "on"
-                self._held[copy][device] = self._held[copy][device]._replace(place=place)
-            case StartReallocation(_, target) | AwaitReallocation(_, target) if device in target.layout.mesh:
-                place = "arriving on" if isinstance(instruction, StartReallocation) else "on"
-                self._held[target][device] = _Held(step - trains, place)
-            case Free(copy):
-                del self._held[copy][device]
+            case Restore(copy, step=step):
+                if device in copy.layout.mesh:
+                    state.apply(Load(copy, trained=True))
+                    state.versions[copy] = step
+            case StartReallocation(_, target) | AwaitReallocation(_, target):
+                if device in target.layout.mesh:
+                    state.apply(instruction)
+                    # The source may be on other devices. In a step it has the weights that the step began with.
+                    state.versions[target] = phase.step - (phase.part == "body")
+            case Run() if phase.validates:
+                pass  # A trainer only evaluates its loss.
+            case _:
+                state.apply(instruction)
 
     def describe(self, training: Mapping[int, Run]) -> Iterator[str]:
-        """`training` has the devices that are in the middle of a train call."""
+        """Yield a line for each model. `training` has the devices that are in the middle of a train call."""
         for model in self._dataflow.models:
             groups = defaultdict(list)
-            for copy in (copy for copy in self._held if copy.model == model):
-                for device, (version, place) in self._held[copy].items():
-                    age = f"after step {version}" if version and self._dataflow.trainer(model) else "as loaded"
-                    if device in training and any(run.copy == copy for run in training[device].members):
-                        place = "being updated on"
-                    groups[copy.layout, f"{age}, {place}"].append(device)
-            places = [f"{state} {describe_devices(own)} [{layout}]" for (layout, state), own in groups.items()]
+            for device, state in sorted(self._states.items()):
+                for copy in (copy for copy in state.versions if copy.model == model):
+                    version = state.versions[copy]
+                    age = f"after step {version}" if version else "as loaded"
+                    groups[copy.layout, f"{age}, {_place(state, copy, training.get(device))}"].append(device)
+            places = [f"{place} {describe_devices(devices)} [{layout}]" for (layout, place), devices in groups.items()]
             yield f"Weights of the {model}: {'; '.join(places) or 'not loaded yet'}"
+
+
+def _place(state: WeightState, copy: Copy, training: Run | None) -> str:
+    if training and copy in training.copies:
+        return "being updated on"
+    if (copy, "weights") in state.offloaded:
+        return "in the host memory of"
+    return "arriving on" if state.is_arriving(copy) else "on"

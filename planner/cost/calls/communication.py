@@ -21,7 +21,7 @@ def block_communication_s(
     """
     shape, value_bytes, roofline = grid.shape, grid.costs.job.value_bytes, grid.layers.roofline
     time_s = 2 * combine_s(grid, tokens, sequence_parallel)
-    if grid.tp > shape.kv_heads and grid.engine == "megatron":
+    if grid.tp > shape.kv_heads and grid.engine.gathers_qkv:
         # Megatron cuts q, k and v through their heads, and gathers them.
         time_s = time_s + grid.tp_collective_s("all_gather", tokens * shape.qkv_width * value_bytes)
     if grid.cp > 1:
@@ -42,7 +42,7 @@ def block_communication_s(
 
 def backward_difference_s(grid: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
     """Backward combines beside the products for the weights' gradients, and gathers sequence-parallel inputs again."""
-    hidden_share = 0.0 if grid.costs.job.cluster.is_cpu else 1 - grid.layers.roofline.overheads.exposed_share
+    hidden_share = 0.0 if grid.costs.job.cluster.is_cpu else 1 - grid.engine.overheads.exposed_share
     again_s = grid.tp_collective_s("all_gather", grid.hidden_bytes(tokens)) if sequence_parallel else 0.0
     return 2 * (again_s - hidden_share * combine_s(grid, tokens, sequence_parallel))
 
@@ -59,12 +59,12 @@ def fsdp_gather_s(grid: LayoutBatch, parameters: float) -> Values:
 def zero_reduction_s(grid: LayoutBatch) -> Values:
     """What an update adds to the gathers of its passes: nothing, where every part is shared out over all replicas."""
     size = sum(grid.fullest_stage) * grid.costs.job.value_bytes
-    if not grid.gathers_weights:
+    if not grid.engine.gathers_weights:
         return grid.collective_s("all_reduce", size, grid.replicas, stride=1)
-    if not (grid.framework and grid.framework.shard_devices):
+    if not grid.engine.shard_devices:
         return 0.0
     copies = grid.replicas // grid.sharers
-    return grid.collective_s("all_reduce", 2 * size / grid.sharers, copies, grid.framework.shard_devices)
+    return grid.collective_s("all_reduce", 2 * size / grid.sharers, copies, grid.engine.shard_devices)
 
 
 def reduction_s(grid: LayoutBatch) -> Values:

@@ -8,11 +8,11 @@ from realplan.planner.cost.calls.communication import block_communication_s, com
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.passes import StageTimes
 from realplan.planner.cost.calls.tail import expected_tail, pause_tokens
-from realplan.planner.cost.calls.workload import drain, in_pages, page_tokens, replica_sequences, slowest_replica_load
+from realplan.planner.cost.calls.workload import drain, replica_sequences, slowest_replica_load
 from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
-from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE, STEPS_BETWEEN_COUNTS
+from realplan.planner.program.limits import KV_GROWTH_ALLOWANCE, STEPS_BETWEEN_COUNTS
 from realplan.planner.spec.dataflow import Call
 
 
@@ -27,12 +27,11 @@ def running_and_cached(grid: LayoutBatch, call: Call, most_alive: float = 1.0) -
     alive, steps, age = drain(lengths.response, call.sequences)
     running = np.clip(sequences * np.minimum(alive, most_alive) * slowest_replica_load(grid, call), 1, sequences)
     prompt, claimed = lengths.prompt.moment(1), age + steps / 2
-    if grid.engine == "megatron":
-        # Our runtime admits a sequence only if there is room for it to grow.
+    if grid.engine.reserves_growth:
         claimed = np.clip(KV_GROWTH_ALLOWANCE * claimed, lengths.response.moment(1), lengths.response.max)
-    shared = prompt // page_tokens(grid) * page_tokens(grid)
+    shared = prompt // grid.engine.page_tokens * grid.engine.page_tokens
     prompts = np.minimum(running, replica_prompts(grid, call))
-    return running, prompts * shared + running * in_pages(grid, prompt - shared + claimed - 1)
+    return running, prompts * shared + running * grid.engine.in_pages(prompt - shared + claimed - 1)
 
 
 class Pause(NamedTuple):
@@ -96,13 +95,13 @@ def _whole_batch_s(
 def _prefill_s(grid: LayoutBatch, sequences: Values, tokens: Values, context: Values, budget_tokens: Values) -> Values:
     prefills = np.ceil(tokens / budget_tokens)
     times = _stage_times(grid, "block_prefill_s", tokens / prefills, context, sequences / prefills)
-    return times.pipeline_s(grid.stage_layers, prefills) + prefills * grid.layers.roofline.overheads.step_s
+    return times.pipeline_s(grid.stage_layers, prefills) + prefills * grid.engine.overheads.step_s
 
 
 def _token_s(grid: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
     """Where the cache is too small for a stretch, the sequences pass through that stretch in waves."""
     lengths = grid.costs.job.lengths
-    most = (grid.framework and grid.framework.running_sequences) or DECODE_BATCH_SEQUENCES
+    most = grid.engine.most_running_sequences
     waves = np.ceil(np.clip(cached / cache_tokens, running / most, running))
     context = lengths.prompt.moment(1) + drain(lengths.response, call.sequences).age
     return waves * _decoding_step_s(grid, running / waves, context)
@@ -110,16 +109,16 @@ def _token_s(grid: LayoutBatch, call: Call, running: Values, cached: Values, cac
 
 def _decoding_step_s(grid: LayoutBatch, batch: Values, context: Values) -> Values:
     """One more token for each sequence. A pipeline has a micro-batch in flight for each stage."""
-    overheads = grid.layers.roofline.overheads
+    overheads = grid.engine.overheads
     micro_batches = np.clip(np.floor(batch), 1, grid.pp)
     share = batch / micro_batches
     times = _stage_times(grid, "block_decode_s", share, context, share)
-    # The last stage tells the others which tokens it drew. Our stages move in lock step, even with nothing to do.
+    # The last stage tells the others which tokens it drew.
     tick_s = times.slowest_s(grid.stage_layers) + grid.stage_send_s(8 * share)
-    turns = grid.pp if grid.engine == "megatron" else micro_batches
+    turns = grid.pp if grid.engine.lock_step_pipeline else micro_batches
     device_s = np.maximum(times.latency_s(grid.stage_layers), turns * tick_s)
-    # Holders of experts agree on the size of each pass.
-    device_s = device_s + grid.is_ours * turns * grid.collective_s("all_reduce", 24, grid.ep, grid.expert_tp)
+    if grid.engine.agrees_on_step_size:
+        device_s = device_s + turns * grid.collective_s("all_reduce", 24, grid.ep, grid.expert_tp)
     return device_s + micro_batches * overheads.step_s + batch * overheads.sequence_s
 
 
@@ -127,8 +126,8 @@ def _stage_times(
     grid: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values
 ) -> StageTimes:
     layers = grid.layers
-    in_step_s = layers.roofline.overheads.tp_layer_s if grid.tp > 1 and not layers.measured else 0.0
-    replays = grid.is_fused and block == "block_decode_s"
+    in_step_s = grid.engine.overheads.tp_layer_s if grid.tp > 1 and not layers.measured else 0.0
+    replays = grid.engine.fused_kernels and block == "block_decode_s"
     block_s = layers(block, tokens, context) + block_communication_s(grid, tokens, pools=replays) + in_step_s
     if grid.shape.experts and not (replays or layers.measured):
         # Without a CUDA graph, Python issues each operation.

@@ -7,14 +7,15 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from realplan.planner.cost.engine_model import EngineModel
+from realplan.planner.cost.engine_table import pool_nodes
 from realplan.planner.cost.hardware.network import Collective, Network
 from realplan.planner.cost.layers.calibrated import LayerCosts
-from realplan.planner.cost.layers.roofline import SERVING_ENGINES, expert_parameters
+from realplan.planner.cost.layers.roofline import expert_parameters
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.shard_map import stage_parameters
-from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.layout import Engine, Layout
 
 
@@ -30,7 +31,8 @@ class LayoutBatch:
     first_device: int = 0
     ep: int = 1
     cp: int = 1
-    engine: Engine = "megatron"
+    # Only `engine` looks at it.
+    engine_key: Engine = "megatron"
 
     @classmethod
     def of(cls, costs: CostModel, model: str, layout: Layout) -> "LayoutBatch":
@@ -45,30 +47,21 @@ class LayoutBatch:
     def shape(self) -> Shape:
         return self.costs.job.shapes[self.model]
 
-    @property
-    def framework(self) -> Framework | None:
-        return self.costs.job.framework
-
-    @property
-    def is_ours(self) -> bool:
-        """Whether our own runtime executes these layouts."""
-        return self.engine == "megatron" and not self.framework
-
-    @property
-    def is_fused(self) -> bool:
-        return self.layers.roofline.is_fused
+    @cached_property
+    def engine(self) -> EngineModel:
+        return self.costs.engines[self.engine_key]
 
     @cached_property
     def layers(self) -> LayerCosts:
-        return self.costs.layers(self.model, self.tp, self.engine, self.ep, self.expert_tp)
+        return self.costs.layers(self.model, self.tp, self.engine_key, self.ep, self.expert_tp)
 
     @cached_property
     def expert_tp(self) -> int:
         """Where `ep` does not divide the replicas, it takes up TP ranks. All rows of a grid agree on this."""
-        if self.framework and self.engine in SERVING_ENGINES:
+        if self.engine.expert_cut == "tp_or_ep":
             return 1 if self.ep > 1 else self.tp
-        if self.framework:
-            return (self.shape.experts and self.engine == "megatron" and self.framework.expert_tp) or self.tp
+        if self.engine.expert_cut == "stated":
+            return (self.shape.experts and self.engine.expert_tp) or self.tp
         return math.gcd(self.tp, int(self.dp.flat[0]) * self.cp * self.tp // self.ep)
 
     @cached_property
@@ -79,12 +72,8 @@ class LayoutBatch:
     @cached_property
     def sharers(self) -> Values:
         """The replicas that share out one copy of the optimizer's state, and under FSDP of all else."""
-        most = self.framework.shard_devices if self.framework and self.engine == "fsdp" else None
+        most = self.engine.shard_devices
         return np.minimum(self.replicas, most) if most else self.replicas
-
-    @property
-    def gathers_weights(self) -> bool:
-        return self.engine == "fsdp" and (not self.framework or self.framework.zero_stage == 3)
 
     @cached_property
     def expert_replicas(self) -> Values:
@@ -97,8 +86,8 @@ class LayoutBatch:
     @cached_property
     def span(self) -> Values:
         """How many consecutive devices hold all of a stage's weights between them."""
-        if self.engine == "fsdp":
-            return self.sharers if self.gathers_weights else np.ones_like(self.dp)
+        if self.engine.gathers_weights:
+            return self.sharers
         return np.full(self.dp.shape, math.lcm(self.tp, self.ep * self.expert_tp))
 
     @cached_property
@@ -127,7 +116,7 @@ class LayoutBatch:
         return tokens * (self.shape.hidden * self.costs.job.value_bytes)
 
     def tp_collective_s(self, operation: Collective, size_bytes: Values) -> Values:
-        if operation == "all_reduce" and self.engine in SERVING_ENGINES:
+        if operation == "all_reduce" and self.engine.one_shot_all_reduce:
             operation = "one_shot_all_reduce"
         return self.collective_s(operation, size_bytes, self.tp, stride=1)
 
@@ -147,8 +136,7 @@ class LayoutBatch:
     @cached_property
     def spread_nodes(self) -> int | None:
         """The nodes of a pool that takes a few devices of each, whatever its devices' numbers say."""
-        role = "rollout" if self.engine in SERVING_ENGINES else self.model
-        return self.framework.pool_nodes.get(role) if self.framework else None
+        return pool_nodes(self.costs.job, self.model, self.engine)
 
     @cached_property
     def _network(self) -> Network:

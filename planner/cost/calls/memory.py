@@ -9,23 +9,16 @@ from functools import reduce
 import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.workload import in_pages, page_tokens
-from realplan.planner.cost.habits import HABITS, SHARDED_FROM_STAGE
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import (
     DECODE_BATCH_SEQUENCES,
     GATHERED_KV_TOKENS,
     HEAD_GRADIENT_ROWS,
-    LOGITS_CHUNK_TOKENS,
     graph_sequences,
     sampling_chunk_tokens,
 )
 from realplan.planner.spec.call_entry import Part, Recompute
 from realplan.planner.spec.dataflow import Verb
-from realplan.planner.spec.framework import Framework
-
-# A round assumption, for blocks that the caching allocator cannot reuse.
-ALLOCATOR_FACTOR = 1.08
 
 # Unfused: the logits in fp32, the noise's two 8-byte words, and the sum. Truncating also sorts the whole vocabulary.
 _SAMPLING_BYTES_PER_LOGIT = 32
@@ -35,29 +28,12 @@ _ROUTING_BYTES_PER_VISIT = 52
 
 
 def part_bytes(grid: LayoutBatch, part: Part) -> Values:
-    """Gradients are fp32. Adam's two moments, and a master weight unless weights are fp32, are cut over replicas."""
-    value_bytes, framework = grid.costs.job.value_bytes, grid.framework
-    if framework and framework.host_optimizer and part == "optimizer":
-        return np.zeros(grid.dp.shape)
-    if framework and grid.engine == "fsdp":
-        return _zero_part_bytes(grid, framework, part)
-    if grid.engine == "fsdp":
-        # Its fp32 shard is the master weight, so a trained parameter takes 16 bytes in all.
-        return grid.optimized_parameters * {"weights": value_bytes, "gradients": 4, "optimizer": 12 - value_bytes}[part]
-    if part == "optimizer":
-        return grid.optimized_parameters * (8 if value_bytes == 4 else 12)
-    return np.full(grid.dp.shape, sum(grid.fullest_stage) * float(value_bytes if part == "weights" else 4))
-
-
-def _zero_part_bytes(grid: LayoutBatch, framework: Framework, part: Part) -> Values:
-    if framework.zero_stage < SHARDED_FROM_STAGE[part]:
-        parameters = np.full(grid.dp.shape, sum(grid.fullest_stage))
-    elif framework.host_optimizer and part == "gradients":
-        return np.zeros(grid.dp.shape)
-    else:
-        parameters = grid.optimized_parameters
-    is_trained = grid.costs.job.dataflow.trainer(grid.model)
-    return parameters * (HABITS[framework.name].sharded_bytes[part] if is_trained else grid.costs.job.value_bytes)
+    """Return what a copy's weights, gradients or optimizer state take on a device."""
+    job, (parameter_bytes, sharded) = grid.costs.job, grid.engine.memory_of(part)
+    if part == "weights" and not job.dataflow.trainer(grid.model):
+        parameter_bytes = job.value_bytes
+    parameters = grid.optimized_parameters if sharded else np.full(grid.dp.shape, sum(grid.fullest_stage))
+    return parameters * float(parameter_bytes)
 
 
 def kv_bytes_per_token(grid: LayoutBatch) -> int:
@@ -68,8 +44,7 @@ def _block_bytes(grid: LayoutBatch, tokens: Values, sequence_parallel: bool) -> 
     shape, roofline, value_bytes = grid.shape, grid.layers.roofline, grid.costs.job.value_bytes
     block, more = roofline.block, 0.0
     if sequence_parallel:
-        # Our experts keep their input whole.
-        whole = 0.0 if grid.framework else block.expert_layer_share * shape.hidden
+        whole = block.expert_layer_share * shape.hidden if grid.engine.experts_keep_whole_input else 0.0
         more -= (block.unsharded_kept - whole) * (1 - 1 / grid.tp)
     if grid.cp > 1:
         # Attention's output exists before and after it is traded back.
@@ -86,7 +61,7 @@ def _experts_differences(grid: LayoutBatch, tokens: Values) -> tuple[Values, Val
     gradients are as large as its activations.
     """
     experts, roofline = grid.shape.experts, grid.layers.roofline
-    if not (experts and grid.shape.runnable and grid.is_ours):
+    if not (experts and grid.shape.runnable and grid.engine.experts_keep_routing):
         return 0.0, 0.0
     loaded = tokens * roofline.kernels.busiest_rank_load(experts.count, grid.ep)
     visits = loaded * roofline.block.visits
@@ -95,23 +70,16 @@ def _experts_differences(grid: LayoutBatch, tokens: Values) -> tuple[Values, Val
 
 
 def _logits_bytes(grid: LayoutBatch, tokens: Values, verb: Verb) -> Values:
-    """In the model's precision, and unless kernels are fused in fp32. Only our own runtime takes them in chunks."""
     if grid.shape.scalar_head:
         return 0.0
-    value_bytes, vocab = grid.costs.job.value_bytes, grid.shape.local_vocab(grid.tp)
-    if grid.framework and not grid.framework.chunked_logits:
-        habits = HABITS[grid.framework.name]
-        each = habits.sharded_logit_bytes if grid.engine == "fsdp" else habits.megatron_logit_bytes
-        return tokens * vocab * each[verb]
-    if not grid.framework and (grid.engine == "fsdp" or grid.cp > 1):
-        return tokens * vocab * (value_bytes + 4)
-    needs_copy = value_bytes == 2 and not grid.is_fused
-    return np.minimum(tokens, LOGITS_CHUNK_TOKENS) * vocab * (value_bytes + 4 * needs_copy)
+    logits = (grid.cp > 1 and grid.engine.cp_logits) or grid.engine.logits
+    logit_bytes = logits.train_bytes if verb == "train" else logits.infer_bytes
+    return np.minimum(tokens, logits.chunk_tokens) * grid.shape.local_vocab(grid.tp) * logit_bytes
 
 
 def _gathered_bytes(grid: LayoutBatch) -> float:
     """FSDP holds the embedding and the head whole, with the block in use and the next."""
-    if not grid.gathers_weights:
+    if not grid.engine.gathers_weights:
         return 0.0
     others = max(0, grid.shape.layers - 2) * grid.layers.roofline.block_parameters
     return max(sum(grid.fullest_stage) - others, 2 * grid.layers.roofline.block_parameters) * grid.costs.job.value_bytes
@@ -130,22 +98,22 @@ def generation_bytes(grid: LayoutBatch, prefill_tokens: Values, sequences: Value
         np.maximum,
         (_block_bytes(grid, tokens, False), decoding_bytes(grid, sequences), _sampling_bytes(grid, sequences)),
     )
-    longest = in_pages(grid, job.lengths.longest)
+    longest = grid.engine.in_pages(job.lengths.longest)
     cache_tokens = np.maximum(cache_tokens, longest)
     if job.cluster.is_cpu:
         # No kernel reads these pages in place, so one layer's are gathered through indices.
         gathered = np.minimum(cache_tokens, max(GATHERED_KV_TOKENS, job.lengths.longest))
         passing = passing + gathered * kv_bytes_per_token(grid) / max(grid.stage_layers) + 16 * cache_tokens
-    elif grid.is_fused:
+    elif grid.engine.fused_kernels:
         # The graphs' input and result, and their list of pages.
-        pages = np.minimum(sequences, DECODE_BATCH_SEQUENCES) * longest / page_tokens(grid)
+        pages = np.minimum(sequences, DECODE_BATCH_SEQUENCES) * longest / grid.engine.page_tokens
         passing = passing + grid.hidden_bytes(DECODE_BATCH_SEQUENCES) + 2 * 4 * pages
     return cache_tokens * kv_bytes_per_token(grid) + 2 * grid.hidden_bytes(tokens) + passing
 
 
 def decoding_bytes(grid: LayoutBatch, sequences: Values) -> Values:
     """Return the scratch memory of a decoding graph, in which holders of experts pool their tokens."""
-    if not grid.is_fused:
+    if not grid.engine.fused_kernels:
         return 0.0
     rows = graph_sequences(np.minimum(sequences, DECODE_BATCH_SEQUENCES))
     return _block_bytes(grid, rows, False) + (grid.ep - 1) * rows * _routed_bytes_per_token(grid)
@@ -157,12 +125,12 @@ def _routed_bytes_per_token(grid: LayoutBatch) -> float:
 
 def _sampling_bytes(grid: LayoutBatch, sequences: Values) -> Values:
     job, vocab = grid.costs.job, grid.shape.local_vocab(grid.tp)
-    if grid.is_fused and not job.sampling.truncates:
+    if grid.engine.fused_kernels and not job.sampling.truncates:
         each = vocab * (job.value_bytes + 1 / 16)  # With the best token of each block of the vocabulary.
     else:
         sorted_logits = job.sampling.truncates * grid.shape.vocab
         each = vocab * _SAMPLING_BYTES_PER_LOGIT + sorted_logits * _TRUNCATION_BYTES_PER_LOGIT
-    return np.minimum(sequences, sampling_chunk_tokens(not grid.is_fused, job.sampling.truncates)) * each
+    return np.minimum(sequences, sampling_chunk_tokens(not grid.engine.fused_kernels, job.sampling.truncates)) * each
 
 
 @dataclass(frozen=True)
@@ -199,14 +167,15 @@ def training_memory(grid: LayoutBatch, tokens: Values, recompute: Recompute, seq
 
     # A block's backward pass: what it recomputes, gradients of about half its activations, and its largest weight's.
     width = shape.active_ffn / grid.tp
-    if shape.experts and grid.engine == "megatron":
-        # A rank's experts are one stacked weight.
+    if shape.experts and grid.engine.stacks_experts:
         width = max(width, shape.experts.count / grid.ep * shape.experts.ffn / grid.expert_tp)
     weight_gradient = (shape.mlp_matrices - 1) * width * shape.hidden * value_bytes
     backward = (block - kept) + block / 2 + more_passing + weight_gradient + 2 * grid.hidden_bytes(tokens)
-    gradient_rows = 0 if shape.scalar_head or grid.is_fused else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
+    gradient_rows = (
+        0 if shape.scalar_head or grid.engine.fused_kernels else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
+    )
     head = grid.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(grid, tokens, "train")
-    if grid.framework:
+    if not grid.engine.has_gradients_beside_logits:
         # While the logits exist, only the head has a gradient yet.
         head = head - _gathered_bytes(grid) / 2
     # FSDP has a whole gradient for each weight that it has gathered.

@@ -22,7 +22,7 @@ from realplan.planner.cost.calls.memory import (
     training_memory,
 )
 from realplan.planner.cost.calls.passes import TrainingTimes, inference_time_s, training_times
-from realplan.planner.cost.calls.workload import in_pages, replica_sequences, unlucky_tokens
+from realplan.planner.cost.calls.workload import replica_sequences, unlucky_tokens
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Run
@@ -154,9 +154,9 @@ def _pass_menu(grid: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
     usual = smallest * _ladder(min(sequences.max() / call.together, LARGEST_USEFUL_TOKENS / smallest))
     budgets, counts = _micro_batches(entry, usual, lengths.longest, lengths.mean, sequences)
     sequence_parallel = _sequence_parallel(grid, call, entry)
-    if grid.framework and entry.micro_batch_sequences:
+    if not grid.engine.sizes_for_cap and entry.micro_batch_sequences:
         budgets = unlucky_tokens(lengths, counts)
-    elif grid.framework and entry.micro_batch_tokens:
+    elif not grid.engine.sizes_for_cap and entry.micro_batch_tokens:
         # A config's budget may be more than a replica's share can fill.
         budgets = np.minimum(budgets, unlucky_tokens(lengths, sequences))
 
@@ -216,7 +216,7 @@ def generation_menu(grid: LayoutBatch, call: Call, entry: CallEntry, pause: Paus
 
 def _cache_choices_gib(grid: LayoutBatch, call: Call, pause: Pause | None) -> Values:
     """Rounded up to the three digits that a plan states."""
-    longest, sequences = in_pages(grid, grid.costs.job.lengths.longest), replica_sequences(grid, call)
+    longest, sequences = grid.engine.in_pages(grid.costs.job.lengths.longest), replica_sequences(grid, call)
     needed = running_and_cached(grid, call)[1].max(axis=0, initial=0)
     if pause:
         needed = np.maximum(needed, pause.running_and_cached(call)[1].max(axis=0, initial=0))

@@ -15,7 +15,6 @@ from realplan.planner.cost.calls.communication import (
 )
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.workload import replica_tokens
-from realplan.planner.cost.habits import HOST_MEMORY_BYTE_S, HOST_STEP_TRAFFIC_BYTES
 from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
@@ -24,6 +23,9 @@ from realplan.planner.spec.dataflow import Call
 
 # Issuing a collective takes Python as long as this many other operations.
 COLLECTIVE_OPERATIONS = 2
+# An optimizer on the host reads four fp32 values a parameter and writes three. The whole node's rate is an assumption.
+HOST_STEP_TRAFFIC_BYTES = 28
+HOST_MEMORY_BYTE_S = 100e9
 
 
 @dataclass(frozen=True)
@@ -160,21 +162,23 @@ class _MicroBatch:
         grid, lengths = self.grid, self.grid.costs.job.lengths
         if grid.shape.scalar_head:
             return grid.layers("embedding_forward_s", self.tokens)
-        share = lengths.response.moment(1) / lengths.mean if grid.is_ours else 1.0
+        share = lengths.response.moment(1) / lengths.mean if grid.engine.skips_prompt_logits else 1.0
         return grid.layers(quantity, self.tokens * share)
 
     def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:
         """FSDP moves one block's weights while it computes another's, and the two slow each other."""
-        if not self.grid.gathers_weights:
+        if not self.grid.engine.gathers_weights:
             return compute_s
         roofline = self.grid.layers.roofline
         moving_s = gathers * fsdp_gather_s(self.grid, roofline.block_parameters)
-        return np.maximum(compute_s, moving_s) + roofline.overheads.exposed_share * np.minimum(compute_s, moving_s)
+        return np.maximum(compute_s, moving_s) + self.grid.engine.overheads.exposed_share * np.minimum(
+            compute_s, moving_s
+        )
 
     def _ends_gather_s(self) -> Values:
         """Nothing hides FSDP's first gather, which brings the embedding, the head and a block."""
         grid = self.grid
-        if not grid.gathers_weights:
+        if not grid.engine.gathers_weights:
             return 0.0
         blocks = (grid.shape.layers - 1) * grid.layers.roofline.block_parameters
         return fsdp_gather_s(grid, max(0.0, sum(grid.fullest_stage) - blocks))
@@ -191,8 +195,8 @@ def _host_step_s(grid: LayoutBatch) -> Values:
 def _update_s(grid: LayoutBatch) -> Values:
     """Clear and reduce the gradients, step this device's share of the weights, and gather them."""
     time_s = grid.layers("optimizer_step_s", grid.optimized_parameters)
-    if grid.framework and grid.framework.host_optimizer:
+    if grid.engine.host_optimizer_bytes:
         time_s = _host_step_s(grid)
-    if grid.engine == "fsdp":
+    if not grid.engine.accumulates_gradients:
         return time_s + zero_reduction_s(grid)
     return time_s + grid.costs.network.local.time_s(4 * sum(grid.fullest_stage)) / 2 + reduction_s(grid)

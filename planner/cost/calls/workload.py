@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.habits import UNLUCKY_DEVIATIONS
 from realplan.planner.cost.values import Values
-from realplan.planner.program.limits import kv_page_tokens
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.lengths import Length, Lengths
 
-SERVING_PAGE_TOKENS = 16
+# A micro-batch of a fixed count is sized for this many standard deviations above its mean tokens.
+UNLUCKY_DEVIATIONS = 4
 _STRETCHES = 8
 
 
@@ -23,15 +22,6 @@ def minibatch_sequences(grid: LayoutBatch, call: Call) -> float:
 def replica_sequences(grid: LayoutBatch, call: Call) -> Values:
     """Between two optimizer steps, or in the whole of another call."""
     return call.together * np.ceil(minibatch_sequences(grid, call) / call.together / grid.dp)
-
-
-def page_tokens(grid: LayoutBatch) -> int:
-    return kv_page_tokens(grid.costs.job.cluster.is_cpu) if grid.engine == "megatron" else SERVING_PAGE_TOKENS
-
-
-def in_pages(grid: LayoutBatch, tokens: Values) -> Values:
-    """The KV cache that this many tokens of one sequence take up."""
-    return np.ceil(tokens / page_tokens(grid)) * page_tokens(grid)
 
 
 def _rarest(count: float) -> float:

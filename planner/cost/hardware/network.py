@@ -10,7 +10,7 @@ import numpy as np
 from realplan.planner.cost.hardware import fitted
 from realplan.planner.cost.hardware.constants import Preset
 from realplan.planner.cost.hardware.presets import preset_basis, preset_of
-from realplan.planner.cost.layers.calibrated import Correction
+from realplan.planner.cost.interpolation import Correction
 from realplan.planner.cost.profile.file import PROFILED_COLLECTIVES, LinkOperation, LinkTable, Reach
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import BUCKET_BYTES

@@ -5,31 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from realplan.planner.cost.interpolation import Correction
 from realplan.planner.cost.layers.roofline import Roofline
 from realplan.planner.cost.profile.file import LayerQuantity, LayerTable
 from realplan.planner.cost.values import Values
-
-
-class Correction:
-    """Measured over modelled, interpolated in log size and log context and held constant beyond the grid.
-
-    Correcting a physical curve, and not joining the points, keeps lengths outside the grid reasonable.
-    """
-
-    def __init__(self, sizes: Values, contexts: Values, ratios: Values) -> None:
-        self._contexts = np.unique(contexts)
-        by_size = np.argsort(sizes)
-        self._rows = [
-            (np.log(sizes[row]), ratios[row])
-            for row in (by_size[contexts[by_size] == context] for context in self._contexts)
-        ]
-
-    def __call__(self, size: Values, context: Values = 1) -> Values:
-        log_size, log_context, knots = np.log(np.maximum(size, 1)), np.log(context), np.log(self._contexts)
-        return sum(
-            np.interp(log_context, knots, weights) * np.interp(log_size, *row)
-            for weights, row in zip(np.eye(len(knots)), self._rows, strict=True)
-        )
 
 
 class LayerCosts:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from realplan.planner.cost.engine_model import EngineModel
 from realplan.planner.cost.hardware import kernel_counts
-from realplan.planner.cost.hardware.constants import Overheads
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
 from realplan.planner.cost.layers.block import BlockSizes
 from realplan.planner.cost.profile.file import LayerQuantity
@@ -14,16 +14,11 @@ from realplan.planner.cost.values import Values
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.limits import graph_sequences
 from realplan.planner.program.sharding.shard_map import block_parameters
-from realplan.planner.spec.layout import Engine
-
-SERVING_ENGINES: tuple[Engine, ...] = ("vllm", "sglang")
 
 # Operations that Python issues for a block's forward pass, and those of them that are neither product nor attention.
 BLOCK_OPERATIONS, SMALL_KERNELS = 14, 6
 # Adam reads and writes three fp32 values a parameter, and the gradient is read for its norm, clipped, and applied.
 OPTIMIZER_TRAFFIC_BYTES = 44
-# Our unfused sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
-HASHED_NOISE_TRAFFIC_BYTES = 160
 
 # The products are summed once at these token counts, and interpolated between them. That keeps pricing quick.
 _TOKENS = np.concatenate([2 ** np.arange(0, 17, 0.25), [2.0**20, 2.0**45]])
@@ -36,13 +31,10 @@ class Roofline:
     shape: Shape
     tp: int
     kernels: KernelTimes
-    engine: Engine
-    overheads: Overheads
+    engine: EngineModel
     ep: int = 1
     # Experts are cut by TP too, unless `ep` takes up TP ranks.
     expert_tp: int | None = None
-    # Whether these are our runtime's kernels for GPUs, which are priced by their counts.
-    is_fused: bool = False
 
     def value(self, quantity: LayerQuantity, size: Values, context: Values) -> Values:
         formula = getattr(self, quantity)
@@ -62,7 +54,7 @@ class Roofline:
         return block_parameters(self.shape, self.tp, with_experts=True)
 
     def launch_s(self, operations: float) -> float:
-        return 0.0 if self.engine in SERVING_ENGINES else operations * self.kernels.common.launch_s
+        return operations * self.kernels.common.launch_s if self.engine.has_launch_floor else 0.0
 
     def embedding_forward_s(self, tokens: Values) -> Values:
         return self.launch_s(2) + self._traffic_s(tokens * 4 * self.shape.hidden)
@@ -88,7 +80,7 @@ class Roofline:
         cached = shape.kv_values_per_token(self.tp)
         keys = batch * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
         attention_s = self.kernels.decode_attention_s(keys, cached, self.block.decoding_width)
-        if self.is_fused:
+        if self.engine.fused_kernels:
             return np.interp(graph_sequences(batch), _TOKENS, self._graph_curve) + attention_s
         return self._dense_s(batch) + attention_s
 
@@ -99,7 +91,7 @@ class Roofline:
         """A token sees half of its sequence on average, and under a window nearly all of the window."""
         window = np.minimum(context, self.shape.sliding_window or np.inf)
         keys = self._windowed(context / 2, window - window * window / (2 * context))
-        share = 1.0 if self.engine in SERVING_ENGINES else self.kernels.preset.training_attention_share
+        share = self.kernels.preset.training_attention_share if self.engine.has_training_attention else 1.0
         return self.kernels.attention_s(tokens, keys, self.block.attention_width) / share
 
     def unsharded_s(self, tokens: Values) -> Values:
@@ -114,13 +106,13 @@ class Roofline:
         )
 
     def head_backward_s(self, tokens: Values) -> Values:
-        """Two products, and for Megatron's engine a third: it keeps no logits, and computes them again."""
-        products_s = (3 if self.engine == "megatron" else 2) * self._logits_s(tokens)
+        """Return the time of two GEMMs, and of a third where the logits were not kept and are computed again."""
+        products_s = (3 if self.engine.recomputes_logits else 2) * self._logits_s(tokens)
         traffic_s = self._over_logits_s(tokens, kernel_counts.LOGPROBS_BACKWARD_PASSES)
         return self.launch_s(4) + products_s + traffic_s + self._accumulate_s(self._table_parameters)
 
     def head_sample_s(self, batch: Values) -> Values:
-        noise_bytes = 0 if self.engine in SERVING_ENGINES else HASHED_NOISE_TRAFFIC_BYTES
+        noise_bytes = self.engine.noise_traffic_bytes
         return self._logits_s(batch) + self._over_logits_s(batch, kernel_counts.SAMPLING_PASSES, noise_bytes)
 
     def optimizer_step_s(self, parameters: Values) -> Values:
@@ -139,7 +131,7 @@ class Roofline:
 
     @cached_property
     def _dense_curve(self) -> Values:
-        return self._curve(SMALL_KERNELS, self._routed_s(_TOKENS, self.engine in SERVING_ENGINES))
+        return self._curve(SMALL_KERNELS, self._routed_s(_TOKENS, self.engine.fuses_experts))
 
     @cached_property
     def _graph_curve(self) -> Values:
@@ -185,17 +177,17 @@ class Roofline:
         return self.shape.local_vocab(self.tp) * self.shape.hidden
 
     def _traffic_s(self, values: Values) -> Values:
-        return self.kernels.stream_s(values * (self.value_bytes * self.overheads.unfused_traffic))
+        return self.kernels.stream_s(values * (self.value_bytes * self.engine.overheads.unfused_traffic))
 
     def _over_logits_s(self, tokens: Values, fused_passes: int, unfused_bytes: int = 0) -> Values:
         """`unfused_bytes` come on top of the engine's fitted traffic."""
-        fitted_bytes = self.overheads.logit_traffic_bytes + unfused_bytes
-        traffic_bytes = fused_passes * self.value_bytes if self.is_fused else fitted_bytes
+        fitted_bytes = self.engine.overheads.logit_traffic_bytes + unfused_bytes
+        traffic_bytes = fused_passes * self.value_bytes if self.engine.fused_kernels else fitted_bytes
         return self.kernels.stream_s(tokens * (self.shape.local_vocab(self.tp) * traffic_bytes))
 
     def _accumulate_s(self, parameters: float) -> Values:
         """Add a micro-batch's gradient to the fp32 sum. FSDP adds only its own shard."""
-        return 0.0 if self.engine == "fsdp" else self.kernels.stream_s(8 * parameters)
+        return self.kernels.stream_s(8 * parameters) if self.engine.accumulates_gradients else 0.0
 
 
 def expert_parameters(shape: Shape) -> int:

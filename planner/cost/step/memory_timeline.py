@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR
-from realplan.planner.cost.habits import HOST_OPTIMIZER_BYTES
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import overhead_bytes
 from realplan.planner.cost.step.transfers import held_bytes
-from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import (
     Copy,
-    Free,
     Instruction,
     Load,
     Offload,
@@ -23,7 +20,11 @@ from realplan.planner.program.instructions import (
     Run,
     StartReallocation,
 )
-from realplan.planner.spec.call_entry import PARTS, Part
+from realplan.planner.program.weight_state import WeightState
+from realplan.planner.rules import device_bytes
+
+# A label, the mesh that holds them, and their bytes on each of its devices.
+_Tensors = tuple[str, range, float]
 
 
 @dataclass(frozen=True)
@@ -41,67 +42,62 @@ class Peak:
 
     @property
     def total_bytes(self) -> float:
-        return self.tensor_bytes * ALLOCATOR_FACTOR + self.overhead_bytes
+        return float(device_bytes(self.tensor_bytes, self.overhead_bytes))
+
+
+class MemoryTimeline:
+    """Follows a program, and says what a mesh's fullest device holds at any point of it."""
+
+    def __init__(self, costs: CostModel, program: Program, working_bytes: Callable[[Run], float]) -> None:
+        self._working_bytes, self._overhead = working_bytes, overhead_bytes(costs, program)
+        self._held_bytes = cache(partial(held_bytes, costs))
+        self._weights = WeightState()
+        # A rollout engine that is never put to sleep keeps its memory all the time.
+        self._awake = {
+            run.copy: ("rollout engine", run.layout.mesh, self._held_bytes(run.copy, "weights") + working_bytes(run))
+            for run in program.runs
+            if run.call.verb == "generate" and not costs.engines[run.layout.engine].sleeps
+        }
+
+    def apply(self, instruction: Instruction) -> Peak | None:
+        """Go past an instruction, and return the peak during it if it takes memory."""
+        self._weights.apply(instruction)
+        match instruction:
+            case Load(copy) | Reload(copy) | StartReallocation(target=copy):
+                return self._peak(instruction, copy.layout.mesh, self._tensors(in_use=copy))
+            case Run(call, layout):
+                label = "KV cache and activations" if call.verb == "generate" else "activations"
+                working = label, layout.mesh, self._working_bytes(instruction)
+                return self._peak(instruction, layout.mesh, self._tensors(instruction.copy, working))
+        return None
+
+    def held_after(self, instruction: Instruction, device: int) -> Peak:
+        """Return what one device holds between the instruction that was just applied and the next."""
+        return self._peak(instruction, range(device, device + 1), self._tensors(in_use=None))
+
+    def _tensors(self, in_use: Copy | None, *working: _Tensors) -> list[_Tensors]:
+        resident = [
+            (f"{copy.model} {part}", copy.layout.mesh, self._held_bytes(copy, part))
+            for copy, part in self._weights.on_device
+        ]
+        return [*resident, *working, *(tensors for copy, tensors in self._awake.items() if copy != in_use)]
+
+    def _peak(self, instruction: Instruction, mesh: range, tensors: list[_Tensors]) -> Peak:
+        totals = self._overhead.copy()
+        for _, held_mesh, size in tensors:
+            totals[_slice(held_mesh)] += device_bytes(size)
+        device = mesh[int(np.argmax(totals[_slice(mesh)]))]
+        on_device: dict[str, float] = {}
+        for label, held_mesh, size in tensors:
+            if device in held_mesh:
+                on_device[label] = on_device.get(label, 0.0) + size
+        return Peak(instruction, device, on_device, float(self._overhead[device]))
 
 
 def peaks_of(costs: CostModel, program: Program, working_bytes: Callable[[Run], float]) -> list[Peak]:
-    """A peak for each instruction that takes memory."""
-    overhead, awake = overhead_bytes(costs, program), _awake_engines(costs, program, working_bytes)
-    resident: dict[tuple[Copy, Part], float] = {}
-    peaks = []
-    for instruction in (*program.prologue, *program.body, *program.saving):
-        if isinstance(instruction, Offload | Free):
-            for part in instruction.parts if isinstance(instruction, Offload) else PARTS[:1]:
-                del resident[instruction.copy, part]
-        elif taking := _takes(instruction):
-            copy, parts = taking
-            resident |= {(copy, part): held_bytes(costs, copy, part) for part in parts}
-            mesh = instruction.layout.mesh if isinstance(instruction, Run) else copy.layout.mesh
-            tensors = [(f"{held.model} {part}", held.layout.mesh, size) for (held, part), size in resident.items()]
-            if isinstance(instruction, Run):
-                label = "KV cache and activations" if instruction.call.verb == "generate" else "activations"
-                tensors.append((label, mesh, working_bytes(instruction)))
-            tensors += [pool for engine, pool in awake.items() if engine != copy]
-            peaks.append(_peak(instruction, mesh, tensors, overhead))
-    return peaks
-
-
-def _awake_engines(
-    costs: CostModel, program: Program, working_bytes: Callable[[Run], float]
-) -> dict[Copy, tuple[str, range, float]]:
-    """A framework's rollout engine keeps its memory all the time, unless it is put to sleep."""
-    if not costs.job.framework or costs.job.framework.rollout_sleeps:
-        return {}
-    return {
-        run.copy: ("rollout engine", run.layout.mesh, held_bytes(costs, run.copy, "weights") + working_bytes(run))
-        for run in program.runs
-        if run.call.verb == "generate"
-    }
-
-
-def _takes(instruction: Instruction) -> tuple[Copy, tuple[Part, ...]] | None:
-    match instruction:
-        case Load(copy, trained):
-            return copy, PARTS if trained else PARTS[:1]
-        case Reload(copy, parts):
-            return copy, parts
-        case StartReallocation(_, target):
-            return target, PARTS[:1]
-        case Run():
-            return instruction.copy, ()
-    return None
-
-
-def _peak(instruction: Instruction, mesh: range, tensors: list[tuple[str, range, float]], overhead: Values) -> Peak:
-    totals = overhead.copy()
-    for _, held_mesh, size in tensors:
-        totals[_slice(held_mesh)] += size * ALLOCATOR_FACTOR
-    device = mesh[int(np.argmax(totals[_slice(mesh)]))]
-    on_device: dict[str, float] = {}
-    for label, held_mesh, size in tensors:
-        if device in held_mesh:
-            on_device[label] = on_device.get(label, 0.0) + size
-    return Peak(instruction, device, on_device, float(overhead[device]))
+    """Return a peak for each instruction that takes memory."""
+    timeline = MemoryTimeline(costs, program, working_bytes)
+    return list(filter(None, map(timeline.apply, (*program.prologue, *program.body, *program.saving))))
 
 
 def peak_host_bytes(costs: CostModel, program: Program) -> float:
@@ -110,10 +106,10 @@ def peak_host_bytes(costs: CostModel, program: Program) -> float:
     offloads = [instruction for instruction in program.body if isinstance(instruction, Offload)]
     buffers = {(item.copy, part) for item in offloads for part in item.parts if part != "gradients"}
     sizes = [(copy, held_bytes(costs, copy, part)) for copy, part in buffers]
-    if costs.job.framework and costs.job.framework.host_optimizer:
-        for run in (run for run in program.runs if run.call.verb == "train"):
+    for run in program.runs:
+        if run.call.verb == "train" and (parameter_bytes := costs.engines[run.layout.engine].host_optimizer_bytes):
             parameters = LayoutBatch.of(costs, run.call.model, run.layout).optimized_parameters.item()
-            sizes.append((run.copy, parameters * HOST_OPTIMIZER_BYTES))
+            sizes.append((run.copy, parameters * parameter_bytes))
     held, on_every_node = np.zeros(cluster.devices), 0.0
     for copy, size in sizes:
         if nodes := LayoutBatch.of(costs, copy.model, copy.layout).spread_nodes:

@@ -57,12 +57,12 @@ def communicator_bytes(grid: LayoutBatch, call: Call, pauses: bool = False) -> V
     count = sum(degree > 1 for degree in (grid.tp, grid.pp, grid.ep, grid.cp)) + pauses
     if call.verb == "train":
         count += 2 + (grid.ep > 1) + (grid.pp > 1 and grid.shape.tied_embeddings)
-    elif grid.engine == "fsdp":
+    elif grid.engine.always_has_replica_group:
         count += 1
     stages = _group_peers_bytes(grid, grid.pp, grid.size // grid.pp, most_peers=2)
     experts = _group_peers_bytes(grid, grid.ep, grid.expert_tp, most_peers=grid.ep)
     # A job of one call moves nothing between calls, and transfers only when our runtime saves the model.
-    saves = grid.is_ours and call.verb == "train" and len(costs.job.dataflow.calls) == 1
+    saves = grid.engine.has_peer_buffers and call.verb == "train" and len(costs.job.dataflow.calls) == 1
     saving = _transfer_peers_bytes(costs) if saves else 0
     return np.full(grid.dp.shape, count * _communicator_bytes(costs) + saving) + stages + experts
 
@@ -75,7 +75,7 @@ def _transfer_peers_bytes(costs: CostModel) -> float:
 
 def _group_peers_bytes(grid: LayoutBatch, members: int, stride: Values, most_peers: int) -> Values:
     """Only peers on the same node count, since those behind the network share their buffers."""
-    if members == 1 or not grid.is_ours:
+    if members == 1 or not grid.engine.has_peer_buffers:
         return 0.0
     on_node = np.minimum(members, -(-grid.costs.job.cluster.devices_per_node // stride))
     # Judged by size alone: a mesh that lies astride two nodes needs less, and the search prices a layout only once.
@@ -89,8 +89,7 @@ def _communicator_bytes(costs: CostModel) -> float:
 
 
 def _peers_bytes(costs: CostModel, peers: Values, crosses_nodes: Values) -> Values:
-    """Other frameworks have no transfer group, and their peers are not modelled."""
-    if costs.job.framework:
+    if not costs.has_transfer_group:
         return 0.0
     has_nvlink = costs.job.cluster.datasheet.intra_node_gbyte_s >= _LEAST_NVLINK_GBYTE_S
     slow_bytes = NVLINK_PEER_BYTES * SLOW_LINK_SHARE

@@ -7,6 +7,7 @@ from realplan.planner.cost.hardware.presets import Basis
 from realplan.planner.cost.step.events import Timeline
 from realplan.planner.cost.step.memory_timeline import Peak
 from realplan.planner.program.instructions import Run
+from realplan.planner.rules import fits
 from realplan.planner.units import GIB
 
 
@@ -38,7 +39,7 @@ class Prediction:
 
     @property
     def fits(self) -> bool:
-        return self.peak_memory_gib <= self.memory_limit_gib and self.peak_host_memory_gib <= self.host_memory_limit_gib
+        return not self.shortfalls()
 
     def shortfall(self) -> str:
         """What is too large, for a plan that does not fit."""
@@ -49,7 +50,11 @@ class Prediction:
             f"offloading needs {self.peak_host_memory_gib:,.1f} GiB of host memory on one node, "
             f"which has {self.host_memory_limit_gib:,.1f}"
         )
-        device = [self.describe_peak()] if self.peak_memory_gib > self.memory_limit_gib else []
+        device = (
+            [self.describe_peak()]
+            if not fits(self.peak.tensor_bytes, self.peak.overhead_bytes, self.memory_limit_gib * GIB)
+            else []
+        )
         return [*device, host] if self.peak_host_memory_gib > self.host_memory_limit_gib else device
 
     def describe_peak(self) -> str:

@@ -4,11 +4,11 @@ from dataclasses import replace
 from decimal import ROUND_DOWN, Context
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import ALLOCATOR_FACTOR, kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.memory import kv_bytes_per_token, part_bytes
 from realplan.planner.cost.calls.option_costs import PREFILL_TOKENS, menu_of
-from realplan.planner.cost.calls.workload import in_pages
 from realplan.planner.cost.model import CostModel
 from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.rules import device_bytes, tensor_room_bytes
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import Placement, layout_of
@@ -26,22 +26,22 @@ class EngineMemory:
         self.device = costs.memory_bytes / GIB
         self.least_cache = self.cache_for(job.lengths.longest)
         self.fixed: float = part_bytes(grid, "weights").item() / GIB
-        if entry.engine == "vllm":
-            # vLLM's fraction covers a pass's activations too. SGLang's does not.
+        self.needs_cache_for_context = grid.engine.needs_cache_for_context
+        if grid.engine.fraction_covers_activations:
             smallest = entry.model_copy(update={"kv_cache_gib": self.least_cache})
             self.fixed += menu_of(grid, call, smallest).working_bytes.item() / GIB - self.least_cache
 
     def cache_for(self, tokens: int) -> float:
-        return float(in_pages(self._grid, tokens)) * kv_bytes_per_token(self._grid) / GIB
+        return float(self._grid.engine.in_pages(tokens)) * kv_bytes_per_token(self._grid) / GIB
 
     def cache(self, fraction: float) -> float:
         """Cut to the three digits that a plan states."""
-        exact = fraction * self.device / ALLOCATOR_FACTOR - self.fixed
+        exact = tensor_room_bytes(fraction * self.device) - self.fixed
         return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal_from_float(exact))
 
     def fraction(self, cache: float) -> float:
         """The shortest decimal that gives this cache."""
-        exact = (cache + self.fixed) * ALLOCATOR_FACTOR / self.device
+        exact = device_bytes(cache + self.fixed) / self.device
         rounded_up: list[float] = [(exact * 10**digits // 1 + 1) / 10**digits for digits in range(1, 10)]
         return next((fraction for fraction in rounded_up if self.cache(fraction) == cache), rounded_up[3])
 
@@ -66,11 +66,10 @@ def rollout_entry(
     if context_key and (context := config.optional(context_key)):
         if context < job.lengths.longest:
             notes.unmodelled[f"sequences that are cut at {context:,} tokens ({context_key})"] = "less memory"
-        elif context > job.lengths.longest and entry.engine == "vllm":
-            # vLLM does not start unless its cache holds one sequence of that length.
+        elif context > job.lengths.longest and engine.needs_cache_for_context:
             least_cache, longest = engine.cache_for(context), f"sequence of {context_key} {context}"
     if cache < least_cache:
-        needed = (engine.fixed + least_cache) * ALLOCATOR_FACTOR
+        needed = device_bytes(engine.fixed + least_cache)
         notes.starved = (
             f"{config.name(fraction_key)} {fraction:g} gives the rollout engine {fraction * engine.device:,.1f} GiB, "
             f"and its weights and the KV cache of one {longest} need {needed:,.1f}"

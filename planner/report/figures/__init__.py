@@ -1,1 +1,1 @@
-"""Figures. Only these modules import matplotlib, and they are imported when a figure is drawn."""
+"""The figures. Only these modules import matplotlib, and only `report.drawing` imports them."""

@@ -21,11 +21,11 @@ from realplan.planner.report.plan_view import PlanView
 _GAP_IN, _ROW_GAP_IN = 1.1, 0.25
 
 
-def dataflow(subject: PlanView) -> Canvas:
+def dataflow(view: PlanView) -> Canvas:
     """A column for each depth. Both axes count inches, and arrows that skip a column pass below it."""
-    flow = subject.job.dataflow
+    flow = view.job.dataflow
     columns = [sorted(names, key=flow.names.index) for names in nx.topological_generations(flow.graph)]
-    texts = {name: _text(subject, name) for name in flow.names}
+    texts = {name: _text(view, name) for name in flow.names}
     width = 0.2 + CHARACTER_IN * max(len(line) for lines in texts.values() for line in lines)
     height = 0.15 + LINE_IN * max(map(len, texts.values()))
     deepest = max(map(len, columns))
@@ -42,7 +42,7 @@ def dataflow(subject: PlanView) -> Canvas:
     figure = new_canvas(bottom + 0.5, right + 0.3)
     axes = figure.subplots()
     for name, (x, y) in corners.items():
-        axes.add_patch(Rectangle((x, y), width, height, facecolor=subject.colours[name], **OUTLINE))
+        axes.add_patch(Rectangle((x, y), width, height, facecolor=view.colours[name], **OUTLINE))
         write(axes, x + width / 2, y + 0.16, name, weight="bold", fontsize=FONT_PT - 0.5)
         write(axes, x + width / 2, y + 0.08 + LINE_IN, "\n".join(texts[name][1:]), va="top")
     for producer, consumer in flow.graph.edges:
@@ -63,7 +63,7 @@ def dataflow(subject: PlanView) -> Canvas:
     return figure
 
 
-def _text(subject: PlanView, name: str) -> list[str]:
-    run = subject.runs[name]
+def _text(view: PlanView, name: str) -> list[str]:
+    run = view.runs[name]
     made = ", ".join(key.name for key in run.call.outputs) or "new weights"
     return [name, f"on {run.layout}", *textwrap.wrap(f"makes {made}", 26)]

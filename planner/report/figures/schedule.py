@@ -50,20 +50,20 @@ def play_schedule(run: Run, micro_batches: int) -> dict[tuple[int, Task], tuple[
     return times
 
 
-def schedule(subject: PlanView, run: Run) -> Canvas:
-    if fused := subject.fused_schedule(run):
-        return fused_schedule(fused, subject.colours, run.layout.mesh)
-    pp, count = run.layout.pp, _micro_batches(subject, run)
+def schedule(view: PlanView, run: Run) -> Canvas:
+    if fused := view.fused_schedule(run):
+        return fused_schedule(fused, view.colours, run.layout.mesh)
+    pp, count = run.layout.pp, _micro_batches(view, run)
     drawn = min(count, max(_FEW_MICRO_BATCHES, min(5 * pp, _MOST_MICRO_BATCHES)))
     rows: list[list[Slot]] = [[] for _ in range(pp)]
     for (stage, task), extent in play_schedule(run, drawn).items():
         rows[stage].append(Slot(task, *extent))
     amount = f"{_counted(count)}{' for each update' * (run.call.verb == 'train')}"
     title = f"{run.call.name}: {amount}" + (f", drawn with {drawn}" if drawn < count else "")
-    figure, axes = _draw_rows(rows, subject.colours)
+    figure, axes = _draw_rows(rows, view.colours)
     label(axes, title, "schematic time, in forward passes of equally fast stages", "stage")
     directions = _DIRECTIONS if run.call.verb == "train" else _DIRECTIONS[:1]
-    styles = {way: {"facecolor": _shade(subject.colours[run.call.name], way)} for way in directions}
+    styles = {way: {"facecolor": _shade(view.colours[run.call.name], way)} for way in directions}
     figure.add_key({**styles, "bubble": {"facecolor": "white"}})
     return figure
 
@@ -118,5 +118,5 @@ def _counted(micro_batches: int) -> str:
     return f"{micro_batches:,} micro-batch{'es' * (micro_batches > 1)}"
 
 
-def _micro_batches(subject: PlanView, run: Run) -> int:
-    return int(menu_of_run(LayoutBatch.of(subject.costs, run.call.model, run.layout), run).micro_batches.item())
+def _micro_batches(view: PlanView, run: Run) -> int:
+    return int(menu_of_run(LayoutBatch.of(view.costs, run.call.model, run.layout), run).micro_batches.item())

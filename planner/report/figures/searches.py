@@ -1,6 +1,6 @@
 """A search's convergence, its baselines, and a sweep of searches."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from matplotlib.ticker import EngFormatter
 
@@ -16,19 +16,16 @@ from realplan.planner.report.figures.canvas import (
     write,
 )
 from realplan.planner.report.plan_view import PlanView
-from realplan.planner.report.records import searched
 from realplan.planner.report.search_summary import Progress, percent_above
+from realplan.planner.report.sweep_point import Point
 from realplan.planner.report.terminal import seconds
-
-if TYPE_CHECKING:
-    from realplan.planner.report.sweep import Sweep
 
 _OURS, _OTHERS = "#222222", "#999999"
 _BELOW: Style = {"loc": "outside lower center", "ncols": 2, "frameon": False, "fontsize": FONT_PT}
 
 
-def convergence(subject: PlanView) -> Canvas:
-    search, step_s = searched(subject), subject.prediction.step_s
+def convergence(view: PlanView) -> Canvas:
+    search, step_s = view.required_search(), view.prediction.step_s
     history = [*search.history, Progress(search.plans_evaluated, *(search.unfused or (step_s, search.lower_bound_s)))]
     without = " without fusion" * bool(search.unfused)
     figure = new_canvas(3.4)
@@ -47,9 +44,9 @@ def convergence(subject: PlanView) -> Canvas:
     return figure
 
 
-def baselines(subject: PlanView) -> Canvas:
-    step_s = subject.prediction.step_s
-    times_s = {"this plan": step_s, **searched(subject).baselines}
+def baselines(view: PlanView) -> Canvas:
+    step_s = view.prediction.step_s
+    times_s = {"this plan": step_s, **view.required_search().baselines}
     figure = new_canvas(0.9 + 0.32 * len(times_s))
     axes, longest_s = figure.subplots(), max(time_s or 0 for time_s in times_s.values())
     for row, time_s in enumerate(times_s.values()):
@@ -62,7 +59,7 @@ def baselines(subject: PlanView) -> Canvas:
     return figure
 
 
-def sweep(result: "Sweep") -> Canvas:
+def sweep(keys: Sequence[str], points: Sequence[Point]) -> Canvas:
     figure = new_canvas(5.6)
     panels = {
         "Predicted step (s)": {"searched plan": "step_s", "best static plan": "static_s"},
@@ -70,7 +67,7 @@ def sweep(result: "Sweep") -> Canvas:
         "Tokens a second a device": {"searched plan": "tokens_per_device_s"},
         "Device-hours a step": {"searched plan": "device_hours_per_step"},
     }
-    labels = [literal(shortened(point.label, 24)) for point in result.points]
+    labels = [literal(shortened(point.label, 24)) for point in points]
     ticks = range(0, len(labels), -(-len(labels) // 8))
     slant = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 48 else {}
     styles: tuple[Style, ...] = (
@@ -79,14 +76,14 @@ def sweep(result: "Sweep") -> Canvas:
     )
     for axes, (title, lines) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
         for (name, quantity), style in zip(lines.items(), styles, strict=False):
-            axes.plot([getattr(point, quantity) or float("nan") for point in result.points], label=name, **style)
-        for index in (index for index in ticks if not result.points[index].step_s):
+            axes.plot([getattr(point, quantity) or float("nan") for point in points], label=name, **style)
+        for index in (index for index in ticks if not points[index].step_s):
             write(axes, index, 0.5, "nothing fits", rotation=90, transform=axes.get_xaxis_transform())
         axes.set_xticks(ticks, [labels[tick] for tick in ticks], **slant)
         axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.grid(alpha=0.3)
-        label(axes, title, ",\n".join(result.keys))
-    gains = [point.reallocation_gain or 1 for point in result.points]
+        label(axes, title, ",\n".join(keys))
+    gains = [point.reallocation_gain or 1 for point in points]
     figure.axes[1].axhline(1, color=_OTHERS, linestyle="--")
     figure.axes[1].set_ylim(0.97, 1.03 * max(gains))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), **_BELOW)

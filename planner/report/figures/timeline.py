@@ -34,41 +34,39 @@ _LEAST_WIDTH = 0.002
 _NEIGHBOUR_WHITENESS = 0.8
 
 
-def timeline(subject: PlanView) -> Canvas:
-    return timelines({"": subject})
+def timeline(view: PlanView) -> Canvas:
+    return timelines({"": view})
 
 
-def timelines(subjects: Mapping[str, PlanView]) -> Canvas:
-    cluster_in = _CLUSTER_IN if len(subjects) == 1 else 0.6 * _CLUSTER_IN
-    heights = [_lane_heights(subject, cluster_in) for subject in subjects.values()]
-    figure = new_canvas(sum(map(sum, heights)) + 0.45 * len(subjects) + 0.55)
-    panels = figure.subplots(len(subjects), sharex=True, squeeze=False, height_ratios=list(map(sum, heights)))[:, 0]
-    end_s = max(subject.end_s for subject in subjects.values())
+def timelines(views: Mapping[str, PlanView]) -> Canvas:
+    cluster_in = _CLUSTER_IN if len(views) == 1 else 0.6 * _CLUSTER_IN
+    heights = [_lane_heights(view, cluster_in) for view in views.values()]
+    figure = new_canvas(sum(map(sum, heights)) + 0.45 * len(views) + 0.55)
+    panels = figure.subplots(len(views), sharex=True, squeeze=False, height_ratios=list(map(sum, heights)))[:, 0]
+    end_s = max(view.end_s for view in views.values())
     key: dict[str, Style] = {}
     # One lettering, although the plans may order their calls differently.
-    names = list(dict.fromkeys(name for subject in subjects.values() for name in subject.runs))
-    letters = next((s.letters for s in subjects.values() if len(s.runs) == len(names)), {})
-    for axes, (name, subject), own in zip(panels, subjects.items(), heights, strict=True):
-        key |= _draw(axes, subject, own, end_s, letters)
-        step = f"step of {seconds(subject.prediction.step_s)}{'' if subject.prediction.fits else ' (does not fit)'}"
+    names = list(dict.fromkeys(name for view in views.values() for name in view.runs))
+    letters = next((s.letters for s in views.values() if len(s.runs) == len(names)), {})
+    for axes, (name, view), own in zip(panels, views.items(), heights, strict=True):
+        key |= _draw(axes, view, own, end_s, letters)
+        step = f"step of {seconds(view.prediction.step_s)}{'' if view.prediction.fits else ' (does not fit)'}"
         title = f"{shortened(name, 50)}: predicted {step}" if name else f"Predicted {step}"
         label(axes, title, "seconds" if axes is panels[-1] else "", "devices")
-        if max(own) > min(own) == _LEAST_LANE_IN and len(subjects) == 1:
+        if max(own) > min(own) == _LEAST_LANE_IN and len(views) == 1:
             axes.set_ylabel("devices (thin rows are enlarged)")
     calls = {text: style for text, style in key.items() if text.split()[-1] in names}
     figure.add_key(dict(sorted(calls.items())) | key | {"idle": GREYS["idle"]})
     return figure
 
 
-def _lane_heights(subject: PlanView, cluster_in: float) -> list[float]:
-    return [max(_LEAST_LANE_IN, cluster_in * len(lane) / subject.job.cluster.devices) for lane in subject.lanes]
+def _lane_heights(view: PlanView, cluster_in: float) -> list[float]:
+    return [max(_LEAST_LANE_IN, cluster_in * len(lane) / view.job.cluster.devices) for lane in view.lanes]
 
 
-def _draw(
-    axes: Axes, subject: PlanView, heights: list[float], end_s: float, letters: dict[str, str]
-) -> dict[str, Style]:
+def _draw(axes: Axes, view: PlanView, heights: list[float], end_s: float, letters: dict[str, str]) -> dict[str, Style]:
     """The vertical axis counts inches. Returns what the legend must explain."""
-    extents = dict(zip(subject.lanes, pairwise(accumulate(heights, initial=0.0)), strict=True))
+    extents = dict(zip(view.lanes, pairwise(accumulate(heights, initial=0.0)), strict=True))
     key: dict[str, Style] = {}
 
     def box(span: InstructionSpan, style: Style, layer: int, least_s: float = 0.0) -> None:
@@ -76,12 +74,12 @@ def _draw(
             width_s = max(span.time_s, least_s)
             axes.add_artist(Rectangle((span.end_s - width_s, top), width_s, bottom - top, zorder=layer, **style))
 
-    neighbours = subject.neighbours(end_s)
+    neighbours = view.neighbours(end_s)
     for span in neighbours:
-        colour = _style(subject, span)["facecolor"]
+        colour = _style(view, span)["facecolor"]
         box(span, {"facecolor": paler(colour, _NEIGHBOUR_WHITENESS), "linewidth": 0}, layer=0)
-    for span in subject.spans:
-        style, activity = _style(subject, span), activity_of(span)
+    for span in view.spans:
+        style, activity = _style(view, span), activity_of(span)
         if not isinstance(run := span.instruction, Run):
             is_marked = activity in ("reallocation", "offload")
             if is_marked or span.time_s > _LEAST_WIDTH * end_s / 4:
@@ -91,7 +89,7 @@ def _draw(
         box(span, OUTLINE | style, layer=1)
         names = [member.call.name for member in run.members]
         letter = "".join(letters.get(name, "") for name in names)
-        key |= {f"{letters.get(name, '')} {name}".strip(): {"facecolor": subject.colours[name]} for name in names}
+        key |= {f"{letters.get(name, '')} {name}".strip(): {"facecolor": view.colours[name]} for name in names}
         if run.partner:
             key["striped: fused"] = style | {"hatch": "///", "hatch_linewidth": 2}
         top, bottom = extents[span.lanes[0]][0], extents[span.lanes[-1]][1]
@@ -100,7 +98,7 @@ def _draw(
         write(axes, (span.start_s + span.end_s) / 2, (top + bottom) / 2, text, rotation=rotation, zorder=4, bbox=plate)
 
     if any(min(span.end_s, end_s) - max(span.start_s, 0) > _LEAST_WIDTH * end_s for span in neighbours):
-        key["pale: other steps"] = {"facecolor": paler(subject.colours["actor"], _NEIGHBOUR_WHITENESS), "linewidth": 0}
+        key["pale: other steps"] = {"facecolor": paler(view.colours["actor"], _NEIGHBOUR_WHITENESS), "linewidth": 0}
     axes.set_yticks([sum(extent) / 2 for extent in extents.values()], map(describe_mesh, extents))
     axes.set_yticks([0, *accumulate(heights)], minor=True)
     axes.tick_params(axis="y", which="major", length=0, pad=6)
@@ -123,10 +121,10 @@ def _caption(run: Run, time_s: float, letter: str, width_in: float, height_in: f
     return (upright, 90) if upright else (that_fits([letter], width_in, height_in), 0)
 
 
-def _style(subject: PlanView, span: InstructionSpan) -> Style:
+def _style(view: PlanView, span: InstructionSpan) -> Style:
     if isinstance(run := span.instruction, Run):
-        stripes = {"hatch": "/", "hatch_linewidth": 5, "edgecolor": subject.colours[run.members[-1].call.name]}
-        return {"facecolor": subject.colours[run.call.name], **(stripes if run.partner else {})}
+        stripes = {"hatch": "/", "hatch_linewidth": 5, "edgecolor": view.colours[run.members[-1].call.name]}
+        return {"facecolor": view.colours[run.call.name], **(stripes if run.partner else {})}
     return GREYS.get(activity_of(span), GREYS["data"])
 
 

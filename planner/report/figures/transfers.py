@@ -16,31 +16,19 @@ from realplan.planner.units import GIB
 _MOST_CELLS, _MOST_NUMBERED = 128, 6
 
 
-def reallocations_of(subject: PlanView) -> list[StartReallocation]:
-    """Those that follow our own shard map. Another framework cuts weights in its own way."""
-    return [
-        item
-        for item in subject.program.body
-        if isinstance(item, StartReallocation)
-        and not (
-            subject.job.framework or item.source.layout.runtime_obstacle() or item.target.layout.runtime_obstacle()
-        )
-    ]
-
-
-def transfers(subject: PlanView) -> Canvas:
-    reallocations = reallocations_of(subject)
+def transfers(view: PlanView) -> Canvas:
+    reallocations = view.reallocations
     columns = min(2, len(reallocations))
     rows = -(-len(reallocations) // columns)
     figure = new_canvas(4.6 * rows, WIDTH_IN if columns == 2 else 0.6 * WIDTH_IN)
     for index, reallocation in enumerate(reallocations, start=1):
-        _draw(figure.add_subplot(rows, columns, index), subject, reallocation)
+        _draw(figure.add_subplot(rows, columns, index), view, reallocation)
     return figure
 
 
-def _draw(axes: Axes, subject: PlanView, reallocation: StartReallocation) -> None:
+def _draw(axes: Axes, view: PlanView, reallocation: StartReallocation) -> None:
     job, model, old, new = (
-        subject.job,
+        view.job,
         reallocation.source.model,
         reallocation.source.layout,
         reallocation.target.layout,
@@ -52,7 +40,7 @@ def _draw(axes: Axes, subject: PlanView, reallocation: StartReallocation) -> Non
     x, y = (np.arange(mesh.start, mesh.stop + group, group) - 0.5 for mesh in (new.mesh, old.mesh))
     cells = np.histogram2d(senders, receivers, (y, x), weights=gib)[0]
 
-    colour = subject.colours[model]
+    colour = view.colours[model]
     shades = LinearSegmentedColormap.from_list(model, [paler(colour, 0.65), colour, darker(colour, 0.6)])
     image = axes.pcolormesh(x, y, np.ma.masked_equal(cells, 0), cmap=shades, vmin=0)
     if max(cells.shape) <= _MOST_NUMBERED:

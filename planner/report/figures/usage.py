@@ -5,7 +5,6 @@ from matplotlib.ticker import PercentFormatter
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.analysis.holdings import OVERHEAD
-from realplan.planner.report.explanation import USES
 from realplan.planner.report.figures.canvas import (
     GREYS,
     LINE_IN,
@@ -19,7 +18,7 @@ from realplan.planner.report.figures.canvas import (
     that_fits,
     write,
 )
-from realplan.planner.report.plan_view import PlanView
+from realplan.planner.report.plan_view import USE_LABELS, PlanView
 from realplan.planner.report.terminal import gibibytes
 from realplan.planner.spec.call_entry import PARTS
 from realplan.planner.units import GIB
@@ -28,8 +27,8 @@ _PART_STYLES = {"weights": (0.0, ""), "gradients": (0.35, "///"), "optimizer": (
 _ANY_MODEL = "#f3ecd9"
 
 
-def device_time(subject: PlanView) -> Canvas:
-    bars = {"whole step": subject.device_time} | {name: each.shares for name, each in subject.breakdowns.items()}
+def device_time(view: PlanView) -> Canvas:
+    bars = {"whole step": view.device_time} | {name: each.shares for name, each in view.breakdowns.items()}
     figure = new_canvas(0.9 + 0.32 * len(bars))
     axes, key = figure.subplots(), {}
     for row, (name, shares) in enumerate(bars.items()):
@@ -37,9 +36,9 @@ def device_time(subject: PlanView) -> Canvas:
         for use, share in shares.items():
             if share < 1e-4:
                 continue
-            key[USES.get(use, use)] = style = GREYS.get(use, {"facecolor": _ANY_MODEL})
+            key[USE_LABELS.get(use, use)] = style = GREYS.get(use, {"facecolor": _ANY_MODEL})
             if use == "compute":
-                style = {"facecolor": subject.colours.get(name, _ANY_MODEL)}
+                style = {"facecolor": view.colours.get(name, _ANY_MODEL)}
             axes.barh(row, share, left=left, height=0.75, **(OUTLINE | style))
             if share >= 0.05:
                 plate = {"facecolor": "white", "linewidth": 0, "pad": 1} if use != "compute" else None
@@ -53,15 +52,15 @@ def device_time(subject: PlanView) -> Canvas:
     return figure
 
 
-def memory(subject: PlanView) -> Canvas:
-    holdings, prediction = subject.holdings, subject.prediction
+def memory(view: PlanView) -> Canvas:
+    holdings, prediction = view.holdings, view.prediction
     holders = {holder for holding in holdings for holder in holding.size_bytes}
-    parts = {f"{model} {part}": (model, part) for model in subject.job.dataflow.models for part in PARTS}
+    parts = {f"{model} {part}": (model, part) for model in view.job.dataflow.models for part in PARTS}
     styles: dict[str, Style] = {OVERHEAD: {"facecolor": "#e4e4e4"}}
     for holder, (model, part) in parts.items():
         if holder in holders:
             whiteness, hatch = _PART_STYLES[part]
-            styles[holder] = {"facecolor": paler(subject.colours[model], whiteness), "hatch": hatch}
+            styles[holder] = {"facecolor": paler(view.colours[model], whiteness), "hatch": hatch}
     for holder in sorted(holders - styles.keys()):
         styles[holder] = {"facecolor": "#8c8c8c", "hatch": "" if holder == "activations" else "xx"}
 
@@ -78,11 +77,11 @@ def memory(subject: PlanView) -> Canvas:
     # A limit far above the peak would flatten the figure.
     top_gib = max(peak_gib, limit_gib) if limit_gib < 2 * peak_gib else peak_gib
     axes.axhline(limit_gib, color="black", gapcolor="white", linestyle="--", linewidth=1.5)
-    for span in subject.spans:
+    for span in view.spans:
         if isinstance(run := span.instruction, Run) and prediction.peak.device in run.layout.mesh:
             height = 0.08 * top_gib / len(run.members)
             for index, member in enumerate(run.members):
-                bottom, style = 1.045 * top_gib + index * height, {"color": subject.colours[member.call.name]}
+                bottom, style = 1.045 * top_gib + index * height, {"color": view.colours[member.call.name]}
                 axes.barh(bottom, span.time_s, height, span.start_s, align="edge", linewidth=0, **style)
             axes.barh(1.085 * top_gib, span.time_s, 0.08 * top_gib, span.start_s, fill=False, **OUTLINE)
             text = that_fits([run.label, run.call.verb], span.time_s / span_s * (WIDTH_IN - 0.8), LINE_IN)

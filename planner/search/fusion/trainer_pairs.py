@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from realplan.planner import rules
 from realplan.planner.cost.calls.fused_trainers import estimate_s
 from realplan.planner.cost.values import Values
-from realplan.planner.rules import ALLOCATOR_FACTOR
 from realplan.planner.search.mcmc.chains import CHAIN_PROPOSALS, CHAINS, HOT, SearchBudget, run_chain, run_chains
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from realplan.planner.search.mcmc.polish import polish
@@ -127,13 +127,13 @@ class Pairing:
         return _Matches(least_s, least_state, guests)
 
     def _can_share(self, host: Values, guest: Values) -> Values:
-        """The rules of `pair_obstacle`, and room for the state of both."""
-        lanes = np.maximum(host["pp"], guest["pp"])
-        allowed, held = True, 0.0
+        """Say which pairs of layouts can be fused, and have room for the state of both."""
+        lane_devices = host["size"] // np.maximum(host["pp"], guest["pp"])
+        allowed, held = rules.can_fuse_pipelines(host["pp"], guest["pp"]), 0.0
         for rows in (host, guest):
-            allowed = allowed & (lanes % rows["pp"] == 0) & (rows["size"] // lanes % (rows["tp"] * rows["ep"]) == 0)
+            allowed = allowed & rules.fills_lane(lane_devices, rows["tp"], rows["ep"])
             held = held + rows["weights"] + sum(rows[part] for part in _STATE)
-        return allowed & (held * ALLOCATOR_FACTOR <= self.space.tables.machine[0]["memory"])
+        return allowed & rules.fits(held, 0.0, self.space.tables.machine[0]["memory"])
 
     def _expected(self, guests: Values, doubt: float) -> Space:
         """Beside each of the host's options, the guest takes its fastest that needs no more memory, or its smallest."""

@@ -153,7 +153,7 @@ def _is_reallocated(tables: Tables, copy: int) -> bool:
 
 @inlined
 def _filled_beside(tables: Tables, plan: Values, slots: Values, position: int) -> int:
-    """The next call, if `reallocation_beside` in lowering fills its copy during this position's call, or else -1."""
+    """The next call, if `can_fill_beside` in lowering fills its copy during this position's call, or else -1."""
     call, following = plan[position].runs, plan[min(position + 1, len(slots) - 1)].runs
     row, source = tables.rows[plan[call].row], tables.calls[following].trainer
     if following == call or slots[following].copy != following or not _is_reallocated(tables, following):

@@ -166,9 +166,11 @@ class _Pricing:
     def _describe(self, grid: LayoutBatch, call: Call) -> Values:
         rows = np.zeros(len(grid.dp), ROW)
         rows["tp"], rows["pp"], rows["ep"] = grid.tp, grid.pp, grid.ep
-        rows["engine"] = get_args(Engine).index(grid.engine)
+        rows["engine"] = get_args(Engine).index(grid.engine_key)
         rows["stages"] = self.stages.setdefault(grid.stage_layers, len(self.stages))
-        rows["cut"] = self.cuts.setdefault((grid.tp, grid.stage_layers, grid.ep, grid.cp, grid.engine), len(self.cuts))
+        rows["cut"] = self.cuts.setdefault(
+            (grid.tp, grid.stage_layers, grid.ep, grid.cp, grid.engine_key), len(self.cuts)
+        )
         rows["size"], rows["span"], rows["replica_share"] = grid.size[:, 0], grid.span[:, 0], 1 / grid.dp[:, 0]
         rows["overhead"] = call_overhead_bytes(grid, call)[:, 0]
         for part in PARTS if call.verb == "train" else PARTS[:1]:

@@ -54,12 +54,12 @@ def test_a_critical_path_lasts_whole_steps(items):
 @pytest.mark.parametrize("path", SEARCHED, ids=lambda path: path.stem)
 def test_the_accounts_agree_with_the_prediction(path):
     plan = realplan.load_plan(path)
-    subject, prediction = view_of(plan), plan.predict()
-    critical = subject.critical_path
+    view, prediction = view_of(plan), plan.predict()
+    critical = view.critical_path
     assert sum(span.time_s for span in critical.spans) == pytest.approx(critical.steps * prediction.step_s, rel=0.01)
-    assert sum(subject.device_time.values()) == pytest.approx(1)
-    assert sum(each.end_s - each.start_s for each in subject.holdings) == pytest.approx(prediction.step_s, rel=0.02)
-    assert max(sum(each.size_bytes.values()) for each in subject.holdings) == pytest.approx(prediction.peak.total_bytes)
+    assert sum(view.device_time.values()) == pytest.approx(1)
+    assert sum(each.end_s - each.start_s for each in view.holdings) == pytest.approx(prediction.step_s, rel=0.02)
+    assert max(sum(each.size_bytes.values()) for each in view.holdings) == pytest.approx(prediction.peak.total_bytes)
 
 
 def breakdown(name, entry, **changes):

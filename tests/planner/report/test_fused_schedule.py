@@ -19,8 +19,8 @@ def test_each_task_is_drawn_at_its_time_in_its_models_colour():
         "critic_train": own | {"pp": 2, "fuse_with": "actor_train"},
     }
     plan = realplan.load_plan({"job": samples.job(cluster={"device": "h100", "devices_per_node": 8}), "calls": calls})
-    subject, figure = view_of(plan), plan.figure("schedule")
-    schedule = subject.fused_schedule(subject.runs["critic_train"])
+    view, figure = view_of(plan), plan.figure("schedule")
+    schedule = view.fused_schedule(view.runs["critic_train"])
     assert_legible(figure)
     assert [name for tick in figure.axes[0].get_yticklabels() if (name := tick.get_text())] == [
         "0-1",
@@ -34,7 +34,7 @@ def test_each_task_is_drawn_at_its_time_in_its_models_colour():
     for slots, bars in zip(schedule.lanes, figure.axes[0].collections, strict=True):
         for (task, *times_s), path, colour in zip(slots, bars.get_paths(), bars.get_facecolor(), strict=True):
             assert list(path.get_extents().intervalx) == pytest.approx(times_s)
-            assert (to_hex(colour) == subject.colours[task.call]) == (task.direction == "backward")
+            assert (to_hex(colour) == view.colours[task.call]) == (task.direction == "backward")
 
 
 @pytest.mark.parametrize("lanes", [2, 32])

@@ -1,0 +1,126 @@
+"""What the formulas know about the software that runs a call. `engine_table.py` has the values.
+
+The record has no name, so a formula cannot ask which engine it is pricing. It asks what the engine does.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from realplan.planner.cost.hardware.constants import Overheads
+from realplan.planner.cost.values import Values
+from realplan.planner.spec.call_entry import Part
+
+# How many TP ranks cut each expert:
+#   spare_ranks  those that `ep` leaves over, which is all of them where `ep` divides the replicas
+#   tp_or_ep     all of them, or none as soon as `ep` is above 1
+#   stated       `EngineModel.expert_tp`, or else all of them
+ExpertCut = Literal["spare_ranks", "tp_or_ep", "stated"]
+
+
+class PartMemory(NamedTuple):
+    """The device memory that weights, gradients or optimizer state take. A sharded part is cut over replicas."""
+
+    parameter_bytes: int
+    sharded: bool = False
+
+
+class LogitMemory(NamedTuple):
+    """The bytes that each logit takes, with all its copies, and the most tokens that have logits at one time."""
+
+    infer_bytes: int
+    train_bytes: int
+    chunk_tokens: float = math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineModel:
+    """How one engine, as one framework drives it, spends time and memory."""
+
+    # A trained model's state. A model that nothing trains has weights in the job's dtype.
+    weights: PartMemory
+    gradients: PartMemory
+    optimizer: PartMemory
+    # The most replicas that one copy of the sharded parts is cut over.
+    shard_devices: int | None = None
+    # The host memory of each parameter where the optimizer steps on the CPU, and otherwise 0.
+    host_optimizer_bytes: int = 0
+    # Micro-batches add to one whole fp32 gradient, which is reduced once. ZeRO reduces each into a shard.
+    accumulates_gradients: bool = True
+    # Every gathered weight has a gradient while the logits exist, and not only the head.
+    has_gradients_beside_logits: bool = False
+    # A micro-batch has room for all its sequences to reach the cap, and not only for an unlucky draw.
+    sizes_for_cap: bool = False
+
+    # Logits. `cp_logits` takes the place of `logits` where `cp` is above 1.
+    logits: LogitMemory
+    cp_logits: LogitMemory | None = None
+    # The backward pass computes the logits again, because the forward pass kept none.
+    recomputes_logits: bool = False
+    skips_prompt_logits: bool = False
+
+    # Kernels, and the host's time around them.
+    overheads: Overheads
+    # These are the native runtime's GPU kernels and CUDA graphs, which are priced by their counts.
+    fused_kernels: bool = False
+    # Python issues each operation of a pass, which sets a floor under its time.
+    has_launch_floor: bool = True
+    # Attention reaches a trainer's share of the rate that serving engines reach.
+    has_training_attention: bool = True
+    # A profile times the native runtime's layers, which say little about a serving engine's.
+    follows_profile: bool = True
+
+    # Experts.
+    expert_cut: ExpertCut = "spare_ranks"
+    expert_tp: int | None = None
+    # All of a rank's experts run in one kernel, and not in two GEMMs each.
+    fuses_experts: bool = False
+    # All of a rank's experts are one weight, and so have one gradient.
+    stacks_experts: bool = False
+    # Sequence parallelism does not divide the input that a layer of experts keeps.
+    experts_keep_whole_input: bool = False
+    # A layer of experts keeps its routing for the backward pass, in place of each expert's output.
+    experts_keep_routing: bool = False
+
+    # Communication.
+    one_shot_all_reduce: bool = False
+    # With more TP ranks than KV heads, q, k and v are cut through their heads and then gathered.
+    gathers_qkv: bool = False
+    # Inference too keeps a communicator over its replicas.
+    always_has_replica_group: bool = False
+    # NCCL's buffers for direct sends are priced: between stages, between holders of experts, and for transfers.
+    has_peer_buffers: bool = False
+
+    # Generation.
+    page_tokens: int
+    most_running_sequences: int
+    # A sequence is admitted only if the KV cache has room for it to grow.
+    reserves_growth: bool = False
+    # Every pipeline stage takes its turn in an engine step, even with nothing to decode.
+    lock_step_pipeline: bool = False
+    # Holders of experts agree on the size of each engine step.
+    agrees_on_step_size: bool = False
+    # What an unfused sampler reads and writes for each logit's noise.
+    noise_traffic_bytes: int = 0
+    # It gives up its weights and its KV cache while other calls run.
+    sleeps: bool = True
+    # It has the framework's rollout pool, and not its model's.
+    in_rollout_pool: bool = False
+    # The fraction of a device that a config gives it covers activations, beside weights and the KV cache.
+    fraction_covers_activations: bool = False
+    # It does not start unless its KV cache holds one sequence of its own context length.
+    needs_cache_for_context: bool = False
+
+    def memory_of(self, part: Part) -> PartMemory:
+        return {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}[part]
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether each pass must first gather a layer's weights from their shards."""
+        return self.weights.sharded
+
+    def in_pages(self, tokens: Values) -> Values:
+        """Return the tokens of KV cache that this many tokens of one sequence take up."""
+        return np.ceil(tokens / self.page_tokens) * self.page_tokens

@@ -1,0 +1,186 @@
+"""The engine model of each engine under each framework. No other file of the cost model knows their names.
+
+A plan's `engine: megatron` is the native runtime, unless the job names a framework: then it is that framework's
+Megatron. The frameworks' figures are read from their source, and not measured.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from realplan.planner.cost.engine_model import EngineModel, LogitMemory, PartMemory
+from realplan.planner.cost.hardware import fitted
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, LOGITS_CHUNK_TOKENS, kv_page_tokens
+from realplan.planner.spec.framework import Framework, FrameworkName
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
+
+SERVING_PAGE_TOKENS = 16
+# The native runtime's unfused sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
+HASHED_NOISE_TRAFFIC_BYTES = 160
+# An optimizer on the host keeps a master weight, two moments and a gradient, all fp32.
+HOST_OPTIMIZER_BYTES = 16
+
+
+class FrameworkRow(NamedTuple):
+    """The bytes that a framework spends on each trained parameter under ZeRO or FSDP, and on each logit."""
+
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    zero_logits: LogitMemory
+    # Megatron's last stage casts bf16 logits to fp32. Entropy, or a backward pass, takes a second fp32 tensor.
+    megatron_logits: LogitMemory = LogitMemory(8, 8)
+
+
+FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
+    # FSDP stores fp32 weights. Logits stay bf16: they, their copy over the temperature, and entropy or a gradient.
+    "verl": FrameworkRow(4, 4, 8, LogitMemory(6, 6)),
+    # Logits are cast to fp32 and kept through the backward pass, which makes a gradient in each precision.
+    "openrlhf": FrameworkRow(2, 2, 12, LogitMemory(6, 10)),
+    # FSDP stores bf16 weights, and so Adam's moments are bf16 too. Log-probabilities keep an fp32 softmax.
+    "areal": FrameworkRow(2, 2, 4, LogitMemory(6, 8)),
+    # It trains with Megatron alone, so these only price a plan that `export` refuses.
+    "slime": FrameworkRow(4, 4, 8, LogitMemory(6, 6)),
+}
+
+
+def engine_models(job: Job) -> dict[Engine, EngineModel]:
+    """Return what each value of a plan's `engine` stands for in this job."""
+    if not (framework := job.framework):
+        return {"megatron": native_engine(job), "fsdp": _fsdp(job), "vllm": _vllm(job), "sglang": _sglang(job)}
+    row = FRAMEWORKS[framework.name]
+    engines: dict[Engine, EngineModel] = {
+        "megatron": replace(
+            _megatron(job), logits=row.megatron_logits, expert_cut="stated", expert_tp=framework.expert_tp
+        ),
+        "fsdp": _zero(job, framework, row),
+        "vllm": replace(_vllm(job), expert_cut="tp_or_ep"),
+        "sglang": replace(_sglang(job), expert_cut="tp_or_ep"),
+    }
+    return {name: _with_settings(engine, job, framework) for name, engine in engines.items()}
+
+
+def native_engine(job: Job) -> EngineModel:
+    """Return the model of realplan's own runtime, which is built from Megatron's layers."""
+    fused = not job.cluster.is_cpu
+    return replace(
+        _megatron(job),
+        sizes_for_cap=True,
+        logits=_chunked_logits(job, fused),
+        cp_logits=_whole_logits(job),
+        recomputes_logits=True,
+        skips_prompt_logits=True,
+        fused_kernels=fused,
+        experts_keep_whole_input=True,
+        experts_keep_routing=True,
+        has_peer_buffers=True,
+        agrees_on_step_size=True,
+    )
+
+
+def pool_nodes(job: Job, model: str, engine: EngineModel) -> int | None:
+    """Return the nodes that a framework spreads this model's pool over, if it takes only a few devices of each."""
+    return job.framework.pool_nodes.get("rollout" if engine.in_rollout_pool else model) if job.framework else None
+
+
+def _plain(job: Job, fit: Engine) -> EngineModel:
+    """Return an engine with no habits of its own: mixed precision, and Adam's state cut over the replicas."""
+    master_bytes = 0 if job.value_bytes == 4 else 4
+    return EngineModel(
+        weights=PartMemory(job.value_bytes),
+        gradients=PartMemory(4),
+        optimizer=PartMemory(8 + master_bytes, sharded=True),
+        logits=_whole_logits(job),
+        overheads=fitted.ENGINES[fit],
+        page_tokens=SERVING_PAGE_TOKENS,
+        most_running_sequences=DECODE_BATCH_SEQUENCES,
+    )
+
+
+def _megatron(job: Job) -> EngineModel:
+    """Return Megatron's model. No framework generates with it, so its generation is the native runtime's."""
+    return replace(
+        _plain(job, "megatron"),
+        recomputes_logits=True,
+        stacks_experts=True,
+        gathers_qkv=True,
+        page_tokens=kv_page_tokens(job.cluster.is_cpu),
+        reserves_growth=True,
+        lock_step_pipeline=True,
+        noise_traffic_bytes=HASHED_NOISE_TRAFFIC_BYTES,
+    )
+
+
+def _fsdp(job: Job) -> EngineModel:
+    """Return plain FSDP's model. Its fp32 shard is the master weight, so a trained parameter takes 16 bytes in all."""
+    return replace(
+        _plain(job, "fsdp"),
+        weights=PartMemory(job.value_bytes, sharded=True),
+        gradients=PartMemory(4, sharded=True),
+        optimizer=PartMemory(12 - job.value_bytes, sharded=True),
+        accumulates_gradients=False,
+        has_gradients_beside_logits=True,
+        sizes_for_cap=True,
+        always_has_replica_group=True,
+    )
+
+
+def _zero(job: Job, framework: Framework, row: FrameworkRow) -> EngineModel:
+    """Return the model of a framework's FSDP or DeepSpeed, in which each ZeRO stage shards one more part."""
+    stage = framework.zero_stage
+    gradients_on_host = framework.host_optimizer and stage >= 2
+    return replace(
+        _fsdp(job),
+        weights=PartMemory(row.weight_bytes, sharded=stage >= 3),
+        gradients=PartMemory(0 if gradients_on_host else row.gradient_bytes, sharded=stage >= 2),
+        optimizer=PartMemory(row.optimizer_bytes, sharded=stage >= 1),
+        shard_devices=framework.shard_devices,
+        has_gradients_beside_logits=False,
+        sizes_for_cap=False,
+        logits=row.zero_logits,
+        expert_cut="stated",
+    )
+
+
+def _serving(job: Job, fit: Engine) -> EngineModel:
+    return replace(
+        _plain(job, fit),
+        has_launch_floor=False,
+        has_training_attention=False,
+        follows_profile=False,
+        fuses_experts=True,
+        one_shot_all_reduce=True,
+        in_rollout_pool=True,
+    )
+
+
+def _vllm(job: Job) -> EngineModel:
+    return replace(_serving(job, "vllm"), fraction_covers_activations=True, needs_cache_for_context=True)
+
+
+def _sglang(job: Job) -> EngineModel:
+    return _serving(job, "sglang")
+
+
+def _with_settings(engine: EngineModel, job: Job, framework: Framework) -> EngineModel:
+    """Apply the keys of the job's `framework` section that hold for every engine."""
+    if framework.host_optimizer:
+        engine = replace(engine, optimizer=PartMemory(0), host_optimizer_bytes=HOST_OPTIMIZER_BYTES)
+    if framework.chunked_logits:
+        engine = replace(engine, logits=_chunked_logits(job, fused=False))
+    return replace(
+        engine,
+        most_running_sequences=framework.running_sequences or engine.most_running_sequences,
+        sleeps=framework.rollout_sleeps,
+    )
+
+
+def _whole_logits(job: Job) -> LogitMemory:
+    """Return the memory of a whole micro-batch's logits, in the job's dtype and in fp32."""
+    return LogitMemory(job.value_bytes + 4, job.value_bytes + 4)
+
+
+def _chunked_logits(job: Job, fused: bool) -> LogitMemory:
+    """Return the memory of logits that are taken in chunks. Unfused kernels need them in fp32."""
+    logit_bytes = job.value_bytes + (4 if job.value_bytes == 2 and not fused else 0)
+    return LogitMemory(logit_bytes, logit_bytes, LOGITS_CHUNK_TOKENS)
