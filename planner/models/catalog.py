@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from realplan.planner.models.shape import Experts, Family, LatentAttention, Shape
+from realplan.planner.models.shape import Experts, LatentAttention, Shape
 
 
-def _shape(family: Family, *dimensions: int, tied: bool = False, **more: Any) -> Shape:
+def _shape(family: str, *dimensions: int, tied: bool = False, **more: Any) -> Shape:
     keys = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab")
     return Shape(family=family, tied_embeddings=tied, **dict(zip(keys, dimensions, strict=True)), **more)
 

@@ -4,25 +4,21 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.files import read_json_object
 from realplan.planner.io.section import Count, Positive, describe_error
-from realplan.planner.models.shape import Experts, Family, LatentAttention, Shape, Size, SizeOrZero
+from realplan.planner.models.families import FAMILIES, family_named
+from realplan.planner.models.family import Family
+from realplan.planner.models.shape import Experts, LatentAttention, Shape, Size, SizeOrZero
 
 MAX_CONFIG_MIB = 4
 
-_PLAIN_MLP_FAMILIES = ("gpt2", "gpt_neox", "mpt")
-_TIED_FAMILIES = ("gemma2", "gemma3_text", "gpt2", "mpt")
-# What GPT-2's and MPT's configs call the usual keys.
-_SYNONYMS = {
-    "n_layer": "num_hidden_layers", "n_embd": "hidden_size", "n_head": "num_attention_heads",
-    "n_layers": "num_hidden_layers", "d_model": "hidden_size", "n_heads": "num_attention_heads",
-    "n_inner": "intermediate_size", "n_positions": "max_position_embeddings",
-}  # fmt: skip
+# Keys that a person types need not come with a `model_type`, so every family's names are understood.
+_SYNONYMS = {synonym: key for family in FAMILIES.values() for synonym, key in family.synonyms.items()}
 # Keys that change a model in ways that a shape cannot hold, each with the value that changes nothing.
 _UNMODELLED = {
     "mlp_bias": False,
@@ -42,7 +38,7 @@ _HARMLESS = re.compile(
 class _Config(BaseModel):
     """The keys that decide a shape. transformers writes out all that a model uses."""
 
-    model_type: Family = "llama"
+    model_type: str = "llama"
     num_hidden_layers: Size
     hidden_size: Size
     num_attention_heads: Size
@@ -71,16 +67,11 @@ class _Config(BaseModel):
     v_head_dim: Size = 128
 
     def shape(self) -> Shape:
-        if self.attention_bias and self.model_type not in ("qwen2", "gpt_neox"):
+        family = self._family
+        if self.attention_bias and not family.qkv_bias:
             raise ValueError(f"{self.model_type} with attention_bias is not a known architecture")
         experts, latent = self._experts(), self._latent()
-        gemma = self.model_type.startswith("gemma")
-        usual_head_dim = 256 if gemma else 128 if self.model_type == "qwen3" else None
-        head_dim = self.head_dim or usual_head_dim or self.hidden_size // self.num_attention_heads
-        ignores_window = self.model_type == "llama" and "model_type" in self.model_fields_set
-        windowed = self.use_sliding_window if self.model_type.startswith("qwen") else not ignores_window
-        gated = self.model_type not in _PLAIN_MLP_FAMILIES if self.gated_mlp is None else self.gated_mlp
-        tied = self.model_type in _TIED_FAMILIES if self.tie_word_embeddings is None else self.tie_word_embeddings
+        head_dim = self._or_default("head_dim", self.hidden_size // self.num_attention_heads)
         return Shape(
             family=self.model_type,
             layers=self.num_hidden_layers,
@@ -90,22 +81,35 @@ class _Config(BaseModel):
             head_dim=self.qk_nope_head_dim + self.qk_rope_head_dim if latent else head_dim,
             ffn=0 if experts and not experts.dense_layers else self._ffn(),
             vocab=self.vocab_size,
-            tied_embeddings=tied,
-            gated_mlp=gated,
-            learned_positions=self.max_position_embeddings if self.model_type == "gpt2" else None,
-            sliding_window=self.sliding_window if windowed else None,
+            tied_embeddings=self._or_default("tie_word_embeddings", False),
+            gated_mlp=self._or_default("gated_mlp", True),
+            learned_positions=self.max_position_embeddings if family.learned_positions else None,
+            sliding_window=self._window(),
             experts=experts,
             latent=latent,
         )
 
+    @property
+    def _family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    def _or_default(self, key: str, llamas: Any) -> Any:
+        """Return the value of a key in which null means the same as leaving it out."""
+        return self._family.defaults.get(key, llamas) if getattr(self, key) is None else getattr(self, key)
+
+    def _window(self) -> int | None:
+        # Whoever types a window and no `model_type` means it.
+        policy = self._family.window if "model_type" in self.model_fields_set else "always"
+        return self.sliding_window if policy == "always" or (policy == "opt_in" and self.use_sliding_window) else None
+
     def _ffn(self) -> int:
-        if not self.intermediate_size and self.model_type not in _PLAIN_MLP_FAMILIES:
+        if not self.intermediate_size and self._family.defaults.get("gated_mlp", True):
             raise ValueError("intermediate_size: is missing; add it")
         return self.intermediate_size or int(self.expansion_ratio * self.hidden_size)
 
     def _experts(self) -> Experts | None:
         count = self.num_experts or self.num_local_experts or self.n_routed_experts
-        if not count and self.model_type not in ("mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3"):
+        if not count and not self._family.experts:
             return None
         if not count or not self.num_experts_per_tok:
             raise ValueError("a mixture of experts needs both num_experts and num_experts_per_tok")
@@ -118,7 +122,7 @@ class _Config(BaseModel):
         )
 
     def _latent(self) -> LatentAttention | None:
-        if not self.model_type.startswith("deepseek"):
+        if not self._family.latent_attention:
             if "kv_lora_rank" in self.model_fields_set:
                 raise ValueError("kv_lora_rank means latent attention; add model_type: deepseek_v2 or deepseek_v3")
             return None
@@ -134,12 +138,10 @@ class _Config(BaseModel):
 
 def shape_of_config(config: Mapping[str, Any]) -> Shape:
     """Raises ValueError, which the caller places in its own file and key."""
-    family = config.get("model_type", "llama")
-    if family not in get_args(Family):
-        raise ValueError(f"the architecture '{family}' is not known; the known ones are {', '.join(get_args(Family))}")
+    family = family_named(config.get("model_type", "llama"))
     for key, neutral in _UNMODELLED.items():
         if config.get(key) not in (None, neutral):
-            raise ValueError(f"{family} with {key} {config[key]!r:.40} is not a known architecture")
+            raise ValueError(f"{family.name} with {key} {config[key]!r:.40} is not a known architecture")
     try:
         return _Config.model_validate({_SYNONYMS.get(key, key): value for key, value in config.items()}).shape()
     except ValidationError as error:

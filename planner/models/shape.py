@@ -1,27 +1,15 @@
 """The dimensions of a transformer: all that the planner knows about a model."""
 
-from typing import Annotated, Literal, Self
+from functools import lru_cache
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from realplan.planner.io.section import Integer, Section
+from realplan.planner.models.families import FAMILIES, family_named
+from realplan.planner.models.family import Family
+from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp
 
-Family = Literal[
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "gemma2",
-    "gemma3_text",
-    "deepseek_v2",
-    "deepseek_v3",
-    "gpt2",
-    "gpt_neox",
-    "mpt",
-]
-RUNNABLE_FAMILIES: tuple[Family, ...] = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 MAX_LAYERS = 512
 
 Size = Annotated[Integer, Field(ge=1, le=2**22)]
@@ -46,7 +34,7 @@ class Experts(Section):
 
 
 class Shape(Section):
-    family: Family
+    family: Annotated[str, AfterValidator(lambda name: family_named(name).name)]
     layers: Annotated[Integer, Field(ge=1, le=MAX_LAYERS)]
     hidden: Size
     heads: Size
@@ -72,13 +60,13 @@ class Shape(Section):
         return self
 
     @property
-    def qkv_bias(self) -> bool:
-        return self.family == "qwen2" or self.biased
+    def architecture(self) -> Family:
+        """This is the record of the family that `family` names."""
+        return FAMILIES[self.family]
 
     @property
-    def biased(self) -> bool:
-        """Whether every product and every norm of a block adds a bias."""
-        return self.family in ("gpt2", "gpt_neox")
+    def layer_kinds(self) -> tuple[LayerKind, ...]:
+        return _layer_kinds(self)
 
     @property
     def mlp_matrices(self) -> int:
@@ -86,24 +74,19 @@ class Shape(Section):
 
     @property
     def windowed_share(self) -> float:
-        """The share of layers whose attention sees only the sliding window."""
-        return {"gemma2": 1 / 2, "gemma3_text": 5 / 6}.get(self.family, 1.0) if self.sliding_window else 0.0
-
-    @property
-    def qk_norm(self) -> bool:
-        return self.family in ("qwen3", "qwen3_moe", "gemma3_text")
+        """This share of the layers attends only within the sliding window."""
+        every = self.architecture.full_attention_every
+        return (1 - 1 / every if every else 1.0) if self.sliding_window else 0.0
 
     @property
     def norms_per_layer(self) -> int:
-        return 4 if self.family.startswith("gemma") else 2
+        return 4 if self.architecture.norms == "rms_sandwich" else 2
 
     @property
     def runnable(self) -> bool:
-        if self.family in ("mixtral", "qwen3_moe"):
-            has_usual_mlp = self.experts is not None and not self.experts.shared and not self.experts.dense_layers
-        else:
-            has_usual_mlp = self.experts is None
-        return self.family in RUNNABLE_FAMILIES and has_usual_mlp and self.gated_mlp and not self.latent
+        """Say whether the runtime has a module for each kind of layer, and knows its tensors' names."""
+        has_experts = bool(self.architecture.experts)
+        return all(kind.is_runnable and kind.has_experts == has_experts for kind in set(self.layer_kinds))
 
     @property
     def qkv_width(self) -> int:
@@ -117,9 +100,6 @@ class Shape(Section):
     def active_ffn(self) -> int:
         """The width of the MLP that one token passes through."""
         return self.experts.ffn * (self.experts.top_k + self.experts.shared) if self.experts else self.ffn
-
-    def has_experts(self, layer: int) -> bool:
-        return self.experts is not None and layer >= self.experts.dense_layers
 
     def with_scalar_head(self) -> "Shape":
         """The same body, ending in one number a token, as critics and reward models do."""
@@ -155,3 +135,35 @@ class Shape(Section):
         if self.local_vocab(tp) * (tp - 1) >= self.vocab:
             return f"tp {tp} leaves a rank none of the {self.vocab} tokens of the vocabulary"
         return None
+
+
+@lru_cache(maxsize=256)
+def _layer_kinds(shape: Shape) -> tuple[LayerKind, ...]:
+    family, experts = shape.architecture, shape.experts
+
+    def mixer(layer: int) -> Mixer:
+        if shape.latent:
+            return "latent"
+        is_full = family.full_attention_every and (layer + 1) % family.full_attention_every == 0
+        return "windowed" if shape.sliding_window and not is_full else "full"
+
+    def mlp(layer: int) -> Mlp:
+        if not experts or layer < experts.dense_layers:
+            return "gated" if shape.gated_mlp else "plain"
+        if experts.shared:
+            return "shared_experts"
+        return "experts" if shape.gated_mlp else "plain_experts"
+
+    return tuple(LayerKind(mixer(layer), mlp(layer), family.norms) for layer in range(shape.layers))
+
+
+def runnable_families() -> list[str]:
+    """Return the families whose usual models the runtime can execute."""
+
+    def usual_layer(family: Family) -> LayerKind:
+        dense: Mlp = "gated" if family.defaults.get("gated_mlp", True) else "plain"
+        return LayerKind(
+            "latent" if family.latent_attention else "full", "experts" if family.experts else dense, family.norms
+        )
+
+    return sorted(name for name, family in FAMILIES.items() if usual_layer(family).is_runnable)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import read_json_object
 from realplan.planner.models.hf_config import MAX_CONFIG_MIB, read_config, shape_of_config
-from realplan.planner.models.shape import RUNNABLE_FAMILIES, Shape
+from realplan.planner.models.shape import Shape, runnable_families
 from realplan.planner.program.sharding.shard_map import SCORE, weight_sizes
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model, role_of
@@ -23,14 +23,6 @@ _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
-# What transformers assumes for a key that a config leaves out, where that is not what it assumes for Llama.
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096},
-    "mixtral": {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
-    "qwen3_moe": {"sliding_window": 4096},
-    "qwen2": {"sliding_window": 4096, "max_window_layers": 28},
-    "qwen3": {"sliding_window": 4096, "max_window_layers": 28},
 }
 _TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 _QUIET_DOWNLOAD_S = 3.0
@@ -66,8 +58,8 @@ def find_source(job: Job, role: str) -> ModelSource:
     model, shape = job.models.model(role), job.shapes[role]
     try:
         if not shape.runnable:
-            raise ValueError(f"can be planned but not run; these families can: {', '.join(RUNNABLE_FAMILIES)}")
-        config = _FAMILY_DEFAULTS.get(shape.family, {}) | read_config(_folder(model, _TEXT_FILES))
+            raise ValueError(f"can be planned but not run; these families can: {', '.join(runnable_families())}")
+        config = dict(shape.architecture.defaults) | read_config(_folder(model, _TEXT_FILES))
         _check_config(config, model.shape, role_of(role))
         numerics = _numerics(config)
         folder = _folder(model, ["model*.safetensors"])
@@ -124,16 +116,17 @@ def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
 
 def _numerics(config: dict[str, Any]) -> Numerics:
     shape = shape_of_config(config)
-    kinds = config.get("layer_types") if shape.family in ("mistral", "qwen2", "qwen3") else None
-    if not kinds and shape.family in ("qwen2", "qwen3"):
+    kinds = config.get("layer_types") if shape.architecture.reads_layer_types else None
+    if not kinds and "max_window_layers" in shape.architecture.defaults:
         kinds = ["full_attention"] * min(config["max_window_layers"] or 0, shape.layers)
+    experts = shape.architecture.experts
     return Numerics(
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         rope=_rope(config),
         pad_token=config.get("pad_token_id"),
         window=shape.sliding_window,
         unwindowed_layers=frozenset(layer for layer, kind in enumerate(kinds or ()) if kind == "full_attention"),
-        normalises_routing=shape.family == "mixtral" or bool(config.get("norm_topk_prob")),
+        normalises_routing=bool(config.get("norm_topk_prob") or (experts and experts.always_normalises)),
     )
 
 

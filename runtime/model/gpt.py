@@ -2,17 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.nn.functional as functional
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec
-from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
 from realplan.planner.models.shape import Shape
@@ -21,10 +16,10 @@ from realplan.runtime.data.model_source import Numerics
 from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.interface import Kernels, PagedBatch
 from realplan.runtime.model import megatron_compat
-from realplan.runtime.model.attention import Attention, CachedSequences, Packing, WholeSequences
-from realplan.runtime.model.experts import MixtureOfExperts
+from realplan.runtime.model.attention import CachedSequences, Packing, WholeSequences
 from realplan.runtime.model.kv_cache import KvCache
-from realplan.runtime.model.layers import ColumnLinear, GatedMlp, LayerConfig, RmsNorm, RowLinear
+from realplan.runtime.model.layer_specs import block_spec
+from realplan.runtime.model.layers import LayerConfig
 from realplan.runtime.model.rope import frequencies, rotation_at
 from realplan.runtime.model.vocabulary import VocabularyShard
 
@@ -44,7 +39,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         with megatron_compat.as_global_groups(groups):
             super().__init__(
                 _config(shape, numerics, layout, layers, dtype, device.kernels(dtype)),
-                _block_spec(shape, numerics, groups, layers),
+                block_spec(shape, numerics, groups, layout.layers(position.stage)),
                 vocab_size=shape.local_vocab(layout.tp) * layout.tp,
                 max_sequence_length=1,
                 pre_process=position.stage == 0,
@@ -153,11 +148,11 @@ def _config(
         kv_channels=shape.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=numerics.norm_epsilon,
-        qk_layernorm=shape.qk_norm,
+        qk_layernorm=shape.architecture.qk_norm,
         gated_linear_unit=True,
         activation_func=functional.silu,
         add_bias_linear=False,
-        add_qkv_bias=shape.qkv_bias,
+        add_qkv_bias=shape.architecture.qkv_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=layout.tp,
@@ -169,20 +164,3 @@ def _config(
         # DDP then sums gradients, and leaves dividing them to us.
         calculate_per_token_loss=True,
     )
-
-
-def _block_spec(
-    shape: Shape, numerics: Numerics, groups: ProcessGroupCollection, layers: int
-) -> TransformerBlockSubmodules:
-    layer: Any = get_gpt_layer_local_spec(normalization="RMSNorm")
-    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
-    parts.input_layernorm = parts.pre_mlp_layernorm = RmsNorm
-    attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
-    parts.self_attention.module, attention.core_attention = Attention, IdentityOp
-    attention.linear_qkv = parts.mlp.submodules.linear_fc1 = ColumnLinear
-    attention.linear_proj = parts.mlp.submodules.linear_fc2 = RowLinear
-    parts.mlp.module = GatedMlp
-    if shape.experts:
-        settings = {"experts": shape.experts, "normalises": numerics.normalises_routing, "groups": groups}
-        parts.mlp = ModuleSpec(MixtureOfExperts, settings)
-    return TransformerBlockSubmodules(layer_specs=[layer] * layers, layer_norm=RmsNorm)

@@ -19,7 +19,7 @@ from realplan.runtime.device.device import Device
 from realplan.runtime.generation import native
 from realplan.runtime.generation.scheduler import EngineStep, Scheduler
 from realplan.runtime.kernels.interface import Kernels
-from realplan.runtime.model import gpt
+from realplan.runtime.model import layer_specs
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.passes import executor as pipeline
 from realplan.runtime.protocol import Phase
@@ -89,7 +89,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (dist, "batch_isend_irecv", recording.transfers),
         (pipeline._Executor, "_operation", named_transfer),
         (native, "Scheduler", _BriefScheduler),
-        (gpt, "MixtureOfExperts", _expected_routing(job)),
+        (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
         (calls, "SampleText", lambda setup: _Texts()),
         (calls, "Reward", lambda function, steps: None),

@@ -11,7 +11,8 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
-from realplan.planner.models.shape import RUNNABLE_FAMILIES
+from realplan.planner.models.layer_kinds import RUNNABLE_MIXERS, RUNNABLE_MLPS, RUNNABLE_NORMS
+from realplan.planner.models.shape import runnable_families
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
 from realplan.runtime.data.model_source import INDEX_NAME
@@ -91,8 +92,18 @@ def test_mistral_windows_only_the_layers_that_its_config_names(pool, tmp_path):
     assert np.abs(own - everywhere).max() > 0.1
 
 
+def kinds_with_modules(process):
+    from realplan.runtime.model.layer_specs import MIXERS, MLPS, NORMS
+
+    return tuple(MIXERS), tuple(MLPS), tuple(NORMS)
+
+
+def test_the_planner_calls_runnable_the_kinds_that_have_modules(pool):
+    assert probes.ask(pool, kinds_with_modules)[0] == (RUNNABLE_MIXERS, RUNNABLE_MLPS, RUNNABLE_NORMS)
+
+
 def test_every_runnable_family_is_tested():
-    assert set(MODELS) == set(RUNNABLE_FAMILIES)
+    assert set(MODELS) == set(runnable_families())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+from realplan.planner.models.family import ExpertLayers
 from realplan.planner.models.shape import LatentAttention, Shape
 from realplan.planner.spec.layout import Layout, overlap
 
@@ -79,13 +80,14 @@ def _attention(shape: Shape, cut: _Cutter) -> Iterator[Piece]:
         yield from _latent_projections(shape, shape.latent, cut)
     else:
         yield from _qkv(shape, cut, "weight", range(shape.hidden))
-    if shape.qkv_bias:
+    if shape.architecture.qkv_bias:
         yield from _qkv(shape, cut, "bias")
-    for letter in "qk" if shape.qk_norm else "":
-        yield cut.whole(f"self_attn.{letter}_norm.weight", f"self_attention.{letter}_layernorm.weight", shape.head_dim)
+    if shape.architecture.qk_norm:
+        yield cut.whole("self_attn.q_norm.weight", "self_attention.q_layernorm.weight", shape.head_dim)
+        yield cut.whole("self_attn.k_norm.weight", "self_attention.k_layernorm.weight", shape.head_dim)
     width = shape.heads * shape.value_dim
     yield cut.columns("self_attn.o_proj.weight", "self_attention.linear_proj.weight", shape.hidden, width)
-    if shape.biased:
+    if shape.architecture.biased:
         yield cut.whole("self_attn.o_proj.bias", "self_attention.linear_proj.bias", shape.hidden)
 
 
@@ -106,7 +108,7 @@ def _mlp(shape: Shape, ffn: int, cut: _Cutter, weight: str, parameter: str) -> I
         offset = index * ffn // cut.tp
         yield cut.rows(f"{weight}.{name}_proj.weight", f"{parameter}.linear_fc1.weight", ffn, shape.hidden, offset)
     yield cut.columns(f"{weight}.down_proj.weight", f"{parameter}.linear_fc2.weight", shape.hidden, ffn)
-    if shape.biased:
+    if shape.architecture.biased:
         yield Piece(
             f"{weight}.up_proj.bias", (cut.share(ffn),), f"{parameter}.linear_fc1.bias", (range(ffn // cut.tp),)
         )
@@ -115,7 +117,7 @@ def _mlp(shape: Shape, ffn: int, cut: _Cutter, weight: str, parameter: str) -> I
 
 def _expert(shape: Shape, ffn: int, cut: _Cutter, weight: str, local: int) -> Iterator[Piece]:
     """A rank stacks its experts' rows."""
-    gate, up, down = ("w1", "w3", "w2") if shape.family == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+    gate, up, down = (shape.architecture.experts or ExpertLayers()).matrices
     inputs = (gate, up) if shape.gated_mlp else (up,)
     for index, name in enumerate(inputs, start=local * len(inputs)):
         yield cut.rows(f"{weight}.{name}.weight", "mlp.fc1", ffn, shape.hidden, index * ffn // cut.tp)
@@ -127,9 +129,10 @@ def _feed_forward(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Pi
     if not (experts and with_experts):
         yield from _mlp(shape, shape.ffn, cut, "mlp", "mlp")
         return
-    block = "block_sparse_moe" if shape.family == "mixtral" else "mlp"
+    names = shape.architecture.experts or ExpertLayers()
+    block = names.block
     yield cut.whole(f"{block}.gate.weight", "mlp.router", experts.count, shape.hidden)
-    if shape.family == "deepseek_v3":
+    if names.has_router_bias:
         yield cut.whole("mlp.gate.e_score_correction_bias", "mlp.expert_bias", experts.count)
     own = experts.count // cut.ep
     for local in range(own):
@@ -139,13 +142,13 @@ def _feed_forward(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Pi
 
 
 def _norm(shape: Shape, cut: _Cutter, weight: str, parameter: str) -> Iterator[Piece]:
-    for kind in ("weight", "bias") if shape.biased else ("weight",):
+    for kind in ("weight", "bias") if shape.architecture.biased else ("weight",):
         yield cut.whole(f"{weight}.{kind}", f"{parameter}.{kind}", shape.hidden)
 
 
 def _block(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Piece]:
     norms = {"input_layernorm": "input_layernorm", "post_attention_layernorm": "pre_mlp_layernorm"}
-    if shape.norms_per_layer == 4:
+    if shape.architecture.norms == "rms_sandwich":
         norms |= {name: name for name in ("pre_feedforward_layernorm", "post_feedforward_layernorm")}
     for weight, parameter in norms.items():
         yield from _norm(shape, cut, weight, parameter)
@@ -178,7 +181,7 @@ def stage_pieces(
     for local, layer in enumerate(layers):
         pieces += [
             Piece(f"model.layers.{layer}.{p.weight}", p.box, f"decoder.layers.{local}.{p.parameter}", p.local_box)
-            for p in _block(shape, cut, shape.has_experts(layer))
+            for p in _block(shape, cut, shape.layer_kinds[layer].has_experts)
         ]
     return tuple(pieces)
 

@@ -13,7 +13,7 @@ from rich.console import Console
 import realplan
 from realplan import compare
 from realplan.planner.plan import view_of
-from realplan.planner.report.figures.catalog import kinds_for
+from realplan.planner.report.drawing import kinds_for
 from realplan.planner.report.figures.schedule import play_schedule
 from realplan.planner.report.search_summary import Progress, SearchSummary
 from tests.planner.spec import samples

@@ -1,13 +1,17 @@
 import json
-from typing import get_args
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 
+import realplan
 from realplan import load_job
+from realplan.planner.models import families
 from realplan.planner.models.catalog import SHAPES, built_in_shape
 from realplan.planner.models.hf_config import shape_of_config
-from realplan.planner.models.shape import Family
 from realplan.planner.program.sharding.shard_map import stage_parameters
 from tests.planner.spec import samples
 from tests.planner.spec.samples import CONFIG, refusal, write
@@ -50,7 +54,7 @@ def parameters_in_transformers(config, kind):
     return sum(tensor.numel() for tensor in (*model.parameters(), *biases))
 
 
-@pytest.mark.parametrize("family", get_args(Family))
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_family_has_as_many_parameters_as_in_transformers(tmp_path, family):
     import transformers
 
@@ -139,3 +143,26 @@ def test_a_model_that_cannot_be_planned_is_refused(source, expected):
     message = refusal(actor, source)
     assert message.startswith("job: models.actor: ")
     assert expected in message
+
+
+NEW_FAMILY = """
+from realplan.planner.models.family import Family
+
+NEW = Family("new", synonyms={"depth": "num_hidden_layers"}, qk_norm=True, qkv_bias=True)
+"""
+USE_OF_IT = """
+import json, sys, realplan
+from realplan.planner.models.shape import runnable_families
+
+plan = realplan.load_plan(json.loads(sys.argv[1]))
+print(plan.job.shapes["actor"].layers, plan.predict().fits, "new" in runnable_families())
+"""
+
+
+def test_a_new_family_of_known_layer_kinds_is_one_file(tmp_path):
+    shutil.copytree(Path(realplan.__file__).parent, tmp_path / "realplan", ignore=shutil.ignore_patterns("__pycache__"))
+    write(tmp_path / "realplan/planner/models/families/new.py", NEW_FAMILY)
+    config = {key: value for key, value in CONFIG.items() if key != "num_hidden_layers"}
+    job = samples.job(models={"actor": config | {"model_type": "new", "depth": 5}})
+    command = [sys.executable, "-c", USE_OF_IT, json.dumps({"job": job, "calls": {"default": {"devices": 0}}})]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["5", "True", "True"]
