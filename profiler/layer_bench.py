@@ -18,7 +18,7 @@ from realplan.planner.spec.job import Sampling, Training
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
 from realplan.profiler.timing import Stopwatch
-from realplan.runtime.data.model_source import Numerics
+from realplan.runtime.data.model_source import Numerics, windows_of
 from realplan.runtime.device.device import Device
 from realplan.runtime.device.graphs import Work
 from realplan.runtime.generation.sampling import sample
@@ -38,7 +38,7 @@ class Bench:
     def __init__(self, shape: Shape, dtype: torch.dtype, device: Device, groups: ProcessGroupCollection) -> None:
         layout = Layout(range(device.index, device.index + 1), 1, (shape.layers,))
         self.shape, self._device = shape, device
-        self._model = ModelShard(shape, Numerics(window=shape.sliding_window), layout, groups, device, dtype)
+        self._model = ModelShard(shape, Numerics(windows=windows_of(shape)), layout, groups, device, dtype)
         self._optimizer = Optimizer(self._model, Training(), self._randomise, updates=None)
         self._blocks = cycle(self._model.decoder.layers)
         self._watch = Stopwatch[LayerQuantity](device)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from realplan.planner.cost.calls.option_costs import LARGEST_USEFUL_TOKENS
 from realplan.planner.cost.layers.roofline import Roofline
-from realplan.planner.cost.model import roofline_of
+from realplan.planner.cost.model import as_profiled, roofline_of
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.job import Job
@@ -56,7 +56,7 @@ class Series:
 
 def bodies_of(job: Job) -> list[Shape]:
     """One shape for the models that differ only in their heads, and that one with a vocabulary head."""
-    shapes = (job.models.model(role).shape for role in job.shapes)
+    shapes = (as_profiled(job.models.model(role).shape) for role in job.shapes)
     return list({shape.with_scalar_head(): shape for shape in shapes}.values())
 
 

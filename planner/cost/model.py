@@ -37,10 +37,10 @@ class CostModel:
         key = model, tp, engine, ep, expert_tp
         if key not in self._layers:
             shape, engine_model = self.job.shapes[model], self.engines[engine]
-            tables = self.profile.tables_of(shape) if self.profile and engine_model.follows_profile else None
-            profiled = roofline_of(self.job, shape, tp)
-            wanted = replace(profiled, ep=ep, expert_tp=expert_tp, engine=engine_model)
-            self._layers[key] = LayerCosts(wanted, profiled, tables or ())
+            wanted = replace(roofline_of(self.job, shape, tp), ep=ep, expert_tp=expert_tp, engine=engine_model)
+            measured = self.profile.measured_for(shape) if self.profile and engine_model.follows_profile else None
+            profiled = roofline_of(self.job, as_profiled(measured.shape) if measured else shape, tp)
+            self._layers[key] = LayerCosts(wanted, profiled, measured.tables if measured else ())
         return self._layers[key]
 
     @property
@@ -79,3 +79,8 @@ def roofline_of(job: Job, shape: Shape, tp: int) -> Roofline:
     flop_s = datasheet.tflops * 1e12 * (FP32_SHARE_OF_PEAK if job.dtype == "fp32" and not cluster.is_cpu else 1)
     kernels = KernelTimes(preset_of(cluster), fitted.COMMON, flop_s, datasheet.memory_gbyte_s * GBYTE, job.value_bytes)
     return Roofline(shape, tp, kernels, native_engine(job))
+
+
+def as_profiled(shape: Shape) -> Shape:
+    """Return the shape whose layers the profiler times, all of which have the window if any has."""
+    return shape.model_copy(update={"full_attention_layers": None})

@@ -46,3 +46,8 @@ class Family:
     # Every GEMM and every norm of a layer adds a bias.
     biased: bool = False
     learned_positions: bool = False
+
+    def full_attention_layers(self, layers: int) -> tuple[int, ...]:
+        """Return the layers that have no window, where a config does not say."""
+        every = self.full_attention_every
+        return tuple(range(every - 1, layers, every)) if every else ()

@@ -31,7 +31,7 @@ _UNMODELLED = {
 # The usual keys of a config that leave its shape alone.
 _HARMLESS = re.compile(
     r".*(_token_id|_eps|_epsilon|dropout|_pdrop|dtype)|(rope|rotary|router|output)_.*|"
-    r"hidden_act.*|initializer_range|use_cache|pretraining_tp|max_window_layers|layer_types|norm_topk_prob|num_labels"
+    r"hidden_act.*|initializer_range|use_cache|pretraining_tp|norm_topk_prob|num_labels"
 )
 
 
@@ -52,6 +52,8 @@ class _Config(BaseModel):
     tie_word_embeddings: bool | None = None
     sliding_window: Size | None = None
     use_sliding_window: bool | None = None
+    max_window_layers: SizeOrZero | None = None
+    layer_types: list[str] | None = None
     attention_bias: bool = False
     num_experts: Size | None = None
     num_local_experts: Size | None = None
@@ -72,6 +74,11 @@ class _Config(BaseModel):
             raise ValueError(f"{self.model_type} with attention_bias is not a known architecture")
         experts, latent = self._experts(), self._latent()
         head_dim = self._or_default("head_dim", self.hidden_size // self.num_attention_heads)
+        full_layers, usual_full_layers = (
+            self._full_attention_layers(),
+            family.full_attention_layers(self.num_hidden_layers),
+        )
+        window = self._window() if len(full_layers) < self.num_hidden_layers else None
         return Shape(
             family=self.model_type,
             layers=self.num_hidden_layers,
@@ -84,7 +91,8 @@ class _Config(BaseModel):
             tied_embeddings=self._or_default("tie_word_embeddings", False),
             gated_mlp=self._or_default("gated_mlp", True),
             learned_positions=self.max_position_embeddings if family.learned_positions else None,
-            sliding_window=self._window(),
+            sliding_window=window,
+            full_attention_layers=full_layers if window and full_layers != usual_full_layers else None,
             experts=experts,
             latent=latent,
         )
@@ -101,6 +109,14 @@ class _Config(BaseModel):
         # Whoever types a window and no `model_type` means it.
         policy = self._family.window if "model_type" in self.model_fields_set else "always"
         return self.sliding_window if policy == "always" or (policy == "opt_in" and self.use_sliding_window) else None
+
+    def _full_attention_layers(self) -> tuple[int, ...]:
+        family, layers = self._family, self.num_hidden_layers
+        if family.reads_layer_types and self.layer_types:
+            return tuple(layer for layer, kind in enumerate(self.layer_types[:layers]) if kind == "full_attention")
+        if "max_window_layers" in family.defaults:
+            return tuple(range(min(self.max_window_layers or 0, layers)))
+        return family.full_attention_layers(layers)
 
     def _ffn(self) -> int:
         if not self.intermediate_size and self._family.defaults.get("gated_mlp", True):
@@ -143,7 +159,8 @@ def shape_of_config(config: Mapping[str, Any]) -> Shape:
         if config.get(key) not in (None, neutral):
             raise ValueError(f"{family.name} with {key} {config[key]!r:.40} is not a known architecture")
     try:
-        return _Config.model_validate({_SYNONYMS.get(key, key): value for key, value in config.items()}).shape()
+        keys = {_SYNONYMS.get(key, key): value for key, value in config.items()}
+        return _Config.model_validate({**family.defaults, **keys}).shape()
     except ValidationError as error:
         raise ValueError(describe_error(error)) from None
 

@@ -11,6 +11,8 @@ from realplan.planner.models.family import Family
 from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp
 
 MAX_LAYERS = 512
+# Stored files may have other values for these than their model's config gives. A run takes the config's.
+WINDOW_KEYS = ("sliding_window", "full_attention_layers")
 
 Size = Annotated[Integer, Field(ge=1, le=2**22)]
 SizeOrZero = Annotated[Integer, Field(ge=0, le=2**22)]
@@ -46,6 +48,8 @@ class Shape(Section):
     gated_mlp: bool = True
     learned_positions: Size | None = None
     sliding_window: Size | None = None
+    # The layers that have no window, where those are not the family's usual ones.
+    full_attention_layers: tuple[SizeOrZero, ...] | None = None
     experts: Experts | None = None
     latent: LatentAttention | None = None
     # Follows from the model's role in the job, so it is not stored.
@@ -75,8 +79,7 @@ class Shape(Section):
     @property
     def windowed_share(self) -> float:
         """This share of the layers attends only within the sliding window."""
-        every = self.architecture.full_attention_every
-        return (1 - 1 / every if every else 1.0) if self.sliding_window else 0.0
+        return sum(kind.mixer == "windowed" for kind in self.layer_kinds) / self.layers
 
     @property
     def norms_per_layer(self) -> int:
@@ -104,6 +107,10 @@ class Shape(Section):
     def with_scalar_head(self) -> "Shape":
         """The same body, ending in one number a token, as critics and reward models do."""
         return self.model_copy(update={"scalar_head": True, "tied_embeddings": False})
+
+    def body(self) -> "Shape":
+        """Return what models must have in common to share a profile's tables: all but their heads and windows."""
+        return self.with_scalar_head().model_copy(update=dict.fromkeys(WINDOW_KEYS))
 
     def local_kv_heads(self, tp: int) -> int:
         return max(1, self.kv_heads // tp)
@@ -139,13 +146,14 @@ class Shape(Section):
 
 @lru_cache(maxsize=256)
 def _layer_kinds(shape: Shape) -> tuple[LayerKind, ...]:
-    family, experts = shape.architecture, shape.experts
+    family, experts, full_layers = shape.architecture, shape.experts, shape.full_attention_layers
+    if full_layers is None:
+        full_layers = family.full_attention_layers(shape.layers)
 
     def mixer(layer: int) -> Mixer:
         if shape.latent:
             return "latent"
-        is_full = family.full_attention_every and (layer + 1) % family.full_attention_every == 0
-        return "windowed" if shape.sliding_window and not is_full else "full"
+        return "windowed" if shape.sliding_window and layer not in full_layers else "full"
 
     def mlp(layer: int) -> Mlp:
         if not experts or layer < experts.dense_layers:

@@ -9,12 +9,17 @@ from typing import Any, NamedTuple
 from safetensors import safe_open
 
 from realplan.planner.errors import InputError
+from realplan.planner.models.shape import WINDOW_KEYS
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import digest
 from realplan.runtime.data.dataset import RowLengths
 from realplan.runtime.data.model_source import ModelSource
 
-_FIXED = re.compile(r"algorithm\.|batch\.|training\.(seed|staleness)$|data\.(?!path$)|models\.\w+\.(shape\.|weights$)")
+# A run takes its windows from the model's config, whatever the plan's shape says.
+_SHAPE = rf"shape\.(?!{'|'.join(WINDOW_KEYS)})"
+_FIXED = re.compile(
+    rf"algorithm\.|batch\.|training\.(seed|staleness)$|data\.(?!path$)|models\.\w+\.({_SHAPE}|weights$)"
+)
 # The plan's side of the job, which is free to change.
 _UNREMARKABLE = re.compile(r"cluster\.|pin\.|format$")
 _TENSORS_SAMPLED = 32

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import read_json_object
 from realplan.planner.models.hf_config import MAX_CONFIG_MIB, read_config, shape_of_config
-from realplan.planner.models.shape import Shape, runnable_families
+from realplan.planner.models.shape import WINDOW_KEYS, Shape, runnable_families
 from realplan.planner.program.sharding.shard_map import SCORE, weight_sizes
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model, role_of
@@ -39,8 +39,8 @@ class Numerics:
     norm_epsilon: float = 1e-6
     rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10_000.0})
     pad_token: int | None = None
-    window: int | None = None
-    unwindowed_layers: frozenset[int] = frozenset()
+    # The size of the sliding window in each layer that has one.
+    windows: dict[int, int] = field(default_factory=dict)
     # Whether the weights of a token's chosen experts are scaled to sum to 1.
     normalises_routing: bool = True
 
@@ -103,7 +103,7 @@ def _download(repository: str, *patterns: str) -> Path:
 def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
     actual = shape_of_config(config)
     for key, value in actual:
-        if key != "sliding_window" and value != getattr(planned, key):
+        if key not in WINDOW_KEYS and value != getattr(planned, key):
             raise ValueError(f"has {key} {value}, but was planned with {getattr(planned, key)}; search again")
     if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
         raise ValueError("is quantised or has another activation than silu, which is not supported")
@@ -116,18 +116,19 @@ def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
 
 def _numerics(config: dict[str, Any]) -> Numerics:
     shape = shape_of_config(config)
-    kinds = config.get("layer_types") if shape.architecture.reads_layer_types else None
-    if not kinds and "max_window_layers" in shape.architecture.defaults:
-        kinds = ["full_attention"] * min(config["max_window_layers"] or 0, shape.layers)
     experts = shape.architecture.experts
     return Numerics(
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         rope=_rope(config),
         pad_token=config.get("pad_token_id"),
-        window=shape.sliding_window,
-        unwindowed_layers=frozenset(layer for layer, kind in enumerate(kinds or ()) if kind == "full_attention"),
+        windows=windows_of(shape),
         normalises_routing=bool(config.get("norm_topk_prob") or (experts and experts.always_normalises)),
     )
+
+
+def windows_of(shape: Shape) -> dict[int, int]:
+    windowed = (layer for layer, kind in enumerate(shape.layer_kinds) if kind.mixer == "windowed")
+    return dict.fromkeys(windowed, shape.sliding_window) if shape.sliding_window else {}
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
             self.score = torch.nn.Linear(shape.hidden, 1, bias=False, device=self.place, dtype=dtype)
         for index, layer in enumerate(layout.layers(position.stage)):
             attention = self.decoder.layers[index].self_attention
-            attention.layer, attention.window = index, None if layer in numerics.unwindowed_layers else numerics.window
+            attention.layer, attention.window = index, numerics.windows.get(layer)
         megatron_compat.mark_sharded_weights(self)
 
     def setup_embeddings_and_output_layer(self) -> None:

@@ -10,7 +10,7 @@ from realplan.planner.program.instructions import Discard, Instruction, Program,
 from realplan.planner.spec.job import Job
 from realplan.runtime.control.binding import Binder
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
-from realplan.runtime.data.model_source import ModelSource, Numerics
+from realplan.runtime.data.model_source import ModelSource, Numerics, windows_of
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.protocol import BoundInstruction, Phase, Setup
 from realplan.runtime.rehearsal.replay import PostedBatch
@@ -64,7 +64,7 @@ def ranks_to_play(program: Program) -> list[int]:
 def script_of(costs: CostModel, program: Program) -> RehearsalScript:
     job = costs.job
     sources = {
-        model: ModelSource(Path(), Numerics(window=shape.sliding_window), {}) for model, shape in job.shapes.items()
+        model: ModelSource(Path(), Numerics(windows=windows_of(shape)), {}) for model, shape in job.shapes.items()
     }
     setup = Setup(job, program, sources, frozenset(), frozenset(), steps=1, actor_draft=Path())
     binder, record = Binder(costs, program.body, verifies=False), PhaseRecord(STEP, _longest_batch(job, program))

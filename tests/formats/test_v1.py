@@ -102,6 +102,14 @@ def test_a_plan_keeps_its_shape_when_the_catalogue_is_corrected(stored, monkeypa
     assert caplog.text.count("the stored shape of qwen2.5-72b is used") == 1
 
 
+def test_a_checkpoint_and_a_profile_serve_a_shape_whose_window_was_corrected(stored):
+    earlier = json.loads((stored / "run/checkpoints/step-000002/manifest.json").read_text())["identity"]
+    window = ["models.actor.shape.sliding_window=8", "models.actor.shape.full_attention_layers=[0]"]
+    plan = realplan.load_plan(stored / "run" / "plan.yaml", window)
+    assert plan.predict().basis == "profiled"
+    assert len(check_identity(earlier, prepare(plan, stored / "run" / "draft").identity, stored, "job")) == 2
+
+
 def test_a_stored_shape_under_another_models_name_is_refused(stored):
     with pytest.raises(realplan.InputError, match="shape is not that of llama-3-8b"):
         realplan.load_plan(stored / "gpu/plan.yaml", ["models.actor.name=llama-3-8b"])

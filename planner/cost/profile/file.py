@@ -121,15 +121,18 @@ class Profile(Section):
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
 
+    def measured_for(self, shape: Shape) -> ModelTables | None:
+        """Return the tables of the model that has this body, preferring one that has this window too."""
+        alike = [model for model in self.models if model.shape.body() == shape.body()]
+        return min(alike, key=lambda model: model.shape.sliding_window != shape.sliding_window, default=None)
+
     def tables_of(self, shape: Shape) -> tuple[LayerTable, ...] | None:
-        """Tables serve every model with the same body, whatever its head."""
-        body = shape.with_scalar_head()
-        return next((model.tables for model in self.models if model.shape.with_scalar_head() == body), None)
+        return model.tables if (model := self.measured_for(shape)) else None
 
     def slowdown(self, shape: Shape, verb: Verb) -> float:
-        wanted = shape.with_scalar_head(), shape.scalar_head, verb
+        wanted = shape.body(), shape.scalar_head, verb
         seen = self.observed.slowdowns if self.observed else ()
-        return next((s.factor for s in seen if (s.shape.with_scalar_head(), s.scalar_head, s.verb) == wanted), 1.0)
+        return next((s.factor for s in seen if (s.shape.body(), s.scalar_head, s.verb) == wanted), 1.0)
 
     def with_observed_lengths(self, job: Job) -> Job:
         if self.observed and self.observed.assumed_lengths.model_dump() == job.lengths.model_dump():

@@ -116,6 +116,9 @@ def test_a_window_bounds_the_keys_that_a_token_sees():
     assert attention_s(model_type="mistral", sliding_window=128) == pytest.approx(ATTENTION_S * seen / 512)
     gemma_s = attention_s(model_type="gemma2", head_dim=128, sliding_window=128)
     assert gemma_s == pytest.approx(ATTENTION_S * (seen + 512) / 1024)
+    qwen = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 128}
+    assert attention_s(**qwen, max_window_layers=3) == pytest.approx(ATTENTION_S * (seen + 3 * 512) / 2048)
+    assert attention_s(**qwen, max_window_layers=4) == pytest.approx(ATTENTION_S)
 
 
 def test_attention_follows_the_mean_square_of_the_lengths():

@@ -18,6 +18,7 @@ from tests.planner.spec.samples import CONFIG, refusal, write
 
 LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rope_head_dim": 4, "v_head_dim": 10}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
+ALTERNATING = ["full_attention", "sliding_attention"] * 3
 DEEPSEEK = {**CONFIG, **LATENT, **EXPERTS, "num_key_value_heads": 8, "n_routed_experts": 8, "n_shared_experts": 2}
 FAMILIES = {
     "llama": {**CONFIG, "tie_word_embeddings": True},
@@ -104,16 +105,26 @@ def test_a_folder_wins_over_a_built_in_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("keys", "window"),
+    ("keys", "windows"),
     [
-        ({"model_type": "mistral"}, 64),
-        ({"model_type": "llama"}, None),
-        ({"model_type": "qwen2", "use_sliding_window": False}, None),
-        ({"model_type": "qwen2", "use_sliding_window": True}, 64),
+        ({"model_type": "mistral"}, [4096] * 6),
+        ({"model_type": "mistral", "sliding_window": None}, [None] * 6),
+        ({"model_type": "llama", "sliding_window": 64}, [None] * 6),
+        ({"model_type": "qwen2", "sliding_window": 64, "max_window_layers": 0}, [None] * 6),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 4}, [None] * 4 + [4096] * 2),
+        ({"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 6}, [None] * 6),
+        ({"model_type": "qwen3", "use_sliding_window": True, "layer_types": ALTERNATING}, [None, 4096] * 3),
+        ({"model_type": "gemma3_text", "sliding_window": 64}, [64] * 5 + [None]),
+        ({"model_type": "gemma2", "sliding_window": 64, "layer_types": ALTERNATING}, [None, 64] * 3),
     ],
 )
-def test_a_sliding_window_counts_only_where_the_model_uses_it(keys, window):
-    assert shape_of_config({**CONFIG, "sliding_window": 64, **keys}).sliding_window == window
+def test_a_layer_has_a_window_only_where_transformers_gives_it_one(keys, windows):
+    import transformers
+
+    shape = shape_of_config(CONFIG | keys)
+    assert [shape.sliding_window if kind.mixer == "windowed" else None for kind in shape.layer_kinds] == windows
+    if kinds := getattr(transformers.AutoConfig.for_model(**CONFIG | keys), "layer_types", None):
+        assert [kind == "sliding_attention" for kind in kinds] == list(map(bool, windows))
 
 
 def test_typed_keys_may_include_those_that_leave_the_shape_alone():
