@@ -101,7 +101,6 @@ def _megatron(job: Job) -> EngineModel:
     """Return Megatron's model. No framework generates with it, so its generation is the native runtime's."""
     return replace(
         _plain(job, "megatron"),
-        recomputes_logits=True,
         stacks_experts=True,
         gathers_qkv=True,
         page_tokens=kv_page_tokens(job.cluster.is_cpu),

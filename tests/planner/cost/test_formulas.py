@@ -68,6 +68,11 @@ def test_training_counts_each_product_three_times_and_the_logits_four():
     assert step_s({"devices": 0}) == pytest.approx(8 * (4 * LAYER_S + 4 * HEAD_S), rel=1e-4)
 
 
+def test_a_frameworks_megatron_keeps_its_logits_and_takes_them_for_prompts_too():
+    all_logits_s = HEAD_S * 1024 / 768
+    assert step_s({"devices": 0}, framework="verl") == pytest.approx(8 * (4 * LAYER_S + 3 * all_logits_s), rel=1e-4)
+
+
 def test_full_recomputation_adds_one_forward_pass():
     added_s = step_s({"devices": 0, "recompute": "full"}) - step_s({"devices": 0})
     assert added_s == pytest.approx(8 * 4 * (PRODUCTS_S + ATTENTION_S), rel=1e-4)
