@@ -46,9 +46,11 @@ class Columns:
     truth: str | None
     responses_needed: int
     as_messages: bool
+    # A CSV file has only text, so it holds a list of messages written out. In any other file, text stays text.
+    parses_cells: bool
 
     @classmethod
-    def find(cls, names: Iterable[str], data: Data, responses_needed: int) -> Self:
+    def find(cls, names: Iterable[str], data: Data, responses_needed: int, parses_cells: bool) -> Self:
         known = {plain_name(name): name for name in names}
 
         def column(option: str, usual: tuple[str, ...], required: bool = False) -> str | None:
@@ -72,13 +74,12 @@ class Columns:
                 prompt = known.get("messages", prompt)  # Some sets repeat its first turn as `prompt`.
             holds_both = plain_name(prompt or "") in ("messages", "text")
             responses = [column("answer_key", _RESPONSE, required=not holds_both)]
-        return cls(
-            prompt, tuple(filter(None, responses)), column("answer_key", _TRUTH), responses_needed, data.as_messages
-        )
+        truth = column("answer_key", _TRUTH)
+        return cls(prompt, tuple(filter(None, responses)), truth, responses_needed, data.as_messages, parses_cells)
 
     def example(self, row: Row) -> Example:
-        prompt = _text(row, self.prompt) if self.prompt else ""
-        responses = [_text(row, name, may_be_number=True) for name in self.responses]
+        prompt = _text(row, self.prompt, self.parses_cells) if self.prompt else ""
+        responses = [_text(row, name, self.parses_cells, may_be_number=True) for name in self.responses]
         if self.responses_needed and not responses:
             prompt, responses = "", [prompt]
         if all(isinstance(part, str) for part in (prompt, *responses)):
@@ -89,6 +90,11 @@ class Columns:
                 return Example(prompt, tuple(responses))
         return _conversation(_as_messages(prompt, "user"), [_as_messages(part, "assistant") for part in responses])
 
+    def has_unparsed_messages(self, row: Row) -> bool:
+        """Say whether a row has text that looks like a list of messages, and is used as the text that it is."""
+        cells = [row.get(column) for column in (self.prompt, *self.responses) if column and not self.parses_cells]
+        return any(isinstance(cell, str) and _WRITTEN_MESSAGES.match(cell) for cell in cells)
+
     def ground_truth(self, row: Row) -> Any:
         """verl keeps it inside its `reward_model` column."""
         truth = row.get(self.truth or "")
@@ -96,8 +102,8 @@ class Columns:
         return inner.get("ground_truth") if isinstance(inner, dict) else truth
 
 
-def _text(row: Row, column: str, may_be_number: bool = False) -> Text:
-    value = _structure(row.get(column), _WRITTEN_MESSAGES)
+def _text(row: Row, column: str, parses: bool, may_be_number: bool = False) -> Text:
+    value = _structure(row.get(column), _WRITTEN_MESSAGES) if parses else row.get(column)
     if may_be_number and type(value) in (int, float) and value == value:
         return str(value)
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):

@@ -24,7 +24,7 @@ class Dataset:
         self.table = read_table(data.path, expected_names(data))
         self.names = list(dict.fromkeys(name for row in self.table.rows for name in row))
         try:
-            self.columns = Columns.find(self.names, data, job.responses_in_data)
+            self.columns = Columns.find(self.names, data, job.responses_in_data, self.table.is_csv)
         except ValueError as error:
             raise InputError(f"{data.path}: {error}") from None
 
@@ -65,6 +65,12 @@ class Dataset:
             fate = "cut" if policy == "cut" else "dropped"
             logger.warning(
                 "%s: %s %s of %s rows: %s.", self._data.path, fate, f"{sum(overlong.values()):,}", f"{rows:,}", causes
+            )
+        if all(map(self.columns.has_unparsed_messages, self.table.rows)):
+            logger.warning(
+                "%s: each row has text that looks like a list of messages, and is used as text. "
+                "To have the chat template applied, store the lists themselves.",
+                self._data.path,
             )
         return usable
 

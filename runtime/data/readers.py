@@ -19,6 +19,7 @@ MAX_FILE_MIB = 2048
 
 _FORMATS = "JSONL, JSON, CSV or Parquet"
 _PACKED = {b"\x1f\x8b": "compressed", b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xff\xff\xff\xff": "Arrow"}
+_CSV_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 # A header is looked for among this many first rows, below any title.
 _TITLE_ROWS = 20
@@ -31,6 +32,10 @@ class DataFile:
     # What `numbers` counts in the file: lines, or rows where it has none.
     unit: str
     numbers: list[int]
+
+    @property
+    def is_csv(self) -> bool:
+        return self.unit == "line" and self.path.suffix.lower() in _CSV_SUFFIXES
 
     def where(self, index: int) -> str:
         return f"{self.path}, {self.unit} {self.numbers[index]}"
@@ -53,7 +58,7 @@ def read_table(path: Path, expected: Collection[str]) -> DataFile:
             raise InputError(f"{path}: is {kind}; save its rows as {_FORMATS}")
     if start == b"PAR1":
         unit, numbered = "row", list(enumerate(_parquet_rows(path), start=1))
-    elif path.suffix.lower() in (".csv", ".tsv"):
+    elif path.suffix.lower() in _CSV_SUFFIXES:
         unit, numbered = "line", list(_csv_rows(read_text(path, MAX_FILE_MIB), path, expected))
     else:
         unit, numbered = _json_rows(read_text(path, MAX_FILE_MIB), path)

@@ -80,15 +80,25 @@ def test_every_way_of_saving_reads_the_same(read, name):
     assert seen(read(SAVED[name], name)) == [("<bos>" + row["question"], row["answer"] + "<eos>") for row in ROWS]
 
 
+@pytest.mark.parametrize("written", [json.dumps, str])
+def test_messages_that_are_written_out_are_parsed_only_in_csv(read, caplog, written):
+    cell = written([USER]).replace('"', '""')
+    assert seen(read(f'prompt\n"{cell}"\n', "data.csv", "generate")) == [("<bos>u:Hi<eos>a:",)]
+    assert not caplog.text
+    log = written([USER, REPLY])
+    rows = [{"prompt": "Write a chat log", "completion": log}]
+    assert seen(read(rows, response=200)) == [("<bos>Write a chat log", f"{log}<eos>")]
+    assert "is used as text" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("algorithm", "row", "expected"),
     [
         ("generate", {"problem": "Hi"}, ("<bos>Hi",)),
         ("generate", {"prompt": "<bos>u:Hi"}, ("<bos>u:Hi",)),
         ("generate", {"prompt": [USER]}, ("<bos>u:Hi<eos>a:",)),
-        ("generate", {"prompt": json.dumps([USER])}, ("<bos>u:Hi<eos>a:",)),
+        ("generate", {"prompt": '[{"content": "a"}] Fix this'}, ('<bos>[{"content": "a"}] Fix this',)),
         ("generate", {"prompt": [{"content": "Hi", "role": "User "}]}, ("<bos>u:Hi<eos>a:",)),
-        ("generate", {"prompt": str([USER])}, ("<bos>u:Hi<eos>a:",)),
         ("generate", {"messages": [USER, REPLY]}, ("<bos>u:Hi<eos>a:",)),
         ("sft", {"prompt": [USER], "completion": [REPLY]}, ("<bos>u:Hi<eos>a:", "Yes<eos>")),
         ("sft", {"prompt": [USER], "response": 18}, ("<bos>u:Hi<eos>a:", "18<eos>")),
