@@ -1,15 +1,28 @@
 """Rules of the design that import-linter cannot state."""
 
 import ast
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import grimp
 import networkx as nx
+import pytest
 
+import realplan
+from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.simulator import simulate
 from realplan.planner.models.families import FAMILIES
+from realplan.planner.program.checker import check_program
+from realplan.planner.program.instructions import FusedTask
+from realplan.planner.program.pipeline.deadlock import ProgramError
+from realplan.planner.program.pipeline.schedules import Task
 from realplan.planner.spec.framework import FrameworkName
 from realplan.planner.spec.layout import Engine
+from realplan.runtime.preflight import prepare
+from realplan.runtime.protocol import BoundInstruction, Phase
+from tests import tiny
+from tests.runtime import probes
 
 ROOT = Path(__file__).parents[1]
 
@@ -48,3 +61,24 @@ def test_only_the_table_of_engines_knows_their_names():
 
 def test_no_code_branches_on_a_familys_name():
     assert comparisons_with(FAMILIES.keys(), nodes_in("planner", "profiler", "runtime", but=("catalog.py",))) == []
+
+
+def test_an_instruction_that_an_interpreter_does_not_know_is_refused(inputs, pool):
+    plan = realplan.load_plan({"job": tiny.job(inputs), "calls": {"default": {"devices": 0}}})
+    stranger = FusedTask(Task("actor_train", 0, "forward"), range(1))
+    program = replace(plan.program, body=(*plan.program.body, stranger))
+    with pytest.raises(ProgramError, match="the checker does not know"):
+        check_program(program, plan.job.dataflow)
+    with pytest.raises(NotImplementedError, match="the simulator has no price"):
+        simulate(CostModel(plan.job), program)
+    assert set(probes.ask(pool, execute, prepare(plan, inputs / "draft").setup, stranger)) == {"refused"}
+
+
+def execute(process, setup, instruction):
+    from realplan.runtime.worker.worker import Worker
+
+    worker = Worker(process, setup)
+    with pytest.raises(NotImplementedError, match="a worker cannot execute"):
+        worker.execute(BoundInstruction(instruction, Phase("body", 1), {}))
+    worker.close()
+    return "refused"

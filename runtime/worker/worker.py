@@ -115,6 +115,8 @@ class Worker:
                 return self.runner.run(instruction, order)
             case Score():
                 return self.runner.score(instruction, phase, order.assignments[instruction.label])
+            case _:
+                raise NotImplementedError(f"a worker cannot execute '{instruction}'")
         return None
 
     def _build(self, copy: Copy) -> ModelShard:

@@ -15,6 +15,8 @@ from realplan.planner.cost.step.prediction import CallPrediction, Prediction
 from realplan.planner.cost.step.transfers import held_bytes, host_copy_s, move_s, reallocation_s, scoring_s
 from realplan.planner.program.instructions import (
     AwaitReallocation,
+    Discard,
+    Free,
     Instruction,
     Move,
     Offload,
@@ -92,7 +94,9 @@ def _duration_s(costs: CostModel, instruction: Instruction) -> float:
             return host_copy_s(costs, copy, parts)
         case Score(call, layout, samples=samples, tail=tail):
             return float(scoring_s(costs.job, narrowed(costs, call, samples, tail)[1], layout.dp))
-    return 0.0
+        case Offload() | Free() | Discard() | StartReallocation() | AwaitReallocation():
+            return 0.0
+    raise NotImplementedError(f"the simulator has no price for '{instruction}'")
 
 
 def play(body: Sequence[Instruction], durations: Sequence[float]) -> tuple[float, Timeline]:
