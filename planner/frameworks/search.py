@@ -10,23 +10,15 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import count, product
 
-import numpy as np
-
-from realplan.planner import rules
-from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import part_bytes
-from realplan.planner.cost.calls.option_costs import menu_of
-from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.step.overhead import reserved_bytes
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
-from realplan.planner.frameworks.dialects.helpers import check_experts, section_of
+from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, role_in
 from realplan.planner.frameworks.dialects.rollout import GENERATE, EngineMemory
 from realplan.planner.frameworks.export import changed_experiment, job_for, read_back, with_keys, written
+from realplan.planner.frameworks.layouts import PoolLayout, PoolLayouts
 from realplan.planner.frameworks.reading.reader import Reading
 from realplan.planner.io.documents import Document
 from realplan.planner.plan import Plan
@@ -35,8 +27,10 @@ from realplan.planner.report.search_summary import SearchSummary
 from realplan.planner.report.terminal import seconds
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
+from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.placement import Options, Placement, layout_of
+from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.placement import Options, Placement
 
 # The search ends once no untried candidate can be this much faster, or after this many in a row have gained nothing.
 _NEAR_ENOUGH, _PATIENCE = 0.005, 150
@@ -44,18 +38,9 @@ _NEAR_ENOUGH, _PATIENCE = 0.005, 150
 _PATIENCE_FOR_A_FIT, _LEAST_TRIED = 1500, 50
 # Pools grow in steps of about this share of the cluster.
 _SIZE_STEPS = 16
-_CONTEXT_DEGREES = (1, 2, 4, 8)
 _OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients", "optimizer"), PARTS)
 _OPTIONS = ("micro_batch_tokens", "micro_batch_sequences", "recompute", "kv_cache_gib")
 _GENEROUS_FRACTION, _LARGEST_FRACTION = 0.8, 0.9
-
-
-@dataclass(frozen=True)
-class _Choice:
-    """A layout for some roles, with each call's best time on devices that hold nothing else."""
-
-    entry: CallEntry
-    times_s: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -64,17 +49,17 @@ class _Candidate:
 
     job: Job
     meshes: dict[str, range]
-    choices: list[list[_Choice]]
+    choices: list[list[PoolLayout]]
     picks: tuple[int, ...]
 
     @property
-    def picked(self) -> list[_Choice]:
+    def picked(self) -> list[PoolLayout]:
         return [choices[pick] for choices, pick in zip(self.choices, self.picks, strict=True)]
 
     @property
     def bound_s(self) -> float:
         """The busiest pool, and in synchronous training the longest chain of calls."""
-        times_s, flow = {name: s for choice in self.picked for name, s in choice.times_s.items()}, self.job.dataflow
+        times_s, flow = {name: s for choice in self.picked for name, s in choice.alone_s.items()}, self.job.dataflow
         busy_s = dict.fromkeys(self.meshes.values(), 0.0)
         ends_s: dict[str, float] = {}
         for call in flow.calls:
@@ -144,66 +129,34 @@ class _Search:
     _seen: set[str] = field(default_factory=set)
 
     def starts(self, job: Job) -> Iterator[_Candidate]:
-        costs, roles = CostModel(job), {role_in(call) for call in job.dataflow.calls}
-        choices_of = cache(lambda group, size: self._choices(costs, group, size))
+        roles = {role_in(call) for call in job.dataflow.calls}
         groupings = {
             tuple(kept for group in grouping if (kept := tuple(role for role in group if role in roles))): None
             for grouping in self.dialect.groupings(job)
         }
-        node = job.cluster.devices_per_node
+        sizes_in_use = {size for grouping in groupings for sizes in _splits(job, len(grouping)) for size in sizes}
+        layouts, node = PoolLayouts(self.dialect, job, sizes_in_use), job.cluster.devices_per_node
         for grouping in groupings:
             for sizes in _splits(job, len(grouping)):
                 pools = [Pool(group, size, -(-size // node)) for group, size in zip(grouping, sizes, strict=True)]
                 meshes = meshes_of(pools, node)
                 served = [(role,) for role in self.dialect.served_roles if role in roles]
                 rest = (tuple(role for role in group if (role,) not in served) for group in grouping)
-                choices = [choices_of(group, len(meshes[group[0]])) for group in (*served, *filter(None, rest))]
+                choices = [
+                    layouts.fastest_first(group, len(meshes[group[0]])) for group in (*served, *filter(None, rest))
+                ]
                 if all(choices) and max(mesh.stop for mesh in meshes.values()) <= job.cluster.devices:
                     yield _Candidate(job, meshes, choices, (0,) * len(choices))
-
-    def _choices(self, costs: CostModel, roles: tuple[str, ...], size: int) -> list[_Choice]:
-        calls = [call for call in costs.job.dataflow.calls if role_in(call) in roles]
-        choices = []
-        for entry in self._layouts(costs.job, roles[0], size):
-            times_s = {}
-            for call in sorted(calls, key=lambda call: call.verb != "train"):
-                times_s[call.name] = _alone_s(costs, call.name, entry)
-                if times_s[call.name] == math.inf:
-                    break
-            else:
-                choices.append(_Choice(entry, times_s))
-        return sorted(choices, key=lambda choice: sum(choice.times_s.values()))
-
-    def _layouts(self, job: Job, role: str, size: int) -> Iterator[CallEntry]:
-        shape, mesh = job.shapes["actor" if role == "rollout" else role], range(size)
-        tps = [tp for tp in shape.tp_degrees(job.cluster.devices_per_node) if size % tp == 0]
-        if role == "rollout":
-            engine = (job.pin.get(GENERATE) or CallEntry()).engine or self.dialect.rollout_engines[0]
-            wide = [tp for tp in (16, 32) if size % tp == 0 and tp > max(tps) and not shape.tp_obstacle(tp)]
-            yield from (CallEntry(devices=mesh, tp=tp, engine=engine) for tp in tps + wide)
-            return
-        if role in self.dialect.served_roles:
-            yield from (CallEntry(devices=mesh, tp=tp, engine="megatron") for tp in tps)
-            return
-        cps = [cp for cp in _CONTEXT_DEGREES if size % cp == 0]
-        if "fsdp" in self.dialect.training_engines:
-            yield from (CallEntry(devices=mesh, cp=cp, engine="fsdp") for cp in cps)
-        if "megatron" in self.dialect.training_engines:
-            experts = shape.experts.count if shape.experts else 1
-            pps, eps = ([n for n in range(1, most + 1) if size % n == 0] for most in (min(16, shape.layers), experts))
-            for tp, pp, cp, ep in product(tps, pps, cps, eps):
-                if size % (tp * pp * cp) == 0 and experts % ep == 0 and size % (pp * ep) == 0:
-                    yield CallEntry(devices=mesh, tp=tp, pp=pp, cp=cp, ep=ep, engine="megatron")
 
     def realised(self, candidate: _Candidate) -> Plan | None:
         """The fastest way to run these layouts. More is offloaded only while memory holds a call back."""
         best: Plan | None = None
-        job, alone_s = candidate.job, sum(sum(choice.times_s.values()) for choice in candidate.picked)
+        job, alone_s = candidate.job, sum(sum(choice.alone_s.values()) for choice in candidate.picked)
         for offload in _OFFLOADS:
             placements = {
-                name: _outline(job, name, choice.entry, candidate.meshes, offload)
+                call.name: _outline(job, call, choice.of_call(call.name, candidate.meshes[role_in(call)]), offload)
                 for choice in candidate.picked
-                for name in choice.times_s
+                for call in map(job.dataflow.__getitem__, choice.alone_s)
             }
             if plan := self._with_options(job, placements):
                 best = plan if not best or plan.predict().step_s < best.predict().step_s else best
@@ -278,41 +231,11 @@ def _splits(job: Job, pools: int) -> Iterator[tuple[int, ...]]:
             yield (*first, last)
 
 
-def _entry_for(job: Job, name: str, entry: CallEntry) -> CallEntry:
-    """With stages that Megatron's options can state: equal ones, between a shallower first and last."""
-    layers, pp = job.shapes[job.dataflow[name].model].layers, entry.pp or 1
-    depth = -(-layers // pp)
-    ends = layers - depth * (pp - 2)
-    if pp == 1 or ends < 2:
-        return entry
-    return entry.model_copy(update={"stage_layers": (-(-ends // 2), *[depth] * (pp - 2), ends // 2)})
-
-
-def _outline(job: Job, name: str, entry: CallEntry, meshes: dict[str, range], offload: tuple[Part, ...]) -> Placement:
-    """Without budgets. `offload` is the trainers'; where it has any part, frozen weights go too."""
-    call = job.dataflow[name]
-    layout = layout_of(job, name, _entry_for(job, name, entry).model_copy(update={"devices": meshes[role_in(call)]}))
+def _outline(job: Job, call: Call, layout: Layout, offload: tuple[Part, ...]) -> Placement:
+    """Return a placement without budgets. `offload` is the trainers'; where it has any part, frozen weights go too."""
     if call.verb == "train":
         return Placement(layout, Options(sequence_parallel=layout.tp > 1), offload)
     return Placement(layout, offload=PARTS[:1] if offload and not job.dataflow.trainer(call.model) else ())
-
-
-def _alone_s(costs: CostModel, name: str, entry: CallEntry) -> float:
-    job, call = costs.job, costs.job.dataflow[name]
-    pin, entry = job.pin.get(name) or CallEntry(), _entry_for(job, name, entry)
-    try:
-        layout = layout_of(job, name, entry)
-        if call.verb == "train":
-            check_experts(job, entry)
-    except ValueError:
-        return math.inf
-    if any(getattr(pin, key) not in (None, getattr(layout, key)) for key in ("dp", "tp", "pp", "cp", "ep", "engine")):
-        return math.inf
-    grid = LayoutBatch.of(costs, call.model, layout)
-    menu = menu_of(grid, call, CallEntry(sequence_parallel=call.verb != "generate"))
-    held = sum(part_bytes(grid, part) for part in (PARTS if call.verb == "train" else PARTS[:1]))
-    fits = rules.fits(held + menu.working_bytes, reserved_bytes(costs), costs.memory_bytes)
-    return float(np.where(fits, menu.time_s, math.inf).min())
 
 
 def _keeps_pins(plan: Plan) -> bool:

@@ -1,6 +1,6 @@
 """Every layout of every call, priced once for each mesh size."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import get_args
@@ -66,7 +66,7 @@ class Candidates:
 
 
 def price_calls(costs: CostModel) -> Candidates:
-    job, pricing = costs.job, _Pricing(costs)
+    job, pricing = costs.job, Pricing(costs)
     priced: dict[Hashable, Values] = {}
     all_rows: list[Values] = []
     for call in job.dataflow.calls:
@@ -81,28 +81,60 @@ def price_calls(costs: CostModel) -> Candidates:
     )
 
 
-def _grids(costs: CostModel, call: Call, engine: Engine) -> Iterator[LayoutBatch]:
-    """TP stays inside a node and `ep` divides `dp`, unless they are pinned. `cp` comes only from a pin."""
-    job, pin = costs.job, pin_of(costs.job, call)
-    shape, cp = job.shapes[call.model], pin.cp or 1
-    sizes = np.array([len(pin.devices)]) if pin.devices else mesh_sizes(job.cluster)
+@dataclass(frozen=True)
+class Degrees:
+    """The values that a search tries for each part of a call's layout, unless a pin fixes that part."""
+
+    engine: Engine
+    sizes: Values
+    tp: Sequence[int]
+    stage_layers: Sequence[tuple[int, ...]]
+    ep: Sequence[int]
+    cp: Sequence[int] = (1,)
+    # Only where the job fixes the experts' own TP can `ep` take up TP ranks in some rows of a batch and not in others.
+    ep_spans_tp: bool = False
+
+
+def usual_degrees(job: Job, call: Call, engine: Engine) -> Degrees:
+    """Return the degrees that the main search tries: TP inside a node, balanced stages, and no context parallelism."""
+    shape, devices = job.shapes[call.model], job.cluster.devices
     experts = shape.experts.count if shape.experts else 1
-    pps = [pin.stages] if pin.stages else range(1, min(shape.layers, sizes.max()) + 1)
-    tps = [pin.tp] if pin.tp else shape.tp_degrees(job.cluster.devices_per_node)
-    eps = [pin.ep] if pin.ep else [ep for ep in range(1, min(experts, sizes.max()) + 1) if experts % ep == 0]
-    for pp, tp, ep in product(pps, tps, eps):
-        dp = sizes[sizes % (tp * pp * cp) == 0] // (tp * pp * cp)
-        dp = dp[dp == pin.dp] if pin.dp else dp
-        whole = dp * cp % ep == 0
-        dp = dp[whole if whole.any() or not pin.ep else dp * cp * tp % ep == 0]
-        if not len(dp) or (engine == "fsdp" and pp * tp * ep > 1):
+    return Degrees(
+        engine,
+        sizes=mesh_sizes(job.cluster),
+        tp=shape.tp_degrees(job.cluster.devices_per_node),
+        stage_layers=[balanced_stages(job, call.model, pp) for pp in range(1, min(shape.layers, devices) + 1)],
+        ep=[ep for ep in range(1, min(experts, devices) + 1) if experts % ep == 0],
+    )
+
+
+def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[LayoutBatch]:
+    """Yield every layout that these degrees and the call's pin allow. `ep` divides `dp` where a pin lets it."""
+    job, pin = costs.job, pin_of(costs.job, call)
+    sizes, first = (np.array([len(pin.devices)]), pin.devices.start) if pin.devices else (degrees.sizes, 0)
+    all_stages = [stages for stages in degrees.stage_layers if pin.pp in (None, len(stages))]
+    for stages, tp, ep, cp in product(
+        [pin.stage_layers] if pin.stage_layers else all_stages,
+        [pin.tp] if pin.tp else degrees.tp,
+        [pin.ep] if pin.ep else degrees.ep,
+        [pin.cp] if pin.cp else degrees.cp,
+    ):
+        if degrees.engine == "fsdp" and len(stages) * tp * ep > 1:
             continue
-        stages = pin.stage_layers or balanced_stages(job, call.model, pp)
-        if not pin.kv_cache_gib or job.kv_cache_sequences(call, tp, stages, pin.kv_cache_gib):
-            first = pin.devices.start if pin.devices else 0
-            # The rows of a grid must cut their experts alike.
-            for rows in [dp] if whole.any() else dp[:, None]:
-                yield LayoutBatch(costs, call.model, tp, stages, rows[:, None], first, ep, cp, engine)
+        replica_devices = len(stages) * tp * cp
+        dp = sizes[sizes % replica_devices == 0] // replica_devices
+        dp = dp[dp == pin.dp] if pin.dp else dp
+        whole, spanning = dp[dp * cp % ep == 0], dp[dp * cp * tp % ep == 0]
+        if degrees.ep_spans_tp:
+            columns = [spanning]
+        elif len(whole) or not pin.ep:
+            columns = [whole]
+        else:
+            # The rows of a batch must cut their experts alike.
+            columns = list(spanning[:, None])
+        for column in filter(len, columns):
+            if not pin.kv_cache_gib or job.kv_cache_sequences(call, tp, stages, pin.kv_cache_gib):
+                yield LayoutBatch(costs, call.model, tp, stages, column[:, None], first, ep, cp, degrees.engine)
 
 
 def _least_times(menu: OptionCosts, fits: Values, ceiling_bytes: Values) -> Values:
@@ -115,7 +147,9 @@ def _least_times(menu: OptionCosts, fits: Values, ceiling_bytes: Values) -> Valu
 
 
 @dataclass
-class _Pricing:
+class Pricing:
+    """Turns layouts into rows, and collects the options and stages that the rows point to."""
+
     costs: CostModel
     options: list[Values] = field(default_factory=list)
     least_times: list[Values] = field(default_factory=list)
@@ -126,7 +160,8 @@ class _Pricing:
     def rows_of(self, call: Call) -> Values:
         """By size, and within a size by their best time."""
         job, pin = self.costs.job, pin_of(self.costs.job, call)
-        priced = [self._price(grid, call) for grid in _grids(self.costs, call, pin.engine or "megatron")]
+        degrees = usual_degrees(job, call, pin.engine or "megatron")
+        priced = [self.price(batch, call, pin) for batch in layout_batches(self.costs, call, degrees)]
         if not priced:
             raise InputError(
                 f"{job.origin.label}: pin.{call.name}: no layout on {job.cluster} has these keys; "
@@ -136,11 +171,13 @@ class _Pricing:
         # Where nothing fits even alone, the rows stay, so that the search can say what is too large.
         rows = rows[rows["alone_s"] < np.inf] if np.any(rows["alone_s"] < np.inf) else rows
         if call.verb != "generate" and not pin.engine:
-            rows = np.concatenate([rows, *(self._price(grid, call) for grid in _grids(self.costs, call, "fsdp"))])
+            sharded = layout_batches(self.costs, call, replace(degrees, engine="fsdp"))
+            rows = np.concatenate([rows, *(self.price(batch, call, pin) for batch in sharded)])
         return rows[np.lexsort((rows["alone_s"], rows["size"]))]
 
-    def _price(self, grid: LayoutBatch, call: Call) -> Values:
-        menu = menu_of(grid, call, pin_of(self.costs.job, call))
+    def price(self, grid: LayoutBatch, call: Call, entry: CallEntry) -> Values:
+        """Return a row for each layout of the batch. The options that `entry` gives are fixed."""
+        menu = menu_of(grid, call, entry)
         fastest_first = np.arange(len(grid.dp))[:, None], menu.ranking
         time_s = menu.time_s[fastest_first] + scoring_s(self.costs.job, call, grid.dp)
         working = menu.working_bytes[fastest_first]
