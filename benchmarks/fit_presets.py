@@ -18,7 +18,7 @@ from scipy.optimize import least_squares
 import realplan
 from benchmarks import measurements
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.option_costs import menu_of
+from realplan.planner.cost.calls.option_costs import price_options
 from realplan.planner.cost.hardware import fitted
 from realplan.planner.cost.hardware.constants import Common, Overheads, Preset
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
@@ -193,7 +193,7 @@ def fit_calls(title: str, unknowns: list[Unknown], sources: list[list[measuremen
     def call_s(plan: realplan.Plan) -> float:
         [(name, placement)] = plan.calls.items()
         grid = LayoutBatch.of(CostModel(plan.job), "actor", placement.layout)
-        return float(menu_of(grid, plan.job.dataflow[name], placement.to_entry()).time_s.item())
+        return float(price_options(grid, plan.job.dataflow[name], placement.to_entry()).time_s.item())
 
     weights = np.array([len(cases) / len(source) for source in sources for _ in source])
     fit(title, unknowns, lambda: np.array([*map(call_s, plans)]), np.array([case.step_s for case in cases]), weights)

@@ -25,7 +25,7 @@ from realplan.planner.units import MIB
 from realplan.runtime.data.model_source import ModelSource, find_source
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.device.memory_meter import MemoryMeter
-from realplan.runtime.launch import workers as launcher
+from realplan.runtime.launch import workers as workers_module
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.worker_api import WorkerApi
@@ -120,7 +120,7 @@ def compare(job: Job, source: Layout, target: Layout) -> bool:
 
     answers = ask()
     # realplan's workers keep freed memory, which helps Megatron too. As it comes, it has glibc's own settings.
-    with mock.patch.object(launcher, "KEEP_FREED_MEMORY", {}):
+    with mock.patch.object(workers_module, "KEEP_FREED_MEMORY", {}):
         megatron_s = ask()[0]["megatron"]
     ours_s, helped_s, raw_s = (answers[0][name] for name in ("ours", "megatron", "raw"))
     extra_bytes = max(answer["extra_bytes"] for answer in answers)

@@ -45,10 +45,10 @@ def search(
     profile: ProfileSource | None = None,
 ) -> Plan:
     """Find the fastest plan that fits. With `proposals`, the same seed gives the same plan on any machine's cores."""
-    from realplan.planner.search import search as planning
+    from realplan.planner.search.search import search
 
     job = _as_job(job)
-    return planning.search(job, profile_for(job, profile), minutes, proposals, seed)
+    return search(job, profile_for(job, profile), minutes, proposals, seed)
 
 
 def sweep(

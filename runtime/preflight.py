@@ -52,8 +52,8 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
         rows = dataset.usable_lengths()
         if reward:
             reward.check(dataset)
-        for model, own in readers.items():
-            _check_reader(dataset, rows, model, own)
+        for model, reader in readers.items():
+            _check_reader(dataset, rows, model, reader)
         return rows
 
     rows, held_out_rows = usable_rows(data), usable_rows(job.validation.data) if job.validation else []
@@ -75,7 +75,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
 
 def check_plan(plan: Plan) -> None:
     """That the runtime can execute it, on any machine."""
-    check_is_ours(plan)
+    check_is_native(plan)
     if not plan.predict().fits:
         raise DoesNotFitError(
             f"{plan.origin}: does not fit: {plan.predict().shortfall()}; 'realplan search' finds one that does"
@@ -83,7 +83,7 @@ def check_plan(plan: Plan) -> None:
     check_program(plan.program, plan.job.dataflow)
 
 
-def check_is_ours(plan: Plan) -> None:
+def check_is_native(plan: Plan) -> None:
     """Refuse a plan that only another framework can execute."""
     if plan.job.framework:
         raise InputError(f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings")
@@ -151,15 +151,15 @@ def _text_readers(job: Job, sources: dict[str, ModelSource], tokenizer: Any) -> 
     readers = {}
     for model, source in sources.items():
         is_elsewhere = source.folder != sources["actor"].folder and has_tokenizer(source.folder)
-        own = load_tokenizer(source.folder) if is_elsewhere else tokenizer
+        its_tokenizer = load_tokenizer(source.folder) if is_elsewhere else tokenizer
         same_ids = job.shapes[model].vocab >= job.shapes["actor"].vocab and (
-            own is tokenizer or tokenizer.get_vocab().items() <= own.get_vocab().items()
+            its_tokenizer is tokenizer or tokenizer.get_vocab().items() <= its_tokenizer.get_vocab().items()
         )
-        same_template = own.chat_template in (None, tokenizer.chat_template)
+        same_template = its_tokenizer.chat_template in (None, tokenizer.chat_template)
         if role_of(model) == "reward" and is_elsewhere and not (same_ids and same_template):
-            if len(own) > job.shapes[model].vocab:
+            if len(its_tokenizer) > job.shapes[model].vocab:
                 raise InputError(f"{source.folder}: its tokenizer has more tokens than the model; check the folder")
-            readers[model] = own
+            readers[model] = its_tokenizer
         elif not same_ids:
             way_out = "save its tokenizer beside it" if role_of(model) == "reward" else "choose one with its tokenizer"
             raise InputError(f"{job.origin.label}: models.{model}: has another vocabulary than the actor; {way_out}")

@@ -54,7 +54,7 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
         finally:
             folder.release()
         if stop.number:
-            logger.warning("Stopped. %s", _way_on(folder, stop_after, settings))
+            logger.warning("Stopped. %s", _resume_advice(folder, stop_after, settings))
         else:
             _summarise(plan, folder, history)
     return history
@@ -139,11 +139,11 @@ def _explained(
             "If it ran out, search again with a lower cluster.memory_gib."
         )
     if (folder.path / "plan.yaml").exists():
-        details.append(_way_on(folder, stop_after, settings))
+        details.append(_resume_advice(folder, stop_after, settings))
     return WorkerError(explained.args[0], details)
 
 
-def _way_on(folder: RunFolder, stop_after: int | None, settings: RunSettings) -> str:
+def _resume_advice(folder: RunFolder, stop_after: int | None, settings: RunSettings) -> str:
     """The folder's own plan has the overrides in it, and is the last that the run switched to."""
     command = ["realplan", "run", os.fspath(folder.path / "plan.yaml"), "--out", os.fspath(folder.path), "--resume"]
     command += ["--steps", str(stop_after)] if stop_after else []

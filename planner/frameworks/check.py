@@ -87,10 +87,9 @@ class Verdict:
         is_flags = self.dialect.syntax == "flags"
         dropped = [f"--{key}" for key, value in named.items() if is_flags and (value is None or value is False)]
         words = words_of(self.dialect, named)
+        changes = [shlex.join(words), f"remove {' '.join(dropped)}" if dropped else ""]
         return {
-            "change": ", and ".join(
-                [shlex.join(words)] * bool(words) + [f"remove {' '.join(dropped)}"] * bool(dropped)
-            ),
+            "change": ", and ".join(filter(None, changes)),
             "settings": named,
             "step_s": trial.step_s,
             "peak_memory_gib": trial.reading.plan.predict().peak_memory_gib,
@@ -110,7 +109,7 @@ class Verdict:
         yield from (Paragraph(f" - {violation}", "alarm") for violation in self.reading.notes.violations)
         if not prediction:
             return
-        doubt = ", but a setting that is not modelled could change that" * (self.fits is None)
+        doubt = ", but a setting that is not modelled could change that" if self.fits is None else ""
         yield Paragraph(f"Predicted {'not ' * bool(self.limits)}to fit{doubt}.", "title")
         yield from (Paragraph(f" - {limit}", "alarm") for limit in self.limits)
         if not self.limits:
@@ -130,7 +129,7 @@ class Verdict:
 
     def _advice(self, trial: Trial) -> str:
         facts = self._suggestion(trial)
-        devices = f" on {facts['devices']} GPUs" * (facts["devices"] != self.reading.job.cluster.devices)
+        devices = f" on {facts['devices']} GPUs" if facts["devices"] != self.reading.job.cluster.devices else ""
         return f"{seconds(trial.step_s)} a step and {facts['peak_memory_gib']:,.1f} GiB{devices}: {facts['change']}"
 
 
@@ -169,5 +168,6 @@ def _assumed_of(job: Job, overrides: Sequence[str]) -> Iterator[str]:
         yield f"A node has {host_gib:,.0f} GiB of host memory (--set cluster.host_memory_gib=N)."
     if job.reward_function and not job.reward_function.time_per_sample_s:
         yield "The reward function takes no time (--set models.reward.time_per_sample_s=S)."
-    for role, nodes in job.framework.pool_nodes.items() if job.framework else ():
-        yield f"The {role}'s GPUs lie on {nodes} nodes, as the config asks, and its collectives cross them."
+    if job.framework:
+        for role, nodes in job.framework.pool_nodes.items():
+            yield f"The {role}'s GPUs lie on {nodes} nodes, as the config asks, and its collectives cross them."

@@ -76,7 +76,7 @@ class _Candidate:
 
 
 def search_for(
-    dialect: Dialect, job: Job, effort: SearchBudget, status: Status = no_status
+    dialect: Dialect, job: Job, budget: SearchBudget, status: Status = no_status
 ) -> tuple[Plan, SearchSummary]:
     job, started = job_for(dialect, job), time.monotonic()
     status(f"Pricing the layouts that {dialect.title} has")
@@ -88,12 +88,12 @@ def search_for(
     best, best_s, idle, interrupted = None, math.inf, 0, False
     try:
         while queue and queue[0][0] < best_s * (1 - _NEAR_ENOUGH):
-            is_spent = search.evaluated >= effort.proposals if effort.proposals else time.monotonic() > effort.deadline
+            is_spent = search.evaluated >= budget.proposals if budget.proposals else time.monotonic() > budget.deadline
             if best and (is_spent or idle >= _PATIENCE):
                 break
             if idle >= _PATIENCE_FOR_A_FIT:
                 raise search.failure(job)
-            if is_spent and not effort.proposals and idle >= _LEAST_TRIED:
+            if is_spent and not budget.proposals and idle >= _LEAST_TRIED:
                 raise DoesNotFitError(
                     f"{job.origin.label}: none of the {idle} plans tried for {dialect.title} before --minutes ran out "
                     f"fits on {job.cluster}; give it more minutes, or more devices"
@@ -205,7 +205,7 @@ class _Search:
         if self.violation and not self.shortfall:
             return InputError(f"{opening} is valid on {job.cluster}; in the last, {self.violation}")
         detail = f" In the last one tried, {self.shortfall}." if self.shortfall else ""
-        pins = " and keeps the pins" * bool(job.pin)
+        pins = " and keeps the pins" if job.pin else ""
         return DoesNotFitError(
             f"{opening} fits on {job.cluster}{pins}.{detail} Try more: --set cluster.nodes={2 * job.cluster.nodes}"
         )

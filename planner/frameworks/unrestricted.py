@@ -24,16 +24,16 @@ from realplan.planner.spec.job import Job
 logger = logging.getLogger("realplan")
 
 
-def unrestricted_plan(job: Job, effort: SearchBudget, status: Status) -> Plan | None:
+def unrestricted_plan(job: Job, budget: SearchBudget, status: Status) -> Plan | None:
     """None where no time is left, where nothing fits, or where only a framework can run the job."""
-    if not effort.proposals and time.monotonic() > effort.deadline:
+    if not budget.proposals and time.monotonic() > budget.deadline:
         logger.warning("--minutes left no time to search for the unrestricted plan.")
         return None
     try:
         ours = with_keys(job, framework=None, pin={})
     except InputError:
         return None
-    plan = best_plan(Space.with_fsdp(CostModel(ours)), ours, None, effort, status)
+    plan = best_plan(Space.with_fsdp(CostModel(ours)), ours, None, budget, status)
     return plan if plan.predict().fits else None
 
 

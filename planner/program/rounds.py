@@ -31,12 +31,16 @@ def rounds_of(dataflow: Dataflow, placements: Mapping[str, Placement], order: Se
         run, tail, previous = runs[name], placements[name].tail, rounds[-1][0].call.name if rounds else name
         if tail:
             followers = {call.name for call in followers_of(dataflow, run.call)}
-            early = [own for own in order if own in followers and not overlap(runs[own].layout.mesh, tail.devices)]
+            early = [
+                follower
+                for follower in order
+                if follower in followers and not overlap(runs[follower].layout.mesh, tail.devices)
+            ]
             staying = replace(run.layout, mesh=tail.devices)
             resumed = replace(run, layout=staying, within=run.layout, samples="tail", tail=tail)
             rounds.append((replace(run, samples="finished", tail=tail),))
-            rounds.append((*(replace(runs[own], samples="finished", tail=tail) for own in early), resumed))
-            runs |= {own: replace(runs[own], samples="tail", tail=tail) for own in early}
+            rounds.append((*(replace(runs[follower], samples="finished", tail=tail) for follower in early), resumed))
+            runs |= {follower: replace(runs[follower], samples="tail", tail=tail) for follower in early}
         elif previous == placements[name].fuse_with or name == placements[previous].fuse_with:
             rounds[-1] += (run,)
         else:

@@ -90,7 +90,7 @@ class Table(Block):
 
     def in_html(self) -> str:
         has_notes = any(row.note for row in self.rows)
-        lines = ["".join(f"<th>{_html(title)}</th>" for title in self.titles) + "<th></th>" * has_notes]
+        lines = ["".join(f"<th>{_html(title)}</th>" for title in self.titles) + ("<th></th>" if has_notes else "")]
         for row in self.rows:
             first, *others = map(_html, [*row.cells, *[""] * (len(self.titles) - len(row.cells))])
             swatch = f'<span class="swatch" style="background: {row.colour}"></span>' if row.colour else ""

@@ -72,7 +72,9 @@ class Comparison(View):
             return ""
         everyones = [options_of(each.placements[name]) for each in self._views.values() if name in each.runs]
         layout, time = view.runs[name].layout, seconds(view.prediction.calls[name].time_s)
-        own = [note for note in options_of(view.placements[name]) if not all(note in notes for notes in everyones)]
+        differing = [
+            note for note in options_of(view.placements[name]) if not all(note in notes for notes in everyones)
+        ]
         return "\n".join(
-            [f"{time} on {describe_mesh(layout.mesh)}", f"dp{layout.dp} tp{layout.tp} pp{layout.pp}", *own]
+            [f"{time} on {describe_mesh(layout.mesh)}", f"dp{layout.dp} tp{layout.tp} pp{layout.pp}", *differing]
         )

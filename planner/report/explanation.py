@@ -45,7 +45,7 @@ def _limits(view: PlanView) -> list[str]:
         if (pair := view.pairs.get(name)) and pair.call != run.call:
             continue
         generates, label = run.call.verb == "generate", (pair or run).label
-        stages = " and ".join(dict.fromkeys(str(own.layout.pp) for own in (pair or run).members))
+        stages = " and ".join(dict.fromkeys(str(member.layout.pp) for member in (pair or run).members))
         reasons = {
             "communication": "to communication",
             "bubbles": f"to bubbles in its {stages} stages",

@@ -91,7 +91,7 @@ def read_trace(folder: Path) -> tuple[int, dict[str, float]]:
     for step in sorted(steps):
         for name, time_s in call_times_s(steps[step]).items():
             times_s[name].append(time_s)
-    return min(steps, default=1), {name: _typical(own) for name, own in times_s.items()}
+    return min(steps, default=1), {name: _typical(step_times_s) for name, step_times_s in times_s.items()}
 
 
 def call_times_s(stints: Iterable[Stint]) -> dict[str, float]:
@@ -103,9 +103,11 @@ def call_times_s(stints: Iterable[Stint]) -> dict[str, float]:
     for stint in stints:
         runs[stint.label].append(stint)
     times_s: dict[str, float] = defaultdict(float)
-    for label, own in runs.items():
+    for label, label_stints in runs.items():
         for part in label.split(" + "):
-            times_s[part.partition(" (")[0]] += max(stint.end_s for stint in own) - max(stint.start_s for stint in own)
+            times_s[part.partition(" (")[0]] += max(stint.end_s for stint in label_stints) - max(
+                stint.start_s for stint in label_stints
+            )
     return dict(times_s)
 
 

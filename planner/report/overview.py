@@ -38,7 +38,7 @@ def _summary(view: PlanView) -> list[Block]:
         Paragraph(f"Predicted to fit: {fullness} on the fullest device, with {allowance} for overheads")
         if prediction.fits
         else Paragraph(f"Does not fit: {prediction.shortfall()}", "alarm"),
-        *[Paragraph(f"No call uses {unused:,} of the devices.")] * bool(unused),
+        *([Paragraph(f"No call uses {unused:,} of the devices.")] if unused else []),
     ]
 
 
@@ -89,10 +89,10 @@ def _sketch(view: PlanView) -> Text:
     used = set()
     for lane in view.lanes:
         text.append("\n" + describe_mesh(lane).rjust(margin - 1) + " ")
-        own = [each for each in marked if lane in each[0].lanes]
+        on_lane = [each for each in marked if lane in each[0].lanes]
         for cell in range(cells):
             now_s = (cell + 0.5) / cells * end_s
-            present = ((mark, style) for span, mark, style in own if span.start_s <= now_s < span.end_s)
+            present = ((mark, style) for span, mark, style in on_lane if span.start_s <= now_s < span.end_s)
             marks, style = next(present, (_MARKS["idle"], "dim"))
             mark = marks[cell % len(marks)]
             text.append(mark, style)

@@ -147,13 +147,15 @@ class PlanView:
         breakdowns = {name: breakdown_of(self.costs, self.pairs.get(name, run)) for name, run in self.runs.items()}
         for name, run in self.runs.items():
             if self.placements[name].tail:
-                own = (
+                call_runs = (
                     span
                     for span in self.spans
                     if isinstance(span.instruction, Run) and span.instruction.call == run.call
                 )
                 unfused_s = cost_of(self.costs, run).time_s * len(run.layout.mesh)
-                breakdowns[name] = on_fewer_devices(breakdowns[name], sum(span.device_s for span in own) / unfused_s)
+                breakdowns[name] = on_fewer_devices(
+                    breakdowns[name], sum(span.device_s for span in call_runs) / unfused_s
+                )
         return breakdowns
 
     @cached_property

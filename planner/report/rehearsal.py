@@ -26,7 +26,7 @@ class Rehearsal(View):
     ) -> None:
         """`peak_bytes` has each played rank's peak of tensors in each instruction."""
         self._prediction, self._peak_bytes, self._messages = prediction, peak_bytes, messages
-        tensor_bytes = {rank: max(own.values()) for rank, own in peak_bytes.items()}
+        tensor_bytes = {rank: max(peaks.values()) for rank, peaks in peak_bytes.items()}
         self.ranks = sorted(peak_bytes)
         self.peak_tensor_gib = max(tensor_bytes.values()) / GIB
         self.predicted_peak_tensor_gib = float(prediction.peak_tensor_gib)
@@ -53,7 +53,7 @@ class Rehearsal(View):
         """Return for each run its label, its fullest played device, and the rehearsed and the predicted GiB."""
         rows = []
         for run, predicted in self._prediction.run_peaks.items():
-            sizes = {rank: own[run] for rank, own in self._peak_bytes.items() if run in own}
+            sizes = {rank: peaks[run] for rank, peaks in self._peak_bytes.items() if run in peaks}
             rank = max(sizes, key=sizes.__getitem__)
             rows.append((run.label, rank, sizes[rank] / GIB, float(predicted.tensor_bytes) / GIB))
         return rows

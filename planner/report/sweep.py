@@ -50,9 +50,10 @@ class Sweep(View):
                 f"The fewest devices that fit are {fewest:,}; {cheapest.devices:,} take the fewest device-hours."
             )
         turns = [pair for pair in pairwise(fitting) if pair[0].reallocation_pays != pair[1].reallocation_pays]
-        for pair in turns if len(self.keys) == 1 else ():
-            idle, paying = sorted(pair, key=lambda point: point.reallocation_pays)
-            findings.append(f"Reallocation gains over 1% at {keys}={paying.label}, and no longer at {idle.label}.")
+        if len(self.keys) == 1:
+            for pair in turns:
+                idle, paying = sorted(pair, key=lambda point: point.reallocation_pays)
+                findings.append(f"Reallocation gains over 1% at {keys}={paying.label}, and no longer at {idle.label}.")
         if not turns:
             findings.append(f"Reallocation gains over 1% at {'every' if fitting[0].reallocation_pays else 'no'} point.")
         return findings

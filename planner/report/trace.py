@@ -11,7 +11,7 @@ from realplan.planner.spec.layout import describe_mesh
 def chrome_trace(timeline: Timeline, others: Mapping[str, Timeline] | None = None) -> str:
     """An event's category is its kind of instruction. `others` are events that belong to no step, by category."""
     labelled = [(event.instruction.category, event) for event in timeline]
-    labelled += [(category, event) for category, own in (others or {}).items() for event in own]
+    labelled += [(category, event) for category, other_events in (others or {}).items() for event in other_events]
     events = [
         {
             "name": event.instruction.label if isinstance(event.instruction, Run) else str(event.instruction),

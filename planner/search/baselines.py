@@ -49,9 +49,10 @@ def tune_baselines(everything: Space, seed: int, effort: int = 1) -> dict[str, T
 def _tune(space: Space, seed: list[int], proposals: int) -> Tuned:
     start = least_memory_plan(space.tables)
     pools = space.tables.calls["pool"]
-    for call, size in enumerate(_even_sizes(space, pools) if pools[0] >= 0 else ()):
-        rows = space.rows_of(call)
-        start["row"][call] = rows["first_of_size"][min(np.searchsorted(rows["size"], size), len(rows) - 1)]
+    if pools[0] >= 0:
+        for call, size in enumerate(_even_sizes(space, pools)):
+            rows = space.rows_of(call)
+            start["row"][call] = rows["first_of_size"][min(np.searchsorted(rows["size"], size), len(rows) - 1)]
     score, plan = run_chain(space.tables, start, seed, proposals)
     return Tuned(score, space, plan)
 

@@ -36,11 +36,11 @@ def search(
     if job.framework:
         advice = f"use 'realplan search --for {job.framework.name}', or remove this key"
         raise InputError(f"{job.origin.label}: framework: {advice}")
-    effort = effort_of(minutes, proposals, seed)
+    budget = budget_of(minutes, proposals, seed)
     warn_of_limits(job, profile)
     status("Pricing every layout of every call")
     everything = Space.with_fsdp(CostModel(job, profile))
-    whole = best_plan(everything, job, profile, effort, status)
+    whole = best_plan(everything, job, profile, budget, status)
     status("Trying to fuse calls")
     plan = with_fusion(whole, everything.executable(), seed)
     if whole.predict().fits and not plan.predict().fits:
@@ -61,13 +61,13 @@ def search(
 
 
 def best_plan(
-    everything: Space, job: Job, profile: Profile | None, effort: SearchBudget, status: Status, static: bool = False
+    everything: Space, job: Job, profile: Profile | None, budget: SearchBudget, status: Status, static: bool = False
 ) -> Plan:
     """Of whole calls. Where nothing fits, it is the one that comes nearest. A `static` plan never reallocates."""
 
-    def report(standing: SearchState) -> None:
-        best = f"best step {seconds(standing.step_s)}" if standing.step_s < math.inf else "nothing fits yet"
-        if standing.step_s < math.inf and standing.bound_s:
+    def report(state: SearchState) -> None:
+        best = f"best step {seconds(standing.step_s)}" if state.step_s < math.inf else "nothing fits yet"
+        if state.step_s < math.inf and state.bound_s:
             best += f", bound {seconds(standing.bound_s)} (within {percent_above(standing.step_s, standing.bound_s)})"
         status(f"Searching: {best}, {standing.plans_evaluated / standing.search_s / 1e6:.1f}M plans a second")
 
@@ -76,34 +76,34 @@ def best_plan(
 
     status("Tuning the baselines; the first search after installing also compiles its kernels, for some 20 s")
     space = everything.executable().static() if static else everything.executable()
-    baselines = {} if static else tune_baselines(everything, effort.seed)
+    baselines = {} if static else tune_baselines(everything, budget.seed)
     starts = [plan for each in baselines.values() if each and (plan := space.adopt(each.space, each.plan)) is not None]
-    standing = run_chains(space.tables, starts, Prover(space), effort, report)
+    state = run_chains(space.tables, starts, Prover(space), budget, report)
 
-    finalists = [polish(space.tables, standing.finalists[0][1]), *(plan for _, plan in standing.finalists)]
+    finalists = [polish(space.tables, state.finalists[0][1]), *(plan for _, plan in state.finalists)]
     plans = [priced(space, plan) for plan in sorted(finalists, key=lambda plan: complexity(space.tables, plan))]
     if not (fitting := [plan for plan in plans if plan.predict().fits]):
-        return priced(space, standing.finalists[0][1])
+        return priced(space, state.finalists[0][1])
     fastest_s = min(plan.predict().step_s for plan in fitting)
     plan = next(plan for plan in fitting if plan.predict().step_s <= fastest_s * (1 + 2 * EQUAL))
     times_s = {
         name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()
     }
-    assert standing.bound_s <= fastest_s * (1 + 1e-6), "a bound can pass a plan only by rounding"
-    bound_s = min(standing.bound_s, fastest_s)
+    assert state.bound_s <= fastest_s * (1 + 1e-6), "a bound can pass a plan only by rounding"
+    bound_s = min(state.bound_s, fastest_s)
     plan.search = SearchSummary(
         bound_s,
-        standing.plans_evaluated,
-        standing.search_s,
+        state.plans_evaluated,
+        state.search_s,
         times_s,
-        standing.interrupted,
-        standing.history,
+        state.interrupted,
+        state.history,
         one_step_stale_s(space),
     )
     return plan
 
 
-def effort_of(minutes: float, proposals: int | None, seed: int) -> SearchBudget:
+def budget_of(minutes: float, proposals: int | None, seed: int) -> SearchBudget:
     if not minutes > 0:
         raise InputError(f"minutes must be above 0, not {minutes}")
     if proposals is not None and proposals < 1:
@@ -127,7 +127,7 @@ def warn_of_limits(job: Job, profile: Profile | None) -> None:
         logger.warning("%s models can be planned, but 'realplan run' cannot execute them.", family)
 
 
-def _way_out(job: Job, profile: Profile | None) -> str:
+def _advice_on_size(job: Job, profile: Profile | None) -> str:
     """Double the cluster until a short search finds a fit, then bisect."""
 
     def grown(nodes: int) -> Cluster:
@@ -135,7 +135,7 @@ def _way_out(job: Job, profile: Profile | None) -> str:
 
     def probe(nodes: int) -> float:
         space = Space.with_fsdp(CostModel(job.model_copy(update={"cluster": grown(nodes)}), profile)).executable()
-        return run_chains(space.tables, [], None, _PROBE, lambda standing: None).score
+        return run_chains(space.tables, [], None, _PROBE, lambda state: None).score
 
     too_few = enough = job.cluster.nodes
     most, stalls, score = MAX_DEVICES // job.cluster.devices_per_node, 0, math.inf
@@ -148,5 +148,5 @@ def _way_out(job: Job, profile: Profile | None) -> str:
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if probe(middle) < DOES_NOT_FIT else (middle, enough)
-    unfused = " without the pinned fusion" * is_pinned(job)
+    unfused = " without the pinned fusion" if is_pinned(job) else ""
     return f"{grown(enough).devices:,} devices would do{unfused}: --set cluster.nodes={enough}"

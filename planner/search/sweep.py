@@ -16,7 +16,7 @@ from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.sweep import Point, Sweep
 from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
-from realplan.planner.search.search import best_plan, effort_of, warn_of_limits
+from realplan.planner.search.search import best_plan, budget_of, warn_of_limits
 from realplan.planner.search.space.space import Space
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
@@ -36,7 +36,7 @@ def sweep(
     status: Status = no_status,
 ) -> Sweep:
     """`axes` maps keys to values, or lists `KEY=V1,V2,...`. Several span a grid. `minutes` limits each search."""
-    effort_of(minutes, None, seed)
+    budget_of(minutes, None, seed)
     values = _listed(axes) if isinstance(axes, Mapping) else dict(map(_axis, axes))
     if len(values) < len(axes):
         raise InputError("a key to sweep is given twice; list all its values in one KEY=V1,V2,...")
@@ -55,7 +55,7 @@ def sweep(
         status(f"Sweeping: point {len(points) + 1} of {count}")
         space = Space.with_fsdp(CostModel(job, found))
         free, static = (
-            _if_it_fits(best_plan(space, job, found, effort_of(minutes, None, seed), no_status, static))
+            _if_it_fits(best_plan(space, job, found, budget_of(minutes, None, seed), no_status, static))
             for static in (False, True)
         )
         if free and is_pinned(job):

@@ -112,8 +112,8 @@ def _check_inputs(call: Call, dataflow: Dataflow) -> None:
         raise _CallError(call.name, "its first input must be the tokens that the model reads")
     if call.verb == "infer" and len(call.inputs) > 1:
         raise _CallError(call.name, f"it reads tokens only; remove '{call.inputs[1].name}'")
-    for edge in dataflow.edges:
-        for key in edge.keys if edge.consumer == call else ():
+    for edge in (edge for edge in dataflow.edges if edge.consumer == call):
+        for key in edge.keys:
             if key.extent != "sample" and edge.producer.tokens != call.tokens:
                 raise _CallError(
                     call.name, f"'{key.name}' is as long as '{edge.producer.tokens.name}', not '{call.tokens.name}'"

@@ -29,11 +29,13 @@ def placements_of(job: Job, entries: Mapping[str, CallEntry], order: Sequence[st
         if placement.fuse_with and (obstacle := _partner_obstacle(name, placement.fuse_with, placements, order)):
             raise ValueError(f"calls.{name}: {obstacle}")
     # A call with the trainer's layout turns round with it, and so goes on sharing its weights.
-    turned = {(job.dataflow[name].model, own.layout) for name, own in placements.items() if own.fuse_with}
-    return {
-        name: replace(own, layout=replace(own.layout, reversed=(job.dataflow[name].model, own.layout) in turned))
-        for name, own in placements.items()
+    turned = {
+        (job.dataflow[name].model, placement.layout) for name, placement in placements.items() if placement.fuse_with
     }
+    for name, placement in placements.items():
+        if (job.dataflow[name].model, placement.layout) in turned:
+            placements[name] = replace(placement, layout=replace(placement.layout, reversed=True))
+    return placements
 
 
 def tail_obstacle(layout: Layout, tail: Tail) -> str | None:
@@ -67,7 +69,9 @@ def pair_obstacle(first: Layout, second: Layout) -> str | None:
 
 
 def _partner_obstacle(name: str, other: str, placements: Mapping[str, Placement], order: Sequence[str]) -> str | None:
-    rivals = [own for own, placement in placements.items() if placement.fuse_with in (name, other) and own != name]
+    rivals = [
+        rival for rival, placement in placements.items() if placement.fuse_with in (name, other) and rival != name
+    ]
     if rivals:
         return f"a trainer is in one pair at most, which only one of the two names; remove fuse_with from {rivals[0]}"
     if placements[other].fuse_with:

@@ -134,7 +134,9 @@ class Models(Section):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, value: Any, info: ValidationInfo) -> Any:
-        for key, model in value.items() if isinstance(value, Mapping) else ():
+        if not isinstance(value, Mapping):
+            return value
+        for key, model in value.items():
             if key in ROLES:
                 continue
             if not _FURTHER_MODEL.fullmatch(str(key)):

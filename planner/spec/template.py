@@ -37,7 +37,7 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
         ("cluster:", ""),
         (f"  device: {_scalar(device)}", "a preset such as a100, h100 or b200, or cpu"),
         (f"  nodes: {nodes}", ""),
-        (f"  devices_per_node: {per_node}", "processes" * is_cpu),
+        (f"  devices_per_node: {per_node}", "processes" if is_cpu else ""),
         ("batch:", ""),
         (f"  prompts: {prompts}", "pairs in a step" if algorithm == "dpo" else "in a step"),
         *[(f"  samples_per_prompt: {samples}", "")] * (algorithm in _GROUPED),

@@ -33,7 +33,7 @@ def check(
     """Tell whether another framework's config is valid, fits, and could be faster."""
     from rich.console import Console
 
-    from realplan.planner.frameworks import check as checking
+    from realplan.planner.frameworks.check import check
     from realplan.planner.spec.plan_file import check_plan_destination, kind_of_file
 
     if malformed := [pair for pair in env or () if "=" not in pair]:
@@ -47,9 +47,7 @@ def check(
     variables = dict(pair.split("=", 1) for pair in env or ())
     with progress() as status:
         status("Checking the config, and the changes near it")
-        verdict = checking.check(
-            path, words, device=device, framework=framework, variables=variables, overrides=overrides or ()
-        )
+        verdict = check(path, words, device=device, framework=framework, variables=variables, overrides=overrides or ())
     if as_json:
         print(json.dumps(verdict.to_dict()))
     else:
@@ -63,8 +61,8 @@ def check(
 
 def _refuse_own_options(words: list[str], is_launch: bool) -> None:
     """A whole launch may begin with a program, such as docker or srun, that has some of the same options."""
-    own = ("--set", "--json") if is_launch else ("--set", "--json", "--device", "--env", "--framework", "--out")
-    if option := next((name for word in words if (name := word.partition("=")[0]) in own), None):
+    ours = ("--set", "--json") if is_launch else ("--set", "--json", "--device", "--env", "--framework", "--out")
+    if option := next((name for word in words if (name := word.partition("=")[0]) in ours), None):
         raise InputError(f"{option} stands after --, among the framework's settings; move it before the --")
 
 
@@ -84,11 +82,11 @@ def export(
     overrides: Overrides = None,
 ) -> None:
     """Print a plan as another framework's overrides or flags."""
-    from realplan.planner.frameworks import export as exporting
     from realplan.planner.frameworks.dialects.registry import dialect_named
+    from realplan.planner.frameworks.export import export
     from realplan.planner.plan import load_plan
 
-    exported = exporting.export(dialect_named(to), load_plan(plan, overrides or ()))
+    exported = export(dialect_named(to), load_plan(plan, overrides or ()))
     print(shlex.join(exported.words))
     for remark in exported.remarks:
         print(remark, file=sys.stderr)

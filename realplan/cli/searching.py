@@ -35,7 +35,7 @@ def search(
     from rich.console import Console
 
     from realplan.planner.cost.profile.discovery import profile_for
-    from realplan.planner.search import search as planning
+    from realplan.planner.search.search import search
     from realplan.planner.spec.plan_file import check_plan_destination, load_job
 
     loaded = load_job(job, overrides or ())
@@ -46,7 +46,7 @@ def search(
         _search_for(framework, loaded, minutes, proposals, seed, out, as_json)
         return
     with progress() as status:
-        plan = planning.search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
+        plan = search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
     plan.save(out)
     summary = plan.search
     assert summary, "a searched plan has one"
@@ -67,13 +67,13 @@ def _search_for(
     from realplan.planner.frameworks.dialects.registry import dialect_named
     from realplan.planner.frameworks.search import search_for
     from realplan.planner.frameworks.unrestricted import FrameworkGap, unrestricted_plan
-    from realplan.planner.search.search import effort_of
+    from realplan.planner.search.search import budget_of
 
-    dialect, effort = dialect_named(framework), effort_of(minutes, proposals, seed)
+    dialect, budget = dialect_named(framework), budget_of(minutes, proposals, seed)
     with progress() as status:
-        plan, summary = search_for(dialect, job, effort, status)
+        plan, summary = search_for(dialect, job, budget, status)
         plan.save(out)
-        free = None if summary.interrupted else unrestricted_plan(job, effort, status)
+        free = None if summary.interrupted else unrestricted_plan(job, budget, status)
     comparison = FrameworkGap(dialect, plan, summary, free)
     if as_json:
         print(json.dumps(comparison.to_dict()))

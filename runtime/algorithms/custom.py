@@ -20,22 +20,22 @@ def custom_loss(loss: str, prepare: str | None) -> Loss:
     def evaluate(algorithm: Algorithm, packed: Packed) -> Terms:
         samples = zip(packed.predictions.split(list(packed.lengths)), packed.targets, strict=True)
         terms = [_terms(user_loss, predictions, targets) for predictions, targets in samples]
-        if any(own.keys() != terms[0].keys() for own in terms):
+        if any(sample_terms.keys() != terms[0].keys() for sample_terms in terms):
             raise RunError(f"{loss} must return the same keys for every sample")
-        return {name: torch.cat([own[name] for own in terms]) for name in terms[0]}
+        return {name: torch.cat([sample_terms[name] for sample_terms in terms]) for name in terms[0]}
 
-    def targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[Sequence[Fields], dict[str, float]]:
+    def targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[Sequence[Fields], dict[str, float]]:
         if user_prepare is None:
-            return share.inputs, {}
-        samples: list[Fields] = [{} for _ in share.everyone]
-        for key in share.keys:
-            parts = share.gather([own[key.name] for own in share.inputs], key)
+            return replica.inputs, {}
+        samples: list[Fields] = [{} for _ in replica.everyone]
+        for key in replica.keys:
+            parts = replica.gather([inputs[key.name] for inputs in replica.inputs], key)
             for sample, part in zip(samples, parts, strict=True):
                 sample[key.name] = part.long() if key.extent == "sequence" else part.float()
         prepared = user_prepare(samples)
         if not isinstance(prepared, list) or len(prepared) != len(samples) or not all(map(_is_fields, prepared)):
             raise RunError(f"{prepare} must return a list with a dict of tensors for each of its samples")
-        return share.select(prepared), {}
+        return replica.select(prepared), {}
 
     return Loss(evaluate, targets)
 

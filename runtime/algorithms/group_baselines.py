@@ -12,27 +12,27 @@ from realplan.runtime.algorithms.policy_loss import clipped_loss, kl_estimate, p
 _STD_EPSILON = 1e-6
 
 
-def _by_group(share: ReplicaSamples, rewards: list[Tensor]) -> Tensor:
+def _by_group(replica: ReplicaSamples, rewards: list[Tensor]) -> Tensor:
     """[prompts, samples of a prompt], for the whole step."""
-    return torch.cat(share.gather(rewards, REWARD)).view(len({sample.group for sample in share.everyone}), -1)
+    return torch.cat(replica.gather(rewards, REWARD)).view(len({sample.group for sample in replica.everyone}), -1)
 
 
-def _with_advantages(share: ReplicaSamples, by_group: Tensor) -> list[Fields]:
-    advantages = share.select(by_group.flatten())
-    return [inputs | {"advantages": advantage} for inputs, advantage in zip(share.inputs, advantages, strict=True)]
+def _with_advantages(replica: ReplicaSamples, by_group: Tensor) -> list[Fields]:
+    advantages = replica.select(by_group.flatten())
+    return [inputs | {"advantages": advantage} for inputs, advantage in zip(replica.inputs, advantages, strict=True)]
 
 
 def _penalised_reward(algorithm: Algorithm, sample: Fields) -> Tensor:
     return sample[REWARD.name].double() - algorithm.kl_coef * rollout_kl(algorithm, sample).sum()
 
 
-def _grpo_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
-    rewards = _by_group(share, [own[REWARD.name] for own in share.inputs])
+def _grpo_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+    rewards = _by_group(replica, [inputs[REWARD.name] for inputs in replica.inputs])
     spread = rewards.std(dim=1, keepdim=True)
     advantages = rewards - rewards.mean(dim=1, keepdim=True)
     if algorithm.scale_advantages:
         advantages /= spread + _STD_EPSILON
-    return _with_advantages(share, advantages), {"frac_reward_zero_std": float((spread == 0).double().mean())}
+    return _with_advantages(replica, advantages), {"frac_reward_zero_std": float((spread == 0).double().mean())}
 
 
 def _grpo_loss(algorithm: Algorithm, packed: Packed) -> Terms:
@@ -43,17 +43,18 @@ def _grpo_loss(algorithm: Algorithm, packed: Packed) -> Terms:
     return terms | {"loss": terms["loss"] + algorithm.kl_coef * kl, "kl_loss": kl}
 
 
-def _rloo_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
-    rewards = _by_group(share, [_penalised_reward(algorithm, own) for own in share.inputs])
+def _rloo_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+    rewards = _by_group(replica, [_penalised_reward(algorithm, inputs) for inputs in replica.inputs])
     others = (rewards.sum(dim=1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
-    return _with_advantages(share, rewards - others), penalty_statistics(algorithm, share)
+    return _with_advantages(replica, rewards - others), penalty_statistics(algorithm, replica)
 
 
-def _remax_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+def _remax_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
     targets = [
-        own | {"advantages": _penalised_reward(algorithm, own) - own[GREEDY_REWARD.name]} for own in share.inputs
+        inputs | {"advantages": _penalised_reward(algorithm, inputs) - inputs[GREEDY_REWARD.name]}
+        for inputs in replica.inputs
     ]
-    return targets, penalty_statistics(algorithm, share)
+    return targets, penalty_statistics(algorithm, replica)
 
 
 GRPO = Loss(_grpo_loss, _grpo_targets)

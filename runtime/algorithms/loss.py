@@ -33,8 +33,8 @@ class ReplicaSamples:
 
     def token_mean(self, parts: Sequence[Tensor]) -> float:
         """The mean over all replicas of tensors that are [response tokens], one for each sample."""
-        own = torch.tensor([sum(float(part.sum()) for part in parts)], dtype=torch.float64)
-        return float(self.sum_over_replicas(own)) / sum(sample.trained_tokens for sample in self.everyone)
+        total = torch.tensor([sum(float(part.sum()) for part in parts)], dtype=torch.float64)
+        return float(self.sum_over_replicas(total)) / sum(sample.trained_tokens for sample in self.everyone)
 
     def gather(self, parts: Sequence[Tensor], key: Key) -> list[Tensor]:
         """From a tensor of this key's extent for each own sample, those of all samples, in fp64."""
@@ -63,7 +63,7 @@ class Packed:
 
     def __getitem__(self, name: str) -> Tensor:
         """A target for each token. A sample's single number stands for all its tokens."""
-        parts = [own[name].expand(length) for own, length in zip(self.targets, self.lengths, strict=True)]
+        parts = [targets[name].expand(length) for targets, length in zip(self.targets, self.lengths, strict=True)]
         return torch.cat(parts).to(self.predictions)
 
     def sums(self, per_token: Tensor) -> Tensor:
@@ -80,8 +80,8 @@ class Packed:
         return torch.tensor(self.lengths, device=self.predictions.device)
 
 
-def inputs_as_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[Sequence[Fields], dict[str, float]]:
-    return share.inputs, {}
+def inputs_as_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[Sequence[Fields], dict[str, float]]:
+    return replica.inputs, {}
 
 
 @dataclass(frozen=True)

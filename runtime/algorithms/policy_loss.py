@@ -29,10 +29,10 @@ def rollout_kl(algorithm: Algorithm, sample: Fields) -> Tensor:
     return kl_estimate(logprobs, sample.get(REFERENCE_LOGPROBS.name, logprobs), algorithm.kl_estimator)
 
 
-def penalty_statistics(algorithm: Algorithm, share: ReplicaSamples) -> dict[str, float]:
+def penalty_statistics(algorithm: Algorithm, replica: ReplicaSamples) -> dict[str, float]:
     if not algorithm.kl_coef:
         return {}
-    return {"reward_kl_penalty": share.token_mean([rollout_kl(algorithm, own) for own in share.inputs])}
+    return {"reward_kl_penalty": replica.token_mean([rollout_kl(algorithm, inputs) for inputs in replica.inputs])}
 
 
 def clipped_loss(algorithm: Algorithm, packed: Packed) -> Terms:

@@ -21,7 +21,7 @@ def advantages_of(rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: fl
     advantages[:-1] += gamma * padded[1:]
     for position in reversed(range(len(advantages) - 1)):
         advantages[position] += gamma * gae_lambda * advantages[position + 1]
-    return [advantages[: len(own), column] for column, own in enumerate(rewards)]
+    return [advantages[: len(reward), column] for column, reward in enumerate(rewards)]
 
 
 def _advantages(algorithm: Algorithm, samples: Sequence[Fields]) -> list[Tensor]:
@@ -32,24 +32,24 @@ def _advantages(algorithm: Algorithm, samples: Sequence[Fields]) -> list[Tensor]
     return advantages_of(rewards, values, algorithm.gamma, algorithm.gae_lambda)
 
 
-def _policy_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+def _policy_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
     """Advantages are whitened over all response tokens of the step."""
-    advantages = _advantages(algorithm, share.inputs)
-    mean = share.token_mean(advantages)
-    variance = share.token_mean([(own - mean).square() for own in advantages])
+    advantages = _advantages(algorithm, replica.inputs)
+    mean = replica.token_mean(advantages)
+    variance = replica.token_mean([(advantage - mean).square() for advantage in advantages])
     targets = [
-        sample | {"advantages": (own - mean) / (variance + 1e-8) ** 0.5}
-        for own, sample in zip(advantages, share.inputs, strict=True)
+        sample | {"advantages": (advantage - mean) / (variance + 1e-8) ** 0.5}
+        for advantage, sample in zip(advantages, replica.inputs, strict=True)
     ]
-    return targets, penalty_statistics(algorithm, share)
+    return targets, penalty_statistics(algorithm, replica)
 
 
-def _value_targets(algorithm: Algorithm, share: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
+def _value_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
     targets = [
-        sample | {"returns": own + sample[VALUES.name]}
-        for own, sample in zip(_advantages(algorithm, share.inputs), share.inputs, strict=True)
+        sample | {"returns": advantage + sample[VALUES.name]}
+        for advantage, sample in zip(_advantages(algorithm, replica.inputs), replica.inputs, strict=True)
     ]
-    return targets, {"returns/mean": share.token_mean([own["returns"] for own in targets])}
+    return targets, {"returns/mean": replica.token_mean([sample["returns"] for sample in targets])}
 
 
 def _value_loss(algorithm: Algorithm, packed: Packed) -> Terms:

@@ -31,7 +31,10 @@ class Chunk(NamedTuple):
 
     def slices_of(self, part: Box) -> tuple[slice, ...]:
         """Where a part of this chunk is, in a tensor that holds the chunk."""
-        return tuple(slice(p.start - own.start, p.stop - own.start) for p, own in zip(part, self.box, strict=True))
+        return tuple(
+            slice(p.start - side_of_chunk.start, p.stop - side_of_chunk.start)
+            for p, side_of_chunk in zip(part, self.box, strict=True)
+        )
 
 
 class ChunkIndex(Generic[T]):
@@ -67,7 +70,7 @@ def rectangles(flat: range, sizes: Sequence[int]) -> Iterator[tuple[range, Box]]
 def chunk_of(piece: Piece, local: Box) -> Chunk:
     """The logical place of a part of the piece's local box."""
     sides = zip(local, piece.box, piece.local_box, strict=True)
-    return Chunk(piece.weight, tuple(shifted(side, whole.start - own.start) for side, whole, own in sides))
+    return Chunk(piece.weight, tuple(shifted(side, whole.start - held.start) for side, whole, held in sides))
 
 
 def repeated_pieces(shape: Shape, layout: Layout, device: int) -> set[Piece]:

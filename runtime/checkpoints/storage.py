@@ -48,7 +48,7 @@ def write_files(state: State, folder: Path, model: str, device: int) -> list[Sta
     files = []
     for number, chunks in enumerate(_groups(state)):
         copies = {chunk: on_host(chunk, state[chunk]) for chunk in chunks}
-        content = save({f"{kind}/{c}": own for c in chunks for kind, own in zip(KINDS, copies[c], strict=True)})
+        content = save({f"{kind}/{c}": tensor for c in chunks for kind, tensor in zip(KINDS, copies[c], strict=True)})
         name = f"{model}-{device:05}-{number:03}.safetensors"
         files.append(StateFile.write(folder / name, content, model, [*map(str, chunks)]))
     return files
@@ -86,17 +86,17 @@ def read_files(wanted: State, folder: Path, model: str) -> None:
     files = [file for file in Manifest.read(folder).files if file.model == model]
     catalogue = ChunkIndex((Chunk.parse(text), file.name) for file in files for text in file.chunks)
     by_file = defaultdict(list)
-    for own in wanted:
-        parts = list(catalogue.covering(own))
-        if sum(box_size(common) for _, _, common in parts) != box_size(own.box):
+    for needed in wanted:
+        parts = list(catalogue.covering(needed))
+        if sum(box_size(common) for _, _, common in parts) != box_size(needed.box):
             raise RunError(f"{folder} does not hold each value of the {model}'s {own} once")
         for name, chunk, common in parts:
-            by_file[name].append((own, chunk, common))
+            by_file[name].append((needed, chunk, common))
     for name, reads in by_file.items():
         with safe_open(folder / name, "pt") as file:
-            for own, chunk, common in reads:
-                for kind, view in zip(KINDS, wanted[own], strict=True):
-                    view[own.slices_of(common)].copy_(file.get_slice(f"{kind}/{chunk}")[chunk.slices_of(common)])
+            for needed, chunk, common in reads:
+                for kind, view in zip(KINDS, wanted[needed], strict=True):
+                    view[needed.slices_of(common)].copy_(file.get_slice(f"{kind}/{chunk}")[chunk.slices_of(common)])
 
 
 def write_samples(samples: SampleTensors, item: CheckpointSamples, folder: Path, device: int) -> list[StateFile]:
@@ -138,14 +138,14 @@ def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
 
 def hand_over_samples(kept: SampleTensors, ids: set[int], exchange: Exchange) -> SampleTensors:
     """Returns the samples with these ids, from whichever devices kept them. Every device takes part."""
-    own = [(key, sample, len(values), values.dtype) for key in kept for sample, values in kept[key].items()]
+    listing = [(key, sample, len(values), values.dtype) for key in kept for sample, values in kept[key].items()]
     listings: list[Any] = [None] * exchange.device.count
-    dist.all_gather_object(listings, (own, ids), exchange.group)
+    dist.all_gather_object(listings, (listing, ids), exchange.group)
     receivers = {sample: device for device, (_, wanted) in enumerate(listings) for sample in wanted}
     sends: dict[int, list[Tensor]] = defaultdict(list)
     receives: dict[int, list[Tensor]] = defaultdict(list)
     columns: SampleTensors = defaultdict(dict)
-    for key, sample, _, _ in own:
+    for key, sample, _, _ in listing:
         sends[receivers[sample]].append(kept[key][sample])
     for sender, (theirs, _) in enumerate(listings):
         for key, sample, size, dtype in theirs:

@@ -47,7 +47,9 @@ class Binder:
             return ()
         pair = FusedTrainers(self._costs, instruction)
         schedules = tuple(
-            pair.schedule({name: [*map(len, own.minibatches[minibatch])] for name, own in assignments.items()})
+            pair.schedule(
+                {name: [*map(len, assignment.minibatches[minibatch])] for name, assignment in assignments.items()}
+            )
             for minibatch in range(self._job.batch.minibatches)
         )
         for schedule in set(schedules) - self._checked:

@@ -30,7 +30,9 @@ class StopRequest:
 
     def listen(self) -> None:
         """From when there is something to save. Python lets only the main thread handle signals."""
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._handlers[number] = signal.signal(number, self._handle)
 

@@ -11,8 +11,8 @@ def mismatches(reports: Mapping[int, Checksums]) -> Iterator[tuple[str, set[int]
     sent: dict[str, dict[Hashable, set[int]]] = defaultdict(lambda: defaultdict(set))
     received: dict[str, dict[Hashable, set[int]]] = defaultdict(lambda: defaultdict(set))
     for report in reports.values():
-        for side, own in ((sent, report.sent), (received, report.received)):
-            for (name, part), checksum in own.items():
+        for side, checksums_here in ((sent, report.sent), (received, report.received)):
+            for (name, part), checksum in checksums_here.items():
                 side[name][part].add(checksum)
     for name in sent | received:
         sides = [list(side[name].values()) for side in (sent, received)]

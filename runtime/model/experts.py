@@ -24,12 +24,12 @@ class MixtureOfExperts(torch.nn.Module):
         super().__init__()
         self.config, self._experts, self._normalises, self._groups = config, experts, normalises, groups
         hidden, ffn = config.hidden_size, experts.ffn // groups.tp.size()
-        self._own = experts.count // groups.ep.size()
+        self._local_experts = experts.count // groups.ep.size()
         like = torch.empty(0, device=torch.cuda.current_device(), dtype=config.params_dtype)
         self.router = torch.nn.Parameter(like.new_empty(experts.count, hidden))
         # One expert's rows follow another's.
-        self.fc1 = torch.nn.Parameter(like.new_empty(self._own * 2 * ffn, hidden))
-        self.fc2 = torch.nn.Parameter(like.new_empty(self._own * hidden, ffn))
+        self.fc1 = torch.nn.Parameter(like.new_empty(self._local_experts * 2 * ffn, hidden))
+        self.fc2 = torch.nn.Parameter(like.new_empty(self._local_experts * hidden, ffn))
         for dimension, weight in enumerate((self.fc1, self.fc2)):
             tensor_parallel.set_tensor_model_parallel_attributes(weight, True, dimension, 1)
             # Where this is false, DDP sums a gradient only over the replicas that hold the same experts.
@@ -61,13 +61,17 @@ class MixtureOfExperts(torch.nn.Module):
         pooled = tensor_parallel.gather_from_sequence_parallel_region(tokens, group=ep)
         scales, chosen = self._route(pooled)
         ranked, order = chosen.sort(stable=True)
-        experts = torch.arange(ep.rank() * self._own, (ep.rank() + 1) * self._own + 1, device=tokens.device)
+        experts = torch.arange(
+            ep.rank() * self._local_experts, (ep.rank() + 1) * self._local_experts + 1, device=tokens.device
+        )
         routing = Routing(order, torch.searchsorted(ranked, experts))
         inner = kernels.swiglu(kernels.routed_linear(pooled, self._by_expert(self.fc1), routing, None), None)
         results = kernels.routed_linear(inner, self._by_expert(self.fc2), routing, scales)
         results = results.unflatten(0, (len(pooled), -1))
-        own: Tensor = tensor_parallel.reduce_scatter_to_sequence_parallel_region(results.sum(1, keepdim=True), group=ep)
-        return own
+        summed: Tensor = tensor_parallel.reduce_scatter_to_sequence_parallel_region(
+            results.sum(1, keepdim=True), group=ep
+        )
+        return summed
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For each token and each of its choices, the weight and the expert."""
@@ -80,19 +84,19 @@ class MixtureOfExperts(torch.nn.Module):
         dist.all_to_all_single(arriving, counts, group=ep)
         sent, received = self._traffic(counts, arriving)
         # Rows arrive by sender, and are computed by expert.
-        experts = torch.arange(len(counts), device=counts.device) % self._own
+        experts = torch.arange(len(counts), device=counts.device) % self._local_experts
         order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
         # Each step drops the rows of the step before, so that at most two versions exist.
         rows, scales = (tensor_parallel.all_to_all(ep, values, received, sent) for values in (rows, scales))
         rows, scales = (values.index_select(0, order) for values in (rows, scales))
-        rows = self._compute(rows, scales, arriving.view(-1, self._own).sum(dim=0))
+        rows = self._compute(rows, scales, arriving.view(-1, self._local_experts).sum(dim=0))
         rows = rows.index_select(0, order.argsort())
         returned: Tensor = tensor_parallel.all_to_all(ep, rows, sent, received)
         return returned
 
     def _traffic(self, counts: Tensor, arriving: Tensor) -> list[list[int]]:
         """Return how many rows go to each replica, and how many come from each."""
-        return torch.stack([counts, arriving]).view(2, -1, self._own).sum(dim=2).tolist()
+        return torch.stack([counts, arriving]).view(2, -1, self._local_experts).sum(dim=2).tolist()
 
     def _compute(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
         """The rows are in the order of this rank's experts, and `counts` says how many each has."""
@@ -102,4 +106,4 @@ class MixtureOfExperts(torch.nn.Module):
 
     def _by_expert(self, stacked: Tensor) -> Tensor:
         """Return [this rank's experts, outputs, inputs]. Were it made earlier, its gradient would be freed later."""
-        return stacked.view(self._own, -1, stacked.shape[1])
+        return stacked.view(self._local_experts, -1, stacked.shape[1])

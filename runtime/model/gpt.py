@@ -77,12 +77,12 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         return hidden
 
     def embed(self, tokens: Tensor) -> Tensor:
-        own = self._shard_of(self.embedding.word_embeddings.weight).look_up(tokens)[:, None]
+        partial_sum = self._shard_of(self.embedding.word_embeddings.weight).look_up(tokens)[:, None]
         if self.config.sequence_parallel:
             combine = tensor_parallel.reduce_scatter_to_sequence_parallel_region
         else:
             combine = tensor_parallel.reduce_from_tensor_model_parallel_region
-        embedded: Tensor = combine(own, group=self.groups.tp)
+        embedded: Tensor = combine(partial_sum, group=self.groups.tp)
         return embedded
 
     def packing(self, lengths: Sequence[int]) -> Packing:

@@ -39,13 +39,13 @@ class VocabularyShard:
         """Return [rows, this rank's tokens], in the model's precision."""
         return self.kernels.linear(rows, self.weight[: len(self.tokens)], None)
 
-    def gather(self, own: Tensor) -> Tensor:
+    def gather(self, local: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis."""
         if self.group.size() == 1:
-            return own[None]
-        everyone = own.new_empty(self.group.size() * own.numel())
-        dist.all_gather_into_tensor(everyone, own.flatten(), group=self.group)
-        return everyone.view(-1, *own.shape)
+            return local[None]
+        everyone = local.new_empty(self.group.size() * local.numel())
+        dist.all_gather_into_tensor(everyone, local.flatten(), group=self.group)
+        return everyone.view(-1, *local.shape)
 
     def logprobs(self, rows: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Return each label's log-probability, and each row's entropy. The rows get this rank's share of a gradient."""

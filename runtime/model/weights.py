@@ -67,8 +67,8 @@ def save_weights(model: ModelShard, exchange: Exchange, folder: Path) -> dict[st
     writer, sizes = model.layout.device(stage, replica, 0), weight_sizes(model.shape)
     files: dict[str, str] = {}
     for number, weights in enumerate(_files(model, sizes)):
-        own = [piece for piece in _pieces(model, model.device.index) if piece.weight in weights]
-        sends = [part_of(model, piece.parameter, piece.local_box) for piece in own]
+        here = [piece for piece in _pieces(model, model.device.index) if piece.weight in weights]
+        sends = [part_of(model, piece.parameter, piece.local_box) for piece in here]
         tensors = {weight: torch.empty(sizes[weight], dtype=model.dtype) for weight in weights if tp_rank == 0}
         receives = {
             device: [tensors[p.weight][slices(p.box)] for p in _pieces(model, device) if p.weight in weights]

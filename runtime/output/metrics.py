@@ -76,8 +76,8 @@ def _of_samples(job: Job, records: Sequence[PhaseRecord], score: str) -> dict[st
     scores: dict[str, list[float]] = defaultdict(list)
     extras: dict[str, list[float]] = defaultdict(list)
     for record in records:
-        for key, own in record.rollouts.scores.items():
-            scores[score if key == REWARD.name else key] += own.values()
+        for key, by_sample in record.rollouts.scores.items():
+            scores[score if key == REWARD.name else key] += by_sample.values()
         for name, values in record.rollouts.reward_extras.items():
             extras[name] += values
     return {
@@ -95,7 +95,10 @@ def _means(records: Sequence[PhaseRecord]) -> dict[str, float]:
     for record in records:
         for name, mean in record.means.items():
             parts[name].append(mean)
-    return {name: sum(mean.total for mean in own) / sum(mean.count for mean in own) for name, own in parts.items()}
+    return {
+        name: sum(mean.total for mean in name_means) / sum(mean.count for mean in name_means)
+        for name, name_means in parts.items()
+    }
 
 
 def _timings(events: list[Event]) -> dict[str, float]:
@@ -104,7 +107,7 @@ def _timings(events: list[Event]) -> dict[str, float]:
     for event in events:
         by_instruction[event.instruction].append(event)
     timings: dict[str, float] = defaultdict(float)
-    for instruction, own in by_instruction.items():
+    for instruction, instruction_events in by_instruction.items():
         match instruction:
             case Run():
                 names = [_VERL_TIMINGS.get(run.call.name, run.call.name) for run in instruction.members]
@@ -115,5 +118,7 @@ def _timings(events: list[Event]) -> dict[str, float]:
             case _:
                 continue
         for name in names:
-            timings[f"timing_s/{name}"] += max(event.end_s for event in own) - max(event.start_s for event in own)
+            timings[f"timing_s/{name}"] += max(event.end_s for event in instruction_events) - max(
+                event.start_s for event in instruction_events
+            )
     return timings

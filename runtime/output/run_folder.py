@@ -198,8 +198,10 @@ class RunFolder:
 
 def _lines_through(path: Path, step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
     """Steps come in order, and a kill can leave the last line unfinished."""
+    if not step:
+        return
     with path.open("rb") as file:
-        for number, line in enumerate(file if step else (), start=1):
+        for number, line in enumerate(file, start=1):
             try:
                 if not line.endswith(b"\n") or (content := json.loads(line))["step"] > step:
                     return

@@ -33,13 +33,13 @@ def run_stage(
 
 def run_turns(
     stages: Mapping[str, Stage],
-    own: Iterable[Turn],
+    lane_turns: Iterable[Turn],
     lane: int,
     around: Callable[[Task], AbstractContextManager[None]] = lambda task: nullcontext(),
 ) -> None:
     """`lane` is what the messages call this device, and each task is computed within `around`."""
     executor = _Executor(stages, lane)
-    for batches, awaited, task in own:
+    for batches, awaited, task in lane_turns:
         for batch in batches:
             executor.post(batch)
         for message in awaited:
@@ -112,8 +112,9 @@ def send_and_receive(
         for tensor, peer, outgoing in ((sent, receiver, True), (received, sender, False))
         if tensor is not None
     ]
-    for request in dist.batch_isend_irecv(operations) if operations else ():
-        request.wait()
+    if operations:
+        for request in dist.batch_isend_irecv(operations):
+            request.wait()
 
 
 def _transfer(model: ModelShard, tensor: Tensor, stage: int, outgoing: bool) -> dist.P2POp:

@@ -70,9 +70,9 @@ def stage_of(
 ) -> Stage:
     def lengths(task: Task) -> list[int]:
         """Sequence parallelism cuts the tokens evenly, so a filler that nothing reads makes them divisible."""
-        own = [sample.tokens for sample in micro_batches[task.micro_batch]]
-        filler = -sum(own) % model.layout.tp if run.options.sequence_parallel else 0
-        return [*own, filler] if filler else own
+        sample_lengths = [sample.tokens for sample in micro_batches[task.micro_batch]]
+        filler = -sum(sample_lengths) % model.layout.tp if run.options.sequence_parallel else 0
+        return [*sample_lengths, filler] if filler else sample_lengths
 
     def forward(task: Task, received: Tensor | None) -> Tensor:
         samples, packed = micro_batches[task.micro_batch], lengths(task)

@@ -95,9 +95,9 @@ class Trainer:
     def _prepare(self) -> tuple[dict[int, Fields], dict[str, float]]:
         call, samples = self.run.call, self.assignment.samples(self.model.position.replica)
         inputs = [{key.name: self._input(key, sample) for key in call.inputs} for sample in samples]
-        share = ReplicaSamples(samples, inputs, call.inputs, self.assignment.everyone(), self._sum_over_replicas)
-        targets, statistics = self.loss.prepare(self.job.algorithm, share)
-        return {sample.id: own for sample, own in zip(samples, targets, strict=True)}, statistics
+        replica = ReplicaSamples(samples, inputs, call.inputs, self.assignment.everyone(), self._sum_over_replicas)
+        targets, statistics = self.loss.prepare(self.job.algorithm, replica)
+        return {sample.id: sample_targets for sample, sample_targets in zip(samples, targets, strict=True)}, statistics
 
     def _input(self, key: Key, sample: Sample) -> Tensor:
         """Return one of a sample's inputs as a loss sees it, without the response tokens that are masked."""
@@ -121,7 +121,10 @@ class Trainer:
     def _take_sums(self, minibatch: int) -> dict[str, Mean]:
         """This replica's sum of each term, with the whole minibatch's count."""
         samples, sums, self._sums = self.assignment.minibatch(minibatch), self._sums, defaultdict(list)
-        return {name: Mean(float(torch.stack(own).sum()), self._count(name, samples)) for name, own in sums.items()}
+        return {
+            name: Mean(float(torch.stack(term_sums).sum()), self._count(name, samples))
+            for name, term_sums in sums.items()
+        }
 
     def _summed_loss(self, readout: Readout) -> Tensor:
         predictions, entropy = readout.per_response_token(self.job.temperature, trained_only=True)

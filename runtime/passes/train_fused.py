@@ -26,7 +26,7 @@ def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedul
     """With a schedule for each minibatch. Returns each trainer's report, and this device's tasks on the wall clock."""
     trainers = {trainee.trainer.run.call.name: trainee.trainer for trainee in trainees}
     first = trainees[0].trainer
-    own = [_own_turns(trainers, schedule, minibatch) for minibatch, schedule in enumerate(schedules)]
+    turns_by_minibatch = [_turns_here(trainers, schedule, minibatch) for minibatch, schedule in enumerate(schedules)]
     timestamps, executed = Timestamps(first.model.device), []
 
     @contextmanager
@@ -41,7 +41,7 @@ def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedul
         for minibatch in first.updates:
             for trainee in trainees:
                 trainee.optimizer.clear_gradients()
-            lane, turns = own[minibatch]
+            lane, turns = turns_by_minibatch[minibatch]
             run_turns({call: trainer.stage(minibatch) for call, trainer in trainers.items()}, turns, lane, computing)
             for trainer, optimizer, learning_rate in trainees:
                 megatron_compat.switch_global_groups(trainer.model.groups)
@@ -51,7 +51,7 @@ def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedul
     return reports, list(map(Slot, executed, times_s[::2], times_s[1::2]))
 
 
-def _own_turns(trainers: dict[str, Trainer], schedule: FusedSchedule, minibatch: int) -> tuple[int, list[Turn]]:
+def _turns_here(trainers: dict[str, Trainer], schedule: FusedSchedule, minibatch: int) -> tuple[int, list[Turn]]:
     """This device's lane and turns. A schedule that does not fit would hang, or silently leave samples out."""
     model = next(iter(trainers.values())).model
     device = model.device.index

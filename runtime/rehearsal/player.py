@@ -55,11 +55,11 @@ def play(script: RehearsalScript, rank: int) -> Played:
     recording, played = Recording(), Played()
     tensors = MetaTensors(recording.collective)
 
-    def held_after(orders: Sequence[BoundInstruction]) -> int:
-        for order in (order for order in orders if rank in order.instruction.devices):
-            recording.instruction, tensors.peak_bytes = str(order.instruction), tensors.live_bytes
-            perform(worker, order)
-            played.peak_bytes[order.instruction] = max(tensors.peak_bytes, played.peak_bytes.get(order.instruction, 0))
+    def held_after(instructions: Sequence[BoundInstruction]) -> int:
+        for bound in (bound for bound in instructions if rank in bound.instruction.devices):
+            recording.instruction, tensors.peak_bytes = str(bound.instruction), tensors.live_bytes
+            perform(worker, bound)
+            played.peak_bytes[bound.instruction] = max(tensors.peak_bytes, played.peak_bytes.get(bound.instruction, 0))
         gc.collect()
         return tensors.live_bytes
 
@@ -88,25 +88,26 @@ def opened(script: RehearsalScript, rank: int, tensors: MetaTensors, recording: 
         dist.destroy_process_group()
 
 
-def perform(worker: Worker, order: BoundInstruction) -> None:
+def perform(worker: Worker, bound: BoundInstruction) -> None:
     """Execute an order on made-up data, since each has samples of its own."""
-    _supply(worker.store, order, worker.device.index)
-    worker.execute(order)
+    _supply(worker.store, bound, worker.device.index)
+    worker.execute(bound)
     worker.store.inputs.clear()
     worker.store.outputs.clear()
 
 
-def _supply(store: SampleStore, order: BoundInstruction, rank: int) -> None:
-    item = order.instruction
+def _supply(store: SampleStore, bound: BoundInstruction, rank: int) -> None:
+    item = bound.instruction
     if isinstance(item, Move) and rank in item.source.mesh:
-        made, needed = (order.assignments[label] for label in item.labels)
-        own = {sample.id for sample in made.samples(item.source.position(rank).replica)}
+        made, needed = (bound.assignments[label] for label in item.labels)
+        held_ids = {sample.id for sample in made.samples(item.source.position(rank).replica)}
         # Only the consumer's assignment knows how long generated responses are.
         sent = (sample._replace(id=source_id(item, sample)) for sample in needed.everyone())
-        store.outputs[STEP, item.labels[0]] = _columns(item.keys, [sample for sample in sent if sample.id in own])
-    for run in item.members if isinstance(item, Run) else ():
-        keys = run.call.drawn if run.resumes else run.call.inputs
-        store.inputs[STEP, run.label] = _columns(keys, order.assignments[run.label].samples(0))
+        store.outputs[STEP, item.labels[0]] = _columns(item.keys, [sample for sample in sent if sample.id in held_ids])
+    if isinstance(item, Run):
+        for run in item.members:
+            keys = run.call.drawn if run.resumes else run.call.inputs
+            store.inputs[STEP, run.label] = _columns(keys, bound.assignments[run.label].samples(0))
 
 
 def _columns(keys: Sequence[Key], samples: Sequence[Sample]) -> SampleTensors:

@@ -18,7 +18,7 @@ from realplan.planner.report.progress import Status
 from realplan.planner.report.rehearsal import Rehearsal
 from realplan.planner.spec.cluster import usable_cores
 from realplan.runtime.launch.workers import environment
-from realplan.runtime.preflight import check_is_ours
+from realplan.runtime.preflight import check_is_native
 from realplan.runtime.rehearsal.replay import replay
 from realplan.runtime.rehearsal.script import Played, RehearsalScript, ranks_to_play, script_of
 
@@ -32,17 +32,17 @@ def rehearse(plan: Plan, status: Status) -> Rehearsal:
     _check_playable(plan)
     costs = CostModel(plan.job, plan.profile)
     played = play_ranks(script_of(costs, plan.program), ranks_to_play(plan.program), status)
-    for rank, own in played.items():
-        if own.leaked_bytes > 0:
+    for rank, result in played.items():
+        if result.leaked_bytes > 0:
             raise RunError(f"device {rank} leaks: each step leaves {own.leaked_bytes:,} more bytes of tensors behind")
     status("Replaying the messages")
-    messages = replay({rank: own.trace for rank, own in played.items()})
-    peaks = {rank: own.peak_bytes for rank, own in played.items()}
+    messages = replay({rank: result.trace for rank, result in played.items()})
+    peaks = {rank: result.peak_bytes for rank, result in played.items()}
     return Rehearsal(plan.predict(), peaks, overhead_bytes(costs, plan.program), messages)
 
 
 def _check_playable(plan: Plan) -> None:
-    check_is_ours(plan)
+    check_is_native(plan)
     check_program(plan.program, plan.job.dataflow)
     for model, shape in plan.job.shapes.items():
         if not shape.runnable:

@@ -53,15 +53,15 @@ def replay(traces: Mapping[int, Sequence[PostedBatch]]) -> int:
         batch = next(later[rank := free.pop()], [])
         awaited[rank] = len(batch)
         for posted in batch:
-            own, members = queues[posted.message[:3]], traces.keys() & posted.message.ranks
-            own[rank].append(posted)
-            if all(own[member] for member in members):
-                _check_alike([own[member].popleft() for member in sorted(members)])
+            by_member, members = queues[posted.message[:3]], traces.keys() & posted.message.ranks
+            by_member[rank].append(posted)
+            if all(by_member[member] for member in members):
+                _check_alike([by_member[member].popleft() for member in sorted(members)])
                 passed += 1
                 for member in members:
                     awaited[member] -= 1
                     free += [] if awaited[member] else [member]
-    if stuck := {rank: queue[0] for own in queues.values() for rank, queue in own.items() if queue}:
+    if stuck := {rank: queue[0] for by_member in queues.values() for rank, queue in by_member.items() if queue}:
         raise RunError("the workers would hang:" + "".join(str(stuck[rank]) for rank in sorted(stuck)[:_RANKS_TO_NAME]))
     return passed
 

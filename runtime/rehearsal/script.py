@@ -69,13 +69,13 @@ def script_of(costs: CostModel, program: Program) -> RehearsalScript:
     setup = Setup(job, program, sources, frozenset(), frozenset(), steps=1, actor_draft=Path())
     binder, record = Binder(costs, program.body, verifies=False), PhaseRecord(STEP, _longest_batch(job, program))
 
-    def orders(instructions: Iterable[Instruction]) -> list[BoundInstruction]:
+    def bind_all(instructions: Iterable[Instruction]) -> list[BoundInstruction]:
         # Scoring and discarding touch only host memory.
         on_devices = (item for item in instructions if not isinstance(item, Score | Discard))
-        bound = (_run_order(costs, item) if isinstance(item, Run) else binder.bind(item, record) for item in on_devices)
-        return [order for order in bound if order]
+        bound = (_bind_run(costs, item) if isinstance(item, Run) else binder.bind(item, record) for item in on_devices)
+        return list(filter(None, bound))
 
-    return RehearsalScript(setup, orders(program.prologue), orders(program.body))
+    return RehearsalScript(setup, bind_all(program.prologue), bind_all(program.body))
 
 
 def _longest_batch(job: Job, program: Program) -> RolloutBatch:
@@ -94,11 +94,11 @@ def _tail_size(run: Run) -> int:
     return min(run.tail.samples, run.call.sequences) if run.tail else 0
 
 
-def _run_order(costs: CostModel, run: Run) -> BoundInstruction:
+def _bind_run(costs: CostModel, run: Run) -> BoundInstruction:
     assignments = {member.label: _fullest(costs.job, member, is_fused=bool(run.partner)) for member in run.members}
     if not run.partner:
         return BoundInstruction(run, STEP, assignments)
-    counts = {label: [*map(len, own.minibatches[0])] for label, own in assignments.items()}
+    counts = {label: [*map(len, assignment.minibatches[0])] for label, assignment in assignments.items()}
     return BoundInstruction(run, STEP, assignments, schedules=(FusedTrainers(costs, run).schedule(counts),))
 
 
@@ -112,7 +112,7 @@ def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:
         for index in range(count)
     ]
     replicas = assign(samples, run, minibatches).minibatches[-1]
-    batches = max(replicas, key=lambda own: sum(map(len, own)))
+    batches = max(replicas, key=lambda replica_batches: sum(map(len, replica_batches)))
     if run.call.verb != "generate":
         enough = (
             _INFERENCE_MICRO_BATCHES if run.call.verb == "infer" else len(batches) if is_fused else run.layout.pp + 1

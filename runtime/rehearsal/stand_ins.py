@@ -21,7 +21,7 @@ from realplan.runtime.generation.scheduler import EngineStep, Scheduler
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.model import layer_specs
 from realplan.runtime.model.experts import MixtureOfExperts
-from realplan.runtime.passes import executor as pipeline
+from realplan.runtime.passes import executor
 from realplan.runtime.protocol import Phase
 from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.tensors import META, MetaTensors
@@ -59,7 +59,7 @@ class MetaDevice(Device):
 
 @contextmanager
 def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterator[None]:
-    resize, create, transfer = torch.UntypedStorage.resize_, torch.tensor, pipeline._Executor._operation
+    resize, create, transfer = torch.UntypedStorage.resize_, torch.tensor, executor._Executor._operation
 
     def counted_resize(storage: torch.UntypedStorage, size_bytes: int) -> None:
         resize(storage, size_bytes)
@@ -69,9 +69,9 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         """torch makes a meta tensor from a list where no dispatch mode sees it."""
         return create(data, **options).to(META if device == "cuda" else device)
 
-    def named_transfer(executor: Any, message: Message) -> dist.P2POp:
+    def named_transfer(self: Any, message: Message) -> dist.P2POp:
         """Micro-batches of one size could change places unnoticed."""
-        operation, (call, micro_batch, direction) = transfer(executor, message), message.task
+        operation, (call, micro_batch, direction) = transfer(self, message), message.task
         operation.purpose = f" for {call} {direction} {micro_batch + 1}"  # type: ignore[attr-defined]
         return operation
 
@@ -87,7 +87,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (torch, "segment_reduce", lambda values, _, lengths, unsafe: values[: len(lengths)].clone()),
         (torch.nn.functional, "scaled_dot_product_attention", _fused_attention),
         (dist, "batch_isend_irecv", recording.transfers),
-        (pipeline._Executor, "_operation", named_transfer),
+        (executor._Executor, "_operation", named_transfer),
         (native, "Scheduler", _BriefScheduler),
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),

@@ -98,9 +98,9 @@ class DriftDetector:
     def is_full(self) -> bool:
         return len(self.recent) == self._policy.window_steps
 
-    def see(self, sighting: StepMeasurement) -> None:
-        if sighting.step > self._warm_after_step:
-            self.recent.append(sighting)
+    def see(self, measurement: StepMeasurement) -> None:
+        if measurement.step > self._warm_after_step:
+            self.recent.append(measurement)
 
     def drift(self) -> Drift | None:
         drift = next(drifts(self._expected, self.recent, self._policy.tolerance), None) if self.is_full else None

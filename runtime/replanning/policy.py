@@ -40,8 +40,8 @@ class SwitchDecision(NamedTuple):
     reason: str
 
 
-def weigh(prospect: StepEstimates, policy: ReplanningPolicy) -> SwitchDecision:
-    present_s, other_s, steps_left, move_s = prospect
+def weigh(estimates: StepEstimates, policy: ReplanningPolicy) -> SwitchDecision:
+    present_s, other_s, steps_left, move_s = estimates
     times = f"a step would take {seconds(other_s)} in place of {seconds(present_s)}"
     if other_s >= present_s:
         return SwitchDecision(False, "no faster plan was found")

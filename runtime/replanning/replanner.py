@@ -36,14 +36,14 @@ class _Left(NamedTuple):
     """A plan that the run has left, priced with what was then measured."""
 
     plan: Plan
-    pace: TypicalStep
+    typical: TypicalStep
 
 
 class Replanner:
     def __init__(self, plan: Plan, policy: ReplanningPolicy, steps: range, status: Status = no_status) -> None:
         self._plan, self._policy, self._last_step, self._status = plan, policy, steps[-1], status
         # Batches in flight were generated before a pause, perhaps under another plan.
-        self._watch = DriftDetector(
+        self._detector = DriftDetector(
             TypicalStep.predicted(plan), policy, steps[0] - 1, warm_up_steps=1 + plan.job.dataflow.staleness
         )
         self._left: list[_Left] = []
@@ -57,49 +57,49 @@ class Replanner:
         """Every later plan loads about as much as the first."""
         self._loading_s = self._loading_s or loading_s
 
-    def see(self, sighting: StepMeasurement) -> None:
-        self._watch.see(sighting)
+    def see(self, measurement: StepMeasurement) -> None:
+        self._detector.see(measurement)
 
     def has_cause(self, step: int) -> bool:
         """Whether to pause after this step, which may not have ended yet, and `reconsider`."""
-        if step == self._last_step or not self._watch.is_full:
+        if step == self._last_step or not self._detector.is_full:
             return False
         if self._is_new:
             self._judge_new_plan()
         if self._may_return:
             self._cause = Drift(False, "the new plan has proved slower")
         else:
-            drift = self._watch.drift()
+            drift = self._detector.drift()
             self._cause = drift if drift and self._can_afford_a_search(step, drift) else None
         return self._cause is not None
 
-    def reconsider(self, step: int, room: AvailableMemory, must_stop: Callable[[], bool]) -> Switch | None:
+    def reconsider(self, step: int, memory: AvailableMemory, must_stop: Callable[[], bool]) -> Switch | None:
         """Whatever goes wrong in here, the run goes on under the plan that it has."""
         assert self._cause
         logger.info("After step %d, %s.", step, self._cause.description)
         try:
-            verdict, switch = self._decide(self._last_step - step, room, must_stop)
+            decision, switch = self._decide(self._last_step - step, memory, must_stop)
         except Exception as error:
             cause = error if isinstance(error, RealplanError) else f"{type(error).__name__}: {error}"
             logger.warning("Keeping the plan, because the search ended early: %s.", cause)
             switch = None
         else:
-            logger.info("%s: %s.", "Switching plans" if verdict.switches else "Keeping the plan", verdict.reason)
-        self._watch.settle(self._cause)
-        self._watch.start_afresh(step)
+            logger.info("%s: %s.", "Switching plans" if decision.switches else "Keeping the plan", decision.reason)
+        self._detector.settle(self._cause)
+        self._detector.start_afresh(step)
         self._is_new, self._may_return = switch is not None, switch is not None and not self._may_return
         return switch
 
     def _judge_new_plan(self) -> None:
         self._is_new = False
-        self._watch.expect_recent_times()
-        (now_s, allowed_s), before_s = self._times_s(), self._left[-1].pace.step_s
+        self._detector.expect_recent_times()
+        (now_s, allowed_s), before_s = self._times_s(), self._left[-1].typical.step_s
         logger.info("Under the new plan a step takes %s, against %s before.", seconds(now_s), seconds(before_s))
         self._may_return &= allowed_s <= now_s * (1 - self._policy.least_gain)
 
     def _can_afford_a_search(self, step: int, drift: Drift) -> bool:
         """If not, that is said once, since it mostly stays so."""
-        left_s = TypicalStep.measured(self._watch.recent).step_s * (self._last_step - step)
+        left_s = TypicalStep.measured(self._detector.recent).step_s * (self._last_step - step)
         if self._policy.search_s(left_s) >= self._policy.shortest_search_s:
             return True
         if not self._has_declined:
@@ -109,36 +109,36 @@ class Replanner:
         return False
 
     def _decide(
-        self, steps_left: int, room: AvailableMemory, must_stop: Callable[[], bool]
+        self, steps_left: int, memory: AvailableMemory, must_stop: Callable[[], bool]
     ) -> tuple[SwitchDecision, Switch | None]:
-        pace, policy = TypicalStep.measured(self._watch.recent), self._policy
-        present = self._as_measured(pace)
+        typical, policy = TypicalStep.measured(self._detector.recent), self._policy
+        present = self._as_measured(typical)
         if self._may_return:
             other, (present_s, other_s) = self._left[-1].plan, self._times_s()
         else:
             other = self._search(present, steps_left, must_stop)
             # Time that the prediction does not explain would not go away, and none is gained that is not spent.
-            scale = min(1.0, pace.step_s / present.predict().step_s)
+            scale = min(1.0, typical.step_s / present.predict().step_s)
             present_s, other_s = (scale * plan.predict().step_s for plan in (present, other))
         move_s = self._loading_s + state_transfer_s(present, other)
-        verdict = weigh(StepEstimates(present_s, other_s, steps_left, move_s), policy)
-        if not verdict.switches:
-            return verdict, None
-        if obstacle := self._obstacle(present, other, pace, room):
+        decision = weigh(StepEstimates(present_s, other_s, steps_left, move_s), policy)
+        if not decision.switches:
+            return decision, None
+        if obstacle := self._obstacle(present, other, typical, memory):
             return SwitchDecision(False, f"{verdict.reason}, but {obstacle}"), None
-        self._left.append(_Left(present, pace))
+        self._left.append(_Left(present, typical))
         self._plan = other
-        return verdict, Switch(other, move_s, leftover_gib(left.plan for left in self._left if left.plan is not other))
+        return decision, Switch(other, move_s, leftover_gib(left.plan for left in self._left if left.plan is not other))
 
     def _times_s(self) -> tuple[float, float]:
         """A step as measured under this plan, and under the one before, allowing for samples that have grown since."""
-        now, before = TypicalStep.measured(self._watch.recent), self._left[-1].pace
+        now, before = TypicalStep.measured(self._detector.recent), self._left[-1].typical
         return now.step_s, before.step_s * max(1.0, *now.growth_since(before))
 
-    def _as_measured(self, pace: TypicalStep) -> Plan:
-        plan, recent = self._plan, self._watch.recent
-        seen = {kind: [length for step in recent for length in step.lengths[kind]] for kind in pace.mean_lengths}
-        return repriced(plan, corrected_profile(plan, plan.profile, lengths_of(plan.job, seen), pace.calls_s))
+    def _as_measured(self, typical: TypicalStep) -> Plan:
+        plan, recent = self._plan, self._detector.recent
+        seen = {kind: [length for step in recent for length in step.lengths[kind]] for kind in typical.mean_lengths}
+        return repriced(plan, corrected_profile(plan, plan.profile, lengths_of(plan.job, seen), typical.calls_s))
 
     def _search(self, present: Plan, steps_left: int, must_stop: Callable[[], bool]) -> Plan:
         self._status("Searching for a better plan")
@@ -146,30 +146,32 @@ class Replanner:
         if lost_gib := leftover_gib([*(left.plan for left in self._left), present]):
             cluster = job.cluster.model_copy(update={"memory_gib": present.predict().memory_limit_gib - lost_gib})
             tighter = job.model_copy(update={"cluster": cluster})
-        question = SearchRequest(tighter, present.profile, present.predict().step_s, steps_left, self._policy)
-        answer = search_apart(question, must_stop)
+        request = SearchRequest(tighter, present.profile, present.predict().step_s, steps_left, self._policy)
+        answer = search_apart(request, must_stop)
         return Plan(job, *answer, present.profile, "the new plan") if answer else present
 
-    def _obstacle(self, present: Plan, other: Plan, pace: TypicalStep, room: AvailableMemory) -> str | None:
-        if not self._may_return and any(self._is_like(left, other, pace) for left in self._left):
+    def _obstacle(self, present: Plan, other: Plan, typical: TypicalStep, memory: AvailableMemory) -> str | None:
+        if not self._may_return and any(self._is_like(left, other, typical) for left in self._left):
             return "the run has already left that plan, at such lengths"
         try:
             check_plan(other)
-            check_gpu_memory(other, room.gpu_bytes)
+            check_gpu_memory(other, memory.gpu_bytes)
         except RealplanError as error:
             return str(error)
         earlier = [plan for plan in (*(left.plan for left in self._left), present) if plan is not other]
         prediction, lost_gib = other.predict(), leftover_gib(earlier)
         if prediction.peak_memory_gib + lost_gib > prediction.memory_limit_gib:
             return f"it does not fit beside the {gibibytes(lost_gib)} that earlier plans' communicators keep"
-        return host_shortage(present, other, room.free_host_bytes)
+        return host_shortage(present, other, memory.free_host_bytes)
 
-    def _is_like(self, left: _Left, other: Plan, pace: TypicalStep) -> bool:
+    def _is_like(self, left: _Left, other: Plan, typical: TypicalStep) -> bool:
         tolerance = self._policy.tolerance
         is_same = _outline(left.plan) == _outline(other)
-        return is_same and all(1 / tolerance < factor < tolerance for factor in pace.growth_since(left.pace))
+        return is_same and all(1 / tolerance < factor < tolerance for factor in typical.growth_since(left.typical))
 
 
 def _outline(plan: Plan) -> object:
     """Without the options, which follow every small change of lengths."""
-    return {name: (own.layout, bool(own.tail), own.fuse_with) for name, own in plan.calls.items()}
+    return {
+        name: (placement.layout, bool(placement.tail), placement.fuse_with) for name, placement in plan.calls.items()
+    }

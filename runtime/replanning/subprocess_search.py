@@ -36,12 +36,12 @@ class SearchRequest:
     policy: ReplanningPolicy
 
 
-def search_apart(question: SearchRequest, must_stop: Callable[[], bool]) -> Answer | None:
+def search_apart(request: SearchRequest, must_stop: Callable[[], bool]) -> Answer | None:
     """None where nothing can be faster. Raises RunError if it fails, overruns or is stopped."""
-    limit_s = question.policy.search_s(question.present_s * question.steps_left) + _GRACE_S
+    limit_s = request.policy.search_s(request.present_s * request.steps_left) + _GRACE_S
     deadline = time.monotonic() + limit_s
     with TemporaryFile() as asked, TemporaryFile() as answered, TemporaryFile() as errors:
-        pickle.dump(question, asked)
+        pickle.dump(request, asked)
         asked.seek(0)
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve()"],
@@ -81,7 +81,7 @@ def serve() -> None:
     pickle.dump(answer(pickle.load(sys.stdin.buffer), check_on_the_controller), sys.stdout.buffer)
 
 
-def answer(question: SearchRequest, status: Callable[[str], None] = no_status) -> Answer | None:
+def answer(request: SearchRequest, status: Callable[[str], None] = no_status) -> Answer | None:
     """The bound for whole calls says about how much could be gained, and so how long to search."""
     from realplan.planner.search.bound.prover import plain_bound_s
     from realplan.planner.search.fusion.fuse import with_fusion
@@ -89,10 +89,10 @@ def answer(question: SearchRequest, status: Callable[[str], None] = no_status) -
     from realplan.planner.search.search import best_plan
     from realplan.planner.search.space.space import Space
 
-    job, policy, started = question.job, question.policy, time.monotonic()
-    space = Space.with_fsdp(CostModel(job, question.profile))
-    if (possible_s := question.present_s - plain_bound_s(space.executable())) <= 0:
+    job, policy, started = request.job, request.policy, time.monotonic()
+    space = Space.with_fsdp(CostModel(job, request.profile))
+    if (possible_s := request.present_s - plain_bound_s(space.executable())) <= 0:
         return None
-    effort = SearchBudget(0, policy.proposals, started + policy.search_s(possible_s * question.steps_left))
-    plan = with_fusion(best_plan(space, job, question.profile, effort, status), space.executable(), effort.seed)
+    budget = SearchBudget(0, policy.proposals, started + policy.search_s(possible_s * request.steps_left))
+    plan = with_fusion(best_plan(space, job, request.profile, budget, status), space.executable(), budget.seed)
     return {name: placement.to_entry() for name, placement in plan.calls.items()}, plan.order

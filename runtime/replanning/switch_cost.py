@@ -65,8 +65,8 @@ def leftover_gib(earlier: Iterable[Plan]) -> float:
             call, layout, pauses = plan.job.dataflow[name], placement.layout, bool(placement.tail)
             if (groups := (layout.mesh, layout.tp, layout.pp, layout.ep, call.verb == "train", pauses)) not in counted:
                 counted.add(groups)
-                own = communicator_bytes(LayoutBatch.of(costs, call.model, layout), call, pauses)[0]
-                sizes = sizes + own * np.isin(range(plan.job.cluster.devices), layout.mesh)
+                call_bytes = communicator_bytes(LayoutBatch.of(costs, call.model, layout), call, pauses)[0]
+                sizes = sizes + call_bytes * np.isin(range(plan.job.cluster.devices), layout.mesh)
     return float(np.max(sizes)) / GIB
 
 

@@ -96,9 +96,9 @@ class Reward:
                 if isinstance(result, BaseException):
                     raise result
                 results = _as_list(result, len(batch)) if self._takes_lists else [result]
-            for response, own in zip(batch, results, strict=True):
+            for response, sample_result in zip(batch, results, strict=True):
                 with self._blaming(dataset, [response], step):
-                    _record(own, scores)
+                    _record(sample_result, scores)
         return scores
 
     def _await_all(self, waiting: list[Awaitable[Any]]) -> list[Any]:
@@ -124,8 +124,9 @@ class Reward:
         try:
             yield
         except (Exception, SystemExit, _TimedOut) as error:
-            for response in batch if len(batch) > 1 else ():
-                self(dataset, [response], step)  # The one that fails alone names itself.
+            if len(batch) > 1:
+                for response in batch:
+                    self(dataset, [response], step)  # The one that fails alone names itself.
             culprit = f"{batch[0].label} ({dataset.table.where(batch[0].row)})"
             culprit = culprit if len(batch) == 1 else f"{len(batch)} samples together, from {culprit}"
             problem = f"{type(error).__name__}: {error}"
@@ -140,7 +141,7 @@ class Reward:
         if self._takes_lists:
             prompts = [dataset.example(response.row).prompt for response in batch]
             columns: dict[str, Any] = {name: [row.get(name) for row in rows] for name in others}
-            own = {
+            provided = {
                 "prompts": prompts,
                 "completions": [
                     response.text if isinstance(prompt, str) else [{"role": "assistant", "content": response.text}]
@@ -153,7 +154,7 @@ class Reward:
             }
         else:
             columns = {name: rows[0].get(name) for name in others}
-            own = {
+            provided = {
                 "data_source": rows[0].get("data_source"),
                 "solution_str": batch[0].text,
                 "ground_truth": dataset.columns.ground_truth(rows[0]),
@@ -163,7 +164,9 @@ class Reward:
         # A parameter `answer` is served by a column `Answer`.
         renamed = {plain_name(name): value for name, value in columns.items() if plain_name(name) in parameters}
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        accepted = {name: value for name, value in (renamed | columns | own).items() if takes_all or name in parameters}
+        accepted = {
+            name: value for name, value in (renamed | columns | provided).items() if takes_all or name in parameters
+        }
         return accepted | self._spec.kwargs
 
 

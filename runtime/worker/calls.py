@@ -41,21 +41,21 @@ class CallRunner:
         if self._reward:
             self._reward.close()
 
-    def run(self, run: Run, order: BoundInstruction) -> Report | None:
+    def run(self, run: Run, bound: BoundInstruction) -> Report | None:
         """Only a replica's leader reports on it."""
         for member in run.members:
             model = self._copies[member.copy].model
             megatron_compat.apply_options(model, member.options)
-            model.train(run.call.verb == "train" and not order.phase.validates)
+            model.train(run.call.verb == "train" and not bound.phase.validates)
         if run.partner:
-            return self._train_pair(run, order)
+            return self._train_pair(run, bound)
         perform = {"generate": self._generate, "infer": self._infer, "train": self._train}[run.call.verb]
         with megatron_compat.as_global_groups(model.groups):
-            report = perform(model, run, order.phase, order.assignments[run.label])
+            report = perform(model, run, bound.phase, bound.assignments[run.label])
         return report if self._leads(run) else None
 
     def score(self, score: Score, phase: Phase, assignment: Assignment) -> Report | None:
-        call, samples = score.call, sorted(self._own(score, assignment))
+        call, samples = score.call, sorted(self._samples_here(score, assignment))
         if self._reward is None or call.scored is None or not self._leads(score):
             return None
         outputs = self._store.outputs[phase, score.label]
@@ -72,11 +72,11 @@ class CallRunner:
     def _leads(self, instruction: Run | Score) -> bool:
         return instruction.layout.leader(self._replica(instruction)) == self._device
 
-    def _own(self, instruction: Run | Score, assignment: Assignment) -> list[Sample]:
+    def _samples_here(self, instruction: Run | Score, assignment: Assignment) -> list[Sample]:
         return assignment.samples(self._replica(instruction))
 
     def _generate(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
-        rollouts = self._rollouts(run, phase, self._own(run, assignment))
+        rollouts = self._rollouts(run, phase, self._samples_here(run, assignment))
         if run.label not in self._engines:
             self._engines[run.label] = NativeEngine(run, self._job, self._setup.stop_tokens, Decoder(model))
         engine = self._engines[run.label]
@@ -110,10 +110,10 @@ class CallRunner:
         ]
 
     def _infer(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
-        call, own, report = run.call, self._own(run, assignment), Report()
-        inputs, batches = self._inputs(run, phase, own), assignment.minibatches[0][self._replica(run)]
+        call, samples_here, report = run.call, self._samples_here(run, assignment), Report()
+        inputs, batches = self._inputs(run, phase, samples_here), assignment.minibatches[0][self._replica(run)]
         if call.model in self._setup.text_readers:
-            samples, sequences, cut = self._texts.for_reader(call.model, phase, own, inputs[call.tokens.name])
+            samples, sequences, cut = self._texts.for_reader(call.model, phase, samples_here, inputs[call.tokens.name])
             inputs, batches = {call.tokens.name: sequences}, repack(model, run, samples)
             count = len(assignment.minibatch(0)) if run.samples == "all" else call.sequences
             report.means[f"{call.name}/cut_ratio"] = Mean(cut, count)
@@ -121,7 +121,7 @@ class CallRunner:
         for key in (key for key in call.outputs if key.extent == "sample"):
             report.scores[key.name] = {sample: float(value) for sample, value in outputs[key.name].items()}
             scores = report.scores[key.name]
-            if broken := [sample.slot for sample in own if not math.isfinite(scores.get(sample.id, 0))]:
+            if broken := [sample.slot for sample in samples_here if not math.isfinite(scores.get(sample.id, 0))]:
                 raise RunError(f"the {call.model} model's score of sample {broken[0]} is not finite; check its weights")
         return report
 
@@ -129,9 +129,9 @@ class CallRunner:
         trainer, optimizer, rate = self._trainee(run, phase, assignment)
         return trainer.evaluate() if phase.validates else trainer.train(optimizer, rate)
 
-    def _train_pair(self, run: Run, order: BoundInstruction) -> Report:
-        trainees = [self._trainee(member, order.phase, order.assignments[member.label]) for member in run.members]
-        reports, tasks = train_together(trainees, order.schedules)
+    def _train_pair(self, run: Run, bound: BoundInstruction) -> Report:
+        trainees = [self._trainee(member, bound.phase, bound.assignments[member.label]) for member in run.members]
+        reports, tasks = train_together(trainees, bound.schedules)
         both = Report(tasks=tasks)
         for member, report in zip(run.members, reports, strict=True):
             if self._leads(member):
@@ -140,7 +140,7 @@ class CallRunner:
         return both
 
     def _trainee(self, run: Run, phase: Phase, assignment: Assignment) -> Trainee:
-        held, inputs = self._copies[run.copy], self._inputs(run, phase, self._own(run, assignment))
+        held, inputs = self._copies[run.copy], self._inputs(run, phase, self._samples_here(run, assignment))
         assert held.optimizer is not None
         trainer = Trainer(held.model, run, self._job, self._losses[run.call.name], assignment, inputs)
         rate = learning_rate(self._job.training, run.call.model, phase.step, self._setup.steps)

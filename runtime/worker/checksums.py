@@ -20,7 +20,10 @@ def of_box(values: Tensor, box: Box) -> int:
     bits = values.view(torch.int32 if values.itemsize == 4 else torch.int16).reshape(len(rows), len(columns))
     height = max(1, _VALUES_AT_ONCE // len(columns))
     blocks = zip(bits.split(height), rows.split(height), strict=True)
-    return sum(int(((block.long() * columns).sum(dim=1) * own).sum()) for block, own in blocks) % CHECKSUM_MODULUS
+    return (
+        sum(int(((block.long() * columns).sum(dim=1) * row_hashes).sum()) for block, row_hashes in blocks)
+        % CHECKSUM_MODULUS
+    )
 
 
 def of_sample(values: Tensor) -> int:

@@ -46,8 +46,8 @@ class SampleText:
     def responses(self, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]) -> list[Response]:
         tokens = [sequences[sample.id][sample.prompt_tokens :].tolist() for sample in samples]
         return [
-            Response(f"sample {sample.slot} of {phase}", sample.row, self._decode(own), own)
-            for sample, own in zip(samples, tokens, strict=True)
+            Response(f"sample {sample.slot} of {phase}", sample.row, self._decode(response_tokens), response_tokens)
+            for sample, response_tokens in zip(samples, tokens, strict=True)
         ]
 
     def for_reader(
@@ -57,13 +57,13 @@ class SampleText:
 
         The plan's memory holds no sequence above the job's longest. A score is read at the end, so that is kept.
         """
-        longest, own, cut = self._job.lengths.longest, {}, 0
+        longest, encoded, cut = self._job.lengths.longest, {}, 0
         for sample, response in zip(samples, self.responses(phase, samples, sequences), strict=True):
             prompt = self.dataset(phase).example(sample.row).prompt
             tokens = encode_for_scoring(self._readers[model], prompt, response.text)
-            own[sample.id] = torch.tensor(tokens[-longest:], dtype=torch.int32)
+            encoded[sample.id] = torch.tensor(tokens[-longest:], dtype=torch.int32)
             cut += len(tokens) > longest
-        return [Sample(sample.id, sample.row, len(own[sample.id])) for sample in samples], own, cut
+        return [Sample(sample.id, sample.row, len(encoded[sample.id])) for sample in samples], encoded, cut
 
     def _encoded(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Encoded]:
         dataset = self.dataset(phase)

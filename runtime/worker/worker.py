@@ -70,13 +70,13 @@ class Worker:
         self.copies.clear()
         self.runner.close()
 
-    def execute(self, order: BoundInstruction) -> Report | None:
-        phase = order.phase
-        if order.instruction not in self.executed and not self.in_flight:
+    def execute(self, bound: BoundInstruction) -> Report | None:
+        phase = bound.phase
+        if bound.instruction not in self.executed and not self.in_flight:
             # NCCL allocates for a group or a peer at its first use, and cannot draw on what torch has cached.
             self.device.release_cache()
-        self.executed.add(order.instruction)
-        match instruction := order.instruction:
+        self.executed.add(bound.instruction)
+        match instruction := bound.instruction:
             case Load(copy, trained):
                 self._load(copy, trained)
             case Restore():
@@ -88,7 +88,7 @@ class Worker:
             case CheckpointSamples():
                 return self._checkpoint_samples(instruction)
             case RestoreSamples(call):
-                self._restore_samples(instruction, order.assignments[call.name])
+                self._restore_samples(instruction, bound.assignments[call.name])
             case Free(copy):
                 self.copies[copy].release(WEIGHTS, write_back=False)
             case Offload(copy, parts, write_back):
@@ -102,19 +102,19 @@ class Worker:
                 self.in_flight[target] = Reallocation(self.exchange, self.transfers[instruction], old, new)
             case AwaitReallocation(source, target):
                 self.in_flight.pop(target).finish()
-                if order.verifies:
+                if bound.verifies:
                     return Report(checksums=Checksums(self._checksums(source), self._checksums(target)))
             case Move():
-                assignments = [order.assignments[label] for label in instruction.labels]
+                assignments = [bound.assignments[label] for label in instruction.labels]
                 self.store.move(instruction, phase, *assignments)
-                if order.verifies:
+                if bound.verifies:
                     return Report(checksums=self.store.checksums(instruction, phase, *assignments))
             case Discard():
                 del self.store.outputs[phase, instruction.label]
             case Run():
-                return self.runner.run(instruction, order)
+                return self.runner.run(instruction, bound)
             case Score():
-                return self.runner.score(instruction, phase, order.assignments[instruction.label])
+                return self.runner.score(instruction, phase, bound.assignments[instruction.label])
             case _:
                 raise NotImplementedError(f"a worker cannot execute '{instruction}'")
         return None

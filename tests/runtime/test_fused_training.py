@@ -138,8 +138,8 @@ def test_memory_stays_within_the_prediction(inputs, train, pool, tmp_path):
     readings = pool(lambda workers: workers.ask_all(Request(remote(WorkerApi.stop_meter))))
 
     plan = realplan.load_plan({"job": job, "calls": calls})
-    subject = view_of(plan)
+    view = view_of(plan)
     fused = [reading for own in readings for reading in own if "fused with" in reading.label]
     working_bytes = max(reading.peak_bytes - reading.final_bytes for reading in fused)
-    assert 0.7 < working_bytes / FusedTrainers(subject.costs, subject.pairs["actor_train"]).working_bytes <= 1
+    assert 0.7 < working_bytes / FusedTrainers(view.costs, view.pairs["actor_train"]).working_bytes <= 1
     assert 0.7 < runtime_memory.peak_of(readings) / 2**30 / plan.predict().to_dict()["peak_tensor_gib"] <= 1

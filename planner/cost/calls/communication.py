@@ -4,79 +4,81 @@ from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.values import Values
 
 
-def combine_s(grid: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
+def combine_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
     """Summing the TP ranks' partial results once."""
-    size = grid.hidden_bytes(tokens)
+    size = layouts.hidden_bytes(tokens)
     if sequence_parallel:
-        return grid.tp_collective_s("reduce_scatter", size) + grid.tp_collective_s("all_gather", size)
-    return grid.tp_collective_s("all_reduce", size)
+        return layouts.tp_collective_s("reduce_scatter", size) + layouts.tp_collective_s("all_gather", size)
+    return layouts.tp_collective_s("all_reduce", size)
 
 
 def block_communication_s(
-    grid: LayoutBatch, tokens: Values, sequence_parallel: bool = False, pools: bool = False
+    layouts: LayoutBatch, tokens: Values, sequence_parallel: bool = False, pools: bool = False
 ) -> Values:
     """Of one direction, for `tokens` on each rank. TP combines after attention and after the MLP.
 
     With `pools`, all holders of experts get all tokens, as in our CUDA graphs.
     """
-    shape, value_bytes, roofline = grid.shape, grid.costs.job.value_bytes, grid.layers.roofline
-    time_s = 2 * combine_s(grid, tokens, sequence_parallel)
-    if grid.tp > shape.kv_heads and grid.engine.gathers_qkv:
+    shape, value_bytes, roofline = layouts.shape, layouts.costs.job.value_bytes, layouts.layers.roofline
+    time_s = 2 * combine_s(layouts, tokens, sequence_parallel)
+    if layouts.tp > shape.kv_heads and layouts.engine.gathers_qkv:
         # Megatron cuts q, k and v through their heads, and gathers them.
-        time_s = time_s + grid.tp_collective_s("all_gather", tokens * shape.qkv_width * value_bytes)
-    if grid.cp > 1:
+        time_s = time_s + layouts.tp_collective_s("all_gather", tokens * shape.qkv_width * value_bytes)
+    if layouts.cp > 1:
         # Ranks trade their share of the tokens for a share of the heads before attention, and trade back after it.
         values = roofline.block.qkv_values + roofline.block.heads * shape.value_dim
-        time_s = time_s + grid.collective_s("all_to_all", tokens * values * value_bytes, grid.cp, grid.tp)
-    if shape.experts and grid.ep > 1 and pools:
-        pooling = grid.hidden_bytes(tokens * grid.ep), grid.ep, grid.expert_tp
-        time_s = time_s + grid.collective_s("all_gather", *pooling) + grid.collective_s("reduce_scatter", *pooling)
-    elif shape.experts and grid.ep > 1:
+        time_s = time_s + layouts.collective_s("all_to_all", tokens * values * value_bytes, layouts.cp, layouts.tp)
+    if shape.experts and layouts.ep > 1 and pools:
+        pooling = layouts.hidden_bytes(tokens * layouts.ep), layouts.ep, layouts.expert_tp
+        time_s = (
+            time_s + layouts.collective_s("all_gather", *pooling) + layouts.collective_s("reduce_scatter", *pooling)
+        )
+    elif shape.experts and layouts.ep > 1:
         # TP ranks that cut the same experts each send all of their replica's rows.
-        rows = tokens * shape.experts.top_k * grid.expert_tp / grid.tp
-        visits = rows * roofline.kernels.busiest_rank_load(shape.experts.count, grid.ep)
-        there_s = grid.collective_s("all_to_all", grid.hidden_bytes(visits), grid.ep, grid.expert_tp)
+        rows = tokens * shape.experts.top_k * layouts.expert_tp / layouts.tp
+        visits = rows * roofline.kernels.busiest_rank_load(shape.experts.count, layouts.ep)
+        there_s = layouts.collective_s("all_to_all", layouts.hidden_bytes(visits), layouts.ep, layouts.expert_tp)
         time_s = time_s + 2 * roofline.block.expert_layer_share * there_s
     return time_s
 
 
-def backward_difference_s(grid: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
+def backward_difference_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
     """Backward combines beside the products for the weights' gradients, and gathers sequence-parallel inputs again."""
-    hidden_share = 0.0 if grid.costs.job.cluster.is_cpu else 1 - grid.engine.overheads.exposed_share
-    again_s = grid.tp_collective_s("all_gather", grid.hidden_bytes(tokens)) if sequence_parallel else 0.0
-    return 2 * (again_s - hidden_share * combine_s(grid, tokens, sequence_parallel))
+    hidden_share = 0.0 if layouts.costs.job.cluster.is_cpu else 1 - layouts.engine.overheads.exposed_share
+    again_s = layouts.tp_collective_s("all_gather", layouts.hidden_bytes(tokens)) if sequence_parallel else 0.0
+    return 2 * (again_s - hidden_share * combine_s(layouts, tokens, sequence_parallel))
 
 
-def block_collectives(grid: LayoutBatch, sequence_parallel: bool) -> int:
+def block_collectives(layouts: LayoutBatch, sequence_parallel: bool) -> int:
     """How many one direction issues."""
-    return (grid.tp > 1) * (4 if sequence_parallel else 2) + 2 * (grid.cp > 1) + 3 * (grid.ep > 1)
+    return (layouts.tp > 1) * (4 if sequence_parallel else 2) + 2 * (layouts.cp > 1) + 3 * (layouts.ep > 1)
 
 
-def fsdp_gather_s(grid: LayoutBatch, parameters: float) -> Values:
-    return grid.collective_s("all_gather", parameters * grid.costs.job.value_bytes, grid.sharers, stride=1)
+def fsdp_gather_s(layouts: LayoutBatch, parameters: float) -> Values:
+    return layouts.collective_s("all_gather", parameters * layouts.costs.job.value_bytes, layouts.sharers, stride=1)
 
 
-def zero_reduction_s(grid: LayoutBatch) -> Values:
+def zero_reduction_s(layouts: LayoutBatch) -> Values:
     """What an update adds to the gathers of its passes: nothing, where every part is shared out over all replicas."""
-    size = sum(grid.fullest_stage) * grid.costs.job.value_bytes
-    if not grid.engine.gathers_weights:
-        return grid.collective_s("all_reduce", size, grid.replicas, stride=1)
-    if not grid.engine.shard_devices:
+    size = sum(layouts.fullest_stage) * layouts.costs.job.value_bytes
+    if not layouts.engine.gathers_weights:
+        return layouts.collective_s("all_reduce", size, layouts.replicas, stride=1)
+    if not layouts.engine.shard_devices:
         return 0.0
-    copies = grid.replicas // grid.sharers
-    return grid.collective_s("all_reduce", 2 * size / grid.sharers, copies, grid.engine.shard_devices)
+    copies = layouts.replicas // layouts.sharers
+    return layouts.collective_s("all_reduce", 2 * size / layouts.sharers, copies, layouts.engine.shard_devices)
 
 
-def reduction_s(grid: LayoutBatch) -> Values:
+def reduction_s(layouts: LayoutBatch) -> Values:
     """Megatron sums the fp32 gradients after the last micro-batch, and gathers the weights after the step."""
-    (dense, routed), value_bytes = grid.fullest_stage, grid.costs.job.value_bytes
-    groups = [(dense, grid.replicas, grid.tp), (routed, grid.expert_replicas, grid.ep * grid.expert_tp)]
+    (dense, routed), value_bytes = layouts.fullest_stage, layouts.costs.job.value_bytes
+    groups = [(dense, layouts.replicas, layouts.tp), (routed, layouts.expert_replicas, layouts.ep * layouts.expert_tp)]
     time_s = sum(
-        grid.collective_s("reduce_scatter", 4 * parameters, devices, stride)
-        + grid.collective_s("all_gather", value_bytes * parameters, devices, stride)
+        layouts.collective_s("reduce_scatter", 4 * parameters, devices, stride)
+        + layouts.collective_s("all_gather", value_bytes * parameters, devices, stride)
         for parameters, devices, stride in groups
         if parameters
     )
-    if grid.shape.tied_embeddings:
-        return time_s + grid.stage_send_s(4 * grid.shape.local_vocab(grid.tp) * grid.shape.hidden)
+    if layouts.shape.tied_embeddings:
+        return time_s + layouts.stage_send_s(4 * layouts.shape.local_vocab(layouts.tp) * layouts.shape.hidden)
     return time_s

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.calls.option_costs import OptionCosts, entry_of_run, menu_on
+from realplan.planner.cost.calls.option_costs import OptionCosts, entry_of_run, prices_on
 from realplan.planner.cost.calls.passes import StageTimes
 from realplan.planner.cost.calls.workload import replica_sequences
 from realplan.planner.cost.model import CostModel
@@ -31,17 +31,17 @@ class TrainerCosts(NamedTuple):
     boundary_bytes: Values
 
     @classmethod
-    def of(cls, menu: OptionCosts) -> "TrainerCosts":
-        grid = menu.grid
-        slowdown, sequences = grid.costs.observed_slowdown(menu.call), replica_sequences(grid, menu.call)
-        budgets = np.hsplit(menu.budget_tokens, len(menu.training))[0]
-        most = np.ceil(sequences / (budgets // grid.costs.job.lengths.longest))
+    def of(cls, prices: OptionCosts) -> "TrainerCosts":
+        layouts = prices.layouts
+        slowdown, sequences = layouts.costs.observed_slowdown(prices.call), replica_sequences(layouts, prices.call)
+        budgets = np.hsplit(prices.budget_tokens, len(prices.training))[0]
+        most = np.ceil(sequences / (budgets // layouts.costs.job.lengths.longest))
         blocks = [
             np.broadcast_arrays(
                 *(time_s * slowdown for time_s in (times.passes_s, times.busy_s, times.optimizer_s)),
                 *(memory.in_flight_bytes(most), memory.last_passing_bytes, memory.boundary_bytes),
             )
-            for times, memory in menu.training
+            for times, memory in prices.training
         ]
         return cls(*map(np.hstack, zip(*blocks, strict=True)))
 
@@ -72,12 +72,12 @@ class FusedTrainers:
     run: Run
 
     @cached_property
-    def menus(self) -> list[OptionCosts]:
-        return [menu_on(self.costs, run.call, run.layout, entry_of_run(run)) for run in self.run.members]
+    def all_prices(self) -> list[OptionCosts]:
+        return [prices_on(self.costs, run.call, run.layout, entry_of_run(run)) for run in self.run.members]
 
     @cached_property
     def trainers(self) -> list[TrainerCosts]:
-        return [TrainerCosts(*(float(value.item()) for value in TrainerCosts.of(menu))) for menu in self.menus]
+        return [TrainerCosts(*(float(value.item()) for value in TrainerCosts.of(prices))) for prices in self.all_prices]
 
     @property
     def limit_bytes(self) -> float:
@@ -93,30 +93,30 @@ class FusedTrainers:
     @cached_property
     def time_s(self) -> float:
         """Neither is predicted to be faster for having company."""
-        fused_s = self.menus[0].training[0].times.updates * self.schedule().makespan_s
-        return float(max(fused_s, self._longer_passes_s) + sum(own.optimizer_s for own in self.trainers))
+        fused_s = self.all_prices[0].training[0].times.updates * self.schedule().makespan_s
+        return float(max(fused_s, self._longer_passes_s) + sum(trainer.optimizer_s for trainer in self.trainers))
 
     @property
     def is_as_fast_as_one(self) -> bool:
         """Whether, to within 1%, one trainer's passes are all in the other's bubbles."""
-        return bool(self.time_s - sum(own.optimizer_s for own in self.trainers) <= 1.01 * self._longer_passes_s)
+        return bool(self.time_s - sum(trainer.optimizer_s for trainer in self.trainers) <= 1.01 * self._longer_passes_s)
 
     @property
     def _longer_passes_s(self) -> float:
-        return float(max(own.passes_s for own in self.trainers))
+        return float(max(trainer.passes_s for trainer in self.trainers))
 
     def schedule(self, micro_batches: Mapping[str, Sequence[int]] | None = None) -> FusedSchedule:
         """For one update in which each call's replicas have so many micro-batches, or else as many as expected."""
         pipelines = [
             pipeline
-            for menu, run in zip(self.menus, self.run.members, strict=True)
-            for pipeline in self._pipelines(menu, run.layout, (micro_batches or {}).get(run.call.name))
+            for prices, run in zip(self.all_prices, self.run.members, strict=True)
+            for pipeline in self._pipelines(prices, run.layout, (micro_batches or {}).get(run.call.name))
         ]
         return _annealed(tuple(pipelines), self.limit_bytes * (1 + 1e-9))
 
-    def _pipelines(self, menu: OptionCosts, layout: Layout, counts: Sequence[int] | None) -> list[Pipeline]:
+    def _pipelines(self, prices: OptionCosts, layout: Layout, counts: Sequence[int] | None) -> list[Pipeline]:
         """A layout with fewer stages than there are lanes has several, each with some of its replicas."""
-        slowdown, ((times, memory),) = self.costs.observed_slowdown(menu.call), menu.training
+        slowdown, ((times, memory),) = self.costs.observed_slowdown(prices.call), prices.training
         counts = counts or [int(times.micro_batches.item())] * layout.dp
 
         def stages_s(passes: StageTimes) -> tuple[float, ...]:
@@ -129,7 +129,7 @@ class FusedTrainers:
         replicas = layout.dp * layout.pp // lanes
         return [
             Pipeline(
-                menu.call.name,
+                prices.call.name,
                 tuple(lane_of(layout.device(stage, first, 0), layout.mesh, lanes) for stage in range(layout.pp)),
                 max(counts[first : first + replicas]),
                 forward_s,

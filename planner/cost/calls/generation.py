@@ -16,22 +16,22 @@ from realplan.planner.program.limits import KV_GROWTH_ALLOWANCE, STEPS_BETWEEN_C
 from realplan.planner.spec.dataflow import Call
 
 
-def replica_prompts(grid: LayoutBatch, call: Call) -> Values:
+def replica_prompts(layouts: LayoutBatch, call: Call) -> Values:
     """A prompt's samples share its prefill and its place in the cache."""
-    return np.ceil(replica_sequences(grid, call) * grid.costs.job.batch.prompts / call.sequences)
+    return np.ceil(replica_sequences(layouts, call) * layouts.costs.job.batch.prompts / call.sequences)
 
 
-def running_and_cached(grid: LayoutBatch, call: Call, most_alive: float = 1.0) -> tuple[Values, Values]:
+def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0) -> tuple[Values, Values]:
     """In each stretch, the slowest replica's running sequences, and the tokens that they hold if all have room."""
-    lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
+    lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
     alive, steps, age = drain(lengths.response, call.sequences)
-    running = np.clip(sequences * np.minimum(alive, most_alive) * slowest_replica_load(grid, call), 1, sequences)
+    running = np.clip(sequences * np.minimum(alive, most_alive) * slowest_replica_load(layouts, call), 1, sequences)
     prompt, claimed = lengths.prompt.moment(1), age + steps / 2
-    if grid.engine.reserves_growth:
+    if layouts.engine.reserves_growth:
         claimed = np.clip(KV_GROWTH_ALLOWANCE * claimed, lengths.response.moment(1), lengths.response.max)
-    shared = prompt // grid.engine.page_tokens * grid.engine.page_tokens
-    prompts = np.minimum(running, replica_prompts(grid, call))
-    return running, prompts * shared + running * grid.engine.in_pages(prompt - shared + claimed - 1)
+    shared = prompt // layouts.engine.page_tokens * layouts.engine.page_tokens
+    prompts = np.minimum(running, replica_prompts(layouts, call))
+    return running, prompts * shared + running * layouts.engine.in_pages(prompt - shared + claimed - 1)
 
 
 class Pause(NamedTuple):
@@ -48,13 +48,13 @@ class Pause(NamedTuple):
         return running_and_cached(self.staying, call, self.samples / call.sequences)
 
 
-def generation_time_s(grid: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values) -> Values:
-    prefill_s, token_s = _whole_batch_s(grid, call, prefill_tokens, cache_tokens)
-    return prefill_s + np.sum(drain(grid.costs.job.lengths.response, call.sequences).steps * token_s, axis=0)
+def generation_time_s(layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values) -> Values:
+    prefill_s, token_s = _whole_batch_s(layouts, call, prefill_tokens, cache_tokens)
+    return prefill_s + np.sum(drain(layouts.costs.job.lengths.response, call.sequences).steps * token_s, axis=0)
 
 
 def paused_times_s(
-    grid: LayoutBatch,
+    layouts: LayoutBatch,
     call: Call,
     prefill_tokens: Values,
     cache_tokens: Values,
@@ -62,14 +62,14 @@ def paused_times_s(
     tail_prefill_tokens: Values,
 ) -> tuple[Values, Values]:
     """Until the pause, and after it. The tail is prefilled anew, and decodes no faster than it would have in place."""
-    lengths = grid.costs.job.lengths
+    lengths = layouts.costs.job.lengths
     paused_at, (_, steps, age) = (
         pause_tokens(lengths.response, call, pause.samples),
         drain(lengths.response, call.sequences),
     )
     before = np.clip(paused_at - (age - steps / 2), 0, steps)
-    prefill_s, token_s = _whole_batch_s(grid, call, prefill_tokens, cache_tokens)
-    counting_s = grid.collective_s("all_reduce", 8, grid.dp, stride=grid.tp) / STEPS_BETWEEN_COUNTS
+    prefill_s, token_s = _whole_batch_s(layouts, call, prefill_tokens, cache_tokens)
+    counting_s = layouts.collective_s("all_reduce", 8, layouts.dp, stride=layouts.tp) / STEPS_BETWEEN_COUNTS
     head_s = prefill_s + np.sum(before * (token_s + counting_s), axis=0)
 
     length = lengths.prompt.moment(1) + paused_at
@@ -80,61 +80,63 @@ def paused_times_s(
 
 
 def _whole_batch_s(
-    grid: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
+    layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
 ) -> tuple[Values, Values]:
     """The prefill, and in each stretch one more token for all that are running."""
-    prompt, (running, cached) = grid.costs.job.lengths.prompt, running_and_cached(grid, call)
+    prompt, (running, cached) = layouts.costs.job.lengths.prompt, running_and_cached(layouts, call)
     # Sequences that were admitted and then had to give up their room are prefilled again.
     admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
-    tokens = replica_prompts(grid, call) * prompt.moment(1) + np.maximum(0, cached.max(axis=0, initial=0) - admitted)
+    tokens = replica_prompts(layouts, call) * prompt.moment(1) + np.maximum(0, cached.max(axis=0, initial=0) - admitted)
     context = prompt.moment(2) / prompt.moment(1)
-    prefill_s = _prefill_s(grid, replica_sequences(grid, call), tokens, context, prefill_tokens)
-    return prefill_s, _token_s(grid, call, running, cached, cache_tokens)
+    prefill_s = _prefill_s(layouts, replica_sequences(layouts, call), tokens, context, prefill_tokens)
+    return prefill_s, _token_s(layouts, call, running, cached, cache_tokens)
 
 
-def _prefill_s(grid: LayoutBatch, sequences: Values, tokens: Values, context: Values, budget_tokens: Values) -> Values:
+def _prefill_s(
+    layouts: LayoutBatch, sequences: Values, tokens: Values, context: Values, budget_tokens: Values
+) -> Values:
     prefills = np.ceil(tokens / budget_tokens)
-    times = _stage_times(grid, "block_prefill_s", tokens / prefills, context, sequences / prefills)
-    return times.pipeline_s(grid.stage_layers, prefills) + prefills * grid.engine.overheads.step_s
+    times = _stage_times(layouts, "block_prefill_s", tokens / prefills, context, sequences / prefills)
+    return times.pipeline_s(layouts.stage_layers, prefills) + prefills * layouts.engine.overheads.step_s
 
 
-def _token_s(grid: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
+def _token_s(layouts: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
     """Where the cache is too small for a stretch, the sequences pass through that stretch in waves."""
-    lengths = grid.costs.job.lengths
-    most = grid.engine.most_running_sequences
+    lengths = layouts.costs.job.lengths
+    most = layouts.engine.most_running_sequences
     waves = np.ceil(np.clip(cached / cache_tokens, running / most, running))
     context = lengths.prompt.moment(1) + drain(lengths.response, call.sequences).age
-    return waves * _decoding_step_s(grid, running / waves, context)
+    return waves * _decoding_step_s(layouts, running / waves, context)
 
 
-def _decoding_step_s(grid: LayoutBatch, batch: Values, context: Values) -> Values:
+def _decoding_step_s(layouts: LayoutBatch, batch: Values, context: Values) -> Values:
     """One more token for each sequence. A pipeline has a micro-batch in flight for each stage."""
-    overheads = grid.engine.overheads
-    micro_batches = np.clip(np.floor(batch), 1, grid.pp)
+    overheads = layouts.engine.overheads
+    micro_batches = np.clip(np.floor(batch), 1, layouts.pp)
     share = batch / micro_batches
-    times = _stage_times(grid, "block_decode_s", share, context, share)
+    times = _stage_times(layouts, "block_decode_s", share, context, share)
     # The last stage tells the others which tokens it drew.
-    tick_s = times.slowest_s(grid.stage_layers) + grid.stage_send_s(8 * share)
-    turns = grid.pp if grid.engine.lock_step_pipeline else micro_batches
-    device_s = np.maximum(times.latency_s(grid.stage_layers), turns * tick_s)
-    if grid.engine.agrees_on_step_size:
-        device_s = device_s + turns * grid.collective_s("all_reduce", 24, grid.ep, grid.expert_tp)
+    tick_s = times.slowest_s(layouts.stage_layers) + layouts.stage_send_s(8 * share)
+    turns = layouts.pp if layouts.engine.lock_step_pipeline else micro_batches
+    device_s = np.maximum(times.latency_s(layouts.stage_layers), turns * tick_s)
+    if layouts.engine.agrees_on_step_size:
+        device_s = device_s + turns * layouts.collective_s("all_reduce", 24, layouts.ep, layouts.expert_tp)
     return device_s + micro_batches * overheads.step_s + batch * overheads.sequence_s
 
 
 def _stage_times(
-    grid: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values
+    layouts: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values
 ) -> StageTimes:
-    layers = grid.layers
-    in_step_s = grid.engine.overheads.tp_layer_s if grid.tp > 1 and not layers.measured else 0.0
-    replays = grid.engine.fused_kernels and block == "block_decode_s"
-    block_s = layers(block, tokens, context) + block_communication_s(grid, tokens, pools=replays) + in_step_s
-    if grid.shape.experts and not (replays or layers.measured):
+    layers = layouts.layers
+    in_step_s = layouts.engine.overheads.tp_layer_s if layouts.tp > 1 and not layers.measured else 0.0
+    replays = layouts.engine.fused_kernels and block == "block_decode_s"
+    block_s = layers(block, tokens, context) + block_communication_s(layouts, tokens, pools=replays) + in_step_s
+    if layouts.shape.experts and not (replays or layers.measured):
         # Without a CUDA graph, Python issues each operation.
         block_s = np.maximum(block_s, layers.roofline.launch_s(BLOCK_OPERATIONS))
     return StageTimes(
-        embedding_s=layers("embedding_forward_s", tokens) + combine_s(grid, tokens, sequence_parallel=False),
+        embedding_s=layers("embedding_forward_s", tokens) + combine_s(layouts, tokens, sequence_parallel=False),
         block_s=block_s,
-        head_s=layers("head_sample_s", sampled) + grid.tp_collective_s("all_gather", 16 * grid.tp * sampled),
-        send_s=grid.stage_send_s(grid.hidden_bytes(tokens)),
+        head_s=layers("head_sample_s", sampled) + layouts.tp_collective_s("all_gather", 16 * layouts.tp * sampled),
+        send_s=layouts.stage_send_s(layouts.hidden_bytes(tokens)),
     )

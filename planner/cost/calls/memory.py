@@ -27,110 +27,116 @@ _TRUNCATION_BYTES_PER_LOGIT = 32
 _ROUTING_BYTES_PER_VISIT = 52
 
 
-def part_bytes(grid: LayoutBatch, part: Part) -> Values:
+def part_bytes(layouts: LayoutBatch, part: Part) -> Values:
     """Return what a copy's weights, gradients or optimizer state take on a device."""
-    job, (parameter_bytes, sharded) = grid.costs.job, grid.engine.memory_of(part)
-    if part == "weights" and not job.dataflow.trainer(grid.model):
+    job, (parameter_bytes, sharded) = layouts.costs.job, layouts.engine.memory_of(part)
+    if part == "weights" and not job.dataflow.trainer(layouts.model):
         parameter_bytes = job.value_bytes
-    parameters = grid.optimized_parameters if sharded else np.full(grid.dp.shape, sum(grid.fullest_stage))
+    parameters = layouts.optimized_parameters if sharded else np.full(layouts.dp.shape, sum(layouts.fullest_stage))
     return parameters * float(parameter_bytes)
 
 
-def kv_bytes_per_token(grid: LayoutBatch) -> int:
-    return grid.costs.job.kv_bytes_per_token(grid.model, grid.tp, grid.stage_layers)
+def kv_bytes_per_token(layouts: LayoutBatch) -> int:
+    return layouts.costs.job.kv_bytes_per_token(layouts.model, layouts.tp, layouts.stage_layers)
 
 
-def _block_bytes(grid: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
-    shape, roofline, value_bytes = grid.shape, grid.layers.roofline, grid.costs.job.value_bytes
+def _block_bytes(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
+    shape, roofline, value_bytes = layouts.shape, layouts.layers.roofline, layouts.costs.job.value_bytes
     block, more = roofline.block, 0.0
     if sequence_parallel:
-        whole = block.expert_layer_share * shape.hidden if grid.engine.experts_keep_whole_input else 0.0
-        more -= (block.unsharded_kept - whole) * (1 - 1 / grid.tp)
-    if grid.cp > 1:
+        whole = block.expert_layer_share * shape.hidden if layouts.engine.experts_keep_whole_input else 0.0
+        more -= (block.unsharded_kept - whole) * (1 - 1 / layouts.tp)
+    if layouts.cp > 1:
         # Attention's output exists before and after it is traded back.
         more += block.heads * shape.value_dim
     if shape.experts:
-        more += block.routed_kept * (roofline.kernels.busiest_rank_load(shape.experts.count, grid.ep) - 1)
-    return grid.layers("block_activation_bytes", tokens, grid.costs.job.lengths.longest) + tokens * more * value_bytes
+        more += block.routed_kept * (roofline.kernels.busiest_rank_load(shape.experts.count, layouts.ep) - 1)
+    return (
+        layouts.layers("block_activation_bytes", tokens, layouts.costs.job.lengths.longest)
+        + tokens * more * value_bytes
+    )
 
 
-def _experts_differences(grid: LayoutBatch, tokens: Values) -> tuple[Values, Values]:
+def _experts_differences(layouts: LayoutBatch, tokens: Values) -> tuple[Values, Values]:
     """Return what our layer of experts keeps beyond `_block_bytes`, and what its backward pass adds for a moment.
 
     It keeps the routing, but no expert's result, since the router's weight is applied before the last product. Its
     gradients are as large as its activations.
     """
-    experts, roofline = grid.shape.experts, grid.layers.roofline
-    if not (experts and grid.shape.runnable and grid.engine.experts_keep_routing):
+    experts, roofline = layouts.shape.experts, layouts.layers.roofline
+    if not (experts and layouts.shape.runnable and layouts.engine.experts_keep_routing):
         return 0.0, 0.0
-    loaded = tokens * roofline.kernels.busiest_rank_load(experts.count, grid.ep)
+    loaded = tokens * roofline.kernels.busiest_rank_load(experts.count, layouts.ep)
     visits = loaded * roofline.block.visits
     routing = 4 * tokens * experts.count + _ROUTING_BYTES_PER_VISIT * visits
-    return routing - grid.hidden_bytes(visits), loaded * _routed_bytes_per_token(grid) / 2
+    return routing - layouts.hidden_bytes(visits), loaded * _routed_bytes_per_token(layouts) / 2
 
 
-def _logits_bytes(grid: LayoutBatch, tokens: Values, verb: Verb) -> Values:
-    if grid.shape.scalar_head:
+def _logits_bytes(layouts: LayoutBatch, tokens: Values, verb: Verb) -> Values:
+    if layouts.shape.scalar_head:
         return 0.0
-    logits = (grid.cp > 1 and grid.engine.cp_logits) or grid.engine.logits
+    logits = (layouts.cp > 1 and layouts.engine.cp_logits) or layouts.engine.logits
     logit_bytes = logits.train_bytes if verb == "train" else logits.infer_bytes
-    return np.minimum(tokens, logits.chunk_tokens) * grid.shape.local_vocab(grid.tp) * logit_bytes
+    return np.minimum(tokens, logits.chunk_tokens) * layouts.shape.local_vocab(layouts.tp) * logit_bytes
 
 
-def _gathered_bytes(grid: LayoutBatch) -> float:
+def _gathered_bytes(layouts: LayoutBatch) -> float:
     """FSDP holds the embedding and the head whole, with the block in use and the next."""
-    if not grid.engine.gathers_weights:
+    if not layouts.engine.gathers_weights:
         return 0.0
-    others = max(0, grid.shape.layers - 2) * grid.layers.roofline.block_parameters
-    return max(sum(grid.fullest_stage) - others, 2 * grid.layers.roofline.block_parameters) * grid.costs.job.value_bytes
+    others = max(0, layouts.shape.layers - 2) * layouts.layers.roofline.block_parameters
+    return (
+        max(sum(layouts.fullest_stage) - others, 2 * layouts.layers.roofline.block_parameters)
+        * layouts.costs.job.value_bytes
+    )
 
 
-def inference_bytes(grid: LayoutBatch, tokens: Values) -> Values:
+def inference_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     """One block's tensors, beside the stage's input and a result waiting to be sent; or the head's."""
-    tokens = tokens / grid.cp
-    passing = np.maximum(_block_bytes(grid, tokens, False), _logits_bytes(grid, tokens, "infer"))
-    return 2 * grid.hidden_bytes(tokens) + passing + _gathered_bytes(grid)
+    tokens = tokens / layouts.cp
+    passing = np.maximum(_block_bytes(layouts, tokens, False), _logits_bytes(layouts, tokens, "infer"))
+    return 2 * layouts.hidden_bytes(tokens) + passing + _gathered_bytes(layouts)
 
 
-def generation_bytes(grid: LayoutBatch, prefill_tokens: Values, sequences: Values, cache_tokens: Values) -> Values:
-    job, tokens = grid.costs.job, prefill_tokens + sequences
+def generation_bytes(layouts: LayoutBatch, prefill_tokens: Values, sequences: Values, cache_tokens: Values) -> Values:
+    job, tokens = layouts.costs.job, prefill_tokens + sequences
     passing = reduce(
         np.maximum,
-        (_block_bytes(grid, tokens, False), decoding_bytes(grid, sequences), _sampling_bytes(grid, sequences)),
+        (_block_bytes(layouts, tokens, False), decoding_bytes(layouts, sequences), _sampling_bytes(layouts, sequences)),
     )
-    longest = grid.engine.in_pages(job.lengths.longest)
+    longest = layouts.engine.in_pages(job.lengths.longest)
     cache_tokens = np.maximum(cache_tokens, longest)
     if job.cluster.is_cpu:
         # No kernel reads these pages in place, so one layer's are gathered through indices.
         gathered = np.minimum(cache_tokens, max(GATHERED_KV_TOKENS, job.lengths.longest))
-        passing = passing + gathered * kv_bytes_per_token(grid) / max(grid.stage_layers) + 16 * cache_tokens
-    elif grid.engine.fused_kernels:
+        passing = passing + gathered * kv_bytes_per_token(layouts) / max(layouts.stage_layers) + 16 * cache_tokens
+    elif layouts.engine.fused_kernels:
         # The graphs' input and result, and their list of pages.
-        pages = np.minimum(sequences, DECODE_BATCH_SEQUENCES) * longest / grid.engine.page_tokens
-        passing = passing + grid.hidden_bytes(DECODE_BATCH_SEQUENCES) + 2 * 4 * pages
-    return cache_tokens * kv_bytes_per_token(grid) + 2 * grid.hidden_bytes(tokens) + passing
+        pages = np.minimum(sequences, DECODE_BATCH_SEQUENCES) * longest / layouts.engine.page_tokens
+        passing = passing + layouts.hidden_bytes(DECODE_BATCH_SEQUENCES) + 2 * 4 * pages
+    return cache_tokens * kv_bytes_per_token(layouts) + 2 * layouts.hidden_bytes(tokens) + passing
 
 
-def decoding_bytes(grid: LayoutBatch, sequences: Values) -> Values:
+def decoding_bytes(layouts: LayoutBatch, sequences: Values) -> Values:
     """Return the scratch memory of a decoding graph, in which holders of experts pool their tokens."""
-    if not grid.engine.fused_kernels:
+    if not layouts.engine.fused_kernels:
         return 0.0
     rows = graph_sequences(np.minimum(sequences, DECODE_BATCH_SEQUENCES))
-    return _block_bytes(grid, rows, False) + (grid.ep - 1) * rows * _routed_bytes_per_token(grid)
+    return _block_bytes(layouts, rows, False) + (layouts.ep - 1) * rows * _routed_bytes_per_token(layouts)
 
 
-def _routed_bytes_per_token(grid: LayoutBatch) -> float:
-    return grid.layers.roofline.block.routed_kept * grid.costs.job.value_bytes
+def _routed_bytes_per_token(layouts: LayoutBatch) -> float:
+    return layouts.layers.roofline.block.routed_kept * layouts.costs.job.value_bytes
 
 
-def _sampling_bytes(grid: LayoutBatch, sequences: Values) -> Values:
-    job, vocab = grid.costs.job, grid.shape.local_vocab(grid.tp)
-    if grid.engine.fused_kernels and not job.sampling.truncates:
+def _sampling_bytes(layouts: LayoutBatch, sequences: Values) -> Values:
+    job, vocab = layouts.costs.job, layouts.shape.local_vocab(layouts.tp)
+    if layouts.engine.fused_kernels and not job.sampling.truncates:
         each = vocab * (job.value_bytes + 1 / 16)  # With the best token of each block of the vocabulary.
     else:
-        sorted_logits = job.sampling.truncates * grid.shape.vocab
+        sorted_logits = job.sampling.truncates * layouts.shape.vocab
         each = vocab * _SAMPLING_BYTES_PER_LOGIT + sorted_logits * _TRUNCATION_BYTES_PER_LOGIT
-    return np.minimum(sequences, sampling_chunk_tokens(not grid.engine.fused_kernels, job.sampling.truncates)) * each
+    return np.minimum(sequences, sampling_chunk_tokens(not layouts.engine.fused_kernels, job.sampling.truncates)) * each
 
 
 @dataclass(frozen=True)
@@ -157,27 +163,33 @@ class TrainingMemory:
         return reduce(np.maximum, (np.minimum(pp - stage, micro_batches) * self.kept_bytes(stage) for stage in stages))
 
 
-def training_memory(grid: LayoutBatch, tokens: Values, recompute: Recompute, sequence_parallel: bool) -> TrainingMemory:
+def training_memory(
+    layouts: LayoutBatch, tokens: Values, recompute: Recompute, sequence_parallel: bool
+) -> TrainingMemory:
     """`tokens` is the most in a micro-batch. Fused attention keeps no scores, so `selective` saves nothing."""
-    shape, value_bytes, tokens = grid.shape, grid.costs.job.value_bytes, tokens / grid.cp
-    block = _block_bytes(grid, tokens, sequence_parallel)
-    boundary = grid.hidden_bytes(tokens) / (grid.tp if sequence_parallel else 1)
-    more_kept, more_passing = _experts_differences(grid, tokens)
+    shape, value_bytes, tokens = layouts.shape, layouts.costs.job.value_bytes, tokens / layouts.cp
+    block = _block_bytes(layouts, tokens, sequence_parallel)
+    boundary = layouts.hidden_bytes(tokens) / (layouts.tp if sequence_parallel else 1)
+    more_kept, more_passing = _experts_differences(layouts, tokens)
     kept = boundary if recompute == "full" else block + more_kept
 
     # A block's backward pass: what it recomputes, gradients of about half its activations, and its largest weight's.
-    width = shape.active_ffn / grid.tp
-    if shape.experts and grid.engine.stacks_experts:
-        width = max(width, shape.experts.count / grid.ep * shape.experts.ffn / grid.expert_tp)
+    width = shape.active_ffn / layouts.tp
+    if shape.experts and layouts.engine.stacks_experts:
+        width = max(width, shape.experts.count / layouts.ep * shape.experts.ffn / layouts.expert_tp)
     weight_gradient = (shape.mlp_matrices - 1) * width * shape.hidden * value_bytes
-    backward = (block - kept) + block / 2 + more_passing + weight_gradient + 2 * grid.hidden_bytes(tokens)
+    backward = (block - kept) + block / 2 + more_passing + weight_gradient + 2 * layouts.hidden_bytes(tokens)
     gradient_rows = (
-        0 if shape.scalar_head or grid.engine.fused_kernels else min(HEAD_GRADIENT_ROWS, shape.local_vocab(grid.tp))
+        0
+        if shape.scalar_head or layouts.engine.fused_kernels
+        else min(HEAD_GRADIENT_ROWS, shape.local_vocab(layouts.tp))
     )
-    head = grid.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(grid, tokens, "train")
-    if not grid.engine.has_gradients_beside_logits:
+    head = layouts.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(layouts, tokens, "train")
+    if not layouts.engine.has_gradients_beside_logits:
         # While the logits exist, only the head has a gradient yet.
-        head = head - _gathered_bytes(grid) / 2
+        head = head - _gathered_bytes(layouts) / 2
     # FSDP has a whole gradient for each weight that it has gathered.
-    gathered = 2 * _gathered_bytes(grid)
-    return TrainingMemory(grid.stage_layers, kept, boundary, backward + gathered, np.maximum(backward, head) + gathered)
+    gathered = 2 * _gathered_bytes(layouts)
+    return TrainingMemory(
+        layouts.stage_layers, kept, boundary, backward + gathered, np.maximum(backward, head) + gathered
+    )

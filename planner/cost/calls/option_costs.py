@@ -1,6 +1,7 @@
 """The options that a call can take under given layouts, each with its time and its working memory."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -53,29 +54,32 @@ class TrainingColumns(NamedTuple):
 class OptionCosts:
     """Arrays have a row for each layout of the grid, and a column for each choice. `tail_s` is a part of `time_s`."""
 
-    grid: LayoutBatch
+    layouts: LayoutBatch
     call: Call
     entry: CallEntry
     time_s: Values
     working_bytes: Values
     budget_tokens: Values
-    cache_tokens: Values
-    recompute: list[Recompute]
-    training: tuple[TrainingColumns, ...] = ()
-    tail_s: Values = 0.0
-    # Of the busiest replica in one update, where the call does not generate.
+    _: KW_ONLY
+    # Inference and training: the micro-batches of the busiest replica in one update.
     micro_batches: Values = None
+    # Training.
+    recompute: Sequence[Recompute] = ()
+    training: tuple[TrainingColumns, ...] = ()
+    # Generation. `tail_s` is the part of `time_s` after the pause.
+    cache_tokens: Values = None
+    tail_s: Values = 0.0
 
     def options(self, row: int, column: int) -> Options:
-        entry, grid, kv_cache_gib = self.entry, self.grid, self.entry.kv_cache_gib
+        entry, layouts, kv_cache_gib = self.entry, self.layouts, self.entry.kv_cache_gib
         if self.call.verb == "generate" and not kv_cache_gib:
             kv_cache_gib = float(f"{self.cache_tokens[row, column] * kv_bytes_per_token(grid) / GIB:.3g}")
         tokens = entry.micro_batch_tokens or int(self.budget_tokens[row, column])
         return Options(
             micro_batch_tokens=None if entry.micro_batch_sequences else tokens,
             micro_batch_sequences=entry.micro_batch_sequences,
-            recompute=self.recompute[column],
-            sequence_parallel=_sequence_parallel(grid, self.call, entry),
+            recompute=self.recompute[column] if self.recompute else "none",
+            sequence_parallel=_sequence_parallel(layouts, self.call, entry),
             kv_cache_gib=kv_cache_gib,
             fused_memory_factor=entry.fused_memory_factor,
         )
@@ -83,7 +87,7 @@ class OptionCosts:
     @property
     def ranking(self) -> Values:
         """Each row's columns, the fastest first."""
-        return np.lexsort((self.working_bytes, with_fullness(self.time_s, self.working_bytes, self.grid.costs)))
+        return np.lexsort((self.working_bytes, with_fullness(self.time_s, self.working_bytes, self.layouts.costs)))
 
     def fastest_that_fits(self, row: int, free_bytes: float) -> int:
         """The column to take. Where none fits, it is the smallest."""
@@ -95,21 +99,21 @@ def with_fullness(time_s: Values, working_bytes: Values, costs: CostModel) -> Va
     return time_s * (1 + FULL_DEVICE_GAIN * (working_bytes / costs.memory_bytes))
 
 
-def menu_of(grid: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
+def price_options(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
     """Keys that the entry gives are fixed, and the others vary."""
     if call.verb != "generate":
-        return _as_observed(_pass_menu(grid, call, entry))
+        return _as_observed(_pass_prices(layouts, call, entry))
     if not entry.tail:
-        return generation_menu(grid, call, entry, None)
-    staying = np.full(grid.dp.shape, len(entry.tail.devices) // grid.tp)
-    pause = Pause(entry.tail.samples, replace(grid, dp=staying, first_device=entry.tail.devices.start))
-    return generation_menu(grid, call, entry, pause)
+        return generation_prices(layouts, call, entry, None)
+    staying = np.full(layouts.dp.shape, len(entry.tail.devices) // layouts.tp)
+    pause = Pause(entry.tail.samples, replace(layouts, dp=staying, first_device=entry.tail.devices.start))
+    return generation_prices(layouts, call, entry, pause)
 
 
 @lru_cache(maxsize=512)
-def menu_on(costs: CostModel, call: Call, layout: Layout, entry: CallEntry) -> OptionCosts:
+def prices_on(costs: CostModel, call: Call, layout: Layout, entry: CallEntry) -> OptionCosts:
     """For one layout. Variants of a plan have most of theirs in common."""
-    return menu_of(LayoutBatch.of(costs, call.model, layout), call, entry)
+    return price_options(LayoutBatch.of(costs, call.model, layout), call, entry)
 
 
 def entry_of_run(run: Run) -> CallEntry:
@@ -117,14 +121,14 @@ def entry_of_run(run: Run) -> CallEntry:
     return Placement(run.copy.layout, run.options, tail=run.tail if run.call.verb == "generate" else None).to_entry()
 
 
-def menu_of_run(grid: LayoutBatch, run: Run, **changes: Any) -> OptionCosts:
+def prices_of_run(layouts: LayoutBatch, run: Run, **changes: Any) -> OptionCosts:
     """On any grid, and with some of its options changed."""
-    return menu_of(grid, run.call, entry_of_run(replace(run, options=replace(run.options, **changes))))
+    return price_options(layouts, run.call, entry_of_run(replace(run, options=replace(run.options, **changes))))
 
 
-def _as_observed(menu: OptionCosts) -> OptionCosts:
-    slowdown = menu.grid.costs.observed_slowdown(menu.call)
-    return replace(menu, time_s=menu.time_s * slowdown, tail_s=menu.tail_s * slowdown)
+def _as_observed(prices: OptionCosts) -> OptionCosts:
+    slowdown = prices.layouts.costs.observed_slowdown(prices.call)
+    return replace(prices, time_s=prices.time_s * slowdown, tail_s=prices.tail_s * slowdown)
 
 
 def _ladder(top: float) -> Values:
@@ -133,8 +137,8 @@ def _ladder(top: float) -> Values:
     return rungs[: np.searchsorted(rungs, top) + 1]
 
 
-def _sequence_parallel(grid: LayoutBatch, call: Call, entry: CallEntry) -> bool:
-    return grid.tp > 1 and (call.verb == "train" if entry.sequence_parallel is None else entry.sequence_parallel)
+def _sequence_parallel(layouts: LayoutBatch, call: Call, entry: CallEntry) -> bool:
+    return layouts.tp > 1 and (call.verb == "train" if entry.sequence_parallel is None else entry.sequence_parallel)
 
 
 def _micro_batches(
@@ -148,80 +152,80 @@ def _micro_batches(
     return budgets, np.maximum(1, np.floor(budgets / mean))
 
 
-def _pass_menu(grid: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
-    lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
-    smallest = grid.costs.job.longest_input(call)
+def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
+    lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
+    smallest = layouts.costs.job.longest_input(call)
     usual = smallest * _ladder(min(sequences.max() / call.together, LARGEST_USEFUL_TOKENS / smallest))
     budgets, counts = _micro_batches(entry, usual, lengths.longest, lengths.mean, sequences)
-    sequence_parallel = _sequence_parallel(grid, call, entry)
-    if not grid.engine.sizes_for_cap and entry.micro_batch_sequences:
+    sequence_parallel = _sequence_parallel(layouts, call, entry)
+    if not layouts.engine.sizes_for_cap and entry.micro_batch_sequences:
         budgets = unlucky_tokens(lengths, counts)
-    elif not grid.engine.sizes_for_cap and entry.micro_batch_tokens:
+    elif not layouts.engine.sizes_for_cap and entry.micro_batch_tokens:
         # A config's budget may be more than a replica's share can fill.
         budgets = np.minimum(budgets, unlucky_tokens(lengths, sequences))
 
     micro_batches = np.ceil(sequences / counts)
     if call.verb == "infer":
-        time_s, working = inference_time_s(grid, call, micro_batches, sequence_parallel), inference_bytes(grid, budgets)
-        return OptionCosts(
-            grid, call, entry, time_s, working, budgets, None, ["none"] * budgets.shape[1], micro_batches=micro_batches
+        time_s, working = (
+            inference_time_s(layouts, call, micro_batches, sequence_parallel),
+            inference_bytes(layouts, budgets),
         )
+        return OptionCosts(layouts, call, entry, time_s, working, budgets, micro_batches=micro_batches)
 
     recomputes: list[Recompute] = [entry.recompute] if entry.recompute else ["none", "full"]
-    memories = (training_memory(grid, budgets, recompute, sequence_parallel) for recompute in recomputes)
+    memories = (training_memory(layouts, budgets, recompute, sequence_parallel) for recompute in recomputes)
     training = tuple(
-        map(TrainingColumns, training_times(grid, call, micro_batches, recomputes, sequence_parallel), memories)
+        map(TrainingColumns, training_times(layouts, call, micro_batches, recomputes, sequence_parallel), memories)
     )
     time_s = np.hstack([times.passes_s + times.optimizer_s for times, _ in training])
     working = np.hstack([memory.peak_bytes(sequences * lengths.longest / budgets) for _, memory in training])
     columns = [recompute for recompute in recomputes for _ in range(budgets.shape[1])]
     return OptionCosts(
-        grid,
+        layouts,
         call,
         entry,
         time_s,
         working,
         np.tile(budgets, len(training)),
-        None,
-        columns,
-        training,
+        recompute=columns,
+        training=training,
         micro_batches=micro_batches,
     )
 
 
-def generation_menu(grid: LayoutBatch, call: Call, entry: CallEntry, pause: Pause | None) -> OptionCosts:
-    lengths, sequences = grid.costs.job.lengths, replica_sequences(grid, call)
+def generation_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, pause: Pause | None) -> OptionCosts:
+    lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
     prompt, given_gib = lengths.prompt, entry.kv_cache_gib
-    cache_gib = np.full(grid.dp.shape, given_gib) if given_gib else _cache_choices_gib(grid, call, pause)
-    cache_tokens = cache_gib * GIB / kv_bytes_per_token(grid)
-    usual = np.full(grid.dp.shape, max(prompt.max, PREFILL_TOKENS))
-    budgets, counts = _micro_batches(entry, usual, prompt.max, prompt.moment(1), replica_prompts(grid, call))
+    cache_gib = np.full(layouts.dp.shape, given_gib) if given_gib else _cache_choices_gib(layouts, call, pause)
+    cache_tokens = cache_gib * GIB / kv_bytes_per_token(layouts)
+    usual = np.full(layouts.dp.shape, max(prompt.max, PREFILL_TOKENS))
+    budgets, counts = _micro_batches(entry, usual, prompt.max, prompt.moment(1), replica_prompts(layouts, call))
     if pause:
         budget = entry.micro_batch_tokens or (entry.micro_batch_sequences or 0) * prompt.max or usual
         again = np.minimum(budget, pause.sequences() * lengths.longest)
-        head_s, tail_s = paused_times_s(grid, call, counts * prompt.moment(1), cache_tokens, pause, again)
+        head_s, tail_s = paused_times_s(layouts, call, counts * prompt.moment(1), cache_tokens, pause, again)
         time_s, budgets, sequences = (
             head_s + tail_s,
             np.maximum(budgets, again),
             np.maximum(sequences, pause.sequences()),
         )
     else:
-        time_s, tail_s = generation_time_s(grid, call, counts * prompt.moment(1), cache_tokens), 0.0
-    working = generation_bytes(grid, budgets, sequences, cache_tokens)
-    budgets, columns = np.broadcast_to(budgets, time_s.shape), time_s.shape[1]
+        time_s, tail_s = generation_time_s(layouts, call, counts * prompt.moment(1), cache_tokens), 0.0
+    working = generation_bytes(layouts, budgets, sequences, cache_tokens)
+    budgets = np.broadcast_to(budgets, time_s.shape)
     return _as_observed(
-        OptionCosts(grid, call, entry, time_s, working, budgets, cache_tokens, ["none"] * columns, (), tail_s)
+        OptionCosts(layouts, call, entry, time_s, working, budgets, cache_tokens=cache_tokens, tail_s=tail_s)
     )
 
 
-def _cache_choices_gib(grid: LayoutBatch, call: Call, pause: Pause | None) -> Values:
+def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) -> Values:
     """Rounded up to the three digits that a plan states."""
-    longest, sequences = grid.engine.in_pages(grid.costs.job.lengths.longest), replica_sequences(grid, call)
-    needed = running_and_cached(grid, call)[1].max(axis=0, initial=0)
+    longest, sequences = layouts.engine.in_pages(layouts.costs.job.lengths.longest), replica_sequences(layouts, call)
+    needed = running_and_cached(layouts, call)[1].max(axis=0, initial=0)
     if pause:
         needed = np.maximum(needed, pause.running_and_cached(call)[1].max(axis=0, initial=0))
         sequences = np.maximum(sequences, pause.sequences())
     tokens = np.clip(needed * _CACHE_SHARES, longest, sequences * longest)
-    gib = tokens * kv_bytes_per_token(grid) / GIB
+    gib = tokens * kv_bytes_per_token(layouts) / GIB
     unit = 10 ** (np.floor(np.log10(gib)) - 2)
     return (np.floor(gib / unit) + 1) * unit

@@ -81,39 +81,39 @@ class TrainingTimes:
         return self.updates * self.micro_batches * all_stages_s / len(self.stage_layers)
 
 
-def inference_time_s(grid: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> Values:
-    batch = _MicroBatch.of(grid, call, micro_batches, sequence_parallel)
-    return batch.forward().pipeline_s(grid.stage_layers, micro_batches)
+def inference_time_s(layouts: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> Values:
+    batch = _MicroBatch.of(layouts, call, micro_batches, sequence_parallel)
+    return batch.forward().pipeline_s(layouts.stage_layers, micro_batches)
 
 
 def training_times(
-    grid: LayoutBatch, call: Call, micro_batches: Values, recomputes: list[Recompute], sequence_parallel: bool
+    layouts: LayoutBatch, call: Call, micro_batches: Values, recomputes: list[Recompute], sequence_parallel: bool
 ) -> list[TrainingTimes]:
     """One for each kind of recomputation."""
-    job, batch = grid.costs.job, _MicroBatch.of(grid, call, micro_batches, sequence_parallel)
+    job, batch = layouts.costs.job, _MicroBatch.of(layouts, call, micro_batches, sequence_parallel)
     updates = job.batch.minibatches * job.algorithm.update_epochs
-    (forward, boths), optimizer_s = batch.forward_and_backward(recomputes), updates * _update_s(grid)
-    return [TrainingTimes(grid.stage_layers, updates, micro_batches, forward, both, optimizer_s) for both in boths]
+    (forward, boths), optimizer_s = batch.forward_and_backward(recomputes), updates * _update_s(layouts)
+    return [TrainingTimes(layouts.stage_layers, updates, micro_batches, forward, both, optimizer_s) for both in boths]
 
 
 @dataclass(frozen=True)
 class _MicroBatch:
-    grid: LayoutBatch
+    layouts: LayoutBatch
     tokens: Values
     context: Values
     sequence_parallel: bool
 
     @classmethod
-    def of(cls, grid: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> "_MicroBatch":
-        all_tokens, context = replica_tokens(grid, call)
-        return cls(grid, all_tokens / micro_batches / grid.cp, context, sequence_parallel)
+    def of(cls, layouts: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> "_MicroBatch":
+        all_tokens, context = replica_tokens(layouts, call)
+        return cls(layouts, all_tokens / micro_batches / layouts.cp, context, sequence_parallel)
 
     def forward(self) -> StageTimes:
         return self._forward(self._block_s("block_forward_s", block_communication_s(*self._communicating)))
 
     def forward_and_backward(self, recomputes: list[Recompute]) -> tuple[StageTimes, list[StageTimes]]:
         """The forward pass alone, and both passes with each kind of recomputation."""
-        grid, layers = self.grid, self.grid.layers
+        layouts, layers = self.layouts, self.layouts.layers
         communication_s = block_communication_s(*self._communicating)
         forward_s = self._block_s("block_forward_s", communication_s)
         backward_s = self._block_s("block_backward_s", communication_s + backward_difference_s(*self._communicating))
@@ -126,7 +126,7 @@ class _MicroBatch:
             again_s = forward_s if recompute == "full" else 0.0
             # FSDP gathers the weights again, and scatters their gradients in fp32.
             block_s = forward.block_s + self._beside_gathers(
-                backward_s + again_s, gathers=1 + 4 / grid.costs.job.value_bytes
+                backward_s + again_s, gathers=1 + 4 / layouts.costs.job.value_bytes
             )
             return StageTimes(embedding_s + 2 * self._ends_gather_s(), block_s, head_s, 2 * forward.send_s)
 
@@ -134,69 +134,69 @@ class _MicroBatch:
 
     @property
     def _communicating(self) -> tuple[LayoutBatch, Values, bool]:
-        return self.grid, self.tokens, self.sequence_parallel
+        return self.layouts, self.tokens, self.sequence_parallel
 
     def _forward(self, block_s: Values) -> StageTimes:
-        grid, tokens = self.grid, self.tokens
-        embedding_s = grid.layers("embedding_forward_s", tokens) + combine_s(*self._communicating)
+        layouts, tokens = self.layouts, self.tokens
+        embedding_s = layouts.layers("embedding_forward_s", tokens) + combine_s(*self._communicating)
         return StageTimes(
             embedding_s=embedding_s + self._ends_gather_s(),
             block_s=self._beside_gathers(block_s, gathers=1),
             head_s=self._head_s("head_forward_s"),
-            send_s=grid.stage_send_s(grid.hidden_bytes(tokens) / (grid.tp if self.sequence_parallel else 1)),
+            send_s=layouts.stage_send_s(layouts.hidden_bytes(tokens) / (layouts.tp if self.sequence_parallel else 1)),
         )
 
     def _block_s(self, quantity: LayerQuantity, communication_s: Values) -> Values:
         """The device's time, or Python's to issue the work if that is longer. A profile has the latter in it."""
-        grid, roofline = self.grid, self.grid.layers.roofline
+        layouts, roofline = self.layouts, self.layouts.layers.roofline
         passes = 2 if quantity == "block_backward_s" else 1
         time_s = roofline.value(quantity, self.tokens, self.context)
         if self.sequence_parallel:
-            time_s = np.maximum(time_s - passes * (1 - 1 / grid.tp) * roofline.unsharded_s(self.tokens), time_s / 2)
-        time_s = time_s * grid.layers.correction(quantity, self.tokens, self.context) + communication_s
-        operations = BLOCK_OPERATIONS + COLLECTIVE_OPERATIONS * block_collectives(grid, self.sequence_parallel)
-        return time_s if grid.layers.measured else np.maximum(time_s, roofline.launch_s(passes * operations))
+            time_s = np.maximum(time_s - passes * (1 - 1 / layouts.tp) * roofline.unsharded_s(self.tokens), time_s / 2)
+        time_s = time_s * layouts.layers.correction(quantity, self.tokens, self.context) + communication_s
+        operations = BLOCK_OPERATIONS + COLLECTIVE_OPERATIONS * block_collectives(layouts, self.sequence_parallel)
+        return time_s if layouts.layers.measured else np.maximum(time_s, roofline.launch_s(passes * operations))
 
     def _head_s(self, quantity: LayerQuantity) -> Values:
         """Our runtime gives only response tokens logits. A scalar head costs as little as an embedding lookup."""
-        grid, lengths = self.grid, self.grid.costs.job.lengths
-        if grid.shape.scalar_head:
-            return grid.layers("embedding_forward_s", self.tokens)
-        share = lengths.response.moment(1) / lengths.mean if grid.engine.skips_prompt_logits else 1.0
-        return grid.layers(quantity, self.tokens * share)
+        layouts, lengths = self.layouts, self.layouts.costs.job.lengths
+        if layouts.shape.scalar_head:
+            return layouts.layers("embedding_forward_s", self.tokens)
+        share = lengths.response.moment(1) / lengths.mean if layouts.engine.skips_prompt_logits else 1.0
+        return layouts.layers(quantity, self.tokens * share)
 
     def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:
         """FSDP moves one block's weights while it computes another's, and the two slow each other."""
-        if not self.grid.engine.gathers_weights:
+        if not self.layouts.engine.gathers_weights:
             return compute_s
-        roofline = self.grid.layers.roofline
-        moving_s = gathers * fsdp_gather_s(self.grid, roofline.block_parameters)
-        return np.maximum(compute_s, moving_s) + self.grid.engine.overheads.exposed_share * np.minimum(
+        roofline = self.layouts.layers.roofline
+        moving_s = gathers * fsdp_gather_s(self.layouts, roofline.block_parameters)
+        return np.maximum(compute_s, moving_s) + self.layouts.engine.overheads.exposed_share * np.minimum(
             compute_s, moving_s
         )
 
     def _ends_gather_s(self) -> Values:
         """Nothing hides FSDP's first gather, which brings the embedding, the head and a block."""
-        grid = self.grid
-        if not grid.engine.gathers_weights:
+        layouts = self.layouts
+        if not layouts.engine.gathers_weights:
             return 0.0
-        blocks = (grid.shape.layers - 1) * grid.layers.roofline.block_parameters
-        return fsdp_gather_s(grid, max(0.0, sum(grid.fullest_stage) - blocks))
+        blocks = (layouts.shape.layers - 1) * layouts.layers.roofline.block_parameters
+        return fsdp_gather_s(layouts, max(0.0, sum(layouts.fullest_stage) - blocks))
 
 
-def _host_step_s(grid: LayoutBatch) -> Values:
+def _host_step_s(layouts: LayoutBatch) -> Values:
     """Gradients go down and weights come up, and a node's devices share its memory's bandwidth."""
-    job, parameters = grid.costs.job, grid.optimized_parameters
-    on_node = np.minimum(np.ceil(grid.size / (grid.spread_nodes or 1)), job.cluster.devices_per_node)
-    copies_s = grid.costs.network.host.time_s(parameters * (4 + job.value_bytes))
+    job, parameters = layouts.costs.job, layouts.optimized_parameters
+    on_node = np.minimum(np.ceil(layouts.size / (layouts.spread_nodes or 1)), job.cluster.devices_per_node)
+    copies_s = layouts.costs.network.host.time_s(parameters * (4 + job.value_bytes))
     return copies_s + on_node * parameters * HOST_STEP_TRAFFIC_BYTES / HOST_MEMORY_BYTE_S
 
 
-def _update_s(grid: LayoutBatch) -> Values:
+def _update_s(layouts: LayoutBatch) -> Values:
     """Clear and reduce the gradients, step this device's share of the weights, and gather them."""
-    time_s = grid.layers("optimizer_step_s", grid.optimized_parameters)
-    if grid.engine.host_optimizer_bytes:
-        time_s = _host_step_s(grid)
-    if not grid.engine.accumulates_gradients:
-        return time_s + zero_reduction_s(grid)
-    return time_s + grid.costs.network.local.time_s(4 * sum(grid.fullest_stage)) / 2 + reduction_s(grid)
+    time_s = layouts.layers("optimizer_step_s", layouts.optimized_parameters)
+    if layouts.engine.host_optimizer_bytes:
+        time_s = _host_step_s(layouts)
+    if not layouts.engine.accumulates_gradients:
+        return time_s + zero_reduction_s(layouts)
+    return time_s + layouts.costs.network.local.time_s(4 * sum(layouts.fullest_stage)) / 2 + reduction_s(layouts)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from realplan.planner.cost.calls.fused_trainers import FusedTrainers
-from realplan.planner.cost.calls.option_costs import entry_of_run, menu_of_run, menu_on
+from realplan.planner.cost.calls.option_costs import entry_of_run, prices_of_run, prices_on
 from realplan.planner.cost.calls.tail import narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.instructions import Run
@@ -20,14 +20,14 @@ def cost_of(costs: CostModel, run: Run) -> RunCost:
     if run.partner:
         pair = FusedTrainers(costs, run)
         return RunCost(pair.time_s, pair.working_bytes)
-    whole = menu_on(costs, run.call, run.copy.layout, entry_of_run(run))
+    whole = prices_on(costs, run.call, run.copy.layout, entry_of_run(run))
     time_s = whole.time_s.item()
     if run.pauses or run.resumes:
         time_s = whole.tail_s.item() if run.resumes else time_s - whole.tail_s.item()
     elif run.tail:
         own_costs, call = narrowed(costs, run.call, run.samples, run.tail)
         time_s = (
-            menu_of_run(replace(whole.grid, costs=own_costs), replace(run, call=call)).time_s.item()
+            prices_of_run(replace(whole.layouts, costs=own_costs), replace(run, call=call)).time_s.item()
             if call.sequences
             else 0
         )

@@ -15,13 +15,13 @@ UNLUCKY_DEVIATIONS = 4
 _STRETCHES = 8
 
 
-def minibatch_sequences(grid: LayoutBatch, call: Call) -> float:
-    return call.sequences / (grid.costs.job.batch.minibatches if call.verb == "train" else 1)
+def minibatch_sequences(layouts: LayoutBatch, call: Call) -> float:
+    return call.sequences / (layouts.costs.job.batch.minibatches if call.verb == "train" else 1)
 
 
-def replica_sequences(grid: LayoutBatch, call: Call) -> Values:
+def replica_sequences(layouts: LayoutBatch, call: Call) -> Values:
     """Between two optimizer steps, or in the whole of another call."""
-    return call.together * np.ceil(minibatch_sequences(grid, call) / call.together / grid.dp)
+    return call.together * np.ceil(minibatch_sequences(layouts, call) / call.together / layouts.dp)
 
 
 def _rarest(count: float) -> float:
@@ -29,14 +29,14 @@ def _rarest(count: float) -> float:
     return 0.625 / (count + 0.25)
 
 
-def replica_tokens(grid: LayoutBatch, call: Call) -> tuple[Values, Values]:
+def replica_tokens(layouts: LayoutBatch, call: Call) -> tuple[Values, Values]:
     """Its tokens, and the length of the sequence that a random one of them is in, which attention's cost follows.
 
     Replicas are balanced by tokens, but one of them has the longest sequence, and no balance cuts that.
     """
-    lengths = grid.costs.job.lengths
-    longest = lengths.prompt.moment(1) + lengths.response.quantile(1 - _rarest(minibatch_sequences(grid, call)))
-    tokens = np.maximum(replica_sequences(grid, call) * lengths.mean, longest)
+    lengths = layouts.costs.job.lengths
+    longest = lengths.prompt.moment(1) + lengths.response.quantile(1 - _rarest(minibatch_sequences(layouts, call)))
+    tokens = np.maximum(replica_sequences(layouts, call) * lengths.mean, longest)
     usual = lengths.mean_square / lengths.mean
     return tokens, usual + max(0.0, longest - usual) * longest / tokens
 
@@ -48,11 +48,11 @@ def unlucky_tokens(lengths: Lengths, sequences: Values) -> Values:
     return lengths.longest + np.minimum(rest, others * lengths.longest)
 
 
-def slowest_replica_load(grid: LayoutBatch, call: Call) -> Values:
+def slowest_replica_load(layouts: LayoutBatch, call: Call) -> Values:
     """Responses' lengths are not known beforehand, so one replica draws more tokens than the mean, by this factor."""
-    response = grid.costs.job.lengths.response
-    spread = np.sqrt(max(0.0, response.moment(2) / response.moment(1) ** 2 - 1) / replica_sequences(grid, call))
-    return 1 + spread * np.sqrt(np.log(np.minimum(grid.dp, call.sequences)))
+    response = layouts.costs.job.lengths.response
+    spread = np.sqrt(max(0.0, response.moment(2) / response.moment(1) ** 2 - 1) / replica_sequences(layouts, call))
+    return 1 + spread * np.sqrt(np.log(np.minimum(layouts.dp, call.sequences)))
 
 
 class Drain(NamedTuple):

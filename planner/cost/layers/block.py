@@ -23,7 +23,7 @@ class BlockSizes:
         return max(0.0, 1 - experts.dense_layers / self.shape.layers) if experts else 0.0
 
     @property
-    def products(self) -> list[tuple[float, float, float]]:
+    def gemms(self) -> list[tuple[float, float, float]]:
         """(share of the layers, columns, depth) of each matrix product, but for the routed experts'."""
         shape, latent = self.shape, self.shape.latent
         projections = [(self.qkv_values, float(shape.hidden))]
@@ -33,12 +33,12 @@ class BlockSizes:
                 (self.heads * shape.head_dim, latent.query_rank),
                 (self.heads * (shape.head_dim - latent.rope_dim + latent.value_dim), latent.kv_rank),
             ]
-        products = [(1.0, *sizes) for sizes in (*projections, (shape.hidden, self.heads * shape.value_dim))]
+        gemms = [(1.0, *sizes) for sizes in (*projections, (shape.hidden, self.heads * shape.value_dim))]
         for share, width in self._mlps:
-            products += [(share, (shape.mlp_matrices - 1) * width, shape.hidden), (share, shape.hidden, width)]
+            gemms += [(share, (shape.mlp_matrices - 1) * width, shape.hidden), (share, shape.hidden, width)]
         if shape.experts:
-            products.append((self.expert_layer_share, shape.experts.count, shape.hidden))
-        return products
+            gemms.append((self.expert_layer_share, shape.experts.count, shape.hidden))
+        return gemms
 
     @property
     def qkv_values(self) -> float:

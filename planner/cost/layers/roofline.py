@@ -107,9 +107,9 @@ class Roofline:
 
     def head_backward_s(self, tokens: Values) -> Values:
         """Return the time of two GEMMs, and of a third where the logits were not kept and are computed again."""
-        products_s = (3 if self.engine.recomputes_logits else 2) * self._logits_s(tokens)
+        gemms_s = (3 if self.engine.recomputes_logits else 2) * self._logits_s(tokens)
         traffic_s = self._over_logits_s(tokens, kernel_counts.LOGPROBS_BACKWARD_PASSES)
-        return self.launch_s(4) + products_s + traffic_s + self._accumulate_s(self._table_parameters)
+        return self.launch_s(4) + gemms_s + traffic_s + self._accumulate_s(self._table_parameters)
 
     def head_sample_s(self, batch: Values) -> Values:
         noise_bytes = self.engine.noise_traffic_bytes
@@ -137,13 +137,13 @@ class Roofline:
     def _graph_curve(self) -> Values:
         """As our CUDA graphs decode. Attention and all products, the experts' two too, are priced apart."""
         kernels = kernel_counts.EXPERT_LAYER_KERNELS - 2 if self.shape.experts else kernel_counts.DENSE_LAYER_KERNELS
-        return self._curve(kernels - len(self.block.products) - 1, self._routed_s(_TOKENS, in_one_kernel=True))
+        return self._curve(kernels - len(self.block.gemms) - 1, self._routed_s(_TOKENS, in_one_kernel=True))
 
     def _curve(self, small_kernels: int, routed_s: Values) -> Values:
         block, kernels = self.block, self.kernels
-        products_s = sum(share * kernels.matmul_s(_TOKENS, columns, depth) for share, columns, depth in block.products)
+        gemms_s = sum(share * kernels.matmul_s(_TOKENS, columns, depth) for share, columns, depth in block.gemms)
         traffic_s = self._traffic_s(_TOKENS * (block.unsharded_traffic + block.sharded_traffic))
-        return products_s + routed_s + traffic_s + small_kernels * kernels.preset.kernel_s
+        return gemms_s + routed_s + traffic_s + small_kernels * kernels.preset.kernel_s
 
     @cached_property
     def _logits_curve(self) -> Values:
@@ -169,7 +169,7 @@ class Roofline:
     @cached_property
     def _held_parameters(self) -> float:
         experts = self.block.expert_layer_share * self.shape.experts.count / self.ep if self.shape.experts else 0
-        dense = sum(share * columns * depth for share, columns, depth in self.block.products)
+        dense = sum(share * columns * depth for share, columns, depth in self.block.gemms)
         return dense + experts * self._expert_parameters
 
     @property

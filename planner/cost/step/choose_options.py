@@ -13,7 +13,7 @@ from realplan.planner.cost.calls.fused_trainers import (
     passing_bytes,
     serial_bytes,
 )
-from realplan.planner.cost.calls.option_costs import OptionCosts, menu_on, with_fullness
+from realplan.planner.cost.calls.option_costs import OptionCosts, prices_on, with_fullness
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.memory_timeline import peaks_of
 from realplan.planner.program.instructions import Run
@@ -39,20 +39,25 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
             runs[name] = run
             free_bytes[name] = min(free_bytes[name], tensor_room_bytes(costs.memory_bytes, peak.total_bytes))
     for name, run in runs.items():
-        menus = [menu_on(costs, own.call, own.copy.layout, entries[own.call.name]) for own in run.members]
+        all_prices = [
+            prices_on(costs, member.call, member.copy.layout, entries[member.call.name]) for member in run.members
+        ]
         if run.partner:
-            options = _options_of_pair(run, menus, free_bytes[name])
+            options = _options_of_pair(run, all_prices, free_bytes[name])
         else:
-            options = [menus[0].options(0, menus[0].fastest_that_fits(0, free_bytes[name]))]
-        for menu, own in zip(menus, options, strict=True):
-            placements[menu.call.name] = replace(placements[menu.call.name], options=own)
+            options = [all_prices[0].options(0, all_prices[0].fastest_that_fits(0, free_bytes[name]))]
+        for prices, chosen in zip(all_prices, options, strict=True):
+            placements[prices.call.name] = replace(placements[prices.call.name], options=chosen)
     return placements
 
 
-def _options_of_pair(run: Run, menus: list[OptionCosts], free_bytes: float) -> list[Options]:
+def _options_of_pair(run: Run, all_prices: list[OptionCosts], free_bytes: float) -> list[Options]:
     """The estimate ignores memory, so it picks a choice for each of a few margins, and their schedules decide."""
-    costs, given = menus[0].grid.costs, max(menu.entry.fused_memory_factor or 0 for menu in menus)
-    first, second = TrainerCosts(*(values.T for values in TrainerCosts.of(menus[0]))), TrainerCosts.of(menus[1])
+    costs, given = all_prices[0].layouts.costs, max(prices.entry.fused_memory_factor or 0 for prices in all_prices)
+    first, second = (
+        TrainerCosts(*(values.T for values in TrainerCosts.of(all_prices[0]))),
+        TrainerCosts.of(all_prices[1]),
+    )
     serial, passing = serial_bytes(first, second), passing_bytes(first, second)
     ranks = with_fullness(estimate_s(first, second), serial + passing, costs)
 
@@ -65,10 +70,12 @@ def _options_of_pair(run: Run, menus: list[OptionCosts], free_bytes: float) -> l
         stated = given or max(1.0, math.floor(100 * factor) / 100)
         leader, partner = (
             replace(
-                own,
-                options=replace(menu.options(0, column), fused_memory_factor=stated if menu.entry.fuse_with else None),
+                member,
+                options=replace(
+                    prices.options(0, column), fused_memory_factor=stated if prices.entry.fuse_with else None
+                ),
             )
-            for own, menu, column in zip(run.members, menus, choice, strict=True)
+            for member, prices, column in zip(run.members, all_prices, choice, strict=True)
         )
         return FusedTrainers(costs, replace(leader, partner=partner))
 
@@ -76,7 +83,5 @@ def _options_of_pair(run: Run, menus: list[OptionCosts], free_bytes: float) -> l
     most = {choice: min(max(_MEMORY_FACTORS), (free_bytes - passing[choice]) / serial[choice]) for choice in choices}
     choice, pair = min(((choice, pair_of(choice, most[choice])) for choice in choices), key=lambda each: each[1].time_s)
     tighter = pair_of(choice, min(most[choice], _SLACK * pair.schedule().peak_activation_bytes / serial[choice]))
-    return [
-        own.options
-        for own in min(tighter, pair, key=lambda own: with_fullness(own.time_s, own.working_bytes, costs)).run.members
-    ]
+    best = min(tighter, pair, key=lambda each: with_fullness(each.time_s, each.working_bytes, costs))
+    return [member.options for member in best.run.members]

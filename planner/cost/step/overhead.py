@@ -26,9 +26,9 @@ def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) 
     """Return it for each device. Without `with_torch`, it is only what torch's allocator does not manage."""
     sizes = np.full(program.device_count, reserved_bytes(costs) - (0 if with_torch else 2 * BUCKET_BYTES))
     for run in (run for run in program.runs if run.samples != "tail"):
-        grid, mesh = LayoutBatch.of(costs, run.call.model, run.layout), run.layout.mesh
+        layouts, mesh = LayoutBatch.of(costs, run.call.model, run.layout), run.layout.mesh
         of_call = call_overhead_bytes if with_torch else communicator_bytes
-        sizes[mesh.start : mesh.stop] += of_call(grid, run.call, run.pauses)[0]
+        sizes[mesh.start : mesh.stop] += of_call(layouts, run.call, run.pauses)[0]
     return sizes
 
 
@@ -40,31 +40,31 @@ def reserved_bytes(costs: CostModel) -> float:
     return 2 * BUCKET_BYTES + CONTEXT_BYTES + _communicator_bytes(costs) + peers_bytes
 
 
-def call_overhead_bytes(grid: LayoutBatch, call: Call, pauses: bool = False) -> Values:
+def call_overhead_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Values:
     """Return what a call's communicators and its CUDA graphs keep. A tail has graphs of its own."""
-    graphs = (1 + pauses) * decoding_bytes(grid, replica_sequences(grid, call)) if call.verb == "generate" else 0
-    return communicator_bytes(grid, call, pauses) + graphs
+    graphs = (1 + pauses) * decoding_bytes(layouts, replica_sequences(layouts, call)) if call.verb == "generate" else 0
+    return communicator_bytes(layouts, call, pauses) + graphs
 
 
-def communicator_bytes(grid: LayoutBatch, call: Call, pauses: bool = False) -> Values:
+def communicator_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Values:
     """One for each degree above 1. A trainer has two more, for its replicas and mesh, and one for tied embeddings.
 
     Generation that pauses has one for its replicas. Stages and holders of experts also send to each other directly.
     """
-    costs = grid.costs
+    costs = layouts.costs
     if costs.job.cluster.is_cpu:
-        return np.zeros(grid.dp.shape)
-    count = sum(degree > 1 for degree in (grid.tp, grid.pp, grid.ep, grid.cp)) + pauses
+        return np.zeros(layouts.dp.shape)
+    count = sum(degree > 1 for degree in (layouts.tp, layouts.pp, layouts.ep, layouts.cp)) + pauses
     if call.verb == "train":
-        count += 2 + (grid.ep > 1) + (grid.pp > 1 and grid.shape.tied_embeddings)
-    elif grid.engine.always_has_replica_group:
+        count += 2 + (layouts.ep > 1) + (layouts.pp > 1 and layouts.shape.tied_embeddings)
+    elif layouts.engine.always_has_replica_group:
         count += 1
-    stages = _group_peers_bytes(grid, grid.pp, grid.size // grid.pp, most_peers=2)
-    experts = _group_peers_bytes(grid, grid.ep, grid.expert_tp, most_peers=grid.ep)
+    stages = _group_peers_bytes(layouts, layouts.pp, layouts.size // layouts.pp, most_peers=2)
+    experts = _group_peers_bytes(layouts, layouts.ep, layouts.expert_tp, most_peers=layouts.ep)
     # A job of one call moves nothing between calls, and transfers only when our runtime saves the model.
-    saves = grid.engine.has_peer_buffers and call.verb == "train" and len(costs.job.dataflow.calls) == 1
+    saves = layouts.engine.has_peer_buffers and call.verb == "train" and len(costs.job.dataflow.calls) == 1
     saving = _transfer_peers_bytes(costs) if saves else 0
-    return np.full(grid.dp.shape, count * _communicator_bytes(costs) + saving) + stages + experts
+    return np.full(layouts.dp.shape, count * _communicator_bytes(costs) + saving) + stages + experts
 
 
 def _transfer_peers_bytes(costs: CostModel) -> float:
@@ -73,14 +73,14 @@ def _transfer_peers_bytes(costs: CostModel) -> float:
     return float(_peers_bytes(costs, cluster.devices_per_node - 1, crosses_nodes=cluster.nodes > 1))
 
 
-def _group_peers_bytes(grid: LayoutBatch, members: int, stride: Values, most_peers: int) -> Values:
+def _group_peers_bytes(layouts: LayoutBatch, members: int, stride: Values, most_peers: int) -> Values:
     """Only peers on the same node count, since those behind the network share their buffers."""
-    if members == 1 or not grid.engine.has_peer_buffers:
+    if members == 1 or not layouts.engine.has_peer_buffers:
         return 0.0
-    on_node = np.minimum(members, -(-grid.costs.job.cluster.devices_per_node // stride))
+    on_node = np.minimum(members, -(-layouts.costs.job.cluster.devices_per_node // stride))
     # Judged by size alone: a mesh that lies astride two nodes needs less, and the search prices a layout only once.
-    crosses_nodes = members * stride > grid.costs.job.cluster.devices_per_node
-    return _peers_bytes(grid.costs, np.minimum(on_node - 1, most_peers), crosses_nodes)
+    crosses_nodes = members * stride > layouts.costs.job.cluster.devices_per_node
+    return _peers_bytes(layouts.costs, np.minimum(on_node - 1, most_peers), crosses_nodes)
 
 
 def _communicator_bytes(costs: CostModel) -> float:

@@ -61,7 +61,9 @@ def _calls(timeline: Timeline, peaks: list[Peak]) -> dict[str, CallPrediction]:
     peaks_gib = {peak.instruction: peak.total_bytes / GIB for peak in peaks}
     calls: dict[str, CallPrediction] = {}
     for event in timeline:
-        for run in event.instruction.members if isinstance(event.instruction, Run) else ():
+        if not isinstance(event.instruction, Run):
+            continue
+        for run in event.instruction.members:
             so_far = calls.get(run.call.name, CallPrediction(event.start_s, 0.0, 0.0))
             peak_gib = max(so_far.peak_memory_gib, peaks_gib[event.instruction])
             calls[run.call.name] = CallPrediction(so_far.start_s, so_far.time_s + event.end_s - event.start_s, peak_gib)

@@ -251,7 +251,8 @@ class Areal(Dialect):
 def _roles(config: Config) -> list[str]:
     has_critic, has_reference = (any(key.startswith(f"{name}.") for key in config.given) for name in ("critic", "ref"))
     has_reference = has_reference and config.number("actor.kl_ctl") > 0
-    return ["actor", *["critic"] * has_critic, *["reference"] * has_reference, "rollout"]
+    is_present = {"actor": True, "critic": has_critic, "reference": has_reference, "rollout": True}
+    return [role for role in is_present if is_present[role]]
 
 
 def _allocation(config: Config) -> list[str]:

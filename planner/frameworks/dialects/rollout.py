@@ -5,7 +5,7 @@ from decimal import ROUND_DOWN, Context
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import kv_bytes_per_token, part_bytes
-from realplan.planner.cost.calls.option_costs import PREFILL_TOKENS, menu_of
+from realplan.planner.cost.calls.option_costs import PREFILL_TOKENS, price_options
 from realplan.planner.cost.model import CostModel
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.rules import device_bytes, tensor_room_bytes
@@ -22,17 +22,17 @@ class EngineMemory:
 
     def __init__(self, job: Job, entry: CallEntry) -> None:
         costs, call = CostModel(job), job.dataflow[GENERATE]
-        grid = self._grid = LayoutBatch.of(costs, call.model, layout_of(job, GENERATE, entry))
+        layouts = self._layouts = LayoutBatch.of(costs, call.model, layout_of(job, GENERATE, entry))
         self.device = costs.memory_bytes / GIB
         self.least_cache = self.cache_for(job.lengths.longest)
-        self.fixed: float = part_bytes(grid, "weights").item() / GIB
-        self.needs_cache_for_context = grid.engine.needs_cache_for_context
-        if grid.engine.fraction_covers_activations:
+        self.fixed: float = part_bytes(layouts, "weights").item() / GIB
+        self.needs_cache_for_context = layouts.engine.needs_cache_for_context
+        if layouts.engine.fraction_covers_activations:
             smallest = entry.model_copy(update={"kv_cache_gib": self.least_cache})
-            self.fixed += menu_of(grid, call, smallest).working_bytes.item() / GIB - self.least_cache
+            self.fixed += price_options(layouts, call, smallest).working_bytes.item() / GIB - self.least_cache
 
     def cache_for(self, tokens: int) -> float:
-        return float(self._grid.engine.in_pages(tokens)) * kv_bytes_per_token(self._grid) / GIB
+        return float(self._layouts.engine.in_pages(tokens)) * kv_bytes_per_token(self._layouts) / GIB
 
     def cache(self, fraction: float) -> float:
         """Cut to the three digits that a plan states."""

@@ -126,7 +126,9 @@ def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
         raise InputError(f"{path}: defaults: the files include each other")
     document, settings = read_document(path), {}
     listed = document.pop("defaults", None)
-    for item in listed if isinstance(listed, list) else ():
+    if not isinstance(listed, list):
+        listed = []
+    for item in listed:
         for group, name in item.items() if isinstance(item, dict) else [("", item)]:
             file = path.parent / f"{str(name).removesuffix('.yaml')}.yaml"
             if "model_engine" in str(group):

@@ -211,10 +211,10 @@ class _Reader:
 
     def _branch(self, node: Node) -> bool:
         for clause in (node, *(child for child in node.children if child.type in _CLAUSES)):
-            own = [child for child in clause.children if child.type not in _CLAUSES]
-            then = next((index for index, child in enumerate(own) if child.type == "then"), 0)
-            if self._condition(own[:then]):
-                return self._run_all(own[then:])
+            branch_children = [child for child in clause.children if child.type not in _CLAUSES]
+            then = next((index for index, child in enumerate(branch_children) if child.type == "then"), 0)
+            if self._condition(branch_children[:then]):
+                return self._run_all(branch_children[then:])
         return True
 
     def _case(self, node: Node) -> bool:

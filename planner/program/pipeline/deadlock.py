@@ -35,17 +35,17 @@ def check_fused(schedule: FusedSchedule) -> None:
         _check_dependencies(pipeline, by_task, slack_s)
     lanes = fused_turns(schedule)
     check_turns(lanes, "lane")
-    for lane, own in enumerate(lanes):
-        for call, count in held_messages(own, lane).items():
+    for lane, lane_turns in enumerate(lanes):
+        for call, count in held_messages(lane_turns, lane).items():
             if count > HELD_MESSAGES:
                 raise ProgramError(f"lane {lane} holds {count} messages of {call}, and has room for {HELD_MESSAGES}")
 
 
 def check_turns(schedule: Sequence[Sequence[Turn]], noun: str) -> None:
     """A message passes only while both ends have it posted, and an end goes on only when its whole batch has passed."""
-    for end, own in enumerate(schedule):
-        _check_waits(f"{noun} {end}", end, own)
-    queues = [deque(set(batch) for turn in own for batch in turn.batches) for own in schedule]
+    for end, end_turns in enumerate(schedule):
+        _check_waits(f"{noun} {end}", end, end_turns)
+    queues = [deque(set(batch) for turn in end_turns for batch in turn.batches) for end_turns in schedule]
 
     def can_pass(message: Message) -> bool:
         return all(queues[end] and message in queues[end][0] for end in (message.sender, message.receiver))
@@ -53,8 +53,10 @@ def check_turns(schedule: Sequence[Sequence[Turn]], noun: str) -> None:
     moved = set(range(len(queues)))
     while moved:
         queue = queues[moved.pop()]
-        for message in list(queue[0] if queue else ()):
-            for end in (message.sender, message.receiver) if can_pass(message) else ():
+        if not queue:
+            continue
+        for message in filter(can_pass, list(queue[0])):
+            for end in (message.sender, message.receiver):
                 queues[end][0].remove(message)
                 if not queues[end][0]:
                     queues[end].popleft()
@@ -68,12 +70,12 @@ def _named(task: Task) -> str:
     return f"the {task.direction} of micro-batch {task.micro_batch} of {task.call}"
 
 
-def _check_waits(place: str, end: int, own: Sequence[Turn]) -> None:
-    inputs = {m.task: m for turn in own for batch in turn.batches for m in batch if m.receiver == end}
+def _check_waits(place: str, end: int, end_turns: Sequence[Turn]) -> None:
+    inputs = {m.task: m for turn in end_turns for batch in turn.batches for m in batch if m.receiver == end}
     pending: set[Message] = set()
     arrived: set[Message] = set()
     done: set[Task | None] = set()
-    for batches, awaited, task in own:
+    for batches, awaited, task in end_turns:
         for message in (message for batch in batches for message in batch):
             if message.sender == end and message.task not in done:
                 raise ProgramError(f"{place} sends {_named(message.task)} before it has computed it")

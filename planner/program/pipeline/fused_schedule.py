@@ -50,7 +50,11 @@ class FusedSchedule:
         return max(map(self._peak_bytes, range(len(self.lanes))))
 
     def _peak_bytes(self, lane: int) -> float:
-        sizes = {own.call: own.activation_bytes[own.lanes.index(lane)] for own in self.pipelines if lane in own.lanes}
+        sizes = {
+            pipeline.call: pipeline.activation_bytes[pipeline.lanes.index(lane)]
+            for pipeline in self.pipelines
+            if lane in pipeline.lanes
+        }
         held, peak = dict.fromkeys(sizes, 0), 0.0
         for task, _, _ in self.lanes[lane]:
             held[task.call] += 1 if task.direction == "forward" else -1
@@ -64,19 +68,32 @@ def check_pipelines(pipelines: tuple[Pipeline, ...]) -> None:
     if not pipelines:
         raise ValueError("there are no pipelines to fuse")
     taken: set[tuple[str, int]] = set()
-    for own in pipelines:
+    for pipeline in pipelines:
         name = f"the pipeline of {own.call} on lanes {own.lanes}"
-        if not 0 < len(own.lanes) == len(own.forward_s) == len(own.backward_s) == len(own.activation_bytes):
+        if (
+            not 0
+            < len(pipeline.lanes)
+            == len(pipeline.forward_s)
+            == len(pipeline.backward_s)
+            == len(pipeline.activation_bytes)
+        ):
             raise ValueError(f"{name} needs a stage or more, each with a lane, two times and an activation size")
-        amounts = (*own.lanes, own.micro_batches, *own.forward_s, *own.backward_s, *own.activation_bytes, own.send_s)
+        amounts = (
+            *pipeline.lanes,
+            pipeline.micro_batches,
+            *pipeline.forward_s,
+            *pipeline.backward_s,
+            *pipeline.activation_bytes,
+            pipeline.send_s,
+        )
         if not all(0 <= amount < math.inf for amount in amounts):
             raise ValueError(f"{name} has a lane, count, time or size that is negative or not finite")
-        if own.micro_batches and 0 in (*own.forward_s, *own.backward_s):
+        if pipeline.micro_batches and 0 in (*pipeline.forward_s, *pipeline.backward_s):
             raise ValueError(f"{name} has a task that takes no time")
-        for lane in own.lanes:
-            if (own.call, lane) in taken:
+        for lane in pipeline.lanes:
+            if (pipeline.call, lane) in taken:
                 raise ValueError(f"lane {lane} holds two stages of {own.call}")
-            taken.add((own.call, lane))
+            taken.add((pipeline.call, lane))
 
 
 class _Load(NamedTuple):
@@ -95,15 +112,17 @@ def makespan_bound_s(pipelines: tuple[Pipeline, ...]) -> float:
     """
     bound_s = 0.0
     lanes: dict[int, list[_Load]] = {}
-    for own in pipelines:
-        if not own.micro_batches:
+    for pipeline in pipelines:
+        if not pipeline.micro_batches:
             continue
-        chain_s = sum(own.forward_s) + sum(own.backward_s) + 2 * (len(own.lanes) - 1) * own.send_s
+        chain_s = sum(pipeline.forward_s) + sum(pipeline.backward_s) + 2 * (len(pipeline.lanes) - 1) * pipeline.send_s
         before_s = after_s = 0.0
-        for lane, forward_s, backward_s in zip(own.lanes, own.forward_s, own.backward_s, strict=True):
-            lanes.setdefault(lane, []).append(_Load(before_s, own.micro_batches * (forward_s + backward_s), after_s))
-            bound_s = max(bound_s, chain_s + (own.micro_batches - 1) * max(forward_s, backward_s))
-            before_s, after_s = before_s + forward_s + own.send_s, after_s + backward_s + own.send_s
+        for lane, forward_s, backward_s in zip(pipeline.lanes, pipeline.forward_s, pipeline.backward_s, strict=True):
+            lanes.setdefault(lane, []).append(
+                _Load(before_s, pipeline.micro_batches * (forward_s + backward_s), after_s)
+            )
+            bound_s = max(bound_s, chain_s + (pipeline.micro_batches - 1) * max(forward_s, backward_s))
+            before_s, after_s = before_s + forward_s + pipeline.send_s, after_s + backward_s + pipeline.send_s
     for loads in lanes.values():
         for first, last in product(loads, repeat=2):
             inside = [load for load in loads if load.before_s >= first.before_s and load.after_s >= last.after_s]

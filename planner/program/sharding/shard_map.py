@@ -134,8 +134,8 @@ def _feed_forward(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Pi
     yield cut.whole(f"{block}.gate.weight", "mlp.router", experts.count, shape.hidden)
     if names.has_router_bias:
         yield cut.whole("mlp.gate.e_score_correction_bias", "mlp.expert_bias", experts.count)
-    own = experts.count // cut.ep
-    for local in range(own):
+    local_experts = experts.count // cut.ep
+    for local in range(local_experts):
         yield from _expert(shape, experts.ffn, cut, f"{block}.experts.{cut.ep_rank * own + local}", local)
     if experts.shared:
         yield from _mlp(shape, experts.ffn * experts.shared, cut, "mlp.shared_experts", "mlp.shared_experts")

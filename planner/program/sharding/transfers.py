@@ -43,7 +43,8 @@ def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node:
 
     own_shard = shard_of(source, device) if device in source.mesh else None
     transfers = []
-    for receiver in target.mesh if device in source.mesh else [device] if device in target.mesh else []:
+    receivers = target.mesh if device in source.mesh else overlap(target.mesh, range(device, device + 1))
+    for receiver in receivers:
         for shards, pieces in needs(shard_of(target, receiver)).items():
             if receiver != device and own_shard not in shards:
                 continue

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.option_costs import menu_of_run
+from realplan.planner.cost.calls.option_costs import prices_of_run
 from realplan.planner.cost.calls.run_cost import cost_of
 from realplan.planner.cost.calls.workload import minibatch_sequences, replica_tokens
 from realplan.planner.cost.hardware.network import Collective
@@ -39,9 +39,9 @@ def breakdown_of(costs: CostModel, run: Run) -> Breakdown:
     if not run.partner:
         return _alone(costs, run)
     whole_s = cost_of(costs, run).time_s
-    own = [(_alone(costs, member), cost_of(costs, member).time_s / whole_s) for member in run.members]
-    shares = {cause: sum(part.shares[cause] * weight for part, weight in own) for cause in CAUSES}
-    return _with_rest(shares, "bubbles", sum(part.for_memory * weight for part, weight in own))
+    alone = [(_alone(costs, member), cost_of(costs, member).time_s / whole_s) for member in run.members]
+    shares = {cause: sum(part.shares[cause] * weight for part, weight in alone) for cause in CAUSES}
+    return _with_rest(shares, "bubbles", sum(part.for_memory * weight for part, weight in alone))
 
 
 def on_fewer_devices(breakdown: Breakdown, share: float) -> Breakdown:
@@ -57,28 +57,28 @@ def _with_rest(shares: dict[str, float], cause: str, for_memory: float) -> Break
 
 
 def _alone(costs: CostModel, run: Run) -> Breakdown:
-    def time_s(grid: LayoutBatch, **changes: Any) -> float:
-        return float(menu_of_run(grid, run, **changes).time_s.item())
+    def time_s(layouts: LayoutBatch, **changes: Any) -> float:
+        return float(prices_of_run(layouts, run, **changes).time_s.item())
 
     generates, layout = run.call.verb == "generate", run.layout
-    grid = LayoutBatch.of(costs, run.call.model, layout)
+    layouts = LayoutBatch.of(costs, run.call.model, layout)
     even_costs = costs.with_response(Length(max=round(costs.job.lengths.response.moment(1)))) if generates else costs
     free = _FreeLinks.of(even_costs, run.call.model, layout)
     # A decoding pipeline cuts its batch as more replicas would. Any other shares out one stage's work.
     flat = replace(free, stage_layers=(sum(layout.stage_layers),), dp=free.dp * (layout.pp if generates else 1))
-    balance = 1.0 if generates else _balance(grid, run)
+    balance = 1.0 if generates else _balance(layouts, run)
 
-    whole_s = time_s(grid)
-    even_s = min(whole_s, balance * time_s(replace(grid, costs=even_costs)))
+    whole_s = time_s(layouts)
+    even_s = min(whole_s, balance * time_s(replace(layouts, costs=even_costs)))
     free_s = min(even_s, balance * time_s(free))
     flat_s = min(free_s, balance * time_s(flat) / (1 if generates else layout.pp))
     parts_s = (flat_s, even_s - free_s, free_s - flat_s, whole_s - even_s)
-    ample_s = time_s(grid, kv_cache_gib=_AMPLE_CACHE_GIB) if generates else time_s(grid, recompute="none")
+    ample_s = time_s(layouts, kv_cache_gib=_AMPLE_CACHE_GIB) if generates else time_s(layouts, recompute="none")
     shares = {cause: part_s / whole_s for cause, part_s in zip(CAUSES, parts_s, strict=True)}
     return Breakdown(shares, max(0.0, 1 - ample_s / whole_s))
 
 
-def _balance(grid: LayoutBatch, run: Run) -> float:
+def _balance(layouts: LayoutBatch, run: Run) -> float:
     """A replica's mean tokens over the busiest one's, for which all wait."""
-    mean_tokens = minibatch_sequences(grid, run.call) * grid.costs.job.lengths.mean / run.layout.dp
-    return float(mean_tokens / replica_tokens(grid, run.call)[0].item())
+    mean_tokens = minibatch_sequences(layouts, run.call) * layouts.costs.job.lengths.mean / run.layout.dp
+    return float(mean_tokens / replica_tokens(layouts, run.call)[0].item())

@@ -22,8 +22,8 @@ def critical_path(spans: list[InstructionSpan], step_s: float) -> CriticalPath:
     count = len(spans)
     gain = np.full((count, count), -np.inf)
     for lane in {lane for span in spans for lane in span.lanes}:
-        own = [index for index, span in enumerate(spans) if lane in span.lanes]
-        for before, after in zip(own, [*own[1:], own[0]], strict=True):
+        on_lane = [index for index, span in enumerate(spans) if lane in span.lanes]
+        for before, after in zip(on_lane, [*on_lane[1:], on_lane[0]], strict=True):
             gain[before, after] = spans[before].time_s - (after <= before) * step_s * (1 + _MARGIN)
 
     best = gain.copy()

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.option_costs import menu_of_run
+from realplan.planner.cost.calls.option_costs import prices_of_run
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
 from realplan.planner.program.pipeline.schedules import Task, turns
@@ -40,9 +40,9 @@ def play_schedule(run: Run, micro_batches: int) -> dict[tuple[int, Task], tuple[
     times: dict[tuple[int, Task], tuple[float, float]] = {}
     free = [0.0] * pp
     while any(waiting):
-        for stage, own in enumerate(waiting):
-            while own and all((message.sender, message.task) in times for message in own[-1].awaited):
-                _, awaited, task = own.pop()
+        for stage, stage_tasks in enumerate(waiting):
+            while stage_tasks and all((message.sender, message.task) in times for message in stage_tasks[-1].awaited):
+                _, awaited, task = stage_tasks.pop()
                 if task:
                     start = max([free[stage], *(times[message.sender, message.task][1] for message in awaited)])
                     free[stage] = start + passes[task.direction]
@@ -119,4 +119,4 @@ def _counted(micro_batches: int) -> str:
 
 
 def _micro_batches(view: PlanView, run: Run) -> int:
-    return int(menu_of_run(LayoutBatch.of(view.costs, run.call.model, run.layout), run).micro_batches.item())
+    return int(prices_of_run(LayoutBatch.of(view.costs, run.call.model, run.layout), run).micro_batches.item())

@@ -27,7 +27,7 @@ _BELOW: Style = {"loc": "outside lower center", "ncols": 2, "frameon": False, "f
 def convergence(view: PlanView) -> Canvas:
     search, step_s = view.required_search(), view.prediction.step_s
     history = [*search.history, Progress(search.plans_evaluated, *(search.unfused or (step_s, search.lower_bound_s)))]
-    without = " without fusion" * bool(search.unfused)
+    without = " without fusion" if search.unfused else ""
     figure = new_canvas(3.4)
     axes = figure.subplots()
     tried, best_s, bounds_s = zip(*history, strict=True)
@@ -51,7 +51,9 @@ def baselines(view: PlanView) -> Canvas:
     axes, longest_s = figure.subplots(), max(time_s or 0 for time_s in times_s.values())
     for row, time_s in enumerate(times_s.values()):
         axes.barh(row, time_s or 0, height=0.7, color=_OTHERS if row else _OURS, **OUTLINE)
-        text = f"{seconds(time_s)}" + f", {time_s / step_s:.2f}x" * bool(row) if time_s else "no plan fits"
+        text = seconds(time_s) if time_s else "no plan fits"
+        if time_s and row:
+            text += f", {time_s / step_s:.2f}x"
         write(axes, (time_s or 0) + 0.01 * longest_s, row, text, ha="left")
     axes.set_yticks(range(len(times_s)), times_s)
     axes.set(xlim=(0, 1.2 * longest_s), ylim=(len(times_s) - 0.5, -0.5))

@@ -48,12 +48,12 @@ def timelines(views: Mapping[str, PlanView]) -> Canvas:
     # One lettering, although the plans may order their calls differently.
     names = list(dict.fromkeys(name for view in views.values() for name in view.runs))
     letters = next((s.letters for s in views.values() if len(s.runs) == len(names)), {})
-    for axes, (name, view), own in zip(panels, views.items(), heights, strict=True):
-        key |= _draw(axes, view, own, end_s, letters)
+    for axes, (name, view), lane_heights in zip(panels, views.items(), heights, strict=True):
+        key |= _draw(axes, view, lane_heights, end_s, letters)
         step = f"step of {seconds(view.prediction.step_s)}{'' if view.prediction.fits else ' (does not fit)'}"
         title = f"{shortened(name, 50)}: predicted {step}" if name else f"Predicted {step}"
         label(axes, title, "seconds" if axes is panels[-1] else "", "devices")
-        if max(own) > min(own) == _LEAST_LANE_IN and len(views) == 1:
+        if max(lane_heights) > min(lane_heights) == _LEAST_LANE_IN and len(views) == 1:
             axes.set_ylabel("devices (thin rows are enlarged)")
     calls = {text: style for text, style in key.items() if text.split()[-1] in names}
     figure.add_key(dict(sorted(calls.items())) | key | {"idle": GREYS["idle"]})

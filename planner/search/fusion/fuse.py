@@ -60,13 +60,13 @@ def _pairings(space: Space) -> list[Pairing]:
     if sum(map(bool, pins.values())) > 1 or any(other in pins for other in pins.values()):
         raise InputError(f"{job.origin.label}: pin: the search fuses one pair of trainers; give fuse_with only once")
     meshes = {call.name: pin_of(job, call).devices for call in job.dataflow.trainers}
-    # The host is one whose devices are pinned, or else the actor, for whose weights the next step waits.
+    # The leader is one whose devices are pinned, or else the actor, for whose weights the next step waits.
     names = sorted(meshes, key=lambda name: (not meshes[name], job.dataflow[name].model != "actor"))
     allowed = (
-        (host, guest)
-        for host, guest in combinations(names, 2)
-        if meshes[guest] in (None, meshes[host])
-        and (frozenset((host, guest)) in wanted if wanted else False not in (pins.get(host), pins.get(guest)))
+        (leader, partner)
+        for leader, partner in combinations(names, 2)
+        if meshes[partner] in (None, meshes[leader])
+        and (frozenset((leader, partner)) in wanted if wanted else False not in (pins.get(leader), pins.get(partner)))
     )
     return [each for pair in allowed if (each := Pairing(space, *map(job.dataflow.names.index, pair))).exists]
 
@@ -74,11 +74,11 @@ def _pairings(space: Space) -> list[Pairing]:
 def _provers(space: Space, pairings: list[Pairing], migrations: list[Migration]) -> list[Prover]:
     """One for the plans that fuse each pair, and one for those that only move tails."""
     provers = []
-    for pairing in [*pairings, *[None] * bool(migrations)]:
+    for pairing in [*pairings, None] if migrations else pairings:
         optimistic = pairing.optimistic() if pairing else space
         for migration in migrations:
             optimistic = migration.optimistic(optimistic)
-        provers.append(Prover(optimistic, (pairing.host, pairing.guest) if pairing else ()))
+        provers.append(Prover(optimistic, (pairing.leader, pairing.partner) if pairing else ()))
     return provers
 
 
@@ -123,20 +123,20 @@ def _paired(plan: Plan, pairing: Pairing, seed: int) -> Iterator[Plan]:
             break
     if best := _fastest(found):
         yield best
-        for entries in () if _hides_one_trainer(best) else pairing.with_other_guests(entries_of(best)):
+        for entries in () if _hides_one_trainer(best) else pairing.with_other_partners(entries_of(best)):
             yield variant_of(best, entries)
 
 
 def _hides_one_trainer(plan: Plan) -> bool:
-    subject = view_of(plan)
-    return plan.predict().fits and FusedTrainers(subject.costs, next(iter(subject.pairs.values()))).is_as_fast_as_one
+    view = view_of(plan)
+    return plan.predict().fits and FusedTrainers(view.costs, next(iter(view.pairs.values()))).is_as_fast_as_one
 
 
 def _with_tail(plan: Plan, migration: Migration) -> Iterator[Plan]:
     """More offloading makes no plan faster, so it is tried only on those that would gain."""
     for entries in migration.variants(entries_of(plan)):
-        for own in migration.with_more_offload(entries):
-            variant = variant_of(plan, own)
+        for offloaded in migration.with_more_offload(entries):
+            variant = variant_of(plan, offloaded)
             if variant.predict().fits or not (migration.pinned or _gains(variant.predict().step_s, plan)):
                 break
         yield variant

@@ -9,7 +9,7 @@ import numpy as np
 
 from realplan.planner.cost.calls.generation import Pause
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.option_costs import generation_menu
+from realplan.planner.cost.calls.option_costs import generation_prices
 from realplan.planner.cost.calls.tail import expected_tail, narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.transfers import held_bytes
@@ -76,9 +76,10 @@ class Migration:
         for calls, part in ((dataflow.trainers, "gradients"), (frozen, "weights"), (dataflow.trainers, "optimizer")):
             before = entries
             for call in (call for call in calls if pin_of(self.space.job, call).offload is None):
-                parts = tuple(own for own in PARTS if own == part or own in (entries[call.name].offload or ()))
+                parts = tuple(kind for kind in PARTS if kind == part or kind in (entries[call.name].offload or ()))
                 entries = entries | {call.name: entries[call.name].model_copy(update={"offload": parts})}
-            yield from [entries] if entries != before else []
+            if entries != before:
+                yield entries
 
     def _all_rows(self, call: Call) -> Values:
         return self.space.rows_of(self.space.job.dataflow.calls.index(call))
@@ -89,12 +90,12 @@ class Migration:
 
     def _generating(self, entries: Entries) -> list[CallEntry]:
         """The call's own layout, and the fastest others that have several unpipelined replicas."""
-        own = entries[self.generator.name]
-        assert own.devices
-        rows = self._rows(self.generator, len(own.devices))
+        current = entries[self.generator.name]
+        assert current.devices
+        rows = self._rows(self.generator, len(current.devices))
         rows = rows[(rows["pp"] == 1) & (rows["tp"] * rows["ep"] < rows["size"])][: None if self.pinned else _LAYOUTS]
-        others = (self.space.entry_of(self.generator, row, own.devices.start, own.offload) for row in rows)
-        return list(dict.fromkeys([own, *others]))
+        others = (self.space.entry_of(self.generator, row, current.devices.start, current.offload) for row in rows)
+        return list(dict.fromkeys([current, *others]))
 
     def _estimates(self, entry: CallEntry) -> Iterator[tuple[float, CallEntry]]:
         """The time from the start of generation to the end of inference, for each threshold at its best replicas."""
@@ -103,14 +104,16 @@ class Migration:
         if not staying:
             return
         sizes = np.array([[len(mesh)] for mesh in staying])
-        grid = replace(LayoutBatch.of(self.costs, self.generator.model, layout), dp=np.full(sizes.shape, layout.dp))
+        layouts = replace(LayoutBatch.of(self.costs, self.generator.model, layout), dp=np.full(sizes.shape, layout.dp))
         free_bytes, freed = self.costs.memory_bytes / 2, len(layout.mesh) - sizes[:, 0]
         for samples in self.thresholds:
-            menu = generation_menu(grid, self.generator, entry, Pause(samples, replace(grid, dp=sizes // layout.tp)))
-            chosen = np.arange(len(sizes)), [menu.fastest_that_fits(row, free_bytes) for row in range(len(sizes))]
-            tail_s, late = menu.tail_s[chosen], self._late_share(samples)
+            prices = generation_prices(
+                layouts, self.generator, entry, Pause(samples, replace(layouts, dp=sizes // layout.tp))
+            )
+            chosen = np.arange(len(sizes)), [prices.fastest_that_fits(row, free_bytes) for row in range(len(sizes))]
+            tail_s, late = prices.tail_s[chosen], self._late_share(samples)
             early_s, late_s = ((self._inference_device_s * share) / freed for share in (1 - late, late))
-            times_s = menu.time_s[chosen] + np.maximum(0, early_s - tail_s) + late_s
+            times_s = prices.time_s[chosen] + np.maximum(0, early_s - tail_s) + late_s
             tail = Tail(samples=samples, devices=staying[times_s.argmin()])
             yield float(times_s.min()), entry.model_copy(update={"tail": tail})
 
@@ -143,7 +146,7 @@ class Migration:
         mesh, staying = generating.devices, generating.tail.devices
         freed = max(range(mesh.start, staying.start), range(staying.stop, mesh.stop), key=len)
         meshes = (entries[call.name].devices or mesh for call in self.followers)
-        if self.pinned or not all(overlap(own, staying) for own in meshes):
+        if self.pinned or not all(overlap(follower_mesh, staying) for follower_mesh in meshes):
             yield {}
         for rooms in dict.fromkeys([(freed,) * len(self.followers), self._side_by_side(freed)]):
             if placed := dict(filter(None, map(partial(self._within, entries), self.followers, rooms))):
@@ -164,8 +167,8 @@ class Migration:
         for size in np.unique(self._all_rows(call)["size"])[::-1].tolist():
             starts = (first for first in mesh_starts(job.cluster, size) if contains(room, range(first, first + size)))
             if size <= len(room) and (first := next(starts, None)) is not None:
-                rows, own = self._rows(call, size), entries[call.name]
-                held = held_bytes(self.costs, Copy(call.model, layout_of(job, call.name, own)), "weights")
+                rows, entry = self._rows(call, size), entries[call.name]
+                held = held_bytes(self.costs, Copy(call.model, layout_of(job, call.name, entry)), "weights")
                 row = rows[np.argmax(rows["weights"] <= max(held, rows["weights"].min()) * (1 + 1e-9))]
-                return call.name, self.space.entry_of(call, row, first, own.offload)
+                return call.name, self.space.entry_of(call, row, first, entry.offload)
         return None

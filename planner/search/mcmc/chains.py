@@ -106,49 +106,49 @@ def run_chains(
     tables: Tables,
     starts: Sequence[Values],
     prover: Prover | None,
-    effort: SearchBudget,
+    budget: SearchBudget,
     report: Callable[[SearchState], None],
 ) -> SearchState:
     """Ctrl-C ends it with what it has."""
-    standing, roomiest, score = SearchState(), least_memory_plan(tables), scorer(tables)
-    standing.add([*map(score, [*starts, roomiest])])
-    standing.record(prover)
+    state, smallest, score = SearchState(), least_memory_plan(tables), scorer(tables)
+    state.add([*map(score, [*starts, smallest])])
+    state.record(prover)
     generation = last_gain = 0
 
     def chain(index: int, length: int) -> Scored:
         turn, kind = divmod(index, len(HOT))
-        start = standing.finalists[turn % len(standing.finalists)][1] if kind else roomiest
-        return run_chain(tables, start, [effort.seed, generation, index], length, HOT[kind])
+        start = state.finalists[turn % len(state.finalists)][1] if kind else smallest
+        return run_chain(tables, start, [budget.seed, generation, index], length, HOT[kind])
 
     def finished() -> bool:
-        if effort.proposals is not None:
-            return standing.plans_evaluated >= effort.proposals
-        patience = PROOF_PATIENCE if prover and prover.can_improve(standing.step_s) else max(PATIENCE, last_gain)
-        proved = standing.step_s < standing.bound_s * (1 + PROVED_ENOUGH)
-        return proved or time.monotonic() >= effort.deadline or generation - last_gain >= patience
+        if budget.proposals is not None:
+            return state.plans_evaluated >= budget.proposals
+        patience = PROOF_PATIENCE if prover and prover.can_improve(state.step_s) else max(PATIENCE, last_gain)
+        proved = state.step_s < state.bound_s * (1 + PROVED_ENOUGH)
+        return proved or time.monotonic() >= budget.deadline or generation - last_gain >= patience
 
     with all_cores() as pool:
         try:
             while not (generation and finished()):
-                total = min(CHAINS * CHAIN_PROPOSALS, (effort.proposals or 2**62) - standing.plans_evaluated)
+                total = min(CHAINS * CHAIN_PROPOSALS, (budget.proposals or 2**62) - state.plans_evaluated)
                 lengths = [length for index in range(CHAINS) if (length := (total + index) // CHAINS)]
-                score_before, bound_before_s, started = standing.score, standing.bound_s, time.monotonic()
+                score_before, bound_before_s, started = state.score, state.bound_s, time.monotonic()
                 results = pool.map(chain, range(len(lengths)), lengths)
-                leads = pool.submit(prover.advance, standing.step_s) if prover else None
-                standing.add(list(results))
-                standing.search_s += time.monotonic() - started
-                standing.plans_evaluated += total
+                leads = pool.submit(prover.advance, state.step_s) if prover else None
+                state.add(list(results))
+                state.search_s += time.monotonic() - started
+                state.plans_evaluated += total
                 if prover and leads:
-                    standing.add([*map(score, leads.result())])
-                    standing.bound_s = prover.bound_s
+                    state.add([*map(score, leads.result())])
+                    state.bound_s = prover.bound_s
                 generation += 1
-                if standing.score < score_before - LEAST_GAIN or standing.bound_s > bound_before_s * (1 + LEAST_GAIN):
+                if state.score < score_before - LEAST_GAIN or state.bound_s > bound_before_s * (1 + LEAST_GAIN):
                     last_gain = generation
-                standing.record(prover)
-                report(standing)
+                state.record(prover)
+                report(state)
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)
-            if standing.step_s == math.inf:
+            if state.step_s == math.inf:
                 raise
-            standing.interrupted = True
-    return standing
+            state.interrupted = True
+    return state

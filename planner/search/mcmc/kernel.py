@@ -460,12 +460,12 @@ def _propose_in_pools(tables: Tables, plan: Values, rng: np.random.Generator) ->
 def _lay_out_pools(tables: Tables, plan: Values) -> bool:
     """Side by side, the largest first. Says whether they fit."""
     for call in range(len(plan)):
-        size, own, start = tables.rows[plan[call].row].size, tables.calls[call].pool, 0
+        size, its_pool, start = tables.rows[plan[call].row].size, tables.calls[call].pool, 0
         for pool in range(len(plan)):
             theirs = _pool_size(tables, plan, pool)
-            start += theirs * (theirs > size or (theirs == size and pool < own))
+            start += theirs * (theirs > size or (theirs == size and pool < its_pool))
         _place(tables, plan, call, plan[call].row, start)
-        if plan[call].first_device != start or size != _pool_size(tables, plan, own):
+        if plan[call].first_device != start or size != _pool_size(tables, plan, its_pool):
             return False
     return True
 
@@ -477,8 +477,12 @@ def _follow_leaders(tables: Tables, plan: Values) -> bool:
         leader = tables.calls[call].follows
         if leader != call:
             _copy_layout(tables, plan, call, leader)
-            own, theirs = tables.rows[plan[call].row], tables.rows[plan[leader].row]
-            if own.cut != theirs.cut or own.size != theirs.size or plan[call].first_device != plan[leader].first_device:
+            mine, theirs = tables.rows[plan[call].row], tables.rows[plan[leader].row]
+            if (
+                mine.cut != theirs.cut
+                or mine.size != theirs.size
+                or plan[call].first_device != plan[leader].first_device
+            ):
                 return False
     return True
 

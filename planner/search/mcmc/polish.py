@@ -38,13 +38,15 @@ def complexity(tables: Tables, plan: Values) -> tuple[int, ...]:
 def _neighbours(tables: Tables, plan: Values, call: int) -> Iterator[Values]:
     """With another offload, or on any call's mesh with that call's degrees or with fast ones."""
     about, rows = tables.calls[call], tables.rows[plan["row"]]
-    own = tables.rows[about["first_row"] : about["end_row"]]
+    call_rows = tables.rows[about["first_row"] : about["end_row"]]
     changes = [
         (plan[call]["row"], plan[call]["first_device"], parts) for parts in range(8) if about["offloads"] >> parts & 1
     ]
     for first, size in sorted(set(zip(plan["first_device"].tolist(), rows["size"].tolist(), strict=True))):
-        of_size = np.flatnonzero(own["size"] == size) if about["first_device"] in (-1, first) else np.array([], int)
-        wanted = (np.arange(len(of_size)) < _FASTEST_ROWS) | np.isin(own["cut"][of_size], rows["cut"])
+        of_size = (
+            np.flatnonzero(call_rows["size"] == size) if about["first_device"] in (-1, first) else np.array([], int)
+        )
+        wanted = (np.arange(len(of_size)) < _FASTEST_ROWS) | np.isin(call_rows["cut"][of_size], rows["cut"])
         if about["first_device"] == first or _is_aligned(tables, first, size):
             changes += [(about["first_row"] + row, first, plan[call]["offload"]) for row in of_size[wanted]]
     for row, first, parts in changes:

@@ -11,7 +11,7 @@ from realplan.planner import rules
 from realplan.planner.cost.calls.fused_trainers import TrainerCosts
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import part_bytes
-from realplan.planner.cost.calls.option_costs import OptionCosts, menu_of
+from realplan.planner.cost.calls.option_costs import OptionCosts, price_options
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import call_overhead_bytes, reserved_bytes
 from realplan.planner.cost.step.transfers import scoring_s
@@ -137,10 +137,13 @@ def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[L
                 yield LayoutBatch(costs, call.model, tp, stages, column[:, None], first, ep, cp, degrees.engine)
 
 
-def _least_times(menu: OptionCosts, fits: Values, ceiling_bytes: Values) -> Values:
+def _least_times(prices: OptionCosts, fits: Values, ceiling_bytes: Values) -> Values:
     least = np.zeros(ceiling_bytes.shape, LEAST_TIMES)
-    if menu.training and menu.grid.pp > 1 and len(menu.grid.costs.job.dataflow.trainers) > 1:
-        costs, allowed = TrainerCosts.of(menu), fits[:, None] & (menu.working_bytes[:, None] < ceiling_bytes[..., None])
+    if prices.training and prices.layouts.pp > 1 and len(prices.layouts.costs.job.dataflow.trainers) > 1:
+        costs, allowed = (
+            TrainerCosts.of(prices),
+            fits[:, None] & (prices.working_bytes[:, None] < ceiling_bytes[..., None]),
+        )
         for name in LEAST_TIMES.names or ():
             least[name] = np.where(allowed, getattr(costs, name)[:, None], np.inf).min(axis=2)
     return least
@@ -175,19 +178,19 @@ class Pricing:
             rows = np.concatenate([rows, *(self.price(batch, call, pin) for batch in sharded)])
         return rows[np.lexsort((rows["alone_s"], rows["size"]))]
 
-    def price(self, grid: LayoutBatch, call: Call, entry: CallEntry) -> Values:
+    def price(self, layouts: LayoutBatch, call: Call, entry: CallEntry) -> Values:
         """Return a row for each layout of the batch. The options that `entry` gives are fixed."""
-        menu = menu_of(grid, call, entry)
-        fastest_first = np.arange(len(grid.dp))[:, None], menu.ranking
-        time_s = menu.time_s[fastest_first] + scoring_s(self.costs.job, call, grid.dp)
-        working = menu.working_bytes[fastest_first]
+        prices = price_options(layouts, call, entry)
+        fastest_first = np.arange(len(layouts.dp))[:, None], prices.ranking
+        time_s = prices.time_s[fastest_first] + scoring_s(self.costs.job, call, layouts.dp)
+        working = prices.working_bytes[fastest_first]
         ceiling = np.full(working.shape, np.inf)
         ceiling[:, 1:] = np.minimum.accumulate(working, axis=1)[:, :-1]
         unbeaten = working < ceiling
         options, counts = np.zeros(unbeaten.sum(), OPTION), unbeaten.sum(axis=1)
         options["time_s"], options["working"] = time_s[unbeaten], working[unbeaten]
 
-        rows = self._describe(grid, call)
+        rows = self._describe(layouts, call)
         rows["end_option"] = self.option_count + np.cumsum(counts)
         rows["first_option"] = rows["end_option"] - counts
         self.options.append(options)
@@ -195,21 +198,21 @@ class Pricing:
 
         held = (rows["weights"] + rows["gradients"] + rows["optimizer"])[:, None]
         overhead = reserved_bytes(self.costs) + rows["overhead"][:, None]
-        fits = rules.fits(held + menu.working_bytes, overhead, self.costs.memory_bytes)
+        fits = rules.fits(held + prices.working_bytes, overhead, self.costs.memory_bytes)
         rows["alone_s"] = np.where(unbeaten & fits[fastest_first], time_s, np.inf).min(axis=1)
-        self.least_times.append(_least_times(menu, fits, ceiling)[unbeaten])
+        self.least_times.append(_least_times(prices, fits, ceiling)[unbeaten])
         return rows
 
-    def _describe(self, grid: LayoutBatch, call: Call) -> Values:
-        rows = np.zeros(len(grid.dp), ROW)
-        rows["tp"], rows["pp"], rows["ep"] = grid.tp, grid.pp, grid.ep
-        rows["engine"] = get_args(Engine).index(grid.engine_key)
-        rows["stages"] = self.stages.setdefault(grid.stage_layers, len(self.stages))
+    def _describe(self, layouts: LayoutBatch, call: Call) -> Values:
+        rows = np.zeros(len(layouts.dp), ROW)
+        rows["tp"], rows["pp"], rows["ep"] = layouts.tp, layouts.pp, layouts.ep
+        rows["engine"] = get_args(Engine).index(layouts.engine_key)
+        rows["stages"] = self.stages.setdefault(layouts.stage_layers, len(self.stages))
         rows["cut"] = self.cuts.setdefault(
-            (grid.tp, grid.stage_layers, grid.ep, grid.cp, grid.engine_key), len(self.cuts)
+            (layouts.tp, layouts.stage_layers, layouts.ep, layouts.cp, layouts.engine_key), len(self.cuts)
         )
-        rows["size"], rows["span"], rows["replica_share"] = grid.size[:, 0], grid.span[:, 0], 1 / grid.dp[:, 0]
-        rows["overhead"] = call_overhead_bytes(grid, call)[:, 0]
+        rows["size"], rows["span"], rows["replica_share"] = layouts.size[:, 0], layouts.span[:, 0], 1 / layouts.dp[:, 0]
+        rows["overhead"] = call_overhead_bytes(layouts, call)[:, 0]
         for part in PARTS if call.verb == "train" else PARTS[:1]:
-            rows[part] = part_bytes(grid, part)[:, 0]
+            rows[part] = part_bytes(layouts, part)[:, 0]
         return rows

@@ -106,10 +106,10 @@ class Space:
 
     def adopt(self, other: "Space", choices: Values) -> Values | None:
         """Another space's plan as one of this, if its layouts are here."""
-        own, wanted = self.tables.rows["identity"], other.tables.rows["identity"][choices["row"]]
+        identities, wanted = self.tables.rows["identity"], other.tables.rows["identity"][choices["row"]]
         adopted = choices.copy()
-        adopted["row"] = np.minimum(np.searchsorted(own, wanted), len(own) - 1)
-        return adopted if np.array_equal(own[adopted["row"]], wanted) else None
+        adopted["row"] = np.minimum(np.searchsorted(identities, wanted), len(identities) - 1)
+        return adopted if np.array_equal(identities[adopted["row"]], wanted) else None
 
     def with_rows(self, rows: Mapping[int, Values]) -> "Space":
         """These calls have these rows, in the order of their identities."""

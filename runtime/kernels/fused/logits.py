@@ -46,11 +46,11 @@ def logit_gradients(
 def _statistics_kernel(logits, columns, statistics, scale, width, TOKENS: tl.constexpr):
     """A program has one row, and rescales its sums whenever it meets a larger logit."""
     row, rows = tl.program_id(0), tl.num_programs(0)
-    own = logits + row.to(tl.int64) * width
+    row_logits = logits + row.to(tl.int64) * width
     largest, total, weighted = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32), tl.zeros([], tl.float32)
     for start in range(0, width, TOKENS):
         places = start + tl.arange(0, TOKENS)
-        block = tl.load(own + places, places < width, 0).to(tl.float32) * scale
+        block = tl.load(row_logits + places, places < width, 0).to(tl.float32) * scale
         present = tl.where(places < width, block, -float("inf"))
         new_largest = tl.maximum(largest, tl.max(present))
         weights, fading = tl.exp(present - new_largest), tl.exp(largest - new_largest)
@@ -58,7 +58,7 @@ def _statistics_kernel(logits, columns, statistics, scale, width, TOKENS: tl.con
         largest = new_largest
     column = tl.load(columns + row)
     tl.store(statistics + row, largest + tl.log(total))
-    tl.store(statistics + rows + row, tl.load(own + column, column >= 0, 0).to(tl.float32) * scale)
+    tl.store(statistics + rows + row, tl.load(row_logits + column, column >= 0, 0).to(tl.float32) * scale)
     tl.store(statistics + 2 * rows + row, weighted / total)
 
 
@@ -67,10 +67,10 @@ def _gradient_kernel(
     logits, columns, log_sums, expected, logprob_gradient, entropy_gradient, scale, width, TOKENS: tl.constexpr
 ):
     row, places = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    own = logits + row.to(tl.int64) * width + places
-    block = tl.load(own, places < width, 0).to(tl.float32) * scale
+    row_logits = logits + row.to(tl.int64) * width + places
+    block = tl.load(row_logits, places < width, 0).to(tl.float32) * scale
     softmax = tl.exp(tl.where(places < width, block - tl.load(log_sums + row), 0))
     slope = ((places == tl.load(columns + row)).to(tl.float32) - softmax) * tl.load(logprob_gradient + row)
     if entropy_gradient is not None:
         slope += softmax * (tl.load(expected + row) - block) * tl.load(entropy_gradient + row)
-    tl.store(own, slope * scale, places < width)
+    tl.store(row_logits, slope * scale, places < width)

@@ -30,20 +30,20 @@ def sampling_candidates(
 def _sampling_kernel(logits, keys, least, candidates, first_token, temperature, width, TOKENS: tl.constexpr):
     row, rows, part = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     columns = part * TOKENS + tl.arange(0, TOKENS)
-    own = tl.load(logits + row.to(tl.int64) * width + columns, columns < width, -float("inf"))
-    own = tl.div_rn(own.to(tl.float32), temperature)
-    scores = own
+    scaled = tl.load(logits + row.to(tl.int64) * width + columns, columns < width, -float("inf"))
+    scaled = tl.div_rn(scaled.to(tl.float32), temperature)
+    scores = scaled
     if keys is not None:
-        scores = own + _gumbel_noise(tl.load(keys + row), first_token + columns)
+        scores = scaled + _gumbel_noise(tl.load(keys + row), first_token + columns)
         if least is not None:
-            scores = tl.where(own < tl.load(least + row), -float("inf"), scores)
+            scores = tl.where(scaled < tl.load(least + row), -float("inf"), scores)
     best, place = tl.max(scores, axis=0, return_indices=True)
-    column, largest = part * TOKENS + place, tl.max(own)
+    column, largest = part * TOKENS + place, tl.max(scaled)
     result = candidates + part * 4 * rows + row
     tl.store(result, best)
     tl.store(result + rows, (first_token + column).to(tl.float32))
-    tl.store(result + 2 * rows, tl.sum(tl.where(columns == column, own, 0)))
-    tl.store(result + 3 * rows, largest + tl.log(tl.sum(tl.exp(own - largest))))
+    tl.store(result + 2 * rows, tl.sum(tl.where(columns == column, scaled, 0)))
+    tl.store(result + 3 * rows, largest + tl.log(tl.sum(tl.exp(scaled - largest))))
 
 
 @triton.jit

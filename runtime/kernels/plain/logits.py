@@ -54,5 +54,5 @@ def logit_gradients(
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add left @ right to an fp32 total, without building anything of the total's size."""
-    for rows, own in zip(total.split(HEAD_GRADIENT_ROWS), left.split(HEAD_GRADIENT_ROWS), strict=True):
-        rows.add_(own @ right)
+    for rows, left_rows in zip(total.split(HEAD_GRADIENT_ROWS), left.split(HEAD_GRADIENT_ROWS), strict=True):
+        rows.add_(left_rows @ right)

@@ -54,7 +54,7 @@ def step_s(call, **changes):
     return plan(call, **changes).predict().step_s
 
 
-def grid(call, **changes):
+def layouts(call, **changes):
     loaded = plan(call, **changes)
     return LayoutBatch.of(CostModel(loaded.job), "actor", next(iter(loaded.calls.values())).layout)
 
@@ -109,13 +109,13 @@ def test_fsdp_waits_for_three_passes_over_the_weights_and_an_fp32_gradient():
 
 def test_launching_sets_a_floor(monkeypatch):
     monkeypatch.setattr(fitted, "COMMON", replace(COMMON, launch_s=1.0))
-    layers = grid({"devices": 0}).layers
+    layers = layouts({"devices": 0}).layers
     assert (layers("block_forward_s", 1024, 1024), layers("block_backward_s", 1024, 1024)) == (14, 28)
 
 
 def test_a_window_bounds_the_keys_that_a_token_sees():
     def attention_s(**model):
-        return grid({"devices": 0}, model=model).layers.roofline.attention_s(1024, 1024)
+        return layouts({"devices": 0}, model=model).layers.roofline.attention_s(1024, 1024)
 
     seen = sum(min(position + 0.5, 128) for position in range(1024)) / 1024
     assert attention_s(model_type="mistral", sliding_window=128) == pytest.approx(ATTENTION_S * seen / 512)
@@ -216,7 +216,7 @@ def test_measured_links_between_nodes_count_unless_the_job_states_its_own():
 
 def test_bytes_of_weights_gradients_and_optimizer():
     def parts(call, **changes):
-        return [part_bytes(grid(call, **changes), part).item() for part in ("weights", "gradients", "optimizer")]
+        return [part_bytes(layouts(call, **changes), part).item() for part in ("weights", "gradients", "optimizer")]
 
     assert parts({"devices": "0-3"}) == [2 * PARAMETERS, 4 * PARAMETERS, 3 * PARAMETERS]
     assert sum(parts({"devices": "0-3", "engine": "fsdp"})) == 4 * PARAMETERS
@@ -227,9 +227,9 @@ def test_bytes_of_weights_gradients_and_optimizer():
 
 
 def test_the_cache_holds_grouped_heads_or_one_latent_vector():
-    assert kv_bytes_per_token(grid({"devices": 0})) == 4 * 2 * 2 * 128 * 2
-    assert kv_bytes_per_token(grid({"devices": "0-3", "tp": 4})) == 4 * 2 * 1 * 128 * 2
-    assert kv_bytes_per_token(grid({"devices": "0-7", "tp": 8}, models={"actor": "deepseek-v3"})) == 61 * 576 * 2
+    assert kv_bytes_per_token(layouts({"devices": 0})) == 4 * 2 * 2 * 128 * 2
+    assert kv_bytes_per_token(layouts({"devices": "0-3", "tp": 4})) == 4 * 2 * 1 * 128 * 2
+    assert kv_bytes_per_token(layouts({"devices": "0-7", "tp": 8}, models={"actor": "deepseek-v3"})) == 61 * 576 * 2
 
 
 def test_activations_in_flight_and_logits():

@@ -70,12 +70,15 @@ def read_pools(config: Config) -> list[Pool]:
         nodes = config.count(f"{section}.nnodes")
         return Pool(roles, nodes * config.count(f"{section}.n_gpus_per_node"), nodes)
 
-    own = []
+    pools_here = []
     if config.text(MODE) == "separate_async" or config.optional(f"{ROLLOUT}.nnodes"):
-        own.append(pool(ROLLOUT, "rollout"))
+        pools_here.append(pool(ROLLOUT, "rollout"))
     if config.flag(f"{REWARD}.enable") and config.flag(f"{REWARD}.enable_resource_pool"):
-        own.append(pool(REWARD, "reward"))
-    return [pool("trainer", *(role for role in ROLES if all(role not in other.roles for other in own))), *own]
+        pools_here.append(pool(REWARD, "reward"))
+    return [
+        pool("trainer", *(role for role in ROLES if all(role not in other.roles for other in pools_here))),
+        *pools_here,
+    ]
 
 
 def _has_critic(config: Config) -> bool:

@@ -79,8 +79,12 @@ def plan_settings(job: Job, placements: Placements) -> Settings:
         settings["critic.model.path"] = helpers.model_name(job, "critic")
     for model, call in (("actor", "actor_train"), ("critic", "critic_train"), ("reference", "reference_infer")):
         if call in placements:
-            own = placements[call]
-            settings |= _megatron_settings(job, model, own, actor) if is_megatron else _fsdp_settings(job, model, own)
+            placement = placements[call]
+            settings |= (
+                _megatron_settings(job, model, placement, actor)
+                if is_megatron
+                else _fsdp_settings(job, model, placement)
+            )
     for call in (call for call in BUDGETS if call in placements):
         settings |= _budget_settings(job, call, placements[call])
     return settings | _reward_settings(job, placements)

@@ -53,7 +53,9 @@ def fuse(
     check_pipelines(pipelines)
     if effort < 0 or seed < 0:
         raise ValueError(f"effort and seed cannot be negative, but are {effort} and {seed}")
-    needed_bytes = max((max(own.activation_bytes) for own in pipelines if own.micro_batches), default=0.0)
+    needed_bytes = max(
+        (max(pipeline.activation_bytes) for pipeline in pipelines if pipeline.micro_batches), default=0.0
+    )
     if not limit_bytes >= needed_bytes:
         raise ValueError(f"one micro-batch holds {needed_bytes:g} bytes on a lane, above the limit of {limit_bytes:g}")
     tables = lane_tables(pipelines)
@@ -146,19 +148,19 @@ def _schedule(pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspa
     time_order(tables, work, order.copy(), 0)
     own_tasks = [
         [
-            Task(own.call, index, direction)
+            Task(pipeline.call, index, direction)
             for direction in ("forward", "backward")
-            for index in range(own.micro_batches)
+            for index in range(pipeline.micro_batches)
         ]
-        for own in pipelines
+        for pipeline in pipelines
     ]
     tasks = [task for _, index, _ in stages_by_lane(pipelines) for task in own_tasks[index]]
     end_s, lanes = work.end_s[0], []
     for start, stop in pairwise(tables.first_task[2 * tables.first_stage]):
-        own = order[start:stop]
-        ready_s = end_s[tables.neighbour[0, own]] + tables.gap_s[0, own]
-        start_s = np.maximum(ready_s, np.append(0.0, end_s[own])[:-1])
-        fields = zip(map(tasks.__getitem__, own.tolist()), start_s.tolist(), end_s[own].tolist(), strict=True)
+        on_lane = order[start:stop]
+        ready_s = end_s[tables.neighbour[0, on_lane]] + tables.gap_s[0, on_lane]
+        start_s = np.maximum(ready_s, np.append(0.0, end_s[on_lane])[:-1])
+        fields = zip(map(tasks.__getitem__, on_lane.tolist()), start_s.tolist(), end_s[on_lane].tolist(), strict=True)
         # Slot's own constructor would cost a Python call for each task.
         lanes.append(tuple(map(tuple.__new__, repeat(Slot), fields)))
     return FusedSchedule(pipelines, tuple(lanes))

@@ -31,7 +31,9 @@ class LaneTables(NamedTuple):
 
 def stages_by_lane(pipelines: tuple[Pipeline, ...]) -> list[tuple[int, int, int]]:
     """Each stage as its lane, its pipeline's index and its place in that pipeline."""
-    return sorted((lane, index, stage) for index, own in enumerate(pipelines) for stage, lane in enumerate(own.lanes))
+    return sorted(
+        (lane, index, stage) for index, pipeline in enumerate(pipelines) for stage, lane in enumerate(pipeline.lanes)
+    )
 
 
 def lane_tables(pipelines: tuple[Pipeline, ...]) -> LaneTables:
@@ -44,11 +46,11 @@ def lane_tables(pipelines: tuple[Pipeline, ...]) -> LaneTables:
     queue_s = [(pipelines[index].forward_s[stage], pipelines[index].backward_s[stage]) for _, index, stage in stages]
     neighbour, gap_s = np.full((2, none + 1), none, np.uint32), np.zeros((2, none + 1))
     number = {(index, stage): number for number, (_, index, stage) in enumerate(stages)}
-    for index, own in enumerate(pipelines):
-        forwards = np.array([2 * number[index, stage] for stage in range(len(own.lanes))])
-        chains = first_task[np.concatenate([forwards, forwards[::-1] + 1]), None] + np.arange(own.micro_batches)
-        gaps_s = np.full((len(chains) - 1, 1), float(own.send_s))
-        gaps_s[len(own.lanes) - 1] = 0
+    for index, pipeline in enumerate(pipelines):
+        forwards = np.array([2 * number[index, stage] for stage in range(len(pipeline.lanes))])
+        chains = first_task[np.concatenate([forwards, forwards[::-1] + 1]), None] + np.arange(pipeline.micro_batches)
+        gaps_s = np.full((len(chains) - 1, 1), float(pipeline.send_s))
+        gaps_s[len(pipeline.lanes) - 1] = 0
         neighbour[0, chains[1:]], neighbour[1, chains[:-1]] = chains[:-1], chains[1:]
         gap_s[0, chains[1:]] = gap_s[1, chains[:-1]] = gaps_s
     return LaneTables(

@@ -43,7 +43,7 @@ def first_orders(
     pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspace, limit_bytes: float
 ) -> Iterator[StartingOrder]:
     """The most useful first, for a caller with no time for all."""
-    calls = list(dict.fromkeys(own.call for own in pipelines))
+    calls = list(dict.fromkeys(pipeline.call for pipeline in pipelines))
     yield _serial(pipelines, tables, work, limit_bytes, calls)
     yield from _greedy(pipelines, tables, work, limit_bytes)
     yield _serial(pipelines, tables, work, limit_bytes, calls[::-1])
@@ -66,7 +66,7 @@ def _depths(pipeline: Pipeline, limit_bytes: float) -> Iterator[int]:
 def _serial(
     pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspace, limit_bytes: float, calls: list[str]
 ) -> StartingOrder:
-    stages, depths = stages_by_lane(pipelines), [list(_depths(own, limit_bytes)) for own in pipelines]
+    stages, depths = stages_by_lane(pipelines), [list(_depths(pipeline, limit_bytes)) for pipeline in pipelines]
     turn = np.repeat([lane * len(calls) + calls.index(pipelines[index].call) for lane, index, _ in stages], 2)
     delay = np.ravel([(0, depths[index][stage] - 0.5) for _, index, stage in stages])
     place = (turn * len(tables.queue) + delay)[tables.queue] + _micro_batch(tables)
@@ -78,16 +78,16 @@ def _greedy(
     pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspace, limit_bytes: float
 ) -> Iterator[StartingOrder]:
     lanes, indices, stages = np.transpose(stages_by_lane(pipelines))
-    counts = np.array([own.micro_batches for own in pipelines])[indices]
+    counts = np.array([pipeline.micro_batches for pipeline in pipelines])[indices]
     if np.bincount(lanes, np.minimum(counts, 1) * tables.stage_bytes).max() > limit_bytes:
         return
-    chains_s = [np.cumsum(own.backward_s + own.forward_s[::-1]) for own in pipelines]
+    chains_s = [np.cumsum(pipeline.backward_s + pipeline.forward_s[::-1]) for pipeline in pipelines]
     queue_chain_s = np.ravel([chains_s[i][[-1 - stage, stage]] for i, stage in zip(indices, stages, strict=True)])
-    pace_s = np.array([max(np.add(own.forward_s, own.backward_s)) for own in pipelines])[indices]
+    pace_s = np.array([max(np.add(pipeline.forward_s, pipeline.backward_s)) for pipeline in pipelines])[indices]
     pipeline = np.repeat(indices, 2)[tables.queue]
     chain_s = queue_chain_s[tables.queue]
     later_s = (np.repeat(counts - 1, 2)[tables.queue] - _micro_batch(tables)) * np.repeat(pace_s, 2)[tables.queue]
-    depth = np.array([len(own.lanes) for own in pipelines])[indices] - stages
+    depth = np.array([len(pipeline.lanes) for pipeline in pipelines])[indices] - stages
     first_tasks = tables.first_task[:-1:2][(stages == 0) & (counts > 0)]
     for rule in _RULES:
         urgency = rule.chain_weight * chain_s + later_s
