@@ -1,4 +1,4 @@
-"""How the planner's inner loops are compiled."""
+"""Says how the planner's inner loops are compiled."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -16,5 +16,5 @@ def compiled(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """For functions that only compiled code calls. A call would copy every table's descriptor."""
+    """Compile a function that only compiled code calls. A call would copy every table's descriptor."""
     return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_FLAGS)(function))

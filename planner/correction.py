@@ -11,7 +11,10 @@ from realplan.planner.spec.lengths import Lengths, percentiles_of
 
 
 def corrected_profile(plan: Plan, base: Profile | None, lengths: Lengths, calls_s: Mapping[str, float]) -> Profile:
-    """`base`'s tables are kept, and what it had learned before is replaced. Without one, the preset is corrected."""
+    """Return a profile that has learned what a run measured.
+
+    `base`'s tables are kept, and what it had learned before is replaced. Without one, the preset is corrected.
+    """
     job, base = plan.job, base or _of_the_preset(plan.job)
     observed = Observed(assumed_lengths=job.lengths, lengths=lengths, slowdowns=())
     # The times are compared with a prediction for the lengths that the run really had.
@@ -27,13 +30,13 @@ def corrected_profile(plan: Plan, base: Profile | None, lengths: Lengths, calls_
 
 
 def repriced(plan: Plan, profile: Profile) -> Plan:
-    """With every choice as it is."""
+    """Return the plan with every choice as it is, priced with another profile."""
     entries = {name: placement.to_entry() for name, placement in plan.calls.items()}
     return Plan(plan.job, entries, plan.order, profile, plan.origin)
 
 
 def lengths_of(job: Job, seen: Mapping[str, Sequence[int]]) -> Lengths:
-    """From the tokens of each "prompt" and "response", under the job's caps, which still bound memory."""
+    """Return lengths with the tokens seen of each "prompt" and "response". The job's caps stay, to bound memory."""
     kinds = {kind: {"percentiles": percentiles_of(seen[kind]), "max": length.max} for kind, length in job.lengths}
     return Lengths.parse(kinds, "the run's lengths")
 

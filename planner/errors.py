@@ -1,4 +1,4 @@
-"""The errors that users see. Each carries the exit status of the command line."""
+"""Defines the errors that users see. Each carries the exit status of the command line."""
 
 import difflib
 from collections.abc import Iterable

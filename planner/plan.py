@@ -1,4 +1,4 @@
-"""A plan: a job, each call's placement, and the order of calls."""
+"""Defines a plan, which is a job with each call's placement and the order of calls."""
 
 import logging
 import os
@@ -50,7 +50,10 @@ _FOLLOWERS = {
 
 
 class Plan(View):
-    """Get one from `realplan.search` or `realplan.load_plan`. It never changes, and shows itself in a notebook."""
+    """Says where and how each call of a job runs.
+
+    It never changes, and shows itself in a notebook. Get one from `realplan.search` or `realplan.load_plan`.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class Plan(View):
 
     @cached_property
     def calls(self) -> Mapping[str, Placement]:
-        """Each call's layout and options, with what the file left out filled in."""
+        """Return each call's layout and options, with what the file left out filled in."""
         return complete(self._costs, self._entries, self.order)
 
     @cached_property
@@ -112,7 +115,7 @@ class Plan(View):
         return draw_plan(view_of(self), kind, call)
 
     def to_records(self, table: str = "calls") -> list[Record]:
-        """Rows for `pandas.DataFrame`: of calls, timeline, device_time, memory, baselines or convergence."""
+        """Return rows for `pandas.DataFrame`: of calls, timeline, device_time, memory, baselines or convergence."""
         return records_of(view_of(self), table)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -132,12 +135,12 @@ class Plan(View):
 
 
 def entries_of(plan: Plan) -> dict[str, CallEntry]:
-    """As they were given, with what they left out still open."""
+    """Return a plan's entries as they were given, with what they left out still open."""
     return dict(plan._entries)
 
 
 def variant_of(plan: Plan, entries: Mapping[str, CallEntry], order: Sequence[str] | None = None) -> Plan:
-    """Another plan for the same job, which reuses what this one has priced."""
+    """Return another plan for the same job, which reuses what this one has priced."""
     variant = Plan(plan.job, entries, order or plan.order, plan.profile, plan.origin)
     variant._costs = plan._costs
     return variant

@@ -1,4 +1,4 @@
-"""The rules that lowering, the checker, the simulator and the searches must agree on, each stated once.
+"""States once each rule that lowering, the checker, the simulator and the searches must agree on.
 
 They are plain functions of numbers, so that the search's compiled loops can call them too. Nothing here may import
 numba, or any other part of the planner.
@@ -29,7 +29,7 @@ def tensor_room_bytes(memory_bytes: float, used_bytes: float = 0.0) -> float:
 
 
 class Link(NamedTuple):
-    """A path for bytes: between two devices, between a device and its host, or within a device."""
+    """Describes a path for bytes: between two devices, between a device and its host, or within a device."""
 
     latency_s: float
     byte_s: float

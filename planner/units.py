@@ -1,4 +1,4 @@
-"""Units of size."""
+"""Defines units of size."""
 
 MIB = 2**20
 GIB = 2**30

@@ -1,4 +1,4 @@
-"""The runtime's layers on one device, each activity timed at one size."""
+"""Times the runtime's layers on one device, each activity at one size."""
 
 from array import array
 from collections import deque
@@ -33,7 +33,10 @@ Readings = dict[LayerQuantity, float]
 
 
 class Bench:
-    """Its public methods are named after the activities, and take a size and a context."""
+    """Times a small model's layers.
+
+    Its public methods are named after the activities, and take a size and a context.
+    """
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: Device, groups: ProcessGroupCollection) -> None:
         layout = Layout(range(device.index, device.index + 1), 1, (shape.layers,))
@@ -48,7 +51,10 @@ class Bench:
         ModelCopy(self._model, self._device, self._optimizer).release(PARTS, write_back=False)
 
     def train_block(self, tokens: int, context: int) -> Readings:
-        """A block's backward pass comes after the others' forward passes, which push its tensors out of the caches."""
+        """Time a block in training.
+
+        A block's backward pass comes after the others' forward passes, which push its tensors out of the caches.
+        """
         packing, hidden = self._model.packing([context] * (tokens // context)), self._hidden(tokens)
         waiting: deque[Tensor] = deque()
 
@@ -82,7 +88,10 @@ class Bench:
         return self._watch.medians(work)
 
     def train_ends(self, tokens: int, context: int) -> Readings:
-        """The embedding's time includes all else that a pass does once: positions, and the last norm."""
+        """Time the embedding and the head in training.
+
+        The embedding's time includes all else that a pass does once: positions, and the last norm.
+        """
         model, hidden = self._model, self._hidden(tokens)
         ids = torch.randint(self.shape.vocab, (tokens,), device=model.place)
 
@@ -111,7 +120,10 @@ class Bench:
 
     @torch.no_grad()
     def _inference(self, quantity: LayerQuantity, sequences: int, context: int, fed: int) -> Readings:
-        """Each sequence holds `context` tokens, of which the pass computes the last `fed`."""
+        """Time a block in generation.
+
+        Each sequence holds `context` tokens, of which the pass computes the last `fed`.
+        """
         page_tokens = kv_page_tokens(self._device.is_cpu)
         pages = -(-context // page_tokens)
         cache = self._model.new_cache(sequences * pages, page_tokens)
@@ -140,7 +152,7 @@ class Bench:
         return self._model.empty_hidden(tokens).normal_()
 
     def _kept_bytes(self, hidden: Tensor, packing: Packing) -> int:
-        """What autograd keeps of one block, less the weights and what all blocks share."""
+        """Return what autograd keeps of one block, less the weights and what all blocks share."""
         sizes: dict[int, int] = {}
 
         def note(tensor: Tensor) -> Tensor:

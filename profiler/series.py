@@ -1,4 +1,4 @@
-"""What to measure: for each model and TP degree, series of points around the job's lengths."""
+"""Says what to measure: for each model and TP degree, series of points around the job's lengths."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _MOST_BLOCKS = 8
 
 @dataclass(frozen=True)
 class Series:
-    """One activity of one TP rank at one context, over rising sizes."""
+    """Describes one activity of one TP rank at one context, over rising sizes."""
 
     roofline: Roofline
     activity: Activity
@@ -42,7 +42,10 @@ class Series:
 
     @property
     def stand_in(self) -> Shape:
-        """A model for one device whose blocks, or else whose ends, are the TP rank's. The rest of it is negligible."""
+        """Return a model for one device whose blocks, or else whose ends, are the TP rank's.
+
+        The rest of it is negligible.
+        """
         shape, tp = self.roofline.shape, self.roofline.tp
         experts = None
         if self.activity in ("train_ends", "sample"):
@@ -55,7 +58,7 @@ class Series:
 
 
 def bodies_of(job: Job) -> list[Shape]:
-    """One shape for the models that differ only in their heads, and that one with a vocabulary head."""
+    """Return one shape for the models that differ only in their heads, and that one with a vocabulary head."""
     shapes = (as_profiled(job.models.model(role).shape) for role in job.shapes)
     return list({shape.with_scalar_head(): shape for shape in shapes}.values())
 

@@ -1,4 +1,4 @@
-"""A plan compiler for RLHF. These names are the whole public API."""
+"""realplan compiles plans for RLHF. These names are the whole public API."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The Python API. Heavy libraries load only inside the function that needs them."""
+"""Defines the Python API. Heavy libraries load only inside the function that needs them."""
 
 import importlib.util
 import os

@@ -12,7 +12,7 @@ from realplan.runtime.samples.packing import Assignment
 
 @dataclass
 class PhaseRecord:
-    """What the devices reported of one phase."""
+    """Holds what the devices reported of one phase."""
 
     phase: Phase
     # It is empty in a phase that handles only weights.

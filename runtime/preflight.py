@@ -1,4 +1,4 @@
-"""Everything that can be wrong with a run's input, found before a worker starts."""
+"""Finds everything that can be wrong with a run's input, before a worker starts."""
 
 import logging
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ MAX_CPU_DEVICES = 64
 
 
 def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool = False) -> Prepared:
-    """The quick checks come before those that download."""
+    """Check a run's input, and gather what the controller needs. The quick checks come before those that download."""
     job = plan.job
     check_plan(plan)
     if is_local:
@@ -74,7 +74,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
 
 
 def check_plan(plan: Plan) -> None:
-    """That the runtime can execute it, on any machine."""
+    """Check that the runtime can execute it, on any machine."""
     check_is_native(plan)
     if not plan.predict().fits:
         raise DoesNotFitError(
@@ -93,7 +93,7 @@ def check_is_native(plan: Plan) -> None:
 
 
 def devices_to_start(plan: Plan, adapts: bool) -> int:
-    """A later plan may want devices that this one leaves unused."""
+    """Return how many workers to start. A later plan may want devices that this one leaves unused."""
     return plan.job.cluster.devices if adapts else plan.program.device_count
 
 
@@ -108,7 +108,7 @@ def check_devices(cluster: Cluster, needed: int, origin: str) -> None:
 
 
 def check_gpu_memory(plan: Plan, sizes_bytes: Sequence[int | None]) -> None:
-    """The GPUs that are here may be smaller than those that the plan was made for."""
+    """Refuse GPUs that are smaller than those that the plan was made for."""
     needed_gib = plan.predict().peak_memory_gib
     for index, size_bytes in enumerate(sizes_bytes[: plan.program.device_count]):
         if size_bytes and (present_gib := size_bytes / GIB) < needed_gib:
@@ -147,7 +147,7 @@ def _check_job(job: Job) -> Data:
 
 
 def _text_readers(job: Job, sources: dict[str, ModelSource], tokenizer: Any) -> dict[str, Any]:
-    """The reward models that bring another tokenizer or template, each with it. All others read the actor's ids."""
+    """Return the tokenizer of each reward model that has its own, or its own template. Others read the actor's ids."""
     readers = {}
     for model, source in sources.items():
         is_elsewhere = source.folder != sources["actor"].folder and has_tokenizer(source.folder)
@@ -167,7 +167,10 @@ def _text_readers(job: Job, sources: dict[str, ModelSource], tokenizer: Any) -> 
 
 
 def _check_reader(dataset: Dataset, rows: RowLengths, model: str, tokenizer: Any) -> None:
-    """Some templates refuse a system message, or turns that do not alternate."""
+    """Check that a reward model's template takes every prompt.
+
+    Some templates refuse a system message, or turns that do not alternate.
+    """
     for row, _, _ in rows:
         try:
             encode_for_scoring(tokenizer, dataset.example(row).prompt, "")

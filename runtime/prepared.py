@@ -39,7 +39,7 @@ class Prepared:
 
     @property
     def inputs(self) -> list[Path]:
-        """The files that workers read."""
+        """Return the files that workers read."""
         job, sources = self.setup.job, self.setup.sources.values()
         functions = [name for call in job.dataflow.calls for name in (call.loss, call.prepare) if name and ":" in name]
         functions += [job.reward_function.function] if job.reward_function else []

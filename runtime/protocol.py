@@ -1,4 +1,7 @@
-"""What the controller and the workers tell each other. It is metadata: no tensor passes through the controller."""
+"""Defines what the controller and the workers tell each other.
+
+It is metadata: no tensor passes through the controller.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -19,7 +22,7 @@ CHECKSUM_MODULUS = 2**64
 
 @dataclass(frozen=True)
 class Setup:
-    """All that a worker needs to open a program."""
+    """Holds all that a worker needs to open a program."""
 
     job: Job
     program: Program
@@ -37,7 +40,7 @@ class Setup:
 
 
 class Phase(NamedTuple):
-    """One walk through a part of the program. Saving, validation and a checkpoint follow their step's body.
+    """Names one walk through a part of the program. Saving, validation and a checkpoint follow their step's body.
 
     A handover is a checkpoint into the workers' host memory, for the next program's prologue.
     """
@@ -61,7 +64,7 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class BoundInstruction:
-    """An instruction, bound to a phase and to the samples of the runs that it names, which go by their labels."""
+    """Binds an instruction to a phase, and to the samples of the runs that it names, which go by their labels."""
 
     instruction: Instruction
     phase: Phase
@@ -72,7 +75,10 @@ class BoundInstruction:
 
 
 class Checksums(NamedTuple):
-    """By what was moved, and which part of it. Copies of a part are equal, and both sides' parts have equal sums."""
+    """Holds checksums by what was moved, and which part of it.
+
+    Copies of a part are equal, and both sides' parts have equal sums.
+    """
 
     sent: dict[tuple[str, Hashable], int]
     received: dict[tuple[str, Hashable], int]
@@ -80,7 +86,7 @@ class Checksums(NamedTuple):
 
 @dataclass(frozen=True)
 class Mean:
-    """Replicas each report their part of `total`, and the same `count`."""
+    """Holds a part of a mean. Replicas each report their part of `total`, and the same `count`."""
 
     total: float
     count: int
@@ -88,7 +94,7 @@ class Mean:
 
 @dataclass
 class Report:
-    """One device's account of an order. Times are on the wall clock, and samples go by their ids."""
+    """Gives one device's account of an instruction. Times are on the wall clock, and samples go by their ids."""
 
     start_s: float = 0.0
     end_s: float = 0.0

@@ -1,4 +1,4 @@
-"""A run from end to end: check the input, start the workers, train, and say how to go on after a failure."""
+"""Runs a plan: it checks the input, starts the workers, trains, and says how to go on after a failure."""
 
 import logging
 import os
@@ -70,7 +70,10 @@ def train_on(
     settings: RunSettings | None = None,
     stop: StopRequest | None = None,
 ) -> list[dict[str, Any]]:
-    """Returns the metrics of all steps, those before a checkpoint too. The workers can then open another program."""
+    """Train on workers that have started, and return the metrics of all steps, those before a checkpoint too.
+
+    The workers can then open another program.
+    """
     job, settings = plan.job, settings or RunSettings()
     steps, limits = (
         min(prepared.setup.steps, stop_after or prepared.setup.steps),
@@ -144,7 +147,7 @@ def _explained(
 
 
 def _resume_advice(folder: RunFolder, stop_after: int | None, settings: RunSettings) -> str:
-    """The folder's own plan has the overrides in it, and is the last that the run switched to."""
+    """Say how to resume. The folder's own plan has the overrides in it, and is the last that the run switched to."""
     command = ["realplan", "run", os.fspath(folder.path / "plan.yaml"), "--out", os.fspath(folder.path), "--resume"]
     command += ["--steps", str(stop_after)] if stop_after else []
     command += ["--launcher", settings.launcher] if settings.launcher != "local" else []

@@ -1,1 +1,1 @@
-"""Predicted time and memory: of a layer, of a call, of a program."""
+"""Predicts the time and the memory of a layer, of a call and of a program."""

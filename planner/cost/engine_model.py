@@ -1,4 +1,4 @@
-"""What the formulas know about the software that runs a call. `engine_table.py` has the values.
+"""States what the formulas know about the software that runs a call. `engine_table.py` has the values.
 
 The record has no name, so a formula cannot ask which engine it is pricing. It asks what the engine does.
 """
@@ -21,14 +21,14 @@ ExpertCut = Literal["spare_ranks", "tp_or_ep", "stated"]
 
 
 class PartMemory(NamedTuple):
-    """The device memory that weights, gradients or optimizer state take. A sharded part is cut over replicas."""
+    """Holds the device memory that weights, gradients or optimizer state take. A sharded part is cut over replicas."""
 
     parameter_bytes: int
     sharded: bool = False
 
 
 class LogitMemory(NamedTuple):
-    """The bytes that each logit takes, with all its copies, and the most tokens that have logits at one time."""
+    """Holds the bytes that each logit takes, with all its copies, and the most tokens that have logits at one time."""
 
     infer_bytes: int
     train_bytes: int
@@ -37,7 +37,7 @@ class LogitMemory(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineModel:
-    """How one engine, as one framework drives it, spends time and memory."""
+    """Says how one engine, as one framework drives it, spends time and memory."""
 
     # A trained model's state. A model that nothing trains has weights in the job's dtype.
     weights: PartMemory
@@ -118,7 +118,7 @@ class EngineModel:
 
     @property
     def gathers_weights(self) -> bool:
-        """Whether each pass must first gather a layer's weights from their shards."""
+        """Say whether each pass must first gather a layer's weights from their shards."""
         return self.weights.sharded
 
     def in_pages(self, tokens: Values) -> Values:

@@ -1,4 +1,4 @@
-"""The engine model of each engine under each framework. No other file of the cost model knows their names.
+"""Lists the engine model of each engine under each framework. No other file of the cost model knows their names.
 
 A plan's `engine: megatron` is the native runtime, unless the job names a framework: then it is that framework's
 Megatron. The frameworks' figures are read from their source, and not measured.
@@ -22,7 +22,7 @@ HOST_OPTIMIZER_BYTES = 16
 
 
 class FrameworkRow(NamedTuple):
-    """The bytes that a framework spends on each trained parameter under ZeRO or FSDP, and on each logit."""
+    """Holds the bytes that a framework spends on each trained parameter under ZeRO or FSDP, and on each logit."""
 
     weight_bytes: int
     gradient_bytes: int

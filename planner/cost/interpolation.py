@@ -6,7 +6,7 @@ from realplan.planner.cost.values import Values
 
 
 class Correction:
-    """The ratio of measured to modelled, interpolated in log size and log context, and constant beyond the points.
+    """Interpolates measured over modelled in log size and log context, and holds it constant beyond the points.
 
     Correcting a physical curve, and not joining the points, keeps sizes that were not measured reasonable.
     """

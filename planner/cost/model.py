@@ -1,4 +1,4 @@
-"""The cost model of one job: its engines, its layers, its network and its memory limits, from a profile or a preset."""
+"""Gathers one job's engines, layers, network and memory limits, from a profile or a preset."""
 
 import copy
 from dataclasses import replace
@@ -23,7 +23,7 @@ FP32_SHARE_OF_PEAK = 1 / 16
 
 
 class CostModel:
-    """Everything that the formulas need to know about one job, apart from a call's layout and options."""
+    """Holds everything that the formulas need to know about one job, apart from a call's layout and options."""
 
     def __init__(self, job: Job, profile: Profile | None = None) -> None:
         self.job = profile.with_observed_lengths(job) if profile else job
@@ -45,7 +45,10 @@ class CostModel:
 
     @property
     def has_transfer_group(self) -> bool:
-        """Whether the native runtime moves this job's weights and data. Other frameworks' transfers take no memory."""
+        """Say whether the native runtime moves this job's weights and data.
+
+        Other frameworks' transfers take no memory.
+        """
         return any(engine.has_peer_buffers for engine in self.engines.values())
 
     def with_response(self, response: Length) -> "CostModel":
@@ -60,13 +63,16 @@ class CostModel:
 
     @property
     def host_memory_bytes(self) -> float:
-        """The CPU memory of one node."""
+        """Return the CPU memory of one node."""
         cluster, measured = self.job.cluster, self.profile.host_memory_gib if self.profile else None
         return GIB * (cluster.host_memory_gib or measured or cluster.datasheet.host_memory_gib)
 
     @property
     def memory_bytes(self) -> float:
-        """The memory of one device. CPU devices share three quarters of a host's, and leave the rest for offloading."""
+        """Return the memory of one device.
+
+        CPU devices share three quarters of a host's, and leave the rest for offloading.
+        """
         cluster, measured = self.job.cluster, self.profile.memory_gib if self.profile else None
         if cluster.is_cpu and not cluster.memory_gib:
             return 0.75 * self.host_memory_bytes / cluster.devices_per_node

@@ -1,4 +1,4 @@
-"""What every cost formula takes and returns."""
+"""Names what every cost formula takes and returns."""
 
 from typing import Any, TypeAlias
 

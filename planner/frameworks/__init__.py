@@ -1,1 +1,1 @@
-"""Other trainers: reading their configs as plans, and writing plans as their configs."""
+"""Reads other trainers' configs as plans, and writes plans as their configs."""

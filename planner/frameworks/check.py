@@ -1,4 +1,4 @@
-"""`realplan check`: the verdict on a config, as a page and as JSON."""
+"""Gives the verdict of `realplan check` on a config, as a page and as JSON."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -47,7 +47,10 @@ class Verdict:
 
     @property
     def fits(self) -> bool | None:
-        """None where nothing could be priced, or where a setting that is not modelled could turn the answer."""
+        """Say whether the config fits.
+
+        It is None where nothing was priced, or a setting that is not modelled could decide.
+        """
         if not self.prediction:
             return None
         fits = self.prediction.fits and not self.reading.notes.starved
@@ -62,7 +65,7 @@ class Verdict:
 
     @property
     def limits(self) -> list[str]:
-        """Each memory that is too small."""
+        """Describe each memory that is too small."""
         starved, prediction = self.reading.notes.starved, self.prediction
         return [*([starved] if starved else []), *(prediction.shortfalls() if prediction else [])]
 

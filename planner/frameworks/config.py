@@ -1,4 +1,4 @@
-"""A framework's settings, however they were given, and what reading them brings to light."""
+"""Holds a framework's settings, however they were given, and what reading them brings to light."""
 
 import difflib
 import math
@@ -20,7 +20,10 @@ _LARGEST = 2**31
 
 @dataclass
 class Notes:
-    """`violations` are of the framework's own rules. `starved` says why its rollout engine would not start."""
+    """Collects what reading a config brings to light.
+
+    `violations` are of the framework's own rules. `starved` says why its rollout engine would not start.
+    """
 
     assumptions: list[str] = field(default_factory=list)
     violations: list[str] = field(default_factory=list)
@@ -38,7 +41,10 @@ class Notes:
 
 @dataclass(frozen=True)
 class Config:
-    """Keys are dotted, and have their current names. `spellings` are the older ones, if the config uses those."""
+    """Holds a framework's settings.
+
+    Keys are dotted, and have their current names. `spellings` are the older ones, if the config uses those.
+    """
 
     origin: str
     given: Settings
@@ -53,7 +59,7 @@ class Config:
         return self.spellings.get(key, key)
 
     def get(self, key: str) -> Any:
-        """With OmegaConf's references followed. Words from a command line stay text."""
+        """Return a setting, with OmegaConf's references followed. Words from a command line stay text."""
         value, around = self._raw(key), key
         for _ in range(_MOST_REFERENCES):
             if not isinstance(value, str) or not (match := _REFERENCE.search(value)):
@@ -98,7 +104,7 @@ class Config:
         raise self.error(key, f"expected a number, not {value!r:.60}")
 
     def optional(self, key: str) -> int | None:
-        """A count, where null, 0 and -1 all mean that there is none."""
+        """Return a count, where null, 0 and -1 all mean that there is none."""
         if not (number := self.number(key)).is_integer():
             raise self.error(key, f"expected a whole number, not {number:g}")
         return int(number) if number > 0 else None
@@ -109,7 +115,7 @@ class Config:
         raise self.error(key, "is missing; add it" if self.get(key) is None else "must be at least 1")
 
     def is_on(self, key: str) -> bool:
-        """Whether a setting of any type asks for something."""
+        """Say whether a setting of any type asks for something."""
         return str(self.get(key)).lower() not in ("none", "false", "0", "0.0", "-1", "", "[]", "{}")
 
     def _known(self, key: str) -> Any:
@@ -124,7 +130,7 @@ class Config:
         return InputError(f"{self.origin}: {self.name(key)}: {readable(problem)}")
 
     def note_unmodelled(self, notes: Notes, settings: Mapping[str, tuple[str, Effect]]) -> None:
-        """`settings` has a pattern of keys, with what those turn on."""
+        """Note the settings that are on and not modelled. `settings` has patterns of keys, with what those turn on."""
         for pattern, (meaning, effect) in settings.items():
             if key := next((key for key in self.given if re.fullmatch(pattern, key) and self.is_on(key)), None):
                 notes.unmodelled[f"{meaning} ({self.name(key)})"] = effect

@@ -1,4 +1,4 @@
-"""From a plan to a framework's settings. Reading them back proves that they say the same."""
+"""Writes a plan as a framework's settings. Reading them back proves that they say the same."""
 
 import shlex
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ _ONLINE = ("ppo", "grpo", "rloo", "remax")
 
 @dataclass(frozen=True)
 class Export:
-    """`plan` is what the framework makes of the words, and `remarks` are for whoever pastes them."""
+    """Holds an exported plan.
+
+    `plan` is what the framework makes of the words, and `remarks` are for whoever pastes them.
+    """
 
     words: list[str]
     plan: Plan
@@ -30,7 +33,7 @@ class Export:
 
 
 def job_for(dialect: Dialect, job: Job) -> Job:
-    """The same experiment under this framework. One that it cannot run under any plan is refused."""
+    """Return the same experiment under this framework. One that it cannot run under any plan is refused."""
     if job.algorithm.name not in _ONLINE or job.dtype != "bf16":
         raise InputError(
             f"{job.origin.label}: only {', '.join(_ONLINE)} in bf16 can be planned for {dialect.title}, "
@@ -42,7 +45,7 @@ def job_for(dialect: Dialect, job: Job) -> Job:
 
 
 def with_keys(job: Job, **changes: object) -> Job:
-    """Checked again, and without what the old job had worked out."""
+    """Return the job with some keys changed, checked again and without what the old job had worked out."""
     keys = {key: getattr(job, key) for key in Job.model_fields}
     return Job.parse(keys | changes, job.origin.label, job.origin.folder)
 
@@ -57,7 +60,7 @@ def read_back(dialect: Dialect, job: Job, settings: Settings) -> Reading:
 
 
 def changed_experiment(job: Job, other: Job) -> str | None:
-    """What a framework would do to the experiment, if anything."""
+    """Say what a framework would do to the experiment, if anything."""
     for what, ours, theirs in (
         ("algorithm", job.algorithm.name, other.algorithm.name),
         ("models", sorted(job.shapes), sorted(other.shapes)),
@@ -112,7 +115,7 @@ def export(dialect: Dialect, plan: Plan) -> Export:
 
 
 def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
-    """The same layouts with this framework's engines and offloading, and with budgets that suit its memory."""
+    """Return the same layouts with this framework's engines and offloading, and with budgets that suit its memory."""
     entries = {}
     for call in job.dataflow.calls:
         placement = plan.calls.get(call.name) or plan.calls["actor_train"]
@@ -132,7 +135,10 @@ def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
 
 
 def _other_layouts(plan: Plan, back: Plan) -> str | None:
-    """Frameworks number the devices themselves, so only sizes and sharing must agree."""
+    """Say how the plan that was read back differs in its layouts.
+
+    Frameworks number the devices themselves, so only sizes and sharing must agree.
+    """
     ours, theirs = ({name: placement.layout for name, placement in each.calls.items()} for each in (plan, back))
     names = [name for name in ours if name in theirs]
     for first, second in combinations(names, 2):

@@ -28,7 +28,7 @@ _SharedDegrees = tuple[Engine, int, int, int, int]
 
 @dataclass(frozen=True)
 class PoolLayout:
-    """One layout for the calls of some roles, with each call's best time on devices that hold nothing else."""
+    """Holds one layout for the calls of some roles, with each call's best time on devices that hold nothing else."""
 
     batches: dict[str, LayoutBatch]
     alone_s: dict[str, float]
@@ -39,7 +39,7 @@ class PoolLayout:
 
 
 class PoolLayouts:
-    """The layouts of one job's pools. Each is priced when it is first needed, for all of `sizes` at once."""
+    """Holds the layouts of one job's pools. Each is priced when it is first needed, for all of `sizes` at once."""
 
     def __init__(self, dialect: Dialect, job: Job, sizes: Collection[int]) -> None:
         self._dialect, self._job, self._sizes = dialect, job, np.array(sorted(sizes))

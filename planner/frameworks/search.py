@@ -1,4 +1,4 @@
-"""The fastest plan that a framework can express.
+"""Finds the fastest plan that a framework can express.
 
 Its space is small: a way to pool the roles, a size for each pool, and one layout in each. Candidates are tried in the
 order of a lower bound on their step, until the bound passes the best. Each is written as the framework's settings and
@@ -45,7 +45,10 @@ _GENEROUS_FRACTION, _LARGEST_FRACTION = 0.8, 0.9
 
 @dataclass(frozen=True)
 class _Candidate:
-    """`picks` index `choices`, which have a list for each group of roles, the fastest first."""
+    """Stands for one way to pool the roles, with a layout for each pool.
+
+    `picks` index `choices`, which have a list for each group of roles, the fastest first.
+    """
 
     job: Job
     meshes: dict[str, range]
@@ -58,7 +61,7 @@ class _Candidate:
 
     @property
     def bound_s(self) -> float:
-        """The busiest pool, and in synchronous training the longest chain of calls."""
+        """Bound the step from below by the busiest pool, and without staleness by the longest chain of calls."""
         times_s, flow = {name: s for choice in self.picked for name, s in choice.alone_s.items()}, self.job.dataflow
         busy_s = dict.fromkeys(self.meshes.values(), 0.0)
         ends_s: dict[str, float] = {}
@@ -68,7 +71,10 @@ class _Candidate:
         return max(*busy_s.values(), ends_s["actor_train"] / (1 + self.job.training.staleness))
 
     def successors(self) -> Iterator["_Candidate"]:
-        """Each combination is reached once: only the last group that has moved, and those after it, move on."""
+        """Yield the candidates with the next slower layout in one pool.
+
+        Each combination is reached once: only the last group that has moved, and those after it, move on.
+        """
         moved = max((index for index, pick in enumerate(self.picks) if pick), default=0)
         for index in range(moved, len(self.picks)):
             if self.picks[index] + 1 < len(self.choices[index]):
@@ -149,7 +155,7 @@ class _Search:
                     yield _Candidate(job, meshes, choices, (0,) * len(choices))
 
     def realised(self, candidate: _Candidate) -> Plan | None:
-        """The fastest way to run these layouts. More is offloaded only while memory holds a call back."""
+        """Return the fastest way to run these layouts. More is offloaded only while memory holds a call back."""
         best: Plan | None = None
         job, alone_s = candidate.job, sum(sum(choice.alone_s.values()) for choice in candidate.picked)
         for offload in _OFFLOADS:
@@ -212,7 +218,10 @@ class _Search:
 
 
 def _fractions(plan: Plan, engine: EngineMemory) -> list[float]:
-    """Round ones, the best first. Memory that nothing else wants goes to the cache, for unusually long responses."""
+    """Return round fractions of the device to try for the rollout engine, the best first.
+
+    Memory that nothing else wants goes to the cache, for unusually long responses.
+    """
     needed = min(engine.fraction(plan.calls[GENERATE].options.kv_cache_gib or 0), _LARGEST_FRACTION)
     spare = _LARGEST_FRACTION - plan.predict().calls[GENERATE].peak_memory_gib / engine.device
     generous = math.floor(10 * min(needed + spare, _GENEROUS_FRACTION)) / 10
@@ -221,7 +230,7 @@ def _fractions(plan: Plan, engine: EngineMemory) -> list[float]:
 
 
 def _splits(job: Job, pools: int) -> Iterator[tuple[int, ...]]:
-    """Sizes that use every device: parts of one node, or whole nodes."""
+    """Yield pool sizes that use every device: parts of one node, or whole nodes."""
     devices, node = job.cluster.devices, job.cluster.devices_per_node
     step = max(1, devices // _SIZE_STEPS)
     sizes = [size for size in range(1, min(node, devices)) if size >= step]

@@ -1,4 +1,7 @@
-"""The smallest changes to a config that make it run, or run faster. Each is found by reading the changed config."""
+"""Finds the smallest changes to a config that make it run, or run faster.
+
+Each is found by reading the changed config.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,7 +26,7 @@ class Trial:
     reading: Reading
 
     def trouble(self, room: float = 1.0) -> tuple[float, float]:
-        """Rules broken, and memory beyond `room` as a share of the limit, summed over calls."""
+        """Count the rules broken, and memory beyond `room` as a share of the limit, summed over calls."""
         notes, plan = self.reading.notes, self.reading.plan
         if not plan:
             return len(notes.violations) + 100, math.inf
@@ -60,7 +63,10 @@ class Adviser:
     _tried: dict[str, Trial | None] = field(default_factory=dict)
 
     def suggestions(self) -> list[Trial]:
-        """The smallest first. There are none for a config that works and is nearly as fast as its neighbours."""
+        """Return the changes to suggest, the smallest first.
+
+        There are none for a config that works and is nearly as fast as its neighbours.
+        """
         start = Trial({}, self.reading)
         if start.works:
             found = [trial for trial in self._faster(start) if self._gains(trial, start)][:_SHOWN]
@@ -83,7 +89,7 @@ class Adviser:
         return self._tried[key]
 
     def _trial(self, changes: Settings) -> Trial | None:
-        """None where the changes cannot be recommended: they alter the experiment, or add what is not modelled."""
+        """Try some changes. Return None if they alter the experiment or add what is not modelled."""
         try:
             reading = read(self.dialect, self.config.changed(changes), self.facts)
         except InputError:
@@ -110,7 +116,7 @@ class Adviser:
         return [other for other in distinct.values() if other.changes != trial.changes]
 
     def _faster(self, trial: Trial) -> list[Trial]:
-        """The fastest first, and each with keys of its own."""
+        """Return the trials that are faster than this one, the fastest first and each with keys of its own."""
         room = max(1 - SPARE_MEMORY, trial.fullness)
         working = (other for other in self._neighbours(trial) if other.works and other.fullness <= room)
         return _one_of_a_kind([other for other in working if other.step_s < trial.step_s * (1 - WORTHWHILE_GAIN / 3)])
@@ -140,7 +146,10 @@ class Adviser:
         return sorted(repairs, key=lambda trial: len(trial.changes))[:_SHOWN]
 
     def _pruned(self, trial: Trial, start: Trial, room: float) -> Trial:
-        """Without the moves that later ones made needless. The keys of one move go or stay together."""
+        """Return the trial without the moves that later ones made needless.
+
+        The keys of one move go or stay together.
+        """
         for move in self._moves(start):
             rest = {key: value for key, value in trial.changes.items() if key not in move}
             if rest != trial.changes:
@@ -160,7 +169,7 @@ class Adviser:
 
 
 def _one_of_a_kind(trials: list[Trial]) -> list[Trial]:
-    """Of those that change the same keys, the fastest."""
+    """Keep only the fastest of the trials that change the same keys."""
     fastest: dict[frozenset[str], Trial] = {}
     for trial in sorted(trials, key=lambda trial: trial.step_s):
         fastest.setdefault(frozenset(trial.changes), trial)

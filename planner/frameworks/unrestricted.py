@@ -1,4 +1,4 @@
-"""What a framework's best plan gives up: the plan that realplan's own runtime would get for the same job."""
+"""Compares a framework's best plan with the plan that realplan's own runtime would get for the same job."""
 
 import logging
 import time
@@ -25,7 +25,10 @@ logger = logging.getLogger("realplan")
 
 
 def unrestricted_plan(job: Job, budget: SearchBudget, status: Status) -> Plan | None:
-    """None where no time is left, where nothing fits, or where only a framework can run the job."""
+    """Search for the native plan.
+
+    Return None where no time is left, nothing fits, or only a framework can run the job.
+    """
     if not budget.proposals and time.monotonic() > budget.deadline:
         logger.warning("--minutes left no time to search for the unrestricted plan.")
         return None

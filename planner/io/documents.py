@@ -1,4 +1,4 @@
-"""YAML documents: bounded in size, strict about repeated keys, and open to `--set` overrides."""
+"""Reads YAML documents within limits, refuses repeated keys, and applies `--set` overrides."""
 
 import copy
 import re

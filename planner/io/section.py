@@ -1,4 +1,4 @@
-"""What all sections of a file share: strictness, common value types, and errors in plain words."""
+"""Gives what all sections of a file share: strictness, common value types, and errors in plain words."""
 
 import errno
 import os
@@ -54,7 +54,7 @@ def absolute(path: Path | str, info: ValidationInfo) -> Path:
 
 
 def _nameable(path: Path) -> Path:
-    """The file need not exist yet, but asking for it must not raise."""
+    """Refuse a path that cannot be asked for. The file need not exist yet."""
     try:
         path.stat()
     except OSError as error:
@@ -89,7 +89,7 @@ FilePath = Annotated[Path, AfterValidator(absolute), AfterValidator(_nameable), 
 
 
 class Section(BaseModel):
-    """An immutable group of keys that knows no others."""
+    """Holds an immutable group of keys, and refuses any others."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     shorthand: ClassVar[str | None] = None
@@ -107,7 +107,7 @@ class Section(BaseModel):
 
     @classmethod
     def _nearest_to(cls, key: str) -> str:
-        """A key that belongs one level down is likelier than a misspelling."""
+        """Suggest a key for an unknown one. A key that belongs one level down is likelier than a misspelling."""
         for name, field in cls.model_fields.items():
             for kind in (field.annotation, *get_args(field.annotation)):
                 if isinstance(kind, type) and issubclass(kind, Section) and key in kind.model_fields:
@@ -116,7 +116,7 @@ class Section(BaseModel):
 
     @classmethod
     def _check_format(cls, value: Mapping[str, Any]) -> None:
-        """A newer format explains an unknown key better than a misspelling does."""
+        """Check the format first. A newer format explains an unknown key better than a misspelling does."""
         if "format" in cls.model_fields and isinstance(value.get("format"), int):
             TypeAdapter(cls.model_fields["format"].rebuild_annotation()).validate_python(value["format"])
 
@@ -148,7 +148,7 @@ class Section(BaseModel):
 
 
 def describe_error(failure: ValidationError) -> str:
-    """The first problem, as `key: what is wrong`."""
+    """Describe the first problem, as `key: what is wrong`."""
     error = failure.errors()[0]
     key = ".".join(str(part) for part in error["loc"])
     if error["type"] == "value_error":

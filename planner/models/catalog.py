@@ -1,4 +1,4 @@
-"""Built-in model shapes, so that planning needs no network. Dimensions are those of the published configs."""
+"""Lists built-in model shapes, so that planning needs no network. Dimensions are those of the published configs."""
 
 import re
 from typing import Any

@@ -8,7 +8,7 @@ from realplan.planner.models.layer_kinds import Norms
 
 
 class ExpertLayers(NamedTuple):
-    """How a family routes tokens to experts, and what its checkpoints call their tensors."""
+    """Says how a family routes tokens to experts, and what its checkpoints call their tensors."""
 
     block: str = "mlp"
     # The gate, up and down projections.
@@ -20,7 +20,7 @@ class ExpertLayers(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """Everything about an architecture that its `config.json` leaves unsaid."""
+    """Holds everything about an architecture that its `config.json` leaves unsaid."""
 
     # The config's `model_type`.
     name: str

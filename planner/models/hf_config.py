@@ -1,4 +1,4 @@
-"""Reading a shape from a Hugging Face `config.json`: inline, on disk or on the hub."""
+"""Reads a shape from a Hugging Face `config.json`: inline, on disk or on the hub."""
 
 import os
 import re
@@ -36,7 +36,7 @@ _HARMLESS = re.compile(
 
 
 class _Config(BaseModel):
-    """The keys that decide a shape. transformers writes out all that a model uses."""
+    """Holds the keys that decide a shape. transformers writes out all that a model uses."""
 
     model_type: str = "llama"
     num_hidden_layers: Size
@@ -153,7 +153,7 @@ class _Config(BaseModel):
 
 
 def shape_of_config(config: Mapping[str, Any]) -> Shape:
-    """Raises ValueError, which the caller places in its own file and key."""
+    """Return a config's shape, or raise a ValueError that the caller places in its own file and key."""
     family = family_named(config.get("model_type", "llama"))
     for key, neutral in _UNMODELLED.items():
         if config.get(key) not in (None, neutral):
@@ -166,7 +166,10 @@ def shape_of_config(config: Mapping[str, Any]) -> Shape:
 
 
 def shape_of_inline_keys(keys: Mapping[str, Any]) -> Shape:
-    """A whole config, pasted, may hold any key. Among keys that a person typed, an unknown one is a mistake."""
+    """Return the shape that a job gives inline.
+
+    A whole config, pasted, may hold any key. Among keys that a person typed, an unknown one is a mistake.
+    """
     is_pasted = "transformers_version" in keys or "architectures" in keys
     for key in () if is_pasted else keys:
         if key not in (*_Config.model_fields, *_SYNONYMS, *_UNMODELLED) and not _HARMLESS.fullmatch(str(key)):
@@ -175,7 +178,7 @@ def shape_of_inline_keys(keys: Mapping[str, Any]) -> Shape:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """`path` is a config file, or the folder that holds one."""
+    """Read a config file, or the one in a folder."""
     is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises on a long name)
     return read_json_object(path / "config.json" if is_folder else path, MAX_CONFIG_MIB)
 

@@ -1,4 +1,4 @@
-"""The dimensions of a transformer: all that the planner knows about a model."""
+"""Holds the dimensions of a transformer, which are all that the planner knows about a model."""
 
 from functools import lru_cache
 from typing import Annotated, Self
@@ -19,7 +19,7 @@ SizeOrZero = Annotated[Integer, Field(ge=0, le=2**22)]
 
 
 class LatentAttention(Section):
-    """DeepSeek's attention, which caches one compressed vector a token."""
+    """Describes DeepSeek's attention, which caches one compressed vector a token."""
 
     query_rank: Size
     kv_rank: Size
@@ -65,7 +65,7 @@ class Shape(Section):
 
     @property
     def architecture(self) -> Family:
-        """This is the record of the family that `family` names."""
+        """Return the record of the family that `family` names."""
         return FAMILIES[self.family]
 
     @property
@@ -78,7 +78,7 @@ class Shape(Section):
 
     @property
     def windowed_share(self) -> float:
-        """This share of the layers attends only within the sliding window."""
+        """Return the share of the layers that attend only within the sliding window."""
         return sum(kind.mixer == "windowed" for kind in self.layer_kinds) / self.layers
 
     @property
@@ -101,11 +101,11 @@ class Shape(Section):
 
     @property
     def active_ffn(self) -> int:
-        """The width of the MLP that one token passes through."""
+        """Return the width of the MLP that one token passes through."""
         return self.experts.ffn * (self.experts.top_k + self.experts.shared) if self.experts else self.ffn
 
     def with_scalar_head(self) -> "Shape":
-        """The same body, ending in one number a token, as critics and reward models do."""
+        """Return the same body, ending in one number a token, as critics and reward models do."""
         return self.model_copy(update={"scalar_head": True, "tied_embeddings": False})
 
     def body(self) -> "Shape":
@@ -116,22 +116,22 @@ class Shape(Section):
         return max(1, self.kv_heads // tp)
 
     def local_vocab(self, tp: int) -> int:
-        """Rows of the embedding on each rank. The last rank's may end in padding."""
+        """Return the rows of the embedding on each rank. The last rank's may end in padding."""
         return -(-self.vocab // tp)
 
     def kv_values_per_token(self, tp: int) -> int:
-        """Numbers that one layer caches for one token on one rank."""
+        """Return how many numbers that one layer caches for one token on one rank."""
         if self.latent:
             return self.latent.kv_rank + self.latent.rope_dim
         return 2 * self.local_kv_heads(tp) * self.head_dim
 
     def tp_degrees(self, devices_per_node: int) -> list[int]:
-        """The ways to cut this model whose groups tile a node."""
+        """Return the ways to cut this model whose groups tile a node."""
         degrees = range(1, min(devices_per_node, self.heads) + 1)
         return [tp for tp in degrees if devices_per_node % tp == 0 and not self.tp_obstacle(tp)]
 
     def tp_obstacle(self, tp: int) -> str | None:
-        """Why this model cannot be cut `tp` ways, if it cannot."""
+        """Say why this model cannot be cut `tp` ways, if it cannot."""
         if self.heads % tp:
             return f"tp {tp} does not divide the {self.heads} attention heads"
         if self.kv_heads % tp and tp % self.kv_heads:

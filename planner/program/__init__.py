@@ -1,1 +1,1 @@
-"""A plan lowered to instructions, and the shard maps and schedules that they rest on."""
+"""Lowers a plan to instructions, and holds the shard maps and schedules that they rest on."""

@@ -45,7 +45,7 @@ _HALVES: dict[Samples, tuple[Samples, ...]] = {
 
 
 def check_program(program: Program, dataflow: Dataflow) -> None:
-    """Raises ProgramError, naming the first instruction that cannot execute."""
+    """Raise ProgramError if the program cannot execute, naming the first instruction that cannot."""
     covered = sorted((run.call.name, half) for run in program.runs for half in _HALVES[run.samples])
     _require(
         covered == sorted(product(dataflow.names, _HALVES["all"])), "each call must run once a step on each sample"
@@ -82,7 +82,7 @@ class _State:
     generated: set[tuple[Call, int, Samples]] = field(default_factory=set)
 
     def summary(self, step: int) -> object:
-        """The state, with steps counted from `step`."""
+        """Return the state, with steps counted from `step`."""
         data = [
             {(*holder[:-1], holder[-1] - step): set(keys) for holder, keys in store.items()}
             for store in (self.inputs, self.outputs)

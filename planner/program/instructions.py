@@ -1,4 +1,4 @@
-"""Instructions and programs: immutable, printable data that the simulator and the runtime both consume.
+"""Defines instructions and programs, the immutable data that the simulator and the runtime both consume.
 
 Steps are relative. In the pass of the body that trains on batch s, `ahead` 0 means that batch, and `version` 0 means
 the weights after s - 1 steps of training.
@@ -27,7 +27,7 @@ def label_of(call: Call, samples: Samples) -> str:
 
 @dataclass(frozen=True)
 class Copy:
-    """A model's weights in one layout. Calls with the same model and layout share it."""
+    """Names a model's weights in one layout. Calls with the same model and layout share it."""
 
     model: str
     layout: Layout
@@ -37,7 +37,7 @@ class Copy:
 
 
 class Instruction(ABC):
-    """One thing that some devices do together."""
+    """Stands for one thing that some devices do together."""
 
     # What `trace.json` calls this kind of instruction. Stored traces are read back, so it outlives the class's name.
     category: ClassVar[str]
@@ -47,7 +47,7 @@ class Instruction(ABC):
     @property
     @abstractmethod
     def meshes(self) -> tuple[range, ...]:
-        """Where the instruction executes. It starts when all these devices have reached it."""
+        """Return the meshes on which the instruction executes. It starts when all these devices have reached it."""
 
     @property
     def devices(self) -> set[int]:
@@ -55,17 +55,17 @@ class Instruction(ABC):
 
     @property
     def copies(self) -> tuple[Copy, ...]:
-        """These are the copies of weights that the instruction reads, changes or moves."""
+        """Return the copies of weights that the instruction reads, changes or moves."""
         return ()
 
     @property
     def calls(self) -> tuple[Call, ...]:
-        """These are the calls whose samples the instruction handles."""
+        """Return the calls whose samples the instruction handles."""
         return ()
 
     @property
     def uses_process_group(self) -> bool:
-        """NCCL allows only an instruction that uses none beside a transfer in flight."""
+        """Say whether the instruction uses a process group, which NCCL forbids beside a transfer in flight."""
         return True
 
 
@@ -218,7 +218,7 @@ class Run(_OnCall):
 
     @property
     def members(self) -> tuple["Run", ...]:
-        """A run for each call that this one executes."""
+        """Return a run for each call that this one executes."""
         return (replace(self, partner=None), self.partner) if self.partner else (self,)
 
     @property
@@ -318,7 +318,7 @@ class Move(Instruction):
 
     @property
     def fan_out(self) -> int:
-        """A number that was made once for a prompt goes to each of this many samples."""
+        """Return how many of the consumer's samples get each number, which may have been made once for a prompt."""
         return self.consumer.sequences // self.producer.sequences
 
     @property
@@ -332,7 +332,7 @@ class Move(Instruction):
 
 @dataclass(frozen=True)
 class FusedTask(Instruction):
-    """A part of a fused run. No program lists it, but a measured timeline does."""
+    """Stands for a part of a fused run. No program lists it, but a measured timeline does."""
 
     category = "FusedTask"
 
@@ -353,7 +353,10 @@ def _offset(ahead: int) -> str:
 
 @dataclass(frozen=True)
 class Program:
-    """Each part is in one global order, and a device executes the instructions that name it."""
+    """Holds the instructions of a run.
+
+    Each part is in one global order, and a device executes the instructions that name it.
+    """
 
     prologue: tuple[Instruction, ...]
     body: tuple[Instruction, ...]
@@ -362,7 +365,7 @@ class Program:
 
     @property
     def runs(self) -> list[Run]:
-        """Those of a fused pair are listed apart."""
+        """Return the body's runs, with those of a fused pair listed apart."""
         return [run for instruction in self.body if isinstance(instruction, Run) for run in instruction.members]
 
     @property
@@ -375,7 +378,7 @@ class Program:
 
     @property
     def device_count(self) -> int:
-        """How many devices, counted from 0, cover the program."""
+        """Return how many devices, counted from 0, cover the program."""
         return max(run.layout.mesh.stop for run in self.runs)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Sizes that bound the runtime's temporary memory, and that the cost model therefore counts."""
+"""States the sizes that bound the runtime's temporary memory, and that the cost model therefore counts."""
 
 from typing import Any
 
@@ -14,9 +14,9 @@ LOGITS_CHUNK_TOKENS = 1024
 # On a CPU, the head's weight gradient exists for this many tokens of the vocabulary at a time.
 HEAD_GRADIENT_ROWS = 8192
 
-# The most sequences in one pass of generation.
+# The most sequences in one engine step.
 DECODE_BATCH_SEQUENCES = 1024
-# Generation that is to pause counts all replicas' unfinished sequences once in this many passes.
+# Generation that is to pause counts all replicas' unfinished sequences once in this many engine steps.
 STEPS_BETWEEN_COUNTS = 4
 # A running sequence claims KV cache for the job's mean response, or for this multiple of what it has generated.
 KV_GROWTH_ALLOWANCE = 1.25

@@ -83,7 +83,7 @@ class _Lowering:
         return Copy(model, self.placements[trainer.name].layout) if trainer else None
 
     def source(self, copy: Copy) -> Copy | None:
-        """The trainer's copy, when `copy` is filled from it in each step. Any other copy is loaded once."""
+        """Return the trainer's copy, when `copy` is filled from it in each step. Any other copy is loaded once."""
         trained = self.trained_copy(copy.model)
         return trained if trained != copy else None
 
@@ -94,7 +94,7 @@ class _Lowering:
         return self.offloaded_after(self.users[copy][-1])
 
     def prologue(self) -> Iterator[Instruction]:
-        """Whatever ever leaves the device does so once it is loaded, so loading needs no more room than a step.
+        """Yield the loads. Whatever ever leaves the device does so at once, so loading needs no more room than a step.
 
         That also writes frozen weights to the host, which the body never does.
         """
@@ -114,7 +114,10 @@ class _Lowering:
         return {copy: () if self.source(copy) else self.offloaded_between_steps(copy) for copy in self.users}
 
     def early_batch(self, ahead: int) -> Iterator[Instruction]:
-        """A batch that is in flight when the first step starts. The weights end up where they were."""
+        """Yield the work on a batch that is in flight when the first step starts.
+
+        The weights end up where they were.
+        """
         away, generators = self.between_steps(), [run for run in self.runs if run.ahead]
         for run in generators:
             yield from (*self.fill(run, away), *self.reload(run, away))
@@ -131,7 +134,10 @@ class _Lowering:
                 yield Reload(copy, WEIGHTS) if is_away else Offload(copy, WEIGHTS, write_back=False)
 
     def body(self) -> Iterator[Instruction]:
-        """All of a round's data and weights come before its first run, which could otherwise hold up the others."""
+        """Yield a step.
+
+        All of a round's data and weights come before its first run, which could otherwise hold up the others.
+        """
         away, unsent = self.between_steps(), list(self.deliveries)
         is_filled = False
         for position, (runs, following) in enumerate(zip(self.rounds, [*self.rounds[1:], ()], strict=True)):
@@ -168,7 +174,7 @@ class _Lowering:
             yield _following(Discard, run, run.ahead)
 
     def reallocation(self, run: Run) -> list[Instruction]:
-        """What fills the run's copy, if it is the first to use one that is filled in each step."""
+        """Return the instructions that fill a run's copy, if it is the first to use one that is filled in each step."""
         source = self.source(run.copy) if run == self.users[run.copy][0] else None
         return [StartReallocation(source, run.copy), AwaitReallocation(source, run.copy)] if source else []
 
@@ -183,7 +189,7 @@ class _Lowering:
         return contains(mesh, source.layout.mesh) and contains(mesh, following.layout.mesh)
 
     def is_due(self, delivery: Delivery, position: int) -> bool:
-        """Whether to move these keys before the round at `position`.
+        """Say whether to move these keys before the round at `position`.
 
         A move holds up both meshes, so it goes where that costs least: at once if the consumer's devices are all the
         producer's, and otherwise when the producer's devices turn to a call that the consumer need not wait for.
@@ -231,7 +237,7 @@ def _following(kind: type[Score | Discard], run: Run, ahead: int) -> Instruction
 
 
 def _with_weights(copy: Copy, away: tuple[Part, ...], readers: Sequence[Instruction]) -> list[Instruction]:
-    """Instructions that only read a copy's weights, with those brought back for them if they are offloaded."""
+    """Return instructions that only read a copy's weights, with those brought back for them if they are offloaded."""
     if "weights" not in away:
         return list(readers)
     return [Reload(copy, WEIGHTS), *readers, Offload(copy, WEIGHTS, write_back=False)]

@@ -1,4 +1,7 @@
-"""The runs of a step, and the data that passes between them. Only fusion makes that more than one run for each call."""
+"""Lists the runs of a step, and the data that passes between them.
+
+Only fusion makes that more than one run for each call.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -49,7 +52,7 @@ def rounds_of(dataflow: Dataflow, placements: Mapping[str, Placement], order: Se
 
 
 def instructions_of(runs: Round) -> Round:
-    """Fused trainers are one instruction."""
+    """Return a round's instructions, of which two fused trainers make one."""
     return (replace(runs[0], partner=runs[1]),) if len(runs) > 1 and runs[0].call.verb == "train" else runs
 
 

@@ -23,7 +23,10 @@ Held = tuple[Copy, Part]
 
 @dataclass
 class WeightState:
-    """It trusts its instructions. The checker is what tests that each may be applied."""
+    """Says which copies exist, and where their parts are.
+
+    It trusts its instructions. The checker is what tests that each may be applied.
+    """
 
     # For each copy that exists, how many steps have trained its weights.
     versions: dict[Copy, int] = field(default_factory=dict)

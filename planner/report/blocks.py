@@ -1,4 +1,7 @@
-"""What views are made of. Each block shows itself in a terminal and as HTML, and takes all that it is given as text."""
+"""Defines what views are made of.
+
+Each block shows itself in a terminal and as HTML, and takes all that it is given as text.
+"""
 
 import base64
 from abc import ABC, abstractmethod
@@ -67,7 +70,10 @@ class Heading(Block):
 
 @dataclass(frozen=True)
 class Row:
-    """A note is a last column on a page. A terminal has no room for one, and lists it below by the row's first word."""
+    """Holds one row of a table.
+
+    A note is a last column on a page. A terminal has no room for one, and lists it below by the row's first word.
+    """
 
     cells: Sequence[str]
     colour: str = ""
@@ -100,7 +106,7 @@ class Table(Block):
 
 
 class Image(Protocol):
-    """What a page needs of a figure: its pixels, and its width in inches."""
+    """States what a page needs of a figure: its pixels, and its width in inches."""
 
     def png(self) -> bytes: ...
 
@@ -109,7 +115,7 @@ class Image(Protocol):
 
 @dataclass(frozen=True)
 class Picture(Block):
-    """Drawn only when a page needs it. A terminal shows `sketch`, if there is one."""
+    """Holds a figure that is drawn only when a page needs it. A terminal shows `sketch`, if there is one."""
 
     description: str
     draw: Callable[[], Image]
@@ -131,7 +137,7 @@ def html_of(blocks: Iterable[Block]) -> str:
 
 
 def page_of(title: str, blocks: Iterable[Block]) -> str:
-    """A whole page, which refers to no other file."""
+    """Return a whole page, which refers to no other file."""
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         f'<meta name="viewport" content="width=device-width, initial-scale=1">\n<title>{_html(title)}</title>\n'

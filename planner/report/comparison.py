@@ -1,4 +1,4 @@
-"""Plans side by side."""
+"""Shows plans side by side."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -19,14 +19,14 @@ _PLANS_A_TABLE = 3
 
 
 class Comparison(View):
-    """Get one from `realplan.compare`."""
+    """Shows plans side by side. Get one from `realplan.compare`."""
 
     def __init__(self, views: Mapping[str, PlanView]) -> None:
         self._views = dict(views)
         self._first_s = next(iter(views.values())).prediction.step_s
 
     def to_records(self) -> list[Record]:
-        """One for each plan."""
+        """Return a record for each plan."""
         return [
             {
                 "plan": name,
@@ -38,7 +38,7 @@ class Comparison(View):
         ]
 
     def figure(self) -> "Canvas":
-        """The plans' timelines, on one axis of time."""
+        """Draw the plans' timelines, on one axis of time."""
         return draw_comparison(self._views)
 
     def _blocks(self) -> list[Block]:
@@ -67,7 +67,7 @@ class Comparison(View):
         }
 
     def _call(self, view: PlanView, name: str) -> str:
-        """With those of its options that not all the plans have."""
+        """Describe one call, with those of its options that not all the plans have."""
         if name not in view.runs:
             return ""
         everyones = [options_of(each.placements[name]) for each in self._views.values() if name in each.runs]

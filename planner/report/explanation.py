@@ -1,4 +1,4 @@
-"""Why a plan's step takes as long as it does, in a few sentences."""
+"""Explains why a plan's step takes as long as it does, in a few sentences."""
 
 from realplan.planner.program.instructions import Run, Score
 from realplan.planner.report.blocks import Block, Heading, Paragraph

@@ -1,4 +1,4 @@
-"""What a run's folder says that its calls and steps took, and that beside a prediction. It needs no torch."""
+"""Reads from a run's folder what its calls and steps took, and shows that beside a prediction. It needs no torch."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ SWITCH = "Switch"
 
 
 class Stint(NamedTuple):
-    """One device's part in a run."""
+    """Describes one device's part in a run."""
 
     # As `Run.label` gives it.
     label: str
@@ -67,7 +67,7 @@ def plan_of_run(folder: Path) -> Path:
 
 
 def read_run(folder: Path) -> Measured:
-    """Of the steps under the plan that the folder holds as plan.yaml."""
+    """Read the times of the steps under the plan that the folder holds as plan.yaml."""
     first_step, calls_s = read_trace(folder)
     steps_s = values_of(folder / "metrics.jsonl", first_step, "timing_s/step")
     if not (calls_s and steps_s):
@@ -76,7 +76,7 @@ def read_run(folder: Path) -> Measured:
 
 
 def read_trace(folder: Path) -> tuple[int, dict[str, float]]:
-    """The first step since the run last resumed or switched plans, and each call's typical time since then."""
+    """Return the first step since the run last resumed or switched plans, and each call's typical time since then."""
     path = folder / "trace.json"
     try:
         events = _Trace.model_validate(read_json_object(path, MAX_MIB)).traceEvents
@@ -95,7 +95,7 @@ def read_trace(folder: Path) -> tuple[int, dict[str, float]]:
 
 
 def call_times_s(stints: Iterable[Stint]) -> dict[str, float]:
-    """Of one step. A run lasts from when its last device starts to when its last ends.
+    """Return each call's time in one step. A run lasts from when its last device starts to when its last ends.
 
     As in a prediction, a call in two parts takes their sum, and each of two fused calls the time of the pair.
     """
@@ -112,14 +112,14 @@ def call_times_s(stints: Iterable[Stint]) -> dict[str, float]:
 
 
 def values_of(path: Path, first_step: int, name: str) -> list[float]:
-    """From each line of a run's JSONL file that has one, from that step on."""
+    """Return a value from each line of a run's JSONL file that has one, from that step on."""
     lines = (parse_json_object(text, path, number) for number, text in read_lines(path, MAX_MIB))
     recent = (line for line in lines if not isinstance(step := line.get("step"), int) or step >= first_step)
     return [value for line in recent if isinstance(value := line.get(name), int | float)]
 
 
 def _typical(times_s: list[float]) -> float:
-    """A plan's first step warms up."""
+    """Return the typical time, leaving out a plan's first step, which warms up."""
     return median(times_s[1:] or times_s)
 
 

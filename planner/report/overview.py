@@ -1,4 +1,4 @@
-"""A plan at a glance: a summary, its calls, a timeline of one step, and why it takes that long."""
+"""Shows a plan at a glance: a summary, its calls, a timeline of one step, and why it takes that long."""
 
 from functools import partial
 
@@ -80,7 +80,7 @@ def fusion_of(placement: Placement) -> list[str]:
 
 
 def _sketch(view: PlanView) -> Text:
-    """A row for each run of devices that do the same, and in each cell what they do at its middle."""
+    """Sketch a row for each run of devices that do the same, and in each cell what they do at its middle."""
     margin = max(len("devices"), *(len(describe_mesh(lane)) for lane in view.lanes)) + 2
     cells, end_s = WIDTH - margin - 1, view.end_s
     text = Text("\n" + "devices ".rjust(margin) + "0 s" + seconds(end_s).rjust(cells - 3))

@@ -1,4 +1,4 @@
-"""The files that `show` writes: one page with every view of a plan, and a trace."""
+"""Makes the files that `show` writes: one page with every view of a plan, and a trace."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,7 +27,7 @@ _SECTIONS = {
 
 
 def check_destinations(page: Path | None, trace: Path | None) -> None:
-    """Each may replace an earlier one of its kind, and nothing else: not a plan, a profile or a measured trace."""
+    """Refuse to write either over anything but an earlier one of its kind, such as a plan or a measured trace."""
     for path, option, is_ours in ((page, "--html", _is_page), (trace, "--trace", _is_predicted_trace)):
         if path:
             check_writable(path)
@@ -62,7 +62,10 @@ def html_page(view: PlanView, more: Sequence[Block] = ()) -> str:
 
 
 def predicted_trace(view: PlanView) -> str:
-    """Both ends are whole microseconds, because Perfetto drops a slice that overlaps the next by one."""
+    """Return the predicted step as a trace.
+
+    Both ends are whole microseconds, because Perfetto drops a slice that overlaps the next by one.
+    """
     events = (
         Event(0, span.instruction, lane, round(span.start_s, 6), round(span.end_s, 6))
         for span in view.spans

@@ -1,4 +1,4 @@
-"""A priced plan as its views see it, with the names and colours that they share."""
+"""Holds a priced plan as its views see it, with the names and colours that they share."""
 
 import string
 from collections.abc import Mapping
@@ -84,14 +84,14 @@ class PlanView:
 
     @cached_property
     def runs(self) -> dict[str, Run]:
-        """Each call as one run on all its samples, however it is fused."""
+        """Return each call as one run on all its samples, however it is fused."""
         return {
             run.call.name: replace(run, samples="all", tail=None) for run in self.program.runs if run.samples != "tail"
         }
 
     @cached_property
     def pairs(self) -> dict[str, Run]:
-        """For each fused trainer, the run that it shares."""
+        """Return, for each fused trainer, the run that it shares."""
         fused = (item for item in self.program.body if isinstance(item, Run) and item.partner)
         return {member.call.name: run for run in fused for member in run.members}
 
@@ -112,12 +112,12 @@ class PlanView:
 
     @cached_property
     def letters(self) -> dict[str, str]:
-        """What stands for each call where its name has no room."""
+        """Return what stands for each call where its name has no room."""
         return dict(zip(self.runs, string.ascii_uppercase + string.digits, strict=False))
 
     @cached_property
     def colours(self) -> dict[str, str]:
-        """For each model, and for each of its calls."""
+        """Return a colour for each model, and for each of its calls."""
         further = cycle(_FURTHER_COLOURS)
         models = {model: _COLOURS.get(model) or next(further) for model in sorted(self.job.dataflow.models)}
         return models | {call.name: models[call.model] for call in self.job.dataflow.calls}
@@ -128,7 +128,7 @@ class PlanView:
 
     @cached_property
     def spans(self) -> list[InstructionSpan]:
-        """The instructions that take time."""
+        """Return the instructions that take time."""
         return [span for span in self._all_spans if span.time_s > 0]
 
     def neighbours(self, end_s: float) -> list[InstructionSpan]:
@@ -160,7 +160,7 @@ class PlanView:
 
     @cached_property
     def device_time(self) -> dict[str, float]:
-        """Shares of all devices' time in a step."""
+        """Return each use's shares of all devices' time in a step."""
         whole_s = self.prediction.step_s * self.job.cluster.devices
         shares = dict.fromkeys((*CAUSES, "reallocation", "offload", "reward function"), 0.0)
         for span in self.spans:
@@ -173,7 +173,7 @@ class PlanView:
 
     @cached_property
     def holdings(self) -> list[Holding]:
-        """Of the fullest device."""
+        """Return what the fullest device holds over a step."""
         prediction = self.prediction
         return holdings_of(self.costs, self.program, self._all_spans, prediction.step_s, prediction.peak.device)
 

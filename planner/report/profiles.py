@@ -1,4 +1,4 @@
-"""What a profile measured, and what it left to the preset."""
+"""Shows what a profile measured, and what it left to the preset."""
 
 from collections.abc import Iterable
 

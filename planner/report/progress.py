@@ -1,4 +1,4 @@
-"""One line that says what a long command is doing."""
+"""Shows one line that says what a long command is doing."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +18,10 @@ def no_status(text: str) -> None:
 
 @contextmanager
 def status_line(console: Console) -> Iterator[Status]:
-    """A spinner on a terminal. In a log, a line when the activity changes, and every few seconds within one."""
+    """Show the status as a spinner on a terminal.
+
+    In a log, a line when the activity changes, and every few seconds within one.
+    """
     if console.is_terminal:
         with console.status("") as spinner:
             yield lambda text: spinner.update(Text(text))

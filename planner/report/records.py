@@ -1,4 +1,4 @@
-"""A plan's tables as lists of flat dictionaries, which `pandas.DataFrame` takes."""
+"""Gives a plan's tables as lists of flat dictionaries, which `pandas.DataFrame` takes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict

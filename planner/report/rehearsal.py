@@ -1,4 +1,4 @@
-"""What a rehearsal found, beside the prediction."""
+"""Shows what a rehearsal found, beside the prediction."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ _ROUNDING_GIB = 0.01
 
 
 class Rehearsal(View):
-    """Get one from `realplan.rehearse`."""
+    """Sets what a rehearsal found beside the prediction. Get one from `realplan.rehearse`."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class Rehearsal(View):
         overhead_bytes: Values,
         messages: int,
     ) -> None:
-        """`peak_bytes` has each played rank's peak of tensors in each instruction."""
+        """Sum up `peak_bytes`, which has each played rank's peak of tensors in each instruction."""
         self._prediction, self._peak_bytes, self._messages = prediction, peak_bytes, messages
         tensor_bytes = {rank: max(peaks.values()) for rank, peaks in peak_bytes.items()}
         self.ranks = sorted(peak_bytes)

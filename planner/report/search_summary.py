@@ -1,4 +1,4 @@
-"""What a search found out beyond its plan: how good the plan is proved to be, and what the baselines reach."""
+"""Holds what a search found out beyond its plan: how good the plan is proved to be, and what the baselines reach."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ _WORTH_STALENESS = 0.05
 
 
 class Progress(NamedTuple):
-    """Where a search stood at its start, or after a generation of chains."""
+    """Says where a search stood at its start, or after a generation of chains."""
 
     plans_evaluated: int
     step_s: float
@@ -20,7 +20,7 @@ class Progress(NamedTuple):
 
 
 class Unfused(NamedTuple):
-    """The best plan of whole calls, and the bound for such plans."""
+    """Holds the step time of the best plan of whole calls, and the bound for such plans."""
 
     step_s: float
     lower_bound_s: float
@@ -28,7 +28,9 @@ class Unfused(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchSummary:
-    """`baselines` are step seconds, or None where nothing fits. `search_s` is the chains' wall time.
+    """Holds what a search found out.
+
+    `baselines` are step seconds, or None where nothing fits. `search_s` is the chains' wall time.
 
     `one_step_stale_s` estimates the step with `training.staleness: 1`, where the job could take that.
     """
@@ -49,7 +51,7 @@ class SearchSummary:
 
 
 def percent_above(time_s: float, bound_s: float) -> str:
-    """Rounded up, so that it claims no more than is proved."""
+    """Say how far a time is above a bound, rounded up so that it claims no more than is proved."""
     return f"{-(-1000 * (time_s / bound_s - 1) // 1) / 10:.1f}%"
 
 

@@ -1,4 +1,4 @@
-"""A sweep's results as a table, a few sentences and a figure."""
+"""Shows a sweep's results as a table, a few sentences and a figure."""
 
 import io
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 @dataclass(frozen=True, repr=False)
 class Sweep(View):
-    """Get one from `realplan.sweep`."""
+    """Holds the results of a sweep. Get one from `realplan.sweep`."""
 
     keys: tuple[str, ...]
     points: tuple[Point, ...]
@@ -35,7 +35,7 @@ class Sweep(View):
         return {"keys": list(self.keys), "points": points, "findings": self.findings()}
 
     def to_records(self) -> list[dict[str, Any]]:
-        """One for each point, with a column for each key."""
+        """Return a record for each point, with a column for each key."""
         return [point.pop("setting") | point for point in self.to_dict()["points"]]
 
     def findings(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the search found at one setting of a sweep."""
+"""Holds what the search found at one setting of a sweep."""
 
 from dataclasses import dataclass
 from typing import Any

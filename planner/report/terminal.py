@@ -1,4 +1,4 @@
-"""Text for a terminal of 80 columns."""
+"""Formats text for a terminal of 80 columns."""
 
 import io
 
@@ -20,7 +20,7 @@ def listed(words: list[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a name in a job cannot steer the terminal."""
+    """Spell out control characters, so that a name in a job cannot steer the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 

@@ -1,4 +1,4 @@
-"""A timeline in Chrome's trace format, which Perfetto opens."""
+"""Writes a timeline in Chrome's trace format, which Perfetto opens."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,10 @@ from realplan.planner.spec.layout import describe_mesh
 
 
 def chrome_trace(timeline: Timeline, others: Mapping[str, Timeline] | None = None) -> str:
-    """An event's category is its kind of instruction. `others` are events that belong to no step, by category."""
+    """Return a timeline as a trace.
+
+    An event's category is its kind of instruction. `others` are events that belong to no step, by category.
+    """
     labelled = [(event.instruction.category, event) for event in timeline]
     labelled += [(category, event) for category, other_events in (others or {}).items() for event in other_events]
     events = [

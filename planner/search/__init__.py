@@ -1,1 +1,1 @@
-"""Finding the fastest plan that fits."""
+"""Finds the fastest plan that fits."""

@@ -1,4 +1,4 @@
-"""Five ways in which other systems place models. Each is a narrower space, tuned by the same chains and costs."""
+"""Tunes five ways in which other systems place models. Each is a narrower space, tuned by the same chains and costs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -28,7 +28,10 @@ class Tuned:
 
 
 def tune_baselines(everything: Space, seed: int, effort: int = 1) -> dict[str, Tuned | None]:
-    """None where nothing fits, or where the job's pins rule a baseline out. `effort` multiplies the proposals."""
+    """Return each baseline's best plan, or None if nothing fits or pins rule it out.
+
+    `effort` multiplies the proposals.
+    """
 
     def tuned(spaces_of: Callable[[Space, int], Iterator[Space | None]]) -> Tuned | None:
         spaces = [space for space in spaces_of(everything, seed) if space]
@@ -58,14 +61,14 @@ def _tune(space: Space, seed: list[int], proposals: int) -> Tuned:
 
 
 def _even_sizes(space: Space, pools: Values) -> Iterator[int]:
-    """A size for each call's pool to start from: an equal share, in whole nodes or else in a block of one."""
+    """Yield a size for each call's pool to start from: an equal share, in whole nodes or else in a block of one."""
     node, share = space.job.cluster.devices_per_node, max(1, space.job.cluster.devices // len(set(pools)))
     for _ in pools:
         yield share - share % node if share >= node else 2 ** int(math.log2(share))
 
 
 def _symmetric(everything: Space, seed: int) -> Iterator[Space | None]:
-    """Every call on all devices in one layout: TP within a node, the smallest PP that fits, and the rest DP."""
+    """Put every call on all devices in one layout: TP within a node, the smallest PP that fits, and the rest DP."""
     whole = everything.executable().narrowed(lambda call, rows: rows["size"] == everything.job.cluster.devices)
     if whole is None:
         return
@@ -84,7 +87,7 @@ def _with_degrees(space: Space, tp: int, pp: int) -> Space | None:
 
 
 def _realhf(everything: Space, seed: int) -> Iterator[Space | None]:
-    """Half nodes or whole nodes, TP of at most 8, and a trainer's replicas and TP ranks within one node."""
+    """Allow half nodes or whole nodes, TP of at most 8, and a trainer's replicas and TP ranks within one node."""
     node = everything.job.cluster.devices_per_node
 
     def keep(call: Call, rows: Values) -> Values:
@@ -99,7 +102,7 @@ def _realhf(everything: Space, seed: int) -> Iterator[Space | None]:
 
 
 def _zero(everything: Space, whole_cluster: bool) -> Space | None:
-    """ZeRO-3 for all but generation, which uses TP."""
+    """Allow ZeRO-3 for all but generation, which uses TP."""
 
     def keep(call: Call, rows: Values) -> Values:
         engine = engine_of(everything.job, call) if call.verb == "generate" else "fsdp"
@@ -110,12 +113,12 @@ def _zero(everything: Space, whole_cluster: bool) -> Space | None:
 
 
 def _deepspeed_chat(everything: Space, seed: int) -> Iterator[Space | None]:
-    """Every model on all devices."""
+    """Put every model on all devices."""
     yield _zero(everything, whole_cluster=True)
 
 
 def _openrlhf(everything: Space, seed: int) -> Iterator[Space | None]:
-    """Disjoint pools for generation, for the actor with the reference, and for the critic with the reward."""
+    """Make disjoint pools for generation, for the actor with the reference, and for the critic with the reward."""
     calls, space = everything.job.dataflow.calls, _zero(everything, whole_cluster=False)
     names = ["generate" if call.verb == "generate" else role_of(call.model) in ("critic", "reward") for call in calls]
     pooled = space.pooled([names.index(name) for name in names], range(len(calls))) if space else None
@@ -123,7 +126,10 @@ def _openrlhf(everything: Space, seed: int) -> Iterator[Space | None]:
 
 
 def _hybridflow(everything: Space, seed: int) -> Iterator[Space | None]:
-    """Any grouping of the models into pools. Each keeps its pool and one layout, but the actor reshards to generate."""
+    """Try any grouping of the models into pools.
+
+    Each keeps its pool and one layout, but the actor reshards to generate.
+    """
     space, calls = everything.executable(), everything.job.dataflow.calls
     models, leaders = space.tables.calls["model"], space.static().tables.calls["follows"]
     follows = [index if call.verb == "generate" else leaders[index] for index, call in enumerate(calls)]

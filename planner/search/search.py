@@ -1,4 +1,4 @@
-"""A search from end to end: price the space, tune the baselines, run the chains, and let the simulator choose."""
+"""Runs a search: it prices the space, tunes the baselines, runs the chains, and lets the simulator choose."""
 
 import logging
 import math
@@ -52,7 +52,7 @@ def search(
         status("Nothing fits; finding out how many devices would do")
         raise DoesNotFitError(
             f"{job.origin.label}: no plan found fits on {job.cluster}. In the smallest, "
-            f"{plan.predict().shortfall()}. {_way_out(job, profile)}"
+            f"{plan.predict().shortfall()}. {_advice_on_size(job, profile)}"
         )
     check_program(plan.program, job.dataflow)
     if obstacle := next(filter(None, (call.layout.runtime_obstacle() for call in plan.calls.values())), None):
@@ -63,13 +63,16 @@ def search(
 def best_plan(
     everything: Space, job: Job, profile: Profile | None, budget: SearchBudget, status: Status, static: bool = False
 ) -> Plan:
-    """Of whole calls. Where nothing fits, it is the one that comes nearest. A `static` plan never reallocates."""
+    """Return the best plan of whole calls.
+
+    Where nothing fits, it is the one that comes nearest. A `static` plan never reallocates.
+    """
 
     def report(state: SearchState) -> None:
-        best = f"best step {seconds(standing.step_s)}" if state.step_s < math.inf else "nothing fits yet"
+        best = f"best step {seconds(state.step_s)}" if state.step_s < math.inf else "nothing fits yet"
         if state.step_s < math.inf and state.bound_s:
-            best += f", bound {seconds(standing.bound_s)} (within {percent_above(standing.step_s, standing.bound_s)})"
-        status(f"Searching: {best}, {standing.plans_evaluated / standing.search_s / 1e6:.1f}M plans a second")
+            best += f", bound {seconds(state.bound_s)} (within {percent_above(state.step_s, state.bound_s)})"
+        status(f"Searching: {best}, {state.plans_evaluated / state.search_s / 1e6:.1f}M plans a second")
 
     def priced(space: Space, choices: Values) -> Plan:
         return Plan(job, *space.decode(choices), profile)

@@ -1,4 +1,4 @@
-"""What one step of staleness would gain, estimated from a synchronous job's prices."""
+"""Estimates what one step of staleness would gain, from a synchronous job's prices."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _FORWARD_SHARE = 1 / 3
 
 
 def one_step_stale_s(space: Space) -> float | None:
-    """Generation on some devices, and all other calls in turn on the rest, each as if it were alone there."""
+    """Estimate a step with generation on some devices and all other calls in turn on the rest, each as if alone."""
     dataflow, devices = space.job.dataflow, space.job.cluster.devices
     if dataflow.staleness or not (dataflow.generator and (trainer := dataflow.trainer("actor"))):
         return None

@@ -1,4 +1,4 @@
-"""A search for each value of some job keys, beside the best plan that never reallocates."""
+"""Searches at each value of some job keys, and also for the best plan that never reallocates."""
 
 import json
 import logging
@@ -35,7 +35,10 @@ def sweep(
     seed: int = 0,
     status: Status = no_status,
 ) -> Sweep:
-    """`axes` maps keys to values, or lists `KEY=V1,V2,...`. Several span a grid. `minutes` limits each search."""
+    """Search at every point.
+
+    `axes` maps keys to values, or lists `KEY=V1,V2,...`. Several span a grid. `minutes` limits each search.
+    """
     budget_of(minutes, None, seed)
     values = _listed(axes) if isinstance(axes, Mapping) else dict(map(_axis, axes))
     if len(values) < len(axes):
@@ -83,7 +86,7 @@ def _if_it_fits(plan: Plan) -> Plan | None:
 
 
 def _listed(axes: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
-    """As plain values, which numpy's are not."""
+    """Return each key's values as plain ones, which numpy's are not."""
     listed = {}
     for key, values in axes.items():
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)

@@ -1,1 +1,1 @@
-"""The types of jobs and plans, and their checks."""
+"""Defines the types of jobs and plans, and their checks."""

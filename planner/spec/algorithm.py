@@ -1,4 +1,4 @@
-"""The `algorithm` section of a job: its name, and the options that apply to it."""
+"""Defines the `algorithm` section of a job: its name, and the options that apply to it."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self

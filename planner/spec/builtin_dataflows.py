@@ -1,4 +1,4 @@
-"""The dataflow of each algorithm. Nothing else in the planner knows an algorithm's name."""
+"""Defines the calls and keys of each built-in algorithm."""
 
 from dataclasses import replace
 
@@ -57,7 +57,7 @@ def _built_in_calls(algorithm: Algorithm, prompts: int, samples_per_prompt: int,
 
 
 def _scored_in_place(calls: list[Call]) -> list[Call]:
-    """A reward function is no call: it fills one more output of the call that generates the tokens."""
+    """Replace the reward's calls by a reward function, which fills one more output of the call that generates."""
     kept = {call.name: call for call in calls if call.model != "reward"}
     for scorer in (call for call in calls if call.model == "reward"):
         source = next((call for call in kept.values() if scorer.tokens in call.outputs), None)

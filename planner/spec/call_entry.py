@@ -1,4 +1,4 @@
-"""One call's keys, as a plan's `calls` and a job's `pin` give them. Any key may be left out."""
+"""Defines one call's keys, as a plan's `calls` and a job's `pin` give them. Any key may be left out."""
 
 import re
 from typing import Annotated, Any, Literal, Self, get_args
@@ -41,7 +41,7 @@ class Tail(Section):
 
 
 def _tail(value: Any) -> Any:
-    """Left to the union, an error would name pydantic's branches."""
+    """Validate a tail here, since the union's error would name pydantic's branches."""
     return value if value is None or value is False else Tail.model_validate(value)
 
 
@@ -85,11 +85,11 @@ class CallEntry(Section):
 
     @property
     def stages(self) -> int | None:
-        """The pipeline depth, from whichever key gives it."""
+        """Return the pipeline depth, from whichever key gives it."""
         return len(self.stage_layers) if self.stage_layers else self.pp
 
     def stray_keys(self, call: Call, shape: Shape) -> list[str]:
-        """The keys that are set and mean nothing for this call."""
+        """Return the keys that are set and mean nothing for this call."""
         generates = call.verb == "generate"
         stray = {
             "recompute": call.verb != "train" and self.recompute not in (None, "none"),
@@ -106,7 +106,7 @@ class CallEntry(Section):
         return [key for key, is_stray in stray.items() if is_stray]
 
     def obstacle(self, call: Call, shape: Shape) -> str | None:
-        """Why these keys cannot hold for this call of this model, if they cannot."""
+        """Say why these keys cannot hold for this call of this model, if they cannot."""
         if stray := self.stray_keys(call, shape):
             reason = "a model without experts" if stray[0] == "ep" else f"a call that {call.verb}s"
             return f"this {stray[0]} does not apply to {reason}; remove it"

@@ -1,4 +1,4 @@
-"""The `cluster` section of a job."""
+"""Defines the `cluster` section of a job."""
 
 import os
 from collections.abc import Mapping
@@ -76,5 +76,5 @@ class Cluster(Section):
 
 
 def usable_cores() -> int:
-    """Of this machine."""
+    """Return how many of this machine's cores the process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

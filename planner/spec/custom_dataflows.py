@@ -1,4 +1,4 @@
-"""A dataflow that a job declares itself, under `algorithm.calls`."""
+"""Reads a dataflow that a job declares itself, under `algorithm.calls`."""
 
 import re
 from collections import Counter
@@ -44,7 +44,7 @@ class _CallError(ValueError):
 
 
 def declared_calls(declared: Mapping[str, DeclaredCall], models: Collection[str], sequences: int) -> list[Call]:
-    """The calls in an order that works. Raises ValueError if they make no dataflow that can run."""
+    """Return the calls in an order that works. Raises ValueError if they make no dataflow that can run."""
     parts = {name: _model_and_verb(name, models) for name in declared}
     keys: dict[str, Key] = {}
     for name, call in declared.items():
@@ -92,7 +92,7 @@ def _outputs(name: str, model: str, verb: Verb, call: DeclaredCall) -> list[Key]
 
 
 def _order(dataflow: Dataflow) -> list[str]:
-    """As written, wherever the keys allow."""
+    """Order the calls as they were written, wherever the keys allow."""
     try:
         return list(nx.lexicographical_topological_sort(dataflow.graph, key=dataflow.names.index))
     except nx.NetworkXUnfeasible:

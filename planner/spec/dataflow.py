@@ -1,4 +1,4 @@
-"""Calls, the data keys that join them, and the graph that results."""
+"""Defines calls, the data keys that join them, and the graph that results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ Verb = Literal["generate", "infer", "train"]
 
 @dataclass(frozen=True)
 class Key:
-    """A named tensor of each sample: its token ids, a number for each response token, or a single number."""
+    """Names a tensor of each sample: its token ids, a number for each response token, or a single number."""
 
     name: str
     extent: Literal["sequence", "response", "sample"]
@@ -24,7 +24,7 @@ RECOMPUTED_LOGPROBS = Key("recomputed_logprobs", "response")
 
 @dataclass(frozen=True)
 class Call:
-    """One model doing one thing to `sequences` sequences in each step.
+    """Describes one model doing one thing to `sequences` sequences in each step.
 
     Inputs that no call produces come from the job's data. The first input of a call that does not generate is its
     tokens, and so is the first output of one that does.
@@ -51,7 +51,7 @@ class Call:
 
     @property
     def drawn(self) -> tuple[Key, ...]:
-        """The outputs that the model itself gives."""
+        """Return the outputs that the model itself gives."""
         return tuple(key for key in self.outputs if key != self.scored)
 
 
@@ -63,7 +63,10 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataflow:
-    """The calls of one step, listed in an order that works. Generation works `staleness` steps ahead of the others."""
+    """Holds the calls of one step, listed in an order that works.
+
+    Generation works `staleness` steps ahead of the others.
+    """
 
     calls: tuple[Call, ...]
     staleness: int = 0
@@ -96,7 +99,10 @@ class Dataflow:
 
     @cached_property
     def ancestors(self) -> dict[str, set[str]]:
-        """For each call, those that come before it in every order. Calls that work ahead come before the others."""
+        """Return, for each call, those that come before it in every order.
+
+        Calls that work ahead come before the others.
+        """
         early = {call.name for call in self.calls if self.ahead(call)}
         return {name: nx.ancestors(self.graph, name) | (set() if name in early else early) for name in self.names}
 
@@ -104,7 +110,7 @@ class Dataflow:
         return self.staleness if call.verb == "generate" else 0
 
     def with_recomputed_logprobs(self) -> "Dataflow":
-        """The actor's trainer also gets the log-probabilities of the weights that it starts the step with."""
+        """Return the dataflow in which the actor's trainer also gets log-probabilities under its own weights."""
         trainer = self.trainer("actor")
         if not (self.generator and trainer) or any(RECOMPUTED_LOGPROBS in call.outputs for call in self.calls):
             return self
@@ -121,7 +127,7 @@ class Dataflow:
 
     @cached_property
     def generator(self) -> Call | None:
-        """The call whose responses a run reports. Without one, responses come from the job's data."""
+        """Return the call whose responses a run reports. Without one, responses come from the job's data."""
         return next((call for call in self.calls if call.verb == "generate"), None)
 
     @cached_property
@@ -129,14 +135,14 @@ class Dataflow:
         return tuple(call for call in self.calls if call.verb == "train")
 
     def author(self, call: Call) -> Call | None:
-        """The call that generates the tokens that this one reads. Until it has, their lengths are unknown."""
+        """Return the call that generates the tokens that this one reads. Until it has, their lengths are unknown."""
         return next((edge.producer for edge in self.edges if edge.consumer == call and call.tokens in edge.keys), None)
 
     def trainer(self, model: str) -> Call | None:
         return next((call for call in self.calls if call.model == model and call.verb == "train"), None)
 
     def order_obstacle(self, order: Sequence[str]) -> str | None:
-        """Why the calls cannot go in this order, if they cannot."""
+        """Say why the calls cannot go in this order, if they cannot."""
         if sorted(order) != sorted(self.names):
             return f"must list each call once: {', '.join(self.names)}"
         for position, name in enumerate(order):

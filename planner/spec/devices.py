@@ -1,4 +1,4 @@
-"""Datasheet figures of the devices that a job can name."""
+"""Lists the datasheet figures of the devices that a job can name."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Datasheet:
-    """Dense 16-bit throughput. Memory is what a process can allocate, and links are one device's, in one direction."""
+    """Holds a device's figures, with its dense 16-bit throughput.
+
+    Memory is what a process can allocate, and links are one device's, in one direction.
+    """
 
     tflops: float
     memory_gib: float
@@ -33,6 +36,6 @@ DATASHEETS = {
 
 
 def presets_named_in(hardware: str) -> list[str]:
-    """Those that a driver's name for a GPU, such as `NVIDIA A100-SXM4-40GB`, can stand for, whatever their memory."""
+    """Return the presets that a driver's name, such as `NVIDIA A100-SXM4-40GB`, can stand for, of any memory."""
     words = re.split(r"\W+", hardware.lower())
     return [preset for preset in DATASHEETS if preset.partition("-")[0] in words]

@@ -1,4 +1,4 @@
-"""The `framework` section of a job: which other trainer runs it, and the settings that hold for all of its calls."""
+"""Defines a job's `framework` section: which other trainer runs it, and the settings that hold for all calls."""
 
 from typing import Annotated, Literal
 
@@ -27,5 +27,5 @@ class Framework(Section):
     experiment: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
 
     def with_its_calls(self, dataflow: Dataflow) -> Dataflow:
-        """These trainers do not trust the rollout engine's log-probabilities, and take them again."""
+        """Add the call by which these trainers take the rollout engine's log-probabilities again."""
         return dataflow.with_recomputed_logprobs() if self.recompute_logprobs else dataflow

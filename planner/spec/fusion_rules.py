@@ -1,4 +1,4 @@
-"""The keys that make calls work together: which layouts they allow, and what they change in them."""
+"""Checks the keys that make calls work together: which layouts they allow, and what they change in them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +12,10 @@ from realplan.planner.spec.placement import Placement, layout_of
 
 
 def placements_of(job: Job, entries: Mapping[str, CallEntry], order: Sequence[str]) -> dict[str, Placement]:
-    """Without their options. Raises ValueError, which names the call, where the entries describe no plan."""
+    """Return each call's placement, without its options.
+
+    Raises ValueError, which names the call, where the entries describe no plan.
+    """
     placements = {}
     for name, entry in entries.items():
         try:
@@ -52,7 +55,7 @@ def tail_obstacle(layout: Layout, tail: Tail) -> str | None:
 
 
 def pair_obstacle(first: Layout, second: Layout) -> str | None:
-    """Why two trainers in these layouts cannot run in each other's bubbles, if they cannot."""
+    """Say why two trainers in these layouts cannot run in each other's bubbles, if they cannot."""
     if obstacle := first.runtime_obstacle() or second.runtime_obstacle():
         return f"fuse_with applies only to what 'realplan run' executes: {obstacle}"
     if first.mesh != second.mesh:
@@ -82,5 +85,5 @@ def _partner_obstacle(name: str, other: str, placements: Mapping[str, Placement]
 
 
 def followers_of(dataflow: Dataflow, generator: Call) -> list[Call]:
-    """The calls that can start on the samples that are finished."""
+    """Return the calls that can start on the samples that are finished."""
     return [call for call in dataflow.calls if call.verb == "infer" and dataflow.author(call) == generator]

@@ -1,4 +1,4 @@
-"""A job: what to train, and on what."""
+"""Defines a job, which says what to train and on what."""
 
 import logging
 import math
@@ -125,7 +125,7 @@ class Validation(Section):
 
 @dataclass(frozen=True)
 class Origin:
-    """The file that a job was read from. It opens messages, and does not make two jobs differ."""
+    """Names the file that a job was read from. It opens messages, and does not make two jobs differ."""
 
     label: str = field(default="job", compare=False)
     folder: Path | None = field(default=None, compare=False)
@@ -148,7 +148,10 @@ class Job(Section):
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
-        """A section whose keys are all commented out is one left out. Held-out data is read as `data` is."""
+        """Fill in what the job leaves out.
+
+        A section whose keys are all commented out is one left out. Held-out data is read as `data` is.
+        """
         if not isinstance(value, Mapping):
             return value
         value = {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
@@ -206,12 +209,12 @@ class Job(Section):
 
     @property
     def responses_in_data(self) -> int:
-        """How many responses each row of the data brings: none where the actor generates them, one, or a pair."""
+        """Return how many responses each row of the data brings: none where the actor generates, one, or a pair."""
         return 0 if self.dataflow.generator else self.dataflow.calls[0].sequences // self.batch.prompts
 
     @property
     def temperature(self) -> float:
-        """Log-probabilities are taken at the temperature that drew the tokens, and at 1 for those of the data."""
+        """Return the temperature of log-probabilities, which is the one that drew the tokens, or 1 for the data's."""
         return self.sampling.temperature if self.dataflow.generator else 1.0
 
     @property
@@ -220,7 +223,7 @@ class Job(Section):
 
     @property
     def value_bytes(self) -> int:
-        """The size of one weight or activation."""
+        """Return the bytes of one weight or activation."""
         return 4 if self.dtype == "fp32" else 2
 
     @cached_property
@@ -228,22 +231,22 @@ class Job(Section):
         return {model: self.models.shape(model) for model in self.dataflow.models}
 
     def longest_input(self, call: Call) -> int:
-        """The most tokens that cannot be divided among this call's micro-batches."""
+        """Return the most tokens that cannot be divided among this call's micro-batches."""
         return self.lengths.prompt.max if call.verb == "generate" else call.together * self.lengths.longest
 
     def kv_bytes_per_token(self, model: str, tp: int, stage_layers: tuple[int, ...]) -> int:
-        """On a device of the deepest stage."""
+        """Return the KV cache that one token takes on a device of the deepest stage."""
         return self.shapes[model].kv_values_per_token(tp) * self.value_bytes * max(stage_layers)
 
     def kv_bytes_per_sequence(self, call: Call, tp: int, stage_layers: tuple[int, ...]) -> int:
-        """Of a longest one."""
+        """Return the KV cache that one longest sequence takes."""
         return self.kv_bytes_per_token(call.model, tp, stage_layers) * self.lengths.longest
 
     def kv_cache_sequences(self, call: Call, tp: int, stage_layers: tuple[int, ...], kv_cache_gib: float) -> int:
         return int(kv_cache_gib * GIB // self.kv_bytes_per_sequence(call, tp, stage_layers))
 
     def kv_cache_gib(self, call: Call, tp: int, stage_layers: tuple[int, ...], sequences: int) -> float:
-        """The budget that holds this many sequences, rounded up to as few digits as keep it that many."""
+        """Return the budget that holds this many sequences, rounded up to as few digits as keep it that many."""
         exact = sequences * self.kv_bytes_per_sequence(call, tp, stage_layers) / GIB
         rounded = (math.ceil(exact * 10**digits) / 10**digits for digits in range(2, 12))
         return next(
@@ -258,7 +261,7 @@ class Job(Section):
         return None
 
     def entry_obstacle(self, name: str, entry: CallEntry) -> str | None:
-        """Why the keys that this entry gives cannot hold for the named call, if they cannot."""
+        """Say why the keys that this entry gives cannot hold for the named call, if they cannot."""
         if name not in self.dataflow.names:
             return f"this job has no such call; {suggest(name, self.dataflow.names)}"
         call = self.dataflow[name]

@@ -1,4 +1,4 @@
-"""Meshes and layouts: which devices a call has, and how a model is cut over them."""
+"""Says meshes and layouts: which devices a call has, and how a model is cut over them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,7 +35,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A mesh as a grid of ranks, numbered as in Megatron: tp varies fastest, then cp, dp and pp.
+    """Arranges a mesh as a grid of ranks, numbered as in Megatron: tp varies fastest, then cp, dp and pp.
 
     With pp 2, dp 2 and tp 2 on devices 0-7, device 6 is in the groups tp [6, 7], dp [4, 6] and pp [2, 6].
     A `reversed` layout has its first stage on its last devices.
@@ -58,7 +58,7 @@ class Layout:
         return len(self.mesh) // (self.tp * self.pp * self.cp)
 
     def runtime_obstacle(self) -> str | None:
-        """Why only another framework can execute this layout, if so."""
+        """Say why only another framework can execute this layout, if so."""
         if self.engine != "megatron":
             return f"engine {self.engine} is priced, but another framework runs it; use engine: megatron"
         if self.cp > 1:
@@ -118,7 +118,7 @@ class Layout:
         return self.group(self.leader(replica), "pp", "cp", "tp")
 
     def leader(self, replica: int) -> int:
-        """The device that keeps a replica's outputs."""
+        """Return the device that keeps a replica's outputs."""
         return self.device(self.pp - 1, replica, 0)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""The `lengths` section of a job: caps, and the distributions that the planner assumes under them."""
+"""Defines the `lengths` section of a job: caps, and the distributions that the planner assumes under them."""
 
 import math
 import os
@@ -33,7 +33,7 @@ WholeTokens = Annotated[Integer, Field(ge=1, le=MAX_TOKENS)]
 
 
 class Length(Section):
-    """A constant, a lognormal clipped at `max`, or the lengths seen in a file."""
+    """Describes lengths as a constant, a lognormal clipped at `max`, or the lengths seen in a file."""
 
     shorthand = "max"
 
@@ -76,7 +76,7 @@ class Length(Section):
         return serialize(self) if self.mean or self.median or self.percentiles else self.max
 
     def quantile(self, fraction: float) -> float:
-        """The length that this fraction of the sequences does not exceed, for 0 < fraction < 1."""
+        """Return the length that this fraction of the sequences does not exceed, for 0 < fraction < 1."""
         if self.percentiles:
             length = float(np.interp(fraction, _LEVELS, self.percentiles))
         elif self._lognormal:
@@ -87,7 +87,7 @@ class Length(Section):
         return min(max(length, 1.0), self.max)
 
     def moment(self, power: int) -> float:
-        """The mean of length ** power."""
+        """Return the mean of length ** power."""
         if self.percentiles:
             return _sampled_moment(self.percentiles, self.max, power)
         if self._lognormal:
@@ -95,7 +95,7 @@ class Length(Section):
         return float(self.max**power)
 
     def between(self, low: float, high: float) -> "Length":
-        """Only the sequences from one fraction of the distribution to another, under the same cap."""
+        """Return only the sequences from one fraction of the distribution to another, under the same cap."""
         fractions = np.clip(low + (high - low) * _LEVELS, 1e-6, 1 - 1e-6)
         return Length.model_construct(max=self.max, percentiles=tuple(round(self.quantile(at)) for at in fractions))
 
@@ -146,7 +146,10 @@ def _sampled_moment(percentiles: tuple[int, ...], cap: int, power: int) -> float
 
 
 def _read_percentiles(path: Path, key: str) -> list[int]:
-    """Each line is a token count, or a JSON object that has one under `key`, as a run's `rollouts.jsonl` does."""
+    """Read the percentiles of a file of lengths.
+
+    Each line is a token count, or a JSON object that has one under `key`, as a run's `rollouts.jsonl` does.
+    """
     try:
         lines = read_lines(path, MAX_FILE_MIB)
         has_header = bool(lines and _HEADER.fullmatch(lines[0][1]))

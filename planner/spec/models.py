@@ -1,4 +1,4 @@
-"""The `models` section of a job: where each model comes from, and its shape."""
+"""Defines the `models` section of a job: where each model comes from, and its shape."""
 
 import os
 import re
@@ -30,12 +30,12 @@ _FURTHER_MODEL = re.compile(r"(critic|reference|reward)_[a-z0-9_]+")
 
 
 def role_of(model: str) -> str:
-    """A model's name is its role, with a suffix where a declared dataflow has several in one role: `reward_safety`."""
+    """Return a model's role, which is its name without a suffix such as that of `reward_safety`."""
     return model.partition("_")[0]
 
 
 class Model(Section):
-    """A shape, with the built-in name, hub id or path that it came from."""
+    """Holds a shape, with the built-in name, hub id or path that it came from."""
 
     name: str | None = None
     path: FilePath | None = None
@@ -57,7 +57,10 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _name_was_not_changed_alone(self) -> Self:
-        """A stored shape outlives corrections to the catalogue. That of a model of another size is a slip."""
+        """Refuse a stored shape under another model's name.
+
+        A stored shape outlives corrections to the catalogue. That of a model of another size is a slip.
+        """
         built_in = built_in_shape(self.name or "")
         if built_in and self.shape in SHAPES.values() and _size(self.shape) != _size(built_in):
             raise ValueError(f"shape is not that of {self.name}; to change the model, give its name alone")
@@ -65,7 +68,7 @@ class Model(Section):
 
     @property
     def is_outdated(self) -> bool:
-        """Whether the catalogue has another shape under this model's name."""
+        """Say whether the catalogue has another shape under this model's name."""
         return built_in_shape(self.name or "") not in (None, self.shape)
 
     def __str__(self) -> str:
@@ -165,7 +168,10 @@ class Models(Section):
         return tuple(name for name, _ in self)
 
     def model(self, role: str) -> Model:
-        """The model in a role. One that is left out is the actor, and a reward left out is planned as the critic."""
+        """Return the model in a role.
+
+        One that is left out is the actor, and a reward left out is planned as the critic.
+        """
         named = getattr(self, role)
         if isinstance(named, Model):
             return named

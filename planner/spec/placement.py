@@ -1,4 +1,4 @@
-"""A call's layout and options with nothing left out, and the layout that an entry describes."""
+"""Defines a call's layout and options with nothing left out, and the layout that an entry describes."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from realplan.planner.spec.layout import Layout
 
 @dataclass(frozen=True)
 class Options:
-    """The choices inside one call, which affect no other call's memory."""
+    """Holds the choices inside one call, which affect no other call's memory."""
 
     micro_batch_tokens: int | None = None
     micro_batch_sequences: int | None = None
@@ -29,7 +29,7 @@ class Placement:
     fuse_with: str | None = None
 
     def unfused(self) -> "Placement":
-        """With the same copy of the weights."""
+        """Return the placement without fusion, and with the same copy of the weights."""
         return Placement(self.layout, replace(self.options, fused_memory_factor=None), self.offload)
 
     def to_entry(self) -> CallEntry:
@@ -56,7 +56,7 @@ class Placement:
 
 
 def balanced_stages(job: Job, model: str, pp: int) -> tuple[int, ...]:
-    """Layers for each stage such that the slowest stage, the last one with its head included, does the least work.
+    """Return each stage's layers such that the slowest stage, counting the last one's head, does the least work.
 
     All calls of a model get the same answer, so that equal degrees mean a shared copy of the weights.
     """
@@ -81,7 +81,7 @@ def _head_in_layers(shape: Shape) -> float:
 
 
 def layout_of(job: Job, name: str, entry: CallEntry) -> Layout:
-    """Raises ValueError when the entry describes no layout for this call."""
+    """Return the layout that an entry describes for a call, or raise ValueError."""
     if obstacle := job.entry_obstacle(name, entry):
         raise ValueError(obstacle)
     if entry.devices is None:

@@ -1,4 +1,4 @@
-"""The keys of a plan file, and reading a job from either kind of file."""
+"""Defines the keys of a plan file, and reads a job from either kind of file."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -38,7 +38,7 @@ class PlanFile(Section):
         return Job.parse(with_overrides(document, overrides), origin, folder)
 
     def entries(self, job: Job, origin: str) -> dict[str, CallEntry]:
-        """An entry for each call of the job. `default` serves the rest, with the keys that apply to each."""
+        """Return an entry for each call of the job. `default` serves the rest, with the keys that apply to each."""
         names = job.dataflow.names
         for name in self.calls:
             if name not in (*names, "default"):
@@ -60,7 +60,7 @@ class PlanFile(Section):
 
 
 def open_source(source: Source, kind: str) -> tuple[Document, str, Path | None]:
-    """A document, the name that messages give it, and the folder that its paths are relative to."""
+    """Return a document, the name that messages give it, and the folder that its paths are relative to."""
     if isinstance(source, Mapping):
         return dict(source), kind, None
     if not isinstance(source, str | os.PathLike):
@@ -86,7 +86,7 @@ def kind_of_file(path: Path) -> Literal["job", "plan"] | None:
 
 
 def check_plan_destination(path: Path) -> None:
-    """A plan may replace an earlier plan, but not a job."""
+    """Refuse to write a plan over a job. It may replace an earlier plan."""
     check_writable(path)
     if kind_of_file(path) == "job":
         raise InputError(f"{path}: holds a job, which the plan would overwrite; choose another --out")

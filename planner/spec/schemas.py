@@ -1,4 +1,4 @@
-"""JSON Schemas of jobs and plans, for editors. Running this module writes them into the package again."""
+"""Makes the JSON Schemas of jobs and plans, for editors. Running this module writes them into the package again."""
 
 import json
 from collections.abc import Callable
@@ -63,14 +63,14 @@ class _Generator(GenerateJsonSchema):
 
 
 def _with_standard_bounds(schema: Any) -> Any:
-    """Behind a validator, pydantic leaves a number's bounds under its own names."""
+    """Rename a number's bounds, which pydantic leaves under its own names behind a validator."""
     if isinstance(schema, dict):
         return {_BOUNDS.get(key, key): _with_standard_bounds(value) for key, value in schema.items()}
     return [*map(_with_standard_bounds, schema)] if isinstance(schema, list) else schema
 
 
 def schemas() -> dict[str, Schema]:
-    """By the name of the file."""
+    """Return the schemas by the names of their files."""
     job = Job.model_json_schema(schema_generator=_Generator)
     both = models_json_schema([(Job, "validation"), (PlanFile, "validation")], schema_generator=_Generator)[1]
     plan = both["$defs"].pop("PlanFile") | both

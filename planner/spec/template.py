@@ -1,4 +1,4 @@
-"""The job that `realplan init` writes: short, commented, and ready to search."""
+"""Makes the job that `realplan init` writes: short, commented, and ready to search."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _COMMENT_COLUMN = 36
 
 
 def starter_job(algorithm: str, model: str | None, device: str, nodes: int, folder: Path) -> str:
-    """The text of a job for a file in `folder`. It is checked as any job is."""
+    """Return the text of a job for a file in `folder`. It is checked as any job is."""
     algorithm, device = algorithm.strip().lower(), device.strip().lower()
     if algorithm not in ALGORITHMS:
         raise InputError(f"--algorithm: there is no '{algorithm}' to start from; {suggest(algorithm, ALGORITHMS)}")
@@ -58,5 +58,5 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
 
 
 def _scalar(text: str) -> str:
-    """Quoted where YAML would read it as something else."""
+    """Return a value as YAML, quoted where it would be read as something else."""
     return text if to_yaml({"key": [text]}) == f"key: [{text}]\n" else json.dumps(text)

@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs itself, which keeps `--help` quick."""
+"""Defines the command line. Each command imports what it needs itself, which keeps `--help` quick."""
 
 import gc
 import logging

@@ -1,4 +1,4 @@
-"""The commands that read and write other frameworks' configs."""
+"""Defines the commands that read and write other frameworks' configs."""
 
 import json
 import os
@@ -60,7 +60,10 @@ def check(
 
 
 def _refuse_own_options(words: list[str], is_launch: bool) -> None:
-    """A whole launch may begin with a program, such as docker or srun, that has some of the same options."""
+    """Refuse realplan's options among a launch's words.
+
+    A whole launch may begin with a program, such as docker or srun, that has some of the same options.
+    """
     ours = ("--set", "--json") if is_launch else ("--set", "--json", "--device", "--env", "--framework", "--out")
     if option := next((name for word in words if (name := word.partition("=")[0]) in ours), None):
         raise InputError(f"{option} stands after --, among the framework's settings; move it before the --")

@@ -1,4 +1,4 @@
-"""The commands that start workers."""
+"""Defines the commands that start workers."""
 
 import json
 from pathlib import Path

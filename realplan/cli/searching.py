@@ -1,4 +1,4 @@
-"""The commands that search."""
+"""Defines the commands that search."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""The options and the progress line that several commands have."""
+"""Defines the options and the progress line that several commands have."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The command that writes a first job."""
+"""Defines the command that writes a first job."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""The command that shows a plan."""
+"""Defines the command that shows a plan."""
 
 import json
 import logging

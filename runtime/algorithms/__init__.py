@@ -1,4 +1,4 @@
-"""Advantages and losses, as pure functions of tensors."""
+"""Computes advantages and losses, as pure functions of tensors."""
 
 from realplan.planner.spec.dataflow import Dataflow
 from realplan.runtime.algorithms import group_baselines, offline, ppo
@@ -17,7 +17,7 @@ _BUILT_IN = {
 
 
 def losses_of(dataflow: Dataflow) -> dict[str, Loss]:
-    """The loss of each train call. This imports the user's files."""
+    """Return the loss of each train call. This imports the user's files."""
     return {
         call.name: _BUILT_IN.get(call.loss) or custom_loss(call.loss, call.prepare)
         for call in dataflow.calls

@@ -1,4 +1,7 @@
-"""A loss made of the user's own functions. They see whole samples and the whole step, so no plan shows through."""
+"""Builds a loss made of the user's own functions.
+
+They see whole samples and the whole step, so no plan shows through.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +16,7 @@ from realplan.runtime.user.imports import import_function
 
 
 def custom_loss(loss: str, prepare: str | None) -> Loss:
-    """Both are given as FILE.py:NAME."""
+    """Return the loss that two of the user's functions make. Both are given as FILE.py:NAME."""
     user_loss = _UserFunction(loss, "predictions", "sample")
     user_prepare = _UserFunction(prepare, "samples") if prepare else None
 

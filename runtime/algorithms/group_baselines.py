@@ -1,4 +1,4 @@
-"""GRPO, RLOO and ReMax: with no critic, a response's advantage is its reward above a baseline for its prompt."""
+"""Implements GRPO, RLOO and ReMax, where a response's advantage is its reward above a baseline for its prompt."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _STD_EPSILON = 1e-6
 
 
 def _by_group(replica: ReplicaSamples, rewards: list[Tensor]) -> Tensor:
-    """[prompts, samples of a prompt], for the whole step."""
+    """Return the whole step's rewards as [prompts, samples of a prompt]."""
     return torch.cat(replica.gather(rewards, REWARD)).view(len({sample.group for sample in replica.everyone}), -1)
 
 

@@ -1,4 +1,4 @@
-"""The learning rate of each step."""
+"""Computes the learning rate of each step."""
 
 import math
 
@@ -7,7 +7,10 @@ from realplan.planner.spec.models import role_of
 
 
 def learning_rate(training: Training, model: str, step: int, steps: int) -> float:
-    """Steps count from 1. Warm-up ends at the full rate, and a decay would reach 0 one step after the last."""
+    """Return a step's learning rate.
+
+    Steps count from 1. Warm-up ends at the full rate, and a decay would reach 0 one step after the last.
+    """
     peak = training.critic_learning_rate if role_of(model) == "critic" else training.learning_rate
     if step <= training.warmup_steps:
         return peak * step / training.warmup_steps

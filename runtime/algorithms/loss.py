@@ -22,7 +22,7 @@ Terms = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class ReplicaSamples:
-    """One replica's samples of a step, and its view of the others'. All replicas must look equally often."""
+    """Holds one replica's samples of a step, and its view of the others'. All replicas must look equally often."""
 
     samples: Sequence[Sample]
     inputs: Sequence[Fields]
@@ -32,12 +32,12 @@ class ReplicaSamples:
     sum_over_replicas: Callable[[Tensor], Tensor]
 
     def token_mean(self, parts: Sequence[Tensor]) -> float:
-        """The mean over all replicas of tensors that are [response tokens], one for each sample."""
+        """Return the mean over all replicas of tensors that are [response tokens], one for each sample."""
         total = torch.tensor([sum(float(part.sum()) for part in parts)], dtype=torch.float64)
         return float(self.sum_over_replicas(total)) / sum(sample.trained_tokens for sample in self.everyone)
 
     def gather(self, parts: Sequence[Tensor], key: Key) -> list[Tensor]:
-        """From a tensor of this key's extent for each own sample, those of all samples, in fp64."""
+        """Return all samples' tensors in fp64, given one of this key's extent for each of this replica's."""
         sizes = [
             sample.trained_tokens if key.extent == "response" else sample.values_of(key) for sample in self.everyone
         ]
@@ -54,7 +54,7 @@ class ReplicaSamples:
 
 @dataclass(frozen=True)
 class Packed:
-    """A micro-batch's response tokens, end to end."""
+    """Holds a micro-batch's response tokens, end to end."""
 
     # Log-probabilities, or a critic's values. Gradients flow through these.
     predictions: Tensor
@@ -62,7 +62,7 @@ class Packed:
     targets: Sequence[Fields]
 
     def __getitem__(self, name: str) -> Tensor:
-        """A target for each token. A sample's single number stands for all its tokens."""
+        """Return a target for each token. A sample's single number stands for all its tokens."""
         parts = [targets[name].expand(length) for targets, length in zip(self.targets, self.lengths, strict=True)]
         return torch.cat(parts).to(self.predictions)
 

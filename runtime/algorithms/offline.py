@@ -1,4 +1,4 @@
-"""SFT and DPO, whose responses come from the data."""
+"""Implements SFT and DPO, whose responses come from the data."""
 
 import torch.nn.functional as functional
 
@@ -12,7 +12,10 @@ def _sft_loss(algorithm: Algorithm, packed: Packed) -> Terms:
 
 
 def _dpo_loss(algorithm: Algorithm, packed: Packed) -> Terms:
-    """Sequences alternate, chosen and rejected. A pair's terms stand on all its tokens, so means are over pairs."""
+    """Return DPO's terms.
+
+    Sequences alternate, chosen and rejected. A pair's terms stand on all its tokens, so means are over pairs.
+    """
     rewards = algorithm.beta * packed.sums(packed.predictions - packed[REFERENCE_LOGPROBS.name])
     chosen, rejected = rewards[0::2], rewards[1::2]
     of_pairs = {

@@ -1,4 +1,4 @@
-"""What the policy-gradient algorithms share: KL estimates, and the clipped loss."""
+"""Computes what the policy-gradient algorithms share: KL estimates, and the clipped loss."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _MAX_LOG_RATIO = 20.0
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
-    """Schulman's three estimators of KL(policy || reference), for tokens drawn from the policy."""
+    """Estimate KL(policy || reference) on tokens drawn from the policy, by one of Schulman's three estimators."""
     log_ratio = logprobs - reference_logprobs
     if estimator == "k1":
         return log_ratio
@@ -24,7 +24,10 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstim
 
 
 def rollout_kl(algorithm: Algorithm, sample: Fields) -> Tensor:
-    """For each response token, under the weights that drew it. It is 0 where the job has no reference."""
+    """Estimate the KL at each response token, under the weights that drew it.
+
+    It is 0 where the job has no reference.
+    """
     logprobs = sample[LOGPROBS.name].double()
     return kl_estimate(logprobs, sample.get(REFERENCE_LOGPROBS.name, logprobs), algorithm.kl_estimator)
 
@@ -36,7 +39,7 @@ def penalty_statistics(algorithm: Algorithm, replica: ReplicaSamples) -> dict[st
 
 
 def clipped_loss(algorithm: Algorithm, packed: Packed) -> Terms:
-    """Needs the targets `advantages` and `logprobs`.
+    """Return PPO's clipped loss, which needs the targets `advantages` and `logprobs`.
 
     Where older weights drew the tokens, the ratio is clipped against the weights that began the step, and each token
     counts by how much likelier those make it. This is the decoupled objective of Hilton et al. and AReaL.

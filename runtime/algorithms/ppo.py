@@ -1,4 +1,4 @@
-"""PPO: KL-shaped rewards, generalised advantage estimation, and a clipped value loss."""
+"""Implements PPO: KL-shaped rewards, generalised advantage estimation, and a clipped value loss."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ from realplan.runtime.algorithms.policy_loss import clipped_loss, penalty_statis
 
 
 def advantages_of(rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, gae_lambda: float) -> list[Tensor]:
-    """Each tensor is [response tokens] of one sample. The value after a response's end is 0."""
+    """Return generalised advantage estimates.
+
+    Each tensor is [response tokens] of one sample. The value after a response's end is 0.
+    """
     if not rewards:
         return []
     padded = pad_sequence(list(values))
@@ -33,7 +36,7 @@ def _advantages(algorithm: Algorithm, samples: Sequence[Fields]) -> list[Tensor]
 
 
 def _policy_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[list[Fields], dict[str, float]]:
-    """Advantages are whitened over all response tokens of the step."""
+    """Return each sample's advantages, whitened over all response tokens of the step."""
     advantages = _advantages(algorithm, replica.inputs)
     mean = replica.token_mean(advantages)
     variance = replica.token_mean([(advantage - mean).square() for advantage in advantages])

@@ -1,1 +1,1 @@
-"""Checkpoints: the trained models' state by logical tensor, so that any layout can continue from it."""
+"""Saves the trained models' state by logical tensor, so that any layout can continue from it."""

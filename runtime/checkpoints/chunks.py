@@ -1,4 +1,4 @@
-"""Boxes of logical tensors, and which of them a rank's share of the optimizer's state covers."""
+"""Defines boxes of logical tensors, and which of them a rank's share of the optimizer's state covers."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ BYTES_PER_PARAMETER = 4 * len(KINDS)
 
 
 class Chunk(NamedTuple):
-    """A box of a Hugging Face tensor."""
+    """Names a box of a Hugging Face tensor."""
 
     weight: str
     box: Box
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
         return cls(weight, tuple(range(*map(int, side.split(":"))) for side in sides.split(",")))
 
     def slices_of(self, part: Box) -> tuple[slice, ...]:
-        """Where a part of this chunk is, in a tensor that holds the chunk."""
+        """Say where a part of this chunk is, in a tensor that holds the chunk."""
         return tuple(
             slice(p.start - side_of_chunk.start, p.stop - side_of_chunk.start)
             for p, side_of_chunk in zip(part, self.box, strict=True)
@@ -38,7 +38,7 @@ class Chunk(NamedTuple):
 
 
 class ChunkIndex(Generic[T]):
-    """Disjoint chunks, each with the file or the device that has it."""
+    """Holds disjoint chunks, each with the file or the device that has it."""
 
     def __init__(self, entries: Iterable[tuple[Chunk, T]]) -> None:
         self._by_weight: dict[str, list[tuple[Chunk, T]]] = defaultdict(list)
@@ -46,14 +46,17 @@ class ChunkIndex(Generic[T]):
             self._by_weight[chunk.weight].append((chunk, holder))
 
     def covering(self, wanted: Chunk) -> Iterator[tuple[T, Chunk, Box]]:
-        """Each chunk that has a part of the wanted one, with its holder and that part."""
+        """Yield each chunk that has a part of the wanted one, with its holder and that part."""
         for chunk, holder in self._by_weight[wanted.weight]:
             if all(common := tuple(map(overlap, chunk.box, wanted.box))):
                 yield holder, chunk, common
 
 
 def rectangles(flat: range, sizes: Sequence[int]) -> Iterator[tuple[range, Box]]:
-    """Megatron cuts a flattened parameter anywhere. That leaves the end of a row, whole rows, and the start of one."""
+    """Yield the boxes that a run of a flattened parameter covers.
+
+    Megatron cuts a flattened parameter anywhere. That leaves the end of a row, whole rows, and the start of one.
+    """
     if len(sizes) == 1:
         yield flat, (flat,)
         return
@@ -68,13 +71,13 @@ def rectangles(flat: range, sizes: Sequence[int]) -> Iterator[tuple[range, Box]]
 
 
 def chunk_of(piece: Piece, local: Box) -> Chunk:
-    """The logical place of a part of the piece's local box."""
+    """Return the logical place of a part of the piece's local box."""
     sides = zip(local, piece.box, piece.local_box, strict=True)
     return Chunk(piece.weight, tuple(shifted(side, whole.start - held.start) for side, whole, held in sides))
 
 
 def repeated_pieces(shape: Shape, layout: Layout, device: int) -> set[Piece]:
-    """Those that the first TP rank or the first stage has too, such as norms and tied embeddings."""
+    """Return the pieces that the first TP rank or the first stage has too, such as norms and tied embeddings."""
     stage, replica, tp_rank = layout.position(device)
     firsts = {layout.device(stage, replica, 0), layout.device(0, replica, tp_rank)} - {device}
     theirs = {(piece.weight, piece.box) for first in firsts for piece in shard_map(shape, layout, first)}

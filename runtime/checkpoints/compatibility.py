@@ -1,4 +1,4 @@
-"""What a resumed run must share with the run that it continues."""
+"""Checks what a resumed run must share with the run that it continues."""
 
 import hashlib
 import re
@@ -27,7 +27,7 @@ _DIFFERENCES_SHOWN = 6
 
 
 class Identity(NamedTuple):
-    """The job's dotted keys with digests of its data and models, which a checkpoint stores as `values`."""
+    """Holds the job's dotted keys with digests of its data and models, which a checkpoint stores as `values`."""
 
     values: dict[str, Any]
     # The keys that have their default. A release that lacked a key behaved as its default does.
@@ -77,7 +77,7 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _fingerprint(source: ModelSource) -> str:
-    """Of the first rows of some tensors, which tell two trainings apart without reading either whole."""
+    """Hash the first rows of some tensors, which tell two trainings apart without reading either whole."""
     weights, fingerprint = sorted(source.files), hashlib.sha256()
     for weight in weights[:: -(-len(weights) // _TENSORS_SAMPLED)]:
         with safe_open(source.files[weight], "pt") as file:

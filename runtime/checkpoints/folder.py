@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder. A checkpoint is written under a hidden name, and appears by one rename."""
+"""Manages a run's `checkpoints/` folder. A checkpoint is written under a hidden name, and appears by one rename."""
 
 import re
 import secrets
@@ -22,12 +22,12 @@ class CheckpointFolder:
         self.draft = path.resolve() / f".draft-{secrets.token_hex(4)}"
 
     def finished(self) -> dict[int, Path]:
-        """By step, the newest first."""
+        """Return the checkpoints by step, the newest first."""
         names = (_FINISHED.fullmatch(path.name) for path in self.path.glob("step-*"))
         return dict(sorted(((int(name[1]), self.path / name[0]) for name in names if name), reverse=True))
 
     def shortage(self, job: Job) -> str | None:
-        """Why the disk cannot take one more checkpoint, if so."""
+        """Say why the disk cannot take one more checkpoint, if so."""
         needed_bytes = sum(state_bytes(job, model) for model in job.shapes if job.dataflow.trainer(model))
         free_bytes = shutil.disk_usage(next(folder for folder in self.draft.parents if folder.exists())).free
         if needed_bytes <= free_bytes:
@@ -35,7 +35,7 @@ class CheckpointFolder:
         return f"{self.path}: a checkpoint needs {needed_bytes / GIB:.3g} GiB, and {free_bytes / GIB:.3g} are free"
 
     def commit(self, manifest: Manifest, keep: int) -> None:
-        """Older ones go only when the new one is safely on the disk."""
+        """Make the draft a checkpoint. Older ones go only when the new one is safely on the disk."""
         manifest.write(self.draft)
         sync(self.draft)
         self.draft.rename(self.path / f"step-{manifest.step:06}")
@@ -58,7 +58,7 @@ def state_bytes(job: Job, model: str) -> int:
 
 
 def unused(path: Path) -> Path:
-    """The path, or else the first free one with a number after its stem."""
+    """Return the path, or else the first free one with a number after its stem."""
     candidate, number = path, 0
     while candidate.exists():
         number += 1

@@ -1,4 +1,4 @@
-"""Instructions that a run adds to save and restore. Without a folder, state uses host memory."""
+"""Defines the instructions that a run adds to save and restore. Without a folder, state uses host memory."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ class Checkpoint(Instruction):
 
 @dataclass(frozen=True)
 class Restore(Instruction):
-    """In place of a trained copy's `Load`: build it with the state that was saved after `step`."""
+    """Build a trained copy with the state that was saved after `step`, in place of its `Load`."""
 
     category = "Restore"
 
@@ -48,7 +48,7 @@ class Restore(Instruction):
 
 @dataclass(frozen=True)
 class _OnSamples(Instruction):
-    """What a call generated for a later step than the checkpoint's."""
+    """Handles what a call generated for a later step than the checkpoint's."""
 
     call: Call
     layout: Layout
@@ -82,7 +82,7 @@ class CheckpointSamples(_OnSamples):
 
 @dataclass(frozen=True)
 class RestoreSamples(_OnSamples):
-    """In place of the run that generated them."""
+    """Bring back saved samples, in place of the run that generated them."""
 
     category = "RestoreSamples"
 

@@ -1,4 +1,7 @@
-"""The file that describes a checkpoint. Data position, sampling noise and learning rate all follow from its step."""
+"""Reads and writes the file that describes a checkpoint.
+
+Data position, sampling noise and learning rate all follow from its step.
+"""
 
 import hashlib
 import json

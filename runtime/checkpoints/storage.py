@@ -1,4 +1,4 @@
-"""A worker's part in saving and restoring state: through files, or through the workers' host memory."""
+"""Does a worker's part in saving and restoring state: through files, or through the workers' host memory."""
 
 import hashlib
 import math
@@ -68,7 +68,7 @@ def _groups(state: State) -> Iterator[list[Chunk]]:
 
 
 def find_damage(folder: Path, device: int, devices: int) -> str | None:
-    """Each worker checks a share of the files."""
+    """Check this worker's share of the files, and say what is wrong with one."""
     for file in Manifest.read(folder).files[device::devices]:
         try:
             with (folder / file.name).open("rb") as content:
@@ -89,7 +89,7 @@ def read_files(wanted: State, folder: Path, model: str) -> None:
     for needed in wanted:
         parts = list(catalogue.covering(needed))
         if sum(box_size(common) for _, _, common in parts) != box_size(needed.box):
-            raise RunError(f"{folder} does not hold each value of the {model}'s {own} once")
+            raise RunError(f"{folder} does not hold each value of the {model}'s {needed} once")
         for name, chunk, common in parts:
             by_file[name].append((needed, chunk, common))
     for name, reads in by_file.items():
@@ -118,7 +118,7 @@ def read_samples(ids: Container[int], item: RestoreSamples, folder: Path) -> Sam
 
 
 def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
-    """From the host memory of the devices that kept the state to those that want it. Every device takes part."""
+    """Send state from the host memory of the devices that kept it to those that want it. Every device takes part."""
     me = exchange.device.index
     listings: list[Any] = [None] * exchange.device.count
     dist.all_gather_object(listings, (list(kept), list(wanted)), exchange.group)
@@ -137,7 +137,7 @@ def hand_over(kept: State, wanted: State, exchange: Exchange) -> None:
 
 
 def hand_over_samples(kept: SampleTensors, ids: set[int], exchange: Exchange) -> SampleTensors:
-    """Returns the samples with these ids, from whichever devices kept them. Every device takes part."""
+    """Return the samples with these ids, from whichever devices kept them. Every device takes part."""
     listing = [(key, sample, len(values), values.dtype) for key in kept for sample, values in kept[key].items()]
     listings: list[Any] = [None] * exchange.device.count
     dist.all_gather_object(listings, (listing, ids), exchange.group)

@@ -42,7 +42,7 @@ class Binder:
         return BoundInstruction(instruction, record.phase, assignments, self._verifies, schedules)
 
     def _schedules(self, instruction: Instruction, assignments: dict[str, Assignment]) -> tuple[FusedSchedule, ...]:
-        """Fused trainers get one for each minibatch, made for the micro-batches that it has."""
+        """Return fused trainers' schedule for each minibatch, made for the micro-batches that it has."""
         if not (isinstance(instruction, Run) and instruction.partner):
             return ()
         pair = FusedTrainers(self._costs, instruction)
@@ -59,7 +59,7 @@ class Binder:
 
 
 def _labels(instruction: Instruction) -> tuple[str, ...]:
-    """Of the runs whose samples the instruction handles."""
+    """Return the labels of the runs whose samples the instruction handles."""
     match instruction:
         case Move():
             return instruction.labels

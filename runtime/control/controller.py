@@ -33,7 +33,7 @@ _WINDOW = 3
 
 @dataclass(eq=False)
 class _Ticket:
-    """One instruction of one phase, from when it is queued until all its devices have reported."""
+    """Tracks one instruction of one phase, from when it is queued until all its devices have reported."""
 
     phase: Phase
     instruction: Instruction
@@ -124,7 +124,7 @@ class Controller:
         return list(self._records.values())
 
     def unfinished_events(self) -> list[Event]:
-        """After a failure, what each device was in."""
+        """Return what each device was in when the run failed."""
         now_s = time.time()
         return [
             Event(sent[0].phase.step, sent[0].instruction, range(device, device + 1), self._busy_since_s[device], now_s)
@@ -168,7 +168,7 @@ class Controller:
                     yield CheckpointSamples(run.call, run.layout, step, folder)
 
     def _phase_of(self, instruction: Instruction, phase: Phase) -> Phase:
-        """Work on a later step's samples belongs to that step."""
+        """Return the phase that an instruction belongs to, which for a later step's samples is that step."""
         if isinstance(instruction, RestoreSamples):
             return Phase("body", instruction.step)
         if phase.part == "prologue" and instruction.calls:

@@ -1,4 +1,4 @@
-"""A run's steps on workers that have started: each step's phases, and the checkpoints and switches between them."""
+"""Runs the steps on workers that have started, and the checkpoints and switches between them."""
 
 import signal
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ from realplan.runtime.worker_api import WorkerApi
 
 @dataclass(frozen=True)
 class RunSettings:
-    """How to run a plan. None of these changes the result."""
+    """Says how to run a plan. None of these changes the result."""
 
     resumes: bool = False
     launcher: str = "local"

@@ -1,4 +1,4 @@
-"""What a run does, in order: each step's phases, and the instructions of each."""
+"""Says what a run does, in order: each step's phases, and the instructions of each."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -27,7 +27,10 @@ def is_due(every: int | None, step: int, is_last: bool) -> bool:
 def prologue_of(
     program: Program, saved: Saved | None, world: range, in_flight: Container[int]
 ) -> tuple[Instruction, ...]:
-    """`in_flight` has the steps whose samples were saved. Others, as when a finished run is extended, are generated."""
+    """Return the prologue of a run that may be resuming.
+
+    `in_flight` has the steps whose samples were saved. Others, as when a finished run is extended, are generated.
+    """
     if saved is None:
         return program.prologue
     instructions: list[Instruction] = []

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint that a run continues from."""
+"""Chooses the checkpoint that a run continues from."""
 
 import logging
 from contextlib import suppress
@@ -18,7 +18,7 @@ logger = logging.getLogger("realplan")
 
 
 class Saved(NamedTuple):
-    """The state after a step, in a folder or else in the workers' host memory."""
+    """Names the state after a step, in a folder or else in the workers' host memory."""
 
     step: int
     folder: Path | None
@@ -27,7 +27,7 @@ class Saved(NamedTuple):
 
 
 def check_resumable(checkpoints: CheckpointFolder, identity: Identity, origin: str) -> None:
-    """As far as is known before any worker starts."""
+    """Refuse a run that cannot continue its checkpoint, as far as is known before any worker starts."""
     for folder in checkpoints.finished().values():
         with suppress(DamagedError):
             check_identity(Manifest.read(folder).identity, identity, folder, origin)
@@ -37,7 +37,10 @@ def check_resumable(checkpoints: CheckpointFolder, identity: Identity, origin: s
 def newest_whole(
     checkpoints: CheckpointFolder, workers: Workers, identity: Identity, origin: str, limit_s: float
 ) -> Saved | None:
-    """None where there is no checkpoint. Damaged ones are set aside only when an older one is whole."""
+    """Return the newest checkpoint that is whole, or None where there is none.
+
+    Damaged ones are set aside only when an older one is whole.
+    """
     damaged: dict[Path, str] = {}
     for folder in checkpoints.finished().values():
         try:

@@ -18,7 +18,7 @@ _IN_FLIGHT_NAME = "in-flight.json"
 
 
 class RolloutBuffer:
-    """One buffer serves a whole run, under all its plans."""
+    """Holds the batches of a whole run, under all its plans."""
 
     def __init__(self, job: Job, rows: RowLengths, held_out_rows: RowLengths) -> None:
         self._job, self._rows, self._held_out_rows = job, rows, held_out_rows
@@ -26,7 +26,7 @@ class RolloutBuffer:
 
     @property
     def steps_in_flight(self) -> list[int]:
-        """These steps have their samples, and have not ended."""
+        """Return the steps that have their samples, and have not ended."""
         return [phase.step for phase in self._batches if phase.part == "body"]
 
     def validation_batches(self, step: int) -> list[Phase]:

@@ -1,4 +1,4 @@
-"""Putting off SIGTERM and Ctrl-C until the run has saved."""
+"""Puts off SIGTERM and Ctrl-C until the run has saved."""
 
 import logging
 import signal
@@ -13,7 +13,7 @@ _ECHO_S = 1.0
 
 
 class StopRequest:
-    """A context that holds the first signal back, and delivers it at its end. A second one is delivered at once."""
+    """Holds the first signal back, and delivers it at the end of the context. A second one is delivered at once."""
 
     def __init__(self) -> None:
         self.number: int | None = None
@@ -29,7 +29,10 @@ class StopRequest:
             signal.raise_signal(self.number)
 
     def listen(self) -> None:
-        """From when there is something to save. Python lets only the main thread handle signals."""
+        """Start to hold signals back, now that there is something to save.
+
+        Python lets only the main thread handle signals.
+        """
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGTERM):

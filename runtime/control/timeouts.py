@@ -1,4 +1,4 @@
-"""How long an instruction may take before the run counts as hung."""
+"""Says how long an instruction may take before the run counts as hung."""
 
 import math
 from collections import defaultdict
@@ -67,7 +67,7 @@ class TimeLimits:
         return after_s + self._patience.factor * expected_s
 
     def observe(self, instruction: Instruction, time_s: float) -> None:
-        """Responses grow in training, so what was once measured is expected too."""
+        """Expect from now on what was once measured, since responses grow in training."""
         for work in _work_of(instruction):
             self._expected_s[work] = max(self._expected_s[work], time_s)
 
@@ -76,7 +76,10 @@ class TimeLimits:
 
 
 def _work_of(instruction: Instruction) -> list[Hashable]:
-    """All runs of a call are alike: either part may get most of the work, and validation runs it in yet another way."""
+    """Return the keys under which an instruction's time is expected.
+
+    All runs of a call are alike: either part may get most of the work, and validation runs it in yet another way.
+    """
     if isinstance(instruction, Run):
         return [(Run, run.call) for run in instruction.members]
     return [(Score, instruction.call) if isinstance(instruction, Score) else instruction]

@@ -7,7 +7,7 @@ from realplan.runtime.protocol import CHECKSUM_MODULUS, Checksums
 
 
 def mismatches(reports: Mapping[int, Checksums]) -> Iterator[tuple[str, set[int]]]:
-    """From each device's checksums: what differs, and the devices that received it."""
+    """Yield what differs between the checksums of senders and receivers, and the devices that received it."""
     sent: dict[str, dict[Hashable, set[int]]] = defaultdict(lambda: defaultdict(set))
     received: dict[str, dict[Hashable, set[int]]] = defaultdict(lambda: defaultdict(set))
     for report in reports.values():

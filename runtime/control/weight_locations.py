@@ -1,4 +1,4 @@
-"""Where each model's weights are, from the instructions that each device has finished."""
+"""Says where each model's weights are, from the instructions that each device has finished."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Which columns hold what, and a row as a prompt and the responses that come with it."""
+"""Finds which columns hold what, and reads a row as a prompt and the responses that come with it."""
 
 import ast
 import json
@@ -25,7 +25,10 @@ _WRITTEN_OBJECT = re.compile(r"\s*\{")
 
 
 class Example(NamedTuple):
-    """All text, or all messages. An empty prompt means that the model learns the whole text."""
+    """Holds a prompt and its responses, all as text or all as messages.
+
+    An empty prompt means that the model learns the whole text.
+    """
 
     prompt: Text
     responses: tuple[Text, ...]
@@ -38,7 +41,7 @@ def expected_names(data: Data) -> set[str]:
 
 @dataclass(frozen=True)
 class Columns:
-    """Its methods raise ValueError, which the caller places in its file and line."""
+    """Says which column holds what. Its methods raise ValueError, which the caller places in its file and line."""
 
     prompt: str | None
     # Empty where the actor generates them, or where they are the end of the prompt's column.
@@ -96,7 +99,7 @@ class Columns:
         return any(isinstance(cell, str) and _WRITTEN_MESSAGES.match(cell) for cell in cells)
 
     def ground_truth(self, row: Row) -> Any:
-        """verl keeps it inside its `reward_model` column."""
+        """Return a row's ground truth, which verl keeps inside its `reward_model` column."""
         truth = row.get(self.truth or "")
         inner = _structure(truth, _WRITTEN_OBJECT) if plain_name(self.truth or "") == "reward_model" else None
         return inner.get("ground_truth") if isinstance(inner, dict) else truth
@@ -116,7 +119,7 @@ def _text(row: Row, column: str, parses: bool, may_be_number: bool = False) -> T
 
 
 def _message(turn: dict[str, Any], column: str) -> dict[str, Any]:
-    """Most templates would print a misspelt role, or skip its message, without complaint."""
+    """Check a message. Most templates would print a misspelt role, or skip its message, without complaint."""
     role = str(turn["role"]).strip().lower()
     if role not in _ROLES:
         raise ValueError(f"'{column}' has a message with the role {turn['role']!r:.40}; {suggest(role, _ROLES)}")
@@ -139,7 +142,7 @@ def _structure(value: Any, beginning: re.Pattern[str]) -> Any:
 
 
 def _shared_words(texts: list[Any]) -> int:
-    """The length of the prompt that whole texts share. The space after it belongs to the responses."""
+    """Return the length of the prompt that whole texts share. The space after it belongs to the responses."""
     shared = re.match(r"(.*\S)\s", os.path.commonprefix(texts), re.DOTALL)  # noqa: RUF071 (not paths)
     if not shared:
         raise ValueError("has no prompt, and its responses begin differently; name its column in data.prompt_key")
@@ -153,7 +156,10 @@ def _as_messages(text: Text, role: str) -> Messages:
 
 
 def _conversation(prompt: Messages, responses: list[Messages]) -> Example:
-    """A response that does not begin with the assistant is a whole conversation, whose last turn is the answer."""
+    """Split messages into a prompt and responses.
+
+    A response that does not begin with the assistant is a whole conversation, whose last turn is the answer.
+    """
     if responses and responses[0][0]["role"] != "assistant":
         if any(whole[:-1] != responses[0][:-1] for whole in responses):
             raise ValueError("its two conversations differ before their last message, and only that one may")

@@ -1,4 +1,4 @@
-"""A data file as tokens within the job's caps, and the seeded order in which steps take its rows."""
+"""Reads a data file as tokens within the job's caps, and gives the seeded order in which steps take its rows."""
 
 import logging
 from functools import lru_cache
@@ -32,12 +32,15 @@ class Dataset:
         return self.columns.example(self.table.rows[row])
 
     def tokens(self, row: int) -> Encoded:
-        """An overlong prompt keeps its end, where the question and the cue to answer are, and a response its start."""
+        """Return a row's tokens, cut to the caps.
+
+        An overlong prompt keeps its end, where the question and the cue to answer are, and a response its start.
+        """
         (prompt, responses), caps = self._encode(row), self._job.lengths
         return Encoded(prompt[-caps.prompt.max :], [response[: caps.response.max] for response in responses])
 
     def usable_lengths(self) -> RowLengths:
-        """Checks every row, and says how many were too long."""
+        """Check every row, say how many were too long, and return the lengths of those that are used."""
         caps, policy, rows = self._job.lengths, self._data.overlong, len(self.table.rows)
         usable: RowLengths = []
         overlong = {"prompt": 0, "response": 0}
@@ -91,7 +94,10 @@ class Dataset:
 
 
 def positions_of_step(step: int, prompts: int, available: int, seed: int) -> list[int]:
-    """Steps count from 1, and read on through one shuffle after another, so no prompt is skipped."""
+    """Return which of the usable rows a step takes.
+
+    Steps count from 1, and read on through one shuffle after another, so no prompt is skipped.
+    """
     draws = (divmod(draw, available) for draw in range((step - 1) * prompts, step * prompts))
     return [int(_shuffle(seed, epoch, available)[place]) for epoch, place in draws]
 

@@ -1,4 +1,4 @@
-"""A model's files in Hugging Face's format: finding them, and checking that they can be run as planned."""
+"""Finds a model's files in Hugging Face's format, and checks that they can be run as planned."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -34,7 +34,7 @@ _NO_HEAD = (
 
 @dataclass(frozen=True)
 class Numerics:
-    """The settings of a config that change a model's results, and that its shape leaves out."""
+    """Holds the settings of a config that change a model's results, and that its shape leaves out."""
 
     norm_epsilon: float = 1e-6
     rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10_000.0})
@@ -54,7 +54,7 @@ class ModelSource:
 
 
 def find_source(job: Job, role: str) -> ModelSource:
-    """Downloads a hub model, once its config has passed."""
+    """Find a model's files, and download a hub model once its config has passed."""
     model, shape = job.models.model(role), job.shapes[role]
     try:
         if not shape.runnable:
@@ -90,13 +90,13 @@ class _LateBar(tqdm):
         super().__init__(*arguments, **options | {"delay": _QUIET_DOWNLOAD_S})  # type: ignore[no-untyped-call]
 
     def display(self, *arguments: Any, **options: Any) -> bool:
-        """The hub's client also refreshes its bars by hand, which `delay` does not hold back."""
+        """Hold back the refreshes that the hub's client makes by hand, which `delay` does not."""
         return bool(self.format_dict["elapsed"] >= _QUIET_DOWNLOAD_S and super().display(*arguments, **options))
 
 
 @cache
 def _download(repository: str, *patterns: str) -> Path:
-    """Once, however many roles the model has."""
+    """Download a model's files once, however many roles it has."""
     return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns), tqdm_class=_LateBar))
 
 
@@ -132,7 +132,7 @@ def windows_of(shape: Shape) -> dict[int, int]:
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers has written these settings under several names."""
+    """Return the RoPE settings, which transformers has written under several names."""
     rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.setdefault("rope_type", rope.get("type", "default"))

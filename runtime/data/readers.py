@@ -1,4 +1,4 @@
-"""Reading JSONL, JSON, CSV and Parquet as rows, each of which remembers where it came from."""
+"""Reads JSONL, JSON, CSV and Parquet as rows, each of which remembers where it came from."""
 
 import csv
 import io
@@ -42,12 +42,15 @@ class DataFile:
 
 
 def plain_name(column: str) -> str:
-    """`Ground Truth ` and `ground_truth` are one name."""
+    """Normalise a column's name, so that `Ground Truth ` and `ground_truth` are one."""
     return re.sub(r"[\s_-]+", "_", column.strip().lower())
 
 
 def read_table(path: Path, expected: Collection[str]) -> DataFile:
-    """The content decides between Parquet and JSON. A CSV file's header is its first row with an `expected` name."""
+    """Read a data file.
+
+    The content decides between Parquet and JSON. A CSV file's header is its first row with an `expected` name.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(4)
@@ -82,7 +85,7 @@ def _parquet_rows(path: Path) -> list[Row]:
 
 
 def _json_rows(text: str, path: Path) -> tuple[str, list[tuple[int, Any]]]:
-    """Objects one after another, an array of them, or an object that holds nothing but such an array."""
+    """Read objects one after another, an array of them, or an object that holds nothing but such an array."""
     values = list(
         parse_json_values(text, path, f"data is {_FORMATS}, with no comments, and a CSV file's name ends in .csv")
     )
@@ -117,7 +120,7 @@ def _csv_rows(text: str, path: Path, expected: Collection[str]) -> Iterator[tupl
 
 
 def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and how many rows come before the header."""
+    """Return the delimiter, and how many rows come before the header."""
     start = text[:MIB]
     candidates = [
         (index, -len(cells), delimiter)
@@ -132,7 +135,7 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
 
 
 def _records(text: str, delimiter: str, path: Path, is_spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with its first line."""
+    """Yield the rows that are not empty, each with its first line."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True), 1
     try:
         for cells in reader:

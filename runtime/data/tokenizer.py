@@ -1,4 +1,4 @@
-"""Tokenizers: loading them, and encoding an example as a model expects to see it."""
+"""Loads tokenizers, and encodes an example as a model expects to see it."""
 
 import json
 import re
@@ -29,7 +29,10 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, now: datetime | None = None) -> Any:
-    """A chat template that prints the date gets `now`, so that a prompt keeps its tokens for a whole run."""
+    """Load a model's tokenizer.
+
+    A chat template that prints the date gets `now`, so that a prompt keeps its tokens for a whole run.
+    """
     if not has_tokenizer(folder):
         raise InputError(f"{folder}: holds no tokenizer; save the model's tokenizer beside its weights")
     try:
@@ -44,7 +47,7 @@ def load_tokenizer(folder: Path, now: datetime | None = None) -> Any:
 
 
 def encode_example(tokenizer: Any, example: Example, template_options: Mapping[str, Any]) -> Encoded:
-    """Text is used as it is, and messages go through the chat template. Raises ValueError."""
+    """Encode text as it is, and messages through the chat template. Raises ValueError."""
     prompt, responses = example
     if isinstance(prompt, str):
         start = _encode(tokenizer, prompt, special=True)
@@ -67,7 +70,7 @@ def encode_example(tokenizer: Any, example: Example, template_options: Mapping[s
 
 
 def encode_for_scoring(tokenizer: Any, prompt: Text, response: str) -> list[int]:
-    """A finished exchange, for a reward model with a tokenizer of its own."""
+    """Encode a finished exchange, for a reward model with a tokenizer of its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
@@ -88,7 +91,7 @@ def _encode(tokenizer: Any, text: str, special: bool = False) -> list[int]:
 
 
 def _continuation(tokenizer: Any, prompt: str, response: str) -> list[int]:
-    """The response's tokens as they are after this prompt, unless a token would span the two."""
+    """Return the response's tokens as they are after this prompt, unless a token would span the two."""
     start, whole = _encode(tokenizer, prompt), _encode(tokenizer, prompt + response)
     return whole[len(start) :] if whole[: len(start)] == start else _encode(tokenizer, response)
 
@@ -111,7 +114,7 @@ def _render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> s
 
 
 def stop_tokens(job: Job, folder: Path, tokenizer: Any) -> frozenset[int]:
-    """The tokens that end a response: the model's own, and the job's."""
+    """Return the tokens that end a response: the model's own, and the job's."""
     stops = {tokenizer.eos_token_id}
     for path in (folder / "config.json", folder / "generation_config.json"):
         ends = read_json_object(path, MAX_CONFIG_MIB).get("eos_token_id") if path.exists() else None

@@ -1,4 +1,4 @@
-"""All that differs between a CUDA device and a CPU process, apart from Megatron's own assumptions."""
+"""Gives a CUDA device and a CPU process one interface for memory, streams and small collectives."""
 
 import mmap
 import platform
@@ -24,7 +24,7 @@ from realplan.runtime.kernels.interface import Kernels
 
 @dataclass(frozen=True)
 class Device:
-    """A worker's device. `index` is also its rank in the one torch.distributed world."""
+    """Stands for a worker's device. `index` is also its rank in the one torch.distributed world."""
 
     index: int
     count: int
@@ -38,7 +38,7 @@ class Device:
 
     @property
     def is_cuda(self) -> bool:
-        """Whether a real GPU does the work, which a rehearsal's device only stands in for."""
+        """Say whether a real GPU does the work, which a rehearsal's device only stands in for."""
         return self.place.type == "cuda"
 
     @property
@@ -77,12 +77,12 @@ class Device:
         return values.tolist()
 
     def synchronize(self) -> None:
-        """Waits for this thread's work, and not for work in the background."""
+        """Wait for this thread's work, and not for work in the background."""
         if self.is_cuda:
             torch.cuda.current_stream().synchronize()
 
     def in_background(self, work: Callable[[], None]) -> Future[None]:
-        """On another thread, and on a GPU another stream, after the work that this thread has issued."""
+        """Run work on another thread, and on a GPU another stream, after the work that this thread has issued."""
         self.synchronize()
         threads = torch.get_num_threads()
 
@@ -130,7 +130,7 @@ class Device:
         return torch.cuda.mem_get_info()[0]
 
     def total_bytes(self) -> int | None:
-        """None for a CPU process, which has only a share of its host's."""
+        """Return the GPU's memory, or None for a CPU process, which has only a share of its host's."""
         return None if self.is_cpu else torch.cuda.mem_get_info()[1]
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""Point-to-point transfers between any devices, through two buckets of bounded size.
+"""Makes point-to-point transfers between any devices, through two buckets of bounded size.
 
 Pairs go in order of the exclusive or of their numbers, which matches devices two by two, and a pair's buckets in turn.
 That order is the same on every device, so the exchange cannot deadlock even though each round blocks.
@@ -36,7 +36,7 @@ class Exchange:
         self.prepare(sends, receives)()
 
     def prepare(self, sends: Parcels, receives: Parcels) -> Callable[[], None]:
-        """Allocates the buckets, and returns the work. What a device sends to itself is copied in place."""
+        """Allocate the buckets, and return the work. What a device sends to itself is copied in place."""
         me = self.device.index
         pairs = {(me, peer) for peer in sends} | {(peer, me) for peer in receives}
         if not pairs - {(me, me)} <= self._connected:
@@ -74,7 +74,7 @@ class Exchange:
         self.device.synchronize()
 
     def _loads(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """What goes in each round. A tensor that is too large is split by rows."""
+        """Yield what goes in each round. A tensor that is too large is split by rows."""
         load: list[Tensor] = []
         filled = 0
         for tensor in tensors:
@@ -96,7 +96,10 @@ class _Messages(NamedTuple):
 
 
 class _Bucket:
-    """The messages follow from the sizes alone, so both ends agree on them. Each end decides what it has to stage."""
+    """Lays out one round's messages.
+
+    The messages follow from the sizes alone, so both ends agree on them. Each end decides what it has to stage.
+    """
 
     def __init__(self, loads: list[list[Tensor]], place: torch.device) -> None:
         self._place = place

@@ -1,4 +1,4 @@
-"""Recording work as CUDA graphs, which replay its kernels with one launch."""
+"""Records work as CUDA graphs, which replay its kernels with one launch."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ Work = Callable[[], None]
 
 
 class GraphRecorder:
-    """Without a GPU, replaying is running the work again."""
+    """Stands in for a recorder without a GPU, where replaying is running the work again."""
 
     def run_and_record(self, work: Work) -> Work:
         """Do the work once, and return a function that does it again on the same addresses."""
@@ -17,7 +17,7 @@ class GraphRecorder:
 
 
 class CudaGraphRecorder(GraphRecorder):
-    """Its graphs share their scratch memory, which is freed with the last of them."""
+    """Records graphs that share their scratch memory, which is freed with the last of them."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream, self._pool = stream, torch.cuda.graph_pool_handle()

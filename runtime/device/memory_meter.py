@@ -1,4 +1,4 @@
-"""Measuring the bytes that a worker's live tensors hold, on a GPU or in a CPU process."""
+"""Measures the bytes that a worker's live tensors hold, on a GPU or in a CPU process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""When a device did each piece of its work, on the wall clock, without making the host wait for a GPU."""
+"""Notes when a device did each piece of its work, on the wall clock, without making the host wait for a GPU."""
 
 import time
 
@@ -21,7 +21,7 @@ class Timestamps:
             self._times_s.append(time.time())
 
     def read(self) -> list[float]:
-        """The time of each mark. On a GPU this waits for the last."""
+        """Return the time of each mark. On a GPU this waits for the last."""
         if not self._is_cuda:
             return self._times_s
         now = _recorded_event()

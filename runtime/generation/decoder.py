@@ -1,4 +1,4 @@
-"""One stage's part in a pass of generation, launched kernel by kernel or replayed from a CUDA graph."""
+"""Computes one stage's part in an engine step, kernel by kernel or by replaying a CUDA graph."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from realplan.runtime.model.kv_cache import KvCache, Span, encoded_size
 
 @dataclass(frozen=True)
 class _Memory:
-    """What a call allocates. A graph reads its pass from `encoded`, and has its input and its result in `hidden`."""
+    """Holds what a call allocates. A graph reads its step from `encoded`, and has its input and result in `hidden`."""
 
     cache: KvCache
     encoded: Tensor
@@ -25,7 +25,7 @@ class _Memory:
 
 
 class Decoder:
-    """It keeps its graphs from call to call, for as long as the weights and the cache return to the same addresses."""
+    """Computes engine steps, and keeps its graphs while the weights and the cache return to the same addresses."""
 
     _memory: _Memory
 
@@ -44,7 +44,7 @@ class Decoder:
         del self._memory
 
     def __call__(self, planned: EngineStep, received: Tensor | None, decoding: int) -> Tensor | None:
-        """Compute a pass, whose result holds until the next.
+        """Compute an engine step, whose result holds until the next.
 
         `decoding` is the most sequences on any replica that shares our experts, or 0 if one of those prefills.
         """
@@ -86,13 +86,16 @@ class Decoder:
             memory.hidden[:rows] = model(batch.tokens, model.cached_packing(memory.cache, batch, None), received)
 
     def _serve_experts(self) -> None:
-        """Other replicas need this one's experts even when it has no tokens, so it passes one that nothing reads."""
+        """Pass a token that nothing reads, since other replicas need this one's experts even when it has no tokens."""
         model = self.model
         filler = torch.zeros(1, dtype=torch.long, device=model.place)
         model(filler, model.packing([1]), None if model.pre_process else model.empty_hidden(1).zero_())
 
     def _drop_stale_graphs(self) -> None:
-        """NCCL needs all ranks of a collective to record and to replay it together, so they drop theirs together."""
+        """Drop the graphs if their memory has moved.
+
+        NCCL needs all ranks of a collective to record and to replay it together, so they drop theirs together.
+        """
         model, memory = self.model, self._memory
         tensors = memory.cache.store, memory.encoded, memory.hidden, *model.parameters()
         needed = memory.longest_tokens, [(tensor.data_ptr(), tensor.shape) for tensor in tensors]

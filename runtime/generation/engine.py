@@ -11,7 +11,10 @@ from realplan.runtime.samples.sample import Sample
 
 @dataclass
 class Rollout:
-    """A sample's tokens so far, with the log-probability of each that was drawn. An engine extends both in place."""
+    """Holds a sample's tokens so far, with the log-probability of each that was drawn.
+
+    An engine extends both in place.
+    """
 
     sample: Sample
     tokens: list[int]
@@ -27,11 +30,14 @@ class Rollout:
 
 
 class GenerationEngine(Protocol):
-    """One rank's part in a replica that generates. All ranks of the replica make the same calls in the same order."""
+    """Does one rank's part in a replica that generates.
+
+    All ranks of the replica make the same calls in the same order.
+    """
 
     @property
     def unfinished(self) -> int:
-        """This many of the rollouts that were added have not ended."""
+        """Return how many of the rollouts that were added have not ended."""
 
     def take_weights(self, model: ModelShard) -> None:
         """Generate with these weights from now on. The engine must be asleep, so that no cache outlives its weights."""

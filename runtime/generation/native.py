@@ -22,7 +22,7 @@ from realplan.runtime.passes.executor import send_and_receive
 
 
 class NativeEngine:
-    """The `GenerationEngine` that decodes on a copy of the weights in place, and so keeps no weights itself."""
+    """Implements `GenerationEngine` on a copy of the weights in place, and so keeps no weights itself."""
 
     _scheduler: Scheduler
 
@@ -108,7 +108,7 @@ class NativeEngine:
 
 
 def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:
-    """The deepest stage sets the number of pages for all, so that they decide alike."""
+    """Return the scheduler's limits. The deepest stage sets the number of pages for all, so that they decide alike."""
     options, lengths, page_tokens = run.options, job.lengths, kv_page_tokens(model.device.is_cpu)
     token_bytes = job.kv_bytes_per_token(run.call.model, run.layout.tp, run.layout.stage_layers)
     affordable = int((options.kv_cache_gib or 0) * GIB // (token_bytes * page_tokens))

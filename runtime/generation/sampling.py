@@ -56,7 +56,7 @@ def _best(candidates: Tensor) -> Tensor:
 
 
 def _least_kept(vocabulary: VocabularyShard, logits: Tensor, sampling: Sampling) -> Tensor:
-    """The smallest logit that survives top-k and then top-p."""
+    """Return the smallest logit that survives top-k and then top-p."""
     padded = functional.pad(logits, (0, len(vocabulary.weight) - logits.shape[1]), value=-torch.inf)
     ranked = vocabulary.gather(padded).transpose(0, 1).flatten(1).sort(descending=True).values[:, : sampling.top_k]
     if sampling.top_p == 1:

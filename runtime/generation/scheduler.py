@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens each pass of generation computes, and in which pages of the KV cache.
+"""Decides which tokens each engine step computes, and in which pages of the KV cache: continuous batching.
 
 Every rank of a replica makes the same decisions from the same tokens.
 """
@@ -18,7 +18,7 @@ from realplan.runtime.model.kv_cache import Span
 class Limits:
     pages: int
     page_tokens: int
-    # The most that one pass computes or copies beside its spans of one token.
+    # The most that one step computes or copies beside its spans of one token.
     prefill_tokens: int
     steps_in_flight: int
     mean_response: float
@@ -30,7 +30,7 @@ class Limits:
 
 @dataclass(eq=False)
 class SequenceState:
-    """A sequence's state. `tokens` grows in place, and its first `cached` are in `pages` once planned passes end."""
+    """Tracks a sequence. `tokens` grows in place, and its first `cached` are in `pages` once the planned steps end."""
 
     index: int
     tokens: list[int]
@@ -58,7 +58,7 @@ class EngineStep:
 
 
 class Scheduler:
-    """Passes must be executed in the order in which they were planned: a freed page is given out again at once."""
+    """Plans engine steps, which must be executed in order because a freed page is given out again at once."""
 
     def __init__(self, stop_tokens: Collection[int], limits: Limits) -> None:
         self._limits, self._stop_tokens, self._pages = limits, stop_tokens, PageAllocator(limits.pages)
@@ -84,7 +84,7 @@ class Scheduler:
         return indices
 
     def schedule(self) -> EngineStep:
-        """Running sequences go first, the oldest first, and are spread over the passes in flight."""
+        """Plan the next engine step. Running sequences go first, the oldest first, spread over the steps in flight."""
         planned, share = EngineStep(), self._share_of(len(self._running))
         for sequence in self._running:  # Preemption shortens the list from its end.
             if len(planned.spans) < share and not sequence.awaits_token and self._make_room(sequence):
@@ -107,7 +107,10 @@ class Scheduler:
         return min(DECODE_BATCH_SEQUENCES, -(-sequences // self._limits.steps_in_flight))
 
     def _advance(self, sequence: SequenceState, planned: EngineStep) -> None:
-        """A preempted sequence may be longer than any prompt, and then catches up over several passes."""
+        """Add a sequence's next tokens to a step.
+
+        A preempted one may exceed any prompt, and catches up over several.
+        """
         count = len(sequence.tokens) - sequence.cached
         if count > 1:
             count = min(count, self._limits.prefill_tokens - planned.prefill_tokens)
@@ -121,7 +124,7 @@ class Scheduler:
             planned.draws[planned.tokens - 1], sequence.awaits_token = sequence, True
 
     def _make_room(self, sequence: SequenceState) -> bool:
-        """Pages for all its tokens, at the cost of the newest sequences, which may come down to itself."""
+        """Get pages for all of a sequence's tokens by preempting the newest, which may come down to itself."""
         while len(sequence.pages) < self._limits.pages_for(len(sequence.tokens)):
             if self._pages.free_pages:
                 sequence.pages.append(self._pages.allocate())
@@ -140,13 +143,13 @@ class Scheduler:
         sequence.pages, sequence.cached = array("i"), 0
 
     def _claim(self, sequence: SequenceState) -> int:
-        """The pages that a sequence is expected to need. Its last token is never cached."""
+        """Return the pages that a sequence is expected to need. Its last token is never cached."""
         limits = self._limits
         response = max(limits.mean_response, sequence.generated * KV_GROWTH_ALLOWANCE, sequence.generated + 1)
         return limits.pages_for(sequence.prompt_tokens + min(math.ceil(response), limits.longest_response) - 1)
 
     def _admit(self, planned: EngineStep) -> None:
-        """In order, while every running sequence's claim can still be met."""
+        """Admit waiting sequences in order, while every running sequence's claim can still be met."""
         limits, share = self._limits, self._share_of(self.unfinished)
         unclaimed = self._pages.free_pages - sum(
             self._claim(sequence) - len(sequence.pages) for sequence in self._running
@@ -169,7 +172,10 @@ class Scheduler:
             self._enter(self._waiting.popleft(), shared, planned)
 
     def _enter(self, sequence: SequenceState, shared: int, planned: EngineStep) -> None:
-        """Whole pages of the prompt are shared, and the rest is copied, because its page will also hold a response."""
+        """Start to run a sequence.
+
+        Whole pages of the prompt are shared, and the rest is copied, because its page will also hold a response.
+        """
         size = self._limits.page_tokens
         whole_pages, copied = divmod(shared, size)
         sequence.siblings.append(sequence)

@@ -1,4 +1,4 @@
-"""The operations that have both a plain torch version and a fused one, and the choice between them."""
+"""Holds the operations that have both a plain torch version and a fused one, and chooses between them."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What the kernels take and return. The plain version of each says what it computes."""
+"""Defines what the kernels take and return. The plain version of each says what it computes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """A pass's queries, keys and values, which may be views of the projection that made them."""
+    """Holds a pass's queries, keys and values, which may be views of the projection that made them."""
 
     # [tokens, KV heads, query heads of each, head_dim]
     query: Tensor
@@ -19,14 +19,14 @@ class Heads(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Each token's rotary embedding, as [tokens, 1, head_dim]. The first half of the sines is negated."""
+    """Holds each token's rotary embedding, as [tokens, 1, head_dim]. The first half of the sines is negated."""
 
     cos: Tensor
     signed_sin: Tensor
 
 
 class HeadNorms(NamedTuple):
-    """The weights of an RMSNorm over each head of the queries and the keys."""
+    """Holds the weights of an RMSNorm over each head of the queries and the keys."""
 
     query_weight: Tensor
     key_weight: Tensor
@@ -35,7 +35,7 @@ class HeadNorms(NamedTuple):
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """A pass of generation: spans of new tokens end to end, each continuing a sequence in the KV cache.
+    """Describes an engine step as spans of new tokens end to end, each continuing a sequence in the KV cache.
 
     A slot is one token's place in the cache. Padding has position and slot -1, so it stores and sees nothing.
     """
@@ -58,7 +58,7 @@ class PagedBatch:
 
 
 class NoisePrefixes(NamedTuple):
-    """For each sequence, the text that its noise keys hash before the position."""
+    """Holds, for each sequence, the text that its noise keys hash before the position."""
 
     # [sequences, bytes] as uint8, padded with zeros to whole hash blocks that also hold any position.
     texts: Tensor
@@ -66,7 +66,7 @@ class NoisePrefixes(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Which visits, each a token's choice of one expert, go to each of this rank's experts."""
+    """Says which visits, each a token's choice of one expert, go to each of this rank's experts."""
 
     # Expert e has the visits order[borders[e] : borders[e + 1]].
     order: Tensor
@@ -81,7 +81,10 @@ PagedAttention = Callable[[Tensor, Tensor, int | None], Tensor]
 
 @dataclass(frozen=True)
 class Kernels:
-    """One implementation of each operation. Attention is first prepared for a pass, and then serves all its layers."""
+    """Holds one implementation of each operation.
+
+    Attention is first prepared for a pass, and then serves all its layers.
+    """
 
     # Whether a decoding pass depends on the host only through `PagedBatch`'s tensors, so that a graph can replay it.
     can_record: bool

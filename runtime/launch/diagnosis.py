@@ -33,7 +33,7 @@ class WorkerError(RunError):
 
 @dataclass(eq=False)
 class PendingRequest:
-    """A request that some devices have yet to answer."""
+    """Tracks a request that some devices have yet to answer."""
 
     label: str
     limit_s: float

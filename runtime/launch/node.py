@@ -28,7 +28,7 @@ _LOG_END_BYTES = 2000
 
 @dataclass(frozen=True)
 class World:
-    """What a node's workers need to join the others."""
+    """Holds what a node's workers need to join the others."""
 
     devices: int
     local_devices: range
@@ -46,7 +46,7 @@ class World:
 
 @dataclass(frozen=True)
 class SpawnConfig:
-    """The input of the process that forks a node's workers. The numbers are file descriptors."""
+    """Holds the input of the process that forks a node's workers. The numbers are file descriptors."""
 
     world: World
     node: str
@@ -90,7 +90,7 @@ Message = bytes | Started | Terminated | Failure
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The state of a worker's process when a request is overdue."""
+    """Describes the state of a worker's process when a request is overdue."""
 
     is_stopped: bool
     # As faulthandler writes them.
@@ -98,7 +98,7 @@ class Snapshot:
 
 
 class Node:
-    """One node's worker processes. No method waits for a worker, so one that hangs cannot hang the controller."""
+    """Runs one node's worker processes. No method waits for a worker, so one that hangs cannot hang the controller."""
 
     def __init__(
         self, world: World, environment: Mapping[str, str], listener: int | None = None, name: str | None = None

@@ -41,7 +41,7 @@ for process in processes:
 
 
 class RayWorkers(Workers):
-    """Workers on a Ray cluster, whose nodes must all see `inputs` and share `folder`.
+    """Runs workers on a Ray cluster, whose nodes must all see `inputs` and share `folder`.
 
     Node n has the devices from n x devices_per_node on.
     """

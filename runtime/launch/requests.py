@@ -16,7 +16,7 @@ Answer = TypeVar("Answer")
 
 
 class Service:
-    """A set of abstract methods that workers answer."""
+    """Lists a set of abstract methods that workers answer."""
 
     # The subclass that each worker builds from its `Process`, as MODULE:CLASS.
     implementation: ClassVar[str]
@@ -35,7 +35,7 @@ class RemoteCall(Generic[Answer]):
 
     @property
     def service(self) -> type[Service] | None:
-        """The service whose method this calls, if it is not a plain function."""
+        """Return the service whose method this calls, if it is not a plain function."""
         owner = self.function.__qualname__.rpartition(".")[0]
         return pkgutil.resolve_name(f"{self.function.__module__}:{owner}") if owner else None
 
@@ -49,7 +49,7 @@ def remote(
 
 @dataclass(frozen=True)
 class Request(Generic[Answer]):
-    """A remote call, with what to say if it fails and how long it may take."""
+    """Carries a remote call, with what to say if it fails and how long it may take."""
 
     call: RemoteCall[Answer]
     # Completes "device 3 failed ...".

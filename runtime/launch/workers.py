@@ -31,7 +31,10 @@ _SETTLING_S, _PEER_WAIT_S = 0.25, 5.0
 
 
 class Workers(ABC):
-    """A context in which the workers live. Each answers its requests in order, and none outlives this process."""
+    """Keeps workers alive for as long as its context lasts.
+
+    Each answers its requests in order, and none outlives this process.
+    """
 
     def __init__(self, devices: int, logs: Path | None) -> None:
         self.devices, self.logs = devices, logs and logs.resolve()
@@ -128,7 +131,7 @@ class Workers(ABC):
 
 
 class LocalWorkers(Workers):
-    """Workers on this node alone. They meet through a file, and listen on loopback only, on free ports."""
+    """Runs workers on this node alone. They meet through a file, and listen on loopback only, on free ports."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The model as a worker holds it: Megatron modules, their groups, and Hugging Face weights."""
+"""Builds the model as a worker holds it, from Megatron modules, their groups, and Hugging Face weights."""

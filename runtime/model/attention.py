@@ -1,4 +1,4 @@
-"""Megatron's attention layer with our kernels between its two projections, for whole or cached sequences."""
+"""Puts our kernels between the two projections of Megatron's attention layer, for whole or cached sequences."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +36,7 @@ class Attention(SelfAttention):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class WholeSequences:
-    """A pass of training or inference, in which sequences lie end to end and each attends within itself."""
+    """Describes a pass of training or inference, in which sequences lie end to end and each attends within itself."""
 
     rotation: Rotation
     attention: SequenceAttention
@@ -50,7 +50,7 @@ class WholeSequences:
 
 @dataclass(frozen=True)
 class CachedSequences:
-    """A pass of generation, which stores its keys and values in the cache and then attends to the cache."""
+    """Describes an engine step, which stores its keys and values in the cache and then attends to the cache."""
 
     rotation: Rotation
     attention: PagedAttention

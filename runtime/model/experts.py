@@ -1,4 +1,4 @@
-"""A mixture of experts, spread over `ep` replicas and each cut over the TP ranks. No token is dropped."""
+"""Computes a mixture of experts, spread over `ep` replicas and each cut over the TP ranks. No token is dropped."""
 
 from typing import Any
 
@@ -15,7 +15,9 @@ from realplan.runtime.model.layers import LayerConfig
 
 
 class MixtureOfExperts(torch.nn.Module):
-    """Megatron's own layer cannot combine `ep` with `tp` on gloo, nor train under `tp` without sequence parallelism.
+    """Routes tokens to experts.
+
+    Megatron's own layer cannot combine `ep` with `tp` on gloo, nor train under `tp` without sequence parallelism.
 
     Every TP rank routes all its replica's tokens, through its slice of each expert, and the ranks' results are summed.
     """
@@ -74,7 +76,7 @@ class MixtureOfExperts(torch.nn.Module):
         return summed
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """For each token and each of its choices, the weight and the expert."""
+        """Return the weight and the expert for each token and each of its choices."""
         router = tensor_parallel.copy_to_tensor_model_parallel_region(self.router, self._groups.tp)
         scales, chosen = functional.linear(tokens, router).float().softmax(dim=1).topk(self._experts.top_k)
         return (scales / scales.sum(dim=1, keepdim=True) if self._normalises else scales).flatten(), chosen.flatten()
@@ -99,7 +101,10 @@ class MixtureOfExperts(torch.nn.Module):
         return torch.stack([counts, arriving]).view(2, -1, self._local_experts).sum(dim=2).tolist()
 
     def _compute(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
-        """The rows are in the order of this rank's experts, and `counts` says how many each has."""
+        """Apply this rank's experts.
+
+        The rows are in the order of this rank's experts, and `counts` says how many each has.
+        """
         kernels = self.config.kernels
         inner = kernels.swiglu(kernels.grouped_linear(rows, self._by_expert(self.fc1), counts), scales)
         return kernels.grouped_linear(inner, self._by_expert(self.fc2), counts)

@@ -1,4 +1,4 @@
-"""One rank's part of a model: Megatron's GPTModel with packed attention, and a vocabulary or a scalar head."""
+"""Builds one rank's part of a model: Megatron's GPTModel with packed attention, and a vocabulary or a scalar head."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -69,7 +69,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
             super().setup_embeddings_and_output_layer()
 
     def forward(self, tokens: Tensor, packing: Packing, received: Tensor | None) -> Tensor:
-        """This stage's layers, from token ids or from the previous stage's result. Returns [tokens, 1, hidden]."""
+        """Run this stage's layers on token ids or on the previous stage's result, and return [tokens, 1, hidden]."""
         self.set_input_tensor(received)
         embedded = self.embed(tokens) if self.pre_process else None
         hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=packing)
@@ -96,7 +96,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
 
     @contextmanager
     def fixing_shapes(self) -> Iterator[None]:
-        """Within this, a pass of decoding can be recorded as a CUDA graph."""
+        """Fix all shapes within the block, so that decoding can be recorded as a CUDA graph."""
         self.config.has_fixed_shapes = True
         try:
             yield
@@ -108,12 +108,15 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         return KvCache(layers, pages, page_tokens, kv_heads, self.shape.head_dim, self.empty_hidden(0))
 
     def empty_hidden(self, tokens: int) -> Tensor:
-        """A buffer for what passes between two stages."""
+        """Return a buffer for what passes between two stages."""
         rows = tokens // self.layout.tp if self.config.sequence_parallel else tokens
         return torch.empty(rows, 1, self.shape.hidden, device=self.place, dtype=self.dtype)
 
     def head_input(self, hidden: Tensor, indices: Tensor) -> Tensor:
-        """Rows of the last stage's result. A vocabulary head's ranks each return part of the gradient, to be summed."""
+        """Return some rows of the last stage's result.
+
+        A vocabulary head's ranks each return part of the gradient, to be summed.
+        """
         partial_gradients = not self.shape.scalar_head
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, partial_gradients, self.groups.tp)

@@ -1,4 +1,4 @@
-"""Process groups for any number of layouts in one world."""
+"""Creates process groups for any number of layouts in one world."""
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -15,7 +15,10 @@ TIMEOUT = timedelta(days=1)
 
 
 class Groups:
-    """Every worker must ask for the same groups in the same order, whether or not it is in them."""
+    """Creates each group once.
+
+    Every worker must ask for the same groups in the same order, whether or not it is in them.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -34,7 +37,7 @@ class Groups:
         return mine
 
     def of_layout(self, layout: Layout) -> ProcessGroupCollection | None:
-        """None on a device outside the layout's mesh.
+        """Create a layout's groups, and return this device's, or None outside the mesh.
 
         A layout and its reverse share their groups, so a rank in the pp group is not a stage.
         """
@@ -58,5 +61,8 @@ class Groups:
         return groups
 
     def _warm_up(self, group: dist.ProcessGroup) -> None:
-        """NCCL needs every member in a group's first operation, which a send between two of them would not have."""
+        """Use a group once.
+
+        NCCL needs every member in a group's first operation, which a send between two of them would not have.
+        """
         dist.all_reduce(torch.zeros(1, device=self._device.place), group=group)

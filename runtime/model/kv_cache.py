@@ -1,4 +1,4 @@
-"""The KV cache, a pool of pages, and how a pass's place in it is described to the device."""
+"""Holds the KV cache as a pool of pages, and describes an engine step's place in it to the device."""
 
 from array import array
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _PADDING = (0, -1, -1, 0, 1, 0)
 
 
 class Span(NamedTuple):
-    """Tokens of one sequence from position `start` on. `pages` hold the sequence up to their end."""
+    """Holds tokens of one sequence from position `start` on. `pages` hold the sequence up to their end."""
 
     tokens: Sequence[int]
     start: int

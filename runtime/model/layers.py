@@ -1,4 +1,4 @@
-"""Megatron's norms, linear layers and MLP, computed with our kernels."""
+"""Computes Megatron's norms, linear layers and MLP with our kernels."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from realplan.runtime.kernels.plain import PLAIN
 
 @dataclass
 class LayerConfig(TransformerConfig):  # type: ignore[misc]
-    """Megatron gives this to every layer, so it also carries what ours need."""
+    """Extends the config that Megatron gives to every layer with what our layers need."""
 
     kernels: Kernels = PLAIN
     # Whether the pass under way must suit a CUDA graph, in which no shape may depend on a value.
@@ -23,7 +23,7 @@ class LayerConfig(TransformerConfig):  # type: ignore[misc]
 
 
 class RmsNorm(torch.nn.RMSNorm):
-    """Marked so that, under sequence parallelism, Megatron sums its gradient over the TP ranks."""
+    """Normalises, with a weight whose gradient Megatron sums over the TP ranks under sequence parallelism."""
 
     eps: float
 
@@ -38,7 +38,7 @@ class RmsNorm(torch.nn.RMSNorm):
 
 
 class _PlainWithoutGradients:
-    """Decoding multiplies few rows by many weights, so Megatron's bookkeeping for a backward pass would show."""
+    """Skips Megatron's bookkeeping for a backward pass, which would show in decoding's small GEMMs."""
 
     config: LayerConfig
 

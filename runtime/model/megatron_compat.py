@@ -1,4 +1,4 @@
-"""Every reach into Megatron Core's internals, and what it needs to run on a CPU. For worker processes only."""
+"""Holds every reach into Megatron Core's internals, and what it needs to run on a CPU. Only workers import it."""
 
 import functools
 import logging

@@ -1,4 +1,4 @@
-"""A copy of a model as one worker holds it."""
+"""Holds a worker's part of one copy of a model, and moves it on and off the device."""
 
 from collections.abc import Iterable
 
@@ -28,7 +28,7 @@ class ModelCopy:
             self._residency[part].restore()
 
     def readable(self, flat: Tensor) -> Tensor:
-        """The tensor, or its values in host memory while it is offloaded."""
+        """Return the tensor, or its values in host memory while it is offloaded."""
         places = (residency.on_host(flat) for residency in self._residency.values())
         return next((place for place in places if place is not None), flat)
 

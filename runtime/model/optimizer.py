@@ -1,4 +1,4 @@
-"""Megatron's DDP and distributed optimizer around a model."""
+"""Wraps Megatron's DDP and distributed optimizer around a model."""
 
 from collections.abc import Callable, Iterator
 
@@ -12,7 +12,7 @@ from realplan.runtime.model.gpt import ModelShard
 
 
 class Optimizer:
-    """AdamW with its state sharded over the replicas. It never applies a gradient that is not finite."""
+    """Applies AdamW with its state sharded over the replicas. It never applies a gradient that is not finite."""
 
     def __init__(
         self, model: ModelShard, training: Training, load_weights: Callable[[], None], updates: int | None = 0

@@ -1,4 +1,4 @@
-"""Taking tensors off the device and bringing them back, by resizing their storage so that every view stays valid."""
+"""Takes tensors off the device and brings them back, by resizing their storage so that every view stays valid."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from realplan.runtime.device.device import Device
 
 
 class Residency:
-    """One part of one copy. Its host buffers are kept, since pinning memory is slow."""
+    """Moves one part of one copy. Its host buffers are kept, since pinning memory is slow."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -29,14 +29,14 @@ class Residency:
             storage.resize_(0)
 
     def on_host(self, flat: Tensor) -> Tensor | None:
-        """The values of a flat tensor whose storage is released, if they were written back."""
+        """Return the values of a flat tensor whose storage is released, if they were written back."""
         for index, (storage, _) in enumerate(self._released):
             if storage is flat.untyped_storage() and index in self._on_host:
                 return self._on_host[index].view(flat.dtype).narrow(0, flat.storage_offset(), len(flat))
         return None
 
     def restore(self) -> None:
-        """What was never written back returns uninitialised."""
+        """Bring the storage back. What was never written back returns uninitialised."""
         for index, (storage, size_bytes) in enumerate(self._released):
             storage.resize_(size_bytes)
             if index in self._on_host:

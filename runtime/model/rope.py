@@ -1,4 +1,4 @@
-"""Rotary position embeddings at arbitrary positions. Megatron's assume that each sequence starts its row."""
+"""Computes rotary position embeddings at arbitrary positions. Megatron's assume that each sequence starts its row."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from realplan.runtime.kernels.interface import Rotation
 
 
 def frequencies(head_dim: int, settings: dict[str, Any]) -> Tensor:
-    """Radians a position, for each pair of channels."""
+    """Return the radians a position, for each pair of channels."""
     plain: Tensor = 1.0 / settings["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
     if settings["rope_type"] == "default":
         return plain

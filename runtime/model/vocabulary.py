@@ -1,4 +1,4 @@
-"""Embeddings, log-probabilities and entropy over a vocabulary that is cut across TP ranks.
+"""Computes embeddings, log-probabilities and entropy over a vocabulary that is cut across TP ranks.
 
 Their weight gradients go straight into DDP's fp32 `main_grad`, so nothing of the table's size is ever built.
 """
@@ -17,7 +17,7 @@ from realplan.runtime.kernels.interface import Kernels
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """The weights of `tokens`. Rows beyond them are padding."""
+    """Holds the weights of `tokens`. Rows beyond them are padding."""
 
     weight: Tensor
     tokens: range
@@ -25,13 +25,13 @@ class VocabularyShard:
     kernels: Kernels
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's row, and whether it is on this rank. One that is not gets some other row."""
+        """Return each token's row, and whether it is on this rank. One that is not gets some other row."""
         rows = ids - self.tokens.start
         nearest = rows.clamp(0, len(self.tokens) - 1)
         return nearest, nearest == rows
 
     def look_up(self, ids: Tensor) -> Tensor:
-        """Zeros for other ranks' tokens."""
+        """Return each token's embedding, with zeros for other ranks' tokens."""
         result: Tensor = _LookUp.apply(self.weight, *self.locate(ids))  # type: ignore[no-untyped-call]
         return result
 
@@ -40,7 +40,7 @@ class VocabularyShard:
         return self.kernels.linear(rows, self.weight[: len(self.tokens)], None)
 
     def gather(self, local: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first axis."""
+        """Return every rank's tensor, along a new first axis."""
         if self.group.size() == 1:
             return local[None]
         everyone = local.new_empty(self.group.size() * local.numel())

@@ -1,4 +1,4 @@
-"""Between Hugging Face's safetensors files and a rank's parameters, by the shard map."""
+"""Copies weights between Hugging Face's safetensors files and a rank's parameters, by the shard map."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -55,12 +55,12 @@ def load_weights(model: ModelShard, source: ModelSource, seed: int) -> None:
 
 
 def new_value_head(hidden: int, seed: int) -> Tensor:
-    """Small, so that the first values are near zero beside the rewards."""
+    """Return a new value head, small enough that the first values are near zero beside the rewards."""
     return torch.randn(1, hidden, generator=torch.Generator().manual_seed(seed)) / (hidden + 1)
 
 
 def save_weights(model: ModelShard, exchange: Exchange, folder: Path) -> dict[str, str]:
-    """In the first `ep` replicas, each stage's first rank collects and writes tensors. Returns the file of each."""
+    """Write the weights, and return each one's file. Each stage's first rank writes, in the first `ep` replicas."""
     stage, replica, tp_rank = model.position
     if replica >= model.layout.ep:
         return {}
@@ -84,7 +84,7 @@ def save_weights(model: ModelShard, exchange: Exchange, folder: Path) -> dict[st
 
 
 def _files(model: ModelShard, sizes: dict[str, tuple[int, ...]]) -> Iterator[set[str]]:
-    """The tensors that no earlier stage or replica writes, in groups that bound a file's size."""
+    """Yield the tensors that no earlier stage or replica writes, in groups that bound a file's size."""
     stage, replica, _ = model.position
 
     def weights_of(ep_rank: int) -> list[str]:

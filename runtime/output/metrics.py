@@ -1,4 +1,4 @@
-"""A step's line of `metrics.jsonl`, under verl's names, and its lines of `rollouts.jsonl`."""
+"""Makes a step's line of `metrics.jsonl`, under verl's names, and its lines of `rollouts.jsonl`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ def step_metrics(job: Job, record: PhaseRecord, step_s: float, predicted_s: floa
 
 
 def validation_metrics(job: Job, records: Sequence[PhaseRecord]) -> dict[str, float]:
-    """Over all the held-out data, of which each record has a batch."""
+    """Return the metrics over all the held-out data, of which each record has a batch."""
     return {f"val/{name}": value for name, value in (_of_samples(job, records, "score") | _means(records)).items()}
 
 
@@ -102,7 +102,10 @@ def _means(records: Sequence[PhaseRecord]) -> dict[str, float]:
 
 
 def _timings(events: list[Event]) -> dict[str, float]:
-    """An instruction lasts from when its last device reaches it until its last device leaves."""
+    """Return the time of each call.
+
+    An instruction lasts from when its last device reaches it until its last device leaves.
+    """
     by_instruction = defaultdict(list)
     for event in events:
         by_instruction[event.instruction].append(event)

@@ -43,7 +43,7 @@ class Recorder:
 
     @property
     def step_s(self) -> float:
-        """Of the step whose body was just added."""
+        """Return the time of the step whose body was just added."""
         return float(self._line["timing_s/step"])
 
     def add(self, record: PhaseRecord) -> None:
@@ -87,7 +87,10 @@ class Recorder:
         self._loaded_s += self._previous_s - began_s  # The time left should not count on more searches.
 
     def begin_switch(self, plan: Plan, predicted_s: float) -> None:
-        """A handover and a prologue follow. The folder gets the plan only after both, when it is known to load."""
+        """Note that the run switches to this plan.
+
+        A handover and a prologue follow. The folder gets the plan only after both, when it is known to load.
+        """
         self._plan, self._interlude["predicted_s/switch"] = plan, predicted_s
         self._switching_since_s = time.time()
 
@@ -108,7 +111,7 @@ class Recorder:
             )
 
     def close(self, open_records: Iterable[PhaseRecord], unfinished: Iterable[Event]) -> None:
-        """The arguments are what a failure left."""
+        """Write the trace, with the records and events that a failure left."""
         for record in open_records:
             self._keep_events(record)
         try:
@@ -129,7 +132,10 @@ class Recorder:
         self._interlude["timing_s/switch"] = time.time() - self._switching_since_s
 
     def _check_logprob_gap(self, record: PhaseRecord) -> None:
-        """Where older weights drew the tokens, the gap also has what was learnt since, and proves nothing."""
+        """Warn if the decoder and the trainer disagree.
+
+        Where older weights drew the tokens, the gap also has what was learnt since, and proves nothing.
+        """
         gap, dtype = self._line.get("actor/logprob_gap", 0.0), self._plan.job.dtype
         if record.rollouts.version == record.phase.step - 1 and not gap <= LARGE_LOGPROB_GAP[dtype]:
             self._warn_once(

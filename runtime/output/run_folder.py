@@ -1,4 +1,4 @@
-"""The folder that a run writes."""
+"""Manages the folder that a run writes."""
 
 import fcntl
 import json
@@ -41,7 +41,7 @@ def start_of_run(folder: Path) -> datetime:
 
 class RunFolder:
     def __init__(self, path: Path, resumes: bool = False) -> None:
-        """Checks the place, and writes nothing yet."""
+        """Check the place, and write nothing yet."""
         self.path, self.logs, self.actor = path, path / "logs", path / "actor"
         self.actor_draft, self.checkpoints = path.resolve() / ".actor-draft", CheckpointFolder(path / "checkpoints")
         self._resumes, self._lock_path = resumes, path / ".lock"
@@ -65,7 +65,7 @@ class RunFolder:
                 os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
 
     def release(self) -> None:
-        """A folder in which nothing happened goes again."""
+        """Give up the lock. A folder in which nothing happened goes again."""
         if self._lock:
             if [*self.path.iterdir()] == [self._lock_path]:
                 shutil.rmtree(self.path, ignore_errors=True)
@@ -73,7 +73,7 @@ class RunFolder:
             self._lock = None
 
     def create(self, plan: Plan | None, after_step: int = 0) -> list[dict[str, Any]]:
-        """Drops what an earlier attempt recorded beyond `after_step`, and returns the metrics that remain.
+        """Drop what an earlier attempt recorded beyond `after_step`, and return the metrics that remain.
 
         Without a plan no step will follow, so the earlier plan and its trace stay.
         """
@@ -97,7 +97,10 @@ class RunFolder:
         write_text(self.path / _START_NAME, f"{started.isoformat()}\n")
 
     def switch_to(self, plan: Plan, after_step: int) -> None:
-        """Its profile has what the run measured, so plan.yaml predicts later what it predicts now."""
+        """Save the plan that the run has switched to.
+
+        Its profile has what the run measured, so plan.yaml predicts later what it predicts now.
+        """
         assert plan.profile
         plan.profile.save(unused(self.path / f"profile-step-{after_step:06}.json"))
         self._save_plan(plan)
@@ -113,7 +116,7 @@ class RunFolder:
         self._curves.add(line)
 
     def actor_step(self) -> int | None:
-        """The step whose weights `actor/` holds."""
+        """Return the step whose weights `actor/` holds."""
         index = self.actor / INDEX_NAME
         return json.loads(index.read_text(encoding="utf-8"))["metadata"].get("step") if index.exists() else None
 
@@ -138,13 +141,19 @@ class RunFolder:
         draft.mkdir()
 
     def commit_checkpoint(self, manifest: Manifest, keep: int) -> None:
-        """A run that resumes from it repeats none of its steps, so their records must be on the disk first."""
+        """Make a checkpoint final.
+
+        A run that resumes from it repeats none of its steps, so their records must be on the disk first.
+        """
         for path in [*self._records(), *self.actor.glob("*")]:
             sync(path)
         self.checkpoints.commit(manifest, keep)
 
     def close(self, timeline: Timeline, others: Mapping[str, Timeline]) -> None:
-        """It follows a failure too, and must not hide that behind one of its own."""
+        """Write the trace and remove the drafts.
+
+        It follows a failure too, and must not hide that behind one of its own.
+        """
         shutil.rmtree(self.actor_draft, ignore_errors=True)
         self.checkpoints.tidy()
         try:
@@ -197,7 +206,7 @@ class RunFolder:
 
 
 def _lines_through(path: Path, step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Steps come in order, and a kill can leave the last line unfinished."""
+    """Yield a file's lines up to a step. Steps come in order, and a kill can leave the last line unfinished."""
     if not step:
         return
     with path.open("rb") as file:
@@ -211,7 +220,7 @@ def _lines_through(path: Path, step: int) -> Iterator[tuple[bytes, dict[str, Any
 
 
 def _says_the_same(path: Path, other: Path) -> bool:
-    """Whatever the order of their keys."""
+    """Say whether two YAML files have the same keys and values, in whatever order."""
     try:
         return read_document(path) == read_document(other)
     except InputError:

@@ -1,4 +1,4 @@
-"""Metrics for TensorBoard. Its own writer works on a thread, where a full disk would end in a traceback."""
+"""Writes metrics for TensorBoard. Its own writer works on a thread, where a full disk would end in a traceback."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 class TensorBoardWriter:
     def __init__(self, folder: Path, first_step: int) -> None:
-        """TensorBoard hides what earlier attempts wrote from `first_step` on."""
+        """Start a file of events. TensorBoard hides what earlier attempts wrote from `first_step` on."""
         folder.mkdir(exist_ok=True)
         self._path = folder / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}"
         self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))

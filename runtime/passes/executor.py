@@ -13,7 +13,10 @@ from realplan.runtime.model.gpt import ModelShard
 
 
 class Stage(NamedTuple):
-    """A device's part in a call. `forward` returns its result, which on the last stage of training is the loss."""
+    """Describes a device's part in a call.
+
+    `forward` returns its result, which on the last stage of training is the loss.
+    """
 
     model: ModelShard
     tokens: Callable[[Task], int]
@@ -26,7 +29,7 @@ def run_stage(
     tokens: Callable[[Task], int],
     forward: Callable[[Task, Tensor | None], Tensor],
 ) -> None:
-    """A pipeline that has its devices to itself."""
+    """Run a pipeline that has its devices to itself."""
     stages, stage = {task.call: Stage(model, tokens, forward) for task in tasks}, model.position.stage
     run_turns(stages, turns(tasks, stage, model.layout.pp), stage)
 
@@ -37,7 +40,10 @@ def run_turns(
     lane: int,
     around: Callable[[Task], AbstractContextManager[None]] = lambda task: nullcontext(),
 ) -> None:
-    """`lane` is what the messages call this device, and each task is computed within `around`."""
+    """Execute this device's turns.
+
+    `lane` is what the messages call this device, and each task is computed within `around`.
+    """
     executor = _Executor(stages, lane)
     for batches, awaited, task in lane_turns:
         for batch in batches:
@@ -50,7 +56,10 @@ def run_turns(
 
 
 class _Executor:
-    """Each tensor is in one of these tables for as long as it is needed, and is released by leaving the last."""
+    """Executes tasks and messages.
+
+    Each tensor is in one of these tables for as long as it is needed, and is released by leaving the last.
+    """
 
     def __init__(self, stages: Mapping[str, Stage], lane: int) -> None:
         self._stages, self._lane = stages, lane
@@ -106,7 +115,10 @@ class _Executor:
 def send_and_receive(
     model: ModelShard, sent: Tensor | None, receiver: int, received: Tensor | None, sender: int
 ) -> None:
-    """Both are posted together, so that two neighbours never both wait to send."""
+    """Send to one stage and receive from another.
+
+    Both are posted together, so that two neighbours never both wait to send.
+    """
     operations = [
         _transfer(model, tensor, peer, outgoing)
         for tensor, peer, outgoing in ((sent, receiver, True), (received, sender, False))
@@ -118,6 +130,6 @@ def send_and_receive(
 
 
 def _transfer(model: ModelShard, tensor: Tensor, stage: int, outgoing: bool) -> dist.P2POp:
-    """With the same rank of another stage."""
+    """Return a transfer with the same rank of another stage."""
     peer = model.layout.peer_at_stage(model.device.index, stage)
     return dist.P2POp(dist.isend if outgoing else dist.irecv, tensor.detach().contiguous(), peer, model.groups.pp)

@@ -1,4 +1,4 @@
-"""An infer call: log-probabilities, values or a score for each sample."""
+"""Runs an infer call, which gives log-probabilities, values or a score for each sample."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ def infer(
 
 
 def repack(model: ModelShard, run: Run, samples: Sequence[Sample]) -> list[MicroBatch]:
-    """Micro-batches for a replica's samples whose lengths the controller did not know."""
+    """Return micro-batches for a replica's samples whose lengths the controller did not know."""
     batches = micro_batches([[sample] for sample in samples], run.options)
     if run.layout.ep == 1:
         return batches

@@ -1,4 +1,4 @@
-"""What inference and training share: packed micro-batches through the pipeline, read out at the last stage."""
+"""Sends packed micro-batches through the pipeline and reads them out at the last stage, to infer or to train."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from realplan.runtime.samples.tensors import trained_part
 
 @dataclass(frozen=True)
 class Readout:
-    """A micro-batch at the end of the last stage."""
+    """Holds a micro-batch at the end of the last stage."""
 
     model: ModelShard
     samples: MicroBatch
@@ -38,7 +38,7 @@ class Readout:
         return self.model.vocabulary().logprobs(rows, self.tokens[indices + 1], temperature)
 
     def per_sample(self) -> Tensor:
-        """The score at the last token that is not padding, which is where transformers reads it."""
+        """Return the score at the last token that is not padding, which is where transformers reads it."""
         positions = torch.arange(len(self.tokens), device=self.model.place)
         if self.model.numerics.pad_token is not None:
             positions = positions * (self.tokens != self.model.numerics.pad_token)
@@ -56,7 +56,7 @@ def run_passes(
     sequences: dict[int, Tensor],
     finish: Callable[[Readout], Tensor],
 ) -> None:
-    """A call on its own."""
+    """Run the passes of a call on its own."""
     stage = stage_of(model, run, micro_batches, sequences, finish)
     run_stage(model, run.tasks(model.position.stage, len(micro_batches)), stage.tokens, stage.forward)
 
@@ -69,7 +69,10 @@ def stage_of(
     finish: Callable[[Readout], Tensor],
 ) -> Stage:
     def lengths(task: Task) -> list[int]:
-        """Sequence parallelism cuts the tokens evenly, so a filler that nothing reads makes them divisible."""
+        """Return the lengths in a micro-batch.
+
+        Sequence parallelism cuts the tokens evenly, so a filler that nothing reads makes them divisible.
+        """
         sample_lengths = [sample.tokens for sample in micro_batches[task.micro_batch]]
         filler = -sum(sample_lengths) % model.layout.tp if run.options.sequence_parallel else 0
         return [*sample_lengths, filler] if filler else sample_lengths

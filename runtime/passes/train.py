@@ -1,4 +1,4 @@
-"""A train call: one optimizer update for each minibatch."""
+"""Runs a train call, which makes one optimizer update for each minibatch."""
 
 import math
 from collections import defaultdict
@@ -28,7 +28,7 @@ from realplan.runtime.samples.tensors import SampleTensors, trained_part, with_f
 
 @dataclass
 class Trainer:
-    """One step of a train call. Its reports are complete on the last stage, and their means cover this replica."""
+    """Runs one step of a train call. Its reports are complete on the last stage, and their means cover this replica."""
 
     model: ModelShard
     run: Run
@@ -47,7 +47,7 @@ class Trainer:
 
     @property
     def updates(self) -> list[int]:
-        """The minibatch of each."""
+        """Return the minibatch of each update."""
         return list(range(len(self.assignment.minibatches))) * self.job.algorithm.update_epochs
 
     def train(self, optimizer: Optimizer, learning_rate: float) -> Report:
@@ -59,7 +59,7 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> Report:
-        """The loss on the only minibatch, with no update."""
+        """Return the loss on the only minibatch, with no update."""
         self._passes(replace(self.run, call=replace(self.run.call, verb="infer")), 0)
         return self._report(self._take_sums(0), {})
 
@@ -67,7 +67,7 @@ class Trainer:
         return self.assignment.minibatches[minibatch][self.model.position.replica]
 
     def stage(self, minibatch: int) -> Stage:
-        """The minibatch's passes, for a caller that has its own order for them."""
+        """Return the minibatch's passes, for a caller that has its own order for them."""
         return stage_of(self.model, self.run, self.micro_batches(minibatch), self._sequences(), self._summed_loss)
 
     def update(self, optimizer: Optimizer, learning_rate: float, minibatch: int) -> None:
@@ -86,7 +86,10 @@ class Trainer:
             ) from error
 
     def summary(self, learning_rate: float) -> Report:
-        """The loss's terms are means over the updates, and the policy's over the tokens of the first minibatch."""
+        """Report on the step.
+
+        The loss's terms are means over the updates, and the policy's over the tokens of the first minibatch.
+        """
         facts = self._statistics | {"grad_norm": fmean(self._norms), "lr": learning_rate}
         tokens = sum(sample.trained_tokens for sample in self.assignment.minibatch(0))
         watched = {name: Mean(float(torch.stack(sums).sum()), tokens) for name, sums in self._watched.items()}
@@ -119,7 +122,7 @@ class Trainer:
         run_passes(self.model, run, self.micro_batches(minibatch), self._sequences(), self._summed_loss)
 
     def _take_sums(self, minibatch: int) -> dict[str, Mean]:
-        """This replica's sum of each term, with the whole minibatch's count."""
+        """Return this replica's sum of each term, with the whole minibatch's count."""
         samples, sums, self._sums = self.assignment.minibatch(minibatch), self._sums, defaultdict(list)
         return {
             name: Mean(float(torch.stack(term_sums).sum()), self._count(name, samples))
@@ -143,7 +146,10 @@ class Trainer:
 
     @torch.no_grad()
     def _watch_policy(self, samples: MicroBatch, logprobs: Tensor, entropy: Tensor) -> None:
-        """Before the first update, the trainer has the weights that began the step, so the decoder should agree."""
+        """Note the entropy, and the gap to the decoder's log-probabilities.
+
+        Before the first update, the trainer has the weights that began the step, so the decoder should agree.
+        """
         if self._norms:
             return
         self._watched["entropy"].append(entropy.sum(dtype=torch.float64))
@@ -153,7 +159,7 @@ class Trainer:
             self._watched["logprob_gap"].append((logprobs - drawn.to(entropy)).abs().sum(dtype=torch.float64))
 
     def _count(self, term: str, samples: list[Sample]) -> int:
-        """What a term's sum over these samples is divided by."""
+        """Return what a term's sum over these samples is divided by."""
         if self._aggregation == "sequence_mean":
             return len(samples)
         if self._aggregation == "sequence_sum" and term == "loss":

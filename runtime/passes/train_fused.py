@@ -1,4 +1,4 @@
-"""Train calls that share a mesh, each computing in the others' pipeline bubbles."""
+"""Runs train calls that share a mesh, each computing in the others' pipeline bubbles."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,10 @@ class Trainee(NamedTuple):
 
 
 def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedule]) -> tuple[list[Report], list[Slot]]:
-    """With a schedule for each minibatch. Returns each trainer's report, and this device's tasks on the wall clock."""
+    """Train by a schedule for each minibatch.
+
+    Return each trainer's report, and this device's tasks on the wall clock.
+    """
     trainers = {trainee.trainer.run.call.name: trainee.trainer for trainee in trainees}
     first = trainees[0].trainer
     turns_by_minibatch = [_turns_here(trainers, schedule, minibatch) for minibatch, schedule in enumerate(schedules)]
@@ -52,7 +55,7 @@ def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedul
 
 
 def _turns_here(trainers: dict[str, Trainer], schedule: FusedSchedule, minibatch: int) -> tuple[int, list[Turn]]:
-    """This device's lane and turns. A schedule that does not fit would hang, or silently leave samples out."""
+    """Return this device's lane and turns. A schedule that does not fit would hang, or silently leave samples out."""
     model = next(iter(trainers.values())).model
     device = model.device.index
     lane = lane_of(device, model.layout.mesh, len(schedule.lanes))

@@ -1,1 +1,1 @@
-"""Playing a plan's real workers on meta tensors, which have shapes and no values, to check it without a GPU."""
+"""Checks a plan without a GPU, by playing its real workers on meta tensors, which have shapes and no values."""

@@ -1,4 +1,4 @@
-"""The program that plays ranks, one after another. It reads a script and ranks, and writes each one's `Played`."""
+"""Plays ranks one after another, as a program. It reads a script and ranks, and writes each one's `Played`."""
 
 import gc
 import os
@@ -42,7 +42,7 @@ def main() -> None:
 
 
 def prepare_process() -> None:
-    """After this, the process can run Megatron on nothing but meta tensors."""
+    """Patch this process, which can then run Megatron on nothing but meta tensors."""
     warnings.filterwarnings("ignore")
     torch.set_num_threads(1)
     megatron_compat.prepare_megatron(is_cpu=False)

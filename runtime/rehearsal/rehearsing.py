@@ -1,4 +1,4 @@
-"""A rehearsal from end to end: share the ranks out among processes, and judge what they recorded."""
+"""Runs a rehearsal: it shares the ranks out among processes, and judges what they recorded."""
 
 import importlib.util
 import pickle
@@ -34,7 +34,9 @@ def rehearse(plan: Plan, status: Status) -> Rehearsal:
     played = play_ranks(script_of(costs, plan.program), ranks_to_play(plan.program), status)
     for rank, result in played.items():
         if result.leaked_bytes > 0:
-            raise RunError(f"device {rank} leaks: each step leaves {own.leaked_bytes:,} more bytes of tensors behind")
+            raise RunError(
+                f"device {rank} leaks: each step leaves {result.leaked_bytes:,} more bytes of tensors behind"
+            )
     status("Replaying the messages")
     messages = replay({rank: result.trace for rank, result in played.items()})
     peaks = {rank: result.peak_bytes for rank, result in played.items()}

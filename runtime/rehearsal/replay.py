@@ -14,7 +14,7 @@ _RANKS_TO_NAME = 8
 
 
 class RecordedMessage(NamedTuple):
-    """A collective among `ranks`, or a transfer from the first of two to the second."""
+    """Describes a collective among `ranks`, or a transfer from the first of two to the second."""
 
     group: str
     ranks: tuple[int, ...]
@@ -23,7 +23,7 @@ class RecordedMessage(NamedTuple):
 
 
 class PostedBatch(NamedTuple):
-    """Messages that a rank posts together. It goes on when all have passed."""
+    """Holds the messages that a rank posts together. It goes on when all have passed."""
 
     instruction: str
     messages: tuple[RecordedMessage, ...]

@@ -1,4 +1,4 @@
-"""What a rehearsal plays: which ranks, and a step's instructions with the samples that need the most memory."""
+"""Says what a rehearsal plays: which ranks, and a step's instructions with the samples that need the most memory."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class RehearsalScript:
 
 @dataclass
 class Played:
-    """What one rank did with a script."""
+    """Holds what one rank did with a script."""
 
     peak_bytes: dict[Instruction, int] = field(default_factory=dict)
     trace: list[PostedBatch] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Played:
 
 @dataclass(frozen=True)
 class _Excerpt(Assignment):
-    """The first passes of a call, whose loss may still look at all the step's samples."""
+    """Holds the first passes of a call, whose loss may still look at all the step's samples."""
 
     whole: list[Sample]
 

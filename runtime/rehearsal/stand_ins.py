@@ -1,4 +1,4 @@
-"""All that a rehearsal replaces in a worker: what needs a GPU, a file, or a tensor's values."""
+"""Holds all that a rehearsal replaces in a worker: what needs a GPU, a file, or a tensor's values."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -31,7 +31,10 @@ from realplan.runtime.worker import calls, worker
 
 
 class MetaDevice(Device):
-    """It chooses the kernels and the limits of the device that it stands for, and its peers always agree with it."""
+    """Stands for a device.
+
+    It chooses the kernels and the limits of the device that it stands for, and its peers always agree with it.
+    """
 
     @property
     def place(self) -> torch.device:
@@ -66,11 +69,11 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         tensors.count(storage)
 
     def counted_create(data: Any, device: Any = None, **options: Any) -> Tensor:
-        """torch makes a meta tensor from a list where no dispatch mode sees it."""
+        """Create a tensor where it is counted. torch makes a meta tensor from a list where no dispatch mode sees it."""
         return create(data, **options).to(META if device == "cuda" else device)
 
     def named_transfer(self: Any, message: Message) -> dist.P2POp:
-        """Micro-batches of one size could change places unnoticed."""
+        """Name a transfer's task, since micro-batches of one size could change places unnoticed."""
         operation, (call, micro_batch, direction) = transfer(self, message), message.task
         operation.purpose = f" for {call} {direction} {micro_batch + 1}"  # type: ignore[attr-defined]
         return operation
@@ -117,7 +120,7 @@ class _Texts:
 
 
 class _BriefScheduler(Scheduler):
-    """Responses end once the batch is full and each stage has decoded, since the KV cache is allocated whole."""
+    """Ends responses once the batch is full and each stage has decoded, since the KV cache is allocated whole."""
 
     _decoded = 0
 
@@ -147,13 +150,13 @@ def _expected_routing(job: Job) -> type[MixtureOfExperts]:
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, **_: Any) -> Any:
-    """On meta tensors, torch would hold all the scores, which no real device does."""
+    """Attend without holding all the scores, which torch would do on meta tensors and no real device does."""
     bias = None if mask is None else mask.to(query.dtype)
     return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, is_causal=is_causal, attn_mask=bias)[0]
 
 
 class _FusedRmsNorm(torch.autograd.Function):
-    """On meta tensors, torch takes apart what is one kernel each way on a GPU."""
+    """Stands for one kernel each way on a GPU, which torch would take apart on meta tensors."""
 
     @staticmethod
     def forward(context: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -167,7 +170,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """The sizes of its results do not depend on how many rows each expert has."""
+    """Stands for a grouped GEMM, whose results' sizes do not depend on how many rows each expert has."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

@@ -22,7 +22,9 @@ Kind = Literal["view", "in place", "new"]
 
 
 class MetaTensors(TorchDispatchMode):
-    """Whatever the host reads from the device is 1. Collectives go to `on_collective`.
+    """Counts the bytes of live meta tensors.
+
+    Whatever the host reads from the device is 1. Collectives go to `on_collective`.
 
     torch works out most shapes on meta in slow Python, so each operation does that once for the same arguments.
     """
@@ -36,7 +38,7 @@ class MetaTensors(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Nothing here is compiled, and guarding against that would take a third of the time."""
+        """Skip the guard against compiling, which would take a third of the time."""
         return False
 
     def count(self, storage: torch.UntypedStorage) -> None:
@@ -83,7 +85,7 @@ class MetaTensors(TorchDispatchMode):
 
 
 class _Layout(tuple[Any, ...]):
-    """A tensor's shape, strides and dtype."""
+    """Holds a tensor's shape, strides and dtype."""
 
 
 def _signature(value: Any) -> Any:
@@ -117,7 +119,10 @@ def _written(operation: OpOverload, args: Any, kwargs: Any) -> Tensor:
 
 
 def _scratch_bytes(operation: OpOverload, args: Any) -> int:
-    """FlashAttention's backward pass sums the queries' gradient in fp32, and has one of k and v for each query head."""
+    """Return an operation's temporary memory.
+
+    FlashAttention's backward pass sums the queries' gradient in fp32, and has one of k and v for each query head.
+    """
     if operation._opname != "_varlen_attn_backward":
         return 0
     query, key, sequences = args[1], args[2], len(args[6]) - 1

@@ -1,1 +1,1 @@
-"""Changing the plan in mid-run, when what is measured drifts from what was predicted."""
+"""Changes the plan in mid-run, when what is measured drifts from what was predicted."""

@@ -1,4 +1,4 @@
-"""Noticing that recent steps are not what the plan expects, once for each drift."""
+"""Notices that recent steps are not what the plan expects, once for each drift."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ _NOTABLE = 0.1
 
 @dataclass(frozen=True)
 class StepMeasurement:
-    """What one step measured. `lengths` has each sample's tokens, under "prompt" and "response"."""
+    """Holds what one step measured. `lengths` has each sample's tokens, under "prompt" and "response"."""
 
     step: int
     step_s: float
@@ -36,7 +36,7 @@ class StepMeasurement:
 
 @dataclass(frozen=True)
 class TypicalStep:
-    """A typical step."""
+    """Describes a typical step, as predicted or as measured."""
 
     step_s: float
     calls_s: Mapping[str, float]
@@ -57,7 +57,7 @@ class TypicalStep:
         )
 
     def growth_since(self, earlier: "TypicalStep") -> list[float]:
-        """Of each kind of length, as a factor."""
+        """Return the factor by which each kind of length has grown."""
         return [mean / earlier.mean_lengths[kind] for kind, mean in self.mean_lengths.items()]
 
 
@@ -67,7 +67,10 @@ class Drift(NamedTuple):
 
 
 def drifts(expected: TypicalStep, steps: Sequence[StepMeasurement], tolerance: float) -> Iterator[Drift]:
-    """Lengths come first, since they would explain the times."""
+    """Yield the ways in which these steps differ from what was expected.
+
+    Lengths come first, since they would explain the times.
+    """
 
     def is_off(wanted: float, values: list[float]) -> bool:
         return min(values) > wanted * tolerance or max(values) < wanted / tolerance
@@ -107,13 +110,13 @@ class DriftDetector:
         return drift if drift and (drift.of_lengths or self.recent[-1].step > self._quiet_until_step) else None
 
     def settle(self, drift: Drift) -> None:
-        """The drift has been dealt with, so the recent steps are what to expect."""
+        """Expect steps like the recent ones, now that the drift has been dealt with."""
         self._quiet_steps = self._policy.window_steps if drift.of_lengths else 2 * self._quiet_steps
         self._quiet_until_step = self.recent[-1].step + self._quiet_steps
         self._expected = TypicalStep.measured(self.recent)
 
     def expect_recent_times(self) -> None:
-        """A new plan's first steps show its times better than its prediction does. Its lengths stay as planned."""
+        """Expect a new plan's first times, which are better than its prediction. Its lengths stay as planned."""
         self._expected = replace(TypicalStep.measured(self.recent), mean_lengths=self._expected.mean_lengths)
 
     def start_afresh(self, after_step: int) -> None:

@@ -1,4 +1,4 @@
-"""When a search and a switch are worth their cost."""
+"""Says when a search and a switch are worth their cost."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class ReplanningPolicy:
 
 
 class StepEstimates(NamedTuple):
-    """The times of a step under the present plan and under another, on the same basis."""
+    """Holds the times of a step under the present plan and under another, on the same basis."""
 
     present_s: float
     other_s: float

@@ -19,7 +19,7 @@ logger = logging.getLogger("realplan")
 
 
 class AvailableMemory(NamedTuple):
-    """For each device, as its worker finds it now."""
+    """Holds each device's memory, as its worker finds it now."""
 
     free_host_bytes: list[int]
     gpu_bytes: list[int | None]
@@ -33,7 +33,7 @@ class Switch(NamedTuple):
 
 
 class _Left(NamedTuple):
-    """A plan that the run has left, priced with what was then measured."""
+    """Holds a plan that the run has left, priced with what was then measured."""
 
     plan: Plan
     typical: TypicalStep
@@ -54,14 +54,14 @@ class Replanner:
         self._has_declined = False
 
     def see_loading(self, loading_s: float) -> None:
-        """Every later plan loads about as much as the first."""
+        """Note how long loading took, which is about the same for every later plan."""
         self._loading_s = self._loading_s or loading_s
 
     def see(self, measurement: StepMeasurement) -> None:
         self._detector.see(measurement)
 
     def has_cause(self, step: int) -> bool:
-        """Whether to pause after this step, which may not have ended yet, and `reconsider`."""
+        """Say whether to pause after this step, which may not have ended yet, and `reconsider`."""
         if step == self._last_step or not self._detector.is_full:
             return False
         if self._is_new:
@@ -74,7 +74,10 @@ class Replanner:
         return self._cause is not None
 
     def reconsider(self, step: int, memory: AvailableMemory, must_stop: Callable[[], bool]) -> Switch | None:
-        """Whatever goes wrong in here, the run goes on under the plan that it has."""
+        """Search, and return a switch if one pays.
+
+        Whatever goes wrong in here, the run goes on under the plan that it has.
+        """
         assert self._cause
         logger.info("After step %d, %s.", step, self._cause.description)
         try:
@@ -98,7 +101,7 @@ class Replanner:
         self._may_return &= allowed_s <= now_s * (1 - self._policy.least_gain)
 
     def _can_afford_a_search(self, step: int, drift: Drift) -> bool:
-        """If not, that is said once, since it mostly stays so."""
+        """Say whether the steps left could pay for a search. If not, that is logged once, since it mostly stays so."""
         left_s = TypicalStep.measured(self._detector.recent).step_s * (self._last_step - step)
         if self._policy.search_s(left_s) >= self._policy.shortest_search_s:
             return True
@@ -125,13 +128,13 @@ class Replanner:
         if not decision.switches:
             return decision, None
         if obstacle := self._obstacle(present, other, typical, memory):
-            return SwitchDecision(False, f"{verdict.reason}, but {obstacle}"), None
+            return SwitchDecision(False, f"{decision.reason}, but {obstacle}"), None
         self._left.append(_Left(present, typical))
         self._plan = other
         return decision, Switch(other, move_s, leftover_gib(left.plan for left in self._left if left.plan is not other))
 
     def _times_s(self) -> tuple[float, float]:
-        """A step as measured under this plan, and under the one before, allowing for samples that have grown since."""
+        """Return a step's time under this plan and under the one before, allowing for samples that have grown since."""
         now, before = TypicalStep.measured(self._detector.recent), self._left[-1].typical
         return now.step_s, before.step_s * max(1.0, *now.growth_since(before))
 
@@ -171,7 +174,7 @@ class Replanner:
 
 
 def _outline(plan: Plan) -> object:
-    """Without the options, which follow every small change of lengths."""
+    """Return a plan without its options, which follow every small change of lengths."""
     return {
         name: (placement.layout, bool(placement.tail), placement.fuse_with) for name, placement in plan.calls.items()
     }

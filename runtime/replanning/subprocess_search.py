@@ -1,4 +1,4 @@
-"""A search in a process of its own, which can be ended at any moment and cannot take the run down with it."""
+"""Searches in a process of its own, which can be ended at any moment and cannot take the run down with it."""
 
 import os
 import pickle
@@ -37,7 +37,10 @@ class SearchRequest:
 
 
 def search_apart(request: SearchRequest, must_stop: Callable[[], bool]) -> Answer | None:
-    """None where nothing can be faster. Raises RunError if it fails, overruns or is stopped."""
+    """Search in another process, and return None where nothing can be faster.
+
+    Raises RunError if it fails, overruns or is stopped.
+    """
     limit_s = request.policy.search_s(request.present_s * request.steps_left) + _GRACE_S
     deadline = time.monotonic() + limit_s
     with TemporaryFile() as asked, TemporaryFile() as answered, TemporaryFile() as errors:
@@ -82,7 +85,10 @@ def serve() -> None:
 
 
 def answer(request: SearchRequest, status: Callable[[str], None] = no_status) -> Answer | None:
-    """The bound for whole calls says about how much could be gained, and so how long to search."""
+    """Search for a better plan.
+
+    The bound for whole calls says about how much could be gained, and so how long to search.
+    """
     from realplan.planner.search.bound.prover import plain_bound_s
     from realplan.planner.search.fusion.fuse import with_fusion
     from realplan.planner.search.mcmc.chains import SearchBudget

@@ -1,4 +1,4 @@
-"""What a move from one plan to another takes, in time and in memory."""
+"""Works out what a move from one plan to another takes, in time and in memory."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +15,10 @@ from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER
 
 
 def state_bytes_by_device(plan: Plan) -> Values:
-    """Masters and moments. Every device of a trainer is charged as much as its fullest stage."""
+    """Return each device's bytes of masters and moments.
+
+    Every device of a trainer is charged as much as its fullest stage.
+    """
     costs, sizes = CostModel(plan.job, plan.profile), np.zeros(plan.job.cluster.devices)
     for copy in (load.copy for load in plan.program.loads if load.trained):
         parameters = LayoutBatch.of(costs, copy.model, copy.layout).optimized_parameters.item()
@@ -24,7 +27,7 @@ def state_bytes_by_device(plan: Plan) -> Values:
 
 
 def state_transfer_s(old: Plan, new: Plan) -> float:
-    """To the host, back to a device, and on to its new owner, as if none of it stayed where it is."""
+    """Return the time to move state to the host, back to a device and on to its new owner, as if none stayed."""
     network, cluster = CostModel(new.job, new.profile).network, new.job.cluster
     sent, received = (state_bytes_by_device(plan).max() for plan in (old, new))
     link = network.intra_node if cluster.nodes == 1 else network.inter_node
@@ -32,7 +35,10 @@ def state_transfer_s(old: Plan, new: Plan) -> float:
 
 
 def host_shortage(old: Plan, new: Plan, free_bytes: Sequence[int]) -> str | None:
-    """Why some node cannot hold the state during the move, if so. `free_bytes` is what each device's host has now."""
+    """Say why some node cannot hold the state during the move, if so.
+
+    `free_bytes` is what each device's host has now.
+    """
     cluster, before, after = new.job.cluster, old.predict(), new.predict()
 
     def by_node(sizes: Values) -> Values:
@@ -56,7 +62,7 @@ def host_shortage(old: Plan, new: Plan, free_bytes: Sequence[int]) -> str | None
 
 
 def leftover_gib(earlier: Iterable[Plan]) -> float:
-    """Process groups outlive their plan, and on a GPU keep their memory. This is for the fullest device."""
+    """Return what earlier plans' process groups keep on the fullest GPU, since they outlive their plan."""
     sizes: Values = 0.0
     counted = set()
     for plan in earlier:

@@ -10,7 +10,7 @@ from realplan.runtime.samples.sample import Sample, VersionSpan
 
 
 class Generated(NamedTuple):
-    """The text and the length of a finished response."""
+    """Holds the text and the length of a finished response."""
 
     prompt: str
     response: str
@@ -19,7 +19,7 @@ class Generated(NamedTuple):
 
 @dataclass
 class RolloutBatch:
-    """The samples of one step, or of one batch of validation, with what workers have reported of them.
+    """Holds the samples of one step, or of one batch of validation, with what workers have reported of them.
 
     The outer tables go by the name of a key, since a job can generate twice, and the inner ones by sample id.
     """

@@ -1,4 +1,4 @@
-"""Dividing a step's samples among replicas, minibatches and micro-batches, from their lengths alone."""
+"""Divides a step's samples among replicas, minibatches and micro-batches, from their lengths alone."""
 
 import heapq
 from collections.abc import Container, Iterable, Sequence
@@ -20,7 +20,7 @@ Unit = Sequence[Sample]
 
 @dataclass(frozen=True)
 class Assignment:
-    """For each minibatch, each replica's micro-batches. A call that does not train has one minibatch."""
+    """Holds, for each minibatch, each replica's micro-batches. A call that does not train has one minibatch."""
 
     minibatches: list[list[list[MicroBatch]]]
 
@@ -39,7 +39,7 @@ class Assignment:
         )
 
     def everyone(self) -> list[Sample]:
-        """In order of their ids."""
+        """Return all samples, in the order of their ids."""
         return sorted(sample for index in range(len(self.minibatches)) for sample in self.minibatch(index))
 
 
@@ -57,7 +57,7 @@ def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
 
 
 def _deal_groups(groups: Sequence[Unit], dp: int) -> list[list[Sample]]:
-    """Response lengths are unknown, so replicas get equally many samples, and then even prompt tokens.
+    """Give replicas equally many samples, and then even prompt tokens, since response lengths are unknown.
 
     A prompt's group stays whole, to be prefilled once, except for the shortest few that `dp` leaves over.
     """
@@ -73,14 +73,17 @@ def _deal_groups(groups: Sequence[Unit], dp: int) -> list[list[Sample]]:
 
 
 def _pack_replicas(units: Sequence[Unit], run: Run) -> list[list[MicroBatch]]:
-    """A training replica runs at least one pass, and replicas that share experts run equally many."""
+    """Return each replica's micro-batches.
+
+    A training replica runs at least one pass, and replicas that share experts run equally many.
+    """
     packed = [micro_batches(share, run.options) for share in _balance(units, run.layout.dp)]
     passes = max(map(len, packed)) if run.layout.ep > 1 else int(run.call.verb == "train")
     return [padded(batches, passes) for batches in packed]
 
 
 def micro_batches(units: Sequence[Unit], options: Options) -> list[MicroBatch]:
-    """As few even micro-batches as keep each within the budget."""
+    """Return as few even micro-batches as keep each within the budget."""
     if options.micro_batch_tokens is None:
         fewest = -(-sum(map(len, units)) // (options.micro_batch_sequences or 1))
         return [_real(units[part::fewest]) for part in range(fewest)]
@@ -99,7 +102,7 @@ def _fits(units: Sequence[Unit], budget: int) -> bool:
 
 
 def _balance(units: Sequence[Unit], parts: int) -> list[list[Unit]]:
-    """The longest first, each to the part with the fewest tokens."""
+    """Deal units out, the longest first, each to the part with the fewest tokens."""
     shares: list[list[Unit]] = [[] for _ in range(parts)]
     loads = [(0, part) for part in range(parts)]
     for unit in sorted(units, key=_tokens, reverse=True):

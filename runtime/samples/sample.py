@@ -1,4 +1,4 @@
-"""A sample: one prompt with one response, described without any of its tensors."""
+"""Describes a sample, which is one prompt with one response, without any of its tensors."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from realplan.planner.spec.dataflow import Call, Key
 
 
 class NoiseKey(NamedTuple):
-    """What a sample's sampling noise is keyed on, beside the seed, the call and the token's position."""
+    """Holds what a sample's sampling noise is keyed on, beside the seed, the call and the token's position."""
 
     # The step that drew the sample from the data. Held-out batches count down from -1, so that every validation has
     # the same noise, which no step of training has.
@@ -16,7 +16,7 @@ class NoiseKey(NamedTuple):
 
 
 class VersionSpan(NamedTuple):
-    """The response tokens from `start` up to the next span, which one version of the weights drew."""
+    """Marks the response tokens from `start` up to the next span, which one version of the weights drew."""
 
     start: int
     # How many steps had trained those weights.
@@ -24,7 +24,7 @@ class VersionSpan(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """All that the controller and the workers need to know to place a sample, draw its tokens and train on it."""
+    """Holds all that the controller and the workers need to know to place a sample, draw its tokens and train on it."""
 
     # The key of its tensors and of all that is reported of it. It counts the samples that were drawn from the data.
     id: int

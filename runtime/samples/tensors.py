@@ -15,7 +15,7 @@ def dtype_of(key: Key) -> torch.dtype:
 
 
 def with_filler(columns: SampleTensors, tokens: Key) -> dict[int, Tensor]:
-    """The sequences that a replica's micro-batches name."""
+    """Return the sequences that a replica's micro-batches name."""
     return {**columns.get(tokens.name, {}), FILLER.id: torch.zeros(FILLER.tokens, dtype=dtype_of(tokens))}
 
 

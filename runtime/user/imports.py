@@ -1,4 +1,4 @@
-"""Importing the functions that a job names as FILE.py:NAME. Only a run does this."""
+"""Imports the functions that a job names as FILE.py:NAME. Only a run does this."""
 
 import hashlib
 import importlib.util
@@ -13,7 +13,7 @@ from realplan.planner.errors import InputError, suggest
 
 
 def import_function(reference: str, parameters: Sequence[str] | None = None) -> Callable[..., Any]:
-    """With `parameters`, the function must accept that many arguments by position."""
+    """Import a function. With `parameters`, the function must accept that many arguments by position."""
     file, _, name = reference.rpartition(":")
     members = vars(_import(Path(file), name))
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in members.items() if callable(value)}
@@ -29,7 +29,7 @@ def import_function(reference: str, parameters: Sequence[str] | None = None) -> 
 
 
 def _import(file: Path, function: str) -> ModuleType:
-    """Once for all the functions of a file, and again if it has been edited since."""
+    """Import a file once for all its functions, and again if it has been edited since."""
     try:
         source = file.read_bytes()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A user's reward function, in verl's signature or in TRL's."""
+"""Calls a user's reward function, in verl's signature or in TRL's."""
 
 import asyncio
 import inspect
@@ -48,7 +48,7 @@ class Scores:
 
 
 class _TimedOut(BaseException):
-    """No `except Exception` in the user's function swallows it."""
+    """Ends a call that took too long. No `except Exception` in the user's function swallows it."""
 
 
 class Reward:
@@ -81,7 +81,10 @@ class Reward:
             )
 
     def __call__(self, dataset: Dataset, responses: Sequence[Response], step: int) -> Scores:
-        """TRL's functions get all the responses at once, unless each is timed. Coroutines run concurrently."""
+        """Score responses.
+
+        TRL's functions get all the responses at once, unless each is timed. Coroutines run concurrently.
+        """
         scores = Scores()
         together = self._takes_lists and not self._spec.timeout_s and responses
         batches = [responses] if together else [[response] for response in responses]
@@ -102,7 +105,10 @@ class Reward:
         return scores
 
     def _await_all(self, waiting: list[Awaitable[Any]]) -> list[Any]:
-        """Each one's result or exception. The alarm catches a coroutine that blocks, or will not be cancelled."""
+        """Await all, and return each one's result or exception.
+
+        The alarm catches a coroutine that blocks, or will not be cancelled.
+        """
         limit_s = self._spec.timeout_s
 
         async def finish(awaitable: Awaitable[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""A worker's part in a run: from its samples' inputs in the store to their outputs there, and to a report."""
+"""Does a worker's part in a run: from its samples' inputs in the store to their outputs there, and to a report."""
 
 import math
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class CallRunner:
             self._reward.close()
 
     def run(self, run: Run, bound: BoundInstruction) -> Report | None:
-        """Only a replica's leader reports on it."""
+        """Execute a run. Only a replica's leader reports on it."""
         for member in run.members:
             model = self._copies[member.copy].model
             megatron_compat.apply_options(model, member.options)
@@ -101,7 +101,7 @@ class CallRunner:
         return report
 
     def _rollouts(self, run: Run, phase: Phase, samples: list[Sample]) -> list[Rollout]:
-        """Just the prompts, or the tail as far as it had got."""
+        """Return the rollouts to extend: just the prompts, or the tail as far as it had got."""
         if not run.resumes:
             return [Rollout(sample, list(tokens)) for sample, tokens in self._texts.prompts(phase, samples).items()]
         columns = self._store.inputs.pop((phase, run.label), {})
@@ -147,7 +147,7 @@ class CallRunner:
         return Trainee(trainer, held.optimizer, rate)
 
     def _inputs(self, run: Run, phase: Phase, samples: list[Sample]) -> SampleTensors:
-        """What other calls sent, and the tokens themselves where the data has the responses."""
+        """Return what other calls sent, and the tokens themselves where the data has the responses."""
         tokens = {} if self._job.dataflow.generator else self._texts.sequences(phase, samples)
         return {run.call.tokens.name: tokens} | self._store.inputs.pop((phase, run.label), {})
 

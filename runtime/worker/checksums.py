@@ -1,4 +1,4 @@
-"""`--verify`: checksums of what was sent and of what arrived, which do not rely on how it was cut or routed."""
+"""Computes the checksums of `--verify`, which do not rely on how a tensor was cut or routed."""
 
 import zlib
 
@@ -13,7 +13,7 @@ _MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
 def of_box(values: Tensor, box: Box) -> int:
-    """Each value's bits times a hash of its place in the logical tensor, summed. So the parts add up to the whole."""
+    """Sum each value's bits times a hash of its place in the logical tensor, so that the parts add up to the whole."""
     rows, columns = (
         _hashed(side, mixer, values.device) for side, mixer in zip((*box, range(1)), _MIXERS, strict=False)
     )
@@ -31,6 +31,6 @@ def of_sample(values: Tensor) -> int:
 
 
 def _hashed(side: range, mixer: int, place: torch.device) -> Tensor:
-    """Odd, so that no change of a single value is lost."""
+    """Return a hash of each index, which is odd so that no change of a single value is lost."""
     mixed = torch.arange(side.start + 1, side.stop + 1, device=place) * mixer
     return (mixed ^ (mixed >> 29)) * mixer | 1

@@ -31,7 +31,7 @@ _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|DefaultCPUAllocato
 
 @dataclass
 class Process:
-    """The state of a worker that outlives a request."""
+    """Holds the state of a worker that outlives a request."""
 
     device: Device
     groups: Groups

@@ -1,4 +1,4 @@
-"""One worker's side of a reallocation."""
+"""Does one worker's side of a reallocation."""
 
 import weakref
 from collections import defaultdict
@@ -11,7 +11,7 @@ from realplan.runtime.model.weights import part_of
 
 
 class Reallocation:
-    """It proceeds in the background from its construction, beside work that uses no process group."""
+    """Sends and receives in the background from its construction, beside work that uses no process group."""
 
     def __init__(
         self, exchange: Exchange, transfers: Sequence[Transfer], source: ModelShard | None, target: ModelShard | None

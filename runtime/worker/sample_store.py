@@ -1,4 +1,4 @@
-"""A worker's data, which waits in host memory and goes straight to the workers that need it."""
+"""Keeps a worker's data, which waits in host memory and goes straight to the workers that need it."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -18,7 +18,7 @@ from realplan.runtime.worker.checksums import of_sample
 
 @dataclass
 class SampleStore:
-    """Both tables go by phase, and by the label of the run."""
+    """Holds the inputs and the outputs of runs, each by phase and by the run's label."""
 
     exchange: Exchange
     inputs: dict[tuple[Phase, str], SampleTensors] = field(default_factory=dict)
@@ -63,7 +63,10 @@ class SampleStore:
         )
 
     def _make_room(self, move: Move, phase: Phase, samples: list[Sample]) -> list[Tensor]:
-        """A buffer for each key, whose slices are these samples' inputs. A paused response may be empty still."""
+        """Return a buffer for each key, whose slices are these samples' inputs.
+
+        A paused response may be empty still.
+        """
         columns, buffers = self.inputs.setdefault((phase, move.labels[1]), {}), []
         for key in move.keys:
             sizes = [sample.values_of(key) for sample in samples]

@@ -1,4 +1,4 @@
-"""A worker's view of the job's data: the tokens of its samples, and the text of what they became."""
+"""Gives a worker's view of the job's data: the tokens of its samples, and the text of what they became."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,7 +33,7 @@ class SampleText:
         return {sample: rows[sample.row].prompt for sample in samples}
 
     def sequences(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Tensor]:
-        """Each sample's prompt with the response that its row brings."""
+        """Return each sample's prompt with the response that its row brings."""
         rows, sequences = self._encoded(phase, samples), {}
         for sample in samples:
             prompt, responses = rows[sample.row]
@@ -53,7 +53,7 @@ class SampleText:
     def for_reader(
         self, model: str, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]
     ) -> tuple[list[Sample], dict[int, Tensor], int]:
-        """The samples and their sequences in a reward model's own tokens, and how many were cut.
+        """Return the samples and their sequences in a reward model's own tokens, and how many were cut.
 
         The plan's memory holds no sequence above the job's longest. A score is read at the end, so that is kept.
         """

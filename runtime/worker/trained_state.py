@@ -1,4 +1,4 @@
-"""A rank's share of a trained model's state, as views of the optimizer's tensors that are named by logical chunk."""
+"""Gives a rank's share of a trained model's state, as views of the optimizer's tensors by logical chunk."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A worker with a program open: it executes each instruction that names its device."""
+"""Executes each instruction of an open program that names this worker's device."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -64,7 +64,7 @@ class Worker:
                     self.copies[item.target].release(WEIGHTS, write_back=False)
 
     def close(self) -> None:
-        """Megatron's hooks form cycles that the collector cannot see, so memory is released by hand."""
+        """Release all memory by hand, since Megatron's hooks form cycles that the collector cannot see."""
         for held in self.copies.values():
             held.release(PARTS, write_back=False)
         self.copies.clear()
@@ -154,7 +154,7 @@ class Worker:
         return None
 
     def _checkpoint_samples(self, item: CheckpointSamples) -> Report | None:
-        """Only a replica's leader has any."""
+        """Save the samples that a replica's leader holds for a later step."""
         layout, me = item.layout, self.device.index
         if layout.leader(layout.position(me).replica) != me:
             return None

@@ -1,11 +1,11 @@
-"""What the ranks of a layout exchange in a block, and at an optimizer step."""
+"""Prices what the ranks of a layout exchange in a block, and at an optimizer step."""
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.values import Values
 
 
 def combine_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
-    """Summing the TP ranks' partial results once."""
+    """Return the time to sum the TP ranks' partial results once."""
     size = layouts.hidden_bytes(tokens)
     if sequence_parallel:
         return layouts.tp_collective_s("reduce_scatter", size) + layouts.tp_collective_s("all_gather", size)
@@ -15,7 +15,9 @@ def combine_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> 
 def block_communication_s(
     layouts: LayoutBatch, tokens: Values, sequence_parallel: bool = False, pools: bool = False
 ) -> Values:
-    """Of one direction, for `tokens` on each rank. TP combines after attention and after the MLP.
+    """Return a block's communication time in one direction, for `tokens` on each rank.
+
+    TP combines after attention and after the MLP.
 
     With `pools`, all holders of experts get all tokens, as in our CUDA graphs.
     """
@@ -43,14 +45,17 @@ def block_communication_s(
 
 
 def backward_difference_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
-    """Backward combines beside the products for the weights' gradients, and gathers sequence-parallel inputs again."""
+    """Return how much longer a block communicates backward than forward.
+
+    Backward combines beside the GEMMs for the weights' gradients, and gathers sequence-parallel inputs again.
+    """
     hidden_share = 0.0 if layouts.costs.job.cluster.is_cpu else 1 - layouts.engine.overheads.exposed_share
     again_s = layouts.tp_collective_s("all_gather", layouts.hidden_bytes(tokens)) if sequence_parallel else 0.0
     return 2 * (again_s - hidden_share * combine_s(layouts, tokens, sequence_parallel))
 
 
 def block_collectives(layouts: LayoutBatch, sequence_parallel: bool) -> int:
-    """How many one direction issues."""
+    """Return how many collectives a block issues in one direction."""
     return (layouts.tp > 1) * (4 if sequence_parallel else 2) + 2 * (layouts.cp > 1) + 3 * (layouts.ep > 1)
 
 
@@ -59,7 +64,7 @@ def fsdp_gather_s(layouts: LayoutBatch, parameters: float) -> Values:
 
 
 def zero_reduction_s(layouts: LayoutBatch) -> Values:
-    """What an update adds to the gathers of its passes: nothing, where every part is shared out over all replicas."""
+    """Return what a ZeRO update adds to the gathers of its passes. It is 0 where all replicas shard every part."""
     size = sum(layouts.fullest_stage) * layouts.costs.job.value_bytes
     if not layouts.engine.gathers_weights:
         return layouts.collective_s("all_reduce", size, layouts.replicas, stride=1)
@@ -70,7 +75,7 @@ def zero_reduction_s(layouts: LayoutBatch) -> Values:
 
 
 def reduction_s(layouts: LayoutBatch) -> Values:
-    """Megatron sums the fp32 gradients after the last micro-batch, and gathers the weights after the step."""
+    """Return the time to sum the fp32 gradients before the optimizer's step, and to gather the weights after it."""
     (dense, routed), value_bytes = layouts.fullest_stage, layouts.costs.job.value_bytes
     groups = [(dense, layouts.replicas, layouts.tp), (routed, layouts.expert_replicas, layouts.ep * layouts.expert_tp)]
     time_s = sum(

@@ -1,4 +1,4 @@
-"""Two trainers that run in each other's bubbles: their schedule, and its time and memory."""
+"""Prices two trainers that run in each other's bubbles: their schedule, its time and its memory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from realplan.planner.spec.layout import Layout
 
 
 class TrainerCosts(NamedTuple):
-    """What fusion needs to know of a trainer's choices, in a menu's rows and columns."""
+    """Holds what fusion needs to know of a trainer's options, in the rows and columns of its `OptionCosts`."""
 
     passes_s: Values
     busy_s: Values
@@ -47,26 +47,29 @@ class TrainerCosts(NamedTuple):
 
 
 def estimate_s(first: TrainerCosts, second: TrainerCosts) -> Values:
-    """Without a schedule. Where the two fronts meet, a lane has waited for less than either pipeline's bubbles."""
+    """Estimate the time of a fused pair without making its schedule.
+
+    Where the two fronts meet, a lane has waited for less than either pipeline's bubbles.
+    """
     mine_s, theirs_s = first.passes_s - first.busy_s, second.passes_s - second.busy_s
     together_s = first.busy_s + second.busy_s + mine_s * theirs_s / np.maximum(mine_s + theirs_s, 1e-12)
     return np.maximum(together_s, np.maximum(first.passes_s, second.passes_s)) + first.optimizer_s + second.optimizer_s
 
 
 def serial_bytes(first: TrainerCosts, second: TrainerCosts) -> Values:
-    """What the activations need if the two take turns."""
+    """Return what the activations need if the two take turns."""
     return np.maximum(first.serial_bytes, second.serial_bytes)
 
 
 def passing_bytes(first: TrainerCosts, second: TrainerCosts) -> Values:
-    """One task runs at a time."""
+    """Return the memory of the one task that runs at a time, and of both trainers' messages."""
     messages = HELD_MESSAGES * (first.boundary_bytes + second.boundary_bytes)
     return np.maximum(first.passing_bytes, second.passing_bytes) + messages
 
 
 @dataclass(frozen=True)
 class FusedTrainers:
-    """The cost of a run that has a partner."""
+    """Prices a run that has a partner."""
 
     costs: CostModel
     run: Run
@@ -81,7 +84,7 @@ class FusedTrainers:
 
     @property
     def limit_bytes(self) -> float:
-        """What no schedule's activations exceed, however many micro-batches a step turns out to have."""
+        """Return the memory that no schedule's activations exceed, however many micro-batches a step has."""
         return float(serial_bytes(*self.trainers)) * max(
             run.options.fused_memory_factor or 1 for run in self.run.members
         )
@@ -92,13 +95,13 @@ class FusedTrainers:
 
     @cached_property
     def time_s(self) -> float:
-        """Neither is predicted to be faster for having company."""
+        """Return the pair's time in a step, which is never less than either trainer's alone."""
         fused_s = self.all_prices[0].training[0].times.updates * self.schedule().makespan_s
         return float(max(fused_s, self._longer_passes_s) + sum(trainer.optimizer_s for trainer in self.trainers))
 
     @property
     def is_as_fast_as_one(self) -> bool:
-        """Whether, to within 1%, one trainer's passes are all in the other's bubbles."""
+        """Say whether, to within 1%, one trainer's passes are all in the other's bubbles."""
         return bool(self.time_s - sum(trainer.optimizer_s for trainer in self.trainers) <= 1.01 * self._longer_passes_s)
 
     @property
@@ -106,7 +109,7 @@ class FusedTrainers:
         return float(max(trainer.passes_s for trainer in self.trainers))
 
     def schedule(self, micro_batches: Mapping[str, Sequence[int]] | None = None) -> FusedSchedule:
-        """For one update in which each call's replicas have so many micro-batches, or else as many as expected."""
+        """Return the schedule of one update, with so many micro-batches in each replica, or else as expected."""
         pipelines = [
             pipeline
             for prices, run in zip(self.all_prices, self.run.members, strict=True)
@@ -115,7 +118,7 @@ class FusedTrainers:
         return _annealed(tuple(pipelines), self.limit_bytes * (1 + 1e-9))
 
     def _pipelines(self, prices: OptionCosts, layout: Layout, counts: Sequence[int] | None) -> list[Pipeline]:
-        """A layout with fewer stages than there are lanes has several, each with some of its replicas."""
+        """Return a call's pipelines. With fewer stages than lanes it has several, each with some of its replicas."""
         slowdown, ((times, memory),) = self.costs.observed_slowdown(prices.call), prices.training
         counts = counts or [int(times.micro_batches.item())] * layout.dp
 

@@ -1,4 +1,4 @@
-"""The time of generation: prefill, then decoding in a batch that the KV cache bounds and that shrinks at the end."""
+"""Prices generation: prefill, then decoding in a batch that the KV cache bounds and that shrinks at the end."""
 
 from typing import NamedTuple
 
@@ -17,12 +17,12 @@ from realplan.planner.spec.dataflow import Call
 
 
 def replica_prompts(layouts: LayoutBatch, call: Call) -> Values:
-    """A prompt's samples share its prefill and its place in the cache."""
+    """Return how many prompts a replica has. A prompt's samples share its prefill and its place in the cache."""
     return np.ceil(replica_sequences(layouts, call) * layouts.costs.job.batch.prompts / call.sequences)
 
 
 def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0) -> tuple[Values, Values]:
-    """In each stretch, the slowest replica's running sequences, and the tokens that they hold if all have room."""
+    """Return, for each stretch, the slowest replica's running sequences and the tokens that they hold if all fit."""
     lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
     alive, steps, age = drain(lengths.response, call.sequences)
     running = np.clip(sequences * np.minimum(alive, most_alive) * slowest_replica_load(layouts, call), 1, sequences)
@@ -35,13 +35,13 @@ def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0
 
 
 class Pause(NamedTuple):
-    """`staying` has the replicas that take over this many unfinished samples, in a row for each of the call's."""
+    """Describes a pause with so many samples unfinished. `staying` has the replicas that take them over."""
 
     samples: int
     staying: LayoutBatch
 
     def sequences(self) -> Values:
-        """Of one staying replica."""
+        """Return how many sequences each staying replica takes over."""
         return np.ceil(self.samples / self.staying.dp)
 
     def running_and_cached(self, call: Call) -> tuple[Values, Values]:
@@ -61,7 +61,10 @@ def paused_times_s(
     pause: Pause,
     tail_prefill_tokens: Values,
 ) -> tuple[Values, Values]:
-    """Until the pause, and after it. The tail is prefilled anew, and decodes no faster than it would have in place."""
+    """Return the time until the pause, and the time after it.
+
+    The tail is prefilled anew, and decodes no faster than it would have in place.
+    """
     lengths = layouts.costs.job.lengths
     paused_at, (_, steps, age) = (
         pause_tokens(lengths.response, call, pause.samples),
@@ -82,7 +85,7 @@ def paused_times_s(
 def _whole_batch_s(
     layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
 ) -> tuple[Values, Values]:
-    """The prefill, and in each stretch one more token for all that are running."""
+    """Return the time of the prefill, and for each stretch the time of one more token for all that are running."""
     prompt, (running, cached) = layouts.costs.job.lengths.prompt, running_and_cached(layouts, call)
     # Sequences that were admitted and then had to give up their room are prefilled again.
     admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
@@ -101,7 +104,10 @@ def _prefill_s(
 
 
 def _token_s(layouts: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
-    """Where the cache is too small for a stretch, the sequences pass through that stretch in waves."""
+    """Return, for each stretch, the time of one more token for every running sequence.
+
+    Where the cache is too small for a stretch, the sequences pass through that stretch in waves.
+    """
     lengths = layouts.costs.job.lengths
     most = layouts.engine.most_running_sequences
     waves = np.ceil(np.clip(cached / cache_tokens, running / most, running))
@@ -110,7 +116,10 @@ def _token_s(layouts: LayoutBatch, call: Call, running: Values, cached: Values, 
 
 
 def _decoding_step_s(layouts: LayoutBatch, batch: Values, context: Values) -> Values:
-    """One more token for each sequence. A pipeline has a micro-batch in flight for each stage."""
+    """Return the time of one engine step, which gives each sequence one more token.
+
+    A pipeline has a micro-batch in flight for each stage.
+    """
     overheads = layouts.engine.overheads
     micro_batches = np.clip(np.floor(batch), 1, layouts.pp)
     share = batch / micro_batches

@@ -1,4 +1,4 @@
-"""Layouts that differ only in their number of replicas, so that numpy can price them together."""
+"""Groups layouts that differ only in their number of replicas, so that numpy can price them together."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ from realplan.planner.spec.layout import Engine, Layout
 
 @dataclass(frozen=True)
 class LayoutBatch:
-    """`dp` is a column, one row for each layout. Options broadcast against it along the second axis."""
+    """Stands for one model in several layouts that differ only in `dp`.
+
+    `dp` is a column, one row for each layout. Options broadcast against it along the second axis.
+    """
 
     costs: CostModel
     model: str
@@ -57,7 +60,7 @@ class LayoutBatch:
 
     @cached_property
     def expert_tp(self) -> int:
-        """Where `ep` does not divide the replicas, it takes up TP ranks. All rows of a grid agree on this."""
+        """Return how many TP ranks cut each expert. All rows of a batch must agree on this."""
         if self.engine.expert_cut == "tp_or_ep":
             return 1 if self.ep > 1 else self.tp
         if self.engine.expert_cut == "stated":
@@ -66,12 +69,12 @@ class LayoutBatch:
 
     @cached_property
     def replicas(self) -> Values:
-        """The devices that hold the same dense weights, or under FSDP share them out."""
+        """Return how many devices hold the same dense weights, or under FSDP shard them."""
         return self.dp * self.cp
 
     @cached_property
     def sharers(self) -> Values:
-        """The replicas that share out one copy of the optimizer's state, and under FSDP of all else."""
+        """Return how many replicas shard one copy of the optimizer's state, and under FSDP of all else."""
         most = self.engine.shard_devices
         return np.minimum(self.replicas, most) if most else self.replicas
 
@@ -85,14 +88,14 @@ class LayoutBatch:
 
     @cached_property
     def span(self) -> Values:
-        """How many consecutive devices hold all of a stage's weights between them."""
+        """Return how many consecutive devices hold all of a stage's weights between them."""
         if self.engine.gathers_weights:
             return self.sharers
         return np.full(self.dp.shape, math.lcm(self.tp, self.ep * self.expert_tp))
 
     @cached_property
     def stage_parameters(self) -> list[tuple[float, float]]:
-        """For each stage, one rank's dense parameters and those of its routed experts."""
+        """Return, for each stage, one rank's dense parameters and those of its routed experts."""
         counts = []
         for first, end in pairwise(accumulate(self.stage_layers, initial=0)):
             experts = self.shape.experts
@@ -108,7 +111,7 @@ class LayoutBatch:
 
     @cached_property
     def optimized_parameters(self) -> Values:
-        """The most whose optimizer state one device holds."""
+        """Return the most parameters whose optimizer state one device holds."""
         shares = (dense / self.replicas + routed / self.expert_replicas for dense, routed in set(self.stage_parameters))
         return np.max(list(shares), axis=0) * (self.replicas / self.sharers)
 
@@ -121,7 +124,7 @@ class LayoutBatch:
         return self.collective_s(operation, size_bytes, self.tp, stride=1)
 
     def collective_s(self, operation: Collective, size_bytes: Values, devices: Values, stride: int) -> Values:
-        """In groups of `devices` that lie `stride` apart."""
+        """Return the time of a collective in groups of `devices` that lie `stride` apart."""
         if isinstance(devices, int) and devices == 1:
             return 0.0
         return self._network.collective_s(operation, size_bytes, devices, self._crosses(devices * stride), stride)
@@ -135,7 +138,7 @@ class LayoutBatch:
 
     @cached_property
     def spread_nodes(self) -> int | None:
-        """The nodes of a pool that takes a few devices of each, whatever its devices' numbers say."""
+        """Return the nodes of a pool that takes a few devices of each, whatever its devices' numbers say."""
         return pool_nodes(self.costs.job, self.model, self.engine)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Device memory: what a copy of a model holds, and what a call needs while it runs.
+"""Prices device memory: what a copy of a model holds, and what a call needs while it runs.
 
 Every device of a mesh is charged as much as the mesh's fullest stage.
 """
@@ -60,7 +60,7 @@ def _block_bytes(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) 
 def _experts_differences(layouts: LayoutBatch, tokens: Values) -> tuple[Values, Values]:
     """Return what our layer of experts keeps beyond `_block_bytes`, and what its backward pass adds for a moment.
 
-    It keeps the routing, but no expert's result, since the router's weight is applied before the last product. Its
+    It keeps the routing, but no expert's result, since the router's weight is applied before the last GEMM. Its
     gradients are as large as its activations.
     """
     experts, roofline = layouts.shape.experts, layouts.layers.roofline
@@ -81,7 +81,7 @@ def _logits_bytes(layouts: LayoutBatch, tokens: Values, verb: Verb) -> Values:
 
 
 def _gathered_bytes(layouts: LayoutBatch) -> float:
-    """FSDP holds the embedding and the head whole, with the block in use and the next."""
+    """Return what FSDP holds whole: the embedding and the head, with the block in use and the next."""
     if not layouts.engine.gathers_weights:
         return 0.0
     others = max(0, layouts.shape.layers - 2) * layouts.layers.roofline.block_parameters
@@ -92,7 +92,7 @@ def _gathered_bytes(layouts: LayoutBatch) -> float:
 
 
 def inference_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
-    """One block's tensors, beside the stage's input and a result waiting to be sent; or the head's."""
+    """Return the working memory of inference: a block's tensors or the head's, beside the stage's input and result."""
     tokens = tokens / layouts.cp
     passing = np.maximum(_block_bytes(layouts, tokens, False), _logits_bytes(layouts, tokens, "infer"))
     return 2 * layouts.hidden_bytes(tokens) + passing + _gathered_bytes(layouts)
@@ -141,7 +141,7 @@ def _sampling_bytes(layouts: LayoutBatch, sequences: Values) -> Values:
 
 @dataclass(frozen=True)
 class TrainingMemory:
-    """Of one micro-batch: what a layer keeps, what passes between stages, and what exists only during a task."""
+    """Holds one micro-batch's memory: what a layer keeps, what passes between stages, and what a task adds."""
 
     stage_layers: tuple[int, ...]
     layer_bytes: Values
@@ -153,12 +153,15 @@ class TrainingMemory:
         return self.stage_layers[stage] * self.layer_bytes + self.boundary_bytes
 
     def peak_bytes(self, micro_batches: Values) -> Values:
-        """In 1F1B, with at most so many micro-batches."""
+        """Return the peak of activations in 1F1B, with at most so many micro-batches."""
         last = self.kept_bytes(-1) * np.minimum(1, micro_batches) + self.last_passing_bytes
         return np.maximum(self.in_flight_bytes(micro_batches) + self.passing_bytes, last)
 
     def in_flight_bytes(self, micro_batches: Values) -> Values:
-        """Of stages that are equally deep, the earliest has the most in flight."""
+        """Return the most that a stage keeps for its micro-batches in flight.
+
+        Of stages that are equally deep, the earliest has the most in flight.
+        """
         pp, stages = len(self.stage_layers), map(self.stage_layers.index, set(self.stage_layers))
         return reduce(np.maximum, (np.minimum(pp - stage, micro_batches) * self.kept_bytes(stage) for stage in stages))
 
@@ -166,7 +169,10 @@ class TrainingMemory:
 def training_memory(
     layouts: LayoutBatch, tokens: Values, recompute: Recompute, sequence_parallel: bool
 ) -> TrainingMemory:
-    """`tokens` is the most in a micro-batch. Fused attention keeps no scores, so `selective` saves nothing."""
+    """Return the memory of training on micro-batches of at most `tokens`.
+
+    Fused attention keeps no scores, so `selective` saves nothing.
+    """
     shape, value_bytes, tokens = layouts.shape, layouts.costs.job.value_bytes, tokens / layouts.cp
     block = _block_bytes(layouts, tokens, sequence_parallel)
     boundary = layouts.hidden_bytes(tokens) / (layouts.tp if sequence_parallel else 1)

@@ -1,4 +1,4 @@
-"""The options that a call can take under given layouts, each with its time and its working memory."""
+"""Prices the options that a call can take under given layouts, each with its time and its working memory."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -44,7 +44,7 @@ _CACHE_SHARES = 2 ** np.array([0.25, 0, -0.25, -0.5, -0.75, -1, -1.25, -1.5, -2,
 
 
 class TrainingColumns(NamedTuple):
-    """The columns that have one kind of recomputation. The times are before any observed slowdown."""
+    """Holds the columns that have one kind of recomputation. The times are before any observed slowdown."""
 
     times: TrainingTimes
     memory: TrainingMemory
@@ -52,7 +52,7 @@ class TrainingColumns(NamedTuple):
 
 @dataclass(frozen=True)
 class OptionCosts:
-    """Arrays have a row for each layout of the grid, and a column for each choice. `tail_s` is a part of `time_s`."""
+    """Holds a call's prices, in arrays with a row for each layout and a column for each choice of options."""
 
     layouts: LayoutBatch
     call: Call
@@ -73,7 +73,7 @@ class OptionCosts:
     def options(self, row: int, column: int) -> Options:
         entry, layouts, kv_cache_gib = self.entry, self.layouts, self.entry.kv_cache_gib
         if self.call.verb == "generate" and not kv_cache_gib:
-            kv_cache_gib = float(f"{self.cache_tokens[row, column] * kv_bytes_per_token(grid) / GIB:.3g}")
+            kv_cache_gib = float(f"{self.cache_tokens[row, column] * kv_bytes_per_token(layouts) / GIB:.3g}")
         tokens = entry.micro_batch_tokens or int(self.budget_tokens[row, column])
         return Options(
             micro_batch_tokens=None if entry.micro_batch_sequences else tokens,
@@ -86,11 +86,11 @@ class OptionCosts:
 
     @property
     def ranking(self) -> Values:
-        """Each row's columns, the fastest first."""
+        """Return each row's columns, the fastest first."""
         return np.lexsort((self.working_bytes, with_fullness(self.time_s, self.working_bytes, self.layouts.costs)))
 
     def fastest_that_fits(self, row: int, free_bytes: float) -> int:
-        """The column to take. Where none fits, it is the smallest."""
+        """Return the column of the fastest choice that fits, or else of the smallest."""
         working = self.working_bytes[row]
         return next(int(column) for column in self.ranking[row] if working[column] <= max(free_bytes, working.min()))
 
@@ -100,7 +100,7 @@ def with_fullness(time_s: Values, working_bytes: Values, costs: CostModel) -> Va
 
 
 def price_options(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
-    """Keys that the entry gives are fixed, and the others vary."""
+    """Price a call's options under each layout. Keys that the entry gives are fixed, and the others vary."""
     if call.verb != "generate":
         return _as_observed(_pass_prices(layouts, call, entry))
     if not entry.tail:
@@ -112,17 +112,17 @@ def price_options(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionC
 
 @lru_cache(maxsize=512)
 def prices_on(costs: CostModel, call: Call, layout: Layout, entry: CallEntry) -> OptionCosts:
-    """For one layout. Variants of a plan have most of theirs in common."""
+    """Price a call's options under one layout, and remember them. Variants of a plan have most of theirs in common."""
     return price_options(LayoutBatch.of(costs, call.model, layout), call, entry)
 
 
 def entry_of_run(run: Run) -> CallEntry:
-    """The one choice that the run's call makes for all its samples."""
+    """Return the entry that fixes every option as the run has it."""
     return Placement(run.copy.layout, run.options, tail=run.tail if run.call.verb == "generate" else None).to_entry()
 
 
 def prices_of_run(layouts: LayoutBatch, run: Run, **changes: Any) -> OptionCosts:
-    """On any grid, and with some of its options changed."""
+    """Price a run under other layouts, or with some of its options changed."""
     return price_options(layouts, run.call, entry_of_run(replace(run, options=replace(run.options, **changes))))
 
 
@@ -132,7 +132,7 @@ def _as_observed(prices: OptionCosts) -> OptionCosts:
 
 
 def _ladder(top: float) -> Values:
-    """1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32 and so on, up to the first that reaches `top`."""
+    """Return 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32 and so on, up to the first that reaches `top`."""
     rungs = np.concatenate([[1, 2, 3], np.outer(2 ** np.arange(24), [4, 5, 6]).ravel()])
     return rungs[: np.searchsorted(rungs, top) + 1]
 
@@ -144,7 +144,7 @@ def _sequence_parallel(layouts: LayoutBatch, call: Call, entry: CallEntry) -> bo
 def _micro_batches(
     entry: CallEntry, usual: Values, longest: int, mean: float, sequences: Values
 ) -> tuple[Values, Values]:
-    """Token budgets, cut to what the sequences can fill, and how many sequences of mean length each takes."""
+    """Return token budgets, cut to what the sequences can fill, and how many sequences of mean length each takes."""
     if entry.micro_batch_sequences:
         count = np.minimum(entry.micro_batch_sequences, sequences)
         return count * longest, count
@@ -219,7 +219,7 @@ def generation_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, pause:
 
 
 def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) -> Values:
-    """Rounded up to the three digits that a plan states."""
+    """Return the KV budgets to try, rounded up to the three digits that a plan states."""
     longest, sequences = layouts.engine.in_pages(layouts.costs.job.lengths.longest), replica_sequences(layouts, call)
     needed = running_and_cached(layouts, call)[1].max(axis=0, initial=0)
     if pause:

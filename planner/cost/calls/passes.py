@@ -1,4 +1,4 @@
-"""The time of inference and training: packed micro-batches through a pipeline."""
+"""Prices inference and training, which send packed micro-batches through a pipeline."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ HOST_MEMORY_BYTE_S = 100e9
 
 @dataclass(frozen=True)
 class StageTimes:
-    """One micro-batch's time in each kind of layer, and in passing from one stage to the next."""
+    """Holds one micro-batch's time in each kind of layer, and in passing from one stage to the next."""
 
     embedding_s: Values
     block_s: Values
@@ -38,7 +38,7 @@ class StageTimes:
     send_s: Values
 
     def latency_s(self, stage_layers: tuple[int, ...]) -> Values:
-        """Through all the stages."""
+        """Return one micro-batch's time through all the stages."""
         return self.embedding_s + sum(stage_layers) * self.block_s + self.head_s + (len(stage_layers) - 1) * self.send_s
 
     def slowest_s(self, stage_layers: tuple[int, ...]) -> Values:
@@ -55,13 +55,16 @@ class StageTimes:
         return times
 
     def pipeline_s(self, stage_layers: tuple[int, ...], micro_batches: Values) -> Values:
-        """One micro-batch passes every stage, and the others follow at the pace of the slowest."""
+        """Return the time in which one micro-batch passes every stage, and the rest follow at the slowest's pace."""
         return self.latency_s(stage_layers) + (micro_batches - 1) * self.slowest_s(stage_layers)
 
 
 @dataclass(frozen=True)
 class TrainingTimes:
-    """`both` is a micro-batch's forward and backward pass. The figures in seconds are of a whole step."""
+    """Holds the times of a train call.
+
+    `both` is a micro-batch's forward and backward pass. The figures in seconds are of a whole step.
+    """
 
     stage_layers: tuple[int, ...]
     updates: int
@@ -76,7 +79,7 @@ class TrainingTimes:
 
     @property
     def busy_s(self) -> Values:
-        """The part of the passes in which a stage works, in the mean over the stages."""
+        """Return the part of the passes in which a stage works, in the mean over the stages."""
         all_stages_s = self.both.latency_s(self.stage_layers) + self.both.send_s
         return self.updates * self.micro_batches * all_stages_s / len(self.stage_layers)
 
@@ -89,7 +92,7 @@ def inference_time_s(layouts: LayoutBatch, call: Call, micro_batches: Values, se
 def training_times(
     layouts: LayoutBatch, call: Call, micro_batches: Values, recomputes: list[Recompute], sequence_parallel: bool
 ) -> list[TrainingTimes]:
-    """One for each kind of recomputation."""
+    """Return the times of a train call with each kind of recomputation."""
     job, batch = layouts.costs.job, _MicroBatch.of(layouts, call, micro_batches, sequence_parallel)
     updates = job.batch.minibatches * job.algorithm.update_epochs
     (forward, boths), optimizer_s = batch.forward_and_backward(recomputes), updates * _update_s(layouts)
@@ -112,7 +115,7 @@ class _MicroBatch:
         return self._forward(self._block_s("block_forward_s", block_communication_s(*self._communicating)))
 
     def forward_and_backward(self, recomputes: list[Recompute]) -> tuple[StageTimes, list[StageTimes]]:
-        """The forward pass alone, and both passes with each kind of recomputation."""
+        """Return the times of the forward pass alone, and of both passes with each kind of recomputation."""
         layouts, layers = self.layouts, self.layouts.layers
         communication_s = block_communication_s(*self._communicating)
         forward_s = self._block_s("block_forward_s", communication_s)
@@ -147,7 +150,10 @@ class _MicroBatch:
         )
 
     def _block_s(self, quantity: LayerQuantity, communication_s: Values) -> Values:
-        """The device's time, or Python's to issue the work if that is longer. A profile has the latter in it."""
+        """Return a block's time on the device, or Python's to issue it if that is longer.
+
+        A profile includes the latter.
+        """
         layouts, roofline = self.layouts, self.layouts.layers.roofline
         passes = 2 if quantity == "block_backward_s" else 1
         time_s = roofline.value(quantity, self.tokens, self.context)
@@ -158,7 +164,7 @@ class _MicroBatch:
         return time_s if layouts.layers.measured else np.maximum(time_s, roofline.launch_s(passes * operations))
 
     def _head_s(self, quantity: LayerQuantity) -> Values:
-        """Our runtime gives only response tokens logits. A scalar head costs as little as an embedding lookup."""
+        """Return the head's time. A scalar head costs as little as an embedding lookup."""
         layouts, lengths = self.layouts, self.layouts.costs.job.lengths
         if layouts.shape.scalar_head:
             return layouts.layers("embedding_forward_s", self.tokens)
@@ -166,7 +172,10 @@ class _MicroBatch:
         return layouts.layers(quantity, self.tokens * share)
 
     def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:
-        """FSDP moves one block's weights while it computes another's, and the two slow each other."""
+        """Return a block's time with its gathers.
+
+        FSDP moves one block's weights while it computes another's, and the two slow each other.
+        """
         if not self.layouts.engine.gathers_weights:
             return compute_s
         roofline = self.layouts.layers.roofline
@@ -176,7 +185,10 @@ class _MicroBatch:
         )
 
     def _ends_gather_s(self) -> Values:
-        """Nothing hides FSDP's first gather, which brings the embedding, the head and a block."""
+        """Return the time of FSDP's first gather, which nothing hides.
+
+        It brings the embedding, the head and a block.
+        """
         layouts = self.layouts
         if not layouts.engine.gathers_weights:
             return 0.0
@@ -185,7 +197,10 @@ class _MicroBatch:
 
 
 def _host_step_s(layouts: LayoutBatch) -> Values:
-    """Gradients go down and weights come up, and a node's devices share its memory's bandwidth."""
+    """Return the time of an optimizer step on the CPU.
+
+    Gradients go down and weights come up, and a node's devices share its memory's bandwidth.
+    """
     job, parameters = layouts.costs.job, layouts.optimized_parameters
     on_node = np.minimum(np.ceil(layouts.size / (layouts.spread_nodes or 1)), job.cluster.devices_per_node)
     copies_s = layouts.costs.network.host.time_s(parameters * (4 + job.value_bytes))

@@ -1,4 +1,4 @@
-"""The time and the working memory of one run, whole or fused."""
+"""Prices one run, whole or fused."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,7 +16,10 @@ class RunCost(NamedTuple):
 
 
 def cost_of(costs: CostModel, run: Run) -> RunCost:
-    """Any step may divide its samples otherwise, so a part is charged the memory of the whole."""
+    """Return a run's time and working memory.
+
+    Any step may divide its samples otherwise, so a part is charged the memory of the whole.
+    """
     if run.partner:
         pair = FusedTrainers(costs, run)
         return RunCost(pair.time_s, pair.working_bytes)

@@ -1,4 +1,4 @@
-"""How pausing generation divides a step's samples, and the costs of a job that has only one of the two parts."""
+"""Works out how pausing generation divides a step's samples, and the costs of either part alone."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -11,17 +11,20 @@ from realplan.planner.spec.lengths import Length
 
 
 def pause_tokens(response: Length, call: Call, tail_samples: int) -> float:
-    """How long the responses are when only this many are unfinished."""
+    """Return how long the responses are when only this many are unfinished."""
     return response.quantile(1 - tail_samples / call.sequences)
 
 
 def expected_tail(response: Length, call: Call, tail_samples: int) -> int:
-    """Where more than the tail's share reach the cap, they all end together, and leave no tail."""
+    """Return how many samples are expected in the tail.
+
+    Where more than the tail's share reach the cap, they all end together, and leave no tail.
+    """
     return tail_samples if pause_tokens(response, call, tail_samples) < response.max else 0
 
 
 def narrowed(costs: CostModel, call: Call, samples: Samples, tail: Tail | None) -> tuple[CostModel, Call]:
-    """The call as if these samples were all that it had."""
+    """Return the cost model and the call as if these samples were all that the call had."""
     if not tail:
         return costs, call
     response = costs.job.lengths.response

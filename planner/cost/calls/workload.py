@@ -1,4 +1,4 @@
-"""What the busiest replica of a call has to do, given the distribution of lengths."""
+"""Works out what the busiest replica of a call has to do, given the distribution of lengths."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,17 +20,17 @@ def minibatch_sequences(layouts: LayoutBatch, call: Call) -> float:
 
 
 def replica_sequences(layouts: LayoutBatch, call: Call) -> Values:
-    """Between two optimizer steps, or in the whole of another call."""
+    """Return the busiest replica's sequences between two optimizer steps, or in the whole of another call."""
     return call.together * np.ceil(minibatch_sequences(layouts, call) / call.together / layouts.dp)
 
 
 def _rarest(count: float) -> float:
-    """Blom's estimate of the share of a distribution that lies beyond the largest of `count` draws."""
+    """Return Blom's estimate of the share of a distribution that lies beyond the largest of `count` draws."""
     return 0.625 / (count + 0.25)
 
 
 def replica_tokens(layouts: LayoutBatch, call: Call) -> tuple[Values, Values]:
-    """Its tokens, and the length of the sequence that a random one of them is in, which attention's cost follows.
+    """Return the busiest replica's tokens, and the length of the sequence that a random one of them is in.
 
     Replicas are balanced by tokens, but one of them has the longest sequence, and no balance cuts that.
     """
@@ -42,21 +42,21 @@ def replica_tokens(layouts: LayoutBatch, call: Call) -> tuple[Values, Values]:
 
 
 def unlucky_tokens(lengths: Lengths, sequences: Values) -> Values:
-    """The most that this many packed sequences are expected to hold, with one of them at the cap."""
+    """Return the most tokens that so many packed sequences are expected to hold, with one of them at the cap."""
     others, deviation = sequences - 1, np.sqrt(max(0.0, lengths.mean_square - lengths.mean**2))
     rest = others * lengths.mean + UNLUCKY_DEVIATIONS * deviation * np.sqrt(others)
     return lengths.longest + np.minimum(rest, others * lengths.longest)
 
 
 def slowest_replica_load(layouts: LayoutBatch, call: Call) -> Values:
-    """Responses' lengths are not known beforehand, so one replica draws more tokens than the mean, by this factor."""
+    """Return the factor by which one replica draws more tokens than the mean, as lengths are not known before."""
     response = layouts.costs.job.lengths.response
     spread = np.sqrt(max(0.0, response.moment(2) / response.moment(1) ** 2 - 1) / replica_sequences(layouts, call))
     return 1 + spread * np.sqrt(np.log(np.minimum(layouts.dp, call.sequences)))
 
 
 class Drain(NamedTuple):
-    """Stretches of decoding, along a first axis: the share of sequences still running, its steps, and their age."""
+    """Divides decoding into stretches, along a first axis: the share still running, its steps, and their age."""
 
     alive: Values
     steps: Values
@@ -65,7 +65,7 @@ class Drain(NamedTuple):
 
 @lru_cache(maxsize=64)
 def drain(response: Length, sequences: int) -> Drain:
-    """Up to the longest response expected in the whole batch. The prefill has given each its first token."""
+    """Return how a batch empties, up to its longest expected response. The prefill has given each its first token."""
     rarest = _rarest(sequences)
     shares = np.unique(np.concatenate([np.linspace(1 - 1e-4, rarest, 200), np.geomspace(1 - 1e-4, rarest, 200)]))[::-1]
     ends = np.array([response.quantile(1 - share) for share in shares])

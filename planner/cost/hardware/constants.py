@@ -1,13 +1,16 @@
-"""What each fitted constant means. `fitted.py` holds their values. A share is a share of the datasheet's figure."""
+"""Says what each fitted constant means.
+
+`fitted.py` holds their values. A share is a share of the datasheet's figure.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Preset:
-    """How near one kind of device comes to its datasheet."""
+    """Says how near one kind of device comes to its datasheet."""
 
-    # A matrix product: its least time, its rates, the outputs that a last, part-filled wave of tiles wastes, and
+    # A GEMM: its least time, its rates, the outputs that a last, part-filled wave of tiles wastes, and
     # writing an output, counted as this much more depth.
     kernel_s: float
     matmul_share: float
@@ -41,7 +44,7 @@ class Preset:
 
 @dataclass(frozen=True)
 class Common:
-    """What does not depend on the device."""
+    """Holds the constants that do not depend on the device."""
 
     # Links between nodes. A ring collective pays a hop for each member.
     inter_node_latency_s: float
@@ -55,7 +58,7 @@ class Common:
 
 @dataclass(frozen=True)
 class Overheads:
-    """What an engine adds to the kernels."""
+    """Holds what an engine adds to the kernels."""
 
     # The time of norms, activations and additions, over that of reading and writing each tensor once.
     unfused_traffic: float

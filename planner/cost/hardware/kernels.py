@@ -1,4 +1,4 @@
-"""The time of single kernels on one device."""
+"""Prices single kernels on one device."""
 
 from dataclasses import dataclass
 
@@ -9,13 +9,13 @@ from realplan.planner.cost.values import Values
 
 
 def _slower(first_s: Values, second_s: Values) -> Values:
-    """Arithmetic and memory traffic overlap, though not fully where they are about equal."""
+    """Return the time of arithmetic and memory traffic, which overlap, though not fully where they are about equal."""
     return np.cbrt(first_s * first_s * first_s + second_s * second_s * second_s)
 
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """`flop_s` and `byte_s` are the datasheet's."""
+    """Prices kernels on one device. `flop_s` and `byte_s` are the datasheet's."""
 
     preset: Preset
     common: Common
@@ -30,13 +30,19 @@ class KernelTimes:
         return preset.kernel_s + _slower(self._arithmetic_s(flops, preset.matmul_share), self._read_s(values))
 
     def attention_s(self, tokens: Values, keys: Values, width: Values) -> Values:
-        """Each token sees `keys` keys. `width` sums, over the query heads, the sizes of a key and a value."""
+        """Return the time of fused attention over whole sequences.
+
+        Each token sees `keys` keys. `width` sums, over the query heads, the sizes of a key and a value.
+        """
         preset = self.preset
         flops = 2 * tokens * (keys + preset.attention_ramp_tokens / 2) * width
         return preset.attention_kernel_s + self._arithmetic_s(flops, preset.attention_share)
 
     def decode_attention_s(self, keys: Values, cached_width: Values, width: Values) -> Values:
-        """`keys` counts those of all sequences, and `cached_width` the numbers that are read for each."""
+        """Return the time of attention over the KV cache.
+
+        `keys` counts those of all sequences, and `cached_width` the numbers that are read for each.
+        """
         preset = self.preset
         reading_s = cached_width * self.value_bytes / (self.byte_s * preset.decode_memory_share)
         return preset.decode_kernel_s + keys * _slower(
@@ -44,18 +50,24 @@ class KernelTimes:
         )
 
     def experts_s(self, visits: Values, experts_used: Values, parameters: Values) -> Values:
-        """`visits` counts pairs of a token and an expert on this rank, and `parameters` are one expert's here."""
+        """Return the time of one kernel for all of a rank's experts.
+
+        `visits` counts pairs of a token and an expert on this rank, and `parameters` are one expert's here.
+        """
         preset = self.preset
         flops = 2 * (visits + experts_used * preset.expert_padding_tokens) * parameters
         arithmetic_s = self._arithmetic_s(flops, preset.experts_share)
         return preset.experts_kernel_s + _slower(arithmetic_s, self._read_s(experts_used * parameters))
 
     def stream_s(self, size_bytes: Values) -> Values:
-        """Reading and writing that goes with hardly any arithmetic."""
+        """Return the time of reading and writing that goes with hardly any arithmetic."""
         return size_bytes / (self.byte_s * self.preset.memory_share)
 
     def busiest_rank_load(self, experts: Values, ep: Values) -> Values:
-        """Over the mean. A rank sums its experts' uneven loads, and the largest of `ep` such sums sets the pace."""
+        """Return the busiest rank's load of experts, over the mean.
+
+        A rank sums its experts' uneven loads, and the largest of `ep` such sums sets the pace.
+        """
         return np.minimum(ep, 1 + self.common.routing_skew * np.sqrt(2 * np.log(ep) * ep / experts))
 
     def _arithmetic_s(self, flops: Values, share: float) -> Values:
@@ -66,5 +78,5 @@ class KernelTimes:
 
 
 def experts_in_use(tokens: Values, experts: Values, top_k: Values) -> Values:
-    """How many are chosen by at least one of the tokens."""
+    """Return how many experts are chosen by at least one of the tokens."""
     return experts * (1 - (1 - top_k / experts) ** tokens)

@@ -1,4 +1,4 @@
-"""The time of collectives, sends and copies."""
+"""Prices collectives, sends and copies."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -28,7 +28,10 @@ _STAND_INS: dict[str, LinkOperation] = {"one_shot_all_reduce": "all_reduce", "al
 
 
 def intra_node_s(preset: Preset, byte_s: float, operation: Collective, size_bytes: Values, devices: Values) -> Values:
-    """Each device passes on all but its own share, twice for an all-reduce. `byte_s` is the datasheet's."""
+    """Return the time of a collective inside a node.
+
+    Each device passes on all but its own share, twice for an all-reduce. `byte_s` is the datasheet's.
+    """
     latency_s = preset.link_latency_s + preset.link_hop_s * (devices - 1)
     rate = byte_s * preset.link_share
     if operation == "all_reduce":
@@ -63,7 +66,7 @@ class Network:
 
     @cached_property
     def inter_node(self) -> Link:
-        """Never better than the link inside a node."""
+        """Return the link between nodes, which is never better than the one inside a node."""
         gbyte_s = self._cluster.inter_node_gbyte_s or self._cluster.datasheet.inter_node_gbyte_s
         nominal = Link(self._common.inter_node_latency_s, gbyte_s * GBYTE * self._common.inter_node_share)
         link = self._measured_link("send", "inter_node") or nominal
@@ -76,7 +79,7 @@ class Network:
 
     @cached_property
     def local(self) -> Link:
-        """A copy within a device, which reads and writes each byte."""
+        """Return the speed of a copy within a device, which reads and writes each byte."""
         nominal = self._cluster.datasheet.memory_gbyte_s * GBYTE * self._preset.memory_share / 2
         return self._measured_link("device_copy") or Link(self._preset.kernel_s, nominal)
 
@@ -84,7 +87,7 @@ class Network:
         return len({end // self.devices_per_node for mesh in meshes for end in (mesh[0], mesh[-1])}) == 1
 
     def crosses_nodes(self, first: int, devices: Values, block: Values) -> Values:
-        """Whether, in a mesh cut into blocks of consecutive devices, some block lies on two nodes."""
+        """Say whether, in a mesh cut into blocks of consecutive devices, some block lies on two nodes."""
         to_border = self.devices_per_node - first % self.devices_per_node
         second_border_cuts = (devices > to_border + self.devices_per_node) & (self.devices_per_node % block != 0)
         return (devices > to_border) & ((to_border % block != 0) | second_border_cuts)
@@ -95,7 +98,10 @@ class Network:
     def collective_s(
         self, operation: Collective, size_bytes: Values, devices: Values, crosses: Values, stride: int = 1
     ) -> Values:
-        """A group of `devices` that lie `stride` apart. `size_bytes` is the whole buffer of one of them."""
+        """Return the time of a collective among `devices` that lie `stride` apart.
+
+        `size_bytes` is the whole buffer of one of them.
+        """
         inside_s = intra_node_s(self._preset, self._intra_byte_s, operation, size_bytes, devices)
         profiled = _STAND_INS.get(operation, operation)
         if correction := self._corrections.get((profiled, "intra_node")):
@@ -108,7 +114,10 @@ class Network:
         return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
 
     def _across_nodes_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
-        """In a ring, a node's `members` pool their links. In an all-to-all each sends its own data."""
+        """Return the time of a collective that spans nodes.
+
+        In a ring, a node's `members` pool their links. In an all-to-all each sends its own data.
+        """
         link = self.inter_node
         if operation == "all_to_all":
             return link.time_s(size_bytes * np.maximum(1, devices - members) / devices)
@@ -120,7 +129,10 @@ class Network:
         return [table for table in self._tables if (table.operation, table.span) == (operation, span)]
 
     def _measured_link(self, operation: LinkOperation, span: Reach = "intra_node") -> Link | None:
-        """The smallest message gives the latency, and the one nearest a bucket's size the bandwidth."""
+        """Return a link as the profile measured it.
+
+        The smallest message gives the latency, and the one nearest a bucket's size the bandwidth.
+        """
         points = [point for table in self._measured(operation, span) for point in table.points]
         if not points:
             return None
@@ -129,7 +141,10 @@ class Network:
 
     @cached_property
     def _corrections(self) -> dict[tuple[str, str], Correction]:
-        """Between nodes, a profile's groups have one member on each."""
+        """Return the profile's correction of each collective.
+
+        Between nodes, a profile's groups have one member on each.
+        """
         corrections: dict[tuple[str, str], Correction] = {}
         for operation, span in product(PROFILED_COLLECTIVES, get_args(Reach)):
             if tables := [table for table in self._measured(operation, span) if table.devices > 1]:

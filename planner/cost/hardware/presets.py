@@ -1,4 +1,4 @@
-"""Which constants price a cluster's device."""
+"""Says which constants price a cluster's device."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""One TP rank's share of a transformer block, in numbers: its products, its traffic, and what backward keeps.
+"""Counts one TP rank's share of a transformer block: its GEMMs, its memory traffic, and what backward keeps.
 
 Counts are for one token. Where a model has both dense and expert layers, they are means over its layers.
 """
@@ -24,7 +24,7 @@ class BlockSizes:
 
     @property
     def gemms(self) -> list[tuple[float, float, float]]:
-        """(share of the layers, columns, depth) of each matrix product, but for the routed experts'."""
+        """Return (share of the layers, columns, depth) for each GEMM, but for the routed experts'."""
         shape, latent = self.shape, self.shape.latent
         projections = [(self.qkv_values, float(shape.hidden))]
         if latent:
@@ -53,36 +53,39 @@ class BlockSizes:
 
     @property
     def decoding_width(self) -> float:
-        """Latent attention decodes in the compressed space, where every head reads the whole cached vector."""
+        """Return the width of attention in decoding.
+
+        Latent attention decodes in the compressed space, where every head reads the whole cached vector.
+        """
         latent = self.shape.latent
         return self.heads * (2 * latent.kv_rank + latent.rope_dim) if latent else self.attention_width
 
     @property
     def visits(self) -> float:
-        """To routed experts."""
+        """Return how many routed experts a token visits."""
         return self.expert_layer_share * self.shape.experts.top_k if self.shape.experts else 0.0
 
     @property
     def unsharded_traffic(self) -> float:
-        """Each norm reads and writes, and two residual additions read twice and write."""
+        """Return the values that the norms and the two residual additions read and write."""
         return (2 * self.shape.norms_per_layer + 6) * self.shape.hidden
 
     @property
     def sharded_traffic(self) -> float:
-        """Rotating q and k, the MLP's activation, and sorting tokens to their experts and back."""
+        """Return the values moved in rotating q and k, in the MLP's activation, and in sorting for experts."""
         rotation = (4 if self.shape.architecture.qk_norm else 2) * self.qkv_values
         return rotation + self.shape.mlp_matrices * self._mlp_width + 4 * self.visits * self.shape.hidden
 
     @property
     def unsharded_kept(self) -> float:
-        """Each norm's input and output, which only sequence parallelism divides."""
+        """Count each norm's input and output, which only sequence parallelism divides."""
         latent = self.shape.latent
         compressed = latent.query_rank + latent.kv_rank if latent else 0
         return 2 * (self.shape.norms_per_layer * self.shape.hidden + compressed)
 
     @property
     def sharded_kept(self) -> float:
-        """q, k and v, attention's output, and the MLPs' tensors."""
+        """Count what TP divides of the kept values: q, k and v, attention's output, and the MLPs' tensors."""
         shape = self.shape
         normed = (self.heads + shape.local_kv_heads(self.tp)) * shape.head_dim if shape.architecture.qk_norm else 0
         attention = self.qkv_values + normed + self.heads * shape.value_dim
@@ -90,7 +93,7 @@ class BlockSizes:
 
     @property
     def routed_kept(self) -> float:
-        """Each visit's input to its expert, the expert's tensors, and its output."""
+        """Count each visit's input to its expert, the expert's tensors, and its output."""
         shape = self.shape
         return (
             self.visits * (2 * shape.hidden + shape.mlp_matrices * shape.experts.ffn / self.tp) if shape.experts else 0
@@ -98,7 +101,7 @@ class BlockSizes:
 
     @property
     def _mlps(self) -> list[tuple[float, float]]:
-        """(share of the layers, width on this rank) of the MLPs that every token passes."""
+        """Return (share of the layers, width on this rank) for the MLPs that every token passes."""
         shape, share = self.shape, self.expert_layer_share
         shared = shape.experts.ffn * shape.experts.shared if shape.experts else 0
         return [(part, width / self.tp) for part, width in ((1 - share, shape.ffn), (share, shared)) if part and width]

@@ -1,4 +1,4 @@
-"""The cost of one rank's layers: the preset's curves, bent to pass through a profile's points where it has any."""
+"""Prices one rank's layers by the preset's curves, bent to pass through a profile's points where it has any."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,7 +12,7 @@ from realplan.planner.cost.values import Values
 
 
 class LayerCosts:
-    """The one interface of presets and profiles. `profiled` models what the tables measured."""
+    """Gives a layer's costs, from a preset and a profile alike. `profiled` models what the tables measured."""
 
     def __init__(self, roofline: Roofline, profiled: Roofline, tables: Iterable[LayerTable]) -> None:
         self.roofline, self._profiled = roofline, profiled

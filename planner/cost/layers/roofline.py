@@ -1,4 +1,4 @@
-"""The time and memory of one rank's layers, summed from their kernels. Communication is not in them."""
+"""Gives the time and memory of one rank's layers, summed from their kernels. Communication is not in them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,18 +15,18 @@ from realplan.planner.models.shape import Shape
 from realplan.planner.program.limits import graph_sequences
 from realplan.planner.program.sharding.shard_map import block_parameters
 
-# Operations that Python issues for a block's forward pass, and those of them that are neither product nor attention.
+# Operations that Python issues for a block's forward pass, and those of them that are neither GEMM nor attention.
 BLOCK_OPERATIONS, SMALL_KERNELS = 14, 6
 # Adam reads and writes three fp32 values a parameter, and the gradient is read for its norm, clipped, and applied.
 OPTIMIZER_TRAFFIC_BYTES = 44
 
-# The products are summed once at these token counts, and interpolated between them. That keeps pricing quick.
+# The GEMMs are summed once at these token counts, and interpolated between them. That keeps pricing quick.
 _TOKENS = np.concatenate([2 ** np.arange(0, 17, 0.25), [2.0**20, 2.0**45]])
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """One TP rank of one model, on one kind of device under one engine."""
+    """Prices one TP rank of one model, on one kind of device under one engine."""
 
     shape: Shape
     tp: int
@@ -50,7 +50,7 @@ class Roofline:
 
     @cached_property
     def block_parameters(self) -> int:
-        """Of a block with all its experts."""
+        """Return the parameters of a block with all its experts."""
         return block_parameters(self.shape, self.tp, with_experts=True)
 
     def launch_s(self, operations: float) -> float:
@@ -66,7 +66,10 @@ class Roofline:
         return np.maximum(self.launch_s(BLOCK_OPERATIONS), self._dense_s(tokens) + self.attention_s(tokens, context))
 
     def block_backward_s(self, tokens: Values, context: Values) -> Values:
-        """Two products for each forward one. Fused attention also repeats its forward scores."""
+        """Return a block's backward time, with two GEMMs for each forward one.
+
+        Fused attention also repeats its forward scores.
+        """
         work_s = 2 * self._dense_s(tokens) + 2.5 * self.attention_s(tokens, context)
         return np.maximum(self.launch_s(2 * BLOCK_OPERATIONS), work_s + self._accumulate_s(self._held_parameters))
 
@@ -75,7 +78,7 @@ class Roofline:
         return self.block_forward_s(tokens, context) + storing_s
 
     def block_decode_s(self, batch: Values, context: Values) -> Values:
-        """Decoding replays a captured graph, so it has no floor of launch time."""
+        """Return a block's time in decoding, which replays a graph and so has no floor of launch time."""
         shape = self.shape
         cached = shape.kv_values_per_token(self.tp)
         keys = batch * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
@@ -88,14 +91,17 @@ class Roofline:
         return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)
 
     def attention_s(self, tokens: Values, context: Values) -> Values:
-        """A token sees half of its sequence on average, and under a window nearly all of the window."""
+        """Return the time of attention proper.
+
+        A token sees half of its sequence on average, and under a window nearly all of the window.
+        """
         window = np.minimum(context, self.shape.sliding_window or np.inf)
         keys = self._windowed(context / 2, window - window * window / (2 * context))
         share = self.kernels.preset.training_attention_share if self.engine.has_training_attention else 1.0
         return self.kernels.attention_s(tokens, keys, self.block.attention_width) / share
 
     def unsharded_s(self, tokens: Values) -> Values:
-        """The part of a block's forward pass that sequence parallelism divides."""
+        """Return the part of a block's forward pass that sequence parallelism divides."""
         return self._traffic_s(tokens * self.block.unsharded_traffic)
 
     def head_forward_s(self, tokens: Values) -> Values:
@@ -123,7 +129,7 @@ class Roofline:
         return whole + share * (within_window - whole) if share else whole
 
     def _dense_s(self, tokens: Values) -> Values:
-        """A block without attention proper."""
+        """Return the time of a block without attention proper."""
         return np.interp(tokens, _TOKENS, self._dense_curve)
 
     def _logits_s(self, tokens: Values) -> Values:
@@ -135,7 +141,10 @@ class Roofline:
 
     @cached_property
     def _graph_curve(self) -> Values:
-        """As our CUDA graphs decode. Attention and all products, the experts' two too, are priced apart."""
+        """Return a block's times as CUDA graphs decode it.
+
+        The small kernels are those left after attention and the GEMMs.
+        """
         kernels = kernel_counts.EXPERT_LAYER_KERNELS - 2 if self.shape.experts else kernel_counts.DENSE_LAYER_KERNELS
         return self._curve(kernels - len(self.block.gemms) - 1, self._routed_s(_TOKENS, in_one_kernel=True))
 
@@ -150,7 +159,7 @@ class Roofline:
         return self.kernels.matmul_s(_TOKENS, self.shape.local_vocab(self.tp), self.shape.hidden)
 
     def _routed_s(self, tokens: Values, in_one_kernel: bool) -> Values:
-        """On the busiest of the ranks that pool their tokens."""
+        """Return the routed experts' time on the busiest of the ranks that pool their tokens."""
         if not (experts := self.shape.experts):
             return 0.0
         pooled = tokens * self.ep * (self.expert_tp or self.tp) / self.tp
@@ -180,7 +189,7 @@ class Roofline:
         return self.kernels.stream_s(values * (self.value_bytes * self.engine.overheads.unfused_traffic))
 
     def _over_logits_s(self, tokens: Values, fused_passes: int, unfused_bytes: int = 0) -> Values:
-        """`unfused_bytes` come on top of the engine's fitted traffic."""
+        """Return the time to read and write the logits. `unfused_bytes` come on top of the engine's fitted traffic."""
         fitted_bytes = self.engine.overheads.logit_traffic_bytes + unfused_bytes
         traffic_bytes = fused_passes * self.value_bytes if self.engine.fused_kernels else fitted_bytes
         return self.kernels.stream_s(tokens * (self.shape.local_vocab(self.tp) * traffic_bytes))
@@ -191,5 +200,5 @@ class Roofline:
 
 
 def expert_parameters(shape: Shape) -> int:
-    """Of one routed expert, uncut."""
+    """Return the parameters of one routed expert, uncut."""
     return shape.mlp_matrices * shape.experts.ffn * shape.hidden if shape.experts else 0

@@ -1,4 +1,4 @@
-"""Deciding which profile prices a job, and saying so when one is passed over."""
+"""Decides which profile prices a job, and says so when one is passed over."""
 
 import logging
 import os
@@ -16,7 +16,10 @@ ProfileSource = Profile | str | os.PathLike[str]
 
 
 def profile_for(job: Job, named: ProfileSource | None) -> Profile | None:
-    """A profile that the user names must match. The one beside the job is used if it does."""
+    """Return the profile that prices a job, if any.
+
+    A profile that the user names must match. The one beside the job is used if it does.
+    """
     if named is None:
         beside = job.origin.folder and job.origin.folder / PROFILE_NAME
         return _if_it_matches(job, beside) if beside and beside.exists() else None
@@ -28,7 +31,7 @@ def profile_for(job: Job, named: ProfileSource | None) -> Profile | None:
 
 
 def recorded_profile(job: Job, path: Path, digest: str | None) -> Profile | None:
-    """The profile that a plan was made with."""
+    """Return the profile that a plan was made with."""
     if not path.exists():
         logger.warning("%s, which this plan was made with, is missing; predicting from the preset.", path)
         return None
@@ -39,7 +42,7 @@ def recorded_profile(job: Job, path: Path, digest: str | None) -> Profile | None
 
 
 def check_profile_destination(path: Path) -> None:
-    """A profile may replace an earlier profile, even a damaged one, but not a job or a plan."""
+    """Refuse to write a profile over a job or a plan. It may replace an earlier profile, even a damaged one."""
     check_writable(path)
     if kind := kind_of_file(path):
         raise InputError(f"{path}: holds a {kind}, which the profile would overwrite; choose another --out")

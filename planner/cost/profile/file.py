@@ -1,4 +1,4 @@
-"""The profile file: measured time and memory of single layers and links on one kind of device."""
+"""Defines the profile file, which has the measured time and memory of single layers and links on one device."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ Value = Annotated[Number, Field(gt=0, le=1e18)]
 
 
 class LayerTable(Section):
-    """One quantity of one TP rank, without its communication.
+    """Holds one quantity of one TP rank, without its communication.
 
     A point is (size, context, value). The size counts tokens, or the optimizer's parameters. The context is the length
     of each sequence for a block, and 1 elsewhere.
@@ -61,7 +61,7 @@ class ModelTables(Section):
 
 
 class LinkTable(Section):
-    """A point is (bytes of the whole buffer, seconds)."""
+    """Holds the times of one operation on one link. A point is (bytes of the whole buffer, seconds)."""
 
     operation: LinkOperation
     devices: Count
@@ -71,7 +71,7 @@ class LinkTable(Section):
 
 
 class Slowdown(Section):
-    """What a run's calls took, over what the tables predicted for them."""
+    """Holds what a run's calls took, over what the tables predicted for them."""
 
     shape: Shape
     scalar_head: bool
@@ -80,7 +80,7 @@ class Slowdown(Section):
 
 
 class Observed(Section):
-    """What `--from-run` learned. Its lengths serve only jobs that assume what the run's job assumed."""
+    """Holds what `--from-run` learned. Its lengths serve only jobs that assume what the run's job assumed."""
 
     assumed_lengths: Lengths
     lengths: Lengths
@@ -114,7 +114,7 @@ class Profile(Section):
 
     @property
     def path(self) -> Path | None:
-        """Where the profile was last read or written."""
+        """Return where the profile was last read or written."""
         return self._path
 
     @property
@@ -140,7 +140,7 @@ class Profile(Section):
         return job
 
     def mismatch(self, job: Job) -> str | None:
-        """Why this profile says nothing about the job, if so."""
+        """Say why this profile says nothing about the job, if so."""
         if self.device != job.cluster.device_name:
             return f"it was measured on {self.device}, and the job asks for {job.cluster.device_name}"
         if self.dtype != job.dtype:

@@ -30,7 +30,10 @@ _SLACK = 1.1
 
 
 def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence[str]) -> dict[str, Placement]:
-    """What is resident during a call does not depend on any call's options, so each call or pair chooses alone."""
+    """Return each call's placement, with the fastest options that fit.
+
+    What is resident during a call does not depend on any call's options, so each call or pair chooses alone.
+    """
     placements = placements_of(costs.job, entries, order)
     runs, free_bytes = {}, dict.fromkeys(placements, math.inf)
     for peak in peaks_of(costs, lower(costs.job.dataflow, placements, order), lambda run: 0.0):
@@ -52,7 +55,10 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
 
 
 def _options_of_pair(run: Run, all_prices: list[OptionCosts], free_bytes: float) -> list[Options]:
-    """The estimate ignores memory, so it picks a choice for each of a few margins, and their schedules decide."""
+    """Choose the options of two fused trainers.
+
+    The estimate ignores memory, so it picks a choice for each of a few margins, and their schedules decide.
+    """
     costs, given = all_prices[0].layouts.costs, max(prices.entry.fused_memory_factor or 0 for prices in all_prices)
     first, second = (
         TrainerCosts(*(values.T for values in TrainerCosts.of(all_prices[0]))),

@@ -1,4 +1,4 @@
-"""Who did what and when, predicted or measured."""
+"""Records who did what and when, predicted or measured."""
 
 from dataclasses import dataclass
 

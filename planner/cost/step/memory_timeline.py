@@ -29,7 +29,7 @@ _Tensors = tuple[str, range, float]
 
 @dataclass(frozen=True)
 class Peak:
-    """The fullest device at one instruction."""
+    """Describes the fullest device at one instruction."""
 
     instruction: Instruction
     device: int
@@ -101,7 +101,7 @@ def peaks_of(costs: CostModel, program: Program, working_bytes: Callable[[Run], 
 
 
 def peak_host_bytes(costs: CostModel, program: Program) -> float:
-    """On the fullest node. A part that is ever offloaded keeps its host buffer."""
+    """Return the host memory that the fullest node needs. A part that is ever offloaded keeps its host buffer."""
     cluster = costs.job.cluster
     offloads = [instruction for instruction in program.body if isinstance(instruction, Offload)]
     buffers = {(item.copy, part) for item in offloads for part in item.parts if part != "gradients"}

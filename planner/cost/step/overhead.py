@@ -1,4 +1,4 @@
-"""Device memory that a plan holds from its first step to its last, beside its tensors."""
+"""Prices the device memory that a plan holds from its first step to its last, beside its tensors."""
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) 
 
 
 def reserved_bytes(costs: CostModel) -> float:
-    """On every device, whatever the plan: two transfer buckets, and on a GPU its context and the transfer group."""
+    """Return what every device holds whatever the plan: two transfer buckets, a GPU's context, the transfer group."""
     if costs.job.cluster.is_cpu:
         return 2.0 * BUCKET_BYTES
     peers_bytes = _transfer_peers_bytes(costs) if len(costs.job.dataflow.calls) > 1 else 0
@@ -47,7 +47,9 @@ def call_overhead_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) 
 
 
 def communicator_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Values:
-    """One for each degree above 1. A trainer has two more, for its replicas and mesh, and one for tied embeddings.
+    """Return what NCCL keeps for a call's communicators.
+
+    It has one for each degree above 1. A trainer has two more, for its replicas and mesh, and one for tied embeddings.
 
     Generation that pauses has one for its replicas. Stages and holders of experts also send to each other directly.
     """
@@ -68,13 +70,19 @@ def communicator_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -
 
 
 def _transfer_peers_bytes(costs: CostModel) -> float:
-    """Assignments follow the lengths, so any two devices of a node may come to meet in the transfer group."""
+    """Return NCCL's buffers for the peers in the transfer group.
+
+    Assignments follow the lengths, so any two devices of a node may come to meet in the transfer group.
+    """
     cluster = costs.job.cluster
     return float(_peers_bytes(costs, cluster.devices_per_node - 1, crosses_nodes=cluster.nodes > 1))
 
 
 def _group_peers_bytes(layouts: LayoutBatch, members: int, stride: Values, most_peers: int) -> Values:
-    """Only peers on the same node count, since those behind the network share their buffers."""
+    """Return NCCL's buffers for the peers in one group.
+
+    Only peers on the same node count, since those behind the network share their buffers.
+    """
     if members == 1 or not layouts.engine.has_peer_buffers:
         return 0.0
     on_node = np.minimum(members, -(-layouts.costs.job.cluster.devices_per_node // stride))

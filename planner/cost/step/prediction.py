@@ -1,4 +1,4 @@
-"""What the simulator says about a plan."""
+"""Holds what the simulator says about a plan."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -42,7 +42,7 @@ class Prediction:
         return not self.shortfalls()
 
     def shortfall(self) -> str:
-        """What is too large, for a plan that does not fit."""
+        """Say what is too large, for a plan that does not fit."""
         return "; ".join(self.shortfalls())
 
     def shortfalls(self) -> list[str]:

@@ -57,7 +57,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
 
 
 def _calls(timeline: Timeline, peaks: list[Peak]) -> dict[str, CallPrediction]:
-    """A call that runs twice has the time of both runs. Fused trainers each have that of the pair."""
+    """Sum up each call. A call that runs twice has the time of both runs. Fused trainers each have that of the pair."""
     peaks_gib = {peak.instruction: peak.total_bytes / GIB for peak in peaks}
     calls: dict[str, CallPrediction] = {}
     for event in timeline:
@@ -71,7 +71,7 @@ def _calls(timeline: Timeline, peaks: list[Peak]) -> dict[str, CallPrediction]:
 
 
 def _durations_s(costs: CostModel, body: Sequence[Instruction], runs: dict[Run, RunCost]) -> tuple[list[float], float]:
-    """Each instruction's, and the sum of the reallocations' whether or not other work hides them.
+    """Return each instruction's time, and the sum of the reallocations' whether or not other work hides them.
 
     A reallocation that goes on beside other work takes its copying at the start, and what is left of it at the end.
     """
@@ -102,7 +102,7 @@ def _duration_s(costs: CostModel, instruction: Instruction) -> float:
 
 
 def play(body: Sequence[Instruction], durations: Sequence[float]) -> tuple[float, Timeline]:
-    """The long-run mean time of a step, and the timeline of a late step, counted from its first instruction.
+    """Return the long-run mean time of a step, and the timeline of a late step, counted from its first instruction.
 
     Data and weights reach a call through instructions that share its devices, so waiting for devices is the only rule.
     The mean is that recurrence's largest cycle mean, which Karp's theorem reads off as many steps as it has states.

@@ -1,4 +1,7 @@
-"""AReaL: a YAML file and overrides. Each role has a backend string, such as `megatron:d2p2t4`, that sizes its pool."""
+"""Reads and writes AReaL's YAML file and overrides.
+
+Each role has a backend string, such as `megatron:d2p2t4`, that sizes its pool.
+"""
 
 import math
 import re
@@ -235,7 +238,10 @@ class Areal(Dialect):
         return nodes | {"actor.backend": str(actor), "rollout.backend": str(rollout)}
 
     def groupings(self, job: Job) -> list[list[tuple[str, ...]]]:
-        """A colocated rollout is left out: its weights go through a disk, whose time is not modelled."""
+        """Return the ways in which roles can share pools.
+
+        A colocated rollout is left out: its weights go through a disk, whose time is not modelled.
+        """
         trainers: list[list[tuple[str, ...]]] = [
             [MODELS],
             [("actor", "reference"), ("critic",)],
@@ -244,7 +250,7 @@ class Areal(Dialect):
         return [[*pools, ("rollout",)] for pools in trainers]
 
     def word(self, key: str) -> str:
-        """Hydra sees only the user's file, which need not have the key."""
+        """Return a key as a command line has it. Hydra sees only the user's file, which need not have the key."""
         return f"++{key}"
 
 
@@ -256,7 +262,7 @@ def _roles(config: Config) -> list[str]:
 
 
 def _allocation(config: Config) -> list[str]:
-    """The parts of the older `allocation_mode`, and between them `+` for separate pools or `|` for a shared one."""
+    """Return the parts of the older `allocation_mode`, with `+` between separate pools and `|` in a shared one."""
     return re.split(r"([+|])(?![^()]*\))", config.text("allocation_mode").replace(" ", ""))
 
 
@@ -283,7 +289,7 @@ def _backend(config: Config, role: str) -> _Backend:
 
 
 def _leader(config: Config, role: str) -> str:
-    """The role whose devices this one uses."""
+    """Return the role whose devices this one uses."""
 
     def target(of: str) -> str:
         strategy = f"{_SECTIONS[of]}.scheduling_strategy"
@@ -335,7 +341,7 @@ def _scheduling(name: str, with_actor: bool) -> Settings:
 
 
 def _recut(backend: _Backend, letters: str) -> Iterator[_Backend]:
-    """The same devices, with one degree halved and another doubled."""
+    """Yield the same devices, with one degree halved and another doubled."""
     for less, more in permutations(letters, 2):
         if getattr(backend, less) % 2 == 0:
             yield replace(backend, **{less: getattr(backend, less) // 2, more: getattr(backend, more) * 2})

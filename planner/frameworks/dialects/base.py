@@ -1,4 +1,4 @@
-"""The one interface behind which each framework's keys, units and rules live."""
+"""Defines the one interface behind which each framework's keys, units and rules live."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ Meshes = Mapping[str, range]
 
 
 class Dialect(ABC):
-    """A role is `rollout` or a model's name."""
+    """Reads and writes one framework's configs. A role is `rollout` or a model's name."""
 
     name: ClassVar[FrameworkName]
     title: ClassVar[str]
@@ -50,36 +50,39 @@ class Dialect(ABC):
 
     @abstractmethod
     def job(self, config: Config, notes: Notes) -> Document:
-        """The job's keys, as far as the config gives them. Models are as the config names them."""
+        """Return the job's keys, as far as the config gives them. Models are as the config names them."""
 
     @abstractmethod
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
-        """Which roles share devices, and how many."""
+        """Say which roles share devices, and how many."""
 
     @abstractmethod
     def calls(self, config: Config, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
-        """An entry for each call, with no option left open. Entries for calls that the job lacks are dropped."""
+        """Return an entry for each call, with no option left open. Entries for calls that the job lacks are dropped."""
 
     @abstractmethod
     def experiment(self, job: Job) -> Settings:
-        """The settings that decide what is learned: the algorithm, the batch, the updates and the staleness."""
+        """Return the settings that decide what is learned: the algorithm, the batch, the updates and the staleness."""
 
     @abstractmethod
     def settings(self, job: Job, placements: Placements) -> Settings:
-        """The others, as near to the plan as the framework can come. Reading them back shows how near that is."""
+        """Return the other settings, as near to the plan as the framework can come.
+
+        Reading them back shows how near that is.
+        """
 
     @abstractmethod
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
-        """Small changes that are worth trying, none of which changes the experiment."""
+        """Yield small changes that are worth trying, none of which changes the experiment."""
 
     @abstractmethod
     def doubled(self, config: Config) -> Settings:
-        """The same on twice the devices."""
+        """Return the changes that put the same job on twice the devices."""
 
     @abstractmethod
     def groupings(self, job: Job) -> list[list[tuple[str, ...]]]:
-        """The ways in which roles can share pools."""
+        """Return the ways in which roles can share pools."""
 
     def word(self, key: str) -> str:
-        """A key as a command line has it."""
+        """Return a key as a command line has it."""
         return key

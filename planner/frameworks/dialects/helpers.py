@@ -1,4 +1,4 @@
-"""What several frameworks say in the same way."""
+"""Holds what several frameworks say in the same way."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +25,7 @@ def section_of(job: Job) -> Framework:
 
 
 def algorithm_of(name: str, kl_coef: float | None, epochs: int = 1) -> Document:
-    """`kl_coef` is None where there is no reference."""
+    """Return a job's `algorithm` section. `kl_coef` is None where there is no reference."""
     return {"name": name, "kl_coef": 0.0 if kl_coef is None else kl_coef or _TRACE_OF_KL, "update_epochs": epochs}
 
 
@@ -60,12 +60,15 @@ def entry(layout: CallEntry, **options: Any) -> CallEntry:
 
 
 def token_budget(job: Job, tokens: int) -> Document:
-    """A sequence that is longer than the budget gets a micro-batch of its own."""
+    """Return the keys of a budget of tokens.
+
+    A sequence that is longer than the budget gets a micro-batch of its own.
+    """
     return {"micro_batch_tokens": max(tokens, job.lengths.longest)}
 
 
 def tokens_per_device(job: Job, *placements: Placement) -> int:
-    """The smallest of these calls' budgets, before context parallelism multiplies it."""
+    """Return the smallest of these calls' budgets, before context parallelism multiplies it."""
     return min(-(-(each.options.micro_batch_tokens or job.lengths.longest) // each.layout.cp) for each in placements)
 
 
@@ -78,7 +81,7 @@ def among(placements: Placements, *names: str) -> list[Placement]:
 
 
 def megatron_stages(layers: int, pp: int, first: int | None, last: int | None) -> tuple[int, ...]:
-    """Megatron's stages are equally deep, but for a first and a last that are given."""
+    """Return Megatron's stages, which are equally deep but for a first and a last that are given."""
     if pp == 1:
         return (layers,)
     before, after = ([end] if end else [] for end in (first, last))
@@ -101,7 +104,7 @@ def megatron_recompute(config: Config, notes: Notes, prefix: str, separator: str
 
 
 def note_partial_offload(config: Config, notes: Notes, key: str) -> None:
-    """Of an optimizer that is priced as wholly on the host."""
+    """Note that an optimizer is only partly offloaded, though it is priced as wholly on the host."""
     if config.number(key) < 1:
         notes.unmodelled[f"an optimizer that is not all on the host ({config.name(key)} is not 1)"] = "memory"
 

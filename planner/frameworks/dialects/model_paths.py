@@ -1,4 +1,4 @@
-"""The shape behind the path that a config names, which is usually on a cluster and not here."""
+"""Finds the shape behind the path that a config names, which is usually on a cluster and not here."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _RELEASE_DATE = re.compile(r"\d{4}")
 
 
 def shape_name(path: str) -> str | None:
-    """The built-in model that a path's last telling part is named after, as Qwen2.5-Math-7B-Instruct is."""
+    """Return the built-in model that a path's last telling part is named after, as Qwen2.5-Math-7B-Instruct is."""
     names = {name: name for name in SHAPES} | _SAME_SHAPE
     for part in reversed(readable(path).lower().split("/")):
         words = [word for word in re.split(r"[-_]+", part) if not _RELEASE_DATE.fullmatch(word)]
@@ -41,7 +41,7 @@ def shape_name(path: str) -> str | None:
 
 
 def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
-    """What a job's `models` should say for it."""
+    """Return what a job's `models` should say for the path that a config names."""
     way_out = f"give its shape with --set models.{role}=NAME (a built-in model, a hub id or a config.json)"
     if isinstance(path, dict):
         return path

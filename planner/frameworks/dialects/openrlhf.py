@@ -1,4 +1,4 @@
-"""OpenRLHF: flags. DeepSpeed's ZeRO for every model, each on a pool of its own unless they are colocated."""
+"""Reads and writes OpenRLHF's flags. Every model has DeepSpeed's ZeRO, on a pool of its own unless colocated."""
 
 from collections.abc import Iterator
 from itertools import permutations
@@ -262,7 +262,7 @@ class OpenRlhf(Dialect):
             yield {"vllm.tensor_parallel_size": other, "vllm.num_engines": tp * engines // other}
 
     def _transfers(self, config: Config) -> Iterator[Settings]:
-        """GPUs from one pool to another, the same number on each node, or else whole nodes."""
+        """Yield moves of GPUs from one pool to another, the same number on each node, or else whole nodes."""
         tp = config.count("vllm.tensor_parallel_size")
 
         def resized(pool: Pool, change: int) -> Settings | None:
@@ -305,7 +305,7 @@ def _size(config: Config, model: str) -> tuple[int, int]:
 
 
 def _lengths(config: Config, notes: Notes) -> Document:
-    """Older versions cap prompts and responses, and newer ones their sum."""
+    """Return a job's `lengths`. Older versions cap prompts and responses, and newer ones their sum."""
     response = config.optional("rollout.max_new_tokens")
     if config.name("data.max_len") == "--max_len" and "data.max_len" not in config.given:
         return {"prompt": config.optional("prompt_max_len") or 1024, "response": response or 1024}

@@ -1,4 +1,4 @@
-"""Pools: the devices that a framework gives to a group of roles, and where in the cluster they lie."""
+"""Says which devices a framework gives to a group of roles, and where in the cluster such a pool lies."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ ROLES = ("rollout", *MODELS)
 
 @dataclass(frozen=True)
 class Pool:
-    """Without `nodes`, its devices simply follow those of the pool before it."""
+    """Gives some roles their devices. Without `nodes`, its devices simply follow those of the pool before it."""
 
     roles: tuple[str, ...]
     devices: int
@@ -29,7 +29,10 @@ def role_in(call: Call) -> str:
 
 
 def meshes_of(pools: Sequence[Pool], node_devices: int) -> dict[str, range]:
-    """Pools of whole nodes, or within one, go first and largest first, and lie across no border that they need not."""
+    """Return each role's devices.
+
+    Pools of whole nodes, or within one, go first and largest first, and lie across no border that they need not.
+    """
     meshes: dict[str, range] = {}
     free = 0
     for pool in sorted(pools, key=lambda p: (0, -p.devices) if p.nodes and not p.is_spread(node_devices) else (1, 0)):
@@ -41,7 +44,7 @@ def meshes_of(pools: Sequence[Pool], node_devices: int) -> dict[str, range]:
 
 
 def node_devices_for(pools: Sequence[Pool]) -> int:
-    """Where a config does not say what a node has."""
+    """Guess the devices of a node, where a config does not say."""
     widest = max((pool.devices // pool.nodes for pool in pools if pool.nodes), default=1)
     if len(pools) == 1 and pools[0].nodes:
         return widest
@@ -49,7 +52,7 @@ def node_devices_for(pools: Sequence[Pool]) -> int:
 
 
 def nodes_and_devices(job: Job, model: str, mesh: range) -> tuple[int, int]:
-    """A mesh as frameworks count it: its nodes, and its devices on each."""
+    """Return a mesh as frameworks count it: its nodes, and its devices on each."""
     spread = job.framework.pool_nodes.get(model) if job.framework else None
     nodes = spread or math.ceil(len(mesh) / job.cluster.devices_per_node)
     return nodes, math.ceil(len(mesh) / nodes)

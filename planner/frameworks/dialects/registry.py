@@ -1,4 +1,4 @@
-"""The frameworks that are known."""
+"""Lists the frameworks that are known."""
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.frameworks.dialects.areal import Areal

@@ -1,4 +1,4 @@
-"""A serving engine is told a fraction of the device, and makes a KV cache of what its weights leave."""
+"""Converts between a serving engine's fraction of the device and the KV cache that its weights leave of that."""
 
 from dataclasses import replace
 from decimal import ROUND_DOWN, Context
@@ -18,7 +18,7 @@ GENERATE = "actor_generate"
 
 
 class EngineMemory:
-    """One engine's memory, in GiB on a device."""
+    """Gives one engine's memory, in GiB on a device."""
 
     def __init__(self, job: Job, entry: CallEntry) -> None:
         costs, call = CostModel(job), job.dataflow[GENERATE]
@@ -35,12 +35,12 @@ class EngineMemory:
         return float(self._layouts.engine.in_pages(tokens)) * kv_bytes_per_token(self._layouts) / GIB
 
     def cache(self, fraction: float) -> float:
-        """Cut to the three digits that a plan states."""
+        """Return the KV cache that a fraction gives, cut to the three digits that a plan states."""
         exact = tensor_room_bytes(fraction * self.device) - self.fixed
         return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal_from_float(exact))
 
     def fraction(self, cache: float) -> float:
-        """The shortest decimal that gives this cache."""
+        """Return the shortest decimal that gives this cache."""
         exact = device_bytes(cache + self.fixed) / self.device
         rounded_up: list[float] = [(exact * 10**digits // 1 + 1) / 10**digits for digits in range(1, 10)]
         return next((fraction for fraction in rounded_up if self.cache(fraction) == cache), rounded_up[3])
@@ -55,7 +55,10 @@ def rollout_entry(
     prefill_tokens: int | None = None,
     context_key: str | None = None,
 ) -> CallEntry:
-    """`entry` has the layout, and gains the budgets. `context_key` is the engine's own cap on a sequence."""
+    """Return the entry of the rollout engine's call.
+
+    `entry` has the layout, and gains the budgets. `context_key` is the engine's own cap on a sequence.
+    """
     fraction = config.number(fraction_key)
     notes.require(0 < fraction <= 1, f"{config.name(fraction_key)} must be above 0 and at most 1, not {fraction:g}")
     tokens = max(prefill_tokens or PREFILL_TOKENS, job.lengths.prompt.max)

@@ -1,4 +1,7 @@
-"""slime: flags, Megatron's among them. Every model has the actor's devices and layout, and SGLang generates."""
+"""Reads and writes slime's flags, Megatron's among them.
+
+Every model has the actor's devices and layout, and SGLang generates.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -228,7 +231,7 @@ def _node_devices(config: Config) -> int:
 
 
 def _model(config: Config, notes: Notes) -> Any:
-    """By its name where that is known, and otherwise from Megatron's flags."""
+    """Return the model by its name where that is known, and otherwise from Megatron's flags."""
     path = config.get("hf-checkpoint")
     if shape_name(str(path)) or "num-layers" not in config.given or config.flag("multi-latent-attention"):
         return path

@@ -1,4 +1,4 @@
-"""From a framework's config to a plan."""
+"""Reads a framework's config as a plan."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ Facts = Callable[[Document, Notes], Document]
 
 @dataclass(frozen=True)
 class Reading:
-    """There is no plan where a violation leaves no layout to price."""
+    """Holds what a config was read as. There is no plan where a violation leaves no layout to price."""
 
     job: Job
     entries: dict[str, CallEntry]
@@ -91,7 +91,7 @@ def _pools_obstacle(job: Job, pools: list[Pool], needed: int) -> str | None:
 
 
 def _beyond_the_job(dialect: Dialect, config: Config, job: Job) -> Settings:
-    """The experiment's settings that the job alone would not give back."""
+    """Return the experiment's settings that the job alone would not give back."""
     kept: Settings = {}
     for key, derived in dialect.experiment(job).items():
         if key == PROGRAM or config.get(key) is None:
@@ -107,7 +107,7 @@ def _beyond_the_job(dialect: Dialect, config: Config, job: Job) -> Settings:
 
 @dataclass
 class GivenFacts:
-    """What a user adds to a config: the device, and `--set`."""
+    """Holds what a user adds to a config: the device, and `--set`."""
 
     origin: str
     device: str | None
@@ -129,7 +129,7 @@ class GivenFacts:
         return document
 
     def _model(self, role: str, path: Any, notes: Notes) -> Any:
-        """Remembered, because it may ask the hub and a config is read again for each change that is tried."""
+        """Look up a model and remember it, since that may ask the hub and a config is read many times."""
         if (key := (role, str(path))) not in self._models:
             found = Notes()
             self._models[key] = model_behind(path, role, self.origin, found), found
@@ -140,7 +140,7 @@ class GivenFacts:
 
 
 def facts_of(job: Job) -> Facts:
-    """Those of a job that the config was written from."""
+    """Return the facts of a job that the config was written from."""
 
     def facts(document: Document, notes: Notes) -> Document:
         models = {role: job.models.model(role) for role in document["models"]}

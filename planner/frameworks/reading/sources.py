@@ -1,4 +1,4 @@
-"""From a script, a YAML file or a command line to one framework's config."""
+"""Reads one framework's config from a script, a YAML file or a command line."""
 
 import re
 import shlex
@@ -24,7 +24,10 @@ _MOST_INCLUDES = 8
 def load_config(
     path: Path | None, words: Sequence[str], only: Dialect | None, variables: Mapping[str, str], notes: Notes
 ) -> tuple[Dialect, Config]:
-    """`words` are a launch command, or else settings that are added to those of the file."""
+    """Find the framework and its config.
+
+    `words` are a launch command, or else settings that are added to those of the file.
+    """
     origin, dialects = str(path or "the command"), [only] if only else list(DIALECTS.values())
     folders = [Path(), *([path.parent, *path.absolute().parents] if path else [])]
     base: Settings = {}
@@ -67,7 +70,7 @@ def _split(command: str) -> list[str]:
 
 
 def _launches(dialect: Dialect, command: list[str], base: Settings) -> bool:
-    """By a key that only this framework has, or by a program that only it has."""
+    """Say whether a command launches this framework, by a key or a program that only it has."""
     if command and Path(command[0]).name in ("pkill", "pgrep", "grep", "cp", "cat", "kill"):
         return False
     settings = base | settings_of(dialect, command, Notes())
@@ -80,7 +83,7 @@ def _launches(dialect: Dialect, command: list[str], base: Settings) -> bool:
 
 
 def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Settings:
-    """Of the words after the program, or of them all if there is none. A later setting wins."""
+    """Return the settings in the words after the program, or in all if there is none. A later setting wins."""
     start = next((i for i, word in enumerate(command) if re.fullmatch(dialect.program, word) and "=" not in word), None)
     settings: Settings = {} if start is None else {PROGRAM: command[start]}
     waiting = None
@@ -121,7 +124,10 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
-    """With the files of its Hydra `defaults` list that lie beside it. The framework's own are its defaults."""
+    """Return a file's settings, with the files of its Hydra `defaults` list that lie beside it.
+
+    The framework's own are its defaults.
+    """
     if depth > _MOST_INCLUDES:
         raise InputError(f"{path}: defaults: the files include each other")
     document, settings = read_document(path), {}
@@ -144,7 +150,7 @@ def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
 
 
 def _named_file(given: Settings, folders: list[Path], origin: str, notes: Notes) -> Settings:
-    """The YAML file that a command names: AReaL's `--config`, or Hydra's `--config-name`."""
+    """Read the YAML file that a command names: AReaL's `--config`, or Hydra's `--config-name`."""
     name = given.get("config") or given.get("config-name")
     if not isinstance(name, str):
         return {}
@@ -160,7 +166,7 @@ def _named_file(given: Settings, folders: list[Path], origin: str, notes: Notes)
 
 
 def words_of(dialect: Dialect, settings: Settings) -> list[str]:
-    """As a command line has them. A flag that is off, and a setting without a value, are left out."""
+    """Return settings as a command line has them. A flag that is off, and a setting without a value, are left out."""
     words = [settings[PROGRAM]] if PROGRAM in settings else []
     for key, value in settings.items():
         if key == PROGRAM or value is None:

@@ -1,4 +1,4 @@
-"""The value of a shell variable. Each is an array, and a plain one has a single item."""
+"""Models the value of a shell variable. Each is an array, and a plain one has a single item."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,10 @@ from realplan.planner.frameworks.shell.values import first_unknown
 
 @dataclass(frozen=True)
 class Array:
-    """Keys are numerals in order, with gaps allowed, or else any text in an associative array."""
+    """Holds a variable's items.
+
+    Keys are numerals in order, with gaps allowed, or else any text in an associative array.
+    """
 
     items: Mapping[str, str] = field(default_factory=dict)
     is_associative: bool = False
@@ -23,11 +26,11 @@ class Array:
 
     @property
     def end(self) -> int:
-        """One past the last index."""
+        """Return one past the last index."""
         return max((int(key) + 1 for key in self.items if key.isdecimal()), default=0)
 
     def get(self, key: str) -> str | None:
-        """Nothing is known at an unknown key, or after a change at one."""
+        """Return an item. Nothing is known at an unknown key, or after a change at one."""
         return next((each for each in (key, *self.items) if first_unknown(each)), self.items.get(key))
 
     def extended(self, values: Iterable[str]) -> "Array":
@@ -35,7 +38,7 @@ class Array:
         return Array({**self.items, **added}, self.is_associative)
 
     def changed(self, key: str, value: str | None) -> "Array":
-        """A value of None removes the item."""
+        """Return the array with one item changed. A value of None removes the item."""
         if first_unknown(key):
             return Array(dict.fromkeys([*self.items, key], key), self.is_associative)
         items = [(each, text) for each, text in {**self.items, key: value}.items() if text is not None]

@@ -1,4 +1,4 @@
-"""The statements that set variables, and the scopes of functions."""
+"""Follows the statements that set variables, and the scopes of functions."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _KEYED_ITEM = re.compile(r"\[(.*?)\](\+?)=(.*)", re.DOTALL)
 
 @dataclass
 class Assignments:
-    """`where` gives a node's file and line, and `doubts` gains what is not read as bash would."""
+    """Applies assignments. `where` gives a node's file and line, and `doubts` gains what is not read as bash would."""
 
     words: Words
     where: Callable[[Node], str]
@@ -60,7 +60,7 @@ class Assignments:
 
     @contextmanager
     def scope(self, command: Node, arguments: list[str]) -> Iterator[None]:
-        """Of what a command calls: it has its own arguments, and the assignments that stand before the command."""
+        """Open the scope of what a command calls, with its own arguments and the assignments that stand before it."""
         self._hidden.append({})
         try:
             for assignment in (child for child in command.children if child.type == "variable_assignment"):
@@ -75,7 +75,7 @@ class Assignments:
                 self.words.variables |= {} if value is None else {name: value}
 
     def _assign_array(self, name: str, items: list[Node], appends: bool) -> None:
-        """Every item is expanded before any is assigned, since they may name the array itself."""
+        """Assign a whole array. Every item is expanded before any is assigned, since they may name the array itself."""
         old = self.words.array(name)
         kept = old if appends else Array(is_associative=old.is_associative)
         if not old.is_associative and not any(_KEYED_ITEM.fullmatch(text_of(item)) for item in items):

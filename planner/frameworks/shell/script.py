@@ -33,7 +33,10 @@ _HARMLESS = ("set", "cd", "true", ":", "trap", "ulimit", "mkdir", "sleep", "wait
 
 @dataclass
 class Script:
-    """`doubts` are what had to be guessed, and `stop` says where the script gave up, if it did."""
+    """Holds what a script would launch.
+
+    `doubts` are what had to be guessed, and `stop` says where the script gave up, if it did.
+    """
 
     commands: list[list[str]] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
@@ -54,14 +57,14 @@ def read_script(path: Path, variables: Mapping[str, str]) -> Script:
 
 
 class _JumpError(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+    """Stands for `exit`, `return`, `break` or `continue`."""
 
     def __init__(self, kind: str, line: int, status: str) -> None:
         self.kind, self.line, self.status = kind, line, status
 
 
 def _set_by(builtin: str, arguments: list[str]) -> list[str]:
-    """The variables that get a value which is not followed, and must not keep their old one."""
+    """Return the variables that get a value which is not followed, and must not keep their old one."""
     if builtin == "let":
         return [name for argument in arguments for name in re.findall(r"[A-Za-z_]\w*", argument)[:1]]
     if builtin == "printf":
@@ -70,7 +73,7 @@ def _set_by(builtin: str, arguments: list[str]) -> list[str]:
 
 
 def _is_tested(command: Node) -> bool:
-    """Whether what runs next depends on its status."""
+    """Say whether what runs next depends on a command's status."""
     parent = command.parent
     if parent and parent.type == "redirected_statement":
         parent = parent.parent
@@ -78,7 +81,7 @@ def _is_tested(command: Node) -> bool:
 
 
 class _Reader:
-    """Each method that runs something returns whether it succeeds."""
+    """Walks a script as bash would. Each method that runs something returns whether it succeeds."""
 
     def __init__(self, path: Path, variables: Mapping[str, str]) -> None:
         given = {**variables, "0": str(path.absolute())}
@@ -192,7 +195,7 @@ class _Reader:
         return self._guess(node, False) if first_unknown(value) else value != "0"
 
     def _test_words(self, nodes: Sequence[Node]) -> Iterator[str]:
-        """The word after -v becomes empty unless it names something that is set."""
+        """Yield the words of a test. The word after -v becomes empty unless it names something that is set."""
         for before, node in zip([None, *nodes], nodes, strict=False):
             if node.type in _EXPRESSIONS:
                 yield from self._test_words(node.children)
@@ -336,7 +339,10 @@ class _Reader:
         return None
 
     def _external(self, node: Node, words: list[str]) -> bool:
-        """A program is taken to succeed, but to fail where the script is only probing for something."""
+        """Note a program that the script runs.
+
+        A program is taken to succeed, but to fail where the script is only probing for something.
+        """
         self.script.commands.append(words)
         shell = next((index for index, word in enumerate(words[:-1]) if Path(word).name in _SHELLS), None)
         if shell is not None:

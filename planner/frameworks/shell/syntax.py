@@ -1,4 +1,4 @@
-"""Bash's syntax tree, from tree-sitter, with the few places mended where its grammar and the shell disagree."""
+"""Gives Bash's syntax tree, from tree-sitter, with the few places mended where its grammar and the shell disagree."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ def parse(text: str) -> Node:
 
 
 def _hiding_arithmetic(text: str) -> str:
-    """The grammar takes `${X:-$((2 * 3))}` for a subshell, so each expression passes as a variable's name."""
+    """Hide arithmetic from the grammar.
+
+    The grammar takes `${X:-$((2 * 3))}` for a subshell, so each expression passes as a variable's name.
+    """
     pieces, done = [], 0
     for match in _ARITHMETIC.finditer(text):
         depths = list(accumulate((character == "(") - (character == ")") for character in match[1]))
@@ -31,7 +34,7 @@ def _hiding_arithmetic(text: str) -> str:
 
 
 def hidden_arithmetic(node: Node) -> Node | None:
-    """The expression that a variable stands for, as a quoted word."""
+    """Return the expression that a variable stands for, as a quoted word."""
     if not (match := _HIDDEN.fullmatch(text_of(node).strip())):
         return None
     expression = bytes.fromhex(match[1]).decode(errors="replace").replace('"', "")
@@ -39,7 +42,7 @@ def hidden_arithmetic(node: Node) -> Node | None:
 
 
 def adjoins(first: Node, second: Node) -> bool:
-    """Whether two siblings are one word, as they are across a continued line without spaces."""
+    """Say whether two siblings are one word, as they are across a continued line without spaces."""
     parent = second.parent or second
     gap = (parent.text or b"")[first.end_byte - parent.start_byte : second.start_byte - parent.start_byte]
     return gap in (b"", b"\\\n")
@@ -54,5 +57,5 @@ def text_of(node: Node) -> str:
 
 
 def source_of(node: Node) -> str:
-    """As it was written."""
+    """Return a node's text as it was written."""
     return _HIDDEN.sub(lambda match: f"$(({bytes.fromhex(match[1]).decode(errors='replace')}))", text_of(node))

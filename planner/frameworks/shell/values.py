@@ -1,4 +1,4 @@
-"""Text that only running the script could give, and the arithmetic and tests that need no running."""
+"""Marks text that only running the script could give, and does the arithmetic and tests that need no running."""
 
 import ast
 import fnmatch
@@ -33,7 +33,7 @@ def output_of(source: str) -> str:
 
 
 def without_unset(text: str) -> str:
-    """As the shell sees it, where an unset variable is empty."""
+    """Return text as the shell sees it, where an unset variable is empty."""
     return _UNSET_ONLY.sub("", text)
 
 
@@ -47,7 +47,7 @@ def readable(text: str) -> str:
 
 
 def calculate(expression: str, lookup: Callable[[str], str]) -> str:
-    """Whole-number arithmetic. What depends on something unknown gives that unknown."""
+    """Calculate an expression in whole numbers. What depends on something unknown gives that unknown."""
     if not first_unknown(expression):
         expression = re.sub(r"(?<![\w#])[A-Za-z_]\w*", lambda name: f"({lookup(name[0]) or 0})", expression)
     if unknown := _UNKNOWN.search(expression):
@@ -81,7 +81,7 @@ def _value(node: ast.expr) -> int:
 
 
 def holds(words: list[str], guess: Callable[[bool], bool]) -> bool:
-    """The words of `[ ... ]`. Where they cannot decide, `guess` is told the likelier answer, and gives it."""
+    """Evaluate the words of `[ ... ]`. Where they cannot decide, `guess` is told the likelier answer, and gives it."""
     for joiners, join in ((("||", "-o"), any), (("&&", "-a"), all)):
         depth = 0
         for index, word in enumerate(words):

@@ -1,4 +1,4 @@
-"""Expansion: from a word of the syntax tree to the arguments that it becomes."""
+"""Expands a word of the syntax tree to the arguments that it becomes."""
 
 import fnmatch
 import re
@@ -31,7 +31,7 @@ class LimitError(Exception):
 
 @dataclass
 class Words:
-    """`capture` gives what `$(...)` prints, and `status` is `$?`."""
+    """Expands words. `capture` gives what `$(...)` prints, and `status` is `$?`."""
 
     capture: Callable[[Node], str]
     variables: dict[str, Array] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class Words:
         self.variables[name] = array
 
     def assign_item(self, name: str, index: str, value: str | None, appends: bool = False) -> None:
-        """A value of None removes the item."""
+        """Set one item of an array. A value of None removes the item."""
         array, key = self.array(name), self._key(name, index)
         self.store(name, array.changed(key, (array.get(key) or "") + (value or "") if appends else value))
 
@@ -78,7 +78,7 @@ class Words:
         return str(self.array(name).end + int(key)) if key.startswith("-") else key
 
     def arithmetic(self, node: Node) -> str:
-        """Of `((...))`, of a quoted expression, or of a bare one."""
+        """Return the value of `((...))`, of a quoted expression, or of a bare one."""
         text = self.joined(node).strip()
         text = re.sub(r"^\(\((.*)\)\)$", r"\1", text, flags=re.DOTALL).strip()
         if step := re.fullmatch(r"(\w+)([-+])\2", text):
@@ -93,7 +93,10 @@ class Words:
         return self._calculate(text)
 
     def _calculate(self, text: str) -> str:
-        """A variable that changes within an expression is not followed, and must not keep its old value."""
+        """Calculate an expression.
+
+        A variable that changes within an expression is not followed, and must not keep its old value.
+        """
         if first_unknown(text):
             return calculate(text, self.scalar)
         if changed := ["".join(names) for names in _CHANGED.findall(text)]:
@@ -124,7 +127,7 @@ class Words:
                 yield from self._within(node, 0, size, quoted)
 
     def _within(self, node: Node, start: int, end: int, quoted: bool) -> Iterator[Piece]:
-        """Between two offsets in a node: its children, and the plain text around them."""
+        """Yield a node's children between two offsets, and the plain text around them."""
         source = node.text or b""
         for child in node.named_children:
             first = child.start_byte - node.start_byte
@@ -189,19 +192,19 @@ class Words:
         return self.array(name).get(self._key(name, index))
 
     def index_in(self, subscript: Node) -> str:
-        """What stands between the brackets of `name[...]`."""
+        """Return what stands between the brackets of `name[...]`."""
         return self.joined(subscript).partition("[")[2].removesuffix("]")
 
 
 def _sliced(items: list[str], extent: str) -> list[str]:
-    """`${a[@]:start}` and `${a[@]:start:count}`."""
+    """Evaluate `${a[@]:start}` and `${a[@]:start:count}`."""
     if not (match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", extent)):
         return [output_of(f"${{...:{extent}}}")]
     return items[int(match[1]) :][: int(match[2] or len(items))]
 
 
 def _edited(text: str, operator: str, pattern: str) -> str:
-    """`${x#p}`, `${x%p}`, `${x/p/r}` and changes of case."""
+    """Evaluate `${x#p}`, `${x%p}`, `${x/p/r}` and changes of case."""
     if operator in (",,", "^^") and not first_unknown(text):
         return text.lower() if operator == ",," else text.upper()
     if operator in ("/", "//") and not re.search(r"[*?[]", pattern):

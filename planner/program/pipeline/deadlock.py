@@ -23,7 +23,7 @@ def check_pipeline(schedule: Sequence[Sequence[Task]]) -> None:
 
 
 def check_fused(schedule: FusedSchedule) -> None:
-    """Every task is there once, at a time when it can run, and the messages pass within their share of memory."""
+    """Check that every task is there once, at a time when it can run, and that messages stay within their memory."""
     for lane, slots in enumerate(schedule.lanes):
         _check_tasks(f"lane {lane}", [slot.task for slot in slots])
     _check_coverage(schedule)
@@ -42,7 +42,10 @@ def check_fused(schedule: FusedSchedule) -> None:
 
 
 def check_turns(schedule: Sequence[Sequence[Turn]], noun: str) -> None:
-    """A message passes only while both ends have it posted, and an end goes on only when its whole batch has passed."""
+    """Check that no end waits forever.
+
+    A message passes only while both ends have it posted, and an end goes on only when its whole batch has passed.
+    """
     for end, end_turns in enumerate(schedule):
         _check_waits(f"{noun} {end}", end, end_turns)
     queues = [deque(set(batch) for turn in end_turns for batch in turn.batches) for end_turns in schedule]

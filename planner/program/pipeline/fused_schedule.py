@@ -1,4 +1,4 @@
-"""Pipelines that share devices, and a schedule that runs each in the others' bubbles.
+"""Describes pipelines that share devices, and a schedule that runs each in the others' bubbles.
 
 A lane is a run of devices that all follow the same list of tasks. It holds at most one stage of each call.
 """
@@ -13,7 +13,7 @@ from realplan.planner.program.pipeline.schedules import Task
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Replicas of one call that pass through the same lanes. Each tuple has an entry for each stage.
+    """Describes the replicas of one call that pass through the same lanes. Each tuple has an entry for each stage.
 
     A forward task holds `activation_bytes` from its start to the end of its backward task.
     """
@@ -36,7 +36,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedSchedule:
-    """Each lane's tasks in order, at their predicted times."""
+    """Holds each lane's tasks in order, at their predicted times."""
 
     pipelines: tuple[Pipeline, ...]
     lanes: tuple[tuple[Slot, ...], ...]
@@ -69,7 +69,7 @@ def check_pipelines(pipelines: tuple[Pipeline, ...]) -> None:
         raise ValueError("there are no pipelines to fuse")
     taken: set[tuple[str, int]] = set()
     for pipeline in pipelines:
-        name = f"the pipeline of {own.call} on lanes {own.lanes}"
+        name = f"the pipeline of {pipeline.call} on lanes {pipeline.lanes}"
         if (
             not 0
             < len(pipeline.lanes)
@@ -92,12 +92,12 @@ def check_pipelines(pipelines: tuple[Pipeline, ...]) -> None:
             raise ValueError(f"{name} has a task that takes no time")
         for lane in pipeline.lanes:
             if (pipeline.call, lane) in taken:
-                raise ValueError(f"lane {lane} holds two stages of {own.call}")
+                raise ValueError(f"lane {lane} holds two stages of {pipeline.call}")
             taken.add((pipeline.call, lane))
 
 
 class _Load(NamedTuple):
-    """A stage's work, and the least time that passes before its first task and after its last."""
+    """Holds a stage's work, and the least time that passes before its first task and after its last."""
 
     before_s: float
     work_s: float
@@ -105,7 +105,7 @@ class _Load(NamedTuple):
 
 
 def makespan_bound_s(pipelines: tuple[Pipeline, ...]) -> float:
-    """No schedule is shorter, whatever memory it may use.
+    """Return a time that no schedule beats, whatever memory it may use.
 
     It is the longer of a micro-batch's round trip with the queue at one stage, and the work of some of a lane's stages
     with the time before any of them can start and after all have ended.

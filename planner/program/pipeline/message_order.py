@@ -1,4 +1,4 @@
-"""When each lane of a fused schedule posts its messages, and when it waits for them.
+"""Works out when each lane of a fused schedule posts its messages, and when it waits for them.
 
 Each message is due at one predicted time, and each task counts as done at its predicted end. That puts all of them in
 one order, of which every lane follows its own part. The first that is unfinished can always proceed, so no lane waits
@@ -19,7 +19,7 @@ HELD_MESSAGES = 2
 
 
 class _Due(NamedTuple):
-    """Of messages that are due together, the one needed first goes first."""
+    """Says when a message is due. Of messages that are due together, the one needed first goes first."""
 
     due_s: float
     needed_s: float
@@ -27,7 +27,7 @@ class _Due(NamedTuple):
 
 
 def fused_turns(schedule: FusedSchedule) -> list[list[Turn]]:
-    """Each lane's turns. Both ends post a message before the task during which it is due."""
+    """Return each lane's turns. Both ends post a message before the task during which it is due."""
     ends_s = [[slot.end_s for slot in slots] for slots in schedule.lanes]
     posts: list[list[list[Message]]] = [[[] for _ in range(len(slots) + 1)] for slots in schedule.lanes]
     for due_s, _, message in sorted(_messages(schedule)):
@@ -37,7 +37,9 @@ def fused_turns(schedule: FusedSchedule) -> list[list[Turn]]:
 
 
 def _messages(schedule: FusedSchedule) -> Iterator[_Due]:
-    """A message is due when it is made, but an input not before its receiver starts on the call's previous one.
+    """Return the messages, each with the time at which it is due.
+
+    A message is due when it is made, but an input not before its receiver starts on the call's previous one.
 
     Waiting costs the sender nothing, since it keeps a forward task's result until the backward task anyway. A gradient
     never has to wait, because the receiver puts it in that result's place.
@@ -57,7 +59,10 @@ def _messages(schedule: FusedSchedule) -> Iterator[_Due]:
 
 
 def _with_waits(lane: int, slots: Sequence[Slot], posts: Sequence[Sequence[Message]]) -> list[Turn]:
-    """A task waits for its input. A send is waited for only when its memory is wanted, by when it is long through."""
+    """Add the waits to a lane's turns.
+
+    A task waits for its input. A send is waited for only when its memory is wanted, by when it is long through.
+    """
     inputs = {message.task: message for posted in posts for message in posted if message.receiver == lane}
     results = {message.task: message for posted in posts for message in posted if message.sender == lane}
     awaited: list[list[Message]] = [[] for _ in posts]
@@ -81,7 +86,10 @@ def _with_waits(lane: int, slots: Sequence[Slot], posts: Sequence[Sequence[Messa
 
 
 def cut_short(turns: Iterable[Turn], micro_batches: Mapping[str, int]) -> list[Turn]:
-    """For replicas that have only so many micro-batches of each call. All stages of a replica skip the same."""
+    """Return the turns of replicas that have only so many micro-batches of each call.
+
+    All stages of a replica skip the same.
+    """
 
     def exists(task: Task) -> bool:
         return task.micro_batch < micro_batches[task.call]
@@ -96,7 +104,7 @@ def cut_short(turns: Iterable[Turn], micro_batches: Mapping[str, int]) -> list[T
 
 
 def held_messages(turns: Iterable[Turn], lane: int) -> Counter[str]:
-    """For each call, the most messages that take memory outside its activations while the lane computes."""
+    """Return, for each call, the most messages that take memory outside its activations while the lane computes."""
     held: Counter[str] = Counter()
     most: Counter[str] = Counter()
     early: set[Task] = set()

@@ -1,4 +1,4 @@
-"""Pipeline schedules: each stage's list of tasks, and the messages that pass between the tasks."""
+"""Lists each stage's tasks in a pipeline, and the messages that pass between the tasks."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -11,7 +11,7 @@ class Task(NamedTuple):
 
 
 class Message(NamedTuple):
-    """The result of `task` on one stage, which the same task on a neighbouring stage starts from.
+    """Carries the result of `task` on one stage, which the same task on a neighbouring stage starts from.
 
     The ends are stages in a single pipeline, and lanes in a fused schedule.
     """
@@ -37,7 +37,7 @@ def forward_only(call: str, micro_batches: int) -> list[Task]:
 
 
 def one_forward_one_backward(call: str, micro_batches: int, stage: int, pp: int) -> list[Task]:
-    """1F1B, which keeps at most `pp - stage` micro-batches' activations alive."""
+    """Return a stage's tasks in 1F1B, which keeps at most `pp - stage` micro-batches' activations alive."""
     forwards = forward_only(call, micro_batches)
     lead = min(pp - stage - 1, micro_batches)
     tasks = forwards[:lead]
@@ -47,12 +47,15 @@ def one_forward_one_backward(call: str, micro_batches: int, stage: int, pp: int)
 
 
 def lane_of(device: int, mesh: range, lanes: int) -> int:
-    """Lanes are equal, consecutive blocks of the mesh."""
+    """Return a device's lane. Lanes are equal, consecutive blocks of the mesh."""
     return mesh.index(device) * lanes // len(mesh)
 
 
 def neighbour(task: Task, stage: int, outgoing: bool) -> int:
-    """The stage that gets the task's result, or that supplies its input. It may lie beyond the pipeline's ends."""
+    """Return the stage that gets the task's result, or that supplies its input.
+
+    It may lie beyond the pipeline's ends.
+    """
     return stage + (1 if (task.direction == "forward") == outgoing else -1)
 
 

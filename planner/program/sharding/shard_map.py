@@ -1,4 +1,4 @@
-"""The shard map: which part of which Hugging Face tensor each rank holds, and where in Megatron's parameters.
+"""Says which part of which Hugging Face tensor each rank holds, and where in Megatron's parameters.
 
 Loading, saving, reallocation and the planner's byte counts all derive from it.
 """
@@ -20,7 +20,7 @@ SCORE = "score.weight"
 
 @dataclass(frozen=True)
 class Piece:
-    """`box` of the logical tensor `weight` is `local_box` of the rank's `parameter`."""
+    """Says that `box` of the logical tensor `weight` is `local_box` of the rank's `parameter`."""
 
     weight: str
     box: Box
@@ -34,7 +34,7 @@ def box_size(box: Box) -> int:
 
 @dataclass(frozen=True)
 class _Cutter:
-    """The ways in which Megatron cuts a tensor for one of `tp` ranks, which holds one of `ep` shares of the experts."""
+    """Cuts tensors as Megatron does for one of `tp` ranks, which holds one of `ep` shares of the experts."""
 
     tp: int
     rank: int
@@ -59,7 +59,10 @@ class _Cutter:
 
 
 def _qkv(shape: Shape, cut: _Cutter, kind: str, *other_sides: range) -> Iterator[Piece]:
-    """Megatron stacks q, k and v group by group, and cuts the stack evenly, through a head if need be."""
+    """Yield a rank's pieces of q, k and v.
+
+    Megatron stacks q, k and v group by group, and cuts the stack evenly, through a head if need be.
+    """
     mine, start = cut.share(shape.qkv_width), 0
     heights = {"q": shape.heads // shape.kv_heads * shape.head_dim, "k": shape.head_dim, "v": shape.head_dim}
     for group in range(shape.kv_heads):
@@ -116,7 +119,7 @@ def _mlp(shape: Shape, ffn: int, cut: _Cutter, weight: str, parameter: str) -> I
 
 
 def _expert(shape: Shape, ffn: int, cut: _Cutter, weight: str, local: int) -> Iterator[Piece]:
-    """A rank stacks its experts' rows."""
+    """Yield the pieces of one expert, whose rows a rank stacks below those of its earlier ones."""
     gate, up, down = (shape.architecture.experts or ExpertLayers()).matrices
     inputs = (gate, up) if shape.gated_mlp else (up,)
     for index, name in enumerate(inputs, start=local * len(inputs)):
@@ -136,7 +139,7 @@ def _feed_forward(shape: Shape, cut: _Cutter, with_experts: bool) -> Iterator[Pi
         yield cut.whole("mlp.gate.e_score_correction_bias", "mlp.expert_bias", experts.count)
     local_experts = experts.count // cut.ep
     for local in range(local_experts):
-        yield from _expert(shape, experts.ffn, cut, f"{block}.experts.{cut.ep_rank * own + local}", local)
+        yield from _expert(shape, experts.ffn, cut, f"{block}.experts.{cut.ep_rank * local_experts + local}", local)
     if experts.shared:
         yield from _mlp(shape, experts.ffn * experts.shared, cut, "mlp.shared_experts", "mlp.shared_experts")
 
@@ -192,7 +195,7 @@ def shard_map(shape: Shape, layout: Layout, device: int) -> tuple[Piece, ...]:
 
 
 def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    """Every logical tensor of a model, with its size."""
+    """Return every logical tensor of a model, with its size."""
     pieces = stage_pieces(shape, range(shape.layers), 1, 0)
     return {piece.weight: tuple(side.stop for side in piece.box) for piece in pieces}
 
@@ -208,7 +211,7 @@ def block_parameters(shape: Shape, tp: int, with_experts: bool) -> int:
 
 @lru_cache(maxsize=2**16)
 def stage_parameters(shape: Shape, layers: range, tp: int) -> int:
-    """Parameters on one rank of a stage, counted without listing every layer's pieces."""
+    """Return the parameters on one rank of a stage, counted without listing every layer's pieces."""
     dense = len(overlap(layers, range(shape.experts.dense_layers))) if shape.experts else len(layers)
     ends = _count(_ends(shape, _Cutter(tp, 0), first=layers.start == 0, last=layers.stop == shape.layers))
     return ends + dense * block_parameters(shape, tp, False) + (len(layers) - dense) * block_parameters(shape, tp, True)

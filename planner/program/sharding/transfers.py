@@ -1,4 +1,4 @@
-"""A reallocation as a list of boxes: the intersection of two shard maps."""
+"""Lists a reallocation as boxes to send, which are the intersection of two shard maps."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Shard = int
 
 @dataclass(frozen=True)
 class Region:
-    """A box of one of a rank's parameters."""
+    """Names a box of one of a rank's parameters."""
 
     parameter: str
     box: Box
@@ -29,7 +29,10 @@ class Transfer:
 
 
 def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node: int, device: int) -> list[Transfer]:
-    """What `device` sends, receives or copies in place. Both ends of a pair list their transfers in one order."""
+    """Return what `device` sends, receives or copies in place.
+
+    Both ends of a pair list their transfers in one order.
+    """
     holdings = holdings_of(shape, source)
 
     @cache
@@ -61,7 +64,10 @@ def shard_of(layout: Layout, device: int) -> Shard:
 
 
 def holdings_of(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard, Piece]]]:
-    """For each weight, its disjoint boxes and the shards that hold each. Norms and tied embeddings have several."""
+    """Return, for each weight, its disjoint boxes and the shards that hold each.
+
+    Norms and tied embeddings have several.
+    """
     holdings: dict[str, dict[Box, dict[Shard, Piece]]] = defaultdict(lambda: defaultdict(dict))
     for shard in sorted({shard_of(layout, device) for device in layout.mesh}):
         for piece in shard_map(shape, layout, shard):
@@ -72,7 +78,10 @@ def holdings_of(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard,
 def choose_sender(
     source: Layout, shards: tuple[Shard, ...], target: Layout, receiver: int, devices_per_node: int
 ) -> int:
-    """The receiver itself, else a holder on its node, else any. Those who need a shard take the nearest in turn."""
+    """Choose the receiver itself, else a holder on its node, else any.
+
+    Those who need a shard take the nearest in turn.
+    """
     holders = [holder for shard in shards for holder in source.group(shard, "expert_dp", "cp")]
     if receiver in holders:
         return receiver

@@ -1,4 +1,7 @@
-"""Where a call's time goes. Each share is what the cost model saves when one cause is taken away, in a fixed order."""
+"""Says where a call's time goes.
+
+Each share is what the cost model saves when one cause is taken away, in a fixed order.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +23,10 @@ _AMPLE_CACHE_GIB = 1e9
 
 @dataclass(frozen=True)
 class Breakdown:
-    """`shares` has each of `CAUSES`, and they add up to 1. `for_memory` is what ample memory would save."""
+    """Divides a call's time by cause.
+
+    `shares` has each of `CAUSES`, and they add up to 1. `for_memory` is what ample memory would save.
+    """
 
     shares: dict[str, float]
     for_memory: float
@@ -35,7 +41,7 @@ class _FreeLinks(LayoutBatch):
 
 
 def breakdown_of(costs: CostModel, run: Run) -> Breakdown:
-    """Of a call on all its samples, or of a fused pair."""
+    """Return the breakdown of a call on all its samples, or of a fused pair."""
     if not run.partner:
         return _alone(costs, run)
     whole_s = cost_of(costs, run).time_s
@@ -45,12 +51,12 @@ def breakdown_of(costs: CostModel, run: Run) -> Breakdown:
 
 
 def on_fewer_devices(breakdown: Breakdown, share: float) -> Breakdown:
-    """Of generation that holds only this share of the device time that it would without moving its tail."""
+    """Return the breakdown of generation that moves its tail, and so holds only this share of its device time."""
     return _with_rest({cause: part / share for cause, part in breakdown.shares.items()}, "tail", breakdown.for_memory)
 
 
 def _with_rest(shares: dict[str, float], cause: str, for_memory: float) -> Breakdown:
-    """Fusion changes one cause, which takes what the others leave."""
+    """Give one cause all the time that is left. Fusion changes one cause, which takes what the others leave."""
     others = sum(shares.values()) - shares[cause]
     scaled = {name: share / max(1.0, others) for name, share in shares.items()}
     return Breakdown(scaled | {cause: max(0.0, 1 - others)}, for_memory)
@@ -79,6 +85,6 @@ def _alone(costs: CostModel, run: Run) -> Breakdown:
 
 
 def _balance(layouts: LayoutBatch, run: Run) -> float:
-    """A replica's mean tokens over the busiest one's, for which all wait."""
+    """Return a replica's mean tokens over the busiest one's, for which all wait."""
     mean_tokens = minibatch_sequences(layouts, run.call) * layouts.costs.job.lengths.mean / run.layout.dp
     return float(mean_tokens / replica_tokens(layouts, run.call)[0].item())

@@ -1,4 +1,4 @@
-"""The cycle of instructions, each waiting for the one before, that sets the time of a step."""
+"""Finds the cycle of instructions, each waiting for the one before, that sets the time of a step."""
 
 from typing import NamedTuple
 
@@ -11,14 +11,20 @@ _MARGIN = 1e-9
 
 
 class CriticalPath(NamedTuple):
-    """Its spans' times add up to `steps` steps. That is above 1 where successive steps differ."""
+    """Holds the instructions that set the time of a step.
+
+    Its spans' times add up to `steps` steps. That is above 1 where successive steps differ.
+    """
 
     spans: list[InstructionSpan]
     steps: int
 
 
 def critical_path(spans: list[InstructionSpan], step_s: float) -> CriticalPath:
-    """With each passage into the next step charged the step's time, it is the cycle that loses least."""
+    """Find the critical path.
+
+    With each passage into the next step charged the step's time, it is the cycle that loses least.
+    """
     count = len(spans)
     gain = np.full((count, count), -np.inf)
     for lane in {lane for span in spans for lane in span.lanes}:

@@ -1,4 +1,4 @@
-"""What one device holds over a step, read off the account that decides whether a plan fits."""
+"""Says what one device holds over a step, read off the account that decides whether a plan fits."""
 
 from dataclasses import replace
 from typing import NamedTuple

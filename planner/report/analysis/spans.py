@@ -1,4 +1,4 @@
-"""A timeline read by instruction, and by the runs of devices that do the same."""
+"""Gives a timeline read by instruction, and by the runs of devices that do the same."""
 
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
@@ -9,7 +9,7 @@ from realplan.planner.program.instructions import Instruction
 
 @dataclass(frozen=True)
 class InstructionSpan:
-    """One instruction, on all the lanes that it holds."""
+    """Describes one instruction, on all the lanes that it holds."""
 
     instruction: Instruction
     lanes: tuple[range, ...]
@@ -26,13 +26,13 @@ class InstructionSpan:
 
 
 def lanes_of(timeline: Timeline, devices: int) -> list[range]:
-    """The cluster, cut wherever a mesh begins or ends."""
+    """Return the cluster, cut wherever a mesh begins or ends."""
     borders = {0, devices, *(end for event in timeline for end in (event.mesh.start, event.mesh.stop))}
     return [range(*pair) for pair in pairwise(sorted(borders))]
 
 
 def spans_of(timeline: Timeline, devices: int) -> list[InstructionSpan]:
-    """In the program's order."""
+    """Return a span for each instruction, in the program's order."""
     lanes, spans = lanes_of(timeline, devices), []
     for (instruction, start_s, end_s), events in groupby(timeline, lambda e: (e.instruction, e.start_s, e.end_s)):
         meshes = [event.mesh for event in events]
@@ -42,7 +42,7 @@ def spans_of(timeline: Timeline, devices: int) -> list[InstructionSpan]:
 
 
 def neighbours_of(spans: list[InstructionSpan], step_s: float, end_s: float) -> list[InstructionSpan]:
-    """What earlier and later steps do between this one's start and `end_s`, if all take the mean time."""
+    """Return what earlier and later steps do between this one's start and `end_s`, if all take the mean time."""
     reach = int(end_s / step_s) + 1
     return [
         replace(span, start_s=span.start_s + offset * step_s, end_s=span.end_s + offset * step_s)

@@ -1,4 +1,4 @@
-"""How much each device sends to each other in a reallocation, counted by shard so that it is quick on any cluster."""
+"""Counts how much each device sends to each other in a reallocation, by shard so that it is quick on any cluster."""
 
 from collections import Counter
 from dataclasses import replace
@@ -12,7 +12,7 @@ from realplan.planner.spec.layout import Layout, overlap
 
 
 def traffic_of(shape: Shape, source: Layout, target: Layout, devices_per_node: int) -> Counter[tuple[int, int]]:
-    """Parameters for each sender and receiver. What a device has already, it sends to itself."""
+    """Return the parameters for each sender and receiver. What a device has already, it sends to itself."""
     shape, source, target, repeats = _without_repeats(shape, source, target)
     holdings = holdings_of(shape, source)
 

@@ -1,1 +1,1 @@
-"""The figures. Only these modules import matplotlib, and only `report.drawing` imports them."""
+"""Draws the figures. Only these modules import matplotlib, and only `report.drawing` imports them."""

@@ -1,4 +1,4 @@
-"""What all figures share: their size, their greys, and text that stays text."""
+"""Holds what all figures share: their size, their greys, and text that stays text."""
 
 import io
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ OUTLINE: Style = {"edgecolor": "#444444", "linewidth": 0.4}
 
 
 class Canvas(Figure):
-    """A figure that a notebook shows without pyplot, which would keep it alive and show it twice."""
+    """Holds a figure that a notebook shows without pyplot, which would keep it alive and show it twice."""
 
     def png(self) -> bytes:
         image = io.BytesIO()
@@ -44,7 +44,7 @@ class Canvas(Figure):
         return self.png(), {"width": round(96 * self.get_figwidth())}
 
     def add_key(self, styles: Mapping[str, Style]) -> None:
-        """A legend below the axes, with the room that it takes added to the height."""
+        """Add a legend below the axes, with the room that it takes added to the height."""
         columns = max(1, min(len(styles), int(WIDTH_IN / (0.7 + CHARACTER_IN * max(map(len, styles))))))
         handles = [Patch(**(OUTLINE | style), label=label) for label, style in styles.items()]
         self.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, fontsize=FONT_PT)
@@ -69,7 +69,7 @@ def write(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
 
 
 def that_fits(choices: list[str], width_in: float, height_in: float) -> str:
-    """The first of these texts that has room in a box, or none."""
+    """Return the first of these texts that has room in a box, or none."""
 
     def fits(lines: list[str]) -> bool:
         return (max(map(len, lines)) + 0.35) * CHARACTER_IN <= width_in and len(lines) * LINE_IN <= height_in
@@ -78,7 +78,7 @@ def that_fits(choices: list[str], width_in: float, height_in: float) -> str:
 
 
 def literal(text: str) -> str:
-    """matplotlib takes what lies between dollar signs for mathematics."""
+    """Escape dollar signs, between which matplotlib would see mathematics."""
     return printable(text).replace("$", r"\$")
 
 

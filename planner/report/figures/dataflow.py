@@ -1,4 +1,4 @@
-"""The calls of a step, and the keys that pass between them."""
+"""Draws the calls of a step, and the keys that pass between them."""
 
 import textwrap
 
@@ -22,7 +22,7 @@ _GAP_IN, _ROW_GAP_IN = 1.1, 0.25
 
 
 def dataflow(view: PlanView) -> Canvas:
-    """A column for each depth. Both axes count inches, and arrows that skip a column pass below it."""
+    """Draw a column for each depth. Both axes count inches, and arrows that skip a column pass below it."""
     flow = view.job.dataflow
     columns = [sorted(names, key=flow.names.index) for names in nx.topological_generations(flow.graph)]
     texts = {name: _text(view, name) for name in flow.names}

@@ -1,4 +1,4 @@
-"""The order in which a pipeline's stages take their micro-batches, alone or fused with another's."""
+"""Draws the order in which a pipeline's stages take their micro-batches, alone or fused with another's."""
 
 from collections.abc import Mapping, Sequence
 from statistics import median
@@ -33,7 +33,7 @@ _DIRECTIONS = ("forward", "backward")
 
 
 def play_schedule(run: Run, micro_batches: int) -> dict[tuple[int, Task], tuple[float, float]]:
-    """When each stage starts and ends each task, counted in forward passes, if all stages are equally fast."""
+    """Return when each stage starts and ends each task, counted in forward passes, if all stages are equally fast."""
     pp = run.layout.pp
     passes = {"forward": 1, "backward": 3 if run.options.recompute == "full" else 2}
     waiting = [turns(run.tasks(stage, micro_batches), stage, pp)[::-1] for stage in range(pp)]
@@ -69,7 +69,7 @@ def schedule(view: PlanView, run: Run) -> Canvas:
 
 
 def fused_schedule(fused: FusedSchedule, colours: Mapping[str, str], mesh: range) -> Canvas:
-    """`colours` has one for each call."""
+    """Draw a fused schedule, with one of `colours` for each call."""
     counts: dict[str, int] = {}
     for pipeline in fused.pipelines:
         counts[pipeline.call] = max(pipeline.micro_batches, counts.get(pipeline.call, 0))
@@ -87,7 +87,7 @@ def fused_schedule(fused: FusedSchedule, colours: Mapping[str, str], mesh: range
 
 
 def _draw_rows(rows: Sequence[Sequence[Slot]], colours: Mapping[str, str]) -> tuple[Canvas, Axes]:
-    """Micro-batches are numbered, and outlined, where there is room."""
+    """Draw a row of tasks for each stage or lane. Micro-batches are numbered, and outlined, where there is room."""
     slots = [slot for row in rows for slot in row]
     inches_per_s = (WIDTH_IN - 0.7) / max(slot.end_s for slot in slots)
     row_in = min(0.35, 4.5 / len(rows))

@@ -1,4 +1,4 @@
-"""A search's convergence, its baselines, and a sweep of searches."""
+"""Draws a search's convergence, its baselines, and a sweep of searches."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Devices against time."""
+"""Draws devices against time."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
@@ -65,7 +65,7 @@ def _lane_heights(view: PlanView, cluster_in: float) -> list[float]:
 
 
 def _draw(axes: Axes, view: PlanView, heights: list[float], end_s: float, letters: dict[str, str]) -> dict[str, Style]:
-    """The vertical axis counts inches. Returns what the legend must explain."""
+    """Draw one plan's lanes on an axis that counts inches, and return what the legend must explain."""
     extents = dict(zip(view.lanes, pairwise(accumulate(heights, initial=0.0)), strict=True))
     key: dict[str, Style] = {}
 
@@ -108,7 +108,7 @@ def _draw(axes: Axes, view: PlanView, heights: list[float], end_s: float, letter
 
 
 def _caption(run: Run, time_s: float, letter: str, width_in: float, height_in: float) -> tuple[str, int]:
-    """As much as the box has room for, and its rotation."""
+    """Return as much of a caption as the box has room for, and its rotation."""
     name, time = run.label, seconds(time_s)
     degrees = " + ".join(degrees_of(member.layout) for member in run.members)
     if run.ahead:

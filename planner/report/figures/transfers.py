@@ -1,4 +1,4 @@
-"""Which devices send weights to which."""
+"""Draws which devices send weights to which."""
 
 import numpy as np
 from matplotlib.axes import Axes

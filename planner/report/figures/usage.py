@@ -1,4 +1,4 @@
-"""What the devices' time and the fullest one's memory go to."""
+"""Draws what the devices' time and the fullest one's memory go to."""
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter

@@ -1,8 +1,18 @@
-"""The compiled branch and bound that proves that no solution of the relaxed problem reaches a step time.
+"""Proves by branch and bound that no solution of the relaxed problem (`relaxation.py`) reaches a step time.
 
-A node first drops the values that its decisions rule out, until nothing more goes. Then it branches on whether two
-meshes overlap, or on half of one call's values. numba's cache misses edits to a function in another file, so all that
-is compiled is here.
+Take 8 devices, on which generation and training need 10 s together. Two inferences lie between them, each with two
+values: A takes 4 s on 4 devices or 3 s on 8, and B takes 5 s on 4 or 3 s on 8. Can a step take 14.5 s?
+
+1. If their meshes overlap they run in turn, and 10 + 3 + 3 is too long. So they are disjoint (`_force_relations`).
+2. Side by side each leaves the other 4 devices at most (`_limit_sizes`), so both lose the value on 8 (`_filter`).
+3. B now takes 5 s, and the cycle of waits through it 15 (`_limit_times`). The node is dead, and 14.5 s is refuted.
+
+For 15.5 s the same steps leave one value for each call, and the step time is reached. Where dropping values decides
+nothing more, a node branches: on whether two meshes overlap, or on half of one call's values.
+
+Sets of calls are bit masks. A value's key packs (size, cut, offload) into one integer in that order, so a range of keys
+is a range of sizes, and calls that share a copy can be held to one size and cut. numba's cache misses edits to a
+function in another file, so all that is compiled is here.
 """
 
 import math
@@ -18,7 +28,10 @@ REFUTED, REACHED, UNFINISHED = 0, 1, 2
 
 
 class ProofState(NamedTuple):
-    """`progress` holds the next case and the height of the stack of nodes, so that a proof can be taken up again."""
+    """Holds a proof that is under way.
+
+    `progress` holds the next case and the height of the stack of nodes, so that a proof can be taken up again.
+    """
 
     progress: Values
     nodes: Values
@@ -29,7 +42,7 @@ class ProofState(NamedTuple):
 
 
 def new_workspace(problem: Relaxation) -> ProofState:
-    """Each branching leaves one node behind, and decides a pair or rules out a value."""
+    """Make room for a proof. Each branching leaves one node behind, and decides a pair or rules out a value."""
     calls = len(problem.root)
     nodes = np.zeros((calls * calls + len(problem.values) + 2, calls), STATE)
     waits, paths = np.zeros((2, calls, calls))
@@ -38,13 +51,13 @@ def new_workspace(problem: Relaxation) -> ProofState:
 
 @inlined
 def _steps_s(roles: Values, first: int, second: int, step_s: float) -> float:
-    """A wait that goes against the order reaches into the next step."""
+    """Return the step time if a wait goes against the order, and so reaches into the next step, and otherwise 0."""
     return step_s if roles[first].position >= roles[second].position else 0.0
 
 
 @inlined
 def _may_hide(roles: Values, node: Values, call: int) -> bool:
-    """Whether the call's reallocation may yet go on beside the call before it, and so take none of its own time."""
+    """Say whether the call's reallocation may yet go on beside the call before it, and so take none of its own time."""
     if roles[call].beside < 0:
         return False
     before, source = node[roles[call].beside], roles[call].source
@@ -55,7 +68,10 @@ def _may_hide(roles: Values, node: Values, call: int) -> bool:
 
 @inlined
 def _limit_times(problem: Relaxation, roles: Values, node: Values, work: ProofState, step_s: float) -> bool:
-    """No cycle of waits may last longer than the steps that it spans, and all the work must fit in a step."""
+    """Limit each call's time, and say whether the step time is still possible.
+
+    No cycle of waits may last longer than the steps that it spans, and all the work must fit in a step.
+    """
     waits, paths, calls, spare_s = work.waits, work.paths, len(node), problem.tables.machine[0].devices * step_s
     for a in range(calls):
         spare_s -= node[a].area_s
@@ -93,7 +109,10 @@ def _limit_times(problem: Relaxation, roles: Values, node: Values, work: ProofSt
 
 @inlined
 def _limit_sizes(problem: Relaxation, node: Values, work: ProofState) -> None:
-    """`sums` has the devices of each set of mutually disjoint calls, and -1 for other sets."""
+    """Limit each call's devices.
+
+    `sums` has the devices of each set of mutually disjoint calls, and -1 for other sets.
+    """
     sums, devices = work.sums, problem.tables.machine[0].devices
     sums[0] = 0
     for call in range(len(node)):
@@ -116,7 +135,10 @@ def _kept(roles: Values, node: Values, keeper: int, running: int) -> float:
 
 @inlined
 def _limit_memory(problem: Relaxation, roles: Values, node: Values, work: ProofState) -> None:
-    """`sums` marks the sets of mutually overlapping calls. Each member runs beside what the others keep."""
+    """Limit what each call may keep.
+
+    `sums` marks the sets of mutually overlapping calls. Each member runs beside what the others keep.
+    """
     sums, limits, machine, calls = work.sums, work.limits, problem.tables.machine[0], len(node)
     sums[0] = 0
     for call in range(calls):
@@ -143,7 +165,7 @@ def _limit_memory(problem: Relaxation, roles: Values, node: Values, work: ProofS
 
 @inlined
 def _relate(roles: Values, node: Values, a: int, b: int, overlap: bool) -> None:
-    """Calls that share a copy share their mesh."""
+    """Decide whether two calls overlap. Calls that share a copy share their mesh."""
     for call in range(len(node)):
         others = roles[b].group * (roles[a].group >> call & 1) | roles[a].group * (roles[b].group >> call & 1)
         if overlap:
@@ -169,7 +191,7 @@ def _force_relations(problem: Relaxation, roles: Values, node: Values, paths: Va
 
 @inlined
 def _filling_s(tables: Values, new: Values, source: Values, disjoint: bool) -> float:
-    """The least that the kernel charges for a reallocation from any of the source's values, placed at its best."""
+    """Return the least that the kernel charges for a reallocation from any of the source's values."""
     machine, old, remote = tables.machine[0], tables.rows[max(0, source.only_row)], new.weights
     time_s: float = machine.local_latency_s + new.weights * machine.local_s_per_byte
     same_stages = source.least_size <= new.size and source.least_pp <= new.pp <= source.most_pp
@@ -243,7 +265,7 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
 
 @inlined
 def _narrow(problem: Relaxation, roles: Values, node: Values, work: ProofState, step_s: float) -> bool:
-    """Says whether a solution can be left."""
+    """Drop values until no more go, and say whether a solution can be left."""
     changed = True
     while changed:
         if not _limit_times(problem, roles, node, work, step_s):

@@ -1,4 +1,4 @@
-"""A lower bound on the step time of every plan in a space, raised a little at a time."""
+"""Raises a lower bound on the step time of every plan in a space, a little at a time."""
 
 import math
 from bisect import bisect_left
@@ -24,7 +24,7 @@ _FAR_ABOVE = 1e4
 
 
 def plain_bound_s(space: Space) -> float:
-    """The larger of device-seconds over devices, and the slowest cycle of dependencies within a step."""
+    """Return the larger of device-seconds over devices, and the slowest cycle of dependencies within a step."""
     calls, all_rows = space.tables.calls, [space.rows_of(call) for call in range(len(space.tables.calls))]
     area_s = sum((rows["alone_s"] * rows["size"]).min() for rows in all_rows) / space.job.cluster.devices
     times_s = [rows["alone_s"].min() for rows in all_rows]
@@ -35,7 +35,7 @@ class Prover:
     """Bisects between a step time that is refuted and one that a plan, or a relaxed solution, reaches."""
 
     def __init__(self, space: Space, together: Sequence[int] = ()) -> None:
-        """`together` are calls whose meshes overlap in every plan."""
+        """Start from the plain bound. `together` are calls whose meshes overlap in every plan."""
         self.bound_s = plain_bound_s(space)
         self._space, self._problem = space, relax(space, together)
         self._work = new_workspace(self._problem) if self._problem else None
@@ -67,7 +67,7 @@ class Prover:
 
 
 def _arrangements(space: Space, roles: Values, solution: Values) -> Iterator[Values]:
-    """The ways to give a relaxed solution devices, each call as far left as those disjoint from it allow."""
+    """Yield the ways to give a relaxed solution devices, each call as far left as those disjoint from it allow."""
     plan = np.zeros(len(solution), CHOICE)
     plan["row"], plan["runs"] = solution["only_row"], np.argsort(roles["position"])
     plan["offload"] = solution["lowest_key"] % 2**CUT_SHIFT

@@ -1,4 +1,4 @@
-"""The relaxed problem behind the lower bound. Every plan of a space maps to a solution that is no slower.
+"""States the relaxed problem behind the lower bound. Every plan of a space maps to a solution that is no slower.
 
 A solution gives each call a layout and an offload, and says of each pair of calls only whether their meshes overlap.
 Meshes are intervals, so mutually disjoint ones must fit side by side, and mutually overlapping ones share a device,
@@ -44,7 +44,10 @@ LIMIT = record(integers="size", floats="time_s area_s kept_state kept_all crowdi
 
 
 class Relaxation(NamedTuple):
-    """Each call's values start at `first_value`, and those that a node has left come first."""
+    """Holds the relaxed problem as arrays.
+
+    Each call's values start at `first_value`, and those that a node has left come first.
+    """
 
     tables: Tables
     values: Values
@@ -54,7 +57,7 @@ class Relaxation(NamedTuple):
 
 
 def relax(space: Space, together: Sequence[int] = ()) -> Relaxation | None:
-    """There is none for a dataflow with too many calls, orders or ways to share weights."""
+    """Return the relaxed problem, or None for a dataflow with too many calls, orders or ways to share weights."""
     calls = range(len(space.tables.calls))
     cases = list(islice(_cases(space), MAX_CASES + 1)) if len(calls) <= MAX_CALLS else []
     if not 0 < len(cases) <= MAX_CASES:
@@ -107,7 +110,7 @@ def _cases(space: Space) -> Iterator[Values]:
 
 def _roles(calls: Values, groups: list[list[int]], order: Sequence[int]) -> Values:
     def latest(group: list[int], before: int) -> int:
-        """The member that runs last before a call, which may be in the previous step."""
+        """Return the member that runs last before a call, which may be in the previous step."""
         return max(group, key=lambda member: (order.index(member) - order.index(before)) % len(order))
 
     roles = np.zeros(len(calls), ROLE)

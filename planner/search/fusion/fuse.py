@@ -1,4 +1,4 @@
-"""The second part of a search: fusing calls of the best plan, and a bound that holds for fused plans too."""
+"""Fuses calls of the best plan, and proves a bound that holds for fused plans too."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,10 @@ def is_pinned(job: Job) -> bool:
 
 
 def with_fusion(plan: Plan, space: Space, seed: int) -> Plan:
-    """`plan` is the best of whole calls in the space. Ctrl-C leaves it as it is, unless a pin fuses."""
+    """Return the plan with calls fused, where that gains or a pin asks for it.
+
+    `plan` is the best of whole calls in the space. Ctrl-C leaves it as it is, unless a pin fuses.
+    """
     if not plan.search:
         return plan
     costs, summary, best = view_of(plan).costs, plan.search, plan
@@ -72,7 +75,7 @@ def _pairings(space: Space) -> list[Pairing]:
 
 
 def _provers(space: Space, pairings: list[Pairing], migrations: list[Migration]) -> list[Prover]:
-    """One for the plans that fuse each pair, and one for those that only move tails."""
+    """Return a prover for the plans that fuse each pair, and one for those that only move tails."""
     provers = []
     for pairing in [*pairings, None] if migrations else pairings:
         optimistic = pairing.optimistic() if pairing else space
@@ -115,7 +118,10 @@ def _with_tails(plan: Plan, migrations: list[Migration]) -> Plan:
 
 
 def _paired(plan: Plan, pairing: Pairing, seed: int) -> Iterator[Plan]:
-    """Further tries only look for a better schedule, so they end with one that cannot be shorter."""
+    """Yield plans that fuse this pair.
+
+    Further tries only look for a better schedule, so they end with one that cannot be shorter.
+    """
     found: list[Plan] = []
     for entries, order in pairing.plans(seed):
         found.append(variant_of(plan, entries, order))
@@ -133,7 +139,10 @@ def _hides_one_trainer(plan: Plan) -> bool:
 
 
 def _with_tail(plan: Plan, migration: Migration) -> Iterator[Plan]:
-    """More offloading makes no plan faster, so it is tried only on those that would gain."""
+    """Yield plans that move this tail.
+
+    More offloading makes no plan faster, so it is tried only on those that would gain.
+    """
     for entries in migration.variants(entries_of(plan)):
         for offloaded in migration.with_more_offload(entries):
             variant = variant_of(plan, offloaded)

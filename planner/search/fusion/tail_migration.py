@@ -1,4 +1,4 @@
-"""Where and when a plan's generation could move its tail, and where inference would then go."""
+"""Finds where and when a plan's generation could move its tail, and where inference would then go."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -45,7 +45,10 @@ class Migration:
 
     @cached_property
     def thresholds(self) -> list[int]:
-        """There are none where all responses end together, or nothing could use the freed devices."""
+        """Return the sizes of tail to try.
+
+        There are none where all responses end together, or nothing could use the freed devices.
+        """
         job, call = self.space.job, self.generator
         if self.pinned:
             return [self.pinned.samples]
@@ -56,20 +59,26 @@ class Migration:
         return [count for count in counts if expected_tail(job.lengths.response, call, count)]
 
     def optimistic(self, space: Space) -> Space:
-        """Generation is no faster for moving its tail, and at best all the inference beside it is free."""
+        """Return a space whose bound holds for plans that move the tail.
+
+        Generation is no faster for moving its tail, and at best all the inference beside it is free.
+        """
         for call in self.followers:
             space = space.weightless(space.job.dataflow.calls.index(call), ("weights", "overhead"))
         return space
 
     def variants(self, entries: Entries) -> Iterator[Entries]:
-        """Of the plan with these entries. Generation keeps its devices."""
+        """Yield variants of a plan's entries that move the tail. Generation keeps its devices."""
         options = [option for entry in self._generating(entries) for option in self._estimates(entry)]
         for _, entry in sorted(options, key=lambda option: option[0])[:_TAILS]:
             for placed in self._inferring(entries, entry):
                 yield entries | placed | {self.generator.name: entry}
 
     def with_more_offload(self, entries: Entries) -> Iterator[Entries]:
-        """Inference now runs beside generation's weights, so more may have to leave. The cheapest goes first."""
+        """Yield the entries with more and more offloaded.
+
+        Inference now runs beside generation's weights, so more may have to leave. The cheapest goes first.
+        """
         dataflow = self.space.job.dataflow
         frozen = [call for call in self.followers if not dataflow.trainer(call.model)]
         yield entries
@@ -89,7 +98,7 @@ class Migration:
         return rows[rows["size"] == size]
 
     def _generating(self, entries: Entries) -> list[CallEntry]:
-        """The call's own layout, and the fastest others that have several unpipelined replicas."""
+        """Return the call's own layout, and the fastest others that have several unpipelined replicas."""
         current = entries[self.generator.name]
         assert current.devices
         rows = self._rows(self.generator, len(current.devices))
@@ -98,7 +107,7 @@ class Migration:
         return list(dict.fromkeys([current, *others]))
 
     def _estimates(self, entry: CallEntry) -> Iterator[tuple[float, CallEntry]]:
-        """The time from the start of generation to the end of inference, for each threshold at its best replicas."""
+        """Yield the time of generation and inference together, for each threshold at its best replicas."""
         layout = layout_of(self.space.job, self.generator.name, entry)
         staying = [mesh for mesh in self._staying(layout) if not tail_obstacle(layout, Tail(samples=1, devices=mesh))]
         if not staying:
@@ -118,7 +127,7 @@ class Migration:
             yield float(times_s.min()), entry.model_copy(update={"tail": tail})
 
     def _staying(self, layout: Layout) -> list[range]:
-        """The last few replicas."""
+        """Return the meshes that the tail could stay on, which are the last few replicas."""
         if self.pinned:
             return [self.pinned.devices]
         block = layout.tp * layout.ep
@@ -126,13 +135,13 @@ class Migration:
         return [layout.mesh[-count * block :] for count in counts.tolist()]
 
     def _late_share(self, samples: int) -> float:
-        """The tail's share of all tokens."""
+        """Return the tail's share of all tokens."""
         costs, call = narrowed(self.costs, self.generator, "tail", Tail(samples=samples, devices=range(1)))
         return call.sequences * costs.job.lengths.mean / (self.generator.sequences * self.costs.job.lengths.mean)
 
     @cached_property
     def _device_s(self) -> list[float]:
-        """What each follower takes at its most efficient."""
+        """Return the device-seconds that each follower takes at its most efficient."""
         return [float((rows["alone_s"] * rows["size"]).min()) for rows in map(self._all_rows, self.followers)]
 
     @property
@@ -140,7 +149,7 @@ class Migration:
         return sum(self._device_s)
 
     def _inferring(self, entries: Entries, generating: CallEntry) -> Iterator[Entries]:
-        """The followers where they are, then in turn on all freed devices, then side by side on them."""
+        """Yield the followers where they are, then in turn on all freed devices, then side by side on them."""
         assert generating.devices
         assert generating.tail
         mesh, staying = generating.devices, generating.tail.devices
@@ -160,7 +169,7 @@ class Migration:
         return tuple(freed[start:stop] or freed for start, stop in pairwise(borders))
 
     def _within(self, entries: Entries, call: Call, room: range) -> tuple[str, CallEntry] | None:
-        """On the largest mesh that has room there, in the fastest layout that holds no more weights than it did."""
+        """Place a call on the largest mesh that has room, in the fastest layout with no more weights than before."""
         job = self.space.job
         if pin_of(job, call).devices:
             return None

@@ -1,4 +1,4 @@
-"""The plans in which two trainers are fused, stated as plans of whole calls so that the chains and the proof apply.
+"""States plans with two fused trainers as plans of whole calls, so that the chains and the proof apply.
 
 One of the two, the leader, takes the time of both, and holds the gradients and optimizer of the other, the partner.
 """
@@ -31,7 +31,7 @@ _STATE = ("gradients", "optimizer")
 
 
 class _Matches(NamedTuple):
-    """For each row of the leader: what any partner allows each option, the least state of any, and each serial share's partner."""
+    """Holds, for each of the leader's rows, its best times and least state with any partner, and whom it prefers."""
 
     least_s: Values
     least_state: Values
@@ -40,7 +40,10 @@ class _Matches(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pairing:
-    """`leader` and `partner` are the indices of two trainers. The partner goes wherever the leader does."""
+    """Searches the plans that fuse two trainers.
+
+    `leader` and `partner` are the indices of two trainers. The partner goes wherever the leader does.
+    """
 
     space: Space
     leader: int
@@ -51,12 +54,15 @@ class Pairing:
         return bool(np.any(self._matches.least_s < np.inf))
 
     def optimistic(self) -> Space:
-        """Every fused plan has a counterpart here that is no slower and takes no more memory."""
+        """Return a space in which every fused plan has a counterpart that is no slower and takes no more memory."""
         working = self._working(self._leaders) + self._matches.least_state[:, None]
         return self._space(self._leaders, self._matches.least_s, working)
 
     def plans(self, seed: int) -> Iterator[tuple[Entries, list[str]]]:
-        """The chains first choose the leader's layout, and then, with the partner beside it, all else again."""
+        """Yield promising fused plans.
+
+        The chains first choose the leader's layout, and then, with the partner beside it, all else again.
+        """
         for serial_share, matched in zip(_SERIAL_SHARES, self._matches.partners, strict=True):
             partners = self._partners[matched]
             space, budget = self._expected(partners, serial_share), SearchBudget(seed, CHAINS * CHAIN_PROPOSALS)
@@ -77,7 +83,7 @@ class Pairing:
                 yield self._decode(settled, polish(settled.tables, choices))
 
     def with_other_partners(self, entries: Entries) -> Iterator[Entries]:
-        """The partner in the next best few layouts."""
+        """Yield the plan with the partner in the next best few layouts."""
         calls = self.space.job.dataflow.calls
         mine, theirs = (entries[calls[call].name] for call in (self.leader, self.partner))
         assert mine.devices
@@ -99,7 +105,7 @@ class Pairing:
         return self._pipelined(self.partner)
 
     def _pipelined(self, call: int) -> Values:
-        """Those that our runtime executes. A pin can bring in others."""
+        """Return the rows of pipelines that the native runtime executes. A pin can bring in others."""
         rows = self.space.rows_of(call)
         dp = np.round(1 / rows["replica_share"])
         is_ours = (rows["engine"] == ENGINES.index("megatron")) & (dp * rows["tp"] * rows["pp"] == rows["size"])
@@ -139,7 +145,10 @@ class Pairing:
         return allowed & rules.fits(held, 0.0, self.space.tables.machine[0]["memory"])
 
     def _expected(self, partners: Values, serial_share: float) -> Space:
-        """Beside each of the leader's options, the partner takes its fastest that needs no more memory, or its smallest."""
+        """Return the space with likely prices for the pair.
+
+        Beside each of the leader's options, the partner takes its fastest that needs no more memory, or its smallest.
+        """
         leaders, allowed = self._leaders.copy(), self._matches.least_s < np.inf
         for part in _STATE:
             leaders[part] += partners[part]
@@ -151,7 +160,10 @@ class Pairing:
         return self._space(leaders, times_s, working)
 
     def _space(self, leaders: Values, times_s: Values, working: Values) -> Space:
-        """The two arrays have an entry for each option of each of the leaders. Rows that cannot be fused are dropped."""
+        """Return the space with these prices for the leader.
+
+        The two arrays have an entry for each option of each of the leaders. Rows that cannot be fused are dropped.
+        """
         counts = leaders["end_option"] - leaders["first_option"].astype(int)
         kept = (times_s < np.inf) & (np.arange(times_s.shape[1]) < counts[:, None])
         options, leaders, counts = np.zeros(kept.sum(), OPTION), leaders.copy(), kept.sum(axis=1)
@@ -175,7 +187,7 @@ class Pairing:
 
 
 def _options_of(rows: Values) -> Values:
-    """A line of indices for each row. Those with fewer options repeat their last."""
+    """Return a line of indices of options for each row. Those with fewer options repeat their last."""
     first, last = rows["first_option"].astype(int)[:, None], rows["end_option"][:, None] - 1
     return np.minimum(first + np.arange((last - first).max(initial=0) + 1), last)
 
@@ -185,7 +197,7 @@ def _of_size(rows: Values, size: int) -> slice:
 
 
 def _preference_s(first: Values, second: Values, allowed: Values, serial_share: float) -> Values:
-    """Infinite where a trainer has no choice that fits."""
+    """Return the time by which pairs are ranked, which is infinite where a trainer has no choice that fits."""
     with np.errstate(invalid="ignore"):
         serial_s = first.passes_s + first.optimizer_s + second.passes_s + second.optimizer_s
         blend_s = (1 - serial_share) * estimate_s(first, second) + serial_share * serial_s

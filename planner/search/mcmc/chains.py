@@ -33,7 +33,7 @@ Scored = tuple[float, Values]
 
 @dataclass
 class SearchState:
-    """The best plans so far, best first, with their scores."""
+    """Holds the best plans so far, best first, with their scores."""
 
     finalists: list[Scored] = field(default_factory=list)
     bound_s: float = 0.0
@@ -48,7 +48,7 @@ class SearchState:
 
     @property
     def step_s(self) -> float:
-        """Infinite while nothing fits."""
+        """Return the best plan's step time, which is infinite while nothing fits."""
         return math.exp(self.score) if self.score < DOES_NOT_FIT else math.inf
 
     def add(self, results: Sequence[Scored]) -> None:
@@ -65,7 +65,7 @@ def all_cores() -> Executor:
 
 
 def least_memory_plan(tables: Tables) -> Values:
-    """Each call on its largest mesh, cut as finely as it can be, and offloaded."""
+    """Return the plan with each call on its largest mesh, cut as finely as it can be, and offloaded."""
     plan = np.zeros(len(tables.calls), CHOICE)
     plan["runs"] = np.arange(len(plan))
     plan["first_device"] = np.maximum(0, tables.calls["first_device"])
@@ -83,7 +83,7 @@ def run_chain(tables: Tables, start: Values, seed: list[int], proposals: int, ho
 
 
 def scorer(tables: Tables) -> Callable[[Values], Scored]:
-    """A chain of one proposal, which spares compiling the kernel a second time."""
+    """Return a function that scores a plan. It runs a chain of one proposal, which spares compiling a second kernel."""
     scratch, plans, rng = new_scratch(tables), np.zeros((3, len(tables.calls)), CHOICE), np.random.default_rng(0)
 
     def score(plan: Values) -> Scored:
@@ -95,7 +95,7 @@ def scorer(tables: Tables) -> Callable[[Values], Scored]:
 
 @dataclass(frozen=True)
 class SearchBudget:
-    """Exactly `proposals`, or else until `deadline` on the monotonic clock, a proof, or the end of gains."""
+    """Lets a search run for exactly `proposals`, or else until a proof, the end of gains, or a monotonic `deadline`."""
 
     seed: int
     proposals: int | None
@@ -109,7 +109,7 @@ def run_chains(
     budget: SearchBudget,
     report: Callable[[SearchState], None],
 ) -> SearchState:
-    """Ctrl-C ends it with what it has."""
+    """Run generations of chains until the budget is spent. Ctrl-C ends it with what it has."""
     state, smallest, score = SearchState(), least_memory_plan(tables), scorer(tables)
     state.add([*map(score, [*starts, smallest])])
     state.record(prover)

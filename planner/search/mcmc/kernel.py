@@ -1,7 +1,20 @@
-"""The compiled inner loop: price a plan held as integers, and walk from plan to plan by Metropolis-Hastings.
+"""Prices a plan that is held as integers, and walks from plan to plan by Metropolis-Hastings. It is compiled.
 
-`_evaluate` repeats the rules of lowering and of the simulator, and a property test holds them together. numba's cache
-misses edits to a function in another file, so all that is compiled is here.
+A plan has a row of the tables, a first device and a mask of offloaded parts for each call, and an order. Take call 0
+generating on devices 0-3 in 20 s, and call 1 training the same model on 0-7 in 8 s. `_evaluate` goes through:
+
+    _relate_meshes    both `touches` are 0b11; call 1 `contains` 0b11, and call 0 only itself, 0b01
+    _share_copies     their layouts differ, so call 0 has a copy of its own, which is filled from call 1's
+    _schedule_moves   the tokens move before position 1
+    _walk_body        events (0-7, reallocate, 0.5 s), (0-3, generate, 20 s), (0-7, move and train, 8.1 s)
+    _step_s           repeating those advances every mesh by 28.6 s
+
+On the way it adds up each mesh's memory, and gives each call its fastest option that fits. The score is log(28.6).
+`anneal` then changes a mesh, a layout, an offload or the order. At a temperature of 0.02 it accepts a plan that is 2%
+slower about once in e times.
+
+This repeats the rules of lowering, of the simulator and of `rules.py`, and a property test holds them together.
+numba's cache misses edits to a function in another file, so all that is compiled is here.
 """
 
 import math
@@ -18,7 +31,10 @@ DOES_NOT_FIT = 1000.0
 
 @inlined
 def _relate_meshes(tables: Tables, plan: Values, slots: Values) -> None:
-    """Memory peaks at the start of some mesh, so each call's first device stands for the devices after it."""
+    """Note which meshes touch, cover and contain which.
+
+    Memory peaks at the start of some mesh, so each call's first device stands for the devices after it.
+    """
     node = tables.machine[0].devices_per_node
     for call in range(len(slots)):
         slot, row, start = slots[call], tables.rows[plan[call].row], plan[call].first_device
@@ -38,7 +54,7 @@ def _relate_meshes(tables: Tables, plan: Values, slots: Values) -> None:
 
 @inlined
 def _share_copies(tables: Tables, plan: Values, slots: Values) -> None:
-    """A copy goes by the name of its trainer, or else of its first user."""
+    """Note which calls share a copy. A copy goes by the name of its trainer, or else of its first user."""
     for position in range(len(slots)):
         call = copy = plan[position].runs
         row, trainer = tables.rows[plan[call].row], tables.calls[call].trainer
@@ -153,7 +169,7 @@ def _is_reallocated(tables: Tables, copy: int) -> bool:
 
 @inlined
 def _filled_beside(tables: Tables, plan: Values, slots: Values, position: int) -> int:
-    """The next call, if `can_fill_beside` in lowering fills its copy during this position's call, or else -1."""
+    """Return the next call, if `can_fill_beside` in lowering fills its copy during this position's call, or else -1."""
     call, following = plan[position].runs, plan[min(position + 1, len(slots) - 1)].runs
     row, source = tables.rows[plan[call].row], tables.calls[following].trainer
     if following == call or slots[following].copy != following or not _is_reallocated(tables, following):
@@ -165,7 +181,7 @@ def _filled_beside(tables: Tables, plan: Values, slots: Values, position: int) -
 
 @inlined
 def _settle(tables: Tables, plan: Values, slots: Values) -> None:
-    """Memory between two steps."""
+    """Set each mesh's memory between two steps."""
     machine = tables.machine[0]
     for call in range(len(slots)):
         slots[call].resident, slots[call].buffered, slots[call].away = machine.reserved, 0, 0
@@ -247,7 +263,10 @@ def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, floa
 
 @inlined
 def _peak_host(tables: Tables, plan: Values, slots: Values) -> float:
-    """The fullest node holds the start of a mesh, or follows one that does."""
+    """Return the host memory of the fullest node.
+
+    The fullest node holds the start of a mesh, or follows one that does.
+    """
     node, peak = tables.machine[0].devices_per_node, 0.0
     for call in range(len(slots)):
         if slots[call].buffered:
@@ -291,7 +310,7 @@ def _step_s(scratch: Values, count: int) -> float:
 
 @inlined
 def _evaluate(tables: Tables, plan: Values, scratch: Values) -> tuple[float, float, float]:
-    """Step seconds, and peak bytes on a device and on a host."""
+    """Return the step seconds, and peak bytes on a device and on a host."""
     _relate_meshes(tables, plan, scratch.slots)
     _share_copies(tables, plan, scratch.slots)
     _schedule_moves(tables, plan, scratch.slots, scratch.next_move)
@@ -302,7 +321,7 @@ def _evaluate(tables: Tables, plan: Values, scratch: Values) -> tuple[float, flo
 
 @inlined
 def _least_step_s(tables: Tables, plan: Values) -> float:
-    """What the calls' best times alone demand, of the longest cycle of dependencies and of the busiest first device."""
+    """Bound the step by the calls' best times, along the longest cycle of waits and on the busiest device."""
     cycle_s = busiest_s = 0.0
     for call in range(len(plan)):
         cycle_s += tables.rows[plan[call].row].alone_s if tables.calls[call].on_cycle else 0.0
@@ -458,7 +477,7 @@ def _propose_in_pools(tables: Tables, plan: Values, rng: np.random.Generator) ->
 
 @inlined
 def _lay_out_pools(tables: Tables, plan: Values) -> bool:
-    """Side by side, the largest first. Says whether they fit."""
+    """Place the pools side by side, the largest first, and say whether they fit."""
     for call in range(len(plan)):
         size, its_pool, start = tables.rows[plan[call].row].size, tables.calls[call].pool, 0
         for pool in range(len(plan)):

@@ -1,4 +1,4 @@
-"""A last walk from a plan to its neighbours: to a faster one, or at equal speed to a simpler one."""
+"""Walks from a plan to its neighbours for a last time: to a faster one, or at equal speed to a simpler one."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ def polish(tables: Tables, plan: Values) -> Values:
 
 
 def complexity(tables: Tables, plan: Values) -> tuple[int, ...]:
-    """What a reader has to keep in mind, in order: meshes, layouts, offloads, pipeline stages and TP ranks."""
+    """Count what a reader has to keep in mind, in order: meshes, layouts, offloads, pipeline stages and TP ranks."""
     rows = tables.rows[plan["row"]]
     layouts = set(zip(plan["first_device"].tolist(), rows["size"].tolist(), rows["cut"].tolist(), strict=True))
     offloads = sum(parts.bit_count() for parts in plan["offload"].tolist())
@@ -36,7 +36,7 @@ def complexity(tables: Tables, plan: Values) -> tuple[int, ...]:
 
 
 def _neighbours(tables: Tables, plan: Values, call: int) -> Iterator[Values]:
-    """With another offload, or on any call's mesh with that call's degrees or with fast ones."""
+    """Yield the plan with another offload, or on any call's mesh with that call's degrees or with fast ones."""
     about, rows = tables.calls[call], tables.rows[plan["row"]]
     call_rows = tables.rows[about["first_row"] : about["end_row"]]
     changes = [
@@ -56,6 +56,6 @@ def _neighbours(tables: Tables, plan: Values, call: int) -> Iterator[Values]:
 
 
 def _is_aligned(tables: Tables, first: int, size: int) -> bool:
-    """A pinned mesh need not be, and the others were priced as if they were."""
+    """Say whether a mesh is aligned. A pinned mesh need not be, and the others were priced as if they were."""
     node = int(tables.machine[0]["devices_per_node"])
     return first % node % size == 0 and (size >= node or first % node + size <= node)

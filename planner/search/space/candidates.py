@@ -1,4 +1,4 @@
-"""Every layout of every call, priced once for each mesh size."""
+"""Lists every layout of every call, and prices each once for each mesh size."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ _UNFUSED = dict.fromkeys(("tail", "fuse_with", "fused_memory_factor"))
 
 
 def mesh_sizes(cluster: Cluster) -> Values:
-    """1, 2, 4 and whatever else tiles a node, and any number of whole nodes."""
+    """Return the sizes of meshes: 1, 2, 4 and whatever else tiles a node, and any number of whole nodes."""
     node = cluster.devices_per_node
     blocks = [size for size in range(1, node) if node % size == 0 or size in (2, 4)]
     return np.array([*blocks, *range(node, cluster.devices + 1, node)])
@@ -44,7 +44,7 @@ def mesh_starts(cluster: Cluster, size: int) -> list[int]:
 
 
 def pin_of(job: Job, call: Call) -> CallEntry:
-    """Without the keys of fusion, which is searched once whole calls are placed."""
+    """Return a call's pin without the keys of fusion, which is searched once whole calls are placed."""
     return (job.pin.get(call.name) or CallEntry()).model_copy(update=_UNFUSED)
 
 
@@ -57,7 +57,7 @@ def offload_choices(job: Job, call: Call) -> tuple[tuple[Part, ...], ...]:
 
 @dataclass(frozen=True)
 class Candidates:
-    """Each call's rows, the options that they point to, and the layers in each stage that `stages` numbers."""
+    """Holds each call's rows, the options that they point to, and the layers in each stage that `stages` numbers."""
 
     rows: list[Values]
     options: Values
@@ -83,7 +83,7 @@ def price_calls(costs: CostModel) -> Candidates:
 
 @dataclass(frozen=True)
 class Degrees:
-    """The values that a search tries for each part of a call's layout, unless a pin fixes that part."""
+    """Holds the values that a search tries for each part of a call's layout, unless a pin fixes that part."""
 
     engine: Engine
     sizes: Values
@@ -161,7 +161,7 @@ class Pricing:
     cuts: dict[Hashable, int] = field(default_factory=dict)
 
     def rows_of(self, call: Call) -> Values:
-        """By size, and within a size by their best time."""
+        """Return a call's rows by size, and within a size by their best time."""
         job, pin = self.costs.job, pin_of(self.costs.job, call)
         degrees = usual_degrees(job, call, pin.engine or "megatron")
         priced = [self.price(batch, call, pin) for batch in layout_batches(self.costs, call, degrees)]

@@ -1,4 +1,4 @@
-"""A space of plans: the layouts that each call may take, as the kernel's tables."""
+"""Holds a space of plans, which is the layouts that each call may take, as the kernel's tables."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ def parts_mask(parts: tuple[Part, ...]) -> int:
 
 
 def partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
-    """Every way to group the items, starting with the one that keeps them all together."""
+    """Yield every way to group the items, starting with the one that keeps them all together."""
     if not items:
         yield []
         return
@@ -40,7 +40,10 @@ def partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
 
 @dataclass(frozen=True)
 class Space:
-    """Spaces that are narrowed from the same one share its options, and know each row by the same `identity`."""
+    """Holds the layouts that each call may take.
+
+    Spaces that are narrowed from the same one share its options, and know each row by the same `identity`.
+    """
 
     job: Job
     tables: Tables
@@ -49,7 +52,7 @@ class Space:
 
     @classmethod
     def with_fsdp(cls, costs: CostModel) -> "Space":
-        """Also holds the FSDP layouts that two of the baselines use."""
+        """Return a job's whole space, which also holds the FSDP layouts that two of the baselines use."""
         job, dataflow = costs.job, costs.job.dataflow
         candidates = price_calls(costs)
         calls = np.zeros(len(dataflow.calls), CALL)
@@ -77,7 +80,7 @@ class Space:
         return cls(job, _with_rows(tables, candidates.rows), candidates.stages, candidates.least_times)
 
     def executable(self) -> "Space":
-        """What our runtime can run, but for the engines that the job pins."""
+        """Return the part that the native runtime can run, but for the engines that the job pins."""
         space = self.narrowed(lambda call, rows: rows["engine"] == ENGINES.index(engine_of(self.job, call)))
         assert space, "pricing refuses a call that has no such layout"
         return space
@@ -87,37 +90,40 @@ class Space:
         return self.tables.rows[record["first_row"] : record["end_row"]]
 
     def narrowed(self, keep: Callable[[Call, Values], Values]) -> "Space | None":
-        """`keep` masks a call's rows. There is no space if it leaves a call none."""
+        """Return the space with the rows that `keep` masks, or None if that leaves a call none."""
         all_rows = ((call, self.rows_of(index)) for index, call in enumerate(self.job.dataflow.calls))
         kept = [rows[keep(call, rows)] for call, rows in all_rows]
         return replace(self, tables=_with_rows(self.tables, kept)) if all(map(len, kept)) else None
 
     def pooled(self, pools: Sequence[int], follows: Sequence[int]) -> "Space":
-        """Calls of one pool share a mesh that no other touches. Each call has the layout of the one that it follows."""
+        """Return the space in which calls of one pool share a mesh that no other touches.
+
+        Each call has the layout of the one that it follows.
+        """
         calls = self.tables.calls.copy()
         calls["pool"], calls["follows"] = pools, follows
         return replace(self, tables=self.tables._replace(calls=calls))
 
     def static(self) -> "Space":
-        """Each model keeps one layout, its trainer's or else its first call's, so nothing is reallocated."""
+        """Return the space without reallocation, where a model keeps its trainer's layout or its first call's."""
         calls = self.tables.calls
         first_users = np.argmax(calls["model"][:, None] == calls["model"], axis=1)
         return self.pooled(calls["pool"], np.where(calls["trainer"] >= 0, calls["trainer"], first_users))
 
     def adopt(self, other: "Space", choices: Values) -> Values | None:
-        """Another space's plan as one of this, if its layouts are here."""
+        """Return another space's plan as one of this, if its layouts are here."""
         identities, wanted = self.tables.rows["identity"], other.tables.rows["identity"][choices["row"]]
         adopted = choices.copy()
         adopted["row"] = np.minimum(np.searchsorted(identities, wanted), len(identities) - 1)
         return adopted if np.array_equal(identities[adopted["row"]], wanted) else None
 
     def with_rows(self, rows: Mapping[int, Values]) -> "Space":
-        """These calls have these rows, in the order of their identities."""
+        """Return the space in which these calls have these rows, in the order of their identities."""
         everyones = [rows[call] if call in rows else self.rows_of(call) for call in range(len(self.tables.calls))]
         return replace(self, tables=_with_rows(self.tables, everyones))
 
     def settled(self, places: Mapping[int, tuple[int, int]]) -> "Space":
-        """Each of these calls has only the row of this identity, from this first device."""
+        """Return the space in which each of these calls has only the row of this identity, from this first device."""
         space = self.with_rows(
             {call: self.rows_of(call)[self.rows_of(call)["identity"] == row] for call, (row, _) in places.items()}
         )
@@ -126,7 +132,7 @@ class Space:
         return space
 
     def repriced(self, call: int, rows: Values, options: Values) -> "Space":
-        """The call has these rows, whose `first_option` and `end_option` count within these options."""
+        """Return the space in which the call has these rows, which point into these options."""
         rows, known = rows.copy(), self.tables.options
         rows["alone_s"] = options["time_s"][rows["first_option"]]
         rows["first_option"] += len(known)
@@ -136,7 +142,7 @@ class Space:
         )
 
     def weightless(self, call: int, fields: Sequence[str]) -> "Space":
-        """The call takes no time and no working memory, and its rows hold nothing in these fields."""
+        """Return the space in which a call takes no time and no working memory, and holds nothing in these fields."""
         rows = self.rows_of(call).copy()
         for name in (*fields, "first_option"):
             rows[name] = 0
@@ -144,7 +150,7 @@ class Space:
         return self.repriced(call, rows, np.zeros(1, OPTION))
 
     def decode(self, choices: Values) -> tuple[Entries, list[str]]:
-        """A kernel's plan as entries and an order. Options stay open: completion repeats the kernel's choice."""
+        """Return a kernel's plan as entries and an order. Options stay open: completion repeats the kernel's choice."""
         entries = {}
         for call, choice in zip(self.job.dataflow.calls, choices, strict=True):
             offload = tuple(part for part in PARTS if choice["offload"] & parts_mask((part,)))
@@ -158,13 +164,13 @@ class Space:
         return pin_of(self.job, call).model_copy(update=self.degrees_of(row) | placed)
 
     def degrees_of(self, row: Values) -> dict[str, object]:
-        """As an entry's keys."""
+        """Return a row's layout as an entry's keys."""
         stage_layers, engine = self.stages[row["stages"]], ENGINES[row["engine"]]
         return {"tp": int(row["tp"]), "ep": int(row["ep"]), "engine": engine, "stage_layers": stage_layers}
 
 
 def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:
-    """The slowest chain from a call to its model's trainer, whose weights that call needs in the next step."""
+    """Return the slowest chain from a call to its model's trainer, whose weights that call needs in the next step."""
 
     def chain_s(chain: list[int]) -> float:
         return sum(times_s[call] for call in chain)

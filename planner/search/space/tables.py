@@ -1,4 +1,4 @@
-"""The arrays that the kernel reads. Sets of calls and of parts are bit masks."""
+"""Defines the arrays that the kernel reads. Sets of calls and of parts are bit masks."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,15 @@ import numpy as np
 
 from realplan.planner.cost.values import Values
 
-# Bits of a set of parts, in the order of spec.entry.PARTS.
+# Bits of a set of parts, in the order of spec.call_entry.PARTS.
 WEIGHTS, GRADIENTS, OPTIMIZER, EVERYTHING = 0b001, 0b010, 0b100, 0b111
 
 
 def record(indices: str = "", narrow: str = "", integers: str = "", floats: str = "") -> np.dtype[np.void]:
-    """Indices are unsigned, which spares numba its test for a negative one at every use."""
+    """Return a record type with these fields.
+
+    Indices are unsigned, which spares numba its test for a negative one at every use.
+    """
     kinds = ((floats, np.float64), (integers, np.int64), (narrow, np.int32), (indices, np.uint32))
     return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
 
@@ -62,7 +65,7 @@ EVENT = record(indices="first second", integers="delays", floats="time_s")
 
 
 class Tables(NamedTuple):
-    """Sizes are in bytes, on one device of a mesh's fullest stage.
+    """Holds all that the kernel reads. Sizes are in bytes, on one device of a mesh's fullest stage.
 
     `reaching[call, size]` is the call's first row of at least that size, or else of its largest.
     """
@@ -76,7 +79,7 @@ class Tables(NamedTuple):
 
 
 def new_scratch(tables: Tables) -> Values:
-    """One record whose type fixes the lengths, so that the kernel is compiled with its loops over calls unrolled."""
+    """Return working space, as one record whose type fixes the lengths so that loops over calls are unrolled."""
     calls, edges = len(tables.calls), len(tables.edges)
     fields = [
         ("slots", SLOT, (calls,)),

@@ -1,4 +1,4 @@
-"""The kernels for GPUs: torch's and Liger's where one serves, and our own in Triton otherwise."""
+"""Holds the kernels for GPUs: torch's and Liger's where one serves, and our own in Triton otherwise."""
 
 import torch.nn.functional as functional
 

@@ -1,4 +1,4 @@
-"""The experts' products for decoding, in shapes that do not depend on the routing.
+"""Computes the experts' GEMMs for decoding, in shapes that do not depend on the routing.
 
 Liger's kernel reads a size back to the host, and so does torch's on most GPUs, which no CUDA graph can hold.
 """
@@ -38,7 +38,7 @@ def _routed_kernel(
     VISITS_PER_ROW: tl.constexpr, ALL_OUTPUTS: tl.constexpr, ALL_INPUTS: tl.constexpr,
     VISITS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """A program has some outputs of one expert for all its visits, so an expert without any is never read."""
+    """Compute some outputs of one expert for all its visits, so that an expert without any is never read."""
     outputs, expert = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1)
     is_output = outputs[None, :] < ALL_OUTPUTS
     own_weights = weights + (expert.to(tl.int64) * ALL_OUTPUTS + outputs[None, :]) * ALL_INPUTS

@@ -1,4 +1,4 @@
-"""A repair to Triton's interpreter, which runs the kernels on a CPU."""
+"""Repairs Triton's interpreter, which runs the kernels on a CPU."""
 
 from typing import Any
 

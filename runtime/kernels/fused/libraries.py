@@ -1,4 +1,4 @@
-"""The operations for which torch or Liger has a fused kernel."""
+"""Wraps the operations for which torch or Liger has a fused kernel."""
 
 import inspect
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _GROUPED_HEADS: dict[str, Any] = (
 
 
 class FlashAttention:
-    """Attention within each of a pass's sequences, in one kernel.
+    """Computes attention within each of a pass's sequences, in one kernel.
 
     Its paged form is not used: in torch 2.13, it writes every sequence of a small batch over the first.
     """
@@ -41,7 +41,7 @@ def rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Call torch's grouped product, and keep from it the two cases that it cannot be trusted with on a GPU."""
+    """Call torch's grouped GEMM, and keep from it the two cases that it cannot be trusted with on a GPU."""
     if not len(rows):
         # The result still depends on the rows, so that this rank takes part in the exchange of their gradients.
         return rows @ weights[0].T
@@ -65,7 +65,10 @@ def swiglu(gate_and_up: Tensor, scale: Tensor | None) -> Tensor:
 
 
 class _SwiGlu(torch.autograd.Function):
-    """Liger's kernels with a scale, whose gradient needs the unscaled result. That is computed again, and not kept."""
+    """Wraps Liger's kernels with a scale, whose gradient needs the unscaled result.
+
+    That is computed again, and not kept.
+    """
 
     @staticmethod
     def forward(context: Any, gate_and_up: Tensor, scale: Tensor | None) -> Tensor:

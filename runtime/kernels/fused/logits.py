@@ -1,4 +1,4 @@
-"""Log-probabilities and entropy from a chunk of logits: one read forward, and one read and one write backward.
+"""Computes log-probabilities and entropy from logits, with one read forward, and one read and write backward.
 
 Liger's cross entropy keeps the softmax or makes the gradient at once, and its vocabulary-parallel form has no entropy.
 """
@@ -44,7 +44,7 @@ def logit_gradients(
 
 @triton.jit
 def _statistics_kernel(logits, columns, statistics, scale, width, TOKENS: tl.constexpr):
-    """A program has one row, and rescales its sums whenever it meets a larger logit."""
+    """Sum up one row, and rescale the sums at each larger logit."""
     row, rows = tl.program_id(0), tl.num_programs(0)
     row_logits = logits + row.to(tl.int64) * width
     largest, total, weighted = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32), tl.zeros([], tl.float32)

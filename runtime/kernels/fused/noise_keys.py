@@ -1,4 +1,4 @@
-"""BLAKE2b on the device, as RFC 7693 defines it, so that a decoding step hashes nothing on the host."""
+"""Computes BLAKE2b on the device, as RFC 7693 defines it, so that a decoding step hashes nothing on the host."""
 
 import torch
 import triton
@@ -32,7 +32,10 @@ def noise_keys(prefixes: NoisePrefixes, sequences: Tensor, positions: Tensor) ->
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["sequences", "positions"])
 def _hash_kernel(words, lengths, sequences, positions, keys, count, BLOCKS: tl.constexpr, SEQUENCES: tl.constexpr):
-    """A row has one message. The RFC's 4 x 4 words of state are four tensors, whose columns are mixed at once."""
+    """Hash one message in each row.
+
+    The RFC's 4 x 4 words of state are four tensors, whose columns are mixed at once.
+    """
     rows, columns = tl.program_id(0) * SEQUENCES + tl.arange(0, SEQUENCES)[:, None], tl.arange(0, 4)[None, :]
     sequence, position = tl.load(sequences + rows, rows < count, 0), tl.load(positions + rows, rows < count, 0)
     prefix_bytes = tl.load(lengths + sequence)

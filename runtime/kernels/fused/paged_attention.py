@@ -1,4 +1,4 @@
-"""Attention that reads the KV cache's pages in place, for decoding, short spans and prefill alike.
+"""Computes attention that reads the KV cache's pages in place, for decoding, short spans and prefill alike.
 
 A program takes one KV head and a tile of one span's tokens. The rows of its products are those tokens times the query
 heads of the group, so each key is read once for all of them. Where that makes too few programs to fill a GPU, each
@@ -87,7 +87,7 @@ def _attention_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_TOKENS: tl.constexpr,
     LEAST_KEYS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Every token has programs, and only those of a tile's first token work. Logarithms are to base 2."""
+    """Attend for one tile of tokens, in the programs of its first token. Logarithms are to base 2."""
     token, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
     if tl.load(offsets + token) % (ROWS // GROUP) != 0:
@@ -134,7 +134,7 @@ def _attention_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_kernel(parts, log_sums, output, splits, HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
-    """A program weighs the splits of one token's head by their softmax denominators."""
+    """Weigh the splits of one token's head by their softmax denominators."""
     head, rows, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
     own_sums = tl.load(log_sums + head * splits + rows, rows < splits, -float("inf"))
     weights = tl.exp2(own_sums - tl.max(own_sums))

@@ -1,4 +1,4 @@
-"""One kernel that takes q, k and v out of their projection, rotates q and k, and can store k and v in the cache.
+"""Takes q, k and v out of their projection, rotates q and k, and can cache k and v, all in one kernel.
 
 Liger's RoPE would need a copy before it, since Megatron interleaves the heads, and another to reach the cache.
 """
@@ -79,7 +79,7 @@ def _rotary_kernel(
     cosines, signed_sines, query_weight, key_weight, epsilon,
     SIGN: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A program has one token's key, value and group of queries."""
+    """Rotate one token's key and group of queries, and copy its value."""
     token, head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     in_head = columns < HEAD_DIM

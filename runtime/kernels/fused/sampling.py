@@ -1,4 +1,4 @@
-"""The sampler in one kernel, which reads each logit once and makes its noise in registers."""
+"""Samples in one kernel, which reads each logit once and makes its noise in registers."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""The kernels in plain torch: what a CPU runs, and what the fused ones are tested against."""
+"""Holds the kernels in plain torch, which a CPU runs and which the fused ones are tested against."""
 
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.kernels.plain import attention, layers, logits, paged_attention, sampling

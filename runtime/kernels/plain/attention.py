@@ -1,4 +1,4 @@
-"""Causal attention over packed sequences, one sequence or one tile of its queries at a time.
+"""Computes causal attention over packed sequences, one sequence or one tile of its queries at a time.
 
 Tensors are [tokens, heads, head_dim]. A token sees the last `window` tokens, itself included, or all without one.
 """
@@ -16,7 +16,7 @@ TILE_TOKENS = 256
 
 
 class TiledAttention:
-    """Attention within each of a pass's sequences."""
+    """Computes attention within each of a pass's sequences."""
 
     def __init__(self, lengths: Sequence[int], place: torch.device) -> None:
         self._sequences = [range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
@@ -38,7 +38,7 @@ def _is_plain(queries: int, keys: int, window: int | None) -> bool:
 
 
 def _tiles(queries: range, keys: range, window: int | None) -> Iterator[tuple[slice, slice]]:
-    """Runs of one sequence's queries, each with all the keys that it sees."""
+    """Yield runs of one sequence's queries, each with all the keys that it sees."""
     size = len(queries) if _is_plain(len(queries), len(keys), window) else TILE_TOKENS
     offset = keys.stop - queries.stop
     for start in queries[::size]:
@@ -62,7 +62,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Te
 
 
 class _Tiled(torch.autograd.Function):
-    """The backward pass computes each tile again, since keeping the tiles would keep the output twice."""
+    """Attends tile by tile.
+
+    The backward pass computes each tile again, since keeping the tiles would keep the output twice.
+    """
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""A block's operations other than attention. They keep for the backward pass no more than fused ones do."""
+"""Computes a block's operations other than attention. They keep for the backward pass no more than fused ones do."""
 
 from itertools import pairwise
 from typing import Any

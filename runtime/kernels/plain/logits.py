@@ -1,4 +1,4 @@
-"""The passes over a chunk of logits that log-probabilities and entropy need. Each overwrites the logits."""
+"""Makes the passes over a chunk of logits that log-probabilities and entropy need. Each overwrites the logits."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Attention over the KV cache, which gathers a few sequences' keys and values at a time."""
+"""Computes attention over the KV cache, which gathers a few sequences' keys and values at a time."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -14,7 +14,7 @@ from realplan.runtime.kernels.plain.attention import attend_to_prefix
 
 
 class _Decoding(NamedTuple):
-    """Spans of one token that are attended together, with their slots padded to one length."""
+    """Holds spans of one token that are attended together, with their slots padded to one length."""
 
     rows: Tensor
     slots: Tensor
@@ -22,7 +22,7 @@ class _Decoding(NamedTuple):
 
 
 class GatheringAttention:
-    """Each new token attends to its sequence in the cache, which already holds the pass's own keys."""
+    """Lets each new token attend to its sequence in the cache, which already holds the step's own keys."""
 
     def __init__(self, batch: PagedBatch) -> None:
         self._batch, self._place = batch, batch.pages.device

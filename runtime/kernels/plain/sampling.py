@@ -1,4 +1,4 @@
-"""Gumbel-max sampling with noise that depends on what is sampled, and never on where."""
+"""Samples by Gumbel-max, with noise that depends on what is sampled and never on where."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""verl: Hydra overrides. All models share one pool, and under Megatron one layout."""
+"""Reads and writes verl's Hydra overrides. All models share one pool, and under Megatron one layout."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Each call's layout and options under verl's config, and the rules that verl asserts of them."""
+"""Reads each call's layout and options under verl's config, and the rules that verl asserts of them."""
 
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers

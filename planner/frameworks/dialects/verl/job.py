@@ -1,4 +1,4 @@
-"""The job and the pools that verl's config describes."""
+"""Reads the job and the pools that verl's config describes."""
 
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers

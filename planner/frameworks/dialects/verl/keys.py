@@ -1,4 +1,4 @@
-"""verl's keys that affect cost: where they are, their defaults, their older names, and which of two holds."""
+"""Lists verl's keys that affect cost: where they are, their defaults, their older names, and which of two holds."""
 
 from typing import Any
 
@@ -115,13 +115,13 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
 
 
 def engine_of(config: Config) -> str:
-    """Any other engine than Megatron is priced as FSDP."""
+    """Return the training engine. Any other engine than Megatron is priced as FSDP."""
     keys = (*ENGINE_KEYS, "config-name")
     return "megatron" if any("megatron" in config.text(key) for key in keys) else "fsdp"
 
 
 def ulysses_key(config: Config, model: str) -> str:
-    """The older key, beside the engine's section, wins where it is above 1."""
+    """Return the key of sequence parallelism. The older key, beside the engine's section, wins where it is above 1."""
     older = f"{TRAINERS.get(model, REF)}.ulysses_sequence_parallel_size"
     return older if config.count(older) > 1 else f"{FSDP[model]}.ulysses_sequence_parallel_size"
 

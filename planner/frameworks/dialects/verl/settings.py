@@ -1,4 +1,4 @@
-"""A plan as verl's overrides."""
+"""Writes a plan as verl's overrides."""
 
 from typing import Any
 

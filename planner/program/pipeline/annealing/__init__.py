@@ -1,1 +1,1 @@
-"""The annealer that orders the tasks of fused pipelines. Importing its modules loads numba."""
+"""Orders the tasks of fused pipelines by annealing. Importing its modules loads numba."""

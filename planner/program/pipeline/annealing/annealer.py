@@ -1,4 +1,18 @@
-"""Order each lane's tasks for the least makespan, then the least activation memory."""
+"""Orders each lane's tasks for the least makespan, and then for the least activation memory.
+
+Take trainers A and B with one micro-batch each, on two lanes that B passes in reverse. A forward task (a, b) takes
+1 s, and a backward task (AA, BB) takes 2. A task starts when its lane is free and its input has arrived:
+
+    lane 0   ab..AABB         lane 0   abBBAA
+    lane 1   baAA....BB       lane 1   baAABB
+
+On the left, lane 0 waits for A's gradient while B's backward task could run, and the update takes 10 s. Swapping those
+two neighbours gives the order on the right, which takes 6 s and meets the lower bound.
+
+Greedy rules (`starts.py`) give the first orders. A sweep (`sweeps.py`) goes through all tasks and swaps neighbours:
+mostly where that shortens the longest path through them, and while it is hot also at a small loss. Several coolings
+aim at the makespan, and the last ones lower the peak of memory at that makespan.
+"""
 
 import gc
 import math
@@ -32,7 +46,7 @@ _TIE = 1e-9
 
 
 class _Cooling(NamedTuple):
-    """Temperatures are in mean task times."""
+    """Describes one cooling. Temperatures are in mean task times."""
 
     hottest: float
     coldest: float
@@ -49,7 +63,10 @@ _FREE_MEMORY = 0.96
 def fuse(
     pipelines: tuple[Pipeline, ...], limit_bytes: float = math.inf, effort: int = 1, seed: int = 0
 ) -> FusedSchedule:
-    """The best schedule found that holds at most `limit_bytes` on every lane. Time grows in proportion to `effort`."""
+    """Return the best schedule found that holds at most `limit_bytes` on every lane.
+
+    Time grows in proportion to `effort`.
+    """
     check_pipelines(pipelines)
     if effort < 0 or seed < 0:
         raise ValueError(f"effort and seed cannot be negative, but are {effort} and {seed}")
@@ -97,7 +114,7 @@ class _Annealer(NamedTuple):
     def _cool(
         self, start: StartingOrder, best: StartingOrder, rounds: int, cooling: _Cooling
     ) -> tuple[StartingOrder, int]:
-        """The better of `best` and all that is met on the way, and the rounds used."""
+        """Return the better of `best` and all that is met on the way, and the rounds used."""
         tables, work, order = self.tables, self.work, start.order.copy()
         for used in range(rounds):
             if best.peak_bytes <= self.needed_bytes if cooling.aim == "memory" else self._score(best)[0] <= 0:
@@ -113,7 +130,7 @@ class _Annealer(NamedTuple):
         return best, rounds
 
     def _terms(self, cooling: _Cooling, heat: float, best: StartingOrder) -> tuple[float, float, float, float, float]:
-        """A sweep's temperature, its goals for time and memory, the price of a byte, and its hard limit."""
+        """Return a sweep's temperature, its goals for time and memory, the price of a byte, and its hard limit."""
         temperature_s = heat * self.task_s
         # One micro-batch too many costs as much as one task's delay.
         byte_s = self.task_s / (self.needed_bytes or 1)
@@ -125,7 +142,7 @@ class _Annealer(NamedTuple):
 
 
 def _cooling_lengths(rounds: int) -> list[int]:
-    """Short coolings and then longer ones, so that an easy problem ends early and a hard one gets a slow cooling."""
+    """Return short coolings and then longer ones, so that an easy problem ends early and a hard one cools slowly."""
     if rounds < 3 * _SHORTEST_COOLING_ROUNDS:
         return [rounds]
     return [*_cooling_lengths(rounds - rounds // 3), rounds // 3]
@@ -133,7 +150,10 @@ def _cooling_lengths(rounds: int) -> list[int]:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Slots hold no cycles, and for large schedules the collector's passes over them took longer than all the rest."""
+    """Turn the garbage collector off.
+
+    Slots hold no cycles, and for large schedules the collector's passes over them took longer than all the rest.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

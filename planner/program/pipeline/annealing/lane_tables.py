@@ -1,4 +1,4 @@
-"""Pipelines flattened to the arrays that the annealer's kernels read."""
+"""Flattens pipelines to the arrays that the annealer's compiled loops read."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ Indices = NDArray[np.uint32]
 
 
 class LaneTables(NamedTuple):
-    """Stages are numbered lane by lane. Stage `s` has the queues `2 * s` (forward) and `2 * s + 1` (backward), and
-    tasks are numbered queue by queue. One task more, the last, stands for none.
+    """Describes all tasks, and what each waits for.
+
+    Stages are numbered lane by lane. Stage `s` has the queues `2 * s` (forward) and `2 * s + 1` (backward), and tasks
+    are numbered queue by queue. One task more, the last, stands for none.
 
     A micro-batch's tasks form a chain. Row 0 of `neighbour` and `gap_s` looks back along it, and row 1 ahead.
     """
@@ -30,7 +32,7 @@ class LaneTables(NamedTuple):
 
 
 def stages_by_lane(pipelines: tuple[Pipeline, ...]) -> list[tuple[int, int, int]]:
-    """Each stage as its lane, its pipeline's index and its place in that pipeline."""
+    """Return each stage as its lane, its pipeline's index and its place in that pipeline."""
     return sorted(
         (lane, index, stage) for index, pipeline in enumerate(pipelines) for stage, lane in enumerate(pipeline.lanes)
     )

@@ -18,7 +18,7 @@ class StartingOrder(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    """A greedy rule. The most urgent task is the one with the most of its pipeline's work after it."""
+    """Describes a greedy rule. The most urgent task is the one with the most of its pipeline's work after it."""
 
     # How much its own micro-batch's later tasks count, against later micro-batches. More fills the pipelines sooner.
     chain_weight: float
@@ -42,7 +42,7 @@ _RULES = (
 def first_orders(
     pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspace, limit_bytes: float
 ) -> Iterator[StartingOrder]:
-    """The most useful first, for a caller with no time for all."""
+    """Yield orders to start from, the most useful first, for a caller with no time for all."""
     calls = list(dict.fromkeys(pipeline.call for pipeline in pipelines))
     yield _serial(pipelines, tables, work, limit_bytes, calls)
     yield from _greedy(pipelines, tables, work, limit_bytes)
@@ -54,7 +54,10 @@ def _micro_batch(tables: LaneTables) -> Floats:
 
 
 def _depths(pipeline: Pipeline, limit_bytes: float) -> Iterator[int]:
-    """What each stage holds in 1F1B, or fewer where the limit demands it. To hold more than the stage before hangs."""
+    """Yield what each stage holds in 1F1B, or fewer where the limit demands it.
+
+    To hold more than the stage before hangs.
+    """
     depth = pipeline.micro_batches
     for stage, size in enumerate(pipeline.activation_bytes):
         depth = min(depth, len(pipeline.lanes) - stage)

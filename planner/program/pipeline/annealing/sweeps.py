@@ -1,4 +1,4 @@
-"""The annealer's compiled loops: a greedy order for each lane's tasks, and sweeps that improve one.
+"""Holds the annealer's compiled loops: a greedy order for each lane's tasks, and sweeps that improve one.
 
 numba's cache misses edits to a function in another file, so all that is compiled is here.
 """
@@ -18,7 +18,10 @@ _LOGISTIC = np.log(np.arange(0.5, 2**_NOISE_BITS) / np.arange(0.5, 2**_NOISE_BIT
 
 
 class Workspace(NamedTuple):
-    """`end_s[0]` has each task's earliest end, and `end_s[1]` the same with time running backwards."""
+    """Holds the arrays that a sweep writes.
+
+    `end_s[0]` has each task's earliest end, and `end_s[1]` the same with time running backwards.
+    """
 
     end_s: Floats
     cursor: Indices
@@ -55,7 +58,10 @@ def _noise(work: Workspace) -> float:
 
 @inlined
 def _set_due(work: Workspace, lane: int, due_s: float) -> None:
-    """`earliest` is a tournament between the lanes, with the one that is due first at index 1."""
+    """Set when a lane is next due.
+
+    `earliest` is a tournament between the lanes, with the one that is due first at index 1.
+    """
     work.due_s[lane] = due_s
     node, winner = np.uint32(len(work.due_s) + lane), np.uint32(lane)
     while node > 1:
@@ -86,7 +92,10 @@ def _ready_s(tables: LaneTables, work: Workspace, side: int, task: int) -> float
 
 @inlined
 def _held_bytes(tables: LaneTables, work: Workspace, lane: int, queue: int, side: int) -> float:
-    """What the lane would hold after a task of `queue`. A running sum would drift across a limit that is just met."""
+    """Return what the lane would hold after a task of `queue`.
+
+    A running sum would drift across a limit that is just met.
+    """
     total = 0.0
     for stage in range(tables.first_stage[lane], tables.first_stage[lane + 1]):
         change = (stage == queue >> 1) * (1 - 2 * ((queue ^ side) & 1))
@@ -96,7 +105,10 @@ def _held_bytes(tables: LaneTables, work: Workspace, lane: int, queue: int, side
 
 @inlined
 def _has_room(tables: LaneTables, work: Workspace, lane: int, stage: int, limit_bytes: float) -> bool:
-    """Room is kept for one micro-batch of every stage with work left, so each call's oldest can always finish."""
+    """Say whether a stage may start another micro-batch.
+
+    Room is kept for one micro-batch of every stage with work left, so each call's oldest can always finish.
+    """
     total = 0.0
     for other in range(tables.first_stage[lane], tables.first_stage[lane + 1]):
         is_unfinished = work.next_task[2 * other] < tables.first_task[2 * other + 1]
@@ -161,7 +173,7 @@ def _wake(tables: LaneTables, work: Workspace, order: Indices, side: int, lane: 
 def _path_s(
     tables: LaneTables, work: Workspace, side: int, free_s: float, first: int, second: int, rest_s: float
 ) -> float:
-    """The longest path through two tasks that run in this order, before `rest_s` more on their lane."""
+    """Return the longest path through two tasks that run in this order, before `rest_s` more on their lane."""
     first_s = max(free_s, _ready_s(tables, work, side, first)) + tables.duration_s[first]
     second_s = max(first_s, _ready_s(tables, work, side, second)) + tables.duration_s[second]
     after_first_s, after_second_s = _ready_s(tables, work, 1 - side, first), _ready_s(tables, work, 1 - side, second)
@@ -229,5 +241,5 @@ def sweep(
 
 
 def time_order(tables: LaneTables, work: Workspace, order: Indices, side: int) -> tuple[float, float]:
-    """A sweep that swaps nothing."""
+    """Return an order's makespan and peak of memory, by a sweep that swaps nothing."""
     return sweep(tables, work, order, side, 0.0, 0.0, 0.0, 0.0, 0.0)
