@@ -228,7 +228,7 @@ def write() -> None:
         return "{" + "".join(f"{name!r}: {literal(constants)}, " for name, constants in table.items()) + "}"
 
     Path(fitted.__file__).write_text(
-        '"""Holds the constants that benchmarks/fit_presets.py wrote. docs/cost-model.md credits the measurements."""\n\n'
+        '"""Holds what benchmarks/fit_presets.py fitted. docs/cost-model.md credits the measurements."""\n\n'
         "from realplan.planner.cost.hardware.constants import Common, Overheads, Preset\n"
         "from realplan.planner.spec.layout import Engine\n\n"
         f"PRESETS = {mapping(fitted.PRESETS)}\n\nCOMMON = {literal(fitted.COMMON)}\n\n"
