@@ -92,6 +92,8 @@ class EngineModel:
     always_has_replica_group: bool = False
     # NCCL's buffers for direct sends are priced: between stages, between holders of experts, and for transfers.
     has_peer_buffers: bool = False
+    # All models live in one process on each device, which has one group for each set of ranks.
+    shares_communicators: bool = False
 
     # Generation.
     page_tokens: int

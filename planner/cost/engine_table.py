@@ -74,6 +74,7 @@ def native_engine(job: Job) -> EngineModel:
         experts_keep_whole_input=True,
         experts_keep_routing=True,
         has_peer_buffers=True,
+        shares_communicators=True,
         agrees_on_step_size=True,
     )
 

@@ -22,7 +22,7 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
   pin: {}
 calls:
   actor_generate: {devices: 0-63, dp: 16, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
@@ -32,7 +32,7 @@ order: [actor_generate, actor_train]
 predicted:
   step_s: 228.4
   fits: true
-  peak_memory_gib: 51.23
+  peak_memory_gib: 50.98
   peak_tensor_gib: 44.85
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
@@ -41,5 +41,5 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.0, time_s: 189.1, peak_memory_gib: 28.49}
-    actor_train: {start_s: 189.1, time_s: 39.34, peak_memory_gib: 51.23}
+    actor_generate: {start_s: 0.0, time_s: 189.1, peak_memory_gib: 28.24}
+    actor_train: {start_s: 189.1, time_s: 39.34, peak_memory_gib: 50.98}

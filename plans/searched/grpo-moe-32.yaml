@@ -18,10 +18,6 @@ job:
         tied_embeddings: false
         gated_mlp: true
         experts: {count: 128, top_k: 8, ffn: 768, shared: 0, dense_layers: 0}
-    reward:
-      function: ../rewards.py:final_answer
-      kwargs: {}
-      time_per_sample_s: 0.0
     reference:
       name: qwen3-30b-a3b
       shape:
@@ -36,6 +32,10 @@ job:
         tied_embeddings: false
         gated_mlp: true
         experts: {count: 128, top_k: 8, ffn: 768, shared: 0, dense_layers: 0}
+    reward:
+      function: ../rewards.py:final_answer
+      kwargs: {}
+      time_per_sample_s: 0.0
   cluster: {device: h100, nodes: 4, devices_per_node: 8}
   batch: {prompts: 64, samples_per_prompt: 32, minibatches: 4}
   lengths:
@@ -46,7 +46,7 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
   pin: {}
 calls:
   actor_generate: {devices: 0-31, dp: 32, tp: 1, pp: 1, ep: 8, micro_batch_tokens: 1024, recompute: none, kv_cache_gib: 18.9}
@@ -72,7 +72,7 @@ order: [actor_generate, reference_infer, actor_train]
 predicted:
   step_s: 105.2
   fits: true
-  peak_memory_gib: 78.22
+  peak_memory_gib: 74.89
   peak_tensor_gib: 63.66
   peak_host_memory_gib: 255.3
   memory_limit_gib: 79.1
@@ -81,6 +81,6 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.0, time_s: 69.4, peak_memory_gib: 51.98}
-    reference_infer: {start_s: 70.07, time_s: 6.662, peak_memory_gib: 72.22}
-    actor_train: {start_s: 76.74, time_s: 28.42, peak_memory_gib: 78.22}
+    actor_generate: {start_s: 0.0, time_s: 69.4, peak_memory_gib: 48.65}
+    reference_infer: {start_s: 70.07, time_s: 6.662, peak_memory_gib: 68.89}
+    actor_train: {start_s: 76.74, time_s: 28.42, peak_memory_gib: 74.89}

@@ -24,7 +24,7 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
   pin: {}
 calls:
   actor_generate:
@@ -88,7 +88,7 @@ calls:
     fused_memory_factor: 1.54
 order: [actor_generate, critic_infer, reward_infer, reference_infer, actor_train, critic_train]
 predicted:
-  step_s: 229.6
+  step_s: 229.7
   fits: true
   peak_memory_gib: 78.99
   peak_tensor_gib: 68.94

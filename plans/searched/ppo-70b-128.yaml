@@ -24,7 +24,7 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
   pin: {}
 calls:
   actor_generate: {devices: 0-127, dp: 32, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,

@@ -20,7 +20,7 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
   pin: {}
 calls:
   actor_generate_greedy: {devices: 0-23, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
@@ -42,7 +42,7 @@ order: [actor_generate_greedy, reward_infer_greedy, actor_generate, reward_infer
 predicted:
   step_s: 47.63
   fits: true
-  peak_memory_gib: 76.14
+  peak_memory_gib: 75.89
   peak_tensor_gib: 67.7
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
@@ -51,8 +51,8 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate_greedy: {start_s: 0.04541, time_s: 17.91, peak_memory_gib: 61.1}
-    reward_infer_greedy: {start_s: 17.96, time_s: 1.312, peak_memory_gib: 45.7}
-    actor_generate: {start_s: 19.27, time_s: 17.91, peak_memory_gib: 61.1}
-    reward_infer: {start_s: 37.19, time_s: 1.312, peak_memory_gib: 39.16}
-    actor_train: {start_s: 38.5, time_s: 9.134, peak_memory_gib: 76.14}
+    actor_generate_greedy: {start_s: 0.04541, time_s: 17.91, peak_memory_gib: 60.85}
+    reward_infer_greedy: {start_s: 17.96, time_s: 1.312, peak_memory_gib: 45.45}
+    actor_generate: {start_s: 19.27, time_s: 17.91, peak_memory_gib: 60.85}
+    reward_infer: {start_s: 37.19, time_s: 1.312, peak_memory_gib: 38.91}
+    actor_train: {start_s: 38.5, time_s: 9.134, peak_memory_gib: 75.89}

@@ -6,7 +6,7 @@ import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.step.overhead import communicator_bytes
+from realplan.planner.cost.step.overhead import nccl_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import gibibytes
@@ -63,17 +63,9 @@ def host_shortage(old: Plan, new: Plan, free_bytes: Sequence[int]) -> str | None
 
 def leftover_gib(earlier: Iterable[Plan]) -> float:
     """Return what earlier plans' process groups keep on the fullest GPU, since they outlive their plan."""
-    sizes: Values = 0.0
-    counted = set()
-    for plan in earlier:
-        costs = CostModel(plan.job, plan.profile)
-        for name, placement in plan.calls.items():
-            call, layout, pauses = plan.job.dataflow[name], placement.layout, bool(placement.tail)
-            if (groups := (layout.mesh, layout.tp, layout.pp, layout.ep, call.verb == "train", pauses)) not in counted:
-                counted.add(groups)
-                call_bytes = communicator_bytes(LayoutBatch.of(costs, call.model, layout), call, pauses)[0]
-                sizes = sizes + call_bytes * np.isin(range(plan.job.cluster.devices), layout.mesh)
-    return float(np.max(sizes)) / GIB
+    if not (plans := list(earlier)):
+        return 0.0
+    return float(nccl_bytes(CostModel(plans[-1].job, plans[-1].profile), [plan.program for plan in plans]).max()) / GIB
 
 
 def _tensor_gib(plan: Plan) -> Values:

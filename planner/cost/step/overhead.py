@@ -1,5 +1,8 @@
 """Prices the device memory that a plan holds from its first step to its last, beside its tensors."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
@@ -22,13 +25,37 @@ SLOW_LINK_SHARE = 1 / 8
 _LEAST_NVLINK_GBYTE_S = 100
 
 
+class Communicators(NamedTuple):
+    """Divides the bytes that NCCL keeps for a call by who else uses them."""
+
+    # All calls with the same mesh and degrees share these, and all such trainers the next.
+    of_layout: Values
+    of_trainers: Values
+    unshared: Values
+
+
 def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) -> Values:
     """Return it for each device. Without `with_torch`, it is only what torch's allocator does not manage."""
-    sizes = np.full(program.device_count, reserved_bytes(costs) - (0 if with_torch else 2 * BUCKET_BYTES))
-    for run in (run for run in program.runs if run.samples != "tail"):
-        layouts, mesh = LayoutBatch.of(costs, run.call.model, run.layout), run.layout.mesh
-        of_call = call_overhead_bytes if with_torch else communicator_bytes
-        sizes[mesh.start : mesh.stop] += of_call(layouts, run.call, run.pauses)[0]
+    sizes = reserved_bytes(costs) - (0 if with_torch else 2 * BUCKET_BYTES) + nccl_bytes(costs, [program])
+    for run in program.runs:
+        if with_torch and run.samples != "tail":
+            layouts = LayoutBatch.of(costs, run.call.model, run.layout)
+            sizes[run.layout.mesh] += np.ravel(graphs_bytes(layouts, run.call, run.pauses))
+    return sizes
+
+
+def nccl_bytes(costs: CostModel, programs: Sequence[Program]) -> Values:
+    """Return what the communicators of these programs' calls keep on each device, counting each one once."""
+    sizes, counted = np.zeros(max(program.device_count for program in programs)), set()
+    for run in (run for program in programs for run in program.runs if run.samples != "tail"):
+        layout = run.layout
+        degrees = layout.mesh, layout.tp, layout.pp, layout.ep, layout.cp, layout.engine
+        users = [("layout",), ("trainers", run.call.verb), ("call", run.call.name, run.pauses)]
+        parts = communicators_of(LayoutBatch.of(costs, run.call.model, layout), run.call, run.pauses)
+        for user, size in zip(users, parts, strict=True):
+            if (degrees, user) not in counted:
+                counted.add((degrees, user))
+                sizes[layout.mesh] += size.item()
     return sizes
 
 
@@ -40,33 +67,34 @@ def reserved_bytes(costs: CostModel) -> float:
     return 2 * BUCKET_BYTES + CONTEXT_BYTES + _communicator_bytes(costs) + peers_bytes
 
 
-def call_overhead_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Values:
-    """Return what a call's communicators and its CUDA graphs keep. A tail has graphs of its own."""
-    graphs = (1 + pauses) * decoding_bytes(layouts, replica_sequences(layouts, call)) if call.verb == "generate" else 0
-    return communicator_bytes(layouts, call, pauses) + graphs
+def graphs_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Values:
+    """Return what a call's CUDA graphs keep. A tail has graphs of its own."""
+    return (1 + pauses) * decoding_bytes(layouts, replica_sequences(layouts, call)) if call.verb == "generate" else 0
 
 
-def communicator_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Values:
-    """Return what NCCL keeps for a call's communicators.
+def communicators_of(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Communicators:
+    """Return what NCCL keeps for a call, which has a communicator for each degree above 1.
 
-    It has one for each degree above 1. A trainer has two more, for its replicas and mesh, and one for tied embeddings.
-
-    Generation that pauses has one for its replicas. Stages and holders of experts also send to each other directly.
+    Stages and holders of experts also send to each other directly. A trainer has communicators for its replicas, its
+    mesh, its experts' replicas and tied embeddings, and generation that pauses has one for its replicas.
     """
-    costs = layouts.costs
+    costs, engine, none = layouts.costs, layouts.engine, np.zeros(layouts.dp.shape)
     if costs.job.cluster.is_cpu:
-        return np.zeros(layouts.dp.shape)
-    count = sum(degree > 1 for degree in (layouts.tp, layouts.pp, layouts.ep, layouts.cp)) + pauses
-    if call.verb == "train":
-        count += 2 + (layouts.ep > 1) + (layouts.pp > 1 and layouts.shape.tied_embeddings)
-    elif layouts.engine.always_has_replica_group:
-        count += 1
+        return Communicators(none, none, none)
+    each, trains = none + _communicator_bytes(costs), call.verb == "train"
     stages = _group_peers_bytes(layouts, layouts.pp, layouts.size // layouts.pp, most_peers=2)
     experts = _group_peers_bytes(layouts, layouts.ep, layouts.expert_tp, most_peers=layouts.ep)
-    # A job of one call moves nothing between calls, and transfers only when our runtime saves the model.
-    saves = layouts.engine.has_peer_buffers and call.verb == "train" and len(costs.job.dataflow.calls) == 1
-    saving = _transfer_peers_bytes(costs) if saves else 0
-    return np.full(layouts.dp.shape, count * _communicator_bytes(costs) + saving) + stages + experts
+    of_layout = each * sum(degree > 1 for degree in (layouts.tp, layouts.pp, layouts.ep, layouts.cp)) + stages + experts
+    if trains:
+        of_trainers, unshared = each * (2 + (layouts.ep > 1)), each * (layouts.pp > 1 and layouts.shape.tied_embeddings)
+    else:
+        of_trainers, unshared = none, each * (pauses + engine.always_has_replica_group)
+    # A job of one call moves nothing between calls, and transfers only when the native runtime saves the model.
+    if engine.has_peer_buffers and trains and len(costs.job.dataflow.calls) == 1:
+        unshared = unshared + _transfer_peers_bytes(costs)
+    if engine.shares_communicators:
+        return Communicators(of_layout, of_trainers, unshared)
+    return Communicators(none, none, of_layout + of_trainers + unshared)
 
 
 def _transfer_peers_bytes(costs: CostModel) -> float:

@@ -91,7 +91,9 @@ def _values(space: Space, call: int) -> Values:
         block["state_s"] = 2 * rows["optimizer"] * machine["host_s_per_byte"] * bool(parts & OPTIMIZER)
         block["copy_s"] = rows["weights"] * machine["host_s_per_byte"] * (parts & WEIGHTS)
         state = rows["gradients"] * (not parts & GRADIENTS) + rows["optimizer"] * (not parts & OPTIMIZER)
-        block["kept_state"] = rows["overhead"] + state * machine["allocator_factor"]
+        # Another call on the device may have paid for the groups.
+        unshared = rows["overhead"] - rows["layout_groups"] - rows["trainer_groups"]
+        block["kept_state"] = unshared + state * machine["allocator_factor"]
         block["kept_weights"] = rows["weights"] * machine["allocator_factor"] * (not parts & WEIGHTS)
         blocks.append(block)
     return np.concatenate(blocks)

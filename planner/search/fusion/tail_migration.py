@@ -64,7 +64,7 @@ class Migration:
         Generation is no faster for moving its tail, and at best all the inference beside it is free.
         """
         for call in self.followers:
-            space = space.weightless(space.job.dataflow.calls.index(call), ("weights", "overhead"))
+            space = space.weightless(space.job.dataflow.calls.index(call), ("weights", "overhead", "layout_groups"))
         return space
 
     def variants(self, entries: Entries) -> Iterator[Entries]:

@@ -180,6 +180,21 @@ def _filled_beside(tables: Tables, plan: Values, slots: Values, position: int) -
 
 
 @inlined
+def _shared_overhead(tables: Tables, plan: Values, call: int) -> float:
+    """Return the bytes of a call's communicators that an earlier call has paid for."""
+    row, shared = tables.rows[plan[call].row], 0.0
+    for other in range(call):
+        theirs = tables.rows[plan[other].row]
+        if (
+            plan[other].first_device == plan[call].first_device
+            and theirs.size == row.size
+            and theirs.degrees == row.degrees
+        ):
+            shared = max(shared, row.layout_groups + min(row.trainer_groups, theirs.trainer_groups))
+    return shared
+
+
+@inlined
 def _settle(tables: Tables, plan: Values, slots: Values) -> None:
     """Set each mesh's memory between two steps."""
     machine = tables.machine[0]
@@ -190,7 +205,7 @@ def _settle(tables: Tables, plan: Values, slots: Values) -> None:
         if slots[call].copy == call and not _is_reallocated(tables, call):
             slots[call].away = plan[slots[call].last_user].offload
             held = _bytes_of(row, ~slots[call].away) * machine.allocator_factor
-        _occupy(slots, call, row.overhead + held)
+        _occupy(slots, call, row.overhead - _shared_overhead(tables, plan, call) + held)
 
 
 @inlined

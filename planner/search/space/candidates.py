@@ -13,7 +13,7 @@ from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.calls.option_costs import OptionCosts, price_options
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.step.overhead import call_overhead_bytes, reserved_bytes
+from realplan.planner.cost.step.overhead import communicators_of, graphs_bytes, reserved_bytes
 from realplan.planner.cost.step.transfers import scoring_s
 from realplan.planner.cost.values import Values
 from realplan.planner.errors import InputError
@@ -159,6 +159,7 @@ class Pricing:
     option_count: int = 0
     stages: dict[tuple[int, ...], int] = field(default_factory=dict)
     cuts: dict[Hashable, int] = field(default_factory=dict)
+    degrees: dict[Hashable, int] = field(default_factory=dict)
 
     def rows_of(self, call: Call) -> Values:
         """Return a call's rows by size, and within a size by their best time."""
@@ -212,7 +213,11 @@ class Pricing:
             (layouts.tp, layouts.stage_layers, layouts.ep, layouts.cp, layouts.engine_key), len(self.cuts)
         )
         rows["size"], rows["span"], rows["replica_share"] = layouts.size[:, 0], layouts.span[:, 0], 1 / layouts.dp[:, 0]
-        rows["overhead"] = call_overhead_bytes(layouts, call)[:, 0]
+        communicators = communicators_of(layouts, call)
+        rows["overhead"] = (sum(communicators) + graphs_bytes(layouts, call))[:, 0]
+        rows["layout_groups"], rows["trainer_groups"] = communicators.of_layout[:, 0], communicators.of_trainers[:, 0]
+        degrees = layouts.tp, layouts.pp, layouts.ep, layouts.cp, layouts.engine_key
+        rows["degrees"] = self.degrees.setdefault(degrees, len(self.degrees))
         for part in PARTS if call.verb == "train" else PARTS[:1]:
             rows[part] = part_bytes(layouts, part)[:, 0]
         return rows

@@ -30,10 +30,11 @@ CALL = record(
 # A layout without its position. A call's rows are sorted by size, and within a size by `alone_s`, their best time on
 # devices that hold nothing else. Rows `first_of_size` up to `end_of_size` have this row's size. Equal `stages` mean
 # equal layers in each stage, and an equal `cut` that all else but `dp` is equal too. `replica_share` is 1 / dp.
+# Of the `overhead`, calls with one mesh and equal `degrees` share `layout_groups`, and such trainers `trainer_groups`.
 ROW = record(
     indices="first_option",
-    narrow="size span tp pp ep engine stages cut first_of_size end_of_size end_option identity",
-    floats="replica_share weights gradients optimizer overhead alone_s",
+    narrow="size span tp pp ep engine stages cut degrees first_of_size end_of_size end_option identity",
+    floats="replica_share weights gradients optimizer overhead layout_groups trainer_groups alone_s",
 )
 
 # For an option of a trainer that could be fused: the least of each time among the row's choices that fit, and that need

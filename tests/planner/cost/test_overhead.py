@@ -43,6 +43,13 @@ def test_nccl_is_priced_by_peers(call, cluster, expected_gib):
     assert outside_gib(plan_of(call, **cluster)) == pytest.approx(expected_gib)
 
 
+def test_calls_with_the_same_mesh_and_degrees_share_their_communicators():
+    together, elsewhere = plan_of({"tp": 4}, algorithm="ppo"), BASE_GIB + 7 * PEER_GIB
+    assert outside_gib(together) == pytest.approx(elsewhere + 0.25)
+    assert outside_gib(together.with_call("reward_infer", tp=2)) == pytest.approx(elsewhere + 2 * 0.25)
+    assert outside_gib(together.with_call("critic_train", tp=2)) == pytest.approx(elsewhere + 4 * 0.25)
+
+
 def test_a_profile_replaces_both_assumptions():
     measured = {"communicator_memory_gib": 0.5, "peer_memory_gib": 0.1, "models": [], "links": []}
     profile = Profile.parse({"format": 1, "device": "h100", "dtype": "bf16", "hardware": "H100"} | measured, "profile")
