@@ -4,20 +4,16 @@ import json
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-import numpy as np
 import pytest
-import torch
 
 import realplan
 from benchmarks import runtime_memory
 from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.plan import view_of
-from realplan.planner.program.sharding.shard_map import weight_sizes
-from realplan.runtime.checkpoints.chunks import Chunk
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.worker_api import WorkerApi
 from tests import tiny
-from tests.runtime.test_checkpoints import checkpoints, saved_state, with_training
+from tests.runtime.test_checkpoints import with_training
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 
 SINGLY = {"micro_batch_sequences": 1}
@@ -53,25 +49,6 @@ def one_device(job, train):
     return train(job, ONE_DEVICE)
 
 
-def critic_weights(run, checkpoint):
-    sizes = weight_sizes(realplan.load_job(run / "plan.yaml").shapes["critic"])
-    whole = {name: torch.full(size, torch.nan) for name, size in sizes.items()}
-    for (model, key), values in saved_state(run / "checkpoints" / checkpoint).items():
-        kind, _, chunk = key.partition("/")
-        if (model, kind) == ("critic", "master"):
-            weight, box = Chunk.parse(chunk)
-            whole[weight][np.ix_(*box)] = values
-    return whole
-
-
-def assert_same_training(run, baseline):
-    """Only the actor is saved, so the critic is read from the last checkpoint."""
-    assert_same_run(run, baseline)
-    before, expected = (critic_weights(baseline, name) for name in checkpoints(baseline))
-    for name, trained in critic_weights(run, checkpoints(baseline)[-1]).items():
-        assert (trained - expected[name]).norm() < 0.01 * (expected[name] - before[name]).norm(), name
-
-
 def tasks_by_device(run, step):
     tasks = defaultdict(list)
     for event in json.loads((run / "trace.json").read_text())["traceEvents"]:
@@ -83,7 +60,7 @@ def tasks_by_device(run, step):
 @pytest.mark.parametrize("name", PLANS)
 def test_fused_trainers_match_one_device_and_interleave(job, train, one_device, name):
     run = train(job, PLANS[name])
-    assert_same_training(run, one_device)
+    assert_same_run(run, one_device)
 
     tasks = tasks_by_device(run, step=2)
     assert len(tasks) == (2 if name == "two devices" else 4)
@@ -109,7 +86,7 @@ def test_a_run_resumes_into_fusion_and_out_of_it(job, train, one_device):
     plans = PLANS["four stages, and a reversed actor with two"], {"default": TWO}, PLANS["two devices"]
     for step, calls in enumerate(plans, start=1):
         run = train(job, calls, steps=step, resume=run)
-    assert_same_training(run, one_device)
+    assert_same_run(run, one_device)
 
 
 def test_update_epochs_repeat_the_schedules(inputs, train):

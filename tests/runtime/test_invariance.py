@@ -1,9 +1,15 @@
 """A plan changes speed, and results only by rounding."""
 
+import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import realplan
+from realplan.planner.program.sharding.shard_map import weight_sizes
+from realplan.runtime.checkpoints.chunks import Chunk
+from realplan.runtime.data.model_source import find_source
 from tests import tiny
 from tests.runtime.plain_ppo import PlainPpo
 
@@ -88,6 +94,25 @@ def assert_same_run(run, baseline):
     assert responses(run) == responses(baseline)
     assert_close(tiny.read_lines(run / "metrics.jsonl"), tiny.read_lines(baseline / "metrics.jsonl"))
     assert_same_update(run, weights(baseline / "actor"))
+    job = realplan.load_job(run / "plan.yaml")
+    if job.dataflow.trainer("critic"):
+        source, trained = find_source(job, "critic"), critic_weights(run, job)
+        for name, wanted in critic_weights(baseline, job).items():
+            # A new value head is in no file.
+            start = load_file(source.files[name])[name] if name in source.files else 0
+            assert (trained[name] - wanted).norm() < 0.005 * (wanted - start).norm(), name
+
+
+def critic_weights(run, job):
+    """Only the actor is saved as a model, so the critic is read from the last checkpoint."""
+    whole = {name: torch.full(size, torch.nan) for name, size in weight_sizes(job.shapes["critic"]).items()}
+    for path in max((run / "checkpoints").glob("step-*")).glob("critic-*.safetensors"):
+        for key, values in load_file(path).items():
+            kind, _, chunk = key.partition("/")
+            if kind == "master":
+                weight, box = Chunk.parse(chunk)
+                whole[weight][np.ix_(*box)] = values
+    return whole
 
 
 @pytest.fixture(scope="module")

@@ -14,4 +14,4 @@ def test_a_step_leaves_no_tensor_behind(inputs):
 def test_a_batch_that_reaches_the_cap_stays_within_the_prediction(tmp_path):
     plan = runtime_memory.capped_plan(tiny.save_inputs(tmp_path))
     peak_bytes = runtime_memory.peak_of(runtime_memory.tensor_readings(plan))
-    assert 0.8 < peak_bytes / 2**30 / plan.predict().to_dict()["peak_tensor_gib"] < 1.05
+    assert 0.8 < peak_bytes / 2**30 / plan.predict().to_dict()["peak_tensor_gib"] <= 1

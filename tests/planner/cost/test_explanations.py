@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,7 +58,10 @@ def test_the_accounts_agree_with_the_prediction(path):
     view, prediction = view_of(plan), plan.predict()
     critical = view.critical_path
     assert sum(span.time_s for span in critical.spans) == pytest.approx(critical.steps * prediction.step_s, rel=0.01)
-    assert sum(view.device_time.values()) == pytest.approx(1)
+    busy_s = np.zeros(plan.job.cluster.devices)
+    for instruction, start_s, end_s in {(e.instruction, e.start_s, e.end_s) for e in prediction.timeline}:
+        busy_s[list(instruction.devices)] += end_s - start_s
+    assert view.device_time["idle"] == pytest.approx(1 - busy_s.mean() / prediction.step_s, abs=1e-6)
     assert sum(each.end_s - each.start_s for each in view.holdings) == pytest.approx(prediction.step_s, rel=0.02)
     assert max(sum(each.size_bytes.values()) for each in view.holdings) == pytest.approx(prediction.peak.total_bytes)
 

@@ -73,6 +73,14 @@ def test_a_frameworks_megatron_keeps_its_logits_and_takes_them_for_prompts_too()
     assert step_s({"devices": 0}, framework="verl") == pytest.approx(8 * (4 * LAYER_S + 3 * all_logits_s), rel=1e-4)
 
 
+def test_a_reward_function_takes_its_time_for_each_sample_of_the_busiest_replica():
+    def with_reward(time_per_sample_s):
+        reward = {"function": "rewards.py:score", "time_per_sample_s": time_per_sample_s}
+        return step_s({"devices": "0-2"}, algorithm="generate", models={"actor": MODEL, "reward": reward})
+
+    assert with_reward(2.0) - with_reward(0.0) == pytest.approx(3 * 2.0)
+
+
 def test_full_recomputation_adds_one_forward_pass():
     added_s = step_s({"devices": 0, "recompute": "full"}) - step_s({"devices": 0})
     assert added_s == pytest.approx(8 * 4 * (PRODUCTS_S + ATTENTION_S), rel=1e-4)

@@ -45,15 +45,20 @@ def test_more_bandwidth_is_never_slower(key):
     assert np.mean(times_s[:, 0] > times_s[:, 2]) > 0.4
 
 
-def test_more_recomputation_never_needs_more_memory_nor_less_time():
+def test_full_recomputation_trades_time_for_memory_and_selective_changes_nothing():
+    """Fused attention keeps no scores, which is all that selective recomputation would drop."""
+    saves = []
     for plan in random_plans():
         fixed = plan.with_call("actor_train", micro_batch_sequences=2)
         none, selective, full = (
             fixed.with_call("actor_train", recompute=kind).predict().calls["actor_train"]
             for kind in ("none", "selective", "full")
         )
-        assert none.peak_memory_gib >= selective.peak_memory_gib >= full.peak_memory_gib
-        assert none.time_s <= selective.time_s < full.time_s
+        assert selective == none
+        assert full.time_s > none.time_s
+        saves.append(none.peak_memory_gib - full.peak_memory_gib)
+    assert min(saves) >= 0
+    assert np.mean(np.array(saves) > 0) > 0.5
 
 
 def test_what_a_reallocation_keeps_is_never_overstated():

@@ -44,6 +44,20 @@ def test_the_kernel_agrees_with_the_simulator(algorithm):
     assert overlapped or algorithm == "dpo", "some reallocation outlasts the call that it goes on beside"
 
 
+def test_the_kernel_agrees_with_the_simulator_on_host_memory():
+    verdicts = []
+    for seed in range(6):
+        job, rng = random_job(seed, "ppo"), np.random.default_rng(seed)
+        cluster = job.cluster.model_copy(update={"memory_gib": 1000, "host_memory_gib": 3})
+        space = space_of(job.model_copy(update={"cluster": cluster}))
+        for score, choices in (scorer(space.tables)(random_plan(space, rng)) for _ in range(10)):
+            predicted = Plan(space.job, *space.decode(choices)).predict()
+            verdicts.append(predicted.fits)
+            assert predicted.fits == (score < DOES_NOT_FIT)
+            assert predicted.fits or score - DOES_NOT_FIT == pytest.approx(predicted.peak_host_memory_gib / 3)
+    assert min(verdicts.count(True), verdicts.count(False)) >= 10
+
+
 def only(space, choices):
     """The space that has nothing but this plan's layouts and offloads."""
     narrowed = space.narrowed(

@@ -47,7 +47,7 @@ def test_it_finds_the_optimum_and_the_bound_is_below_it(seed, algorithm):
         return
     plan = realplan.search(job)
     assert plan.predict().step_s == pytest.approx(best_s, rel=1e-6)
-    assert 0.8 * best_s < plan.search.lower_bound_s <= best_s * (1 + 1e-9)
+    assert 0.99 * best_s < plan.search.lower_bound_s <= best_s * (1 + 1e-9)
 
 
 @pytest.mark.parametrize("seed", range(4))
