@@ -76,6 +76,8 @@ def test_the_table_of_commands_has_exactly_the_options(name):
 def test_the_files_that_the_architecture_names_exist():
     named = set(re.findall(r"`([\w/]+\.py|[\w/]+/|(?:planner|runtime|tests)/\w+)`", PAGES["architecture.md"]))
     folders = ("planner", "runtime", "profiler", "realplan", "plans", "benchmarks", "tests")
-    present = [f"/{path.relative_to(ROOT)}/" for folder in folders for path in (ROOT / folder, *(ROOT / folder).rglob("*"))]
+    present = [
+        f"/{path.relative_to(ROOT)}/" for folder in folders for path in (ROOT / folder, *(ROOT / folder).rglob("*"))
+    ]
     assert len(named) > 50
     assert [name for name in named if not any(path.endswith(f"/{name.rstrip('/')}/") for path in present)] == []

@@ -105,12 +105,12 @@ class _State:
                 continue
             reads_only = isinstance(instruction, Run) and instruction.call.verb != "train"
             _require(flight.target not in instruction.copies, f"{flight.target} is still being filled")
-            if any(overlap(mine, theirs) for mine in instruction.meshes for theirs in flight.meshes):
-                _require(not instruction.uses_process_group, "it uses a process group while a transfer is in flight")
             _require(
                 flight.source not in instruction.copies or reads_only,
                 f"{flight.source} is being sent, and must not change",
             )
+            if any(overlap(mine, theirs) for mine in instruction.meshes for theirs in flight.meshes):
+                _require(not instruction.uses_process_group, "it uses a process group while a transfer is in flight")
 
     def _require_on_device(self, copy: Copy, parts: Sequence[Part] = ("weights",)) -> None:
         _require(copy in self.weights.versions, f"{copy} does not exist here")

@@ -115,7 +115,9 @@ class Layout:
         return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
 
     def replica_devices(self, replica: int) -> list[int]:
-        return self.group(self.leader(replica), "pp", "cp", "tp")
+        """List a replica's devices, stage by stage."""
+        firsts = [self.device(stage, replica, 0) for stage in range(self.pp)]
+        return [device for first in firsts for device in self.group(first, "cp", "tp")]
 
     def leader(self, replica: int) -> int:
         """Return the device that keeps a replica's outputs."""

@@ -21,7 +21,8 @@ JOB = {
     "batch": {"prompts": 64, "samples_per_prompt": 4},
     "lengths": {"prompt": 100, "response": {"mean": 200, "max": 2048}},
 }
-HALF, WHOLE = ({"default": {"devices": devices, "tp": 2}} for devices in ("0-3", "0-7"))
+# Small micro-batches leave room for the communicators of an earlier plan.
+HALF, WHOLE = ({"default": {"devices": devices, "tp": 2, "micro_batch_tokens": 4296}} for devices in ("0-3", "0-7"))
 ROOM = AvailableMemory([1000 * GIB] * 8, [80 * GIB] * 8)
 # Llama 3 8B's 8.03 billion parameters at 12 bytes.
 STATE_GIB = 89.7
@@ -108,10 +109,11 @@ def test_the_old_plans_offloading_buffers_make_room_for_the_new_ones():
 
 
 def test_communicators_are_left_over_once_for_each_layout():
-    """Generation has a TP group, and training has that and two more, at a quarter of a GiB each."""
-    assert [leftover_gib(map(plan_of, calls)) for calls in ([], [HALF], [HALF, HALF], [HALF, WHOLE])] == [0, 1, 1, 2]
+    """Training has three groups, at a quarter of a GiB each, and generation shares one of them."""
+    histories = ([], [HALF], [HALF, HALF], [HALF, WHOLE])
+    assert [leftover_gib(map(plan_of, calls)) for calls in histories] == [0, 0.75, 0.75, 1.5]
     pausing = plan_of(HALF).with_call("actor_generate", tail={"samples": 4, "devices": "0-1"})
-    assert leftover_gib([pausing]) == 1.25, "its replicas count their samples in a group of their own"
+    assert leftover_gib([pausing]) == 1, "its replicas count their samples in a group of their own"
 
 
 @pytest.fixture
@@ -147,7 +149,7 @@ def test_one_drift_takes_one_search_with_what_was_seen(walk, caplog):
     assert [(step, plan.program.device_count) for step, plan in switches.items()] == [(5, 8)]
     assert (question.present_s, question.steps_left) == (pytest.approx(100, rel=0.01), 195)
     assert question.profile.observed.lengths.response.moment(1) == pytest.approx(1000, rel=0.01)
-    assert question.job.cluster.memory_gib == switches[5].predict().memory_limit_gib - 1
+    assert question.job.cluster.memory_gib == switches[5].predict().memory_limit_gib - 0.75
     assert len(caplog.messages) == 3
     assert caplog.messages[0] == "After step 5, responses average 1,000.0 tokens, not 200.0."
     assert caplog.messages[2] == "Under the new plan a step takes 50.0 s, against 100.0 s before."
