@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test format gpu-check
+.PHONY: install demo test test-slow format gpu-check
 
 install: .venv/installed
 
@@ -23,7 +24,10 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p realplan
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check $(PARTS) $(if $(DEVICE),--device $(DEVICE))

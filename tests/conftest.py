@@ -1,4 +1,5 @@
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -7,18 +8,20 @@ from hypothesis import settings
 import realplan
 from tests import tiny
 
-_PLANNING = ("tests/planner/", "tests/test_docs", "tests/test_plans", "tests/test_tour", "tests/test_packaging")
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that start workers go one after another, and the others beside them."""
+    """Mark the slow cases of each wide matrix, and group the tests for two cores."""
     for item in items:
-        starts_workers = "pool" in item.fixturenames or not item.nodeid.startswith(_PLANNING)
-        item.add_marker(pytest.mark.xdist_group("workers" if starts_workers else "planning"))
+        quick = item.get_closest_marker("slow_except")
+        if quick and not re.fullmatch("|".join(quick.args), item.callspec.id):
+            item.add_marker(pytest.mark.slow)
+        # The tests that share workers go one after another, and the others beside them, file by file.
+        shares_workers = {"pool", "fused_pool"}.intersection(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("workers" if shares_workers else item.path.stem))
 
 
 @pytest.fixture(scope="session")

@@ -52,6 +52,7 @@ def test_the_wheel_holds_every_source_file_under_one_name(installed):
     assert (installed / "realplan/py.typed").is_file()
 
 
+@pytest.mark.slow
 def test_the_base_install_plans_and_names_the_extra_that_running_needs(installed, tmp_path):
     distribution = importlib.metadata.Distribution.at(next(installed.glob("*.dist-info")))
     extra = [re.match(r"[a-z0-9]+", line)[0] for line in distribution.requires if 'extra == "run"' in line]

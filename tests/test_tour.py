@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
@@ -10,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 BASE_INSTALL = "import sys; sys.modules.update(dict.fromkeys(['torch', 'megatron', 'transformers', 'pandas', 'scipy']))"
 
 
+@pytest.mark.slow
 def test_the_tour_runs_and_shows_its_results(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(ROOT / "plans/tour.ipynb", as_version=4)

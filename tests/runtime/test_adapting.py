@@ -82,6 +82,7 @@ def test_wrong_lengths_lead_to_another_plan_and_the_same_results(job, train, one
     assert relearned == pytest.approx(lines[3]["timing_s/update_actor"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_batches_in_flight_and_their_versions_survive_a_switch(inputs, train):
     """ReMax has two generators."""
     job = job_of(inputs, "remax") | {"lengths": WRONG_LENGTHS, "pin": {"actor_generate": {"devices": "2-3"}}}
@@ -94,6 +95,7 @@ def test_batches_in_flight_and_their_versions_survive_a_switch(inputs, train):
     assert generating == [(1, 1), (2, 1), (3, 1), (4, 1), (5, 2), (5, 3)]
 
 
+@pytest.mark.slow
 def test_a_run_switches_to_fused_calls_and_back(job, train, one_device, monkeypatch):
     """The decisions are made up, after steps 1 and 3. What the fused steps measure corrects the last plan."""
     calls = {

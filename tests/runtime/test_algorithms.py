@@ -65,6 +65,7 @@ def assert_matches_plain(run, plain):
 
 
 @pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.slow_except("grpo", "dapo", "gspo", "remax")
 def test_online_algorithm_matches_plain_torch(inputs, one_device, name):
     assert_matches_plain(one_device(name), PlainCriticless(job_of(inputs, name)))
     assert max(line["actor/pg_clipfrac"] for line in tiny.read_lines(one_device(name) / "metrics.jsonl")) > 0
@@ -81,6 +82,7 @@ def test_offline_algorithm_matches_plain_torch(inputs, one_device, name):
 
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("name", ["grpo", "dr. grpo", "gspo", "rloo", "remax", "sft", "dpo"])
+@pytest.mark.slow_except("grpo-.*", "dpo-tp and pp", "sft-dp.*")
 def test_plan_matches_one_device(inputs, train, one_device, name, plan):
     assert_same_run(train(job_of(inputs, name), PLANS[plan]), one_device(name))
 
@@ -113,6 +115,7 @@ def test_remax_with_a_reward_function(inputs, train):
     assert "greedy_reward/mean" in first
 
 
+@pytest.mark.slow
 def test_critic_from_a_sequence_classifier_keeps_its_head(inputs, train):
     job = tiny.job(inputs)
     job["models"]["critic"] = str(inputs / "reward")

@@ -113,6 +113,7 @@ def test_a_finished_run_that_is_extended_generates_from_the_weights_that_it_has(
     assert versions(train(with_training(job, steps=5), ONE_DEVICE, resume=run)) == {1: 0, 2: 0, 3: 2, 4: 2, 5: 3}
 
 
+@pytest.mark.slow
 def test_reward_rises(inputs, train):
     job = tiny.job(
         inputs,

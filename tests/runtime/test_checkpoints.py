@@ -73,6 +73,7 @@ def test_rectangles_tile_any_run_of_a_matrix():
         ("offload with reallocation", "tp above the kv heads", "uneven stages"),
     ],
 )
+@pytest.mark.slow_except("names0")
 def test_each_step_under_another_plan_matches_the_uninterrupted_run(job, train, whole, names):
     run = None
     for step, name in enumerate(names, start=1):

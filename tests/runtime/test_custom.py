@@ -85,6 +85,7 @@ def test_a_declared_loss_on_the_datas_responses_is_sft(inputs, train, tmp_path):
     assert_same_run(train(job | {"algorithm": own}, {"default": {"devices": "0-1"}}), train(job, ONE_DEVICE))
 
 
+@pytest.mark.slow
 def test_search_needs_no_code_and_the_plan_moves_with_its_paths(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "job")
     (tmp_path / "job" / "losses.py").write_text("raise SystemExit('imported')")

@@ -31,5 +31,6 @@ def one_device(job, train):
 
 
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.slow_except("another ep.*")
 def test_plan_matches_one_device(job, train, one_device, name):
     assert_same_run(train(job, PLANS[name]), one_device)

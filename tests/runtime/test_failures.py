@@ -67,6 +67,7 @@ def assert_resumes(train, job, folder, whole):
     assert_same_run(run, whole)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_named_with_all_that_is_needed_to_go_on(inputs, train, whole, tmp_path):
     job = waiting_job(inputs, tmp_path)
     with in_step_2(job, tmp_path) as (run, _):
@@ -92,6 +93,7 @@ def test_a_killed_worker_is_named_with_all_that_is_needed_to_go_on(inputs, train
     assert_resumes(train, job, tmp_path, whole)
 
 
+@pytest.mark.slow
 def test_a_killed_controller_leaves_no_process_not_even_a_stopped_one(inputs, train, whole, tmp_path):
     job = waiting_job(inputs, tmp_path)
     with in_step_2(job, tmp_path) as (run, _):
@@ -102,6 +104,7 @@ def test_a_killed_controller_leaves_no_process_not_even_a_stopped_one(inputs, tr
     assert_resumes(train, job, tmp_path, whole)
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_controller_and_its_workers_saves_and_stops(inputs, train, whole, tmp_path):
     job = waiting_job(inputs, tmp_path, checkpoint_every=None)
     with in_step_2(job, tmp_path) as (run, started):
@@ -115,6 +118,7 @@ def test_sigterm_to_the_controller_and_its_workers_saves_and_stops(inputs, train
     assert_resumes(train, job, tmp_path, whole)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(inputs, tmp_path):
     with in_step_2(waiting_job(inputs, tmp_path), tmp_path) as (run, _):
         run.send_signal(signal.SIGINT)
@@ -164,6 +168,7 @@ def test_a_hang_comes_with_the_stack_of_the_device_that_is_waited_for(inputs, tr
         ("allocate", r"device 2 .* failed in a test: .*allocate"),
     ],
 )
+@pytest.mark.slow_except("exit-.*")
 def test_the_cause_is_blamed_and_not_those_who_wait_for_it(pool, fault, words):
     ask(pool, faults.nothing)  # Starting is not timed.
     request = Request(remote(faults.before_a_barrier, fault, 2), "in a test", 1 if fault == "stop" else 60)
@@ -206,6 +211,7 @@ def test_checksums_add_up_over_any_cut_and_notice_a_swap(dtype):
     assert differs(values[[1, 0, 2, 3, 4, 5]]) == differs(values.flip(1)) == differs(-values) == [("w", {1})]
 
 
+@pytest.mark.slow
 def test_verify_passes_a_sound_run(inputs, train):
     for job, calls in (tiny.job(inputs), PLANS["overlapping meshes"]), (job_of(inputs, "remax"), CALLS):
         assert len(tiny.read_lines(train(job, calls, steps=2, verifies=True) / "metrics.jsonl")) == 2
@@ -218,6 +224,7 @@ def test_verify_catches_one_wrong_bit(inputs, pool, train, dimensions, words):
         train(tiny.job(inputs), CALLS, verifies=True)
 
 
+@pytest.mark.slow
 def test_a_validation_reallocates_once_for_all_its_batches(inputs, train):
     job = tiny.job(inputs, validation={"data": str(inputs / "prompts.jsonl"), "every": 5})
     events = json.loads((train(job, CALLS, steps=1) / "trace.json").read_text())["traceEvents"]

@@ -112,6 +112,7 @@ def test_logits_match(pool, folder, layout):
 
 
 @pytest.mark.parametrize(("layout", "options"), TRAINERS, ids=[str(layout) for layout, _ in TRAINERS])
+@pytest.mark.slow_except(".*tp2 pp2")
 def test_gradients_match(pool, folder, layout, options):
     model, sequences = AutoModelForCausalLM.from_pretrained(folder), [s for s in SEQUENCES if len(s) > 1]
     for tokens in map(torch.tensor, sequences):

@@ -24,6 +24,12 @@ def short_job(inputs, **changes):
     return job
 
 
+def test_a_step_on_one_device(inputs, train, fused_pool):
+    job = short_job(inputs, algorithm="grpo", batch={"prompts": 1, "samples_per_prompt": 2})
+    assert_same_run(train(job, ONE_DEVICE, steps=1, on=fused_pool), train(job, ONE_DEVICE, steps=1))
+
+
+@pytest.mark.slow
 def test_a_job_is_profiled_searched_and_run(inputs, train, tmp_path, monkeypatch):
     job = short_job(inputs, cluster={"device": "cpu", "devices_per_node": 2})
     plain = train(job, ONE_DEVICE)
@@ -33,6 +39,7 @@ def test_a_job_is_profiled_searched_and_run(inputs, train, tmp_path, monkeypatch
     assert_same_run(tmp_path / "run", plain)
 
 
+@pytest.mark.slow
 def test_experts_under_ep_tp_and_pp(inputs, train, fused_pool, tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 2}
     models = {"actor": str(tiny.save_model(tmp_path, "qwen3_moe", **experts)), "reward": str(inputs / "reward")}

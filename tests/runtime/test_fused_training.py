@@ -58,6 +58,7 @@ def tasks_by_device(run, step):
 
 
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.slow_except("four stages.*")
 def test_fused_trainers_match_one_device_and_interleave(job, train, one_device, name):
     run = train(job, PLANS[name])
     assert_same_run(run, one_device)

@@ -140,6 +140,7 @@ def test_adding_late_and_pausing_change_nothing(pool, checkpoint, roomy, layout)
 
 
 @pytest.mark.parametrize(("layout", "cache_tokens"), [(ONE_DEVICE, 44), (Layout(range(4), 2, (2, 2)), 25)], ids=str)
+@pytest.mark.slow
 def test_fused_kernels_in_graphs_change_nothing(fused_pool, checkpoint, roomy, layout, cache_tokens):
     made, cache_bytes, graphs = probes.ask(fused_pool, rollouts, checkpoint, layout, cache_tokens, PROMPTS[:6])[-1]
     assert cache_bytes <= cache_tokens * TOKEN_BYTES

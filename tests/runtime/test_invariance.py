@@ -138,6 +138,7 @@ def test_the_job_exercises_what_is_compared(one_device):
 
 
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.slow_except("dp that .*", "tp and pp", "overlapping meshes", "offload with .*", "a kv cache .*")
 def test_plan_matches_one_device(inputs, train, one_device, name):
     assert_same_run(train(tiny.job(inputs), PLANS[name]), one_device)
 

@@ -1,5 +1,7 @@
 """Memory over whole runs, with the checks of the benchmark."""
 
+import pytest
+
 import realplan
 from benchmarks import runtime_memory
 from tests import tiny
@@ -11,6 +13,7 @@ def test_a_step_leaves_no_tensor_behind(inputs):
     assert max(held) - min(held) < 256 < min(held)
 
 
+@pytest.mark.slow
 def test_a_batch_that_reaches_the_cap_stays_within_the_prediction(tmp_path):
     plan = runtime_memory.capped_plan(tiny.save_inputs(tmp_path))
     peak_bytes = runtime_memory.peak_of(runtime_memory.tensor_readings(plan))

@@ -101,6 +101,7 @@ def namespace(process):
     return Path(f"/proc/{process.pid}/ns/net").readlink()
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_local_result_even_after_losing_a_worker(inputs, train, nodes, tmp_path):
     job, out = waiting_job(inputs, tmp_path) | {"cluster": TWO_NODES}, tmp_path / "run"
     calls = {name: entry for name, entry in PLANS["overlapping meshes"].items() if name != "reward_infer"}
@@ -123,6 +124,7 @@ def test_two_nodes_give_the_local_result_even_after_losing_a_worker(inputs, trai
 
 
 @pytest.mark.parametrize("joins", [True, False], ids=["on two nodes", "on a Ray of its own"])
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_controller(inputs, nodes, tmp_path, joins):
     job = waiting_job(inputs, tmp_path) | {"cluster": TWO_NODES | {"devices_per_node": 1 if joins else 2}}
     plan = write(tmp_path / "plan.yaml", {"job": job, "calls": {"default": {"devices": "0-1"}}})
@@ -135,6 +137,7 @@ def test_no_process_outlives_a_killed_controller(inputs, nodes, tmp_path, joins)
     assert wait_until(lambda: not any(map(is_alive, workers)), 30)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_cannot_run_the_plan_is_refused(inputs, nodes, tmp_path):
     """In one process, which imports torch once."""
     data = shutil.copy(inputs / "prompts.jsonl", nodes.unshared)
@@ -158,6 +161,7 @@ def test_a_cluster_that_cannot_run_the_plan_is_refused(inputs, nodes, tmp_path):
         assert not out.exists()
 
 
+@pytest.mark.slow
 def test_a_profile_measures_the_links_between_nodes(inputs, nodes, tmp_path):
     job = tiny.job(inputs, algorithm="generate", models={"actor": str(inputs / "actor")}, batch={"prompts": 2})
     path = write(tmp_path / "job.yaml", job | {"cluster": TWO_NODES | {"devices_per_node": 1}})

@@ -53,6 +53,7 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
     ],
     ids=["stages beside a stale generator", "experts"],
 )
+@pytest.mark.slow_except("stages .*")
 def test_no_call_exceeds_its_prediction(changes, calls):
     job = JOB | changes | {"cluster": {"device": "h100", "devices_per_node": 4}}
     found = realplan.rehearse(realplan.load_plan({"job": job, "calls": calls})).to_dict()
@@ -66,6 +67,7 @@ def test_no_call_exceeds_its_prediction(changes, calls):
 @pytest.mark.parametrize(
     "changes", [{"cluster": {"device": "cpu", "devices_per_node": 1}}, {"training": {"dtype": "fp32"}}], ids=str
 )
+@pytest.mark.slow
 def test_plain_attention_holds_no_scores(changes):
     """Those of one sequence would take 8 GiB."""
     job = JOB | {"algorithm": "sft", "batch": {"prompts": 1}, "lengths": {"prompt": 8192, "response": 8192}} | changes
@@ -95,6 +97,7 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_is_rehearsed_all_the_same(command):
     status, out, _ = command("--json", "--set", "cluster.memory_gib=2")
     found = json.loads(out)
@@ -117,6 +120,7 @@ def test_a_family_that_does_not_run_is_refused(command):
         ("wrong_shape", "device 0 failed in 'run reference_infer"),
     ],
 )
+@pytest.mark.slow_except("leak-.*", "swapped_micro_batches-.*")
 def test_a_planted_fault_is_caught(command, monkeypatch, fault, message):
     monkeypatch.setattr(rehearsing, "PLAYER_MODULE", "tests.runtime.planted_faults")
     monkeypatch.setenv("PLANTED_FAULT", fault)

@@ -45,6 +45,7 @@ def one_device(inputs, train):
 
 
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.slow_except("some beside it.*", "no tail left")
 def test_plan_matches_one_device(inputs, train, one_device, name):
     run = train(job_of(inputs), PLANS[name], verifies=True)
     assert_same_run(run, one_device)
@@ -72,6 +73,7 @@ def test_a_reward_function_scores_both_parts_of_groups(inputs, train):
         assert len({tiny.read_lines(own / "metrics.jsonl")[0][name] for own in (run, baseline)}) == 1
 
 
+@pytest.mark.slow
 def test_two_generations_in_either_order(inputs, train):
     """With the greedy calls first, their reward must wait until the trainer's lengths are known."""
     job = tiny.job(inputs, algorithm={"name": "remax", "kl_coef": 0}, batch={"prompts": 8})

@@ -20,6 +20,7 @@ def show(*arguments):
     return CliRunner().invoke(app, ["show", *map(str, arguments)], catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_the_largest_page_is_small_and_refers_to_nothing(tmp_path):
     page, trace = tmp_path / "plan.html", tmp_path / "plan.json"
     predicted = json.loads(show(LARGEST, "--html", page, "--trace", trace, "--json"))

@@ -60,6 +60,7 @@ def assert_legible(figure):
     assert [(a, b) for (a, one), (b, other) in combinations(boxes, 2) if one.padded(-1).overlaps(other)] == []
 
 
+@pytest.mark.slow_except("2", "128")
 def test_every_figure_is_legible(plan):
     kinds = kinds_for(view_of(plan))
     assert {"timeline", "memory", "transfers", "schedule", "convergence"} <= set(kinds)

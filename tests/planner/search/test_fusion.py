@@ -46,6 +46,7 @@ def random_fused_plan(space, rng, pair, tail):
 
 
 @pytest.mark.parametrize(("pair", "tail"), [(True, False), (False, True), (True, True)])
+@pytest.mark.slow_except("True-True")
 def test_no_fused_plan_that_fits_is_ever_refuted(pair, tail):
     checked = tight = 0
     for seed in range(10):

@@ -26,6 +26,7 @@ def random_plans(algorithm, jobs, plans):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.slow_except("ppo", "dpo")
 def test_the_kernel_agrees_with_the_simulator(algorithm):
     verdicts, overlapped = [], 0
     for space, score, choices in random_plans(algorithm, jobs=12, plans=25):
@@ -74,6 +75,7 @@ def outcome(space, step_s):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.slow_except("ppo", "dpo")
 def test_no_plan_that_fits_is_ever_refuted(algorithm):
     fitting = [each for each in random_plans(algorithm, jobs=12, plans=25) if each[1] < DOES_NOT_FIT]
     tight = 0
