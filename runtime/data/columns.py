@@ -49,11 +49,11 @@ class Columns:
     truth: str | None
     responses_needed: int
     as_messages: bool
-    # A CSV file has only text, so it holds a list of messages written out. In any other file, text stays text.
-    parses_cells: bool
+    # Whether the file can hold only text, as CSV does, so that any list of messages in it is written out.
+    has_only_text: bool
 
     @classmethod
-    def find(cls, names: Iterable[str], data: Data, responses_needed: int, parses_cells: bool) -> Self:
+    def find(cls, names: Iterable[str], data: Data, responses_needed: int, has_only_text: bool) -> Self:
         known = {plain_name(name): name for name in names}
 
         def column(option: str, usual: tuple[str, ...], required: bool = False) -> str | None:
@@ -78,11 +78,12 @@ class Columns:
             holds_both = plain_name(prompt or "") in ("messages", "text")
             responses = [column("answer_key", _RESPONSE, required=not holds_both)]
         truth = column("answer_key", _TRUTH)
-        return cls(prompt, tuple(filter(None, responses)), truth, responses_needed, data.as_messages, parses_cells)
+        return cls(prompt, tuple(filter(None, responses)), truth, responses_needed, data.as_messages, has_only_text)
 
     def example(self, row: Row) -> Example:
-        prompt = _text(row, self.prompt, self.parses_cells) if self.prompt else ""
-        responses = [_text(row, name, self.parses_cells, may_be_number=True) for name in self.responses]
+        parses = self._parses(row)
+        prompt = _text(row, self.prompt, parses) if self.prompt else ""
+        responses = [_text(row, name, parses, may_be_number=True) for name in self.responses]
         if self.responses_needed and not responses:
             prompt, responses = "", [prompt]
         if all(isinstance(part, str) for part in (prompt, *responses)):
@@ -95,8 +96,17 @@ class Columns:
 
     def has_unparsed_messages(self, row: Row) -> bool:
         """Say whether a row has text that looks like a list of messages, and is used as the text that it is."""
-        cells = [row.get(column) for column in (self.prompt, *self.responses) if column and not self.parses_cells]
-        return any(isinstance(cell, str) and _WRITTEN_MESSAGES.match(cell) for cell in cells)
+        cells = [row.get(column) for column in (self.prompt, *self.responses) if column]
+        return any(isinstance(cell, str) and _WRITTEN_MESSAGES.match(cell) for cell in cells) and not self._parses(row)
+
+    def _parses(self, row: Row) -> bool:
+        """Say whether a row's written-out messages are parsed. A response to plain text may be a chat log itself."""
+        if self.has_only_text or not self.prompt:
+            return True
+        try:
+            return _is_messages(_structure(row.get(self.prompt), _WRITTEN_MESSAGES))
+        except ValueError:
+            return False
 
     def ground_truth(self, row: Row) -> Any:
         """Return a row's ground truth, which verl keeps inside its `reward_model` column."""
@@ -113,9 +123,13 @@ def _text(row: Row, column: str, parses: bool, may_be_number: bool = False) -> T
         raise ValueError(f"'{column}' is {'empty' if column in row else 'missing'}; fill it in, or remove the row")
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+    if _is_messages(value):
         return [_message(turn, column) for turn in value]
     raise ValueError(f"'{column}' must be text, or a list of messages that each have a role and content")
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)
 
 
 def _message(turn: dict[str, Any], column: str) -> dict[str, Any]:

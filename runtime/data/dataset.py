@@ -69,11 +69,13 @@ class Dataset:
             logger.warning(
                 "%s: %s %s of %s rows: %s.", self._data.path, fate, f"{sum(overlong.values()):,}", f"{rows:,}", causes
             )
-        if all(map(self.columns.has_unparsed_messages, self.table.rows)):
+        if unparsed := sum(map(self.columns.has_unparsed_messages, self.table.rows)):
             logger.warning(
-                "%s: each row has text that looks like a list of messages, and is used as text. "
+                "%s: in %s of %s rows, text that looks like a list of messages is used as text. "
                 "To have the chat template applied, store the lists themselves.",
                 self._data.path,
+                f"{unparsed:,}",
+                f"{rows:,}",
             )
         return usable
 

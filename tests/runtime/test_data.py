@@ -81,14 +81,15 @@ def test_every_way_of_saving_reads_the_same(read, name):
 
 
 @pytest.mark.parametrize("written", [json.dumps, str])
-def test_messages_that_are_written_out_are_parsed_only_in_csv(read, caplog, written):
+def test_messages_that_are_written_out_are_parsed_unless_they_answer_plain_text(read, caplog, written):
     cell = written([USER]).replace('"', '""')
     assert seen(read(f'prompt\n"{cell}"\n', "data.csv", "generate")) == [("<bos>u:Hi<eos>a:",)]
+    assert seen(read([{"prompt": written([USER])}], algorithm="generate")) == [("<bos>u:Hi<eos>a:",)]
     assert not caplog.text
     log = written([USER, REPLY])
     rows = [{"prompt": "Write a chat log", "completion": log}]
     assert seen(read(rows, response=200)) == [("<bos>Write a chat log", f"{log}<eos>")]
-    assert "is used as text" in caplog.text
+    assert "in 1 of 1 rows, text that looks like a list of messages is used as text" in caplog.text
 
 
 @pytest.mark.parametrize(
