@@ -59,7 +59,7 @@ class TrainingLoop:
     def run(self, saved: Saved | None) -> list[dict[str, Any]]:
         """Train, and return each step's metrics. Each plan has a controller, which starts as a resumed run does."""
         if saved and saved.folder and self._job.dataflow.staleness:
-            self._buffer.restore(saved.folder)
+            self._buffer.restore(saved.folder, self.prepared.setup.steps)
         controller = self._controller(self.plan, self.prepared, saved)
         try:
             while switch := self._train(controller):

@@ -57,9 +57,11 @@ class RolloutBuffer:
             content.append({"step": step, "version": batch.version, **tables})
         return StateFile.write(folder / _IN_FLIGHT_NAME, json.dumps(content).encode(), "controller")
 
-    def restore(self, folder: Path) -> None:
-        """Take up the batches that were in flight at a checkpoint."""
+    def restore(self, folder: Path, last_step: int) -> None:
+        """Take up the batches that were in flight at a checkpoint, but for those of steps that the run now lacks."""
         for saved in json.loads((folder / _IN_FLIGHT_NAME).read_bytes()):
+            if saved["step"] > last_step:
+                continue
             batch, first = self.take(Phase("body", saved["step"]), saved["version"]), self._first_ids(saved["step"])
             for key, responses in saved["generated"].items():
                 batch.generated[key] = {first[key] + slot: Generated(*fields) for slot, fields in responses}

@@ -113,6 +113,12 @@ def test_a_finished_run_that_is_extended_generates_from_the_weights_that_it_has(
     assert versions(train(with_training(job, steps=5), ONE_DEVICE, resume=run)) == {1: 0, 2: 0, 3: 2, 4: 2, 5: 3}
 
 
+def test_a_run_that_is_shortened_drops_the_batches_of_steps_that_it_lacks(job, train, one_device):
+    run = train(with_training(job, steps=2), ONE_DEVICE, resume=train(job, ONE_DEVICE, steps=1))
+    assert column(run, "reward/mean") == column(one_device, "reward/mean")[:2]
+    assert (run / "checkpoints/step-000002/manifest.json").exists()
+
+
 @pytest.mark.slow
 def test_reward_rises(inputs, train):
     job = tiny.job(

@@ -49,7 +49,7 @@ def test_batches_in_flight_come_back_from_a_checkpoint(remax, tmp_path):
         batch.scores["greedy_reward"] = {sample.id: 0.5 for sample in batch.drawn["greedy_tokens"]}
     buffer.release(Phase("body", 2))
     buffer.save(tmp_path)
-    restored.restore(tmp_path)
+    restored.restore(tmp_path, last_step=100)
     assert restored.steps_in_flight == [3]
     again = restored.take(Phase("body", 3), version=99)
     assert again.scores == {"greedy_reward": {4: 0.5, 5: 0.5}}
