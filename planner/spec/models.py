@@ -22,11 +22,12 @@ from realplan.planner.errors import suggest
 from realplan.planner.io.section import FilePath, NonNegative, Positive, Section, absolute, relative
 from realplan.planner.models.catalog import SHAPES, built_in_shape
 from realplan.planner.models.hf_config import shape_of_inline_keys, shape_on_disk, shape_on_hub
-from realplan.planner.models.shape import Shape
+from realplan.planner.models.shape import WINDOW_KEYS, Shape
 
 ROLES = ("actor", "critic", "reference", "reward")
 
 _FURTHER_MODEL = re.compile(r"(critic|reference|reward)_[a-z0-9_]+")
+_MAX_CORRECTED_KEYS = 3
 
 
 def role_of(model: str) -> str:
@@ -59,11 +60,13 @@ class Model(Section):
     def _name_was_not_changed_alone(self) -> Self:
         """Refuse a stored shape under another model's name.
 
-        A stored shape outlives corrections to the catalogue. That of a model of another size is a slip.
+        A stored shape outlives corrections to the catalogue, which touch few of its keys.
         """
-        built_in = built_in_shape(self.name or "")
-        if built_in and self.shape in SHAPES.values() and _size(self.shape) != _size(built_in):
-            raise ValueError(f"shape is not that of {self.name}; to change the model, give its name alone")
+        if built_in := built_in_shape(self.name or ""):
+            keys = Shape.model_fields.keys() - set(WINDOW_KEYS)
+            differences = sum(getattr(self.shape, key) != getattr(built_in, key) for key in keys)
+            if differences > (1 if self.shape in SHAPES.values() else _MAX_CORRECTED_KEYS):
+                raise ValueError(f"shape is not that of {self.name}; to change the model, give its name alone")
         return self
 
     @property
@@ -73,10 +76,6 @@ class Model(Section):
 
     def __str__(self) -> str:
         return self.name or (self.path.name if self.path else f"a {self.shape.family} shape")
-
-
-def _size(shape: Shape) -> tuple[int, int]:
-    return shape.layers, shape.hidden
 
 
 def _shape_by_name(name: str) -> Shape:

@@ -12,6 +12,7 @@ from realplan.cli import app
 from realplan.planner.io.documents import read_document
 from realplan.planner.models.catalog import SHAPES
 from realplan.planner.program.instructions import Instruction
+from realplan.planner.spec.models import Model
 from realplan.runtime.checkpoints.compatibility import check_identity
 from realplan.runtime.checkpoints.instructions import Checkpoint
 from realplan.runtime.output.run_folder import RunFolder
@@ -113,6 +114,14 @@ def test_a_checkpoint_and_a_profile_serve_a_shape_whose_window_was_corrected(sto
 def test_a_stored_shape_under_another_models_name_is_refused(stored):
     with pytest.raises(realplan.InputError, match="shape is not that of llama-3-8b"):
         realplan.load_plan(stored / "gpu/plan.yaml", ["models.actor.name=llama-3-8b"])
+
+
+def test_no_built_in_shape_passes_under_the_name_of_a_different_one():
+    unknown = SHAPES["llama-3-8b"].model_copy(update={"layers": 3})
+    renamed = [(name, shape) for name in SHAPES for shape in SHAPES.values() if shape != SHAPES[name]]
+    for name, shape in (*renamed, ("llama-3-70b", unknown)):
+        with pytest.raises(ValueError, match="shape is not that of"):
+            Model(name=name, shape=shape)
 
 
 def test_a_trace_keeps_the_categories_that_it_was_released_with():
