@@ -34,7 +34,7 @@ class Family:
     qkv_bias: bool = False
     qk_norm: bool = False
     # Whether `sliding_window` applies. With "opt_in" it needs `use_sliding_window` too.
-    window: Literal["never", "opt_in", "always"] = "always"
+    window: Literal["never", "opt_in", "always"] = "never"
     # The last of every so many layers has no window.
     full_attention_every: int | None = None
     # Whether the config's `layer_types` says which layers have the window.
@@ -46,6 +46,11 @@ class Family:
     # Every GEMM and every norm of a layer adds a bias.
     biased: bool = False
     learned_positions: bool = False
+
+    @property
+    def has_unrunnable_tensors(self) -> bool:
+        """Say whether it has biases or position embeddings that the runtime's modules lack."""
+        return self.biased or self.learned_positions or bool(self.experts and self.experts.has_router_bias)
 
     def full_attention_layers(self, layers: int) -> tuple[int, ...]:
         """Return the layers that have no window, where a config does not say."""

@@ -73,6 +73,18 @@ class Shape(Section):
         return _layer_kinds(self)
 
     @property
+    def qkv_bias(self) -> bool:
+        return self.architecture.qkv_bias
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.architecture.qk_norm
+
+    @property
+    def biased(self) -> bool:
+        return self.architecture.biased
+
+    @property
     def mlp_matrices(self) -> int:
         return 3 if self.gated_mlp else 2
 
@@ -89,7 +101,8 @@ class Shape(Section):
     def runnable(self) -> bool:
         """Say whether the runtime has a module for each kind of layer, and knows its tensors' names."""
         has_experts = bool(self.architecture.experts)
-        return all(kind.is_runnable and kind.has_experts == has_experts for kind in set(self.layer_kinds))
+        has_modules = all(kind.is_runnable and kind.has_experts == has_experts for kind in set(self.layer_kinds))
+        return has_modules and not self.architecture.has_unrunnable_tensors
 
     @property
     def qkv_width(self) -> int:
@@ -103,6 +116,13 @@ class Shape(Section):
     def active_ffn(self) -> int:
         """Return the width of the MLP that one token passes through."""
         return self.experts.ffn * (self.experts.top_k + self.experts.shared) if self.experts else self.ffn
+
+    def has_experts(self, layer: int) -> bool:
+        return self.layer_kinds[layer].has_experts
+
+    def expert_layers(self, layers: range) -> int:
+        """Return how many of these layers have experts."""
+        return sum(kind.has_experts for kind in self.layer_kinds[layers.start : layers.stop]) if self.experts else 0
 
     def with_scalar_head(self) -> "Shape":
         """Return the same body, ending in one number a token, as critics and reward models do."""
@@ -120,7 +140,7 @@ class Shape(Section):
         return -(-self.vocab // tp)
 
     def kv_values_per_token(self, tp: int) -> int:
-        """Return how many numbers that one layer caches for one token on one rank."""
+        """Return how many numbers one layer caches for one token on one rank."""
         if self.latent:
             return self.latent.kv_rank + self.latent.rope_dim
         return 2 * self.local_kv_heads(tp) * self.head_dim
@@ -174,4 +194,8 @@ def runnable_families() -> list[str]:
             "latent" if family.latent_attention else "full", "experts" if family.experts else dense, family.norms
         )
 
-    return sorted(name for name, family in FAMILIES.items() if usual_layer(family).is_runnable)
+    return sorted(
+        name
+        for name, family in FAMILIES.items()
+        if usual_layer(family).is_runnable and not family.has_unrunnable_tensors
+    )

@@ -99,7 +99,7 @@ class LayoutBatch:
         counts = []
         for first, end in pairwise(accumulate(self.stage_layers, initial=0)):
             experts = self.shape.experts
-            layers = max(0, end - max(first, experts.dense_layers)) if experts else 0
+            layers = self.shape.expert_layers(range(first, end))
             routed = layers * experts.count * expert_parameters(self.shape) if experts else 0
             dense = stage_parameters(self.shape, range(first, end), self.tp) - routed / self.tp
             counts.append((dense, routed / (self.ep * self.expert_tp)))

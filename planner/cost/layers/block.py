@@ -19,8 +19,8 @@ class BlockSizes:
 
     @property
     def expert_layer_share(self) -> float:
-        experts = self.shape.experts
-        return max(0.0, 1 - experts.dense_layers / self.shape.layers) if experts else 0.0
+        layers = self.shape.layers
+        return 1 - (layers - self.shape.expert_layers(range(layers))) / layers
 
     @property
     def gemms(self) -> list[tuple[float, float, float]]:

@@ -4,12 +4,15 @@ from realplan.planner.models.family import Family
 
 _DEFAULTS = {"head_dim": 256, "tie_word_embeddings": True}
 
-GEMMA2 = Family("gemma2", defaults=_DEFAULTS, full_attention_every=2, reads_layer_types=True, norms="rms_sandwich")
+GEMMA2 = Family(
+    "gemma2", defaults=_DEFAULTS, window="always", full_attention_every=2, reads_layer_types=True, norms="rms_sandwich"
+)
 
 GEMMA3 = Family(
     "gemma3_text",
     defaults=_DEFAULTS,
     qk_norm=True,
+    window="always",
     full_attention_every=6,
     reads_layer_types=True,
     norms="rms_sandwich",

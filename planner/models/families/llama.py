@@ -2,4 +2,4 @@
 
 from realplan.planner.models.family import Family
 
-LLAMA = Family("llama", window="never")
+LLAMA = Family("llama")

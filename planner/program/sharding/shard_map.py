@@ -212,6 +212,6 @@ def block_parameters(shape: Shape, tp: int, with_experts: bool) -> int:
 @lru_cache(maxsize=2**16)
 def stage_parameters(shape: Shape, layers: range, tp: int) -> int:
     """Return the parameters on one rank of a stage, counted without listing every layer's pieces."""
-    dense = len(overlap(layers, range(shape.experts.dense_layers))) if shape.experts else len(layers)
+    dense = len(layers) - shape.expert_layers(layers)
     ends = _count(_ends(shape, _Cutter(tp, 0), first=layers.start == 0, last=layers.stop == shape.layers))
     return ends + dense * block_parameters(shape, tp, False) + (len(layers) - dense) * block_parameters(shape, tp, True)
