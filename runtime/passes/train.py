@@ -12,7 +12,6 @@ from torch import Tensor
 from realplan.planner.errors import RunError
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import BUCKET_BYTES
-from realplan.planner.spec.builtin_dataflows import LOGPROBS
 from realplan.planner.spec.dataflow import Key
 from realplan.planner.spec.job import Job
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples
@@ -153,10 +152,17 @@ class Trainer:
         if self._norms:
             return
         self._watched["entropy"].append(entropy.sum(dtype=torch.float64))
-        generator = self.job.dataflow.generator
-        if generator and generator.model == self.run.call.model and LOGPROBS in self.run.call.inputs:
-            drawn = torch.cat([self._input(LOGPROBS, sample) for sample in samples])
+        if key := self._drawn_logprobs():
+            drawn = torch.cat([self._input(key, sample) for sample in samples])
             self._watched["logprob_gap"].append((logprobs - drawn.to(entropy)).abs().sum(dtype=torch.float64))
+
+    def _drawn_logprobs(self) -> Key | None:
+        """Return the input that holds this model's log-probabilities as it drew the tokens, if there is one."""
+        call = self.run.call
+        for other in self.job.dataflow.calls:
+            if other.verb == "generate" and (other.model, other.tokens) == (call.model, call.tokens):
+                return next((key for key in other.drawn if key.extent == "response" and key in call.inputs), None)
+        return None
 
     def _count(self, term: str, samples: list[Sample]) -> int:
         """Return what a term's sum over these samples is divided by."""
