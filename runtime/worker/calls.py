@@ -77,9 +77,10 @@ class CallRunner:
 
     def _generate(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
         rollouts = self._rollouts(run, phase, self._samples_here(run, assignment))
-        if run.label not in self._engines:
-            self._engines[run.label] = NativeEngine(run, self._job, self._setup.stop_tokens, Decoder(model))
-        engine = self._engines[run.label]
+        engine = self._engines.get(run.label) or NativeEngine(run, self._job, self._setup.stop_tokens, Decoder(model))
+        # Only a step's engines are kept, because only their graphs are in the predicted memory.
+        if not phase.validates:
+            self._engines[run.label] = engine
         engine.take_weights(model)
         paused = generate(engine, rollouts, partial(_has_reached_tail, model, run) if run.pauses else None)
         unfinished = {rollout.sample.id for rollout in paused}
