@@ -1,7 +1,7 @@
 """States once each rule that lowering, the checker, the simulator and the searches must agree on.
 
-They are plain functions of numbers, so that the search's compiled loops can call them too. Nothing here may import
-numba, or any other part of the planner.
+They are plain functions of numbers, and import no other part of the planner. The search's compiled scorer,
+`search/mcmc/kernel.py`, repeats them under a test. What pins may fuse is in `spec/fusion_rules.py`.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -35,12 +35,8 @@ class Link(NamedTuple):
     byte_s: float
 
     def time_s(self, size_bytes: Numbers) -> Numbers:
-        return send_s(self, size_bytes)
-
-
-def send_s(link: Link, size_bytes: Numbers) -> Numbers:
-    """Return the time of one message. It is a function because compiled code cannot call a method."""
-    return link.latency_s + size_bytes / link.byte_s
+        """Return the time of one message."""
+        return self.latency_s + size_bytes / self.byte_s
 
 
 def host_copy_s(host: Link, size_bytes: Numbers, copies: int) -> Numbers:
@@ -55,7 +51,7 @@ def move_s(link: Link, host: Link, size_bytes: float, source_dp: int, target_dp:
     it crosses the host link at both ends.
     """
     busiest_bytes = size_bytes * max(target_devices / target_dp / source_dp, 1 / target_dp)
-    return float(send_s(link, busiest_bytes) + 2 * send_s(host, busiest_bytes))
+    return float(link.time_s(busiest_bytes) + 2 * host.time_s(busiest_bytes))
 
 
 def kept_share(has_layers: bool, is_cut_alike: bool, old_span: int, new_span: int) -> float:
@@ -76,10 +72,10 @@ def reallocation_s(link: Link, local: Link, shard_bytes: float, kept: float, rec
 
     The rest crosses `link` at the pace of the busier of a receiver and a sender. Every byte is also copied into place.
     """
-    time_s: float = send_s(local, shard_bytes)
+    time_s: float = local.time_s(shard_bytes)
     remote_bytes = shard_bytes * (1 - kept)
     if remote_bytes > 0:
-        time_s += send_s(link, remote_bytes * max(1.0, receivers_per_sender))
+        time_s += link.time_s(remote_bytes * max(1.0, receivers_per_sender))
     return time_s
 
 

@@ -183,7 +183,7 @@ class _Lowering:
         source, mesh = self.source(following.copy), run.layout.mesh
         if not (source and self.reallocation(following)) or "weights" in away[source]:
             return False
-        # A trainer changes what would be sent, and only the native runtime sends in the background.
+        # A trainer changes what would be sent, and only a Megatron worker is modelled as sending in the background.
         if run.uses_process_group or run.call.verb == "train" or run.pauses or run.layout.engine != "megatron":
             return False
         return contains(mesh, source.layout.mesh) and contains(mesh, following.layout.mesh)

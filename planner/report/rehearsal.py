@@ -8,7 +8,7 @@ from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Instruction
 from realplan.planner.report.blocks import Block, Paragraph, Row, Table, View
 from realplan.planner.report.terminal import gibibytes
-from realplan.planner.rules import device_bytes
+from realplan.planner.rules import device_bytes, fits
 from realplan.planner.units import GIB
 
 _ROUNDING_GIB = 0.01
@@ -34,7 +34,9 @@ class Rehearsal(View):
         self.peak_memory_gib = (
             max(device_bytes(size, float(overhead_bytes[rank])) for rank, size in tensor_bytes.items()) / GIB
         )
-        self.fits = bool(prediction.fits and self.peak_memory_gib <= prediction.memory_limit_gib)
+        limit_bytes = prediction.memory_limit_gib * GIB
+        has_room = all(fits(size, overhead_bytes[rank], limit_bytes) for rank, size in tensor_bytes.items())
+        self.fits = bool(prediction.fits and has_room)
 
     def to_dict(self) -> dict[str, Any]:
         keys = "fits", "peak_tensor_gib", "predicted_peak_tensor_gib", "peak_memory_gib"

@@ -19,6 +19,9 @@ AlgorithmName = Literal["ppo", "grpo", "rloo", "remax", "dpo", "sft", "generate"
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
 KlEstimator = Literal["k1", "k2", "k3"]
 
+# The algorithms that compare a prompt's samples with each other, and those whose responses come with the data.
+GROUPED, OFFLINE = ("grpo", "rloo"), ("dpo", "sft")
+
 _UPDATES = ("loss_aggregation", "update_epochs")
 _POLICY_GRADIENT = ("kl_coef", "kl_estimator", "clip_low", "clip_high", *_UPDATES)
 _OPTIONS: dict[str, tuple[str, ...]] = {

@@ -25,7 +25,7 @@ from realplan.planner.io.section import (
     supported_format,
 )
 from realplan.planner.models.shape import Shape
-from realplan.planner.spec.algorithm import Algorithm
+from realplan.planner.spec.algorithm import GROUPED, Algorithm
 from realplan.planner.spec.builtin_dataflows import dataflow_of
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
@@ -178,7 +178,7 @@ class Job(Section):
         name, samples = self.algorithm.name, self.batch.samples_per_prompt
         if not self.dataflow.generator and samples > 1:
             raise ValueError(f"batch.samples_per_prompt: {name} generates nothing, so it must be 1")
-        if name in ("grpo", "rloo") and samples == 1 and not self.framework:
+        if name in GROUPED and samples == 1 and not self.framework:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
         if unused := [model for model in self.models.names if model not in (*ROLES, *self.dataflow.models)]:
             raise ValueError(

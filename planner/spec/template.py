@@ -8,13 +8,12 @@ from typing import get_args
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.documents import parse_yaml, to_yaml
-from realplan.planner.spec.algorithm import AlgorithmName
+from realplan.planner.spec.algorithm import GROUPED, OFFLINE, AlgorithmName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.schemas import SCHEMA_FOLDER
 
 ALGORITHMS = [name for name in get_args(AlgorithmName) if name != "custom"]
 
-_GROUPED, _FROM_DATA = ("grpo", "rloo"), ("dpo", "sft")
 _COMMENT_COLUMN = 36
 
 
@@ -23,7 +22,7 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
     algorithm, device = algorithm.strip().lower(), device.strip().lower()
     if algorithm not in ALGORITHMS:
         raise InputError(f"--algorithm: there is no '{algorithm}' to start from; {suggest(algorithm, ALGORITHMS)}")
-    is_cpu, generates = device == "cpu", algorithm not in _FROM_DATA
+    is_cpu, generates = device == "cpu", algorithm not in OFFLINE
     model = model or f"Qwen/Qwen2.5-{'0.5B' if is_cpu else '7B'}-Instruct"
     if os.path.exists(model) and not Path(model).is_absolute():  # noqa: PTH110 (Path's raises on a long name)
         model = f"./{os.path.relpath(model, folder)}"
@@ -40,7 +39,7 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
         (f"  devices_per_node: {per_node}", "processes" if is_cpu else ""),
         ("batch:", ""),
         (f"  prompts: {prompts}", "pairs in a step" if algorithm == "dpo" else "in a step"),
-        *[(f"  samples_per_prompt: {samples}", "")] * (algorithm in _GROUPED),
+        *[(f"  samples_per_prompt: {samples}", "")] * (algorithm in GROUPED),
         ("  minibatches: 1", "optimizer updates in a step"),
         ("lengths:", "in tokens; time follows the mean, and memory the max"),
         (f"  prompt: {{mean: {prompt // 4}, max: {prompt}}}", ""),

@@ -9,6 +9,8 @@ from realplan.planner.errors import RealplanError
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.terminal import gibibytes, seconds
+from realplan.planner.rules import fits
+from realplan.planner.units import GIB
 from realplan.runtime.preflight import check_gpu_memory, check_plan
 from realplan.runtime.replanning.drift import Drift, DriftDetector, StepMeasurement, TypicalStep
 from realplan.runtime.replanning.policy import ReplanningPolicy, StepEstimates, SwitchDecision, weigh
@@ -163,7 +165,8 @@ class Replanner:
             return str(error)
         earlier = [plan for plan in (*(left.plan for left in self._left), present) if plan is not other]
         prediction, lost_gib = other.predict(), leftover_gib(earlier)
-        if prediction.peak_memory_gib + lost_gib > prediction.memory_limit_gib:
+        peak, limit_bytes = prediction.peak, (prediction.memory_limit_gib - lost_gib) * GIB
+        if not fits(peak.tensor_bytes, peak.overhead_bytes, limit_bytes):
             return f"it does not fit beside the {gibibytes(lost_gib)} that earlier plans' communicators keep"
         return host_shortage(present, other, memory.free_host_bytes)
 

@@ -8,7 +8,7 @@ from realplan.planner.spec.cluster import Cluster
 
 Basis = Literal["profiled", "calibrated", "datasheet"]
 
-_CALIBRATED = {"a100": "a100", "a100-40gb": "a100", "h100": "h100", "h200": "h200", "b200": "b200"}
+_CALIBRATED = {name: name for name in fitted.PRESETS} | {"a100-40gb": "a100"}
 # The others take the shares of the same chip, or else the A100's, which its power limit holds back least.
 _SAME_CHIP = {"h800": "h100"}
 
