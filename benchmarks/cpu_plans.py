@@ -73,7 +73,7 @@ class Result:
 
 
 def small_job(folder: Path) -> dict[str, Any]:
-    """A random model seldom stops early, so every sequence has the length that the job states."""
+    """Describe the job. A random model seldom stops early, so every sequence has the length that it states."""
     words = random.Random(0)
     prompts = ({"prompt": " ".join(words.choices(tiny.WORDS[1:], k=PROMPT_TOKENS))} for _ in range(64))
     (folder / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
@@ -106,7 +106,7 @@ def measure_plans(job_file: Path | None) -> list[Result]:
 
 
 def train(workers: LocalWorkers, plan: realplan.Plan, steps: int) -> list[dict[str, Any]]:
-    """A run without the saving and the checkpoint at its end, which would take longer than its steps."""
+    """Run without the saving and the checkpoint at the end, which would take longer than the steps."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch, "run"))
         prepared = prepare(plan, folder.actor_draft)
@@ -139,7 +139,7 @@ def _measure(workers: LocalWorkers, plans: dict[str, realplan.Plan]) -> list[Res
     results = []
     for name, plan in plans.items():
         workers.ask_all(Request(remote(WorkerApi.start_meter)))
-        run(plan, 1)  # With two minibatches, Adam's state exists within the first step.
+        run(plan, 1)
         readings = workers.ask_all(Request(remote(WorkerApi.stop_meter)))
         peak_gib = peak_of(readings) / GIB
         timings = {key: median(line[key] for line in steps[name]) for key in steps[name][0] if "timing_s" in key}

@@ -66,7 +66,7 @@ def put(owner: str, **values: float) -> None:
 
 
 def fit(title: str, unknowns: list[Unknown], predict: Callable[[], Any], measured_s: Any, weights: Any = 1.0) -> None:
-    """Least squares on the logarithm of the ratio, with errors beyond 5% counted only linearly."""
+    """Fit by least squares on the logarithm of the ratio, with errors beyond 5% counted only linearly."""
 
     def errors(logs: Any) -> Any:
         for (owner, name), value in zip(unknowns, np.exp(logs), strict=True):

@@ -33,7 +33,7 @@ def instance(row: Row) -> tuple[Pipeline, ...]:
 
 
 def verified(schedule: FusedSchedule) -> tuple[float, float]:
-    """Makespan and peak bytes, worked out from the slots alone. Raises ValueError if the schedule breaks a rule."""
+    """Work out the makespan and peak bytes from the slots alone, or raise ValueError at a broken rule."""
 
     def require(holds: bool, lane: int, rule: str) -> None:
         if not holds:
@@ -66,7 +66,7 @@ def verified(schedule: FusedSchedule) -> tuple[float, float]:
 
 
 def print_default_effort() -> None:
-    """What the planner pays and gets, on uneven stages with sends and room for about twice the peak of 1F1B."""
+    """Measure the annealer on uneven stages, with sends and room for about twice the peak of 1F1B."""
     print("\n| Lanes | Micro-batches | Above the bound | CPU ms at the default effort |\n|---|---|---|---|")
     for lanes, micro_batches in ((2, 8), (8, 32), (16, 64), (32, 64), (64, 512)):
         rng, pipelines = random.Random(0), []

@@ -76,7 +76,7 @@ def counting():
 
 @contextmanager
 def loaded(model, response_tokens):
-    """Yield a worker that holds the model on one GPU, and its order to generate."""
+    """Yield a worker that holds the model on one GPU, and its instruction to generate."""
     job = {
         "algorithm": "grpo",
         "models": {"actor": model, "reward": "unused.py:reward"},

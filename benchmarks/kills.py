@@ -78,7 +78,7 @@ def finish(workers: LocalWorkers, job: dict, calls: dict, out: Path) -> Path:
 
 
 def kill(number: int, inputs: Path, folder: Path) -> tuple[str, str, float | None]:
-    """Returns the victim, the moment, and how long a worker's death took to end the run."""
+    """Return the victim, the moment, and how long a worker's death took to end the run."""
     generator, out = random.Random(number), folder / "run"
     moment, kills_a_worker = MOMENTS[number // 2 % len(MOMENTS)], number % 2 == 1
     source = tiny.REWARD_SOURCE

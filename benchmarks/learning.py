@@ -25,12 +25,12 @@ Lines = list[dict[str, Any]]
 
 
 def right_sum(data_source: str, solution_str: str, ground_truth: str, extra_info: object = None) -> float:
-    """1 if the last number of the response is the answer."""
+    """Give 1 if the last number of the response is the answer."""
     return float(re.findall(r"\d+", solution_str)[-1:] == [ground_truth])
 
 
 def write_data(folder: Path) -> None:
-    """Sums of two numbers from 1 to 20. No held-out pair is trained on, in either order."""
+    """Make sums of two numbers from 1 to 20. No held-out pair is trained on, in either order."""
     pairs = list(itertools.combinations_with_replacement(range(1, 21), 2))
     random.Random(0).shuffle(pairs)
     for name, part in (("held_out", pairs[:HELD_OUT_PROMPTS]), ("train", pairs[HELD_OUT_PROMPTS:])):

@@ -18,7 +18,7 @@ from realplan.planner.program.sharding.transfers import transfers_of
 
 
 def measure(path: Path) -> None:
-    """In a new process, which has none of the search's caches or memory."""
+    """Measure in a new process, which has none of the search's caches or memory."""
     start_s = time.perf_counter()
     plan = realplan.load_plan(path)
     check_program(plan.program, plan.job.dataflow)

@@ -107,7 +107,7 @@ def korthikanti(folder: Path) -> Iterator[Case]:
 
 
 def nanotron(folder: Path) -> Iterator[Case]:
-    """One node only: the source's timings on several are erratic."""
+    """Read the rows of one node, since the source's timings on several are erratic."""
     for row in read_table(folder, "train_nanotron_h100"):
         if row["nodes"] == 1 and row["status"] == "ok":
             yield _pretraining(row, _config(row), "h100", row["global_batch"])
@@ -137,7 +137,7 @@ def argonne(folder: Path, gpu: str = "H100") -> Iterator[Case]:
 
 
 def nemo(folder: Path) -> Iterator[Case]:
-    """On-policy H100 steps. docs/cost-model.md states what is assumed where the source is silent."""
+    """Read the on-policy H100 steps. docs/cost-model.md states what is assumed where the source is silent."""
     for row in read_table(folder, "rl_nemo"):
         if (row["gpu"], row["policy_lag"], row["precision"]) != ("H100", "On policy", "BF16"):
             continue

@@ -29,7 +29,7 @@ def step_s(plan: Plan) -> float:
 
 
 def cells(plans: list[Plan | None]) -> str:
-    """Each plan's step, and its gain over the first."""
+    """Report each plan's step, and its gain over the first."""
     first, *others = plans
     gains = (f"{step_s(plan):.1f} s ({step_s(first) / step_s(plan):.2f}x)" if plan else "-" for plan in others)
     return " | ".join([f"{step_s(first):.1f} s", *gains])

@@ -41,7 +41,7 @@ CASES = [
 
 
 def raw_sends(transfers: list[Transfer], me: int, group: dist.ProcessGroup) -> Callable[[], None]:
-    """One message for each pair, all posted at once, between buffers that exist."""
+    """Send one message for each pair, all posted at once, between buffers that exist."""
     sizes = Counter[tuple[int, int]]()
     for transfer in transfers:
         sizes[transfer.sender, transfer.receiver] += box_size(transfer.source.box)

@@ -53,7 +53,7 @@ class WatchedWorkers(LocalWorkers):
 
 @contextmanager
 def started(plan: Plan) -> Iterator[tuple[WatchedWorkers, Callable[..., Any]]]:
-    """Workers, and a function that trains the plan on them."""
+    """Yield workers, and a function that trains the plan on them."""
     cluster, devices = plan.job.cluster, plan.program.device_count
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch) / "run")
@@ -65,7 +65,7 @@ def started(plan: Plan) -> Iterator[tuple[WatchedWorkers, Callable[..., Any]]]:
 
 
 def tensor_readings(plan: Plan, steps: int = 2) -> list[list[MemoryReading]]:
-    """For each device, the bytes of live tensors in each instruction. Adam's state exists from the second step."""
+    """Return, for each device, the bytes of live tensors in each instruction."""
     with started(plan) as (workers, train):
         workers.ask_all(Request(remote(WorkerApi.start_meter)))
         train(steps)
@@ -73,7 +73,7 @@ def tensor_readings(plan: Plan, steps: int = 2) -> list[list[MemoryReading]]:
 
 
 def peak_of(readings: list[list[MemoryReading]]) -> int:
-    """On the fullest device. Saves and checkpoints are left out: they gather files in host memory, as on a GPU."""
+    """Return the fullest device's peak, without saves and checkpoints, which gather files in host memory."""
     writes = ("in 'save", "in 'checkpoint")
     return max(reading.peak_bytes for reading in chain(*readings) if not reading.label.startswith(writes))
 

@@ -62,7 +62,7 @@ def _whole(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def best_of_all_pairs_s(path: Path, overrides: list[str]) -> float:
-    """The best fused plan, with the two trainers in every pair of layouts whose degrees are powers of two."""
+    """Find the best fused plan, with the two trainers in every pair of layouts whose degrees are powers of two."""
     if len(realplan.load_job(path, overrides).dataflow.trainers) < 2:
         return math.inf
     plan = realplan.search(realplan.load_job(path, [*overrides, "pin.critic_train.fuse_with=actor_train"]))
@@ -75,7 +75,7 @@ def best_of_all_pairs_s(path: Path, overrides: list[str]) -> float:
 
 
 def measure(path: Path, overrides: list[str], long_proposals: int) -> tuple[str, str, bool]:
-    """A row of each table, and whether the targets are met."""
+    """Return a row of each table, and whether the targets are met."""
     arguments = [path, *(word for override in overrides for word in ("--set", override))]
     devices = realplan.load_job(path, overrides).cluster.devices
     most_s, most_gap, most_gib = next(targets for size, targets in TARGETS.items() if devices <= size)

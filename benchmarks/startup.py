@@ -15,7 +15,7 @@ PROFILE_TARGET_S = 90.0
 
 
 def wall_time_s(*arguments: str) -> float:
-    """Of a whole process, the start of Python included."""
+    """Time a whole process, the start of Python included."""
     start_s = time.perf_counter()
     subprocess.run([sys.executable, "-m", "realplan", *arguments], check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start_s

@@ -54,7 +54,7 @@ TRL_CONFIG = {
 
 
 def run_realplan(data: Path, out: Path) -> tuple[float, float]:
-    """The tokens of prompts and responses, and the seconds of the steps."""
+    """Return the tokens of prompts and responses, and the seconds of the steps."""
     _, *steps = realplan.run(realplan_plan(data), out=out)
     return sum(step["perf/total_num_tokens"] for step in steps), sum(step["timing_s/step"] for step in steps)
 

@@ -1,4 +1,4 @@
-"""Says meshes and layouts: which devices a call has, and how a model is cut over them."""
+"""Defines meshes and layouts: which devices a call has, and how a model is cut over them."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,6 +1,7 @@
 """Builds a loss made of the user's own functions.
 
-They see whole samples and the whole step, so no plan shows through.
+They see whole samples and the whole step, so no plan shows through. A loss mask would shorten the predictions and the
+inputs of each response token, and leave `tokens` whole.
 """
 
 from collections.abc import Callable, Sequence

@@ -44,7 +44,7 @@ class HangTimeouts:
 
 class TimeLimits:
     def __init__(self, plan: Plan, hang_timeouts: HangTimeouts) -> None:
-        self._job, self._patience = plan.job, hang_timeouts
+        self._job, self._timeouts = plan.job, hang_timeouts
         self._expected_s: dict[Hashable, float] = defaultdict(float)
         predicted_s = {event.instruction: event.end_s - event.start_s for event in plan.predict().timeline}
         for instruction, time_s in predicted_s.items():
@@ -54,7 +54,7 @@ class TimeLimits:
         self.checking_s = self.start_s + hang_timeouts.factor * sum(map(self._disk_s, plan.job.shapes))
 
     def of(self, instruction: Instruction) -> float:
-        after_s, expected_s = self._patience.after_s, max(self._expected_s[work] for work in _work_of(instruction))
+        after_s, expected_s = self._timeouts.after_s, max(self._expected_s[work] for work in _work_of(instruction))
         match instruction:
             case Load(copy) | Restore(copy):
                 after_s, expected_s = self.start_s, self._disk_s(copy.model)
@@ -64,7 +64,7 @@ class TimeLimits:
                 expected_s = max(expected_s, self._expected_s[StartReallocation(source, target)])
             case Score(call, layout) if self._job.reward_function:
                 after_s += (self._job.reward_function.timeout_s or 0) * math.ceil(call.sequences / layout.dp)
-        return after_s + self._patience.factor * expected_s
+        return after_s + self._timeouts.factor * expected_s
 
     def observe(self, instruction: Instruction, time_s: float) -> None:
         """Expect from now on what was once measured, since responses grow in training."""

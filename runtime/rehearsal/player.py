@@ -89,7 +89,7 @@ def opened(script: RehearsalScript, rank: int, tensors: MetaTensors, recording: 
 
 
 def perform(worker: Worker, bound: BoundInstruction) -> None:
-    """Execute an order on made-up data, since each has samples of its own."""
+    """Execute an instruction on made-up data, since each has samples of its own."""
     _supply(worker.store, bound, worker.device.index)
     worker.execute(bound)
     worker.store.inputs.clear()

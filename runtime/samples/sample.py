@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     group: int = 0
     member: int = 0
     noise_key: NoiseKey = NoiseKey(0, 0)
-    # The loss mask, as disjoint spans of the response that no loss sees.
+    # The loss mask, as disjoint spans of the response that no loss sees. It must leave at least one token.
     untrained: tuple[range, ...] = ()
     # Empty where the data brings the response, or none has been drawn yet.
     versions: tuple[VersionSpan, ...] = ()

@@ -117,8 +117,10 @@ def test_a_stored_shape_under_another_models_name_is_refused(stored):
 
 
 def test_no_built_in_shape_passes_under_the_name_of_a_different_one():
+    """Llama 2 and 3 at 70B differ in their vocabulary alone, which could be a correction, and gets its warning."""
     unknown = SHAPES["llama-3-8b"].model_copy(update={"layers": 3})
-    renamed = [(name, shape) for name in SHAPES for shape in SHAPES.values() if shape != SHAPES[name]]
+    bodies = {name: shape.model_copy(update={"vocab": 1}) for name, shape in SHAPES.items()}
+    renamed = [(name, SHAPES[other]) for name in SHAPES for other in SHAPES if bodies[name] != bodies[other]]
     for name, shape in (*renamed, ("llama-3-70b", unknown)):
         with pytest.raises(ValueError, match="shape is not that of"):
             Model(name=name, shape=shape)

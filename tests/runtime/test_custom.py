@@ -78,6 +78,19 @@ def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
     assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), Reinforce(job | as_one_group))
 
 
+@pytest.mark.parametrize(("taken", "has_gap"), [("drawn", True), ("logprobs", False)])
+def test_the_gap_is_to_the_decoders_logprobs_whatever_their_name(inputs, train, tmp_path, taken, has_gap):
+    (tmp_path / "own.py").write_text("def loss(logprobs, sample):\n    return -logprobs\n")
+    calls = {
+        "actor_generate": {"outputs": ["tokens", "drawn"]},
+        "reference_infer": {"inputs": ["tokens"], "outputs": ["logprobs"]},
+        "actor_train": {"inputs": ["tokens", taken], "loss": f"{tmp_path}/own.py:loss"},
+    }
+    run = train(tiny.job(inputs, algorithm={"name": "custom", "calls": calls}), ONE_DEVICE, steps=1)
+    (metrics,) = tiny.read_lines(run / "metrics.jsonl")
+    assert metrics.get("actor/logprob_gap") == (pytest.approx(0, abs=1e-5) if has_gap else None)
+
+
 def test_a_declared_loss_on_the_datas_responses_is_sft(inputs, train, tmp_path):
     (tmp_path / "own.py").write_text("def loss(logprobs, sample):\n    return -logprobs\n")
     job = tiny.job(inputs, algorithm="sft", data=str(inputs / "answers.jsonl"))

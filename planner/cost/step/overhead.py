@@ -35,7 +35,7 @@ class Communicators(NamedTuple):
 
 
 def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) -> Values:
-    """Return it for each device. Without `with_torch`, it is only what torch's allocator does not manage."""
+    """Return each device's memory beside its tensors, or without `with_torch` the part outside torch's allocator."""
     sizes = reserved_bytes(costs) - (0 if with_torch else 2 * BUCKET_BYTES) + nccl_bytes(costs, [program])
     for run in program.runs:
         if with_torch and run.samples != "tail":

@@ -1,14 +1,15 @@
 """Proves by branch and bound that no solution of the relaxed problem (`relaxation.py`) reaches a step time.
 
 Take 8 devices, on which generation and training need 10 s together. Two inferences lie between them, each with two
-values: A takes 4 s on 4 devices or 3 s on 8, and B takes 5 s on 4 or 3 s on 8. Can a step take 14.5 s?
+values: A takes 4 s on 4 devices or 3 s on 8, and B takes 5 s on 4 or 3 s on 8. Can a step take 15.5 s?
 
 1. If their meshes overlap they run in turn, and 10 + 3 + 3 is too long. So they are disjoint (`_force_relations`).
 2. Side by side each leaves the other 4 devices at most (`_limit_sizes`), so both lose the value on 8 (`_filter`).
-3. B now takes 5 s, and the cycle of waits through it 15 (`_limit_times`). The node is dead, and 14.5 s is refuted.
+3. Each call has one value left, and the longest cycle of waits takes 10 + 5 s. So 15.5 s is reached.
 
-For 15.5 s the same steps leave one value for each call, and the step time is reached. Where dropping values decides
-nothing more, a node branches: on whether two meshes overlap, or on half of one call's values.
+For 14.5 s, that cycle leaves B at most 4.5 s (`_limit_times`), so B loses its other value too, and 14.5 s is refuted.
+Where dropping values decides nothing more, a node branches: on whether two meshes overlap, or on half of one call's
+values.
 
 Sets of calls are bit masks. A value's key packs (size, cut, offload) into one integer in that order, so a range of keys
 is a range of sizes, and calls that share a copy can be held to one size and cut. numba's cache misses edits to a

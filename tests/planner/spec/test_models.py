@@ -11,7 +11,9 @@ import realplan
 from realplan import load_job
 from realplan.planner.models import families
 from realplan.planner.models.catalog import SHAPES, built_in_shape
+from realplan.planner.models.family import Family
 from realplan.planner.models.hf_config import shape_of_config
+from realplan.planner.models.shape import runnable_families
 from realplan.planner.program.sharding.shard_map import stage_parameters
 from tests.planner.spec import samples
 from tests.planner.spec.samples import CONFIG, refusal, write
@@ -157,6 +159,7 @@ def test_a_model_that_cannot_be_planned_is_refused(source, expected):
 
 
 NEW_FAMILY = """
+from realplan.planner.models import families
 from realplan.planner.models.family import Family
 
 NEW = Family("new", synonyms={"depth": "num_hidden_layers"}, qk_norm=True, qkv_bias=True)
@@ -177,3 +180,10 @@ def test_a_new_family_of_known_layer_kinds_is_one_file(tmp_path):
     job = samples.job(models={"actor": config | {"model_type": "new", "depth": 5}})
     command = [sys.executable, "-c", USE_OF_IT, json.dumps({"job": job, "calls": {"default": {"devices": 0}}})]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["5", "True", "True"]
+
+
+@pytest.mark.parametrize("trait", [{"biased": True}, {"learned_positions": True}])
+def test_a_family_with_tensors_that_the_runtime_lacks_does_not_run(monkeypatch, trait):
+    monkeypatch.setitem(families.FAMILIES, "new", Family("new", **trait))
+    assert not SHAPES["llama-3-8b"].model_copy(update={"family": "new"}).runnable
+    assert "new" not in runnable_families()
