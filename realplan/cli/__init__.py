@@ -48,6 +48,7 @@ def main() -> None:
     logger = logging.getLogger("realplan")
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO)
+    gc.set_threshold(50_000)  # At the usual 700, collections walk numba's many objects again and again.
     # Leaving by an exception lets the launcher stop its workers.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
