@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 import realplan
 from benchmarks.runtime_memory import peak_of, tensor_readings
 from realplan.planner.units import GIB
+from realplan.runtime.output.metrics import VERL_TIMINGS
 from tests import tiny
 
 # Half a billion parameters: enough for kernels, and not their launches, to take the time.
@@ -24,7 +25,7 @@ def check(machine, findings):
     print(plan)
     predicted, steps = plan.predict(), realplan.run(plan, out=inputs / "run")[1:]
     for name, call in predicted.calls.items():
-        measured_s = median(line[f"timing_s/{name}"] for line in steps)
+        measured_s = median(line[f"timing_s/{VERL_TIMINGS[name]}"] for line in steps)
         findings.note(f"{name}, predicted over the measured {measured_s:.3g} s", call.time_s / measured_s)
     measured_s = median(line["timing_s/step"] for line in steps)
     tolerance = CPU_TIME_TOLERANCE if machine.is_cpu else GPU_TIME_TOLERANCE

@@ -14,7 +14,7 @@ from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.samples.sample import Sample
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "max": max, "min": min}
-_VERL_TIMINGS = {
+VERL_TIMINGS = {
     "actor_generate": "gen",
     "reward_infer": "reward",
     "reference_infer": "ref",
@@ -113,7 +113,7 @@ def _timings(events: list[Event]) -> dict[str, float]:
     for instruction, instruction_events in by_instruction.items():
         match instruction:
             case Run():
-                names = [_VERL_TIMINGS.get(run.call.name, run.call.name) for run in instruction.members]
+                names = [VERL_TIMINGS.get(run.call.name, run.call.name) for run in instruction.members]
             case Score():
                 names = ["reward"]
             case StartReallocation() | AwaitReallocation():

@@ -149,7 +149,14 @@ def _expected_routing(job: Job) -> type[MixtureOfExperts]:
     return Layer
 
 
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, **_: Any) -> Any:
+def _fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool = False,
+    **_: Any,
+) -> Any:
     """Attend without holding all the scores, which torch would do on meta tensors and no real device does."""
     bias = None if mask is None else mask.to(query.dtype)
     return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, is_causal=is_causal, attn_mask=bias)[0]

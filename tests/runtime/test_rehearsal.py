@@ -75,6 +75,13 @@ def test_plain_attention_holds_no_scores(changes):
     assert 0.85 < found.peak_tensor_gib / found.predicted_peak_tensor_gib <= 1
 
 
+@pytest.mark.slow
+def test_plain_decoding_is_rehearsed_within_its_prediction():
+    job = JOB | {"cluster": {"device": "cpu", "devices_per_node": 1}}
+    found = realplan.rehearse(realplan.load_plan({"job": job, "calls": {"default": {"devices": 0}}}))
+    assert 0.85 < found.peak_tensor_gib / found.predicted_peak_tensor_gib <= 1
+
+
 @pytest.mark.parametrize(("tensor_gib", "verdict"), [(40, "It fits"), (90, "It does not fit")])
 def test_a_prediction_that_is_too_low_is_named(tensor_gib, verdict):
     plan = realplan.load_plan({"job": JOB, "calls": STAGED})
