@@ -30,6 +30,9 @@ class Cluster(Section):
     host_memory_gib: Positive | None = None
     intra_node_gbyte_s: Rate | None = None
     inter_node_gbyte_s: Rate | None = None
+    # The share of each device that a search leaves free. It does not decide whether a plan fits.
+    memory_margin: Annotated[Number, Field(ge=0, le=0.5)] = 0.05
+    price_per_device_hour: Positive | None = None
 
     @field_validator("device", mode="before")
     @classmethod
