@@ -15,7 +15,7 @@ def corrected_profile(plan: Plan, base: Profile | None, lengths: Lengths, calls_
 
     `base`'s tables are kept, and what it had learned before is replaced. Without one, the preset is corrected.
     """
-    job, base = plan.job, base or _of_the_preset(plan.job)
+    job, base = plan.job, base or profile_of_the_preset(plan.job)
     observed = Observed(assumed_lengths=job.lengths, lengths=lengths, slowdowns=())
     # The times are compared with a prediction for the lengths that the run really had.
     predicted = repriced(plan, base.model_copy(update={"observed": observed})).predict().calls
@@ -41,7 +41,8 @@ def lengths_of(job: Job, seen: Mapping[str, Sequence[int]]) -> Lengths:
     return Lengths.parse(kinds, "the run's lengths")
 
 
-def _of_the_preset(job: Job) -> Profile:
+def profile_of_the_preset(job: Job) -> Profile:
+    """Return a profile that has measured nothing, for corrections to be added to."""
     models = tuple(ModelTables(shape=shape, tables=()) for shape in dict.fromkeys(job.shapes.values()))
     device = job.cluster.device_name
     return Profile(format=PROFILE_FORMAT, device=device, dtype=job.dtype, hardware=device, models=models, links=())

@@ -27,7 +27,7 @@ class CostModel:
 
     def __init__(self, job: Job, profile: Profile | None = None) -> None:
         self.job = profile.with_observed_lengths(job) if profile else job
-        self.profile = profile
+        self.profile, self.logged = profile, profile.logged if profile else None
         self.network = Network(job.cluster, profile.links if profile else ())
         self.engines = engine_models(job)
         self._layers: dict[tuple[str, int, Engine, int, int], LayerCosts] = {}
@@ -59,6 +59,8 @@ class CostModel:
 
     def observed_slowdown(self, call: Call) -> float:
         """Return how much longer than predicted such calls took in the run that corrected the profile."""
+        if self.logged:
+            return self.logged.calls.get(call.name, 1.0)
         return self.profile.slowdown(self.job.shapes[call.model], call.verb) if self.profile else 1.0
 
     @property

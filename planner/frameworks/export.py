@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from itertools import combinations
 
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
@@ -54,9 +55,9 @@ def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
     return dialect.experiment(job) | section_of(job).experiment | dialect.settings(job, placements)
 
 
-def read_back(dialect: Dialect, job: Job, settings: Settings) -> Reading:
+def read_back(dialect: Dialect, job: Job, settings: Settings, profile: Profile | None = None) -> Reading:
     given = settings_of(dialect, words_of(dialect, settings), Notes())
-    return read(dialect, dialect.config(job.origin.label, given), facts_of(job))
+    return read(dialect, dialect.config(job.origin.label, given), facts_of(job, profile))
 
 
 def changed_experiment(job: Job, other: Job) -> str | None:

@@ -22,7 +22,7 @@ DEFAULT_SIGMA = 0.8
 
 _NORMAL = NormalDist()
 # The fractions that `percentiles` stand at. They crowd into the tail, or one long outlier would weigh as 1 in 200.
-_LEVELS = np.concatenate([np.arange(99) / 100, 0.99 + np.arange(9) / 1000, 0.999 + np.arange(10) / 10_000, [1]])
+LEVELS = np.concatenate([np.arange(99) / 100, 0.99 + np.arange(9) / 1000, 0.999 + np.arange(10) / 10_000, [1]])
 # A column as spreadsheets and pandas export it: under its name, and perhaps quoted or ending in .0.
 _HEADER = re.compile(r'"?[^\W\d][\w /]*"?')
 _COUNT = re.compile(r'"?(\d{1,9})(\.0)?"?')
@@ -44,9 +44,7 @@ class Length(Section):
     p99: Tokens | None = None
     file: FilePath | None = None
     # A summary of `file`, which lets a saved plan be shown without it, or of what a run saw.
-    percentiles: Annotated[tuple[WholeTokens, ...], Field(min_length=len(_LEVELS), max_length=len(_LEVELS))] | None = (
-        None
-    )
+    percentiles: Annotated[tuple[WholeTokens, ...], Field(min_length=len(LEVELS), max_length=len(LEVELS))] | None = None
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
@@ -78,7 +76,7 @@ class Length(Section):
     def quantile(self, fraction: float) -> float:
         """Return the length that this fraction of the sequences does not exceed, for 0 < fraction < 1."""
         if self.percentiles:
-            length = float(np.interp(fraction, _LEVELS, self.percentiles))
+            length = float(np.interp(fraction, LEVELS, self.percentiles))
         elif self._lognormal:
             mu, sigma = self._lognormal
             length = math.exp(mu + sigma * _NORMAL.inv_cdf(fraction))
@@ -96,7 +94,7 @@ class Length(Section):
 
     def between(self, low: float, high: float) -> "Length":
         """Return only the sequences from one fraction of the distribution to another, under the same cap."""
-        fractions = np.clip(low + (high - low) * _LEVELS, 1e-6, 1 - 1e-6)
+        fractions = np.clip(low + (high - low) * LEVELS, 1e-6, 1 - 1e-6)
         return Length.model_construct(max=self.max, percentiles=tuple(round(self.quantile(at)) for at in fractions))
 
     @cached_property
@@ -141,7 +139,7 @@ def _mu_for_clipped_mean(mean: float, sigma: float, cap: int) -> float:
 
 @cache
 def _sampled_moment(percentiles: tuple[int, ...], cap: int, power: int) -> float:
-    lengths = np.interp(np.linspace(0, 1, 200_001)[1::2], _LEVELS, percentiles)
+    lengths = np.interp(np.linspace(0, 1, 200_001)[1::2], LEVELS, percentiles)
     return float(np.mean(np.minimum(lengths, cap) ** power))
 
 
@@ -162,7 +160,7 @@ def _read_percentiles(path: Path, key: str) -> list[int]:
 
 
 def percentiles_of(lengths: Sequence[int]) -> list[int]:
-    return [int(length) for length in np.quantile(np.clip(lengths, 1, MAX_TOKENS), _LEVELS, method="inverted_cdf")]
+    return [int(length) for length in np.quantile(np.clip(lengths, 1, MAX_TOKENS), LEVELS, method="inverted_cdf")]
 
 
 def _read_length(path: Path, number: int, line: str, key: str) -> int:

@@ -24,7 +24,7 @@ def replica_sequences(layouts: LayoutBatch, call: Call) -> Values:
     return call.together * np.ceil(minibatch_sequences(layouts, call) / call.together / layouts.dp)
 
 
-def _rarest(count: float) -> float:
+def rarest_share(count: float) -> float:
     """Return Blom's estimate of the share of a distribution that lies beyond the largest of `count` draws."""
     return 0.625 / (count + 0.25)
 
@@ -35,7 +35,7 @@ def replica_tokens(layouts: LayoutBatch, call: Call) -> tuple[Values, Values]:
     Replicas are balanced by tokens, but one of them has the longest sequence, and no balance cuts that.
     """
     lengths = layouts.costs.job.lengths
-    longest = lengths.prompt.moment(1) + lengths.response.quantile(1 - _rarest(minibatch_sequences(layouts, call)))
+    longest = lengths.prompt.moment(1) + lengths.response.quantile(1 - rarest_share(minibatch_sequences(layouts, call)))
     tokens = np.maximum(replica_sequences(layouts, call) * lengths.mean, longest)
     usual = lengths.mean_square / lengths.mean
     return tokens, usual + max(0.0, longest - usual) * longest / tokens
@@ -66,7 +66,7 @@ class Drain(NamedTuple):
 @lru_cache(maxsize=64)
 def drain(response: Length, sequences: int) -> Drain:
     """Return how a batch empties, up to its longest expected response. The prefill has given each its first token."""
-    rarest = _rarest(sequences)
+    rarest = rarest_share(sequences)
     shares = np.unique(np.concatenate([np.linspace(1 - 1e-4, rarest, 200), np.geomspace(1 - 1e-4, rarest, 200)]))[::-1]
     ends = np.array([response.quantile(1 - share) for share in shares])
     # Evenly spaced borders follow the growing cache, and those at quantiles the shrinking batch.

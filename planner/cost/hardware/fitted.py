@@ -140,3 +140,5 @@ ENGINES: dict[Engine, Overheads] = {
         tp_layer_s=2.76e-05,
     ),
 }
+
+STEP_RANGE = (0.8, 1.3)

@@ -8,9 +8,10 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, PrivateAttr
 
 from realplan.planner.io.files import read_json_object, write_text
-from realplan.planner.io.section import Count, Number, Positive, Section, supported_format
+from realplan.planner.io.section import Count, NonNegative, Number, Positive, Section, supported_format
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Verb
+from realplan.planner.spec.framework import FrameworkName
 from realplan.planner.spec.job import Dtype, Job
 from realplan.planner.spec.lengths import Lengths
 
@@ -79,12 +80,23 @@ class Slowdown(Section):
     factor: Positive
 
 
+class Logged(Section):
+    """Holds what a framework's log took over its prediction. It speaks of the software and the site, for any model."""
+
+    framework: FrameworkName
+    calls: dict[str, Positive]
+    weight_sync: Positive = 1.0
+    # What a step spent outside the calls and the weight sync, beyond what was predicted.
+    between_calls_s: NonNegative = 0.0
+
+
 class Observed(Section):
-    """Holds what `--from-run` learned. Its lengths serve only jobs that assume what the run's job assumed."""
+    """Holds what a run or a log taught. Its lengths serve only jobs that assume what the run's job assumed."""
 
     assumed_lengths: Lengths
     lengths: Lengths
     slowdowns: tuple[Slowdown, ...]
+    logged: Logged | None = None
 
 
 class Profile(Section):
@@ -121,6 +133,11 @@ class Profile(Section):
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
 
+    @property
+    def logged(self) -> Logged | None:
+        """Return the corrections from another framework's log, if this profile came from one."""
+        return self.observed.logged if self.observed else None
+
     def measured_for(self, shape: Shape) -> ModelTables | None:
         """Return the tables of the model that has this body, preferring one that has this window too."""
         alike = [model for model in self.models if model.shape.body() == shape.body()]
@@ -145,6 +162,9 @@ class Profile(Section):
             return f"it was measured on {self.device}, and the job asks for {job.cluster.device_name}"
         if self.dtype != job.dtype:
             return f"it was measured in {self.dtype}, and the job trains in {job.dtype}"
+        if self.logged:
+            theirs, ours = self.logged.framework, job.framework.name if job.framework else "realplan's own runtime"
+            return None if theirs == ours else f"it comes from a log of {theirs}, and the job is for {ours}"
         for model, shape in job.shapes.items():
             if self.tables_of(shape) is None:
                 return f"it does not cover the shape of the {model}, {job.models.model(model)}"

@@ -48,7 +48,8 @@ def reallocation_s(costs: CostModel, source: Copy, target: Copy) -> float:
     each_node_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_nodes
     link = network.intra_node if each_node_has_a_replica else _link_between(costs, old.mesh, new.mesh)
     shard_bytes, kept = held_bytes(costs, target, "weights"), kept_share(costs, source, target)
-    return float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
+    time_s = float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
+    return time_s * (costs.logged.weight_sync if costs.logged else 1.0)
 
 
 def keys_bytes(job: Job, keys: tuple[Key, ...], producer: Call) -> float:
@@ -62,7 +63,10 @@ def move_s(costs: CostModel, move: Move) -> float:
     moved_costs, producer = narrowed(costs, move.producer, move.samples, move.tail)
     size_bytes = keys_bytes(moved_costs.job, move.keys, producer)
     link = _link_between(costs, source.mesh, target.mesh)
-    return rules.move_s(link, costs.network.host, size_bytes, source.dp, target.dp, len(target.mesh))
+    time_s = rules.move_s(link, costs.network.host, size_bytes, source.dp, target.dp, len(target.mesh))
+    # What a log shows between calls is the driver's work on the rollouts, which the actor's update waits for.
+    is_drivers = (move.producer.name, move.consumer.name) == ("actor_generate", "actor_train")
+    return time_s + (costs.logged.between_calls_s if costs.logged and is_drivers else 0.0)
 
 
 def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:

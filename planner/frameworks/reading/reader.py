@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
@@ -17,8 +18,14 @@ from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import layout_of
 
-# Completes a job's keys with what no config can tell.
-Facts = Callable[[Document, Notes], Document]
+
+class Facts(Protocol):
+    """Completes a job's keys with what no config can tell, and has the profile that prices it, if any."""
+
+    @property
+    def profile(self) -> Profile | None: ...
+
+    def __call__(self, document: Document, notes: Notes) -> Document: ...
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
         return Reading(job, {}, notes, None)
     missing = len(entries) < len(job.dataflow.names)
     notes.require(not missing, f"{dialect.title} cannot run all of {', '.join(job.dataflow.names)}")
-    return Reading(job, entries, notes, None if missing else Plan(job, entries, origin=config.origin))
+    return Reading(job, entries, notes, None if missing else Plan(job, entries, None, facts.profile, config.origin))
 
 
 def _add_cluster(document: Document, pools: list[Pool], notes: Notes) -> None:
@@ -107,11 +114,12 @@ def _beyond_the_job(dialect: Dialect, config: Config, job: Job) -> Settings:
 
 @dataclass
 class GivenFacts:
-    """Holds what a user adds to a config: the device, and `--set`."""
+    """Holds what a user adds to a config: the device, `--set`, and a profile."""
 
     origin: str
     device: str | None
     overrides: Iterable[str]
+    profile: Profile | None = None
     _models: dict[tuple[str, str], tuple[Any, Notes]] = field(default_factory=dict)
 
     def __call__(self, document: Document, notes: Notes) -> Document:
@@ -139,10 +147,13 @@ class GivenFacts:
         return model
 
 
-def facts_of(job: Job) -> Facts:
-    """Return the facts of a job that the config was written from."""
+@dataclass(frozen=True)
+class _JobFacts:
+    job: Job
+    profile: Profile | None
 
-    def facts(document: Document, notes: Notes) -> Document:
+    def __call__(self, document: Document, notes: Notes) -> Document:
+        job = self.job
         models = {role: job.models.model(role) for role in document["models"]}
         if document["models"]["reward"] == SOME_REWARD_FUNCTION:
             document["models"]["reward"] = job.reward_function or SOME_REWARD_FUNCTION
@@ -154,4 +165,7 @@ def facts_of(job: Job) -> Facts:
             "training": dict(job.training) | document["training"] | {"dtype": None},
         }  # fmt: skip
 
-    return facts
+
+def facts_of(job: Job, profile: Profile | None = None) -> Facts:
+    """Return the facts of a job that the config was written from."""
+    return _JobFacts(job, profile)

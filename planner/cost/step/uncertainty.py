@@ -1,0 +1,56 @@
+"""Says how far a real step may lie from its prediction.
+
+The range starts from what held on public runs that were left out of the fit. Each doubt widens it, as an independent
+error of the time's logarithm. docs/cost-model.md gives the evidence for each.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware.presets import preset_basis
+from realplan.planner.cost.model import CostModel
+from realplan.planner.program.instructions import Program
+from realplan.planner.program.sharding.shard_map import stage_parameters
+
+LARGE_MIXTURE_PARAMETERS = 100e9
+
+
+class Uncertainty(NamedTuple):
+    """Holds factors on a predicted time, between which four real steps in five lie, and what has widened them."""
+
+    low: float
+    high: float
+    doubts: tuple[str, ...] = ()
+
+
+def uncertainty_of(costs: CostModel, program: Program) -> Uncertainty:
+    parts = [Uncertainty(*fitted.STEP_RANGE), *doubts_of(costs, program)]
+    low, high = (math.hypot(*map(math.log, factors)) for factors in list(zip(*parts, strict=True))[:2])
+    return Uncertainty(math.exp(-low), math.exp(high), tuple(doubt for part in parts for doubt in part.doubts))
+
+
+def doubts_of(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
+    job = costs.job
+    is_corrected = all(costs.observed_slowdown(run.call) != 1 for run in program.runs)
+    if not is_corrected:
+        yield from _doubts_of_speed(costs)
+    response = job.lengths.response
+    if job.dataflow.generator and not (response.mean or response.median or response.percentiles):
+        yield Uncertainty(0.5, 1.0, ("responses taken at their cap",))
+    elif job.dataflow.generator and not response.percentiles:
+        yield Uncertainty(0.85, 1.2, ("an assumed tail of lengths",))
+
+
+def _doubts_of_speed(costs: CostModel) -> Iterator[Uncertainty]:
+    job = costs.job
+    is_profiled = bool(costs.profile and any(model.tables for model in costs.profile.models)) and not job.framework
+    if not is_profiled and preset_basis(job.cluster) == "datasheet":
+        yield Uncertainty(0.8, 1.3, ("a device priced from its datasheet",))
+    if not is_profiled and not job.framework:
+        yield Uncertainty(1.0, 1.4, ("a runtime that has not been timed on this device",))
+    mixtures = (shape for shape in job.shapes.values() if shape.experts)
+    if largest := max((stage_parameters(shape, range(shape.layers), 1) for shape in mixtures), default=0):
+        is_large = largest >= LARGE_MIXTURE_PARAMETERS
+        yield Uncertainty(0.9, 2.2 if is_large else 1.4, (f"a {'large ' * is_large}mixture of experts",))
