@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.hardware.constants import Overheads
+from realplan.planner.cost.hardware.constants import Driver, Overheads
 from realplan.planner.cost.values import Values
 from realplan.planner.spec.call_entry import Part
 
@@ -53,6 +53,10 @@ class EngineModel:
     has_gradients_beside_logits: bool = False
     # A micro-batch has room for all its sequences to reach the cap, and not only for an unlucky draw.
     sizes_for_cap: bool = False
+    # Each sequence of a micro-batch is padded to the longest.
+    pads_micro_batches: bool = False
+    # A frozen model stays on the host, and each pass copies a layer's shard in with this many bytes a parameter.
+    streamed_bytes: int = 0
 
     # Logits. `cp_logits` takes the place of `logits` where `cp` is above 1.
     logits: LogitMemory
@@ -63,6 +67,7 @@ class EngineModel:
 
     # Kernels, and the host's time around them.
     overheads: Overheads
+    driver: Driver = Driver()  # noqa: RUF009 (it is frozen)
     # These are the native runtime's GPU kernels and CUDA graphs, which are priced by their counts.
     fused_kernels: bool = False
     # Python issues each operation of a pass, which sets a floor under its time.
@@ -98,6 +103,8 @@ class EngineModel:
     # Generation.
     page_tokens: int
     most_running_sequences: int
+    # The largest batch that a CUDA graph decodes. Python issues each operation of a larger one.
+    most_graphed_sequences: float = math.inf
     # A sequence is admitted only if the KV cache has room for it to grow.
     reserves_growth: bool = False
     # Every pipeline stage takes its turn in an engine step, even with nothing to decode.

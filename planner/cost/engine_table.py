@@ -1,20 +1,22 @@
 """Lists the engine model of each engine under each framework. No other file of the cost model knows their names.
 
 A plan's `engine: megatron` is the native runtime, unless the job names a framework: then it is that framework's
-Megatron. The frameworks' figures are read from their source, and not measured.
+Megatron. The frameworks' bytes are read from their source, and their times are fitted to public logs.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from realplan.planner.cost.engine_model import EngineModel, LogitMemory, PartMemory
-from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware import fitted, fitted_steps
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, LOGITS_CHUNK_TOKENS, kv_page_tokens
 from realplan.planner.spec.framework import Framework, FrameworkName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
 
 SERVING_PAGE_TOKENS = 16
+# vLLM records CUDA graphs up to this batch unless it is told otherwise, and SGLang to at most this.
+SERVING_GRAPH_SEQUENCES = 512
 # The native runtime's unfused sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
 HASHED_NOISE_TRAFFIC_BYTES = 160
 # An optimizer on the host keeps a master weight, two moments and a gradient, all fp32.
@@ -30,11 +32,14 @@ class FrameworkRow(NamedTuple):
     zero_logits: LogitMemory
     # Megatron's last stage casts bf16 logits to fp32. Entropy, or a backward pass, takes a second fp32 tensor.
     megatron_logits: LogitMemory = LogitMemory(8, 8)
+    streams_frozen_weights: bool = False
+    # The controller holds the batch as tensors that are padded to the caps, and sends those to each call.
+    sends_padded_batch: bool = False
 
 
 FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
     # FSDP stores fp32 weights. Logits stay bf16: they, their copy over the temperature, and entropy or a gradient.
-    "verl": FrameworkRow(4, 4, 8, LogitMemory(6, 6)),
+    "verl": FrameworkRow(4, 4, 8, LogitMemory(6, 6), streams_frozen_weights=True, sends_padded_batch=True),
     # Logits are cast to fp32 and kept through the backward pass, which makes a gradient in each precision.
     "openrlhf": FrameworkRow(2, 2, 12, LogitMemory(6, 10)),
     # FSDP stores bf16 weights, and so Adam's moments are bf16 too. Log-probabilities keep an fp32 softmax.
@@ -57,7 +62,11 @@ def engine_models(job: Job) -> dict[Engine, EngineModel]:
         "vllm": replace(_vllm(job), expert_cut="tp_or_ep"),
         "sglang": replace(_sglang(job), expert_cut="tp_or_ep"),
     }
-    return {name: _with_settings(engine, job, framework) for name, engine in engines.items()}
+    driver = fitted_steps.DRIVER if row.sends_padded_batch else replace(fitted_steps.DRIVER, padded_token_s=0.0)
+    return {
+        name: _with_settings(replace(engine, overheads=fitted_steps.ENGINES[name], driver=driver), job, framework)
+        for name, engine in engines.items()
+    }
 
 
 def native_engine(job: Job) -> EngineModel:
@@ -137,6 +146,7 @@ def _zero(job: Job, framework: Framework, row: FrameworkRow) -> EngineModel:
         shard_devices=framework.shard_devices,
         has_gradients_beside_logits=False,
         sizes_for_cap=False,
+        streamed_bytes=row.weight_bytes if row.streams_frozen_weights else 0,
         logits=row.zero_logits,
         expert_cut="stated",
     )
@@ -168,8 +178,11 @@ def _with_settings(engine: EngineModel, job: Job, framework: Framework) -> Engin
         engine = replace(engine, optimizer=PartMemory(0), host_optimizer_bytes=HOST_OPTIMIZER_BYTES)
     if framework.chunked_logits:
         engine = replace(engine, logits=_chunked_logits(job, fused=False))
+    graphed = framework.cuda_graph_sequences or SERVING_GRAPH_SEQUENCES
     return replace(
         engine,
+        pads_micro_batches=framework.padded_micro_batches,
+        most_graphed_sequences=graphed if framework.cuda_graphs else 0,
         most_running_sequences=framework.running_sequences or engine.most_running_sequences,
         sleeps=framework.rollout_sleeps,
     )

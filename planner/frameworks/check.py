@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
 
+from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.config import Config, Notes
@@ -150,6 +151,7 @@ def check(
     variables: Mapping[str, str] | None = None,
     overrides: Sequence[str] = (),
     advise: bool = True,
+    profile: ProfileSource | None = None,
 ) -> Verdict:
     if not device and not any(override.strip().startswith("cluster.device=") for override in overrides):
         raise InputError("no config says which GPU it runs on; name it, as in --device h100")
@@ -157,6 +159,9 @@ def check(
     dialect, config = load_config(path, words, dialect_named(framework) if framework else None, variables or {}, notes)
     facts = GivenFacts(config.origin, device, overrides)
     reading = read(dialect, config, facts, notes)
+    if profile:
+        facts = replace(facts, profile=profile_for(reading.job, profile))
+        reading = replace(read(dialect, config, facts), notes=notes)
     config.note_misspellings(notes)
     notes.assumptions += _assumed_of(reading.job, overrides)
     return Verdict(dialect, config, reading, Adviser(dialect, config, facts, reading).suggestions() if advise else [])

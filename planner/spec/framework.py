@@ -20,7 +20,10 @@ class Framework(Section):
     zero_stage: Annotated[Integer, Field(ge=0, le=3)] = 3
     shard_devices: Count | None = None
     expert_tp: Count | None = None
+    padded_micro_batches: bool = False
     rollout_sleeps: bool = True
+    cuda_graphs: bool = True
+    cuda_graph_sequences: Count | None = None
     running_sequences: Count | None = None
     pool_nodes: dict[str, Count] = Field(default_factory=dict)
     # The framework's own keys where they say more than the job can, such as an estimator that is priced as GRPO.

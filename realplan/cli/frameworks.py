@@ -27,6 +27,7 @@ def check(
     framework: Annotated[str | None, typer.Option(metavar="NAME", help=f"{_FRAMEWORKS}.  [default: detected]")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable that the script reads.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="PLAN", help="Write the config as a plan.")] = None,
+    profile: Annotated[Path | None, typer.Option(metavar="FILE", help="A correction that diagnose saved.")] = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
@@ -47,7 +48,7 @@ def check(
     variables = dict(pair.split("=", 1) for pair in env or ())
     with progress() as status:
         status("Checking the config, and the changes near it")
-        verdict = check(path, words, device=device, framework=framework, variables=variables, overrides=overrides or ())
+        verdict = check(path, words, device=device, framework=framework, variables=variables, overrides=overrides or (), profile=profile)
     if as_json:
         print(json.dumps(verdict.to_dict()))
     else:

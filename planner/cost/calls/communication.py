@@ -1,6 +1,10 @@
 """Prices what the ranks of a layout exchange in a block, and at an optimizer step."""
 
+import numpy as np
+
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware.network import Collective
 from realplan.planner.cost.values import Values
 
 
@@ -60,18 +64,31 @@ def block_collectives(layouts: LayoutBatch, sequence_parallel: bool) -> int:
 
 
 def fsdp_gather_s(layouts: LayoutBatch, parameters: float) -> Values:
-    return layouts.collective_s("all_gather", parameters * layouts.costs.job.value_bytes, layouts.sharers, stride=1)
+    """Return the time to make these parameters whole on each device, with the copy of a streamed shard before it."""
+    time_s = layouts.collective_s("all_gather", parameters * layouts.costs.job.value_bytes, layouts.sharers, stride=1)
+    if layouts.streams_weights:
+        shard_bytes = parameters / layouts.sharers * layouts.engine.streamed_bytes
+        time_s = time_s + layouts.costs.network.host.time_s(shard_bytes) / layouts.engine.driver.stream_share
+    return time_s
+
+
+def _over_replicas_s(
+    layouts: LayoutBatch, operation: Collective, size_bytes: Values, devices: Values, stride: int
+) -> Values:
+    """Return the time of an update's collective. All groups load the fabric at once, and slow each other."""
+    nodes = np.clip(np.ceil(devices * stride / layouts.costs.network.devices_per_node), 1, devices)
+    return layouts.collective_s(operation, size_bytes, devices, stride) * nodes**fitted.COMMON.congestion_exponent
 
 
 def zero_reduction_s(layouts: LayoutBatch) -> Values:
     """Return what a ZeRO update adds to the gathers of its passes. It is 0 where all replicas shard every part."""
     size = sum(layouts.fullest_stage) * layouts.costs.job.value_bytes
     if not layouts.engine.gathers_weights:
-        return layouts.collective_s("all_reduce", size, layouts.replicas, stride=1)
+        return _over_replicas_s(layouts, "all_reduce", size, layouts.replicas, stride=1)
     if not layouts.engine.shard_devices:
         return 0.0
     copies = layouts.replicas // layouts.sharers
-    return layouts.collective_s("all_reduce", 2 * size / layouts.sharers, copies, layouts.engine.shard_devices)
+    return _over_replicas_s(layouts, "all_reduce", 2 * size / layouts.sharers, copies, layouts.engine.shard_devices)
 
 
 def reduction_s(layouts: LayoutBatch) -> Values:
@@ -79,8 +96,8 @@ def reduction_s(layouts: LayoutBatch) -> Values:
     (dense, routed), value_bytes = layouts.fullest_stage, layouts.costs.job.value_bytes
     groups = [(dense, layouts.replicas, layouts.tp), (routed, layouts.expert_replicas, layouts.ep * layouts.expert_tp)]
     time_s = sum(
-        layouts.collective_s("reduce_scatter", 4 * parameters, devices, stride)
-        + layouts.collective_s("all_gather", value_bytes * parameters, devices, stride)
+        _over_replicas_s(layouts, "reduce_scatter", 4 * parameters, devices, stride)
+        + _over_replicas_s(layouts, "all_gather", value_bytes * parameters, devices, stride)
         for parameters, devices, stride in groups
         if parameters
     )

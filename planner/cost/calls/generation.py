@@ -1,14 +1,16 @@
 """Prices generation: prefill, then decoding in a batch that the KV cache bounds and that shrinks at the end."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.calls.communication import block_communication_s, combine_s
+from realplan.planner.cost.calls.communication import block_collectives, block_communication_s, combine_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.passes import StageTimes
+from realplan.planner.cost.calls.passes import COLLECTIVE_OPERATIONS, StageTimes
 from realplan.planner.cost.calls.tail import expected_tail, pause_tokens
-from realplan.planner.cost.calls.workload import drain, replica_sequences, slowest_replica_load
+from realplan.planner.cost.calls.workload import dispatch_s, drain, replica_sequences, slowest_replica_load
+from realplan.planner.cost.hardware import kernel_counts
 from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
@@ -85,14 +87,14 @@ def paused_times_s(
 def _whole_batch_s(
     layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
 ) -> tuple[Values, Values]:
-    """Return the time of the prefill, and for each stretch the time of one more token for all that are running."""
+    """Return the time until decoding starts, and for each stretch that of one more token for all that are running."""
     prompt, (running, cached) = layouts.costs.job.lengths.prompt, running_and_cached(layouts, call)
     # Sequences that were admitted and then had to give up their room are prefilled again.
     admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
     tokens = replica_prompts(layouts, call) * prompt.moment(1) + np.maximum(0, cached.max(axis=0, initial=0) - admitted)
     context = prompt.moment(2) / prompt.moment(1)
     prefill_s = _prefill_s(layouts, replica_sequences(layouts, call), tokens, context, prefill_tokens)
-    return prefill_s, _token_s(layouts, call, running, cached, cache_tokens)
+    return dispatch_s(layouts, call) + prefill_s, _token_s(layouts, call, running, cached, cache_tokens)
 
 
 def _prefill_s(
@@ -103,19 +105,26 @@ def _prefill_s(
     return times.pipeline_s(layouts.stage_layers, prefills) + prefills * layouts.engine.overheads.step_s
 
 
+def waves_of(layouts: LayoutBatch, running: Values, cached: Values, cache_tokens: Values) -> Values:
+    """Return in how many waves the sequences pass through each stretch, where they cannot all run at once."""
+    return np.ceil(np.clip(cached / cache_tokens, running / layouts.engine.most_running_sequences, running))
+
+
 def _token_s(layouts: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
-    """Return, for each stretch, the time of one more token for every running sequence.
-
-    Where the cache is too small for a stretch, the sequences pass through that stretch in waves.
-    """
-    lengths = layouts.costs.job.lengths
-    most = layouts.engine.most_running_sequences
-    waves = np.ceil(np.clip(cached / cache_tokens, running / most, running))
+    """Return, for each stretch, the time of one more token for every running sequence."""
+    lengths, waves = layouts.costs.job.lengths, waves_of(layouts, running, cached, cache_tokens)
     context = lengths.prompt.moment(1) + drain(lengths.response, call.sequences).age
-    return waves * _decoding_step_s(layouts, running / waves, context)
+    return waves * sum(decoding_step(layouts, running / waves, context))
 
 
-def _decoding_step_s(layouts: LayoutBatch, batch: Values, context: Values) -> Values:
+class DecodingStep(NamedTuple):
+    """Divides an engine step into the device's work, and the time in which the device waits for the host."""
+
+    device_s: Values
+    host_s: Values
+
+
+def decoding_step(layouts: LayoutBatch, batch: Values, context: Values) -> DecodingStep:
     """Return the time of one engine step, which gives each sequence one more token.
 
     A pipeline has a micro-batch in flight for each stage.
@@ -124,13 +133,27 @@ def _decoding_step_s(layouts: LayoutBatch, batch: Values, context: Values) -> Va
     micro_batches = np.clip(np.floor(batch), 1, layouts.pp)
     share = batch / micro_batches
     times = _stage_times(layouts, "block_decode_s", share, context, share)
-    # The last stage tells the others which tokens it drew.
-    tick_s = times.slowest_s(layouts.stage_layers) + layouts.stage_send_s(8 * share)
     turns = layouts.pp if layouts.engine.lock_step_pipeline else micro_batches
-    device_s = np.maximum(times.latency_s(layouts.stage_layers), turns * tick_s)
+
+    def passes_s(times: StageTimes) -> Values:
+        # The last stage tells the others which tokens it drew.
+        tick_s = times.slowest_s(layouts.stage_layers) + layouts.stage_send_s(8 * share)
+        return np.maximum(times.latency_s(layouts.stage_layers), turns * tick_s)
+
+    device_s, host_s = passes_s(times), micro_batches * overheads.step_s + batch * overheads.sequence_s
+    if overheads.eager_operation_s:
+        issuing_s = (share > layouts.engine.most_graphed_sequences) * _eager_block_s(layouts)
+        host_s = host_s + passes_s(replace(times, block_s=np.maximum(times.block_s, issuing_s))) - device_s
     if layouts.engine.agrees_on_step_size:
         device_s = device_s + turns * layouts.collective_s("all_reduce", 24, layouts.ep, layouts.expert_tp)
-    return device_s + micro_batches * overheads.step_s + batch * overheads.sequence_s
+    return DecodingStep(device_s, host_s)
+
+
+def _eager_block_s(layouts: LayoutBatch) -> float:
+    """Return Python's time to issue a decoding block that no CUDA graph replays."""
+    kernels = kernel_counts.EXPERT_LAYER_KERNELS if layouts.shape.experts else kernel_counts.DENSE_LAYER_KERNELS
+    operations = kernels + COLLECTIVE_OPERATIONS * block_collectives(layouts, sequence_parallel=False)
+    return operations * layouts.engine.overheads.eager_operation_s
 
 
 def _stage_times(

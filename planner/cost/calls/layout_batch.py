@@ -59,6 +59,12 @@ class LayoutBatch:
         return self.costs.layers(self.model, self.tp, self.engine_key, self.ep, self.expert_tp)
 
     @cached_property
+    def streams_weights(self) -> bool:
+        """Say whether this model's weights stay on the host, and come over layer by layer in each pass."""
+        is_frozen = not self.costs.job.dataflow.trainer(self.model)
+        return is_frozen and bool(self.engine.streamed_bytes)
+
+    @cached_property
     def expert_tp(self) -> int:
         """Return how many TP ranks cut each expert. All rows of a batch must agree on this."""
         if self.engine.expert_cut == "tp_or_ep":

@@ -14,7 +14,7 @@ from realplan.planner.cost.calls.communication import (
     zero_reduction_s,
 )
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.workload import replica_tokens
+from realplan.planner.cost.calls.workload import dispatch_s, padded_length, replica_sequences, replica_tokens
 from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
@@ -63,7 +63,8 @@ class StageTimes:
 class TrainingTimes:
     """Holds the times of a train call.
 
-    `both` is a micro-batch's forward and backward pass. The figures in seconds are of a whole step.
+    `both` is a micro-batch's forward and backward pass. The figures in seconds are of a whole step, and `optimizer_s`
+    has all that lies outside the passes.
     """
 
     stage_layers: tuple[int, ...]
@@ -86,7 +87,7 @@ class TrainingTimes:
 
 def inference_time_s(layouts: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> Values:
     batch = _MicroBatch.of(layouts, call, micro_batches, sequence_parallel)
-    return batch.forward().pipeline_s(layouts.stage_layers, micro_batches)
+    return dispatch_s(layouts, call) + batch.forward().pipeline_s(layouts.stage_layers, micro_batches)
 
 
 def training_times(
@@ -95,7 +96,8 @@ def training_times(
     """Return the times of a train call with each kind of recomputation."""
     job, batch = layouts.costs.job, _MicroBatch.of(layouts, call, micro_batches, sequence_parallel)
     updates = job.batch.minibatches * job.algorithm.update_epochs
-    (forward, boths), optimizer_s = batch.forward_and_backward(recomputes), updates * _update_s(layouts)
+    forward, boths = batch.forward_and_backward(recomputes)
+    optimizer_s = updates * _update_s(layouts) + dispatch_s(layouts, call)
     return [TrainingTimes(layouts.stage_layers, updates, micro_batches, forward, both, optimizer_s) for both in boths]
 
 
@@ -109,6 +111,10 @@ class _MicroBatch:
     @classmethod
     def of(cls, layouts: LayoutBatch, call: Call, micro_batches: Values, sequence_parallel: bool) -> "_MicroBatch":
         all_tokens, context = replica_tokens(layouts, call)
+        if layouts.engine.pads_micro_batches:
+            sequences = replica_sequences(layouts, call)
+            padded = padded_length(layouts.costs.job.lengths, sequences / micro_batches)
+            all_tokens, context = np.maximum(all_tokens, sequences * padded), np.maximum(context, padded)
         return cls(layouts, all_tokens / micro_batches / layouts.cp, context, sequence_parallel)
 
     def forward(self) -> StageTimes:
@@ -121,7 +127,7 @@ class _MicroBatch:
         forward_s = self._block_s("block_forward_s", communication_s)
         backward_s = self._block_s("block_backward_s", communication_s + backward_difference_s(*self._communicating))
         forward = self._forward(forward_s)
-        embedding_s = forward.embedding_s + layers("embedding_backward_s", self.tokens)
+        embedding_s = forward.embedding_s + layers("embedding_backward_s", self.tokens) + 2 * self._fixed_s
         head_s = forward.head_s + self._head_s("head_backward_s") + combine_s(*self._communicating)
 
         def with_recomputed(recompute: Recompute) -> StageTimes:
@@ -139,11 +145,15 @@ class _MicroBatch:
     def _communicating(self) -> tuple[LayoutBatch, Values, bool]:
         return self.layouts, self.tokens, self.sequence_parallel
 
+    @property
+    def _fixed_s(self) -> float:
+        return self.layouts.engine.overheads.micro_batch_s
+
     def _forward(self, block_s: Values) -> StageTimes:
         layouts, tokens = self.layouts, self.tokens
         embedding_s = layouts.layers("embedding_forward_s", tokens) + combine_s(*self._communicating)
         return StageTimes(
-            embedding_s=embedding_s + self._ends_gather_s(),
+            embedding_s=embedding_s + self._ends_gather_s() + self._fixed_s,
             block_s=self._beside_gathers(block_s, gathers=1),
             head_s=self._head_s("head_forward_s"),
             send_s=layouts.stage_send_s(layouts.hidden_bytes(tokens) / (layouts.tp if self.sequence_parallel else 1)),

@@ -12,6 +12,9 @@ from realplan.planner.spec.lengths import Length, Lengths
 
 # A micro-batch of a fixed count is sized for this many standard deviations above its mean tokens.
 UNLUCKY_DEVIATIONS = 4
+# The share of responses that fall into a loop and run to the cap, however short the others are. In nine of ten
+# published runs of 5,120 responses one did, and this share gives those odds.
+RUNAWAY_SHARE = 1 / 2200
 _STRETCHES = 8
 
 
@@ -24,7 +27,13 @@ def replica_sequences(layouts: LayoutBatch, call: Call) -> Values:
     return call.together * np.ceil(minibatch_sequences(layouts, call) / call.together / layouts.dp)
 
 
-def rarest_share(count: float) -> float:
+def dispatch_s(layouts: LayoutBatch, call: Call) -> float:
+    """Return the time in which a framework's controller hands a call its batch, and takes the result back."""
+    driver = layouts.engine.driver
+    return driver.call_s + driver.padded_token_s * call.sequences * layouts.costs.job.lengths.longest
+
+
+def rarest_share(count: Values) -> Values:
     """Return Blom's estimate of the share of a distribution that lies beyond the largest of `count` draws."""
     return 0.625 / (count + 0.25)
 
@@ -39,6 +48,20 @@ def replica_tokens(layouts: LayoutBatch, call: Call) -> tuple[Values, Values]:
     tokens = np.maximum(replica_sequences(layouts, call) * lengths.mean, longest)
     usual = lengths.mean_square / lengths.mean
     return tokens, usual + max(0.0, longest - usual) * longest / tokens
+
+
+def padded_length(lengths: Lengths, sequences: Values) -> Values:
+    """Return the expected length of the longest of so many sequences, to which padding brings them all."""
+    counts, longest = _expected_longest(lengths.response)
+    return lengths.prompt.moment(1) + np.interp(np.log(np.maximum(1, sequences)), np.log(counts), longest)
+
+
+@lru_cache(maxsize=64)
+def _expected_longest(response: Length) -> tuple[Values, Values]:
+    """Return some counts of responses, and the mean length of the longest of each."""
+    counts, borders = 2 ** np.arange(0, 14, 0.5), 1 - np.geomspace(1, 1e-6, 400)
+    lengths = np.array([response.quantile(fraction) for fraction in (borders[:-1] + borders[1:]) / 2])
+    return counts, np.average(lengths * np.ones((len(counts), 1)), weights=np.diff(borders ** counts[:, None]), axis=1)
 
 
 def unlucky_tokens(lengths: Lengths, sequences: Values) -> Values:
@@ -74,4 +97,8 @@ def drain(response: Length, sequences: int) -> Drain:
     borders = np.unique(np.concatenate([np.linspace(1, ends[-1], _STRETCHES + 1), quantiles]))
     within = borders[:-1, None] + np.diff(borders)[:, None] * np.linspace(0, 1, 33)[1::2]
     alive = np.interp(within, ends, shares, left=1.0).mean(axis=1)
-    return Drain(*(column[:, None, None] for column in (alive, np.diff(borders), within.mean(axis=1))))
+    stretches = np.column_stack([alive, np.diff(borders), within.mean(axis=1)])
+    if (response.mean or response.median) and (left := response.max - ends[-1]) > 0:
+        # Lengths that were seen have their own runaways, whereas a lognormal has none.
+        stretches = np.vstack([stretches, [rarest, left * -np.expm1(-RUNAWAY_SHARE * sequences), ends[-1] + left / 2]])
+    return Drain(*stretches.T[:, :, None, None])

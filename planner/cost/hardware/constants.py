@@ -1,8 +1,9 @@
 """Says what each fitted constant means.
 
-`fitted.py` holds their values. A share is a share of the datasheet's figure.
+`fitted.py` and `fitted_steps.py` hold their values. A share is a share of the datasheet's figure.
 """
 
+import math
 from dataclasses import dataclass
 
 
@@ -54,6 +55,8 @@ class Common:
     routing_skew: float
     # Python's time to issue one operation of a block.
     launch_s: float
+    # A gradient reduction over n nodes takes n to this power as long as its links alone would need.
+    congestion_exponent: float
 
 
 @dataclass(frozen=True)
@@ -70,3 +73,24 @@ class Overheads:
     step_s: float = 0.0
     sequence_s: float = 0.0
     tp_layer_s: float = 0.0
+    # Without a CUDA graph, Python's time to issue one operation of a decoding block.
+    eager_operation_s: float = 0.0
+    # Unpacking a micro-batch, its loss and its metrics, for which the device waits.
+    micro_batch_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Driver:
+    """Holds what a framework's controller and workers spend around the calls. The defaults add nothing."""
+
+    # Dispatching a call and collecting its result, and each token of the batch where that travels padded to the caps.
+    call_s: float = 0.0
+    padded_token_s: float = 0.0
+    # The share of a pinned copy's rate that offloading reaches, and that weights reach which are streamed in each pass.
+    host_copy_share: float = 1.0
+    stream_share: float = 1.0
+    # Giving the rollout engine its memory back after other calls have used it.
+    wake_s: float = 0.0
+    # A weight sync, in which every tensor is gathered whole, converted, and handed to each engine.
+    sync_s: float = 0.0
+    sync_byte_s: float = math.inf

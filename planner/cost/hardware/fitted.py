@@ -104,6 +104,7 @@ COMMON = Common(
     inter_node_hop_s=2.36e-06,
     routing_skew=0.355,
     launch_s=6.42e-05,
+    congestion_exponent=0.68,
 )
 
 ENGINES: dict[Engine, Overheads] = {
@@ -140,5 +141,3 @@ ENGINES: dict[Engine, Overheads] = {
         tp_layer_s=2.76e-05,
     ),
 }
-
-STEP_RANGE = (0.8, 1.3)

@@ -1,5 +1,6 @@
 """Says which constants price a cluster's device."""
 
+from dataclasses import replace
 from typing import Literal
 
 from realplan.planner.cost.hardware import fitted
@@ -8,9 +9,22 @@ from realplan.planner.spec.cluster import Cluster
 
 Basis = Literal["profiled", "calibrated", "datasheet"]
 
-_CALIBRATED = {name: name for name in fitted.PRESETS} | {"a100-40gb": "a100"}
+_CALIBRATED = {name: name for name in (*fitted.PRESETS, "h20")} | {"a100-40gb": "a100"}
 # The others take the shares of the same chip, or else the A100's, which its power limit holds back least.
 _SAME_CHIP = {"h800": "h100"}
+
+# The H20 has the H200's memory and links around far slower tensor cores, which its kernels keep busy and its power
+# limit never slows. These are read from the kernel tables of alibaba/InferSim.
+_H20_ARITHMETIC = {
+    "matmul_share": 0.945,
+    "wave_outputs": 60_000,
+    "epilogue_depth": 30,
+    "attention_share": 0.88,
+    "attention_ramp_tokens": 200,
+    "decode_matmul_share": 0.15,
+    "experts_share": 0.86,
+    "sustained_share": 1.0,
+}
 
 # Round figures that only give the curves their shape. A profile sets their height.
 _CPU = Preset(
@@ -27,6 +41,10 @@ def preset_of(cluster: Cluster) -> Preset:
     if cluster.is_cpu:
         return _CPU
     name = cluster.device if isinstance(cluster.device, str) else ""
+    if name == "h20":
+        # Nothing public times a trainer's attention on it. The A100, too, is held back by its tensor cores alone.
+        trainers = fitted.PRESETS["a100"].training_attention_share
+        return replace(fitted.PRESETS["h200"], **_H20_ARITHMETIC, training_attention_share=trainers)
     return fitted.PRESETS[(_CALIBRATED | _SAME_CHIP).get(name, "a100")]
 
 

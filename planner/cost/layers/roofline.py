@@ -1,6 +1,6 @@
 """Gives the time and memory of one rank's layers, summed from their kernels. Communication is not in them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -86,6 +86,12 @@ class Roofline:
         if self.engine.fused_kernels:
             return np.interp(graph_sequences(batch), _TOKENS, self._graph_curve) + attention_s
         return self._dense_s(batch) + attention_s
+
+    def decodes_at_compute_limit(self, batch: Values, context: Values) -> Values:
+        """Say whether a decoding block's arithmetic takes longer than reading its weights and its KV cache."""
+        reading = replace(self, kernels=replace(self.kernels, flop_s=np.inf))
+        computing = replace(self, kernels=replace(self.kernels, byte_s=np.inf))
+        return computing.block_decode_s(batch, context) > reading.block_decode_s(batch, context)
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
         return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)

@@ -7,11 +7,12 @@ from realplan.planner.cost.calls.tail import narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Copy, Move
+from realplan.planner.program.sharding.shard_map import stage_parameters
 from realplan.planner.rules import Link
 from realplan.planner.spec.call_entry import Part
 from realplan.planner.spec.dataflow import Call, Key
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.layout import contains
+from realplan.planner.spec.layout import contains, overlap
 
 # Token ids are int32, and everything else that calls exchange is fp32.
 DATA_VALUE_BYTES = 4
@@ -49,7 +50,20 @@ def reallocation_s(costs: CostModel, source: Copy, target: Copy) -> float:
     link = network.intra_node if each_node_has_a_replica else _link_between(costs, old.mesh, new.mesh)
     shard_bytes, kept = held_bytes(costs, target, "weights"), kept_share(costs, source, target)
     time_s = float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
-    return time_s * (costs.logged.weight_sync if costs.logged else 1.0)
+    return (time_s + _sync_s(costs, source, target)) * (costs.logged.weight_sync if costs.logged else 1.0)
+
+
+def _sync_s(costs: CostModel, source: Copy, target: Copy) -> float:
+    """Return what a framework's weight sync takes beyond moving each device's own shard."""
+    driver, shape = costs.engines[target.layout.engine].driver, costs.job.shapes[target.model]
+    whole_bytes = stage_parameters(shape, range(shape.layers), 1) * costs.job.value_bytes
+    return wake_s(costs, source, target) + driver.sync_s + whole_bytes / driver.sync_byte_s
+
+
+def wake_s(costs: CostModel, source: Copy, target: Copy) -> float:
+    """Return the time to wake a rollout engine that slept while the trainer had its devices."""
+    engine = costs.engines[target.layout.engine]
+    return engine.driver.wake_s if engine.sleeps and overlap(source.layout.mesh, target.layout.mesh) else 0.0
 
 
 def keys_bytes(job: Job, keys: tuple[Key, ...], producer: Call) -> float:
@@ -71,8 +85,11 @@ def move_s(costs: CostModel, move: Move) -> float:
 
 def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:
     """Return the time to offload or reload parts. Gradients are cleared before each use, so they are never copied."""
-    copied_bytes = sum(held_bytes(costs, copy, part) for part in parts if part != "gradients")
-    return float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts)))
+    layouts = LayoutBatch.of(costs, copy.model, copy.layout)
+    if layouts.streams_weights:
+        return 0.0
+    copied_bytes = sum(part_bytes(layouts, part).item() for part in parts if part != "gradients")
+    return float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts))) / layouts.engine.driver.host_copy_share
 
 
 def scoring_s(job: Job, call: Call, dp: Values) -> Values:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from realplan.planner.cost.hardware import fitted
+from realplan.planner.cost.hardware import fitted_steps
 from realplan.planner.cost.hardware.presets import preset_basis
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.instructions import Program
@@ -26,7 +26,7 @@ class Uncertainty(NamedTuple):
 
 
 def uncertainty_of(costs: CostModel, program: Program) -> Uncertainty:
-    parts = [Uncertainty(*fitted.STEP_RANGE), *doubts_of(costs, program)]
+    parts = [Uncertainty(*fitted_steps.STEP_RANGE), *doubts_of(costs, program)]
     low, high = (math.hypot(*map(math.log, factors)) for factors in list(zip(*parts, strict=True))[:2])
     return Uncertainty(math.exp(-low), math.exp(high), tuple(doubt for part in parts for doubt in part.doubts))
 

@@ -24,6 +24,8 @@ from realplan.planner.spec.layout import Layout
 _SECTIONS = {"actor": "actor", "critic": "critic", "reference": "ref", "rollout": "rollout"}
 _FRACTIONS = {"sglang": "sglang.mem_fraction_static", "vllm": "vllm.gpu_memory_utilization"}
 _RUNNING = {"sglang": "sglang.max_running_requests", "vllm": "vllm.max_num_seqs"}
+_EAGER = {"sglang": "sglang.disable_cuda_graph", "vllm": "vllm.enforce_eager"}
+_GRAPH_SIZES = ("sglang.cuda_graph_max_bs", "sglang.cuda_graph_bs")
 _CONTEXTS = {"sglang": "sglang.context_length", "vllm": "vllm.max_model_len"}
 _DEGREES = r"(?:[dptce]\d{1,6})+"
 _BACKEND = re.compile(
@@ -41,6 +43,7 @@ _DEFAULTS: dict[str, Any] = {
     "rollout.max_head_offpolicyness": 0,
     "vllm.max_num_seqs": 256,
     **dict.fromkeys(_FRACTIONS.values(), 0.9),
+    **dict.fromkeys(_EAGER.values(), False),
     **dict.fromkeys(("actor.path", "actor.mb_spec.max_tokens_per_mb", "actor.backend", "rollout.backend")),
     **{f"{model}.ppo_n_minibatches": 4 for model in ("actor", "critic")},
     **{f"{model}.gradient_checkpointing": False for model in ("actor", "critic")},
@@ -110,6 +113,7 @@ class Areal(Dialect):
         for key in (f"{section}.dtype" for section in ("actor", "critic", "ref", *_FRACTIONS)):
             if config.text(key) == "float32":
                 notes.unmodelled[f"weights in fp32 ({key})"] = "more memory"
+        graphed = helpers.graph_sequences(config, *_GRAPH_SIZES) if rollout.engine == "sglang" else None
         kl_coef = config.number("actor.kl_ctl") if "reference" in models else None
         return {
             "algorithm": helpers.algorithm_of("ppo" if "critic" in models else "grpo", kl_coef),
@@ -128,6 +132,8 @@ class Areal(Dialect):
             "framework": {
                 "recompute_logprobs": config.flag("actor.recompute_logprob") or config.flag("actor.use_decoupled_loss"),
                 "expert_tp": actor.expert_tp if actor.e > 1 else None,
+                "cuda_graphs": not config.flag(_EAGER[rollout.engine]),
+                "cuda_graph_sequences": graphed,
                 "running_sequences": helpers.running_sequences(config.optional(_RUNNING[rollout.engine])),
             },
         }
@@ -188,10 +194,11 @@ class Areal(Dialect):
             "rollout.max_concurrent_rollouts": job.batch.prompts * (1 + job.training.staleness),
             _FRACTIONS[engine]: fraction_of(job, rollout),
             _RUNNING[engine]: helpers.most_running(job),
+            _EAGER[engine]: not section.cuda_graphs,
             _CONTEXTS[engine]: job.lengths.longest + 1,
         }
         if engine == "sglang":
-            settings["sglang.ep_size"] = rollout.layout.ep
+            settings |= {"sglang.ep_size": rollout.layout.ep, _GRAPH_SIZES[0]: section.cuda_graph_sequences}
         for model, call in (("actor", "actor_train"), ("critic", "critic_train"), ("reference", "reference_infer")):
             if not (placement := placements.get(call)):
                 continue
@@ -217,6 +224,8 @@ class Areal(Dialect):
         yield from ({f"{name}.offload": True, "enable_offload": True} for name in models)
         actor, rollout = _backend(config, "actor"), _backend(config, "rollout")
         yield from helpers.other_fractions(config, _FRACTIONS[rollout.engine])
+        yield {_EAGER[rollout.engine]: False}
+        yield from ({key: "null"} for key in _GRAPH_SIZES if config.is_on(key))
         pairs = [(other, rollout) for other in _recut(actor, "dc" if actor.engine == "fsdp" else "dptc")]
         pairs += [(actor, other) for other in _recut(rollout, "dt")]
         # Replicas move between the two, and give up devices that the cluster lacks.

@@ -1,5 +1,6 @@
 """Holds what several frameworks say in the same way."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,12 @@ def running_sequences(count: int | None) -> int | None:
 
 def most_running(job: Job) -> int:
     return section_of(job).running_sequences or DECODE_BATCH_SEQUENCES
+
+
+def graph_sequences(config: Config, *keys: str) -> int | None:
+    """Return the largest batch that these settings record a CUDA graph for. Each is a number or a list of them."""
+    sizes = [int(size) for key in keys for size in re.findall(r"(?<![\d-])[1-9]\d{0,8}", config.text(key))]
+    return max(sizes, default=None)
 
 
 def prompt_tokens(config: Config, notes: Notes, key: str) -> int:

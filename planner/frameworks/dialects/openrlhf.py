@@ -86,7 +86,6 @@ _UNMODELLED: dict[str, tuple[str, Effect]] = {
     r"train\.agent_func_path": ("multi-turn rollouts and tools", "time"),
     r"train\.partial_rollout_enable": ("partial rollouts", "time"),
     r"algo\.dynamic_filtering_enable": ("generating again for filtered groups", "time"),
-    r"vllm\.enforce_eager": ("decoding without CUDA graphs", "time"),
 }
 
 
@@ -129,6 +128,8 @@ class OpenRlhf(Dialect):
             "framework": {
                 "zero_stage": int(config.choice("ds.zero_stage", "0", "1", "2", "3")),
                 "host_optimizer": config.flag("ds.adam_offload"),
+                "padded_micro_batches": not _packs(config),
+                "cuda_graphs": not config.flag("vllm.enforce_eager"),
                 "rollout_sleeps": config.flag("vllm.enable_sleep") or not _shares_with_rollout(config),
             },
         }
@@ -181,14 +182,14 @@ class OpenRlhf(Dialect):
             is_trained = job.dataflow.trainer(model) is not None
             older = config.name("ref.offload") == "--ref_reward_offload"
             offloads = not is_trained and config.flag("ref.offload" if older else f"{_SECTIONS[model]}.offload")
-            calls[f"{model}_infer"] = entry(layout, offload=parts(offloads), **_budget(config, job, "rollout", notes))
+            calls[f"{model}_infer"] = entry(layout, offload=parts(offloads), **_budget(config, job, "rollout"))
             if is_trained:
                 _check_batches(config, job, model, dp, notes)
                 calls[f"{model}_train"] = entry(
                     layout,
                     recompute="full" if config.flag("actor.gradient_checkpointing_enable") else "none",
                     offload=parts(gradients=sleeps, optimizer=sleeps),
-                    **_budget(config, job, "train", notes),
+                    **_budget(config, job, "train"),
                 )
         return calls
 
@@ -226,11 +227,12 @@ class OpenRlhf(Dialect):
             "vllm.tensor_parallel_size": rollout.layout.tp,
             "vllm.gpu_memory_utilization": fraction_of(job, rollout),
             "vllm.enable_sleep": shares_rollout and section.rollout_sleeps,
+            "vllm.enforce_eager": not section.cuda_graphs,
             "ds.zero_stage": section.zero_stage,
             "ds.adam_offload": section.host_optimizer,
             "ds.enable_sleep": any("optimizer" in trainer.offload for trainer in trainers),
             "ds.ring_attn_size": actor.layout.cp,
-            "ds.packing_samples": True,
+            "ds.packing_samples": not section.padded_micro_batches,
             "actor.gradient_checkpointing_enable": any(trainer.options.recompute == "full" for trainer in trainers),
             "train.dynamic_batch_enable": not actor.options.micro_batch_sequences,
         }
@@ -255,6 +257,7 @@ class OpenRlhf(Dialect):
         yield from helpers.halved_or_doubled(config, f"train.{budget}", f"rollout.{budget}", "ds.ring_attn_size")
         yield from helpers.toggled(config, "actor.gradient_checkpointing_enable", "ds.adam_offload", "ds.enable_sleep")
         yield from ({flag: True} for flag in ("train.dynamic_batch_enable", "ref.offload", "vllm.enable_sleep"))
+        yield from ({"ds.packing_samples": True}, {"vllm.enforce_eager": False})
         yield from ({"ds.zero_stage": stage} for stage in (2, 3))
         yield from helpers.other_fractions(config, "vllm.gpu_memory_utilization")
         tp, engines = config.count("vllm.tensor_parallel_size"), config.count("vllm.num_engines")
@@ -296,6 +299,12 @@ def _has_function(config: Config) -> bool:
     return config.is_on("reward.remote_url") or config.is_on("train.agent_func_path")
 
 
+def _packs(config: Config) -> bool:
+    """Say whether micro-batches are packed, which ring attention and dynamic batches turn on by themselves."""
+    asked = config.flag("ds.packing_samples") or config.flag("train.dynamic_batch_enable")
+    return asked or config.count("ds.ring_attn_size") > 1
+
+
 def _shares_with_rollout(config: Config) -> bool:
     return config.flag("train.colocate_all") and not config.flag("train.async_enable")
 
@@ -317,14 +326,11 @@ def _lengths(config: Config, notes: Notes) -> Document:
     return {"prompt": prompt, "response": total - prompt}
 
 
-def _budget(config: Config, job: Job, stage: str, notes: Notes) -> Document:
+def _budget(config: Config, job: Job, stage: str) -> Document:
     cp = config.count("ds.ring_attn_size") * config.count("ds.tensor_parallel_size")
     if config.flag("train.dynamic_batch_enable"):
         return helpers.token_budget(job, config.count(f"{stage}.max_tokens_per_gpu") * cp)
-    sequences = config.count(f"{stage}.micro_batch_size")
-    if sequences > 1 and not config.flag("ds.packing_samples") and config.count("ds.ring_attn_size") == 1:
-        notes.unmodelled[f"padding ({config.name('ds.packing_samples')} is off)"] = "more memory"
-    return {"micro_batch_sequences": sequences}
+    return {"micro_batch_sequences": config.count(f"{stage}.micro_batch_size")}
 
 
 def _check_batches(config: Config, job: Job, model: str, dp: int, notes: Notes) -> None:

@@ -26,6 +26,7 @@ _DEGREES = {
 _ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
 _FULL_RECOMPUTE = {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
 _FRACTION = "sglang-mem-fraction-static"
+_EAGER, _GRAPH_MOST, _GRAPH_SIZES = "sglang-disable-cuda-graph", "sglang-cuda-graph-max-bs", "sglang-cuda-graph-bs"
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys((*_DEGREES.values(), "actor-num-nodes", "rollout-num-gpus-per-engine", "micro-batch-size"), 1),
     **dict.fromkeys(("n-samples-per-prompt", "update-weights-interval"), 1),
@@ -37,6 +38,7 @@ _DEFAULTS: dict[str, Any] = {
     "train-backend": "megatron",
     "optimizer-offload-fraction": 1.0,
     _FRACTION: 0.85,
+    _EAGER: False,
 }
 _UNMODELLED: dict[str, tuple[str, Effect]] = {
     r"lora-rank": ("LoRA", "less memory"),
@@ -103,6 +105,8 @@ class Slime(Dialect):
                 "host_optimizer": config.flag("optimizer-cpu-offload"),
                 "expert_tp": config.optional("expert-tensor-parallel-size"),
                 "rollout_sleeps": not config.flag("no-offload-rollout"),
+                "cuda_graphs": not config.flag(_EAGER),
+                "cuda_graph_sequences": helpers.graph_sequences(config, _GRAPH_MOST, _GRAPH_SIZES),
                 "running_sequences": helpers.running_sequences(config.optional("sglang-max-running-requests")),
             },
         }
@@ -192,6 +196,8 @@ class Slime(Dialect):
             "sglang-pp-size": rollout.layout.pp if rollout.layout.pp > 1 else None,
             "sglang-ep-size": rollout.layout.ep if rollout.layout.ep > 1 else None,
             "sglang-max-running-requests": helpers.most_running(job),
+            _EAGER: not section.cuda_graphs,
+            _GRAPH_MOST: section.cuda_graph_sequences,
             _FRACTION: fraction_of(job, rollout),
         }
         if actor.options.micro_batch_sequences:
@@ -211,6 +217,7 @@ class Slime(Dialect):
         on_host = config.flag("optimizer-cpu-offload")
         yield {"optimizer-cpu-offload": not on_host} | ({} if on_host else {"use-precision-aware-optimizer": True})
         yield from helpers.other_fractions(config, _FRACTION)
+        yield from ({flag: None} for flag in (_EAGER, _GRAPH_MOST, _GRAPH_SIZES) if config.is_on(flag))
 
     def doubled(self, config: Config) -> Settings:
         return {"actor-num-nodes": 2 * config.count("actor-num-nodes")}

@@ -25,6 +25,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     checkpointing_key,
     context_degree,
     engine_of,
+    graph_sizes_key,
     ulysses_key,
 )
 from realplan.planner.frameworks.dialects.verl.settings import (
@@ -86,6 +87,10 @@ class Verl(Dialect):
             yield host_optimizer_settings(job)
             yield {f"{MEGATRON['reference']}.param_offload": True}
         yield {f"{MODEL}.use_fused_kernels": True}
+        yield {f"{MODEL}.use_remove_padding": True}
+        yield {f"{ROLLOUT}.enforce_eager": False}
+        if config.is_on(graph_sizes_key(config)):
+            yield {graph_sizes_key(config): "null"}
         yield {f"{ROLLOUT}.free_cache_engine": True}
         yield {f"{ROLLOUT}.max_num_seqs": 1024}
         yield from helpers.halved_or_doubled(config, f"{ROLLOUT}.tensor_model_parallel_size")

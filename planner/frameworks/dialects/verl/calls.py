@@ -161,6 +161,4 @@ def _budget(config: Config, job: Job, call: str, layout: CallEntry, notes: Notes
         samples // dp % each == 0 or not call.endswith("train"),
         f"{sequences} {each} does not divide a rank's {samples // dp} sequences of a mini-batch",
     )
-    if each > 1 and not config.flag(f"{MODEL}.use_remove_padding"):
-        notes.unmodelled[f"padding ({MODEL}.use_remove_padding is off)"] = "more memory"
     return {"micro_batch_sequences": each}

@@ -15,6 +15,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     ROLLOUT,
     TRAINERS,
     engine_of,
+    graph_sizes_key,
 )
 from realplan.planner.io.documents import Document
 
@@ -59,6 +60,9 @@ def read_job(config: Config, notes: Notes) -> Document:
             ),
             "shard_devices": None if is_megatron else config.optional(f"{FSDP['actor']}.fsdp_size"),
             "expert_tp": config.optional(f"{MEGATRON['actor']}.expert_tensor_parallel_size"),
+            "padded_micro_batches": not config.flag(f"{MODEL}.use_remove_padding"),
+            "cuda_graphs": not config.flag(f"{ROLLOUT}.enforce_eager"),
+            "cuda_graph_sequences": helpers.graph_sequences(config, graph_sizes_key(config)),
             "rollout_sleeps": config.flag(f"{ROLLOUT}.free_cache_engine"),
             "running_sequences": helpers.running_sequences(config.optional(f"{ROLLOUT}.max_num_seqs")),
         },

@@ -20,8 +20,18 @@ DEGREES = {
     "cp": "context_parallel_size",
     "ep": "expert_model_parallel_size",
 }
+# The batches for which each rollout engine records CUDA graphs.
+GRAPH_SIZES = {
+    "vllm": f"{ROLLOUT}.cudagraph_capture_sizes",
+    "sglang": f"{ROLLOUT}.engine_kwargs.sglang.cuda_graph_max_bs",
+}
 # verl reads these, but its YAML files do not list them, so Hydra wants a plus.
-NOT_IN_SCHEMA = (f"{ACTOR}.{OPTIMIZER}", f"critic.{OPTIMIZER}", "critic.ppo_infer_max_token_len_per_gpu")
+NOT_IN_SCHEMA = (
+    f"{ACTOR}.{OPTIMIZER}",
+    f"critic.{OPTIMIZER}",
+    "critic.ppo_infer_max_token_len_per_gpu",
+    GRAPH_SIZES["sglang"],
+)
 
 _TRAINING = ("use_dynamic_bsz", "ppo_max_token_len_per_gpu", "ppo_micro_batch_size_per_gpu")
 _INFERENCE = ("log_prob_use_dynamic_bsz", "log_prob_max_token_len_per_gpu", "log_prob_micro_batch_size_per_gpu")
@@ -76,7 +86,7 @@ DEFAULTS: dict[str, Any] = {
     **_under(MEGATRON["actor"], **_OFFLOADS, **dict.fromkeys(DEGREES.values(), 1), sequence_parallel=True),
     **_under(MEGATRON["critic"], **_OFFLOADS, sequence_parallel=True),
     **_under(MEGATRON["reference"], param_offload=_actors("megatron.param_offload"), sequence_parallel=True),
-    **_under(ROLLOUT, **_PASS, n=1, gpu_memory_utilization=0.5, free_cache_engine=True),
+    **_under(ROLLOUT, **_PASS, n=1, gpu_memory_utilization=0.5, free_cache_engine=True, enforce_eager=False),
     **_under(ROLLOUT, tensor_model_parallel_size=2, data_parallel_size=1, pipeline_model_parallel_size=1),
     **_under(ROLLOUT, max_num_batched_tokens=8192, max_num_seqs=256, n_gpus_per_node="${trainer.n_gpus_per_node}"),
     f"{ROLLOUT}.checkpoint_engine.backend": "naive",
@@ -106,7 +116,6 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
     r".*\.dynamic_context_parallel": ("dynamic context parallelism", "memory"),
     r".*\.(exp_avg_dtype|exp_avg_sq_dtype|main_grads_dtype)": ("optimizer state in another precision", "less memory"),
     r".*\.mtp\.enable": ("multi-token prediction", "more memory"),
-    rf"{ROLLOUT}\.enforce_eager": ("decoding without CUDA graphs", "time"),
     rf"{ROLLOUT}\.disaggregation\.enabled": ("separate prefill and decoding servers", "time"),
     r"algorithm\.filter_groups\.enable": ("generating again for filtered groups", "time"),
     r"distillation\.enabled": ("a teacher model", "more memory"),
@@ -118,6 +127,10 @@ def engine_of(config: Config) -> str:
     """Return the training engine. Any other engine than Megatron is priced as FSDP."""
     keys = (*ENGINE_KEYS, "config-name")
     return "megatron" if any("megatron" in config.text(key) for key in keys) else "fsdp"
+
+
+def graph_sizes_key(config: Config) -> str:
+    return GRAPH_SIZES["sglang" if config.text(f"{ROLLOUT}.name") == "sglang" else "vllm"]
 
 
 def ulysses_key(config: Config, model: str) -> str:

@@ -14,6 +14,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     BUDGETS,
     DEGREES,
     FSDP,
+    GRAPH_SIZES,
     MEGATRON,
     MODE,
     MODEL,
@@ -58,7 +59,7 @@ def plan_settings(job: Job, placements: Placements) -> Settings:
         "model_engine": "megatron" if is_megatron else "dp",
         f"{MODEL}.path": helpers.model_name(job, "actor"),
         **_pool_settings(job, "trainer", "actor", actor),
-        f"{MODEL}.use_remove_padding": True,
+        f"{MODEL}.use_remove_padding": not section.padded_micro_batches,
         f"{MODEL}.use_fused_kernels": section.chunked_logits,
         "algorithm.rollout_correction.bypass_mode": not section.recompute_logprobs,
         f"{ROLLOUT}.name": rollout.layout.engine,
@@ -70,7 +71,12 @@ def plan_settings(job: Job, placements: Placements) -> Settings:
         f"{ROLLOUT}.max_num_seqs": helpers.most_running(job),
         f"{ROLLOUT}.max_model_len": job.lengths.longest,
         f"{ROLLOUT}.free_cache_engine": section.rollout_sleeps,
+        f"{ROLLOUT}.enforce_eager": not section.cuda_graphs,
     }
+    if most := section.cuda_graph_sequences:
+        engine = "sglang" if rollout.layout.engine == "sglang" else "vllm"
+        sizes = [*(2**power for power in range((most - 1).bit_length())), most]
+        settings[GRAPH_SIZES[engine]] = most if engine == "sglang" else sizes
     if job.training.staleness and rollout.layout.mesh != actor.layout.mesh:
         settings |= _pool_settings(job, ROLLOUT, "rollout", rollout) | {f"{ROLLOUT}.checkpoint_engine.backend": "nccl"}
     if section.host_optimizer and is_megatron:

@@ -1,0 +1,106 @@
+"""Pairs each published run's measured stages with the plan that `check` reads from its launch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.measurements import Row, read_table
+from benchmarks.real_steps.launches import completed, dialect_of, launch_of
+from realplan.planner.correction import repriced
+from realplan.planner.diagnosis.correction import with_lengths
+from realplan.planner.diagnosis.stages import comparable, predicted_stages
+from realplan.planner.diagnosis.tail import fitted_length
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.check import check
+from realplan.planner.plan import Plan
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.lengths import Lengths
+
+# The columns of the stages that are judged. A reward function's time is the user's to state.
+COLUMNS = {
+    "gen": "gen_s",
+    "update_weights": "weight_sync_s",
+    "old_log_prob": "old_log_prob_s",
+    "ref": "ref_s",
+    "values": "values_s",
+    "update_critic": "update_critic_s",
+    "update_actor": "update_actor_s",
+    "step": "step_s",
+}
+# Where a row has no lengths: the mean prompt of the rows on the same data, and a round mean response.
+ASSUMED_PROMPT_TOKENS, ASSUMED_RESPONSE_TOKENS = 160, 1000
+
+# Devices without a preset of their own. A log's MFU cannot tell an H100 from an H800 or an H200.
+_DEVICES = {
+    "A800-40GB": ("a100-40gb", "cluster.intra_node_gbyte_s=200"),
+    "B300": ("b200", "cluster.memory_gib=268"),
+    "H100/H800": ("h100",),
+    "H100/H800/H200": ("h100",),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """Holds a published run. It has no plan if `check` refuses its launch, and `refusal` then says why."""
+
+    row: Row
+    plan: Plan | None
+    refusal: str = ""
+
+    @property
+    def source(self) -> str:
+        """Return the owner of the repository, since one author's two repositories share their machines."""
+        return self.row["source_repo"].partition("/")[0]
+
+    @property
+    def measured_s(self) -> dict[str, float]:
+        """Return the stages that time what the plan has."""
+        row = self.row
+        stages_s = {stage: row[column] for stage, column in COLUMNS.items() if row[column]}
+        if "rounds unknown" in (row["notes"] or ""):
+            return {stage: stages_s[stage] for stage in ("old_log_prob", "update_actor") if stage in stages_s}
+        if "gen_s is the trainer's wait" in (row["notes"] or ""):
+            del stages_s["gen"]
+        elif row["generate_only_s"] and "update_weights" in stages_s:
+            # These runs' timer of generation has the weight sync inside it.
+            stages_s["gen"] -= stages_s["update_weights"]
+        return stages_s
+
+    def predicted_s(self, plan: Plan | None = None) -> dict[str, float]:
+        """Return the same stages as the constants now predict them, for this run's plan or a corrected one."""
+        if not (plan := plan or self.plan):
+            return {}
+        stages_s = comparable(predicted_stages(repriced(plan, plan.profile)), self.measured_s)
+        return {stage: stages_s[stage] for stage in self.measured_s}
+
+
+def read_runs(folder: Path, table: str, with_tails: bool = True) -> list[Run]:
+    """Read a table's runs. Without `with_tails` only the mean lengths are used, as a user without a log gives them."""
+    return [_run(completed(row), with_tails) for row in read_table(folder, table)]
+
+
+def _run(row: Row, with_tails: bool) -> Run:
+    device, *overrides = _DEVICES.get(row["gpu"], (row["gpu"].lower(),))
+    if row["ref_model"]:
+        overrides.append("models.reference=qwen2.5-32b")
+    if row["old_log_prob_s"]:
+        overrides.append("framework.recompute_logprobs=true")
+    try:
+        verdict = check(
+            None, launch_of(row), device=device, framework=dialect_of(row), overrides=overrides, advise=False
+        )
+    except InputError as error:
+        return Run(row, None, str(error))
+    if not (plan := verdict.reading.plan):
+        return Run(row, None, verdict.reading.notes.violations[0])
+    return Run(row, with_lengths(plan, _lengths(row, plan.job, with_tails)))
+
+
+def _lengths(row: Row, job: Job, with_tails: bool) -> Lengths:
+    response = row["response_mean"] or (row["seq_mean"] and row["seq_mean"] - ASSUMED_PROMPT_TOKENS)
+    response = response or ASSUMED_RESPONSE_TOKENS
+    prompt = row["prompt_mean"] or (row["seq_mean"] - response if row["seq_mean"] else ASSUMED_PROMPT_TOKENS)
+    tail = (row["response_max"], row["response_at_cap"]) if with_tails else ()
+    return Lengths(
+        prompt=fitted_length(prompt, job.lengths.prompt.max, job.batch.prompts),
+        response=fitted_length(response, job.lengths.response.max, job.batch.samples, *tail),
+    )
