@@ -9,6 +9,7 @@ import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.pools import role_in
 from realplan.planner.frameworks.dialects.rollout import GENERATE
@@ -41,9 +42,9 @@ class PoolLayout:
 class PoolLayouts:
     """Holds the layouts of one job's pools. Each is priced when it is first needed, for all of `sizes` at once."""
 
-    def __init__(self, dialect: Dialect, job: Job, sizes: Collection[int]) -> None:
+    def __init__(self, dialect: Dialect, job: Job, sizes: Collection[int], profile: Profile | None = None) -> None:
         self._dialect, self._job, self._sizes = dialect, job, np.array(sorted(sizes))
-        self._pricing = Pricing(CostModel(job))
+        self._pricing = Pricing(CostModel(job, profile))
         self._batches = {call.name: self._batches_of(call) for call in job.dataflow.calls}
         self._alone_s = cache(self._price)
         self.fastest_first = cache(self._fastest_first)

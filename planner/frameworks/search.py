@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, product
 
+from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of
@@ -81,12 +83,23 @@ class _Candidate:
                 yield replace(self, picks=(*self.picks[:index], self.picks[index] + 1, *self.picks[index + 1 :]))
 
 
+def correction_for(dialect: Dialect, job: Job, named: ProfileSource | None) -> Profile | None:
+    """Return the profile that prices a search for this framework, which only one of its logs can give."""
+    profile = profile_for(job_for(dialect, job), named)
+    if named is not None and profile and not profile.logged:
+        raise InputError(
+            "--profile times realplan's own layers, which say little about a framework's; remove it, "
+            f"or give one that 'realplan diagnose --out' made from a log of {dialect.title}"
+        )
+    return profile if profile and profile.logged else None
+
+
 def search_for(
-    dialect: Dialect, job: Job, budget: SearchBudget, status: Status = no_status
+    dialect: Dialect, job: Job, budget: SearchBudget, status: Status = no_status, profile: Profile | None = None
 ) -> tuple[Plan, SearchSummary]:
     job, started = job_for(dialect, job), time.monotonic()
     status(f"Pricing the layouts that {dialect.title} has")
-    search, order = _Search(dialect), count()
+    search, order = _Search(dialect, profile), count()
     queue = [
         (each.bound_s, next(order), each) for variant in _variants(dialect, job) for each in search.starts(variant)
     ]
@@ -129,6 +142,7 @@ def _variants(dialect: Dialect, job: Job) -> Iterator[Job]:
 @dataclass
 class _Search:
     dialect: Dialect
+    profile: Profile | None
     evaluated: int = 0
     violation: str | None = None
     shortfall: str | None = None
@@ -141,7 +155,7 @@ class _Search:
             for grouping in self.dialect.groupings(job)
         }
         sizes_in_use = {size for grouping in groupings for sizes in _splits(job, len(grouping)) for size in sizes}
-        layouts, node = PoolLayouts(self.dialect, job, sizes_in_use), job.cluster.devices_per_node
+        layouts, node = PoolLayouts(self.dialect, job, sizes_in_use, self.profile), job.cluster.devices_per_node
         for grouping in groupings:
             for sizes in _splits(job, len(grouping)):
                 pools = [Pool(group, size, -(-size // node)) for group, size in zip(grouping, sizes, strict=True)]
@@ -182,7 +196,7 @@ class _Search:
             name: entry.model_copy(update={option: getattr(pins[name], option) for option in _OPTIONS})
             for name, entry in outline.entries.items()
         }
-        completed = Plan(outline.job, entries)
+        completed = Plan(outline.job, entries, profile=self.profile)
         chosen = dict(completed.calls)
         rollout = chosen[GENERATE]
         engine = EngineMemory(outline.job, rollout.to_entry())
@@ -200,7 +214,7 @@ class _Search:
         return None
 
     def _read_back(self, job: Job, placements: dict[str, Placement]) -> Reading | None:
-        reading = read_back(self.dialect, job, written(self.dialect, job, placements))
+        reading = read_back(self.dialect, job, written(self.dialect, job, placements), self.profile)
         if change := changed_experiment(job, reading.job):
             raise InputError(f"{job.origin.label}: {self.dialect.title} cannot run this job: {change}")
         self.violation = next(iter(reading.notes.violations), self.violation)

@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.export import with_keys
@@ -24,8 +25,8 @@ from realplan.planner.spec.job import Job
 logger = logging.getLogger("realplan")
 
 
-def unrestricted_plan(job: Job, budget: SearchBudget, status: Status) -> Plan | None:
-    """Search for the native plan.
+def unrestricted_plan(job: Job, budget: SearchBudget, status: Status, profile: Profile | None = None) -> Plan | None:
+    """Search for the native plan. Of a correction from a framework's log, only the lengths hold for it.
 
     Return None where no time is left, nothing fits, or only a framework can run the job.
     """
@@ -33,7 +34,7 @@ def unrestricted_plan(job: Job, budget: SearchBudget, status: Status) -> Plan | 
         logger.warning("--minutes left no time to search for the unrestricted plan.")
         return None
     try:
-        ours = with_keys(job, framework=None, pin={})
+        ours = with_keys(profile.with_observed_lengths(job) if profile else job, framework=None, pin={})
     except InputError:
         return None
     plan = best_plan(Space.with_fsdp(CostModel(ours)), ours, None, budget, status)
@@ -64,4 +65,6 @@ class FrameworkGap:
             free_s = self.unrestricted.predict().step_s
             gain = f"{step_s / free_s:.2f}x as fast" if free_s < step_s else "which gains nothing"
             lines.append(f"The unrestricted plan, on realplan's runtime, is predicted at {seconds(free_s)}, {gain}.")
+            if self.plan.profile:
+                lines.append(f"That has the log's lengths but not its corrections, which speak only of {title}.")
         return Group(self.plan, Text("\n".join(lines)))

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, ProfilePath, progress
-from realplan.planner.errors import InputError
 
 if TYPE_CHECKING:
     from realplan.planner.spec.job import Job
@@ -41,9 +40,7 @@ def search(
     loaded = load_job(job, overrides or ())
     check_plan_destination(out)
     if framework := framework or (loaded.framework.name if loaded.framework else None):
-        if profile:
-            raise InputError("--profile times realplan's own layers, which say little about a framework's; remove it")
-        _search_for(framework, loaded, minutes, proposals, seed, out, as_json)
+        _search_for(framework, loaded, profile, minutes, proposals, seed, out, as_json)
         return
     with progress() as status:
         plan = search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
@@ -60,20 +57,28 @@ def search(
 
 
 def _search_for(
-    framework: str, job: "Job", minutes: float, proposals: int | None, seed: int, out: Path, as_json: bool
+    framework: str,
+    job: "Job",
+    profile: Path | None,
+    minutes: float,
+    proposals: int | None,
+    seed: int,
+    out: Path,
+    as_json: bool,
 ) -> None:
     from rich.console import Console
 
     from realplan.planner.frameworks.dialects.registry import dialect_named
-    from realplan.planner.frameworks.search import search_for
+    from realplan.planner.frameworks.search import correction_for, search_for
     from realplan.planner.frameworks.unrestricted import FrameworkGap, unrestricted_plan
     from realplan.planner.search.search import budget_of
 
     dialect, budget = dialect_named(framework), budget_of(minutes, proposals, seed)
+    correction = correction_for(dialect, job, profile)
     with progress() as status:
-        plan, summary = search_for(dialect, job, budget, status)
+        plan, summary = search_for(dialect, job, budget, status, correction)
         plan.save(out)
-        free = None if summary.interrupted else unrestricted_plan(job, budget, status)
+        free = None if summary.interrupted else unrestricted_plan(job, budget, status, correction)
     comparison = FrameworkGap(dialect, plan, summary, free)
     if as_json:
         print(json.dumps(comparison.to_dict()))
