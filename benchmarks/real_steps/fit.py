@@ -35,30 +35,32 @@ class Unknown(NamedTuple):
         return -1 if self.name in RATES else 1
 
 
-RATES = ("host_copy_share", "stream_share", "sync_byte_s")
+RATES = ("host_copy_share", "stream_share", "sync_byte_s", "wake_byte_s")
 UNKNOWNS = [
     Unknown("driver", "call_s", 0.2),
     Unknown("driver", "padded_token_s", 5e-8),
     Unknown("driver", "host_copy_share", 0.4),
     Unknown("driver", "stream_share", 0.7, 1.5),
-    Unknown("driver", "wake_s", 1.0),
+    Unknown("driver", "wake_byte_s", 5e10),
     Unknown("driver", "sync_s", 0.5),
     Unknown("driver", "sync_byte_s", 1e10),
     Unknown("megatron", "unfused_traffic", 2.0, 2),
-    Unknown("megatron", "micro_batch_s", 0.01),
-    Unknown("fsdp", "unfused_traffic", 3.0, 2),
-    Unknown("fsdp", "micro_batch_s", 0.01),
+    Unknown("fsdp", "unfused_traffic", 2.0, 2),
+    Unknown("fsdp", "block_wait_s", 1e-3),
+    Unknown("megatron fsdp", "micro_batch_s", 0.01),
     Unknown("megatron fsdp", "logit_traffic_bytes", 20, 2),
     Unknown("megatron fsdp", "exposed_share", 0.5, 1.5),
-    Unknown("vllm sglang", "step_s", 1e-3),
-    Unknown("vllm sglang", "sequence_s", 3e-5),
+    Unknown("vllm", "step_s", 1.5e-3, 2),
+    Unknown("vllm", "sequence_s", 6e-5, 2),
+    Unknown("sglang", "step_s", 5e-4),
+    Unknown("sglang", "sequence_s", 2e-5),
     Unknown("vllm sglang", "tp_layer_s", 2e-5),
     Unknown("vllm sglang", "eager_operation_s", 4e-5),
 ]
-# Errors beyond this count only linearly, so that one odd run cannot pull the constants far.
-USUAL_ERROR = 0.1
+# Errors beyond this count ever less, so that one odd run cannot pull the constants far.
+USUAL_ERROR = 0.15
 # A source's stages together count as much as this many independent measurements.
-SOURCE_WEIGHT = 3
+SOURCE_WEIGHT = 5
 _ROUNDS = 3
 
 
@@ -94,9 +96,13 @@ class Fit:
         self.slopes = np.column_stack([(self._times_s(values) - self.guessed_s) / 0.3 for values in nudged])
 
     def values(self, without: str = "") -> Values:
-        """Return the unknowns' values that fit all sources but one best. Each source weighs the same."""
+        """Return the unknowns' values that fit all sources but one best.
+
+        Rows of one source share its hosts and versions, so its weight grows only as the root of their number.
+        """
         rows, kinds = Counter(self.stages), Counter(source for source, _ in set(self.stages))
-        weights = np.array([(source != without) / rows[source, stage] / kinds[source] for source, stage in self.stages])
+        shares = {(source, stage): rows[source, stage] ** -0.5 / kinds[source] for source, stage in rows}
+        weights = np.array([shares[source, stage] * (source != without) for source, stage in self.stages])
         logs, times_s = np.zeros(len(UNKNOWNS)), self.guessed_s
         for round_ in range(_ROUNDS):
             times_s = self._times_s(self._at(logs)) if round_ else times_s
@@ -109,7 +115,7 @@ class Fit:
         def residuals(tried: Values) -> Values:
             expected_s = np.maximum(times_s + self.slopes @ (np.exp(tried) - np.exp(logs)), times_s / 10)
             errors = np.log(expected_s / self.measured_s) / USUAL_ERROR
-            return np.concatenate([np.sqrt(weights) * errors / (1 + errors**2) ** 0.25, tried / doubts])
+            return np.concatenate([np.sign(errors) * np.sqrt(weights * np.log1p(errors**2)), tried / doubts])
 
         # No share exceeds 1.
         limits = [-u.power * np.log(u.guess) if u.name.endswith("share") else u.power * np.inf for u in UNKNOWNS]

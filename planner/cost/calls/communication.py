@@ -64,12 +64,16 @@ def block_collectives(layouts: LayoutBatch, sequence_parallel: bool) -> int:
 
 
 def fsdp_gather_s(layouts: LayoutBatch, parameters: float) -> Values:
-    """Return the time to make these parameters whole on each device, with the copy of a streamed shard before it."""
-    time_s = layouts.collective_s("all_gather", parameters * layouts.costs.job.value_bytes, layouts.sharers, stride=1)
-    if layouts.streams_weights:
-        shard_bytes = parameters / layouts.sharers * layouts.engine.streamed_bytes
-        time_s = time_s + layouts.costs.network.host.time_s(shard_bytes) / layouts.engine.driver.stream_share
-    return time_s
+    """Return the time to make these parameters whole on each device."""
+    return layouts.collective_s("all_gather", parameters * layouts.costs.job.value_bytes, layouts.sharers, stride=1)
+
+
+def streaming_s(layouts: LayoutBatch, parameters: float) -> Values:
+    """Return the time to copy a device's shard of these parameters from the host, if that is where they stay."""
+    if not layouts.streams_weights:
+        return 0.0
+    shard_bytes = parameters / layouts.sharers * layouts.engine.streamed_bytes
+    return layouts.costs.network.host.time_s(shard_bytes) / layouts.engine.driver.stream_share
 
 
 def _over_replicas_s(

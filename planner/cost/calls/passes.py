@@ -11,6 +11,7 @@ from realplan.planner.cost.calls.communication import (
     combine_s,
     fsdp_gather_s,
     reduction_s,
+    streaming_s,
     zero_reduction_s,
 )
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
@@ -127,7 +128,7 @@ class _MicroBatch:
         forward_s = self._block_s("block_forward_s", communication_s)
         backward_s = self._block_s("block_backward_s", communication_s + backward_difference_s(*self._communicating))
         forward = self._forward(forward_s)
-        embedding_s = forward.embedding_s + layers("embedding_backward_s", self.tokens) + 2 * self._fixed_s
+        embedding_s = forward.embedding_s + layers("embedding_backward_s", self.tokens)
         head_s = forward.head_s + self._head_s("head_backward_s") + combine_s(*self._communicating)
 
         def with_recomputed(recompute: Recompute) -> StageTimes:
@@ -145,15 +146,11 @@ class _MicroBatch:
     def _communicating(self) -> tuple[LayoutBatch, Values, bool]:
         return self.layouts, self.tokens, self.sequence_parallel
 
-    @property
-    def _fixed_s(self) -> float:
-        return self.layouts.engine.overheads.micro_batch_s
-
     def _forward(self, block_s: Values) -> StageTimes:
         layouts, tokens = self.layouts, self.tokens
         embedding_s = layouts.layers("embedding_forward_s", tokens) + combine_s(*self._communicating)
         return StageTimes(
-            embedding_s=embedding_s + self._ends_gather_s() + self._fixed_s,
+            embedding_s=embedding_s + self._ends_gather_s() + layouts.engine.overheads.micro_batch_s,
             block_s=self._beside_gathers(block_s, gathers=1),
             head_s=self._head_s("head_forward_s"),
             send_s=layouts.stage_send_s(layouts.hidden_bytes(tokens) / (layouts.tp if self.sequence_parallel else 1)),
@@ -171,7 +168,9 @@ class _MicroBatch:
             time_s = np.maximum(time_s - passes * (1 - 1 / layouts.tp) * roofline.unsharded_s(self.tokens), time_s / 2)
         time_s = time_s * layouts.layers.correction(quantity, self.tokens, self.context) + communication_s
         operations = BLOCK_OPERATIONS + COLLECTIVE_OPERATIONS * block_collectives(layouts, self.sequence_parallel)
-        return time_s if layouts.layers.measured else np.maximum(time_s, roofline.launch_s(passes * operations))
+        if layouts.layers.measured:
+            return time_s
+        return np.maximum(time_s, roofline.launch_s(passes * operations)) + layouts.engine.overheads.block_wait_s
 
     def _head_s(self, quantity: LayerQuantity) -> Values:
         """Return the head's time. A scalar head costs as little as an embedding lookup."""
@@ -184,15 +183,15 @@ class _MicroBatch:
     def _beside_gathers(self, compute_s: Values, gathers: float) -> Values:
         """Return a block's time with its gathers.
 
-        FSDP moves one block's weights while it computes another's, and the two slow each other.
+        FSDP moves one block's weights while it computes another's, and the two slow each other. A copy from the host
+        slows nothing, but the block waits for it.
         """
         if not self.layouts.engine.gathers_weights:
             return compute_s
-        roofline = self.layouts.layers.roofline
-        moving_s = gathers * fsdp_gather_s(self.layouts, roofline.block_parameters)
-        return np.maximum(compute_s, moving_s) + self.layouts.engine.overheads.exposed_share * np.minimum(
-            compute_s, moving_s
-        )
+        layouts, parameters = self.layouts, self.layouts.layers.roofline.block_parameters
+        moving_s = gathers * fsdp_gather_s(layouts, parameters)
+        exposed_s = layouts.engine.overheads.exposed_share * np.minimum(compute_s, moving_s)
+        return np.maximum(compute_s, moving_s + streaming_s(layouts, parameters)) + exposed_s
 
     def _ends_gather_s(self) -> Values:
         """Return the time of FSDP's first gather, which nothing hides.
@@ -203,7 +202,8 @@ class _MicroBatch:
         if not layouts.engine.gathers_weights:
             return 0.0
         blocks = (layouts.shape.layers - 1) * layouts.layers.roofline.block_parameters
-        return fsdp_gather_s(layouts, max(0.0, sum(layouts.fullest_stage) - blocks))
+        parameters = max(0.0, sum(layouts.fullest_stage) - blocks)
+        return streaming_s(layouts, parameters) + fsdp_gather_s(layouts, parameters)
 
 
 def _host_step_s(layouts: LayoutBatch) -> Values:

@@ -75,6 +75,8 @@ class Overheads:
     tp_layer_s: float = 0.0
     # Without a CUDA graph, Python's time to issue one operation of a decoding block.
     eager_operation_s: float = 0.0
+    # The device's wait in each pass through a block whose Python reads a tensor's value, as transformers' does.
+    block_wait_s: float = 0.0
     # Unpacking a micro-batch, its loss and its metrics, for which the device waits.
     micro_batch_s: float = 0.0
 
@@ -89,8 +91,8 @@ class Driver:
     # The share of a pinned copy's rate that offloading reaches, and that weights reach which are streamed in each pass.
     host_copy_share: float = 1.0
     stream_share: float = 1.0
-    # Giving the rollout engine its memory back after other calls have used it.
-    wake_s: float = 0.0
+    # The rate at which a rollout engine gives up its weights and KV cache to sleep, and maps them again to wake.
+    wake_byte_s: float = math.inf
     # A weight sync, in which every tensor is gathered whole, converted, and handed to each engine.
     sync_s: float = 0.0
     sync_byte_s: float = math.inf

@@ -80,7 +80,8 @@ def _durations_s(costs: CostModel, body: Sequence[Instruction], runs: dict[Run, 
     for start, item in enumerate(body):
         if isinstance(item, StartReallocation):
             end = body.index(AwaitReallocation(item.source, item.target))
-            durations[start] = whole_s = reallocation_s(costs, item.source, item.target)
+            cache_gib = max((run.options.kv_cache_gib or 0 for run in runs if run.copy == item.target), default=0)
+            durations[start] = whole_s = reallocation_s(costs, item.source, item.target, cache_gib * GIB)
             total_s += whole_s
             if end > start + 1:
                 durations[start] = costs.network.local.time_s(held_bytes(costs, item.target, "weights"))

@@ -43,27 +43,30 @@ def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
     return rules.kept_share(has_layers, is_cut_alike, old_span, new_span)
 
 
-def reallocation_s(costs: CostModel, source: Copy, target: Copy) -> float:
+def reallocation_s(costs: CostModel, source: Copy, target: Copy, cache_bytes: float = 0.0) -> float:
+    """Return the time until the target has new weights. A rollout engine that slept also gets its KV cache back."""
     network, old, new = costs.network, source.layout, target.layout
     spans_nodes = network.crosses_nodes(old.mesh.start, len(old.mesh), _span(costs, source))
     each_node_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_nodes
     link = network.intra_node if each_node_has_a_replica else _link_between(costs, old.mesh, new.mesh)
     shard_bytes, kept = held_bytes(costs, target, "weights"), kept_share(costs, source, target)
     time_s = float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
-    return (time_s + _sync_s(costs, source, target)) * (costs.logged.weight_sync if costs.logged else 1.0)
+    time_s += _sync_s(costs, target) + _wake_s(costs, source, target, shard_bytes + cache_bytes)
+    return time_s * (costs.logged.weight_sync if costs.logged else 1.0)
 
 
-def _sync_s(costs: CostModel, source: Copy, target: Copy) -> float:
+def _sync_s(costs: CostModel, target: Copy) -> float:
     """Return what a framework's weight sync takes beyond moving each device's own shard."""
     driver, shape = costs.engines[target.layout.engine].driver, costs.job.shapes[target.model]
     whole_bytes = stage_parameters(shape, range(shape.layers), 1) * costs.job.value_bytes
-    return wake_s(costs, source, target) + driver.sync_s + whole_bytes / driver.sync_byte_s
+    return driver.sync_s + whole_bytes / driver.sync_byte_s
 
 
-def wake_s(costs: CostModel, source: Copy, target: Copy) -> float:
+def _wake_s(costs: CostModel, source: Copy, target: Copy, size_bytes: float) -> float:
     """Return the time to wake a rollout engine that slept while the trainer had its devices."""
     engine = costs.engines[target.layout.engine]
-    return engine.driver.wake_s if engine.sleeps and overlap(source.layout.mesh, target.layout.mesh) else 0.0
+    has_slept = engine.sleeps and overlap(source.layout.mesh, target.layout.mesh)
+    return size_bytes / engine.driver.wake_byte_s if has_slept else 0.0
 
 
 def keys_bytes(job: Job, keys: tuple[Key, ...], producer: Call) -> float:
@@ -89,7 +92,8 @@ def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:
     if layouts.streams_weights:
         return 0.0
     copied_bytes = sum(part_bytes(layouts, part).item() for part in parts if part != "gradients")
-    return float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts))) / layouts.engine.driver.host_copy_share
+    pinned_s = float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts)))
+    return pinned_s / layouts.engine.driver.host_copy_share
 
 
 def scoring_s(job: Job, call: Call, dp: Values) -> Values:
