@@ -89,9 +89,13 @@ class Shape(Section):
         return 3 if self.gated_mlp else 2
 
     @property
+    def windowed_layers(self) -> int:
+        """Return how many layers attend only within the sliding window."""
+        return sum(kind.mixer == "windowed" for kind in self.layer_kinds)
+
+    @property
     def windowed_share(self) -> float:
-        """Return the share of the layers that attend only within the sliding window."""
-        return sum(kind.mixer == "windowed" for kind in self.layer_kinds) / self.layers
+        return self.windowed_layers / self.layers
 
     @property
     def norms_per_layer(self) -> int:
@@ -116,6 +120,14 @@ class Shape(Section):
     def active_ffn(self) -> int:
         """Return the width of the MLP that one token passes through."""
         return self.experts.ffn * (self.experts.top_k + self.experts.shared) if self.experts else self.ffn
+
+    @property
+    def unrouted_parameters(self) -> int:
+        """Return the parameters of the experts that one token does not pass through, over all layers."""
+        if not self.experts:
+            return 0
+        unrouted = (self.experts.count - self.experts.top_k) * self.expert_layers(range(self.layers))
+        return unrouted * self.mlp_matrices * self.hidden * self.experts.ffn
 
     def has_experts(self, layer: int) -> bool:
         return self.layer_kinds[layer].has_experts

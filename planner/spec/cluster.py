@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from realplan.planner.errors import suggest
 from realplan.planner.io.section import Count, Number, Positive, Section
@@ -13,6 +13,8 @@ from realplan.planner.spec.devices import DATASHEETS, Datasheet
 MAX_DEVICES = 65_536
 
 Rate = Annotated[Number, Field(ge=1e-6, le=1e9)]
+_PRICE: TypeAdapter[float | None] = TypeAdapter(Positive | None)
+_PRICES = TypeAdapter(dict[str, Positive])
 
 
 class CustomDevice(Section):
@@ -32,7 +34,8 @@ class Cluster(Section):
     inter_node_gbyte_s: Rate | None = None
     # The share of each device that a search leaves free. It does not decide whether a plan fits.
     memory_margin: Annotated[Number, Field(ge=0, le=0.5)] = 0.05
-    price_per_device_hour: Positive | None = None
+    # One price, or one for each device's name, for a sweep over devices.
+    price_per_device_hour: Positive | dict[str, Positive] | None = None
 
     @field_validator("device", mode="before")
     @classmethod
@@ -46,6 +49,18 @@ class Cluster(Section):
                 "(another device is given as {name, tflops, memory_gib, memory_gbyte_s})"
             )
         return name
+
+    @field_validator("price_per_device_hour", mode="before")
+    @classmethod
+    def _one_price_or_many(cls, value: Any) -> Any:
+        """Check only the form that is given, so that an error does not speak of the other."""
+        return (_PRICES if isinstance(value, Mapping) else _PRICE).validate_python(value)
+
+    @model_validator(mode="after")
+    def _has_its_price(self) -> Self:
+        if self.price_per_device_hour is not None and self.device_price is None:
+            raise ValueError(f"price_per_device_hour has no price for {self.device_name}; add one")
+        return self
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -62,6 +77,14 @@ class Cluster(Section):
     @property
     def device_name(self) -> str:
         return self.device if isinstance(self.device, str) else self.device.name
+
+    @property
+    def device_price(self) -> float | None:
+        """Return what an hour of one of these devices costs, if the job says."""
+        prices = self.price_per_device_hour
+        if not isinstance(prices, dict):
+            return prices
+        return next((price for name, price in prices.items() if name.lower() == self.device_name.lower()), None)
 
     @property
     def is_cpu(self) -> bool:

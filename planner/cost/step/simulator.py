@@ -11,8 +11,10 @@ from realplan.planner.cost.hardware.presets import preset_basis
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.events import Event, Timeline
 from realplan.planner.cost.step.memory_timeline import Peak, peak_host_bytes, peaks_of
+from realplan.planner.cost.step.model_sizes import model_sizes
 from realplan.planner.cost.step.prediction import CallPrediction, Prediction
 from realplan.planner.cost.step.transfers import held_bytes, host_copy_s, move_s, reallocation_s, scoring_s
+from realplan.planner.cost.step.uncertainty import uncertainty_of
 from realplan.planner.program.instructions import (
     AwaitReallocation,
     Discard,
@@ -40,6 +42,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         LayoutBatch.of(costs, run.call.model, run.layout).layers.measured or costs.observed_slowdown(run.call) != 1
         for run in program.runs
     )
+    job, response = costs.job, costs.job.lengths.response
     return Prediction(
         step_s=step_s,
         peak=max(peaks, key=lambda peak: peak.total_bytes),
@@ -48,9 +51,16 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         memory_limit_gib=costs.memory_bytes / GIB,
         host_memory_limit_gib=costs.host_memory_bytes / GIB,
         reallocation_s=reallocations_s,
-        basis="profiled" if measured else preset_basis(costs.job.cluster),
+        basis="profiled" if measured else preset_basis(job.cluster),
         network_basis=costs.network.basis,
         calls=_calls(timeline, peaks),
+        uncertainty=uncertainty_of(costs, program),
+        step_is_upper_bound=not (response.mean or response.median or response.percentiles),
+        models=model_sizes(job),
+        steps=job.training.steps,
+        devices=job.cluster.devices,
+        price_per_device_hour=job.cluster.device_price,
+        memory_margin=job.cluster.memory_margin,
         timeline=timeline,
         run_peaks={run: peak for run in runs for peak in peaks if peak.instruction == run},
     )

@@ -71,6 +71,65 @@ def test_every_family_has_as_many_parameters_as_in_transformers(tmp_path, family
     assert actor(json.loads((tmp_path / "config.json").read_text())) == shape
 
 
+def sizes(source, **changes):
+    job = samples.job(models={"actor": source}, cluster={"device": "h100", "devices_per_node": 1}, **changes)
+    return realplan.load_plan({"job": job, "calls": {"default": {"devices": 0}}}).predict().to_dict()["models"]
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_a_prediction_counts_the_parameters_that_transformers_has_and_routes_to(tmp_path, family):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family], num_labels=1)
+    config.save_pretrained(tmp_path)
+    whole = parameters_in_transformers(config, transformers.AutoModelForCausalLM)
+    scoring = parameters_in_transformers(config, transformers.AutoModelForSequenceClassification)
+    with torch.device("meta"):
+        tensors = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
+    routed = sum(tensor.numel() for name, tensor in tensors if ".experts." in name)
+    experts = 4 if family == "mixtral" else 8
+    unused = routed and routed * (experts - config.num_experts_per_tok) // experts
+
+    counts = {
+        role: (size["parameters"], size["active_parameters"], size["trained_parameters"])
+        for role, size in sizes(str(tmp_path)).items()
+    }
+    assert counts == {
+        "actor": (whole, whole - unused, whole),
+        "reference": (whole, whole - unused, 0),
+        "critic": (scoring, scoring - unused, scoring),
+        "reward": (scoring, scoring - unused, 0),
+    }
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt_neox", "mistral", "gemma2", "gemma3_text"])
+def test_a_prediction_counts_the_cache_that_transformers_fills(tmp_path, family):
+    import torch
+    import transformers
+
+    window, tokens = 4, 9
+    keys = {"sliding_window": window} if family.startswith(("mistral", "gemma")) else {}
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family], **keys)
+    config.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    layers = model(torch.ones(1, tokens, dtype=torch.long), use_cache=True).past_key_values.layers
+    token_bytes = {True: 0, False: 0}
+    for layer in layers:
+        held = layer.keys.shape[2]
+        token_bytes[held == tokens] += (layer.keys.nbytes + layer.values.nbytes) // held
+
+    size = sizes(str(tmp_path))["actor"]
+    assert size["kv_bytes_per_token"] == token_bytes[True]
+    assert size["state_bytes_per_sequence"] == window * token_bytes[False]
+
+
+def test_deepseek_v3_has_its_published_active_parameters_and_latent_cache():
+    size = sizes("deepseek_v3")["actor"]
+    assert size["active_parameters"] == pytest.approx(37e9, rel=0.02)
+    assert size["kv_bytes_per_token"] == 61 * (512 + 64) * 2
+
+
 @pytest.mark.parametrize(
     ("name", "published"),
     [

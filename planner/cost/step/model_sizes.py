@@ -1,0 +1,42 @@
+"""Counts each model's parameters, and what one sequence caches while it is generated."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from realplan.planner.models.shape import Shape
+from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.spec.job import Job
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Describes a whole model, however a plan cuts it."""
+
+    parameters: int
+    # All but the experts that a token is not routed to.
+    active_parameters: int
+    trained_parameters: int
+    # In the layers whose cache grows with the sequence.
+    kv_bytes_per_token: int
+    # In the others, which hold one sliding window each.
+    state_bytes_per_sequence: int
+
+
+def model_sizes(job: Job) -> dict[str, ModelSize]:
+    return {
+        model: _size_of(shape, job.value_bytes, is_trained=bool(job.dataflow.trainer(model)))
+        for model, shape in job.shapes.items()
+    }
+
+
+@lru_cache(maxsize=64)
+def _size_of(shape: Shape, value_bytes: int, is_trained: bool) -> ModelSize:
+    parameters = stage_parameters(shape, range(shape.layers), 1)
+    layer_bytes = shape.kv_values_per_token(1) * value_bytes
+    return ModelSize(
+        parameters=parameters,
+        active_parameters=parameters - shape.unrouted_parameters,
+        trained_parameters=parameters if is_trained else 0,
+        kv_bytes_per_token=(shape.layers - shape.windowed_layers) * layer_bytes,
+        state_bytes_per_sequence=shape.windowed_layers * (shape.sliding_window or 0) * layer_bytes,
+    )
