@@ -1,9 +1,11 @@
 """Explains why a plan's step takes as long as it does, in a few sentences."""
 
+from realplan.planner.cost.step.rounding import rough_gib, rough_seconds
 from realplan.planner.program.instructions import Run, Score
+from realplan.planner.report.analysis.breakdown import limits_of_decoding
 from realplan.planner.report.blocks import Block, Heading, Paragraph
 from realplan.planner.report.plan_view import USE_LABELS, PlanView
-from realplan.planner.report.terminal import gibibytes, listed, seconds
+from realplan.planner.report.terminal import listed
 from realplan.planner.units import GIB
 
 # A cause is named as a call's limit from this share of its time.
@@ -23,17 +25,24 @@ def _critical_path(view: PlanView) -> str:
     for span in spans:
         if isinstance(span.instruction, Run | Score) and span.time_s > 0:
             name = span.instruction.label if isinstance(span.instruction, Run) else USE_LABELS["reward function"]
-            links.append(f"{name} ({seconds(span.time_s)})")
+            links.append(f"{name} ({rough_seconds(span.time_s)})")
         else:
             moving_s += span.time_s
     chain = ", then ".join(links) or "no call"
-    moving = f", with {seconds(moving_s)} of moving weights and data" if moving_s else ""
+    moving = f", with {rough_seconds(moving_s)} of moving weights and data" if moving_s else ""
     others = " Speeding up another call gains nothing." if len(named) < len(view.runs) else ""
     return f"The critical path{f', over {steps} steps,' if steps > 1 else ''} is {chain}{moving}.{others}"
 
 
 def _device_time(view: PlanView) -> str:
-    shares = sorted(view.device_time.items(), key=lambda item: -item[1])
+    generating_s = sum(
+        view.breakdowns[span.instruction.call.name].shares["compute"] * span.device_s
+        for span in view.spans
+        if isinstance(span.instruction, Run) and span.instruction.call.verb == "generate"
+    )
+    generating = generating_s / (view.prediction.step_s * view.job.cluster.devices)
+    uses = view.device_time | {"compute": view.device_time["compute"] - generating, "prefill and decoding": generating}
+    shares = sorted(uses.items(), key=lambda item: -item[1])
     parts = [f"{share:.0%} {USE_LABELS.get(use, use)}" for use, share in shares if share >= _VISIBLE]
     return f"The devices' time is {listed(parts)}."
 
@@ -53,16 +62,32 @@ def _limits(view: PlanView) -> list[str]:
             "memory": "to a full KV cache" if generates else "to recomputation",
         }
         notable = sorted((cause for cause in losses if losses[cause] >= _NOTABLE), key=lambda cause: -losses[cause])
+        if generates and (limit := _decoding(view, run)):
+            sentences.append(limit)
         if notable:
             sentences.append(f"{label} loses {listed([f'{losses[cause]:.0%} {reasons[cause]}' for cause in notable])}.")
-        else:
+        elif not generates:
             computing.append(label)
     return [f"Compute limits {listed(computing)}.", *sentences] if computing else sentences
+
+
+def _decoding(view: PlanView, run: Run) -> str:
+    shares = limits_of_decoding(view.costs, run)
+    limits = sorted((limit for limit in shares if shares[limit] >= _NOTABLE), key=lambda limit: -shares[limit])
+    if not limits:
+        return ""
+    names = ["the host" if limit == "host" else limit for limit in limits]
+    if len(limits) > 1:
+        names = [f"{name} ({shares[limit]:.0%})" for name, limit in zip(names, limits, strict=True)]
+    communicates = view.breakdowns[run.call.name].shares["communication"] >= _NOTABLE
+    return (
+        f"{'Communication aside, decoding' if communicates else 'Decoding'} in {run.label} is bound by {listed(names)}."
+    )
 
 
 def _memory(view: PlanView) -> str:
     peak = view.prediction.peak
     moment = f"in {peak.instruction.label}" if isinstance(peak.instruction, Run) else "between calls"
     largest = sorted(peak.tensors.items(), key=lambda item: -item[1])[:3]
-    parts = [f"{label} ({gibibytes(size / GIB)})" for label, size in largest]
+    parts = [f"{label} ({rough_gib(size / GIB)} GiB)" for label, size in largest]
     return f"Memory peaks {moment} on device {peak.device}, where the most goes to {listed(parts)}."

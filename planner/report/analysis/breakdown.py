@@ -6,6 +6,7 @@ Each share is what the cost model saves when one cause is taken away, in a fixed
 from dataclasses import dataclass, replace
 from typing import Any
 
+from realplan.planner.cost.calls.decoding import decoding_limits
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.option_costs import prices_of_run
 from realplan.planner.cost.calls.run_cost import cost_of
@@ -48,6 +49,12 @@ def breakdown_of(costs: CostModel, run: Run) -> Breakdown:
     alone = [(_alone(costs, member), cost_of(costs, member).time_s / whole_s) for member in run.members]
     shares = {cause: sum(part.shares[cause] * weight for part, weight in alone) for cause in CAUSES}
     return _with_rest(shares, "bubbles", sum(part.for_memory * weight for part, weight in alone))
+
+
+def limits_of_decoding(costs: CostModel, run: Run) -> dict[str, float]:
+    """Return the share of a generating call's decoding that each limit sets, with communication left aside."""
+    free = _FreeLinks.of(costs, run.call.model, run.layout)
+    return decoding_limits(free, run.call, prices_of_run(free, run).cache_tokens)
 
 
 def on_fewer_devices(breakdown: Breakdown, share: float) -> Breakdown:
