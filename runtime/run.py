@@ -7,8 +7,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from realplan.planner.cost.step.rounding import rough_gib
 from realplan.planner.errors import InputError, RunError
 from realplan.planner.plan import Plan
+from realplan.planner.report.headline import memory_warnings, with_range
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.job import Job
@@ -38,6 +40,8 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
     folder = RunFolder(out, settings.resumes)
     prepared = prepare(plan, folder.actor_draft, settings.launcher == "local", adapts=bool(settings.adapts))
     check_resumable(folder.checkpoints, prepared.identity, plan.job.origin.label)
+    for warning in memory_warnings(plan.predict()):
+        logger.warning("%s", warning)
     status(f"Starting {devices_to_start(plan, bool(settings.adapts))} workers")
     with StopRequest() as stop:
         try:
@@ -118,7 +122,8 @@ def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> 
         predicted_s = history[-1]["predicted_s/step"]
         alike = [line["timing_s/step"] for line in history if line["predicted_s/step"] == predicted_s]
         title = "Median step" if len(alike) == len(history) else "Median step under the last plan"
-        logger.info("%s: %s measured, %s predicted.", title, seconds(median(alike)), seconds(predicted_s))
+        predicted = with_range(predicted_s, (folder.plan or plan).predict().uncertainty, "s")
+        logger.info("%s: %s measured, %s predicted.", title, seconds(median(alike)), predicted)
         if len(alike) > 1 and not 1 / _FAR_OFF < median(alike) / predicted_s < _FAR_OFF:
             logger.info("To correct later predictions, profile on idle devices, or with --from-run %s.", folder.path)
     if not plan.job.dataflow.trainer("actor"):
@@ -137,9 +142,9 @@ def _explained(
     if explained.memory_bytes:
         prediction = plan.predict()
         details.append(
-            f"Memory: {explained.memory_bytes / GIB:,.2f} GiB used, and {prediction.peak_memory_gib:,.2f} "
-            f"predicted on the fullest device, of {prediction.memory_limit_gib:,.2f}. "
-            "If it ran out, search again with a lower cluster.memory_gib."
+            f"Memory: {explained.memory_bytes / GIB:,.2f} GiB used, and about {rough_gib(prediction.peak_memory_gib)} "
+            f"predicted on the fullest device, of {rough_gib(prediction.memory_limit_gib)}. "
+            "If it ran out, search again with a larger cluster.memory_margin."
         )
     if (folder.path / "plan.yaml").exists():
         details.append(_resume_advice(folder, stop_after, settings))

@@ -9,7 +9,8 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
-from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
+from realplan.planner.cost.step.rounding import describe_need, rough_gib
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects.base import Dialect
@@ -18,7 +19,7 @@ from realplan.planner.frameworks.reading.reader import GivenFacts, Reading, read
 from realplan.planner.frameworks.reading.sources import load_config, words_of
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial
 from realplan.planner.report.blocks import Block, Heading, Paragraph
-from realplan.planner.report.terminal import seconds
+from realplan.planner.report.headline import headline, with_range
 from realplan.planner.spec.job import Job
 
 REJECTED_STATUS = 4
@@ -73,7 +74,7 @@ class Verdict:
     def to_dict(self) -> dict[str, Any]:
         notes, prediction = self.reading.notes, self.prediction
         return {
-            **(prediction.to_dict() if prediction else {"step_s": None}),
+            **(prediction.to_dict() if prediction else dict.fromkeys(SUMMARY_KEYS)),
             "framework": self.dialect.name,
             "valid": self.valid,
             "violations": notes.violations,
@@ -87,6 +88,7 @@ class Verdict:
 
     def _suggestion(self, trial: Trial) -> dict[str, Any]:
         assert trial.reading.plan
+        prediction = trial.reading.plan.predict()
         named = {self.config.name(key).removeprefix("--"): value for key, value in trial.changes.items()}
         is_flags = self.dialect.syntax == "flags"
         dropped = [f"--{key}" for key, value in named.items() if is_flags and (value is None or value is False)]
@@ -96,7 +98,9 @@ class Verdict:
             "change": ", and ".join(filter(None, changes)),
             "settings": named,
             "step_s": trial.step_s,
-            "peak_memory_gib": trial.reading.plan.predict().peak_memory_gib,
+            "step_range_s": list(prediction.step_range_s),
+            "peak_memory_gib": prediction.peak_memory_gib,
+            "near_memory_limit": prediction.near_memory_limit,
             "devices": trial.devices,
         }
 
@@ -119,8 +123,8 @@ class Verdict:
         if not self.limits:
             used, host = prediction.peak_host_memory_gib, prediction.host_memory_limit_gib
             yield Paragraph(f" - At the peak, {prediction.describe_peak()}")
-            yield Paragraph(f" - A node needs {used:,.1f} of its {host:,.1f} GiB of host memory")
-        yield Paragraph(f"Predicted step: {seconds(prediction.step_s)}.", "title")
+            yield Paragraph(f" - A node needs {describe_need(used, host)} of host memory, and has {rough_gib(host)}")
+        yield from headline(prediction)
 
     def _changes(self) -> Iterator[Block]:
         works = self.valid and not self.limits
@@ -132,9 +136,12 @@ class Verdict:
             yield Paragraph("No small change was found that makes it run.")
 
     def _advice(self, trial: Trial) -> str:
-        facts = self._suggestion(trial)
+        assert trial.reading.plan
+        facts, prediction = self._suggestion(trial), trial.reading.plan.predict()
         devices = f" on {facts['devices']} GPUs" if facts["devices"] != self.reading.job.cluster.devices else ""
-        return f"{seconds(trial.step_s)} a step and {facts['peak_memory_gib']:,.1f} GiB{devices}: {facts['change']}"
+        step = with_range(trial.step_s, prediction.uncertainty, "s")
+        close = ", close to the memory limit" if prediction.near_memory_limit else ""
+        return f"{step} a step and {rough_gib(prediction.peak_memory_gib)} GiB{devices}{close}: {facts['change']}"
 
 
 def _listed(title: str, items: Iterable[str]) -> list[Block]:

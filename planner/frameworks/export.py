@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
@@ -12,7 +13,8 @@ from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.reading.sources import settings_of, words_of
 from realplan.planner.plan import Plan
-from realplan.planner.report.terminal import listed, seconds
+from realplan.planner.report.headline import describe_step, memory_warnings
+from realplan.planner.report.terminal import listed
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.job import Job
@@ -102,12 +104,14 @@ def export(dialect: Dialect, plan: Plan) -> Export:
     if not is_native:
         remarks.append(
             f"This plan was not made for {dialect.title}. Its layouts are kept; with {dialect.title}'s engines and "
-            f"offloading, a step is predicted at {seconds(prediction.step_s)}, not {seconds(plan.predict().step_s)}."
+            f"offloading, a step is predicted at {describe_step(prediction)}, "
+            f"not {rough_seconds(plan.predict().step_s)}."
         )
         if fused := [name for name, placement in plan.calls.items() if placement.tail or placement.fuse_with]:
             remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
     elif not prediction.fits:
         remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
+    remarks += memory_warnings(prediction)
     for role in (role for role in job.shapes if "/" not in str(job.models.model(role).name or "/")):
         remarks.append(f"Replace {job.models.model(role).name} with the path of its weights.")
     if not (job.models.actor.name or job.models.actor.path):

@@ -14,9 +14,9 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.export import with_keys
 from realplan.planner.plan import Plan
+from realplan.planner.report.headline import with_range
 from realplan.planner.report.progress import Status
 from realplan.planner.report.search_summary import SearchSummary, percent_above
-from realplan.planner.report.terminal import seconds
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.search.search import best_plan
 from realplan.planner.search.space.space import Space
@@ -64,7 +64,8 @@ class FrameworkGap:
         if self.unrestricted:
             free_s = self.unrestricted.predict().step_s
             gain = f"{step_s / free_s:.2f}x as fast" if free_s < step_s else "which gains nothing"
-            lines.append(f"The unrestricted plan, on realplan's runtime, is predicted at {seconds(free_s)}, {gain}.")
+            step = with_range(free_s, self.unrestricted.predict().uncertainty, "s")
+            lines.append(f"The unrestricted plan, on realplan's runtime, is predicted at {step}, {gain}.")
             if self.plan.profile:
                 lines.append(f"That has the log's lengths but not its corrections, which speak only of {title}.")
         return Group(self.plan, Text("\n".join(lines)))

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import parse_json_object, read_json_object, read_lines
 from realplan.planner.io.section import describe_error
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
+from realplan.planner.report.headline import with_range
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.terminal import seconds
 
@@ -126,7 +128,8 @@ def _typical(times_s: list[float]) -> float:
 def measured_blocks(view: PlanView, measured: Measured) -> list[Block]:
     def row(name: str, predicted_s: float, measured_s: float | None) -> Row:
         cells = [seconds(measured_s), f"{measured_s / predicted_s:.2f}x"] if measured_s else ["not run"]
-        return Row([name, seconds(predicted_s), *cells], view.colours.get(name, ""))
+        ranged = with_range(predicted_s, prediction.uncertainty, "s")
+        return Row([name, ranged if name == "step" else rough_seconds(predicted_s), *cells], view.colours.get(name, ""))
 
     prediction = view.prediction
     rows = [row(name, call.time_s, measured.calls_s.get(name)) for name, call in prediction.calls.items()]

@@ -4,14 +4,17 @@ from functools import partial
 
 from rich.text import Text
 
+from realplan.planner.cost.step.rounding import rough_gib, rough_seconds
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table
 from realplan.planner.report.drawing import draw_plan
 from realplan.planner.report.explanation import why
+from realplan.planner.report.givens import assumed_links, model_table, price_source
+from realplan.planner.report.headline import explain_ranges, fullness, headline
 from realplan.planner.report.plan_view import PlanView, activity_of
 from realplan.planner.report.search_summary import search_blocks
-from realplan.planner.report.terminal import WIDTH, gibibytes, seconds
+from realplan.planner.report.terminal import WIDTH
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.placement import Placement
 from realplan.planner.units import GIB
@@ -22,23 +25,22 @@ _MARKS = {"reallocation": ">", "offload": "~", "data": "+", "reward function": "
 def overview(view: PlanView) -> list[Block]:
     timeline = Picture("The timeline of a step", partial(draw_plan, view, "timeline"), _sketch(view))
     searched = search_blocks(view.search, view.prediction.step_s) if view.search else []
-    return [*_summary(view), _calls(view), timeline, *why(view), *searched]
+    return [*_summary(view), model_table([view]), _calls(view), timeline, *why(view), *searched]
 
 
 def _summary(view: PlanView) -> list[Block]:
     prediction = view.prediction
-    kind = "preset" if prediction.basis == "calibrated" else "datasheet"
-    source = "the profile" if prediction.basis == "profiled" else f"the {view.job.cluster.device_name} {kind}"
-    fullness = f"{prediction.peak_memory_gib:,.1f} of {prediction.memory_limit_gib:,.1f} GiB"
-    allowance = gibibytes((prediction.peak.total_bytes - prediction.peak.tensor_bytes) / GIB)
+    allowance = rough_gib((prediction.peak.total_bytes - prediction.peak.tensor_bytes) / GIB)
     unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
+    notes = price_source(view), assumed_links(view), f"No call uses {unused:,} of the devices." if unused else ""
     return [
         Paragraph(view.title, "title"),
-        Paragraph(f"Predicted step: {seconds(prediction.step_s)}, from {source} (network: {prediction.network_basis})"),
-        Paragraph(f"Predicted to fit: {fullness} on the fullest device, with {allowance} for overheads")
+        Paragraph(f"Predicted to fit: about {fullness(prediction)} on the fullest device, {allowance} of it overheads.")
         if prediction.fits
         else Paragraph(f"Does not fit: {prediction.shortfall()}", "alarm"),
-        *([Paragraph(f"No call uses {unused:,} of the devices.")] if unused else []),
+        *headline(prediction),
+        Paragraph(explain_ranges([prediction])),
+        *map(Paragraph, filter(None, notes)),
     ]
 
 
@@ -47,7 +49,12 @@ def _calls(view: PlanView) -> Table:
     for name, call in view.prediction.calls.items():
         layout = view.placements[name].layout
         cells = [f"{view.letters[name]} {name}", describe_mesh(layout.mesh), *map(str, (layout.dp, layout.tp))]
-        cells += [str(layout.pp), f"{call.start_s:,.2f} s", seconds(call.time_s), f"{call.peak_memory_gib:,.1f}"]
+        cells += [
+            str(layout.pp),
+            rough_seconds(call.start_s),
+            rough_seconds(call.time_s),
+            rough_gib(call.peak_memory_gib),
+        ]
         notes = options_of(view.placements[name])
         if any(run.call.name == name and run.samples == "finished" and not run.pauses for run in view.program.runs):
             notes.append("starts while the tail decodes")
@@ -83,7 +90,7 @@ def _sketch(view: PlanView) -> Text:
     """Sketch a row for each run of devices that do the same, and in each cell what they do at its middle."""
     margin = max(len("devices"), *(len(describe_mesh(lane)) for lane in view.lanes)) + 2
     cells, end_s = WIDTH - margin - 1, view.end_s
-    text = Text("\n" + "devices ".rjust(margin) + "0 s" + seconds(end_s).rjust(cells - 3))
+    text = Text("\n" + "devices ".rjust(margin) + "0 s" + rough_seconds(end_s).rjust(cells - 3))
     marked = [(span, *_mark(view, span)) for span in view.spans]
     marked += [(span, _MARKS["other steps"], "dim") for span in view.neighbours(end_s)]
     used = set()

@@ -1,21 +1,53 @@
-"""Shows what a profile measured, and what it left to the preset."""
+"""Shows what a profile measured, what it left to the preset, and what a run or a log corrected."""
 
 from collections.abc import Iterable
 
-from realplan.planner.cost.profile.file import LinkTable, ModelTables, Profile
+from realplan.planner.cost.profile.file import LinkTable, Logged, ModelTables, Observed, Profile
+from realplan.planner.cost.step.rounding import rough_seconds
+from realplan.planner.report.terminal import printable
+from realplan.planner.spec.lengths import Lengths
 
 
 def profile_summary(profile: Profile) -> str:
+    lines = _from_a_log(profile.hardware, profile.observed) or _measured(profile)
+    return "\n".join([*map(printable, lines), f"Wrote {profile.path}."])
+
+
+def describe_logged(logged: Logged) -> str:
+    """Say what a log took over its prediction."""
+    parts = [f"{call} {factor:.2f}x" for call, factor in logged.calls.items()]
+    if logged.weight_sync != 1:
+        parts.append(f"weight sync {logged.weight_sync:.2f}x")
+    if logged.between_calls_s:
+        parts.append(f"{rough_seconds(logged.between_calls_s)} more between calls")
+    return ", ".join(parts) or "no time changes"
+
+
+def describe_lengths(lengths: Lengths) -> str:
+    prompt, response = lengths.prompt.moment(1), lengths.response.moment(1)
+    return f"prompts of {prompt:,.0f} and responses of {response:,.0f} tokens on average"
+
+
+def _from_a_log(hardware: str, observed: Observed | None) -> list[str]:
+    if not (observed and observed.logged):
+        return []
+    return [
+        f"Corrections for {observed.logged.framework} on {hardware}, for any model.",
+        f"  From a log: {describe_lengths(observed.lengths)}",
+        f"  Its times against their predictions: {describe_logged(observed.logged)}",
+    ]
+
+
+def _measured(profile: Profile) -> list[str]:
     lines = [f"Profiled {profile.hardware}, in {profile.dtype}.", *map(_model_line, profile.models)]
     for source, verb in (("measured", "Measured"), ("preset", "From the preset")):
         if names := _listed(_link_name(table) for table in profile.links if table.source == source):
             lines.append(f"  {verb}: {names}")
     if observed := profile.observed:
-        prompt, response = (length.moment(1) for length in (observed.lengths.prompt, observed.lengths.response))
         factors = ", ".join(f"{slowdown.verb} {slowdown.factor:.2f}x" for slowdown in observed.slowdowns)
-        lines.append(f"  From a run: prompts of {prompt:,.0f} and responses of {response:,.0f} tokens on average")
+        lines.append(f"  From a run: {describe_lengths(observed.lengths)}")
         lines.append(f"  Its calls against their predictions: {factors}")
-    return "\n".join([*lines, f"Wrote {profile.path}."])
+    return lines
 
 
 def _model_line(model: ModelTables) -> str:

@@ -1,6 +1,6 @@
 """Gives a plan's tables as lists of flat dictionaries, which `pandas.DataFrame` takes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -18,6 +18,13 @@ def records_of(view: PlanView, table: str) -> list[Record]:
     if table not in _TABLES:
         raise InputError(f"to_records: there is no table '{table}'; {suggest(str(table), _TABLES)}")
     return list(_TABLES[table](view))
+
+
+def flattened(figures: Mapping[str, Any]) -> Record:
+    """Return the keys of a prediction that hold single values, with the step's range as two of them."""
+    low_s, high_s = figures["step_range_s"] or (None, None)
+    single = {key: value for key, value in figures.items() if key not in ("step_range_s", "doubts", "models", "calls")}
+    return single | {"step_low_s": low_s, "step_high_s": high_s}
 
 
 def _calls(view: PlanView) -> Iterator[Record]:

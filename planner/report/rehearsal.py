@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.cost.step.rounding import describe_need, rough_gib
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Instruction
 from realplan.planner.report.blocks import Block, Paragraph, Row, Table, View
+from realplan.planner.report.headline import memory_warnings
 from realplan.planner.report.terminal import gibibytes
 from realplan.planner.rules import device_bytes, fits
 from realplan.planner.units import GIB
@@ -44,8 +46,12 @@ class Rehearsal(View):
             label: {"device": rank, "peak_tensor_gib": rehearsed_gib, "predicted_peak_tensor_gib": predicted_gib}
             for label, rank, rehearsed_gib, predicted_gib in self._runs()
         }
-        return {key: getattr(self, key) for key in keys} | {
+        return {
+            **self._prediction.summary(),
+            **{key: getattr(self, key) for key in keys},
             "memory_limit_gib": self._prediction.memory_limit_gib,
+            "memory_headroom_gib": self._prediction.memory_limit_gib - self.peak_memory_gib,
+            "near_memory_limit": bool(self._warnings()),
             "ranks": self.ranks,
             "messages": self._messages,
             "calls": calls,
@@ -75,11 +81,18 @@ class Rehearsal(View):
             Table(["run", "device", "rehearsed GiB", "predicted GiB", "share"], rows),
             Paragraph(played),
             Paragraph(self._verdict(), "plain" if self.fits else "alarm"),
+            *(Paragraph(warning, "alarm") for warning in self._warnings()),
         ]
+
+    def _warnings(self) -> list[str]:
+        """Warn where the rehearsed or the predicted peak is close to the limit."""
+        peak_gib = max(self.peak_memory_gib, self._prediction.peak_memory_gib)
+        return memory_warnings(self._prediction, peak_gib) if self.fits else []
 
     def _verdict(self) -> str:
         needed, limit = self.peak_memory_gib, self._prediction.memory_limit_gib
-        sizes = f"with the allowances for the allocator and NCCL, a device needs {needed:,.2f} GiB of {limit:,.2f}"
+        share = f"{describe_need(needed, limit)} of {rough_gib(limit)}"
+        sizes = f"with the allowances for the allocator and NCCL, a device needs {share}"
         excess_gib = needed - self._prediction.peak_memory_gib
         too_low = f"The prediction is {gibibytes(excess_gib)} too low"
         if self.fits:

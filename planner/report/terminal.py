@@ -8,11 +8,27 @@ WIDTH = 80
 
 
 def seconds(time_s: float) -> str:
+    """Write a measured time. A predicted one has fewer digits, and goes through `rough_seconds`."""
     return f"{time_s:,.1f} s" if time_s >= 10 else f"{time_s:.3g} s"
 
 
 def gibibytes(size_gib: float) -> str:
     return f"{size_gib:,.1f} GiB" if size_gib >= 1 else f"{size_gib:.2g} GiB"
+
+
+def short_count(count: int) -> str:
+    return _scaled(count, 1000, ("", "K", "M", "B", "T"))
+
+
+def short_bytes(size_bytes: int) -> str:
+    return _scaled(size_bytes, 1024, (" B", " KiB", " MiB", " GiB"))
+
+
+def _scaled(value: int, base: int, units: tuple[str, ...]) -> str:
+    if not value:
+        return "0"
+    power = max(power for power in range(len(units)) if base**power <= value)
+    return f"{float(f'{value / base**power:.3g}'):,g}{units[power]}"
 
 
 def listed(words: list[str]) -> str:

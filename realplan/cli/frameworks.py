@@ -48,7 +48,15 @@ def check(
     variables = dict(pair.split("=", 1) for pair in env or ())
     with progress() as status:
         status("Checking the config, and the changes near it")
-        verdict = check(path, words, device=device, framework=framework, variables=variables, overrides=overrides or (), profile=profile)
+        verdict = check(
+            path,
+            words,
+            device=device,
+            framework=framework,
+            variables=variables,
+            overrides=overrides or (),
+            profile=profile,
+        )
     if as_json:
         print(json.dumps(verdict.to_dict()))
     else:

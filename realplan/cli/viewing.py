@@ -29,6 +29,7 @@ def show(
 
     from realplan.planner.io.files import write_text
     from realplan.planner.plan import load_plan, view_of
+    from realplan.planner.report.headline import memory_warnings
     from realplan.planner.report.measured import measured_blocks, plan_of_run, read_run
     from realplan.planner.report.page import check_destinations, html_page, predicted_trace
 
@@ -52,6 +53,8 @@ def show(
     console = Console()
     if program:
         print(loaded.program)
+        for warning in memory_warnings(loaded.predict()):
+            logger.warning("%s", warning)
     else:
         console.print(loaded)
     for block in beside:

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from realplan.planner.cost.step.events import Event, Timeline
+from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.plan import Plan
 from realplan.planner.report.measured import SWITCH
 from realplan.planner.report.terminal import seconds
@@ -172,7 +173,7 @@ def _progress(line: dict[str, Any], steps: int, left_s: float) -> str:
         *(f"held-out {figure}" for figure in headline("val/", "val/score/mean")),
         f"response {line['response_length/mean']:.1f} tokens",
         f"measured {seconds(line['timing_s/step'])}",
-        f"predicted {seconds(line['predicted_s/step'])}",
+        f"predicted {rough_seconds(line['predicted_s/step'])}",
         f"{timedelta(seconds=round(left_s))} left",
     ]
     return "  ".join(parts)

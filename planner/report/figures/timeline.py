@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.figures.canvas import (
@@ -22,8 +23,8 @@ from realplan.planner.report.figures.canvas import (
     that_fits,
     write,
 )
+from realplan.planner.report.headline import describe_step
 from realplan.planner.report.plan_view import PlanView, activity_of, degrees_of
-from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.layout import describe_mesh
 
 # A lane's height follows its devices, but is never less than its label needs.
@@ -50,8 +51,8 @@ def timelines(views: Mapping[str, PlanView]) -> Canvas:
     letters = next((s.letters for s in views.values() if len(s.runs) == len(names)), {})
     for axes, (name, view), lane_heights in zip(panels, views.items(), heights, strict=True):
         key |= _draw(axes, view, lane_heights, end_s, letters)
-        step = f"step of {seconds(view.prediction.step_s)}{'' if view.prediction.fits else ' (does not fit)'}"
-        title = f"{shortened(name, 50)}: predicted {step}" if name else f"Predicted {step}"
+        step = f"step of {describe_step(view.prediction)}{'' if view.prediction.fits else '; does not fit'}"
+        title = f"{shortened(name, 36)}: predicted {step}" if name else f"Predicted {step}"
         label(axes, title, "seconds" if axes is panels[-1] else "", "devices")
         if max(lane_heights) > min(lane_heights) == _LEAST_LANE_IN and len(views) == 1:
             axes.set_ylabel("devices (thin rows are enlarged)")
@@ -109,7 +110,7 @@ def _draw(axes: Axes, view: PlanView, heights: list[float], end_s: float, letter
 
 def _caption(run: Run, time_s: float, letter: str, width_in: float, height_in: float) -> tuple[str, int]:
     """Return as much of a caption as the box has room for, and its rotation."""
-    name, time = run.label, seconds(time_s)
+    name, time = run.label, rough_seconds(time_s)
     degrees = " + ".join(degrees_of(member.layout) for member in run.members)
     if run.ahead:
         time += f", for step {run.ahead:+}"

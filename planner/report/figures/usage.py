@@ -3,6 +3,7 @@
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
+from realplan.planner.cost.step.rounding import rough_gib
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.analysis.holdings import OVERHEAD
 from realplan.planner.report.figures.canvas import (
@@ -19,7 +20,6 @@ from realplan.planner.report.figures.canvas import (
     write,
 )
 from realplan.planner.report.plan_view import USE_LABELS, PlanView
-from realplan.planner.report.terminal import gibibytes
 from realplan.planner.spec.call_entry import PARTS
 from realplan.planner.units import GIB
 
@@ -48,7 +48,7 @@ def device_time(view: PlanView) -> Canvas:
     axes.set(xlim=(0, 1.001), ylim=(len(bars) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     label(axes, "Predicted use of the devices' time, in the step and in each call")
-    figure.add_key({"compute (coloured)": key.pop("compute", {"facecolor": _ANY_MODEL})} | key)
+    figure.add_key({"compute or decoding (coloured)": key.pop("compute", {"facecolor": _ANY_MODEL})} | key)
     return figure
 
 
@@ -87,8 +87,8 @@ def memory(view: PlanView) -> Canvas:
             text = that_fits([run.label, run.call.verb], span.time_s / span_s * (WIDTH_IN - 0.8), LINE_IN)
             write(axes, (span.start_s + span.end_s) / 2, 1.085 * top_gib, text)
     axes.set(xlim=(edges_s[0], edges_s[-1]), ylim=(0, 1.13 * top_gib))
-    limit = f"{'the dashed' if limit_gib <= top_gib else 'a'} limit of {gibibytes(limit_gib)}"
+    limit = f"{'the dashed' if limit_gib <= top_gib else 'a'} limit of {rough_gib(limit_gib)} GiB"
     title = f"Predicted memory of the fullest device ({prediction.peak.device})"
-    label(axes, f"{title}: a peak of {gibibytes(peak_gib)}, with {limit}", "seconds", "GiB")
+    label(axes, f"{title}: a peak of {rough_gib(peak_gib)} GiB, with {limit}", "seconds", "GiB")
     figure.add_key(styles)
     return figure

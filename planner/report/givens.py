@@ -1,0 +1,58 @@
+"""Shows what predictions take as given: the models' sizes, the source of their times, and the links they assume."""
+
+from collections.abc import Sequence
+
+from realplan.planner.cost.hardware.presets import preset_basis
+from realplan.planner.report.blocks import Row, Table
+from realplan.planner.report.plan_view import PlanView
+from realplan.planner.report.profiles import describe_lengths, describe_logged
+from realplan.planner.report.terminal import listed, short_bytes, short_count
+
+
+def model_table(views: Sequence[PlanView]) -> Table:
+    """List the models of these plans. A column that would only repeat another, or hold zeros, is left out."""
+    colours = {
+        (role, str(view.job.models.model(role)), size): view.colours[role]
+        for view in views
+        for role, size in view.prediction.models.items()
+    }
+    sizes = [size for _, _, size in colours]
+    columns = {"model": [f"{role}: {name}" for role, name, _ in colours]}
+    columns["parameters"] = [short_count(size.parameters) for size in sizes]
+    if any(size.active_parameters < size.parameters for size in sizes):
+        columns["active"] = [short_count(size.active_parameters) for size in sizes]
+    columns["trained"] = [short_count(size.trained_parameters) for size in sizes]
+    columns["KV a token"] = [short_bytes(size.kv_bytes_per_token) for size in sizes]
+    if any(size.state_bytes_per_sequence for size in sizes):
+        columns["KV windows\na sequence"] = [short_bytes(size.state_bytes_per_sequence) for size in sizes]
+    return Table(list(columns), list(map(Row, zip(*columns.values(), strict=True), colours.values())))
+
+
+def price_source(view: PlanView) -> str:
+    """Say where the times come from, and what a run or a log has corrected."""
+    prediction, cluster, profile = view.prediction, view.job.cluster, view.costs.profile
+    source = f"the {cluster.device_name} {'preset' if preset_basis(cluster) == 'calibrated' else 'datasheet'}"
+    if prediction.basis == "profiled" and not view.costs.logged:
+        source = "the profile"
+    sentences = [f"Priced from {source} (network: {prediction.network_basis})."]
+    if logged := view.costs.logged:
+        sentences.append(f"Corrected by a log of {logged.framework}: {describe_logged(logged)}.")
+    if profile and profile.observed and view.job.lengths == profile.observed.lengths:
+        sentences.append(f"Lengths are the {'log' if logged else 'run'}'s: {describe_lengths(view.job.lengths)}.")
+    return " ".join(sentences)
+
+
+def assumed_links(view: PlanView) -> str:
+    """Name the links of a user's own device that neither the job states nor a profile measured, if there are any."""
+    cluster, sheet, profile = view.job.cluster, view.job.cluster.datasheet, view.costs.profile
+    if isinstance(cluster.device, str):
+        return ""
+    timed = {(table.operation, table.span) for table in (profile.links if profile else ()) if table.points}
+    links = []
+    if not (cluster.intra_node_gbyte_s or ("send", "intra_node") in timed):
+        links.append(f"{sheet.intra_node_gbyte_s:g} GB/s inside a node (cluster.intra_node_gbyte_s)")
+    if cluster.nodes > 1 and not (cluster.inter_node_gbyte_s or ("send", "inter_node") in timed):
+        links.append(f"{sheet.inter_node_gbyte_s:g} GB/s between nodes (cluster.inter_node_gbyte_s)")
+    if ("host_copy", "intra_node") not in timed:
+        links.append(f"{sheet.host_gbyte_s:g} GB/s to its host")
+    return f"Links assumed for each {cluster.device_name}: {listed(links)}." if links else ""
