@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from realplan.planner.cost.profile.discovery import ProfileSource, check_profile_destination, profile_for
+from realplan.planner.cost.profile.discovery import ProfileSource, check_profile_destination
 from realplan.planner.cost.profile.file import PROFILE_NAME, Profile
 from realplan.planner.errors import DoesNotFitError, InputError, RunError, suggest
 from realplan.planner.plan import Plan, compare, load_plan
@@ -43,12 +43,21 @@ def search(
     proposals: int | None = None,
     seed: int = 0,
     profile: ProfileSource | None = None,
+    framework: str | None = None,
 ) -> Plan:
-    """Find the fastest plan that fits. With `proposals`, the same seed gives the same plan on any machine's cores."""
-    from realplan.planner.search.search import search
+    """Find the fastest plan that fits. With `proposals`, the same seed gives the same plan on any machine's cores.
 
-    job = _as_job(job)
-    return search(job, profile_for(job, profile), minutes, proposals, seed)
+    With a `framework`, such as "verl", or in a job that names one, only what that can express is searched.
+    """
+    from realplan.planner.frameworks.target import FrameworkTarget, best_for_framework
+    from realplan.planner.search.search import budget_of, search
+
+    target = FrameworkTarget(framework)
+    job = target.job_for(_as_job(job))
+    found = target.profile_for(job, profile)
+    if job.framework:
+        return best_for_framework(job, found, budget_of(minutes, proposals, seed))
+    return search(job, found, minutes, proposals, seed)
 
 
 def sweep(
@@ -58,11 +67,17 @@ def sweep(
     minutes: float = 1,
     seed: int = 0,
     profile: ProfileSource | None = None,
+    deadline_hours: float | None = None,
+    framework: str | None = None,
 ) -> Sweep:
-    """Search at each value of some job keys, as in `{"cluster.nodes": [2, 4, 8]}`. `minutes` limits each search."""
+    """Search at each value of some job keys, as in `{"cluster.nodes": [2, 4, 8]}`. `minutes` limits each search.
+
+    The result's `cheapest` is the point that runs the job's steps for the least, within `deadline_hours` if given.
+    """
+    from realplan.planner.frameworks.target import FrameworkTarget
     from realplan.planner.search.sweep import sweep
 
-    return sweep(job, values, (), profile, minutes, seed)
+    return sweep(job, values, (), profile, minutes, seed, no_status, deadline_hours, FrameworkTarget(framework))
 
 
 def profile(

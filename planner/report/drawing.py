@@ -44,10 +44,10 @@ def draw_comparison(views: Mapping[str, PlanView]) -> "Canvas":
     return timelines(views)
 
 
-def draw_sweep(keys: Sequence[str], points: Sequence[Point]) -> "Canvas":
-    from realplan.planner.report.figures.searches import sweep
+def draw_sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | None) -> "Canvas":
+    from realplan.planner.report.figures.sweep import sweep
 
-    return sweep(keys, points)
+    return sweep(keys, points, deadline_hours)
 
 
 def kinds_for(view: PlanView) -> list[str]:

@@ -1,4 +1,4 @@
-"""Shows a sweep's results as a table, a few sentences and a figure."""
+"""Shows a sweep's results as tables, a few sentences and a figure."""
 
 import io
 from dataclasses import dataclass
@@ -6,12 +6,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from realplan.planner.cost.step.rounding import rough, rough_seconds
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import check_writable, write_bytes
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table, View
+from realplan.planner.report.cheapest import Choice
 from realplan.planner.report.drawing import draw_sweep
+from realplan.planner.report.givens import assumed_links, model_table, price_source
+from realplan.planner.report.headline import explain_ranges, with_range
+from realplan.planner.report.records import flattened
 from realplan.planner.report.sweep_point import Point as Point
-from realplan.planner.report.terminal import seconds
+from realplan.planner.report.sweep_point import are_upper_bounds
 
 if TYPE_CHECKING:
     from realplan.planner.report.figures.canvas import Canvas
@@ -25,49 +30,107 @@ class Sweep(View):
 
     keys: tuple[str, ...]
     points: tuple[Point, ...]
+    deadline_hours: float | None = None
+
+    @property
+    def cheapest(self) -> Point | None:
+        """Return the point whose run costs the least, of those predicted to meet the deadline if there is one."""
+        return self._choice.cheapest
 
     def to_dict(self) -> dict[str, Any]:
-        names = (
-            *("setting", "devices", "step_s", "lower_bound_s", "tokens_per_device_s", "device_hours_per_step"),
-            *("static_s", "reallocation_gain"),
-        )
-        points = [{"fits": bool(p.step_s)} | {name: getattr(p, name) for name in names} for p in self.points]
-        return {"keys": list(self.keys), "points": points, "findings": self.findings()}
+        choice = self._choice
+        return {
+            "keys": list(self.keys),
+            "points": [self._point_dict(point) for point in self.points],
+            "deadline_hours": self.deadline_hours,
+            "cheapest": choice.cheapest and self._point_dict(choice.cheapest),
+            "cheapest_safe": choice.cheapest_safe and self._point_dict(choice.cheapest_safe),
+            "findings": self.findings(),
+        }
 
     def to_records(self) -> list[dict[str, Any]]:
         """Return a record for each point, with a column for each key."""
-        return [point.pop("setting") | point for point in self.to_dict()["points"]]
+        return [point.pop("setting") | flattened(point) for point in self.to_dict()["points"]]
 
     def findings(self) -> list[str]:
-        fitting, keys = [point for point in self.points if point.step_s], ", ".join(self.keys)
+        fitting = [point for point in self.points if point.step_s]
         if not fitting:
-            return ["Nothing fits at any point."]
-        findings = []
+            return ["Nothing fits at any point" + (", so none meets the deadline." if self.deadline_hours else ".")]
+        findings = self._choice.findings()
         if len({point.devices for point in self.points}) > 1:
-            cheapest = min(fitting, key=lambda point: point.device_hours_per_step or 0)
+            thriftiest = min(fitting, key=lambda point: point.device_hours_per_step or 0)
             fewest = min(point.devices for point in fitting)
             findings.append(
-                f"The fewest devices that fit are {fewest:,}; {cheapest.devices:,} take the fewest device-hours."
+                f"The fewest devices that fit are {fewest:,}; {thriftiest.devices:,} take the fewest device-hours."
             )
-        turns = [pair for pair in pairwise(fitting) if pair[0].reallocation_pays != pair[1].reallocation_pays]
-        if len(self.keys) == 1:
-            for pair in turns:
-                idle, paying = sorted(pair, key=lambda point: point.reallocation_pays)
-                findings.append(f"Reallocation gains over 1% at {keys}={paying.label}, and no longer at {idle.label}.")
-        if not turns:
-            findings.append(f"Reallocation gains over 1% at {'every' if fitting[0].reallocation_pays else 'no'} point.")
-        return findings
+        return findings + self._on_reallocation([point for point in fitting if point.is_native])
 
     def figure(self) -> "Canvas":
-        return draw_sweep(self.keys, self.points)
+        return draw_sweep(self.keys, self.points, self.deadline_hours)
+
+    @property
+    def _choice(self) -> Choice:
+        return Choice(self.points, self.deadline_hours)
+
+    def _point_dict(self, point: Point) -> dict[str, Any]:
+        verdicts = {
+            "meets_deadline": self._choice.meets(point),
+            "safely_meets_deadline": self._choice.safely_meets(point),
+        }
+        return point.to_dict() | (verdicts if self.deadline_hours else dict.fromkeys(verdicts))
+
+    def _on_reallocation(self, points: list[Point]) -> list[str]:
+        turns = [pair for pair in pairwise(points) if pair[0].reallocation_pays != pair[1].reallocation_pays]
+        if points and not turns:
+            return [f"Reallocation gains over 1% at {'every' if points[0].reallocation_pays else 'no'} point."]
+        if len(self.keys) > 1:
+            return []
+        return [
+            f"Reallocation gains over 1% at {self.keys[0]}={paying.label}, and no longer at {idle.label}."
+            for idle, paying in (sorted(pair, key=lambda point: point.reallocation_pays) for pair in turns)
+        ]
 
     def _blocks(self) -> list[Block]:
-        titles = ("devices", "predicted\nstep", "tokens/s\na device", "device-h\na step", "static\nplan", "gain")
-        table = Table(
-            (",\n".join(key.replace(".", ".\n") for key in self.keys), *titles),
-            [Row(_cells(point)) for point in self.points],
-        )
-        return [table, *map(Paragraph, self.findings()), Picture("The sweep", self.figure)]
+        views = [point.view for point in self.points if point.view]
+        blocks: list[Block] = [self._steps_table(), *([self._runs_table()] if self._choice.runs else [])]
+        blocks += map(Paragraph, self.findings())
+        if close := "; ".join(
+            point.label for point in self.points if point.view and point.prediction.near_memory_limit
+        ):
+            blocks.append(
+                Paragraph(f"Close to the memory limit, so that a real run may run out, at: {close}.", "alarm")
+            )
+        if views:
+            notes = [explain_ranges(view.prediction for view in views), *map(assumed_links, views)]
+            notes += [price_source(view) for view in views if view.costs.profile]
+            blocks += [*map(Paragraph, filter(None, dict.fromkeys(notes))), model_table(views)]
+        return [*blocks, Picture("The sweep", self.figure)]
+
+    @property
+    def _keys_title(self) -> str:
+        return ",\n".join(key.replace(".", ".\n") for key in self.keys)
+
+    def _steps_table(self) -> Table:
+        step = "predicted step,\nan upper bound" if are_upper_bounds(self.points) else "predicted step"
+        titles = [self._keys_title, "devices", step, "tokens/s\na device", "device-h\na step"]
+        if any(point.is_native for point in self.points):
+            titles += ["static\nplan", "gain"]
+        return Table(titles, [Row(_step_cells(point)) for point in self.points])
+
+    def _runs_table(self) -> Table:
+        choice = self._choice
+        columns = {
+            self._keys_title: [point.label for point in choice.runs],
+            "predicted run": [_ranged(point, point.run_hours, "h") for point in choice.runs],
+        }
+        if any(point.run_cost for point in choice.runs):
+            columns["cost"] = [_ranged(point, point.run_cost) for point in choice.runs]
+        if self.deadline_hours:
+            columns[f"within\n{self.deadline_hours:g} h"] = [
+                "yes" if choice.safely_meets(point) else "at risk" if choice.meets(point) else "no"
+                for point in choice.runs
+            ]
+        return Table(list(columns), [Row(cells) for cells in zip(*columns.values(), strict=True)])
 
     def save_figure(self, path: Path) -> None:
         image = io.BytesIO()
@@ -75,12 +138,19 @@ class Sweep(View):
         write_bytes(path, image.getvalue())
 
 
-def _cells(point: Point) -> list[str]:
+def _step_cells(point: Point) -> list[str]:
     cells = [point.label, f"{point.devices:,}"]
     if not point.step_s:
         return [*cells, "no fit"]
-    cells += [seconds(point.step_s), f"{point.tokens_per_device_s:,.0f}", f"{point.device_hours_per_step:.3g}"]
-    return cells + ([seconds(point.static_s), f"{point.reallocation_gain:.2f}x"] if point.static_s else ["no fit"])
+    cells += [_ranged(point, point.step_s, "s"), rough(point.tokens_per_device_s or 0)]
+    cells.append(rough(point.device_hours_per_step or 0))
+    if point.static_s:
+        return [*cells, rough_seconds(point.static_s), f"{point.reallocation_gain:.2f}x"]
+    return [*cells, "no fit"] if point.is_native else cells
+
+
+def _ranged(point: Point, value: float | None, unit: str = "") -> str:
+    return with_range(value, point.prediction.uncertainty, unit) if value else ""
 
 
 def check_figure_destination(path: Path) -> None:

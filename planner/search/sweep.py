@@ -5,14 +5,16 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.io.documents import parse_yaml
-from realplan.planner.plan import Plan
+from realplan.planner.plan import Plan, view_of
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.sweep import Point, Sweep
 from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
@@ -26,6 +28,40 @@ logger = logging.getLogger("realplan")
 MAX_POINTS = 256
 
 
+class Found(NamedTuple):
+    """Holds the search's result at one point. Each is None where no such plan fits."""
+
+    plan: Plan | None = None
+    lower_bound_s: float | None = None
+    static_s: float | None = None
+
+
+class Target:
+    """Searches a sweep's points for realplan's own runtime. `frameworks/target.py` does so for the others."""
+
+    def job_for(self, job: Job) -> Job:
+        """Return the job as this target would run it."""
+        return job
+
+    def profile_for(self, job: Job, named: ProfileSource | None) -> Profile | None:
+        return profile_for(job, named)
+
+    def search(self, job: Job, profile: Profile | None, minutes: float, seed: int) -> Found:
+        space = Space.with_fsdp(CostModel(job, profile))
+        free, static = (
+            _if_it_fits(best_plan(space, job, profile, budget_of(minutes, None, seed), no_status, static))
+            for static in (False, True)
+        )
+        if free and is_pinned(job):
+            free = _if_it_fits(with_fusion(free, space.executable(), seed))
+        plans = filter(None, (free, None if is_pinned(job) else static))
+        return Found(
+            min(plans, key=lambda plan: plan.predict().step_s, default=None),
+            free.search.lower_bound_s if free and free.search else None,
+            static.predict().step_s if static else None,
+        )
+
+
 def sweep(
     source: Job | Source,
     axes: Sequence[str] | Mapping[str, Iterable[object]],
@@ -34,49 +70,66 @@ def sweep(
     minutes: float = 10,
     seed: int = 0,
     status: Status = no_status,
+    deadline_hours: float | None = None,
+    target: Target | None = None,
 ) -> Sweep:
     """Search at every point.
 
     `axes` maps keys to values, or lists `KEY=V1,V2,...`. Several span a grid. `minutes` limits each search.
     """
     budget_of(minutes, None, seed)
+    settings, target = _grid(axes), target or Target()
+    if isinstance(source, Job):
+        source = {"job": source, "calls": {}}
+    # Every point is checked before the first is searched.
+    assignments = ([f"{key}={json.dumps(value)}" for key, value in setting.items()] for setting in settings)
+    jobs = [target.job_for(load_job(source, [*overrides, *each])) for each in assignments]
+    if deadline_hours is not None:
+        _check_deadline(deadline_hours, jobs)
+    profiles = [target.profile_for(job, profile) for job in jobs]
+    if not jobs[0].framework:
+        warn_of_limits(jobs[0], profiles[0])
+
+    points: list[Point] = []
+    refusals: dict[int, InputError] = {}
+    for number, (setting, job, its_profile) in enumerate(zip(settings, jobs, profiles, strict=True), start=1):
+        status(f"Sweeping: point {number} of {len(jobs)}")
+        try:
+            found = target.search(job, its_profile, minutes, seed)
+        except InputError as error:
+            found, refusals[number] = Found(), error
+        points.append(_point(setting, job, found))
+    if len(refusals) == len(jobs):
+        raise refusals[1]
+    for number, refusal in refusals.items():
+        logger.warning("No plan at point %d: %s.", number, refusal)
+    return Sweep(tuple(settings[0]), tuple(points), deadline_hours)
+
+
+def _grid(axes: Sequence[str] | Mapping[str, Iterable[object]]) -> list[dict[str, object]]:
+    """Return the keys' values at each point."""
     values = _listed(axes) if isinstance(axes, Mapping) else dict(map(_axis, axes))
     if len(values) < len(axes):
         raise InputError("a key to sweep is given twice; list all its values in one KEY=V1,V2,...")
     if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
         raise InputError(f"a sweep of {count:,} points exceeds the limit of {MAX_POINTS}")
-    settings = [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
-    if isinstance(source, Job):
-        source = {"job": source, "calls": {}}
-    # Every point is checked before the first is searched.
-    jobs = [load_job(source, [*overrides, *(f"{k}={json.dumps(v)}" for k, v in each.items())]) for each in settings]
-    profiles = [profile_for(job, profile) for job in jobs]
-    warn_of_limits(jobs[0], profiles[0])
+    return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
 
-    points: list[Point] = []
-    for setting, job, found in zip(settings, jobs, profiles, strict=True):
-        status(f"Sweeping: point {len(points) + 1} of {count}")
-        space = Space.with_fsdp(CostModel(job, found))
-        free, static = (
-            _if_it_fits(best_plan(space, job, found, budget_of(minutes, None, seed), no_status, static))
-            for static in (False, True)
-        )
-        if free and is_pinned(job):
-            try:
-                free = _if_it_fits(with_fusion(free, space.executable(), seed))
-            except InputError as error:
-                logger.warning("No plan at point %d: %s.", len(points) + 1, error)
-                free = None
-        plan = min(
-            filter(None, (free, None if is_pinned(job) else static)),
-            key=lambda plan: plan.predict().step_s,
-            default=None,
-        )
-        tokens = max(call.sequences for call in job.dataflow.calls) * space.job.lengths.mean
-        bound_s = free.search.lower_bound_s if free and free.search else None
-        times_s = [each.predict().step_s if each else None for each in (plan, static)]
-        points.append(Point(setting, job.cluster.devices, tokens, times_s[0], bound_s, times_s[1]))
-    return Sweep(tuple(values), tuple(points))
+
+def _check_deadline(hours: float, jobs: Sequence[Job]) -> None:
+    if not 0 < hours < math.inf:
+        raise InputError(f"the deadline must be a number of hours above 0, not {hours}")
+    if not all(job.training.steps for job in jobs):
+        advice = "in place of training.epochs" if jobs[0].training.epochs else "as in --set training.steps=500"
+        raise InputError(f"{jobs[0].origin.label}: a deadline needs the run's length; give training.steps, {advice}")
+
+
+def _point(setting: dict[str, object], job: Job, found: Found) -> Point:
+    view = view_of(found.plan) if found.plan else None
+    # A profile may have replaced the job's lengths.
+    tokens = max(call.sequences for call in job.dataflow.calls) * (view.job if view else job).lengths.mean
+    step_s = view.prediction.step_s if view else None
+    return Point(setting, job.cluster.devices, tokens, step_s, found.lower_bound_s, found.static_s, view)
 
 
 def _if_it_fits(plan: Plan) -> Plan | None:

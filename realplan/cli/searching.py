@@ -13,6 +13,11 @@ from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, Profile
 if TYPE_CHECKING:
     from realplan.planner.spec.job import Job
 
+ForFramework = Annotated[
+    str | None,
+    typer.Option("--for", metavar="FRAMEWORK", help="Search only what verl, openrlhf, areal or slime can express."),
+]
+
 
 def search(
     job: JobPath = DEFAULT_JOB,
@@ -22,10 +27,7 @@ def search(
     proposals: Annotated[int | None, typer.Option(help="Try exactly this many plans, whatever the clock says.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the chains.")] = 0,
     profile: ProfilePath = None,
-    framework: Annotated[
-        str | None,
-        typer.Option("--for", metavar="FRAMEWORK", help="Search only what verl, openrlhf, areal or slime can express."),
-    ] = None,
+    framework: ForFramework = None,
     out: Annotated[Path, typer.Option(help="Where to write the plan.")] = Path("plan.yaml"),
     as_json: AsJson = False,
     overrides: Overrides = None,
@@ -92,6 +94,10 @@ def _search_for(
 def sweep(
     job: Annotated[Path, typer.Argument(metavar="JOB", help="A job, or a plan whose job is taken.")],
     axes: Annotated[list[str], typer.Argument(metavar="KEY=V1,V2,...", help="A job key and its values.")],
+    deadline_hours: Annotated[
+        float | None, typer.Option(metavar="H", help="Name the cheapest point that runs training.steps in this time.")
+    ] = None,
+    framework: ForFramework = None,
     minutes: Annotated[float, typer.Option(help="A ceiling for each search.")] = 1,
     seed: Annotated[int, typer.Option(help="Seeds the chains.")] = 0,
     profile: ProfilePath = None,
@@ -99,15 +105,18 @@ def sweep(
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
-    """Search at each value of a job key, to see what more devices or more bandwidth buy."""
+    """Search at each value of a job key, to see what more devices buy, and which cluster is cheapest."""
     from rich.console import Console
 
+    from realplan.planner.frameworks.target import FrameworkTarget
     from realplan.planner.report.sweep import check_figure_destination
     from realplan.planner.search.sweep import sweep
 
     check_figure_destination(out)
     with progress() as status:
-        result = sweep(job, axes, overrides or (), profile, minutes, seed, status)
+        result = sweep(
+            job, axes, overrides or (), profile, minutes, seed, status, deadline_hours, FrameworkTarget(framework)
+        )
     result.save_figure(out)
     if as_json:
         print(json.dumps(result.to_dict()))

@@ -1,9 +1,10 @@
 """Holds what all figures share: their size, their greys, and text that stays text."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
@@ -44,11 +45,14 @@ class Canvas(Figure):
         return self.png(), {"width": round(96 * self.get_figwidth())}
 
     def add_key(self, styles: Mapping[str, Style]) -> None:
+        self.add_handles([Patch(**(OUTLINE | style), label=label) for label, style in styles.items()])
+
+    def add_handles(self, handles: Sequence[Artist]) -> None:
         """Add a legend below the axes, with the room that it takes added to the height."""
-        columns = max(1, min(len(styles), int(WIDTH_IN / (0.7 + CHARACTER_IN * max(map(len, styles))))))
-        handles = [Patch(**(OUTLINE | style), label=label) for label, style in styles.items()]
+        longest = max(len(str(handle.get_label())) for handle in handles)
+        columns = max(1, min(len(handles), int(WIDTH_IN / (0.7 + CHARACTER_IN * longest))))
         self.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, fontsize=FONT_PT)
-        self.set_figheight(self.get_figheight() + 0.2 * -(-len(styles) // columns))
+        self.set_figheight(self.get_figheight() + 0.2 * -(-len(handles) // columns))
 
 
 def new_canvas(height_in: float, width_in: float = WIDTH_IN) -> Canvas:

@@ -1,10 +1,16 @@
+import json
+
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import realplan
+from realplan.cli import app
+from realplan.planner.cost.profile.file import Logged, Observed
 from realplan.planner.report.sweep import Point, Sweep
 from realplan.planner.report.terminal import as_text
 from realplan.planner.search.sweep import sweep
+from tests.planner.spec import samples
 
 JOB = {
     "algorithm": {"name": "grpo", "kl_coef": 0},
@@ -12,6 +18,11 @@ JOB = {
     "cluster": {"device": "a100-40gb", "devices_per_node": 8},
     "batch": {"prompts": 64, "samples_per_prompt": 4},
     "lengths": {"prompt": 256, "response": 256},
+}
+SMALL = JOB | {
+    "models": {"actor": "qwen3-0.6b", "reward": "rewards.py:score"},
+    "cluster": {"device": "h100", "devices_per_node": 2, "price_per_device_hour": {"h100": 3, "a100": 0.1}},
+    "training": {"steps": 100},
 }
 
 
@@ -54,3 +65,59 @@ def test_the_break_even_is_named():
 def test_a_bad_sweep_is_refused_before_any_search(axes, message):
     with pytest.raises(realplan.InputError, match=message):
         sweep(JOB, axes, status=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("changes", "hours", "message"),
+    [
+        ([], 0, "above 0"),
+        ([], float("nan"), "above 0"),
+        (["training.steps=null"], 1, "--set training.steps=500"),
+        (["training={epochs: 2}"], 1, "in place of training.epochs"),
+        (["cluster.price_per_device_hour={h100: 3}"], 1, "no price for a100"),
+    ],
+)
+def test_a_deadline_that_cannot_be_judged_is_refused_before_any_search(changes, hours, message):
+    axes = ["cluster.device=h100,a100"]
+    assert message in samples.refusal(sweep, SMALL, axes, changes, status=pytest.fail, deadline_hours=hours)
+
+
+def test_the_deadline_decides_between_a_cheap_device_and_a_fast_one(tmp_path):
+    slow, fast = realplan.sweep(SMALL, {"cluster.device": ["a100", "h100"]}).points
+    assert slow.run_cost == pytest.approx(100 * slow.step_s / 3600 * 2 * 0.1)
+    line = ["sweep", str(samples.write(tmp_path / "job.yaml", SMALL)), "cluster.device=a100,h100", "--json"]
+    line += ["--out", str(tmp_path / "sweep.svg"), "--deadline-hours"]
+    for hours, device in ((2 * slow.run_hours, "a100"), ((slow.run_hours + fast.run_hours) / 2, "h100")):
+        result = json.loads(CliRunner().invoke(app, [*line, str(hours)], catch_exceptions=False).stdout)
+        assert result["cheapest"]["setting"] == {"cluster.device": device}
+
+
+def test_a_sweep_for_a_framework_finds_what_its_search_does_under_a_logs_correction():
+    lengths = realplan.load_job(SMALL).lengths
+    logged = Logged(framework="verl", calls={"actor_generate": 3})
+    observed = Observed(assumed_lengths=lengths, lengths=lengths, slowdowns=(), logged=logged)
+    profile = samples.profile_of(SMALL, observed=observed)
+    plain, corrected = (realplan.search(SMALL, framework="verl", profile=each) for each in (None, profile))
+    assert corrected.job.framework.name == "verl"
+    assert corrected.search.lower_bound_s <= corrected.predict().step_s
+    assert corrected.predict().step_s > plain.predict().step_s
+
+    result = realplan.sweep(SMALL, {"cluster.memory_gib": [1, 79.1]}, framework="verl", profile=profile)
+    assert [point.step_s for point in result.points] == [None, pytest.approx(corrected.predict().step_s)]
+    text = as_text(result)
+    assert "Corrected by a log of verl" in text
+    assert "static" not in text
+    assert "Reallocation" not in text
+
+
+@pytest.mark.parametrize(
+    ("job", "framework", "message"),
+    [
+        (SMALL, "vrl", "did you mean 'verl'"),
+        (SMALL | {"training": {"dtype": "fp32"}}, "verl", "in bf16"),
+        (SMALL | {"models": {"actor": "qwen3-0.6b"}}, "slime", "cannot run this job"),
+    ],
+)
+def test_a_job_that_the_framework_cannot_run_is_refused(job, framework, message):
+    assert message in samples.refusal(realplan.sweep, job, {"cluster.nodes": [1]}, framework=framework)
+    assert message in samples.refusal(realplan.search, job, framework=framework)

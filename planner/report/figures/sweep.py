@@ -1,0 +1,109 @@
+"""Draws a sweep: its first key along each panel, and a line for each value of the others."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle, product
+from typing import NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from realplan.planner.report.cheapest import Choice
+from realplan.planner.report.figures.canvas import Canvas, Style, label, literal, new_canvas, shortened, write
+from realplan.planner.report.sweep_point import Point, are_upper_bounds, label_of
+
+# Black, and then Okabe and Ito's palette.
+_COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_MARKERS = "o^Dv"
+_STATIC: Style = {"marker": "s", "linestyle": "--", "color": "#999999"}
+_DEADLINE: Style = {"linestyle": ":", "color": "#777777"}
+_CHEAPEST: Style = {"marker": "o", "markersize": 14, "fillstyle": "none", "linestyle": "", "color": "#222222"}
+_MOST_TICKS = 8
+
+
+class _Panel(NamedTuple):
+    title: str
+    # An attribute of a point.
+    quantity: str
+    has_range: bool = False
+
+
+_STEP = _Panel("Predicted step (s), with its range", "step_s", has_range=True)
+_GAIN = _Panel("Gain from reallocation (static step / step)", "reallocation_gain")
+_HOURS = _Panel("Predicted run (h), with its range", "run_hours", has_range=True)
+_COST = _Panel("Predicted cost, with its range", "run_cost", has_range=True)
+_TOKENS = _Panel("Tokens a second a device", "tokens_per_device_s")
+_DEVICE_HOURS = _Panel("Device-hours a step", "device_hours_per_step")
+
+
+def sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | None) -> Canvas:
+    places = list(dict.fromkeys(repr(point.setting[keys[0]]) for point in points))
+    lines: dict[str, list[Point]] = defaultdict(list)
+    for point in points:
+        lines[repr([point.setting[key] for key in keys[1:]])].append(point)
+    styles = [{"marker": m, "color": c} for (m, c), _ in zip(cycle(product(_MARKERS, _COLOURS)), lines)]
+    key = [
+        Line2D([], [], label=_name(keys, line[0]), **style) for line, style in zip(lines.values(), styles, strict=True)
+    ]
+
+    def place(point: Point) -> int:
+        return places.index(repr(point.setting[keys[0]]))
+
+    optional = [panel for panel in (_GAIN, _HOURS, _COST) if any(getattr(point, panel.quantity) for point in points)]
+    panels = [_STEP, _TOKENS, _DEVICE_HOURS, *optional]
+    rows = math.ceil(len(panels) / 2)
+    figure = new_canvas(2.7 * rows)
+    axes_of = {panel: figure.add_subplot(rows, 2, number) for number, panel in enumerate(panels, start=1)}
+    for panel, axes in axes_of.items():
+        for line, style in zip(lines.values(), styles, strict=True):
+            _draw(axes, panel, [place(point) for point in line], line, style)
+    if len(lines) == 1 and any(point.static_s for point in points):
+        static_s = [point.static_s or math.nan for point in points]
+        key += axes_of[_STEP].plot([place(point) for point in points], static_s, label="best static plan", **_STATIC)
+    if deadline_hours and _HOURS in axes_of:
+        key.append(axes_of[_HOURS].axhline(deadline_hours, label=f"the deadline, {deadline_hours:g} h", **_DEADLINE))
+    panel = _COST if _COST in axes_of else _HOURS
+    if (cheapest := Choice(points, deadline_hours).cheapest) and (value := getattr(cheapest, panel.quantity)):
+        name = "the cheapest in time" if deadline_hours else "the cheapest"
+        key += axes_of[panel].plot([place(cheapest)], [value], label=name, **_CHEAPEST)
+
+    columns = [[point for point in points if place(point) == index] for index in range(len(places))]
+    for panel, axes in axes_of.items():
+        _frame(axes, panel, keys[0], columns)
+    figure.add_handles(key)
+    return figure
+
+
+def _name(keys: Sequence[str], point: Point) -> str:
+    settings = ", ".join(f"{key}={shortened(label_of(point.setting[key]), 32)}" for key in keys[1:])
+    return literal(shortened(settings, 100)) or "searched plan"
+
+
+def _draw(axes: Axes, panel: _Panel, places: list[int], line: Sequence[Point], style: Style) -> None:
+    values = [getattr(point, panel.quantity) or math.nan for point in line]
+    axes.plot(places, values, zorder=3, **style)
+    if panel.has_range:
+        for place, value, point in zip(places, values, line, strict=True):
+            if point.view:
+                low, high, _ = point.prediction.uncertainty
+                axes.vlines(place, low * value, high * value, color=style["color"], linewidth=5, alpha=0.25)
+
+
+def _frame(axes: Axes, panel: _Panel, key: str, columns: Sequence[Sequence[Point]]) -> None:
+    """Scale and label a panel. `columns` has the points at each value of the first key."""
+    labels = [literal(shortened(label_of(column[0].setting[key]), 24)) for column in columns]
+    ticks = range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS))
+    slant = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 48 else {}
+    for tick in ticks:
+        if not any(point.step_s for point in columns[tick]):
+            write(axes, tick, 0.5, "nothing fits", rotation=90, transform=axes.get_xaxis_transform())
+    axes.set_xticks(ticks, [labels[tick] for tick in ticks], **slant)
+    axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    if panel is _GAIN:
+        gains = [point.reallocation_gain or 1 for column in columns for point in column]
+        axes.axhline(1, color=_STATIC["color"], linestyle="--")
+        axes.set_ylim(0.97 * min(1, *gains), 1.03 * max(gains))
+    axes.grid(alpha=0.3)
+    is_bound = panel.has_range and are_upper_bounds(point for column in columns for point in column)
+    label(axes, f"{panel.title}: an upper bound" if is_bound else panel.title, key)
