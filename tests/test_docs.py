@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 COMMANDS = typer.main.get_command(app).commands
 # Every example on these pages is quick, and needs only the clone.
-RUN_PAGES = ("commands.md", "inspecting.md")
+RUN_PAGES = ("commands.md", "inspecting.md", "sweeps.md")
 
 
 def examples(page, language):

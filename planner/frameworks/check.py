@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
+from realplan.planner.cost.profile.discovery import ProfileSource
 from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
 from realplan.planner.cost.step.rounding import describe_need, rough_gib
 from realplan.planner.errors import DoesNotFitError, InputError
@@ -17,9 +17,12 @@ from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.registry import dialect_named
 from realplan.planner.frameworks.reading.reader import GivenFacts, Reading, read
 from realplan.planner.frameworks.reading.sources import load_config, words_of
+from realplan.planner.frameworks.search import correction_for
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial
+from realplan.planner.plan import view_of
 from realplan.planner.report.blocks import Block, Heading, Paragraph
 from realplan.planner.report.headline import headline, with_range
+from realplan.planner.report.overview import details
 from realplan.planner.spec.job import Job
 
 REJECTED_STATUS = 4
@@ -108,8 +111,11 @@ class Verdict:
         notes, plan = self.reading.notes, self.reading.plan
         unmodelled = [f"{setting}: may mean {_EFFECTS[effect]}" for setting, effect in notes.unmodelled.items()]
         caveats = (*_listed("Not modelled", unmodelled), *_listed("Assumed", notes.assumptions))
-        answers = [block.in_terminal() for block in (*self._answers(), *self._changes(), *caveats)]
-        return Group(*answers, "", plan) if plan else Group(*answers)
+        blocks = [*self._answers(), *self._changes(), *caveats]
+        if plan:
+            view = view_of(plan)
+            blocks += [Heading(view.title), *details(view)]
+        return Group(*(block.in_terminal() for block in blocks))
 
     def _answers(self) -> Iterator[Block]:
         title, prediction = f"{self.dialect.title} {self.dialect.version}", self.prediction
@@ -123,14 +129,19 @@ class Verdict:
         if not self.limits:
             used, host = prediction.peak_host_memory_gib, prediction.host_memory_limit_gib
             yield Paragraph(f" - At the peak, {prediction.describe_peak()}")
-            yield Paragraph(f" - A node needs {describe_need(used, host)} of host memory, and has {rough_gib(host)}")
+            if used:
+                need = describe_need(used, host)
+                yield Paragraph(f" - Offloading needs {need} of a node's host memory, which has {rough_gib(host)}")
         yield from headline(prediction)
 
+    @property
+    def _works(self) -> bool:
+        return self.valid and not self.limits
+
     def _changes(self) -> Iterator[Block]:
-        works = self.valid and not self.limits
         if self.suggestions:
-            yield from _listed("Faster" if works else "To make it run", map(self._advice, self.suggestions))
-        elif works:
+            yield from _listed("Faster" if self._works else "To make it run", map(self._advice, self.suggestions))
+        elif self._works:
             yield Paragraph(f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}.")
         else:
             yield Paragraph("No small change was found that makes it run.")
@@ -141,7 +152,8 @@ class Verdict:
         devices = f" on {facts['devices']} GPUs" if facts["devices"] != self.reading.job.cluster.devices else ""
         step = with_range(trial.step_s, prediction.uncertainty, "s")
         close = ", close to the memory limit" if prediction.near_memory_limit else ""
-        return f"{step} a step and {rough_gib(prediction.peak_memory_gib)} GiB{devices}{close}: {facts['change']}"
+        gain = f"{self.prediction.step_s / trial.step_s:.2f}x as fast, " if self.prediction and self._works else ""
+        return f"{gain}{step} a step and {rough_gib(prediction.peak_memory_gib)} GiB{devices}{close}: {facts['change']}"
 
 
 def _listed(title: str, items: Iterable[str]) -> list[Block]:
@@ -167,16 +179,18 @@ def check(
     facts = GivenFacts(config.origin, device, overrides)
     reading = read(dialect, config, facts, notes)
     if profile:
-        facts = replace(facts, profile=profile_for(reading.job, profile))
+        facts = replace(facts, profile=correction_for(dialect, reading.job, profile))
         reading = replace(read(dialect, config, facts), notes=notes)
     config.note_misspellings(notes)
-    notes.assumptions += _assumed_of(reading.job, overrides)
+    priced = facts.profile.with_observed_lengths(reading.job) if facts.profile else reading.job
+    notes.assumptions += _assumed_of(priced, overrides)
     return Verdict(dialect, config, reading, Adviser(dialect, config, facts, reading).suggestions() if advise else [])
 
 
 def _assumed_of(job: Job, overrides: Sequence[str]) -> Iterator[str]:
     for part, length in job.lengths:
-        if not any(override.strip().startswith((f"lengths.{part}", "lengths=")) for override in overrides):
+        is_given = any(override.strip().startswith((f"lengths.{part}", "lengths=")) for override in overrides)
+        if length.is_at_cap and not is_given:
             yield f"Every {part} has {length.max:,} tokens, the worst case (--set lengths.{part}.mean=N)."
     if not job.cluster.host_memory_gib:
         host_gib = job.cluster.datasheet.host_memory_gib

@@ -31,6 +31,13 @@ class Choice:
         """Say whether the slow end of the point's range is within the deadline too."""
         return self._is_in_time(point.run_hours and point.run_hours * point.prediction.uncertainty.high)
 
+    def verdict(self, point: Point) -> str:
+        """Say in a word how the point's range lies to the deadline."""
+        if self.meets(point):
+            return "yes" if self.safely_meets(point) else "at risk"
+        may_meet = self._is_in_time(point.run_hours and point.run_hours * point.prediction.uncertainty.low)
+        return "unlikely" if may_meet else "no"
+
     @property
     def cheapest(self) -> Point | None:
         return self._cheapest_of(filter(self.meets, self.runs))

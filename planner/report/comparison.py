@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table, View
 from realplan.planner.report.drawing import draw_comparison
-from realplan.planner.report.givens import assumed_links, model_table
+from realplan.planner.report.givens import assumed_hardware, model_table
 from realplan.planner.report.headline import describe_step, explain_ranges, fullness, memory_warnings, with_range
 from realplan.planner.report.overview import options_of
 from realplan.planner.report.plan_view import PlanView
@@ -52,7 +52,7 @@ class Comparison(View):
             for warning in memory_warnings(view.prediction)
         ]
         views = list(self._views.values())
-        notes = [explain_ranges(view.prediction for view in views), *dict.fromkeys(map(assumed_links, views))]
+        notes = [explain_ranges(view.prediction for view in views), *dict.fromkeys(map(assumed_hardware, views))]
         timelines = Picture("The plans' timelines", self.figure)
         return [*tables, *warnings, *map(Paragraph, filter(None, notes)), model_table(views), timelines]
 

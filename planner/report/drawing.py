@@ -55,7 +55,7 @@ def kinds_for(view: PlanView) -> list[str]:
     shown = {
         "transfers": bool(view.reallocations),
         "schedule": any(run.layout.pp > 1 for run in _scheduled_runs(view).values()),
-        **dict.fromkeys(("convergence", "baselines"), view.search is not None),
+        **dict.fromkeys(("convergence", "baselines"), view.search is not None and not view.job.framework),
     }
     return [kind for kind in KINDS if shown.get(kind, True)]
 

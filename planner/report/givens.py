@@ -1,4 +1,4 @@
-"""Shows what predictions take as given: the models' sizes, the source of their times, and the links they assume."""
+"""Shows what predictions take as given: the models' sizes, the source of their times, and assumed hardware."""
 
 from collections.abc import Sequence
 
@@ -37,13 +37,17 @@ def price_source(view: PlanView) -> str:
     sentences = [f"Priced from {source} (network: {prediction.network_basis})."]
     if logged := view.costs.logged:
         sentences.append(f"Corrected by a log of {logged.framework}: {describe_logged(logged)}.")
-    if profile and profile.observed and view.job.lengths == profile.observed.lengths:
-        sentences.append(f"Lengths are the {'log' if logged else 'run'}'s: {describe_lengths(view.job.lengths)}.")
+    if profile and profile.observed:
+        whose = "the log's" if logged else "the run's"
+        if view.job.lengths == profile.observed.lengths:
+            sentences.append(f"Lengths are {whose}: {describe_lengths(view.job.lengths)}.")
+        else:
+            sentences.append(f"Lengths are this job's, and not {whose}, whose job stated other ones.")
     return " ".join(sentences)
 
 
-def assumed_links(view: PlanView) -> str:
-    """Name the links of a user's own device that neither the job states nor a profile measured, if there are any."""
+def assumed_hardware(view: PlanView) -> str:
+    """Name the links and host memory of a user's own device that neither the job states nor a profile measured."""
     cluster, sheet, profile = view.job.cluster, view.job.cluster.datasheet, view.costs.profile
     if isinstance(cluster.device, str):
         return ""
@@ -55,4 +59,7 @@ def assumed_links(view: PlanView) -> str:
         links.append(f"{sheet.inter_node_gbyte_s:g} GB/s between nodes (cluster.inter_node_gbyte_s)")
     if ("host_copy", "intra_node") not in timed:
         links.append(f"{sheet.host_gbyte_s:g} GB/s to its host")
-    return f"Links assumed for each {cluster.device_name}: {listed(links)}." if links else ""
+    sentences = [f"Links assumed for each {cluster.device_name}: {listed(links)}."] if links else []
+    if not (cluster.host_memory_gib or (profile and profile.host_memory_gib)):
+        sentences.append(f"Host memory assumed: {sheet.host_memory_gib:,.0f} GiB a node (cluster.host_memory_gib).")
+    return " ".join(sentences)

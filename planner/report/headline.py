@@ -38,7 +38,7 @@ def explain_ranges(predictions: Iterable[Prediction]) -> str:
     if doubts := dict.fromkeys(doubt for each in predictions for doubt in each.doubts):
         sentences.append(f"It is widened for {listed(list(doubts))}.")
     if any(each.step_is_upper_bound for each in predictions):
-        sentences.append("For typical responses, which are shorter than their cap, set lengths.response.mean.")
+        sentences.append("The upper bound is for responses that all reach their cap; set lengths.response.mean.")
     return " ".join(sentences)
 
 
@@ -53,10 +53,8 @@ def memory_warnings(prediction: Prediction, peak_gib: float | None = None) -> li
     warnings, peak_gib = [], peak_gib or prediction.peak_memory_gib
     if prediction.is_near_device_limit(peak_gib):
         free, margin = _percent_free(peak_gib, prediction.memory_limit_gib), prediction.memory_margin
-        advice = f"cluster.memory_margin asks for {100 * margin:g}%."
-        if margin < LEAST_SAFE_SHARE:
-            advice = "Search with a larger cluster.memory_margin."
-        warnings.append(f"Close to the memory limit: {free} of a device is free, so a real run may run out. {advice}")
+        asked = f", less than the {100 * margin:g}% of cluster.memory_margin" if margin >= LEAST_SAFE_SHARE else ""
+        warnings.append(f"Close to the memory limit: {free} of a device is free{asked}, so a real run may run out.")
     if prediction.near_host_limit:
         free = _percent_free(prediction.peak_host_memory_gib, prediction.host_memory_limit_gib)
         warnings.append(

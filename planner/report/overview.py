@@ -4,13 +4,14 @@ from functools import partial
 
 from rich.text import Text
 
+from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.cost.step.rounding import rough_gib, rough_seconds
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table
 from realplan.planner.report.drawing import draw_plan
 from realplan.planner.report.explanation import why
-from realplan.planner.report.givens import assumed_links, model_table, price_source
+from realplan.planner.report.givens import assumed_hardware, model_table, price_source
 from realplan.planner.report.headline import explain_ranges, fullness, headline
 from realplan.planner.report.plan_view import PlanView, activity_of
 from realplan.planner.report.search_summary import search_blocks
@@ -23,25 +24,28 @@ _MARKS = {"reallocation": ">", "offload": "~", "data": "+", "reward function": "
 
 
 def overview(view: PlanView) -> list[Block]:
+    return [Paragraph(view.title, "title"), _fit(view.prediction), *headline(view.prediction), *details(view)]
+
+
+def details(view: PlanView) -> list[Block]:
+    """Return all of the overview that follows its headline."""
     timeline = Picture("The timeline of a step", partial(draw_plan, view, "timeline"), _sketch(view))
     searched = search_blocks(view.search, view.prediction.step_s) if view.search else []
-    return [*_summary(view), model_table([view]), _calls(view), timeline, *why(view), *searched]
+    return [*_notes(view), model_table([view]), _calls(view), timeline, *why(view), *searched]
 
 
-def _summary(view: PlanView) -> list[Block]:
-    prediction = view.prediction
-    allowance = rough_gib((prediction.peak.total_bytes - prediction.peak.tensor_bytes) / GIB)
+def _fit(prediction: Prediction) -> Paragraph:
+    if not prediction.fits:
+        return Paragraph(f"Does not fit: {prediction.shortfall()}", "alarm")
+    overheads = f"{rough_gib((prediction.peak.total_bytes - prediction.peak.tensor_bytes) / GIB)} of it overheads"
+    return Paragraph(f"Predicted to fit: about {fullness(prediction)} on the fullest device, {overheads}.")
+
+
+def _notes(view: PlanView) -> list[Block]:
     unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
-    notes = price_source(view), assumed_links(view), f"No call uses {unused:,} of the devices." if unused else ""
-    return [
-        Paragraph(view.title, "title"),
-        Paragraph(f"Predicted to fit: about {fullness(prediction)} on the fullest device, {allowance} of it overheads.")
-        if prediction.fits
-        else Paragraph(f"Does not fit: {prediction.shortfall()}", "alarm"),
-        *headline(prediction),
-        Paragraph(explain_ranges([prediction])),
-        *map(Paragraph, filter(None, notes)),
-    ]
+    idle = f"No call uses {unused:,} of the devices." if unused else ""
+    notes = explain_ranges([view.prediction]), price_source(view), assumed_hardware(view), idle
+    return [Paragraph(note) for note in notes if note]
 
 
 def _calls(view: PlanView) -> Table:

@@ -80,6 +80,8 @@ class PlanView:
             raise InputError(
                 "this plan was loaded or changed; only one from realplan.search has baselines and a history"
             )
+        if self.job.framework:
+            raise InputError("a search for a framework has no baselines and keeps no history; search without one")
         return self.search
 
     @cached_property

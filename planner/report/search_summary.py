@@ -84,5 +84,7 @@ def search_blocks(summary: SearchSummary, step_s: float) -> list[Block]:
             f" {verdict} Without fusion, the best plan takes {seconds(unfused.step_s)}, "
             f"and is within {percent_above(*unfused)} of the best possible."
         )
+    if not rows:
+        return [Heading("The search"), Paragraph(proof)]
     table = Table(("baseline", "predicted step", "over this plan"), rows)
     return [Heading("The search"), Paragraph(proof), table, *map(Paragraph, notes)]

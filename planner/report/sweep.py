@@ -1,6 +1,8 @@
 """Shows a sweep's results as tables, a few sentences and a figure."""
 
 import io
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +14,7 @@ from realplan.planner.io.files import check_writable, write_bytes
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table, View
 from realplan.planner.report.cheapest import Choice
 from realplan.planner.report.drawing import draw_sweep
-from realplan.planner.report.givens import assumed_links, model_table, price_source
+from realplan.planner.report.givens import assumed_hardware, model_table, price_source
 from realplan.planner.report.headline import explain_ranges, with_range
 from realplan.planner.report.records import flattened
 from realplan.planner.report.sweep_point import Point as Point
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from realplan.planner.report.figures.canvas import Canvas
 
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
+_LONGEST_TITLE = 14
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,11 +61,7 @@ class Sweep(View):
             return ["Nothing fits at any point" + (", so none meets the deadline." if self.deadline_hours else ".")]
         findings = self._choice.findings()
         if len({point.devices for point in self.points}) > 1:
-            thriftiest = min(fitting, key=lambda point: point.device_hours_per_step or 0)
-            fewest = min(point.devices for point in fitting)
-            findings.append(
-                f"The fewest devices that fit are {fewest:,}; {thriftiest.devices:,} take the fewest device-hours."
-            )
+            findings += _on_sizes(fitting)
         return findings + self._on_reallocation([point for point in fitting if point.is_native])
 
     def figure(self) -> "Canvas":
@@ -94,21 +93,18 @@ class Sweep(View):
         views = [point.view for point in self.points if point.view]
         blocks: list[Block] = [self._steps_table(), *([self._runs_table()] if self._choice.runs else [])]
         blocks += map(Paragraph, self.findings())
-        if close := "; ".join(
-            point.label for point in self.points if point.view and point.prediction.near_memory_limit
-        ):
-            blocks.append(
-                Paragraph(f"Close to the memory limit, so that a real run may run out, at: {close}.", "alarm")
-            )
+        if close := [point.label for point in self.points if point.view and point.prediction.near_memory_limit]:
+            warning = f"Close to the memory limit, so that a real run may run out, at: {'; '.join(close)}."
+            blocks.append(Paragraph(warning, "alarm"))
         if views:
-            notes = [explain_ranges(view.prediction for view in views), *map(assumed_links, views)]
+            notes = [explain_ranges(view.prediction for view in views), *map(assumed_hardware, views)]
             notes += [price_source(view) for view in views if view.costs.profile]
             blocks += [*map(Paragraph, filter(None, dict.fromkeys(notes))), model_table(views)]
         return [*blocks, Picture("The sweep", self.figure)]
 
     @property
     def _keys_title(self) -> str:
-        return ",\n".join(key.replace(".", ".\n") for key in self.keys)
+        return ",\n".join(key.replace(".", ".\n") if len(key) > _LONGEST_TITLE else key for key in self.keys)
 
     def _steps_table(self) -> Table:
         step = "predicted step,\nan upper bound" if are_upper_bounds(self.points) else "predicted step"
@@ -126,16 +122,24 @@ class Sweep(View):
         if any(point.run_cost for point in choice.runs):
             columns["cost"] = [_ranged(point, point.run_cost) for point in choice.runs]
         if self.deadline_hours:
-            columns[f"within\n{self.deadline_hours:g} h"] = [
-                "yes" if choice.safely_meets(point) else "at risk" if choice.meets(point) else "no"
-                for point in choice.runs
-            ]
+            columns[f"within\n{self.deadline_hours:g} h"] = [choice.verdict(point) for point in choice.runs]
         return Table(list(columns), [Row(cells) for cells in zip(*columns.values(), strict=True)])
 
     def save_figure(self, path: Path) -> None:
         image = io.BytesIO()
         self.figure().savefig(image, format=path.suffix[1:].lower(), dpi=110)
         write_bytes(path, image.getvalue())
+
+
+def _on_sizes(fitting: list[Point]) -> Iterator[str]:
+    """Name the smallest and the thriftiest size. Devices of different types do not compare, so each has its own."""
+    by_device: dict[str, list[Point]] = defaultdict(list)
+    for point in fitting:
+        by_device[point.view.job.cluster.device_name if point.view else ""].append(point)
+    for device, points in by_device.items():
+        thriftiest = min(points, key=lambda point: point.device_hours_per_step or 0).devices
+        fewest, opening = min(point.devices for point in points), f"On {device}, the" if len(by_device) > 1 else "The"
+        yield f"{opening} fewest devices that fit are {fewest:,}; {thriftiest:,} take the fewest device-hours."
 
 
 def _step_cells(point: Point) -> list[str]:

@@ -71,7 +71,12 @@ class Length(Section):
 
     @model_serializer(mode="wrap")
     def _constant_as_number(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        return serialize(self) if self.mean or self.median or self.percentiles else self.max
+        return self.max if self.is_at_cap else serialize(self)
+
+    @property
+    def is_at_cap(self) -> bool:
+        """Say whether only the cap is known, so that every sequence is taken to reach it."""
+        return not (self.mean or self.median or self.percentiles)
 
     def quantile(self, fraction: float) -> float:
         """Return the length that this fraction of the sequences does not exceed, for 0 < fraction < 1."""

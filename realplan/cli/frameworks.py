@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -74,7 +75,12 @@ def _refuse_own_options(words: list[str], is_launch: bool) -> None:
     A whole launch may begin with a program, such as docker or srun, that has some of the same options.
     """
     ours = ("--set", "--json") if is_launch else ("--set", "--json", "--device", "--env", "--framework", "--out")
-    if option := next((name for word in words if (name := word.partition("=")[0]) in ours), None):
+    option = next((name for word in words if (name := word.partition("=")[0]) in ours), None)
+    # Megatron, srun and docker have a --profile too, but none of theirs names a JSON file.
+    pairs = (*words, *map("=".join, pairwise(words)))
+    if any(pair.startswith("--profile=") and pair.lower().endswith(".json") for pair in pairs):
+        option = "--profile"
+    if option:
         raise InputError(f"{option} stands after --, among the framework's settings; move it before the --")
 
 

@@ -79,6 +79,18 @@ def test_a_dead_draft_makes_room_before_the_disk_is_checked(plan, tmp_path, with
     assert asked == [1]
 
 
+@pytest.mark.parametrize(("spare", "warns"), [(1.02, True), (1.5, False)])
+def test_a_run_warns_before_it_starts_of_a_plan_close_to_the_memory_limit(
+    plan, tmp_path, without_workers, caplog, spare, warns
+):
+    plan.save(tmp_path / "plan.yaml")
+    tight = realplan.load_plan(tmp_path / "plan.yaml", [f"cluster.memory_gib={spare * plan.predict().peak_memory_gib}"])
+    before = []
+    without_workers(lambda folder: before.append(caplog.text) or [])
+    realplan.run(tight, out=tmp_path / "run")
+    assert ("Close to the memory limit" in before[0]) == warns
+
+
 @pytest.mark.parametrize(("saved_step", "words"), [(3, "The trained actor is in"), (2, "does not hold the last step")])
 def test_only_the_last_steps_actor_is_called_the_result(plan, tmp_path, without_workers, caplog, saved_step, words):
     def finish(folder):

@@ -26,7 +26,10 @@ def profile_for(job: Job, named: ProfileSource | None) -> Profile | None:
     profile = named if isinstance(named, Profile) else Profile.load(Path(named))
     if mismatch := profile.mismatch(job):
         label = "the profile" if isinstance(named, Profile) else named
-        raise InputError(f"{label}: {mismatch}; run 'realplan profile' for this job, or plan without a profile")
+        advice = "run 'realplan profile' for this job"
+        if profile.logged:
+            advice = f"use it with 'check' or '--for {profile.logged.framework}' on {profile.device}"
+        raise InputError(f"{label}: {mismatch}; {advice}, or plan without a profile")
     return profile
 
 

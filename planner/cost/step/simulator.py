@@ -42,7 +42,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         LayoutBatch.of(costs, run.call.model, run.layout).layers.measured or costs.observed_slowdown(run.call) != 1
         for run in program.runs
     )
-    job, response = costs.job, costs.job.lengths.response
+    job = costs.job
     return Prediction(
         step_s=step_s,
         peak=max(peaks, key=lambda peak: peak.total_bytes),
@@ -55,7 +55,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         network_basis=costs.network.basis,
         calls=_calls(timeline, peaks),
         uncertainty=uncertainty_of(costs, program),
-        step_is_upper_bound=not (response.mean or response.median or response.percentiles),
+        step_is_upper_bound=job.lengths.response.is_at_cap,
         models=model_sizes(job),
         steps=job.training.steps,
         devices=job.cluster.devices,

@@ -41,17 +41,22 @@ def sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | 
     places = list(dict.fromkeys(repr(point.setting[keys[0]]) for point in points))
     lines: dict[str, list[Point]] = defaultdict(list)
     for point in points:
-        lines[repr([point.setting[key] for key in keys[1:]])].append(point)
+        lines[_line_of(keys, point)].append(point)
     styles = [{"marker": m, "color": c} for (m, c), _ in zip(cycle(product(_MARKERS, _COLOURS)), lines)]
     key = [
         Line2D([], [], label=_name(keys, line[0]), **style) for line, style in zip(lines.values(), styles, strict=True)
     ]
 
-    def place(point: Point) -> int:
+    def column(point: Point) -> int:
         return places.index(repr(point.setting[keys[0]]))
 
-    optional = [panel for panel in (_GAIN, _HOURS, _COST) if any(getattr(point, panel.quantity) for point in points)]
-    panels = [_STEP, _TOKENS, _DEVICE_HOURS, *optional]
+    def place(point: Point) -> float:
+        """Set the lines a little apart, so that their ranges do not hide each other."""
+        from_middle = list(lines).index(_line_of(keys, point)) - (len(lines) - 1) / 2
+        return column(point) + from_middle * min(0.08, 0.5 / len(lines))
+
+    empty = [panel for panel in (_GAIN, _HOURS, _COST) if not any(getattr(point, panel.quantity) for point in points)]
+    panels = [panel for panel in (_STEP, _GAIN, _TOKENS, _DEVICE_HOURS, _HOURS, _COST) if panel not in empty]
     rows = math.ceil(len(panels) / 2)
     figure = new_canvas(2.7 * rows)
     axes_of = {panel: figure.add_subplot(rows, 2, number) for number, panel in enumerate(panels, start=1)}
@@ -68,11 +73,15 @@ def sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | 
         name = "the cheapest in time" if deadline_hours else "the cheapest"
         key += axes_of[panel].plot([place(cheapest)], [value], label=name, **_CHEAPEST)
 
-    columns = [[point for point in points if place(point) == index] for index in range(len(places))]
+    columns = [[point for point in points if column(point) == index] for index in range(len(places))]
     for panel, axes in axes_of.items():
         _frame(axes, panel, keys[0], columns)
     figure.add_handles(key)
     return figure
+
+
+def _line_of(keys: Sequence[str], point: Point) -> str:
+    return repr([point.setting[key] for key in keys[1:]])
 
 
 def _name(keys: Sequence[str], point: Point) -> str:
@@ -80,7 +89,7 @@ def _name(keys: Sequence[str], point: Point) -> str:
     return literal(shortened(settings, 100)) or "searched plan"
 
 
-def _draw(axes: Axes, panel: _Panel, places: list[int], line: Sequence[Point], style: Style) -> None:
+def _draw(axes: Axes, panel: _Panel, places: list[float], line: Sequence[Point], style: Style) -> None:
     values = [getattr(point, panel.quantity) or math.nan for point in line]
     axes.plot(places, values, zorder=3, **style)
     if panel.has_range:

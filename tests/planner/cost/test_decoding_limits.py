@@ -4,6 +4,7 @@ The model has 15 GB of weights that a step reads, which takes 5 ms at 3.35 TB/s,
 does about 300 FLOPs in the time that it reads a byte, so a batch of that order is where arithmetic catches up.
 """
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -89,7 +90,8 @@ def test_a_report_names_the_limit_and_does_not_call_decoding_compute():
     text = explanation(job_of(8, response=4096))
     assert "Decoding in actor_generate is bound by memory bandwidth" in text
     assert "actor_generate" not in text.partition("Compute limits")[2].partition(".")[0]
-    assert "% prefill and decoding" in text.partition("The devices' time is")[2].partition(",")[0]
+    shares = {use: int(share) for share, use in re.findall(r"(\d+)% (compute|prefill and decoding)", text)}
+    assert shares["prefill and decoding"] > 5 * shares.get("compute", 0)
 
 
 def test_a_report_blames_the_host_where_a_small_model_has_no_graphs():

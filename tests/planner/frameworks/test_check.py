@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -6,9 +7,13 @@ from typer.testing import CliRunner
 
 from realplan import InputError, load_plan
 from realplan.cli import app
+from realplan.planner.correction import profile_of_the_preset
+from realplan.planner.cost.profile.file import Logged, Observed
 from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.dialects.model_paths import shape_name
 from realplan.planner.frameworks.export import export
+from realplan.planner.report.terminal import as_text
+from realplan.planner.spec.lengths import Lengths
 from tests.planner.frameworks.configs import FILES, REAL_LENGTHS, A
 
 GIB = 2**30
@@ -147,9 +152,58 @@ def test_vllm_needs_a_cache_for_one_sequence_of_its_own_cap(checked):
     assert "max_model_len" in two.limits[0]
 
 
-@pytest.mark.parametrize("words", ["verl.sh -- --set x=1", "verl.sh -- --env=N=2", "-- python train.py --set x=1"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "verl.sh -- --set x=1",
+        "verl.sh -- --env=N=2",
+        "-- python train.py --set x=1",
+        "verl.sh -- --profile p.json",
+        "-- python train.py --profile=p.json",
+    ],
+)
 def test_an_option_of_ours_among_the_frameworks_settings_is_refused(words):
     assert "move it before the --" in str(CliRunner().invoke(app, ["check", "--device=h100", *words.split()]).exception)
+
+
+def test_the_profile_options_of_megatron_and_srun_are_not_taken_for_ours(checked, tmp_path):
+    launch = (
+        f"python -m verl.trainer.main_ppo {A}.rollout.name=vllm {A}.model.path=Qwen3-0.6B algorithm.adv_estimator=rloo"
+    )
+    for words in (f"{tmp_path}/slime.sh -- --profile --profile-step-start 2", f"-- srun --profile=all {launch}"):
+        result = CliRunner().invoke(app, ["check", "--device=h100", "--json", *words.split()])
+        assert "valid" in json.loads(result.stdout)
+
+
+def test_a_logs_correction_prices_a_check_and_replaces_the_assumed_lengths(checked, tmp_path):
+    plain = checked("verl.sh")
+    job = plain.reading.job
+    seen = Lengths.parse({part: {"mean": 100, "max": length.max} for part, length in job.lengths}, "seen")
+    logged = Logged(framework="verl", calls={"actor_generate": 2})
+    observed = Observed(assumed_lengths=job.lengths, lengths=seen, slowdowns=(), logged=logged)
+    profile_of_the_preset(job).model_copy(update={"observed": observed}).save(tmp_path / "log.json")
+
+    line = ["check", str(tmp_path / "verl.sh"), "--device=h100", "--json", "--profile", str(tmp_path / "log.json")]
+    corrected = json.loads(CliRunner().invoke(app, line).stdout)
+    stated = checked("verl.sh", overrides=["lengths.prompt.mean=100", "lengths.response.mean=100"]).to_dict()
+    generation_s = [each["calls"]["actor_generate"]["time_s"] for each in (corrected, stated)]
+    assert generation_s[0] == pytest.approx(2 * generation_s[1])
+    for verdict, is_at_cap in ((plain.to_dict(), True), (corrected, False)):
+        assert verdict["step_is_upper_bound"] == is_at_cap
+        assert any("the worst case" in assumption for assumption in verdict["assumptions"]) == is_at_cap
+
+    with pytest.raises(InputError, match="times realplan's own layers"):
+        checked("verl.sh", profile=profile_of_the_preset(job))
+    with pytest.raises(InputError, match="use it with 'check' or '--for verl' on h100"):
+        checked("verl.sh", device="a100", profile=tmp_path / "log.json")
+
+
+def test_a_config_close_to_the_memory_limit_is_warned_of_once(checked):
+    peak_gib = checked("verl.sh", f"{A}.rollout.gpu_memory_utilization=0.1").prediction.peak_memory_gib
+    for spare, warnings in ((1.02, 1), (1.2, 0)):
+        overrides = [f"cluster.memory_gib={spare * peak_gib}"]
+        verdict = checked("verl.sh", f"{A}.rollout.gpu_memory_utilization=0.2", overrides=overrides)
+        assert (verdict.exit_status, as_text(verdict).count("Close to the memory limit")) == (0, warnings)
 
 
 def test_an_engine_that_never_sleeps_keeps_its_fraction_during_training(checked):
@@ -279,7 +333,8 @@ def test_the_commands_from_a_launch_to_a_plan_and_back(tmp_path):
     words = shlex.split(realplan("export", plan, "--to", "verl").stdout)
     assert {"algorithm.adv_estimator=reinforce_plus_plus", f"{A}.rollout.gpu_memory_utilization=0.5"} <= set(words)
     page = realplan("check", "--device", "h100", "--", *words).stdout
-    assert f"Predicted step: {load_plan(plan).predict().step_s:.1f} s" in page
+    (step_s,) = re.findall(r"Predicted step: ([\d.]+) s \(.* to .* s\), an upper bound", page)
+    assert float(step_s) == pytest.approx(load_plan(plan).predict().step_s, rel=0.05)
 
     (script := tmp_path / "run.sh").write_text(FILES["verl.sh"])
     assert "would be lost" in str(realplan("check", script, "--device", "h100", "--out", script).exception)

@@ -1,5 +1,6 @@
 """A sweep's choice of a cluster, on points whose times are given."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -57,6 +58,23 @@ def test_the_cheapest_in_time_is_named(priced, hours, cheapest, safe, phrase):
     assert "Give each its price" not in findings
     meets = [hours and bool(step_s) and step_s <= hours for step_s in STEPS_S.values()]
     assert [each["meets_deadline"] for each in result["points"]] == meets
+
+
+def test_each_point_is_judged_by_where_the_deadline_falls_in_its_range(priced):
+    """The five runs take 10, 12, 5.5, 9 and 5.25 h, and each may take half as long or half as long again."""
+    verdicts = [
+        re.findall(r"\) +(yes|at risk|unlikely|no)$", repr(Sweep(KEYS, priced, hours)), re.M) for hours in (8, 5.4)
+    ]
+    assert verdicts == [
+        ["unlikely", "unlikely", "at risk", "unlikely", "yes"],
+        ["unlikely", "no", "unlikely", "unlikely", "at risk"],
+    ]
+
+
+def test_sizes_are_compared_only_within_a_type_of_device(priced):
+    findings = Sweep(KEYS, priced).findings()
+    assert "On a100, the fewest devices that fit are 16; 16 take the fewest device-hours." in findings
+    assert "On h100, the fewest devices that fit are 8; 8 take the fewest device-hours." in findings
 
 
 def test_a_slower_device_wins_where_it_is_cheap_enough():

@@ -163,7 +163,9 @@ def test_a_report_gives_the_models_and_the_links_that_it_assumed():
     assert "Links assumed" not in words(plan_with())
     assumed = words(plan_with(OWN_DEVICE, "cluster.nodes=2"))
     assert "each x1: 32 GB/s inside a node (cluster.intra_node_gbyte_s), 25 GB/s between nodes" in assumed
-    stated = words(plan_with(OWN_DEVICE, "cluster.intra_node_gbyte_s=300"))
+    assert "Host memory assumed: 1,024 GiB a node" in assumed
+    stated = words(plan_with(OWN_DEVICE, "cluster.intra_node_gbyte_s=300", "cluster.host_memory_gib=256"))
+    assert "Host memory assumed" not in stated
     assert "each x1: 32 GB/s to its host." in stated
 
 
@@ -182,3 +184,4 @@ def test_a_correction_from_a_log_is_shown_as_one(tmp_path):
     assert "Profiled" not in profile_summary(profile)
     other_lengths = realplan.load_plan(samples.plan(job=job), ["lengths.response=512"], profile)
     assert "responses of" not in words(other_lengths)
+    assert "not the log's" in words(other_lengths)

@@ -92,7 +92,7 @@ def test_the_deadline_decides_between_a_cheap_device_and_a_fast_one(tmp_path):
         assert result["cheapest"]["setting"] == {"cluster.device": device}
 
 
-def test_a_sweep_for_a_framework_finds_what_its_search_does_under_a_logs_correction():
+def test_a_sweep_for_a_framework_finds_what_its_search_does_under_a_logs_correction(tmp_path):
     lengths = realplan.load_job(SMALL).lengths
     logged = Logged(framework="verl", calls={"actor_generate": 3})
     observed = Observed(assumed_lengths=lengths, lengths=lengths, slowdowns=(), logged=logged)
@@ -101,6 +101,8 @@ def test_a_sweep_for_a_framework_finds_what_its_search_does_under_a_logs_correct
     assert corrected.job.framework.name == "verl"
     assert corrected.search.lower_bound_s <= corrected.predict().step_s
     assert corrected.predict().step_s > plain.predict().step_s
+    assert "baseline" not in repr(plain).lower()
+    assert "has no baselines" in samples.refusal(plain.figure, "baselines")
 
     result = realplan.sweep(SMALL, {"cluster.memory_gib": [1, 79.1]}, framework="verl", profile=profile)
     assert [point.step_s for point in result.points] == [None, pytest.approx(corrected.predict().step_s)]
@@ -108,6 +110,18 @@ def test_a_sweep_for_a_framework_finds_what_its_search_does_under_a_logs_correct
     assert "Corrected by a log of verl" in text
     assert "static" not in text
     assert "Reallocation" not in text
+
+    profile.save(tmp_path / "log.json")
+    job = str(samples.write(tmp_path / "job.yaml", SMALL))
+    options = ["--for", "verl", "--profile", str(tmp_path / "log.json"), "--json", "--out"]
+    searched, swept = (
+        json.loads(CliRunner().invoke(app, line, catch_exceptions=False).stdout)
+        for line in (
+            ["search", job, *options, str(tmp_path / "plan.yaml")],
+            ["sweep", job, "cluster.nodes=1", *options, str(tmp_path / "sweep.svg")],
+        )
+    )
+    assert searched["step_s"] == swept["points"][0]["step_s"] == pytest.approx(corrected.predict().step_s)
 
 
 @pytest.mark.parametrize(
