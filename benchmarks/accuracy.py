@@ -5,41 +5,16 @@ Run it as `python -m benchmarks.accuracy MEASUREMENTS`. It exits with 1 if a tar
 
 import argparse
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 import realplan
 from benchmarks import measurements
+from benchmarks.comparison import HEADER, Comparison, draw, markdown
+from benchmarks.real_steps.scores import real_steps
 
 LARGEST_JUDGED_NEMO = ("LLAMA3.1_8B", "Qwen3-30B3A", "Qwen3-32B")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    title: str
-    predicted: list[float]
-    measured: list[float]
-    median_target: float = np.inf
-    p90_target: float = np.inf
-    unit: str = "s"
-    note: str = ""
-    note_holds: bool = True
-
-    def error(self, quantile: float) -> float:
-        return float(np.quantile(np.abs(np.divide(self.predicted, self.measured) - 1), quantile))
-
-    @property
-    def is_met(self) -> bool:
-        return self.error(0.5) <= self.median_target and self.error(0.9) <= self.p90_target and self.note_holds
-
-    def __str__(self) -> str:
-        targets = " / ".join(f"{target:.0%}" for target in (self.median_target, self.p90_target) if target < np.inf)
-        verdict = f"{targets}: {'met' if self.is_met else 'MISSED'}" if targets else "none"
-        cells = (self.title, len(self.measured), f"{self.error(0.5):.1%}", f"{self.error(0.9):.1%}", verdict, self.note)
-        return "| " + " | ".join(map(str, cells)) + " |"
 
 
 def steps(title: str, cases: list[measurements.Case], *targets: float) -> Comparison:
@@ -90,25 +65,6 @@ def own_runtime(job: Path | None) -> list[Comparison]:
     ]
 
 
-def draw(comparisons: list[Comparison], path: Path) -> None:
-    rows = -(-len(comparisons) // 4)
-    figure = Figure(figsize=(13, 3.2 * rows), layout="constrained")
-    for index, comparison in enumerate(comparisons):
-        axes, values = figure.add_subplot(rows, 4, index + 1), comparison.predicted + comparison.measured
-        ends = np.array([min(values) / 1.3, max(values) * 1.3])
-        axes.fill_between(ends, 0.8 * ends, 1.2 * ends, color="0.88", label="within 20%")
-        axes.plot(ends, ends, color="0.5", linewidth=0.7)
-        axes.loglog(comparison.measured, comparison.predicted, ".", color="#0072b2")
-        axes.set(xlabel=f"measured ({comparison.unit})", ylabel=f"predicted ({comparison.unit})", xlim=ends, ylim=ends)
-        axes.set_title(comparison.title, fontsize=10)
-        for axis in (axes.xaxis, axes.yaxis):
-            ticks = [float(f"{tick:.2g}") for tick in np.geomspace(min(values), max(values), 4)]
-            axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
-            axis.set_ticks([], minor=True)
-    figure.axes[0].legend()
-    figure.savefig(path, dpi=80)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurements", type=Path, help="the folder of public measurements")
@@ -116,11 +72,13 @@ def main() -> None:
     parser.add_argument("--no-cpu", action="store_true", help="skip our own runtime, which takes minutes on idle cores")
     parser.add_argument("--cpu-job", type=Path, help="a PPO job on two CPU devices, in place of a small random model's")
     arguments = parser.parse_args()
-    comparisons = public(arguments.measurements) + ([] if arguments.no_cpu else own_runtime(arguments.cpu_job))
-    print("| Data | Rows | Median error | 90th percentile | Targets | Also |\n|---|---|---|---|---|---|")
-    print(*comparisons, sep="\n")
-    draw(comparisons, arguments.figure)
-    sys.exit(0 if all(comparison.is_met for comparison in comparisons) else 1)
+    scores = real_steps(arguments.measurements)
+    others = public(arguments.measurements) + ([] if arguments.no_cpu else own_runtime(arguments.cpu_job))
+    tables = [markdown(HEADER, (each.cells() for each in group)) for group in (scores.comparisons, others)]
+    print(tables[0], *scores.tables, tables[1], sep="\n\n")
+    comparisons = scores.comparisons + others
+    draw([comparison for comparison in comparisons if len(comparison.measured) > 1], arguments.figure)
+    sys.exit(0 if scores.are_rankings_met and all(comparison.is_met for comparison in comparisons) else 1)
 
 
 if __name__ == "__main__":

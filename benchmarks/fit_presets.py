@@ -5,10 +5,8 @@ come from training steps and generation. Every fit starts from the round figures
 """
 
 import argparse
-import subprocess
-import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +15,15 @@ from scipy.optimize import least_squares
 
 import realplan
 from benchmarks import measurements
+from benchmarks.literals import write_module
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.option_costs import price_options
 from realplan.planner.cost.hardware import fitted
 from realplan.planner.cost.hardware.constants import Common, Overheads, Preset
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
-from realplan.planner.cost.hardware.network import intra_node_s
+from realplan.planner.cost.hardware.network import Network, intra_node_s
 from realplan.planner.cost.model import CostModel
+from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import DATASHEETS
 from realplan.planner.units import GBYTE
 
@@ -43,7 +43,7 @@ def start() -> None:
     rounded = {field.name: 5e-6 if field.name.endswith("_s") else 0.7 for field in fields(Preset)}
     rounded |= {"wave_outputs": 1e5, "epilogue_depth": 100, "attention_ramp_tokens": 300, "expert_padding_tokens": 30}
     fitted.PRESETS = dict.fromkeys(GPUS, Preset(**rounded | {"sustained_share": 1, "training_attention_share": 1}))
-    fitted.COMMON = Common(20e-6, 0.7, 3e-6, 0.3, 50e-6)
+    fitted.COMMON = Common(20e-6, 0.7, 3e-6, 0.3, 50e-6, 0.5)
     fitted.ENGINES = {
         "megatron": Overheads(1.5, 10.0, exposed_share=0.5),
         "fsdp": Overheads(1.5, 12, exposed_share=0.2),
@@ -219,22 +219,19 @@ def fit_steps(folder: Path) -> None:
     put("megatron", step_s=get("vllm").step_s, tp_layer_s=get("vllm").tp_layer_s, sequence_s=OUR_SEQUENCE_S)
 
 
-def write() -> None:
-    def literal(constants: Any) -> str:
-        values = "".join(f"{name}={float(f'{value:.3g}')}, " for name, value in asdict(constants).items())
-        return f"{type(constants).__name__}({values})"
+def fit_congestion(folder: Path) -> None:
+    """The table has bus bandwidths, which count what each device passes on."""
+    rows = [row for row in measurements.read_table(folder, "comm_nanotron_h100_multinode") if row["nodes"] > 1]
+    names = {"AllReduce": "all_reduce", "AllGather": "all_gather", "ReduceScatter": "reduce_scatter"}
+    passed_on = [(1 + (row["op"] == "AllReduce")) * (1 - 1 / row["gpus"]) * row["size_mb"] * 1e6 for row in rows]
 
-    def mapping(table: dict[Any, Any]) -> str:
-        return "{" + "".join(f"{name!r}: {literal(constants)}, " for name, constants in table.items()) + "}"
+    def time_s(row: measurements.Row) -> Any:
+        network = Network(Cluster(device="h100", nodes=row["nodes"]), ())
+        alone_s = network.collective_s(names[row["op"]], row["size_mb"] * 1e6, row["gpus"], crosses=True)
+        return alone_s * network.congestion(row["nodes"])
 
-    Path(fitted.__file__).write_text(
-        '"""Holds what benchmarks/fit_presets.py fitted. docs/cost-model.md credits the measurements."""\n\n'
-        "from realplan.planner.cost.hardware.constants import Common, Overheads, Preset\n"
-        "from realplan.planner.spec.layout import Engine\n\n"
-        f"PRESETS = {mapping(fitted.PRESETS)}\n\nCOMMON = {literal(fitted.COMMON)}\n\n"
-        f"ENGINES: dict[Engine, Overheads] = {mapping(fitted.ENGINES)}\n"
-    )
-    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", fitted.__file__], check=True)
+    measured_s = np.divide(passed_on, [row["bandwidth_gb_s"] * GBYTE for row in rows])
+    fit("congestion", of("common", "congestion_exponent"), lambda: np.array([*map(time_s, rows)]), measured_s)
 
 
 def main() -> None:
@@ -248,7 +245,9 @@ def main() -> None:
     fit_experts(folder)
     fit_vidur(folder)
     fit_steps(folder)
-    write()
+    fit_congestion(folder)
+    constants = {"PRESETS": fitted.PRESETS, "COMMON": fitted.COMMON, "ENGINES: dict[Engine, Overheads]": fitted.ENGINES}
+    write_module(fitted, "benchmarks/fit_presets.py", "Common, Overheads, Preset", constants)
 
 
 if __name__ == "__main__":

@@ -30,11 +30,23 @@ _UNSTATED: dict[str, Row] = {
     | {"train_engine": "megatron", "dynamic_batch": True, "max_tokens_per_gpu": 28_672},
     "summary.json": {"rollout_tp": 4},
 }
+# The rollout's share of a device, where a row's own script differs from the others of its file.
+_OWN_FRACTIONS = {
+    "dapo7b": {16: 0.6, 18: 0.75, 19: 0.7, 22: 0.5},
+    "dapo_moe30b": {2: 0.8, 3: 0.8, 4: 0.8, 5: 0.8, 6: 0.8, 7: 0.7},
+    "dapo_moe235b": {3: 0.6},
+}
+_OWN_SETTINGS = {
+    f"practice-{file}-{line}": {"rollout_mem_fraction": fraction}
+    for file, fractions in _OWN_FRACTIONS.items()
+    for line, fraction in fractions.items()
+}
 
 
 def completed(row: Row) -> Row:
     """Return a row with its empty cells filled from the source's scripts. The rest take the framework's defaults."""
     unstated, notes = _UNSTATED.get(row["path"].rpartition("/")[2], {}), (row["notes"] or "").lower()
+    unstated = unstated | _OWN_SETTINGS.get(row["id"], {})
     row = row | {key: value for key, value in unstated.items() if row.get(key) is None}
     if "cuda graph" in notes:
         row["enforce_eager"] = False

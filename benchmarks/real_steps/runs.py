@@ -1,12 +1,17 @@
 """Pairs each published run's measured stages with the plan that `check` reads from its launch."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.measurements import Row, read_table
 from benchmarks.real_steps.launches import completed, dialect_of, launch_of
 from realplan.planner.correction import repriced
-from realplan.planner.diagnosis.correction import with_lengths
+from realplan.planner.cost.profile.file import Logged, Observed
+from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.diagnosis.correction import correction_of, with_lengths
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
 from realplan.planner.diagnosis.tail import fitted_length
 from realplan.planner.errors import InputError
@@ -65,17 +70,43 @@ class Run:
             stages_s["gen"] -= stages_s["update_weights"]
         return stages_s
 
-    def predicted_s(self, plan: Plan | None = None) -> dict[str, float]:
-        """Return the same stages as the constants now predict them, for this run's plan or a corrected one."""
-        if not (plan := plan or self.plan):
-            return {}
-        stages_s = comparable(predicted_stages(repriced(plan, plan.profile)), self.measured_s)
+    @property
+    def lengths(self) -> Lengths:
+        return self._observed.lengths
+
+    def prediction(self) -> Prediction:
+        return self._priced().predict()
+
+    def predicted_s(self, logged: Logged | None = None) -> dict[str, float]:
+        """Return the measured stages as the constants now predict them, under another run's correction if given."""
+        stages_s = comparable(predicted_stages(self._priced(logged)), self.measured_s)
         return {stage: stages_s[stage] for stage in self.measured_s}
+
+    def correction(self) -> Logged | None:
+        """Return what `diagnose` would learn from this run's log."""
+        return correction_of(self._priced(), self.lengths, self.measured_s).logged
+
+    @property
+    def _observed(self) -> Observed:
+        assert self.plan and self.plan.profile and self.plan.profile.observed
+        return self.plan.profile.observed
+
+    def _priced(self, logged: Logged | None = None) -> Plan:
+        assert self.plan and self.plan.profile
+        observed = self._observed.model_copy(update={"logged": logged})
+        return repriced(self.plan, self.plan.profile.model_copy(update={"observed": observed}))
 
 
 def read_runs(folder: Path, table: str, with_tails: bool = True) -> list[Run]:
     """Read a table's runs. Without `with_tails` only the mean lengths are used, as a user without a log gives them."""
     return [_run(completed(row), with_tails) for row in read_table(folder, table)]
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return groups
 
 
 def _run(row: Row, with_tails: bool) -> Run:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.hardware import fitted
 from realplan.planner.cost.hardware.network import Collective
 from realplan.planner.cost.values import Values
 
@@ -79,9 +78,10 @@ def streaming_s(layouts: LayoutBatch, parameters: float) -> Values:
 def _over_replicas_s(
     layouts: LayoutBatch, operation: Collective, size_bytes: Values, devices: Values, stride: int
 ) -> Values:
-    """Return the time of an update's collective. All groups load the fabric at once, and slow each other."""
-    nodes = np.clip(np.ceil(devices * stride / layouts.costs.network.devices_per_node), 1, devices)
-    return layouts.collective_s(operation, size_bytes, devices, stride) * nodes**fitted.COMMON.congestion_exponent
+    """Return the time of an update's collective, which all groups start at once."""
+    network = layouts.costs.network
+    nodes = np.clip(np.ceil(devices * stride / network.devices_per_node), 1, devices)
+    return layouts.collective_s(operation, size_bytes, devices, stride) * network.congestion(nodes)
 
 
 def zero_reduction_s(layouts: LayoutBatch) -> Values:

@@ -23,7 +23,7 @@ from realplan.planner.cost.calls.memory import (
     training_memory,
 )
 from realplan.planner.cost.calls.passes import TrainingTimes, inference_time_s, training_times
-from realplan.planner.cost.calls.workload import replica_sequences, unlucky_tokens
+from realplan.planner.cost.calls.workload import padded_tokens, replica_sequences, unlucky_tokens
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Run
@@ -158,7 +158,9 @@ def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCo
     usual = smallest * _ladder(min(sequences.max() / call.together, LARGEST_USEFUL_TOKENS / smallest))
     budgets, counts = _micro_batches(entry, usual, lengths.longest, lengths.mean, sequences)
     sequence_parallel = _sequence_parallel(layouts, call, entry)
-    if not layouts.engine.sizes_for_cap and entry.micro_batch_sequences:
+    if layouts.engine.pads_micro_batches:
+        budgets = padded_tokens(lengths, budgets, counts, is_counted=bool(entry.micro_batch_sequences))
+    elif not layouts.engine.sizes_for_cap and entry.micro_batch_sequences:
         budgets = unlucky_tokens(lengths, counts)
     elif not layouts.engine.sizes_for_cap and entry.micro_batch_tokens:
         # A config's budget may be more than a replica's share can fill.

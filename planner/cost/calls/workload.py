@@ -64,6 +64,16 @@ def _expected_longest(response: Length) -> tuple[Values, Values]:
     return counts, np.average(lengths * np.ones((len(counts), 1)), weights=np.diff(borders ** counts[:, None]), axis=1)
 
 
+def padded_tokens(lengths: Lengths, budgets: Values, counts: Values, is_counted: bool) -> Values:
+    """Return the tokens of a micro-batch in which one sequence at the cap pads all the others.
+
+    A budget in tokens counts them before padding.
+    """
+    return lengths.longest * (
+        counts if is_counted else 1 + np.floor(np.maximum(0, budgets - lengths.longest) / lengths.mean)
+    )
+
+
 def unlucky_tokens(lengths: Lengths, sequences: Values) -> Values:
     """Return the most tokens that so many packed sequences are expected to hold, with one of them at the cap."""
     others, deviation = sequences - 1, np.sqrt(max(0.0, lengths.mean_square - lengths.mean**2))

@@ -4,7 +4,13 @@ from realplan.planner.cost.hardware.constants import Driver, Overheads
 from realplan.planner.spec.layout import Engine
 
 DRIVER = Driver(
-    call_s=1.0, padded_token_s=1e-7, host_copy_share=0.3, stream_share=0.6, wake_byte_s=5e10, sync_s=0.5, sync_byte_s=2e10
+    call_s=1.0,
+    padded_token_s=1e-7,
+    host_copy_share=0.3,
+    stream_share=0.6,
+    wake_byte_s=5e10,
+    sync_s=0.5,
+    sync_byte_s=2e10,
 )
 
 ENGINES: dict[Engine, Overheads] = {

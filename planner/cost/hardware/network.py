@@ -113,6 +113,14 @@ class Network:
             across_s = across_s * correction(size_bytes, devices)
         return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
 
+    def congestion(self, nodes: Values) -> Values:
+        """Return how much longer a collective takes when so many nodes load the fabric at once.
+
+        A profile's tables have the congestion of the nodes that it ran on in them already.
+        """
+        profiled = max((table.devices for table in self._measured("all_gather", "inter_node")), default=1)
+        return np.maximum(1, nodes / profiled) ** self._common.congestion_exponent
+
     def _across_nodes_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
         """Return the time of a collective that spans nodes.
 

@@ -1,21 +1,18 @@
-"""Fits what frameworks spend around their kernels, and rewrites planner/cost/hardware/fitted_steps.py.
+"""Finds the constants under which published runs' stages are predicted best.
 
-Run it as `python -m benchmarks.real_steps.fit MEASUREMENTS`. Every constant belongs to an engine or to all frameworks'
-drivers, and none to a source.
+Every constant belongs to an engine or to all frameworks' drivers, and none to a source.
 """
 
-import argparse
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from benchmarks.real_steps.runs import Run, read_runs
+from benchmarks.real_steps.runs import Run
 from realplan.planner.cost.hardware import fitted, fitted_steps
 from realplan.planner.cost.hardware.constants import Driver
 from realplan.planner.cost.values import Values
