@@ -49,6 +49,7 @@ def start() -> None:
         "fsdp": Overheads(1.5, 12, exposed_share=0.2),
         "vllm": Overheads(1.5, 24, step_s=1e-3, sequence_s=30e-6, tp_layer_s=20e-6),
     }
+    fitted.ENGINES["sglang"] = fitted.ENGINES["vllm"]
 
 
 def get(owner: str) -> Any:
@@ -214,7 +215,7 @@ def fit_steps(folder: Path) -> None:
 
     unknowns = of("vllm", "step_s sequence_s tp_layer_s")
     fit_calls("generation", unknowns, [list(measurements.argonne(folder))])
-    # Nothing public times the others' generation. They are given vLLM's overheads.
+    # No table times the others' generation alone. They are given vLLM's overheads.
     fitted.ENGINES["sglang"] = get("vllm")
     put("megatron", step_s=get("vllm").step_s, tp_layer_s=get("vllm").tp_layer_s, sequence_s=OUR_SEQUENCE_S)
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from benchmarks.measurements import Row, read_table
 from benchmarks.real_steps.launches import completed, dialect_of, launch_of
-from realplan.planner.correction import repriced
-from realplan.planner.cost.profile.file import Logged, Observed
+from realplan.planner.cost.profile.file import Logged
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
@@ -48,7 +47,8 @@ class Run:
     """Holds a published run. It has no plan if `check` refuses its launch, and `refusal` then says why."""
 
     row: Row
-    plan: Plan | None
+    plan: Plan | None = None
+    lengths: Lengths | None = None
     refusal: str = ""
 
     @property
@@ -70,10 +70,6 @@ class Run:
             stages_s["gen"] -= stages_s["update_weights"]
         return stages_s
 
-    @property
-    def lengths(self) -> Lengths:
-        return self._observed.lengths
-
     def prediction(self) -> Prediction:
         return self._priced().predict()
 
@@ -84,17 +80,11 @@ class Run:
 
     def correction(self) -> Logged | None:
         """Return what `diagnose` would learn from this run's log."""
-        return correction_of(self._priced(), self.lengths, self.measured_s).logged
-
-    @property
-    def _observed(self) -> Observed:
-        assert self.plan and self.plan.profile and self.plan.profile.observed
-        return self.plan.profile.observed
+        return correction_of(self.plan, self.lengths, self.measured_s).logged
 
     def _priced(self, logged: Logged | None = None) -> Plan:
-        assert self.plan and self.plan.profile
-        observed = self._observed.model_copy(update={"logged": logged})
-        return repriced(self.plan, self.plan.profile.model_copy(update={"observed": observed}))
+        assert self.plan
+        return with_lengths(self.plan, self.lengths, logged)
 
 
 def read_runs(folder: Path, table: str, with_tails: bool = True) -> list[Run]:
@@ -120,10 +110,10 @@ def _run(row: Row, with_tails: bool) -> Run:
             None, launch_of(row), device=device, framework=dialect_of(row), overrides=overrides, advise=False
         )
     except InputError as error:
-        return Run(row, None, str(error))
+        return Run(row, refusal=str(error))
     if not (plan := verdict.reading.plan):
-        return Run(row, None, verdict.reading.notes.violations[0])
-    return Run(row, with_lengths(plan, _lengths(row, plan.job, with_tails)))
+        return Run(row, refusal=verdict.reading.notes.violations[0])
+    return Run(row, plan, _lengths(row, plan.job, with_tails))
 
 
 def _lengths(row: Row, job: Job, with_tails: bool) -> Lengths:

@@ -1,10 +1,9 @@
 """Ranks the layouts under which one job was measured on one cluster."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from benchmarks.real_steps.runs import Run, grouped
-from realplan.planner.diagnosis.correction import with_lengths
 
 _SAME_JOB_AND_CLUSTER = ("path", "gpu", "gpus", "prompts", "minibatch_prompts")
 
@@ -29,31 +28,27 @@ class Ranking:
 def jobs_of(runs: Iterable[Run]) -> list[list[Run]]:
     """Group the runs by job and cluster. Those of a job share the lengths of its first, since most state none."""
     jobs = grouped((run for run in runs if run.plan), lambda run: tuple(map(run.row.get, _SAME_JOB_AND_CLUSTER)))
-    return [[_with_lengths_of(job[0], run) for run in job] for job in jobs.values()]
+    return [[replace(run, lengths=job[0].lengths) for run in job] for job in jobs.values()]
 
 
-def rankings(job: list[Run]) -> Iterator[Ranking]:
+def rankings(job: list[Run]) -> list[Ranking]:
     """Rank by the step, and also by the update if that is all that some runs timed."""
     ran = [run for run in job if run.measured_s]
     stages = ["step"] if all("step" in run.measured_s for run in ran) else ["step", "update_actor"]
-    for stage in stages:
-        timed = [run for run in ran if stage in run.measured_s]
-        # Runs that differ only in a version or a kernel are one plan, and so have one prediction.
-        layouts = grouped(timed, lambda run: run.predicted_s()[stage])
-        if len(layouts) > 1:
-            row, firsts = job[0].row, sorted(layouts[min(layouts)], key=lambda run: run.measured_s[stage])
-            title = f"{row['path'].removesuffix('.csv')}, {row['gpus']} {row['gpu']}"
-            best = min(timed, key=lambda run: run.measured_s[stage])
-            first_s = firsts[0].measured_s[stage], firsts[-1].measured_s[stage]
-            yield Ranking(
-                f"{title}, minibatch {row['minibatch_prompts']}", stage, len(layouts), firsts[0], best, first_s
-            )
+    return [ranking for stage in stages if (ranking := _ranking(ran, stage))]
+
+
+def _ranking(runs: list[Run], stage: str) -> Ranking | None:
+    timed = sorted((run for run in runs if stage in run.measured_s), key=lambda run: run.measured_s[stage])
+    # Runs that differ only in a version or a kernel are one plan, and so have one prediction.
+    layouts = grouped(timed, lambda run: run.predicted_s()[stage])
+    if len(layouts) < 2:
+        return None
+    row, firsts = runs[0].row, layouts[min(layouts)]
+    title = f"{row['path'].removesuffix('.csv')}, {row['gpus']} {row['gpu']}, minibatch {row['minibatch_prompts']}"
+    first_s = firsts[0].measured_s[stage], firsts[-1].measured_s[stage]
+    return Ranking(title, stage, len(layouts), firsts[0], timed[0], first_s)
 
 
 def ran_out_of_memory(run: Run) -> bool:
     return "OUT OF MEMORY" in (run.row["notes"] or "")
-
-
-def _with_lengths_of(first: Run, run: Run) -> Run:
-    assert run.plan
-    return replace(run, plan=with_lengths(run.plan, first.lengths))

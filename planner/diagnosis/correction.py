@@ -13,9 +13,9 @@ from realplan.planner.spec.lengths import Lengths
 _LEAST_SHARE = 0.25
 
 
-def with_lengths(plan: Plan, lengths: Lengths) -> Plan:
+def with_lengths(plan: Plan, lengths: Lengths, logged: Logged | None = None) -> Plan:
     """Return the plan with every choice as it is, priced for the lengths that its run had."""
-    return repriced(plan, _profile(plan, lengths, None))
+    return repriced(plan, _profile(plan, lengths, logged))
 
 
 def correction_of(plan: Plan, lengths: Lengths, measured_s: Mapping[str, float]) -> Profile:
@@ -42,7 +42,7 @@ def correction_of(plan: Plan, lengths: Lengths, measured_s: Mapping[str, float])
         logged = logged.model_copy(update={"weight_sync": factor})
     # Where stages overlap, the step does not show what lies between them.
     if "step" in measured_s and not job.training.staleness:
-        rest_s = measured_s["step"] - repriced(plan, _profile(plan, lengths, logged)).predict().step_s
+        rest_s = measured_s["step"] - with_lengths(plan, lengths, logged).predict().step_s
         logged = logged.model_copy(update={"between_calls_s": max(0.0, rest_s)})
     return _profile(plan, lengths, logged)
 
