@@ -227,7 +227,7 @@ def fit_congestion(folder: Path) -> None:
     passed_on = [(1 + (row["op"] == "AllReduce")) * (1 - 1 / row["gpus"]) * row["size_mb"] * 1e6 for row in rows]
 
     def time_s(row: measurements.Row) -> Any:
-        network = Network(Cluster(device="h100", nodes=row["nodes"]), ())
+        network = Network(Cluster(device="h100", nodes=row["nodes"], devices_per_node=8), ())
         alone_s = network.collective_s(names[row["op"]], row["size_mb"] * 1e6, row["gpus"], crosses=True)
         return alone_s * network.congestion(row["nodes"])
 
