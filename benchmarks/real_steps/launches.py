@@ -32,7 +32,7 @@ _UNSTATED: dict[str, Row] = {
 }
 # The rollout's share of a device, where a row's own script differs from the others of its file.
 _OWN_FRACTIONS = {
-    "dapo7b": {16: 0.6, 18: 0.75, 19: 0.7, 22: 0.5},
+    "dapo7b": {16: 0.6, 18: 0.75, 19: 0.7, 20: 0.5, 22: 0.5},
     "dapo_moe30b": {2: 0.8, 3: 0.8, 4: 0.8, 5: 0.8, 6: 0.8, 7: 0.7},
     "dapo_moe235b": {3: 0.6},
 }

@@ -50,7 +50,11 @@ def _block_bytes(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) 
         # Attention's output exists before and after it is traded back.
         more += block.heads * shape.value_dim
     if shape.experts:
-        more += block.routed_kept * (roofline.kernels.busiest_rank_load(shape.experts.count, layouts.ep) - 1)
+        routed = block.routed_kept
+        if sequence_parallel and not layouts.engine.experts_keep_whole_input:
+            # Only the TP ranks that cut one expert share their tokens' inputs to it, and its outputs.
+            routed -= 2 * block.visits * shape.hidden * (1 - layouts.expert_tp / layouts.tp)
+        more += routed * roofline.kernels.busiest_rank_load(shape.experts.count, layouts.ep) - block.routed_kept
     return (
         layouts.layers("block_activation_bytes", tokens, layouts.costs.job.lengths.longest)
         + tokens * more * value_bytes

@@ -79,6 +79,8 @@ class Overheads:
     block_wait_s: float = 0.0
     # Unpacking a micro-batch, its loss and its metrics, for which the device waits.
     micro_batch_s: float = 0.0
+    # The share of a pinned copy's rate that offloading reaches, which allocates and pins its buffers each time.
+    host_copy_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,7 @@ class Driver:
     # Dispatching a call and collecting its result, and each token of the batch where that travels padded to the caps.
     call_s: float = 0.0
     padded_token_s: float = 0.0
-    # The share of a pinned copy's rate that offloading reaches, and that weights reach which are streamed in each pass.
-    host_copy_share: float = 1.0
+    # The share of a pinned copy's rate that weights reach which are streamed in each pass.
     stream_share: float = 1.0
     # The rate at which a rollout engine gives up its weights and KV cache to sleep, and maps them again to wake.
     wake_byte_s: float = math.inf

@@ -47,8 +47,8 @@ PRESETS = {
         link_share=0.657,
         all_reduce_share=0.731,
         one_shot_latency_s=4.43e-06,
-        sustained_share=0.758,
-        training_attention_share=0.397,
+        sustained_share=0.762,
+        training_attention_share=0.395,
     ),
     "h200": Preset(
         kernel_s=3.45e-06,
@@ -70,8 +70,8 @@ PRESETS = {
         link_share=0.682,
         all_reduce_share=0.735,
         one_shot_latency_s=4.46e-06,
-        sustained_share=0.758,
-        training_attention_share=0.397,
+        sustained_share=0.762,
+        training_attention_share=0.395,
     ),
     "b200": Preset(
         kernel_s=2.98e-06,
@@ -93,25 +93,25 @@ PRESETS = {
         link_share=0.579,
         all_reduce_share=0.631,
         one_shot_latency_s=7.21e-06,
-        sustained_share=0.666,
-        training_attention_share=0.943,
+        sustained_share=0.668,
+        training_attention_share=0.94,
     ),
 }
 
 COMMON = Common(
     inter_node_latency_s=1.94e-05,
     inter_node_share=0.726,
-    inter_node_hop_s=2.34e-06,
-    routing_skew=0.436,
-    launch_s=6.44e-05,
+    inter_node_hop_s=2.36e-06,
+    routing_skew=0.355,
+    launch_s=6.42e-05,
     congestion_exponent=0.517,
 )
 
 ENGINES: dict[Engine, Overheads] = {
     "megatron": Overheads(
-        unfused_traffic=1.36,
+        unfused_traffic=1.31,
         logit_traffic_bytes=10.0,
-        exposed_share=0.33,
+        exposed_share=0.336,
         step_s=0.00152,
         sequence_s=1e-05,
         tp_layer_s=2.76e-05,
@@ -119,20 +119,25 @@ ENGINES: dict[Engine, Overheads] = {
     "fsdp": Overheads(
         unfused_traffic=1.08,
         logit_traffic_bytes=14.6,
-        exposed_share=0.557,
+        exposed_share=0.563,
+        step_s=0.0,
+        sequence_s=0.0,
+        tp_layer_s=0.0,
     ),
     "vllm": Overheads(
         unfused_traffic=1.57,
         logit_traffic_bytes=24.0,
+        exposed_share=1.0,
         step_s=0.00152,
-        sequence_s=6.7e-05,
+        sequence_s=6.71e-05,
         tp_layer_s=2.76e-05,
     ),
     "sglang": Overheads(
         unfused_traffic=1.57,
         logit_traffic_bytes=24.0,
+        exposed_share=1.0,
         step_s=0.00152,
-        sequence_s=6.7e-05,
+        sequence_s=6.71e-05,
         tp_layer_s=2.76e-05,
     ),
 }

@@ -4,48 +4,49 @@ from realplan.planner.cost.hardware.constants import Driver, Overheads
 from realplan.planner.spec.layout import Engine
 
 DRIVER = Driver(
-    call_s=0.332,
-    padded_token_s=6.27e-08,
-    host_copy_share=0.227,
-    stream_share=0.883,
-    wake_byte_s=56900000000.0,
-    sync_s=0.716,
-    sync_byte_s=12900000000.0,
+    call_s=0.322,
+    padded_token_s=6.15e-08,
+    stream_share=0.876,
+    wake_byte_s=50400000000.0,
+    sync_s=0.471,
+    sync_byte_s=13700000000.0,
 )
 
 ENGINES: dict[Engine, Overheads] = {
     "megatron": Overheads(
-        unfused_traffic=2.24,
-        logit_traffic_bytes=17.0,
-        exposed_share=0.482,
+        unfused_traffic=2.09,
+        logit_traffic_bytes=17.1,
+        exposed_share=0.486,
         step_s=0.00152,
         sequence_s=1e-05,
         tp_layer_s=2.76e-05,
-        micro_batch_s=0.0244,
+        micro_batch_s=0.0235,
+        host_copy_share=0.121,
     ),
     "fsdp": Overheads(
-        unfused_traffic=1.43,
-        logit_traffic_bytes=17.0,
-        exposed_share=0.482,
-        block_wait_s=0.00148,
-        micro_batch_s=0.0244,
+        unfused_traffic=1.5,
+        logit_traffic_bytes=17.1,
+        exposed_share=0.486,
+        block_wait_s=0.00161,
+        micro_batch_s=0.0235,
+        host_copy_share=0.335,
     ),
     "vllm": Overheads(
         unfused_traffic=1.57,
         logit_traffic_bytes=24.0,
         step_s=0.00118,
         sequence_s=3.55e-05,
-        tp_layer_s=3.17e-05,
-        eager_operation_s=4.32e-05,
+        tp_layer_s=3.26e-05,
+        eager_operation_s=4.31e-05,
     ),
     "sglang": Overheads(
         unfused_traffic=1.57,
         logit_traffic_bytes=24.0,
-        step_s=0.000962,
-        sequence_s=2.26e-05,
-        tp_layer_s=3.17e-05,
-        eager_operation_s=4.32e-05,
+        step_s=0.00096,
+        sequence_s=2.24e-05,
+        tp_layer_s=3.26e-05,
+        eager_operation_s=4.31e-05,
     ),
 }
 
-STEP_RANGE = (0.802, 1.31)
+STEP_RANGE = (0.794, 1.31)

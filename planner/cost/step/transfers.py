@@ -93,7 +93,7 @@ def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:
         return 0.0
     copied_bytes = sum(part_bytes(layouts, part).item() for part in parts if part != "gradients")
     pinned_s = float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts)))
-    return pinned_s / layouts.engine.driver.host_copy_share
+    return pinned_s / layouts.engine.overheads.host_copy_share
 
 
 def scoring_s(job: Job, call: Call, dp: Values) -> Values:
