@@ -42,7 +42,7 @@ def sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | 
     lines: dict[str, list[Point]] = defaultdict(list)
     for point in points:
         lines[_line_of(keys, point)].append(point)
-    styles = [{"marker": m, "color": c} for (m, c), _ in zip(cycle(product(_MARKERS, _COLOURS)), lines)]
+    styles: list[Style] = [{"marker": m, "color": c} for (m, c), _ in zip(cycle(product(_MARKERS, _COLOURS)), lines)]
     key = [
         Line2D([], [], label=_name(keys, line[0]), **style) for line, style in zip(lines.values(), styles, strict=True)
     ]
@@ -103,7 +103,7 @@ def _frame(axes: Axes, panel: _Panel, key: str, columns: Sequence[Sequence[Point
     """Scale and label a panel. `columns` has the points at each value of the first key."""
     labels = [literal(shortened(label_of(column[0].setting[key]), 24)) for column in columns]
     ticks = range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS))
-    slant = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 48 else {}
+    slant: Style = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 48 else {}
     for tick in ticks:
         if not any(point.step_s for point in columns[tick]):
             write(axes, tick, 0.5, "nothing fits", rotation=90, transform=axes.get_xaxis_transform())

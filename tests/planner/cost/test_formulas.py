@@ -1,67 +1,41 @@
 """The formulas against cases worked by hand, on a device with round figures and no overheads."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 
-import realplan
-from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import kv_bytes_per_token, part_bytes
 from realplan.planner.cost.calls.passes import StageTimes
 from realplan.planner.cost.calls.workload import drain
-from realplan.planner.cost.hardware import fitted, presets
-from realplan.planner.cost.hardware.constants import Common, Overheads, Preset
+from realplan.planner.cost.hardware import fitted
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
 from realplan.planner.cost.hardware.network import Network
-from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import LinkTable
 from realplan.planner.spec.lengths import Length
-
-IDEAL = Preset(**{field.name: float(field.name.endswith("share")) for field in fields(Preset)})
-COMMON = Common(inter_node_latency_s=0, inter_node_share=1, inter_node_hop_s=0, routing_skew=0, launch_s=0)
-# Arithmetic alone takes time on the first, and memory traffic alone on the second.
-ARITHMETIC = {"name": "arithmetic", "tflops": 1, "memory_gib": 1e6, "memory_gbyte_s": 1e9}
-TRAFFIC = {"name": "traffic", "tflops": 1e9, "memory_gib": 1e6, "memory_gbyte_s": 1}
-
-# A block has 1024 x (1024 + 2 x 256 + 1024 + 3 x 4096) weights in products, and two norms.
-MODEL = {"num_hidden_layers": 4, "hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
-MODEL |= {"intermediate_size": 4096, "vocab_size": 1000}
-BLOCK, TABLE = 1024 * 14_848, 1024 * 1000
-PARAMETERS = 4 * (BLOCK + 2048) + 2 * TABLE + 1024
-EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+from tests.planner.cost.ideal import (
+    ARITHMETIC,
+    ATTENTION_S,
+    BLOCK,
+    COMMON,
+    EXPERTS,
+    HEAD_S,
+    IDEAL,
+    LAYER_S,
+    MODEL,
+    PARAMETERS,
+    PRODUCTS_S,
+    TABLE,
+    TRAFFIC,
+    idealize,
+    layouts,
+    plan,
+    step_s,
+)
 
 
 @pytest.fixture(autouse=True)
 def ideal_constants(monkeypatch):
-    monkeypatch.setitem(presets.fitted.PRESETS, "a100", IDEAL)
-    monkeypatch.setattr(fitted, "COMMON", COMMON)
-    monkeypatch.setattr(fitted, "ENGINES", dict.fromkeys(fitted.ENGINES, Overheads(1, 0)))
-
-
-def plan(call, algorithm="sft", device=ARITHMETIC, model=None, links=1e9, **changes):
-    cluster = {"device": device, "nodes": 2, "devices_per_node": 4, "intra_node_gbyte_s": links}
-    job = {
-        "algorithm": algorithm,
-        "models": {"actor": MODEL | (model or {})},
-        "cluster": cluster | {"inter_node_gbyte_s": 1e9},
-        "batch": {"prompts": 8},
-        "lengths": {"prompt": 256, "response": 768},
-    }
-    return realplan.load_plan({"job": job | changes, "calls": {"default": {"recompute": "none"} | call}})
-
-
-def step_s(call, **changes):
-    return plan(call, **changes).predict().step_s
-
-
-def layouts(call, **changes):
-    loaded = plan(call, **changes)
-    return LayoutBatch.of(CostModel(loaded.job), "actor", next(iter(loaded.calls.values())).layout)
-
-
-# Of one sequence of 1,024 tokens, in seconds at 1 TFLOP/s. Only the 768 of the response have logits.
-PRODUCTS_S, ATTENTION_S, HEAD_S = 2 * 1024 * BLOCK / 1e12, 4 * 1024 * 512 * 1024 / 1e12, 2 * 768 * TABLE / 1e12
-LAYER_S = 3 * PRODUCTS_S + 3.5 * ATTENTION_S
+    idealize(monkeypatch)
 
 
 def test_training_counts_each_product_three_times_and_the_logits_four():
