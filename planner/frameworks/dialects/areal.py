@@ -113,7 +113,7 @@ class Areal(Dialect):
         for key in (f"{section}.dtype" for section in ("actor", "critic", "ref", *_FRACTIONS)):
             if config.text(key) == "float32":
                 notes.unmodelled[f"weights in fp32 ({key})"] = "more memory"
-        graphed = helpers.graph_sequences(config, *_GRAPH_SIZES) if rollout.engine == "sglang" else None
+        graph_sizes = _GRAPH_SIZES if rollout.engine == "sglang" else ()
         kl_coef = config.number("actor.kl_ctl") if "reference" in models else None
         return {
             "algorithm": helpers.algorithm_of("ppo" if "critic" in models else "grpo", kl_coef),
@@ -132,8 +132,7 @@ class Areal(Dialect):
             "framework": {
                 "recompute_logprobs": config.flag("actor.recompute_logprob") or config.flag("actor.use_decoupled_loss"),
                 "expert_tp": actor.expert_tp if actor.e > 1 else None,
-                "cuda_graphs": not config.flag(_EAGER[rollout.engine]),
-                "cuda_graph_sequences": graphed,
+                **helpers.cuda_graphs(config, notes, _EAGER[rollout.engine], *graph_sizes),
                 "running_sequences": helpers.running_sequences(config.optional(_RUNNING[rollout.engine])),
             },
         }

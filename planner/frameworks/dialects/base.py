@@ -32,6 +32,8 @@ class Dialect(ABC):
     signature: ClassVar[str]
     defaults: ClassVar[Mapping[str, Any]]
     older_names: ClassVar[Mapping[str, str]] = {}
+    # The flags that are read and take several values.
+    list_flags: ClassVar[tuple[str, ...]] = ()
     unmodelled: ClassVar[Mapping[str, tuple[str, Effect]]]
     # What a search may use. A served role has tensor parallelism of its own, and shares no layout with a trainer.
     training_engines: ClassVar[tuple[Engine, ...]]

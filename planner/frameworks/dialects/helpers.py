@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import Placements
 from realplan.planner.io.documents import Document
@@ -38,10 +39,15 @@ def most_running(job: Job) -> int:
     return section_of(job).running_sequences or DECODE_BATCH_SEQUENCES
 
 
-def graph_sequences(config: Config, *keys: str) -> int | None:
-    """Return the largest batch that these settings record a CUDA graph for. Each is a number or a list of them."""
-    sizes = [int(size) for key in keys for size in re.findall(r"(?<![\d-])[1-9]\d{0,8}", config.text(key))]
-    return max(sizes, default=None)
+def cuda_graphs(config: Config, notes: Notes, eager_key: str, *size_keys: str) -> Document:
+    """Return whether decoding replays CUDA graphs, and up to which batch. A size is a number or a list of them."""
+    try:
+        sizes = [int(size) for key in size_keys for size in re.findall(r"(?<![\d-])[1-9]\d{0,8}", config.text(key))]
+        return {"cuda_graphs": not config.flag(eager_key), "cuda_graph_sequences": max(sizes, default=None)}
+    except InputError as error:
+        # They change only the time, so the other answers still hold.
+        notes.assume(f"Decoding has the engine's usual CUDA graphs, since this is unknown: {error}.")
+        return {}
 
 
 def prompt_tokens(config: Config, notes: Notes, key: str) -> int:

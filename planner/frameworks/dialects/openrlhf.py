@@ -129,7 +129,7 @@ class OpenRlhf(Dialect):
                 "zero_stage": int(config.choice("ds.zero_stage", "0", "1", "2", "3")),
                 "host_optimizer": config.flag("ds.adam_offload"),
                 "padded_micro_batches": not _packs(config),
-                "cuda_graphs": not config.flag("vllm.enforce_eager"),
+                **helpers.cuda_graphs(config, notes, "vllm.enforce_eager"),
                 "rollout_sleeps": config.flag("vllm.enable_sleep") or not _shares_with_rollout(config),
             },
         }

@@ -66,6 +66,7 @@ _SHAPE = {
 
 class Slime(Dialect):
     name, title, version, syntax = "slime", "slime", "0.3.1 (624b824a)", "flags"
+    list_flags = (_GRAPH_SIZES,)
     program = r"(.*/)?train(_async)?\.py"
     signature = r"hf-checkpoint|rollout-num-gpus(-per-engine)?|actor-num-gpus-per-node"
     defaults, unmodelled = _DEFAULTS, _UNMODELLED
@@ -105,8 +106,7 @@ class Slime(Dialect):
                 "host_optimizer": config.flag("optimizer-cpu-offload"),
                 "expert_tp": config.optional("expert-tensor-parallel-size"),
                 "rollout_sleeps": not config.flag("no-offload-rollout"),
-                "cuda_graphs": not config.flag(_EAGER),
-                "cuda_graph_sequences": helpers.graph_sequences(config, _GRAPH_MOST, _GRAPH_SIZES),
+                **helpers.cuda_graphs(config, notes, _EAGER, _GRAPH_MOST, _GRAPH_SIZES),
                 "running_sequences": helpers.running_sequences(config.optional("sglang-max-running-requests")),
             },
         }

@@ -86,11 +86,12 @@ def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Setti
     """Return the settings in the words after the program, or in all if there is none. A later setting wins."""
     start = next((i for i, word in enumerate(command) if re.fullmatch(dialect.program, word) and "=" not in word), None)
     settings: Settings = {} if start is None else {PROGRAM: command[start]}
-    waiting = None
+    waiting = listing = None
     for word in command[0 if start is None else start + 1 :]:
         if flag := _FLAG.fullmatch(word):
             settings[flag[1]] = True if flag[2] is None else flag[2]
             waiting = flag[1] if flag[2] is None else None
+            listing = waiting if waiting in dialect.list_flags else None
         elif dialect.syntax == "overrides" and (override := _OVERRIDE.fullmatch(word)):
             settings |= dict(_override(override[1], override[2]))
             waiting = None
@@ -98,6 +99,8 @@ def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Setti
             waiting = "config-name" if word == "-cn" else "config-path"
         elif waiting:
             settings[waiting], waiting = word, None
+        elif listing:
+            settings[listing] += f" {word}"
         elif first_unknown(word) == readable(word) and not readable(word).startswith("$(seq"):
             notes.assume(f"{readable(word)}, among the settings, is taken to be empty (--env sets a variable).")
         elif start is not None and (dialect.syntax == "overrides" or not word.isascii()):

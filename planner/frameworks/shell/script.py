@@ -16,7 +16,7 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.shell.arrays import Array
 from realplan.planner.frameworks.shell.assignments import Assignments
 from realplan.planner.frameworks.shell.syntax import parse, source_of, statements_among, text_of
-from realplan.planner.frameworks.shell.values import first_unknown, holds, output_of, readable
+from realplan.planner.frameworks.shell.values import counted, first_unknown, holds, output_of, readable
 from realplan.planner.frameworks.shell.words import LimitError, Words
 from realplan.planner.io.files import read_text
 
@@ -336,6 +336,8 @@ class _Reader:
                 return Path(path).name
             case ["realpath", path] | ["readlink", "-f", path]:
                 return path
+            case ["seq", *bounds]:
+                return counted(bounds)
         return None
 
     def _external(self, node: Node, words: list[str]) -> bool:

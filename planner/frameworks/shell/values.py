@@ -4,7 +4,7 @@ import ast
 import fnmatch
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # Private-use characters bracket what stands for an unset variable, or for a command's output.
@@ -13,6 +13,7 @@ _UNKNOWN = re.compile(f"[{_UNSET}{_OUTPUT}]([^{_END}]*){_END}")
 _UNSET_ONLY = re.compile(f"{_UNSET}[^{_END}]*{_END}")
 
 _LARGEST = 2**63
+_LONGEST_SEQ = 128
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul,
     ast.Div: lambda a, b: int(a / b), ast.Mod: lambda a, b: a - b * int(a / b),
@@ -44,6 +45,17 @@ def first_unknown(text: str) -> str | None:
 
 def readable(text: str) -> str:
     return _UNKNOWN.sub(r"\1", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def counted(bounds: Sequence[str]) -> str | None:
+    """Return what `seq` prints for these arguments, if it is a short list. A longer one is a loop that waits."""
+    if not (1 <= len(bounds) <= 3 and all(re.fullmatch(r"0|[1-9][0-9]{0,3}", bound) for bound in bounds)):
+        return None
+    *start, last = map(int, bounds)
+    first, step = [*start, 1, 1][:2]
+    if not step or len(numbers := range(first, last + 1, step)) > _LONGEST_SEQ:
+        return None
+    return "\n".join(map(str, numbers))
 
 
 def calculate(expression: str, lookup: Callable[[str], str]) -> str:

@@ -12,7 +12,8 @@ from realplan.planner.cost.hardware import fitted, fitted_steps, kernel_counts
 from realplan.planner.cost.hardware.constants import Driver
 from realplan.planner.cost.hardware.network import HOST_LINK_SHARE, Network
 from realplan.planner.cost.profile.file import LinkTable
-from realplan.planner.spec.lengths import Length, Lengths
+from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.lengths import LEVELS, Length, Lengths
 from tests.planner.cost.ideal import ARITHMETIC, BLOCK, COMMON, EXPERTS, MODEL, PARAMETERS, idealize, plan, step_s
 
 GIB = 2**30
@@ -113,7 +114,7 @@ def test_offloading_reaches_only_the_trainers_share_of_the_link():
 
 @pytest.mark.parametrize("sequences", [1, 3, 16, 200])
 def test_padding_brings_a_micro_batch_to_the_longest_of_its_draws(sequences):
-    lengths = Lengths.parse({"prompt": 100, "response": {"median": 300, "sigma": 0.8, "max": 4000}}, "lengths")
+    lengths = Lengths.parse({"prompt": 100, "response": {"median": 300, "p99": 1929, "max": 4000}}, "lengths")
     draws = np.minimum(4000, 300 * np.exp(0.8 * np.random.default_rng(0).standard_normal((20_000, sequences))))
     assert padded_length(lengths, sequences) == pytest.approx(100 + draws.max(axis=1).mean(), rel=0.02)
 
@@ -140,7 +141,7 @@ def test_a_rare_response_runs_to_the_cap(sequences):
 
 
 def test_lengths_that_were_seen_get_no_further_runaways():
-    seen = (1, *[100] * (len(realplan.planner.spec.lengths.LEVELS) - 1))
+    seen = (1, *[100] * (len(LEVELS) - 1))
     assert drain(Length(max=20_000, percentiles=seen), 5120).steps.sum() == pytest.approx(99)
 
 
@@ -157,9 +158,7 @@ def test_a_reduction_is_congested_by_the_nodes_that_it_spans(monkeypatch):
 def test_a_profile_already_has_the_congestion_of_its_own_nodes(monkeypatch):
     monkeypatch.setattr(fitted, "COMMON", replace(COMMON, congestion_exponent=0.5))
     table = LinkTable(operation="all_gather", devices=4, span="inter_node", source="measured", points=((1e6, 1e-3),))
-    network = Network(
-        realplan.load_job(plan({"devices": 0}).job).cluster.model_copy(update={"inter_node_gbyte_s": None}), [table]
-    )
+    network = Network(Cluster(device="h100", nodes=8, devices_per_node=8), [table])
     assert [network.congestion(nodes) for nodes in (2, 4, 8)] == [1, 1, math.sqrt(2)]
 
 

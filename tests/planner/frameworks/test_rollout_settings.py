@@ -61,6 +61,15 @@ def test_a_suggestion_undoes_it(checked, name, before, setting, keys):
     assert any(getattr(section, key) != value for section in sections for key, value in keys.items())
 
 
+@pytest.mark.parametrize(
+    ("sizes", "largest"), [("1 2 4 8 $(seq 16 8 260)", 256), ("$(seq 5)", 5), ("1 2 $(seq 16 8 $(nproc))", None)]
+)
+def test_slimes_list_of_graph_sizes_is_read_as_its_scripts_write_it(checked, sizes, largest):
+    verdict = checked("slime.sh", "", text=f"{FILES['slime.sh'].rstrip()} --sglang-cuda-graph-bs {sizes}\n")
+    assert verdict.reading.job.framework.cuda_graph_sequences == largest
+    assert any("CUDA graphs" in note for note in verdict.reading.notes.assumptions) == (largest is None)
+
+
 def test_openrlhf_pads_unless_it_packs(checked):
     unpacked = FILES["openrlhf.sh"].replace(" --packing_samples", "")
     assert checked("openrlhf.sh", "", text=unpacked).reading.job.framework.padded_micro_batches
