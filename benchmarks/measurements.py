@@ -30,7 +30,7 @@ class Case:
 def read_table(folder: Path, name: str) -> list[Row]:
     path = folder / f"{name}.csv"
     if not path.exists():
-        sys.exit(f"{path} is missing; docs/cost-model.md lists the tables and where they were published")
+        sys.exit(f"{path} is missing; docs/accuracy.md lists the tables and where they were published")
     with path.open() as file:
         return [{key: _value(text) for key, text in row.items()} for row in csv.DictReader(file)]
 
@@ -137,7 +137,7 @@ def argonne(folder: Path, gpu: str = "H100") -> Iterator[Case]:
 
 
 def nemo(folder: Path) -> Iterator[Case]:
-    """Read the on-policy H100 steps. docs/cost-model.md states what is assumed where the source is silent."""
+    """Read the on-policy H100 steps. docs/accuracy.md states what is assumed where the source is silent."""
     for row in read_table(folder, "rl_nemo"):
         if (row["gpu"], row["policy_lag"], row["precision"]) != ("H100", "On policy", "BF16"):
             continue

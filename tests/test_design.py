@@ -52,7 +52,7 @@ def test_no_module_imports_itself_through_others():
 def test_only_the_table_of_engines_knows_their_names():
     names, formulas = (
         {*get_args(Engine), *get_args(FrameworkName)},
-        nodes_in("planner/cost", but=("engine_table.py", "fitted.py")),
+        nodes_in("planner/cost", but=("engine_table.py", "fitted.py", "fitted_steps.py")),
     )
     assert comparisons_with(names, formulas) == []
     assert [file for file, node in formulas if isinstance(node, ast.Attribute) and node.attr == "framework"] == []

@@ -1,7 +1,7 @@
 """Says how far a real step may lie from its prediction.
 
 The range starts from what held on public runs that were left out of the fit. Each doubt widens it, as an independent
-error of the time's logarithm. docs/cost-model.md gives the evidence for each.
+error of the time's logarithm. docs/accuracy.md gives the evidence for each.
 """
 
 import math
