@@ -55,7 +55,9 @@ def test_only_the_table_of_engines_knows_their_names():
         nodes_in("planner/cost", but=("engine_table.py", "fitted.py", "fitted_steps.py")),
     )
     assert comparisons_with(names, formulas) == []
-    assert [file for file, node in formulas if isinstance(node, ast.Attribute) and node.attr == "framework"] == []
+    # A profile says which framework's log it came from, and refuses the others' jobs.
+    asking = {file for file, node in formulas if isinstance(node, ast.Attribute) and node.attr == "framework"}
+    assert asking == {"file.py", "discovery.py"}
     assert comparisons_with(names, nodes_in("planner/cost"))
 
 

@@ -89,7 +89,7 @@ class Run:
 
 def read_runs(folder: Path, table: str, with_tails: bool = True) -> list[Run]:
     """Read a table's runs. Without `with_tails` only the mean lengths are used, as a user without a log gives them."""
-    return [_run(completed(row), with_tails) for row in read_table(folder, table)]
+    return [run_of(row, with_tails) for row in read_table(folder, table)]
 
 
 def grouped(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[Run]]:
@@ -99,7 +99,8 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[Ru
     return groups
 
 
-def _run(row: Row, with_tails: bool) -> Run:
+def run_of(row: Row, with_tails: bool = True) -> Run:
+    row = completed(row)
     device, *overrides = _DEVICES.get(row["gpu"], (row["gpu"].lower(),))
     if row["ref_model"]:
         overrides.append("models.reference=qwen2.5-32b")

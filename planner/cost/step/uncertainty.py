@@ -35,7 +35,7 @@ def doubts_of(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
     job = costs.job
     is_corrected = all(costs.observed_slowdown(run.call) != 1 for run in program.runs)
     if not is_corrected:
-        yield from _doubts_of_speed(costs)
+        yield from _doubts_of_speed(costs, program)
     response = job.lengths.response
     if job.dataflow.generator and not (response.mean or response.median or response.percentiles):
         yield Uncertainty(0.5, 1.0, ("responses taken at their cap",))
@@ -43,12 +43,13 @@ def doubts_of(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
         yield Uncertainty(0.85, 1.2, ("an assumed tail of lengths",))
 
 
-def _doubts_of_speed(costs: CostModel) -> Iterator[Uncertainty]:
+def _doubts_of_speed(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
     job = costs.job
-    is_profiled = bool(costs.profile and any(model.tables for model in costs.profile.models)) and not job.framework
+    is_profiled = bool(costs.profile and any(model.tables for model in costs.profile.models))
     if not is_profiled and preset_basis(job.cluster) == "datasheet":
         yield Uncertainty(0.8, 1.3, ("a device priced from its datasheet",))
-    if not is_profiled and not job.framework:
+    has_our_kernels = any(costs.engines[run.copy.layout.engine].fused_kernels for run in program.runs)
+    if not is_profiled and has_our_kernels:
         yield Uncertainty(1.0, 1.4, ("a runtime that has not been timed on this device",))
     mixtures = (shape for shape in job.shapes.values() if shape.experts)
     if largest := max((stage_parameters(shape, range(shape.layers), 1) for shape in mixtures), default=0):
