@@ -176,6 +176,8 @@ def words_of(dialect: Dialect, settings: Settings) -> list[str]:
             continue
         if dialect.syntax == "flags":
             words += [f"--{key}"] * value if isinstance(value, bool) else [f"--{key}", str(value)]
+        elif isinstance(value, list):
+            words.append(f"{dialect.word(key)}=[{','.join(map(str, value))}]")
         else:
             # Hydra has a grammar of its own inside the shell's.
             is_plain = re.fullmatch(r"[\w./:+@-]+", str(value))
