@@ -4,7 +4,7 @@ import importlib.util
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from realplan.planner.cost.profile.discovery import ProfileSource, check_profile_destination
 from realplan.planner.cost.profile.file import PROFILE_NAME, Profile
@@ -16,6 +16,9 @@ from realplan.planner.report.sweep import Sweep
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job
 
+if TYPE_CHECKING:
+    from realplan.planner.diagnosis.report import Diagnosis
+
 __all__ = [
     "DoesNotFitError",
     "InputError",
@@ -23,6 +26,7 @@ __all__ = [
     "Plan",
     "RunError",
     "compare",
+    "diagnose",
     "load_job",
     "load_plan",
     "profile",
@@ -154,6 +158,35 @@ def run(
         resume, launcher, verify, HangTimeouts(hang_after_s, hang_factor), ReplanningPolicy() if adapt else None
     )
     return train(plan, folder, steps, status, settings)
+
+
+def diagnose(
+    log: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    config: str | os.PathLike[str] | None = None,
+    settings: Iterable[str] = (),
+    env: Mapping[str, str] | None = None,
+    overrides: Iterable[str] = (),
+    out: str | os.PathLike[str] | None = None,
+    status: Status = no_status,
+) -> "Diagnosis":
+    """Explain a step from a console log of verl, slime or AReaL, or from a run's folder. `out` gets the correction.
+
+    `config` is the launch script or YAML file of a log that lacks its config, and `env` has the variables that it reads.
+    `settings` are words of the framework's command line, which are added to the config.
+    """
+    from realplan.planner.diagnosis.diagnose import diagnose
+    from realplan.planner.diagnosis.from_log import Given
+    from realplan.planner.diagnosis.report import check_destination
+
+    if out is not None:
+        check_destination(Path(out))
+    given = Given(device, Path(config) if config else None, [*settings], env or {}, [*overrides])
+    diagnosis = diagnose(Path(log), given, status)
+    if out is not None:
+        diagnosis.save(out)
+    return diagnosis
 
 
 def _as_job(job: Job | Source) -> Job:

@@ -6,7 +6,10 @@ from realplan.planner.plan import Plan
 from realplan.planner.program.instructions import Instruction, Offload, Reload, Run, Score, StartReallocation
 from realplan.planner.spec.dataflow import Call
 
-STAGES = ("gen", "update_weights", "reward", "old_log_prob", "ref", "values", "update_critic", "update_actor", "step")
+STAGES = (
+    *("gen", "update_weights", "sleep_and_wake", "reward", "old_log_prob", "ref", "values"),
+    *("update_critic", "update_actor", "step"),
+)
 
 _INFERENCE = {"actor": "old_log_prob", "reference": "ref", "critic": "values", "reward": "reward"}
 
@@ -22,8 +25,8 @@ def stage_of(call: Call) -> str:
 def predicted_stages(plan: Plan) -> dict[str, float]:
     """Return the predicted seconds of each stage that the plan has, and of the step, which they need not add up to."""
     prediction, framework = plan.predict(), plan.job.framework
-    # slime times its sleeping and waking apart. The others load and offload inside the timer of the call.
-    times_offloading = not (framework and framework.name == "slime")
+    # slime and AReaL time their sleeping and waking apart. The others load and offload inside the timer of the call.
+    times_offloading = not (framework and framework.name in ("slime", "areal"))
     events = list({id(event.instruction): event for event in prediction.timeline}.values())
     body, stages_s = [event.instruction for event in events], dict[str, float]()
     for index, event in enumerate(events):
@@ -54,6 +57,8 @@ def _stage(instruction: Instruction) -> str | None:
             return "reward"
         case StartReallocation():
             return "update_weights"
+        case Offload() | Reload():
+            return "sleep_and_wake"
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli import frameworks, running, searching, starting, viewing
+from realplan.cli import diagnosing, frameworks, running, searching, starting, viewing
 from realplan.planner import __version__
 from realplan.planner.errors import RealplanError
 
@@ -22,6 +22,7 @@ app.command()(running.run)
 app.command()(searching.sweep)
 app.command()(frameworks.check)
 app.command()(frameworks.export)
+app.command()(diagnosing.diagnose)
 
 
 def _print_version(wanted: bool) -> None:

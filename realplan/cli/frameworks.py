@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import AsJson, Overrides, progress
+from realplan.cli.shared import AsJson, Overrides, Variables, progress, variables_of
 from realplan.planner.errors import InputError
 
 _FRAMEWORKS = "verl, openrlhf, areal or slime"
@@ -26,7 +26,7 @@ def check(
     ],
     device: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, as in h100.")] = None,
     framework: Annotated[str | None, typer.Option(metavar="NAME", help=f"{_FRAMEWORKS}.  [default: detected]")] = None,
-    env: Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable that the script reads.")] = None,
+    env: Variables = None,
     out: Annotated[Path | None, typer.Option(metavar="PLAN", help="Write the config as a plan.")] = None,
     profile: Annotated[Path | None, typer.Option(metavar="FILE", help="A correction that diagnose saved.")] = None,
     as_json: AsJson = False,
@@ -38,15 +38,13 @@ def check(
     from realplan.planner.frameworks.check import check
     from realplan.planner.spec.plan_file import check_plan_destination, kind_of_file
 
-    if malformed := [pair for pair in env or () if "=" not in pair]:
-        raise InputError(f"--env {malformed[0]}: write NAME=VALUE, as in --env NNODES=2")
+    variables = variables_of(env)
     if out:
         check_plan_destination(out)
         if out.is_file() and out.stat().st_size and kind_of_file(out) != "plan":
             raise InputError(f"{out}: holds something other than a plan, which would be lost; choose another --out")
     path, words = _file_and_words(source)
     _refuse_own_options(words, is_launch=path is None)
-    variables = dict(pair.split("=", 1) for pair in env or ())
     with progress() as status:
         status("Checking the config, and the changes near it")
         verdict = check(

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from realplan.planner.errors import InputError
+
 if TYPE_CHECKING:
     from realplan.planner.report.progress import Status
 
@@ -17,8 +19,15 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job key, as in cluster.nodes=4.")
 ]
 ProfilePath = Annotated[Path | None, typer.Option("--profile", help="A profile to use in place of the usual one.")]
+Variables = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable that the script reads.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Launcher = Annotated[str, typer.Option(help="What starts the workers: local, or ray for several nodes.")]
+
+
+def variables_of(pairs: list[str] | None) -> dict[str, str]:
+    if malformed := [pair for pair in pairs or () if "=" not in pair]:
+        raise InputError(f"--env {malformed[0]}: write NAME=VALUE, as in --env NNODES=2")
+    return dict(pair.split("=", 1) for pair in pairs or ())
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from realplan.planner.models.hf_config import shape_on_hub
 # Other names for the built-in shapes. The distilled 1.5B does not tie its embeddings, so it is a little larger.
 _SAME_SHAPE = {
     **{f"qwen2-{size}": f"qwen2.5-{size}" for size in ("0.5b", "1.5b", "7b", "72b")},
+    **{name.replace("qwen", "qwen-"): name for name in SHAPES if name.startswith("qwen2.5")},
     **{f"r1-distill-qwen-{size}": f"qwen2.5-{size}" for size in ("1.5b", "7b", "14b", "32b")},
     **{f"r1-distill-llama-{size}": f"llama-3.1-{size}" for size in ("8b", "70b")},
     **{f"llama3-{size}": f"llama-3-{size}" for size in ("8b", "70b")},

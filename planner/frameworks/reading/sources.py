@@ -53,7 +53,8 @@ def load_config(
         launches = [(only, commands[0])]
     if not launches:
         known = only.title if only else ", ".join(dialect.title for dialect in dialects)
-        cause = f"{stop}; --env NAME=VALUE sets a variable" if stop else "name the framework with --framework"
+        cause = "give the script that launches it" if only else "name the framework with --framework"
+        cause = f"{stop}; --env NAME=VALUE sets a variable" if stop else cause
         raise InputError(f"{origin}: no PPO or GRPO launch of {known} was found; {cause}")
     if len(launches) > 1:
         notes.assume(f"Of the {len(launches)} launches in {origin}, the last is checked.")
@@ -111,19 +112,19 @@ def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Setti
 def _override(key: str, text: str) -> Iterator[tuple[str, Any]]:
     if re.fullmatch(r"\{.*:.*\}", text):
         try:
-            yield from _flattened(parse_yaml(re.sub(r":(?=\S)", ": ", text), key), key)
+            yield from flattened(parse_yaml(re.sub(r":(?=\S)", ": ", text), key), key)
         except InputError:
             yield key, text
     else:
         yield key, text[1:-1].replace(f"\\{text[0]}", text[0]) if re.fullmatch(r"""(['"]).*\1""", text) else text
 
 
-def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(value, dict):
         yield key, value
         return
     for name, item in value.items():
-        yield from _flattened(item, f"{key}.{name}" if key else str(name))
+        yield from flattened(item, f"{key}.{name}" if key else str(name))
 
 
 def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
@@ -149,7 +150,7 @@ def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
             elif name != "_self_":
                 notes.assume(f"{path}: '{name}' of its defaults list is taken to change no default.")
     # verl's files list older keys, empty, beside the keys that replace them.
-    return settings | {k: v for k, v in _flattened(document) if v is not None or not k.startswith("reward_model.")}
+    return settings | {k: v for k, v in flattened(document) if v is not None or not k.startswith("reward_model.")}
 
 
 def _named_file(given: Settings, folders: list[Path], origin: str, notes: Notes) -> Settings:

@@ -11,6 +11,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     MODE,
     MODEL,
     OPTIMIZER,
+    REF,
     REWARD,
     ROLLOUT,
     TRAINERS,
@@ -37,6 +38,8 @@ def read_job(config: Config, notes: Notes) -> Document:
     if name == "ppo":
         models["critic"] = config.get("critic.model.path")
         _note_other_critic(config, notes)
+    if kl_coef is not None and config.get(f"{REF}.model.path"):
+        models["reference"] = config.get(f"{REF}.model.path")
     if config.flag(f"{REWARD}.enable"):
         models["reward"] = config.get(f"{REWARD}.model_path")
     is_megatron = engine_of(config) == "megatron"

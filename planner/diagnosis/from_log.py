@@ -1,0 +1,136 @@
+"""Prices the run behind a framework's console log, through the same reading of its config as `check`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from realplan.planner.diagnosis.changes import faster_configs
+from realplan.planner.diagnosis.correction import correction_of, with_lengths
+from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Evidence, Suggestion
+from realplan.planner.diagnosis.logs.history import LoggedConfig
+from realplan.planner.diagnosis.logs.reading import Log
+from realplan.planner.diagnosis.measurements import Measurements
+from realplan.planner.diagnosis.stages import comparable, predicted_stages
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.frameworks.reading.reader import GivenFacts, read
+from realplan.planner.frameworks.reading.sources import load_config, settings_of
+from realplan.planner.plan import Plan
+from realplan.planner.report.terminal import listed, seconds
+
+# The stages for which an asynchronous trainer does not wait on its rollout.
+_TRAINERS_OWN = ("update_weights", "sleep_and_wake", "old_log_prob", "ref", "values", "update_critic", "update_actor")
+_MOST_NAMED = 5
+_WAY_OUT = "change the setting after --"
+
+
+@dataclass(frozen=True)
+class Given:
+    """Holds what a user adds to a log."""
+
+    device: str | None
+    script: Path | None
+    # Words of the framework's own command line, which are added to its config.
+    settings: Sequence[str]
+    variables: Mapping[str, str]
+    overrides: Sequence[str]
+
+
+def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Suggestion]]:
+    reader, notes = log.reader, Notes()
+    dialect, history = reader.dialect, reader.history
+    measurements = Measurements(history.steps)
+    launched = _config(log, given, measurements, notes)
+    config = launched.changed(reader.implied(launched, measurements.stages_s, notes))
+    facts = GivenFacts(config.origin, given.device, given.overrides)
+    reading = read(dialect, config, facts, notes)
+    if "old_log_prob" in measurements.stages_s and "actor_infer" not in reading.job.dataflow.names:
+        facts = replace(facts, overrides=("framework.recompute_logprobs=true", *given.overrides))
+        reading = replace(read(dialect, config, facts), notes=notes)
+    if not reading.plan:
+        raise InputError(f"{config.origin}: has no layout that can be priced: {notes.violations[-1]}; {_WAY_OUT}")
+
+    lengths = measurements.fitted_lengths(reading.job)
+    plan = with_lengths(reading.plan, lengths)
+    gen_is_wait = reader.times_the_wait and _generates_apart(plan)
+    predicted_s, priced_s = _paired(plan, measurements.stages_s, gen_is_wait, reader.hides_logprobs_in_gen)
+    evidence = Evidence(
+        framework=dialect.name,
+        title=dialect.title,
+        measurements=measurements,
+        steps=len(measurements.steps) + history.forgotten,
+        plan=plan,
+        predicted_s=predicted_s,
+        gen_is_wait=gen_is_wait,
+        correction=correction_of(reading.plan, lengths, priced_s),
+        events=[*_events(log), *_disagreement(log, launched, given)],
+        notes=notes,
+    )
+    return evidence, faster_configs(reader, config, replace(facts, profile=evidence.correction), notes)
+
+
+def _config(log: Log, given: Given, measurements: Measurements, notes: Notes) -> Config:
+    dialect, logged = log.reader.dialect, log.reader.history.config
+    if given.script or (given.settings and not logged):
+        return load_config(given.script, given.settings, dialect, given.variables, notes)[1]
+    if logged is None:
+        found = f"has steps of {dialect.title}, which take {seconds(measurements.step_s)}"
+        raise InputError(f"{log.path}: {found}, but not its whole config; {log.reader.config_advice}")
+    if logged.words:
+        _, config = load_config(None, (*logged.words, *given.settings), dialect, given.variables, notes)
+        return replace(config, origin=str(log.path))
+    return dialect.config(str(log.path), logged.settings | settings_of(dialect, given.settings, notes), given.variables)
+
+
+def _generates_apart(plan: Plan) -> bool:
+    rollout, trainer = (plan.calls[name].layout.mesh for name in ("actor_generate", "actor_train"))
+    return bool(plan.job.training.staleness) and rollout != trainer
+
+
+def _paired(
+    plan: Plan, measured_s: Mapping[str, float], gen_is_wait: bool, hides_logprobs_in_gen: bool
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Return the predicted stages as the log times them, and the measured ones as the cost model prices them."""
+    predicted_s = {stage: time_s for stage, time_s in comparable(predicted_stages(plan), measured_s).items() if time_s}
+    priced_s = dict(measured_s)
+    if "gen" not in measured_s:
+        return predicted_s, priced_s
+    if gen_is_wait:
+        # Generation has the whole step but the sync. It needs all of that if the trainer waits, and otherwise no more.
+        available_s = measured_s["step"] - measured_s.get("update_weights", 0.0)
+        waits = measured_s["gen"] >= NOTABLE_SHARE * measured_s["step"]
+        priced_s["gen"] = available_s if waits else min(available_s, predicted_s["gen"])
+        predicted_s["gen"] = max(0.0, predicted_s["step"] - sum(predicted_s.get(name, 0.0) for name in _TRAINERS_OWN))
+    elif hides_logprobs_in_gen and "old_log_prob" not in measured_s:
+        logprobs_s = predicted_s.pop("old_log_prob", 0.0)
+        predicted_s["gen"] += logprobs_s
+        priced_s["old_log_prob"] = logprobs_s * min(1.0, measured_s["gen"] / predicted_s["gen"])
+        priced_s["gen"] -= priced_s["old_log_prob"]
+    return predicted_s, priced_s
+
+
+def _events(log: Log) -> Iterator[str]:
+    history = log.reader.history
+    if log.error:
+        yield f"After its last step the log has an error: {log.error}"
+    if history.restarts:
+        times = "once" if history.restarts == 1 else f"{history.restarts:,} times"
+        yield f"The run restarted {times}. Of a step that it repeated, the later one counts."
+    if history.under_other_configs:
+        yield f"A restart changed {_named(history.changed)}, so the steps before it are left out."
+
+
+def _disagreement(log: Log, config: Config, given: Given) -> Iterator[str]:
+    """Say where a script that the user gave differs from the config in the log."""
+    dialect, logged = log.reader.dialect, log.reader.history.config
+    if given.script and logged:
+        theirs = dialect.config(str(log.path), logged.settings).given
+        stated = {key: value for key, value in config.given.items() if key in dialect.defaults and key in theirs}
+        plain = {key: value for key, value in stated.items() if "$" not in str(value)}
+        if keys := LoggedConfig(plain).differences(LoggedConfig({key: theirs[key] for key in plain})):
+            yield f"{given.script} is priced, but the log has a config of its own, with another {_named(keys)}."
+
+
+def _named(keys: list[str]) -> str:
+    more = len(keys) - _MOST_NAMED
+    return listed([*keys[:_MOST_NAMED], f"{more:,} more"] if more > 0 else keys)

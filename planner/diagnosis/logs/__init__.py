@@ -1,0 +1,1 @@
+"""Reads the console logs of other frameworks: their steps' times and lengths, and their configs."""

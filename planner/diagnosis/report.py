@@ -1,0 +1,151 @@
+"""Shows a diagnosis in a terminal, in a notebook and as JSON, and saves its correction."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from realplan.planner.correction import repriced
+from realplan.planner.cost.profile.file import Profile
+from realplan.planner.diagnosis.evidence import Evidence, Suggestion
+from realplan.planner.diagnosis.findings import findings_of
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
+from realplan.planner.io.files import check_writable
+from realplan.planner.plan import view_of
+from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table, View
+from realplan.planner.report.terminal import seconds
+
+
+class Diagnosis(View):
+    """Sets a run's measured stages beside their prediction, and says what to change. Get one from `realplan.diagnose`."""
+
+    def __init__(self, evidence: Evidence, suggestions: list[Suggestion]) -> None:
+        self._evidence = evidence
+        self.framework, self.steps = evidence.framework, evidence.steps
+        self.findings, self.suggestions = findings_of(evidence), suggestions
+        # The correction, which `search` takes as its `profile`.
+        self.profile = evidence.correction
+
+    @property
+    def stages(self) -> dict[str, dict[str, float | None]]:
+        """Return each stage's `measured_s` and `predicted_s`. One is None where nothing times it, or nothing prices it."""
+        measured_s, predicted_s = self._evidence.measured_s, self._evidence.predicted_s
+        names = sorted(measured_s | predicted_s, key=lambda name: name == "step")
+        return {name: {"measured_s": measured_s.get(name), "predicted_s": predicted_s.get(name)} for name in names}
+
+    @property
+    def lengths(self) -> dict[str, dict[str, Any]]:
+        """Return what the log says of the tokens of a prompt and a response, and the distribution fitted to that."""
+        lengths = {}
+        for part, fitted in view_of(self._evidence.plan).job.lengths:
+            logged = self._evidence.lengths[part]
+            quantiles = {"median": 0.5, "p90": 0.9, "p99": 0.99}
+            fit = {name: round(fitted.quantile(fraction)) for name, fraction in quantiles.items()}
+            lengths[part] = asdict(logged) | {"fitted": None if logged.mean is None else fit}
+        return lengths
+
+    def to_dict(self) -> dict[str, Any]:
+        evidence = self._evidence
+        keys = "framework", "steps", "stages", "lengths", "findings", "suggestions"
+        return {key: getattr(self, key) for key in keys} | {
+            "gen_is_wait": evidence.gen_is_wait,
+            "corrected_step_s": repriced(evidence.plan, self.profile).predict().step_s,
+            "assumptions": self._assumptions(),
+            "unmodelled": list(evidence.notes.unmodelled),
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the correction as a profile. It replaces only an earlier correction, or the profile that it builds on."""
+        path = Path(path)
+        check_destination(path)
+        if earlier := _profile_in(path):
+            has_measured = bool(earlier.links or any(model.tables for model in earlier.models))
+            if has_measured and (earlier.models, earlier.links) != (self.profile.models, self.profile.links):
+                raise InputError(f"{path}: holds measured layers, which would be lost; choose another --out")
+        self.profile.save(path)
+
+    def _blocks(self) -> list[Block]:
+        evidence = self._evidence
+        return [
+            Paragraph(f"{evidence.title}: {view_of(evidence.plan).title}", "title"),
+            Paragraph(self._basis()),
+            Table(("stage", "measured", "share", "predicted", "measured / predicted"), list(self._rows())),
+            *(Paragraph(sentence) for sentence in self._described_lengths()),
+            *_listed("Findings", self.findings),
+            *self._changes(),
+            *_listed("Not modelled", evidence.notes.unmodelled),
+            *_listed("Assumed", self._assumptions()),
+        ]
+
+    def _basis(self) -> str:
+        steady = self._evidence.measurements.steady
+        if steady[0].warms_up:
+            return "The times include warming up, since no step follows the first of a start."
+        if len(steady) == 1:
+            return f"The times of step {steady[0].number}, since the first step warms up."
+        return f"Medians of {len(steady):,} of the {self.steps:,} steps. The first after a start warms up, and is left out."
+
+    def _rows(self) -> Iterator[Row]:
+        step_s = self._evidence.measurements.step_s
+        for name, stage in self.stages.items():
+            measured_s, predicted_s = stage["measured_s"], stage["predicted_s"]
+            is_wait = name == "gen" and self._evidence.gen_is_wait
+            measured = (
+                ["not timed", ""] if measured_s is None else [_measured(measured_s), f"{measured_s / step_s:.0%}"]
+            )
+            predicted = "not priced" if predicted_s is None else seconds(predicted_s)
+            ratio = f"{measured_s / predicted_s:.2f}x" if measured_s and predicted_s and not is_wait else ""
+            yield Row([name, *measured, predicted, ratio], note="is the trainer's wait for rollouts." * is_wait)
+
+    def _described_lengths(self) -> Iterator[str]:
+        for part, length in self._evidence.lengths.items():
+            if length.mean is not None:
+                longest = f", the longest {length.max:,.0f}" if length.max else ""
+                share = f"{100 * length.share_at_cap:.2g}%" if length.share_at_cap else ""
+                capped = f", and {share} reach the cap of {length.cap:,}" if share else ""
+                yield f"The mean {part} has {length.mean:,.0f} tokens{longest}{capped}."
+
+    def _changes(self) -> list[Block]:
+        if not self.suggestions:
+            return [Heading("Changes"), Paragraph(f"None that was tried is predicted to gain {WORTHWHILE_GAIN:.0%}.")]
+        return _listed("Changes, by their predicted gain under this run's correction", map(_advice, self.suggestions))
+
+    def _assumptions(self) -> list[str]:
+        lengths = dict(self._evidence.plan.job.lengths)
+        unlogged = [
+            f"The log has no length of a {part}: taken as {lengths[part].moment(1):,.0f} tokens "
+            f"(--set lengths.{part}.mean=N)."
+            for part, length in self._evidence.lengths.items()
+            if length.mean is None
+        ]
+        return [*self._evidence.notes.assumptions, *unlogged]
+
+
+def check_destination(path: Path) -> None:
+    """Refuse to write a correction over anything but a profile, such as the log itself."""
+    check_writable(path)
+    if path.is_file() and path.stat().st_size and not _profile_in(path):
+        raise InputError(f"{path}: holds something other than a profile, which would be lost; choose another --out")
+
+
+def _profile_in(path: Path) -> Profile | None:
+    with suppress(InputError):
+        return Profile.load(path) if path.is_file() else None
+    return None
+
+
+def _measured(time_s: float) -> str:
+    return seconds(time_s) if time_s >= 1e-3 else "under 1 ms"
+
+
+def _advice(suggestion: Suggestion) -> str:
+    memory = f"{suggestion['peak_memory_gib']:,.0f} GiB" + ("" if suggestion["fits"] else ", which may not fit")
+    return f"{suggestion['gain_share']:.0%} less, {seconds(suggestion['step_s'])} a step and {memory}: {suggestion['change']}"
+
+
+def _listed(title: str, items: Iterable[str]) -> list[Block]:
+    lines = [Paragraph(f" - {item}") for item in items]
+    return [Heading(title), *lines] if lines else []

@@ -1,0 +1,51 @@
+"""Defines the command that explains a run's step from its log."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from realplan.cli.shared import AsJson, Overrides, Variables, progress, variables_of
+
+
+def diagnose(
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="A console log of verl, slime or AReaL, or the folder of a run.")
+    ],
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- SETTINGS...]", help="Settings to add to the framework's config.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU that a log ran on, as in h100.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="SCRIPT", help="The launch script or YAML file, if the log lacks its config.")
+    ] = None,
+    env: Variables = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the correction, as a profile for check and search.")
+    ] = None,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Tell from a run's log where its step's time goes, what is abnormal, and what to change."""
+    from rich.console import Console
+
+    from realplan import api
+
+    with progress() as status:
+        diagnosis = api.diagnose(
+            log,
+            device=device,
+            config=config,
+            settings=settings or (),
+            env=variables_of(env),
+            overrides=overrides or (),
+            out=out,
+            status=status,
+        )
+    if as_json:
+        print(json.dumps(diagnosis.to_dict()))
+        return
+    Console().print(diagnosis, soft_wrap=True)
+    if out:
+        print(f"\nWrote the correction to {out}. Give it as --profile.")
