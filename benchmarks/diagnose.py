@@ -1,9 +1,10 @@
 """Checks `realplan diagnose` on published logs, and measures its time and memory on logs of 1 GiB.
 
-    python -m benchmarks.diagnose LOGS MEASUREMENTS [--gib 1]
+    python -m benchmarks.diagnose LOGS MEASUREMENTS [--gib 1] [--whole FOLDER]
 
 Each log is an excerpt, whose heading names its row of rl_steps.csv. The row has the medians of the whole run, so the
 excerpt's times are also read a second way, with one plain pattern for each timer, and must be the same.
+The whole logs that the rows cite can be set against the rows directly: save them in a folder as ROW.log.
 """
 
 import argparse
@@ -23,8 +24,13 @@ from statistics import median
 import realplan
 from benchmarks.measurements import Row, read_table
 from benchmarks.real_steps.runs import COLUMNS
+from realplan.planner.cost.step.rounding import rough
+from realplan.planner.diagnosis.logs.reading import read_log
+from realplan.planner.diagnosis.measurements import Measurements
 
 MOST_S_A_GIB, MOST_MIB = 60, 500
+# The rows have as few as two digits.
+ROUNDING = 0.01
 
 # What slime and AReaL call the stages.
 _TIMERS = {
@@ -36,7 +42,7 @@ _TIMERS = {
     "step": "perf/step_time",
 }
 _NOISE = (
-    "\x1b[36m(WorkerDict pid=41, ip=10.0.0.2)\x1b[0m INFO 03-08 12:00:01 Decode batch. #running-req: 212, #token: 4096\n"
+    "\x1b[36m(WorkerDict pid=41, ip=10.0.0.2)\x1b[0m INFO 12:00:01 Decode batch. #running-req: 212, #token: 4096\n"
     "Training Progress:   3%|\N{FULL BLOCK}    | 3/105 [06:12<3:30:11, 123.6s/it]\r"
     "(RewardWorker pid=77) sample: {'answer': '42', 'score': 1.0, 'text': 'Let us think step by step. First...'}\n"
 )
@@ -64,8 +70,18 @@ def agrees(path: Path, row: Row) -> bool:
         measured_s, plain_s = times_s["measured_s"], median(plainly_read(text, stage)[1:])
         same.append(math.isclose(measured_s, plain_s, rel_tol=1e-6))
         figures = f"{measured_s:>10.4g}{plain_s:>14.4g}{row_s:>10.4g}{measured_s / row_s:>16.2f}"
-        print(f"  {stage:<15}{figures}{times_s['predicted_s']:>11.2g}{'' if same[-1] else '  DIFFERS'}")
+        print(f"  {stage:<15}{figures}{rough(times_s['predicted_s']):>11}{'' if same[-1] else '  DIFFERS'}")
     return all(same)
+
+
+def whole_log_agrees(path: Path, row: Row) -> bool:
+    """Judge the stages, and only show the step: some rows subtract a validation that lay outside the step's timer."""
+    measurements = Measurements(read_log(path).reader.history.steps)
+    errors = {stage: measurements.stages_s[stage] / row[column] - 1 for stage, column in COLUMNS.items() if row[column]}
+    step = f"{errors.pop('step'):+.1%}" if "step" in errors else ""
+    worst, steps = max(errors.values(), key=abs), len(measurements.steady)
+    print(f"{row['id']:<42}{steps:>7}{row['steps']:>9}{worst:>+13.1%}{step:>8}")
+    return steps == row["steps"] and abs(worst) <= ROUNDING
 
 
 def large_logs(text: str) -> dict[str, Iterator[str]]:
@@ -97,14 +113,15 @@ def within_limits(name: str, pieces: Iterator[str], device: str, gib: float) -> 
             usage = os.wait4(process.pid, 0)[2]
     wall_s, cpu_s, peak_mib = time.monotonic() - started_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
     print(f"{name:<52}{steps:>9,}{wall_s:>8.1f}{cpu_s:>8.1f}{peak_mib:>7.0f}", flush=True)
-    return cpu_s < MOST_S_A_GIB * max(1, gib) and peak_mib < MOST_MIB
+    return wall_s < MOST_S_A_GIB * max(1, gib) and peak_mib < MOST_MIB
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("logs", type=Path)
-    parser.add_argument("measurements", type=Path)
+    parser.add_argument("logs", type=Path, help="the folder of excerpts")
+    parser.add_argument("measurements", type=Path, help="the folder of public measurements")
     parser.add_argument("--gib", type=float, default=1, help="the size of the large logs; 0 leaves them out")
+    parser.add_argument("--whole", type=Path, metavar="FOLDER", help="whole logs, each named after its row")
     arguments = parser.parse_args()
     rows = {row["id"]: row for row in read_table(arguments.measurements, "rl_steps")}
     texts = {path: path.read_text(encoding="utf-8") for path in sorted(arguments.logs.glob("*.log"))}
@@ -113,6 +130,9 @@ def main() -> None:
     row_of = {path: rows[re.findall(r"Row (\S+) of rl_steps", text)[0]] for path, text in texts.items()}
     passed = [agrees(path, row) for path, row in row_of.items()]
 
+    if arguments.whole:
+        print(f"\n{'whole log':<42}{'steps':>7}{'the row':>9}{'worst stage':>13}{'step':>8}")
+        passed += [whole_log_agrees(path, rows[path.stem]) for path in sorted(arguments.whole.glob("*.log"))]
     if arguments.gib:
         print(f"\n{f'{arguments.gib:g} GiB made of':<52}{'steps':>9}{'wall s':>8}{'CPU s':>8}{'MiB':>7}")
         # The shortest log of each framework has the most steps and restarts in a GiB.
