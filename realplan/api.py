@@ -173,8 +173,8 @@ def diagnose(
 ) -> "Diagnosis":
     """Explain a step from a console log of verl, slime or AReaL, or from a run's folder. `out` gets the correction.
 
-    `config` is the launch script or YAML file of a log that lacks its config, and `env` has the variables that it reads.
-    `settings` are words of the framework's command line, which are added to the config.
+    For a log that lacks its config, `config` is the launch script, a YAML file or another log, and `env` has the
+    variables that a script reads. `settings` are words of the framework's command line, which are added to the config.
     """
     from realplan.planner.diagnosis.diagnose import diagnose
     from realplan.planner.diagnosis.from_log import Given

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from realplan.planner.correction import repriced
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.prediction import Prediction
-from realplan.planner.diagnosis.evidence import Suggestion
+from realplan.planner.diagnosis.evidence import Change
 from realplan.planner.diagnosis.logs.base import LogReader
 from realplan.planner.errors import DoesNotFitError
 from realplan.planner.frameworks.check import Verdict
@@ -19,51 +19,40 @@ _MOST_SINGLE_CHANGES = 6
 _SEARCH_MINUTES = 0.25
 
 
-def faster_configs(log: LogReader, config: Config, facts: Facts, notes: Notes) -> list[Suggestion]:
-    """Return changes to a framework's config, the largest gain first.
-
-    `fits` is None for one that needs more memory than the run did, where the predicted memory is in doubt.
-    """
-    dialect, known_keys = log.dialect, log.history.config.known_keys if log.history.config else frozenset[str]()
-    reading = replace(read(dialect, config, facts), notes=notes)
-    found = _AdviserOfARun(dialect, config, facts, reading, known_keys=known_keys).suggestions()
-    trials = [replace(trial, changes=trial.changes | log.needed_with(trial.changes)) for trial in found]
-    verdict = Verdict(dialect, config, reading, trials)
-    described = verdict.to_dict()
+def faster_configs(
+    log: LogReader, config: Config, facts: Facts, notes: Notes, known_keys: frozenset[str]
+) -> list[Change]:
+    """Return changes to a framework's config, the largest gain first. They set only `known_keys`, if there are any."""
+    reading = replace(read(log.dialect, config, facts), notes=notes)
+    found = _AdviserOfARun(log.dialect, config, facts, reading, known_keys=known_keys).suggestions()
+    trials = [replace(trial, changes=trial.changes | log.needed_with(trial.changes, known_keys)) for trial in found]
+    verdict = Verdict(log.dialect, config, reading, trials)
     return [
-        suggestion
-        | _gain(described["step_s"], trial.step_s)
-        | {"fits": True if verdict.fits or _needs_no_more(trial.reading, reading, room=0.0) else None}
-        for suggestion, trial in zip(described["suggestions"], trials, strict=True)
+        Change(
+            described["change"],
+            described["settings"],
+            _prediction(trial.reading),
+            _prediction(reading).step_s,
+            may_not_fit=not (verdict.fits or _needs_no_more(trial.reading, reading, room=0.0)),
+        )
+        for described, trial in zip(verdict.to_dict()["suggestions"], trials, strict=True)
     ]
 
 
-def faster_plans(plan: Plan, correction: Profile) -> list[Suggestion]:
+def faster_plans(plan: Plan, correction: Profile) -> list[Change]:
     """Return the plan that a short search finds for one of our runs, if it gains enough."""
     try:
         found = search(plan.job, correction, _SEARCH_MINUTES, None, 0)
     except DoesNotFitError:
         return []
-    now_s, prediction = repriced(plan, correction).predict().step_s, found.predict()
-    if prediction.step_s >= now_s * (1 - WORTHWHILE_GAIN):
+    unchanged_s = repriced(plan, correction).predict().step_s
+    if found.predict().step_s >= unchanged_s * (1 - WORTHWHILE_GAIN):
         return []
     changed = {name: call for name, call in found.calls.items() if call != plan.calls[name]}
     moves = [f"{name} on {call.layout}" for name, call in changed.items() if call.layout != plan.calls[name].layout]
-    suggestion = {
-        "change": f"search again with this run's correction as --profile ({'; '.join(moves) or 'same layouts'})",
-        "settings": {
-            name: call.to_entry().model_dump(mode="json", exclude_none=True) for name, call in changed.items()
-        },
-        "step_s": prediction.step_s,
-        "peak_memory_gib": prediction.peak_memory_gib,
-        "fits": True,
-        "devices": plan.job.cluster.devices,
-    }
-    return [suggestion | _gain(now_s, prediction.step_s)]
-
-
-def _gain(now_s: float, changed_s: float) -> Suggestion:
-    return {"gain_s": now_s - changed_s, "gain_share": 1 - changed_s / now_s}
+    text = f"search again with this run's correction as --profile ({'; '.join(moves) or 'same layouts'})"
+    entries = {name: call.to_entry().model_dump(mode="json", exclude_none=True) for name, call in changed.items()}
+    return [Change(text, entries, found.predict(), unchanged_s)]
 
 
 @dataclass
@@ -82,7 +71,8 @@ class _AdviserOfARun(Adviser):
     def _faster(self, trial: Trial) -> list[Trial]:
         fastest: dict[frozenset[str], Trial] = {}
         for other in sorted(self._neighbours(trial), key=lambda other: other.step_s):
-            if other.step_s < trial.step_s * (1 - WORTHWHILE_GAIN / 3) and self._is_as_safe(other):
+            gains = other.step_s < trial.step_s * (1 - WORTHWHILE_GAIN / 3)
+            if gains and self._is_as_safe(other) and not _shrinks_cache(other.reading, trial.reading):
                 fastest.setdefault(frozenset(other.changes), other)
         return list(fastest.values())
 
@@ -98,11 +88,20 @@ class _AdviserOfARun(Adviser):
         return _needs_no_more(after, before, room=1 - before.job.cluster.memory_margin)
 
 
+def _prediction(reading: Reading) -> Prediction:
+    assert reading.plan
+    return reading.plan.predict()
+
+
+def _shrinks_cache(changed: Reading, earlier: Reading) -> bool:
+    """Say whether a change takes KV cache from the same engines. They wake sooner, but starve as responses grow."""
+    after, before = changed.entries["actor_generate"], earlier.entries["actor_generate"]
+    return after.tp == before.tp and (after.kv_cache_gib or 0) < (before.kv_cache_gib or 0)
+
+
 def _needs_no_more(changed: Reading, as_run: Reading, room: float) -> bool:
     """Say whether no memory is fuller than it was in the run, apart from those that stay within the share `room`."""
-    assert changed.plan
-    assert as_run.plan
-    shares = zip(_memory_shares(changed.plan.predict()), _memory_shares(as_run.plan.predict()), strict=True)
+    shares = zip(_memory_shares(_prediction(changed)), _memory_shares(_prediction(as_run)), strict=True)
     return all(after <= max(room, before) for after, before in shares)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.diagnosis.measurements import LoggedLength, Measurements
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.plan import Plan
@@ -11,7 +12,31 @@ from realplan.planner.plan import Plan
 # Less than this share of a step is not worth a word.
 NOTABLE_SHARE = 0.05
 
-Suggestion = dict[str, Any]
+
+@dataclass(frozen=True)
+class Change:
+    """Holds a change that is predicted to make the run faster. Both steps are priced under the run's correction."""
+
+    text: str
+    settings: dict[str, Any]
+    prediction: Prediction
+    unchanged_step_s: float
+    # It needs more of some memory than the run did, and the predicted memory cannot tell whether there is room.
+    may_not_fit: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        prediction = self.prediction
+        return {
+            "change": self.text,
+            "settings": self.settings,
+            "step_s": prediction.step_s,
+            "step_range_s": list(prediction.step_range_s),
+            "gain_s": self.unchanged_step_s - prediction.step_s,
+            "gain_share": 1 - prediction.step_s / self.unchanged_step_s,
+            "peak_memory_gib": prediction.peak_memory_gib,
+            "near_memory_limit": prediction.near_memory_limit,
+            "fits": None if self.may_not_fit else True,
+        }
 
 
 class Finding(NamedTuple):

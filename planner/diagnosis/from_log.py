@@ -6,9 +6,9 @@ from pathlib import Path
 
 from realplan.planner.diagnosis.changes import faster_configs
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
-from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Evidence, Suggestion
+from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
 from realplan.planner.diagnosis.logs.history import LoggedConfig
-from realplan.planner.diagnosis.logs.reading import Log
+from realplan.planner.diagnosis.logs.reading import Log, read_config
 from realplan.planner.diagnosis.measurements import Measurements
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
 from realplan.planner.errors import InputError
@@ -29,6 +29,7 @@ class Given:
     """Holds what a user adds to a log."""
 
     device: str | None
+    # A launch script, a YAML file, or another log that has the config.
     script: Path | None
     # Words of the framework's own command line, which are added to its config.
     settings: Sequence[str]
@@ -36,11 +37,15 @@ class Given:
     overrides: Sequence[str]
 
 
-def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Suggestion]]:
+def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     reader, notes = log.reader, Notes()
     dialect, history = reader.dialect, reader.history
     measurements = Measurements(history.steps)
-    launched = _config(log, given, measurements, notes)
+    logged = history.config
+    if given.script and given.script.suffix.lower() == ".log":
+        logged, given = read_config(given.script, type(reader)), replace(given, script=None)
+    launched = _config(log, logged, given, measurements, notes)
+    launched.note_misspellings(notes)
     config = launched.changed(reader.implied(launched, measurements.stages_s, notes))
     facts = GivenFacts(config.origin, given.device, given.overrides)
     reading = read(dialect, config, facts, notes)
@@ -66,11 +71,13 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Suggestion]]:
         events=[*_events(log), *_disagreement(log, launched, given)],
         notes=notes,
     )
-    return evidence, faster_configs(reader, config, replace(facts, profile=evidence.correction), notes)
+    known_keys = logged.known_keys if logged else frozenset[str]()
+    return evidence, faster_configs(reader, config, replace(facts, profile=evidence.correction), notes, known_keys)
 
 
-def _config(log: Log, given: Given, measurements: Measurements, notes: Notes) -> Config:
-    dialect, logged = log.reader.dialect, log.reader.history.config
+def _config(log: Log, logged: LoggedConfig | None, given: Given, measurements: Measurements, notes: Notes) -> Config:
+    """Return the config that the user gave, or else the logged one, with the user's settings added."""
+    dialect = log.reader.dialect
     if given.script or (given.settings and not logged):
         return load_config(given.script, given.settings, dialect, given.variables, notes)[1]
     if logged is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from realplan.planner.correction import corrected_profile, repriced
 from realplan.planner.diagnosis.changes import faster_plans
-from realplan.planner.diagnosis.evidence import Evidence, Suggestion
+from realplan.planner.diagnosis.evidence import Change, Evidence
 from realplan.planner.diagnosis.logs.history import History, LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.scanning import Scanner, opened
 from realplan.planner.diagnosis.measurements import TIMED_STAGES, Measurements
@@ -20,7 +20,7 @@ from realplan.planner.spec.dataflow import Call
 _STEP_TIMER, _PREDICTED = "timing_s/step", "predicted_s/step"
 
 
-def diagnose_run(folder: Path, device: str | None) -> tuple[Evidence, list[Suggestion]]:
+def diagnose_run(folder: Path, device: str | None) -> tuple[Evidence, list[Change]]:
     if not (folder / "plan.yaml").is_file():
         raise InputError(f"{folder}: is a folder, but no run's, which holds plan.yaml; give the log's file")
     plan = load_plan(folder / "plan.yaml")

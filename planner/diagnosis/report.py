@@ -9,29 +9,31 @@ from typing import Any
 
 from realplan.planner.correction import repriced
 from realplan.planner.cost.profile.file import Profile
-from realplan.planner.diagnosis.evidence import Evidence, Suggestion
+from realplan.planner.cost.step.rounding import rough, rough_gib, rough_seconds
+from realplan.planner.diagnosis.evidence import Change, Evidence
 from realplan.planner.diagnosis.findings import findings_of
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
 from realplan.planner.io.files import check_writable
 from realplan.planner.plan import view_of
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table, View
+from realplan.planner.report.headline import describe_step, explain_ranges, with_range
 from realplan.planner.report.terminal import seconds
 
 
 class Diagnosis(View):
-    """Sets a run's measured stages beside their prediction, and says what to change. Get one from `realplan.diagnose`."""
+    """Sets a run's measured stages beside their prediction, and says what to change. `realplan.diagnose` makes one."""
 
-    def __init__(self, evidence: Evidence, suggestions: list[Suggestion]) -> None:
-        self._evidence = evidence
+    def __init__(self, evidence: Evidence, changes: list[Change]) -> None:
+        self._evidence, self._changes = evidence, changes
         self.framework, self.steps = evidence.framework, evidence.steps
-        self.findings, self.suggestions = findings_of(evidence), suggestions
+        self.findings, self.suggestions = findings_of(evidence), [change.to_dict() for change in changes]
         # The correction, which `search` takes as its `profile`.
         self.profile = evidence.correction
 
     @property
     def stages(self) -> dict[str, dict[str, float | None]]:
-        """Return each stage's `measured_s` and `predicted_s`. One is None where nothing times it, or nothing prices it."""
+        """Return each stage's `measured_s` and `predicted_s`. One is None where nothing times or prices it."""
         measured_s, predicted_s = self._evidence.measured_s, self._evidence.predicted_s
         names = sorted(measured_s | predicted_s, key=lambda name: name == "step")
         return {name: {"measured_s": measured_s.get(name), "predicted_s": predicted_s.get(name)} for name in names}
@@ -50,7 +52,9 @@ class Diagnosis(View):
     def to_dict(self) -> dict[str, Any]:
         evidence = self._evidence
         keys = "framework", "steps", "stages", "lengths", "findings", "suggestions"
-        return {key: getattr(self, key) for key in keys} | {
+        return {
+            **{key: getattr(self, key) for key in keys},
+            **evidence.plan.predict().summary(),
             "gen_is_wait": evidence.gen_is_wait,
             "corrected_step_s": repriced(evidence.plan, self.profile).predict().step_s,
             "assumptions": self._assumptions(),
@@ -58,7 +62,7 @@ class Diagnosis(View):
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the correction as a profile. It replaces only an earlier correction, or the profile that it builds on."""
+        """Write the correction as a profile. It replaces only an earlier correction, or the one it builds on."""
         path = Path(path)
         check_destination(path)
         if earlier := _profile_in(path):
@@ -73,11 +77,13 @@ class Diagnosis(View):
             Paragraph(f"{evidence.title}: {view_of(evidence.plan).title}", "title"),
             Paragraph(self._basis()),
             Table(("stage", "measured", "share", "predicted", "measured / predicted"), list(self._rows())),
+            Paragraph(self._step_against_range()),
             *(Paragraph(sentence) for sentence in self._described_lengths()),
             *_listed("Findings", self.findings),
-            *self._changes(),
+            *self._advice(),
             *_listed("Not modelled", evidence.notes.unmodelled),
             *_listed("Assumed", self._assumptions()),
+            Paragraph(f"\n{explain_ranges([evidence.plan.predict()])}"),
         ]
 
     def _basis(self) -> str:
@@ -86,7 +92,7 @@ class Diagnosis(View):
             return "The times include warming up, since no step follows the first of a start."
         if len(steady) == 1:
             return f"The times of step {steady[0].number}, since the first step warms up."
-        return f"Medians of {len(steady):,} of the {self.steps:,} steps. The first after a start warms up, and is left out."
+        return f"Medians of {len(steady):,} of the {self.steps:,} steps, without the first after a start."
 
     def _rows(self) -> Iterator[Row]:
         step_s = self._evidence.measurements.step_s
@@ -96,9 +102,15 @@ class Diagnosis(View):
             measured = (
                 ["not timed", ""] if measured_s is None else [_measured(measured_s), f"{measured_s / step_s:.0%}"]
             )
-            predicted = "not priced" if predicted_s is None else seconds(predicted_s)
-            ratio = f"{measured_s / predicted_s:.2f}x" if measured_s and predicted_s and not is_wait else ""
+            predicted = "not priced" if predicted_s is None else rough_seconds(predicted_s)
+            ratio = f"{rough(measured_s / predicted_s)}x" if measured_s and predicted_s and not is_wait else ""
             yield Row([name, *measured, predicted, ratio], note="is the trainer's wait for rollouts." * is_wait)
+
+    def _step_against_range(self) -> str:
+        prediction, step_s = self._evidence.plan.predict(), self._evidence.measurements.step_s
+        low_s, high_s = prediction.step_range_s
+        side = "below" if step_s < low_s else "above" if step_s > high_s else "within"
+        return f"Predicted step: {describe_step(prediction)}. The measured one lies {side} that range."
 
     def _described_lengths(self) -> Iterator[str]:
         for part, length in self._evidence.lengths.items():
@@ -108,10 +120,10 @@ class Diagnosis(View):
                 capped = f", and {share} reach the cap of {length.cap:,}" if share else ""
                 yield f"The mean {part} has {length.mean:,.0f} tokens{longest}{capped}."
 
-    def _changes(self) -> list[Block]:
+    def _advice(self) -> list[Block]:
         if not self.suggestions:
             return [Heading("Changes"), Paragraph(f"None that was tried is predicted to gain {WORTHWHILE_GAIN:.0%}.")]
-        return _listed("Changes, by their predicted gain under this run's correction", map(_advice, self.suggestions))
+        return _listed("Changes, by their predicted gain under this run's correction", map(_described, self._changes))
 
     def _assumptions(self) -> list[str]:
         lengths = dict(self._evidence.plan.job.lengths)
@@ -141,9 +153,17 @@ def _measured(time_s: float) -> str:
     return seconds(time_s) if time_s >= 1e-3 else "under 1 ms"
 
 
-def _advice(suggestion: Suggestion) -> str:
-    memory = f"{suggestion['peak_memory_gib']:,.0f} GiB" + ("" if suggestion["fits"] else ", which may not fit")
-    return f"{suggestion['gain_share']:.0%} less, {seconds(suggestion['step_s'])} a step and {memory}: {suggestion['change']}"
+def _described(change: Change) -> str:
+    prediction = change.prediction
+    step = f"{with_range(prediction.step_s, prediction.uncertainty, 's')} a step"
+    memory = f" and {rough_gib(prediction.peak_memory_gib)} GiB"
+    if change.may_not_fit:
+        memory += ", which may not fit"
+    elif prediction.near_memory_limit:
+        memory += ", close to the memory limit"
+    elif not prediction.fits:
+        memory = " and no more memory than now"
+    return f"{change.unchanged_step_s / prediction.step_s:.2f}x as fast, {step}{memory}: {change.text}"
 
 
 def _listed(title: str, items: Iterable[str]) -> list[Block]:

@@ -18,7 +18,7 @@ def diagnose(
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU that a log ran on, as in h100.")] = None,
     config: Annotated[
-        Path | None, typer.Option(metavar="SCRIPT", help="The launch script or YAML file, if the log lacks its config.")
+        Path | None, typer.Option(metavar="SCRIPT", help="A launch script, YAML or .log file with the config.")
     ] = None,
     env: Variables = None,
     out: Annotated[

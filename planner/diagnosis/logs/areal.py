@@ -84,6 +84,7 @@ class ArealLog(LogReader):
         self._lengths.clear()
 
     def implied(self, config: Config, stages_s: Mapping[str, float], notes: Notes) -> Settings:
+        notes.assume("AReaL does not time a whole step, so it is taken as the sum of the timers.")
         settings: Settings = {}
         if config.is_on("allocation_mode") and config.text("actor.backend").isalpha():
             # Until `backend` took over the degrees, it was a name that had no effect.

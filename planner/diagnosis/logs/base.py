@@ -42,8 +42,8 @@ class LogReader(ABC):
         """Return the settings under which today's version would do what the log shows that its version did."""
         return {}
 
-    def needed_with(self, changes: Settings) -> Settings:
-        """Return the further settings without which the log's version would refuse these changes."""
+    def needed_with(self, changes: Settings, known_keys: frozenset[str]) -> Settings:
+        """Return the further settings without which a version that has these keys would refuse the changes."""
         return {}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from realplan.planner.diagnosis.logs.areal import ArealLog
 from realplan.planner.diagnosis.logs.base import LogReader
+from realplan.planner.diagnosis.logs.history import LoggedConfig
 from realplan.planner.diagnosis.logs.scanning import Scanner, opened
 from realplan.planner.diagnosis.logs.slime import SlimeLog
 from realplan.planner.diagnosis.logs.verl import VerlLog
@@ -26,6 +27,26 @@ class Log:
 def read_log(path: Path) -> Log:
     """Return a log that has at least one finished step, or raise an `InputError` with the cause."""
     readers: list[LogReader] = [VerlLog(), SlimeLog(), ArealLog()]
+    ending = _scan(path, readers)
+    errors = _ERROR.findall(re.split(r"timing_s/step:|perf/train_time|timeperf/", ending)[-1])
+    error = errors[-1].strip() if errors else None
+    if found := next((reader for reader in readers if reader.history.has_steps), None):
+        return Log(path, found, error)
+    last_error = f"; its last error is: {printable(error)}" if error else ""
+    raise InputError(f"{path}: {_cause(readers, ending)}{last_error}")
+
+
+def read_config(path: Path, kind: type[LogReader]) -> LoggedConfig:
+    """Return the config in another log of the same run, such as W&B's debug.log."""
+    reader = kind()
+    _scan(path, [reader])
+    if not reader.history.config:
+        raise InputError(f"{path}: has no whole config of {reader.dialect.title}; {reader.config_advice}")
+    return reader.history.config
+
+
+def _scan(path: Path, readers: list[LogReader]) -> str:
+    """Give each reader the lines that have its markers, and return the log's ending."""
     by_marker = {marker: reader for reader in readers for marker in reader.markers}
 
     def markers() -> tuple[str, ...]:
@@ -38,20 +59,15 @@ def read_log(path: Path) -> Log:
             by_marker[hit.marker].read(hit)
     for reader in readers:
         reader.finish()
-    errors = _ERROR.findall(re.split(r"timing_s/step:|perf/train_time|timeperf/", scanner.ending)[-1])
-    error = errors[-1].strip() if errors else None
-    if found := next((reader for reader in readers if reader.history.has_steps), None):
-        return Log(path, found, error)
-    ending = f"; its last error is: {printable(error)}" if error else ""
-    raise InputError(f"{path}: {_cause(readers, scanner.ending)}{ending}")
+    return scanner.ending
 
 
 def _cause(readers: list[LogReader], ending: str) -> str:
     if not ending.strip():
         return "is empty"
     if reader := next((reader for reader in readers if reader.history.config), None):
-        return f"has the config of a {reader.dialect.title} run, but no finished step, which is {reader.step_lines}"
+        return f"has the config of a run of {reader.dialect.title}, but no finished step, which is {reader.step_lines}"
     if ending.count("\ufffd") + ending.count("\0") > len(ending) / 10:
-        return "is not text; unpack it if it is an archive, and give the console's output"
+        return "is not UTF-8 text; unpack it if it is an archive, or save it as UTF-8"
     lines = "; ".join(f"{reader.dialect.title}: {reader.step_lines}" for reader in readers)
     return f"has no finished step of a known framework ({lines}); for a run of realplan, give its folder"

@@ -3,15 +3,13 @@
 Most of a log is noise, so it is never split into lines: `str.find` jumps from one marker to the next.
 """
 
-import gzip
-import io
-import json
+import fileinput
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import IO, NamedTuple
 
 from realplan.planner.errors import InputError
 
@@ -45,25 +43,23 @@ def without_colours(text: str) -> str:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
+def opened(path: Path) -> Iterator[IO[str]]:
     """Open a log as text, in which a progress bar's carriage return ends a line and no byte is an error."""
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            # A log that was rotated in place begins with zeros, which are no sign of a wide encoding.
-            encoding = json.detect_encoding(file.peek(4)[:4].lstrip(b"\0"))
-            yield io.TextIOWrapper(file, encoding, errors="replace")
+        with fileinput.hook_compressed(path, "r", encoding="utf-8-sig", errors="replace") as file:
+            yield file
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror or error})") from None
     except (EOFError, zlib.error) as error:
-        raise InputError(f"{path}: cannot be unpacked ({error}); unpack what there is with zcat") from None
+        raise InputError(f"{path}: cannot be unpacked ({error}); unpack what there is, and give that") from None
 
 
 class Scanner:
     """Yields each line that has one of the markers, which may change on the way. Then `ending` is the text's end."""
 
-    def __init__(self, file: TextIO, markers: Callable[[], Collection[str]]) -> None:
+    def __init__(self, file: IO[str], markers: Callable[[], Collection[str]]) -> None:
         self._file, self._markers = file, markers
         self.ending = ""
 

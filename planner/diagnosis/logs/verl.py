@@ -42,6 +42,7 @@ _TIMERS = {
 class VerlLog(LogReader):
     dialect, markers = DIALECTS["verl"], (_METRICS, _DUMP, _COMMAND)
     step_lines = "'step:1 - ... - timing_s/step:...' (trainer.logger must have console)"
+    config_advice = "give the launch script with --config SCRIPT, or W&B's config.yaml or debug.log"
     hides_logprobs_in_gen = True
 
     _last_dump: tuple[str, LoggedConfig] | None = None
@@ -63,7 +64,7 @@ class VerlLog(LogReader):
         return self._last_dump[1]
 
     def _as_launched(self, dump: Settings) -> LoggedConfig:
-        """Return a dump without what a launch would not have said, so that a change has the effect that it has there."""
+        """Return a dump without what verl filled in, so that a changed key carries over to those that follow it."""
         older, defaults = self.dialect.older_names, self.dialect.defaults
 
         def is_filled_in(key: str, value: object) -> bool:
@@ -83,10 +84,9 @@ class VerlLog(LogReader):
         notes.assume("The log times a reference, so it is priced though the config has no KL term.")
         return {"algorithm.use_kl_in_reward": True}
 
-    def needed_with(self, changes: Settings) -> Settings:
+    def needed_with(self, changes: Settings, known_keys: frozenset[str]) -> Settings:
         # Up to 0.4, whose configs name no classes, CUDA graphs need this key off, though vLLM sleeps either way.
-        keys = self.history.config.known_keys if self.history.config else ()
-        is_old = keys and not any(key.endswith("._target_") for key in keys)
+        is_old = known_keys and not any(key.endswith("._target_") for key in known_keys)
         return {f"{ROLLOUT}.free_cache_engine": False} if is_old and f"{ROLLOUT}.enforce_eager" in changes else {}
 
 

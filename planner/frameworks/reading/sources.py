@@ -135,6 +135,9 @@ def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
     if depth > _MOST_INCLUDES:
         raise InputError(f"{path}: defaults: the files include each other")
     document, settings = read_document(path), {}
+    if document.pop("_wandb", None):
+        # W&B saves a run's config with each section under a `value`.
+        document = {key: item.get("value") for key, item in document.items() if isinstance(item, dict)}
     listed = document.pop("defaults", None)
     if not isinstance(listed, list):
         listed = []
