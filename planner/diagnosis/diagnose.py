@@ -19,7 +19,7 @@ def diagnose(path: Path, given: Given, status: Status = no_status) -> Diagnosis:
         return Diagnosis(*diagnose_run(path, given.device))
     if not given.device and not any(override.strip().startswith("cluster.device=") for override in given.overrides):
         raise InputError(f"{path}: a log does not say which GPU it ran on; name it, as in --device h100")
-    if given.settings and "=" not in given.settings[0] and not given.settings[0].startswith("--"):
+    if given.settings and not any("=" in word or word.startswith("--") for word in given.settings):
         raise InputError(f"{given.settings[0]}: is not a setting; give one log, and a script with --config")
     status("Reading the log")
     log = read_log(path)

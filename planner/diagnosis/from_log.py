@@ -20,6 +20,7 @@ from realplan.planner.report.terminal import listed, seconds
 
 # The stages for which an asynchronous trainer does not wait on its rollout.
 _TRAINERS_OWN = ("update_weights", "sleep_and_wake", "old_log_prob", "ref", "values", "update_critic", "update_actor")
+_RECOMPUTES = "framework.recompute_logprobs=true"
 _MOST_NAMED = 5
 _WAY_OUT = "change the setting after --"
 
@@ -50,7 +51,11 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     facts = GivenFacts(config.origin, given.device, given.overrides)
     reading = read(dialect, config, facts, notes)
     if "old_log_prob" in measurements.stages_s and "actor_infer" not in reading.job.dataflow.names:
-        facts = replace(facts, overrides=("framework.recompute_logprobs=true", *given.overrides))
+        notes.assume(
+            f"The log times the old log-probabilities, so they are priced though today's {dialect.title} would skip "
+            f"them (for check and search, --set {_RECOMPUTES})."
+        )
+        facts = replace(facts, overrides=(_RECOMPUTES, *given.overrides))
         reading = replace(read(dialect, config, facts), notes=notes)
     if not reading.plan:
         raise InputError(f"{config.origin}: has no layout that can be priced: {notes.violations[-1]}; {_WAY_OUT}")

@@ -81,7 +81,10 @@ class VerlLog(LogReader):
         if "ref" not in stages_s or config.flag("algorithm.use_kl_in_reward") or config.flag(f"{ACTOR}.use_kl_loss"):
             return {}
         # In early versions the reference always ran, and forks run it for losses of their own.
-        notes.assume("The log times a reference, so it is priced though the config has no KL term.")
+        notes.assume(
+            "The log times a reference, so it is priced though the config has no KL term "
+            "(for check, add algorithm.use_kl_in_reward=True)."
+        )
         return {"algorithm.use_kl_in_reward": True}
 
     def needed_with(self, changes: Settings, known_keys: frozenset[str]) -> Settings:

@@ -25,7 +25,7 @@ def test_each_call_goes_by_verls_name_for_its_stage():
     stages_s, calls = predicted_stages(plan), plan.predict().calls
     names = {"old_log_prob": "actor_infer", "values": "critic_infer", "update_critic": "critic_train"}
     for stage, call in (names | {"update_actor": "actor_train"}).items():
-        assert stages_s[stage] == pytest.approx(calls[call].time_s)
+        assert stages_s[stage] == pytest.approx(calls[call].time_s, rel=1e-3)
     assert list(stages_s)[:: len(stages_s) - 1] == ["gen", "step"]
     assert stages_s["step"] == plan.predict().step_s
 

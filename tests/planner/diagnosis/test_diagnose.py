@@ -34,7 +34,9 @@ def test_the_prediction_is_checks_for_the_logs_lengths(diagnosed):
     diagnosis = diagnosed(verl_dump() + verl_steps(3, MEANS))
     means = ["lengths.prompt.mean=100", "lengths.response.mean=900"]
     plan = check(None, logs.verl_words(), device="h100", overrides=means, advise=False).reading.plan
-    assert predicted(diagnosis) == pytest.approx(predicted_stages(plan))
+    assert predicted(diagnosis) == pytest.approx(
+        {stage: each for stage, each in predicted_stages(plan).items() if each}
+    )
     assert {stage: times["measured_s"] for stage, times in diagnosis.stages.items()} == TIMES_S | {"step": 90}
 
 
@@ -70,9 +72,9 @@ def test_settings_variables_and_overrides_change_what_is_priced(diagnosed, saved
 @quick
 def test_a_script_that_differs_from_the_log_and_a_misspelt_setting_are_told(diagnosed, saved):
     text = verl_dump({f"{A}.rollout.n": 8}) + verl_steps()
-    diagnosis = diagnosed(text, config=saved(CONFIGS["run.sh"], "run.sh"), settings=["trainer.nnode=2"])
+    diagnosis = diagnosed(text, config=saved(CONFIGS["run.sh"], "run.sh"), settings=["trainer.n_gpu_per_node=2"])
     assert diagnosis.findings[-1].endswith(f"the log has a config of its own, with another {A}.rollout.n.")
-    assert any("did you mean trainer.nnodes" in each for each in diagnosis.to_dict()["assumptions"])
+    assert any("did you mean trainer.n_gpus_per_node" in each for each in diagnosis.to_dict()["assumptions"])
 
 
 @quick
@@ -82,6 +84,14 @@ def test_early_verl_always_ran_a_reference_and_timed_more_in_generation(diagnose
     early_s = predicted(diagnosed(verl_dump({f"{A}.actor.use_kl_loss": False}) + steps))
     assert early_s["gen"] == pytest.approx(today_s["gen"] + today_s["old_log_prob"] + today_s["update_weights"])
     assert early_s["ref"] == pytest.approx(today_s["ref"])
+
+
+@quick
+def test_a_pass_that_todays_slime_would_skip_is_priced_where_the_log_times_it(diagnosed):
+    assert "actor_infer" not in check(None, logs.SLIME.split(), device="h100", advise=False).reading.plan.calls
+    found = diagnosed(f"{logs.SLIME}\n{logs.slime_steps()}").to_dict()
+    assert found["stages"]["old_log_prob"]["predicted_s"] > 0
+    assert any("--set framework.recompute_logprobs=true" in each for each in found["assumptions"])
 
 
 @quick
@@ -135,7 +145,7 @@ def test_a_slow_wake_is_no_reason_to_shrink_the_cache(diagnosed):
 
 RUNS = {
     "verl": (CONFIGS["run.sh"], "run.sh", verl_steps(step=100), 100),
-    "slime": (logs.SLIME, "run.sh", logs.slime_steps(), 84),
+    "slime": (f"{logs.SLIME} --global-batch-size 128", "run.sh", logs.slime_steps(), 84),
     "areal": (logs.AREAL, "run.yaml", logs.areal_steps(rollout_s=10.5), 21),
 }
 

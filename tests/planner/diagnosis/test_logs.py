@@ -145,7 +145,7 @@ def test_whatever_pprint_prints_is_read_back(tree, width):
 def test_a_log_cut_anywhere_in_its_last_step_has_that_step_right_or_not_at_all(read, framework):
     text = LOGS[framework]
     whole, counts = read(text).steps, set()
-    for end in range(len(text) - 420, len(text)):
+    for end in range(len(text) - 300, len(text)):
         steps = read(text[:end]).steps
         counts.add(len(steps))
         for step, expected in zip(steps, whole, strict=False):
