@@ -37,7 +37,7 @@ def findings_of(evidence: Evidence) -> list[str]:
     found = [finding for rule in rules for finding in rule(evidence)] + list(trends(evidence.measurements))
     ranked = [finding.text for finding in sorted(found, key=lambda finding: -finding.at_stake_s)]
     usual = "Nothing is abnormal: no large stage is far from its prediction, and the steps are steady."
-    return [*_shares(evidence), *(ranked or [usual]), *evidence.events, *_contradictions(evidence)]
+    return [*_shares(evidence), *(ranked or [usual]), *evidence.events, *_shortfall(evidence)]
 
 
 def _title(evidence: Evidence, stage: str) -> str:
@@ -184,14 +184,11 @@ def _overheads(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(f"No stage's timer covers {_cost(evidence, between_s)}. {usual}", between_s)
 
 
-def _contradictions(evidence: Evidence) -> Iterator[str]:
-    """Say what suggests that another run was priced than the one that was logged."""
+def _shortfall(evidence: Evidence) -> Iterator[str]:
+    """Say so if the run is predicted not to fit, which suggests that another was priced than the one that ran."""
     prediction = evidence.plan.predict()
     if shortfall := evidence.notes.starved or prediction.shortfall():
         yield (
             f"It ran, but is predicted not to fit, so check the device and the model, and doubt the memory of any "
             f"change: {shortfall}."
         )
-    for part, length in evidence.lengths.items():
-        if length.mean and length.mean > length.cap:
-            yield f"The mean {part} has {length.mean:,.0f} tokens, more than the cap of {length.cap:,} that was read."

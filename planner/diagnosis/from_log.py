@@ -1,5 +1,6 @@
 """Prices the run behind a framework's console log, through the same reading of its config as `check`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +18,11 @@ from realplan.planner.frameworks.reading.reader import GivenFacts, read
 from realplan.planner.frameworks.reading.sources import load_config, settings_of
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import listed, seconds
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.lengths import MAX_TOKENS
 
 # The stages for which an asynchronous trainer does not wait on its rollout.
 _TRAINERS_OWN = ("update_weights", "sleep_and_wake", "old_log_prob", "ref", "values", "update_critic", "update_actor")
-_RECOMPUTES = "framework.recompute_logprobs=true"
 _MOST_NAMED = 5
 _WAY_OUT = "change the setting after --"
 
@@ -50,12 +52,8 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     config = launched.changed(reader.implied(launched, measurements.stages_s, notes))
     facts = GivenFacts(config.origin, given.device, given.overrides)
     reading = read(dialect, config, facts, notes)
-    if "old_log_prob" in measurements.stages_s and "actor_infer" not in reading.job.dataflow.names:
-        notes.assume(
-            f"The log times the old log-probabilities, so they are priced though today's {dialect.title} would skip "
-            f"them (for check and search, --set {_RECOMPUTES})."
-        )
-        facts = replace(facts, overrides=(_RECOMPUTES, *given.overrides))
+    if overrides := [*_overrides_shown(reading.job, measurements, notes)]:
+        facts = replace(facts, overrides=(*given.overrides, *overrides))
         reading = replace(read(dialect, config, facts), notes=notes)
     if not reading.plan:
         raise InputError(f"{config.origin}: has no layout that can be priced: {notes.violations[-1]}; {_WAY_OUT}")
@@ -92,6 +90,21 @@ def _config(log: Log, logged: LoggedConfig | None, given: Given, measurements: M
         _, config = load_config(None, (*logged.words, *given.settings), dialect, given.variables, notes)
         return replace(config, origin=str(log.path))
     return dialect.config(str(log.path), logged.settings | settings_of(dialect, given.settings, notes), given.variables)
+
+
+def _overrides_shown(job: Job, measurements: Measurements, notes: Notes) -> Iterator[str]:
+    """Yield an override for each key of the job that the log contradicts, and note it."""
+    reasons = {}
+    if "old_log_prob" in measurements.stages_s and "actor_infer" not in job.dataflow.names:
+        reasons["framework.recompute_logprobs=true"] = "old log-probabilities, which today's version would skip"
+    for part, assumed in job.lengths:
+        seen = measurements.length(part, assumed.max)
+        if seen.mean and seen.mean > seen.cap:
+            cap = min(math.ceil(max(seen.mean, seen.max or 2 * seen.mean)), MAX_TOKENS)
+            reasons[f"lengths.{part}.max={cap}"] = f"a mean {part} beyond the cap of {seen.cap:,} that was read"
+    for override, reason in reasons.items():
+        notes.assume(f"The log shows {reason}, so it is priced with --set {override}. Give check that too.")
+        yield override
 
 
 def _generates_apart(plan: Plan) -> bool:

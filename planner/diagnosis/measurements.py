@@ -9,7 +9,7 @@ from statistics import median
 from realplan.planner.diagnosis.logs.history import Metrics, Step
 from realplan.planner.diagnosis.tail import fitted_length
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.lengths import MAX_TOKENS, Lengths
+from realplan.planner.spec.lengths import Lengths
 
 # The timers that follow one another in a step, unless it is asynchronous.
 TIMED_STAGES = (
@@ -81,9 +81,7 @@ class Measurements:
             if seen.mean is None:
                 fitted[part] = assumed
             else:
-                # A cap that a config does not state is a guess, which the log may exceed.
-                cap = min(max(assumed.max, round(2 * seen.mean) if seen.mean > assumed.max else 0), MAX_TOKENS)
-                fitted[part] = fitted_length(seen.mean, cap, count, seen.max, seen.share_at_cap)
+                fitted[part] = fitted_length(seen.mean, seen.cap, count, seen.max, seen.share_at_cap)
         return Lengths(**fitted)
 
     def _untimed_s(self, metrics: Metrics) -> float:

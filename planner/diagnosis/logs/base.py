@@ -13,7 +13,7 @@ from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
 from realplan.planner.frameworks.reading.sources import settings_of
 
 # It may be wrapped, as in np.float64(1.5). Digits that end a cut line are no number, because more may have followed.
-NUMBER = r"(?:[a-z][\w.]{0,12}\()?(\d{1,12}(?:\.\d+|(?=[^\d.]))(?:e-\d+|e\+?0\d\b)?)(?![\de])"
+NUMBER = r"(?:[a-z][\w.]{0,12}\()?(\d{1,7}(?:\.\d+|(?=[^\d.]))(?:e-\d+|e\+?0\d\b)?)(?![\de])"
 
 
 class LogReader(ABC):

@@ -82,8 +82,8 @@ class VerlLog(LogReader):
             return {}
         # In early versions the reference always ran, and forks run it for losses of their own.
         notes.assume(
-            "The log times a reference, so it is priced though the config has no KL term "
-            "(for check, add algorithm.use_kl_in_reward=True)."
+            "The log shows a reference, though the config has no KL term, so it is priced with "
+            "algorithm.use_kl_in_reward=True. Give check that too."
         )
         return {"algorithm.use_kl_in_reward": True}
 

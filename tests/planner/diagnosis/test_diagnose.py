@@ -95,6 +95,14 @@ def test_a_pass_that_todays_slime_would_skip_is_priced_where_the_log_times_it(di
 
 
 @quick
+def test_prompts_beyond_a_guessed_cap_raise_it(diagnosed):
+    steps = logs.slime_steps().replace("3150.0", "9000.0")
+    found = diagnosed(f"{logs.SLIME}\n{steps}").to_dict()
+    assert (found["lengths"]["prompt"]["mean"], found["lengths"]["prompt"]["cap"]) == (6000, 12000)
+    assert any("--set lengths.prompt.max=12000" in each for each in found["assumptions"])
+
+
+@quick
 def test_a_log_without_lengths_is_priced_at_the_caps_and_says_so(diagnosed):
     found = diagnosed(verl_dump() + verl_steps(3, {})).to_dict()
     assert (found["step_is_upper_bound"], found["lengths"]["response"]["fitted"]) == (True, None)

@@ -62,7 +62,6 @@ CAUSES = {
         {"config": {f"{A}.actor.ppo_micro_batch_size_per_gpu": 64, f"{A}.model.path": "Qwen3-32B"}},
         "It ran, b",
     ),
-    "beyond the cap": ({"metrics": LENGTHS | {"response_length/mean": 3000}}, "more than the cap of 2,048"),
 }
 
 

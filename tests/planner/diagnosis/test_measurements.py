@@ -47,10 +47,10 @@ def test_a_share_at_the_longest_response_is_no_share_at_the_cap():
     assert measured(step(**lengths)).length("response", 700) == LoggedLength(300, 700, 0.01, 700)
 
 
-def test_lengths_that_the_log_lacks_stay_and_a_mean_may_pass_a_guessed_cap():
+def test_lengths_that_the_log_lacks_stay_as_assumed():
     job = verl_plan().job
-    lengths = measured(step(**{"response_length/mean": 3000})).fitted_lengths(job)
-    assert (lengths.prompt, lengths.response.moment(1)) == (job.lengths.prompt, pytest.approx(3000))
+    lengths = measured(step(**{"response_length/mean": 300})).fitted_lengths(job)
+    assert (lengths.prompt, lengths.response.moment(1)) == (job.lengths.prompt, pytest.approx(300))
 
 
 def test_steady_steps_show_no_trend():
