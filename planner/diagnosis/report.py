@@ -10,7 +10,7 @@ from typing import Any
 from realplan.planner.correction import repriced
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough, rough_gib, rough_seconds
-from realplan.planner.diagnosis.evidence import Change, Evidence
+from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
 from realplan.planner.diagnosis.findings import findings_of
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
@@ -123,7 +123,12 @@ class Diagnosis(View):
     def _advice(self) -> list[Block]:
         if not self.suggestions:
             return [Heading("Changes"), Paragraph(f"None that was tried is predicted to gain {WORTHWHILE_GAIN:.0%}.")]
-        return _listed("Changes, by their predicted gain under this run's correction", map(_described, self._changes))
+        blocks = _listed("Changes, by their predicted gain under this run's correction", map(_described, self._changes))
+        corrected_s, measured_s = self._changes[0].unchanged_step_s, self._evidence.measurements.step_s
+        if abs(corrected_s - measured_s) >= NOTABLE_SHARE * measured_s:
+            basis = f"Gains are counted from the corrected step of {rough_seconds(corrected_s)}"
+            blocks.append(Paragraph(f"{basis}, and the run measured {seconds(measured_s)}."))
+        return blocks
 
     def _assumptions(self) -> list[str]:
         lengths = dict(self._evidence.plan.job.lengths)

@@ -145,6 +145,12 @@ def test_a_change_suits_the_version_that_wrote_the_log(diagnosed):
     assert set().union(*changes) <= {*logs.VERL, f"{A}.rollout.free_cache_engine"}
 
 
+@pytest.mark.parametrize(("step_s", "is_told"), [(450, False), (300, True)])
+def test_a_corrected_step_that_misses_the_measured_one_is_told(diagnosed, step_s, is_told):
+    page = diagnosed(verl_dump(EAGER) + verl_steps(gen=400, step=step_s))._repr_html_()
+    assert ("counted from the corrected step of 450 s" in page) == is_told
+
+
 def test_a_slow_wake_is_no_reason_to_shrink_the_cache(diagnosed):
     steps = verl_steps(3, LENGTHS | {"response_length/mean": 50}, update_weights=900)
     for each in diagnosed(verl_dump() + steps).suggestions:
