@@ -5,12 +5,13 @@ error of the time's logarithm. docs/accuracy.md gives the evidence for each.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from realplan.planner.cost.hardware import fitted_steps
 from realplan.planner.cost.hardware.presets import preset_basis
 from realplan.planner.cost.model import CostModel
+from realplan.planner.models.shape import Shape
 from realplan.planner.program.instructions import Program
 from realplan.planner.program.sharding.shard_map import stage_parameters
 
@@ -36,6 +37,9 @@ def doubts_of(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
     is_corrected = all(costs.observed_slowdown(run.call) != 1 for run in program.runs)
     if not is_corrected:
         yield from _doubts_of_speed(costs, program)
+    # A log's correction serves any model, but says nothing of the routing in one that it did not run.
+    timed = costs.profile if is_corrected else None
+    yield from _doubts_of_routing(shape for shape in job.shapes.values() if not (timed and timed.measured_for(shape)))
     response = job.lengths.response
     if job.dataflow.generator and not (response.mean or response.median or response.percentiles):
         yield Uncertainty(0.5, 1.0, ("responses taken at their cap",))
@@ -51,7 +55,10 @@ def _doubts_of_speed(costs: CostModel, program: Program) -> Iterator[Uncertainty
     has_our_kernels = any(costs.engines[run.copy.layout.engine].fused_kernels for run in program.runs)
     if not is_profiled and has_our_kernels:
         yield Uncertainty(1.0, 1.4, ("a runtime that has not been timed on this device",))
-    mixtures = (shape for shape in job.shapes.values() if shape.experts)
+
+
+def _doubts_of_routing(shapes: Iterable[Shape]) -> Iterator[Uncertainty]:
+    mixtures = (shape for shape in shapes if shape.experts)
     if largest := max((stage_parameters(shape, range(shape.layers), 1) for shape in mixtures), default=0):
         is_large = largest >= LARGE_MIXTURE_PARAMETERS
         yield Uncertainty(0.9, 2.2 if is_large else 1.4, (f"a {'large ' * is_large}mixture of experts",))

@@ -74,3 +74,13 @@ def test_a_stage_faster_than_its_predicted_offloading_keeps_a_positive_time():
     plan = verl_plan(OFFLOADED)
     corrected = repriced(plan, correction_of(plan, SEEN, {"update_actor": 0.004}))
     assert corrected.predict().calls["actor_train"].time_s == pytest.approx(0.001)
+
+
+def test_only_a_log_of_the_same_mixture_removes_the_doubt_of_its_routing():
+    dense, mixture = verl_plan(), verl_plan({f"{A}.model.path": "Qwen/Qwen3-30B-A3B"})
+
+    def doubts(logged):
+        correction = correction_of(logged, SEEN, {stage: 2 * s for stage, s in predicted_stages(logged).items()})
+        return repriced(mixture, correction).predict().doubts
+
+    assert doubts(dense) == ("a mixture of experts", *doubts(mixture))
