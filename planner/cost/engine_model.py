@@ -33,6 +33,8 @@ class LogitMemory(NamedTuple):
     infer_bytes: int
     train_bytes: int
     chunk_tokens: float = math.inf
+    # The part of `infer_bytes` that goes to the entropy, which only a trained model's pass computes.
+    entropy_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

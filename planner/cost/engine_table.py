@@ -39,7 +39,9 @@ class FrameworkRow(NamedTuple):
 
 FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
     # FSDP stores fp32 weights. Logits stay bf16: they, their copy over the temperature, and entropy or a gradient.
-    "verl": FrameworkRow(4, 4, 8, LogitMemory(6, 6), streams_frozen_weights=True, sends_padded_batch=True),
+    "verl": FrameworkRow(
+        4, 4, 8, LogitMemory(6, 6, entropy_bytes=2), streams_frozen_weights=True, sends_padded_batch=True
+    ),
     # Logits are cast to fp32 and kept through the backward pass, which makes a gradient in each precision.
     "openrlhf": FrameworkRow(2, 2, 12, LogitMemory(6, 10)),
     # FSDP stores bf16 weights, and so Adam's moments are bf16 too. Log-probabilities keep an fp32 softmax.

@@ -81,6 +81,8 @@ def _logits_bytes(layouts: LayoutBatch, tokens: Values, verb: Verb) -> Values:
         return 0.0
     logits = (layouts.cp > 1 and layouts.engine.cp_logits) or layouts.engine.logits
     logit_bytes = logits.train_bytes if verb == "train" else logits.infer_bytes
+    if not layouts.costs.job.dataflow.trainer(layouts.model):
+        logit_bytes -= logits.entropy_bytes
     return np.minimum(tokens, logits.chunk_tokens) * layouts.shape.local_vocab(layouts.tp) * logit_bytes
 
 

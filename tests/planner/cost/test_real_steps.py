@@ -173,3 +173,28 @@ def test_uncut_experts_keep_the_rows_of_their_own_ranks_tokens():
     rows_gib = 1024 * 2 * 2 * 1024 * 2 * 4.5 / GIB
     weight_gradient_gib = 2 * 8 * 4096 * 1024 * 2 / GIB
     assert activations_gib(4) - activations_gib(1) == pytest.approx(0.75 * (rows_gib - weight_gradient_gib), rel=1e-3)
+
+
+def test_verls_reference_keeps_no_entropy_beside_its_logits():
+    def more_gib(call):
+        peaks_gib = []
+        for sequences in (2, 4):
+            job = {
+                "algorithm": "grpo",
+                "framework": {"name": "verl", "recompute_logprobs": True},
+                "models": {"actor": "qwen2.5-0.5b", "reward": "rewards.py:score"},
+                "cluster": {"device": "h100", "devices_per_node": 1},
+                "batch": {"prompts": 4, "samples_per_prompt": 2},
+                "lengths": {"prompt": 256, "response": 768},
+            }
+            passes = {"devices": 0, "engine": "fsdp", "micro_batch_sequences": 1}
+            calls = dict.fromkeys(("reference_infer", "actor_infer", "actor_train"), passes)
+            calls |= {
+                "actor_generate": {"devices": 0, "engine": "vllm"},
+                call: passes | {"micro_batch_sequences": sequences},
+            }
+            peaks_gib.append(realplan.load_plan({"job": job, "calls": calls}).predict().calls[call].peak_memory_gib)
+        return peaks_gib[1] - peaks_gib[0]
+
+    # Qwen's logits dwarf the rest of a token's memory.
+    assert more_gib("reference_infer") / more_gib("actor_infer") == pytest.approx(4 / 6, rel=0.01)
