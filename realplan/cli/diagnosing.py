@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import AsJson, Overrides, Variables, progress, variables_of
+from realplan.cli.shared import AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
 
 
 def diagnose(
@@ -32,6 +32,9 @@ def diagnose(
 
     from realplan import api
 
+    # A whole launch opens with its program, and a setting with a key or a flag.
+    is_launch = bool(settings and "=" not in settings[0] and not settings[0].startswith("-"))
+    refuse_own_options(settings or [], is_launch)
     with progress() as status:
         diagnosis = api.diagnose(
             log,

@@ -4,13 +4,12 @@ import json
 import os
 import shlex
 import sys
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import AsJson, Overrides, Variables, progress, variables_of
+from realplan.cli.shared import AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
 from realplan.planner.errors import InputError
 
 _FRAMEWORKS = "verl, openrlhf, areal or slime"
@@ -44,7 +43,7 @@ def check(
         if out.is_file() and out.stat().st_size and kind_of_file(out) != "plan":
             raise InputError(f"{out}: holds something other than a plan, which would be lost; choose another --out")
     path, words = _file_and_words(source)
-    _refuse_own_options(words, is_launch=path is None)
+    refuse_own_options(words, is_launch=path is None)
     with progress() as status:
         status("Checking the config, and the changes near it")
         verdict = check(
@@ -65,21 +64,6 @@ def check(
     elif out:
         print(f"{out} is not written, because the config has no valid layout.", file=sys.stderr)
     raise typer.Exit(verdict.exit_status)
-
-
-def _refuse_own_options(words: list[str], is_launch: bool) -> None:
-    """Refuse realplan's options among a launch's words.
-
-    A whole launch may begin with a program, such as docker or srun, that has some of the same options.
-    """
-    ours = ("--set", "--json") if is_launch else ("--set", "--json", "--device", "--env", "--framework", "--out")
-    option = next((name for word in words if (name := word.partition("=")[0]) in ours), None)
-    # Megatron, srun and docker have a --profile too, but none of theirs names a JSON file.
-    pairs = (*words, *map("=".join, pairwise(words)))
-    if any(pair.startswith("--profile=") and pair.lower().endswith(".json") for pair in pairs):
-        option = "--profile"
-    if option:
-        raise InputError(f"{option} stands after --, among the framework's settings; move it before the --")
 
 
 def _file_and_words(source: list[str]) -> tuple[Path | None, list[str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,6 +29,21 @@ def variables_of(pairs: list[str] | None) -> dict[str, str]:
     if malformed := [pair for pair in pairs or () if "=" not in pair]:
         raise InputError(f"--env {malformed[0]}: write NAME=VALUE, as in --env NNODES=2")
     return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def refuse_own_options(words: list[str], is_launch: bool) -> None:
+    """Refuse realplan's options among a launch's words.
+
+    A whole launch may begin with a program, such as docker or srun, that has some of the same options.
+    """
+    ours = ("--set", "--json") if is_launch else ("--set", "--json", "--device", "--env", "--framework", "--out")
+    option = next((name for word in words if (name := word.partition("=")[0]) in ours), None)
+    # Megatron, srun and docker have a --profile too, but none of theirs names a JSON file.
+    pairs = (*words, *map("=".join, pairwise(words)))
+    if any(pair.startswith("--profile=") and pair.lower().endswith(".json") for pair in pairs):
+        option = "--profile"
+    if option:
+        raise InputError(f"{option} stands after --, among the framework's settings; move it before the --")
 
 
 @contextmanager

@@ -225,3 +225,9 @@ def test_what_is_missing_is_named(diagnosed, saved, monkeypatch, text, options, 
     monkeypatch.chdir(saved(logs.SLIME, "slime.sh").parent)
     with pytest.raises(InputError, match=cause):
         diagnosed(text, **options)
+
+
+@pytest.mark.parametrize("option", ["--json", "--out=log.json", "--set=cluster.nodes=2"])
+def test_our_own_option_after_the_dashes_is_refused(saved, option):
+    with pytest.raises(InputError, match="move it before the --"):
+        command("diagnose", saved(verl_dump() + verl_steps()), "--device", "h100", "--", "trainer.nnodes=1", option)
