@@ -180,6 +180,8 @@ def diagnose(
     from realplan.planner.diagnosis.from_log import Given
     from realplan.planner.diagnosis.report import check_destination
 
+    if isinstance(settings, str):
+        raise InputError(f"diagnose: settings is a list of words, as in {settings.split()}")
     if out is not None:
         check_destination(Path(out))
     given = Given(device, Path(config) if config else None, [*settings], env or {}, [*overrides])

@@ -217,9 +217,20 @@ def test_the_measured_step_is_set_against_the_predicted_range(diagnosed, factor,
         (verl_steps(), {"config": "absent.log"}, "absent.log: no such file"),
         (verl_dump() + verl_steps(), {"device": None}, "name it, as in --device h100"),
         (verl_dump() + verl_steps(), {"settings": ["second.log"]}, "second.log: is not a setting"),
+        (verl_dump() + verl_steps(), {"settings": "trainer.nnodes=2"}, "settings is a list of words"),
         (verl_dump({f"{A}.rollout.tensor_model_parallel_size": 3}) + verl_steps(), {}, "no layout that can be priced"),
     ],
-    ids=["no config", "no YAML", "log without", "another framework", "absent", "no device", "two logs", "no layout"],
+    ids=[
+        "no config",
+        "no YAML",
+        "log without",
+        "another framework",
+        "absent",
+        "no device",
+        "two logs",
+        "a string",
+        "no layout",
+    ],
 )
 def test_what_is_missing_is_named(diagnosed, saved, monkeypatch, text, options, cause):
     monkeypatch.chdir(saved(logs.SLIME, "slime.sh").parent)
