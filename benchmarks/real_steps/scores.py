@@ -32,11 +32,13 @@ def real_steps(folder: Path) -> Scores:
         with left_out.without(source):
             ranges_s |= {run.row["id"]: run.prediction().step_range_s for run in own}
             corrected += _corrected([run for run in own if "step" in run.measured_s])
+    exam_of = {exam.run.row["id"]: exam for exam in exams}
     comparisons = [
         _steps(exams, ranges_s),
         *(_compared(f"RL stage `{stage}`", exams, stage, STAGE_TARGET) for stage in COLUMNS if stage != "step"),
         _compared("RL steps, from mean lengths alone", means_only, "step"),
         _compared("RL steps, corrected by another run of the source", corrected, "step", CORRECTED_TARGET),
+        _compared("The same pairs, uncorrected", (exam_of[exam.run.row["id"]] for exam in corrected), "step"),
     ]
     swept = read_runs(folder, "rl_layout_sweeps")
     # The sweeps' table leaves out those of their runs that the table of steps has.
