@@ -8,7 +8,8 @@ from typing import Any
 
 from benchmarks.measurements import Row, read_table
 from benchmarks.real_steps.launches import completed, dialect_of, launch_of
-from realplan.planner.cost.profile.file import Logged
+from realplan.planner.correction import repriced
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
@@ -73,18 +74,21 @@ class Run:
     def prediction(self) -> Prediction:
         return self._priced().predict()
 
-    def predicted_s(self, logged: Logged | None = None) -> dict[str, float]:
+    def predicted_s(self, correction: Profile | None = None) -> dict[str, float]:
         """Return the measured stages as the constants now predict them, under another run's correction if given."""
-        stages_s = comparable(predicted_stages(self._priced(logged)), self.measured_s)
+        stages_s = comparable(predicted_stages(self._priced(correction)), self.measured_s)
         return {stage: stages_s[stage] for stage in self.measured_s}
 
-    def correction(self) -> Logged | None:
+    def correction(self) -> Profile:
         """Return what `diagnose` would learn from this run's log."""
-        return correction_of(self.plan, self.lengths, self.measured_s).logged
+        return correction_of(self.plan, self.lengths, self.measured_s)
 
-    def _priced(self, logged: Logged | None = None) -> Plan:
+    def _priced(self, correction: Profile | None = None) -> Plan:
         assert self.plan
-        return with_lengths(self.plan, self.lengths, logged)
+        as_run = with_lengths(self.plan, self.lengths, correction and correction.logged)
+        return (
+            repriced(as_run, as_run.profile.model_copy(update={"models": correction.models})) if correction else as_run
+        )
 
 
 def read_runs(folder: Path, table: str, with_tails: bool = True) -> list[Run]:

@@ -27,7 +27,7 @@ class CostModel:
 
     def __init__(self, job: Job, profile: Profile | None = None) -> None:
         self.job = profile.with_observed_lengths(job) if profile else job
-        self.profile, self.logged = profile, profile.logged if profile else None
+        self.profile, self.logged = profile, profile.logged_for(job) if profile else None
         self.network = Network(job.cluster, profile.links if profile else ())
         self.engines = engine_models(job)
         self._layers: dict[tuple[str, int, Engine, int, int], LayerCosts] = {}

@@ -67,5 +67,5 @@ class FrameworkGap:
             step = with_range(free_s, self.unrestricted.predict().uncertainty, "s")
             lines.append(f"The unrestricted plan, on realplan's runtime, is predicted at {step}, {gain}.")
             if self.plan.profile:
-                lines.append(f"That has the log's lengths but not its corrections, which speak only of {title}.")
+                lines.append(f"That has the same lengths, but not the log's corrections, which speak only of {title}.")
         return Group(self.plan, Text("\n".join(lines)))

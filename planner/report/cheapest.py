@@ -8,6 +8,7 @@ from itertools import combinations
 
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.sweep_point import Point
+from realplan.planner.report.terminal import listed
 from realplan.planner.spec.cluster import Cluster
 
 
@@ -62,7 +63,7 @@ class Choice:
             if self.cheapest_safe:
                 other = f"The cheapest that meets it over its whole range is {_describe(self.cheapest_safe)}."
             findings.append(f"Only the middle of its range meets the deadline, and the slow end does not. {other}")
-        return findings + self._caveats()
+        return findings + self._caveats() + self._other_work()
 
     @property
     def _is_priced(self) -> bool:
@@ -76,6 +77,11 @@ class Choice:
             return (point.run_cost if self._is_priced else point.devices * (point.run_hours or 0)) or 0
 
         return min(points, key=spending, default=None)
+
+    def _other_work(self) -> list[str]:
+        keys = [key for key in self.runs[0].setting if not key.startswith(("cluster.", "framework.", "pin."))]
+        varied = [key for key in keys if len({repr(point.setting[key]) for point in self.runs}) > 1]
+        return [f"These runs differ in {listed(varied)}, so the cheapest may also do the least work."] if varied else []
 
     def _caveats(self) -> list[str]:
         prices = defaultdict(set)

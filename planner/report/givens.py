@@ -36,11 +36,14 @@ def price_source(view: PlanView) -> str:
         source = "the profile"
     sentences = [f"Priced from {source} (network: {prediction.network_basis})."]
     if logged := view.costs.logged:
-        sentences.append(f"Corrected by a log of {logged.framework}: {describe_logged(logged)}.")
+        halved = "" if profile and logged == profile.logged else " with another model, and so by half"
+        sentences.append(f"Corrected by a log of {logged.framework}{halved}: {describe_logged(logged)}.")
     if profile and profile.observed:
         whose = "the log's" if logged else "the run's"
         if view.job.lengths == profile.observed.lengths:
             sentences.append(f"Lengths are {whose}: {describe_lengths(view.job.lengths)}.")
+        elif seen := [part for part, length in profile.observed.lengths if length == getattr(view.job.lengths, part)]:
+            sentences.append(f"Only the {seen[0]}s' lengths are {whose}, whose job stated other lengths than this one.")
         else:
             sentences.append(f"Lengths are this job's, and not {whose}, whose job stated other ones.")
     return " ".join(sentences)

@@ -32,7 +32,7 @@ def _from_a_log(hardware: str, observed: Observed | None) -> list[str]:
     if not (observed and observed.logged):
         return []
     return [
-        f"Corrections for {observed.logged.framework} on {hardware}, for any model.",
+        f"Corrections for {observed.logged.framework} on {hardware}. Another model takes half of each.",
         f"  From a log: {describe_lengths(observed.lengths)}",
         f"  Its times against their predictions: {describe_logged(observed.logged)}",
     ]

@@ -81,7 +81,7 @@ class Slowdown(Section):
 
 
 class Logged(Section):
-    """Holds what a framework's log took over its prediction. It speaks of the software and the site, for any model."""
+    """Holds what a framework's log took over its prediction."""
 
     framework: FrameworkName
     calls: dict[str, Positive]
@@ -89,9 +89,15 @@ class Logged(Section):
     # What a step spent outside the calls and the weight sync, beyond what was predicted.
     between_calls_s: NonNegative = 0.0
 
+    def halved(self) -> Self:
+        """Return the correction for another model than the log's, whose own quirks are taken to be half of it."""
+        calls = {name: factor**0.5 for name, factor in self.calls.items()}
+        rest = {"weight_sync": self.weight_sync**0.5, "between_calls_s": self.between_calls_s / 2}
+        return self.model_copy(update={"calls": calls, **rest})
+
 
 class Observed(Section):
-    """Holds what a run or a log taught. Its lengths serve only jobs that assume what the run's job assumed."""
+    """Holds what a run or a log taught."""
 
     assumed_lengths: Lengths
     lengths: Lengths
@@ -138,6 +144,11 @@ class Profile(Section):
         """Return the corrections from another framework's log, if this profile came from one."""
         return self.observed.logged if self.observed else None
 
+    def logged_for(self, job: Job) -> Logged | None:
+        if self.logged and not self.measured_for(job.shapes["actor"]):
+            return self.logged.halved()
+        return self.logged
+
     def measured_for(self, shape: Shape) -> ModelTables | None:
         """Return the tables of the model that has this body, preferring one that has this window too."""
         alike = [model for model in self.models if model.shape.body() == shape.body()]
@@ -152,9 +163,17 @@ class Profile(Section):
         return next((s.factor for s in seen if (s.shape.body(), s.scalar_head, s.verb) == wanted), 1.0)
 
     def with_observed_lengths(self, job: Job) -> Job:
-        if self.observed and self.observed.assumed_lengths.model_dump() == job.lengths.model_dump():
-            return job.model_copy(update={"lengths": self.observed.lengths})
-        return job
+        """Return the job with the lengths that were seen, where it assumes what the run's job assumed.
+
+        A log's responses serve whatever the cap on prompts is, and its prompts whatever the cap on responses.
+        """
+        if not (observed := self.observed):
+            return job
+        assumed, stated = observed.assumed_lengths.model_dump(), job.lengths.model_dump()
+        seen = {part: length for part, length in observed.lengths if assumed[part] == stated[part]}
+        if assumed == stated:
+            return job.model_copy(update={"lengths": observed.lengths})
+        return job.model_copy(update={"lengths": Lengths(**dict(job.lengths) | seen)}) if seen and self.logged else job
 
     def mismatch(self, job: Job) -> str | None:
         """Say why this profile says nothing about the job, if so."""

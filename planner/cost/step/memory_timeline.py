@@ -51,6 +51,8 @@ class MemoryTimeline:
     def __init__(self, costs: CostModel, program: Program, working_bytes: Callable[[Run], float]) -> None:
         self._working_bytes, self._overhead = working_bytes, overhead_bytes(costs, program)
         self._held_bytes = cache(partial(held_bytes, costs))
+        # Of such a copy only the blocks in use are on the device, and those count as its call's working memory.
+        self._is_streamed = cache(lambda copy: LayoutBatch.of(costs, copy.model, copy.layout).streams_weights)
         self._weights = WeightState()
         # A rollout engine that is never put to sleep keeps its memory all the time.
         self._awake = {
@@ -79,6 +81,7 @@ class MemoryTimeline:
         resident = [
             (f"{copy.model} {part}", copy.layout.mesh, self._held_bytes(copy, part))
             for copy, part in self._weights.on_device
+            if not self._is_streamed(copy)
         ]
         return [*resident, *working, *(tensors for copy, tensors in self._awake.items() if copy != in_use)]
 

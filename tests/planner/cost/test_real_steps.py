@@ -198,3 +198,12 @@ def test_verls_reference_keeps_no_entropy_beside_its_logits():
 
     # Qwen's logits dwarf the rest of a token's memory.
     assert more_gib("reference_infer") / more_gib("actor_infer") == pytest.approx(4 / 6, rel=0.01)
+
+
+def test_a_streamed_reference_keeps_no_shard_on_the_device():
+    def held(framework):
+        peaks = grpo({"name": framework}).predict().run_peaks
+        return next(peak.tensors for run, peak in peaks.items() if run.call.name == "reference_infer")
+
+    assert "reference weights" not in held("verl")
+    assert held("areal")["reference weights"] == pytest.approx(2 * PARAMETERS)

@@ -60,3 +60,18 @@ def test_only_a_correction_from_the_same_framework_serves(tmp_path):
         correction_for(VERL, job, correction(job, "slime"))
     with pytest.raises(InputError, match="times realplan's own layers"):
         correction_for(VERL, job, profile_of_the_preset(job))
+
+
+def test_another_model_takes_half_of_a_correction():
+    profile = correction(load_job(job_of()), actor_generate=4)
+    assert profile.logged_for(load_job(job_of())).calls == {"actor_generate": 4}
+    assert profile.logged_for(load_job(job_of(actor="Qwen/Qwen3-8B"))).calls == {"actor_generate": 2}
+
+
+def test_a_logs_responses_serve_a_job_with_another_cap_on_prompts():
+    job = load_job(job_of())
+    seen = load_job(job_of(lengths={"prompt": {"mean": 90, "max": 512}, "response": {"mean": 300, "max": 1535}}))
+    profile = correction(job)
+    profile = profile.model_copy(update={"observed": profile.observed.model_copy(update={"lengths": seen.lengths})})
+    lengths = profile.with_observed_lengths(load_job(job_of(lengths={"prompt": 1024, "response": 1535}))).lengths
+    assert (lengths.prompt.max, lengths.prompt.mean, lengths.response.mean) == (1024, None, 300)

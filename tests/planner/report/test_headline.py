@@ -184,4 +184,4 @@ def test_a_correction_from_a_log_is_shown_as_one(tmp_path):
     assert "Profiled" not in profile_summary(profile)
     other_lengths = realplan.load_plan(samples.plan(job=job), ["lengths.response=512"], profile)
     assert "responses of" not in words(other_lengths)
-    assert "not the log's" in words(other_lengths)
+    assert "Only the prompts' lengths are the log's" in words(other_lengths)
