@@ -23,7 +23,7 @@ def fits(tensor_bytes: Numbers, overhead_bytes: Numbers, memory_bytes: float) ->
     return device_bytes(tensor_bytes, overhead_bytes) <= memory_bytes
 
 
-def tensor_room_bytes(memory_bytes: float, used_bytes: float = 0.0) -> float:
+def tensor_room_bytes(memory_bytes: float, used_bytes: Numbers = 0.0) -> Numbers:
     """Return the bytes of tensors that still fit, where `used_bytes` of device memory are taken."""
     return (memory_bytes - used_bytes) / ALLOCATOR_FACTOR
 

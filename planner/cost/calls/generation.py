@@ -88,20 +88,30 @@ def _whole_batch_s(
     layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
 ) -> tuple[Values, Values]:
     """Return the time until decoding starts, and for each stretch that of one more token for all that are running."""
-    prompt, (running, cached) = layouts.costs.job.lengths.prompt, running_and_cached(layouts, call)
-    # Sequences that were admitted and then had to give up their room are prefilled again.
-    admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
-    tokens = replica_prompts(layouts, call) * prompt.moment(1) + np.maximum(0, cached.max(axis=0, initial=0) - admitted)
-    context = prompt.moment(2) / prompt.moment(1)
-    prefill_s = _prefill_s(layouts, replica_sequences(layouts, call), tokens, context, prefill_tokens)
+    running, cached = running_and_cached(layouts, call)
+    tokens = prefilled_tokens(layouts, call, cached, cache_tokens)
+    prefill_s = _prefill_s(layouts, replica_sequences(layouts, call), tokens, prompt_context(layouts), prefill_tokens)
     return dispatch_s(layouts, call) + prefill_s, _token_s(layouts, call, running, cached, cache_tokens)
+
+
+def prefilled_tokens(layouts: LayoutBatch, call: Call, cached: Values, cache_tokens: Values) -> Values:
+    """Return the tokens of a replica's prompts, and of sequences that were preempted and are prefilled again."""
+    admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
+    preempted = np.maximum(0, cached.max(axis=0, initial=0) - admitted)
+    return replica_prompts(layouts, call) * layouts.costs.job.lengths.prompt.moment(1) + preempted
+
+
+def prompt_context(layouts: LayoutBatch) -> float:
+    """Return the length of the prompt that a random token of the prefill is in."""
+    prompt = layouts.costs.job.lengths.prompt
+    return prompt.moment(2) / prompt.moment(1)
 
 
 def _prefill_s(
     layouts: LayoutBatch, sequences: Values, tokens: Values, context: Values, budget_tokens: Values
 ) -> Values:
     prefills = np.ceil(tokens / budget_tokens)
-    times = _stage_times(layouts, "block_prefill_s", tokens / prefills, context, sequences / prefills)
+    times = stage_times(layouts, "block_prefill_s", tokens / prefills, context, sequences / prefills)
     return times.pipeline_s(layouts.stage_layers, prefills) + prefills * layouts.engine.overheads.step_s
 
 
@@ -132,7 +142,7 @@ def decoding_step(layouts: LayoutBatch, batch: Values, context: Values) -> Decod
     overheads = layouts.engine.overheads
     micro_batches = np.clip(np.floor(batch), 1, layouts.pp)
     share = batch / micro_batches
-    times = _stage_times(layouts, "block_decode_s", share, context, share)
+    times = stage_times(layouts, "block_decode_s", share, context, share)
     turns = layouts.pp if layouts.engine.lock_step_pipeline else micro_batches
 
     def passes_s(times: StageTimes) -> Values:
@@ -156,7 +166,7 @@ def _eager_block_s(layouts: LayoutBatch) -> float:
     return operations * layouts.engine.overheads.eager_operation_s
 
 
-def _stage_times(
+def stage_times(
     layouts: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values
 ) -> StageTimes:
     layers = layouts.layers

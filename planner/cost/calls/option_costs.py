@@ -1,7 +1,7 @@
 """Prices the options that a call can take under given layouts, each with its time and its working memory."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from realplan.planner.cost.calls.memory import (
     generation_bytes,
     inference_bytes,
     kv_bytes_per_token,
+    part_bytes,
     training_memory,
 )
 from realplan.planner.cost.calls.passes import TrainingTimes, inference_time_s, training_times
@@ -27,6 +28,7 @@ from realplan.planner.cost.calls.workload import padded_tokens, replica_sequence
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Run
+from realplan.planner.rules import tensor_room_bytes
 from realplan.planner.spec.call_entry import CallEntry, Recompute
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.layout import Layout
@@ -41,6 +43,8 @@ PREFILL_TOKENS = 8192
 FULL_DEVICE_GAIN = 0.01
 # KV budgets, as shares of what the batch is expected to need at its peak. The first leaves room for an unlucky batch.
 _CACHE_SHARES = 2 ** np.array([0.25, 0, -0.25, -0.5, -0.75, -1, -1.25, -1.5, -2, -2.5, -3, -4, -5, -7, -np.inf])
+# Where memory limits the cache, those are too far apart. These are shares of the room beside the weights.
+_ROOM_SHARES, _LEAST_ROOM_SHARE = 0.975 ** np.arange(1, 48), 2 / 3
 
 
 class TrainingColumns(NamedTuple):
@@ -63,6 +67,8 @@ class OptionCosts:
     _: KW_ONLY
     # Inference and training: the micro-batches of the busiest replica in one update.
     micro_batches: Values = None
+    # The columns that a search chooses from. Any others are there for the bound.
+    tried: Values = field(default_factory=lambda: slice(None))
     # Training.
     recompute: Sequence[Recompute] = ()
     training: tuple[TrainingColumns, ...] = ()
@@ -86,8 +92,10 @@ class OptionCosts:
 
     @property
     def ranking(self) -> Values:
-        """Return each row's columns, the fastest first."""
-        return np.lexsort((self.working_bytes, with_fullness(self.time_s, self.working_bytes, self.layouts.costs)))
+        """Return each row's columns that a search chooses from, the fastest first."""
+        time_s, working = self.time_s[:, self.tried], self.working_bytes[:, self.tried]
+        columns = np.arange(self.time_s.shape[1])[self.tried]
+        return columns[np.lexsort((working, with_fullness(time_s, working, self.layouts.costs)))]
 
     def fastest_that_fits(self, row: int, free_bytes: float) -> int:
         """Return the column of the fastest choice that fits, or else of the smallest."""
@@ -102,12 +110,29 @@ def with_fullness(time_s: Values, working_bytes: Values, costs: CostModel) -> Va
 def price_options(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
     """Price a call's options under each layout. Keys that the entry gives are fixed, and the others vary."""
     if call.verb != "generate":
-        return _as_observed(_pass_prices(layouts, call, entry))
+        return _pass_prices(layouts, call, entry, *_pass_sizes(layouts, call, entry))
     if not entry.tail:
         return generation_prices(layouts, call, entry, None)
     staying = np.full(layouts.dp.shape, len(entry.tail.devices) // layouts.tp)
     pause = Pause(entry.tail.samples, replace(layouts, dp=staying, first_device=entry.tail.devices.start))
     return generation_prices(layouts, call, entry, pause)
+
+
+def price_every_pass_size(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
+    """Price the options of inference or training, and beside them every number of micro-batches that a plan can get.
+
+    Time depends only on that number. Each is charged the memory of the fewest tokens that any budget needs for it.
+    """
+    if entry.micro_batch_tokens or entry.micro_batch_sequences:
+        return price_options(layouts, call, entry)
+    lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
+    # Either the micro-batches or the sequences in each are no more than the square root of all sequences.
+    few = np.minimum(np.arange(1, np.ceil(np.sqrt(sequences.max())) + 1), sequences)
+    every_count = np.maximum(np.hstack([few, np.ceil(sequences / few)]), call.together)
+    budgets, counts = _pass_sizes(layouts, call, entry)
+    all_budgets = np.hstack([budgets, np.maximum(every_count * lengths.mean, lengths.longest)])
+    prices = _pass_prices(layouts, call, entry, all_budgets, np.hstack([counts, every_count]))
+    return replace(prices, tried=np.arange(prices.time_s.shape[1]) % all_budgets.shape[1] < budgets.shape[1])
 
 
 @lru_cache(maxsize=512)
@@ -152,12 +177,12 @@ def _micro_batches(
     return budgets, np.maximum(1, np.floor(budgets / mean))
 
 
-def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
+def _pass_sizes(layouts: LayoutBatch, call: Call, entry: CallEntry) -> tuple[Values, Values]:
+    """Return the tokens that each micro-batch to try has memory for, and its sequences."""
     lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
     smallest = layouts.costs.job.longest_input(call)
     usual = smallest * _ladder(min(sequences.max() / call.together, LARGEST_USEFUL_TOKENS / smallest))
     budgets, counts = _micro_batches(entry, usual, lengths.longest, lengths.mean, sequences)
-    sequence_parallel = _sequence_parallel(layouts, call, entry)
     if layouts.engine.pads_micro_batches:
         budgets = padded_tokens(lengths, budgets, counts, is_counted=bool(entry.micro_batch_sequences))
     elif not layouts.engine.sizes_for_cap and entry.micro_batch_sequences:
@@ -165,14 +190,18 @@ def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCo
     elif not layouts.engine.sizes_for_cap and entry.micro_batch_tokens:
         # A config's budget may be more than a replica's share can fill.
         budgets = np.minimum(budgets, unlucky_tokens(lengths, sequences))
+    return budgets, counts
 
-    micro_batches = np.ceil(sequences / counts)
+
+def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, budgets: Values, counts: Values) -> OptionCosts:
+    lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
+    micro_batches, sequence_parallel = np.ceil(sequences / counts), _sequence_parallel(layouts, call, entry)
     if call.verb == "infer":
         time_s, working = (
             inference_time_s(layouts, call, micro_batches, sequence_parallel),
             inference_bytes(layouts, budgets),
         )
-        return OptionCosts(layouts, call, entry, time_s, working, budgets, micro_batches=micro_batches)
+        return _as_observed(OptionCosts(layouts, call, entry, time_s, working, budgets, micro_batches=micro_batches))
 
     recomputes: list[Recompute] = [entry.recompute] if entry.recompute else ["none", "full"]
     memories = (training_memory(layouts, budgets, recompute, sequence_parallel) for recompute in recomputes)
@@ -182,7 +211,7 @@ def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCo
     time_s = np.hstack([times.passes_s + times.optimizer_s for times, _ in training])
     working = np.hstack([memory.peak_bytes(sequences * lengths.longest / budgets) for _, memory in training])
     columns = [recompute for recompute in recomputes for _ in range(budgets.shape[1])]
-    return OptionCosts(
+    prices = OptionCosts(
         layouts,
         call,
         entry,
@@ -193,6 +222,7 @@ def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCo
         training=training,
         micro_batches=micro_batches,
     )
+    return _as_observed(prices)
 
 
 def generation_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, pause: Pause | None) -> OptionCosts:
@@ -227,7 +257,12 @@ def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) ->
     if pause:
         needed = np.maximum(needed, pause.running_and_cached(call)[1].max(axis=0, initial=0))
         sequences = np.maximum(sequences, pause.sequences())
-    tokens = np.clip(needed * _CACHE_SHARES, longest, sequences * longest)
-    gib = tokens * kv_bytes_per_token(layouts) / GIB
+    costs, token_bytes = layouts.costs, kv_bytes_per_token(layouts)
+    room = (tensor_room_bytes(costs.memory_bytes) - part_bytes(layouts, "weights")) / token_bytes
+    least_share = _LEAST_ROOM_SHARE * (1 - costs.job.cluster.memory_margin)
+    near_the_limit = room * _ROOM_SHARES[least_share < _ROOM_SHARES]
+    is_short = np.any(near_the_limit < needed, axis=0)
+    tokens = np.hstack([needed * _CACHE_SHARES, np.minimum(near_the_limit[:, is_short], needed)])
+    gib = np.clip(tokens, longest, sequences * longest) * token_bytes / GIB
     unit = 10 ** (np.floor(np.log10(gib)) - 2)
     return (np.floor(gib / unit) + 1) * unit

@@ -1,0 +1,101 @@
+"""Bounds generation's time and memory from below, for every KV budget and every size of prefill that a plan can state.
+
+Decoding's time changes with the KV budget only where a stretch needs one more wave. Take two stretches whose sequences
+hold 90 and 60 tokens, and room for 100. Down to a budget of 90, both run at once. Below that the first takes two
+waves, below 60 the second does too, below 45 the first takes three, and so on. Each such interval of budgets gets its
+own time, and the memory of its lower end.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from realplan.planner.cost.calls.generation import (
+    decoding_step,
+    prefilled_tokens,
+    prompt_context,
+    running_and_cached,
+    stage_times,
+    waves_of,
+)
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token
+from realplan.planner.cost.calls.workload import dispatch_s, drain, replica_sequences
+from realplan.planner.cost.values import Values
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.units import GIB
+
+# So many numbers of waves are priced for each stretch, from the fewest that fit. The last stands for all that follow.
+_WAVE_COUNTS = 8
+_GRAPH_SIZES = np.unique(graph_sequences(np.arange(1, DECODE_BATCH_SEQUENCES + 1)))
+
+
+def generation_floors(layouts: LayoutBatch, call: Call, entry: CallEntry, room_bytes: Values) -> tuple[Values, Values]:
+    """Return times and working bytes, with a row for each layout.
+
+    Whatever budgets fit in `room_bytes`, some column is no slower and no larger.
+    """
+    lengths, token_bytes = layouts.costs.job.lengths, kv_bytes_per_token(layouts)
+    least_tokens = np.full(layouts.dp.shape, (entry.kv_cache_gib or 0) * GIB / token_bytes)
+    most_tokens = least_tokens if entry.kv_cache_gib else np.maximum(room_bytes / token_bytes, lengths.longest)
+    running, cached = running_and_cached(layouts, call)
+    borders, decoding_s = _decoding_intervals(layouts, call, running, cached, most_tokens)
+    lower_ends, upper_ends = np.hstack([borders, least_tokens]), np.hstack([most_tokens, borders])
+
+    prefill_s = _least_prefill_s(layouts, prefilled_tokens(layouts, call, cached, upper_ends))
+    time_s = (dispatch_s(layouts, call) + prefill_s + decoding_s) * layouts.costs.observed_slowdown(call)
+    cache_tokens = np.maximum(lower_ends, least_tokens)
+    return time_s, generation_bytes(layouts, lengths.prompt.max, replica_sequences(layouts, call), cache_tokens)
+
+
+def _decoding_intervals(
+    layouts: LayoutBatch, call: Call, running: Values, cached: Values, most_tokens: Values
+) -> tuple[Values, Values]:
+    """Return the KV budgets below which a stretch takes one more wave, largest first, and the times around them."""
+    lengths = layouts.costs.job.lengths
+    _, steps, age = drain(lengths.response, call.sequences)
+    waves = waves_of(layouts, running, cached, most_tokens) + np.arange(_WAVE_COUNTS)
+    batches = running / np.minimum(waves, np.ceil(running))
+    stretches_s = steps * running * _least_token_s(layouts, batches, lengths.prompt.moment(1) + age)
+
+    borders, delays_s = (
+        values.swapaxes(0, 1).reshape(len(layouts.dp), -1)
+        for values in (cached / waves[..., :-1], np.diff(stretches_s))
+    )
+    largest_first = np.arange(len(borders))[:, None], np.argsort(-borders, axis=1)
+    fastest_s = stretches_s[..., :1].sum(axis=0)
+    return borders[largest_first], np.hstack([fastest_s, delays_s[largest_first]]).cumsum(axis=1)
+
+
+def _least_token_s(layouts: LayoutBatch, batches: Values, context: Values) -> Values:
+    """Return the time to decode one token in batches of these falling sizes, and in the last or any smaller one.
+
+    A smaller batch is cheaper for each token only where it just fills a CUDA graph, is the largest that has one, or
+    is just too small for one more of a pipeline's micro-batches.
+    """
+    graphed = max(1, layouts.engine.most_graphed_sequences)
+    full_graphs = layouts.pp * np.unique(np.minimum(_GRAPH_SIZES, graphed))
+    last = batches[..., -1:]
+    just_too_small = np.maximum(np.minimum(np.floor(last), layouts.pp) - 1e-6, np.minimum(1, last))
+    sizes = np.concatenate([batches, np.minimum(full_graphs[full_graphs < last.max()], last), just_too_small], axis=2)
+    token_s = sum(decoding_step(layouts, sizes, context)) / sizes
+    token_s[..., _WAVE_COUNTS - 1] = token_s[..., _WAVE_COUNTS - 1 :].min(axis=2)
+    return token_s[..., :_WAVE_COUNTS]
+
+
+def _least_prefill_s(layouts: LayoutBatch, tokens: Values) -> Values:
+    """Return the least time to prefill so many tokens, in passes of any size. The first column has the fewest.
+
+    Between two neighbouring sizes, a token is taken to cost no less than at the cheaper of them.
+    """
+    prompt, fewest = layouts.costs.job.lengths.prompt, tokens[:, :1]
+    # Passes are of equal size, and so at least half as large as the smallest budget, which is one prompt.
+    octaves = np.arange(np.floor(np.log2(prompt.moment(1))) - 1, np.log2(tokens.max()) + 0.5, 0.5)
+    sizes = np.minimum(2**octaves, tokens.max(axis=1, keepdims=True))
+    times = replace(stage_times(layouts, "block_prefill_s", sizes, prompt_context(layouts), 1), head_s=0.0)
+    token_s = (times.slowest_s(layouts.stage_layers) + layouts.engine.overheads.step_s) / sizes
+    filling_s = times.latency_s(layouts.stage_layers) - times.slowest_s(layouts.stage_layers)
+    between_s = fewest * np.minimum(token_s[:, :-1], token_s[:, 1:]) + filling_s[:, :-1]
+    return between_s.min(axis=1, keepdims=True) + (tokens - fewest) * token_s.min(axis=1, keepdims=True)
