@@ -80,6 +80,11 @@ class CostModel:
             return 0.75 * self.host_memory_bytes / cluster.devices_per_node
         return GIB * (cluster.memory_gib or measured or cluster.datasheet.memory_gib)
 
+    @property
+    def fillable_bytes(self) -> float:
+        """Return what a search may fill of one device, which is all but the job's margin."""
+        return self.memory_bytes * (1 - self.job.cluster.memory_margin)
+
 
 def roofline_of(job: Job, shape: Shape, tp: int) -> Roofline:
     """Return the roofline of the native runtime's layers, as the profiler times them."""

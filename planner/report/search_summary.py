@@ -1,13 +1,16 @@
 """Holds what a search found out beyond its plan: how good the plan is proved to be, and what the baselines reach."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
-from realplan.planner.report.terminal import seconds
 
+# A search keeps a fusion only for this gain, since the cost model cannot tell a smaller one from none.
+LEAST_FUSION_GAIN = 0.02
 _NEARLY_EQUAL = 0.01
+_LEAST_COST = 0.0005
 _WORTH_STALENESS = 0.05
 
 
@@ -26,9 +29,19 @@ class Unfused(NamedTuple):
     lower_bound_s: float
 
 
+class MarginCost(NamedTuple):
+    """Holds the step times of the best plans of whole calls that leave a `share` of each device free, and none."""
+
+    share: float
+    step_s: float
+    step_without_s: float
+
+
 @dataclass(frozen=True)
 class SearchSummary:
     """Holds what a search found out.
+
+    `lower_bound_s` holds for every plan that fits, whether or not it leaves the job's margin.
 
     `baselines` are step seconds, or None where nothing fits. `search_s` is the chains' wall time.
 
@@ -44,10 +57,13 @@ class SearchSummary:
     one_step_stale_s: float | None = None
     # Only where the job has calls that could be fused.
     unfused: Unfused | None = None
+    # Only where the job has a margin, and the search had time to try without it.
+    margin: MarginCost | None = None
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("lower_bound_s", "plans_evaluated", "search_s", "baselines", "one_step_stale_s")
-        return {key: getattr(self, key) for key in keys} | {"unfused": self.unfused and self.unfused._asdict()}
+        parts = {"unfused": self.unfused, "margin": self.margin}
+        return {key: getattr(self, key) for key in keys} | {key: part and part._asdict() for key, part in parts.items()}
 
 
 def percent_above(time_s: float, bound_s: float) -> str:
@@ -56,35 +72,63 @@ def percent_above(time_s: float, bound_s: float) -> str:
 
 
 def search_blocks(summary: SearchSummary, step_s: float) -> list[Block]:
+    findings = filter(None, (_proof(summary, step_s), _fusion(summary, step_s), describe_margin(summary)))
+    blocks: list[Block] = [Heading("The search"), *map(Paragraph, findings)]
+    if not summary.baselines:
+        return blocks
     rows = [
-        Row([name, *((seconds(time_s), f"{time_s / step_s:.2f}x") if time_s else ("no plan fits",))])
+        Row([name, *((rough_seconds(time_s), f"{time_s / step_s:.2f}x") if time_s else ("no plan fits",))])
         for name, time_s in summary.baselines.items()
     ]
-    notes = ["Baselines stand for ways of placing models, not for those systems' kernels."]
+    table = Table(("baseline", "predicted step", "over this plan"), rows)
+    return [*blocks, table, *map(Paragraph, _notes(summary, step_s))]
+
+
+def describe_margin(summary: SearchSummary) -> str | None:
+    """Say what it costs to leave the margin free, if the search found that out."""
+    if not (margin := summary.margin):
+        return None
+    opening = f"Leaving {100 * margin.share:g}% of each device free (cluster.memory_margin)"
+    scope, cost = ", fusion aside" if summary.unfused else "", margin.step_s / margin.step_without_s - 1
+    if cost < _LEAST_COST:
+        return f"{opening} costs nothing that the search could find{scope}."
+    lost = rough_seconds(margin.step_s - margin.step_without_s)
+    return f"{opening} costs about {cost:.1%}{scope}: {lost} a step, against the best plan found that fills them."
+
+
+def _proof(summary: SearchSummary, step_s: float) -> str:
+    return (
+        f"Within {percent_above(step_s, summary.lower_bound_s)} of the best plan with the searched layouts, "
+        "under this cost model. That counts every plan that fits, with any micro-batches and KV budgets, "
+        "and with no margin of memory."
+    )
+
+
+def _fusion(summary: SearchSummary, step_s: float) -> str | None:
+    if not (unfused := summary.unfused):
+        return None
+    if step_s < unfused.step_s:
+        verdict = f"Fusion makes it {unfused.step_s / step_s:.2f}x as fast."
+    elif step_s > unfused.step_s:
+        verdict = "The pins fuse calls."
+    elif summary.interrupted:
+        verdict = "The search was stopped before it had tried fusion."
+    else:
+        verdict = f"No fusion was found to gain {LEAST_FUSION_GAIN:.0%}."
+    return (
+        f"{verdict} The bound on fused plans is loose, so that gap may be more than any plan can gain. "
+        f"Without fusion, the best plan found is within {percent_above(*unfused)} of the best."
+    )
+
+
+def _notes(summary: SearchSummary, step_s: float) -> Iterator[str]:
+    yield "Baselines stand for ways of placing models, not for those systems' kernels."
     if (summary.baselines.get("symmetric") or float("inf")) <= step_s * (1 + _NEARLY_EQUAL):
-        notes.append("The symmetric plan, one layout for every call, is within 1% of this one.")
+        yield "The symmetric plan, one layout for every call, is within 1% of this one."
     if winners := [name for name, time_s in summary.baselines.items() if time_s and time_s < step_s * (1 - 1e-6)]:
-        notes.append(f"Faster here: {' and '.join(winners)}, with ZeRO-3, which 'realplan run' does not execute.")
+        yield f"Faster here: {' and '.join(winners)}, with ZeRO-3, which 'realplan run' does not execute."
     if (stale_s := summary.one_step_stale_s) and stale_s < step_s * (1 - _WORTH_STALENESS):
-        notes.append(
-            f"Training one step stale would take an estimated {seconds(stale_s)} ({step_s / stale_s:.2f}x): "
+        yield (
+            f"Training one step stale would take an estimated {rough_seconds(stale_s)} ({step_s / stale_s:.2f}x): "
             "--set training.staleness=1. It changes learning."
         )
-    proof = (
-        f"Within {percent_above(step_s, summary.lower_bound_s)} of the best possible plan: under this cost model, "
-        f"none in the searched space takes less than {seconds(summary.lower_bound_s)}."
-    )
-    if unfused := summary.unfused:
-        verdict = "The pins fuse calls." if step_s > unfused.step_s else "No fusion was found to gain."
-        if step_s == unfused.step_s and summary.interrupted:
-            verdict = "The search was stopped before it had tried fusion."
-        if step_s < unfused.step_s:
-            verdict = f"Fusion makes it {unfused.step_s / step_s:.2f}x as fast."
-        proof += (
-            f" {verdict} Without fusion, the best plan takes {seconds(unfused.step_s)}, "
-            f"and is within {percent_above(*unfused)} of the best possible."
-        )
-    if not rows:
-        return [Heading("The search"), Paragraph(proof)]
-    table = Table(("baseline", "predicted step", "over this plan"), rows)
-    return [Heading("The search"), Paragraph(proof), table, *map(Paragraph, notes)]

@@ -12,11 +12,12 @@ from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status, no_status
-from realplan.planner.report.search_summary import SearchSummary, percent_above
+from realplan.planner.report.search_summary import MarginCost, SearchSummary, percent_above
 from realplan.planner.report.terminal import seconds
 from realplan.planner.search.baselines import tune_baselines
-from realplan.planner.search.bound.prover import Prover
+from realplan.planner.search.bound.proofs import Proofs
 from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
+from realplan.planner.search.margin import best_without_margin, describe_tight_fit
 from realplan.planner.search.mcmc.chains import CHAINS, SearchBudget, SearchState, run_chains
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from realplan.planner.search.mcmc.polish import EQUAL, complexity, polish
@@ -43,17 +44,8 @@ def search(
     whole = best_plan(everything, job, profile, budget, status)
     status("Trying to fuse calls")
     plan = with_fusion(whole, everything.executable(), seed)
-    if whole.predict().fits and not plan.predict().fits:
-        raise DoesNotFitError(
-            f"{job.origin.label}: pin: no plan found fits with the calls fused as pinned: "
-            f"{plan.predict().shortfall()}. Without fusion one does; loosen the pins"
-        )
-    if not plan.predict().fits:
-        status("Nothing fits; finding out how many devices would do")
-        raise DoesNotFitError(
-            f"{job.origin.label}: no plan found fits on {job.cluster}. In the smallest, "
-            f"{plan.predict().shortfall()}. {_advice_on_size(job, profile)}"
-        )
+    if not plan.predict().leaves_margin:
+        raise DoesNotFitError(f"{job.origin.label}: {_refusal(plan, whole, status)}")
     check_program(plan.program, job.dataflow)
     if obstacle := next(filter(None, (call.layout.runtime_obstacle() for call in plan.calls.values())), None):
         logger.warning("'realplan run' will refuse this plan, because of a pin: %s.", obstacle)
@@ -65,7 +57,7 @@ def best_plan(
 ) -> Plan:
     """Return the best plan of whole calls.
 
-    Where nothing fits, it is the one that comes nearest. A `static` plan never reallocates.
+    Where none leaves the job's margin free, it is the one that comes nearest. A `static` plan never reallocates.
     """
 
     def report(state: SearchState) -> None:
@@ -81,19 +73,28 @@ def best_plan(
     space = everything.executable().static() if static else everything.executable()
     baselines = {} if static else tune_baselines(everything, budget.seed)
     starts = [plan for each in baselines.values() if each and (plan := space.adopt(each.space, each.plan)) is not None]
-    state = run_chains(space.tables, starts, Prover(space), budget, report)
+    proofs = Proofs(space)
+    state = run_chains(space.tables, starts, proofs, budget, report)
 
     finalists = [polish(space.tables, state.finalists[0][1]), *(plan for _, plan in state.finalists)]
     plans = [priced(space, plan) for plan in sorted(finalists, key=lambda plan: complexity(space.tables, plan))]
-    if not (fitting := [plan for plan in plans if plan.predict().fits]):
-        return priced(space, state.finalists[0][1])
+    if not (fitting := [plan for plan in plans if plan.predict().leaves_margin]):
+        nearest = priced(space, state.finalists[0][1])
+        if nearest.predict().fits:
+            return nearest
+        # The nearest may lack host memory, where another lacks only the margin.
+        return priced(space, best_without_margin(space, finalists, budget.seed)[1])
     fastest_s = min(plan.predict().step_s for plan in fitting)
     plan = next(plan for plan in fitting if plan.predict().step_s <= fastest_s * (1 + 2 * EQUAL))
     times_s = {
         name: priced(each.space, each.plan).predict().step_s if each else None for name, each in baselines.items()
     }
     assert state.bound_s <= fastest_s * (1 + 1e-6), "a bound can pass a plan only by rounding"
-    bound_s = min(state.bound_s, fastest_s)
+    bound_s, margin = min(state.bound_s, fastest_s), None
+    if job.cluster.memory_margin and not state.interrupted:
+        score, _ = best_without_margin(space, [*finalists, *proofs.of_any_plan.leads], budget.seed)
+        step_s = plan.predict().step_s
+        margin = MarginCost(job.cluster.memory_margin, step_s, min(step_s, math.exp(score)))
     plan.search = SearchSummary(
         bound_s,
         state.plans_evaluated,
@@ -102,6 +103,7 @@ def best_plan(
         state.interrupted,
         state.history,
         one_step_stale_s(space),
+        margin=margin,
     )
     return plan
 
@@ -130,8 +132,21 @@ def warn_of_limits(job: Job, profile: Profile | None) -> None:
         logger.warning("%s models can be planned, but 'realplan run' cannot execute them.", family)
 
 
+def _refusal(plan: Plan, whole: Plan, status: Status) -> str:
+    """Say why the search has no plan, and what would give one. `whole` is `plan` before any pinned fusion."""
+    job, predicted = plan.job, plan.predict()
+    if whole.predict().leaves_margin:
+        cause = describe_tight_fit(predicted) if predicted.fits else f"no plan found fits: {predicted.shortfall()}"
+        return f"pin: with the calls fused as pinned, {cause}. Without fusion one does; loosen the pins"
+    status("Finding out how many devices would do")
+    advice = _advice_on_size(job, plan.profile)
+    if predicted.fits:
+        return f"on {job.cluster}, {describe_tight_fit(predicted)}. To keep the margin: {advice}"
+    return f"no plan found fits on {job.cluster}. In the smallest, {predicted.shortfall()}. {advice}"
+
+
 def _advice_on_size(job: Job, profile: Profile | None) -> str:
-    """Double the cluster until a short search finds a fit, then bisect."""
+    """Double the cluster until a short search finds a plan that leaves the margin, then bisect."""
 
     def grown(nodes: int) -> Cluster:
         return job.cluster.model_copy(update={"nodes": nodes})

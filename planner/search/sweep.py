@@ -18,6 +18,7 @@ from realplan.planner.plan import Plan, view_of
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.sweep import Point, Sweep
 from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
+from realplan.planner.search.margin import describe_tight_fit
 from realplan.planner.search.search import best_plan, budget_of, warn_of_limits
 from realplan.planner.search.space.space import Space
 from realplan.planner.spec.job import Job
@@ -48,10 +49,10 @@ class Target:
 
     def search(self, job: Job, profile: Profile | None, minutes: float, seed: int) -> Found:
         space = Space.with_fsdp(CostModel(job, profile))
-        free, static = (
-            _if_it_fits(best_plan(space, job, profile, budget_of(minutes, None, seed), no_status, static))
-            for static in (False, True)
-        )
+        nearest = best_plan(space, job, profile, budget_of(minutes, None, seed), no_status)
+        if not (free := _if_it_fits(nearest)) and nearest.predict().fits:
+            logger.warning("On %s, %s.", job.cluster, describe_tight_fit(nearest.predict()))
+        static = _if_it_fits(best_plan(space, job, profile, budget_of(minutes, None, seed), no_status, static=True))
         if free and is_pinned(job):
             free = _if_it_fits(with_fusion(free, space.executable(), seed))
         plans = filter(None, (free, None if is_pinned(job) else static))
@@ -135,7 +136,7 @@ def _point(setting: dict[str, object], job: Job, found: Found) -> Point:
 def _if_it_fits(plan: Plan) -> Plan | None:
     if plan.search and plan.search.interrupted:
         raise KeyboardInterrupt
-    return plan if plan.predict().fits else None
+    return plan if plan.predict().leaves_margin else None
 
 
 def _listed(axes: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:

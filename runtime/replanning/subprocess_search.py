@@ -37,7 +37,7 @@ class SearchRequest:
 
 
 def search_apart(request: SearchRequest, must_stop: Callable[[], bool]) -> Answer | None:
-    """Search in another process, and return None where nothing can be faster.
+    """Search in another process, and return None where nothing can be faster or nothing leaves the margin free.
 
     Raises RunError if it fails, overruns or is stopped.
     """
@@ -101,4 +101,6 @@ def answer(request: SearchRequest, status: Callable[[str], None] = no_status) ->
         return None
     budget = SearchBudget(0, policy.proposals, started + policy.search_s(possible_s * request.steps_left))
     plan = with_fusion(best_plan(space, job, request.profile, budget, status), space.executable(), budget.seed)
+    if not plan.predict().leaves_margin:
+        return None
     return {name: placement.to_entry() for name, placement in plan.calls.items()}, plan.order

@@ -1,4 +1,4 @@
-"""Fills in what a plan's entries leave out with the fastest options that fit."""
+"""Fills in what a plan's entries leave out with the fastest options that leave the job's margin of memory free."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ _SLACK = 1.1
 
 
 def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence[str]) -> dict[str, Placement]:
-    """Return each call's placement, with the fastest options that fit.
+    """Return each call's placement, with the fastest options that leave the margin free, or else with the smallest.
 
     What is resident during a call does not depend on any call's options, so each call or pair chooses alone.
     """
@@ -40,7 +40,7 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
         if isinstance(run := peak.instruction, Run):
             name = run.call.name
             runs[name] = run
-            free_bytes[name] = min(free_bytes[name], tensor_room_bytes(costs.memory_bytes, peak.total_bytes))
+            free_bytes[name] = min(free_bytes[name], tensor_room_bytes(costs.fillable_bytes, peak.total_bytes))
     for name, run in runs.items():
         all_prices = [
             prices_on(costs, member.call, member.copy.layout, entries[member.call.name]) for member in run.members
@@ -57,7 +57,7 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
 def _options_of_pair(run: Run, all_prices: list[OptionCosts], free_bytes: float) -> list[Options]:
     """Choose the options of two fused trainers.
 
-    The estimate ignores memory, so it picks a choice for each of a few margins, and their schedules decide.
+    The estimate ignores memory, so it picks a choice for each of a few allowances, and their schedules decide.
     """
     costs, given = all_prices[0].layouts.costs, max(prices.entry.fused_memory_factor or 0 for prices in all_prices)
     first, second = (

@@ -101,6 +101,11 @@ class Prediction:
     def fits(self) -> bool:
         return not self.shortfalls()
 
+    @property
+    def leaves_margin(self) -> bool:
+        """Say whether the plan fits with the job's margin to spare, as every searched plan does."""
+        return self.fits and bool(self.peak_memory_gib <= (1 - self.memory_margin) * self.memory_limit_gib)
+
     def shortfall(self) -> str:
         """Say what is too large, for a plan that does not fit."""
         return "; ".join(self.shortfalls())

@@ -241,7 +241,9 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
         for option in range(row.first_option, row.end_option):
             tensors = row.weights + row.gradients + row.optimizer + tables.options[option].working
             needed, option_s = row.overhead + tensors * machine.allocator_factor, tables.options[option].time_s
-            if needed + limit.crowding <= machine.memory + 1 and around_s + option_s <= longest_s:
+            if around_s + option_s > longest_s:
+                break  # The later options are slower still.
+            if needed + limit.crowding <= machine.memory + 1:
                 time_s, state.needed = min(time_s, around_s + option_s), min(state.needed, needed)
         if time_s == math.inf:
             continue

@@ -37,33 +37,35 @@ class Prover:
     def __init__(self, space: Space, together: Sequence[int] = ()) -> None:
         """Start from the plain bound. `together` are calls whose meshes overlap in every plan."""
         self.bound_s = plain_bound_s(space)
+        # Plans made from the best relaxed solution so far.
+        self.leads: list[Values] = []
         self._space, self._problem = space, relax(space, together)
         self._work = new_workspace(self._problem) if self._problem else None
         self._reached_s, self._trying_s = _FAR_ABOVE * self.bound_s, math.inf
 
-    def can_improve(self, best_s: float) -> bool:
+    def can_improve(self, best_s: float, by: float = PRECISION) -> bool:
         upper_s = min(best_s, self._reached_s)
-        return self._problem is not None and math.inf > upper_s > self.bound_s * (1 + PRECISION)
+        return self._problem is not None and math.inf > upper_s > self.bound_s * (1 + by)
 
-    def advance(self, best_s: float) -> list[Values]:
-        """Take one turn, given the best plan's time. Returns plans made from the best relaxed solution that it met."""
+    def advance(self, best_s: float, goal_s: float = math.inf) -> None:
+        """Take one turn, given the best plan's time. Where a bound of `goal_s` would do, that is tried first."""
         if self._problem is None or self._work is None:
-            return []
-        leads: list[Values] = []
+            return
         budget = max(_FEWEST_NODES, _VALUES_A_TURN // len(self._problem.values))
-        while budget > 0 and self.can_improve(best_s):
+        while budget > 0 and self.bound_s < goal_s and self.can_improve(best_s):
             upper_s = min(best_s, self._reached_s)
             if not self.bound_s < self._trying_s < upper_s:
-                self._trying_s, self._work.progress[:] = math.sqrt(self.bound_s * upper_s), 0
+                self._trying_s = goal_s if goal_s < upper_s else math.sqrt(self.bound_s * upper_s)
+                self._work.progress[:] = 0
             outcome, spent = refute(self._problem, self._work, self._trying_s, budget)
             budget -= spent
             if outcome == REACHED:
                 case, height = self._work.progress
                 self._reached_s = self._trying_s
-                leads = [*_arrangements(self._space, self._problem.cases[case - 1], self._work.nodes[height - 1])]
+                roles, solution = self._problem.cases[case - 1], self._work.nodes[height - 1]
+                self.leads = [*_arrangements(self._space, roles, solution)]
             elif outcome != UNFINISHED:
                 self.bound_s = self._trying_s
-        return leads
 
 
 def _arrangements(space: Space, roles: Values, solution: Values) -> Iterator[Values]:

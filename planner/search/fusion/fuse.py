@@ -8,7 +8,7 @@ from itertools import combinations
 from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.errors import InputError
 from realplan.planner.plan import Plan, entries_of, variant_of, view_of
-from realplan.planner.report.search_summary import Unfused
+from realplan.planner.report.search_summary import LEAST_FUSION_GAIN, Unfused
 from realplan.planner.search.bound.prover import Prover
 from realplan.planner.search.fusion.tail_migration import Migration
 from realplan.planner.search.fusion.trainer_pairs import Pairing
@@ -16,8 +16,6 @@ from realplan.planner.search.space.candidates import pin_of
 from realplan.planner.search.space.space import Space
 from realplan.planner.spec.job import Job
 
-# A fused plan is harder to read, so it must gain this much.
-LEAST_GAIN = 0.002
 _NEARLY = 0.05
 
 
@@ -26,7 +24,7 @@ def is_pinned(job: Job) -> bool:
 
 
 def with_fusion(plan: Plan, space: Space, seed: int) -> Plan:
-    """Return the plan with calls fused, where that gains or a pin asks for it.
+    """Return the plan with calls fused, where each fusion gains enough or a pin asks for it.
 
     `plan` is the best of whole calls in the space. Ctrl-C leaves it as it is, unless a pin fuses.
     """
@@ -34,9 +32,9 @@ def with_fusion(plan: Plan, space: Space, seed: int) -> Plan:
         return plan
     costs, summary, best = view_of(plan).costs, plan.search, plan
     generators = [call for call in plan.job.dataflow.calls if call.verb == "generate"]
-    migrations = [each for call in generators if (each := Migration(costs, space, call)).thresholds]
+    migrations = [each for call in generators if (each := Migration(costs, space, call)).exists]
     pairings = _pairings(space)
-    provers = _provers(space, pairings, migrations)
+    provers = _provers(space.optimistic(), migrations)
     if is_pinned(plan.job) or not summary.interrupted:
         try:
             with ThreadPoolExecutor(1) as beside:
@@ -74,9 +72,9 @@ def _pairings(space: Space) -> list[Pairing]:
     return [each for pair in allowed if (each := Pairing(space, *map(job.dataflow.names.index, pair))).exists]
 
 
-def _provers(space: Space, pairings: list[Pairing], migrations: list[Migration]) -> list[Prover]:
+def _provers(space: Space, migrations: list[Migration]) -> list[Prover]:
     """Return a prover for the plans that fuse each pair, and one for those that only move tails."""
-    provers = []
+    provers, pairings = [], _pairings(space)
     for pairing in [*pairings, None] if migrations else pairings:
         optimistic = pairing.optimistic() if pairing else space
         for migration in migrations:
@@ -92,17 +90,20 @@ def _best(plan: Plan, pairings: list[Pairing], migrations: list[Migration], seed
     if must_pair and not paired:
         raise InputError(
             f"{job.origin.label}: pin: no two layouts that can be fused fit on {job.cluster}; loosen the pins"
+            + (", or lower cluster.memory_margin" if job.cluster.memory_margin else "")
         )
     if must_pair and paired:
         return _with_tails(paired, migrations)
     # A pair that is only just slower may leave more room for inference beside the tail.
     if not paired or paired.predict().step_s > plan.predict().step_s * (1 + _NEARLY):
         return _with_tails(plan, migrations)
-    both = _with_tails(paired, migrations)
-    if _wins(paired, plan) and both is not paired and both.predict().fits:
+    unpaired, both = _with_tails(plan, migrations), _with_tails(paired, migrations)
+    if _wins(both, unpaired):
         return both
-    whole = _with_tails(plan, migrations)
-    return both if _wins(both, whole) else whole
+    # The pair adds too little to the tail, but may be worth more than the tail in its place.
+    if any(migration.pinned for migration in migrations) or not _wins(paired, plan):
+        return unpaired
+    return min(unpaired, paired, key=_rank)
 
 
 def _with_tails(plan: Plan, migrations: list[Migration]) -> Plan:
@@ -135,7 +136,7 @@ def _paired(plan: Plan, pairing: Pairing, seed: int) -> Iterator[Plan]:
 
 def _hides_one_trainer(plan: Plan) -> bool:
     view = view_of(plan)
-    return plan.predict().fits and FusedTrainers(view.costs, next(iter(view.pairs.values()))).is_as_fast_as_one
+    return plan.predict().leaves_margin and FusedTrainers(view.costs, next(iter(view.pairs.values()))).is_as_fast_as_one
 
 
 def _with_tail(plan: Plan, migration: Migration) -> Iterator[Plan]:
@@ -146,18 +147,22 @@ def _with_tail(plan: Plan, migration: Migration) -> Iterator[Plan]:
     for entries in migration.variants(entries_of(plan)):
         for offloaded in migration.with_more_offload(entries):
             variant = variant_of(plan, offloaded)
-            if variant.predict().fits or not (migration.pinned or _gains(variant.predict().step_s, plan)):
+            if variant.predict().leaves_margin or not (migration.pinned or _gains(variant.predict().step_s, plan)):
                 break
         yield variant
 
 
 def _fastest(plans: Iterable[Plan]) -> Plan | None:
-    return min(plans, key=lambda plan: (not plan.predict().fits, plan.predict().step_s), default=None)
+    return min(plans, key=_rank, default=None)
+
+
+def _rank(plan: Plan) -> tuple[bool, bool, float]:
+    return not plan.predict().leaves_margin, not plan.predict().fits, plan.predict().step_s
 
 
 def _gains(step_s: float, rival: Plan) -> bool:
-    return step_s < rival.predict().step_s * (1 - LEAST_GAIN)
+    return step_s < rival.predict().step_s * (1 - LEAST_FUSION_GAIN)
 
 
 def _wins(plan: Plan, rival: Plan) -> bool:
-    return plan.predict().fits and _gains(plan.predict().step_s, rival)
+    return plan.predict().leaves_margin and _gains(plan.predict().step_s, rival)

@@ -43,18 +43,28 @@ class Migration:
     def pinned(self) -> Tail | None:
         return ((pin := self.space.job.pin.get(self.generator.name)) and pin.tail) or None
 
+    @property
+    def exists(self) -> bool:
+        """Say whether a tail can move. None can where all responses end together, or nothing could use the devices."""
+        job, call = self.space.job, self.generator
+        if self.pinned:
+            return True
+        is_forbidden = call.name in job.pin and job.pin[call.name].tail is False
+        if (
+            is_forbidden
+            or job.dataflow.staleness
+            or not self.followers
+            or min(job.cluster.devices, call.sequences) == 1
+        ):
+            return False
+        return bool(expected_tail(job.lengths.response, call, call.sequences - 1))
+
     @cached_property
     def thresholds(self) -> list[int]:
-        """Return the sizes of tail to try.
-
-        There are none where all responses end together, or nothing could use the freed devices.
-        """
+        """Return the sizes of tail to try."""
         job, call = self.space.job, self.generator
         if self.pinned:
             return [self.pinned.samples]
-        is_forbidden = call.name in job.pin and job.pin[call.name].tail is False
-        if is_forbidden or job.dataflow.staleness or not self.followers or job.cluster.devices == 1:
-            return []
         counts = sorted({int(call.sequences * share) for share in _TAIL_SHARES} - {0})
         return [count for count in counts if expected_tail(job.lengths.response, call, count)]
 
@@ -114,7 +124,7 @@ class Migration:
             return
         sizes = np.array([[len(mesh)] for mesh in staying])
         layouts = replace(LayoutBatch.of(self.costs, self.generator.model, layout), dp=np.full(sizes.shape, layout.dp))
-        free_bytes, freed = self.costs.memory_bytes / 2, len(layout.mesh) - sizes[:, 0]
+        free_bytes, freed = self.costs.fillable_bytes / 2, len(layout.mesh) - sizes[:, 0]
         for samples in self.thresholds:
             prices = generation_prices(
                 layouts, self.generator, entry, Pause(samples, replace(layouts, dp=sizes // layout.tp))

@@ -13,7 +13,7 @@ import numpy as np
 
 from realplan.planner.cost.values import Values
 from realplan.planner.report.search_summary import Progress
-from realplan.planner.search.bound.prover import Prover
+from realplan.planner.search.bound.proofs import Proofs
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT, anneal
 from realplan.planner.search.space.tables import CHOICE, Tables, new_scratch
 from realplan.planner.spec.cluster import usable_cores
@@ -22,7 +22,6 @@ CHAINS = 16
 CHAIN_PROPOSALS = 20_000
 # Temperatures are shares of the step time. Chains take these in turn: the first starts afresh, and the others refine.
 HOT, COLD = (0.1, 0.02, 0.004, 0.02), 0.0003
-PROVED_ENOUGH = 0.005
 # The search ends after this many generations without a gain, or as many as the last gain took, if that is more.
 PATIENCE, PROOF_PATIENCE = 6, 150
 LEAST_GAIN = 1e-3
@@ -55,9 +54,10 @@ class SearchState:
         distinct = {round(score, 9): (score, plan) for score, plan in reversed([*self.finalists, *results])}
         self.finalists = sorted(distinct.values(), key=lambda result: result[0])[:FINALISTS]
 
-    def record(self, prover: Prover | None) -> None:
+    def record(self, proofs: Proofs | None) -> None:
+        self.bound_s = proofs.bound_s if proofs else 0.0
         if self.step_s < math.inf:
-            self.history.append(Progress(self.plans_evaluated, self.step_s, prover.bound_s if prover else 0.0))
+            self.history.append(Progress(self.plans_evaluated, self.step_s, self.bound_s))
 
 
 def all_cores() -> Executor:
@@ -105,15 +105,15 @@ class SearchBudget:
 def run_chains(
     tables: Tables,
     starts: Sequence[Values],
-    prover: Prover | None,
+    proofs: Proofs | None,
     budget: SearchBudget,
     report: Callable[[SearchState], None],
 ) -> SearchState:
     """Run generations of chains until the budget is spent. Ctrl-C ends it with what it has."""
     state, smallest, score = SearchState(), least_memory_plan(tables), scorer(tables)
     state.add([*map(score, [*starts, smallest])])
-    state.record(prover)
-    generation = last_gain = 0
+    state.record(proofs)
+    generation, last_gain, guiding_s = 0, 0, 0.0
 
     def chain(index: int, length: int) -> Scored:
         turn, kind = divmod(index, len(HOT))
@@ -123,8 +123,8 @@ def run_chains(
     def finished() -> bool:
         if budget.proposals is not None:
             return state.plans_evaluated >= budget.proposals
-        patience = PROOF_PATIENCE if prover and prover.can_improve(state.step_s) else max(PATIENCE, last_gain)
-        proved = state.step_s < state.bound_s * (1 + PROVED_ENOUGH)
+        patience = PROOF_PATIENCE if proofs and proofs.can_improve(state.step_s) else max(PATIENCE, last_gain)
+        proved = proofs is not None and proofs.is_near_enough(state.step_s)
         return proved or time.monotonic() >= budget.deadline or generation - last_gain >= patience
 
     with all_cores() as pool:
@@ -132,19 +132,21 @@ def run_chains(
             while not (generation and finished()):
                 total = min(CHAINS * CHAIN_PROPOSALS, (budget.proposals or 2**62) - state.plans_evaluated)
                 lengths = [length for index in range(CHAINS) if (length := (total + index) // CHAINS)]
-                score_before, bound_before_s, started = state.score, state.bound_s, time.monotonic()
+                score_before, started = state.score, time.monotonic()
                 results = pool.map(chain, range(len(lengths)), lengths)
-                leads = pool.submit(prover.advance, state.step_s) if prover else None
+                proving = pool.submit(proofs.advance, state.step_s) if proofs else None
                 state.add(list(results))
                 state.search_s += time.monotonic() - started
                 state.plans_evaluated += total
-                if prover and leads:
-                    state.add([*map(score, leads.result())])
-                    state.bound_s = prover.bound_s
+                if proofs and proving:
+                    proving.result()
+                    state.add([*map(score, proofs.of_any_plan.leads)])
+                    state.add([*map(score, pool.submit(proofs.guide, state.step_s).result())])
                 generation += 1
-                if state.score < score_before - LEAST_GAIN or state.bound_s > bound_before_s * (1 + LEAST_GAIN):
+                bound_before_s, guiding_s = guiding_s, proofs.of_tried_plans.bound_s if proofs else 0.0
+                if state.score < score_before - LEAST_GAIN or guiding_s > bound_before_s * (1 + LEAST_GAIN):
                     last_gain = generation
-                state.record(prover)
+                state.record(proofs)
                 report(state)
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)

@@ -9,14 +9,16 @@ import numpy as np
 
 from realplan.planner import rules
 from realplan.planner.cost.calls.fused_trainers import TrainerCosts
+from realplan.planner.cost.calls.generation_floors import generation_floors
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import part_bytes
-from realplan.planner.cost.calls.option_costs import OptionCosts, price_options
+from realplan.planner.cost.calls.option_costs import OptionCosts, price_every_pass_size, price_options
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import communicators_of, graphs_bytes, reserved_bytes
 from realplan.planner.cost.step.transfers import scoring_s
 from realplan.planner.cost.values import Values
 from realplan.planner.errors import InputError
+from realplan.planner.search.space.floors import Floors, floors_of
 from realplan.planner.search.space.tables import LEAST_TIMES, OPTION, ROW
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
 from realplan.planner.spec.cluster import Cluster
@@ -57,11 +59,12 @@ def offload_choices(job: Job, call: Call) -> tuple[tuple[Part, ...], ...]:
 
 @dataclass(frozen=True)
 class Candidates:
-    """Holds each call's rows, the options that they point to, and the layers in each stage that `stages` numbers."""
+    """Holds each call's rows, their options and floors, and the layers in each stage that `stages` numbers."""
 
     rows: list[Values]
     options: Values
     least_times: Values
+    floors: Floors
     stages: list[tuple[int, ...]]
 
 
@@ -76,9 +79,9 @@ def price_calls(costs: CostModel) -> Candidates:
             priced[work] = pricing.rows_of(call)
         all_rows.append(priced[work].copy())
         all_rows[-1]["identity"] = sum(map(len, all_rows[:-1])) + np.arange(len(all_rows[-1]))
-    return Candidates(
-        all_rows, np.concatenate(pricing.options), np.concatenate(pricing.least_times), list(pricing.stages)
-    )
+    floors = Floors(*map(np.concatenate, zip(*pricing.floors, strict=True)))
+    options, least_times = np.concatenate(pricing.options), np.concatenate(pricing.least_times)
+    return Candidates(all_rows, options, least_times, floors, list(pricing.stages))
 
 
 @dataclass(frozen=True)
@@ -137,26 +140,26 @@ def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[L
                 yield LayoutBatch(costs, call.model, tp, stages, column[:, None], first, ep, cp, degrees.engine)
 
 
-def _least_times(prices: OptionCosts, fits: Values, ceiling_bytes: Values) -> Values:
-    least = np.zeros(ceiling_bytes.shape, LEAST_TIMES)
-    if prices.training and prices.layouts.pp > 1 and len(prices.layouts.costs.job.dataflow.trainers) > 1:
-        costs, allowed = (
-            TrainerCosts.of(prices),
-            fits[:, None] & (prices.working_bytes[:, None] < ceiling_bytes[..., None]),
-        )
+def _least_times(prices: OptionCosts, trainer: TrainerCosts | None, room_bytes: Values, ceiling: Values) -> Values:
+    least = np.zeros(ceiling.shape, LEAST_TIMES)
+    if trainer:
+        working = prices.working_bytes[:, None, prices.tried]
+        allowed = (working <= room_bytes[..., None]) & (working < ceiling[..., None])
         for name in LEAST_TIMES.names or ():
-            least[name] = np.where(allowed, getattr(costs, name)[:, None], np.inf).min(axis=2)
+            least[name] = np.where(allowed, getattr(trainer, name)[:, None, prices.tried], np.inf).min(axis=2)
     return least
 
 
 @dataclass
 class Pricing:
-    """Turns layouts into rows, and collects the options and stages that the rows point to."""
+    """Turns layouts into rows, and collects the options, floors and stages that the rows point to."""
 
     costs: CostModel
     options: list[Values] = field(default_factory=list)
     least_times: list[Values] = field(default_factory=list)
+    floors: list[Floors] = field(default_factory=list)
     option_count: int = 0
+    floor_count: int = 0
     stages: dict[tuple[int, ...], int] = field(default_factory=dict)
     cuts: dict[Hashable, int] = field(default_factory=dict)
     degrees: dict[Hashable, int] = field(default_factory=dict)
@@ -173,7 +176,7 @@ class Pricing:
             )
         rows = np.concatenate(priced)
         # Where nothing fits even alone, the rows stay, so that the search can say what is too large.
-        rows = rows[rows["alone_s"] < np.inf] if np.any(rows["alone_s"] < np.inf) else rows
+        rows = rows[rows["floor_s"] < np.inf] if np.any(rows["floor_s"] < np.inf) else rows
         if call.verb != "generate" and not pin.engine:
             sharded = layout_batches(self.costs, call, replace(degrees, engine="fsdp"))
             rows = np.concatenate([rows, *(self.price(batch, call, pin) for batch in sharded)])
@@ -181,9 +184,20 @@ class Pricing:
 
     def price(self, layouts: LayoutBatch, call: Call, entry: CallEntry) -> Values:
         """Return a row for each layout of the batch. The options that `entry` gives are fixed."""
-        prices = price_options(layouts, call, entry)
-        fastest_first = np.arange(len(layouts.dp))[:, None], prices.ranking
-        time_s = prices.time_s[fastest_first] + scoring_s(self.costs.job, call, layouts.dp)
+        rows, costs = self._describe(layouts, call), self.costs
+        held = rows["weights"] + rows["gradients"] + rows["optimizer"]
+        taken_bytes = rules.device_bytes(held, reserved_bytes(costs) + rows["overhead"])[:, None]
+        prices = (price_options if call.verb == "generate" else price_every_pass_size)(layouts, call, entry)
+        can_fuse = prices.training and layouts.pp > 1 and len(costs.job.dataflow.trainers) > 1
+        trainer = TrainerCosts.of(prices) if can_fuse else None
+        self._add_options(rows, prices, trainer, rules.tensor_room_bytes(costs.fillable_bytes, taken_bytes))
+        self._add_floors(rows, prices, trainer, rules.tensor_room_bytes(costs.memory_bytes, taken_bytes))
+        return rows
+
+    def _add_options(self, rows: Values, prices: OptionCosts, trainer: TrainerCosts | None, room_bytes: Values) -> None:
+        """Point the rows to the options that the search chooses from."""
+        fastest_first = np.arange(len(rows))[:, None], prices.ranking
+        time_s = prices.time_s[fastest_first] + scoring_s(self.costs.job, prices.call, prices.layouts.dp)
         working = prices.working_bytes[fastest_first]
         ceiling = np.full(working.shape, np.inf)
         ceiling[:, 1:] = np.minimum.accumulate(working, axis=1)[:, :-1]
@@ -191,18 +205,26 @@ class Pricing:
         options, counts = np.zeros(unbeaten.sum(), OPTION), unbeaten.sum(axis=1)
         options["time_s"], options["working"] = time_s[unbeaten], working[unbeaten]
 
-        rows = self._describe(layouts, call)
         rows["end_option"] = self.option_count + np.cumsum(counts)
         rows["first_option"] = rows["end_option"] - counts
+        rows["alone_s"] = np.where(unbeaten & (working <= room_bytes), time_s, np.inf).min(axis=1)
         self.options.append(options)
+        self.least_times.append(_least_times(prices, trainer, room_bytes, ceiling)[unbeaten])
         self.option_count += len(options)
 
-        held = (rows["weights"] + rows["gradients"] + rows["optimizer"])[:, None]
-        overhead = reserved_bytes(self.costs) + rows["overhead"][:, None]
-        fits = rules.fits(held + prices.working_bytes, overhead, self.costs.memory_bytes)
-        rows["alone_s"] = np.where(unbeaten & fits[fastest_first], time_s, np.inf).min(axis=1)
-        self.least_times.append(_least_times(prices, fits, ceiling)[unbeaten])
-        return rows
+    def _add_floors(self, rows: Values, prices: OptionCosts, trainer: TrainerCosts | None, room_bytes: Values) -> None:
+        """Point the rows to the floors under every option that a plan can state."""
+        layouts, call, time_s, working = prices.layouts, prices.call, prices.time_s, prices.working_bytes
+        if call.verb == "generate":
+            time_s, working = generation_floors(layouts, call, prices.entry, room_bytes)
+        floors = floors_of(time_s + scoring_s(self.costs.job, call, layouts.dp), working, room_bytes, trainer)
+
+        firsts = np.cumsum(floors.counts) - floors.counts
+        fastest = floors.options[firsts]
+        rows["first_floor"], rows["end_floor"] = self.floor_count + firsts, self.floor_count + firsts + floors.counts
+        rows["floor_s"] = np.where(fastest["working"] <= room_bytes[:, 0], fastest["time_s"], np.inf)
+        self.floors.append(floors)
+        self.floor_count += len(floors.options)
 
     def _describe(self, layouts: LayoutBatch, call: Call) -> Values:
         rows = np.zeros(len(layouts.dp), ROW)

@@ -12,6 +12,7 @@ from realplan.planner.cost.step.transfers import keys_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.rules import ALLOCATOR_FACTOR
 from realplan.planner.search.space.candidates import offload_choices, pin_of, price_calls
+from realplan.planner.search.space.floors import Floors
 from realplan.planner.search.space.tables import CALL, EDGE, MACHINE, OPTION, Tables
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
 from realplan.planner.spec.dataflow import Call
@@ -49,6 +50,9 @@ class Space:
     tables: Tables
     stages: list[tuple[int, ...]]
     least_times: Values
+    floors: Floors
+    # All of a device's memory. The tables' machine has it less the margin.
+    memory_bytes: float
 
     @classmethod
     def with_fsdp(cls, costs: CostModel) -> "Space":
@@ -77,13 +81,26 @@ class Space:
         ]
         calls["on_cycle"][slowest_cycle(calls, [rows["alone_s"].min() for rows in candidates.rows])] = 1
         tables = Tables(calls, None, None, candidates.options, np.array(edges, EDGE), _machine(costs))
-        return cls(job, _with_rows(tables, candidates.rows), candidates.stages, candidates.least_times)
+        tables = _with_rows(tables, candidates.rows)
+        return cls(job, tables, candidates.stages, candidates.least_times, candidates.floors, costs.memory_bytes)
 
     def executable(self) -> "Space":
         """Return the part that the native runtime can run, but for the engines that the job pins."""
         space = self.narrowed(lambda call, rows: rows["engine"] == ENGINES.index(engine_of(self.job, call)))
         assert space, "pricing refuses a call that has no such layout"
         return space
+
+    def without_margin(self) -> "Space":
+        """Return the same rows and options, on devices that may be filled."""
+        rows, machine = self.tables.rows.copy(), self.tables.machine.copy()
+        rows["alone_s"], machine["memory"] = rows["floor_s"], self.memory_bytes
+        return replace(self, tables=self.tables._replace(rows=rows, machine=machine))
+
+    def optimistic(self) -> "Space":
+        """Return the same rows with floors for options, so that a bound holds for any plan that fits, margin or not."""
+        tables = self.without_margin().tables._replace(options=self.floors.options)
+        tables.rows["first_option"], tables.rows["end_option"] = tables.rows["first_floor"], tables.rows["end_floor"]
+        return replace(self, tables=tables, least_times=self.floors.least_times)
 
     def rows_of(self, call: int) -> Values:
         record = self.tables.calls[call]
@@ -204,7 +221,7 @@ def _with_rows(tables: Tables, rows_of_calls: list[Values]) -> Tables:
 
 def _machine(costs: CostModel) -> Values:
     cluster, network = costs.job.cluster, costs.network
-    limits = (costs.memory_bytes, costs.host_memory_bytes, reserved_bytes(costs), ALLOCATOR_FACTOR)
+    limits = (costs.fillable_bytes, costs.host_memory_bytes, reserved_bytes(costs), ALLOCATOR_FACTOR)
     links = (network.intra_node, network.inter_node, network.host, network.local)
     rates = (value for link in links for value in (link.latency_s, 1 / link.byte_s))
     return np.array([(*limits, *rates, cluster.devices, cluster.devices_per_node)], MACHINE)

@@ -31,10 +31,11 @@ CALL = record(
 # devices that hold nothing else. Rows `first_of_size` up to `end_of_size` have this row's size. Equal `stages` mean
 # equal layers in each stage, and an equal `cut` that all else but `dp` is equal too. `replica_share` is 1 / dp.
 # Of the `overhead`, calls with one mesh and equal `degrees` share `layout_groups`, and such trainers `trainer_groups`.
+# The bound has floors in place of options, and `floor_s` in place of `alone_s`.
 ROW = record(
-    indices="first_option",
-    narrow="size span tp pp ep engine stages cut degrees first_of_size end_of_size end_option identity",
-    floats="replica_share weights gradients optimizer overhead layout_groups trainer_groups alone_s",
+    indices="first_option first_floor",
+    narrow="size span tp pp ep engine stages cut degrees first_of_size end_of_size end_option end_floor identity",
+    floats="replica_share weights gradients optimizer overhead layout_groups trainer_groups alone_s floor_s",
 )
 
 # For an option of a trainer that could be fused: the least of each time among the row's choices that fit, and that need

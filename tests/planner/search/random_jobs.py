@@ -71,3 +71,40 @@ def random_plan(space, rng):
         plan[position]["runs"] = rng.choice(ready)
         done |= 1 << int(plan[position]["runs"])
     return plan
+
+
+def random_options(job, call, tp, stage_layers, rng):
+    """Draws any micro-batch, KV budget and recomputation that a plan can state."""
+
+    def between(low, high):
+        return float(np.exp(rng.uniform(np.log(low), np.log(max(low, high)))))
+
+    if rng.random() < 0.3:
+        keys = {"micro_batch_sequences": call.together * int(between(1, 32))}
+    else:
+        keys = {"micro_batch_tokens": int(job.longest_input(call) * between(1, 64))}
+    if call.verb == "generate":
+        least_gib = job.kv_cache_gib(call, tp, stage_layers, sequences=1)
+        keys["kv_cache_gib"] = between(least_gib, min(least_gib * call.sequences, job.cluster.memory_gib or 80))
+    return keys | ({"recompute": str(rng.choice(["none", "selective", "full"]))} if call.verb == "train" else {})
+
+
+def a_little_larger(options, rng):
+    factor = rng.uniform(1, 1.3)
+    if options.kv_cache_gib:
+        return {"kv_cache_gib": options.kv_cache_gib * factor}
+    return {"micro_batch_tokens": int(options.micro_batch_tokens * factor)} if options.micro_batch_tokens else {}
+
+
+def improved_by_hand(plan, rng, tries):
+    """Yields the plans that fit, of a walk that rewrites one call's options at a time and keeps what gains."""
+    job = plan.job
+    for _ in range(tries):
+        call = job.dataflow.calls[rng.integers(len(job.dataflow.calls))]
+        layout = plan.calls[call.name].layout
+        keys = random_options(job, call, layout.tp, layout.stage_layers, rng)
+        if rng.random() < 0.5:
+            keys = a_little_larger(plan.calls[call.name].options, rng)
+        if (changed := plan.with_call(call.name, **keys)).predict().fits:
+            yield changed
+            plan = min(plan, changed, key=lambda each: each.predict().step_s)

@@ -7,14 +7,17 @@ import realplan
 from realplan.planner.cost.model import CostModel
 from realplan.planner.plan import Plan
 from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED
+from realplan.planner.search.fusion import fuse
 from realplan.planner.search.fusion.tail_migration import Migration
 from realplan.planner.search.fusion.trainer_pairs import Pairing
 from realplan.planner.spec.call_entry import Tail
-from tests.planner.search.random_jobs import random_job, random_plan, space_of
+from tests.planner.search.random_jobs import random_job, random_options, random_plan, space_of
 from tests.planner.search.test_kernel import outcome
 from tests.planner.search.test_search import PPO_8B
 
 LONG_TAILED = PPO_8B | {"lengths": {"prompt": 512, "response": {"mean": 600, "max": 4096}}}
+# Enough to infer beside the tail for moving it to gain several percent.
+MUCH_TO_INFER = LONG_TAILED | {"batch": {"prompts": 1024, "minibatches": 4}}
 ON_ONE_MESH = {"devices": "0-23", "pp": 6}
 FUSED = {"actor_train": ON_ONE_MESH, "critic_train": ON_ONE_MESH | {"fuse_with": "actor_train"}}
 
@@ -37,6 +40,11 @@ def random_fused_plan(space, rng, pair, tail):
     if tail:
         redraw(0, lambda own: (own["size"] == devices) & (own["pp"] == 1))
     entries, order = space.decode(choices)
+    for call in space.job.dataflow.calls:
+        entry = entries[call.name]
+        if rng.random() < 0.4:
+            options = random_options(space.job, call, entry.tp, entry.stage_layers, rng)
+            entries[call.name] = entry.model_copy(update=options)
     if pair:
         entries["critic_train"] = entries["critic_train"].model_copy(update={"fuse_with": "actor_train"})
     if tail:
@@ -54,14 +62,14 @@ def test_no_fused_plan_that_fits_is_ever_refuted(pair, tail):
             seed, "ppo", nodes=1 + seed % 2, node=4, lengths={"prompt": 64, "response": {"mean": 40, "max": 400}}
         )
         whole, rng = space_of(job).executable(), np.random.default_rng(seed)
-        for _ in range(10):
+        for _ in range(14):
             try:
                 plan, identities = random_fused_plan(whole, rng, pair, tail)
             except realplan.InputError:
                 continue
             if not plan.predict().fits:
                 continue
-            space = whole.narrowed(lambda call, rows, own=identities: np.isin(rows["identity"], own))
+            space = whole.narrowed(lambda call, rows, own=identities: np.isin(rows["identity"], own)).optimistic()
             optimistic = Pairing(space, 4, 5).optimistic() if pair else space
             if tail:
                 optimistic = Migration(CostModel(job), space, job.dataflow.generator).optimistic(optimistic)
@@ -73,7 +81,7 @@ def test_no_fused_plan_that_fits_is_ever_refuted(pair, tail):
 
 
 def test_it_moves_a_long_tail_unless_a_pin_forbids_that(tmp_path):
-    plan = realplan.search(LONG_TAILED, proposals=100_000)
+    plan = realplan.search(MUCH_TO_INFER, proposals=100_000)
     summary = plan.search
     assert plan.calls["actor_generate"].tail
     assert summary.lower_bound_s < plan.predict().step_s < summary.unfused.step_s
@@ -82,9 +90,32 @@ def test_it_moves_a_long_tail_unless_a_pin_forbids_that(tmp_path):
     assert realplan.load_plan(tmp_path / "plan.yaml").predict().step_s == pytest.approx(plan.predict().step_s, rel=1e-9)
 
     pins = {"actor_generate": {"tail": False}, "actor_train": {"fuse_with": False}}
-    whole = realplan.search(LONG_TAILED | {"pin": pins}, proposals=100_000)
+    whole = realplan.search(MUCH_TO_INFER | {"pin": pins}, proposals=100_000)
     assert whole.search.unfused is None
     assert not any(call.tail or call.fuse_with for call in whole.calls.values())
+
+
+def test_a_fusion_that_gains_under_two_percent_is_not_kept(monkeypatch):
+    def gain_of_any_fusion(job):
+        plan = realplan.search(job, proposals=100_000)
+        return 1 - plan.predict().step_s / plan.search.unfused.step_s
+
+    jobs = (LONG_TAILED | {"batch": {"prompts": prompts, "minibatches": 4}} for prompts in (256, 192, 128, 96, 64))
+    with monkeypatch.context() as patch:
+        patch.setattr(fuse, "LEAST_FUSION_GAIN", 0)
+        job = next(job for job in jobs if 0.002 < gain_of_any_fusion(job) < 0.02)
+    plan = realplan.search(job, proposals=100_000)
+    assert not any(call.tail or call.fuse_with for call in plan.calls.values())
+    assert "No fusion was found to gain 2%" in " ".join(repr(plan).split())
+
+
+def test_the_bound_covers_a_tail_that_is_larger_than_any_that_the_search_tries():
+    mostly_capped = {"prompt": 512, "response": {"max": 1024, "mean": 990}}
+    job = realplan.load_job(PPO_8B | {"lengths": mostly_capped})
+    assert not Migration(CostModel(job), space_of(job), job.dataflow.generator).thresholds
+    pins = {"actor_train": {"fuse_with": False}}
+    summary = realplan.search(PPO_8B | {"lengths": mostly_capped, "pin": pins}, proposals=1000).search
+    assert summary.lower_bound_s < summary.unfused.lower_bound_s
 
 
 def test_it_fuses_two_deep_pipelines_that_must_share_their_devices(tmp_path):

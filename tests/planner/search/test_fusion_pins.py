@@ -25,4 +25,4 @@ def test_more_devices_are_not_advised_where_the_pin_is_what_does_not_fit():
 
 def test_a_stopped_search_does_not_claim_that_fusion_gains_nothing():
     summary = SearchSummary(9.0, 1, 1.0, {}, interrupted=True, unfused=Unfused(10.0, 9.5))
-    assert "before it had tried fusion" in search_blocks(summary, 10.0)[1].text
+    assert "before it had tried fusion" in search_blocks(summary, 10.0)[2].text

@@ -33,14 +33,15 @@ def test_the_kernel_agrees_with_the_simulator(algorithm):
         plan = Plan(space.job, *space.decode(choices))
         predicted = plan.predict()
         check_program(plan.program, space.job.dataflow)
-        verdicts.append(predicted.fits)
+        verdicts.append(predicted.leaves_margin)
         overlapped += any(
             e.end_s > e.start_s for e in predicted.timeline if isinstance(e.instruction, AwaitReallocation)
         )
-        if predicted.fits:
+        if predicted.leaves_margin:
             assert math.exp(score) == pytest.approx(predicted.step_s, rel=1e-6)
         else:
-            assert score - DOES_NOT_FIT == pytest.approx(predicted.peak_memory_gib / predicted.memory_limit_gib)
+            fillable_gib = predicted.memory_limit_gib * (1 - space.job.cluster.memory_margin)
+            assert score - DOES_NOT_FIT == pytest.approx(predicted.peak_memory_gib / fillable_gib)
     assert min(verdicts.count(True), verdicts.count(False)) >= 20
     assert overlapped or algorithm == "dpo", "some reallocation outlasts the call that it goes on beside"
 

@@ -35,7 +35,7 @@ def every_entry(job, call):
 def optimum_s(job):
     entries = product(*(every_entry(job, call) for call in job.dataflow.calls))
     plans = (realplan.load_plan({"job": job, "calls": dict(zip(job.dataflow.names, e, strict=True))}) for e in entries)
-    return min((plan.predict().step_s for plan in plans if plan.predict().fits), default=math.inf)
+    return min((plan.predict().step_s for plan in plans if plan.predict().leaves_margin), default=math.inf)
 
 
 @pytest.mark.parametrize(("seed", "algorithm"), [*product(range(5), ["dpo"]), *product(range(5, 10), [GRPO])])
@@ -48,7 +48,7 @@ def test_it_finds_the_optimum_and_the_bound_is_below_it(seed, algorithm):
         return
     plan = realplan.search(job)
     assert plan.predict().step_s == pytest.approx(best_s, rel=1e-6)
-    assert 0.99 * best_s < plan.search.lower_bound_s <= best_s * (1 + 1e-9)
+    assert 0.9 * best_s < plan.search.lower_bound_s <= best_s * (1 + 1e-9)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -59,7 +59,7 @@ def test_a_searched_plan_passes_the_checker_survives_saving_and_beats_the_baseli
     check_program(plan.program, job.dataflow)
     plan.save(tmp_path / "plan.yaml")
     saved = realplan.load_plan(tmp_path / "plan.yaml").predict()
-    assert saved.fits
+    assert saved.leaves_margin
     assert saved.step_s == pytest.approx(plan.predict().step_s, rel=1e-9)
     assert all(call.layout.runtime_obstacle() is None for call in plan.calls.values())
     executable = [plan.search.baselines[name] for name in ("symmetric", "realhf", "hybridflow")]
@@ -110,7 +110,7 @@ def baselines():
     job = realplan.load_job(PPO_8B)
     tuned = tune_baselines(space_of(job), seed=0)
     plans = {name: realplan.Plan(job, *each.space.decode(each.plan)) for name, each in tuned.items()}
-    assert all(plan.predict().fits for plan in plans.values())
+    assert all(plan.predict().leaves_margin for plan in plans.values())
     return {name: {call: placed.layout for call, placed in plan.calls.items()} for name, plan in plans.items()}
 
 
