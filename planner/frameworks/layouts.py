@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,12 +28,21 @@ _WIDE_TP_DEGREES = (16, 32)
 _SharedDegrees = tuple[Engine, int, int, int, int]
 
 
+class _Times(NamedTuple):
+    alone_s: float
+    floor_s: float
+
+
 @dataclass(frozen=True)
 class PoolLayout:
-    """Holds one layout for the calls of some roles, with each call's best time on devices that hold nothing else."""
+    """Holds one layout for the calls of some roles, with each call's best time on devices that hold nothing else.
+
+    `alone_s` is with the options that a search tries, and no option that fits is faster than `floor_s`.
+    """
 
     batches: dict[str, LayoutBatch]
     alone_s: dict[str, float]
+    floor_s: dict[str, float]
 
     def of_call(self, name: str, mesh: range) -> Layout:
         batch = self.batches[name]
@@ -46,7 +56,7 @@ class PoolLayouts:
         self._dialect, self._job, self._sizes = dialect, job, np.array(sorted(sizes))
         self._pricing = Pricing(CostModel(job, profile))
         self._batches = {call.name: self._batches_of(call) for call in job.dataflow.calls}
-        self._alone_s = cache(self._price)
+        self._times = cache(self._price)
         self.fastest_first = cache(self._fastest_first)
 
     def _fastest_first(self, roles: tuple[str, ...], size: int) -> list[PoolLayout]:
@@ -57,9 +67,10 @@ class PoolLayouts:
         layouts = []
         for degrees in sorted(self._batches[names[0]]):
             has_layout = all(size in self._sizes_of(name, degrees) for name in names)
-            if has_layout and all(self._alone_s(name, degrees)[size] < math.inf for name in names):
+            if has_layout and all(self._times(name, degrees)[size].floor_s < math.inf for name in names):
                 batches = {name: self._batches[name][degrees] for name in names}
-                layouts.append(PoolLayout(batches, {name: self._alone_s(name, degrees)[size] for name in names}))
+                times = zip(*(self._times(name, degrees)[size] for name in names), strict=True)
+                layouts.append(PoolLayout(batches, *(dict(zip(names, times_s, strict=True)) for times_s in times)))
         return sorted(layouts, key=lambda layout: sum(layout.alone_s.values()))
 
     def _batches_of(self, call: Call) -> dict[_SharedDegrees, LayoutBatch]:
@@ -96,13 +107,16 @@ class PoolLayouts:
         batch = self._batches[name].get(degrees)
         return batch.size[:, 0].tolist() if batch else []
 
-    def _price(self, name: str, degrees: _SharedDegrees) -> dict[int, float]:
-        """Return a call's best time alone for each size, which is infinite where it does not fit."""
+    def _price(self, name: str, degrees: _SharedDegrees) -> dict[int, _Times]:
+        """Return a call's best times alone for each size, which are infinite where it does not fit."""
         call = self._job.dataflow[name]
         # Megatron's sequence parallelism is one setting for all of a model's passes.
         entry = pin_of(self._job, call).model_copy(update={"sequence_parallel": call.verb != "generate"})
         rows = self._pricing.price(self._batches[name][degrees], call, entry)
-        return dict(zip(self._sizes_of(name, degrees), rows["alone_s"].tolist(), strict=True))
+        # A layout that fits only without the margin is tried too, so that the search can say what the margin costs.
+        alone_s = np.where(rows["alone_s"] < math.inf, rows["alone_s"], rows["floor_s"])
+        times = map(_Times, alone_s.tolist(), rows["floor_s"].tolist())
+        return dict(zip(self._sizes_of(name, degrees), times, strict=True))
 
 
 def _even_stages(layers: int, pp: int) -> tuple[int, ...] | None:

@@ -1,4 +1,4 @@
-"""Finds the fastest plan that a framework can express.
+"""Finds the fastest plan that a framework can express, and that leaves the job's margin of memory free.
 
 Its space is small: a way to pool the roles, a size for each pool, and one layout in each. Candidates are tried in the
 order of a lower bound on their step, until the bound passes the best. Each is written as the framework's settings and
@@ -14,6 +14,7 @@ from itertools import count, product
 
 from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
 from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of
@@ -25,8 +26,9 @@ from realplan.planner.frameworks.reading.reader import Reading
 from realplan.planner.io.documents import Document
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
-from realplan.planner.report.search_summary import SearchSummary
+from realplan.planner.report.search_summary import MarginCost, SearchSummary
 from realplan.planner.report.terminal import seconds
+from realplan.planner.search.margin import describe_tight_fit
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
 from realplan.planner.spec.dataflow import Call
@@ -38,6 +40,8 @@ from realplan.planner.spec.placement import Options, Placement
 _NEAR_ENOUGH, _PATIENCE = 0.005, 150
 # While nothing fits, it tries at most this many, and at least this many even when time is up.
 _PATIENCE_FOR_A_FIT, _LEAST_TRIED = 1500, 50
+# To see what the margin costs, so many candidates of two kinds are tried again without it.
+_RETRIED = 4
 # Pools grow in steps of about this share of the cluster.
 _SIZE_STEPS = 16
 _OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients", "optimizer"), PARTS)
@@ -63,8 +67,19 @@ class _Candidate:
 
     @property
     def bound_s(self) -> float:
-        """Bound the step from below by the busiest pool, and without staleness by the longest chain of calls."""
-        times_s, flow = {name: s for choice in self.picked for name, s in choice.alone_s.items()}, self.job.dataflow
+        """Bound the step of these layouts from below, under the options that the search tries."""
+        return self._step_s({name: s for choice in self.picked for name, s in choice.alone_s.items()})
+
+    @property
+    def floor_s(self) -> float:
+        """Bound the step of every plan with these pools that fits, whatever its layouts and options."""
+        return self._step_s(
+            {name: min(each.floor_s[name] for each in group) for group in self.choices for name in group[0].floor_s}
+        )
+
+    def _step_s(self, times_s: dict[str, float]) -> float:
+        """Return the time of the busiest pool, or without staleness that of the longest chain of calls."""
+        flow = self.job.dataflow
         busy_s = dict.fromkeys(self.meshes.values(), 0.0)
         ends_s: dict[str, float] = {}
         for call in flow.calls:
@@ -104,15 +119,17 @@ def search_for(
         (each.bound_s, next(order), each) for variant in _variants(dialect, job) for each in search.starts(variant)
     ]
     heapq.heapify(queue)
-    best, best_s, idle, interrupted = None, math.inf, 0, False
+    bound_s = min((candidate.floor_s for *_, candidate in queue), default=math.inf)
+    best, best_s, idle, interrupted, margin = None, math.inf, 0, False, None
     try:
         while queue and queue[0][0] < best_s * (1 - _NEAR_ENOUGH):
             is_spent = search.evaluated >= budget.proposals if budget.proposals else time.monotonic() > budget.deadline
             if best and (is_spent or idle >= _PATIENCE):
                 break
-            if idle >= _PATIENCE_FOR_A_FIT:
+            is_late = is_spent and not budget.proposals and idle >= _LEAST_TRIED
+            if idle >= _PATIENCE_FOR_A_FIT or (is_late and search.tight_fit):
                 raise search.failure(job)
-            if is_spent and not budget.proposals and idle >= _LEAST_TRIED:
+            if is_late:
                 raise DoesNotFitError(
                     f"{job.origin.label}: none of the {idle} plans tried for {dialect.title} before --minutes ran out "
                     f"fits on {job.cluster}; give it more minutes, or more devices"
@@ -123,14 +140,16 @@ def search_for(
             if (plan := search.realised(candidate)) and plan.predict().step_s < best_s:
                 best, best_s, idle = plan, plan.predict().step_s, 0
                 status(f"Searching for {dialect.title}: best step {seconds(best_s)}")
+        if best and job.cluster.memory_margin:
+            margin = MarginCost(job.cluster.memory_margin, best_s, search.best_without_margin_s(best_s))
     except KeyboardInterrupt:
         if not best:
             raise
         interrupted = True
     if not best:
         raise search.failure(job)
-    bound_s = min([best_s, *(item[0] for item in queue[:1])])
-    return best, SearchSummary(bound_s, search.evaluated, time.monotonic() - started, {}, interrupted)
+    search_s = time.monotonic() - started
+    return best, SearchSummary(min(bound_s, best_s), search.evaluated, search_s, {}, interrupted, margin=margin)
 
 
 def _variants(dialect: Dialect, job: Job) -> Iterator[Job]:
@@ -146,7 +165,10 @@ class _Search:
     evaluated: int = 0
     violation: str | None = None
     shortfall: str | None = None
+    # The smallest plan that fits, of those that do not leave the margin.
+    tight_fit: Prediction | None = None
     _seen: set[str] = field(default_factory=set)
+    _tried: list[tuple[float, _Candidate]] = field(default_factory=list)
 
     def starts(self, job: Job) -> Iterator[_Candidate]:
         roles = {role_in(call) for call in job.dataflow.calls}
@@ -182,7 +204,19 @@ class _Search:
                 best = plan if not best or plan.predict().step_s < best.predict().step_s else best
                 if sum(call.time_s for call in plan.predict().calls.values()) < alone_s * (1 + _NEAR_ENOUGH):
                     break
+        self._tried.append((best.predict().step_s if best else math.inf, candidate))
         return best
+
+    def best_without_margin_s(self, best_s: float) -> float:
+        """Return the best step where devices may be filled, of the fastest few candidates and the most promising."""
+        fastest = sorted(self._tried, key=lambda tried: tried[0])[:_RETRIED]
+        promising = sorted(self._tried, key=lambda tried: tried[1].bound_s)[:_RETRIED]
+        again = _Search(self.dialect, self.profile)
+        for _, candidate in (*fastest, *promising):
+            cluster = candidate.job.cluster.model_copy(update={"memory_margin": 0.0})
+            if plan := again.realised(replace(candidate, job=with_keys(candidate.job, cluster=cluster))):
+                best_s = min(best_s, plan.predict().step_s)
+        return best_s
 
     def _with_options(self, job: Job, placements: dict[str, Placement]) -> Plan | None:
         """First learn what the framework makes of the layouts, then choose the budgets that fit beside that."""
@@ -206,10 +240,14 @@ class _Search:
             reading = self._read_back(outline.job, chosen)
             if not reading or not reading.plan or not _keeps_pins(reading.plan):
                 return None
-            if reading.plan.predict().fits and not reading.notes.starved:
+            predicted = reading.plan.predict()
+            if reading.notes.starved or not predicted.fits:
+                self.shortfall = reading.notes.starved or predicted.shortfall()
+            elif predicted.leaves_margin:
                 return reading.plan
-            self.shortfall = reading.notes.starved or reading.plan.predict().shortfall()
-            if reading.plan.predict().calls["actor_train"].peak_memory_gib > engine.device:
+            elif not self.tight_fit or predicted.peak_memory_gib < self.tight_fit.peak_memory_gib:
+                self.tight_fit = predicted
+            if predicted.calls["actor_train"].peak_memory_gib > engine.device:
                 break
         return None
 
@@ -222,13 +260,17 @@ class _Search:
 
     def failure(self, job: Job) -> InputError:
         opening = f"{job.origin.label}: no plan that {self.dialect.title} can express"
+        more = f"--set cluster.nodes={2 * job.cluster.nodes}"
+        if self.tight_fit:
+            return DoesNotFitError(
+                f"{job.origin.label}: for {self.dialect.title} on {job.cluster}, "
+                f"{describe_tight_fit(self.tight_fit)}. To keep the margin, try more devices: {more}"
+            )
         if self.violation and not self.shortfall:
             return InputError(f"{opening} is valid on {job.cluster}; in the last, {self.violation}")
         detail = f" In the last one tried, {self.shortfall}." if self.shortfall else ""
         pins = " and keeps the pins" if job.pin else ""
-        return DoesNotFitError(
-            f"{opening} fits on {job.cluster}{pins}.{detail} Try more: --set cluster.nodes={2 * job.cluster.nodes}"
-        )
+        return DoesNotFitError(f"{opening} fits on {job.cluster}{pins}.{detail} Try more: {more}")
 
 
 def _fractions(plan: Plan, engine: EngineMemory) -> list[float]:
@@ -237,7 +279,8 @@ def _fractions(plan: Plan, engine: EngineMemory) -> list[float]:
     Memory that nothing else wants goes to the cache, for unusually long responses.
     """
     needed = min(engine.fraction(plan.calls[GENERATE].options.kv_cache_gib or 0), _LARGEST_FRACTION)
-    spare = _LARGEST_FRACTION - plan.predict().calls[GENERATE].peak_memory_gib / engine.device
+    fullest = min(_LARGEST_FRACTION, 1 - plan.job.cluster.memory_margin)
+    spare = fullest - plan.predict().calls[GENERATE].peak_memory_gib / engine.device
     generous = math.floor(10 * min(needed + spare, _GENEROUS_FRACTION)) / 10
     near = dict.fromkeys((math.ceil(100 * needed) / 100, math.floor(100 * needed) / 100))
     return [generous, *near] if generous > needed else list(near)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from realplan.planner.cost.step.prediction import LEAST_SAFE_SHARE
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect
@@ -15,8 +16,6 @@ from realplan.planner.frameworks.reading.reader import Facts, Reading, read
 
 # A smaller gain is within the cost model's error.
 WORTHWHILE_GAIN = 0.03
-# A suggestion leaves this share of a device free, where it can.
-SPARE_MEMORY = 0.03
 _MOST_MOVES, _MOST_DOUBLINGS, _STARTS, _SHOWN = 8, 4, 3, 2
 
 
@@ -32,9 +31,11 @@ class Trial:
             return len(notes.violations) + 100, math.inf
         predicted = plan.predict()
         peaks = (predicted.peak_memory_gib, *(call.peak_memory_gib for call in predicted.calls.values()))
-        shares = [peak / predicted.memory_limit_gib for peak in peaks]
-        shares.append(predicted.peak_host_memory_gib / predicted.host_memory_limit_gib)
-        return len(notes.violations), sum(max(0.0, share - room) for share in shares) + bool(notes.starved)
+        excess = [peak / predicted.memory_limit_gib - room for peak in peaks]
+        # The job's margin is that of a device. A host keeps only a little free.
+        host_room = max(room, 1 - LEAST_SAFE_SHARE)
+        excess.append(predicted.peak_host_memory_gib / predicted.host_memory_limit_gib - host_room)
+        return len(notes.violations), sum(max(0.0, share) for share in excess) + bool(notes.starved)
 
     @property
     def works(self) -> bool:
@@ -65,18 +66,24 @@ class Adviser:
     def suggestions(self) -> list[Trial]:
         """Return the changes to suggest, the smallest first.
 
-        There are none for a config that works and is nearly as fast as its neighbours.
+        There are none for a config that works and is nearly as fast as its neighbours. A faster one leaves the
+        job's margin free, or else as much as the config does.
         """
         start = Trial({}, self.reading)
         if start.works:
             found = [trial for trial in self._faster(start) if self._gains(trial, start)][:_SHOWN]
         else:
-            found = self._repairs(start, 1 - SPARE_MEMORY) or self._repairs(start, 1) or self._with_more_devices()
+            found = self._repairs(start, self._room) or self._last_resorts(start)
         if best := min(found, key=lambda trial: trial.step_s, default=start if start.works else None):
             fastest = self._walk(best, lambda trial: next(iter(self._faster(trial)), None))
             if self._gains(fastest, best):
                 found.append(fastest)
         return found
+
+    @property
+    def _room(self) -> float:
+        """Return the share of a device that a suggestion may fill."""
+        return 1 - self.reading.job.cluster.memory_margin
 
     @staticmethod
     def _gains(trial: Trial, over: Trial) -> bool:
@@ -117,7 +124,7 @@ class Adviser:
 
     def _faster(self, trial: Trial) -> list[Trial]:
         """Return the trials that are faster than this one, the fastest first and each with keys of its own."""
-        room = max(1 - SPARE_MEMORY, trial.fullness)
+        room = max(self._room, trial.fullness)
         working = (other for other in self._neighbours(trial) if other.works and other.fullness <= room)
         return _one_of_a_kind([other for other in working if other.step_s < trial.step_s * (1 - WORTHWHILE_GAIN / 3)])
 
@@ -158,12 +165,18 @@ class Adviser:
                     trial = fewer
         return trial
 
-    def _with_more_devices(self) -> list[Trial]:
+    def _last_resorts(self, start: Trial) -> list[Trial]:
+        """Return a repair that fits without the margin, and one that keeps it on more devices."""
+        return [*self._repairs(start, 1)[:1], *self._with_more_devices(self._room)] or self._with_more_devices(1)
+
+    def _with_more_devices(self, room: float) -> list[Trial]:
         changes: Settings = {}
         for _ in range(_MOST_DOUBLINGS):
             changes |= self.dialect.doubled(self.config.changed(changes))
             start = self._try(changes)
-            if start and (repairs := [start] if start.works else self._repairs(start, 1 - SPARE_MEMORY, starts=1)):
+            if start and not any(start.trouble(room)):
+                return [start]
+            if start and (repairs := self._repairs(start, room, starts=1)):
                 return repairs[:1]
         return []
 

@@ -16,7 +16,7 @@ from realplan.planner.frameworks.export import with_keys
 from realplan.planner.plan import Plan
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.progress import Status
-from realplan.planner.report.search_summary import SearchSummary, percent_above
+from realplan.planner.report.search_summary import SearchSummary, describe_margin, percent_above
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.search.search import best_plan
 from realplan.planner.search.space.space import Space
@@ -28,7 +28,7 @@ logger = logging.getLogger("realplan")
 def unrestricted_plan(job: Job, budget: SearchBudget, status: Status, profile: Profile | None = None) -> Plan | None:
     """Search for the native plan. Of a correction from a framework's log, only the lengths hold for it.
 
-    Return None where no time is left, nothing fits, or only a framework can run the job.
+    Return None where no time is left, nothing leaves the margin, or only a framework can run the job.
     """
     if not budget.proposals and time.monotonic() > budget.deadline:
         logger.warning("--minutes left no time to search for the unrestricted plan.")
@@ -38,7 +38,7 @@ def unrestricted_plan(job: Job, budget: SearchBudget, status: Status, profile: P
     except InputError:
         return None
     plan = best_plan(Space.with_fsdp(CostModel(ours)), ours, None, budget, status)
-    return plan if plan.predict().fits else None
+    return plan if plan.predict().leaves_margin else None
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class FrameworkGap:
     def __rich__(self) -> RenderableType:
         step_s, title = self.plan.predict().step_s, self.dialect.title
         lines = [f"\nWithin {percent_above(step_s, self.summary.lower_bound_s)} of the best plan searched for {title}."]
+        lines += filter(None, [describe_margin(self.summary)])
         if self.unrestricted:
             free_s = self.unrestricted.predict().step_s
             gain = f"{step_s / free_s:.2f}x as fast" if free_s < step_s else "which gains nothing"
