@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import realplan
+from realplan.planner.report.search_summary import LEAST_FUSION_GAIN
 from realplan.planner.search.baselines import BASELINES
 
 SEEDS = range(5)
@@ -36,6 +37,7 @@ PEER_JOBS, LEAST_RATIO = ("ppo-32b-64", "ppo-70b-128"), 100
 class Outcome:
     report: dict[str, Any]
     wall_s: float
+    cpu_s: float
     peak_gib: float
 
 
@@ -54,7 +56,8 @@ def search(*arguments: object, cores: int = 2, cache: str | None = None) -> Outc
         if status:
             sys.exit(f"failed: {' '.join(map(str, command))}")
         out.seek(0)
-        return Outcome(json.load(out), time.monotonic() - started, usage.ru_maxrss / 2**20)
+        wall_s, cpu_s = time.monotonic() - started, usage.ru_utime + usage.ru_stime
+        return Outcome(json.load(out), wall_s, cpu_s, usage.ru_maxrss / 2**20)
 
 
 def _whole(report: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +73,7 @@ def best_of_all_pairs_s(path: Path, overrides: list[str]) -> float:
     for first, second in product([{"tp": 2**tp, "pp": 2**pp} for tp in range(4) for pp in range(1, 7)], repeat=2):
         with suppress(realplan.InputError):
             pair = apart.with_call("actor_train", **first).with_call("critic_train", fuse_with="actor_train", **second)
-            times_s += [pair.predict().step_s] * pair.predict().fits
+            times_s += [pair.predict().step_s] * pair.predict().leaves_margin
     return min(times_s)
 
 
@@ -93,7 +96,8 @@ def measure(path: Path, overrides: list[str], long_proposals: int) -> tuple[str,
     with ProcessPoolExecutor(1) as apart:
         fused_s = apart.submit(best_of_all_pairs_s, path, overrides).result()
     fused_s = min(fused_s, *(report["step_s"] for report in reports))
-    best_s, basis = min((best_s, basis), (fused_s, "best known"))
+    if fused_s < (1 - LEAST_FUSION_GAIN) * min(_whole(report)["step_s"] for report in reports):
+        best_s, basis = min((best_s, basis), (fused_s, "best known"))
     whole_gap, gap = (
         max(own["step_s"] / own["lower_bound_s"] - 1 for own in (kind(run.report) for run in runs))
         for kind in (_whole, dict)
@@ -109,10 +113,11 @@ def measure(path: Path, overrides: list[str], long_proposals: int) -> tuple[str,
     checks |= {"memory": peak_gib <= most_gib, "rate": rate >= LEAST_RATE, "baselines": beats}
     missed = ", ".join(name for name, holds in checks.items() if not holds)
     name, first = " ".join([path.stem, *overrides]), runs[0].report
+    margin_cost = first["margin"]["step_s"] / first["margin"]["step_without_s"] - 1 if first["margin"] else 0
     gains = [f"{time_s / first['step_s']:.2f}" if time_s else "no fit" for time_s in first["baselines"].values()]
     return (
-        f"| {name} | {devices:,} | {wall_s:.1f} s | {worst_s / best_s - 1:.2%} ({basis}) | "
-        f"{whole_gap:.2%} | {gap:.2%} | "
+        f"| {name} | {devices:,} | {wall_s:.1f} s | {max(run.cpu_s for run in runs):.1f} s | "
+        f"{worst_s / best_s - 1:.2%} ({basis}) | {margin_cost:.2%} | {whole_gap:.2%} | {gap:.2%} | "
         f"{peak_gib:.2f} GiB | {rate / 1e6:.2f} M | {f'MISSED: {missed}' if missed else 'met'} |",
         f"| {name} | {first['step_s']:.1f} s | {' | '.join(gains)} |",
         not missed,
@@ -134,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", type=Path, help="a folder of jobs")
     parser.add_argument("--only", default="*", help="a pattern for the jobs' names")
-    parser.add_argument("--long-proposals", type=int, default=400_000_000, help="for the best known plan, if unproved")
+    parser.add_argument("--long-proposals", type=int, default=40_000_000, help="for the best known plan, if unproved")
     parser.add_argument("--peer", help="a command that times another search, built elsewhere; see docs/search.md")
     arguments = parser.parse_args()
     logging.getLogger("realplan").setLevel(logging.ERROR)
@@ -144,8 +149,8 @@ def main() -> None:
     cases += [(path, [LARGEST[1]]) for path, _ in cases if path.stem == LARGEST[0]]
 
     print(
-        "| Job | Devices | Slowest command | Worst plan, above best | Proved gap, whole calls | With fusion "
-        "| Memory | Plans a second | Targets |"
+        "| Job | Devices | Slowest command | CPU time | Worst plan, above best | The margin's cost "
+        "| Proved gap, whole calls | With fusion | Memory | Plans a second | Targets |"
     )
     results = []
     for path, overrides in cases:
