@@ -11,7 +11,7 @@ job:
       name: llama-3-70b
       shape: {family: llama, layers: 80, hidden: 8192, heads: 64, kv_heads: 8, head_dim: 128, ffn: 28672, vocab: 128256,
         tied_embeddings: false, gated_mlp: true}
-  cluster: {device: a100, nodes: 4, devices_per_node: 8}
+  cluster: {device: a100, nodes: 4, devices_per_node: 8, memory_margin: 0.05}
   batch: {prompts: 256, samples_per_prompt: 1, minibatches: 1}
   lengths: {prompt: 1024, response: 1024}
   sampling:
@@ -19,7 +19,7 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
+    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
   reference_infer:
@@ -44,6 +44,18 @@ calls:
 order: [reference_infer, actor_train]
 predicted:
   step_s: 99.68
+  step_range_s: [79.15, 153.5]
+  step_is_upper_bound: true
+  doubts: [a runtime that has not been timed on this device]
+  run_hours: null
+  run_cost: null
+  memory_headroom_gib: 5.04
+  near_memory_limit: false
+  models:
+    reference: {parameters: 70553706496, active_parameters: 70553706496, trained_parameters: 0, kv_bytes_per_token: 327680,
+      state_bytes_per_sequence: 0}
+    actor: {parameters: 70553706496, active_parameters: 70553706496, trained_parameters: 70553706496, kv_bytes_per_token: 327680,
+      state_bytes_per_sequence: 0}
   fits: true
   peak_memory_gib: 74.06
   peak_tensor_gib: 65.74

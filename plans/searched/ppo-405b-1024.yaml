@@ -16,7 +16,7 @@ job:
       name: llama-3.1-405b
       shape: {family: llama, layers: 126, hidden: 16384, heads: 128, kv_heads: 8, head_dim: 128, ffn: 53248, vocab: 128256,
         tied_embeddings: false, gated_mlp: true}
-  cluster: {device: h100, nodes: 128, devices_per_node: 8}
+  cluster: {device: h100, nodes: 128, devices_per_node: 8, memory_margin: 0.05}
   batch: {prompts: 8192, samples_per_prompt: 1, minibatches: 8}
   lengths: {prompt: 1024, response: 1024}
   sampling:
@@ -24,7 +24,7 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
+    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
   actor_generate:
@@ -37,25 +37,8 @@ calls:
     recompute: none
     sequence_parallel: false
     kv_cache_gib: 7.88
-  critic_infer:
-    devices: 144-271
-    dp: 8
-    tp: 1
-    pp: 16
-    stage_layers: [5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5]
-    micro_batch_tokens: 2048
-    recompute: none
-  reward_infer:
-    devices: 8-143
-    dp: 34
-    tp: 1
-    pp: 4
-    stage_layers: [20, 20, 20, 20]
-    micro_batch_tokens: 2048
-    recompute: none
-    offload: [weights]
   reference_infer:
-    devices: 272-1023
+    devices: 0-751
     dp: 47
     tp: 1
     pp: 16
@@ -63,45 +46,76 @@ calls:
     micro_batch_tokens: 2048
     recompute: none
     offload: [weights]
+  critic_infer:
+    devices: 880-1023
+    dp: 48
+    tp: 1
+    pp: 3
+    stage_layers: [27, 27, 26]
+    micro_batch_tokens: 4096
+    recompute: none
+  reward_infer:
+    devices: 752-879
+    dp: 32
+    tp: 1
+    pp: 4
+    stage_layers: [20, 20, 20, 20]
+    micro_batch_tokens: 4096
+    recompute: none
+    offload: [weights]
   actor_train:
-    devices: 0-1023
-    dp: 4
+    devices: 0-879
+    dp: 5
     tp: 4
-    pp: 64
-    stage_layers: [1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2,
-      2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 1]
+    pp: 44
+    stage_layers: [2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3,
+      3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 1]
     micro_batch_tokens: 2048
     recompute: none
     sequence_parallel: true
-    offload: [gradients]
+    offload: [gradients, optimizer]
   critic_train:
-    devices: 0-1023
-    dp: 8
-    tp: 4
-    pp: 32
-    stage_layers: [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 1]
+    devices: 880-1023
+    dp: 12
+    tp: 2
+    pp: 6
+    stage_layers: [14, 14, 14, 14, 14, 10]
     micro_batch_tokens: 2048
     recompute: none
     sequence_parallel: true
-    offload: [gradients]
-    fuse_with: actor_train
-    fused_memory_factor: 1.54
-order: [actor_generate, critic_infer, reward_infer, reference_infer, actor_train, critic_train]
+    offload: [weights, gradients, optimizer]
+order: [actor_generate, reference_infer, critic_infer, reward_infer, actor_train, critic_train]
 predicted:
-  step_s: 229.7
+  step_s: 235.3
+  step_range_s: [113.3, 362.3]
+  step_is_upper_bound: true
+  doubts: [a runtime that has not been timed on this device, responses taken at their cap]
+  run_hours: null
+  run_cost: null
+  memory_headroom_gib: 5.172
+  near_memory_limit: false
+  models:
+    actor: {parameters: 405853388800, active_parameters: 405853388800, trained_parameters: 405853388800, kv_bytes_per_token: 516096,
+      state_bytes_per_sequence: 0}
+    reward: {parameters: 69503041536, active_parameters: 69503041536, trained_parameters: 0, kv_bytes_per_token: 327680,
+      state_bytes_per_sequence: 0}
+    reference: {parameters: 405853388800, active_parameters: 405853388800, trained_parameters: 0, kv_bytes_per_token: 516096,
+      state_bytes_per_sequence: 0}
+    critic: {parameters: 69503041536, active_parameters: 69503041536, trained_parameters: 69503041536, kv_bytes_per_token: 327680,
+      state_bytes_per_sequence: 0}
   fits: true
-  peak_memory_gib: 78.99
-  peak_tensor_gib: 68.94
-  peak_host_memory_gib: 411.3
+  peak_memory_gib: 73.93
+  peak_tensor_gib: 65.18
+  peak_host_memory_gib: 454.1
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 1.732
+  reallocation_s: 3.023
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 1.431, time_s: 78.38, peak_memory_gib: 76.61}
-    critic_infer: {start_s: 80.15, time_s: 33.43, peak_memory_gib: 26.33}
-    reward_infer: {start_s: 80.86, time_s: 30.58, peak_memory_gib: 52.15}
-    reference_infer: {start_s: 81.23, time_s: 32.39, peak_memory_gib: 71.71}
-    actor_train: {start_s: 113.7, time_s: 115.9, peak_memory_gib: 78.99}
-    critic_train: {start_s: 113.7, time_s: 115.9, peak_memory_gib: 78.99}
+    actor_generate: {start_s: 1.66, time_s: 78.38, peak_memory_gib: 69.97}
+    reference_infer: {start_s: 81.14, time_s: 32.39, peak_memory_gib: 65.08}
+    critic_infer: {start_s: 81.68, time_s: 29.18, peak_memory_gib: 53.39}
+    reward_infer: {start_s: 80.77, time_s: 32.45, peak_memory_gib: 46.15}
+    actor_train: {start_s: 113.7, time_s: 121.6, peak_memory_gib: 57.7}
+    critic_train: {start_s: 113.9, time_s: 119.9, peak_memory_gib: 73.93}

@@ -16,7 +16,7 @@ job:
       name: qwen2.5-72b
       shape: {family: qwen2, layers: 80, hidden: 8192, heads: 64, kv_heads: 8, head_dim: 128, ffn: 29568, vocab: 152064,
         tied_embeddings: false, gated_mlp: true}
-  cluster: {device: h100, nodes: 32, devices_per_node: 8}
+  cluster: {device: h100, nodes: 32, devices_per_node: 8, memory_margin: 0.05}
   batch: {prompts: 512, samples_per_prompt: 1, minibatches: 8}
   lengths:
     prompt: 1024
@@ -26,74 +26,72 @@ job:
     top_p: 1.0
     stop: []
   training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, dtype: bf16, staleness: 0, keep_checkpoints: 2}
+    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
   pin: {}
 calls:
-  actor_generate:
-    devices: 0-255
-    dp: 32
-    tp: 8
-    pp: 1
-    micro_batch_tokens: 8192
-    recompute: none
-    sequence_parallel: false
-    kv_cache_gib: 0.889
-    tail: {samples: 16, devices: 128-255}
-  reward_infer: {devices: 0-31, dp: 16, tp: 2, pp: 1, micro_batch_tokens: 51200, recompute: none, sequence_parallel: false}
-  reference_infer:
-    devices: 32-95
-    dp: 16
-    tp: 2
-    pp: 2
-    stage_layers: [40, 40]
-    micro_batch_tokens: 5120
-    recompute: none
-    sequence_parallel: false
+  actor_generate: {devices: 0-231, dp: 29, tp: 8, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
+    kv_cache_gib: 1.0}
+  reference_infer: {devices: 0-127, dp: 32, tp: 4, pp: 1, micro_batch_tokens: 25600, recompute: none, sequence_parallel: false}
   critic_infer:
-    devices: 96-127
-    dp: 1
-    tp: 4
-    pp: 8
-    stage_layers: [8, 8, 8, 8, 8, 8, 8, 8]
+    devices: 184-255
+    dp: 2
+    tp: 2
+    pp: 18
+    stage_layers: [3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 1]
     micro_batch_tokens: 5120
     recompute: none
     sequence_parallel: false
-  actor_train:
-    devices: 0-255
-    dp: 2
-    tp: 8
-    pp: 16
-    stage_layers: [5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5, 5]
-    micro_batch_tokens: 5120
-    recompute: none
-    sequence_parallel: true
+  reward_infer: {devices: 128-183, dp: 28, tp: 2, pp: 1, micro_batch_tokens: 30720, recompute: none, sequence_parallel: false}
   critic_train:
-    devices: 0-255
+    devices: 232-255
+    dp: 4
+    tp: 2
+    pp: 3
+    stage_layers: [22, 22, 20]
+    micro_batch_tokens: 5120
+    recompute: full
+    sequence_parallel: true
+  actor_train:
+    devices: 0-231
     dp: 1
     tp: 8
-    pp: 32
-    stage_layers: [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2]
+    pp: 29
+    stage_layers: [2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 1]
     micro_batch_tokens: 5120
     recompute: none
     sequence_parallel: true
-    fuse_with: actor_train
-    fused_memory_factor: 1.1
-order: [actor_generate, reward_infer, reference_infer, critic_infer, actor_train, critic_train]
+order: [actor_generate, reference_infer, critic_infer, reward_infer, critic_train, actor_train]
 predicted:
-  step_s: 69.82
+  step_s: 73.0
+  step_range_s: [55.06, 116.6]
+  step_is_upper_bound: false
+  doubts: [a runtime that has not been timed on this device, an assumed tail of lengths]
+  run_hours: null
+  run_cost: null
+  memory_headroom_gib: 12.06
+  near_memory_limit: false
+  models:
+    actor: {parameters: 72706203648, active_parameters: 72706203648, trained_parameters: 72706203648, kv_bytes_per_token: 327680,
+      state_bytes_per_sequence: 0}
+    reward: {parameters: 31985313792, active_parameters: 31985313792, trained_parameters: 0, kv_bytes_per_token: 262144,
+      state_bytes_per_sequence: 0}
+    reference: {parameters: 72706203648, active_parameters: 72706203648, trained_parameters: 0, kv_bytes_per_token: 327680,
+      state_bytes_per_sequence: 0}
+    critic: {parameters: 31985313792, active_parameters: 31985313792, trained_parameters: 31985313792, kv_bytes_per_token: 262144,
+      state_bytes_per_sequence: 0}
   fits: true
-  peak_memory_gib: 75.51
-  peak_tensor_gib: 65.74
+  peak_memory_gib: 67.04
+  peak_tensor_gib: 59.05
   peak_host_memory_gib: 0.0
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
-  reallocation_s: 0.5789
+  reallocation_s: 0.6996
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.5128, time_s: 60.0, peak_memory_gib: 74.09}
-    reward_infer: {start_s: 24.55, time_s: 2.949, peak_memory_gib: 75.51}
-    reference_infer: {start_s: 24.55, time_s: 3.869, peak_memory_gib: 73.14}
-    critic_infer: {start_s: 24.55, time_s: 4.108, peak_memory_gib: 38.49}
-    actor_train: {start_s: 61.28, time_s: 8.536, peak_memory_gib: 70.25}
-    critic_train: {start_s: 61.28, time_s: 8.536, peak_memory_gib: 70.25}
+    actor_generate: {start_s: 0.5128, time_s: 61.89, peak_memory_gib: 67.04}
+    reference_infer: {start_s: 62.4, time_s: 1.818, peak_memory_gib: 50.53}
+    critic_infer: {start_s: 62.59, time_s: 1.836, peak_memory_gib: 58.46}
+    reward_infer: {start_s: 62.4, time_s: 1.704, peak_memory_gib: 47.07}
+    critic_train: {start_s: 64.43, time_s: 22.75, peak_memory_gib: 58.47}
+    actor_train: {start_s: 64.43, time_s: 8.573, peak_memory_gib: 60.22}
