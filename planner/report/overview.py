@@ -30,7 +30,7 @@ def overview(view: PlanView) -> list[Block]:
 def details(view: PlanView) -> list[Block]:
     """Return all of the overview that follows its headline."""
     timeline = Picture("The timeline of a step", partial(draw_plan, view, "timeline"), _sketch(view))
-    searched = search_blocks(view.search, view.prediction.step_s) if view.search else []
+    searched = search_blocks(view.search, view.prediction.step_s, bool(view.job.pin)) if view.search else []
     return [*_notes(view), model_table([view]), _calls(view), timeline, *why(view), *searched]
 
 

@@ -71,8 +71,8 @@ def percent_above(time_s: float, bound_s: float) -> str:
     return f"{-(-1000 * (time_s / bound_s - 1) // 1) / 10:.1f}%"
 
 
-def search_blocks(summary: SearchSummary, step_s: float) -> list[Block]:
-    findings = filter(None, (_proof(summary, step_s), _fusion(summary, step_s), describe_margin(summary)))
+def search_blocks(summary: SearchSummary, step_s: float, has_pins: bool = False) -> list[Block]:
+    findings = filter(None, (_proof(summary, step_s, has_pins), _fusion(summary, step_s), describe_margin(summary)))
     blocks: list[Block] = [Heading("The search"), *map(Paragraph, findings)]
     if not summary.baselines:
         return blocks
@@ -96,11 +96,12 @@ def describe_margin(summary: SearchSummary) -> str | None:
     return f"{opening} costs about {cost:.1%}{scope}: {lost} a step, against the best plan found that fills them."
 
 
-def _proof(summary: SearchSummary, step_s: float) -> str:
+def _proof(summary: SearchSummary, step_s: float, has_pins: bool) -> str:
+    pins, unpinned = (" and the job's pins", " that are not pinned") if has_pins else ("", "")
     return (
-        f"Within {percent_above(step_s, summary.lower_bound_s)} of the best plan with the searched layouts, "
-        "under this cost model. That counts every plan that fits, with any micro-batches and KV budgets, "
-        "and with no margin of memory."
+        f"Within {percent_above(step_s, summary.lower_bound_s)} of the best plan with the searched layouts{pins}, "
+        "under this cost model. That counts every such plan that fits, with any micro-batches and KV budgets"
+        f"{unpinned}, and with no margin of memory."
     )
 
 

@@ -128,3 +128,13 @@ def test_a_framework_has_no_plan_under_its_bound():
     searched = realplan.search(job, framework="verl", proposals=5)
     times_s = [plan.predict().step_s for plan in improved_by_hand(searched, np.random.default_rng(0), tries=60)]
     assert 0.8 * min(times_s) < searched.search.lower_bound_s <= min(times_s)
+
+
+def test_the_report_claims_nothing_of_a_budget_that_is_pinned():
+    job = SHORT_OF_CACHE | {"pin": {"actor_generate": {"kv_cache_gib": 4}}}
+    pinned, free = (realplan.search(each, proposals=5000) for each in (job, SHORT_OF_CACHE))
+    by_hand = pinned.with_call("actor_generate", kv_cache_gib=8).predict()
+    assert by_hand.fits
+    assert by_hand.step_s < pinned.search.lower_bound_s
+    assert "KV budgets that are not pinned" in " ".join(repr(pinned).split())
+    assert "pinned" not in repr(free)
