@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from realplan.planner.cost.calls.fused_trainers import FusedTrainers
-from realplan.planner.errors import InputError
+from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.plan import Plan, entries_of, variant_of, view_of
 from realplan.planner.report.search_summary import LEAST_FUSION_GAIN, Unfused
 from realplan.planner.search.bound.prover import Prover
@@ -39,7 +39,7 @@ def with_fusion(plan: Plan, space: Space, seed: int) -> Plan:
         try:
             with ThreadPoolExecutor(1) as beside:
                 proofs = beside.map(lambda prover: prover.advance(plan.predict().step_s), provers)
-                best = _best(plan, pairings, migrations, seed)
+                best = _best(plan, space, pairings, migrations, seed)
                 list(proofs)
         except KeyboardInterrupt:
             if is_pinned(plan.job):
@@ -83,15 +83,22 @@ def _provers(space: Space, migrations: list[Migration]) -> list[Prover]:
     return provers
 
 
-def _best(plan: Plan, pairings: list[Pairing], migrations: list[Migration], seed: int) -> Plan:
+def _refusal_of_pair(space: Space) -> InputError:
+    """Say why the pinned pair has no plan. The margin is named only where it can be what is in the way."""
+    job = space.job
+    opening = f"{job.origin.label}: pin: no two layouts that can be fused fit on {job.cluster}"
+    if job.cluster.memory_margin and _pairings(space.optimistic()):
+        left = f"{100 * job.cluster.memory_margin:g}% of each device left free"
+        return DoesNotFitError(f"{opening} with {left}; loosen the pins, or lower cluster.memory_margin")
+    return InputError(f"{opening}; loosen the pins")
+
+
+def _best(plan: Plan, space: Space, pairings: list[Pairing], migrations: list[Migration], seed: int) -> Plan:
     job = plan.job
     must_pair = any(pin.fuse_with for pin in job.pin.values())
     paired = _fastest(found for pairing in pairings for found in _paired(plan, pairing, seed))
     if must_pair and not paired:
-        raise InputError(
-            f"{job.origin.label}: pin: no two layouts that can be fused fit on {job.cluster}; loosen the pins"
-            + (", or lower cluster.memory_margin" if job.cluster.memory_margin else "")
-        )
+        raise _refusal_of_pair(space)
     if must_pair and paired:
         return _with_tails(paired, migrations)
     # A pair that is only just slower may leave more room for inference beside the tail.

@@ -26,3 +26,16 @@ def test_more_devices_are_not_advised_where_the_pin_is_what_does_not_fit():
 def test_a_stopped_search_does_not_claim_that_fusion_gains_nothing():
     summary = SearchSummary(9.0, 1, 1.0, {}, interrupted=True, unfused=Unfused(10.0, 9.5))
     assert "before it had tried fusion" in search_blocks(summary, 10.0)[2].text
+
+
+def test_the_margin_is_blamed_for_a_pair_only_where_it_is_in_the_way():
+    def searched(margin, **pin):
+        cluster = {"device": "h100", "devices_per_node": 8, "memory_margin": margin}
+        job = JOB | {"models": {"actor": "llama-3-8b"}, "cluster": cluster, "pin": {"critic_train": FUSED | pin}}
+        return realplan.search(job, proposals=20_000)
+
+    assert searched(0.05).predict().fits
+    with pytest.raises(realplan.DoesNotFitError, match=r"45% of each device left free; .* cluster.memory_margin"):
+        searched(0.45)
+    with pytest.raises(realplan.InputError, match=r"x h100; loosen the pins$"):
+        searched(0.05, pp=1)
