@@ -136,16 +136,18 @@ def _refusal(plan: Plan, whole: Plan, status: Status) -> str:
     """Say why the search has no plan, and what would give one. `whole` is `plan` before any pinned fusion."""
     job, predicted = plan.job, plan.predict()
     if whole.predict().leaves_margin:
-        cause = describe_tight_fit(predicted) if predicted.fits else f"no plan found fits: {predicted.shortfall()}"
-        return f"pin: with the calls fused as pinned, {cause}. Without fusion one does; loosen the pins"
+        opening = "pin: with the calls fused as pinned"
+        if predicted.fits:
+            return f"{opening}, {describe_tight_fit(predicted)}. To keep the margin, unpin the fusion"
+        return f"{opening}, no plan found fits: {predicted.shortfall()}. Without fusion one does; loosen the pins"
     status("Finding out how many devices would do")
-    advice = _advice_on_size(job, plan.profile)
+    advice = _advice_on_size(job, plan.profile, " with the job's margin" if predicted.fits else "")
     if predicted.fits:
-        return f"on {job.cluster}, {describe_tight_fit(predicted)}. To keep the margin: {advice}"
+        return f"on {job.cluster}, {describe_tight_fit(predicted)}. {advice}"
     return f"no plan found fits on {job.cluster}. In the smallest, {predicted.shortfall()}. {advice}"
 
 
-def _advice_on_size(job: Job, profile: Profile | None) -> str:
+def _advice_on_size(job: Job, profile: Profile | None, condition: str) -> str:
     """Double the cluster until a short search finds a plan that leaves the margin, then bisect."""
 
     def grown(nodes: int) -> Cluster:
@@ -160,11 +162,12 @@ def _advice_on_size(job: Job, profile: Profile | None) -> str:
     while score >= DOES_NOT_FIT:
         too_few, enough, before = enough, min(2 * enough, most), score
         if enough == too_few or stalls == 2:
-            return "More devices do not help: shorten the sequences, loosen a pin, or take devices with more memory."
+            ways_out = "shorten the sequences, loosen a pin, or take devices with more memory"
+            return f"More devices do not help{condition}: {ways_out}."
         score = probe(enough)
         stalls = stalls + 1 if score - DOES_NOT_FIT > 0.98 * (before - DOES_NOT_FIT) else 0
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if probe(middle) < DOES_NOT_FIT else (middle, enough)
     unfused = " without the pinned fusion" if is_pinned(job) else ""
-    return f"{grown(enough).devices:,} devices would do{unfused}: --set cluster.nodes={enough}"
+    return f"{grown(enough).devices:,} devices would do{condition}{unfused}: --set cluster.nodes={enough}"

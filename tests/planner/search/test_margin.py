@@ -74,6 +74,12 @@ def test_where_only_the_margin_is_in_the_way_the_advice_works(framework, memory_
     assert free_share(searched(job_with(0.5, *small, nodes), framework)) >= 0.5
 
 
+def test_where_more_devices_cannot_keep_the_margin_the_refusal_says_only_that():
+    job = job_with(0.5, "cluster.devices_per_node=4", "cluster.memory_gib=56", "pin.actor_train.devices=0-3")
+    with pytest.raises(realplan.DoesNotFitError, match=r"runs out\. More devices do not help with the job's margin: "):
+        searched(job)
+
+
 def test_a_sweep_has_no_plan_at_such_a_point_and_says_why(caplog):
     job = job_with(0.5, "cluster.devices_per_node=4")
     tight, roomy = realplan.sweep(job, {"cluster.memory_gib": [56, 120]}, minutes=0.001).points
