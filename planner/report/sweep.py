@@ -58,8 +58,9 @@ class Sweep(View):
     def findings(self) -> list[str]:
         fitting = [point for point in self.points if point.step_s]
         if not fitting:
-            return ["Nothing fits at any point" + (", so none meets the deadline." if self.deadline_hours else ".")]
-        findings = self._choice.findings()
+            opening = "No point has a plan" if self._on_margin() else "Nothing fits at any point"
+            return [opening + (", so none meets the deadline." if self.deadline_hours else "."), *self._on_margin()]
+        findings = self._choice.findings() + self._on_margin()
         if len({point.devices for point in self.points}) > 1:
             findings += _on_sizes(fitting)
         return findings + self._on_reallocation([point for point in fitting if point.is_native])
@@ -77,6 +78,10 @@ class Sweep(View):
             "safely_meets_deadline": self._choice.safely_meets(point),
         }
         return point.to_dict() | (verdicts if self.deadline_hours else dict.fromkeys(verdicts))
+
+    def _on_margin(self) -> list[str]:
+        tight = "; ".join(point.label for point in self.points if point.lacks_margin)
+        return [f"Left out, because a plan fits only with a lower cluster.memory_margin: {tight}."] if tight else []
 
     def _on_reallocation(self, points: list[Point]) -> list[str]:
         turns = [pair for pair in pairwise(points) if pair[0].reallocation_pays != pair[1].reallocation_pays]
@@ -145,7 +150,7 @@ def _on_sizes(fitting: list[Point]) -> Iterator[str]:
 def _step_cells(point: Point) -> list[str]:
     cells = [point.label, f"{point.devices:,}"]
     if not point.step_s:
-        return [*cells, "no fit"]
+        return [*cells, "too tight" if point.lacks_margin else "no fit"]
     cells += [_ranged(point, point.step_s, "s"), rough(point.tokens_per_device_s or 0)]
     cells.append(rough(point.device_hours_per_step or 0))
     if point.static_s:

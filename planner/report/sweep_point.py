@@ -23,6 +23,8 @@ class Point:
     lower_bound_s: float | None
     static_s: float | None
     view: PlanView | None = field(default=None, repr=False, compare=False)
+    # Whether only the job's margin of memory keeps the point from having a plan.
+    lacks_margin: bool = False
 
     @property
     def label(self) -> str:
@@ -65,7 +67,7 @@ class Point:
     def to_dict(self) -> dict[str, Any]:
         names = (
             *("setting", "devices", "step_s", "lower_bound_s", "tokens_per_device_s", "device_hours_per_step"),
-            *("static_s", "reallocation_gain"),
+            *("static_s", "reallocation_gain", "lacks_margin"),
         )
         predicted = self.prediction.summary() if self.view else dict.fromkeys(SUMMARY_KEYS)
         return {"fits": bool(self.step_s), **predicted, **{name: getattr(self, name) for name in names}}

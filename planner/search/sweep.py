@@ -30,11 +30,13 @@ MAX_POINTS = 256
 
 
 class Found(NamedTuple):
-    """Holds the search's result at one point. Each is None where no such plan fits."""
+    """Holds the search's result at one point. Each is None where no such plan leaves the job's margin free."""
 
     plan: Plan | None = None
     lower_bound_s: float | None = None
     static_s: float | None = None
+    # Whether there is no plan, though one would fit without the margin.
+    lacks_margin: bool = False
 
 
 class Target:
@@ -50,16 +52,19 @@ class Target:
     def search(self, job: Job, profile: Profile | None, minutes: float, seed: int) -> Found:
         space = Space.with_fsdp(CostModel(job, profile))
         nearest = best_plan(space, job, profile, budget_of(minutes, None, seed), no_status)
-        if not (free := _if_it_fits(nearest)) and nearest.predict().fits:
-            logger.warning("On %s, %s.", job.cluster, describe_tight_fit(nearest.predict()))
+        if _if_it_fits(nearest) and is_pinned(job):
+            nearest = with_fusion(nearest, space.executable(), seed)
+        free = _if_it_fits(nearest)
         static = _if_it_fits(best_plan(space, job, profile, budget_of(minutes, None, seed), no_status, static=True))
-        if free and is_pinned(job):
-            free = _if_it_fits(with_fusion(free, space.executable(), seed))
         plans = filter(None, (free, None if is_pinned(job) else static))
+        best = min(plans, key=lambda plan: plan.predict().step_s, default=None)
+        if lacks_margin := not best and nearest.predict().fits:
+            logger.warning("On %s, %s.", job.cluster, describe_tight_fit(nearest.predict()))
         return Found(
-            min(plans, key=lambda plan: plan.predict().step_s, default=None),
+            best,
             free.search.lower_bound_s if free and free.search else None,
             static.predict().step_s if static else None,
+            lacks_margin,
         )
 
 
@@ -130,7 +135,8 @@ def _point(setting: dict[str, object], job: Job, found: Found) -> Point:
     # A profile may have replaced the job's lengths.
     tokens = max(call.sequences for call in job.dataflow.calls) * (view.job if view else job).lengths.mean
     step_s = view.prediction.step_s if view else None
-    return Point(setting, job.cluster.devices, tokens, step_s, found.lower_bound_s, found.static_s, view)
+    devices = job.cluster.devices
+    return Point(setting, devices, tokens, step_s, found.lower_bound_s, found.static_s, view, found.lacks_margin)
 
 
 def _if_it_fits(plan: Plan) -> Plan | None:

@@ -106,7 +106,8 @@ def _frame(axes: Axes, panel: _Panel, key: str, columns: Sequence[Sequence[Point
     slant: Style = {"rotation": 35, "ha": "right"} if len(ticks) * (max(map(len, labels)) + 1) > 48 else {}
     for tick in ticks:
         if not any(point.step_s for point in columns[tick]):
-            write(axes, tick, 0.5, "nothing fits", rotation=90, transform=axes.get_xaxis_transform())
+            cause = "too tight" if any(point.lacks_margin for point in columns[tick]) else "nothing fits"
+            write(axes, tick, 0.5, cause, rotation=90, transform=axes.get_xaxis_transform())
     axes.set_xticks(ticks, [labels[tick] for tick in ticks], **slant)
     axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
     if panel is _GAIN:

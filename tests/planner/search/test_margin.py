@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -82,9 +83,13 @@ def test_where_more_devices_cannot_keep_the_margin_the_refusal_says_only_that():
 
 def test_a_sweep_has_no_plan_at_such_a_point_and_says_why(caplog):
     job = job_with(0.5, "cluster.devices_per_node=4")
-    tight, roomy = realplan.sweep(job, {"cluster.memory_gib": [56, 120]}, minutes=0.001).points
-    assert (tight.step_s, bool(roomy.step_s)) == (None, True)
+    result = realplan.sweep(job, {"cluster.memory_gib": [10, 56, 120]}, minutes=0.001)
+    verdicts = [(point["fits"], point["lacks_margin"]) for point in result.to_dict()["points"]]
+    assert verdicts == [(False, False), (False, True), (True, False)]
     assert "no plan found leaves 50%" in caplog.text
+    assert re.search(r"10 +4 +no fit\s+56 +4 +too tight", repr(result))
+    assert "only with a lower cluster.memory_margin: 56." in result.findings()[0]
+    assert "Nothing fits" not in replace(result, points=result.points[:2]).findings()[0]
 
 
 @pytest.mark.parametrize("margin", [0.05, 0.3])
