@@ -45,6 +45,8 @@ FULL_DEVICE_GAIN = 0.01
 _CACHE_SHARES = 2 ** np.array([0.25, 0, -0.25, -0.5, -0.75, -1, -1.25, -1.5, -2, -2.5, -3, -4, -5, -7, -np.inf])
 # Where memory limits the cache, those are too far apart. These are shares of the room beside the weights.
 _ROOM_SHARES, _LEAST_ROOM_SHARE = 0.975 ** np.arange(1, 48), 2 / 3
+# Overheads and activations take up to this much of that room, which is most of it beside large weights.
+_MOST_BESIDE_CACHE_BYTES, _SHARES_OF_LITTLE_ROOM = 8 * GIB, 0.93 ** np.arange(1, 40)
 
 
 class TrainingColumns(NamedTuple):
@@ -260,7 +262,10 @@ def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) ->
     costs, token_bytes = layouts.costs, kv_bytes_per_token(layouts)
     room = (tensor_room_bytes(costs.memory_bytes) - part_bytes(layouts, "weights")) / token_bytes
     least_share = _LEAST_ROOM_SHARE * (1 - costs.job.cluster.memory_margin)
-    near_the_limit = room * _ROOM_SHARES[least_share < _ROOM_SHARES]
+    sure_room = room - (costs.memory_bytes - costs.fillable_bytes + _MOST_BESIDE_CACHE_BYTES) / token_bytes
+    lower = least_share * room * _SHARES_OF_LITTLE_ROOM
+    lower = lower[:, np.any((lower > np.maximum(sure_room, longest)), axis=0)]
+    near_the_limit = np.hstack([room * _ROOM_SHARES[least_share < _ROOM_SHARES], lower])
     is_short = np.any(near_the_limit < needed, axis=0)
     tokens = np.hstack([needed * _CACHE_SHARES, np.minimum(near_the_limit[:, is_short], needed)])
     gib = np.clip(tokens, longest, sequences * longest) * token_bytes / GIB

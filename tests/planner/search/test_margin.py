@@ -109,3 +109,12 @@ def test_replanning_offers_only_a_plan_that_leaves_it():
 
     assert free_share(replanned(job_with(0.3))) >= 0.3
     assert replanned(job_with(0.5, "cluster.devices_per_node=4", "cluster.memory_gib=56")) is None
+
+
+@pytest.mark.parametrize("margin", [0.02, 0.05, 0.08])
+def test_an_open_kv_budget_takes_the_little_room_that_large_weights_leave(margin):
+    job = job_with(margin, "models.actor=qwen2.5-32b", "cluster.device=h100", "cluster.nodes=4")
+    calls = {"default": {"devices": "0-23", "tp": 8}, "actor_generate": {"devices": "24-31"}}
+    predicted = realplan.load_plan({"job": job, "calls": calls}).predict()
+    unused_gib = predicted.memory_limit_gib * (1 - margin) - predicted.calls["actor_generate"].peak_memory_gib
+    assert 0 <= unused_gib < 0.5
