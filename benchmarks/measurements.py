@@ -65,7 +65,8 @@ def _config(row: Row, **more: Any) -> dict[str, Any]:
 
 
 def _cluster(device: str, gpus: int) -> dict[str, Any]:
-    return {"device": device, "nodes": max(1, gpus // 8), "devices_per_node": min(8, gpus)}
+    """Return a measured run's cluster. A margin is our search's caution, which those runs did not share."""
+    return {"device": device, "nodes": max(1, gpus // 8), "devices_per_node": min(8, gpus), "memory_margin": 0}
 
 
 def _pretraining(row: Row, model: dict[str, Any], device: str, sequences: int, **call: Any) -> Case:
