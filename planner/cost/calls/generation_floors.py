@@ -79,7 +79,8 @@ def _least_token_s(layouts: LayoutBatch, batches: Values, context: Values) -> Va
     full_graphs = layouts.pp * np.unique(np.minimum(_GRAPH_SIZES, graphed))
     last = batches[..., -1:]
     just_too_small = np.maximum(np.minimum(np.floor(last), layouts.pp) - 1e-6, np.minimum(1, last))
-    sizes = np.concatenate([batches, np.minimum(full_graphs[full_graphs < last.max()], last), just_too_small], axis=2)
+    smaller_graphs = full_graphs[full_graphs < last.max(initial=0)]
+    sizes = np.concatenate([batches, np.minimum(smaller_graphs, last), just_too_small], axis=2)
     token_s = sum(decoding_step(layouts, sizes, context)) / sizes
     token_s[..., _WAVE_COUNTS - 1] = token_s[..., _WAVE_COUNTS - 1 :].min(axis=2)
     return token_s[..., :_WAVE_COUNTS]

@@ -138,3 +138,15 @@ def test_the_report_claims_nothing_of_a_budget_that_is_pinned():
     assert by_hand.step_s < pinned.search.lower_bound_s
     assert "KV budgets that are not pinned" in " ".join(repr(pinned).split())
     assert "pinned" not in repr(free)
+
+
+def test_responses_of_one_token_have_a_bound_though_they_are_never_decoded():
+    job = {
+        "algorithm": "grpo",
+        "models": {"actor": "qwen2.5-1.5b", "reward": "reward.py:score"},
+        "cluster": {"device": "h100", "devices_per_node": 4},
+        "batch": {"prompts": 48, "samples_per_prompt": 4},
+        "lengths": {"prompt": 128, "response": 1},
+    }
+    plan = realplan.search(job, proposals=2000)
+    assert 0 < plan.search.lower_bound_s <= plan.predict().step_s
