@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from realplan.planner.spec.plan_file import Source, load_job
 
 if TYPE_CHECKING:
     from realplan.planner.diagnosis.report import Diagnosis
+    from realplan.planner.frameworks.verdict import Verdict
 
 __all__ = [
     "DoesNotFitError",
@@ -25,6 +27,7 @@ __all__ = [
     "Job",
     "Plan",
     "RunError",
+    "check",
     "compare",
     "diagnose",
     "load_job",
@@ -158,6 +161,35 @@ def run(
         resume, launcher, verify, HangTimeouts(hang_after_s, hang_factor), ReplanningPolicy() if adapt else None
     )
     return train(plan, folder, steps, status, settings)
+
+
+def check(
+    script: str | os.PathLike[str] | None = None,
+    *,
+    device: str | None = None,
+    settings: Iterable[str] = (),
+    framework: str | None = None,
+    framework_version: str | None = None,
+    env: Mapping[str, str] | None = None,
+    overrides: Iterable[str] = (),
+    profile: ProfileSource | None = None,
+) -> "Verdict":
+    """Tell whether another framework's launch script or YAML file is valid, fits, and could be faster.
+
+    `settings` are words of the framework's command line. They are added to the script's, or without one are the launch.
+    """
+    from realplan.planner.frameworks.check import check
+
+    return check(
+        None if script is None else Path(script),
+        shlex.split(settings) if isinstance(settings, str) else [*settings],
+        device=device,
+        framework=framework,
+        framework_version=framework_version,
+        variables=env,
+        overrides=[*overrides],
+        profile=profile,
+    )
 
 
 def diagnose(

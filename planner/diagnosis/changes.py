@@ -8,10 +8,9 @@ from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.diagnosis.evidence import Change
 from realplan.planner.diagnosis.logs.base import LogReader
 from realplan.planner.errors import DoesNotFitError
-from realplan.planner.frameworks.check import Verdict
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.reading.reader import Facts, Reading, read
-from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial
+from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial, describe_changes
 from realplan.planner.plan import Plan
 from realplan.planner.search.search import search
 
@@ -26,16 +25,15 @@ def faster_configs(
     reading = replace(read(log.dialect, config, facts), notes=notes)
     found = _AdviserOfARun(log.dialect, config, facts, reading, known_keys=known_keys).suggestions()
     trials = [replace(trial, changes=trial.changes | log.needed_with(trial.changes, known_keys)) for trial in found]
-    verdict = Verdict(log.dialect, config, reading, trials)
     return [
         Change(
             described["change"],
             described["settings"],
             _prediction(trial.reading),
             _prediction(reading).step_s,
-            may_not_fit=not (verdict.fits or _needs_no_more(trial.reading, reading, room=0.0)),
+            may_not_fit=not (reading.fits or _needs_no_more(trial.reading, reading, room=0.0)),
         )
-        for described, trial in zip(verdict.to_dict()["suggestions"], trials, strict=True)
+        for described, trial in ((describe_changes(log.dialect, config, trial.changes), trial) for trial in trials)
     ]
 
 

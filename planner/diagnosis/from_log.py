@@ -14,8 +14,9 @@ from realplan.planner.diagnosis.measurements import Measurements
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.frameworks.reading.command_line import settings_of
 from realplan.planner.frameworks.reading.reader import GivenFacts, read
-from realplan.planner.frameworks.reading.sources import load_config, settings_of
+from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import listed, seconds
 from realplan.planner.spec.job import Job
@@ -48,7 +49,6 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     if given.script and given.script.suffix.lower() == ".log":
         logged, given = read_config(given.script, type(reader)), replace(given, script=None)
     launched = _config(log, logged, given, measurements, notes)
-    launched.note_misspellings(notes)
     config = launched.changed(reader.implied(launched, measurements.stages_s, notes))
     facts = GivenFacts(config.origin, given.device, given.overrides)
     reading = read(dialect, config, facts, notes)

@@ -1,34 +1,45 @@
 """Holds a framework's settings, however they were given, and what reading them brings to light."""
 
-import difflib
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from realplan.planner.errors import InputError
+from realplan.planner.frameworks.effects import Effect
 from realplan.planner.frameworks.shell.values import first_unknown, readable
 
 Settings = dict[str, Any]
-Effect = Literal["more memory", "less memory", "memory", "time"]
 
 _REFERENCE = re.compile(r"\$\{(?:oc\.(select|env):)?\s*([\w.]+)\s*(?:,([^{}]*))?\}")
 _MOST_REFERENCES = 64
 _LARGEST = 2**31
 
 
+class Written(NamedTuple):
+    """Holds a setting as the user wrote it. The prefix is a flag's `--` or one of Hydra's, and None in a file."""
+
+    key: str
+    value: Any
+    prefix: str | None = None
+    # The whole word of an override, which may set several keys.
+    word: str = ""
+
+
 @dataclass
 class Notes:
     """Collects what reading a config brings to light.
 
-    `violations` are of the framework's own rules. `starved` says why its rollout engine would not start.
+    `violations` are of the framework's own rules. `starved` says why its rollout engine would not start, which
+    needs `starved_by` times the memory that it is given.
     """
 
     assumptions: list[str] = field(default_factory=list)
     violations: list[str] = field(default_factory=list)
     unmodelled: dict[str, Effect] = field(default_factory=dict)
     starved: str | None = None
+    starved_by: float = 1.0
 
     def assume(self, assumption: str) -> None:
         if assumption not in self.assumptions:
@@ -51,6 +62,7 @@ class Config:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, str] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)
+    written: tuple[Written, ...] = ()
 
     def changed(self, changes: Settings) -> "Config":
         return replace(self, given=self.given | changes)
@@ -134,11 +146,3 @@ class Config:
         for pattern, (meaning, effect) in settings.items():
             if key := next((key for key in self.given if re.fullmatch(pattern, key) and self.is_on(key)), None):
                 notes.unmodelled[f"{meaning} ({self.name(key)})"] = effect
-
-    def note_misspellings(self, notes: Notes) -> None:
-        for key in (key for key in self.given if key not in self.defaults):
-            section, _, leaf = key.rpartition(".")
-            siblings = [known.rpartition(".")[2] for known in self.defaults if known.rpartition(".")[0] == section]
-            for near in difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.92):
-                if abs(len(near) - len(leaf)) <= 1:
-                    notes.assume(f"{key} is not a setting that is read; did you mean {key.removesuffix(leaf)}{near}?")

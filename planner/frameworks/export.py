@@ -10,8 +10,8 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.helpers import section_of
+from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
-from realplan.planner.frameworks.reading.sources import settings_of, words_of
 from realplan.planner.plan import Plan
 from realplan.planner.report.headline import describe_step, memory_warnings
 from realplan.planner.report.terminal import listed
@@ -58,8 +58,8 @@ def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
 
 
 def read_back(dialect: Dialect, job: Job, settings: Settings, profile: Profile | None = None) -> Reading:
-    given = settings_of(dialect, words_of(dialect, settings), Notes())
-    return read(dialect, dialect.config(job.origin.label, given), facts_of(job, profile))
+    words = written_in(dialect, words_of(dialect, settings), Notes())
+    return read(dialect, dialect.config(job.origin.label, {}, words=words), facts_of(job, profile))
 
 
 def changed_experiment(job: Job, other: Job) -> str | None:
@@ -81,6 +81,7 @@ def changed_experiment(job: Job, other: Job) -> str | None:
 
 
 def export(dialect: Dialect, plan: Plan) -> Export:
+    dialect = dialect.of(plan.job)
     job = job_for(dialect, plan.job)
     is_native = job is plan.job
 
@@ -159,7 +160,7 @@ def _other_layouts(plan: Plan, back: Plan) -> str | None:
 
 def _other_options(plan: Plan, back: Plan) -> str | None:
     for (key, wanted), (_, got) in zip(section_of(plan.job), section_of(back.job), strict=True):
-        if wanted != got and key != "experiment":
+        if wanted != got and key not in ("experiment", "version"):
             return f"framework.{key} is {wanted}, and would be {got}"
     for name, placement in plan.calls.items():
         for (key, wanted), (_, got) in zip(placement.to_entry(), back.calls[name].to_entry(), strict=True):

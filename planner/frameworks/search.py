@@ -112,6 +112,7 @@ def correction_for(dialect: Dialect, job: Job, named: ProfileSource | None) -> P
 def search_for(
     dialect: Dialect, job: Job, budget: SearchBudget, status: Status = no_status, profile: Profile | None = None
 ) -> tuple[Plan, SearchSummary]:
+    dialect = dialect.of(job)
     job, started = job_for(dialect, job), time.monotonic()
     status(f"Pricing the layouts that {dialect.title} has")
     search, order = _Search(dialect, profile), count()

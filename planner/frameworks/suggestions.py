@@ -4,14 +4,17 @@ Each is found by reading the changed config.
 """
 
 import math
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from realplan.planner.cost.step.prediction import LEAST_SAFE_SHARE
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.export import changed_experiment
+from realplan.planner.frameworks.reading.command_line import words_of
 from realplan.planner.frameworks.reading.reader import Facts, Reading, read
 
 # A smaller gain is within the cost model's error.
@@ -96,9 +99,12 @@ class Adviser:
         return self._tried[key]
 
     def _trial(self, changes: Settings) -> Trial | None:
-        """Try some changes. Return None if they alter the experiment or add what is not modelled."""
+        """Try some changes. Return None if the version lacks them, or they alter the experiment or what is modelled."""
+        config = self.config.changed(changes)
+        if not all(self.dialect.has_key(key, config) for key in changes):
+            return None
         try:
-            reading = read(self.dialect, self.config.changed(changes), self.facts)
+            reading = read(self.dialect, config, self.facts)
         except InputError:
             return None
         before = self.reading
@@ -179,6 +185,18 @@ class Adviser:
             if start and (repairs := self._repairs(start, room, starts=1)):
                 return repairs[:1]
         return []
+
+
+def describe_changes(dialect: Dialect, config: Config, changes: Settings) -> dict[str, Any]:
+    """Return some changes as text to paste, and under the names that the config uses."""
+    named = {
+        config.spellings.get(key, dialect.spelling(key)).removeprefix("--"): value for key, value in changes.items()
+    }
+    dropped = [
+        f"--{key}" for key, value in named.items() if dialect.syntax == "flags" and (value is None or value is False)
+    ]
+    parts = [shlex.join(words_of(dialect, named)), f"remove {' '.join(dropped)}" if dropped else ""]
+    return {"change": ", and ".join(filter(None, parts)), "settings": named}
 
 
 def _one_of_a_kind(trials: list[Trial]) -> list[Trial]:

@@ -14,6 +14,7 @@ class Framework(Section):
     shorthand = "name"
 
     name: AnyCase[FrameworkName]
+    version: str | None = None
     recompute_logprobs: bool = True
     chunked_logits: bool = False
     host_optimizer: bool = False

@@ -25,6 +25,9 @@ def check(
     ],
     device: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, as in h100.")] = None,
     framework: Annotated[str | None, typer.Option(metavar="NAME", help=f"{_FRAMEWORKS}.  [default: detected]")] = None,
+    framework_version: Annotated[
+        str | None, typer.Option(metavar="V", help="As in 0.6, or 0.6+fork.  [default: inferred from the keys]")
+    ] = None,
     env: Variables = None,
     out: Annotated[Path | None, typer.Option(metavar="PLAN", help="Write the config as a plan.")] = None,
     profile: Annotated[Path | None, typer.Option(metavar="FILE", help="A correction that diagnose saved.")] = None,
@@ -51,6 +54,7 @@ def check(
             words,
             device=device,
             framework=framework,
+            framework_version=framework_version,
             variables=variables,
             overrides=overrides or (),
             profile=profile,

@@ -36,7 +36,11 @@ def refuse_own_options(words: list[str], is_launch: bool) -> None:
 
     A whole launch may begin with a program, such as docker or srun, that has some of the same options.
     """
-    ours = ("--set", "--json") if is_launch else ("--set", "--json", "--device", "--env", "--framework", "--out")
+    ours = (
+        ("--set", "--json")
+        if is_launch
+        else ("--set", "--json", "--device", "--env", "--framework", "--framework-version", "--out")
+    )
     option = next((name for word in words if (name := word.partition("=")[0]) in ours), None)
     # Megatron, srun and docker have a --profile too, but none of theirs names a JSON file.
     pairs = (*words, *map("=".join, pairwise(words)))

@@ -17,7 +17,7 @@ from realplan.planner.diagnosis.logs.scanning import Hit
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.registry import DIALECTS
-from realplan.planner.frameworks.reading.sources import flattened
+from realplan.planner.frameworks.reading.command_line import flattened
 from realplan.planner.io.documents import parse_yaml
 
 _TIMERS, _LENGTHS, _HEADER, _YAML = "timeperf/", "_len/", " Train step ", "experiment_name: "

@@ -10,7 +10,7 @@ from realplan.planner.diagnosis.logs.history import History, LoggedConfig
 from realplan.planner.diagnosis.logs.scanning import Hit
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
-from realplan.planner.frameworks.reading.sources import settings_of
+from realplan.planner.frameworks.reading.command_line import settings_of
 
 # It may be wrapped, as in np.float64(1.5). Digits that end a cut line are no number, because more may have followed.
 NUMBER = r"(?:[a-z][\w.]{0,12}\()?(\d{1,7}(?:\.\d+|(?=[^\d.]))(?:e-\d+|e\+?0\d\b)?)(?![\de])"

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
 
-from realplan.planner.frameworks.config import Config, Effect, Notes, Settings
+from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects import helpers
-from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements
+from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements, Release
 from realplan.planner.frameworks.dialects.helpers import entry, parts, section_of
 from realplan.planner.frameworks.dialects.pools import MODELS, Pool
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of, rollout_entry
+from realplan.planner.frameworks.effects import Effect
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
@@ -50,7 +51,7 @@ _DEFAULTS: dict[str, Any] = {
     **{f"{model}.megatron.recompute_granularity": "full" for model in ("actor", "critic")},
 }
 _UNMODELLED: dict[str, tuple[str, Effect]] = {
-    r".*\.use_lora": ("LoRA", "less memory"),
+    r".*\.use_lora": ("LoRA", "less state"),
     r".*\.(fp8_config\..*|quantization)": ("FP8 or quantized weights", "memory"),
     r".*\.fsdp\.offload_params": ("weights streamed from the host", "less memory"),
     r".*\.enable_tree_training": ("shared prefixes in training", "less memory"),
@@ -90,7 +91,8 @@ class _Backend:
 
 
 class Areal(Dialect):
-    name, title, version, syntax = "areal", "AReaL", "1.0.4 (4aef98d8)", "overrides"
+    name, title, syntax = "areal", "AReaL", "overrides"
+    releases = (Release("1.0", "4aef98d8"),)
     program = r"areal\.(infra\.)?launcher\.\w+"
     signature = r"allocation_mode|gconfig\..*|(actor|rollout)\.backend"
     defaults, unmodelled = _DEFAULTS, _UNMODELLED

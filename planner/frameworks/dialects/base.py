@@ -1,12 +1,20 @@
 """Defines the one interface behind which each framework's keys, units and rules live."""
 
+import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any, ClassVar, Literal, Self
 
-from realplan.planner.frameworks.config import Config, Effect, Notes, Settings
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config, Notes, Settings, Written
 from realplan.planner.frameworks.dialects.pools import Pool
+from realplan.planner.frameworks.dialects.schema import Schema, schema_of
+from realplan.planner.frameworks.effects import Effect
 from realplan.planner.io.documents import Document
+from realplan.planner.report.terminal import listed
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.framework import FrameworkName
 from realplan.planner.spec.job import Job
@@ -15,21 +23,35 @@ from realplan.planner.spec.placement import Placement
 
 # The setting that stands for the program that a command launches.
 PROGRAM = "program"
+# These choose the program and its files, and are not in any table of keys.
+LAUNCHER_KEYS = (PROGRAM, "config", "config-name", "config-path", "config-dir")
 
 Placements = Mapping[str, Placement]
 Meshes = Mapping[str, range]
 
 
+@dataclass(frozen=True)
+class Release:
+    """Stands for the versions from `name` up to the next release, as read at `commit`. A framework adds its habits."""
+
+    name: str
+    commit: str
+    # Of a release that is not supported, only the keys and their defaults are known.
+    is_supported: bool = field(default=True, kw_only=True)
+
+
 class Dialect(ABC):
-    """Reads and writes one framework's configs. A role is `rollout` or a model's name."""
+    """Reads and writes the configs of one version of a framework. A role is `rollout` or a model's name."""
 
     name: ClassVar[FrameworkName]
     title: ClassVar[str]
-    version: ClassVar[str]
+    # The oldest first.
+    releases: ClassVar[tuple[Release, ...]]
     syntax: ClassVar[Literal["overrides", "flags"]]
     # Patterns for the word of a command that launches it, and for a key that only it has.
     program: ClassVar[str]
     signature: ClassVar[str]
+    # What a key is taken to be where the table of keys has no default for it, as in a version that lacks it.
     defaults: ClassVar[Mapping[str, Any]]
     older_names: ClassVar[Mapping[str, str]] = {}
     # The flags that are read and take several values.
@@ -42,13 +64,89 @@ class Dialect(ABC):
     # Values for the job's `framework` section that a search tries.
     variants: ClassVar[tuple[Document, ...]] = ({},)
 
-    def config(self, origin: str, given: Settings, variables: Mapping[str, str] | None = None) -> Config:
+    def __init__(self, release: Release | None = None) -> None:
+        self.release = release or self.releases[-1]
+
+    @property
+    def version(self) -> str:
+        return f"{self.release.name} ({self.release.commit})"
+
+    def versions(self) -> list[Self]:
+        """Return a dialect for each known version, the oldest first."""
+        return [type(self)(release) for release in self.releases]
+
+    def at(self, version: str) -> Self:
+        """Return the dialect of the release that stands for a version, as 0.6 does for v0.6.1.post2, or of a commit."""
+        wanted = _numbers(version)
+        for other in self.versions():
+            if len(version) >= 7 and other.release.commit.startswith(version[:8]):
+                return other
+        newest = _numbers(self.releases[-1].name)
+        earlier = [other for other in self.versions() if _numbers(other.release.name) <= (*wanted, math.inf)]
+        if not (wanted and earlier and earlier[-1].release.is_supported and wanted[:2] <= (*newest, math.inf)[:2]):
+            supported = describe_versions([other for other in self.versions() if other.release.is_supported])
+            raise InputError(f"{self.title} '{version:.40}' is not a supported version; those are {supported}")
+        return earlier[-1]
+
+    def of(self, job: Job) -> Self:
+        """Return the dialect of the version that a job names, if the job is for this framework."""
+        section = job.framework
+        if not (section and section.name == self.name and section.version):
+            return self
+        return next((each for each in self.versions() if each.release.name == section.version), None) or self.at(
+            section.version
+        )
+
+    def config(
+        self, origin: str, in_files: Settings, variables: Mapping[str, str] | None = None, words: Iterable[Written] = ()
+    ) -> Config:
+        """Return the config that the settings of some files make, with those of a command line after them."""
+        written = (*(Written(key, value) for key, value in in_files.items()), *words)
+        given = {each.key: each.value for each in written}
         current = {self.older_names.get(key, key): value for key, value in given.items()}
         dashes = "--" if self.syntax == "flags" else ""
-        is_older = self.syntax == "flags" and any(key in self.older_names for key in given)
-        older = {new: old for old, new in self.older_names.items() if is_older or old in given}
-        spellings = {key: dashes + older.get(key, key) for key in (*self.defaults, *current)}
-        return Config(origin, current, self.defaults, spellings, variables or {})
+        as_written = {self.older_names[key]: key for key in given if key in self.older_names}
+        spellings = {key: dashes + as_written.get(key, self.spelling(key)) for key in (*self.defaults, *current)}
+        config = Config(origin, current, self.defaults, spellings, variables or {}, written)
+        theirs = {self.older_names.get(key, key): value for key, value in self.schema(config).defaults.items()}
+        return replace(config, defaults={**self.defaults, **theirs})
+
+    def reread(self, config: Config) -> Config:
+        """Return another version's config as this one reads it."""
+        return self.config(config.origin, {}, config.variables, config.written)
+
+    def schema(self, config: Config | None = None) -> Schema:
+        """Return the keys that this version has under a config, or else under any."""
+        names = tuple(release.name for release in self.releases)
+        return schema_of(self.name, names, self.release.name, frozenset(self.variants_of(config)) if config else None)
+
+    def spelling(self, key: str) -> str:
+        """Return the name that this version has for a key."""
+        names = (key, *(old for old, new in self.older_names.items() if new == key))
+        return next((name for name in names if name in self.schema().keys), key)
+
+    def has_key(self, key: str, config: Config) -> bool:
+        return key in LAUNCHER_KEYS or bool(self.schema(config).get(self.spelling(key)))
+
+    def variants_of(self, config: Config) -> Iterable[str]:
+        """Return the variants in the table of keys that a config selects, such as its training engine."""
+        return ()
+
+    def advice_on_variant(self, key: str, config: Config) -> str | None:
+        """Say how to select the variant that has this key."""
+        return None
+
+    def refuses_unknown(self, setting: Written, config: Config) -> bool:
+        """Say whether this version stops at such a setting, whose key it lacks. If not, it ignores it."""
+        return True
+
+    def faults_of_syntax(self, config: Config) -> Iterable[str]:
+        """Describe what the framework's parser would refuse, apart from unknown keys and wrong types."""
+        return ()
+
+    def signs_against(self, config: Config) -> Iterable[str]:
+        """Say what else than its keys shows that a config was not written for this version."""
+        return ()
 
     @abstractmethod
     def job(self, config: Config, notes: Notes) -> Document:
@@ -88,3 +186,16 @@ class Dialect(ABC):
     def word(self, key: str) -> str:
         """Return a key as a command line has it."""
         return key
+
+
+def describe_versions(dialects: Sequence[Dialect]) -> str:
+    """Write some versions of one framework, as in `0.4 to 0.6 and 0.9`."""
+    releases = dialects[0].releases
+    runs = groupby(enumerate(dialects), lambda pair: releases.index(pair[1].release) - pair[0])
+    names = ([dialect.release.name for _, dialect in run] for _, run in runs)
+    return listed([run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in names])
+
+
+def _numbers(version: str) -> tuple[float, ...]:
+    match = re.match(r"v?(\d{1,4}(?:\.\d{1,4})*)(?:$|\.?(?:post|dev|rc|a|b)\d*|\+)", version.strip().lower())
+    return tuple(map(int, match[1].split("."))) if match else ()

@@ -52,7 +52,7 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
     if any(map(_VISION.fullmatch, re.split(r"[-_/]", name.lower()))):
         notes.unmodelled[f"images and the vision tower of {name}"] = "more memory"
     if _QUANTIZED.search(name.lower()):
-        notes.unmodelled[f"the quantized weights of {name}"] = "less memory"
+        notes.unmodelled[f"the quantized weights of {name}"] = "less weights"
     if os.path.isfile(os.path.join(os.path.expanduser(path), "config.json")):  # noqa: PTH111, PTH113, PTH118 (Path's raise)
         return {"path": path}
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
-from realplan.planner.frameworks.config import Config, Effect, Notes, Settings
+from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects import helpers
-from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements
+from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements, Release
 from realplan.planner.frameworks.dialects.helpers import among, entry, parts, section_of
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool, nodes_and_devices
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of, rollout_entry
+from realplan.planner.frameworks.effects import Effect
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
@@ -76,9 +77,9 @@ _FLAGS: dict[str, tuple[Any, str]] = {
 }
 _OLDER_NAMES = {older: flag for flag, (_, older) in _FLAGS.items()}
 _UNMODELLED: dict[str, tuple[str, Effect]] = {
-    r"ds\.lora\.rank": ("LoRA", "less memory"),
+    r"ds\.lora\.rank": ("LoRA", "less state"),
     r"ds\.load_in_4bit": ("4-bit weights", "less memory"),
-    r"ds\.use_liger_kernel": ("Liger's kernels", "less memory"),
+    r"ds\.use_liger_kernel": ("Liger's kernels", "less MLP activations"),
     r"ds\.grad_accum_dtype": ("gradients in another precision", "more memory"),
     r"train\.enable_ema": ("a moving average of the actor", "more memory"),
     r"data\.max_images_per_prompt": ("images and a vision tower", "more memory"),
@@ -90,7 +91,8 @@ _UNMODELLED: dict[str, tuple[str, Effect]] = {
 
 
 class OpenRlhf(Dialect):
-    name, title, version, syntax = "openrlhf", "OpenRLHF", "0.11.0 (3c3be623)", "flags"
+    name, title, syntax = "openrlhf", "OpenRLHF", "flags"
+    releases = (Release("0.11", "3c3be623"),)
     program = r"(.*[./])?train_ppo_ray(\.py)?"
     signature = r"pretrain|actor\.model_name_or_path|vllm[._]num_engines"
     defaults = {flag: default for flag, (default, _) in _FLAGS.items()} | {"reward.offload": False}

@@ -73,6 +73,7 @@ def rollout_entry(
             least_cache, longest = engine.cache_for(context), f"sequence of {context_key} {context}"
     if cache < least_cache:
         needed = device_bytes(engine.fixed + least_cache)
+        notes.starved_by = needed / max(fraction * engine.device, 1e-9)
         notes.starved = (
             f"{config.name(fraction_key)} {fraction:g} gives the rollout engine {fraction * engine.device:,.1f} GiB, "
             f"and its weights and the KV cache of one {longest} need {needed:,.1f}"

@@ -6,13 +6,14 @@ Every model has the actor's devices and layout, and SGLang generates.
 from collections.abc import Iterator
 from typing import Any
 
-from realplan.planner.frameworks.config import Config, Effect, Notes, Settings
+from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects import helpers
-from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect, Meshes, Placements
+from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect, Meshes, Placements, Release
 from realplan.planner.frameworks.dialects.helpers import among, entry, parts, section_of
 from realplan.planner.frameworks.dialects.model_paths import shape_name
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool, nodes_and_devices
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of, rollout_entry
+from realplan.planner.frameworks.effects import Effect
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
@@ -41,7 +42,7 @@ _DEFAULTS: dict[str, Any] = {
     _EAGER: False,
 }
 _UNMODELLED: dict[str, tuple[str, Effect]] = {
-    r"lora-rank": ("LoRA", "less memory"),
+    r"lora-rank": ("LoRA", "less state"),
     r"fp8-format|sglang-quantization|sglang-kv-cache-dtype": ("FP8 or quantized weights", "memory"),
     r"custom-generate-function-path|rollout-function-path": ("a custom rollout, with any turns and tools", "time"),
     r"partial-rollout|over-sampling-batch-size|dynamic-sampling-filter-path": ("partial or filtered rollouts", "time"),
@@ -65,7 +66,8 @@ _SHAPE = {
 
 
 class Slime(Dialect):
-    name, title, version, syntax = "slime", "slime", "0.3.1 (624b824a)", "flags"
+    name, title, syntax = "slime", "slime", "flags"
+    releases = (Release("0.3", "624b824a"),)
     list_flags = (_GRAPH_SIZES,)
     program = r"(.*/)?train(_async)?\.py"
     signature = r"hf-checkpoint|rollout-num-gpus(-per-engine)?|actor-num-gpus-per-node"

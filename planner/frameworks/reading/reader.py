@@ -12,6 +12,7 @@ from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
 from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION
 from realplan.planner.frameworks.dialects.model_paths import model_behind
 from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, node_devices_for
+from realplan.planner.frameworks.effects import could_fit, could_overflow
 from realplan.planner.io.documents import Document, with_overrides
 from realplan.planner.plan import Plan
 from realplan.planner.spec.call_entry import CallEntry
@@ -37,12 +38,26 @@ class Reading:
     notes: Notes
     plan: Plan | None
 
+    @property
+    def fits_as_priced(self) -> bool:
+        return bool(self.plan and self.plan.predict().fits and not self.notes.starved)
+
+    @property
+    def fits(self) -> bool | None:
+        """Say whether it fits. It is None without a plan, or if what is not modelled could turn the answer."""
+        if not self.plan:
+            return None
+        prediction, effects = self.plan.predict(), self.notes.unmodelled.values()
+        if self.fits_as_priced:
+            return None if could_overflow(prediction, effects) else True
+        return None if could_fit(prediction, self.notes.starved_by, effects) else False
+
 
 def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = None) -> Reading:
     notes = notes or Notes()
     document, pools = dialect.job(config, notes), dialect.pools(config, notes)
     config.note_unmodelled(notes, dialect.unmodelled)
-    document["framework"]["name"] = dialect.name
+    document["framework"] |= {"name": dialect.name, "version": dialect.release.name}
     document = facts(document, notes)
     if not isinstance(document["framework"], dict) or document["framework"].get("name") != dialect.name:
         raise InputError(f"--set framework: this is {dialect.title}'s config; --framework names another")
@@ -142,7 +157,8 @@ class GivenFacts:
             found = Notes()
             self._models[key] = model_behind(path, role, self.origin, found), found
         model, found = self._models[key]
-        notes.assumptions += found.assumptions
+        for assumption in found.assumptions:
+            notes.assume(assumption)
         notes.unmodelled |= found.unmodelled
         return model
 

@@ -2,29 +2,27 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
 from realplan.planner.frameworks.dialects.registry import DIALECTS
+from realplan.planner.frameworks.reading.command_line import flattened, settings_of, written_in
 from realplan.planner.frameworks.shell.script import read_script
-from realplan.planner.frameworks.shell.values import first_unknown, readable
-from realplan.planner.io.documents import parse_yaml, read_document
+from realplan.planner.frameworks.shell.values import readable
+from realplan.planner.io.documents import read_document
 from realplan.planner.spec.plan_file import kind_of_file
 
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
-_OVERRIDE = re.compile(r"(?:\+{1,2}|~)?([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
-_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _MOST_INCLUDES = 8
 
 
 def load_config(
     path: Path | None, words: Sequence[str], only: Dialect | None, variables: Mapping[str, str], notes: Notes
 ) -> tuple[Dialect, Config]:
-    """Find the framework and its config.
+    """Find the framework and its config, as its newest version reads it.
 
     `words` are a launch command, or else settings that are added to those of the file.
     """
@@ -59,8 +57,9 @@ def load_config(
     if len(launches) > 1:
         notes.assume(f"Of the {len(launches)} launches in {origin}, the last is checked.")
     dialect, command = launches[-1]
-    given = base | settings_of(dialect, [*command, *added], notes)
-    return dialect, dialect.config(origin, _named_file(given, folders, origin, notes) | given, variables)
+    written = written_in(dialect, [*command, *added], notes)
+    in_files = _named_file(base | {each.key: each.value for each in written}, folders, origin, notes) | base
+    return dialect, dialect.config(origin, in_files, variables, written)
 
 
 def _split(command: str) -> list[str]:
@@ -81,50 +80,6 @@ def _launches(dialect: Dialect, command: list[str], base: Settings) -> bool:
     other_program = any(re.search(r"openrlhf\.cli\.|sft_trainer|main_generation|main_eval", word) for word in command)
     has_key = any(re.fullmatch(dialect.signature, key) for key in settings)
     return (has_program or has_key) and (not other_program or (has_program and dialect.name == "openrlhf"))
-
-
-def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Settings:
-    """Return the settings in the words after the program, or in all if there is none. A later setting wins."""
-    start = next((i for i, word in enumerate(command) if re.fullmatch(dialect.program, word) and "=" not in word), None)
-    settings: Settings = {} if start is None else {PROGRAM: command[start]}
-    waiting = listing = None
-    for word in command[0 if start is None else start + 1 :]:
-        if flag := _FLAG.fullmatch(word):
-            settings[flag[1]] = True if flag[2] is None else flag[2]
-            waiting = flag[1] if flag[2] is None else None
-            listing = waiting if waiting in dialect.list_flags else None
-        elif dialect.syntax == "overrides" and (override := _OVERRIDE.fullmatch(word)):
-            settings |= dict(_override(override[1], override[2]))
-            waiting = None
-        elif word in ("-cn", "-cp"):
-            waiting = "config-name" if word == "-cn" else "config-path"
-        elif waiting:
-            settings[waiting], waiting = word, None
-        elif listing:
-            settings[listing] += f" {word}"
-        elif first_unknown(word) == readable(word) and not readable(word).startswith("$(seq"):
-            notes.assume(f"{readable(word)}, among the settings, is taken to be empty (--env sets a variable).")
-        elif start is not None and (dialect.syntax == "overrides" or not word.isascii()):
-            notes.assume(f"'{readable(word):.80}' is not a setting, and is left out.")
-    return settings
-
-
-def _override(key: str, text: str) -> Iterator[tuple[str, Any]]:
-    if re.fullmatch(r"\{.*:.*\}", text):
-        try:
-            yield from flattened(parse_yaml(re.sub(r":(?=\S)", ": ", text), key), key)
-        except InputError:
-            yield key, text
-    else:
-        yield key, text[1:-1].replace(f"\\{text[0]}", text[0]) if re.fullmatch(r"""(['"]).*\1""", text) else text
-
-
-def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict):
-        yield key, value
-        return
-    for name, item in value.items():
-        yield from flattened(item, f"{key}.{name}" if key else str(name))
 
 
 def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
@@ -170,21 +125,3 @@ def _named_file(given: Settings, folders: list[Path], origin: str, notes: Notes)
         raise InputError(f"{origin}: --config {readable(name)}: no such file; check from the folder that it runs in")
     notes.unmodelled[f"whatever {readable(str(relative))} sets, because that file is not here"] = "memory"
     return {}
-
-
-def words_of(dialect: Dialect, settings: Settings) -> list[str]:
-    """Return settings as a command line has them. A flag that is off, and a setting without a value, are left out."""
-    words = [settings[PROGRAM]] if PROGRAM in settings else []
-    for key, value in settings.items():
-        if key == PROGRAM or value is None:
-            continue
-        if dialect.syntax == "flags":
-            words += [f"--{key}"] * value if isinstance(value, bool) else [f"--{key}", str(value)]
-        elif isinstance(value, list):
-            words.append(f"{dialect.word(key)}=[{','.join(map(str, value))}]")
-        else:
-            # Hydra has a grammar of its own inside the shell's.
-            is_plain = re.fullmatch(r"[\w./:+@-]+", str(value))
-            quoted = "'" + str(value).replace("'", r"\'") + "'"
-            words.append(f"{dialect.word(key)}={value if is_plain else quoted}")
-    return words

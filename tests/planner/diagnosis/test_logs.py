@@ -12,7 +12,7 @@ from realplan import InputError
 from realplan.planner.diagnosis.logs import history, scanning
 from realplan.planner.diagnosis.logs.printed_dict import printed_dict
 from realplan.planner.diagnosis.logs.reading import read_log
-from realplan.planner.frameworks.reading.sources import flattened
+from realplan.planner.frameworks.reading.command_line import flattened
 from tests.planner.diagnosis import logs
 from tests.planner.diagnosis.logs import LENGTHS, RUNNER, TIMES_S, A, verl_dump, verl_step, verl_steps
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects import helpers
-from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements
+from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements, Release
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
 from realplan.planner.frameworks.dialects.verl.calls import read_calls
 from realplan.planner.frameworks.dialects.verl.job import read_job, read_pools
@@ -40,7 +40,8 @@ from realplan.planner.spec.job import Job
 
 
 class Verl(Dialect):
-    name, title, version, syntax = "verl", "verl", "0.10.0.dev (1dda039b)", "overrides"
+    name, title, syntax = "verl", "verl", "overrides"
+    releases = (Release("0.10", "1dda039b"),)
     program = r"(.*[./])?(verl|recipe)[./].*main\w*(\.py)?"
     signature = r"actor_rollout_ref\..*"
     defaults, older_names, unmodelled = DEFAULTS, OLDER_NAMES, UNMODELLED

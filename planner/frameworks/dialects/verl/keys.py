@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from realplan.planner.frameworks.config import Config, Effect
+from realplan.planner.frameworks.config import Config
+from realplan.planner.frameworks.effects import Effect
 
 ACTOR, REF = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
 MODEL, ROLLOUT = "actor_rollout_ref.model", "actor_rollout_ref.rollout"
@@ -105,7 +106,7 @@ OLDER_NAMES = {
 }
 
 UNMODELLED: dict[str, tuple[str, Effect]] = {
-    r".*\.(lora_rank|lora\.rank|lora_adapter_path)": ("LoRA", "less memory"),
+    r".*\.(lora_rank|lora\.rank|lora_adapter_path)": ("LoRA", "less state"),
     r".*\.(quantization|fp8|fp8_param|kv_cache_dtype|qat\.enable)": ("FP8 or quantized weights", "memory"),
     r".*\.(multi_turn\.enable|tool_config_path|agent_loop_config_path)": ("multi-turn rollouts and tools", "time"),
     r".*\.enable_activation_offload": ("offloaded activations", "less memory"),

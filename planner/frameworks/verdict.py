@@ -1,0 +1,186 @@
+"""Holds what `check` found out about a config, for a terminal, a notebook and JSON."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
+from realplan.planner.cost.step.rounding import describe_need, rough_gib
+from realplan.planner.errors import DoesNotFitError
+from realplan.planner.frameworks.config import Config
+from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.effects import EFFECTS
+from realplan.planner.frameworks.reading.reader import Reading
+from realplan.planner.frameworks.reading.versions import Version
+from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Trial, describe_changes
+from realplan.planner.plan import Plan, view_of
+from realplan.planner.report.blocks import Block, Heading, Paragraph, View
+from realplan.planner.report.headline import headline, with_range
+from realplan.planner.report.overview import details
+
+REJECTED_STATUS = 4
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(View):
+    """Says whether a framework's config is valid, whether it fits, and what would be faster."""
+
+    version: Version
+    reading: Reading
+    suggestions: list[Trial]
+    # What the versions that suit the keys as well would answer, where that differs.
+    disagreements: list[str]
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.version.dialect
+
+    @property
+    def config(self) -> Config:
+        return self.version.config
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.reading.plan
+
+    @property
+    def prediction(self) -> Prediction | None:
+        return self.plan.predict() if self.plan else None
+
+    @property
+    def violations(self) -> list[str]:
+        return [*self.version.audit.violations, *self.reading.notes.violations]
+
+    @property
+    def unknown_keys(self) -> list[str]:
+        return list(self.version.audit.unknown)
+
+    @property
+    def valid(self) -> bool | None:
+        """Say whether the framework would start. It is None for a fork, and for a version whose rules are not known."""
+        if self.violations:
+            return False
+        return None if self.version.audit.refused or not self.dialect.release.is_supported else True
+
+    @property
+    def fits(self) -> bool | None:
+        return self.reading.fits
+
+    @property
+    def exit_status(self) -> int:
+        if self.violations:
+            return REJECTED_STATUS
+        return DoesNotFitError.exit_status if self.fits is False else 0
+
+    @property
+    def limits(self) -> list[str]:
+        """Describe each memory that is too small."""
+        starved, prediction = self.reading.notes.starved, self.prediction
+        return [*([starved] if starved else []), *(prediction.shortfalls() if prediction else [])]
+
+    def to_dict(self) -> dict[str, Any]:
+        notes, prediction = self.reading.notes, self.prediction
+        return {
+            **(prediction.to_dict() if prediction else dict.fromkeys(SUMMARY_KEYS)),
+            "framework": self.dialect.name,
+            "framework_version": self.dialect.release.name,
+            "version_reason": self.version.reason,
+            "other_versions": self.disagreements,
+            "valid": self.valid,
+            "violations": self.violations,
+            "unknown_keys": self.unknown_keys,
+            "fits": self.fits,
+            "limits": self.limits,
+            "peak": prediction.describe_peak() if prediction else None,
+            "assumptions": notes.assumptions,
+            "unmodelled": list(notes.unmodelled),
+            "suggestions": [self._suggestion(trial) for trial in self.suggestions],
+        }
+
+    def _suggestion(self, trial: Trial) -> dict[str, Any]:
+        assert trial.reading.plan
+        prediction = trial.reading.plan.predict()
+        return {
+            **describe_changes(self.dialect, self.config, trial.changes),
+            "step_s": trial.step_s,
+            "step_range_s": list(prediction.step_range_s),
+            "peak_memory_gib": prediction.peak_memory_gib,
+            "near_memory_limit": prediction.near_memory_limit,
+            "devices": trial.devices,
+        }
+
+    def _blocks(self) -> list[Block]:
+        notes = self.reading.notes
+        unmodelled = [f"{setting}: may mean {EFFECTS[effect].meaning}" for setting, effect in notes.unmodelled.items()]
+        blocks = [
+            *_listed("Unknown keys, whose effect is not priced", self.version.audit.remarks()),
+            *self._validity(),
+            *self._memory(),
+            *_listed("Other versions", self.disagreements),
+            *self._changes(),
+            *_listed("Not modelled", unmodelled),
+            *_listed("Assumed", notes.assumptions),
+        ]
+        if self.plan:
+            view = view_of(self.plan)
+            blocks += [Heading(view.title), *details(view)]
+        return blocks
+
+    def _validity(self) -> Iterator[Block]:
+        title = f"{self.dialect.title} {self.dialect.version}"
+        if self.violations:
+            yield Paragraph(f"{title} would reject this config.", "alarm")
+        elif self.version.audit.refused:
+            yield Paragraph(f"{title} would refuse those keys. The rest is checked as for a fork of it.", "alarm")
+        elif not self.dialect.release.is_supported:
+            yield Paragraph(f"This looks like {title}, whose defaults are known but not its rules.", "alarm")
+        else:
+            yield Paragraph(f"Valid for {title}{', which ignores those keys' * bool(self.unknown_keys)}.")
+        yield from (Paragraph(f" - {violation}") for violation in self.violations)
+        if len(self.dialect.releases) > 1:
+            yield Paragraph(f"That version is taken because {self.version.reason}.{self._way_to_another}")
+
+    @property
+    def _way_to_another(self) -> str:
+        return "" if "--framework-version" in self.version.reason else " --framework-version names another."
+
+    def _memory(self) -> Iterator[Block]:
+        if not (prediction := self.prediction):
+            return
+        outcome = "Predicted not to fit" if self.limits else "Predicted to fit"
+        doubt = "." if self.fits is not None else ", but that is undecided, because of what is not modelled."
+        yield Paragraph(outcome + doubt, "alarm" if self.fits is False else "plain")
+        yield from (Paragraph(f" - {limit}") for limit in self.limits)
+        if not self.limits:
+            used, host = prediction.peak_host_memory_gib, prediction.host_memory_limit_gib
+            yield Paragraph(f" - At the peak, {prediction.describe_peak()}")
+            if used:
+                need = describe_need(used, host)
+                yield Paragraph(f" - Offloading needs {need} of a node's host memory, which has {rough_gib(host)}")
+        yield from headline(prediction)
+
+    @property
+    def _works(self) -> bool:
+        return not self.reading.notes.violations and not self.limits
+
+    def _changes(self) -> Iterator[Block]:
+        if self.suggestions:
+            yield from _listed("Faster" if self._works else "To make it run", map(self._advice, self.suggestions))
+        elif self._works and self.valid and not self.unknown_keys:
+            yield Paragraph(f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}.")
+        elif self.reading.notes.violations or self.fits is False:
+            yield Paragraph("No small change was found that makes it run.")
+
+    def _advice(self, trial: Trial) -> str:
+        assert trial.reading.plan
+        facts, prediction = self._suggestion(trial), trial.reading.plan.predict()
+        devices = f" on {facts['devices']} GPUs" if facts["devices"] != self.reading.job.cluster.devices else ""
+        step = with_range(trial.step_s, prediction.uncertainty, "s")
+        close = ", close to the memory limit" if prediction.near_memory_limit else ""
+        gain = f"{self.prediction.step_s / trial.step_s:.2f}x as fast, " if self.prediction and self._works else ""
+        return f"{gain}{step} a step and {rough_gib(prediction.peak_memory_gib)} GiB{devices}{close}: {facts['change']}"
+
+
+def _listed(title: str, items: Iterable[str]) -> list[Block]:
+    lines = [Paragraph(f" - {item}") for item in items]
+    return [Heading(title), *lines] if lines else []
