@@ -32,7 +32,7 @@ class Notes:
     """Collects what reading a config brings to light.
 
     `violations` are of the framework's own rules. `starved` says why its rollout engine would not start, which
-    needs `starved_by` times the memory that it is given.
+    needs at least `starved_by` times the memory that it is given.
     """
 
     assumptions: list[str] = field(default_factory=list)

@@ -192,6 +192,17 @@ def shape_on_disk(path: Path) -> Shape:
         raise ValueError(f"{path}: {error}") from None
 
 
+def downloaded_config(repository: str) -> Path | None:
+    """Return the config that `shape_on_hub` left in the hub's cache. This never asks the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        path = try_to_load_from_cache(repository, "config.json")
+    except ValueError:  # It is no hub id.
+        return None
+    return Path(path) if isinstance(path, str) else None
+
+
 def shape_on_hub(repository: str) -> Shape:
     from huggingface_hub import hf_hub_download
 

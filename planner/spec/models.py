@@ -18,10 +18,17 @@ from pydantic import (
     model_validator,
 )
 
-from realplan.planner.errors import suggest
+from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.section import FilePath, NonNegative, Positive, Section, absolute, relative
 from realplan.planner.models.catalog import SHAPES, built_in_shape
-from realplan.planner.models.hf_config import shape_of_inline_keys, shape_on_disk, shape_on_hub
+from realplan.planner.models.hf_config import (
+    downloaded_config,
+    read_config,
+    shape_of_inline_keys,
+    shape_on_disk,
+    shape_on_hub,
+)
+from realplan.planner.models.positions import Positions, positions_by_name, positions_of_config
 from realplan.planner.models.shape import WINDOW_KEYS, Shape
 
 ROLES = ("actor", "critic", "reference", "reward")
@@ -73,6 +80,21 @@ class Model(Section):
     def is_outdated(self) -> bool:
         """Say whether the catalogue has another shape under this model's name."""
         return built_in_shape(self.name or "") not in (None, self.shape)
+
+    @property
+    def positions(self) -> Positions | None:
+        """Return the positions that the model's config states or, where that is not here, that its name suggests."""
+        if learned := self.shape.learned_positions:
+            return Positions(learned, learned)
+        named = positions_by_name(self.name or str(self.path or ""))
+        if named and not named.is_guess:
+            return named
+        is_hub_id = self.name and re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name)
+        file = downloaded_config(str(self.name)) if is_hub_id else self.path
+        try:
+            return positions_of_config(read_config(file)) if file else named
+        except InputError:  # A stored plan outlives its model's folder.
+            return named
 
     def __str__(self) -> str:
         return self.name or (self.path.name if self.path else f"a {self.shape.family} shape")

@@ -60,7 +60,7 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
         return {"name": name}
     if known := shape_name(name):
         notes.assume(f"By its name, the {role} {name} has the shape of {known} (--set models.{role}=...).")
-        return {"name": name if not built_in_shape(name) else known, "shape": SHAPES[known]}
+        return {"name": name, "shape": SHAPES[known]}
     if is_hub_id and "/" in name:
         try:
             return {"name": name, "shape": shape_on_hub(name)}

@@ -4,7 +4,7 @@ from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.base import Meshes
 from realplan.planner.frameworks.dialects.helpers import entry, parts
-from realplan.planner.frameworks.dialects.rollout import GENERATE, rollout_entry
+from realplan.planner.frameworks.dialects.rollout import GENERATE, Context, rollout_entry
 from realplan.planner.frameworks.dialects.verl.keys import (
     ASYNC,
     BUDGETS,
@@ -76,8 +76,8 @@ def _rollout(config: Config, job: Job, mesh: range, notes: Notes) -> CallEntry:
     ep = tp * dp if ep > 1 and job.shapes["actor"].experts else 1
     layout = CallEntry(devices=mesh, tp=tp, ep=ep, engine="sglang" if name == "sglang" else "vllm")
     prefill_tokens = config.optional(f"{ROLLOUT}.max_num_batched_tokens")
-    context_key = f"{ROLLOUT}.max_model_len"
-    return rollout_entry(config, job, notes, f"{ROLLOUT}.gpu_memory_utilization", layout, prefill_tokens, context_key)
+    context = Context(f"{ROLLOUT}.max_model_len")
+    return rollout_entry(config, job, notes, f"{ROLLOUT}.gpu_memory_utilization", layout, prefill_tokens, context)
 
 
 def _fsdp_layout(config: Config, job: Job, model: str, mesh: range, notes: Notes) -> CallEntry:
