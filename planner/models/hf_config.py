@@ -13,6 +13,7 @@ from realplan.planner.io.files import read_json_object
 from realplan.planner.io.section import Count, Positive, describe_error
 from realplan.planner.models.families import FAMILIES, family_named
 from realplan.planner.models.family import Family
+from realplan.planner.models.foreign_keys import refuse_foreign_layers
 from realplan.planner.models.shape import Experts, LatentAttention, Shape, Size, SizeOrZero
 
 MAX_CONFIG_MIB = 4
@@ -155,6 +156,7 @@ class _Config(BaseModel):
 def shape_of_config(config: Mapping[str, Any]) -> Shape:
     """Return a config's shape, or raise a ValueError that the caller places in its own file and key."""
     family = family_named(config.get("model_type", "llama"))
+    refuse_foreign_layers(config, family)
     for key, neutral in _UNMODELLED.items():
         if config.get(key) not in (None, neutral):
             raise ValueError(f"{family.name} with {key} {config[key]!r:.40} is not a known architecture")
