@@ -171,22 +171,25 @@ def check(
     framework: str | None = None,
     framework_version: str | None = None,
     env: Mapping[str, str] | None = None,
+    args: Iterable[str] = (),
     overrides: Iterable[str] = (),
     profile: ProfileSource | None = None,
 ) -> "Verdict":
     """Tell whether another framework's launch script or YAML file is valid, fits, and could be faster.
 
     `settings` are words of the framework's command line. They are added to the script's, or without one are the launch.
+    `args` are the script's own arguments, `$1` and on.
     """
     from realplan.planner.frameworks.check import check
 
     return check(
         None if script is None else Path(script),
-        shlex.split(settings) if isinstance(settings, str) else [*settings],
+        _words(settings),
         device=device,
         framework=framework,
         framework_version=framework_version,
         variables=env,
+        arguments=_words(args),
         overrides=[*overrides],
         profile=profile,
     )
@@ -199,14 +202,15 @@ def diagnose(
     config: str | os.PathLike[str] | None = None,
     settings: Iterable[str] = (),
     env: Mapping[str, str] | None = None,
+    args: Iterable[str] = (),
     overrides: Iterable[str] = (),
     out: str | os.PathLike[str] | None = None,
     status: Status = no_status,
 ) -> "Diagnosis":
     """Explain a step from a console log of verl, slime or AReaL, or from a run's folder. `out` gets the correction.
 
-    For a log that lacks its config, `config` is the launch script, a YAML file or another log, and `env` has the
-    variables that a script reads. `settings` are words of the framework's command line, which are added to the config.
+    For a log that lacks its config, `config` is the launch script, a YAML file or another log, and `env` and `args`
+    are a script's variables and arguments. `settings` are words of the framework's command line, which are added.
     """
     from realplan.planner.diagnosis.diagnose import diagnose
     from realplan.planner.diagnosis.from_log import Given
@@ -216,11 +220,15 @@ def diagnose(
         raise InputError(f"diagnose: settings is a list of words, as in {settings.split()}")
     if out is not None:
         check_destination(Path(out))
-    given = Given(device, Path(config) if config else None, [*settings], env or {}, [*overrides])
+    given = Given(device, Path(config) if config else None, [*settings], env or {}, [*overrides], _words(args))
     diagnosis = diagnose(Path(log), given, status)
     if out is not None:
         diagnosis.save(out)
     return diagnosis
+
+
+def _words(words: Iterable[str]) -> list[str]:
+    return shlex.split(words) if isinstance(words, str) else [*map(str, words)]
 
 
 def _as_job(job: Job | Source) -> Job:

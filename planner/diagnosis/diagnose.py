@@ -12,6 +12,8 @@ from realplan.planner.report.progress import Status, no_status
 
 
 def diagnose(path: Path, given: Given, status: Status = no_status) -> Diagnosis:
+    if given.arguments and (not given.script or given.script.suffix.lower() == ".log"):
+        raise InputError("--arg gives an argument to a launch script; name that with --config")
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises on a long name)
         if given.script or given.settings or given.overrides or given.variables:
             raise InputError(f"{path}: a run's folder has its own plan; leave out --config, --env, --set and settings")

@@ -39,6 +39,8 @@ class Given:
     settings: Sequence[str]
     variables: Mapping[str, str]
     overrides: Sequence[str]
+    # The script's own arguments.
+    arguments: Sequence[str] = ()
 
 
 def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
@@ -82,7 +84,7 @@ def _config(log: Log, logged: LoggedConfig | None, given: Given, measurements: M
     """Return the config that the user gave, or else the logged one, with the user's settings added."""
     dialect = log.reader.dialect
     if given.script or (given.settings and not logged):
-        return load_config(given.script, given.settings, dialect, given.variables, notes)[1]
+        return load_config(given.script, given.settings, dialect, given.variables, notes, given.arguments)[1]
     if logged is None:
         found = f"has steps of {dialect.title}, which take {seconds(measurements.step_s)}"
         raise InputError(f"{log.path}: {found}, but not its whole config; {log.reader.config_advice}")

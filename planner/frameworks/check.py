@@ -28,6 +28,7 @@ def check(
     framework: str | None = None,
     framework_version: str | None = None,
     variables: Mapping[str, str] | None = None,
+    arguments: Sequence[str] = (),
     overrides: Sequence[str] = (),
     advise: bool = True,
     profile: ProfileSource | None = None,
@@ -35,7 +36,8 @@ def check(
     if not device and not any(override.strip().startswith("cluster.device=") for override in overrides):
         raise InputError("no config says which GPU it runs on; name it, as in --device h100")
     notes = Notes()
-    found = load_config(path, words, dialect_named(framework) if framework else None, variables or {}, notes)
+    only = dialect_named(framework) if framework else None
+    found = load_config(path, words, only, variables or {}, notes, arguments)
     version = version_of(*found, framework_version)
     dialect, config = version.dialect, version.config
     facts = GivenFacts(config.origin, device, overrides)

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.effects import Effect
-from realplan.planner.frameworks.shell.values import first_unknown, readable
+from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 
 Settings = dict[str, Any]
 
@@ -38,6 +39,8 @@ class Notes:
     assumptions: list[str] = field(default_factory=list)
     violations: list[str] = field(default_factory=list)
     unmodelled: dict[str, Effect] = field(default_factory=dict)
+    # The scripts and YAML files that were read.
+    files: list[Path] = field(default_factory=list)
     starved: str | None = None
     starved_by: float = 1.0
 
@@ -133,8 +136,8 @@ class Config:
     def _known(self, key: str) -> Any:
         value = self.get(key)
         if isinstance(value, str) and (unknown := first_unknown(value)):
-            if re.fullmatch(r"\$[A-Za-z_]\w*", unknown):
-                raise self.error(key, f"depends on {unknown}, which is not set; give it with --env {unknown[1:]}=VALUE")
+            if option := option_for(unknown):
+                raise self.error(key, f"depends on {unknown}, which is not set; give it with {option}")
             raise self.error(key, f"depends on {unknown}, which only running gives; add the setting after --")
         return value
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
@@ -17,6 +18,7 @@ from realplan.planner.plan import Plan, view_of
 from realplan.planner.report.blocks import Block, Heading, Paragraph, View
 from realplan.planner.report.headline import headline, with_range
 from realplan.planner.report.overview import details
+from realplan.planner.spec.models import Model
 
 REJECTED_STATUS = 4
 
@@ -56,6 +58,14 @@ class Verdict(View):
         return list(self.version.audit.unknown)
 
     @property
+    def files(self) -> list[str]:
+        """Return the files that were read, from the current folder if they lie in it."""
+        folders = (model.path for _, model in self.reading.job.models if isinstance(model, Model) and model.path)
+        models = (path / "config.json" if path.is_dir() else path for path in folders)
+        files, here = (path.absolute() for path in (*self.reading.notes.files, *models)), Path.cwd()
+        return [*dict.fromkeys(str(file.relative_to(here) if file.is_relative_to(here) else file) for file in files)]
+
+    @property
     def valid(self) -> bool | None:
         """Say whether the framework would start. It is None for a fork, and for a version whose rules are not known."""
         if self.violations:
@@ -86,6 +96,7 @@ class Verdict(View):
             "framework_version": self.dialect.release.name,
             "version_reason": self.version.reason,
             "other_versions": self.disagreements,
+            "files": self.files,
             "valid": self.valid,
             "violations": self.violations,
             "unknown_keys": self.unknown_keys,
@@ -120,6 +131,7 @@ class Verdict(View):
             *self._changes(),
             *_listed("Not modelled", unmodelled),
             *_listed("Assumed", notes.assumptions),
+            *_listed("Files read", self.files),
         ]
         if self.plan:
             view = view_of(self.plan)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
+from realplan.cli.shared import Arguments, AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
 
 
 def diagnose(
@@ -21,6 +21,7 @@ def diagnose(
         Path | None, typer.Option(metavar="SCRIPT", help="A launch script, YAML or .log file with the config.")
     ] = None,
     env: Variables = None,
+    arguments: Arguments = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the correction, as a profile for check and search.")
     ] = None,
@@ -42,6 +43,7 @@ def diagnose(
             config=config,
             settings=settings or (),
             env=variables_of(env),
+            args=arguments or (),
             overrides=overrides or (),
             out=out,
             status=status,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
+from realplan.cli.shared import Arguments, AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
 from realplan.planner.errors import InputError
 
 _FRAMEWORKS = "verl, openrlhf, areal or slime"
@@ -29,6 +29,7 @@ def check(
         str | None, typer.Option(metavar="V", help="As in 0.6, or 0.6+fork.  [default: inferred from the keys]")
     ] = None,
     env: Variables = None,
+    arguments: Arguments = None,
     out: Annotated[Path | None, typer.Option(metavar="PLAN", help="Write the config as a plan.")] = None,
     profile: Annotated[Path | None, typer.Option(metavar="FILE", help="A correction that diagnose saved.")] = None,
     as_json: AsJson = False,
@@ -56,6 +57,7 @@ def check(
             framework=framework,
             framework_version=framework_version,
             variables=variables,
+            arguments=arguments or (),
             overrides=overrides or (),
             profile=profile,
         )

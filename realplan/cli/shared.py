@@ -21,6 +21,9 @@ Overrides = Annotated[
 ]
 ProfilePath = Annotated[Path | None, typer.Option("--profile", help="A profile to use in place of the usual one.")]
 Variables = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable that the script reads.")]
+Arguments = Annotated[
+    list[str] | None, typer.Option("--arg", metavar="VALUE", help="An argument of the script: $1, and then $2.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Launcher = Annotated[str, typer.Option(help="What starts the workers: local, or ray for several nodes.")]
 
@@ -39,7 +42,7 @@ def refuse_own_options(words: list[str], is_launch: bool) -> None:
     ours = (
         ("--set", "--json")
         if is_launch
-        else ("--set", "--json", "--device", "--env", "--framework", "--framework-version", "--out")
+        else ("--set", "--json", "--device", "--env", "--arg", "--framework", "--framework-version", "--out")
     )
     option = next((name for word in words if (name := word.partition("=")[0]) in ours), None)
     # Megatron, srun and docker have a --profile too, but none of theirs names a JSON file.

@@ -6,7 +6,7 @@ from typing import Any
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
-from realplan.planner.frameworks.shell.values import first_unknown, readable
+from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 from realplan.planner.models.catalog import SHAPES, built_in_shape
 from realplan.planner.models.hf_config import shape_on_hub
 
@@ -67,7 +67,7 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
         except ValueError as error:
             raise InputError(f"{origin}: the {role}: {error}; or {way_out}") from None
     unknown = first_unknown(path.rstrip("/").rpartition("/")[2])
-    cause = (
-        f"depends on {unknown} (see --env)" if unknown else "is no folder here, and is named after no built-in model"
-    )
+    cause = "is no folder here, and is named after no built-in model"
+    if unknown:
+        cause = f"depends on {unknown} ({option_for(unknown) or 'which only running gives'})"
     raise InputError(f"{origin}: the {role}, {name}, {cause}; {way_out}")

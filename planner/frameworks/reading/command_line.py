@@ -7,7 +7,7 @@ from typing import Any
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes, Settings, Written
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
-from realplan.planner.frameworks.shell.values import first_unknown, readable
+from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 from realplan.planner.io.documents import parse_yaml
 
 _OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
@@ -40,7 +40,8 @@ def written_in(dialect: Dialect, command: Sequence[str], notes: Notes) -> list[W
             written[-1] = written[-1]._replace(value=word if is_waiting else f"{written[-1].value} {word}")
             is_waiting = False
         elif first_unknown(word) == readable(word) and not readable(word).startswith("$(seq"):
-            notes.assume(f"{readable(word)}, among the settings, is taken to be empty (--env sets a variable).")
+            way_out = option_for(readable(word)) or "add its settings after --"
+            notes.assume(f"{readable(word)}, among the settings, is taken to be empty ({way_out}).")
         elif start is not None and (dialect.syntax == "overrides" or not word.isascii()):
             notes.assume(f"'{readable(word):.80}' is not a setting, and is left out.")
     return written

@@ -2,64 +2,101 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
 from realplan.planner.frameworks.dialects.registry import DIALECTS
-from realplan.planner.frameworks.reading.command_line import flattened, settings_of, written_in
-from realplan.planner.frameworks.shell.script import read_script
-from realplan.planner.frameworks.shell.values import readable
+from realplan.planner.frameworks.reading.command_line import settings_of, written_in
+from realplan.planner.frameworks.reading.config_files import YAML_SUFFIXES, file_settings, named_file
+from realplan.planner.frameworks.reading.unsupported import OPENRLHF_WITHOUT_RAY, refuse_unsupported
+from realplan.planner.frameworks.shell.script import Command, Script, read_script
 from realplan.planner.io.documents import read_document
 from realplan.planner.spec.plan_file import kind_of_file
 
-_YAML_SUFFIXES = (".yaml", ".yml", ".json")
-_MOST_INCLUDES = 8
+# Programs that take a framework's keys, and do not train by PPO or GRPO.
+_OTHER_PROGRAM = re.compile(
+    r"openrlhf[./]cli[./]|^[^=]*\btrain_(sft|dpo|rm)\.py$|sft_trainer|main_generation|main_eval"
+)
+_NOT_LAUNCHERS = ("pkill", "pgrep", "grep", "cp", "cat", "kill")
 
 
 def load_config(
-    path: Path | None, words: Sequence[str], only: Dialect | None, variables: Mapping[str, str], notes: Notes
+    path: Path | None,
+    words: Sequence[str],
+    only: Dialect | None,
+    variables: Mapping[str, str],
+    notes: Notes,
+    arguments: Sequence[str] = (),
 ) -> tuple[Dialect, Config]:
     """Find the framework and its config, as its newest version reads it.
 
-    `words` are a launch command, or else settings that are added to those of the file.
+    `words` are a launch command, or else settings that are added to those of the file. `arguments` are a script's.
     """
-    origin, dialects = str(path or "the command"), [only] if only else list(DIALECTS.values())
-    folders = [Path(), *([path.parent, *path.absolute().parents] if path else [])]
+    origin = str(path or "the command")
     base: Settings = {}
-    commands, stop = [list(words)], None
     added: Sequence[str] = ()
-    if path and path.suffix.lower() in _YAML_SUFFIXES:
-        if "actor_rollout_ref" not in read_document(path) and (kind := kind_of_file(path)):
-            reader = "show" if kind == "plan" else "search"
-            raise InputError(f"{path}: is realplan's own {kind}; 'realplan {reader}' reads it")
-        base = _file_settings(path, notes)
-    elif path:
-        script = read_script(path, variables)
-        commands, added, stop = script.commands, words, script.stop
-        notes.assumptions += script.doubts
-    elif len(words) == 1:
-        commands = [_split(words[0])]
+    if path and path.suffix.lower() not in YAML_SUFFIXES:
+        script, added = _script(path, words, variables, arguments, notes), words
+    elif arguments:
+        raise InputError(f"{origin}: is no script, so it takes no --arg; settings go after --")
+    else:
+        base = _yaml_settings(path, notes) if path else {}
+        command = _split(words[0]) if len(words) == 1 and not path else words
+        script = Script([Command(tuple(command), str(Path.cwd()))])
 
-    # The added settings would make any command look like a launch, such as a `tee` after the real one.
-    launches = [(d, command) for command in commands for d in dialects if _launches(d, command, base)] or [
-        (d, command) for command in commands for d in dialects if _launches(d, [*command, *added], base)
-    ]
-    if not launches and only and len(commands) == 1 and (base or not path):
-        launches = [(only, commands[0])]
+    dialects = [only] if only else list(DIALECTS.values())
+    launches = _launches(script, (), base, dialects)
     if not launches:
-        known = only.title if only else ", ".join(dialect.title for dialect in dialects)
-        cause = "give the script that launches it" if only else "name the framework with --framework"
-        cause = f"{stop}; --env NAME=VALUE sets a variable" if stop else cause
-        raise InputError(f"{origin}: no PPO or GRPO launch of {known} was found; {cause}")
+        lines = [*(" ".join(command.words) for command in script.commands), *map(str, base.values())]
+        refuse_unsupported(origin, lines, [*base, *_keys_in(script)])
+    # The added settings come last, since they would make any command look like a launch, even a `tee` after it.
+    by_file = [] if launches else _launches_by_file(script, (), dialects)
+    launches = launches or by_file or _launches(script, added, base, dialects)
+    if not launches:
+        launches = by_file = _launches_by_file(script, added, dialects)
+    if not launches and only and (base or not path):
+        launches = [(only, script.commands[0])]
+    if not launches:
+        # A command may be put together in a way that is not followed, such as by `read`.
+        refuse_unsupported(origin, script.lines)
+        raise _no_launch(origin, script, only)
     if len(launches) > 1:
         notes.assume(f"Of the {len(launches)} launches in {origin}, the last is checked.")
-    dialect, command = launches[-1]
-    written = written_in(dialect, [*command, *added], notes)
-    in_files = _named_file(base | {each.key: each.value for each in written}, folders, origin, notes) | base
-    return dialect, dialect.config(origin, in_files, variables, written)
+    dialect, launch = launches[-1]
+    written = written_in(dialect, [*launch.words, *added], notes)
+    in_files = named_file(base | {each.key: each.value for each in written}, launch, origin, notes) | base
+    config = dialect.config(origin, in_files, variables, written)
+    if by_file and not _has_signature(dialect, config.given):
+        refuse_unsupported(origin, keys=in_files)
+        if not only:
+            raise _no_launch(origin, script, only)
+    return dialect, config
+
+
+def _script(
+    path: Path, settings: Sequence[str], variables: Mapping[str, str], arguments: Sequence[str], notes: Notes
+) -> Script:
+    script = read_script(path, variables, arguments)
+    notes.files += script.files
+    for doubt in script.doubts:
+        notes.assume(doubt)
+    if arguments and not script.reads_arguments:
+        notes.assume(f"{path} reads no arguments, so --arg changes nothing. Settings go after --.")
+    if script.reads_arguments and settings and not re.match(r"[-~]|.*=", settings[0]):
+        raise InputError(
+            f"{path}: '{settings[0]:.60}' is not a setting; give each of the script's arguments with --arg"
+        )
+    return script
+
+
+def _yaml_settings(path: Path, notes: Notes) -> Settings:
+    if "actor_rollout_ref" not in read_document(path) and (kind := kind_of_file(path)):
+        reader = "show" if kind == "plan" else "search"
+        raise InputError(f"{path}: is realplan's own {kind}; 'realplan {reader}' reads it")
+    return file_settings(path, notes)
 
 
 def _split(command: str) -> list[str]:
@@ -69,59 +106,52 @@ def _split(command: str) -> list[str]:
         raise InputError(f"the command: cannot be split into words ({error})") from None
 
 
-def _launches(dialect: Dialect, command: list[str], base: Settings) -> bool:
-    """Say whether a command launches this framework, by a key or a program that only it has."""
-    if command and Path(command[0]).name in ("pkill", "pgrep", "grep", "cp", "cat", "kill"):
+def _launches(
+    script: Script, added: Sequence[str], base: Settings, dialects: Sequence[Dialect]
+) -> list[tuple[Dialect, Command]]:
+    """Return the commands that launch a framework, by a key or a program that only it has."""
+    return [(d, each) for each in script.commands for d in dialects if _is_launch(d, [*each.words, *added], base)]
+
+
+def _launches_by_file(
+    script: Script, added: Sequence[str], dialects: Sequence[Dialect]
+) -> list[tuple[Dialect, Command]]:
+    """Return the commands that have a `--config` file. AReaL's have no other sign, but many programs have that one."""
+    return [
+        (dialect, command)
+        for command in script.commands
+        for dialect in dialects
+        if dialect.name == "areal"
+        and str(settings_of(dialect, [*command.words, *added], Notes()).get("config")).endswith(YAML_SUFFIXES)
+    ]
+
+
+def _is_launch(dialect: Dialect, words: Sequence[str], base: Settings) -> bool:
+    if words and Path(words[0]).name in _NOT_LAUNCHERS:
         return False
-    settings = base | settings_of(dialect, command, Notes())
-    if dialect.name == "areal" and str(settings.get("config")).endswith(_YAML_SUFFIXES):
-        return True
-    has_program = PROGRAM in settings and dialect.name != "slime"
-    other_program = any(re.search(r"openrlhf\.cli\.|sft_trainer|main_generation|main_eval", word) for word in command)
-    has_key = any(re.fullmatch(dialect.signature, key) for key in settings)
-    return (has_program or has_key) and (not other_program or (has_program and dialect.name == "openrlhf"))
+    settings = base | settings_of(dialect, words, Notes())
+    has_program = bool(re.fullmatch(dialect.program, str(settings.get(PROGRAM)))) and dialect.name != "slime"
+    if dialect.name == "openrlhf":
+        if has_program:
+            return True
+        if re.search(OPENRLHF_WITHOUT_RAY.command, " ".join([*words, *map(str, base.values())])):
+            return False
+    return (has_program or _has_signature(dialect, settings)) and not any(map(_OTHER_PROGRAM.search, words))
 
 
-def _file_settings(path: Path, notes: Notes, depth: int = 0) -> Settings:
-    """Return a file's settings, with the files of its Hydra `defaults` list that lie beside it.
-
-    The framework's own are its defaults.
-    """
-    if depth > _MOST_INCLUDES:
-        raise InputError(f"{path}: defaults: the files include each other")
-    document, settings = read_document(path), {}
-    if document.pop("_wandb", None):
-        # W&B saves a run's config with each section under a `value`.
-        document = {key: item.get("value") for key, item in document.items() if isinstance(item, dict)}
-    listed = document.pop("defaults", None)
-    if not isinstance(listed, list):
-        listed = []
-    for item in listed:
-        for group, name in item.items() if isinstance(item, dict) else [("", item)]:
-            file = path.parent / f"{str(name).removesuffix('.yaml')}.yaml"
-            if "model_engine" in str(group):
-                settings["model_engine"] = name
-            elif not group and file != path and file.is_file():
-                settings |= _file_settings(file, notes, depth + 1)
-            elif not group and re.fullmatch(r"/?ppo_\w*trainer", str(name)):
-                settings["config-name"] = name
-            elif name != "_self_":
-                notes.assume(f"{path}: '{name}' of its defaults list is taken to change no default.")
-    # verl's files list older keys, empty, beside the keys that replace them.
-    return settings | {k: v for k, v in flattened(document) if v is not None or not k.startswith("reward_model.")}
+def _has_signature(dialect: Dialect, settings: Settings) -> bool:
+    return any(re.fullmatch(dialect.signature, key) for key in settings)
 
 
-def _named_file(given: Settings, folders: list[Path], origin: str, notes: Notes) -> Settings:
-    """Read the YAML file that a command names: AReaL's `--config`, or Hydra's `--config-name`."""
-    name = given.get("config") or given.get("config-name")
-    if not isinstance(name, str):
-        return {}
-    relative = Path(str(given.get("config-path", "")), name if name.endswith(_YAML_SUFFIXES) else f"{name}.yaml")
-    if re.fullmatch(r"/?(_generated_)?ppo_\w*trainer(\.yaml)?", name) and not relative.is_file():
-        return {}
-    if file := next((folder / relative for folder in folders if (folder / relative).is_file()), None):
-        return _file_settings(file, notes)
-    if "config" in given:
-        raise InputError(f"{origin}: --config {readable(name)}: no such file; check from the folder that it runs in")
-    notes.unmodelled[f"whatever {readable(str(relative))} sets, because that file is not here"] = "memory"
-    return {}
+def _keys_in(script: Script) -> Iterator[str]:
+    for command in script.commands:
+        yield from (word.lstrip("+-").partition("=")[0] for word in command.words if re.match(r"--|.*=", word))
+
+
+def _no_launch(origin: str, script: Script, only: Dialect | None) -> InputError:
+    known = only.title if only else ", ".join(dialect.title for dialect in DIALECTS.values())
+    cause = "give the script that launches it" if only else "if it is one of them, name it with --framework"
+    if script.stop:
+        argument = "--arg VALUE gives the script an argument, and " * script.reads_arguments
+        cause = f"{script.stop}; {argument}--env NAME=VALUE sets a variable"
+    return InputError(f"{origin}: no PPO or GRPO launch of {known} was found; {cause}")

@@ -1,14 +1,13 @@
 """Follows a script's branches, loops and functions, and collects its commands in place of running them."""
 
 import fnmatch
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from tree_sitter import Node
 
@@ -16,35 +15,50 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.shell.arrays import Array
 from realplan.planner.frameworks.shell.assignments import Assignments
 from realplan.planner.frameworks.shell.syntax import parse, source_of, statements_among, text_of
-from realplan.planner.frameworks.shell.values import counted, first_unknown, holds, output_of, readable
-from realplan.planner.frameworks.shell.words import LimitError, Words
+from realplan.planner.frameworks.shell.values import counted, first_unknown, holds, output_of, readable, resolved
+from realplan.planner.frameworks.shell.words import LimitError, Words, changed_in
 from realplan.planner.io.files import read_text
 
 MAX_SCRIPT_MIB = 1
 MAX_STATEMENTS = 50_000
-# A loop that waits for something is left after this many turns.
-MAX_TURNS = 256
+# A loop with a condition is left after this many turns, with a remark.
+MAX_TURNS = 1024
 
 _SHELLS = ("bash", "sh", "zsh")
 _CLAUSES = ("elif_clause", "else_clause")
 _EXPRESSIONS = ("binary_expression", "unary_expression", "parenthesized_expression")
+_ARGUMENT = re.compile(r"\$\{?[1-9@*#](?![A-Za-z_]\w*[\[}])|\bgetopts\b")
 _HARMLESS = ("set", "cd", "true", ":", "trap", "ulimit", "mkdir", "sleep", "wait")
+
+
+class Command(NamedTuple):
+    words: tuple[str, ...]
+    # The folder that it runs in.
+    folder: str
 
 
 @dataclass
 class Script:
-    """Holds what a script would launch.
+    """Holds what a script would launch, each command once.
 
     `doubts` are what had to be guessed, and `stop` says where the script gave up, if it did.
+    `lines` are those of all its `files`, without comments.
     """
 
-    commands: list[list[str]] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     stop: str | None = None
+    files: list[Path] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+
+    @property
+    def reads_arguments(self) -> bool:
+        return any(map(_ARGUMENT.search, self.lines))
 
 
-def read_script(path: Path, variables: Mapping[str, str]) -> Script:
-    reader = _Reader(path, variables)
+def read_script(path: Path, variables: Mapping[str, str], arguments: Sequence[str] = ()) -> Script:
+    """Follow a script as if it were started from the current folder."""
+    reader = _Reader(path, variables, arguments)
     try:
         reader.run_file(path)
     except _JumpError as jump:
@@ -53,7 +67,10 @@ def read_script(path: Path, variables: Mapping[str, str]) -> Script:
         raise InputError(f"{path}: cannot be followed, because {error}") from None
     except RecursionError:
         raise InputError(f"{path}: cannot be followed, because it is nested too deeply or calls itself") from None
-    return reader.script
+    script = reader.script
+    # A command that is repeated counts where it ran last.
+    commands = [*dict.fromkeys(reversed(script.commands))][::-1]
+    return replace(script, commands=commands, doubts=[*dict.fromkeys(script.doubts)])
 
 
 class _JumpError(Exception):
@@ -80,15 +97,30 @@ def _is_tested(command: Node) -> bool:
     return parent is not None and parent.type in ("list", "if_statement", "negated_command")
 
 
+def _assigned_in(node: Node) -> Iterator[str]:
+    if node.type == "variable_assignment":
+        yield text_of(node.children[0])
+    elif node.children and node.children[0].type == "((":
+        yield from changed_in(source_of(node))
+    for child in node.named_children:
+        yield from _assigned_in(child)
+
+
+def _may_be_many(item: str) -> bool:
+    """Say whether an item of a loop's list stands for a list that is not expanded, as `$(ls)` and `{1..8}` do."""
+    return first_unknown(item) == readable(item) or bool(re.search(r"\*|\{.*(\.\.|,).*\}", readable(item)))
+
+
 class _Reader:
     """Walks a script as bash would. Each method that runs something returns whether it succeeds."""
 
-    def __init__(self, path: Path, variables: Mapping[str, str]) -> None:
-        given = {**variables, "0": str(path.absolute())}
+    def __init__(self, path: Path, variables: Mapping[str, str], arguments: Sequence[str]) -> None:
+        self._path, self._folder = path, str(Path.cwd())
+        given = {"PWD": self._folder, **variables, "0": str(path.absolute())}
         self.words = Words(self._capture, {name: Array.of([value]) for name, value in given.items()})
+        self.words.assign("@", list(arguments))
         self.script = Script()
         self.said = ""
-        self._path, self._folder = path, str(path.absolute().parent)
         self._functions: dict[str, Node] = {}
         self._assignments = Assignments(self.words, self._where, self.script.doubts)
         self._guesses: list[str] = []
@@ -97,10 +129,14 @@ class _Reader:
         self._failure_status, self._capture_succeeded = "1", True
 
     def run_file(self, path: Path) -> bool:
+        text = read_text(path, MAX_SCRIPT_MIB)
+        if path not in self.script.files:
+            self.script.files.append(path)
+            self.script.lines += [line for line in text.splitlines() if not line.lstrip().startswith("#")]
         outer, self._path = self._path, path
         self.words.assign("BASH_SOURCE", [str(path.absolute())])
         try:
-            return self._until("return", lambda: self._run_text(read_text(path, MAX_SCRIPT_MIB)))
+            return self._until("return", partial(self._run_text, text))
         finally:
             self._path = outer
 
@@ -111,7 +147,7 @@ class _Reader:
             self._guesses = []
             succeeded = self._run(statement)
             if self.words.variables != before:
-                self.script.doubts += [guess for guess in self._guesses if guess not in self.script.doubts]
+                self.script.doubts += self._guesses
         return succeeded
 
     def _run_all(self, nodes: Sequence[Node]) -> bool:
@@ -232,28 +268,55 @@ class _Reader:
         return True
 
     def _loop(self, node: Node) -> bool:
-        succeeded = True
-        for _ in islice(self._turns(node), MAX_TURNS):
+        """Run a loop. One that cannot be followed to its end gets a remark, and leaves no number that it sets."""
+        succeeded, before = True, dict(self.words.variables)
+        turns = self._items(node) if node.type == "for_statement" else self._turns(node)
+        for is_counted in turns:
+            if not is_counted:
+                self._forget_numbers(node, before)
+                break
             succeeded = self._until("continue", partial(self._run_all, node.children_by_field_name("body")))
         return succeeded
 
-    def _turns(self, node: Node) -> Iterator[None]:
-        fields = node.children_by_field_name
-        if node.type == "for_statement":
-            for item in self.words.split(fields("value")) if fields("value") else self.words.array("@").values:
-                self.words.assign(text_of(fields("variable")[0]), [item])
-                yield
-        elif node.type == "while_statement":
-            while self._condition(fields("condition")) == (node.children[0].type == "while"):
-                yield
-        else:
-            changes = fields("initializer")
-            while True:
-                results = [self.words.arithmetic(each) for each in (*changes, *fields("condition"))]
-                if results[-1:] != ["1"]:
-                    return
-                changes = fields("update")
-                yield
+    def _items(self, loop: Node) -> Iterator[bool]:
+        """Yield True for each turn of a loop over a list, and then False if bash would have made other turns."""
+        listed = loop.children_by_field_name("value")
+        items = self.words.split(listed) if listed else self.words.array("@").values
+        for item in items:
+            self.words.assign(text_of(loop.children_by_field_name("variable")[0]), [item])
+            yield True
+        if any(map(_may_be_many, items)):
+            yield False
+
+    def _turns(self, loop: Node) -> Iterator[bool]:
+        """Yield True for each turn of a loop with a condition, and then False unless it is known to end there."""
+        fields, last = loop.children_by_field_name, None
+        for turn in range(MAX_TURNS):
+            guesses = len(self._guesses)
+            if loop.type == "while_statement":
+                goes_on = self._condition(fields("condition")) == (loop.children[0].type == "while")
+            else:
+                for change in fields("update" if turn else "initializer"):
+                    self.words.arithmetic(change)
+                goes_on = all(map(self._is_not_zero, fields("condition")))
+            if not goes_on and len(self._guesses) == guesses:
+                return
+            # After a turn that changed nothing, every turn is the same.
+            if not goes_on or self.words.variables == last:
+                break
+            last = dict(self.words.variables)
+            yield True
+        yield False
+
+    def _forget_numbers(self, loop: Node, before: Mapping[str, Array]) -> None:
+        where = self._where(loop)
+        self.script.doubts.append(
+            f"The loop at {where} is not followed to its end, so the numbers it sets are unknown."
+        )
+        changed = (name for name, value in self.words.variables.items() if before.get(name) != value)
+        for name in {*changed, *_assigned_in(loop)} - {"@"}:
+            if re.fullmatch(r"-?[\d.]+", " ".join(self.words.array(name).values)):
+                self.words.assign(name, [output_of(f"the loop at line {loop.start_point[0] + 1}")])
 
     def _in_subshell(self, run: Callable[[], bool]) -> bool:
         saved = dict(self.words.variables), self._folder, self._guesses
@@ -309,7 +372,12 @@ class _Reader:
             count = int(arguments[0][:9]) if arguments and arguments[0].isdecimal() else 1
             self.words.assign("@", self.words.array("@").values[count:])
         elif name == "cd" and arguments:
-            self._folder = os.path.normpath(Path(self._folder, arguments[-1]))
+            self._folder = resolved(self._folder, arguments[-1])
+            self.words.assign("PWD", [self._folder])
+        elif name == "getopts":
+            if self.words.array("@").values:
+                raise InputError(f"{self._where(node)}: getopts is not followed; give settings after --, not --arg")
+            return False
         elif (printed := self._prints(name, [word for word in arguments if word != "--"])) is not None:
             self.said = readable(printed)[:200]
             if self._printed is not None:
@@ -335,7 +403,7 @@ class _Reader:
             case ["basename", path]:
                 return Path(path).name
             case ["realpath", path] | ["readlink", "-f", path]:
-                return path
+                return resolved(self._folder, path)
             case ["seq", *bounds]:
                 return counted(bounds)
         return None
@@ -345,7 +413,7 @@ class _Reader:
 
         A program is taken to succeed, but to fail where the script is only probing for something.
         """
-        self.script.commands.append(words)
+        self.script.commands.append(Command(tuple(words), self._folder))
         shell = next((index for index, word in enumerate(words[:-1]) if Path(word).name in _SHELLS), None)
         if shell is not None:
             self._in_subshell(partial(self._nested_shell, node, *words[shell + 1 :]))
@@ -358,12 +426,14 @@ class _Reader:
         with self._assignments.scope(node, list(rest)):
             if re.fullmatch(r"-\w*c", first) and rest:
                 return self._run_text(rest[0])
+            self.words.assign("0", [resolved(self._folder, first)])
             return not first.endswith(".sh") or self._follow(first)
 
     def _follow(self, file: str) -> bool:
-        for folder in (Path(self._folder), Path()):
+        """Read a script where bash would find it, or else beside the one that names it."""
+        for folder in (self._folder, str(self._path.absolute().parent)):
             with suppress(OSError, ValueError):
-                if (folder / file).is_file():
-                    return self.run_file(folder / file)
+                if (found := Path(resolved(folder, file))).is_file():
+                    return self.run_file(found)
         self.script.doubts.append(f"{readable(file)} is not here, and is taken to set nothing that matters.")
         return True

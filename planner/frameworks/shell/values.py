@@ -3,6 +3,7 @@
 import ast
 import fnmatch
 import operator
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,6 +46,18 @@ def first_unknown(text: str) -> str | None:
 
 def readable(text: str) -> str:
     return _UNKNOWN.sub(r"\1", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def option_for(unknown: str) -> str | None:
+    """Return the option that gives an unset variable or argument. None gives a program's output."""
+    if re.fullmatch(r"\$\d+", unknown):
+        return "--arg VALUE" if unknown == "$1" else "--arg VALUE, once for each argument"
+    return f"--env {unknown[1:]}=VALUE" if re.fullmatch(r"\$[A-Za-z_]\w*", unknown) else None
+
+
+def resolved(folder: str, path: str) -> str:
+    """Return a path as seen from a folder. One that begins with something unknown is taken to be absolute."""
+    return path if _UNKNOWN.match(path) or path.startswith("~") else os.path.normpath(os.path.join(folder, path))  # noqa: PTH118
 
 
 def counted(bounds: Sequence[str]) -> str | None:

@@ -99,7 +99,7 @@ class Words:
         """
         if first_unknown(text):
             return calculate(text, self.scalar)
-        if changed := ["".join(names) for names in _CHANGED.findall(text)]:
+        if changed := changed_in(text):
             unknown = output_of(f"$(({text}))")
             self.variables |= {name: self.array(name).changed(unknown, unknown) for name in changed}
             return unknown
@@ -194,6 +194,11 @@ class Words:
     def index_in(self, subscript: Node) -> str:
         """Return what stands between the brackets of `name[...]`."""
         return self.joined(subscript).partition("[")[2].removesuffix("]")
+
+
+def changed_in(expression: str) -> list[str]:
+    """Return the variables that an arithmetic expression changes."""
+    return ["".join(names) for names in _CHANGED.findall(expression)]
 
 
 def _sliced(items: list[str], extent: str) -> list[str]:

@@ -248,7 +248,7 @@ def test_state_of_another_size_than_is_priced_is_named(checked, name, words, key
 def test_added_settings_go_to_the_launch_and_not_to_a_command_after_it(checked, tmp_path):
     (tmp_path / "logged.sh").write_text(FILES["verl.sh"].rstrip() + " 2>&1 | tee run.log\n")
     logged, plain = (checked(name, f"{A}.rollout.n=2").to_dict() for name in ("logged.sh", "verl.sh"))
-    assert logged == plain
+    assert logged | {"files": plain["files"]} == plain
 
 
 def test_a_quote_in_a_value_is_escaped_for_hydra(checked):

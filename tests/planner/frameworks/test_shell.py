@@ -47,7 +47,7 @@ SCRIPTS = [
 def launch_of(tmp_path, text, **variables):
     (tmp_path / "run.sh").write_text(text)
     script = read_script(tmp_path / "run.sh", variables)
-    return next(command[1:] for command in script.commands if command[0] == "launch")
+    return next(list(words[1:]) for words, _ in script.commands if words[0] == "launch")
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash to compare with")
@@ -101,7 +101,7 @@ def test_sourced_files_and_nested_shells_are_followed(tmp_path):
 def test_a_probe_is_taken_to_fail_and_is_reported(tmp_path, text):
     (tmp_path / "run.sh").write_text(f"{text}\nlaunch $D\n")
     script = read_script(tmp_path / "run.sh", {})
-    assert script.commands[-1] == ["launch", "gpu"]
+    assert script.commands[-1].words == ("launch", "gpu")
     assert "import npu" in script.doubts[0]
 
 
@@ -111,7 +111,7 @@ def test_a_probe_is_taken_to_fail_and_is_reported(tmp_path, text):
         "f() { f; }; f",
         "source run.sh",
         "a=x; while true; do a=$a$a; done",
-        "while true; do while true; do while true; do :; done; done; done",
+        "for ((i = 0; i < 999; i++)); do for ((j = 0; j < 999; j++)); do :; done; done",
     ],
 )
 def test_a_script_without_end_is_refused(tmp_path, text):
