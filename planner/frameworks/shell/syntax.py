@@ -8,6 +8,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 _HIDDEN = re.compile(r"\$\{_arithmetic_((?:[0-9a-f]{2})+)\}")
+_VARIABLE = re.compile(rb"\$([A-Za-z_]\w*|\d)")
 _ARITHMETIC = re.compile(r"(?<!\\)\$(?=(\(\(.{0,400}))")
 
 
@@ -16,7 +17,20 @@ def parse(text: str) -> Node:
     text = re.sub(r"\x1b\[[\d;]*m", "", text).replace("\N{NO-BREAK SPACE}", " ") + "\n"
     # The grammar continues a line across an empty one or a comment.
     text = re.sub(r"\\(?=\n[ \t]*(\n|#|\Z))", "", text)
-    return Parser(Language(tree_sitter_bash.language())).parse(_hiding_arithmetic(text).encode()).root_node
+    parser, source = Parser(Language(tree_sitter_bash.language())), _hiding_arithmetic(text).encode()
+    root = parser.parse(source).root_node
+    dollars = {match.start(): _dollar_at(root, match.start()) for match in _VARIABLE.finditer(source)}
+    if all(dollar.parent and dollar.parent.type == "simple_expansion" for dollar in filter(None, dollars.values())):
+        return root
+    # The grammar ends the word `$A/$B/c` at its second dollar sign, and reads `${A}/${B}/c` rightly.
+    braced = _VARIABLE.sub(lambda match: b"${%b}" % match[1] if dollars[match.start()] else match[0], source)
+    return parser.parse(braced).root_node
+
+
+def _dollar_at(root: Node, offset: int) -> Node | None:
+    """Return the dollar sign at an offset, unless it is quoted, escaped or in a comment."""
+    node = root.descendant_for_byte_range(offset, offset + 1)
+    return node if node and node.type == "$" else None
 
 
 def _hiding_arithmetic(text: str) -> str:

@@ -41,6 +41,7 @@ SCRIPTS = [
     'a=(1 2 3); i=1; set -- p q r; launch $((a[i] + 1)) $((i++)) $((++i)) "${a[@]:1}" "${@:2:1}" ${a[@]+"${a[@]}"}',
     "declare -A m=([x]=1); [[ -v m[y] ]] || a=1; [[ -v m[x] && -v GIVEN ]] && b=2; [ -v NONE ] || launch $a $b",
     "f() { echo 4; }; if v=$(false); then k=1; elif v=$(f); then k=2; fi; launch $k $v",
+    'a=x; b=y; set -- 4; p=$a/$b/c; launch $a.k=$1 $a/$b/$1 $a-$b-$a-$b-z "$a".k=$1 $p \'$a/$b/c\' \\$a "$a/$b/c $" z',
 ]
 
 
