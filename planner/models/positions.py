@@ -60,7 +60,7 @@ def positions_of_config(config: Mapping[str, Any]) -> Positions | None:
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     if not isinstance(scaling, Mapping) or str(config.get("model_type")).startswith("gemma3"):
         return Positions(count, count)
-    kind, factor = scaling.get("rope_type") or scaling.get("type"), scaling.get("factor")
+    kind, factor = scaling.get("rope_type") or scaling.get("type"), scaling.get("factor", 0)
     unscaled = scaling.get("original_max_position_embeddings", count) if kind == "yarn" else count
     if kind in _SCALED_ALREADY or not all(isinstance(n, int | float) and 0 < n < 2**31 for n in (factor, unscaled)):
         return Positions(count, count)
