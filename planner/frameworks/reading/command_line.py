@@ -10,7 +10,8 @@ from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
 from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 from realplan.planner.io.documents import parse_yaml
 
-_OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
+_OVERRIDE = re.compile(r"(\+{0,2})([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
+_DELETION = re.compile(r"~([A-Za-z_][\w.@-]*)(?:=.*)?", re.DOTALL)
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -32,6 +33,9 @@ def written_in(dialect: Dialect, command: Sequence[str], notes: Notes) -> list[W
         elif dialect.syntax == "overrides" and (override := _OVERRIDE.fullmatch(word)):
             prefix, key, text = override.groups()
             written += [Written(name, value, prefix, word) for name, value in _override(key, text)]
+            is_waiting = False
+        elif dialect.syntax == "overrides" and (deletion := _DELETION.fullmatch(word)):
+            written.append(Written(deletion[1], None, "~", word))
             is_waiting = False
         elif word in ("-cn", "-cp"):
             written.append(Written("config-name" if word == "-cn" else "config-path", True, "--"))
