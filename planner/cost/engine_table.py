@@ -44,7 +44,7 @@ FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
     ),
     # Logits are cast to fp32 and kept through the backward pass, which makes a gradient in each precision.
     "openrlhf": FrameworkRow(2, 2, 12, LogitMemory(6, 10)),
-    # FSDP stores bf16 weights, and so Adam's moments are bf16 too. Log-probabilities keep an fp32 softmax.
+    # Without `fp32_state`, FSDP's weights are bf16, and so are Adam's moments. Log-probabilities keep an fp32 softmax.
     "areal": FrameworkRow(2, 2, 4, LogitMemory(6, 8)),
     # It trains with Megatron alone, so these only price a plan that `export` refuses.
     "slime": FrameworkRow(4, 4, 8, LogitMemory(6, 6)),
@@ -56,6 +56,8 @@ def engine_models(job: Job) -> dict[Engine, EngineModel]:
     if not (framework := job.framework):
         return {"megatron": native_engine(job), "fsdp": _fsdp(job), "vllm": _vllm(job), "sglang": _sglang(job)}
     row = FRAMEWORKS[framework.name]
+    if framework.fp32_state:
+        row = row._replace(weight_bytes=4, gradient_bytes=4, optimizer_bytes=8)
     engines: dict[Engine, EngineModel] = {
         "megatron": replace(
             _megatron(job), logits=row.megatron_logits, expert_cut="stated", expert_tp=framework.expert_tp

@@ -19,6 +19,8 @@ class Framework(Section):
     chunked_logits: bool = False
     host_optimizer: bool = False
     zero_stage: Annotated[Integer, Field(ge=0, le=3)] = 3
+    # FSDP keeps weights, gradients and Adam's moments in fp32, whatever the framework's usual precision is.
+    fp32_state: bool = False
     shard_devices: Count | None = None
     expert_tp: Count | None = None
     padded_micro_batches: bool = False
