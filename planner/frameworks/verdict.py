@@ -147,7 +147,7 @@ class Verdict(View):
         elif not self.dialect.release.is_supported:
             yield Paragraph(f"This looks like {title}, whose defaults are known but not its rules.", "alarm")
         else:
-            yield Paragraph(f"Valid for {title}{', which ignores those keys' * bool(self.unknown_keys)}.")
+            yield Paragraph(f"Valid for {title}{f', {self.dialect.proviso}' * bool(self.unknown_keys)}.")
         yield from (Paragraph(f" - {violation}") for violation in self.violations)
         if len(self.dialect.releases) > 1:
             yield Paragraph(f"That version is taken because {self.version.reason}.{self._way_to_another}")

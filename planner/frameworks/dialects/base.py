@@ -57,6 +57,8 @@ class Dialect(ABC):
     # The flags that are read and take several values.
     list_flags: ClassVar[tuple[str, ...]] = ()
     unmodelled: ClassVar[Mapping[str, tuple[str, Effect]]]
+    # How "Valid for this version" goes on, where there are unknown keys that it does not refuse.
+    proviso: ClassVar[str] = "which ignores those keys"
     # What a search may use. A served role has tensor parallelism of its own, and shares no layout with a trainer.
     training_engines: ClassVar[tuple[Engine, ...]]
     rollout_engines: ClassVar[tuple[Engine, ...]]

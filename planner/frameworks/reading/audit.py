@@ -73,7 +73,7 @@ class Audit:
         """Say how to mend a key that belongs to another variant of this version, or that is a slip."""
         if self.dialect.schema().get(key):
             return self.dialect.advice_on_variant(key, self.config)
-        if not self._versions_with(key) and (nearest := _nearest(key, self._schema)):
+        if not self._versions_with(key) and (nearest := nearest_key(key, self._schema)):
             return f"did you mean {self._name(nearest)}?"
         return None
 
@@ -83,7 +83,7 @@ class Audit:
                 yield f"{self._name(name)} takes {expected}, not '{readable(str(value)):.60}'"
 
 
-def _nearest(key: str, schema: Schema) -> str | None:
+def nearest_key(key: str, schema: Schema) -> str | None:
     """Return the known key from which this one differs by a slip in one of its parts."""
     parts, likeness = key.split("."), {}
     for known in (known for known in schema.keys if abs(len(known) - len(key)) <= 2):
