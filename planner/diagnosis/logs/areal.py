@@ -16,8 +16,10 @@ from realplan.planner.diagnosis.logs.history import LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.scanning import Hit
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.areal.keys import has_section
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.reading.command_line import flattened
+from realplan.planner.frameworks.reading.versions import version_of
 from realplan.planner.io.documents import parse_yaml
 
 _TIMERS, _LENGTHS, _HEADER, _YAML = "timeperf/", "_len/", " Train step ", "experiment_name: "
@@ -86,10 +88,11 @@ class ArealLog(LogReader):
     def implied(self, config: Config, stages_s: Mapping[str, float], notes: Notes) -> Settings:
         notes.assume("AReaL does not time a whole step, so it is taken as the sum of the timers.")
         settings: Settings = {}
-        if config.is_on("allocation_mode") and config.text("actor.backend").isalpha():
-            # Until `backend` took over the degrees, it was a name that had no effect.
-            settings["actor.backend"] = None
-        needed = sum(pool.devices for pool in self.dialect.pools(config.changed(settings), Notes()))
+        if "actor.optimizer_dtype" not in version_of(self.dialect, config).config.defaults:
+            # The versions without this key kept FSDP's state in bf16.
+            models = (name for name in ("actor", "critic", "ref") if has_section(config, name))
+            settings |= {f"{name}.optimizer_dtype": "bfloat16" for name in models}
+        needed = sum(pool.devices for pool in self.dialect.pools(config, Notes()))
         nodes, each = config.count("cluster.n_nodes"), config.count("cluster.n_gpus_per_node")
         if needed > nodes * each:
             notes.unmodelled[f"roles that share a GPU (they ask for {needed}, and the cluster has {nodes * each})"] = (

@@ -3,7 +3,7 @@
 A = "actor_rollout_ref"
 
 AREAL_TOO_FEW = """
-allocation_mode: sglang.d4p1t1+d4p1t1
+allocation_mode: sglang:d4p1t1+d4p1t1
 cluster: {n_nodes: 1, n_gpus_per_node: 4}
 gconfig: {n_samples: 4, max_new_tokens: 1024}
 actor:

@@ -66,7 +66,10 @@ class Areal(Dialect):
     def job(self, config: Config, notes: Notes) -> Document:
         if self.release.is_supported:
             notes.violations += wrong_arguments(config)
-        return read_job(Allocation(self.release, config), notes)
+        allocation = Allocation(self.release, config)
+        document = read_job(allocation, notes)
+        note_unmodelled(allocation, notes)
+        return document
 
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
         return Allocation(self.release, config).pools(notes)
@@ -74,9 +77,7 @@ class Areal(Dialect):
     def calls(self, config: Config, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
         allocation = Allocation(self.release, config)
         notes.violations += broken_rules(allocation, job)
-        calls = read_calls(allocation, job, meshes, notes)
-        note_unmodelled(allocation, job, notes)
-        return calls
+        return read_calls(allocation, job, meshes, notes)
 
     def experiment(self, job: Job) -> Settings:
         return self._known(experiment_settings(job))

@@ -18,7 +18,7 @@ MODE = "allocation_mode"
 
 @dataclass(frozen=True)
 class Allocation:
-    """Holds how one release places a config's roles. A config in another release's style is read too, and `faults` says so."""
+    """Holds how one release places a config's roles. Another release's style is read too, and is among `faults`."""
 
     release: ArealRelease
     config: Config

@@ -29,9 +29,9 @@ def wrong_arguments(config: Config) -> Iterator[str]:
     yield from _of_the_importance_weights(config)
     yield from _of_the_rollout(config)
     yield from _below(config, "total_train_epochs", 1)
-    if has_section(config, "teacher") and (kind := config.text("teacher.engine_type")):
-        if not has_section(config, f"teacher.{kind}"):
-            yield f"teacher.engine_type {kind} needs the section teacher.{kind}"
+    kind = config.text("teacher.engine_type")
+    if kind and has_section(config, "teacher") and not has_section(config, f"teacher.{kind}"):
+        yield f"teacher.engine_type {kind} needs the section teacher.{kind}"
 
 
 def _of_a_model(config: Config, name: str) -> Iterator[str]:

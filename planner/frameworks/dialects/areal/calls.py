@@ -7,6 +7,7 @@ from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.areal.allocation import Allocation
 from realplan.planner.frameworks.dialects.areal.backends import Backend
 from realplan.planner.frameworks.dialects.areal.keys import CONTEXTS, FRACTIONS, SECTIONS, attention_replicas
+from realplan.planner.frameworks.dialects.areal.unmodelled import note_smaller_rollout
 from realplan.planner.frameworks.dialects.base import Meshes
 from realplan.planner.frameworks.dialects.helpers import entry, parts
 from realplan.planner.frameworks.dialects.rollout import GENERATE, Context, rollout_entry
@@ -41,7 +42,9 @@ def _rollout(config: Config, job: Job, backend: Backend, mesh: range, notes: Not
     tp, ep = _sglang_degrees(config, job, backend.t, notes) if backend.engine == "sglang" else (backend.t, None)
     layout = CallEntry.model_validate({"devices": mesh, "tp": tp, "pp": backend.p, "ep": ep, "engine": backend.engine})
     context = Context(CONTEXTS[backend.engine], "positions", refuses="context")
-    return rollout_entry(config, job, notes, FRACTIONS[backend.engine], layout, context=context)
+    generate = rollout_entry(config, job, notes, FRACTIONS[backend.engine], layout, context=context)
+    note_smaller_rollout(config, backend.engine, notes)
+    return generate
 
 
 def _sglang_degrees(config: Config, job: Job, server: int, notes: Notes) -> tuple[int, int]:
@@ -93,4 +96,10 @@ def _budget(config: Config, job: Job, name: str, backend: Backend, notes: Notes)
             f"No sequence exceeds {key} {tokens}, although the caps allow {job.lengths.longest:,} tokens. "
             "AReaL stops at the first that does."
         )
+    if config.flag(f"{name}.pad_to_maximum"):
+        # Memory is priced for a whole budget, unless a replica's share is less.
+        sequences = job.batch.samples / job.batch.minibatches / backend.d
+        share = sequences * (job.lengths.prompt.mean + job.lengths.response.mean)
+        padding = f"micro-batches that are padded to their budget ({name}.pad_to_maximum)"
+        notes.unmodelled[padding] = "time" if share >= tokens else "more memory"
     return helpers.token_budget(job, tokens)

@@ -21,11 +21,9 @@ _APPROXIMATIONS = ("loglinear", "reuse_train_logp")
 
 def read_job(allocation: Allocation, notes: Notes) -> Document:
     config = allocation.config
-    if not any(has_section(config, section) for section in ("rollout", "gconfig", *RUNNING)):
-        if not any(engine in config.text(MODE) for engine in RUNNING):
-            raise InputError(
-                f"{config.origin}: has no rollout, as in AReaL's SFT and DPO; only PPO and GRPO are checked"
-            )
+    has_rollout = any(has_section(config, section) for section in ("rollout", "gconfig"))
+    if not (has_rollout or any(engine in config.text(MODE) for engine in RUNNING)):
+        raise InputError(f"{config.origin}: has no rollout, as in AReaL's SFT and DPO; only PPO and GRPO are checked")
     if config.is_on(MODE) and not (allocation.uses_mode or allocation.is_spmd):
         notes.assume("allocation_mode has no effect: only a launcher reads it, and the roles have their own backends.")
     models = {"actor": config.get("actor.path"), "reward": helpers.SOME_REWARD_FUNCTION}

@@ -28,8 +28,8 @@ def broken_rules(allocation: Allocation, job: Job) -> Iterator[str]:
 
 def _of_the_batch(allocation: Allocation, job: Job, model: str) -> Iterator[str]:
     config, name, backend = allocation.config, SECTIONS[model], allocation.backends[model]
-    if job.batch.prompts % backend.d:
-        yield f"the {model}'s {backend.d} data-parallel ranks do not divide train_dataset.batch_size {job.batch.prompts}"
+    if (prompts := job.batch.prompts) % backend.d:
+        yield f"the {model}'s {backend.d} data-parallel ranks do not divide train_dataset.batch_size {prompts}"
         return
     share, group = job.batch.samples // backend.d, config.optional(f"{name}.mb_spec.granularity") or 1
     updates = 1 if model == "reference" else minibatches_of(config, name)
@@ -125,7 +125,7 @@ def _of_weight_updates(allocation: Allocation) -> Iterator[str]:
     has_v2 = "actor.optimizer_dtype" in config.defaults
     if has_v2 and len(versions) > 1:
         yield "actor._version and rollout._version must be the same"
-    if actor.engine == "megatron" and rollout.engine == "sglang" and config.flag("actor.use_lora"):
+    if is_megatron_to_sglang and config.flag("actor.use_lora"):
         yield "LoRA under Megatron needs a vLLM rollout"
     if config.flag(delta := "actor.enable_delta_weight_update"):
         needs = {
@@ -167,9 +167,9 @@ def _of_the_rollout(allocation: Allocation, job: Job) -> Iterator[str]:
     queue = config.optional("rollout.queue_size") or 16 * (config.optional("rollout.max_concurrent_rollouts") or share)
     if queue < share:
         yield f"rollout.queue_size, or else 16 times max_concurrent_rollouts, is {queue}, and must hold {share} prompts"
-    if (key := "rollout.consumer_batch_size") in config.given:
-        if (admitted := (config.optional(key) or 1) * (1 + job.training.staleness)) < share:
-            yield f"{key} admits {admitted} prompts before the first update, so a batch of {share} is never complete"
+    admitted = (config.optional(key := "rollout.consumer_batch_size") or 1) * (1 + job.training.staleness)
+    if key in config.given and admitted < share:
+        yield f"{key} admits {admitted} prompts before the first update, so a batch of {share} is never complete"
 
 
 def _of_the_launcher(allocation: Allocation, job: Job) -> Iterator[str]:

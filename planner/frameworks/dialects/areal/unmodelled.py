@@ -7,7 +7,6 @@ from realplan.planner.frameworks.dialects.areal.allocation import Allocation
 from realplan.planner.frameworks.dialects.areal.job import minibatches_of
 from realplan.planner.frameworks.dialects.areal.keys import SECTIONS, UPDATE_MODE, has_section, keeps_fp32
 from realplan.planner.frameworks.effects import Effect
-from realplan.planner.spec.job import Job
 
 # Patterns of keys that count when they are on, among them those of entry scripts.
 SWITCHES: dict[str, tuple[str, Effect]] = {
@@ -25,7 +24,6 @@ SWITCHES: dict[str, tuple[str, Effect]] = {
 _Table = Mapping[str, tuple[str, Effect]]
 _OF_ANY_ENGINE: _Table = {
     "enable_tree_training": ("shared prefixes in training", "less activations"),
-    "pad_to_maximum": ("micro-batches that are padded to their budget", "more activations"),
     "logprobs_chunk_size": ("another chunk of logits for the log-probabilities", "more activations"),
     "mb_spec.n_mbs_divisor": ("more micro-batches than the budget needs", "less activations"),
 }
@@ -74,7 +72,6 @@ _OF_ROLLOUTS = {
     "sglang.chunked_prefill_size": "prefill in chunks",
     "vllm.no_enable_prefix_caching": "a cache of prefixes",
 }
-# An engine fills its fraction of the device either way, so these bear on memory only if it would not start.
 _OF_SMALLER_ROLLOUTS = {
     "sglang.kv_cache_dtype": "a KV cache in another precision",
     "sglang.torchao_config": "a quantized rollout",
@@ -83,10 +80,17 @@ _OF_SMALLER_ROLLOUTS = {
 }
 
 
-def note_unmodelled(allocation: Allocation, job: Job, notes: Notes) -> None:
-    for model in (model for model in allocation.models if model in job.shapes):
+def note_unmodelled(allocation: Allocation, notes: Notes) -> None:
+    for model in allocation.models:
         _of_a_model(allocation.config, model, allocation.backends[model].engine, notes)
-    _of_the_rollout(allocation.config, job, allocation.backends["rollout"].engine, notes)
+    _of_the_rollout(allocation.config, allocation.backends["rollout"].engine, notes)
+
+
+def note_smaller_rollout(config: Config, engine: str, notes: Notes) -> None:
+    """Note what shrinks a rollout engine. It fills its fraction anyway, so memory is in doubt only if it starves."""
+    for key, meaning in _OF_SMALLER_ROLLOUTS.items():
+        if key.startswith(engine) and _is_changed(config, key):
+            notes.unmodelled[f"{meaning} ({key})"] = "less weights" if notes.starved else "time"
 
 
 def _of_a_model(config: Config, model: str, engine: str, notes: Notes) -> None:
@@ -120,15 +124,14 @@ def _of_a_model(config: Config, model: str, engine: str, notes: Notes) -> None:
             note("optimizer", "an optimizer that the reference never uses", "more memory")
 
 
-def _of_the_rollout(config: Config, job: Job, engine: str, notes: Notes) -> None:
-    sections = (engine, "rollout", "gconfig")
-    for key, meaning in (_OF_ROLLOUTS | _OF_SMALLER_ROLLOUTS).items():
-        if key.startswith(sections) and _is_changed(config, key):
-            could_help = notes.starved and key in _OF_SMALLER_ROLLOUTS
-            notes.unmodelled[f"{meaning} ({key})"] = "less weights" if could_help else "time"
+def _of_the_rollout(config: Config, engine: str, notes: Notes) -> None:
+    for key, meaning in _OF_ROLLOUTS.items():
+        if key.startswith((engine, "rollout", "gconfig")) and _is_changed(config, key):
+            notes.unmodelled[f"{meaning} ({key})"] = "time"
     if config.text(f"{engine}.dtype") in ("float32", "fp32"):
         notes.unmodelled[f"weights in fp32 ({engine}.dtype)"] = "more memory"
-    if (config.optional("rollout.max_concurrent_rollouts") or job.batch.prompts) < job.batch.prompts:
+    prompts = config.count("train_dataset.batch_size")
+    if (config.optional("rollout.max_concurrent_rollouts") or prompts) < prompts:
         notes.unmodelled["fewer prompts in flight than a batch (rollout.max_concurrent_rollouts)"] = "time"
     for key in (UPDATE_MODE, "weight_update_mode"):
         if config.text(key) == "disk":
