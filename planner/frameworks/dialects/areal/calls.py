@@ -11,6 +11,7 @@ from realplan.planner.frameworks.dialects.areal.unmodelled import note_smaller_r
 from realplan.planner.frameworks.dialects.base import Meshes
 from realplan.planner.frameworks.dialects.helpers import entry, parts
 from realplan.planner.frameworks.dialects.rollout import GENERATE, Context, rollout_entry
+from realplan.planner.frameworks.effects import Effect
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
@@ -77,7 +78,7 @@ def _layout(job: Job, model: str, backend: Backend, mesh: range, notes: Notes) -
         helpers.check_experts(job, layout)
         return entry(layout, sequence_parallel=True)
     if backend.engine == "archon" or backend.t > 1:
-        effect = "memory" if backend.engine == "archon" else "more activations"
+        effect: Effect = "memory" if backend.engine == "archon" else "more activations"
         notes.unmodelled[f"{backend}, which is priced as FSDP with context parallelism"] = effect
         return CallEntry(devices=mesh, cp=math.gcd(len(mesh) // backend.d, job.shapes[model].heads), engine="fsdp")
     return CallEntry(devices=mesh, cp=backend.c, engine="fsdp")
@@ -99,7 +100,7 @@ def _budget(config: Config, job: Job, name: str, backend: Backend, notes: Notes)
     if config.flag(f"{name}.pad_to_maximum"):
         # Memory is priced for a whole budget, unless a replica's share is less.
         sequences = job.batch.samples / job.batch.minibatches / backend.d
-        share = sequences * (job.lengths.prompt.mean + job.lengths.response.mean)
+        share = sequences * (job.lengths.prompt.moment(1) + job.lengths.response.moment(1))
         padding = f"micro-batches that are padded to their budget ({name}.pad_to_maximum)"
         notes.unmodelled[padding] = "time" if share >= tokens else "more memory"
     return helpers.token_budget(job, tokens)
