@@ -160,7 +160,7 @@ def _other_layouts(plan: Plan, back: Plan) -> str | None:
 
 def _other_options(plan: Plan, back: Plan) -> str | None:
     for (key, wanted), (_, got) in zip(section_of(plan.job), section_of(back.job), strict=True):
-        if wanted != got and key not in ("experiment", "version"):
+        if wanted != got and key not in ("experiment", "version", "fp32_state"):
             return f"framework.{key} is {wanted}, and would be {got}"
     for name, placement in plan.calls.items():
         for (key, wanted), (_, got) in zip(placement.to_entry(), back.calls[name].to_entry(), strict=True):
