@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from realplan.planner.frameworks.config import Config, Notes, Settings, Written
 from realplan.planner.frameworks.dialects.areal.allocation import Allocation
-from realplan.planner.frameworks.dialects.areal.arguments import wrong_arguments
+from realplan.planner.frameworks.dialects.areal.arguments import check_arguments
 from realplan.planner.frameworks.dialects.areal.calls import read_calls
 from realplan.planner.frameworks.dialects.areal.job import read_job
 from realplan.planner.frameworks.dialects.areal.keys import SIZING_KEYS, composed, refuse_realhf
@@ -65,7 +65,7 @@ class Areal(Dialect):
 
     def job(self, config: Config, notes: Notes) -> Document:
         if self.release.is_supported:
-            notes.violations += wrong_arguments(config)
+            check_arguments(config, notes)
         allocation = Allocation(self.release, config)
         document = read_job(allocation, notes)
         note_unmodelled(allocation, notes)

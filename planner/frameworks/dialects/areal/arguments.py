@@ -6,7 +6,8 @@ A rule applies to the releases that have its keys. Where a key takes one of some
 import re
 from collections.abc import Iterator
 
-from realplan.planner.frameworks.config import Config
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects.areal.keys import has_section
 
 _ATTENTION = r"eager|sdpa|flash_attention_[23]|flex_attention|.+/.+"
@@ -21,13 +22,19 @@ _LEAST = {
 }
 
 
-def wrong_arguments(config: Config) -> Iterator[str]:
-    for name in ("actor", "critic", "ref"):
-        if has_section(config, name):
-            yield from _of_a_model(config, name)
-    yield from _of_the_loss(config)
-    yield from _of_the_importance_weights(config)
-    yield from _of_the_rollout(config)
+def check_arguments(config: Config, notes: Notes) -> None:
+    models = (_of_a_model(config, name) for name in ("actor", "critic", "ref") if has_section(config, name))
+    others = (_of_the_loss, _of_the_importance_weights, _of_the_rollout, _of_the_run)
+    for violations in (*models, *(rules(config) for rules in others)):
+        try:
+            for violation in violations:
+                notes.require(False, violation)
+        except InputError as error:
+            # These settings do not size the job, so the other answers still hold.
+            notes.assume(f"Some rules are taken to hold, since this is unknown: {error}.")
+
+
+def _of_the_run(config: Config) -> Iterator[str]:
     yield from _below(config, "total_train_epochs", 1)
     kind = config.text("teacher.engine_type")
     if kind and has_section(config, "teacher") and not has_section(config, f"teacher.{kind}"):
