@@ -1,0 +1,54 @@
+"""Reads and writes OpenRLHF's flags. Every model has DeepSpeed's ZeRO, on a pool of its own unless colocated."""
+
+from collections.abc import Iterator
+
+from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.base import Meshes, Placements
+from realplan.planner.frameworks.dialects.flags import FlagDialect
+from realplan.planner.frameworks.dialects.openrlhf.job import calls_of, job_of, pools_of
+from realplan.planner.frameworks.dialects.openrlhf.keys import DEFAULTS, OLDER_NAMES, SECTIONS, UNMODELLED
+from realplan.planner.frameworks.dialects.openrlhf.releases import RELEASES, OpenRlhfRelease
+from realplan.planner.frameworks.dialects.openrlhf.settings import experiment_of, moves_of, settings_of
+from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
+from realplan.planner.io.documents import Document
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.job import Job
+
+
+class OpenRlhf(FlagDialect):
+    name, title = "openrlhf", "OpenRLHF"
+    releases = RELEASES
+    release: OpenRlhfRelease
+    program = r"(.*[./])?train_ppo_ray(\.py)?"
+    signature = r"pretrain|actor\.model_name_or_path|vllm[._]num_engines"
+    defaults, older_names, unmodelled = DEFAULTS, OLDER_NAMES, UNMODELLED
+    list_flags = ("algo.dynamic_filtering_range", "dynamic_filtering_reward_range")
+    training_engines, rollout_engines = ("fsdp",), ("vllm",)
+    variants = tuple({"zero_stage": stage, "host_optimizer": host} for host in (False, True) for stage in (3, 2))
+
+    def job(self, config: Config, notes: Notes) -> Document:
+        return job_of(config, self.release, notes)
+
+    def pools(self, config: Config, notes: Notes) -> list[Pool]:
+        return pools_of(config)
+
+    def calls(self, config: Config, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
+        return calls_of(config, self.release, job, meshes, notes)
+
+    def experiment(self, job: Job) -> Settings:
+        return self.supported(experiment_of(job, self.release))
+
+    def settings(self, job: Job, placements: Placements) -> Settings:
+        return self.supported(settings_of(job, self.release, placements))
+
+    def moves(self, config: Config, job: Job) -> Iterator[Settings]:
+        return (move for move in moves_of(config) if move == self.supported(move))
+
+    def doubled(self, config: Config) -> Settings:
+        sections = [SECTIONS[role] for pool in pools_of(config) for role in pool.roles if role in SECTIONS]
+        return {key: 2 * config.count(key) for key in ("vllm.num_engines", *(f"{s}.num_nodes" for s in sections))}
+
+    def groupings(self, job: Job) -> list[list[tuple[str, ...]]]:
+        actors: list[list[tuple[str, ...]]] = [[("actor", "reference")], [("actor",), ("reference",)]]
+        apart = [[*pools, ("critic", "reward"), ("rollout",)] for pools in actors]
+        return [[MODELS, ("rollout",)] if job.training.staleness else [ROLES], *apart]
