@@ -15,6 +15,7 @@ Effect = Literal[
     "less weights",
     "less activations",
     "less MLP activations",
+    "less rollout memory",
     "less memory",
     "more activations",
     "more state",
@@ -48,6 +49,7 @@ EFFECTS: dict[Effect, Bounds] = {
     "less activations": Bounds("less memory for activations", Factors(activations=0)),
     # Attention's tensors and the logits remain.
     "less MLP activations": Bounds("less memory for activations", Factors(activations=0.3)),
+    "less rollout memory": Bounds("less memory for the rollout engine", Factors(rollout=1 / 8)),
     "less memory": Bounds("less memory", _NOTHING),
     # At most the logits' tensors exist once more.
     "more activations": Bounds("more memory for activations", most=Factors(activations=2)),
