@@ -1,0 +1,66 @@
+"""Reads and writes slime's flags, Megatron's and SGLang's among them. Every model has the actor's layout."""
+
+from collections.abc import Iterator
+
+from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.base import Meshes, Placements
+from realplan.planner.frameworks.dialects.flags import FlagDialect
+from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
+from realplan.planner.frameworks.dialects.slime import keys
+from realplan.planner.frameworks.dialects.slime.job import calls_of, job_of, pools_of
+from realplan.planner.frameworks.dialects.slime.releases import RELEASES, SlimeRelease
+from realplan.planner.frameworks.dialects.slime.settings import experiment_of, moves_of, settings_of
+from realplan.planner.frameworks.dialects.slime.unmodelled import UNMODELLED
+from realplan.planner.frameworks.shell.values import readable
+from realplan.planner.io.documents import Document
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.job import Job
+
+
+class Slime(FlagDialect):
+    name, title = "slime", "slime"
+    releases = RELEASES
+    release: SlimeRelease
+    list_flags = (keys.GRAPH_SIZES, f"{keys.GRAPH_SIZES}-decode", "eval-prompt-data", "recompute-modules")
+    program = r"(.*/)?train(_async)?\.py"
+    signature = r"hf-checkpoint|rollout-num-gpus(-per-engine)?|actor-num-gpus-per-node"
+    defaults, older_names, unmodelled = keys.DEFAULTS, keys.OLDER_NAMES, UNMODELLED
+    training_engines, rollout_engines = ("megatron",), ("sglang",)
+    variants = ({"host_optimizer": False}, {"host_optimizer": True})
+
+    @property
+    def abbreviable(self) -> tuple[str, ...]:
+        return ("sglang-", "router-") if self.release.ignores_unknown else ()
+
+    @property
+    def ignores_unknown(self) -> bool:
+        return self.release.ignores_unknown
+
+    def job(self, config: Config, notes: Notes) -> Document:
+        for setting in filter(self.ignores_value, config.written):
+            notes.assume(f"--{setting.key} is on: slime ignores the '{readable(setting.value):.60}' after it.")
+        return job_of(config, self.release, notes)
+
+    def pools(self, config: Config, notes: Notes) -> list[Pool]:
+        return pools_of(config, self.release, notes)
+
+    def calls(self, config: Config, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
+        return calls_of(config, self.release, job, meshes, notes)
+
+    def experiment(self, job: Job) -> Settings:
+        return self.supported(experiment_of(job, self.release))
+
+    def settings(self, job: Job, placements: Placements) -> Settings:
+        return self.supported(settings_of(job, placements))
+
+    def moves(self, config: Config, job: Job) -> Iterator[Settings]:
+        return (move for move in moves_of(config, job) if move == self.supported(move))
+
+    def doubled(self, config: Config) -> Settings:
+        return {"actor-num-nodes": 2 * config.count("actor-num-nodes")}
+
+    def groupings(self, job: Job) -> list[list[tuple[str, ...]]]:
+        if "critic" in job.shapes and not self.release.critic_takes_turns:
+            return [[("actor", "reference", "reward"), ("critic",), ("rollout",)]]
+        apart: list[tuple[str, ...]] = [MODELS, ("rollout",)]
+        return [apart] if job.training.staleness else [[ROLES], apart]
