@@ -14,6 +14,7 @@ from realplan.planner.frameworks.shell.values import first_unknown, option_for, 
 Settings = dict[str, Any]
 
 _REFERENCE = re.compile(r"\$\{(?:oc\.(select|env):)?\s*([\w.]+)\s*(?:,([^{}]*))?\}")
+_OFF = re.compile(r"none|false|(0+\.?0*)?|-1|\[\]|\{\}", re.IGNORECASE)
 _MOST_REFERENCES = 64
 _LARGEST = 2**31
 
@@ -131,7 +132,7 @@ class Config:
 
     def is_on(self, key: str) -> bool:
         """Say whether a setting of any type asks for something."""
-        return str(self.get(key)).lower() not in ("none", "false", "0", "0.0", "-1", "", "[]", "{}")
+        return not _OFF.fullmatch(str(self.get(key)))
 
     def _known(self, key: str) -> Any:
         value = self.get(key)
@@ -147,5 +148,5 @@ class Config:
     def note_unmodelled(self, notes: Notes, settings: Mapping[str, tuple[str, Effect]]) -> None:
         """Note the settings that are on and not modelled. `settings` has patterns of keys, with what those turn on."""
         for pattern, (meaning, effect) in settings.items():
-            if key := next((key for key in self.given if re.fullmatch(pattern, key) and self.is_on(key)), None):
+            if key := next(filter(self.is_on, filter(re.compile(pattern).fullmatch, self.given)), None):
                 notes.unmodelled[f"{meaning} ({self.name(key)})"] = effect

@@ -115,6 +115,8 @@ class Adviser:
     def _differs(self, key: str, value: object) -> bool:
         if isinstance(value, bool):
             return self.config.is_on(key) != value
+        if value is None and key not in self.config.given:
+            return False
         return str(self.config.get(key)) != str(None if value == "null" else value)
 
     def _moves(self, trial: Trial) -> list[Settings]:
