@@ -22,7 +22,12 @@ class OpenRlhf(FlagDialect):
     program = r"(.*[./])?train_ppo_ray(\.py)?"
     signature = r"pretrain|actor\.model_name_or_path|vllm[._]num_engines"
     defaults, older_names, unmodelled = DEFAULTS, OLDER_NAMES, UNMODELLED
-    list_flags = ("algo.dynamic_filtering_range", "dynamic_filtering_reward_range")
+    list_flags = (
+        "algo.dynamic_filtering_range",
+        "dynamic_filtering_reward_range",
+        "actor.eps_clip_low_high",
+        "eps_clip_low_high",
+    )
     training_engines, rollout_engines = ("fsdp",), ("vllm",)
     variants = tuple({"zero_stage": stage, "host_optimizer": host} for host in (False, True) for stage in (3, 2))
 

@@ -21,7 +21,13 @@ class Slime(FlagDialect):
     name, title = "slime", "slime"
     releases = RELEASES
     release: SlimeRelease
-    list_flags = (keys.GRAPH_SIZES, f"{keys.GRAPH_SIZES}-decode", "eval-prompt-data", "recompute-modules")
+    list_flags = (
+        keys.GRAPH_SIZES,
+        f"{keys.GRAPH_SIZES}-decode",
+        "eval-prompt-data",
+        "recompute-modules",
+        "rollout-stop-token-ids",
+    )
     program = r"(.*/)?train(_async)?\.py"
     signature = r"hf-checkpoint|rollout-num-gpus(-per-engine)?|actor-num-gpus-per-node"
     defaults, older_names, unmodelled = keys.DEFAULTS, keys.OLDER_NAMES, UNMODELLED

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from realplan.planner.frameworks.config import Config, Notes
-from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects import helpers, megatron
 from realplan.planner.frameworks.dialects.base import Meshes
 from realplan.planner.frameworks.dialects.helpers import entry, parts
 from realplan.planner.frameworks.dialects.model_paths import shape_name
@@ -64,9 +64,7 @@ def _batch(config: Config, release: SlimeRelease, notes: Notes) -> Document:
     if not any(map(config.is_on, ("global-batch-size", "num-steps-per-rollout", "use-dynamic-global-batch-size"))):
         notes.assume(f"Without --global-batch-size, Megatron takes {batch}, so a step makes {updates} updates.")
     if updates and rest and release.drops_the_rest:
-        notes.assume(
-            f"A step makes {updates} updates of {batch} samples, and drops the other {rest}. All are priced."
-        )
+        notes.assume(f"A step makes {updates} updates of {batch} samples, and drops the other {rest}. All are priced.")
     prompts, group = config.count("rollout-batch-size"), config.count("n-samples-per-prompt")
     return {"prompts": prompts, "samples_per_prompt": group, "minibatches": max(1, updates)}
 
@@ -176,6 +174,10 @@ def _layout(config: Config, release: SlimeRelease, job: Job, mesh: range, notes:
         notes.require(*rule)
     tp, pp, cp, ep = (config.count(flag) for flag in keys.DEGREES.values())
     stages = _stages(config, shape.layers, pp)
+    megatron.check_sequence_parallel(config, notes, "sequence-parallel", shape, tp)
+    megatron.check_virtual_stages(
+        config, notes, "num-virtual-stages-per-pipeline-rank", stages, keys.counted_ends(config)
+    )
     layout = CallEntry(devices=mesh, tp=tp, cp=cp, ep=ep, stage_layers=stages, engine="megatron")
     layout = entry(layout, sequence_parallel=config.flag("sequence-parallel"))
     helpers.check_experts(job, layout)
@@ -185,7 +187,7 @@ def _layout(config: Config, release: SlimeRelease, job: Job, mesh: range, notes:
 def _stages(config: Config, layers: int, pp: int) -> tuple[int, ...]:
     if config.is_on("pipeline-model-parallel-layout"):
         return tuple(layers // pp + (stage < layers % pp) for stage in range(pp))
-    first, last = (config.flag(f"account-for-{end}-in-pipeline-split") for end in ("embedding", "loss"))
+    first, last = keys.counted_ends(config)
     if first or last:
         depth = helpers.megatron_stages(layers + first + last, pp, None, None)[0]
         return helpers.megatron_stages(layers, pp, depth - first, depth - last)

@@ -70,6 +70,11 @@ def replicas(config: Config, devices: int) -> int:
     return max(1, devices // (tp * pp * cp))
 
 
+def counted_ends(config: Config) -> list[bool]:
+    """Say whether the embedding and the loss each count as a layer when the pipeline is cut."""
+    return [config.flag(f"account-for-{end}-in-pipeline-split") for end in ("embedding", "loss")]
+
+
 def step_samples(config: Config) -> int:
     return config.count("rollout-batch-size") * config.count("n-samples-per-prompt")
 

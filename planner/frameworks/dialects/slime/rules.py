@@ -42,7 +42,7 @@ _EXCLUSIVE = (
 
 def rules(config: Config, release: SlimeRelease) -> Iterator[Rule]:
     # The defaults are those of the flags that this version has.
-    on = {key for key in config.given if key in config.defaults and _is_on(config, key)}
+    on = {key for key in config.given if key in config.defaults and config.is_on(key)}
     for key, needed in _NEEDS.items():
         yield key not in on or on.intersection(needed), f"--{key} needs --{' or --'.join(needed)}"
     for first, second in _EXCLUSIVE:
@@ -60,10 +60,6 @@ def missing_flags(config: Config) -> Iterator[str]:
         yield "--num-rollout or --num-epoch"
     if (config.flag("use-kl-loss") or config.number("kl-coef")) and not config.is_on("ref-load"):
         yield "--ref-load for the KL term"
-
-
-def _is_on(config: Config, key: str) -> bool:
-    return config.is_on(key) and known_numbers(config, key) != [0]
 
 
 def _on_the_batch(config: Config, release: SlimeRelease) -> Iterator[Rule]:
@@ -147,14 +143,9 @@ def layout_rules(config: Config, release: SlimeRelease, shape: Shape, devices: i
     # Megatron asserts this under a dynamic batch size too.
     yield batch % (dp * micro) == 0, f"{dp} ranks x micro-batch {micro} do not divide a global batch of {batch}"
     yield release.repeats_kv_heads or shape.kv_heads % tp == 0, f"TP {tp} does not divide {shape.kv_heads} KV heads"
-    if shape.experts:
-        yield tp == 1 or config.flag("sequence-parallel"), "experts under TP need --sequence-parallel"
-    else:
-        yield ep == 1, f"EP {ep} needs a model with experts"
+    yield ep == 1 or shape.experts, f"EP {ep} needs a model with experts"
     if chunk := config.optional("num-layers-per-virtual-pipeline-stage"):
-        layers = shape.layers + sum(
-            config.flag(f"account-for-{end}-in-pipeline-split") for end in ("embedding", "loss")
-        )
+        layers = shape.layers + sum(keys.counted_ends(config))
         yield layers % (pp * chunk) == 0, f"{pp} stages of chunks of {chunk} do not divide {layers} layers"
         yield pp > 1 or chunk == layers, "interleaved stages need a pipeline"
 
