@@ -78,9 +78,15 @@ class FlagDialect(Dialect):
         self, origin: str, in_files: Settings, variables: Mapping[str, str] | None = None, words: Iterable[Written] = ()
     ) -> Config:
         words = tuple(words)
-        config = super().config(origin, in_files, variables, map(self._as_parsed, words))
+        parsed = [self._as_parsed(setting) for setting in words if not self._passes_over(setting.key)]
+        config = super().config(origin, in_files, variables, parsed)
         # Another version may make something else of the same words.
         return replace(config, written=(*config.written[: len(in_files)], *words))
+
+    def _passes_over(self, key: str) -> bool:
+        """Say whether this is another version's flag, which does nothing here. A fork's flag may do what it says."""
+        is_ignored = self.ignores_unknown and not self._parser.get(key)
+        return is_ignored and any(key in other.schema().keys for other in self.versions())
 
     def _as_parsed(self, setting: Written) -> Written:
         if len(meanings := self._parser.meanings(setting.key)) == 1:

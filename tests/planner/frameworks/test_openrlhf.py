@@ -71,7 +71,8 @@ def test_caps_on_lengths_follow_the_version(flags, version, caps):
 
 def test_a_flag_may_be_cut_short_unless_that_is_ambiguous():
     verdict = checked(f"{DOTTED} --train.max_ep 3")
-    assert verdict.valid and verdict.reading.job.algorithm.update_epochs == 3
+    assert verdict.valid
+    assert verdict.reading.job.algorithm.update_epochs == 3
     assert "--train.max is short for several flags" in checked(f"{DOTTED} --train.max 3").violations[0]
 
 
@@ -120,13 +121,15 @@ def test_a_rule_holds_only_in_its_versions(flags, allows, refuses):
 
 def test_an_update_may_span_several_steps():
     verdict = checked(f"{DOTTED} --train.batch_size 512")
-    assert verdict.valid and any("spans several steps" in each for each in verdict.reading.notes.assumptions)
+    assert verdict.valid
+    assert any("spans several steps" in each for each in verdict.reading.notes.assumptions)
 
 
 def test_a_colocated_critic_may_be_smaller_or_have_a_pool_with_the_reward_model():
     ppo = f"{DOTTED} --algo.advantage.estimator gae"
     smaller = checked(f"{ppo} --critic.num_gpus_per_node 2")
-    assert smaller.valid and smaller.reading.entries["critic_train"].devices == range(2)
+    assert smaller.valid
+    assert smaller.reading.entries["critic_train"].devices == range(2)
     assert "--critic.num_gpus_per_node 2" in " ".join(export(smaller.dialect, smaller.plan).words)
     apart = checked(f"{ppo} --train.colocate_critic_reward")
     assert apart.reading.entries["critic_train"].devices == range(8, 16)
@@ -168,5 +171,6 @@ def test_an_export_is_valid_in_its_version_and_gives_the_plan_back(version):
     }
     plan, _ = search_for(OPENRLHF, load_job(job), SearchBudget(0, proposals=2))
     verdict = checked(shlex.join(export(OPENRLHF, plan).words), version)
-    assert verdict.valid and not verdict.reading.notes.unmodelled
+    assert verdict.valid
+    assert not verdict.reading.notes.unmodelled
     assert verdict.prediction.step_s == pytest.approx(plan.predict().step_s)

@@ -47,20 +47,29 @@ def test_the_flags_tell_the_version(flags, version):
 def test_a_slip_stops_older_versions_and_is_ignored_by_newer_ones():
     assert "did you mean --sequence-parallel?" in checked("--sequence-paralel", "0.2.2").violations[0]
     verdict = checked("--sequence-paralel")
-    assert verdict.valid and verdict.unknown_keys == ["sequence-paralel"]
+    assert verdict.valid
+    assert verdict.unknown_keys == ["sequence-paralel"]
     assert "did you mean --sequence-parallel?" in verdict.version.audit.remarks()[0]
+
+
+def test_a_flag_that_its_version_ignores_is_not_priced():
+    flags = "--global-batch-size 40 --use-dynamic-global-batch-size"
+    assert [checked(flags, version).reading.job.batch.minibatches for version in ("0.2.4", "0.3.0")] == [1, 4]
 
 
 def test_only_sglangs_flags_can_be_cut_short():
     verdict = checked("--sglang-max-running 7 --tensor-model 2")
     assert verdict.reading.job.framework.running_sequences == 7
-    assert verdict.unknown_keys == ["tensor-model"] and verdict.reading.entries["actor_train"].tp == 1
+    assert verdict.unknown_keys == ["tensor-model"]
+    assert verdict.reading.entries["actor_train"].tp == 1
     assert checked("--sglang-max-running 7", "0.2.2").valid is False
 
 
 def test_a_switch_is_on_whatever_follows_it():
     verdict = checked("--use-kl-loss false")
-    assert verdict.valid and "reference" in verdict.reading.job.shapes and has_remark(verdict, "ignores the 'false'")
+    assert verdict.valid
+    assert "reference" in verdict.reading.job.shapes
+    assert has_remark(verdict, "ignores the 'false'")
     assert "takes no value" in checked("--use-kl-loss false", "0.2.2").violations[0]
 
 
@@ -105,7 +114,9 @@ def test_a_shape_that_the_user_sets_is_not_held_against_the_flags():
 
 def test_the_rest_of_a_batch_is_dropped_and_was_once_refused():
     verdict = checked("--global-batch-size 64")
-    assert verdict.valid and verdict.reading.job.batch.minibatches == 2 and has_remark(verdict, "drops the other 32")
+    assert verdict.valid
+    assert verdict.reading.job.batch.minibatches == 2
+    assert has_remark(verdict, "drops the other 32")
     assert [each.partition(":")[0] for each in verdict.disagreements] == ["slime 0.1 to 0.2.1"]
 
 
@@ -165,7 +176,8 @@ def test_a_rollout_with_expert_parallelism_is_priced_and_written_back(flags, tp,
     layout = verdict.plan.calls["actor_generate"].layout
     assert (layout.tp, layout.ep, verdict.valid, verdict.reading.notes.unmodelled) == (tp, ep, True, {})
     again = checked(launch=shlex.join(["train.py", *export(SLIME, verdict.plan).words]))
-    assert again.valid and again.reading.entries == verdict.reading.entries
+    assert again.valid
+    assert again.reading.entries == verdict.reading.entries
     assert again.prediction.step_s == verdict.prediction.step_s
 
 
@@ -213,5 +225,6 @@ def test_an_export_is_valid_in_its_version_and_gives_the_plan_back(version, algo
     }
     plan, _ = search_for(SLIME, load_job(job), SearchBudget(0, proposals=2))
     verdict = checked(version=version, launch=shlex.join(["train.py", *export(SLIME, plan).words]))
-    assert verdict.valid and not verdict.unknown_keys
+    assert verdict.valid
+    assert not verdict.unknown_keys
     assert verdict.prediction.step_s == pytest.approx(plan.predict().step_s)

@@ -80,6 +80,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys((*_WITHOUT_DOTS, "reward.offload", "prompt_max_len", "bf16", "flash_attn")),
     **dict.fromkeys(("ds.tensor_parallel_size", "ds.ring_attn_size", "train.async_queue_size"), 1),
     "algo.advantage.estimator": "gae",
+    "train.max_tokens_per_gpu": 16192,
     "vllm.gpu_memory_utilization": 0.9,
 }
 UNMODELLED: dict[str, tuple[str, Effect]] = {

@@ -49,12 +49,14 @@ def settings_of(job: Job, release: OpenRlhfRelease, placements: Placements) -> S
     shares_rollout = rollout.layout.mesh == actor.layout.mesh
     on_the_actors = all(mesh.start == actor.layout.mesh.start for mesh in meshes.values())
     together = shares_rollout or (on_the_actors and bool(job.training.staleness))
+    # Where all else is colocated, only this flag keeps the critic apart, even if there is no reward model.
+    has_own_pool = "critic" in meshes and not on_the_actors and (together or meshes.get("reward") == meshes["critic"])
     trainers = among(placements, "actor_train", "critic_train")
     passes = among(placements, *(f"{model}_infer" for model in MODELS)) or trainers
     settings: Settings = {
         "train.colocate_all": together,
         "train.colocate_actor_ref": not together and meshes.get("reference") == meshes["actor"],
-        "train.colocate_critic_reward": not on_the_actors and meshes.get("reward", 0) == meshes.get("critic"),
+        "train.colocate_critic_reward": has_own_pool,
         "vllm.num_engines": len(rollout.layout.mesh) // rollout.layout.tp,
         "vllm.tensor_parallel_size": rollout.layout.tp,
         "vllm.gpu_memory_utilization": fraction_of(job, rollout),
@@ -83,6 +85,8 @@ def settings_of(job: Job, release: OpenRlhfRelease, placements: Placements) -> S
         if model in ("reference", "reward"):
             key = "ref.offload" if release.offloads_together else f"{SECTIONS[model]}.offload"
             settings[key] = settings.get(key) or bool(placements[_FIRST_CALLS[model]].offload)
+    if has_own_pool:
+        settings |= {f"reward.{key}": settings[f"critic.{key}"] for key in ("num_nodes", "num_gpus_per_node")}
     return settings
 
 
