@@ -75,7 +75,8 @@ def words_of(dialect: Dialect, settings: Settings) -> list[str]:
     A flag that is off, and a setting without a value, are left out.
     """
     words = [settings[PROGRAM]] if PROGRAM in settings else []
-    for key, value in settings.items():
+    # Hydra takes no option between two overrides.
+    for key, value in sorted(settings.items(), key=lambda setting: setting[0] != "config-name"):
         if key == PROGRAM or value is None:
             continue
         if dialect.syntax == "flags":

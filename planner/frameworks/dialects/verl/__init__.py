@@ -1,47 +1,35 @@
 """Reads and writes verl's Hydra overrides. All models share one pool, and under Megatron one layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
-from realplan.planner.frameworks.config import Config, Notes, Settings
-from realplan.planner.frameworks.dialects import helpers
-from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements, Release
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config, Notes, Settings, Written
+from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
+from realplan.planner.frameworks.dialects.schema import Schema, schema_of
+from realplan.planner.frameworks.dialects.verl import overrides
 from realplan.planner.frameworks.dialects.verl.calls import read_calls
 from realplan.planner.frameworks.dialects.verl.job import read_job, read_pools
-from realplan.planner.frameworks.dialects.verl.keys import (
-    BUDGETS,
-    DEFAULTS,
-    DEGREES,
-    FSDP,
-    MEGATRON,
-    MODEL,
-    NOT_IN_SCHEMA,
-    OLDER_NAMES,
-    ROLLOUT,
-    TRAINERS,
-    TRANSFORMER,
-    UNMODELLED,
-    budget_keys,
-    checkpointing_key,
-    context_degree,
-    engine_of,
-    graph_sizes_key,
-    ulysses_key,
-)
-from realplan.planner.frameworks.dialects.verl.settings import (
-    experiment_settings,
-    host_optimizer_settings,
-    plan_settings,
-    recompute_settings,
-)
+from realplan.planner.frameworks.dialects.verl.keys import ASYNC, DEFAULTS, MODE, MODEL, OLDER_NAMES, REWARD
+from realplan.planner.frameworks.dialects.verl.launch import ENGINES, RECIPES, Launch
+from realplan.planner.frameworks.dialects.verl.moves import moves
+from realplan.planner.frameworks.dialects.verl.releases import NAMES, REFERENCE_ALWAYS_RUNS, RELEASES, V1_TRAINER
+from realplan.planner.frameworks.dialects.verl.rules import check_arguments, way_to
+from realplan.planner.frameworks.dialects.verl.settings import engine_settings, experiment_settings, plan_settings
+from realplan.planner.frameworks.dialects.verl.unmodelled import UNMODELLED, note_unmodelled
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 
+# verl's defaults for these are placeholders in someone's home folder.
+_PATHS = (f"{MODEL}.path", "critic.model.path", f"{REWARD}.model_path")
+_OF_V1 = (MODE, f"{ASYNC}.num_warmup_batches", f"{ASYNC}.parameter_sync_step")
+
 
 class Verl(Dialect):
     name, title, syntax = "verl", "verl", "overrides"
-    releases = (Release("0.10", "1dda039b"),)
+    releases = RELEASES
     program = r"(.*[./])?(verl|recipe)[./].*main\w*(\.py)?"
     signature = r"actor_rollout_ref\..*"
     defaults, older_names, unmodelled = DEFAULTS, OLDER_NAMES, UNMODELLED
@@ -49,53 +37,82 @@ class Verl(Dialect):
     served_roles = ("rollout", "reward")
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
+    def config(
+        self, origin: str, in_files: Settings, variables: Mapping[str, str] | None = None, words: Iterable[Written] = ()
+    ) -> Config:
+        config = super().config(origin, in_files, variables, words)
+        launch, defaults = self._launch(config), {**config.defaults, **dict.fromkeys(_PATHS)}
+        if launch.has(REFERENCE_ALWAYS_RUNS):
+            defaults["algorithm.use_kl_in_reward"] = True
+        # What these trainers do not read must not pass for part of the experiment.
+        if launch.is_experimental:
+            defaults |= dict.fromkeys(_OF_V1)
+        if launch.recipe == "fully_async" and str(config.given.get("data.train_batch_size")) == "0":
+            config = config.changed({"data.train_batch_size": None})
+        return replace(config, defaults=defaults)
+
+    def variants_of(self, config: Config) -> Iterable[str]:
+        launch = self._launch(config)
+        return filter(None, (launch.engine, launch.recipe))
+
+    def advice_on_variant(self, key: str, config: Config) -> str | None:
+        launch = self._launch(config)
+        if key == "model_engine":
+            return way_to(launch, "megatron")
+        if engine := next((engine for engine in ENGINES if self._schema_of(engine).get(key)), None):
+            return way_to(launch, engine)
+        recipes = (recipe for recipe in RECIPES if self._schema_of(recipe).get(key))
+        # A program that is not verl's own may build on a recipe.
+        return f"only the {' or '.join(recipes)} trainer has it" if launch.is_main_ppo else None
+
+    def refuses_unknown(self, setting: Written, config: Config) -> bool:
+        return overrides.refuses_unknown(self._launch(config), setting)
+
+    def faults_of_syntax(self, config: Config) -> Iterable[str]:
+        return overrides.faults(self._launch(config), self.schema(config))
+
+    def signs_against(self, config: Config) -> Iterable[str]:
+        return overrides.signs_against(self._launch(config), self.schema(config))
+
+    def has_key(self, key: str, config: Config) -> bool:
+        """Say whether the version has a key. A whole config shows that better than the nearest release does."""
+        launch, name = self._launch(config), self.spelling(key)
+        found = self.schema(config).get(name)
+        if found and found.is_listed and overrides.is_whole(launch):
+            return not overrides.shows_no_key(launch, name, found.default)
+        return super().has_key(key, config)
+
     def job(self, config: Config, notes: Notes) -> Document:
-        return read_job(config, notes)
+        launch = self._launch(config)
+        document = read_job(launch, notes)
+        check_arguments(launch, notes)
+        note_unmodelled(launch, notes)
+        return document
 
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
-        return read_pools(config)
+        return read_pools(self._launch(config))
 
     def calls(self, config: Config, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
-        return read_calls(config, job, meshes, notes)
+        return read_calls(self._launch(config), job, meshes, notes)
 
     def experiment(self, job: Job) -> Settings:
-        return experiment_settings(job)
+        return self._known(experiment_settings(job), self._schema_of("dp"))
 
     def settings(self, job: Job, placements: Placements) -> Settings:
-        return plan_settings(job, placements)
+        refusal = f"{job.origin.label}: verl {self.release.name}"
+        if not self.release.is_supported:
+            raise InputError(f"{refusal} is not supported; name another with --set framework.version={NAMES[-1]}")
+        if job.training.staleness and not V1_TRAINER.is_of(self.release):
+            raise InputError(
+                f"{refusal} has no V1 trainer, which training.staleness {job.training.staleness} needs; "
+                f"that came with verl {V1_TRAINER.first}"
+            )
+        choice = engine_settings(self.release, placements)
+        config = self.config(job.origin.label, choice)
+        return choice | self._known(plan_settings(self._launch(config), job, placements), self.schema(config))
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
-        is_megatron = engine_of(config) == "megatron"
-        for call in (call for call in job.dataflow.calls if call.name in BUDGETS):
-            is_dynamic, tokens, sequences = budget_keys(config, call.name)
-            yield from helpers.halved_or_doubled(config, tokens if config.flag(is_dynamic) else sequences)
-            longest = -(-job.lengths.longest // context_degree(config, call.model))
-            if not config.flag(is_dynamic):
-                yield {is_dynamic: True, tokens: max(longest, config.count(tokens))}
-            else:
-                yield {tokens: longest}
-        for model in (model for model in TRAINERS if model in job.shapes):
-            engine = (MEGATRON if is_megatron else FSDP)[model]
-            yield from helpers.toggled(config, f"{engine}.param_offload", f"{engine}.optimizer_offload")
-            if is_megatron:
-                recomputes = config.text(f"{engine}.{TRANSFORMER}.recompute_granularity") == "full"
-                yield recompute_settings(model, "none" if recomputes else "full")
-            else:
-                yield from helpers.toggled(config, checkpointing_key(model))
-                yield from helpers.halved_or_doubled(config, ulysses_key(config, model))
-        if is_megatron:
-            yield from helpers.halved_or_doubled(config, *(f"{MEGATRON['actor']}.{key}" for key in DEGREES.values()))
-            yield host_optimizer_settings(job)
-            yield {f"{MEGATRON['reference']}.param_offload": True}
-        yield {f"{MODEL}.use_fused_kernels": True}
-        yield {f"{MODEL}.use_remove_padding": True}
-        yield {f"{ROLLOUT}.enforce_eager": False}
-        if config.is_on(graph_sizes_key(config)):
-            yield {graph_sizes_key(config): "null"}
-        yield {f"{ROLLOUT}.free_cache_engine": True}
-        yield {f"{ROLLOUT}.max_num_seqs": 1024}
-        yield from helpers.halved_or_doubled(config, f"{ROLLOUT}.tensor_model_parallel_size")
-        yield from helpers.other_fractions(config, f"{ROLLOUT}.gpu_memory_utilization")
+        return moves(self._launch(config), job)
 
     def doubled(self, config: Config) -> Settings:
         key = "trainer.n_gpus_per_node" if config.count("trainer.n_gpus_per_node") <= 4 else "trainer.nnodes"
@@ -104,7 +121,23 @@ class Verl(Dialect):
     def groupings(self, job: Job) -> list[list[tuple[str, ...]]]:
         if job.training.staleness:
             return [[MODELS[:3], ("rollout",), ("reward",)]]
+        if not self.schema().get(self.spelling(f"{REWARD}.enable_resource_pool")):
+            return [[ROLES]]
         return [[ROLES], [ROLES[:4], ("reward",)]]
 
     def word(self, key: str) -> str:
-        return f"++{key}" if key.startswith(NOT_IN_SCHEMA) or key.endswith("pipeline_stage") else key
+        """Return a key with the prefix that Hydra wants. Two plus signs suit a key whether or not it is listed."""
+        if key == "config-name":
+            return f"--{key}"
+        found = (self._schema_of(engine).get(key) for engine in ("dp", "megatron"))
+        return key if all(each.is_listed for each in found if each) else f"++{key}"
+
+    def _launch(self, config: Config) -> Launch:
+        return Launch(config, self.release)
+
+    def _schema_of(self, variant: str) -> Schema:
+        return schema_of(self.name, NAMES, self.release.name, frozenset([variant]))
+
+    def _known(self, settings: Settings, schema: Schema) -> Settings:
+        """Leave out the keys that this version lacks. Reading the rest back shows whether that changes the plan."""
+        return {key: value for key, value in settings.items() if schema.get(self.spelling(key))}

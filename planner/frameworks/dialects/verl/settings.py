@@ -1,13 +1,14 @@
-"""Writes a plan as verl's overrides."""
+"""Writes a plan as verl's overrides. The dialect leaves out the keys that its version lacks."""
 
 from typing import Any
 
 from realplan.planner.frameworks.config import Settings
 from realplan.planner.frameworks.dialects import helpers
-from realplan.planner.frameworks.dialects.base import Placements
+from realplan.planner.frameworks.dialects.base import Placements, Release
 from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.dialects.pools import nodes_and_devices
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of
+from realplan.planner.frameworks.dialects.verl import releases
 from realplan.planner.frameworks.dialects.verl.keys import (
     ACTOR,
     ASYNC,
@@ -19,13 +20,13 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     MODE,
     MODEL,
     OPTIMIZER,
-    REF,
     REWARD,
     ROLLOUT,
+    SECTIONS,
     TRAINERS,
-    TRANSFORMER,
-    checkpointing_key,
+    ULYSSES,
 )
+from realplan.planner.frameworks.dialects.verl.launch import Launch, checkpointing_key
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import Placement
 
@@ -52,48 +53,69 @@ def experiment_settings(job: Job) -> Settings:
     return settings
 
 
-def plan_settings(job: Job, placements: Placements) -> Settings:
-    section, actor, rollout = section_of(job), placements["actor_train"], placements[GENERATE]
-    is_megatron = actor.layout.engine == "megatron"
+def engine_settings(release: Release, placements: Placements) -> Settings:
+    is_megatron = placements["actor_train"].layout.engine == "megatron"
+    if releases.ONLY_ENGINE_WORKERS.is_of(release):
+        return {"model_engine": "megatron" if is_megatron else "dp"}
+    return {"config-name": "ppo_megatron_trainer"} if is_megatron else {}
+
+
+def plan_settings(launch: Launch, job: Job, placements: Placements) -> Settings:
+    """Return a plan's settings. `launch` has only the choice of the engine."""
+    section, actor = section_of(job), placements["actor_train"]
     settings: Settings = {
-        "model_engine": "megatron" if is_megatron else "dp",
         f"{MODEL}.path": helpers.model_name(job, "actor"),
         **_pool_settings(job, "trainer", "actor", actor),
-        f"{MODEL}.use_remove_padding": not section.padded_micro_batches,
         f"{MODEL}.use_fused_kernels": section.chunked_logits,
         "algorithm.rollout_correction.bypass_mode": not section.recompute_logprobs,
+        **_rollout_settings(launch, job, placements),
+    }
+    if section.host_optimizer and launch.is_megatron:
+        settings |= host_optimizer_settings(job)
+    if "critic" in job.shapes:
+        settings["critic.model.path"] = helpers.model_name(job, "critic")
+    in_workers = {name: each for name, each in placements.items() if name != "reward_infer" or not launch.serves_reward}
+    for model in SECTIONS:
+        if placement := in_workers.get(f"{model}_train") or in_workers.get(f"{model}_infer"):
+            if launch.is_megatron:
+                settings |= _megatron_settings(launch, job, model, placement, actor)
+            else:
+                settings |= _fsdp_settings(job, model, placement)
+            if key := launch.packing_key(model):
+                settings[key] = not section.padded_micro_batches
+    # Where two calls have the same key, the update's value holds.
+    for call in sorted((call for call in BUDGETS if call in in_workers), key=lambda call: call.endswith("train")):
+        settings |= _budget_settings(launch, job, call, placements[call])
+    return settings | _reward_settings(launch, job, placements)
+
+
+def _rollout_settings(launch: Launch, job: Job, placements: Placements) -> Settings:
+    section, rollout, longest = section_of(job), placements[GENERATE], job.lengths.longest
+    prefill = rollout.options.micro_batch_tokens or longest
+    if launch.has(releases.IN_PROCESS_ROLLOUT) and rollout.layout.engine == "vllm":
+        prefill = max(prefill, longest)
+    needs_kept_cache = section.cuda_graphs and launch.has(releases.ROLLOUT_ALWAYS_SLEEPS)
+    settings: Settings = {
         f"{ROLLOUT}.name": rollout.layout.engine,
         f"{ROLLOUT}.tensor_model_parallel_size": rollout.layout.tp,
         f"{ROLLOUT}.data_parallel_size": max(1, rollout.layout.ep // rollout.layout.tp),
         f"{ROLLOUT}.expert_parallel_size": rollout.layout.ep,
         f"{ROLLOUT}.gpu_memory_utilization": fraction_of(job, rollout),
-        f"{ROLLOUT}.max_num_batched_tokens": rollout.options.micro_batch_tokens or job.lengths.longest,
+        f"{ROLLOUT}.max_num_batched_tokens": prefill,
         f"{ROLLOUT}.max_num_seqs": helpers.most_running(job),
-        f"{ROLLOUT}.max_model_len": job.lengths.longest,
-        f"{ROLLOUT}.free_cache_engine": section.rollout_sleeps,
+        f"{ROLLOUT}.max_model_len": None if launch.has(releases.IGNORES_MAX_MODEL_LEN) else longest,
+        f"{ROLLOUT}.free_cache_engine": section.rollout_sleeps and not needs_kept_cache,
         f"{ROLLOUT}.enforce_eager": not section.cuda_graphs,
     }
+    if not section.recompute_logprobs:
+        settings[f"{ROLLOUT}.calculate_log_probs"] = True
     if most := section.cuda_graph_sequences:
         engine = "sglang" if rollout.layout.engine == "sglang" else "vllm"
         sizes = [*(2**power for power in range((most - 1).bit_length())), most]
         settings[GRAPH_SIZES[engine]] = most if engine == "sglang" else sizes
-    if job.training.staleness and rollout.layout.mesh != actor.layout.mesh:
+    if job.training.staleness and rollout.layout.mesh != placements["actor_train"].layout.mesh:
         settings |= _pool_settings(job, ROLLOUT, "rollout", rollout) | {f"{ROLLOUT}.checkpoint_engine.backend": "nccl"}
-    if section.host_optimizer and is_megatron:
-        settings |= host_optimizer_settings(job)
-    if "critic" in job.shapes:
-        settings["critic.model.path"] = helpers.model_name(job, "critic")
-    for model, call in (("actor", "actor_train"), ("critic", "critic_train"), ("reference", "reference_infer")):
-        if call in placements:
-            placement = placements[call]
-            settings |= (
-                _megatron_settings(job, model, placement, actor)
-                if is_megatron
-                else _fsdp_settings(job, model, placement)
-            )
-    for call in (call for call in BUDGETS if call in placements):
-        settings |= _budget_settings(job, call, placements[call])
-    return settings | _reward_settings(job, placements)
+    return settings
 
 
 def _pool_settings(job: Job, section: str, role: str, placement: Placement) -> Settings:
@@ -101,12 +123,16 @@ def _pool_settings(job: Job, section: str, role: str, placement: Placement) -> S
     return {f"{section}.nnodes": nodes, f"{section}.n_gpus_per_node": devices}
 
 
-def _budget_settings(job: Job, call: str, placement: Placement) -> Settings:
-    is_dynamic, tokens, sequences = BUDGETS[call]
+def _budget_settings(launch: Launch, job: Job, call: str, placement: Placement) -> Settings:
+    is_dynamic, tokens, sequences = launch.budget(call)
     if placement.options.micro_batch_sequences:
         return {is_dynamic: False, sequences: placement.options.micro_batch_sequences}
-    keys = [tokens, "critic.ppo_infer_max_token_len_per_gpu"] if call == "critic_train" else [tokens]
-    return {is_dynamic: True} | dict.fromkeys(keys, helpers.tokens_per_device(job, placement))
+    keys = [BUDGETS[call].tokens, tokens] if call == "critic_train" else [tokens]
+    settings: Settings = {is_dynamic: True} | dict.fromkeys(keys, helpers.tokens_per_device(job, placement))
+    if launch.is_megatron and not launch.has_engine_workers and call in ("actor_train", "reference_infer"):
+        # The older workers insist on these, and then go by the tokens.
+        settings[sequences] = 1
+    return settings
 
 
 def _offload_settings(engine: str, model: str, placement: Placement) -> Settings:
@@ -116,8 +142,8 @@ def _offload_settings(engine: str, model: str, placement: Placement) -> Settings
 
 def _fsdp_settings(job: Job, model: str, placement: Placement) -> Settings:
     settings = _offload_settings(FSDP[model], model, placement)
-    for section in (TRAINERS.get(model, REF), FSDP[model]):
-        settings[f"{section}.ulysses_sequence_parallel_size"] = placement.layout.cp
+    for section in (SECTIONS[model], FSDP[model]):
+        settings[f"{section}.{ULYSSES}"] = placement.layout.cp
     settings[f"{FSDP[model]}.fsdp_size"] = section_of(job).shard_devices or -1
     return settings | ({checkpointing_key(model): placement.options.recompute == "full"} if model in TRAINERS else {})
 
@@ -128,13 +154,15 @@ def host_optimizer_settings(job: Job) -> Settings:
     return {f"{section}.{OPTIMIZER}.{key}": value for section in sections for key, value in keys.items()}
 
 
-def recompute_settings(model: str, recompute: str) -> Settings:
+def recompute_settings(launch: Launch, model: str, recompute: str) -> Settings:
     values: tuple[Any, ...] = ("full", "uniform", 1) if recompute == "full" else (recompute, "null", "null")
-    keys = (f"{MEGATRON[model]}.{TRANSFORMER}.recompute_{key}" for key in ("granularity", "method", "num_layers"))
-    return {key: "null" if value == "none" else value for key, value in zip(keys, values, strict=True)}
+    switch = {checkpointing_key(model): True} if launch.has(releases.CHECKPOINTING_KWARGS) else {}
+    prefix = Launch(launch.config.changed(switch), launch.release).recompute_prefix(model)
+    keys = (f"{prefix}{key}" for key in ("granularity", "method", "num_layers"))
+    return switch | {key: "null" if value == "none" else value for key, value in zip(keys, values, strict=True)}
 
 
-def _megatron_settings(job: Job, model: str, placement: Placement, actor: Placement) -> Settings:
+def _megatron_settings(launch: Launch, job: Job, model: str, placement: Placement, actor: Placement) -> Settings:
     engine, layout = MEGATRON[model], actor.layout
     settings = {f"{engine}.{key}": getattr(layout, degree) for degree, key in DEGREES.items()}
     settings[f"{engine}.expert_tensor_parallel_size"] = section_of(job).expert_tp or "null"
@@ -142,22 +170,27 @@ def _megatron_settings(job: Job, model: str, placement: Placement, actor: Placem
     settings |= _offload_settings(engine, model, placement)
     if model in TRAINERS:
         settings[f"{engine}.grad_offload"] = "weights" in placement.offload
-        settings |= recompute_settings(model, placement.options.recompute)
+        shares_recompute = launch.has(releases.CRITIC_SHARES_OVERRIDES) and not launch.has(
+            releases.CHECKPOINTING_KWARGS
+        )
+        settings |= recompute_settings(launch, model, (actor if shares_recompute else placement).options.recompute)
         for end, layers in zip(("first", "last"), helpers.stage_ends(layout.stage_layers), strict=True):
-            settings[f"{engine}.{TRANSFORMER}.num_layers_in_{end}_pipeline_stage"] = layers
+            settings[f"{launch.overrides(model)}.num_layers_in_{end}_pipeline_stage"] = layers
     return settings
 
 
-def _reward_settings(job: Job, placements: Placements) -> Settings:
+def _reward_settings(launch: Launch, job: Job, placements: Placements) -> Settings:
     if not (reward := placements.get("reward_infer")):
         return {f"{REWARD}.enable": False}
     has_pool = reward.layout.mesh != placements["actor_train"].layout.mesh
-    return {
+    settings: Settings = {
         f"{REWARD}.enable": True,
         f"{REWARD}.model_path": helpers.model_name(job, "reward"),
         f"{REWARD}.enable_resource_pool": has_pool,
-        f"{REWARD}.rollout.name": placements[GENERATE].layout.engine,
-        f"{REWARD}.rollout.tensor_model_parallel_size": reward.layout.tp,
-        f"{REWARD}.rollout.max_num_batched_tokens": helpers.tokens_per_device(job, reward),
         **(_pool_settings(job, REWARD, "reward", reward) if has_pool else {}),
     }
+    if launch.serves_reward:
+        settings[f"{REWARD}.rollout.name"] = placements[GENERATE].layout.engine
+        settings[f"{REWARD}.rollout.tensor_model_parallel_size"] = reward.layout.tp
+        settings[f"{REWARD}.rollout.max_num_batched_tokens"] = helpers.tokens_per_device(job, reward)
+    return settings

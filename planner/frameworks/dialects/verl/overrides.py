@@ -1,0 +1,74 @@
+"""Says what Hydra and verl's dataclasses refuse of a config's keys, and which versions its keys speak against."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+from realplan.planner.frameworks.config import Written
+from realplan.planner.frameworks.dialects.schema import REQUIRED, Schema
+from realplan.planner.frameworks.dialects.verl import releases
+from realplan.planner.frameworks.dialects.verl.keys import ACTOR, BUDGETS, MODEL, OLDER_NAMES, REF, ROLLOUT
+from realplan.planner.frameworks.dialects.verl.launch import Launch
+from realplan.planner.frameworks.reading.hydra import refusals
+
+# Files with this many keys are a whole config, such as the one in a log. verl 0.1 has 99.
+_WHOLE_CONFIG_KEYS = 90
+
+
+def faults(launch: Launch, schema: Schema) -> list[str]:
+    written = launch.config.written
+    found = refusals(written, schema.defaults, ["model_engine"] if schema.get("model_engine") else [])
+    unlisted = [] if launch.lacks_its_file else [each for each in found.absent if schema.get(each.key)]
+    words = (each for each in written if each.word or (each.prefix == "--" and each.key.startswith("config-")))
+    runs_of_overrides = sum(is_override for is_override, _ in groupby(words, lambda each: bool(each.word)))
+    return [
+        *found.faults,
+        *(f"Hydra refuses {each.key}, which verl's files do not list; write +{each.key}" for each in unlisted),
+        *(["Hydra takes --config-name and --config-path before or after all overrides"] * (runs_of_overrides > 1)),
+    ]
+
+
+def refuses_unknown(launch: Launch, setting: Written) -> bool:
+    """Say whether Hydra refuses a key that verl lacks, or else the dataclass that its section becomes."""
+    if re.search("[@/]", setting.key):
+        return False
+    if setting.prefix == "" and setting.key not in launch.in_files:
+        first = next(each for each in launch.config.written if each.key == setting.key)
+        if first.prefix == "":
+            return True
+    sections = [ACTOR, ROLLOUT, MODEL]
+    if launch.has_engine_workers:
+        sections.append(REF)
+    if str(launch.config.get("algorithm.adv_estimator")) == "gae":
+        sections.append("critic")
+    return launch.has(releases.BUILDS_DATACLASSES) and setting.key.startswith(tuple(f"{name}." for name in sections))
+
+
+def is_whole(launch: Launch) -> bool:
+    return len(launch.in_files) >= _WHOLE_CONFIG_KEYS and "trainer.total_epochs" in launch.in_files
+
+
+def shows_no_key(launch: Launch, key: str, default: object) -> bool:
+    """Say whether a whole config lacks a key. It may leave out older names, and keys that follow another."""
+    is_optional = key in OLDER_NAMES or "${" in str(default) or default == {} or key.startswith("reward_model.")
+    return key not in launch.in_files and not is_optional
+
+
+def signs_against(launch: Launch, schema: Schema) -> Iterator[str]:
+    given, name = launch.config.given, f"{ROLLOUT}.name"
+    if schema.defaults.get(name) == REQUIRED and name not in given and not launch.lacks_its_file:
+        yield f"it needs {name}"
+    if launch.ignores_reward_model:
+        yield "it ignores reward_model.enable"
+    if is_whole(launch):
+        yield from (f"it has no {key}" for key in sorted(launch.in_files) if not schema.get(key))
+        lacking = (key for key, default in schema.defaults.items() if shows_no_key(launch, key, default))
+        yield from (f"it lists {key}" for key in lacking)
+        return
+    has_idle_coefficient = "algorithm.kl_ctrl.kl_coef" in given and "algorithm.use_kl_in_reward" not in given
+    if has_idle_coefficient and BUDGETS["actor_train"].sequences_of_all in given:
+        if not launch.has(releases.REFERENCE_ALWAYS_RUNS):
+            yield "it ignores algorithm.kl_ctrl.kl_coef without use_kl_in_reward"
+        has_later_keys = name in given or any(key.endswith("_per_gpu") for key in given)
+        if not has_later_keys and not launch.has(releases.GLOBAL_MICRO_BATCHES):
+            yield "it replaces ppo_micro_batch_size by ppo_micro_batch_size_per_gpu"
