@@ -91,12 +91,14 @@ def rollout_entry(
     if cache < least_cache:
         given, tensors = fraction * engine.device, engine.fixed + least_cache
         needed = device_bytes(tensors)
-        notes.starved_by = tensors / max(given, 1e-9)
+        # A context beyond the longest sequence can be cut at no cost, so it gets no benefit of the doubt.
+        at_least = tensors if least_cache == engine.least_cache else needed
+        notes.starved_by = at_least / max(given, 1e-9)
         notes.starved = (
             f"{config.name(fraction_key)} {fraction:g} gives the rollout engine {given:,.1f} GiB, "
             f"and its weights and the KV cache of one {longest} need {needed:,.1f}"
         )
-        if tensors <= given:
+        if at_least <= given:
             notes.starved += f"; a close call, since {needed - tensors:,.1f} of that is an allowance for the allocator"
     return entry.model_copy(update={"kv_cache_gib": max(cache, engine.least_cache)})
 
