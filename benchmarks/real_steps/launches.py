@@ -63,6 +63,13 @@ def dialect_of(row: Row) -> str:
     return NEAREST_DIALECT.get(row["framework"], row["framework"])
 
 
+def version_for(row: Row) -> str | None:
+    """Name the version whose defaults fill a row. A critic goes by its micro-batches only under the older workers."""
+    if dialect_of(row) != "verl":
+        return None
+    return "0.7.1" if row["critic_model"] else "0.10"
+
+
 def launch_of(row: Row) -> list[str]:
     """Return the words of a completed row's launch."""
     if dialect_of(row) == "slime":
@@ -114,7 +121,7 @@ def _verl(row: Row) -> Settings:
             tensor_model_parallel_size=row["rollout_tp"],
             gpu_memory_utilization=row["rollout_mem_fraction"],
             enforce_eager=row["enforce_eager"],
-            max_num_seqs=row["max_num_seqs"],
+            max_num_seqs=row["max_num_seqs"] or 256,
             **passes,
         ),
         **_under(ref, **passes),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measurements import Row, read_table
-from benchmarks.real_steps.launches import completed, dialect_of, launch_of
+from benchmarks.real_steps.launches import completed, dialect_of, launch_of, version_for
 from realplan.planner.correction import repriced
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.prediction import Prediction
@@ -112,7 +112,13 @@ def run_of(row: Row, with_tails: bool = True) -> Run:
         overrides.append("framework.recompute_logprobs=true")
     try:
         verdict = check(
-            None, launch_of(row), device=device, framework=dialect_of(row), overrides=overrides, advise=False
+            None,
+            launch_of(row),
+            device=device,
+            framework=dialect_of(row),
+            framework_version=version_for(row),
+            overrides=overrides,
+            advise=False,
         )
     except InputError as error:
         return Run(row, refusal=str(error))

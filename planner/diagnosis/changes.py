@@ -1,14 +1,14 @@
 """Ranks the changes that would make a run's step faster, each priced under the run's correction."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from realplan.planner.correction import repriced
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.diagnosis.evidence import Change
-from realplan.planner.diagnosis.logs.base import LogReader
 from realplan.planner.errors import DoesNotFitError
 from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.reading.reader import Facts, Reading, read
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial, describe_changes
 from realplan.planner.plan import Plan
@@ -18,13 +18,10 @@ _MOST_SINGLE_CHANGES = 6
 _SEARCH_MINUTES = 0.25
 
 
-def faster_configs(
-    log: LogReader, config: Config, facts: Facts, notes: Notes, known_keys: frozenset[str]
-) -> list[Change]:
-    """Return changes to a framework's config, the largest gain first. They set only `known_keys`, if there are any."""
-    reading = replace(read(log.dialect, config, facts), notes=notes)
-    found = _AdviserOfARun(log.dialect, config, facts, reading, known_keys=known_keys).suggestions()
-    trials = [replace(trial, changes=trial.changes | log.needed_with(trial.changes, known_keys)) for trial in found]
+def faster_configs(dialect: Dialect, config: Config, facts: Facts, notes: Notes) -> list[Change]:
+    """Return changes to a framework's config, the largest gain first."""
+    reading = replace(read(dialect, config, facts), notes=notes)
+    trials = _AdviserOfARun(dialect, config, facts, reading).suggestions()
     return [
         Change(
             described["change"],
@@ -33,7 +30,7 @@ def faster_configs(
             _prediction(reading).step_s,
             may_not_fit=not (reading.fits or _needs_no_more(trial.reading, reading, room=0.0)),
         )
-        for described, trial in ((describe_changes(log.dialect, config, trial.changes), trial) for trial in trials)
+        for described, trial in ((describe_changes(dialect, config, trial.changes), trial) for trial in trials)
     ]
 
 
@@ -53,11 +50,8 @@ def faster_plans(plan: Plan, correction: Profile) -> list[Change]:
     return [Change(text, entries, found.predict(), unchanged_s)]
 
 
-@dataclass
 class _AdviserOfARun(Adviser):
-    """Advises on a config that is known to run, whatever today's rules and the predicted memory say of it."""
-
-    known_keys: frozenset[str] = frozenset()
+    """Advises on a config that is known to run, whatever the rules and the predicted memory say of it."""
 
     def suggestions(self) -> list[Trial]:
         """Return each single change that gains enough, and before them the best that changes reach together."""
@@ -79,9 +73,7 @@ class _AdviserOfARun(Adviser):
         before, after = self.reading, trial.reading
         if not after.plan or after.notes.starved not in (None, before.notes.starved):
             return False
-        # Keys of the rollout engine's own are passed through, so a dump need not list them.
-        new_keys = {key for key in trial.changes if self.dialect.word(key) == key} - self.known_keys
-        if (self.known_keys and new_keys) or not set(after.notes.violations) <= set(before.notes.violations):
+        if not set(after.notes.violations) <= set(before.notes.violations):
             return False
         return _needs_no_more(after, before, room=1 - before.job.cluster.memory_margin)
 

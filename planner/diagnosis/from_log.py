@@ -17,6 +17,7 @@ from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.reading.command_line import settings_of
 from realplan.planner.frameworks.reading.reader import GivenFacts, read
 from realplan.planner.frameworks.reading.sources import load_config
+from realplan.planner.frameworks.reading.versions import version_of
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import listed, seconds
 from realplan.planner.spec.job import Job
@@ -45,12 +46,17 @@ class Given:
 
 def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     reader, notes = log.reader, Notes()
-    dialect, history = reader.dialect, reader.history
+    history = reader.history
     measurements = Measurements(history.steps)
     logged = history.config
     if given.script and given.script.suffix.lower() == ".log":
         logged, given = read_config(given.script, type(reader)), replace(given, script=None)
-    launched = _config(log, logged, given, measurements, notes)
+    version = version_of(reader.dialect, _config(log, logged, given, measurements, notes))
+    dialect, launched = version.dialect, version.config
+    if len(dialect.releases) > 1:
+        notes.assume(f"The version is taken as {dialect.title} {dialect.release.name}, because {version.reason}.")
+    for remark in (*version.audit.violations, *version.audit.remarks())[:_MOST_NAMED]:
+        notes.assume(remark if remark.endswith("?") else f"{remark}.")
     config = launched.changed(reader.implied(launched, measurements.stages_s, notes))
     facts = GivenFacts(config.origin, given.device, given.overrides)
     reading = read(dialect, config, facts, notes)
@@ -76,8 +82,7 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
         events=[*_events(log), *_disagreement(log, launched, given)],
         notes=notes,
     )
-    known_keys = logged.known_keys if logged else frozenset[str]()
-    return evidence, faster_configs(reader, config, replace(facts, profile=evidence.correction), notes, known_keys)
+    return evidence, faster_configs(dialect, config, replace(facts, profile=evidence.correction), notes)
 
 
 def _config(log: Log, logged: LoggedConfig | None, given: Given, measurements: Measurements, notes: Notes) -> Config:
@@ -98,7 +103,7 @@ def _overrides_shown(job: Job, measurements: Measurements, notes: Notes) -> Iter
     """Yield an override for each key of the job that the log contradicts, and note it."""
     reasons = {}
     if "old_log_prob" in measurements.stages_s and "actor_infer" not in job.dataflow.names:
-        reasons["framework.recompute_logprobs=true"] = "old log-probabilities, which today's version would skip"
+        reasons["framework.recompute_logprobs=true"] = "old log-probabilities, which its config would skip"
     for part, assumed in job.lengths:
         seen = measurements.length(part, assumed.max)
         if seen.mean and seen.mean > seen.cap:

@@ -39,11 +39,7 @@ class LogReader(ABC):
         """Take in what the last lines left open."""
 
     def implied(self, config: Config, stages_s: Mapping[str, float], notes: Notes) -> Settings:
-        """Return the settings under which today's version would do what the log shows that its version did."""
-        return {}
-
-    def needed_with(self, changes: Settings, known_keys: frozenset[str]) -> Settings:
-        """Return the further settings without which a version that has these keys would refuse the changes."""
+        """Return the settings that account for work which the log shows, and its config does not ask for."""
         return {}
 
 

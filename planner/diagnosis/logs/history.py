@@ -34,8 +34,6 @@ class LoggedConfig:
 
     settings: Settings
     words: tuple[str, ...] = ()
-    # All the keys that this version has, if the dump shows them.
-    known_keys: frozenset[str] = frozenset()
 
     def differences(self, other: "LoggedConfig") -> list[str]:
         ours, theirs = self.settings, other.settings

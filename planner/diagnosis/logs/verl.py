@@ -13,7 +13,7 @@ from realplan.planner.diagnosis.logs.scanning import Hit
 from realplan.planner.diagnosis.measurements import PAUSES, TIMED_STAGES
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.registry import DIALECTS
-from realplan.planner.frameworks.dialects.verl.keys import ACTOR, ROLLOUT
+from realplan.planner.frameworks.dialects.verl.keys import ACTOR
 
 _METRICS, _DUMP, _COMMAND = "timing_s/step:", "'actor_rollout_ref': {", "actor_rollout_ref.model.path="
 
@@ -73,24 +73,17 @@ class VerlLog(LogReader):
             # verl lists older keys, empty, beside the keys that replace them.
             return value is None and key in older
 
-        settings = {key: value for key, value in dump.items() if not is_filled_in(key, value)}
-        keys = frozenset(older.get(key, key) for key in dump)
-        return LoggedConfig({"trainer.use_v1": False} | settings, known_keys=keys)
+        return LoggedConfig({key: value for key, value in dump.items() if not is_filled_in(key, value)})
 
     def implied(self, config: Config, stages_s: Mapping[str, float], notes: Notes) -> Settings:
         if "ref" not in stages_s or config.flag("algorithm.use_kl_in_reward") or config.flag(f"{ACTOR}.use_kl_loss"):
             return {}
-        # In early versions the reference always ran, and forks run it for losses of their own.
+        # Forks run it for losses of their own, and a launch command may not show that its version is an early one.
         notes.assume(
             "The log shows a reference, though the config has no KL term, so it is priced with "
             "algorithm.use_kl_in_reward=True. Give check that too."
         )
         return {"algorithm.use_kl_in_reward": True}
-
-    def needed_with(self, changes: Settings, known_keys: frozenset[str]) -> Settings:
-        # Up to 0.4, whose configs name no classes, CUDA graphs need this key off, though vLLM sleeps either way.
-        is_old = known_keys and not any(key.endswith("._target_") for key in known_keys)
-        return {f"{ROLLOUT}.free_cache_engine": False} if is_old and f"{ROLLOUT}.enforce_eager" in changes else {}
 
 
 def _metrics(text: str) -> Metrics:

@@ -1,6 +1,7 @@
 """Diagnosing a log from end to end: its config, the changes, the saved correction and the command."""
 
 import json
+import pprint
 import shlex
 
 import pytest
@@ -13,6 +14,8 @@ from realplan.cli import app
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.diagnosis.stages import predicted_stages
 from realplan.planner.frameworks.check import check
+from realplan.planner.frameworks.config import Config
+from realplan.planner.frameworks.dialects.verl import Verl
 from tests.planner.diagnosis import logs
 from tests.planner.diagnosis.logs import LENGTHS, TIMES_S, A, verl_dump, verl_launch, verl_steps
 
@@ -139,10 +142,17 @@ def test_changes_are_ranked_and_each_is_what_check_predicts_under_the_correction
 
 
 def test_a_change_suits_the_version_that_wrote_the_log(diagnosed):
-    """This dump names no classes, as verl's did up to 0.4, and lacks most of today's keys."""
-    changes = [each["settings"] for each in diagnosed(verl_dump(EAGER) + verl_steps(gen=400)).suggestions]
+    """This is the whole dump of a fork of verl 0.4.1 that has no fused kernels."""
+    defaults = Verl().at("0.4.1").config("the dump", {}).defaults
+    listed = Verl().at("0.4.1").schema(Config("the dump", {})).defaults
+    dump = {key: Config("the dump", logs.VERL, defaults).get(key) for key in listed} | EAGER
+    del dump[f"{A}.model.use_fused_kernels"]
+    text = pprint.pformat(logs.nested(dump))
+    diagnosis = diagnosed(f"{text}\n{verl_steps(gen=400)}")
+    assert any("taken as verl 0.4.1" in each for each in diagnosis.to_dict()["assumptions"])
+    changes = [each["settings"] for each in diagnosis.suggestions]
     assert {f"{A}.rollout.enforce_eager": False, f"{A}.rollout.free_cache_engine": False} in changes
-    assert set().union(*changes) <= {*logs.VERL, f"{A}.rollout.free_cache_engine"}
+    assert set().union(*changes) <= set(dump)
 
 
 @pytest.mark.parametrize(("step_s", "is_told"), [(450, False), (300, True)])

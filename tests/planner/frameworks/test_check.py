@@ -101,7 +101,7 @@ def test_each_frameworks_batch_units(checked, name, words, prompts, samples, min
 @pytest.mark.parametrize(
     ("name", "words", "rule"),
     [
-        ("verl.sh", f"{A}.actor.ppo_mini_batch_size=300", "does not divide data.train_batch_size"),
+        ("verl.sh", f"{A}.actor.ppo_mini_batch_size=2048", "exceeds data.train_batch_size"),
         ("verl.sh", f"{A}.actor.ppo_micro_batch_size_per_gpu=7", "does not divide a rank's 640"),
         ("verl.sh", f"{A}.actor.ppo_micro_batch_size=32", "set one of"),
         ("verl.sh", f"{A}.actor.use_dynamic_bsz=True {A}.actor.ppo_max_token_len_per_gpu=1024", "longest sequence"),
