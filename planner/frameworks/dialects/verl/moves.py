@@ -32,6 +32,9 @@ def _budget_moves(launch: Launch, job: Job) -> Iterator[Settings]:
         if call.name not in BUDGETS or (call.model == "reward" and launch.serves_reward):
             continue
         is_dynamic, tokens, sequences = launch.budget(call.name)
+        if call.name == "critic_infer" and not launch.has_engine_workers and not {tokens, sequences} & {*config.given}:
+            # Its keys follow the update's.
+            continue
         longest = -(-job.lengths.longest // launch.context_degree(call.model))
         if launch.is_dynamic(call.name):
             yield from helpers.halved_or_doubled(config, tokens)
