@@ -23,8 +23,10 @@ from realplan.planner.spec.placement import Placement
 
 # The setting that stands for the program that a command launches.
 PROGRAM = "program"
+# The setting that stands for a word after the program that is neither a flag nor an override.
+STRAY = "stray-word"
 # These choose the program and its files, and are not in any table of keys.
-LAUNCHER_KEYS = (PROGRAM, "config", "config-name", "config-path", "config-dir")
+LAUNCHER_KEYS = (PROGRAM, STRAY, "config", "config-name", "config-path", "config-dir")
 
 Placements = Mapping[str, Placement]
 Meshes = Mapping[str, range]

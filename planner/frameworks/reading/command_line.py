@@ -6,7 +6,7 @@ from typing import Any
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes, Settings, Written
-from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
+from realplan.planner.frameworks.dialects.base import PROGRAM, STRAY, Dialect
 from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 from realplan.planner.io.documents import parse_yaml
 
@@ -48,6 +48,8 @@ def written_in(dialect: Dialect, command: Sequence[str], notes: Notes) -> list[W
             notes.assume(f"{readable(word)}, among the settings, is taken to be empty ({way_out}).")
         elif start is not None and (dialect.syntax == "overrides" or not word.isascii()):
             notes.assume(f"'{readable(word):.80}' is not a setting, and is left out.")
+            if dialect.syntax == "overrides" and not first_unknown(word):
+                written.append(Written(STRAY, word, "--"))
     return written
 
 

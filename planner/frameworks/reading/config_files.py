@@ -8,6 +8,7 @@ from pathlib import Path
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes, Settings
+from realplan.planner.frameworks.dialects.verl.launch import STOCK_FILE
 from realplan.planner.frameworks.reading.command_line import flattened
 from realplan.planner.frameworks.shell.script import Command
 from realplan.planner.frameworks.shell.values import readable, resolved
@@ -69,6 +70,9 @@ def named_file(given: Settings, launch: Command, origin: str, notes: Notes) -> S
     files = [resolved(folder, _with_suffix(name)) for folder in folders]
     if found := next(filter(os.path.isfile, files), None):
         return file_settings(Path(found), notes)
+    if STOCK_FILE.fullmatch(name) and not name.lstrip("/").startswith(("ppo", "_generated")):
+        # The table of keys has these recipes' files.
+        return {}
     way_out = "check from the folder that it runs in, or add --config-dir FOLDER after --"
     notes.unmodelled[f"whatever {readable(files[-1])} sets, because that file is not here ({way_out})"] = "memory"
     return {}

@@ -61,7 +61,8 @@ def _apply(
     if prefix == "~":
         if value is None:
             return "the key has no value to delete"
-        if text and not isinstance(value, dict | list) and text.strip("'\"").lower() != str(value).lower():
+        is_equal = text.strip("'\"").lower() in ("", "null", str(value).lower())
+        if not is_equal and not isinstance(value, dict | list):
             return f"the key's value is {value}"
         _delete(values, key)
     elif prefix == "+" and value is not None and not text.startswith(("[", "{")):

@@ -66,7 +66,7 @@ class Verl(Dialect):
         return f"only the {' or '.join(recipes)} trainer has it" if launch.is_main_ppo else None
 
     def refuses_unknown(self, setting: Written, config: Config) -> bool:
-        return overrides.refuses_unknown(self._launch(config), setting)
+        return overrides.refuses_unknown(self._launch(config), self.schema(config), setting)
 
     def faults_of_syntax(self, config: Config) -> Iterable[str]:
         return overrides.faults(self._launch(config), self.schema(config))

@@ -28,7 +28,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
 # The variants in the table of keys: one engine, and at most one program with keys of its own.
 ENGINES = ("dp", "megatron", "veomni", "torchtitan", "mindspeed")
 RECIPES = ("dapo", "one_step_off", "fully_async")
-_STOCK_FILE = re.compile(r"/?(_generated_)?(ppo|dapo|one_step_off_ppo|fully_async_ppo)_\w*trainer(\.yaml)?")
+STOCK_FILE = re.compile(r"/?(_generated_)?(ppo|dapo|one_step_off_ppo|fully_async_ppo)_\w*trainer(\.yaml)?")
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,21 @@ class Launch:
     @cached_property
     def _file_names(self) -> list[str]:
         """Return the file that the command names, and those that it builds on."""
-        return [str(each.value) for each in self.config.written if each.key == "config-name"]
+        last_by_prefix = {each.prefix: str(each.value) for each in self.config.written if each.key == "config-name"}
+        return list(last_by_prefix.values())
 
     @property
     def lacks_its_file(self) -> bool:
         """Say whether the command names a file of the user's that could not be read."""
-        return not self.in_files and not all(map(_STOCK_FILE.fullmatch, self._file_names))
+        return not self.in_files and not all(map(STOCK_FILE.fullmatch, self._file_names))
 
     @cached_property
     def engine(self) -> str:
         """Return the engine whose keys Hydra composes."""
         given, strategy = self.config.given, f"{ACTOR}.strategy"
-        names = [given.get("model_engine"), *self._file_names]
+        # With a plus it is a new key, which chooses nothing.
+        is_added = any(each.key == "model_engine" and each.prefix in ("+", "++") for each in self.config.written)
+        names = [None if is_added else given.get("model_engine"), *self._file_names]
         if strategy in self.in_files or self.lacks_its_file:
             names.append(given.get(strategy))
         parts = (part for name in names for part in re.split(r"[\W_]", str(name)))
@@ -67,7 +70,7 @@ class Launch:
     def recipe(self) -> str | None:
         if PROGRAM not in self.config.given and "rollout.nnodes" in self.in_files:
             return "fully_async" if any(key.startswith("async_training.") for key in self.in_files) else "one_step_off"
-        names = [str(self.config.given.get(PROGRAM)), *filter(_STOCK_FILE.fullmatch, self._file_names)]
+        names = [str(self.config.given.get(PROGRAM)), *filter(STOCK_FILE.fullmatch, self._file_names)]
         return next((recipe for name in names for recipe in RECIPES if recipe in name), None)
 
     @property

@@ -1,10 +1,11 @@
 """Says what Hydra and verl's dataclasses refuse of a config's keys, and which versions its keys speak against."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from realplan.planner.frameworks.config import Written
+from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, PROGRAM, STRAY
 from realplan.planner.frameworks.dialects.schema import REQUIRED, Schema
 from realplan.planner.frameworks.dialects.verl import releases
 from realplan.planner.frameworks.dialects.verl.keys import ACTOR, BUDGETS, MODEL, OLDER_NAMES, REF, ROLLOUT
@@ -13,29 +14,40 @@ from realplan.planner.frameworks.reading.hydra import refusals
 
 # Files with this many keys are a whole config, such as the one in a log. verl 0.1 has 99.
 _WHOLE_CONFIG_KEYS = 90
+_HYDRAS_FLAGS = ("cfg", "resolve", "package", "run", "multirun", "info")
 
 
-def faults(launch: Launch, schema: Schema) -> list[str]:
+def faults(launch: Launch, schema: Schema) -> Iterator[str]:
     written = launch.config.written
     found = refusals(written, schema.defaults, ["model_engine"] if schema.get("model_engine") else [])
-    unlisted = [] if launch.lacks_its_file else [each for each in found.absent if schema.get(each.key)]
+    yield from found.faults
+    for each in found.absent:
+        if schema.get(each.key) and not launch.lacks_its_file:
+            yield f"Hydra refuses {each.key}, which verl's files do not list; write +{each.key}"
+    if PROGRAM in launch.config.given:
+        yield from _faults_of_the_command(written)
+
+
+def _faults_of_the_command(written: Sequence[Written]) -> Iterator[str]:
+    for each in (each for each in written if each.prefix == "--"):
+        if each.key == STRAY:
+            yield f"Hydra refuses '{each.value:.80}', which is not of the form key=value"
+        elif each.key not in (*LAUNCHER_KEYS, *_HYDRAS_FLAGS):
+            yield f"Hydra refuses --{each.key}; write a setting as key=value"
     words = (each for each in written if each.word or (each.prefix == "--" and each.key.startswith("config-")))
-    runs_of_overrides = sum(is_override for is_override, _ in groupby(words, lambda each: bool(each.word)))
-    return [
-        *found.faults,
-        *(f"Hydra refuses {each.key}, which verl's files do not list; write +{each.key}" for each in unlisted),
-        *(["Hydra takes --config-name and --config-path before or after all overrides"] * (runs_of_overrides > 1)),
-    ]
+    if sum(is_override for is_override, _ in groupby(words, lambda each: bool(each.word))) > 1:
+        yield "Hydra refuses --config-name or --config-path between two overrides; put it first"
 
 
-def refuses_unknown(launch: Launch, setting: Written) -> bool:
+def refuses_unknown(launch: Launch, schema: Schema, setting: Written) -> bool:
     """Say whether Hydra refuses a key that verl lacks, or else the dataclass that its section becomes."""
     if re.search("[@/]", setting.key):
         return False
-    if setting.prefix == "" and setting.key not in launch.in_files:
-        first = next(each for each in launch.config.written if each.key == setting.key)
-        if first.prefix == "":
-            return True
+    # Only the settings on this key's path bear on whether Hydra finds it.
+    root = setting.word.partition("=")[0].lstrip("+~") or setting.key
+    on_its_path = [each for each in launch.config.written if each.key.startswith(root)]
+    if any(each.key == setting.key for each in refusals(on_its_path, schema.defaults).absent):
+        return True
     sections = [ACTOR, ROLLOUT, MODEL]
     if launch.has_engine_workers:
         sections.append(REF)

@@ -204,8 +204,7 @@ def _check_update(launch: Launch, job: Job, call: str, dp: int, notes: Notes) ->
     samples = minibatch * job.batch.samples_per_prompt
     is_older_fsdp = not (launch.is_megatron or launch.has_engine_workers)
     if prompts % minibatch and (launch.is_v1 or is_older_fsdp):
-        updates = -(-prompts // minibatch)
-        notes.assume(f"{key} {minibatch} does not divide the batch: its {updates} updates are priced as equal ones.")
+        notes.assume(f"{key} {minibatch} does not divide the batch, whose updates are priced as equal ones.")
     else:
         notes.require(prompts % minibatch == 0, f"{key} {minibatch} does not divide data.train_batch_size {prompts}")
     notes.require(
