@@ -12,8 +12,10 @@ from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.stand_ins import keys_following
 from realplan.planner.plan import Plan
 from realplan.planner.report.headline import describe_step, memory_warnings
+from realplan.planner.report.source import source_remarks
 from realplan.planner.report.terminal import listed
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.framework import Framework
@@ -44,7 +46,7 @@ def job_for(dialect: Dialect, job: Job) -> Job:
         )
     if job.framework and job.framework.name == dialect.name:
         return job
-    return with_keys(job, framework=Framework(name=dialect.name))
+    return with_keys(job, framework=Framework(name=dialect.name, source=job.source))
 
 
 def with_keys(job: Job, **changes: object) -> Job:
@@ -54,7 +56,11 @@ def with_keys(job: Job, **changes: object) -> Job:
 
 
 def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
-    return dialect.experiment(job) | section_of(job).experiment | dialect.settings(job, placements)
+    return dialect.experiment(job) | dialect.settings(job, placements) | section_of(job).experiment
+
+
+def key_name(dialect: Dialect, key: str) -> str:
+    return ("--" if dialect.syntax == "flags" else "") + dialect.spelling(key)
 
 
 def read_back(dialect: Dialect, job: Job, settings: Settings, profile: Profile | None = None) -> Reading:
@@ -113,11 +119,25 @@ def export(dialect: Dialect, plan: Plan) -> Export:
     elif not prediction.fits:
         remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
     remarks += memory_warnings(prediction)
-    for role in (role for role in job.shapes if "/" not in str(job.models.model(role).name or "/")):
-        remarks.append(f"Replace {job.models.model(role).name} with the path of its weights.")
+    remarks += source_remarks(job)
+    if guessed := _resting_on_assumptions(dialect, job, wanted.calls):
+        settings = {key: value for key, value in settings.items() if key not in guessed}
+        names = listed([key_name(dialect, key) for key in guessed])
+        remarks.append(f"Left out, because the plan has only a stand-in: {names}. Keep your own.")
+    for role in (role for role in job.shapes if f"models.{role}" not in job.assumed):
+        if "/" not in str(job.models.model(role).name or "/"):
+            remarks.append(f"Replace {job.models.model(role).name} with the path of its weights.")
     if not (job.models.actor.name or job.models.actor.path):
         remarks.append("The plan has only the models' shapes; add their paths.")
     return Export(words_of(dialect, settings), back.plan, list(dict.fromkeys(remarks)))
+
+
+def _resting_on_assumptions(dialect: Dialect, job: Job, placements: Placements) -> list[str]:
+    """Return the settings that would state an assumption, and for which the config gave no value of its own."""
+    following = keys_following(dialect, job, placements, job.assumed)
+    return list(
+        dict.fromkeys(key for keys in following.values() for key in keys if key not in section_of(job).experiment)
+    )
 
 
 def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:

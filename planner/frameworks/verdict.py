@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
@@ -41,13 +42,16 @@ class Verdict(View):
     def config(self) -> Config:
         return self.version.config
 
-    @property
+    @cached_property
     def plan(self) -> Plan | None:
-        return self.reading.plan
+        """Return the config as a plan, with what was assumed and what is not modelled. It needs a valid layout."""
+        from realplan.planner.frameworks.checked_plan import checked_plan
+
+        return checked_plan(self.version.audit, self.reading) if self.reading.plan else None
 
     @property
     def prediction(self) -> Prediction | None:
-        return self.plan.predict() if self.plan else None
+        return self.reading.plan.predict() if self.reading.plan else None
 
     @property
     def violations(self) -> list[str]:
@@ -133,8 +137,8 @@ class Verdict(View):
             *_listed("Assumed", notes.assumptions),
             *_listed("Files read", self.files),
         ]
-        if self.plan:
-            view = view_of(self.plan)
+        if self.reading.plan:
+            view = view_of(self.reading.plan)
             blocks += [Heading(view.title), *details(view)]
         return blocks
 

@@ -135,6 +135,11 @@ class Section(BaseModel):
         except ValidationError as error:
             raise InputError(f"{origin}: {describe_error(error)}") from None
 
+    @property
+    def given(self) -> Document:
+        """Return the keys that were given, without those that took their defaults."""
+        return {key: value for key, value in self if key in self.model_fields_set}
+
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Return a copy without this section's cached properties, which pydantic would keep although keys change."""
         copied = super().model_copy(update=update, deep=deep)

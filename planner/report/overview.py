@@ -15,6 +15,7 @@ from realplan.planner.report.givens import assumed_hardware, model_table, price_
 from realplan.planner.report.headline import explain_ranges, fullness, headline
 from realplan.planner.report.plan_view import PlanView, activity_of
 from realplan.planner.report.search_summary import search_blocks
+from realplan.planner.report.source import source_remarks
 from realplan.planner.report.terminal import WIDTH
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.placement import Placement
@@ -24,7 +25,8 @@ _MARKS = {"reallocation": ">", "offload": "~", "data": "+", "reward function": "
 
 
 def overview(view: PlanView) -> list[Block]:
-    return [Paragraph(view.title, "title"), _fit(view.prediction), *headline(view.prediction), *details(view)]
+    opening = [Paragraph(view.title, "title"), _fit(view.prediction), *headline(view.prediction)]
+    return [*opening, *map(Paragraph, source_remarks(view.job)), *details(view)]
 
 
 def details(view: PlanView) -> list[Block]:

@@ -10,6 +10,16 @@ from realplan.planner.spec.dataflow import Dataflow
 FrameworkName = Literal["verl", "openrlhf", "areal", "slime"]
 
 
+class SourceConfig(Section):
+    """Records the config that `check` read a job from, and what of it the job does not hold."""
+
+    config: str
+    # The job's keys that the config does not give, with what stands in for each.
+    assumed: dict[str, int | str] = Field(default_factory=dict)
+    unmodelled: tuple[str, ...] = ()
+    not_carried: tuple[str, ...] = ()
+
+
 class Framework(Section):
     shorthand = "name"
 
@@ -30,7 +40,9 @@ class Framework(Section):
     running_sequences: Count | None = None
     pool_nodes: dict[str, Count] = Field(default_factory=dict)
     # The framework's own keys where they say more than the job can, such as an estimator that is priced as GRPO.
+    # A null is a key that the config leaves unset, such as a cap on prompts.
     experiment: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
+    source: SourceConfig | None = None
 
     def with_its_calls(self, dataflow: Dataflow) -> Dataflow:
         """Add the call by which these trainers take the rollout engine's log-probabilities again."""

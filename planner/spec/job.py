@@ -30,7 +30,7 @@ from realplan.planner.spec.builtin_dataflows import dataflow_of
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.dataflow import Call, Dataflow
-from realplan.planner.spec.framework import Framework
+from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import ROLES, Model, Models, RewardFunction, role_of
@@ -192,6 +192,26 @@ class Job(Section):
     @property
     def origin(self) -> Origin:
         return self._origin
+
+    @property
+    def source(self) -> SourceConfig | None:
+        return self.framework.source if self.framework else None
+
+    @property
+    def assumed(self) -> dict[str, int | str]:
+        """Return the keys for which `check` took a stand-in, and which nobody has set since."""
+        now = self.outline()
+        return (
+            {key: value for key, value in self.source.assumed.items() if now.get(key) == value} if self.source else {}
+        )
+
+    def outline(self) -> dict[str, int | str]:
+        """Return the keys that a config may leave open, each as one value: the caps on lengths, and the models."""
+        keys: dict[str, int | str] = {f"lengths.{part}": length.max for part, length in self.lengths}
+        keys |= {f"models.{role}": str(self.models.model(role)) for role in self.shapes}
+        if function := self.reward_function:
+            keys["models.reward"] = f"{function.file.name}:{function.name}"
+        return keys
 
     @cached_property
     def dataflow(self) -> Dataflow:

@@ -65,8 +65,8 @@ def check(
         print(json.dumps(verdict.to_dict()))
     else:
         Console().print(verdict, soft_wrap=True)
-    if out and verdict.reading.plan:
-        verdict.reading.plan.save(out)
+    if out and verdict.plan:
+        verdict.plan.save(out)
     elif out:
         print(f"{out} is not written, because the config has no valid layout.", file=sys.stderr)
     raise typer.Exit(verdict.exit_status)

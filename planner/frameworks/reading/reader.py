@@ -9,7 +9,7 @@ from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
-from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION
+from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, section_of
 from realplan.planner.frameworks.dialects.model_paths import model_behind
 from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, node_devices_for
 from realplan.planner.frameworks.effects import could_fit, could_overflow
@@ -65,7 +65,8 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     job = Job.parse(document, config.origin)
     node = job.cluster.devices_per_node
     spread = {role: pool.nodes for pool in pools if pool.is_spread(node) for role in pool.roles}
-    section = {**document["framework"], "pool_nodes": spread, "experiment": _beyond_the_job(dialect, config, job)}
+    experiment = section_of(job).experiment | _beyond_the_job(dialect, config, job)
+    section = {**document["framework"], "pool_nodes": spread, "experiment": experiment}
     job = Job.parse(document | {"framework": section}, config.origin)
 
     meshes = meshes_of(pools, node)
@@ -175,10 +176,14 @@ class _JobFacts:
             document["models"]["reward"] = job.reward_function or SOME_REWARD_FUNCTION
             del models["reward"]
         kept = {key: getattr(job, key) for key in ("lengths", "data", "sampling", "validation", "pin")}
+        is_same = document["algorithm"]["name"] == job.algorithm.name
+        inherited = {"source": job.source, "experiment": section_of(job).experiment} if job.source else {}
         return document | kept | {
+            "algorithm": (job.algorithm.given if is_same else {}) | document["algorithm"],
+            "framework": document["framework"] | inherited,
             "models": document["models"] | models,
             "cluster": dict(job.cluster),
-            "training": dict(job.training) | document["training"] | {"dtype": None},
+            "training": job.training.given | document["training"] | {"dtype": None},
         }  # fmt: skip
 
 
