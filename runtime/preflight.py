@@ -86,7 +86,10 @@ def check_plan(plan: Plan) -> None:
 def check_is_native(plan: Plan) -> None:
     """Refuse a plan that only another framework can execute."""
     if plan.job.framework:
-        raise InputError(f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings")
+        raise InputError(
+            f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings, "
+            f"and 'realplan search {plan.origin} --set framework=null' plans its job for this runtime"
+        )
     for name, placement in plan.calls.items():
         if obstacle := placement.layout.runtime_obstacle():
             raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")

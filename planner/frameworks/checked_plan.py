@@ -1,20 +1,22 @@
 """Makes the plan that `check --out` saves: the config's own values, and a record of what only stands in for one."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.carrying.carry import Carried, carried
 from realplan.planner.frameworks.config import Config, Notes, Settings
-from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, Dialect
 from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, section_of
-from realplan.planner.frameworks.dialects.model_paths import shape_name
 from realplan.planner.frameworks.effects import EFFECTS
-from realplan.planner.frameworks.export import with_keys, written
+from realplan.planner.frameworks.export import key_name, with_keys, written
 from realplan.planner.frameworks.reading.audit import Audit
-from realplan.planner.frameworks.reading.reader import Reading
+from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.shell.values import first_unknown, readable
-from realplan.planner.frameworks.stand_ins import LENGTHS, keys_following
+from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
 from realplan.planner.io.documents import Document
-from realplan.planner.models.catalog import SHAPES
 from realplan.planner.plan import Plan
 from realplan.planner.spec.framework import SourceConfig
 from realplan.planner.spec.job import Job
@@ -25,20 +27,22 @@ def checked_plan(audit: Audit, reading: Reading) -> Plan:
     assert reading.plan, "only a config with a layout is saved"
     dialect, config = audit.dialect, audit.config
     stated = dialect.job(config, Notes())
-    job = _with_own_paths(reading.job, stated["models"])
+    learning = carried(dialect, config, _with_own_paths(reading.job, stated["models"]))
+    job = learning.job
     following = keys_following(dialect, job, reading.plan.calls, job.outline())
     assumed = [*_assumed_lengths(config, job, stated["lengths"], following), *_assumed_models(job, stated["models"])]
     source = SourceConfig(
         config=Path(config.origin).name,
         assumed={key: job.outline()[key] for key in assumed},
-        unmodelled=tuple(unmodelled_in(audit, reading.notes)),
+        unmodelled=tuple(_unmodelled(audit, reading.notes)),
+        not_carried=tuple(_not_carried(dialect, config, reading, learning)),
     )
     experiment = section_of(job).experiment | _own_values(dialect, config, job, reading, following, assumed)
     job = with_keys(job, framework=section_of(job).model_copy(update={"source": source, "experiment": experiment}))
     return Plan(job, reading.entries, None, reading.plan.profile, reading.plan.origin)
 
 
-def unmodelled_in(audit: Audit, notes: Notes) -> list[str]:
+def _unmodelled(audit: Audit, notes: Notes) -> list[str]:
     """Describe each setting whose effect is not priced."""
     return [
         *(f"{setting}, which may mean {EFFECTS[effect].meaning}" for setting, effect in notes.unmodelled.items()),
@@ -49,27 +53,62 @@ def unmodelled_in(audit: Audit, notes: Notes) -> list[str]:
     ]
 
 
+def _not_carried(dialect: Dialect, config: Config, reading: Reading, learning: Carried) -> Iterator[str]:
+    """Name the settings that the plan does not hold. Their values are left out, since some are secrets."""
+    assert reading.plan
+    yield from (f"{_name(dialect, config, key)} ({reason})" for key, reason in learning.differences.items())
+    held = {
+        *LAUNCHER_KEYS,
+        *learning.settings,
+        *learning.differences,
+        *written(dialect, reading.job, reading.plan.calls),
+    }
+    rest = [key for key in config.given if key not in held]
+    priced = _priced(dialect, config, reading, rest)
+    yield from (_name(dialect, config, key) for key in rest if key not in priced)
+
+
+def _name(dialect: Dialect, config: Config, key: str) -> str:
+    return readable(config.spellings.get(key) or key_name(dialect, key))
+
+
+def _priced(dialect: Dialect, config: Config, reading: Reading, keys: list[str]) -> list[str]:
+    """Return those of some settings without which the plan would be another. They are few, so halving finds them."""
+
+    def outcome(without: list[str]) -> object:
+        given = {key: value for key, value in config.given.items() if key not in without}
+        try:
+            other = read(dialect, replace(config, given=given), facts_of(reading.job))
+        except InputError:
+            return None
+        return other.entries, other.job.batch, other.job.algorithm, other.job.training, other.job.framework
+
+    whole = outcome([])
+
+    def among(keys: list[str]) -> list[str]:
+        if not keys or outcome(keys) == whole:
+            return []
+        return keys if len(keys) == 1 else among(keys[: len(keys) // 2]) + among(keys[len(keys) // 2 :])
+
+    return among(keys)
+
+
 def _with_own_paths(job: Job, paths: Document) -> Job:
     """Name each model as the config does, where a built-in name or `--set` only gave its shape."""
-    models = dict(job.models)
+    models = job.models.given
     for role in job.shapes:
         path, model = paths.get(role), job.models.model(role)
         if not isinstance(path, str) or first_unknown(path) or (model.path and model.path == Path(path).absolute()):
             continue
         # Another model than the one that the path is named after was asked for.
-        if (known := shape_name(path)) is None or SHAPES[known] == model.shape:
+        if could_be(path, model):
             models[role] = Model(name=path, shape=model.shape)
     return with_keys(job, models=models)
 
 
 def _assumed_lengths(config: Config, job: Job, stated: Document, following: dict[str, list[str]]) -> list[str]:
     """Return the lengths whose own cap the config leaves unset, and that `--set` did not give either."""
-    assumed = []
-    for key, other in (LENGTHS, LENGTHS[::-1]):
-        is_capped = all(config.is_on(cap) for cap in following[key] if cap not in following[other])
-        if not is_capped and stated[key.removeprefix("lengths.")] == job.outline()[key]:
-            assumed.append(key)
-    return assumed
+    return [key for key in uncapped(config, following) if stated[key.removeprefix("lengths.")] == job.outline()[key]]
 
 
 def _assumed_models(job: Job, paths: Document) -> list[str]:

@@ -3,13 +3,16 @@
 So whatever a version calls its caps on lengths, a length that was only assumed is never written to one of them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from realplan.planner.frameworks.config import Settings
+from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
+from realplan.planner.frameworks.dialects.model_paths import shape_name
+from realplan.planner.models.catalog import SHAPES
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.models import Model
 
 LENGTHS = ("lengths.prompt", "lengths.response")
 
@@ -29,6 +32,19 @@ def keys_following(dialect: Dialect, job: Job, placements: Placements, job_keys:
     ours = stated(job)
     others = {job_key: stated(_with_another(job, job_key)) for job_key in job_keys}
     return {job_key: [key for key in ours if ours[key] != other.get(key)] for job_key, other in others.items()}
+
+
+def uncapped(config: Config, following: Mapping[str, list[str]]) -> list[str]:
+    """Return the lengths whose own cap a config leaves unset. A cap on their sum is neither's own."""
+    own = {key: set(following[key]) - set(following[other]) for key, other in (LENGTHS, LENGTHS[::-1])}
+    return [key for key in LENGTHS if not all(map(config.is_on, own[key]))]
+
+
+def could_be(path: str, model: Model) -> bool:
+    """Say whether a config's path may hold this model. It does not if it is named after one of another size."""
+    if not (known := shape_name(path)):
+        return True
+    return (SHAPES[known].layers, SHAPES[known].hidden) == (model.shape.layers, model.shape.hidden)
 
 
 def _with_another(job: Job, job_key: str) -> Job:

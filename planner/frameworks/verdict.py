@@ -1,14 +1,15 @@
 """Holds what `check` found out about a config, for a terminal, a notebook and JSON."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
 from realplan.planner.cost.step.rounding import describe_need, rough_gib
-from realplan.planner.errors import DoesNotFitError
+from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.config import Config
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.effects import EFFECTS
@@ -20,6 +21,7 @@ from realplan.planner.report.blocks import Block, Heading, Paragraph, View
 from realplan.planner.report.headline import headline, with_range
 from realplan.planner.report.overview import details
 from realplan.planner.spec.models import Model
+from realplan.planner.spec.plan_file import check_plan_destination, kind_of_file
 
 REJECTED_STATUS = 4
 
@@ -91,6 +93,13 @@ class Verdict(View):
         """Describe each memory that is too small."""
         starved, prediction = self.reading.notes.starved, self.prediction
         return [*([starved] if starved else []), *(prediction.shortfalls() if prediction else [])]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the config as a plan, with the hyperparameters, data and reward that a job has keys for."""
+        check_destination(Path(path))
+        if not self.plan:
+            raise InputError(f"{path}: is not written, because the config has no valid layout")
+        self.plan.save(path)
 
     def to_dict(self) -> dict[str, Any]:
         notes, prediction = self.reading.notes, self.prediction
@@ -195,6 +204,12 @@ class Verdict(View):
         close = ", close to the memory limit" if prediction.near_memory_limit else ""
         gain = f"{self.prediction.step_s / trial.step_s:.2f}x as fast, " if self.prediction and self._works else ""
         return f"{gain}{step} a step and {rough_gib(prediction.peak_memory_gib)} GiB{devices}{close}: {facts['change']}"
+
+
+def check_destination(path: Path) -> None:
+    check_plan_destination(path)
+    if path.is_file() and path.stat().st_size and kind_of_file(path) != "plan":
+        raise InputError(f"{path}: holds something other than a plan, which would be lost; choose another --out")
 
 
 def _listed(title: str, items: Iterable[str]) -> list[Block]:

@@ -64,8 +64,14 @@ def _nameable(path: Path) -> Path:
 
 
 def relative(path: Path, info: SerializationInfo) -> str:
-    """Rebase a path onto the folder of the file being written."""
-    return os.path.relpath(path, info.context["folder"]) if info.context else str(path)
+    """Rebase a path onto the folder of the file being written, unless it is to stay as another machine has it."""
+    if not info.context or (info.context.get("is_foreign") and _is_elsewhere(path, info.context["folder"])):
+        return str(path)
+    return os.path.relpath(path, info.context["folder"])
+
+
+def _is_elsewhere(path: Path, folder: Path) -> bool:
+    return not (path.is_relative_to(folder) or os.path.exists(path))  # noqa: PTH110 (Path's raises)
 
 
 def supported_format(newest: int) -> AfterValidator:
@@ -150,6 +156,11 @@ class Section(BaseModel):
     def to_document(self, folder: Path, *, exclude_defaults: bool = False) -> Document:
         context = {"folder": folder.resolve()}
         return self.model_dump(mode="json", exclude_none=True, exclude_defaults=exclude_defaults, context=context)
+
+    def to_given_document(self, folder: Path) -> Document:
+        """Return only the keys that were given. The path of a file that is not on this machine stays absolute."""
+        context = {"folder": folder.resolve(), "is_foreign": True}
+        return self.model_dump(mode="json", exclude_none=True, exclude_unset=True, context=context)
 
 
 def describe_error(failure: ValidationError) -> str:

@@ -1,6 +1,31 @@
-"""Says what a job that was read from another framework's config assumes, and what of that config it does not price."""
+"""Says what a job that was read from another framework's config assumes, and what of that config it leaves out."""
 
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from realplan.planner.report.blocks import Block, Heading, Paragraph, View
 from realplan.planner.spec.job import Job
+
+
+@dataclass(frozen=True, repr=False)
+class Saved(View):
+    """Says what a config's plan leaves out, and how realplan itself would run its job."""
+
+    job: Job
+    path: Path
+
+    def _blocks(self) -> list[Block]:
+        assert self.job.source, "only a checked config is saved so"
+        left = [Paragraph(f" - {setting}") for setting in self.job.source.not_carried]
+        needs = {"data": not self.job.data, "models.reward": "models.reward" in self.job.assumed}
+        more = "".join(f" --set {key}=..." for key, is_needed in needs.items() if is_needed)
+        search = f"realplan search {shlex.quote(str(self.path))} --set framework=null{more} --out own.yaml"
+        return [
+            *([Heading(f"Not carried over to {self.path}"), *left] if left else []),
+            Heading(f"Wrote {self.path}"),
+            Paragraph(f"To plan its job for realplan's own runtime, with realplan's defaults for the rest: {search}"),
+        ]
 
 
 def source_remarks(job: Job) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    ModelWrapValidatorHandler,
     SerializerFunctionWrapHandler,
     ValidationInfo,
     field_validator,
@@ -65,6 +66,14 @@ class Algorithm(Section):
         if isinstance(value, Mapping):
             return {**_DEFAULTS.get(str(value.get("name")).strip().lower(), {}), **value}
         return value
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _defaults_were_not_given(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        algorithm = validate(value)
+        if algorithm is not value:
+            algorithm.model_fields_set.intersection_update(value if isinstance(value, Mapping) else ("name",))
+        return algorithm
 
     @field_validator("calls", mode="before")
     @classmethod

@@ -311,6 +311,13 @@ class Job(Section):
         """Return the job's keys, with the dtype and the models that follow from other keys spelled out."""
         document = super().to_document(folder, exclude_defaults=exclude_defaults)
         document.setdefault("training", {})["dtype"] = self.dtype
+        if self.source:
+            # Beside the values of another framework's config, realplan's defaults would pass for its author's.
+            for name in ("algorithm", "cluster", "data", "sampling", "training", "validation"):
+                if section := getattr(self, name):
+                    document[name] = section.to_given_document(folder)
+            if self.reward_function:
+                document["models"]["reward"] = self.reward_function.to_given_document(folder)
         for role in ("critic", "reference"):
             if role in self.shapes:
                 document["models"].setdefault(role, document["models"]["actor"])

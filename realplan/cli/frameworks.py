@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 
 from realplan.cli.shared import Arguments, AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
-from realplan.planner.errors import InputError
 
 _FRAMEWORKS = "verl, openrlhf, areal or slime"
 
@@ -39,13 +38,12 @@ def check(
     from rich.console import Console
 
     from realplan.planner.frameworks.check import check
-    from realplan.planner.spec.plan_file import check_plan_destination, kind_of_file
+    from realplan.planner.frameworks.verdict import check_destination
+    from realplan.planner.report.source import Saved
 
     variables = variables_of(env)
     if out:
-        check_plan_destination(out)
-        if out.is_file() and out.stat().st_size and kind_of_file(out) != "plan":
-            raise InputError(f"{out}: holds something other than a plan, which would be lost; choose another --out")
+        check_destination(out)
     path, words = _file_and_words(source)
     refuse_own_options(words, is_launch=path is None)
     with progress() as status:
@@ -66,7 +64,8 @@ def check(
     else:
         Console().print(verdict, soft_wrap=True)
     if out and verdict.plan:
-        verdict.plan.save(out)
+        verdict.save(out)
+        Console(stderr=as_json).print(Saved(verdict.plan.job, out), soft_wrap=True)
     elif out:
         print(f"{out} is not written, because the config has no valid layout.", file=sys.stderr)
     raise typer.Exit(verdict.exit_status)

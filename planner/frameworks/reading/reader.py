@@ -182,7 +182,7 @@ class _JobFacts:
             "algorithm": (job.algorithm.given if is_same else {}) | document["algorithm"],
             "framework": document["framework"] | inherited,
             "models": document["models"] | models,
-            "cluster": dict(job.cluster),
+            "cluster": job.cluster.given,
             "training": job.training.given | document["training"] | {"dtype": None},
         }  # fmt: skip
 

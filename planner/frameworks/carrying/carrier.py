@@ -1,0 +1,136 @@
+"""Collects the job's keys that a config gives, and the settings that mean something else than any of them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config
+from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.shell.values import first_unknown
+from realplan.planner.io.documents import Document, parse_yaml
+from realplan.planner.spec.job import Job
+
+KL_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3"}
+_DATA_FILE = re.compile(r".*\.(parquet|jsonl?|csv)", re.IGNORECASE)
+
+
+@dataclass
+class Carrier:
+    """Holds what has been carried so far. `values` are by dotted job key, and `sources` name the settings of each."""
+
+    dialect: Dialect
+    config: Config
+    job: Job
+    values: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    # Settings that hold, as written or by default, and that realplan would not follow; each with the reason.
+    differences: dict[str, str] = field(default_factory=dict)
+
+    def key(self, *names: str) -> str:
+        """Return the one of a setting's names, in different versions, that this config has."""
+        keys = [self.dialect.older_names.get(name, name) for name in names]
+        written = (key for key in keys if key in self.config.given)
+        return next(written, None) or next((key for key in keys if self.get(key) is not None), keys[0])
+
+    def get(self, key: str) -> Any:
+        """Return a setting, or else the version's default. One that only running would give is None."""
+        try:
+            value = self.config.get(key)
+        except InputError:
+            return None
+        return None if first_unknown(str(value)) else value
+
+    def number(self, key: str) -> float:
+        try:
+            return self.config.number(key)
+        except InputError:
+            return 0.0
+
+    def is_on(self, key: str) -> bool:
+        return self.get(key) is not None and self.config.is_on(key)
+
+    def is_since(self, *version: int) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self.dialect.release.name))) >= version
+
+    def set(self, job_key: str, value: Any, *keys: str) -> None:
+        self.values[job_key], self.sources[job_key] = value, [*keys]
+
+    def take(self, job_key: str, *keys: str, convert: Callable[[Any], Any] = lambda value: value) -> None:
+        """Carry the first of some settings that has a value, unless `convert` makes None of it."""
+        for key in keys:
+            if (value := self.get(key)) is not None:
+                if (converted := convert(value)) is not None:
+                    self.set(job_key, converted, key)
+                return
+            if first_unknown(str(self.config.given.get(key))):
+                return
+
+    def take_count(self, job_key: str, key: str) -> None:
+        """Carry a count, of which 0 and -1 mean none."""
+        if self.get(key) is not None:
+            self.set(job_key, self.get(key) if self.number(key) > 0 else None, key)
+
+    def take_choice(self, job_key: str, key: str, choices: Mapping[str, Any]) -> None:
+        if (value := self.get(key)) is not None and str(value) not in choices:
+            self.differs(key, f"realplan has no {value}")
+        self.take(job_key, key, convert=lambda value: choices.get(str(value)))
+
+    def take_section(self, job_key: str, section: str) -> None:
+        """Carry the keys below a section, as keyword arguments."""
+        for key in (key for key in self.config.given if key.startswith(f"{section}.")):
+            value = self.get(key)
+            if value is not None:
+                self.set(job_key + key.removeprefix(section), as_data(value), key)
+
+    def take_length_of_run(self, steps: str, epochs: str) -> None:
+        if self.number(steps) > 0:
+            self.take("training.steps", steps)
+        elif not first_unknown(str(self.config.given.get(steps))):
+            self.take("training.epochs", epochs)
+
+    def take_validation(self, files: str, every: str) -> None:
+        if self.number(every) > 0 and (file := one_file(self.get(files))):
+            self.set("validation", {"data": file, "every": self.get(every)}, files, every)
+
+    def differs(self, key: str, reason: str) -> None:
+        self.differences[key] = reason
+
+    def note_place_of_kl(self, key: str, is_in_loss: bool) -> None:
+        """Note a KL term that realplan's algorithm of this name has elsewhere."""
+        name = self.job.algorithm.name
+        if self.job.algorithm.kl_coef and is_in_loss != (name == "grpo"):
+            self.differs(key, f"realplan's {name} has its KL term in the {'reward' if is_in_loss else 'loss'}")
+
+
+def as_data(value: Any) -> Any:
+    """Return a command line's text as the number, list or mapping that it spells."""
+    try:
+        return parse_yaml(value, "a setting") if isinstance(value, str) else value
+    except InputError:
+        return value
+
+
+def items_of(value: Any) -> list[str]:
+    """Return the items of a list, as Hydra or a flag has it."""
+    items = value if isinstance(value, list) else re.split(r"[\s,]+", str(value).strip("[]() "))
+    return [str(item).strip("'\"") for item in items]
+
+
+def one_file(value: Any) -> str | None:
+    """Return the data file that a setting names, unless it names several, a folder or a hub's data set."""
+    is_list = isinstance(value, list) or "," in str(value) or str(value).startswith("[")
+    files = items_of(value) if is_list else [str(value)]
+    return files[0] if len(files) == 1 and _DATA_FILE.fullmatch(files[0]) and "://" not in files[0] else None
+
+
+def nested(values: Mapping[str, Any]) -> Document:
+    document: Document = {}
+    for key, value in values.items():
+        *parents, last = key.split(".")
+        section = document
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[last] = value
+    return document

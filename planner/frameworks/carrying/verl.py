@@ -1,0 +1,118 @@
+"""Carries verl's settings over."""
+
+from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, one_file
+
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_OPTIMIZER = f"{_ACTOR}.optim"
+_ESTIMATORS = {"ppo": ("gae",), "grpo": ("grpo", "grpo_vectorized"), "rloo": ("rloo", "rloo_vectorized")}
+
+
+def carry(carrier: Carrier) -> None:
+    for part in (_advantages, _loss, _optimizer, _run, _data, _reward):
+        part(carrier)
+
+
+def _advantages(carrier: Carrier) -> None:
+    name, estimator = carrier.job.algorithm.name, carrier.get("algorithm.adv_estimator")
+    if estimator not in _ESTIMATORS.get(name, (name,)):
+        carrier.differs("algorithm.adv_estimator", f"{estimator} is only priced as {name}")
+    elif name == "grpo":
+        carrier.take("algorithm.scale_advantages", "algorithm.norm_adv_by_std_in_grpo")
+    elif name == "ppo":
+        carrier.take("algorithm.gamma", "algorithm.gamma")
+        carrier.take("algorithm.gae_lambda", "algorithm.lam")
+        carrier.take("algorithm.value_clip", "critic.cliprange_value")
+        carrier.take("training.critic_learning_rate", "critic.optim.lr")
+    in_loss, in_reward = carrier.is_on(f"{_ACTOR}.use_kl_loss"), carrier.is_on("algorithm.use_kl_in_reward")
+    if in_loss or in_reward:
+        estimator_key = f"{_ACTOR}.kl_loss_type" if in_loss else "algorithm.kl_penalty"
+        carrier.take_choice("algorithm.kl_estimator", estimator_key, KL_ESTIMATORS)
+        carrier.note_place_of_kl(f"{_ACTOR}.use_kl_loss" if in_loss else "algorithm.use_kl_in_reward", in_loss)
+    if in_loss and in_reward:
+        carrier.differs("algorithm.use_kl_in_reward", "realplan has one KL term")
+
+
+def _loss(carrier: Carrier) -> None:
+    mode_key, scale = f"{_ACTOR}.policy_loss.loss_mode", f"{_ACTOR}.loss_scale_factor"
+    mode = carrier.get(mode_key) or "vanilla"
+    for end in ("low", "high"):
+        carrier.take(f"algorithm.clip_{end}", f"{_ACTOR}.clip_ratio_{end}", f"{_ACTOR}.clip_ratio")
+    if mode == "gspo" and carrier.job.algorithm.name == "grpo":
+        carrier.set("algorithm.importance_ratio", "sequence", mode_key)
+        # GSPO's loss aggregates so, whatever loss_agg_mode says.
+        carrier.set("algorithm.loss_aggregation", "sequence_mean", mode_key)
+        return
+    if mode != "vanilla":
+        carrier.differs(mode_key, f"realplan has no {mode}")
+    elif carrier.is_on(f"{_ACTOR}.clip_ratio_c"):
+        carrier.differs(f"{_ACTOR}.clip_ratio_c", "realplan has no dual clip")
+    key, modes = f"{_ACTOR}.loss_agg_mode", {"token-mean": "token_mean", "seq-mean-token-mean": "sequence_mean"}
+    if carrier.get(key) != "seq-mean-token-sum-norm":
+        carrier.take_choice("algorithm.loss_aggregation", key, modes)
+    elif carrier.is_since(0, 7, 1) and carrier.number(scale) == carrier.job.lengths.response.max:
+        carrier.set("algorithm.loss_aggregation", "sequence_sum", key, scale)
+    else:
+        carrier.differs(key, "realplan's sequence_sum divides by the count of responses and by their cap")
+
+
+def _optimizer(carrier: Carrier) -> None:
+    carrier.take("training.learning_rate", f"{_OPTIMIZER}.lr")
+    carrier.take("training.weight_decay", f"{_OPTIMIZER}.weight_decay")
+    is_megatron = "megatron" in " ".join(
+        str(carrier.get(key)) for key in ("model_engine", f"{_ACTOR}.strategy", "config-name")
+    )
+    # The workers that verl had up to 0.7 read another key under FSDP.
+    is_legacy = not carrier.is_since(0, 8) and carrier.get("trainer.use_legacy_worker_impl") != "disable"
+    clip = f"{_ACTOR}.grad_clip" if is_legacy and not is_megatron else f"{_OPTIMIZER}.clip_grad"
+    carrier.take("training.max_grad_norm", clip)
+
+    steps, ratio = f"{_OPTIMIZER}.lr_warmup_steps", f"{_OPTIMIZER}.lr_warmup_steps_ratio"
+    total = carrier.number("trainer.total_training_steps")
+    if carrier.number(steps) > 0:
+        carrier.take("training.warmup_steps", steps)
+    elif carrier.number(ratio) and total <= 0:
+        carrier.differs(ratio, "realplan counts warm-up in steps")
+    else:
+        carrier.take("training.warmup_steps", ratio, convert=lambda _: int(carrier.number(ratio) * total))
+
+    names = ("lr_decay_style",) if is_megatron else ("warmup_style", "lr_scheduler_type")
+    keys = [f"{_OPTIMIZER}.{name}" for name in names]
+    key = next((key for key in keys if carrier.get(key)), keys[-1])
+    reshaping = ("min_lr", "min_lr_ratio", "lr_decay_steps")
+    is_plain = carrier.number(f"{_OPTIMIZER}.num_cycles") in (0, 0.5) and not any(
+        carrier.is_on(f"{_OPTIMIZER}.{name}") for name in reshaping
+    )
+    if is_plain or carrier.get(key) in (None, "constant"):
+        carrier.take_choice("training.schedule", key, {name: name for name in ("constant", "linear", "cosine")})
+    else:
+        carrier.differs(key, "realplan's rate decays to 0, over the whole run")
+
+
+def _run(carrier: Carrier) -> None:
+    carrier.take("sampling.temperature", f"{_ROLLOUT}.temperature")
+    carrier.take("sampling.top_p", f"{_ROLLOUT}.top_p")
+    carrier.take_count("sampling.top_k", f"{_ROLLOUT}.top_k")
+    carrier.take_length_of_run("trainer.total_training_steps", "trainer.total_epochs")
+    carrier.take("training.seed", "data.seed")
+    carrier.take_count("training.checkpoint_every", "trainer.save_freq")
+    carrier.take("training.keep_checkpoints", "trainer.max_actor_ckpt_to_keep")
+
+
+def _data(carrier: Carrier) -> None:
+    carrier.take("data.path", "data.train_files", convert=one_file)
+    carrier.take("data.prompt_key", "data.prompt_key")
+    carrier.take_section("data.chat_template_kwargs", "data.apply_chat_template_kwargs")
+    if carrier.is_on("data.filter_overlong_prompts"):
+        carrier.set("data.overlong", "drop", "data.filter_overlong_prompts", "data.truncation")
+    else:
+        carrier.take_choice("data.overlong", "data.truncation", {"error": "error", "left": "cut"})
+    carrier.take_validation("data.val_files", "trainer.test_freq")
+
+
+def _reward(carrier: Carrier) -> None:
+    sections = ("reward.custom_reward_function", "custom_reward_function")
+    path, name = (carrier.key(*(f"{section}.{key}" for section in sections)) for key in ("path", "name"))
+    if carrier.job.reward_function and carrier.get(path) and carrier.get(name):
+        carrier.set("models.reward.function", f"{carrier.get(path)}:{carrier.get(name)}", path, name)
+        for section in sections:
+            carrier.take_section("models.reward.kwargs", f"{section}.reward_kwargs")
