@@ -19,6 +19,7 @@ from realplan.planner.spec.plan_file import Source, load_job
 
 if TYPE_CHECKING:
     from realplan.planner.diagnosis.report import Diagnosis
+    from realplan.planner.frameworks.export import Export
     from realplan.planner.frameworks.verdict import Verdict
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "compare",
     "diagnose",
+    "export",
     "load_job",
     "load_plan",
     "profile",
@@ -193,6 +195,32 @@ def check(
         overrides=[*overrides],
         profile=profile,
     )
+
+
+def export(
+    plan: Plan | Source,
+    to: str,
+    *,
+    against: str | os.PathLike[str] | None = None,
+    framework_version: str | None = None,
+    env: Mapping[str, str] | None = None,
+    args: Iterable[str] = (),
+) -> "Export":
+    """Write a plan as the settings of a framework, such as "verl". The result has `words` and `remarks`.
+
+    `against` is a launch script or a YAML file. The result then has only the `changes` to it, in its version, and
+    `applied_to(words)` makes them. `env` and `args` are the script's variables and arguments.
+    """
+    from realplan.planner.frameworks.against import difference
+    from realplan.planner.frameworks.dialects.registry import dialect_named
+    from realplan.planner.frameworks.export import export
+
+    dialect, plan = dialect_named(to), plan if isinstance(plan, Plan) else load_plan(plan)
+    if against is not None:
+        return difference(dialect, plan, Path(against), framework_version, env or {}, _words(args))
+    if env or _words(args):
+        raise InputError("--env and --arg are for a script; name it with --against")
+    return export(dialect, plan, framework_version)
 
 
 def diagnose(

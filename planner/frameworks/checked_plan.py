@@ -102,7 +102,8 @@ def _with_own_paths(job: Job, paths: Document) -> Job:
             continue
         # Another model than the one that the path is named after was asked for.
         if could_be(path, model):
-            models[role] = Model(name=path, shape=model.shape)
+            is_folder = Path(path).is_absolute()
+            models[role] = Model.model_validate({"path" if is_folder else "name": path, "shape": model.shape})
     return with_keys(job, models=models)
 
 

@@ -1,19 +1,22 @@
 """Writes a plan as a framework's settings. Reading them back proves that they say the same."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
-from realplan.planner.frameworks.config import Notes, Settings
+from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.reading.versions import FORK
 from realplan.planner.frameworks.stand_ins import keys_following
-from realplan.planner.plan import Plan
+from realplan.planner.plan import Plan, entries_of
+from realplan.planner.report.blocks import Block, Code, Paragraph, View
 from realplan.planner.report.headline import describe_step, memory_warnings
 from realplan.planner.report.source import source_remarks
 from realplan.planner.report.terminal import listed
@@ -25,8 +28,8 @@ from realplan.planner.spec.layout import overlap
 _ONLINE = ("ppo", "grpo", "rloo", "remax")
 
 
-@dataclass(frozen=True)
-class Export:
+@dataclass(frozen=True, repr=False)
+class Export(View):
     """Holds an exported plan.
 
     `plan` is what the framework makes of the words, and `remarks` are for whoever pastes them.
@@ -35,6 +38,9 @@ class Export:
     words: list[str]
     plan: Plan
     remarks: list[str]
+
+    def _blocks(self) -> list[Block]:
+        return [Code([shlex.join(self.words)]), *map(Paragraph, self.remarks)]
 
 
 def job_for(dialect: Dialect, job: Job) -> Job:
@@ -63,9 +69,12 @@ def key_name(dialect: Dialect, key: str) -> str:
     return ("--" if dialect.syntax == "flags" else "") + dialect.spelling(key)
 
 
+def config_of(dialect: Dialect, job: Job, settings: Settings) -> Config:
+    return dialect.config(job.origin.label, {}, words=written_in(dialect, words_of(dialect, settings), Notes()))
+
+
 def read_back(dialect: Dialect, job: Job, settings: Settings, profile: Profile | None = None) -> Reading:
-    words = written_in(dialect, words_of(dialect, settings), Notes())
-    return read(dialect, dialect.config(job.origin.label, {}, words=words), facts_of(job, profile))
+    return read(dialect, config_of(dialect, job, settings), facts_of(job, profile))
 
 
 def changed_experiment(job: Job, other: Job) -> str | None:
@@ -86,26 +95,45 @@ def changed_experiment(job: Job, other: Job) -> str | None:
     return next((f"the {m} would have the actor's shape" for m in job.shapes if job.shapes[m] != other.shapes[m]), None)
 
 
-def export(dialect: Dialect, plan: Plan) -> Export:
-    dialect = dialect.of(plan.job)
+def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
+    dialect = dialect.of(plan.job) if version is None else dialect.at(version.strip().removesuffix(FORK))
+    settings, plan, remarks = expressed(dialect, plan)
+    job = plan.job
+    if guessed := _resting_on_assumptions(dialect, job, plan.calls):
+        settings = {key: value for key, value in settings.items() if key not in guessed}
+        names = listed([key_name(dialect, key) for key in guessed])
+        remarks.append(f"Left out, because the plan has only a stand-in: {names}. Keep your own.")
+    for role in (role for role in job.shapes if f"models.{role}" not in job.assumed):
+        if "/" not in str(job.models.model(role).name or "/"):
+            remarks.append(f"Replace {job.models.model(role).name} with the path of its weights.")
+    if not (job.models.actor.name or job.models.actor.path):
+        remarks.append("The plan has only the models' shapes; add their paths.")
+    return Export(words_of(dialect, settings), plan, list(dict.fromkeys(remarks)))
+
+
+def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
+    """Return a plan's settings, the plan that they are read as, and remarks on it. One that would be lost is refused."""
+    plan, remarks = _in_version(dialect, plan)
     job = job_for(dialect, plan.job)
-    is_native = job is plan.job
+    is_native, is_newest = job is plan.job, dialect.release == dialect.releases[-1]
+    section = "framework.version" if is_native else f"framework.name={dialect.name} --set framework.version"
+    in_version = f" --set {section}={dialect.release.name}" if remarks or not (is_native or is_newest) else ""
 
     def refusal(reason: str) -> InputError:
         return InputError(
             f"{plan.origin}: {dialect.title} cannot express this plan: {reason}. "
-            f"For one that it can: realplan search {shlex.quote(plan.origin)} --for {dialect.name}"
+            f"For one that it can: realplan search {shlex.quote(plan.origin)} --for {dialect.name}{in_version}"
         )
 
     wanted = plan if is_native else _carried_over(dialect, job, plan)
     settings = written(dialect, job, wanted.calls)
-    back = read_back(dialect, job, settings)
+    back = read_back(dialect, job, settings, plan.profile if is_native else None)
     if reason := changed_experiment(job, back.job) or next(iter(back.notes.violations), back.notes.starved):
         raise refusal(reason)
     assert back.plan, "only a violation leaves no plan"
-    if reason := _other_layouts(wanted, back.plan) or (_other_options(wanted, back.plan) if is_native else None):
+    if reason := next((departures if is_native else _other_layouts)(wanted, back.plan), None):
         raise refusal(reason)
-    prediction, remarks = back.plan.predict(), []
+    prediction = back.plan.predict()
     if not is_native and not prediction.fits:
         raise refusal(f"with its memory habits, {prediction.shortfall()}")
     if not is_native:
@@ -120,16 +148,17 @@ def export(dialect: Dialect, plan: Plan) -> Export:
         remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
     remarks += memory_warnings(prediction)
     remarks += source_remarks(job)
-    if guessed := _resting_on_assumptions(dialect, job, wanted.calls):
-        settings = {key: value for key, value in settings.items() if key not in guessed}
-        names = listed([key_name(dialect, key) for key in guessed])
-        remarks.append(f"Left out, because the plan has only a stand-in: {names}. Keep your own.")
-    for role in (role for role in job.shapes if f"models.{role}" not in job.assumed):
-        if "/" not in str(job.models.model(role).name or "/"):
-            remarks.append(f"Replace {job.models.model(role).name} with the path of its weights.")
-    if not (job.models.actor.name or job.models.actor.path):
-        remarks.append("The plan has only the models' shapes; add their paths.")
-    return Export(words_of(dialect, settings), back.plan, list(dict.fromkeys(remarks)))
+    return settings, back.plan, remarks
+
+
+def _in_version(dialect: Dialect, plan: Plan) -> tuple[Plan, list[str]]:
+    """Return a plan of this framework as one for this version, and a remark if that is another."""
+    section, planned = plan.job.framework, dialect.versions()[-1].of(plan.job)
+    if not section or section.name != dialect.name or planned.release == dialect.release:
+        return plan, []
+    job = with_keys(plan.job, framework=section.model_copy(update={"version": dialect.release.name}))
+    remark = f"The plan was made for {dialect.title} {planned.release.name}, and is priced for {dialect.release.name}."
+    return Plan(job, entries_of(plan), plan.order, plan.profile, plan.origin), [remark]
 
 
 def _resting_on_assumptions(dialect: Dialect, job: Job, placements: Placements) -> list[str]:
@@ -160,7 +189,13 @@ def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
     return Plan(job, entries, origin=plan.origin)
 
 
-def _other_layouts(plan: Plan, back: Plan) -> str | None:
+def departures(plan: Plan, back: Plan) -> Iterator[str]:
+    """Say in what the plan that was read back is another."""
+    yield from _other_layouts(plan, back)
+    yield from _other_options(plan, back)
+
+
+def _other_layouts(plan: Plan, back: Plan) -> Iterator[str]:
     """Say how the plan that was read back differs in its layouts.
 
     Frameworks number the devices themselves, so only sizes and sharing must agree.
@@ -170,20 +205,20 @@ def _other_layouts(plan: Plan, back: Plan) -> str | None:
     for first, second in combinations(names, 2):
         shared, kept = (len(overlap(each[first].mesh, each[second].mesh)) for each in (ours, theirs))
         if shared != kept:
-            return f"{first} and {second} share {shared} devices, and would share {kept}"
+            yield f"{first} and {second} share {shared} devices, and would share {kept}"
     for name in names:
         for key in ("engine", "tp", "pp", "cp", "ep", "dp"):
             if (wanted := getattr(ours[name], key)) != (got := getattr(theirs[name], key)):
-                return f"{name} has {key} {wanted}, and would have {got}"
-    return None
+                yield f"{name} has {key} {wanted}, and would have {got}"
 
 
-def _other_options(plan: Plan, back: Plan) -> str | None:
+def _other_options(plan: Plan, back: Plan) -> Iterator[str]:
     for (key, wanted), (_, got) in zip(section_of(plan.job), section_of(back.job), strict=True):
         if wanted != got and key not in ("experiment", "version", "fp32_state"):
-            return f"framework.{key} is {wanted}, and would be {got}"
+            yield f"framework.{key} is {wanted}, and would be {got}"
     for name, placement in plan.calls.items():
         for (key, wanted), (_, got) in zip(placement.to_entry(), back.calls[name].to_entry(), strict=True):
             if wanted != got and key != "devices":
-                return f"{name} has {key} {wanted or 'off'}, and would have {got or 'none'}"
-    return None if plan.order == back.order else f"its calls would go in the order {', '.join(back.order)}"
+                yield f"{name} has {key} {wanted or 'off'}, and would have {got or 'none'}"
+    if plan.order != back.order:
+        yield f"its calls would go in the order {', '.join(back.order)}"

@@ -13,6 +13,7 @@ from typing import Literal, Protocol
 import rich.table
 from rich import box
 from rich.console import Group, RenderableType
+from rich.segment import Segment
 from rich.text import Text
 
 from realplan.planner.report.terminal import as_text, printable
@@ -66,6 +67,28 @@ class Heading(Block):
 
     def in_html(self) -> str:
         return f"<h3>{_html(self.text)}</h3>"
+
+
+@dataclass(frozen=True)
+class Code(Block):
+    """Holds lines to paste, which are never broken."""
+
+    lines: Sequence[str]
+
+    def in_terminal(self) -> RenderableType:
+        return _Unbroken(self.lines)
+
+    def in_html(self) -> str:
+        lines = "\n".join(map(_html, self.lines))
+        return f'<pre class="wide">{lines}</pre>'
+
+
+@dataclass(frozen=True)
+class _Unbroken:
+    lines: Sequence[str]
+
+    def __rich_console__(self, *_: object) -> Iterable[Segment]:
+        return (Segment(f"{printable(line)}\n") for line in self.lines)
 
 
 @dataclass(frozen=True)

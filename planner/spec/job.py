@@ -316,6 +316,9 @@ class Job(Section):
             for name in ("algorithm", "cluster", "data", "sampling", "training", "validation"):
                 if section := getattr(self, name):
                     document[name] = section.to_given_document(folder)
+            for role, model in self.models:
+                if isinstance(model, Model) and model.path:
+                    document["models"][role]["path"] = model.to_given_document(folder)["path"]
             if self.reward_function:
                 document["models"]["reward"] = self.reward_function.to_given_document(folder)
         for role in ("critic", "reference"):

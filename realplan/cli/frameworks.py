@@ -84,14 +84,32 @@ def _file_and_words(source: list[str]) -> tuple[Path | None, list[str]]:
 def export(
     plan: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan to export.")],
     to: Annotated[str, typer.Option(metavar="FRAMEWORK", help=f"{_FRAMEWORKS}.")],
+    against: Annotated[
+        Path | None, typer.Option(metavar="SCRIPT", help="Print only what to add, change and remove in this script.")
+    ] = None,
+    framework_version: Annotated[
+        str | None, typer.Option(metavar="V", help="As in 0.6.  [default: the script's, or else the plan's]")
+    ] = None,
+    env: Variables = None,
+    arguments: Arguments = None,
     overrides: Overrides = None,
 ) -> None:
     """Print a plan as another framework's overrides or flags."""
-    from realplan.planner.frameworks.dialects.registry import dialect_named
-    from realplan.planner.frameworks.export import export
-    from realplan.planner.plan import load_plan
+    from rich.console import Console
 
-    exported = export(dialect_named(to), load_plan(plan, overrides or ()))
+    from realplan import api
+
+    exported = api.export(
+        api.load_plan(plan, overrides or ()),
+        to,
+        against=against,
+        framework_version=framework_version,
+        env=variables_of(env),
+        args=arguments or (),
+    )
+    if against:
+        Console().print(exported, soft_wrap=True)
+        return
     print(shlex.join(exported.words))
     for remark in exported.remarks:
         print(remark, file=sys.stderr)

@@ -168,9 +168,12 @@ class GivenFacts:
 class _JobFacts:
     job: Job
     profile: Profile | None
+    keeps_nodes: bool
 
     def __call__(self, document: Document, notes: Notes) -> Document:
-        job = self.job
+        job, cluster = self.job, self.job.cluster.given
+        if not self.keeps_nodes:
+            cluster = {key: value for key, value in cluster.items() if key != "nodes"} | document.get("cluster", {})
         models = {role: job.models.model(role) for role in document["models"]}
         if document["models"]["reward"] == SOME_REWARD_FUNCTION:
             document["models"]["reward"] = job.reward_function or SOME_REWARD_FUNCTION
@@ -182,11 +185,11 @@ class _JobFacts:
             "algorithm": (job.algorithm.given if is_same else {}) | document["algorithm"],
             "framework": document["framework"] | inherited,
             "models": document["models"] | models,
-            "cluster": job.cluster.given,
+            "cluster": cluster,
             "training": job.training.given | document["training"] | {"dtype": None},
         }  # fmt: skip
 
 
-def facts_of(job: Job, profile: Profile | None = None) -> Facts:
-    """Return the facts of a job that the config was written from."""
-    return _JobFacts(job, profile)
+def facts_of(job: Job, profile: Profile | None = None, *, keeps_nodes: bool = True) -> Facts:
+    """Return the facts of a job that the config was written from. Without its nodes, the config has its own."""
+    return _JobFacts(job, profile, keeps_nodes)

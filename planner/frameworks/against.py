@@ -1,0 +1,110 @@
+"""Exports a plan as the changes to a script that a team already runs."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.changes import Change, applied
+from realplan.planner.frameworks.config import Notes
+from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.editor import Editor
+from realplan.planner.frameworks.export import (
+    Export,
+    expressed,
+)
+from realplan.planner.frameworks.launch import Launch
+from realplan.planner.frameworks.reading.audit import Audit
+from realplan.planner.frameworks.reading.sources import load_config
+from realplan.planner.frameworks.reading.versions import version_of
+from realplan.planner.frameworks.shell.values import readable
+from realplan.planner.plan import Plan
+from realplan.planner.report.blocks import Block, Code, Heading, Paragraph
+from realplan.planner.report.headline import describe_step
+from realplan.planner.report.terminal import listed
+
+
+@dataclass(frozen=True, repr=False)
+class Difference(Export):
+    """Holds the changes that make a script run a plan. `words` are those that it gains."""
+
+    dialect: Dialect
+    script: str
+    changes: list[Change]
+    # Whatever changes beyond the layouts and budgets.
+    warnings: list[str]
+
+    def applied_to(self, words: Sequence[str]) -> list[str]:
+        """Return a launch's words with the changes made."""
+        return applied(self.dialect, words, self.changes)
+
+    def _blocks(self) -> list[Block]:
+        version = f"{self.dialect.title} {self.dialect.release.name}"
+        title = f"Changes to {self.script}" if self.changes else f"Nothing to change in {self.script}"
+        blocks: list[Block] = [Paragraph(f"{title}, as {version} reads it", "title")]
+        blocks += [Paragraph(warning, "alarm") for warning in self.warnings]
+        lines = {
+            "Add": [_text(new) for _, old, new in self.changes if not old],
+            "Change": [f"{_text(old)}  ->  {_text(new)}" for _, old, new in self.changes if old and new],
+            "Remove": [_text(old) for _, old, new in self.changes if not new],
+        }
+        for heading in (heading for heading in lines if lines[heading]):
+            blocks += [Heading(heading), Code([f"  {line}" for line in lines[heading]])]
+        step = Heading(f"Predicted step: {describe_step(self.plan.predict())}.")
+        return [*blocks, step, *map(Paragraph, self.remarks)]
+
+
+def _text(words: Sequence[str]) -> str:
+    return shlex.join(map(readable, words))
+
+
+def difference(
+    dialect: Dialect,
+    plan: Plan,
+    script: Path,
+    version: str | None,
+    variables: Mapping[str, str],
+    arguments: Sequence[str],
+) -> Difference:
+    notes = Notes()
+    audit = _read_script(dialect, plan, script, version, variables, arguments, notes)
+    dialect, launch = audit.dialect, Launch(audit.dialect, audit.config)
+    settings, target, remarks = expressed(dialect, plan)
+    editor = Editor(launch, target)
+    if reason := next(editor.other_experiments(settings), None):
+        raise InputError(
+            f"{plan.origin}: is a plan for another experiment than that of {script}: {reason}. Edit the script, or "
+            f"search from it: realplan check {shlex.quote(str(script))} --device {target.job.cluster.datasheet.name} "
+            f"--out checked.yaml, and then realplan search checked.yaml"
+        )
+    edits = editor.edits()
+    if faults := editor.faults(edits):
+        raise InputError(f"{plan.origin}: no change to {script} was found that gives this plan: {faults[0]}")
+    after, changes = editor.read(edits), launch.changes(edits)
+    assert after.plan, "a reading without faults has one"
+    remarks += [*editor.remarks(), *notes.assumptions]
+    remarks += [f"Also mend this, which {dialect.title} would reject: {violation}." for violation in audit.violations]
+    if unknown := [readable(key) for key in audit.unknown if key in Audit(dialect, launch.edited(edits)).unknown]:
+        remarks.append(f"These unknown keys stay, and their effect is not priced: {listed(unknown)}.")
+    # What the script does not model is said of the script, in place of what the plan remembers.
+    remarks = [remark for remark in remarks if not any(setting in remark for setting in after.notes.unmodelled)]
+    remarks += [f"Not modelled, in {script.name}: {setting}." for setting in after.notes.unmodelled]
+    words = [word for change in changes for word in change.new]
+    warnings = list(editor.warnings(edits, after))
+    return Difference(words, after.plan, list(dict.fromkeys(remarks)), dialect, str(script), changes, warnings)
+
+
+def _read_script(
+    dialect: Dialect,
+    plan: Plan,
+    script: Path,
+    named: str | None,
+    variables: Mapping[str, str],
+    arguments: Sequence[str],
+    notes: Notes,
+) -> Audit:
+    """Read the script in the named version. Of those that its keys suit alike, the plan's is taken."""
+    version = version_of(*load_config(script, (), dialect, variables, notes, arguments), named)
+    planned = dialect.of(plan.job).release
+    return next((rival for rival in version.rivals if rival.dialect.release == planned), version.audit)

@@ -1,0 +1,178 @@
+"""Finds what to add, change and remove in a script, so that it is read as a plan.
+
+The plan and the script's own reading are both written as settings. Only where those two differ is the script edited,
+so whatever it says in its own way stays. The edited script is then read, and must be the plan.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.carrying.carry import carried
+from realplan.planner.frameworks.config import Notes, Settings
+from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS
+from realplan.planner.frameworks.dialects.helpers import model_name, section_of
+from realplan.planner.frameworks.dialects.model_paths import shape_name
+from realplan.planner.frameworks.dialects.rollout import GENERATE
+from realplan.planner.frameworks.export import (
+    config_of,
+    departures,
+)
+from realplan.planner.frameworks.launch import Launch
+from realplan.planner.frameworks.reading.audit import Audit
+from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.shell.values import readable
+from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
+from realplan.planner.plan import Plan
+from realplan.planner.report.terminal import listed
+from realplan.planner.spec.job import Job
+
+# What is not modelled may be taken out of a script only if it is part of a layout, as interleaved stages are.
+_OF_A_LAYOUT = re.compile(r"pipeline|parallel|offload")
+_NO_PLAN = "it would not be read as one, since "
+
+
+@dataclass
+class Editor:
+    """Works out the edits that turn one launch into one plan."""
+
+    launch: Launch
+    target: Plan
+
+    def __post_init__(self) -> None:
+        self.dialect, self.config, self.job = self.launch.dialect, self.launch.config, self.target.job
+        self.stated = self.dialect.job(self.config, Notes())
+        self.before = read(self.dialect, self.config, facts_of(self.job, self.target.profile, keeps_nodes=False))
+        self.following = keys_following(self.dialect, self.job, self.target.calls, self.job.outline())
+
+    def read(self, edits: Settings) -> Reading:
+        return read(self.dialect, self.launch.edited(edits), facts_of(self.job, self.target.profile))
+
+    def other_experiments(self, settings: Settings) -> Iterator[str]:
+        """Say in what the script's experiment differs from the plan's, as far as that decides the price."""
+        ours, theirs = _priced_keys(self.job), _priced_keys(self.before.job)
+        lengths = self.dialect.job(config_of(self.dialect, self.job, settings), Notes())["lengths"]
+        for key in (key for key in LENGTHS if key not in uncapped(self.config, self.following)):
+            part = key.removeprefix("lengths.")
+            if self.stated["lengths"][part] != lengths[part]:
+                ours[key], theirs[key] = self.job.outline()[key], self.stated["lengths"][part]
+        for role in self.job.shapes:
+            path, model = self.stated["models"].get(role), self.job.models.model(role)
+            if isinstance(path, str) and not could_be(path, model):
+                ours[f"the {role}"], theirs[f"the {role}"] = model, readable(path)
+        if others := [key for key in ours if ours[key] != theirs[key]]:
+            yield "; ".join(f"{key} is {ours[key]} in the plan and {theirs[key]} in the script" for key in others)
+
+    def edits(self) -> Settings:
+        """Return the edits where the two writings differ, and as few more as it takes to give the plan."""
+        ours, theirs = self._layout_of(self.target), self._layout_of(self.before.plan)
+        caps = {key for length in LENGTHS for key in self.following[length]}
+        wanted = {key: ours.get(key) for key in ours | theirs if ours.get(key) != theirs.get(key) and key not in caps}
+        if not self.faults(edits := self.launch.edits_for(wanted)):
+            return edits
+        # A setting may have followed one that is changed, or stand in the way of a new one.
+        assumed = {key for job_key in self.job.assumed for key in self.following[job_key]}
+        further = {key: value for key, value in ours.items() if key not in wanted and key not in assumed}
+        edits = self._without_obstacles(self.launch.edits_for(wanted | further), ours)
+        for key in [key for key in edits if key not in wanted and key not in self.launch.stranded(edits)]:
+            fewer = {other: value for other, value in edits.items() if other != key}
+            edits = edits if self.faults(fewer) else fewer
+        return edits
+
+    def _layout_of(self, plan: Plan | None) -> Settings:
+        """Return a plan's settings, without the experiment's and the models' paths."""
+        if not plan:
+            return {}
+        paths = (key for job_key, keys in self.following.items() if job_key not in LENGTHS for key in keys)
+        fixed = {*self.dialect.experiment(plan.job), *paths}
+        return {key: value for key, value in self.dialect.settings(plan.job, plan.calls).items() if key not in fixed}
+
+    def _without_obstacles(self, edits: Settings, ours: Settings) -> Settings:
+        """Remove each of the script's other settings without which the reading comes nearer to the plan."""
+        fixed, faults = {*LAUNCHER_KEYS, *ours, *self.dialect.experiment(self.job)}, self.faults(edits)
+        for key in (key for key in self.config.given if key not in fixed):
+            is_unmodelled = any(f"({self.config.name(key)})" in setting for setting in self.before.notes.unmodelled)
+            if faults and (_OF_A_LAYOUT.search(key) or not is_unmodelled):
+                fewer = self.faults(edits | {key: None})
+                if _gravity(fewer) < _gravity(faults):
+                    edits, faults = edits | {key: None}, fewer
+        return edits
+
+    def faults(self, edits: Settings) -> list[str]:
+        """Say in what the edited script is not the plan, is another experiment, or would newly be refused."""
+        config = self.launch.edited(edits)
+        try:
+            reading, stated = self.read(edits), self.dialect.job(config, Notes())
+        except InputError as error:
+            return [_NO_PLAN + str(error)]
+        if stated["lengths"] != self.stated["lengths"] or _priced_keys(reading.job) != _priced_keys(self.job):
+            return [f"{_NO_PLAN}its experiment would change"]
+        faults = [*_objections(Audit(self.dialect, config)).difference(self._objections), *reading.notes.violations]
+        if not reading.plan:
+            return [_NO_PLAN + "; ".join(faults)]
+        starved = [reading.notes.starved] if reading.notes.starved else []
+        return [*faults, *starved, *departures(self.target, reading.plan)]
+
+    @cached_property
+    def _objections(self) -> set[str]:
+        return _objections(Audit(self.dialect, self.config))
+
+    def warnings(self, edits: Settings, after: Reading) -> Iterator[str]:
+        """Say what changes besides layouts and budgets."""
+        for call, what in (("actor_train", "training backend"), (GENERATE, "rollout engine")):
+            old, new = self.before.entries.get(call), after.entries[call]
+            if not old and call != GENERATE:
+                yield f"The script has no valid layout to compare with. The plan's training backend is {new.engine}."
+            elif old and old.engine != new.engine:
+                yield f"This changes the {what} from {old.engine} to {new.engine}."
+        if self.before.plan and after.plan and (old_count := _devices(self.before.plan)) != _devices(after.plan):
+            yield f"This runs on {_devices(after.plan)} GPUs, and the script ran on {old_count}."
+        config = self.launch.edited(edits)
+        if stranded := [self.config.name(key) for key in self.launch.stranded(_settings_in(edits))]:
+            yield f"The new engine has no {listed(stranded)}, so whatever they set is lost."
+        was, now = (carried(self.dialect, each, self.before.job).values for each in (self.config, config))
+        for key in (key for key in was | now if str(was.get(key)) != str(now.get(key))):
+            yield f"This changes the experiment: {key} was {was.get(key)}, and becomes {now.get(key)}."
+        for setting in (setting for setting in self.before.notes.unmodelled if setting not in after.notes.unmodelled):
+            yield f"This does away with {setting}."
+
+    def remarks(self) -> Iterator[str]:
+        """Say where the plan takes for granted what the script does not bear out."""
+        if (ours := self.job.algorithm.kl_coef) != (theirs := self.before.job.algorithm.kl_coef):
+            yield f"algorithm.kl_coef is {ours:g} in the plan. The script keeps its {theirs:g}, at the same cost."
+        for key in (key for key in uncapped(self.config, self.following) if key not in self.job.assumed):
+            part, most = key.removeprefix("lengths."), self.job.outline()[key]
+            yield f"The script does not cap a {part}, and the plan holds for up to {most:,} tokens."
+        for role in (role for role in self.job.shapes if f"models.{role}" not in self.job.assumed):
+            path = self.stated["models"].get(role)
+            if isinstance(path, str) and not shape_name(path) and path != model_name(self.job, role):
+                yield f"The {role}, {readable(path)}, is taken to have the shape of {self.job.models.model(role)}."
+
+
+def _priced_keys(job: Job) -> dict[str, object]:
+    return {
+        "the algorithm": job.algorithm.name,
+        "the set of models": listed(sorted(job.shapes)),
+        "algorithm.update_epochs": job.algorithm.update_epochs,
+        **{f"batch.{key}": value for key, value in job.batch},
+        "training.staleness": job.training.staleness,
+        "framework.recompute_logprobs": section_of(job).recompute_logprobs,
+    }
+
+
+def _objections(audit: Audit) -> set[str]:
+    return {*audit.faults, *(f"{readable(key)} would be refused" for key in audit.refused)}
+
+
+def _gravity(faults: list[str]) -> tuple[bool, int]:
+    return any(fault.startswith(_NO_PLAN) for fault in faults), len(faults)
+
+
+def _settings_in(edits: Settings) -> Settings:
+    return {key: value for key, value in edits.items() if value is not None}
+
+
+def _devices(plan: Plan) -> int:
+    return len({device for placement in plan.calls.values() for device in placement.layout.mesh})
