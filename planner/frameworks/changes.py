@@ -33,7 +33,7 @@ def applied(dialect: Dialect, words: Sequence[str], changes: Sequence[Change]) -
 
 
 def settings_in(dialect: Dialect, words: Sequence[str]) -> Iterator[tuple[str | None, tuple[str, ...]]]:
-    """Split a launch into its settings, each with its key. The program, and a word that sets several keys, have none."""
+    """Split a launch into settings, each with its key. The program, and a word that sets several keys, have none."""
     programs = (i for i, word in enumerate(words) if re.fullmatch(dialect.program, word) and "=" not in word)
     start = next(programs, -1) + 1
     yield None, tuple(words[:start])

@@ -112,17 +112,17 @@ def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
 
 
 def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
-    """Return a plan's settings, the plan that they are read as, and remarks on it. One that would be lost is refused."""
+    """Return a plan's settings, the plan that they are read as, and remarks. What they would lose is refused."""
     plan, remarks = _in_version(dialect, plan)
     job = job_for(dialect, plan.job)
-    is_native, is_newest = job is plan.job, dialect.release == dialect.releases[-1]
-    section = "framework.version" if is_native else f"framework.name={dialect.name} --set framework.version"
-    in_version = f" --set {section}={dialect.release.name}" if remarks or not (is_native or is_newest) else ""
+    is_native, way_out = job is plan.job, f"realplan search {shlex.quote(plan.origin)} --for {dialect.name}"
+    if remarks or not (is_native or dialect.release == dialect.releases[-1]):
+        name = "" if is_native else f" --set framework={dialect.name}"
+        way_out += f"{name} --set 'framework.version=\"{dialect.release.name}\"'"
 
     def refusal(reason: str) -> InputError:
         return InputError(
-            f"{plan.origin}: {dialect.title} cannot express this plan: {reason}. "
-            f"For one that it can: realplan search {shlex.quote(plan.origin)} --for {dialect.name}{in_version}"
+            f"{plan.origin}: {dialect.title} cannot express this plan: {reason}. For one that it can: {way_out}"
         )
 
     wanted = plan if is_native else _carried_over(dialect, job, plan)

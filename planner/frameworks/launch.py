@@ -36,7 +36,7 @@ class Launch:
         edits: Settings = {}
         for _ in range(_ROUNDS):
             config = self.edited(edits)
-            # A key is dropped that has no place under the engine which an earlier one selects.
+            # An edit may select another engine, which has other keys and defaults.
             for key, value in wanted.items():
                 if key not in edits and not self._holds(config, key, value):
                     edits[key] = value

@@ -13,7 +13,6 @@ from typing import Literal, Protocol
 import rich.table
 from rich import box
 from rich.console import Group, RenderableType
-from rich.segment import Segment
 from rich.text import Text
 
 from realplan.planner.report.terminal import as_text, printable
@@ -76,19 +75,11 @@ class Code(Block):
     lines: Sequence[str]
 
     def in_terminal(self) -> RenderableType:
-        return _Unbroken(self.lines)
+        return Text("\n".join(map(printable, self.lines)), no_wrap=True, overflow="ignore")
 
     def in_html(self) -> str:
         lines = "\n".join(map(_html, self.lines))
         return f'<pre class="wide">{lines}</pre>'
-
-
-@dataclass(frozen=True)
-class _Unbroken:
-    lines: Sequence[str]
-
-    def __rich_console__(self, *_: object) -> Iterable[Segment]:
-        return (Segment(f"{printable(line)}\n") for line in self.lines)
 
 
 @dataclass(frozen=True)

@@ -42,5 +42,5 @@ def printable(text: str) -> str:
 
 def as_text(view: RenderableType) -> str:
     page = io.StringIO()
-    Console(file=page, width=WIDTH, color_system=None, force_jupyter=False).print(view)
+    Console(file=page, width=WIDTH, color_system=None, force_jupyter=False).print(view, crop=False)
     return "\n".join(line.rstrip() for line in page.getvalue().rstrip().split("\n"))
