@@ -73,9 +73,10 @@ def difference(
     settings, target, remarks = expressed(dialect, plan)
     editor = Editor(launch, target)
     if reason := next(editor.other_experiments(settings), None):
+        device = target.job.cluster.device_name
         raise InputError(
             f"{plan.origin}: is a plan for another experiment than that of {script}: {reason}. Edit the script, or "
-            f"search from it: realplan check {shlex.quote(str(script))} --device {target.job.cluster.datasheet.name} "
+            f"search from it: realplan check {shlex.quote(str(script))} --device {shlex.quote(device)} "
             f"--out checked.yaml, and then realplan search checked.yaml"
         )
     edits = editor.edits()

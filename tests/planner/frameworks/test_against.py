@@ -2,9 +2,11 @@ import random
 import shlex
 
 import pytest
+from typer.testing import CliRunner
 
 import realplan
 from realplan import InputError
+from realplan.cli import app
 from realplan.planner.frameworks.changes import Change, applied
 from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.dialects.registry import DIALECTS
@@ -106,14 +108,7 @@ def test_one_edit_of_the_plan_is_one_change_and_what_follows_it_by_default_is_he
 def test_flags_that_are_off_in_the_plan_are_removed_together(script):
     plan = plan_of(path := script(LAUNCHES["slime"])).with_call("actor_train", recompute="none")
     removed = repr(realplan.export(plan, "slime", against=path)).partition("Remove\n")[2].partition("\n\n")[0]
-    assert removed.split() == [
-        "--recompute-granularity",
-        "full",
-        "--recompute-method",
-        "uniform",
-        "--recompute-num-layers",
-        "1",
-    ]
+    assert removed == "  --recompute-granularity full\n  --recompute-method uniform\n  --recompute-num-layers 1"
 
 
 def test_a_setting_of_a_yaml_file_is_overridden(script, tmp_path):
@@ -126,7 +121,7 @@ def test_another_backend_and_more_gpus_are_said_first(script):
     path = script(LAUNCHES["verl"])
     job = realplan.load_job(plan_of(path).job.to_document(path.parent), ["pin.actor_train.engine=megatron"])
     job = realplan.load_job(job.to_document(path.parent), ["cluster.nodes=2"])
-    found = realplan.export(realplan.search(job, proposals=1), "verl", against=path)
+    found = realplan.export(realplan.search(job, proposals=1), "verl", against=path.name)
     assert repr(found).splitlines()[1:3] == [
         "This changes the training backend from fsdp to megatron.",
         "This runs on 16 GPUs, and the script ran on 8.",
@@ -155,13 +150,13 @@ def test_another_kl_coefficient_stays_and_is_remarked(script):
     assert "is 0.001 in the plan. The script keeps its 0.04" in " ".join(found.remarks)
 
 
-def test_the_command_takes_a_scripts_variables_and_arguments(script, realplan, tmp_path):
+def test_the_command_takes_a_scripts_variables_and_arguments(script, tmp_path):
     plan_of(script(LAUNCHES["verl"])).save(tmp_path / "plan.yaml")
     text = " ".join(LAUNCHES["verl"].split()).replace("parallel_size=4", "parallel_size=$1").replace(".n=4", ".n=$N")
     (tmp_path / "run.sh").write_text(text)
-    command = ("export", tmp_path / "plan.yaml", "--to", "verl", "--against", tmp_path / "run.sh")
+    result = CliRunner().invoke(app, shlex.split("export plan.yaml --to verl --against run.sh --env N=4 --arg 2"))
     key = f"{A}.rollout.tensor_model_parallel_size"
-    assert f"Change\n  {key}=2  ->  {key}=4\n" in realplan(*command, "--env", "N=4", "--arg", "2").stdout
+    assert f"Change\n  {key}=2  ->  {key}=4\n" in result.stdout
 
 
 def test_an_export_shows_itself_whole_and_as_text(script):
