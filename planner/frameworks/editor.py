@@ -12,7 +12,7 @@ from functools import cached_property
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.carrying.carry import carried
 from realplan.planner.frameworks.config import Notes, Settings
-from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS
+from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, PROGRAM
 from realplan.planner.frameworks.dialects.helpers import model_name, section_of
 from realplan.planner.frameworks.dialects.model_paths import shape_name
 from realplan.planner.frameworks.dialects.rollout import GENERATE
@@ -31,6 +31,7 @@ from realplan.planner.spec.job import Job
 
 # What is not modelled may be taken out of a script only if it is part of a layout, as interleaved stages are.
 _OF_A_LAYOUT = re.compile(r"pipeline|parallel|offload")
+_CONFIG_NAME = "config-name"
 _NO_PLAN = "it would not be read as one, since "
 
 
@@ -92,7 +93,7 @@ class Editor:
     def _without_obstacles(self, edits: Settings, ours: Settings) -> Settings:
         """Remove each of the script's other settings without which the reading comes nearer to the plan."""
         fixed, faults = {*LAUNCHER_KEYS, *ours, *self.dialect.experiment(self.job)}, self.faults(edits)
-        for key in (key for key in self.config.given if key not in fixed):
+        for key in (key for key in self.config.given if key not in fixed or key == _CONFIG_NAME):
             is_unmodelled = any(f"({self.config.name(key)})" in setting for setting in self.before.notes.unmodelled)
             if faults and (_OF_A_LAYOUT.search(key) or not is_unmodelled):
                 fewer = self.faults(edits | {key: None})
@@ -102,6 +103,8 @@ class Editor:
 
     def faults(self, edits: Settings) -> list[str]:
         """Say in what the edited script is not the plan, is another experiment, or would newly be refused."""
+        if _CONFIG_NAME in edits and not self._has_stock_config:
+            return [f"{_NO_PLAN}the new backend needs another --{_CONFIG_NAME}, and the script has a config of its own"]
         config = self.launch.edited(edits)
         try:
             reading, stated = self.read(edits), self.dialect.job(config, Notes())
@@ -114,6 +117,16 @@ class Editor:
             return [_NO_PLAN + "; ".join(faults)]
         starved = [reading.notes.starved] if reading.notes.starved else []
         return [*faults, *starved, *departures(self.target, reading.plan)]
+
+    @property
+    def _has_stock_config(self) -> bool:
+        """Say whether Hydra's main config is one of verl's own, which alone can be swapped without a loss."""
+        program, name = (
+            self.config.given.get(PROGRAM, "main_ppo"),
+            str(self.config.given.get(_CONFIG_NAME, "ppo_trainer")),
+        )
+        has_file = any(each.prefix is None for each in self.config.written)
+        return "main_ppo" in program and bool(re.match(r"ppo_(megatron_)?trainer\b", name)) and not has_file
 
     @cached_property
     def _objections(self) -> set[str]:
