@@ -89,7 +89,8 @@ def difference(
     if unknown := [readable(key) for key in audit.unknown if key in Audit(dialect, launch.edited(edits)).unknown]:
         remarks.append(f"These unknown keys stay, and their effect is not priced: {listed(unknown)}.")
     # What the script does not model is said of the script, in place of what the plan remembers.
-    remarks = [remark for remark in remarks if not any(setting in remark for setting in after.notes.unmodelled)]
+    of_script = editor.before.notes.unmodelled | after.notes.unmodelled
+    remarks = [remark for remark in remarks if not any(setting in remark for setting in of_script)]
     remarks += [f"Not modelled, in {script.name}: {setting}." for setting in after.notes.unmodelled]
     words = [word for change in changes for word in change.new]
     warnings = list(editor.warnings(edits, after))

@@ -14,7 +14,7 @@ from realplan.planner.frameworks.effects import EFFECTS
 from realplan.planner.frameworks.export import key_name, with_keys, written
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
-from realplan.planner.frameworks.shell.values import first_unknown, readable
+from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
 from realplan.planner.io.documents import Document
 from realplan.planner.plan import Plan
@@ -65,7 +65,10 @@ def _not_carried(dialect: Dialect, config: Config, reading: Reading, learning: C
     }
     rest = [key for key in config.given if key not in held]
     priced = _priced(dialect, config, reading, rest)
-    yield from (_name(dialect, config, key) for key in rest if key not in priced)
+    for key in (key for key in rest if key not in priced):
+        variable = first_unknown(str(config.given[key]))
+        option = option_for(variable) if variable else None
+        yield _name(dialect, config, key) + (f" (it needs {option})" if option else "")
 
 
 def _name(dialect: Dialect, config: Config, key: str) -> str:

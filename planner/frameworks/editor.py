@@ -143,7 +143,8 @@ class Editor:
         if self.before.plan and after.plan and (old_count := _devices(self.before.plan)) != _devices(after.plan):
             yield f"This runs on {_devices(after.plan)} GPUs, and the script ran on {old_count}."
         config = self.launch.edited(edits)
-        if stranded := [self.config.name(key) for key in self.launch.stranded(_settings_in(edits))]:
+        restated = self._layout_of(self.before.plan)
+        if stranded := [self.config.name(k) for k in self.launch.stranded(_settings_in(edits)) if k not in restated]:
             yield f"The new engine has no {listed(stranded)}, so whatever they set is lost."
         was, now = (carried(self.dialect, each, self.before.job).values for each in (self.config, config))
         for key in (key for key in was | now if str(was.get(key)) != str(now.get(key))):

@@ -35,8 +35,10 @@ def _advantages(carrier: Carrier) -> None:
 def _loss(carrier: Carrier) -> None:
     mode_key, scale = f"{_ACTOR}.policy_loss.loss_mode", f"{_ACTOR}.loss_scale_factor"
     mode = carrier.get(mode_key) or "vanilla"
-    for end in ("low", "high"):
-        carrier.take(f"algorithm.clip_{end}", f"{_ACTOR}.clip_ratio_{end}", f"{_ACTOR}.clip_ratio")
+    # The other losses clip other things.
+    if mode in ("vanilla", "gspo"):
+        for end in ("low", "high"):
+            carrier.take(f"algorithm.clip_{end}", f"{_ACTOR}.clip_ratio_{end}", f"{_ACTOR}.clip_ratio")
     if mode == "gspo" and carrier.job.algorithm.name == "grpo":
         carrier.set("algorithm.importance_ratio", "sequence", mode_key)
         # GSPO's loss aggregates so, whatever loss_agg_mode says.
