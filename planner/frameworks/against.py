@@ -81,7 +81,7 @@ def difference(
         )
     edits = editor.edits()
     if faults := editor.faults(edits):
-        raise InputError(f"{plan.origin}: no change to {script} was found that gives this plan: {faults[0]}")
+        raise InputError(f"{plan.origin}: no change to {script} gives this plan; after the nearest, {faults[0]}")
     after, changes = editor.read(edits), launch.changes(edits)
     assert after.plan, "a reading without faults has one"
     remarks += [*editor.remarks(), *notes.assumptions]

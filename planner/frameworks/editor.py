@@ -32,7 +32,7 @@ from realplan.planner.spec.job import Job
 # What is not modelled may be taken out of a script only if it is part of a layout, as interleaved stages are.
 _OF_A_LAYOUT = re.compile(r"pipeline|parallel|offload")
 _CONFIG_NAME = "config-name"
-_NO_PLAN = "it would not be read as one, since "
+_NO_PLAN = "it would have no plan, since "
 
 
 @dataclass
@@ -94,12 +94,17 @@ class Editor:
         """Remove each of the script's other settings without which the reading comes nearer to the plan."""
         fixed, faults = {*LAUNCHER_KEYS, *ours, *self.dialect.experiment(self.job)}, self.faults(edits)
         for key in (key for key in self.config.given if key not in fixed or key == _CONFIG_NAME):
-            is_unmodelled = any(f"({self.config.name(key)})" in setting for setting in self.before.notes.unmodelled)
-            if faults and (_OF_A_LAYOUT.search(key) or not is_unmodelled):
-                fewer = self.faults(edits | {key: None})
-                if _gravity(fewer) < _gravity(faults):
-                    edits, faults = edits | {key: None}, fewer
+            fewer = edits | {key: None}
+            is_nearer = faults and _gravity(self.faults(fewer)) < _gravity(faults)
+            if is_nearer and (_OF_A_LAYOUT.search(key) or self._unmodelled(edits) <= self._unmodelled(fewer)):
+                edits, faults = fewer, self.faults(fewer)
         return edits
+
+    def _unmodelled(self, edits: Settings) -> set[str]:
+        try:
+            return set(self.read(edits).notes.unmodelled)
+        except InputError:
+            return set(self.before.notes.unmodelled)
 
     def faults(self, edits: Settings) -> list[str]:
         """Say in what the edited script is not the plan, is another experiment, or would newly be refused."""
@@ -143,9 +148,9 @@ class Editor:
         if self.before.plan and after.plan and (old_count := _devices(self.before.plan)) != _devices(after.plan):
             yield f"This runs on {_devices(after.plan)} GPUs, and the script ran on {old_count}."
         config = self.launch.edited(edits)
-        restated = self._layout_of(self.before.plan)
-        if stranded := [self.config.name(k) for k in self.launch.stranded(_settings_in(edits)) if k not in restated]:
-            yield f"The new engine has no {listed(stranded)}, so whatever they set is lost."
+        restated = self._layout_of(self.before.plan) | self._layout_of(self.target)
+        if lost := [self.config.name(key) for key, value in edits.items() if value is None and key not in restated]:
+            yield f"The plan leaves no place for {listed(lost)}. Whatever that does is lost."
         was, now = (carried(self.dialect, each, self.before.job).values for each in (self.config, config))
         for key in (key for key in was | now if str(was.get(key)) != str(now.get(key))):
             yield f"This changes the experiment: {key} was {was.get(key)}, and becomes {now.get(key)}."
@@ -182,10 +187,6 @@ def _objections(audit: Audit) -> set[str]:
 
 def _gravity(faults: list[str]) -> tuple[bool, int]:
     return any(fault.startswith(_NO_PLAN) for fault in faults), len(faults)
-
-
-def _settings_in(edits: Settings) -> Settings:
-    return {key: value for key, value in edits.items() if value is not None}
 
 
 def _devices(plan: Plan) -> int:

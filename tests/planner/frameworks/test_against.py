@@ -176,3 +176,26 @@ def test_an_export_shows_itself_whole_and_as_text(script):
 )
 def test_changes_are_applied_to_words(framework, words, changes, expected):
     assert applied(DIALECTS[framework], words.split(), changes) == expected.split()
+
+
+def test_a_plan_that_was_searched_from_a_job_keeps_the_scripts_path_and_names_no_stand_in(script):
+    job = {
+        "algorithm": "grpo",
+        "models": {"actor": "qwen3-4b", "reward": "mine.py:score"},
+        "cluster": {"device": "h100", "devices_per_node": 8},
+        "batch": {"prompts": 128, "samples_per_prompt": 4, "minibatches": 4},
+        "lengths": {"prompt": 1024, "response": 1024},
+    }
+    path = script(LAUNCHES["openrlhf"].replace("Qwen/Qwen3-4B", "/ckpt/sft"))
+    found = realplan.export(realplan.search(job, framework="openrlhf", proposals=2), "openrlhf", against=path)
+    assert found.changes
+    assert not {change.key for change in found.changes} & {"actor.model_name_or_path", "reward.remote_url"}
+    assert "The actor, /ckpt/sft, is taken to have the shape of qwen3-4b." in found.remarks
+
+
+def test_a_setting_that_contradicts_the_plan_is_removed_by_name(script):
+    plan = plan_of(script(LAUNCHES["verl"]))
+    older = LAUNCHES["verl"].replace("ppo_micro_batch_size_per_gpu=2", "ppo_micro_batch_size=32")
+    found = realplan.export(plan, "verl", against=script(older))
+    assert sorted(found.applied_to(older.split())) == sorted(LAUNCHES["verl"].split())
+    assert f"no place for {A}.actor.ppo_micro_batch_size." in found.warnings[0]
