@@ -46,7 +46,7 @@ _RUN_EXTRA = ("torch", "megatron", "transformers", "safetensors", "psutil", "pya
 
 
 def search(
-    job: Job | Source,
+    job: Job | Plan | Source,
     *,
     minutes: float = 10,
     proposals: int | None = None,
@@ -57,16 +57,19 @@ def search(
     """Find the fastest plan that fits. With `proposals`, the same seed gives the same plan on any machine's cores.
 
     With a `framework`, such as "verl", or in a job that names one, only what that can express is searched.
+    Given a plan for it, such as `check(...).plan`, the search starts there.
     """
+    from realplan.planner.frameworks.searching.start import start_in
     from realplan.planner.frameworks.target import FrameworkTarget, best_for_framework
     from realplan.planner.search.search import budget_of, search
 
     target = FrameworkTarget(framework)
-    job = target.job_for(_as_job(job))
-    found = target.profile_for(job, profile)
-    if job.framework:
-        return best_for_framework(job, found, budget_of(minutes, proposals, seed))
-    return search(job, found, minutes, proposals, seed)
+    wanted = target.job_for(job.job if isinstance(job, Plan) else _as_job(job))
+    found = target.profile_for(wanted, profile)
+    if wanted.framework:
+        start = None if isinstance(job, Job) else start_in(job, wanted.framework.name)
+        return best_for_framework(wanted, found, budget_of(minutes, proposals, seed), start)
+    return search(wanted, found, minutes, proposals, seed)
 
 
 def sweep(

@@ -134,6 +134,14 @@ class Config:
         """Say whether a setting of any type asks for something."""
         return not _OFF.fullmatch(str(self.get(key)))
 
+    def differs(self, key: str, value: object) -> bool:
+        """Say whether giving a setting this value would change anything."""
+        if isinstance(value, bool):
+            return self.is_on(key) != value
+        if value is None and key not in self.given:
+            return False
+        return str(self.get(key)) != str(None if value == "null" else value)
+
     def _known(self, key: str) -> Any:
         value = self.get(key)
         if isinstance(value, str) and (unknown := first_unknown(value)):

@@ -90,9 +90,14 @@ def changed_experiment(job: Job, other: Job) -> str | None:
         if ours != theirs:
             hint = "; give the reward as a function, as in --set models.reward=rewards.py:score"
             return f"{what} would be {theirs}, not {ours}" + hint * ("reward" in set(job.shapes) - set(other.shapes))
-    if job.batch.samples % job.batch.minibatches:
-        return f"its {job.batch.minibatches} minibatches do not divide the {job.batch.samples} samples"
     return next((f"the {m} would have the actor's shape" for m in job.shapes if job.shapes[m] != other.shapes[m]), None)
+
+
+def uneven_updates(job: Job) -> str | None:
+    """Say if a job's updates are unequal, which no framework can be told. A checked config has its own way to that."""
+    batch = job.batch
+    is_uneven = batch.samples % batch.minibatches and not job.source
+    return f"its {batch.minibatches} minibatches do not divide the {batch.samples} samples" if is_uneven else None
 
 
 def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
@@ -128,7 +133,8 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
     wanted = plan if is_native else _carried_over(dialect, job, plan)
     settings = written(dialect, job, wanted.calls)
     back = read_back(dialect, job, settings, plan.profile if is_native else None)
-    if reason := changed_experiment(job, back.job) or next(iter(back.notes.violations), back.notes.starved):
+    changed = changed_experiment(job, back.job) or uneven_updates(job)
+    if reason := changed or next(iter(back.notes.violations), back.notes.starved):
         raise refusal(reason)
     assert back.plan, "only a violation leaves no plan"
     if reason := next((departures if is_native else _other_layouts)(wanted, back.plan), None):

@@ -1,101 +1,56 @@
 """Finds the fastest plan that a framework can express, and that leaves the job's margin of memory free.
 
-Its space is small: a way to pool the roles, a size for each pool, and one layout in each. Candidates are tried in the
-order of a lower bound on their step, until the bound passes the best. Each is written as the framework's settings and
-read back before it is priced, so that whatever is found can be exported.
+Its space is small: the engines, a way to pool the roles, a size for each pool, and one layout in each.
+Candidates are tried in the order of a lower bound on their step, until the bound passes the best. Single changes to the
+best one's settings then find what that space lacks.
 """
 
 import heapq
 import math
+import operator
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, product
+from itertools import count, product, starmap
 
 from realplan.planner.cost.profile.discovery import ProfileSource, profile_for
 from realplan.planner.cost.profile.file import Profile
-from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of
-from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, role_in
-from realplan.planner.frameworks.dialects.rollout import GENERATE, EngineMemory
-from realplan.planner.frameworks.export import changed_experiment, job_for, read_back, with_keys, written
-from realplan.planner.frameworks.layouts import PoolLayout, PoolLayouts
-from realplan.planner.frameworks.reading.reader import Reading
+from realplan.planner.frameworks.export import job_for, uneven_updates, with_keys
+from realplan.planner.frameworks.searching.budgets import Budgets
+from realplan.planner.frameworks.searching.candidates import Candidate, Pools
+from realplan.planner.frameworks.searching.polish import Polisher
+from realplan.planner.frameworks.searching.start import Start
+from realplan.planner.frameworks.searching.trials import NEAR_ENOUGH, Trials, engines_of, keeps_pins
 from realplan.planner.io.documents import Document
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
-from realplan.planner.report.search_summary import MarginCost, SearchSummary
+from realplan.planner.report.search_summary import LEAST_ENGINE_GAIN, MarginCost, SearchSummary, Starting
 from realplan.planner.report.terminal import seconds
-from realplan.planner.search.margin import describe_tight_fit
 from realplan.planner.search.mcmc.chains import SearchBudget
-from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
-from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.placement import Options, Placement
+from realplan.planner.spec.layout import Engines
 
-# The search ends once no untried candidate can be this much faster, or after this many in a row have gained nothing.
-_NEAR_ENOUGH, _PATIENCE = 0.005, 150
+# The search with a pair of engines ends after this many candidates in a row have gained nothing.
+_PATIENCE = 150
 # While nothing fits, it tries at most this many, and at least this many even when time is up.
 _PATIENCE_FOR_A_FIT, _LEAST_TRIED = 1500, 50
 # To see what the margin costs, so many candidates of two kinds are tried again without it.
 _RETRIED = 4
-# Pools grow in steps of about this share of the cluster.
-_SIZE_STEPS = 16
-_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients", "optimizer"), PARTS)
-_OPTIONS = ("micro_batch_tokens", "micro_batch_sequences", "recompute", "kv_cache_gib")
-_GENEROUS_FRACTION, _LARGEST_FRACTION = 0.8, 0.9
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    """Stands for one way to pool the roles, with a layout for each pool.
-
-    `picks` index `choices`, which have a list for each group of roles, the fastest first.
-    """
-
-    job: Job
-    meshes: dict[str, range]
-    choices: list[list[PoolLayout]]
-    picks: tuple[int, ...]
-
-    @property
-    def picked(self) -> list[PoolLayout]:
-        return [choices[pick] for choices, pick in zip(self.choices, self.picks, strict=True)]
-
-    @property
-    def bound_s(self) -> float:
-        """Bound the step of these layouts from below, under the options that the search tries."""
-        return self._step_s({name: s for choice in self.picked for name, s in choice.alone_s.items()})
-
-    @property
-    def floor_s(self) -> float:
-        """Bound the step of every plan with these pools that fits, whatever its layouts and options."""
-        return self._step_s(
-            {name: min(each.floor_s[name] for each in group) for group in self.choices for name in group[0].floor_s}
-        )
-
-    def _step_s(self, times_s: dict[str, float]) -> float:
-        """Return the time of the busiest pool, or without staleness that of the longest chain of calls."""
-        flow = self.job.dataflow
-        busy_s = dict.fromkeys(self.meshes.values(), 0.0)
-        ends_s: dict[str, float] = {}
-        for call in flow.calls:
-            busy_s[self.meshes[role_in(call)]] += times_s[call.name]
-            ends_s[call.name] = times_s[call.name] + max((ends_s[a] for a in flow.ancestors[call.name]), default=0)
-        return max(*busy_s.values(), ends_s["actor_train"] / (1 + self.job.training.staleness))
-
-    def successors(self) -> Iterator["_Candidate"]:
-        """Yield the candidates with the next slower layout in one pool.
-
-        Each combination is reached once: only the last group that has moved, and those after it, move on.
-        """
-        moved = max((index for index, pick in enumerate(self.picks) if pick), default=0)
-        for index in range(moved, len(self.picks)):
-            if self.picks[index] + 1 < len(self.choices[index]):
-                yield replace(self, picks=(*self.picks[:index], self.picks[index] + 1, *self.picks[index + 1 :]))
+# Single changes are tried on a plan that takes at most so many times as long as the best.
+_REACH = 1.05
+# What a config chooses about the engines, and a search may choose otherwise.
+_CHOICES = (
+    "chunked_logits",
+    "padded_micro_batches",
+    "rollout_sleeps",
+    "cuda_graphs",
+    "cuda_graph_sequences",
+    "running_sequences",
+)
 
 
 def correction_for(dialect: Dialect, job: Job, named: ProfileSource | None) -> Profile | None:
@@ -110,208 +65,157 @@ def correction_for(dialect: Dialect, job: Job, named: ProfileSource | None) -> P
 
 
 def search_for(
-    dialect: Dialect, job: Job, budget: SearchBudget, status: Status = no_status, profile: Profile | None = None
+    dialect: Dialect,
+    job: Job,
+    budget: SearchBudget,
+    status: Status = no_status,
+    profile: Profile | None = None,
+    start: Start | None = None,
 ) -> tuple[Plan, SearchSummary]:
     dialect = dialect.of(job)
     job, started = job_for(dialect, job), time.monotonic()
+    if reason := uneven_updates(job):
+        raise InputError(f"{job.origin.label}: {dialect.title} cannot run this job: {reason}")
     status(f"Pricing the layouts that {dialect.title} has")
-    search, order = _Search(dialect, profile), count()
-    queue = [
-        (each.bound_s, next(order), each) for variant in _variants(dialect, job) for each in search.starts(variant)
-    ]
-    heapq.heapify(queue)
-    bound_s = min((candidate.floor_s for *_, candidate in queue), default=math.inf)
-    best, best_s, idle, interrupted, margin = None, math.inf, 0, False, None
+    search = _Search(Trials(dialect, profile), job, budget, status, start)
+    interrupted, margin = False, None
     try:
-        while queue and queue[0][0] < best_s * (1 - _NEAR_ENOUGH):
-            is_spent = search.evaluated >= budget.proposals if budget.proposals else time.monotonic() > budget.deadline
-            if best and (is_spent or idle >= _PATIENCE):
-                break
-            is_late = is_spent and not budget.proposals and idle >= _LEAST_TRIED
-            if idle >= _PATIENCE_FOR_A_FIT or (is_late and search.tight_fit):
-                raise search.failure(job)
-            if is_late:
-                raise DoesNotFitError(
-                    f"{job.origin.label}: none of the {idle} plans tried for {dialect.title} before --minutes ran out "
-                    f"fits on {job.cluster}; give it more minutes, or more devices"
-                )
-            candidate, idle = heapq.heappop(queue)[2], idle + 1
-            for following in candidate.successors():
-                heapq.heappush(queue, (following.bound_s, next(order), following))
-            if (plan := search.realised(candidate)) and plan.predict().step_s < best_s:
-                best, best_s, idle = plan, plan.predict().step_s, 0
-                status(f"Searching for {dialect.title}: best step {seconds(best_s)}")
-        if best and job.cluster.memory_margin:
-            margin = MarginCost(job.cluster.memory_margin, best_s, search.best_without_margin_s(best_s))
+        search.run()
+        if search.best and job.cluster.memory_margin:
+            margin = search.margin_cost()
     except KeyboardInterrupt:
-        if not best:
+        if not search.best:
             raise
         interrupted = True
-    if not best:
-        raise search.failure(job)
-    search_s = time.monotonic() - started
-    return best, SearchSummary(min(bound_s, best_s), search.evaluated, search_s, {}, interrupted, margin=margin)
-
-
-def _variants(dialect: Dialect, job: Job) -> Iterator[Job]:
-    fixed: Document = {"pool_nodes": {}, "shard_devices": None, "expert_tp": 1 if job.shapes["actor"].experts else None}
-    for variant in dialect.variants:
-        yield with_keys(job, framework=section_of(job).model_copy(update=fixed | variant))
+    if not search.best:
+        raise search.trials.failure(job)
+    bound_s, search_s = min(search.floor_s, *map(_step_s, search.best.values())), time.monotonic() - started
+    summary = SearchSummary(bound_s, search.trials.evaluated, search_s, {}, interrupted, margin=margin)
+    return search.chosen, replace(summary, start=search.starting())
 
 
 @dataclass
 class _Search:
-    dialect: Dialect
-    profile: Profile | None
-    evaluated: int = 0
-    violation: str | None = None
-    shortfall: str | None = None
-    # The smallest plan that fits, of those that do not leave the margin.
-    tight_fit: Prediction | None = None
-    _seen: set[str] = field(default_factory=set)
-    _tried: list[tuple[float, _Candidate]] = field(default_factory=list)
+    trials: Trials
+    job: Job
+    budget: SearchBudget
+    status: Status
+    start: Start | None
+    # The best plan so far with each pair of engines.
+    best: dict[Engines, Plan] = field(default_factory=dict)
+    # It stays 0 until all layouts are priced.
+    floor_s: float = 0.0
+    _tried: list[tuple[float, Engines, Candidate]] = field(default_factory=list)
 
-    def starts(self, job: Job) -> Iterator[_Candidate]:
-        roles = {role_in(call) for call in job.dataflow.calls}
-        groupings = {
-            tuple(kept for group in grouping if (kept := tuple(role for role in group if role in roles))): None
-            for grouping in self.dialect.groupings(job)
+    def __post_init__(self) -> None:
+        given = section_of(self.job).model_fields_set
+        self._held = (self.start.held if self.start else given) & {*_CHOICES}
+        self._own = self.start.engines(self.job) if self.start else None
+        self._first = self.start.plan(self.job, self.trials.profile) if self.start else None
+        self._budgets, self._polisher = Budgets(self.trials), Polisher(self.trials, self._held, self._is_spent)
+
+    @property
+    def chosen(self) -> Plan:
+        return min(self.best.values(), key=lambda plan: _step_s(plan) * self._handicap(engines_of(plan)))
+
+    def _handicap(self, engines: Engines) -> float:
+        """Return the factor by which these engines must beat the start's, or else the framework's usual ones."""
+        if self._own:
+            return (1 - LEAST_ENGINE_GAIN) ** -sum(map(operator.ne, engines, self._own))
+        return 1 + NEAR_ENOUGH * (engines.rollout != self.trials.dialect.rollout_engines[0])
+
+    def run(self) -> None:
+        dialect = self.trials.dialect
+        if self._first and (reading := self.trials.read_back(self.job, self._first.calls)):
+            assert reading.plan, "only a violation leaves no plan"
+            if keeps_pins(reading.plan) and self.trials.has_room(reading):
+                self._polish(reading.plan)
+        pools = [Pools(dialect, job, self.trials.profile) for job in self._variants()]
+        firsts = {
+            engines: [candidate for each in pools for candidate in each.first_candidates(engines)]
+            for engines in starmap(Engines, product(dialect.training_engines, dialect.rollout_engines))
         }
-        sizes_in_use = {size for grouping in groupings for sizes in _splits(job, len(grouping)) for size in sizes}
-        layouts, node = PoolLayouts(self.dialect, job, sizes_in_use, self.profile), job.cluster.devices_per_node
-        for grouping in groupings:
-            for sizes in _splits(job, len(grouping)):
-                pools = [Pool(group, size, -(-size // node)) for group, size in zip(grouping, sizes, strict=True)]
-                meshes = meshes_of(pools, node)
-                served = [(role,) for role in self.dialect.served_roles if role in roles]
-                rest = (tuple(role for role in group if (role,) not in served) for group in grouping)
-                choices = [
-                    layouts.fastest_first(group, len(meshes[group[0]])) for group in (*served, *filter(None, rest))
-                ]
-                if all(choices) and max(mesh.stop for mesh in meshes.values()) <= job.cluster.devices:
-                    yield _Candidate(job, meshes, choices, (0,) * len(choices))
+        self.floor_s = min((each.floor_s for group in firsts.values() for each in group), default=math.inf)
+        least_s = {engines: min(each.bound_s for each in group) for engines, group in firsts.items() if group}
+        for engines in sorted(least_s, key=lambda engines: least_s[engines] * self._handicap(engines)):
+            if plan := self._best_candidate(engines, firsts[engines]):
+                self._polish(plan)
 
-    def realised(self, candidate: _Candidate) -> Plan | None:
-        """Return the fastest way to run these layouts. More is offloaded only while memory holds a call back."""
-        best: Plan | None = None
-        job, alone_s = candidate.job, sum(sum(choice.alone_s.values()) for choice in candidate.picked)
-        for offload in _OFFLOADS:
-            placements = {
-                call.name: _outline(job, call, choice.of_call(call.name, candidate.meshes[role_in(call)]), offload)
-                for choice in candidate.picked
-                for call in map(job.dataflow.__getitem__, choice.alone_s)
-            }
-            if plan := self._with_options(job, placements):
-                best = plan if not best or plan.predict().step_s < best.predict().step_s else best
-                if sum(call.time_s for call in plan.predict().calls.values()) < alone_s * (1 + _NEAR_ENOUGH):
-                    break
-        self._tried.append((best.predict().step_s if best else math.inf, candidate))
+    def _variants(self) -> Iterator[Job]:
+        section, has_experts = section_of(self.job), bool(self.job.shapes["actor"].experts)
+        fixed: Document = {"pool_nodes": {}, "shard_devices": None, "expert_tp": 1 if has_experts else None}
+        usual = {key: Framework.model_fields[key].default for key in _CHOICES}
+        held = {key: getattr(section, key) for key in self._held}
+        for variant in self.trials.dialect.variants:
+            yield with_keys(self.job, framework=section.model_copy(update=fixed | usual | variant | held))
+
+    def _best_candidate(self, engines: Engines, firsts: list[Candidate]) -> Plan | None:
+        """Return the best candidate with these engines, unless even single changes could hardly make it win."""
+        order, best, idle = count(), None, 0
+        queue = sorted((each.bound_s, next(order), each) for each in firsts)
+        best_s = _step_s(self.chosen) * self._handicap(engines_of(self.chosen)) * _REACH if self.best else math.inf
+        best_s /= self._handicap(engines)
+        while queue and queue[0][0] < best_s * (1 - NEAR_ENOUGH) and not self._gives_up(idle):
+            candidate, idle = heapq.heappop(queue)[2], idle + 1
+            for following in candidate.successors():
+                heapq.heappush(queue, (following.bound_s, next(order), following))
+            plan = self._budgets.realised(candidate)
+            self._tried.append((_step_s(plan) if plan else math.inf, engines, candidate))
+            if plan and _step_s(plan) < best_s:
+                best, best_s, idle = plan, _step_s(plan), 0
+                self._keep(plan)
         return best
 
-    def best_without_margin_s(self, best_s: float) -> float:
-        """Return the best step where devices may be filled, of the fastest few candidates and the most promising."""
-        fastest = sorted(self._tried, key=lambda tried: tried[0])[:_RETRIED]
-        promising = sorted(self._tried, key=lambda tried: tried[1].bound_s)[:_RETRIED]
-        again = _Search(self.dialect, self.profile)
-        for _, candidate in (*fastest, *promising):
-            cluster = candidate.job.cluster.model_copy(update={"memory_margin": 0.0})
-            if plan := again.realised(replace(candidate, job=with_keys(candidate.job, cluster=cluster))):
-                best_s = min(best_s, plan.predict().step_s)
-        return best_s
-
-    def _with_options(self, job: Job, placements: dict[str, Placement]) -> Plan | None:
-        """First learn what the framework makes of the layouts, then choose the budgets that fit beside that."""
-        outline = self._read_back(job, placements)
-        if not outline or (key := repr((outline.entries, outline.job.framework))) in self._seen:
-            return None
-        self._seen.add(key)
-        self.evaluated += 1
-        pins = {name: job.pin.get(name) or CallEntry() for name in outline.entries}
-        entries = {
-            name: entry.model_copy(update={option: getattr(pins[name], option) for option in _OPTIONS})
-            for name, entry in outline.entries.items()
-        }
-        completed = Plan(outline.job, entries, profile=self.profile)
-        chosen = dict(completed.calls)
-        rollout = chosen[GENERATE]
-        engine = EngineMemory(outline.job, rollout.to_entry())
-        for fraction in _fractions(completed, engine):
-            cache_gib = pins[GENERATE].kv_cache_gib or max(engine.cache(fraction), engine.least_cache)
-            chosen[GENERATE] = replace(rollout, options=replace(rollout.options, kv_cache_gib=cache_gib))
-            reading = self._read_back(outline.job, chosen)
-            if not reading or not reading.plan or not _keeps_pins(reading.plan):
-                return None
-            predicted = reading.plan.predict()
-            if reading.notes.starved or not predicted.fits:
-                self.shortfall = reading.notes.starved or predicted.shortfall()
-            elif predicted.leaves_margin:
-                return reading.plan
-            elif not self.tight_fit or predicted.peak_memory_gib < self.tight_fit.peak_memory_gib:
-                self.tight_fit = predicted
-            if predicted.calls["actor_train"].peak_memory_gib > engine.device:
-                break
-        return None
-
-    def _read_back(self, job: Job, placements: dict[str, Placement]) -> Reading | None:
-        reading = read_back(self.dialect, job, written(self.dialect, job, placements), self.profile)
-        if change := changed_experiment(job, reading.job):
-            raise InputError(f"{job.origin.label}: {self.dialect.title} cannot run this job: {change}")
-        self.violation = next(iter(reading.notes.violations), self.violation)
-        return None if reading.notes.violations else reading
-
-    def failure(self, job: Job) -> InputError:
-        opening = f"{job.origin.label}: no plan that {self.dialect.title} can express"
-        more = f"--set cluster.nodes={2 * job.cluster.nodes}"
-        if self.tight_fit:
-            return DoesNotFitError(
-                f"{job.origin.label}: for {self.dialect.title} on {job.cluster}, "
-                f"{describe_tight_fit(self.tight_fit)}. To keep the margin, try more devices: {more}"
+    def _gives_up(self, idle: int) -> bool:
+        if self.best:
+            return self._is_spent() or idle >= _PATIENCE
+        if self._is_spent() and not self.budget.proposals and idle >= _LEAST_TRIED and not self.trials.tight_fit:
+            raise DoesNotFitError(
+                f"{self.job.origin.label}: none of the {len(self._tried)} plans tried for {self.trials.dialect.title} "
+                f"before --minutes ran out fits on {self.job.cluster}; give it more minutes, or more devices"
             )
-        if self.violation and not self.shortfall:
-            return InputError(f"{opening} is valid on {job.cluster}; in the last, {self.violation}")
-        detail = f" In the last one tried, {self.shortfall}." if self.shortfall else ""
-        pins = " and keeps the pins" if job.pin else ""
-        return DoesNotFitError(f"{opening} fits on {job.cluster}{pins}.{detail} Try more: {more}")
+        return idle >= (_LEAST_TRIED if self._is_spent() and not self.budget.proposals else _PATIENCE_FOR_A_FIT)
+
+    def _is_spent(self) -> bool:
+        budget = self.budget
+        return self.trials.evaluated >= budget.proposals if budget.proposals else time.monotonic() > budget.deadline
+
+    def _polish(self, plan: Plan) -> None:
+        self._keep(plan)
+        for better in self._polisher.improvements(plan):
+            self._keep(better)
+
+    def _keep(self, plan: Plan) -> None:
+        rival = self.best.setdefault(engines_of(plan), plan)
+        self.best[engines_of(plan)] = min(rival, plan, key=_step_s)
+        self.status(f"Searching for {self.trials.dialect.title}: best step {seconds(_step_s(self.chosen))}")
+
+    def margin_cost(self) -> MarginCost:
+        """Find the best step where devices may be filled, from the fastest few candidates and the most promising."""
+        chosen, again = self.chosen, Budgets(Trials(self.trials.dialect, self.trials.profile))
+        tried = [(step_s, each) for step_s, engines, each in self._tried if engines == engines_of(chosen)]
+        fastest = sorted(tried, key=lambda pair: pair[0])[:_RETRIED]
+        promising = sorted(tried, key=lambda pair: pair[1].bound_s)[:_RETRIED]
+        plans = [again.realised(replace(each, job=_without_margin(each.job))) for _, each in (*fastest, *promising)]
+        without_s = min(map(_step_s, filter(None, [chosen, *plans])))
+        return MarginCost(self.job.cluster.memory_margin, _step_s(chosen), without_s)
+
+    def starting(self) -> Starting | None:
+        if not self._own:
+            return None
+        predicted, own = self._first.predict() if self._first else None, self.best.get(self._own)
+        return Starting(
+            step_s=predicted.step_s if predicted else None,
+            fits=predicted.fits if predicted else None,
+            engines=self._own,
+            chosen_engines=engines_of(self.chosen),
+            step_with_its_engines_s=_step_s(own) if own else None,
+        )
 
 
-def _fractions(plan: Plan, engine: EngineMemory) -> list[float]:
-    """Return round fractions of the device to try for the rollout engine, the best first.
-
-    Memory that nothing else wants goes to the cache, for unusually long responses.
-    """
-    needed = min(engine.fraction(plan.calls[GENERATE].options.kv_cache_gib or 0), _LARGEST_FRACTION)
-    fullest = min(_LARGEST_FRACTION, 1 - plan.job.cluster.memory_margin)
-    spare = fullest - plan.predict().calls[GENERATE].peak_memory_gib / engine.device
-    generous = math.floor(10 * min(needed + spare, _GENEROUS_FRACTION)) / 10
-    near = dict.fromkeys((math.ceil(100 * needed) / 100, math.floor(100 * needed) / 100))
-    return [generous, *near] if generous > needed else list(near)
+def _step_s(plan: Plan) -> float:
+    return plan.predict().step_s
 
 
-def _splits(job: Job, pools: int) -> Iterator[tuple[int, ...]]:
-    """Yield pool sizes that use every device: parts of one node, or whole nodes."""
-    devices, node = job.cluster.devices, job.cluster.devices_per_node
-    step = max(1, devices // _SIZE_STEPS)
-    sizes = [size for size in range(1, min(node, devices)) if size >= step]
-    sizes += range(node * max(1, step // node), devices, node * max(1, step // node))
-    for first in product(sizes, repeat=pools - 1):
-        if (last := devices - sum(first)) > 0 and (last < node or last % node == 0):
-            yield (*first, last)
-
-
-def _outline(job: Job, call: Call, layout: Layout, offload: tuple[Part, ...]) -> Placement:
-    """Return a placement without budgets. `offload` is the trainers'; where it has any part, frozen weights go too."""
-    if call.verb == "train":
-        return Placement(layout, Options(sequence_parallel=layout.tp > 1), offload)
-    return Placement(layout, offload=PARTS[:1] if offload and not job.dataflow.trainer(call.model) else ())
-
-
-def _keeps_pins(plan: Plan) -> bool:
-    for name, pin in plan.job.pin.items():
-        if name in plan.calls:
-            placement = plan.calls[name]
-            found = dict(placement.to_entry()) | {"engine": placement.layout.engine, "offload": placement.offload}
-            found |= {"ep": placement.layout.ep, "cp": placement.layout.cp}
-            wanted = dict(pin) | {"offload": None if pin.offload is None else pin.offloaded(plan.job.dataflow[name])}
-            if any(value is not None and found[key] not in (value, None) for key, value in wanted.items()):
-                return False
-    return True
+def _without_margin(job: Job) -> Job:
+    return with_keys(job, cluster=job.cluster.model_copy(update={"memory_margin": 0.0}))

@@ -15,6 +15,7 @@ from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.export import changed_experiment
 from realplan.planner.frameworks.reading.command_line import words_of
+from realplan.planner.frameworks.reading.plan_cache import PlanCache
 from realplan.planner.frameworks.reading.reader import Facts, Reading, read
 
 # A smaller gain is within the cost model's error.
@@ -65,6 +66,7 @@ class Adviser:
     facts: Facts
     reading: Reading
     _tried: dict[str, Trial | None] = field(default_factory=dict)
+    _plans: PlanCache = field(default_factory=PlanCache)
 
     def suggestions(self) -> list[Trial]:
         """Return the changes to suggest, the smallest first.
@@ -93,7 +95,7 @@ class Adviser:
         return trial.step_s < over.step_s * (1 - WORTHWHILE_GAIN)
 
     def _try(self, changes: Settings) -> Trial | None:
-        changes = {key: value for key, value in changes.items() if self._differs(key, value)}
+        changes = {key: value for key, value in changes.items() if self.config.differs(key, value)}
         if (key := repr(sorted(changes.items()))) not in self._tried:
             self._tried[key] = self._trial(changes)
         return self._tried[key]
@@ -104,20 +106,13 @@ class Adviser:
         if not all(self.dialect.has_key(key, config) for key in changes):
             return None
         try:
-            reading = read(self.dialect, config, self.facts)
+            reading = self._plans.shared(read(self.dialect, config, self.facts))
         except InputError:
             return None
         before = self.reading
         is_same = not changed_experiment(before.job, reading.job) or bool(before.notes.violations)
         is_modelled = reading.notes.unmodelled.keys() <= before.notes.unmodelled.keys() or not before.plan
         return Trial(changes, reading) if is_same and is_modelled else None
-
-    def _differs(self, key: str, value: object) -> bool:
-        if isinstance(value, bool):
-            return self.config.is_on(key) != value
-        if value is None and key not in self.config.given:
-            return False
-        return str(self.config.get(key)) != str(None if value == "null" else value)
 
     def _moves(self, trial: Trial) -> list[Settings]:
         try:

@@ -7,6 +7,7 @@ from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.dialects.registry import dialect_named
 from realplan.planner.frameworks.export import job_for
 from realplan.planner.frameworks.search import correction_for, search_for
+from realplan.planner.frameworks.searching.start import Start
 from realplan.planner.plan import Plan
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.search.search import budget_of
@@ -42,8 +43,8 @@ class FrameworkTarget(Target):
         return Found(plan, plan.search.lower_bound_s)
 
 
-def best_for_framework(job: Job, profile: Profile | None, budget: SearchBudget) -> Plan:
+def best_for_framework(job: Job, profile: Profile | None, budget: SearchBudget, start: Start | None = None) -> Plan:
     """Return the fastest plan that the job's framework can express, with what the search found out."""
-    plan, summary = search_for(dialect_named(section_of(job).name), job, budget, profile=profile)
+    plan, summary = search_for(dialect_named(section_of(job).name), job, budget, profile=profile, start=start)
     plan.search = summary
     return plan

@@ -16,7 +16,7 @@ from realplan.planner.frameworks.export import with_keys
 from realplan.planner.plan import Plan
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.progress import Status
-from realplan.planner.report.search_summary import SearchSummary, describe_margin, percent_above
+from realplan.planner.report.search_summary import SearchSummary, describe_margin, describe_start, percent_above
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.search.search import best_plan
 from realplan.planner.search.space.space import Space
@@ -61,6 +61,7 @@ class FrameworkGap:
     def __rich__(self) -> RenderableType:
         step_s, title = self.plan.predict().step_s, self.dialect.title
         lines = [f"\nWithin {percent_above(step_s, self.summary.lower_bound_s)} of the best plan searched for {title}."]
+        lines += describe_start(self.summary, step_s)
         lines += filter(None, [describe_margin(self.summary)])
         if self.unrestricted:
             free_s = self.unrestricted.predict().step_s

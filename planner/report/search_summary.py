@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
+from realplan.planner.spec.layout import Engines
 
 # A search keeps a fusion only for this gain, since the cost model cannot tell a smaller one from none.
 LEAST_FUSION_GAIN = 0.02
+# From a checked config, it takes another engine only for this gain, since moving to one costs days.
+LEAST_ENGINE_GAIN = 0.1
 _NEARLY_EQUAL = 0.01
 _LEAST_COST = 0.0005
 _WORTH_STALENESS = 0.05
@@ -37,6 +40,17 @@ class MarginCost(NamedTuple):
     step_without_s: float
 
 
+class Starting(NamedTuple):
+    """Describes the plan that a framework's search started at. It has no time where it does not suit the job."""
+
+    step_s: float | None
+    fits: bool | None
+    engines: Engines
+    chosen_engines: Engines
+    # The best step that was found with the start's engines.
+    step_with_its_engines_s: float | None
+
+
 @dataclass(frozen=True)
 class SearchSummary:
     """Holds what a search found out.
@@ -59,10 +73,11 @@ class SearchSummary:
     unfused: Unfused | None = None
     # Only where the job has a margin, and the search had time to try without it.
     margin: MarginCost | None = None
+    start: Starting | None = None
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("lower_bound_s", "plans_evaluated", "search_s", "baselines", "one_step_stale_s")
-        parts = {"unfused": self.unfused, "margin": self.margin}
+        parts = {"unfused": self.unfused, "margin": self.margin, "start": self.start}
         return {key: getattr(self, key) for key in keys} | {key: part and part._asdict() for key, part in parts.items()}
 
 
@@ -73,7 +88,7 @@ def percent_above(time_s: float, bound_s: float) -> str:
 
 def search_blocks(summary: SearchSummary, step_s: float, has_pins: bool = False) -> list[Block]:
     findings = filter(None, (_proof(summary, step_s, has_pins), _fusion(summary, step_s), describe_margin(summary)))
-    blocks: list[Block] = [Heading("The search"), *map(Paragraph, findings)]
+    blocks: list[Block] = [Heading("The search"), *map(Paragraph, (*describe_start(summary, step_s), *findings))]
     if not summary.baselines:
         return blocks
     rows = [
@@ -94,6 +109,28 @@ def describe_margin(summary: SearchSummary) -> str | None:
         return f"{opening} costs nothing that the search could find{scope}."
     lost = rough_seconds(margin.step_s - margin.step_without_s)
     return f"{opening} costs about {cost:.1%}{scope}: {lost} a step, against the best plan found that fills them."
+
+
+def describe_start(summary: SearchSummary, step_s: float) -> Iterator[str]:
+    """Compare the plan with the one that the search started at, and say whether it has other engines."""
+    if not (start := summary.start):
+        return
+    if start.step_s is None:
+        yield "The config that was given does not suit this job, so only its engines are carried over."
+    else:
+        verdict = f"This plan is {start.step_s / step_s:.2f}x as fast" if start.fits else "It does not fit"
+        yield f"The config that was given is predicted at {rough_seconds(start.step_s)} a step. {verdict}."
+    parts = {"training backend": "actor_train", "rollout engine": "actor_generate"}
+    for (part, call), own, chosen in zip(parts.items(), start.engines, start.chosen_engines, strict=True):
+        if chosen != own:
+            yield f"The {part} changes from {own} to {chosen}. To keep it: --set pin.{call}.engine={own}"
+    pair, own_s = " and ".join(start.engines), start.step_with_its_engines_s
+    if start.chosen_engines == start.engines:
+        yield f"It keeps {pair}: no other engine was found to gain {LEAST_ENGINE_GAIN:.0%}."
+    elif own_s:
+        yield f"With {pair}, the best step found is {rough_seconds(own_s)}, or {own_s / step_s:.2f}x as long."
+    else:
+        yield f"With {pair}, no plan was found that fits and leaves the margin."
 
 
 def _proof(summary: SearchSummary, step_s: float, has_pins: bool) -> str:

@@ -128,3 +128,10 @@ class Layout:
         engine = [] if self.engine == "megatron" else [self.engine]
         degrees = f"{describe_mesh(self.mesh)} dp{self.dp} tp{self.tp} pp{self.pp}"
         return " ".join([degrees, *rare, *engine]) + (" reversed" if self.reversed else "")
+
+
+class Engines(NamedTuple):
+    """Names the engines that train the actor and generate with it."""
+
+    training: Engine
+    rollout: Engine

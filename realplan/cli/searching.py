@@ -11,6 +11,7 @@ import typer
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, ProfilePath, progress
 
 if TYPE_CHECKING:
+    from realplan.planner.frameworks.searching.start import Start
     from realplan.planner.spec.job import Job
 
 ForFramework = Annotated[
@@ -36,13 +37,24 @@ def search(
     from rich.console import Console
 
     from realplan.planner.cost.profile.discovery import profile_for
+    from realplan.planner.frameworks.searching.start import start_in
     from realplan.planner.search.search import search
     from realplan.planner.spec.plan_file import check_plan_destination, load_job
 
     loaded = load_job(job, overrides or ())
     check_plan_destination(out)
     if framework := framework or (loaded.framework.name if loaded.framework else None):
-        _search_for(framework, loaded, profile, minutes, proposals, seed, out, as_json)
+        _search_for(
+            framework,
+            loaded,
+            start_in(job, framework, overrides or ()),
+            profile,
+            minutes,
+            proposals,
+            seed,
+            out,
+            as_json,
+        )
         return
     with progress() as status:
         plan = search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
@@ -61,6 +73,7 @@ def search(
 def _search_for(
     framework: str,
     job: "Job",
+    start: "Start | None",
     profile: Path | None,
     minutes: float,
     proposals: int | None,
@@ -78,7 +91,7 @@ def _search_for(
     dialect, budget = dialect_named(framework), budget_of(minutes, proposals, seed)
     correction = correction_for(dialect, job, profile)
     with progress() as status:
-        plan, summary = search_for(dialect, job, budget, status, correction)
+        plan, summary = search_for(dialect, job, budget, status, correction, start)
         plan.save(out)
         free = None if summary.interrupted else unrestricted_plan(job, budget, status, correction)
     comparison = FrameworkGap(dialect, plan, summary, free)

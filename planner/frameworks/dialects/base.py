@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, ClassVar, Literal, Self
 
@@ -64,6 +65,7 @@ class Dialect(ABC):
     # What a search may use. A served role has tensor parallelism of its own, and shares no layout with a trainer.
     training_engines: ClassVar[tuple[Engine, ...]]
     rollout_engines: ClassVar[tuple[Engine, ...]]
+    expert_parallel_engines: ClassVar[tuple[Engine, ...]] = ()
     served_roles: ClassVar[tuple[str, ...]] = ("rollout",)
     # Values for the job's `framework` section that a search tries.
     variants: ClassVar[tuple[Document, ...]] = ({},)
@@ -126,8 +128,12 @@ class Dialect(ABC):
 
     def spelling(self, key: str) -> str:
         """Return the name that this version has for a key."""
-        names = (key, *(old for old, new in self.older_names.items() if new == key))
-        return next((name for name in names if name in self.schema().keys), key)
+        return self._older_spellings.get(key, key)
+
+    @cached_property
+    def _older_spellings(self) -> dict[str, str]:
+        keys = self.schema().keys
+        return {new: old for old, new in reversed([*self.older_names.items()]) if old in keys and new not in keys}
 
     def has_key(self, key: str, config: Config) -> bool:
         return key in LAUNCHER_KEYS or bool(self.schema(config).get(self.spelling(key)))

@@ -38,6 +38,7 @@ class Areal(Dialect):
     defaults, unmodelled = dict.fromkeys(SIZING_KEYS), SWITCHES
     proviso = "if the entry script's config class declares those keys"
     training_engines, rollout_engines = ("fsdp", "megatron"), ("sglang", "vllm")
+    expert_parallel_engines = ("sglang",)
 
     def config(
         self, origin: str, in_files: Settings, variables: Mapping[str, str] | None = None, words: Iterable[Written] = ()

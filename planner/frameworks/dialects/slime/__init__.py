@@ -32,6 +32,7 @@ class Slime(FlagDialect):
     signature = r"hf-checkpoint|rollout-num-gpus(-per-engine)?|actor-num-gpus-per-node"
     defaults, older_names, unmodelled = keys.DEFAULTS, keys.OLDER_NAMES, UNMODELLED
     training_engines, rollout_engines = ("megatron",), ("sglang",)
+    expert_parallel_engines = rollout_engines
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
     @property

@@ -34,6 +34,7 @@ class Verl(Dialect):
     signature = r"actor_rollout_ref\..*"
     defaults, older_names, unmodelled = DEFAULTS, OLDER_NAMES, UNMODELLED
     training_engines, rollout_engines = ("fsdp", "megatron"), ("vllm", "sglang")
+    expert_parallel_engines = rollout_engines
     served_roles = ("rollout", "reward")
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 

@@ -1,7 +1,7 @@
 """Lists the layouts that a framework can give to a pool. The main search enumerates and prices them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -13,7 +13,6 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.pools import role_in
-from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.search.space.candidates import Degrees, Pricing, layout_batches, pin_of, usual_degrees
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
@@ -55,40 +54,33 @@ class PoolLayouts:
     def __init__(self, dialect: Dialect, job: Job, sizes: Collection[int], profile: Profile | None = None) -> None:
         self._dialect, self._job, self._sizes = dialect, job, np.array(sorted(sizes))
         self._pricing = Pricing(CostModel(job, profile))
-        self._batches = {call.name: self._batches_of(call) for call in job.dataflow.calls}
-        self._times = cache(self._price)
+        self._batches, self._times = cache(self._batches_of), cache(self._price)
         self.fastest_first = cache(self._fastest_first)
 
-    def _fastest_first(self, roles: tuple[str, ...], size: int) -> list[PoolLayout]:
+    def _fastest_first(self, roles: tuple[str, ...], size: int, engine: Engine) -> list[PoolLayout]:
         """Return the layouts under which each call of these roles fits alone on a pool of this size."""
         # A trainer is the likeliest not to fit, which spares pricing the other calls.
         calls = [call for call in self._job.dataflow.calls if role_in(call) in roles]
         names = [call.name for call in sorted(calls, key=lambda call: call.verb != "train")]
         layouts = []
-        for degrees in sorted(self._batches[names[0]]):
+        for degrees in sorted(self._batches(names[0], engine)):
             has_layout = all(size in self._sizes_of(name, degrees) for name in names)
             if has_layout and all(self._times(name, degrees)[size].floor_s < math.inf for name in names):
-                batches = {name: self._batches[name][degrees] for name in names}
+                batches = {name: self._batches(name, engine)[degrees] for name in names}
                 times = zip(*(self._times(name, degrees)[size] for name in names), strict=True)
                 layouts.append(PoolLayout(batches, *(dict(zip(names, times_s, strict=True)) for times_s in times)))
         return sorted(layouts, key=lambda layout: sum(layout.alone_s.values()))
 
-    def _batches_of(self, call: Call) -> dict[_SharedDegrees, LayoutBatch]:
+    def _batches_of(self, name: str, engine: Engine) -> dict[_SharedDegrees, LayoutBatch]:
+        call = self._job.dataflow[name]
+        if pin_of(self._job, call).engine not in (None, engine):
+            return {}
         return {
             (batch.engine_key, batch.tp, batch.pp, batch.cp, batch.ep): batch
-            for engine in self._engines(call)
             for batch in layout_batches(self._pricing.costs, call, self._degrees(call, engine))
+            # A rollout engine spreads its experts over all of its GPUs, or over none.
+            if call.verb != "generate" or batch.ep == 1 or batch.ep % batch.tp == 0
         }
-
-    def _engines(self, call: Call) -> Sequence[Engine]:
-        pinned = pin_of(self._job, call).engine
-        if call.verb == "generate":
-            engines = [pin_of(self._job, self._job.dataflow[GENERATE]).engine or self._dialect.rollout_engines[0]]
-        elif call.model in self._dialect.served_roles:
-            engines = ["megatron"]
-        else:
-            engines = list(self._dialect.training_engines)
-        return [engine for engine in engines if pinned in (None, engine)]
 
     def _degrees(self, call: Call, engine: Engine) -> Degrees:
         """Return the main search's degrees, changed where a framework has more of them or fewer."""
@@ -101,10 +93,11 @@ class PoolLayouts:
         if call.verb != "generate":
             return served
         wide = [tp for tp in _WIDE_TP_DEGREES if tp > max(usual.tp) and not shape.tp_obstacle(tp)]
-        return replace(served, tp=[*usual.tp, *wide])
+        spreads_experts = engine in self._dialect.expert_parallel_engines
+        return replace(served, tp=[*usual.tp, *wide], ep=usual.ep if spreads_experts else [1])
 
     def _sizes_of(self, name: str, degrees: _SharedDegrees) -> list[int]:
-        batch = self._batches[name].get(degrees)
+        batch = self._batches(name, degrees[0]).get(degrees)
         return batch.size[:, 0].tolist() if batch else []
 
     def _price(self, name: str, degrees: _SharedDegrees) -> dict[int, _Times]:
@@ -112,7 +105,7 @@ class PoolLayouts:
         call = self._job.dataflow[name]
         # Megatron's sequence parallelism is one setting for all of a model's passes.
         entry = pin_of(self._job, call).model_copy(update={"sequence_parallel": call.verb != "generate"})
-        rows = self._pricing.price(self._batches[name][degrees], call, entry)
+        rows = self._pricing.price(self._batches(name, degrees[0])[degrees], call, entry)
         # A layout that fits only without the margin is tried too, so that the search can say what the margin costs.
         alone_s = np.where(rows["alone_s"] < math.inf, rows["alone_s"], rows["floor_s"])
         times = map(_Times, alone_s.tolist(), rows["floor_s"].tolist())

@@ -1,0 +1,1 @@
+"""Holds the parts of the search for a framework's plan."""

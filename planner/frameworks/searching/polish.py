@@ -1,0 +1,91 @@
+"""Improves a plan by single changes to its settings, as a user with `check` would."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from realplan.planner.errors import InputError
+from realplan.planner.frameworks.config import Config, Settings
+from realplan.planner.frameworks.dialects.helpers import section_of
+from realplan.planner.frameworks.export import changed_experiment, config_of, written
+from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.searching.trials import NEAR_ENOUGH, Trials, engines_of, keeps_pins
+from realplan.planner.plan import Plan
+
+# A count above this is a budget, which need not divide anything.
+_LARGEST_DEGREE = 64
+_DEGREE_FACTORS, _BUDGET_FACTORS = (0.5, 2, 0.25, 4), (0.5, 2, 0.75, 1.5, 1.25, 1.1, 4)
+_FRACTION_STEPS = (0.1, 0.05, 0.02, 0.01, -0.05)
+
+
+@dataclass
+class Polisher:
+    """Tries changes until none gains. The engines stay, and so do the `held` keys of the job's `framework` section."""
+
+    trials: Trials
+    held: Collection[str]
+    is_spent: Callable[[], bool]
+
+    def improvements(self, plan: Plan) -> Iterator[Plan]:
+        """Yield plans that are each faster than the one before."""
+        dialect, began_with = self.trials.dialect, None
+        while plan is not began_with:
+            began_with, config = plan, self._config(plan)
+            seen = set()
+            for change in (*dialect.moves(config, plan.job), *self._nudges(plan)):
+                change = {key: value for key, value in change.items() if config.differs(key, value)}
+                if self.is_spent():
+                    return
+                if not change or repr(change) in seen or not all(dialect.has_key(key, config) for key in change):
+                    continue
+                seen.add(repr(change))
+                if other := self.changed(plan, config, change, plan.predict().step_s * (1 - NEAR_ENOUGH)):
+                    plan, config = other, self._config(other)
+                    yield plan
+
+    def changed(self, plan: Plan, config: Config, change: Settings, most_s: float) -> Plan | None:
+        """Return the plan with some settings changed, if that is one for the same job that takes at most `most_s`."""
+        self.trials.evaluated += 1
+        try:
+            reading = read(self.trials.dialect, config.changed(change), facts_of(plan.job, plan.profile))
+            reading = self.trials.plans.shared(reading)
+            if not (reading.plan and self._is_better(reading, plan, most_s)):
+                return None
+            back = self.trials.read_back(reading.job, reading.plan.calls)
+        except InputError:
+            return None
+        return back.plan if back and self._is_better(back, plan, most_s) else None
+
+    def _is_better(self, reading: Reading, plan: Plan, most_s: float) -> bool:
+        if not (other := reading.plan) or reading.notes.violations or changed_experiment(plan.job, other.job):
+            return False
+        before, after = section_of(plan.job), section_of(other.job)
+        return (
+            other.predict().step_s <= most_s
+            and self.trials.has_room(reading)
+            and keeps_pins(other)
+            and all(getattr(before, key) == getattr(after, key) for key in (*self.held, "recompute_logprobs"))
+            and engines_of(other) == engines_of(plan)
+        )
+
+    def _config(self, plan: Plan) -> Config:
+        return config_of(self.trials.dialect, plan.job, written(self.trials.dialect, plan.job, plan.calls))
+
+    def _nudges(self, plan: Plan) -> Iterator[Settings]:
+        """Yield other values for each setting of the plan that is a switch or a number."""
+        dialect, job = self.trials.dialect, plan.job
+        fixed = dialect.experiment(job) | section_of(job).experiment
+        for key, value in dialect.settings(job, plan.calls).items():
+            if key not in fixed:
+                yield from ({key: other} for other in _values_near(value))
+
+
+def _values_near(value: object) -> list[bool | int | float]:
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, float):
+        return [round(value + step, 2) for step in _FRACTION_STEPS if 0 < value + step <= 0.95]
+    if not isinstance(value, int) or value < 1:
+        return []
+    if value > _LARGEST_DEGREE:
+        return [round(value * factor) for factor in _BUDGET_FACTORS]
+    return [other for other in (*(int(value * factor) for factor in _DEGREE_FACTORS), value - 1, value + 1) if other]
