@@ -5,7 +5,7 @@ Each is found by reading the changed config.
 
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,9 @@ from realplan.planner.frameworks.reading.reader import Facts, Reading, read
 
 # A smaller gain is within the cost model's error.
 WORTHWHILE_GAIN = 0.03
-_MOST_MOVES, _MOST_DOUBLINGS, _STARTS, _SHOWN = 8, 4, 3, 2
+_MOST_DOUBLINGS, _STARTS, _SHOWN = 4, 3, 2
+# The trials' calls add up to at most this, so that the answer takes about a second, and is the same on any machine.
+_MOST_CALLS = 450
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Trial:
         return self.reading.plan.predict().peak_memory_gib / self.reading.plan.predict().memory_limit_gib
 
 
+# Says by how much the second trial improves on the first.
+_Gain = Callable[[Trial, Trial], float]
+
+
 @dataclass
 class Adviser:
     dialect: Dialect
@@ -66,6 +72,8 @@ class Adviser:
     facts: Facts
     reading: Reading
     _tried: dict[str, Trial | None] = field(default_factory=dict)
+    # For the keys of each move, by how much it last improved on a trial.
+    _promise: dict[frozenset[str], float] = field(default_factory=dict)
     _plans: PlanCache = field(default_factory=PlanCache)
 
     def suggestions(self) -> list[Trial]:
@@ -76,11 +84,12 @@ class Adviser:
         """
         start = Trial({}, self.reading)
         if start.works:
-            found = [trial for trial in self._faster(start) if self._gains(trial, start)][:_SHOWN]
+            faster = _one_of_a_kind([*self._better(start, self._speed_gain)])
+            found = [trial for trial in faster if self._gains(trial, start)][:_SHOWN]
         else:
             found = self._repairs(start, self._room) or self._last_resorts(start)
         if best := min(found, key=lambda trial: trial.step_s, default=start if start.works else None):
-            fastest = self._walk(best, lambda trial: next(iter(self._faster(trial)), None))
+            fastest = self._walk(best, self._speed_gain)
             if self._gains(fastest, best):
                 found.append(fastest)
         return found
@@ -94,17 +103,17 @@ class Adviser:
     def _gains(trial: Trial, over: Trial) -> bool:
         return trial.step_s < over.step_s * (1 - WORTHWHILE_GAIN)
 
-    def _try(self, changes: Settings) -> Trial | None:
+    def _try(self, changes: Settings, is_owed: bool = False) -> Trial | None:
         changes = {key: value for key, value in changes.items() if self.config.differs(key, value)}
         if (key := repr(sorted(changes.items()))) not in self._tried:
+            if len(self._tried) * len(self.reading.job.dataflow.calls) >= _MOST_CALLS and not is_owed:
+                return None
             self._tried[key] = self._trial(changes)
         return self._tried[key]
 
     def _trial(self, changes: Settings) -> Trial | None:
-        """Try some changes. Return None if the version lacks them, or they alter the experiment or what is modelled."""
+        """Try some changes. Return None if they alter the experiment or what is modelled."""
         config = self.config.changed(changes)
-        if not all(self.dialect.has_key(key, config) for key in changes):
-            return None
         try:
             reading = self._plans.shared(read(self.dialect, config, self.facts))
         except InputError:
@@ -115,45 +124,53 @@ class Adviser:
         return Trial(changes, reading) if is_same and is_modelled else None
 
     def _moves(self, trial: Trial) -> list[Settings]:
+        config = self.config.changed(trial.changes)
         try:
-            return list(self.dialect.moves(self.config.changed(trial.changes), trial.reading.job))
+            moves = list(self.dialect.moves(config, trial.reading.job))
         except InputError:
             return []
+        differing = ({key: value for key, value in move.items() if config.differs(key, value)} for move in moves)
+        return [move for move in differing if move and all(self.dialect.has_key(k, config.changed(move)) for k in move)]
 
-    def _neighbours(self, trial: Trial) -> list[Trial]:
-        tried = (self._try(trial.changes | move) for move in self._moves(trial))
-        distinct = {repr(sorted(other.changes.items())): other for other in tried if other}
-        return [other for other in distinct.values() if other.changes != trial.changes]
+    def _better(self, trial: Trial, gain: _Gain) -> Iterator[Trial]:
+        """Yield the neighbours that improve on a trial, beginning with the moves that did most for earlier ones."""
+        moves, tried_here = self._moves(trial), set()
+        for move in sorted(moves, key=lambda move: -self._promise.get(frozenset(move), 0.0)):
+            # "Already good" speaks of every single move.
+            other, keys = self._try(trial.changes | move, is_owed=not trial.changes), frozenset(move)
+            gained = gain(trial, other) if other else -1.0
+            self._promise[keys] = max(gained, self._promise[keys]) if keys in tried_here else gained
+            tried_here.add(keys)
+            if other and gained > 0:
+                yield other
 
-    def _faster(self, trial: Trial) -> list[Trial]:
-        """Return the trials that are faster than this one, the fastest first and each with keys of its own."""
-        room = max(self._room, trial.fullness)
-        working = (other for other in self._neighbours(trial) if other.works and other.fullness <= room)
-        return _one_of_a_kind([other for other in working if other.step_s < trial.step_s * (1 - WORTHWHILE_GAIN / 3)])
-
-    def _easier(self, trial: Trial, room: float) -> list[Trial]:
-        if not any(trouble := trial.trouble(room)):
-            return []
-        easier = [other for other in self._neighbours(trial) if other.trouble(room) < trouble]
-        return sorted(easier, key=lambda other: (other.trouble(room), other.step_s))
-
-    @staticmethod
-    def _walk(trial: Trial, step: Callable[[Trial], Trial | None]) -> Trial:
-        for _ in range(_MOST_MOVES):
-            if not (following := step(trial)):
-                break
+    def _walk(self, trial: Trial, gain: _Gain, is_done: Callable[[Trial], bool] = lambda trial: False) -> Trial:
+        while not is_done(trial) and (following := next(self._better(trial, gain), None)):
             trial = following
         return trial
 
+    def _speed_gain(self, trial: Trial, other: Trial) -> float:
+        has_room = other.works and other.fullness <= max(self._room, trial.fullness)
+        return 1 - WORTHWHILE_GAIN / 3 - other.step_s / trial.step_s if has_room else -1.0
+
     def _repairs(self, start: Trial, room: float, starts: int = _STARTS) -> list[Trial]:
-        easier = self._easier(start, room)
-        if at_once := [trial for trial in easier if not any(trial.trouble(room))]:
+        def relief(trial: Trial, other: Trial) -> float:
+            (rules, excess), (rules_left, excess_left) = trial.trouble(room), other.trouble(room)
+            return rules - rules_left or (0.0 if excess == excess_left else 1 - excess_left / max(excess, 1e-9))
+
+        def is_repaired(trial: Trial) -> bool:
+            return not any(trial.trouble(room))
+
+        easier = sorted(self._better(start, relief), key=lambda other: (other.trouble(room), other.step_s))
+        if at_once := [*filter(is_repaired, easier)]:
             return _one_of_a_kind(at_once)[:_SHOWN]
         firsts = list({frozenset(trial.changes): trial for trial in reversed(easier)}.values())
-        firsts = sorted(firsts, key=lambda trial: trial.trouble(room))[:starts]
-        ends = [self._walk(first, lambda trial: next(iter(self._easier(trial, room)), None)) for first in firsts]
-        repairs = _one_of_a_kind([self._pruned(end, start, room) for end in ends if not any(end.trouble(room))])
-        return sorted(repairs, key=lambda trial: len(trial.changes))[:_SHOWN]
+        repairs: list[Trial] = []
+        for first in sorted(firsts, key=lambda trial: trial.trouble(room))[:starts]:
+            if not is_repaired(end := self._walk(first, relief, is_repaired)):
+                break
+            repairs.append(self._pruned(end, start, room))
+        return sorted(_one_of_a_kind(repairs), key=lambda trial: len(trial.changes))[:_SHOWN]
 
     def _pruned(self, trial: Trial, start: Trial, room: float) -> Trial:
         """Return the trial without the moves that later ones made needless.
@@ -181,6 +198,8 @@ class Adviser:
                 return [start]
             if start and (repairs := self._repairs(start, room, starts=1)):
                 return repairs[:1]
+            if start and start.reading.plan and set(start.reading.notes.violations) & {*self.reading.notes.violations}:
+                break
         return []
 
 

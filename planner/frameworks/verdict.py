@@ -194,7 +194,8 @@ class Verdict(View):
         elif self._works and self.valid and not self.unknown_keys:
             yield Paragraph(f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}.")
         elif self.reading.notes.violations or self.fits is False:
-            yield Paragraph("No small change was found that makes it run.")
+            search = f" After --out plan.yaml, 'realplan search plan.yaml' tries all of {self.dialect.title}'s layouts."
+            yield Paragraph(f"No small change was found that makes it run.{'' if self.violations else search}")
 
     def _advice(self, trial: Trial) -> str:
         assert trial.reading.plan
