@@ -26,6 +26,10 @@ class DoesNotFitError(InputError):
     exit_status = 3
 
 
+class NoMarginError(DoesNotFitError):
+    """Plans fit, but none leaves the job's margin of memory free."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Point to the nearest known word, or list them all when none is near."""
     choices = list(known)

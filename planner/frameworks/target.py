@@ -2,7 +2,7 @@
 
 from realplan.planner.cost.profile.discovery import ProfileSource
 from realplan.planner.cost.profile.file import Profile
-from realplan.planner.errors import DoesNotFitError
+from realplan.planner.errors import DoesNotFitError, NoMarginError
 from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.dialects.registry import dialect_named
 from realplan.planner.frameworks.export import job_for
@@ -35,8 +35,8 @@ class FrameworkTarget(Target):
             return super().search(job, profile, minutes, seed)
         try:
             plan = best_for_framework(job, profile, budget_of(minutes, None, seed))
-        except DoesNotFitError:
-            return Found()
+        except DoesNotFitError as error:
+            return Found(lacks_margin=isinstance(error, NoMarginError))
         assert plan.search, "a searched plan has one"
         if plan.search.interrupted:
             raise KeyboardInterrupt

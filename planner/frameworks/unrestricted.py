@@ -60,8 +60,9 @@ class FrameworkGap:
 
     def __rich__(self) -> RenderableType:
         step_s, title = self.plan.predict().step_s, self.dialect.title
-        lines = [f"\nWithin {percent_above(step_s, self.summary.lower_bound_s)} of the best plan searched for {title}."]
-        lines += describe_start(self.summary, step_s)
+        lines = ["", *describe_start(self.summary, step_s)]
+        if bound_s := self.summary.lower_bound_s:
+            lines.append(f"Within {percent_above(step_s, bound_s)} of the best plan with the searched {title} layouts.")
         lines += filter(None, [describe_margin(self.summary)])
         if self.unrestricted:
             free_s = self.unrestricted.predict().step_s

@@ -133,7 +133,9 @@ def describe_start(summary: SearchSummary, step_s: float) -> Iterator[str]:
         yield f"With {pair}, no plan was found that fits and leaves the margin."
 
 
-def _proof(summary: SearchSummary, step_s: float, has_pins: bool) -> str:
+def _proof(summary: SearchSummary, step_s: float, has_pins: bool) -> str | None:
+    if not summary.lower_bound_s:
+        return None
     pins, unpinned = (" and the job's pins", " that are not pinned") if has_pins else ("", "")
     return (
         f"Within {percent_above(step_s, summary.lower_bound_s)} of the best plan with the searched layouts{pins}, "

@@ -74,6 +74,7 @@ class Pools:
         self._groupings = {
             tuple(kept for group in grouping if (kept := tuple(role for role in group if role in roles))): None
             for grouping in dialect.groupings(job)
+            if roles <= {role for group in grouping for role in group}
         }
         sizes = {size for grouping in self._groupings for sizes in _splits(job, len(grouping)) for size in sizes}
         self._layouts = PoolLayouts(dialect, job, sizes, profile)

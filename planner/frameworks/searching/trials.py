@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.prediction import Prediction
-from realplan.planner.errors import DoesNotFitError, InputError
+from realplan.planner.errors import DoesNotFitError, InputError, NoMarginError
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.export import changed_experiment, read_back, written
@@ -57,7 +57,7 @@ class Trials:
         opening = f"{job.origin.label}: no plan that {self.dialect.title} can express"
         more = f"--set cluster.nodes={2 * job.cluster.nodes}"
         if self.tight_fit:
-            return DoesNotFitError(
+            return NoMarginError(
                 f"{job.origin.label}: for {self.dialect.title} on {job.cluster}, "
                 f"{describe_tight_fit(self.tight_fit)}. To keep the margin, try more devices: {more}"
             )
