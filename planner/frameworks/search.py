@@ -28,8 +28,9 @@ from realplan.planner.io.documents import Document
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.search_summary import LEAST_ENGINE_GAIN, MarginCost, SearchSummary, Starting
-from realplan.planner.report.terminal import seconds
+from realplan.planner.report.terminal import listed, seconds
 from realplan.planner.search.mcmc.chains import SearchBudget
+from realplan.planner.search.space.candidates import pin_of
 from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engines
@@ -74,7 +75,7 @@ def search_for(
 ) -> tuple[Plan, SearchSummary]:
     dialect = dialect.of(job)
     job, started = job_for(dialect, job), time.monotonic()
-    if reason := uneven_updates(job):
+    if reason := uneven_updates(job) or next(_foreign_engines(dialect, job), None):
         raise InputError(f"{job.origin.label}: {dialect.title} cannot run this job: {reason}")
     status(f"Pricing the layouts that {dialect.title} has")
     search = _Search(Trials(dialect, profile), job, budget, status, start)
@@ -92,6 +93,13 @@ def search_for(
     bound_s, search_s = min(search.floor_s, *map(_step_s, search.best.values())), time.monotonic() - started
     summary = SearchSummary(bound_s, search.trials.evaluated, search_s, {}, interrupted, margin=margin)
     return search.chosen, replace(summary, start=search.starting())
+
+
+def _foreign_engines(dialect: Dialect, job: Job) -> Iterator[str]:
+    for call in job.dataflow.calls:
+        engines = dialect.rollout_engines if call.verb == "generate" else dialect.training_engines
+        if (pinned := pin_of(job, call).engine) and pinned not in engines and call.model not in dialect.served_roles:
+            yield f"pin.{call.name}.engine is {pinned}, and it has only {listed(engines)}"
 
 
 @dataclass

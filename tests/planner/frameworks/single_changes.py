@@ -10,7 +10,9 @@ from unittest.mock import patch
 import realplan
 from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.config import Config
+from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.reading.reader import GivenFacts, read
+from realplan.planner.io.documents import with_overrides
 
 MODELS = [
     ("Qwen/Qwen3-1.7B", 1),
@@ -44,6 +46,33 @@ def random_job(framework, seed):
         "lengths": {"prompt": draw.choice([256, 1024]), "response": {"mean": cap // draw.choice([2, 5]), "max": cap}},
         "training": {"staleness": draw.choice([0, 0, 1])},
     }
+
+
+def odd_job(seed):
+    """Return a framework and a small job, with some keys at values that the framework may have no place for."""
+    draw = random.Random(seed)
+    dialect = draw.choice(list(DIALECTS.values()))
+    job = {
+        "algorithm": "grpo",
+        "models": {"actor": "qwen2.5-1.5b", "reward": "reward.py:score"},
+        "cluster": {"device": "h100", "devices_per_node": 4},
+        "batch": {"prompts": 48, "samples_per_prompt": 4},
+        "lengths": {"prompt": 128, "response": 512},
+    }
+    oddities = [
+        *(f"algorithm={name}" for name in ("ppo", "ppo", "rloo", "remax", "dpo", "{name: grpo, update_epochs: 2}")),
+        *(f"models.{role}=qwen2.5-0.5b" for role in ("reward", "reward", "reference")),
+        *(f"models.actor={name}" for name in ("qwen3-30b-a3b", "llama-3-70b")),
+        *(f"cluster.{key}" for key in ("devices_per_node=1", "devices_per_node=3", "nodes=3", "memory_gib=12")),
+        *(f"batch.{key}" for key in ("prompts=1", "prompts=7", "minibatches=5", "minibatches=48")),
+        *(f"lengths.{key}" for key in ("prompt=1", "response=1", "response=200000")),
+        *(f"training.staleness={steps}" for steps in (1, 3)),
+        *(f"pin.actor_train.{key}" for key in ("tp=2", "engine=fsdp", "engine=megatron", "devices=0-1", "cp=2")),
+        *(f"pin.actor_generate.{key}" for key in ("engine=megatron", "engine=sglang", "pp=2", "kv_cache_gib=2")),
+        *(f"framework={{name: {dialect.name}, version: '{release.name}'}}" for release in dialect.releases),
+        f"framework={{name: {dialect.name}, cuda_graphs: false, recompute_logprobs: false}}",
+    ]
+    return dialect.name, with_overrides(job, draw.sample(oddities, draw.randint(1, 4)))
 
 
 def accepted_changes(plan, framework):

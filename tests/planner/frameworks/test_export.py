@@ -89,7 +89,7 @@ def test_the_batch_is_written_in_each_frameworks_units(framework, words):
 def test_the_bound_cuts_off_no_better_plan(framework, monkeypatch):
     job = load_job(job_of(actor="Qwen/Qwen2.5-3B", cluster={"device": "a100-40gb", "devices_per_node": 4}))
     plan, summary = search_for(DIALECTS[framework], job, SearchBudget(0, None))
-    monkeypatch.setattr(searching, "_NEAR_ENOUGH", -math.inf)
+    monkeypatch.setattr(searching, "NEAR_ENOUGH", -math.inf)
     best, everything = search_for(DIALECTS[framework], job, SearchBudget(0, None))
     assert summary.plans_evaluated < everything.plans_evaluated
     assert summary.lower_bound_s <= best.predict().step_s <= plan.predict().step_s <= 1.01 * best.predict().step_s
@@ -113,7 +113,7 @@ def test_a_passed_deadline_ends_the_search_whether_or_not_a_plan_fits(monkeypatc
     first, _ = search_for(DIALECTS["verl"], job, SearchBudget(0, proposals=1))
     assert search_for(DIALECTS["verl"], job, late)[0].calls == first.calls
     assert unrestricted_plan(job, late, no_status) is None
-    monkeypatch.setattr(searching._Search, "realised", lambda search, candidate: None)
+    monkeypatch.setattr(searching.Budgets, "realised", lambda search, candidate: None)
     with pytest.raises(DoesNotFitError, match="before --minutes ran out"):
         search_for(DIALECTS["verl"], job, late)
 
