@@ -59,7 +59,8 @@ def _read(version: Version, facts: Facts, notes: Notes) -> Reading:
         return read(version.dialect, version.config, facts, notes)
     except InputError as error:
         # A slip in a key is the likeliest cause of a missing setting.
-        raise type(error)("; also, ".join([str(error), *version.audit.violations[:3]])) from None
+        others = [each for each in version.audit.violations if f": {each.split()[0]}: " not in str(error)]
+        raise type(error)("; also, ".join([str(error), *others[:3]])) from None
 
 
 def _disagreements(version: Version, reading: Reading, facts: Facts) -> list[str]:

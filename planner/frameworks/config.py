@@ -67,6 +67,8 @@ class Config:
     spellings: Mapping[str, str] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)
     written: tuple[Written, ...] = ()
+    # The framework's own config in the checkout that the launch runs from, if that is here.
+    checkout: Mapping[str, Any] = field(default_factory=dict)
 
     def changed(self, changes: Settings) -> "Config":
         return replace(self, given=self.given | changes)

@@ -154,6 +154,14 @@ class Dialect(ABC):
         """Describe what the framework's parser would refuse, apart from unknown keys and wrong types."""
         return ()
 
+    def faults_of_listing(self, config: Config) -> Iterable[str]:
+        """Describe the faults that depend on which keys the framework's own files list, as a fork's may not."""
+        return ()
+
+    def changed_defaults(self, config: Config, checkout: Mapping[str, Any]) -> Settings:
+        """Return the priced settings that a config leaves to a checkout's files, where those are not this version's."""
+        return {}
+
     def signs_against(self, config: Config) -> Iterable[str]:
         """Say what else than its keys shows that a config was not written for this version."""
         return ()

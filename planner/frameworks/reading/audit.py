@@ -1,6 +1,7 @@
 """Sets every key of a config against the table of one version, so that none passes unread."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ from realplan.planner.frameworks.shell.values import first_unknown, readable
 
 # A key that is this like a known one is taken for a slip. `n_agent`, beside `agent`, is just short of it.
 _NEAR = 0.85
+# A section that no version has is named once, if it has more keys than this.
+_MOST_OF_A_SECTION = 12
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,34 @@ class Audit:
     @cached_property
     def faults(self) -> list[str]:
         """Describe the known keys that are written wrongly."""
-        return [*self.dialect.faults_of_syntax(self.config), *self._wrong_types()]
+        return [*self.dialect.faults_of_syntax(self.config), *self._faults_of_listing, *self._wrong_types()]
 
     @cached_property
     def violations(self) -> list[str]:
         wrong = (key for key in self.refused if self.is_stock or self._advice(key))
-        return [*(f"{self._name(key)} {self._whose(key)}" for key in wrong), *self.faults]
+        faults = (fault for fault in self.faults if fault not in self._left_to_a_fork)
+        return [*(f"{self._name(key)} {self._whose(key)}" for key in wrong), *faults]
 
     def remarks(self) -> list[str]:
         """Say whose each unknown key may be, unless it is a violation."""
-        unsure = (key for key in self.unknown if not (key in self.refused and (self.is_stock or self._advice(key))))
-        return [f"{self._name(key)} {self._whose(key)}" for key in unsure]
+        unsure = [key for key in self.unknown if not (key in self.refused and (self.is_stock or self._advice(key)))]
+        sizes = Counter(key.partition(".")[0] for key in unsure)
+        foreign = [name for name, size in sizes.items() if size > _MOST_OF_A_SECTION and not self._versions_with(name)]
+        return [
+            *(f"{self._name(key)} {self._whose(key)}" for key in unsure if key.partition(".")[0] not in foreign),
+            *(f"{self._name(name)}, with its {sizes[name]} keys, {self._whose(name)}" for name in foreign),
+            *(f"Unless the fork's files differ, {fault}" for fault in self._left_to_a_fork),
+        ]
+
+    @cached_property
+    def _faults_of_listing(self) -> list[str]:
+        return list(self.dialect.faults_of_listing(self.config))
+
+    @cached_property
+    def _left_to_a_fork(self) -> list[str]:
+        """Return the faults that other files would mend, if a key shows that the config is for a fork."""
+        forks_keys = (key for key in self.refused if not self._versions_with(key) and not self._advice(key))
+        return self._faults_of_listing if self._faults_of_listing and not self.is_stock and any(forks_keys) else []
 
     @cached_property
     def _schema(self) -> Schema:

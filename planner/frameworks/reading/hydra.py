@@ -19,14 +19,20 @@ _PAIR = rf"[{_LETTERS}]++:{_ELEMENT}"
 _CONTAINER = re.compile(
     rf"\[(?:{_ELEMENT}(?:,{_ELEMENT})*)?\]|\{{(?:{_PAIR}(?:,{_PAIR})*)?\}}|\b(?:int|float|str|bool)\({_ELEMENT}\)"
 )
+_HAS_VALUE = "the key has a value already, so drop the + or write ++"
+_HAS_NO_VALUE = "the key has no value to delete"
 
 
 @dataclass
 class Refusals:
-    """Holds the plain overrides whose keys are `absent`, and describes the other `faults`."""
+    """Holds the plain overrides whose keys are `absent`, and describes the other `faults`.
+
+    `clashes` are those of the faults that would not arise if the files listed other keys.
+    """
 
     absent: list[Written] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    clashes: list[str] = field(default_factory=list)
 
 
 def refusals(written: Iterable[Written], existing: Mapping[str, Any], groups: Collection[str] = ()) -> Refusals:
@@ -42,6 +48,8 @@ def refusals(written: Iterable[Written], existing: Mapping[str, Any], groups: Co
             values |= {each.key: each.value for each in settings}
         elif prefix != "--" and (fault := _apply(word, settings, values, groups, found.absent)):
             found.faults.append(f"Hydra refuses {readable(word):.120}: {fault}")
+            if fault in (_HAS_VALUE, _HAS_NO_VALUE):
+                found.clashes.append(found.faults[-1])
     return found
 
 
@@ -60,13 +68,13 @@ def _apply(
     value = _selected(values, key)
     if prefix == "~":
         if value is None:
-            return "the key has no value to delete"
+            return _HAS_NO_VALUE
         is_equal = text.strip("'\"").lower() in ("", "null", str(value).lower())
         if not is_equal and not isinstance(value, dict | list):
             return f"the key's value is {value}"
         _delete(values, key)
     elif prefix == "+" and value is not None and not text.startswith(("[", "{")):
-        return "the key has a value already, so drop the + or write ++"
+        return _HAS_VALUE
     elif not prefix and (missing := _missing(key, settings, values)):
         absent += missing
     else:

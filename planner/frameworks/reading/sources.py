@@ -3,6 +3,8 @@
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from realplan.planner.errors import InputError
@@ -10,9 +12,10 @@ from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.reading.command_line import settings_of, written_in
-from realplan.planner.frameworks.reading.config_files import YAML_SUFFIXES, file_settings, named_file
+from realplan.planner.frameworks.reading.config_files import YAML_SUFFIXES, checkout_settings, file_settings, named_file
 from realplan.planner.frameworks.reading.unsupported import OPENRLHF_WITHOUT_RAY, refuse_unsupported
 from realplan.planner.frameworks.shell.script import Command, Script, read_script
+from realplan.planner.frameworks.shell.values import readable
 from realplan.planner.io.documents import read_document
 from realplan.planner.spec.plan_file import kind_of_file
 
@@ -68,12 +71,26 @@ def load_config(
     dialect, launch = launches[-1]
     written = written_in(dialect, [*launch.words, *added], notes)
     in_files = named_file(base | {each.key: each.value for each in written}, launch, origin, notes) | base
-    config = dialect.config(origin, in_files, variables, written)
+    config = dialect.config(origin, in_files, {**variables, **dict(launch.environment)}, written)
+    if PROGRAM not in config.given:
+        _refuse_wrapper(origin, launch)
+    if dialect.name == "verl" and not _has_signature(dialect, config.given):
+        refuse_unsupported(origin, [" ".join(launch.words)], config.given)
     if by_file and not _has_signature(dialect, config.given):
         refuse_unsupported(origin, keys=in_files)
         if not only:
             raise _no_launch(origin, script, only)
-    return dialect, config
+    return dialect, replace(config, checkout=checkout_settings(dialect, config, launch, notes))
+
+
+def _refuse_wrapper(origin: str, launch: Command) -> None:
+    """Refuse settings that are handed to a script which was not read, since they are only a part of the config."""
+    for word in takewhile(lambda word: word != "-m" and not word.endswith(".py"), launch.words):
+        if re.fullmatch(r"[^=]+\.(sh|slurm|sbatch)", word):
+            raise InputError(
+                f"{origin}: hands its settings to {readable(word)}, which was not read; "
+                "check that script, and give it each of them with --arg"
+            )
 
 
 def _script(

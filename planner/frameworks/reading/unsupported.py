@@ -27,6 +27,7 @@ TRAINERS = (
         r"-m nemo_rl\.|\bexamples/(\w+/)?run_(vlm_)?grpo\w*\.py|\bsbatch .*\bray\.sub\b",
         r"grpo\.num_(prompts_per_step|generations_per_prompt)|policy\.(model_name|(generation|\w+_cfg)\..*)",
     ),
+    Trainer("EasyR1", r"-m verl\.trainer\.main(\s|$)", r"worker\.(actor|rollout|critic|ref)\..*"),
     Trainer(
         "TRL",
         r"\btrl (grpo|rloo|ppo|dpo|kto|sft|reward|vllm-serve)\b|-m trl\.|\btrl/scripts/|\bopen_r1[./]grpo\b",

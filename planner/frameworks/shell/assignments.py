@@ -1,9 +1,10 @@
 """Follows the statements that set variables, and the scopes of functions."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import dropwhile
 
 from tree_sitter import Node
 
@@ -12,6 +13,7 @@ from realplan.planner.frameworks.shell.arrays import Array
 from realplan.planner.frameworks.shell.syntax import source_of, statements_among, text_of
 from realplan.planner.frameworks.shell.words import Words
 
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _KEYED_ITEM = re.compile(r"\[(.*?)\](\+?)=(.*)", re.DOTALL)
 
 
@@ -22,12 +24,17 @@ class Assignments:
     words: Words
     where: Callable[[Node], str]
     doubts: list[str]
+    exported: set[str]
+    # `set -a` is on.
+    exports_all: bool = False
     # For each function that is under way, the values that its local variables hide.
     _hidden: list[dict[str, Array | None]] = field(default_factory=list)
 
     def assign(self, node: Node) -> None:
         target, value, name = node.children[0], node.child_by_field_name("value"), _name_in(node)
         appends = node.children[1].type == "+="
+        if self.exports_all:
+            self.exported.add(name)
         if value and value.type == "array":
             self._assign_array(name, statements_among(value.children), appends)
         else:
@@ -42,6 +49,8 @@ class Assignments:
         is_local = bool(self._hidden) and builtin in ("local", "declare", "typeset") and "g" not in options
         for child in (child for child in node.named_children if child.type != "word"):
             name, is_assignment = _name_in(child), child.type == "variable_assignment"
+            if builtin == "export" or "x" in options:
+                self.exported.add(name)
             if is_local and name not in self._hidden[-1]:
                 self._hide(name)
                 if not is_assignment:
@@ -57,6 +66,15 @@ class Assignments:
                 self.words.assign_item(item[1], item[2], None)
             else:
                 self.words.variables.pop(target.partition("[")[0], None)
+
+    def environment(self, command: Node, before: Sequence[str]) -> dict[str, str]:
+        """Return the variables that a program gets. `before` are the words ahead of it, which may be `env`'s."""
+        own = [child for child in command.children if child.type == "variable_assignment"]
+        with self.scope(command, []):
+            names = {*self.exported, *map(_name_in, own)} & self.words.variables.keys()
+            values = {name: self.words.scalar(name) for name in names}
+        after_env = dropwhile(lambda word: word != "env", before)
+        return values | {match[1]: match[2] for word in after_env if (match := _ASSIGNMENT.fullmatch(word))}
 
     @contextmanager
     def scope(self, command: Node, arguments: list[str]) -> Iterator[None]:

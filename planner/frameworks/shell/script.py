@@ -28,6 +28,7 @@ _SHELLS = ("bash", "sh", "zsh")
 _CLAUSES = ("elif_clause", "else_clause")
 _EXPRESSIONS = ("binary_expression", "unary_expression", "parenthesized_expression")
 _ARGUMENT = re.compile(r"\$\{?[1-9@*#](?![A-Za-z_]\w*[\[}])|\bgetopts\b")
+_ALL_EXPORT = re.compile(r"(?:^| )([-+])(?:\w*a|\w*o allexport)")
 _HARMLESS = ("set", "cd", "true", ":", "trap", "ulimit", "mkdir", "sleep", "wait")
 
 
@@ -35,6 +36,7 @@ class Command(NamedTuple):
     words: tuple[str, ...]
     # The folder that it runs in.
     folder: str
+    environment: frozenset[tuple[str, str]] = frozenset()
 
 
 @dataclass
@@ -62,14 +64,15 @@ def read_script(path: Path, variables: Mapping[str, str], arguments: Sequence[st
     try:
         reader.run_file(path)
     except _JumpError as jump:
-        reader.script.stop = f"it exits at line {jump.line}" + (f", after '{reader.said}'" if reader.said else "")
+        reader.note_exit("it", jump)
     except LimitError as error:
         raise InputError(f"{path}: cannot be followed, because {error}") from None
     except RecursionError:
         raise InputError(f"{path}: cannot be followed, because it is nested too deeply or calls itself") from None
     script = reader.script
     # A command that is repeated counts where it ran last.
-    commands = [*dict.fromkeys(reversed(script.commands))][::-1]
+    last = {(command.words, command.folder): index for index, command in enumerate(script.commands)}
+    commands = [script.commands[index] for index in sorted(last.values())]
     return replace(script, commands=commands, doubts=[*dict.fromkeys(script.doubts)])
 
 
@@ -87,6 +90,19 @@ def _set_by(builtin: str, arguments: list[str]) -> list[str]:
     if builtin == "printf":
         return arguments[1:2] if arguments[:1] == ["-v"] else []
     return [word for word in arguments if word.isidentifier()] if builtin in ("read", "mapfile", "readarray") else []
+
+
+def _start_of_script(words: Sequence[str]) -> int | None:
+    """Return where a command names another script, or the `-c` before one's text."""
+    if words[0].endswith(".sh"):
+        return 0
+    shell = next((index for index, word in enumerate(words) if Path(word).name in _SHELLS), len(words))
+    for index, word in enumerate(words[shell + 1 :], shell + 1):
+        if word.endswith(".sh") or (re.fullmatch(r"-\w*c", word) and words[index + 1 :]):
+            return index
+        if not word.startswith("-") and word != "pipefail":
+            break
+    return None
 
 
 def _is_tested(command: Node) -> bool:
@@ -122,7 +138,7 @@ class _Reader:
         self.script = Script()
         self.said = ""
         self._functions: dict[str, Node] = {}
-        self._assignments = Assignments(self.words, self._where, self.script.doubts)
+        self._assignments = Assignments(self.words, self._where, self.script.doubts, {"PWD", *variables})
         self._guesses: list[str] = []
         self._printed: list[str] | None = None
         self._statements = self._probing = 0
@@ -139,6 +155,10 @@ class _Reader:
             return self._until("return", partial(self._run_text, text))
         finally:
             self._path = outer
+
+    def note_exit(self, name: str, jump: _JumpError) -> None:
+        stop = f"{name} exits at line {jump.line}" + (f", after '{self.said}'" if self.said else "")
+        self.script.stop = self.script.stop or stop
 
     def _run_text(self, text: str) -> bool:
         root, succeeded = parse(text), True
@@ -357,6 +377,8 @@ class _Reader:
                 return self._until("return", partial(self._run, self._functions[name]))
         if name == "set" and arguments[:1] == ["--"]:
             self.words.assign("@", arguments[1:])
+        elif name == "set" and (switch := _ALL_EXPORT.search(" ".join(arguments))):
+            self._assignments.exports_all = switch[1] == "-"
         elif variables := _set_by(name, arguments):
             self.words.variables |= dict.fromkeys(variables, Array.of([output_of(source_of(node))]))
             return not self._probing or self._guess(node, False)
@@ -413,21 +435,32 @@ class _Reader:
 
         A program is taken to succeed, but to fail where the script is only probing for something.
         """
-        self.script.commands.append(Command(tuple(words), self._folder))
-        shell = next((index for index, word in enumerate(words[:-1]) if Path(word).name in _SHELLS), None)
-        if shell is not None:
-            self._in_subshell(partial(self._nested_shell, node, *words[shell + 1 :]))
+        earlier, start = (len(self.script.commands), self.script.stop), _start_of_script(words)
+        environment = self._assignments.environment(node, words[:start])
+        if start is not None:
+            self._in_subshell(partial(self._nested_shell, environment, *words[start:]))
+        # A script that was followed stands for the command that started it.
+        if (len(self.script.commands), self.script.stop) == earlier:
+            self.script.commands.append(Command(tuple(words), self._folder, frozenset(environment.items())))
         if self._printed is not None and not _is_tested(node):
             self._printed.append(output_of(f"$({source_of(node)})"))
             return True
         return not self._probing or self._guess(node, False)
 
-    def _nested_shell(self, node: Node, first: str, *rest: str) -> bool:
-        with self._assignments.scope(node, list(rest)):
-            if re.fullmatch(r"-\w*c", first) and rest:
-                return self._run_text(rest[0])
-            self.words.assign("0", [resolved(self._folder, first)])
-            return not first.endswith(".sh") or self._follow(first)
+    def _nested_shell(self, environment: Mapping[str, str], first: str, *rest: str) -> bool:
+        outer, is_text = self._assignments, first.startswith("-")
+        self._assignments = Assignments(self.words, self._where, self.script.doubts, set(environment))
+        self.words.variables = {name: Array.of([value]) for name, value in environment.items()}
+        self.words.assign("0", list(rest[1:2]) if is_text else [resolved(self._folder, first)])
+        self.words.assign("@", list(rest[2:] if is_text else rest))
+        try:
+            return self._run_text(rest[0]) if is_text else self._follow(first)
+        except _JumpError as jump:
+            if not is_text and jump.status != "0":
+                self.note_exit(readable(first), jump)
+            raise
+        finally:
+            self._assignments = outer
 
     def _follow(self, file: str) -> bool:
         """Read a script where bash would find it, or else beside the one that names it."""

@@ -10,6 +10,8 @@ from typing import Any
 
 # Private-use characters bracket what stands for an unset variable, or for a command's output.
 _UNSET, _OUTPUT, _END = "\ue000", "\ue001", "\ue002"
+# Within the brackets this stands for `${`, which would pass for one of OmegaConf's references.
+_BRACE = "\ue003"
 _UNKNOWN = re.compile(f"[{_UNSET}{_OUTPUT}]([^{_END}]*){_END}")
 _UNSET_ONLY = re.compile(f"{_UNSET}[^{_END}]*{_END}")
 
@@ -31,7 +33,8 @@ def unset(name: str) -> str:
 
 
 def output_of(source: str) -> str:
-    return f"{_OUTPUT}{' '.join(readable(source).split()):.60}{_END}".replace(" ", "\N{NO-BREAK SPACE}")
+    text = "\N{NO-BREAK SPACE}".join(readable(source).split())[:60]
+    return _OUTPUT + text.replace("${", _BRACE) + _END
 
 
 def without_unset(text: str) -> str:
@@ -45,7 +48,7 @@ def first_unknown(text: str) -> str | None:
 
 
 def readable(text: str) -> str:
-    return _UNKNOWN.sub(r"\1", text).replace("\N{NO-BREAK SPACE}", " ")
+    return _UNKNOWN.sub(r"\1", text).replace("\N{NO-BREAK SPACE}", " ").replace(_BRACE, "${")
 
 
 def option_for(unknown: str) -> str | None:

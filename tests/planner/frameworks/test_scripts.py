@@ -86,7 +86,7 @@ def test_arguments_are_never_dropped_in_silence():
 def test_the_folder_is_the_current_one_until_the_script_leaves_it(here):
     write("jobs/inner/two.sh", "launch $(dirname $0)")
     text = 'launch $(pwd) $PWD; (cd /); cd "$(dirname $0)"; launch $(pwd) $PWD $(realpath ..); bash inner/two.sh'
-    launches = [words[1:] for words, _ in read_script(write("jobs/run.sh", text), {}).commands if words[0] == "launch"]
+    launches = [words[1:] for words, *_ in read_script(write("jobs/run.sh", text), {}).commands if words[0] == "launch"]
     assert launches == [(f"{here}",) * 2, (f"{here}/jobs", f"{here}/jobs", f"{here}"), (f"{here}/jobs/inner",)]
 
 
@@ -213,3 +213,54 @@ def test_another_trainers_file_is_refused_by_name(name, text, title, framework):
 
 def test_a_supported_launch_is_read_beside_another_trainers():
     assert loaded(f"trl sft --config warm.yaml\n{LAUNCH}")[0].count(f"{A}.rollout.n") == 4
+
+
+@pytest.mark.parametrize("start", ["bash inner.sh", "bash -eo pipefail -x inner.sh", "./inner.sh", "srun sh inner.sh"])
+def test_a_script_that_another_starts_is_the_one_launch(start):
+    write("inner.sh", f'{LAUNCH} trainer.nnodes=${{NODES:-3}} data.train_batch_size=$BATCH "$@"')
+    config, notes = loaded(f"NODES=2; export BATCH=96\n{start} {A}.rollout.n=6")
+    assert [config.count(key) for key in ("trainer.nnodes", "data.train_batch_size", f"{A}.rollout.n")] == [3, 96, 6]
+    assert not notes.assumptions
+
+
+@pytest.mark.parametrize("start", ["bash absent.sh", "./absent.sh", "sbatch --nodes=2 absent.slurm"])
+def test_settings_for_a_script_that_was_not_read_are_no_whole_config(start):
+    with pytest.raises(InputError, match=r"hands its settings to .*absent\.s\w+, which was not read"):
+        loaded(f"{start} {A}.model.path=qwen3-0.6b {A}.rollout.n=6")
+
+
+def test_an_inner_script_that_gives_up_is_named():
+    write("inner.sh", f'[ -n "$DATA" ] || {{ echo "set DATA"; exit 1; }}\n{LAUNCH} "$@"')
+    with pytest.raises(InputError, match=r"inner\.sh exits at line 1, after 'set DATA'"):
+        loaded(f"bash inner.sh {A}.rollout.n=6\nexit $?")
+
+
+def test_a_file_sees_the_variables_that_the_script_exports():
+    write("job.yaml", AREAL_TOO_FEW + "seed: ${oc.env:A,1}${oc.env:B,1}${oc.env:C,1}\n")
+    assert loaded("export A=2; B=3; C=4 python train.py --config job.yaml")[0].get("seed") == "214"
+
+
+def test_variables_within_a_programs_output_are_no_references():
+    config, _ = loaded(f"p=1; n=$(expr ${{p}} + 1)\n{LAUNCH} trainer.nnodes=$n")
+    with pytest.raises(InputError, match=r"depends on \$\(expr \$\{p\} \+ 1\), which only running gives"):
+        config.count("trainer.nnodes")
+
+
+@pytest.mark.parametrize("folder", ["$HOME/project", "/on/the/cluster"])
+def test_the_current_folder_stands_in_for_one_that_is_not_here(folder):
+    write("conf/job.yaml", AREAL_TOO_FEW)
+    config, notes = loaded(f"cd {folder}\npython train.py --config conf/job.yaml")
+    assert config.count("gconfig.n_samples") == 4
+    assert any(f"{folder}, is not here" in each and "conf/job.yaml is read" in each for each in notes.assumptions)
+
+
+def test_a_file_under_an_unset_variable_names_the_variable():
+    with pytest.raises(InputError, match="give --env ROOT=VALUE"):
+        loaded("python train.py --config $ROOT/job.yaml")
+
+
+@pytest.mark.parametrize(("order", "samples"), [("other, _self_", 2), ("other", 2), ("_self_, other", 5)])
+def test_a_defaults_list_is_applied_in_its_order(order, samples):
+    write("other.yaml", f"{A}: {{rollout: {{n: 5}}}}")
+    config, _ = loaded(f"defaults: [{order}]\n{A}: {{rollout: {{n: 2}}}}", "job.yaml")
+    assert config.count(f"{A}.rollout.n") == samples

@@ -26,6 +26,8 @@ SCRIPTS = [
     'go() { local x=$1; shift; launch $x "$@" $#; }; go a "b c" d',
     'n=1; f() { local n=4 m=5; k=$n; }; f; set -- x "y z"; launch $n $k ${m:-none} "$2" $#',
     'p=/m/Qwen2.5-7B.bin; launch ${p##*/} ${p%.*} ${p/m/n} ${p,,} $(basename $p) "$(dirname "$p")" `echo hi`',
+    "a=1; export b=2; c=3; export c; declare -x d=4; e=5 bash -c 'launch ${a:-no} $b $c $d $e $GIVEN'",
+    "set -a; a=1; set +a; b=2; env c=3 bash -e -c 'export b; launch $a ${b:-no} $c $0 $1' x y",
     'export Q=3; (Q=4); unset GIVEN; C="launch q=$Q ${GIVEN:-gone}"; eval $C',
     'launch x="[\'a\', \'b\']" y=\'["c"]\' "z=\\"$GIVEN\\"" 2>&1 | cat',
     'a=(1 1); a[0]=2; i=1; a[i]+=0; a[$((i + 4))]=x; a+=(y); b[2]=z; launch "${a[@]}" ${a[-1]} ${#a[1]} ${!a[@]} "$b"',
@@ -48,14 +50,14 @@ SCRIPTS = [
 def launch_of(tmp_path, text, **variables):
     (tmp_path / "run.sh").write_text(text)
     script = read_script(tmp_path / "run.sh", variables)
-    return next(list(words[1:]) for words, _ in script.commands if words[0] == "launch")
+    return next(list(words[1:]) for words, *_ in script.commands if words[0] == "launch")
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash to compare with")
 @pytest.mark.parametrize("text", SCRIPTS)
 def test_arguments_are_those_that_bash_passes(tmp_path, text):
     text = "s=\n" + text
-    printing = 'launch() { printf "%s\\0" "$@"; }\n' + text
+    printing = 'launch() { printf "%s\\0" "$@"; }; export -f launch\n' + text
     ran = subprocess.run(["bash", "-c", printing], env={"GIVEN": "7", "PATH": "/usr/bin:/bin"}, capture_output=True)
     assert launch_of(tmp_path, text, GIVEN="7") == ran.stdout.decode().split("\0")[:-1]
 

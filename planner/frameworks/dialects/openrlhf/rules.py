@@ -92,7 +92,8 @@ def _on_training(config: Config, release: OpenRlhfRelease) -> Iterator[Rule]:
 def batch_rules(config: Config, release: OpenRlhfRelease, model: str, devices: int, samples: int) -> Iterator[Rule]:
     """Yield the rules on how a step's samples are dealt out to one model's ranks."""
     dp, is_dynamic = max(1, devices // keys.replica_devices(config)), config.flag("train.dynamic_batch_enable")
-    if model == "actor" or not is_dynamic:
+    # The assertion came during 0.7.
+    if release.is_supported and (model == "actor" or not is_dynamic):
         counts_tp = model == "actor" and release.counts_tp_ranks_as_replicas
         ranks = dp * config.count("ds.tensor_parallel_size") if counts_tp else dp
         micro = config.count("rollout.micro_batch_size")

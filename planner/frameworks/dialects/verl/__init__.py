@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings, Written
@@ -71,6 +72,21 @@ class Verl(Dialect):
 
     def faults_of_syntax(self, config: Config) -> Iterable[str]:
         return overrides.faults(self._launch(config), self.schema(config))
+
+    def faults_of_listing(self, config: Config) -> Iterable[str]:
+        return overrides.faults_of_listing(self._launch(config), self.schema(config))
+
+    def changed_defaults(self, config: Config, checkout: Mapping[str, Any]) -> Settings:
+        launch, ours = self._launch(config), self.schema(config).defaults
+        if launch.lacks_its_file or not (launch.is_main_ppo or launch.recipe):
+            return {}
+        left = {*self.defaults} - {*config.given}
+        pairs = {key: (checkout[key], ours[key]) for key in checkout if key in ours}
+        return {
+            key: theirs
+            for key, (theirs, stock) in pairs.items()
+            if self.older_names.get(key, key) in left and theirs != stock and "${" not in f"{theirs}{stock}"
+        }
 
     def signs_against(self, config: Config) -> Iterable[str]:
         return overrides.signs_against(self._launch(config), self.schema(config))

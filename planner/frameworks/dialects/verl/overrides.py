@@ -10,22 +10,31 @@ from realplan.planner.frameworks.dialects.schema import REQUIRED, Schema
 from realplan.planner.frameworks.dialects.verl import releases
 from realplan.planner.frameworks.dialects.verl.keys import ACTOR, BUDGETS, MODEL, OLDER_NAMES, REF, ROLLOUT
 from realplan.planner.frameworks.dialects.verl.launch import Launch
-from realplan.planner.frameworks.reading.hydra import refusals
+from realplan.planner.frameworks.reading.hydra import Refusals, refusals
 
-# Files with this many keys are a whole config, such as the one in a log. verl 0.1 has 99.
+# Files with this many keys in these sections are a whole config, such as the one in a log. verl 0.1 has 99.
 _WHOLE_CONFIG_KEYS = 90
+_SECTIONS = ("data.", "actor_rollout_ref.", "critic.", "reward_model.", "reward.", "algorithm.", "trainer.")
 _HYDRAS_FLAGS = ("cfg", "resolve", "package", "run", "multirun", "info")
 
 
 def faults(launch: Launch, schema: Schema) -> Iterator[str]:
-    written = launch.config.written
-    found = refusals(written, schema.defaults, ["model_engine"] if schema.get("model_engine") else [])
-    yield from found.faults
+    found = _refusals(launch, schema)
+    yield from (fault for fault in found.faults if fault not in found.clashes)
+    if PROGRAM in launch.config.given:
+        yield from _faults_of_the_command(launch.config.written)
+
+
+def faults_of_listing(launch: Launch, schema: Schema) -> Iterator[str]:
+    found = _refusals(launch, schema)
+    yield from found.clashes
     for each in found.absent:
         if schema.get(each.key) and not launch.lacks_its_file:
             yield f"Hydra refuses {each.key}, which verl's files do not list; write +{each.key}"
-    if PROGRAM in launch.config.given:
-        yield from _faults_of_the_command(written)
+
+
+def _refusals(launch: Launch, schema: Schema) -> Refusals:
+    return refusals(launch.config.written, schema.defaults, ["model_engine"] if schema.get("model_engine") else [])
 
 
 def _faults_of_the_command(written: Sequence[Written]) -> Iterator[str]:
@@ -57,7 +66,8 @@ def refuses_unknown(launch: Launch, schema: Schema, setting: Written) -> bool:
 
 
 def is_whole(launch: Launch) -> bool:
-    return len(launch.in_files) >= _WHOLE_CONFIG_KEYS and "trainer.total_epochs" in launch.in_files
+    ours = sum(key.startswith(_SECTIONS) for key in launch.in_files)
+    return ours >= _WHOLE_CONFIG_KEYS and "trainer.total_epochs" in launch.in_files
 
 
 def shows_no_key(launch: Launch, key: str, default: object) -> bool:

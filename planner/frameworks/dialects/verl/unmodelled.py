@@ -4,6 +4,7 @@ import re
 
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects.base import PROGRAM
 from realplan.planner.frameworks.dialects.verl.keys import (
     ACTOR,
     FSDP,
@@ -16,6 +17,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
 )
 from realplan.planner.frameworks.dialects.verl.launch import Launch
 from realplan.planner.frameworks.effects import Effect
+from realplan.planner.frameworks.shell.values import readable
 
 _ENGINE = rf"{ROLLOUT}\.engine_kwargs\.\w+"
 
@@ -59,7 +61,7 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
     r"trainer\.val_only": ("a run that only validates", "less memory"),
     r".*\.hybrid_rollout\.enable_switch": ("trainers that generate while they wait", "memory"),
     r"distillation\.enabled": ("a teacher model", "more memory"),
-    r"[^=]*@.*": ("another file for a section of the config", "memory"),
+    r"[\w/]+@.*": ("another file for a section of the config", "memory"),
 }
 
 # These count where they have none of the values that are priced.
@@ -87,6 +89,8 @@ def note_unmodelled(launch: Launch, notes: Notes) -> None:
         for key in filter(re.compile(pattern).fullmatch, config.given):
             if str(config.get(key)).lower() not in (*values, "none"):
                 notes.unmodelled[f"{meaning} ({config.name(key)})"] = effect
+    if (program := config.given.get(PROGRAM)) and not (launch.is_main_ppo or launch.recipe):
+        notes.assume(f"{readable(program)} is taken to do the work of verl's main_ppo, with its defaults.")
     if launch.recipe == "fully_async":
         notes.unmodelled["the fully asynchronous trainer, which is priced at a staleness of 1"] = "time"
     elif config.optional("data.gen_batch_size") not in (None, config.optional("data.train_batch_size")):
