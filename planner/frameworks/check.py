@@ -55,12 +55,13 @@ def check(
 
 
 def _read(version: Version, facts: Facts, notes: Notes) -> Reading:
+    unread = [f"it lacks {settings}" for settings in notes.unmodelled]
     try:
         return read(version.dialect, version.config, facts, notes)
     except InputError as error:
-        # A slip in a key is the likeliest cause of a missing setting.
+        # A file that is not here, or a slip in a key, is the likeliest cause of a missing setting.
         others = [each for each in version.audit.violations if f": {each.split()[0]}: " not in str(error)]
-        raise type(error)("; also, ".join([str(error), *others[:3]])) from None
+        raise type(error)("; also, ".join([str(error), *unread, *others[:3]])) from None
 
 
 def _disagreements(version: Version, reading: Reading, facts: Facts) -> list[str]:

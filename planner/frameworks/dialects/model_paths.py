@@ -10,7 +10,7 @@ from realplan.planner.frameworks.shell.values import first_unknown, option_for, 
 from realplan.planner.models.catalog import SHAPES, built_in_shape
 from realplan.planner.models.hf_config import shape_on_hub
 
-# Other names for the built-in shapes. The distilled 1.5B does not tie its embeddings, so it is a little larger.
+# Other names for the built-in shapes.
 _SAME_SHAPE = {
     **{f"qwen2-{size}": f"qwen2.5-{size}" for size in ("0.5b", "1.5b", "7b", "72b")},
     **{name.replace("qwen", "qwen-"): name for name in SHAPES if name.startswith("qwen2.5")},
@@ -60,7 +60,9 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
         return {"name": name}
     if known := shape_name(name):
         notes.assume(f"By its name, the {role} {name} has the shape of {known} (--set models.{role}=...).")
-        return {"name": name, "shape": SHAPES[known]}
+        # Unlike its base, DeepSeek's distilled 1.5B does not tie its embeddings.
+        untied = {"tied_embeddings": False} if re.search(r"r1[-_]+distill", name.lower()) else {}
+        return {"name": name, "shape": SHAPES[known].model_copy(update=untied)}
     if is_hub_id and "/" in name:
         try:
             return {"name": name, "shape": shape_on_hub(name)}

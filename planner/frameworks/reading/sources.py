@@ -23,6 +23,7 @@ from realplan.planner.spec.plan_file import kind_of_file
 _OTHER_PROGRAM = re.compile(
     r"openrlhf[./]cli[./]|^[^=]*\btrain_(sft|dpo|rm)\.py$|sft_trainer|main_generation|main_eval"
 )
+_SCRIPT = re.compile(r"""(?<![^ ='";])[^ ='";]+\.(?:sh|slurm|sbatch)\b""")
 _NOT_LAUNCHERS = ("pkill", "pgrep", "grep", "cp", "cat", "kill")
 
 
@@ -86,7 +87,7 @@ def load_config(
 def _refuse_wrapper(origin: str, launch: Command) -> None:
     """Refuse settings that are handed to a script which was not read, since they are only a part of the config."""
     for word in takewhile(lambda word: word != "-m" and not word.endswith(".py"), launch.words):
-        if re.fullmatch(r"[^=]+\.(sh|slurm|sbatch)", word):
+        if _SCRIPT.fullmatch(word):
             raise InputError(
                 f"{origin}: hands its settings to {readable(word)}, which was not read; "
                 "check that script, and give it each of them with --arg"
@@ -168,7 +169,15 @@ def _keys_in(script: Script) -> Iterator[str]:
 def _no_launch(origin: str, script: Script, only: Dialect | None) -> InputError:
     known = only.title if only else ", ".join(dialect.title for dialect in DIALECTS.values())
     cause = "give the script that launches it" if only else "if it is one of them, name it with --framework"
+    argument = "--arg VALUE gives the script an argument, and " * script.reads_arguments
+    inputs = f"{argument}--env NAME=VALUE sets a variable"
+    unread = _SCRIPT.findall(" ".join(word for command in script.commands for word in command.words))
     if script.stop:
-        argument = "--arg VALUE gives the script an argument, and " * script.reads_arguments
-        cause = f"{script.stop}; {argument}--env NAME=VALUE sets a variable"
+        cause = f"{script.stop}; {inputs}"
+    elif unread:
+        cause = f"it starts {readable(unread[-1])}, which was not read; check that script"
+    elif any(_is_launch(each, line.split(), {}) for line in script.lines for each in DIALECTS.values()):
+        cause = f"no branch that is taken reaches it; {inputs}"
+    elif script.files and not any(map(str.strip, script.lines)):
+        cause = "the script is empty"
     return InputError(f"{origin}: no PPO or GRPO launch of {known} was found; {cause}")

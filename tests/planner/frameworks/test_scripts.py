@@ -264,3 +264,23 @@ def test_a_defaults_list_is_applied_in_its_order(order, samples):
     write("other.yaml", f"{A}: {{rollout: {{n: 5}}}}")
     config, _ = loaded(f"defaults: [{order}]\n{A}: {{rollout: {{n: 2}}}}", "job.yaml")
     assert config.count(f"{A}.rollout.n") == samples
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f'if [ "$1" = 0 ]; then\n  {LAUNCH}\nfi', "no branch that is taken reaches it; --arg VALUE"),
+        ("sbatch --wrap=\"srun bash -c 'cd /x; bash /x/train.sh a=1'\"", "it starts /x/train.sh, which was not read"),
+        ("#!/bin/bash\n\n", "the script is empty"),
+        ("python train.py", "name it with --framework"),
+    ],
+)
+def test_a_script_without_a_launch_is_told_why(text, cause):
+    with pytest.raises(InputError, match=cause):
+        loaded(text)
+
+
+def test_a_missing_setting_is_put_down_to_the_file_that_is_not_here():
+    script = write("run.sh", f"python train.py --config-name ours {A}.rollout.n=4")
+    with pytest.raises(InputError, match=r"names no actor model.*config/ours\.yaml sets, because that file is not"):
+        realplan.check(script, device="h100")

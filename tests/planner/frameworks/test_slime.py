@@ -228,3 +228,9 @@ def test_an_export_is_valid_in_its_version_and_gives_the_plan_back(version, algo
     assert verdict.valid
     assert not verdict.unknown_keys
     assert verdict.prediction.step_s == pytest.approx(plan.predict().step_s)
+
+
+def test_the_distilled_small_model_does_not_tie_its_embeddings():
+    flags = "--num-layers 28 --untie-embeddings-and-output-weights --hf-checkpoint /models/"
+    assert not checked(flags + "DeepSeek-R1-Distill-Qwen-1.5B").violations
+    assert "ties them" in checked(flags + "Qwen2.5-1.5B-Instruct").violations[0]

@@ -228,3 +228,9 @@ def test_an_export_is_valid_in_its_version_and_reads_as_the_same_plan(version, e
 def test_staleness_is_refused_before_the_v1_trainer():
     with pytest.raises(InputError, match=r"verl 0\.8 has no V1 trainer"):
         planned("0.8", "fsdp", training={"staleness": 1})
+
+
+@pytest.mark.parametrize(("name", "meant"), [("vLLM", "vllm"), ("vlm", "vllm"), ("sglnag", "sglang"), ("hf", None)])
+def test_a_slip_in_the_rollout_engines_name_is_invalid(name, meant):
+    violations = checked(f"A.rollout.name={name}").violations
+    assert [each.rpartition(" ")[2] for each in violations] == ([f"{meant}?"] if meant else [])

@@ -23,6 +23,7 @@ _ESTIMATORS = (
     "gae", "grpo", "grpo_passk", "grpo_vectorized", "rloo", "rloo_vectorized", "remax", "opo", "gpg", "gdpo",
     "reinforce_plus_plus", "reinforce_plus_plus_baseline", "optimal_token_baseline", "tir_optimal_token_baseline",
 )  # fmt: skip
+_ENGINES = ("vllm", "sglang", "trtllm")
 
 
 def check_arguments(launch: Launch, notes: Notes) -> None:
@@ -84,6 +85,8 @@ def _check_rollout(launch: Launch, notes: Notes) -> None:
         notes.assume(f"{ROLLOUT}.name is not set: taken as vllm, the default before verl 0.6.")
     else:
         notes.require(name, f"{ROLLOUT}.name must be set, as to vllm or sglang")
+    if not name.startswith(_ENGINES) and (nearest := difflib.get_close_matches(name.lower(), _ENGINES, 1, 0.75)):
+        notes.require(False, f"{ROLLOUT}.name {name} is none of verl's; did you mean {nearest[0]}?")
     notes.require(
         config.text(f"{ROLLOUT}.mode") != "sync" or launch.has(releases.IN_PROCESS_ROLLOUT),
         f"{ROLLOUT}.mode sync was removed in verl 0.7; leave the key out",
