@@ -1,6 +1,7 @@
 """Defines the command line. Each command imports what it needs itself, which keeps `--help` quick."""
 
 import gc
+import io
 import logging
 import signal
 import sys
@@ -46,6 +47,8 @@ class _Notices(logging.Handler):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("realplan")
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO)

@@ -1,7 +1,10 @@
 """A script's arguments, its folder, its loops, the files that it names, and trainers that are not supported."""
 
 import json
+import os
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -284,3 +287,10 @@ def test_a_missing_setting_is_put_down_to_the_file_that_is_not_here():
     script = write("run.sh", f"python train.py --config-name ours {A}.rollout.n=4")
     with pytest.raises(InputError, match=r"names no actor model.*config/ours\.yaml sets, because that file is not"):
         realplan.check(script, device="h100")
+
+
+def test_a_terminal_without_unicode_gets_escapes():
+    Path("run.sh").write_text(f"{LAUNCH} {A}.model.path=/zo\N{LATIN SMALL LETTER E WITH DIAERESIS}/Qwen3-0.6B", "utf-8")
+    command = [sys.executable, "-c", "from realplan.cli import main; main()", "check", "run.sh", "--device", "h100"]
+    ran = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
+    assert r"/zo\xeb/Qwen3-0.6B" in ran.stdout
