@@ -11,11 +11,17 @@ from typer.testing import CliRunner
 
 import realplan
 from realplan.cli import app
+from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.io.documents import parse_yaml
+from realplan.planner.spec.framework import Framework
+from tests.planner.frameworks.configs import VERL_SMALL
 from tests.planner.spec import samples
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PATHS = {"README.md": ROOT / "README.md"} | {
+    str(path.relative_to(ROOT / "docs")): path for path in sorted(ROOT.glob("docs/**/*.md"))
+}
+PAGES = {page: path.read_text(encoding="utf-8") for page, path in PATHS.items()}
 COMMANDS = typer.main.get_command(app).commands
 # Every example on these pages is quick, and needs only the clone.
 RUN_PAGES = ("commands.md", "inspecting.md", "sweeps.md")
@@ -28,6 +34,17 @@ def examples(page, language):
 def commands_in(page):
     lines = "".join(examples(page, "sh")).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"(\S*/)?realplan [a-z]", line)]
+
+
+def links_in(page):
+    """Return the file and the anchor of each link within the repository."""
+    targets = (target.partition("#") for target in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", PAGES[page]))
+    return [((PATHS[page].parent / file).resolve() if file else PATHS[page], anchor) for file, _, anchor in targets]
+
+
+def anchors_in(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.fixture
@@ -64,6 +81,44 @@ def test_quick_examples_run(page, clone):
         assert (result.exit_code, bool(result.stdout)) == (0, True), words
     for code in examples(page, "python"):
         exec(code, {})
+
+
+@pytest.mark.parametrize("page", ["frameworks.md", "frameworks/export.md"])
+def test_the_examples_on_a_launch_script_run(page, clone):
+    (clone / "run.sh").write_text(VERL_SMALL)
+    exec("".join(examples(page, "python")), {"realplan": realplan})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    links = links_in(page)
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors_in(path)] == []
+
+
+def test_the_readme_links_every_page():
+    assert set(PATHS.values()) - {path for path, _ in links_in("README.md")} == {PATHS["README.md"]}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_the_table_of_frameworks_has_the_supported_versions(dialect):
+    first, *_, last = (release for release in dialect.releases if release.is_supported)
+    row = f"(frameworks/{dialect.name}.md) | {first.name} to {last.name} ({last.commit}) |"
+    assert row in PAGES["frameworks.md"]
+
+
+def test_every_key_of_a_verdict_and_of_the_framework_section_is_described(clone):
+    (clone / "run.sh").write_text(VERL_SMALL)
+    verdict = realplan.check("run.sh", device="h100")
+    keys = {*verdict.to_dict().keys() - verdict.plan.predict().to_dict().keys(), *Framework.model_fields}
+    first_cells = "".join(re.findall(r"^\| (`.*?) \|", PAGES["frameworks.md"], re.MULTILINE))
+    assert keys - set(re.findall(r"`(\w+)`", first_cells)) == set()
+
+
+def test_the_example_rows_of_keys_are_in_the_table():
+    (rows,) = examples("architecture.md", "csv")
+    table = (ROOT / "planner/frameworks/dialects/keys/verl.csv").read_text(encoding="utf-8")
+    assert set(rows.splitlines()) <= set(table.splitlines())
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -60,6 +60,12 @@ python3 -m verl.trainer.main_ppo \\
 """
 REAL_LENGTHS = ("lengths.prompt.mean=100", "lengths.response.mean=160")
 
+VERL_SMALL = f"""python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo trainer.n_gpus_per_node=2 \\
+    data.train_batch_size=64 data.max_response_length=1024 {A}.model.path=Qwen/Qwen3-1.7B \\
+    {A}.actor.ppo_mini_batch_size=32 {A}.actor.use_dynamic_bsz=True \\
+    {A}.rollout.name=vllm {A}.rollout.n=4
+"""
+
 SLIME_HOST_OPTIMIZER = """#!/bin/bash
 PERF=(--tensor-model-parallel-size 4 --sequence-parallel --expert-model-parallel-size 8 --expert-tensor-parallel-size 1
       --recompute-granularity full --recompute-method uniform --recompute-num-layers 1
