@@ -90,7 +90,7 @@ def layout_of(job: Job, name: str, entry: CallEntry) -> Layout:
     ep, cp = entry.ep or 1, entry.cp or 1
     degrees, replica = f"tp {tp} x pp {pp}" + (f" x cp {cp}" if cp > 1 else ""), tp * pp * cp
     if size % replica:
-        raise ValueError(f"{degrees} does not divide its {size} devices")
+        raise ValueError(f"{degrees} does not divide its {size} devices, since one replica takes {replica}")
     if entry.dp and entry.dp * replica != size:
         raise ValueError(
             f"dp {entry.dp} x {degrees} is not its {size} devices; leave dp out, or make it {size // replica}"

@@ -53,6 +53,7 @@ def test_the_default_gives_each_call_the_keys_that_apply_to_it():
         ({"devices": "4-11"}, "devices 4-11 go beyond the cluster, which has devices 0-7"),
         ({"devices": "0-5", "tp": 3}, "tp 3 does not divide the 16 attention heads of the actor; tp can be 1, 2, 4"),
         ({"devices": "0-5", "tp": 4}, "does not divide its 6 devices"),
+        ({"tp": 4, "pp": 4}, "its 8 devices, since one replica takes 16"),
         ({"tp": 2, "dp": 2}, "make it 4"),
         ({"cp": 3}, "cp 3 does not divide its 8 devices"),
         ({"pp": 29}, "more than the 28 layers"),
