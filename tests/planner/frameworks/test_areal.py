@@ -210,7 +210,7 @@ def test_an_approximate_proximal_policy_takes_no_pass(checked, method, has_pass)
         ("++actor.attn_impl=eager", ["more memory"]),
         ("++actor.pad_to_maximum=true", ["time"]),
         ("++sglang.kv_cache_dtype=fp8_e5m2", ["time"]),
-        ("++sglang.kv_cache_dtype=fp8_e5m2 ++sglang.mem_fraction_static=0.1", ["less weights"]),
+        ("++sglang.kv_cache_dtype=fp8_e5m2 ++sglang.mem_fraction_static=0.1", ["less rollout memory"]),
     ],
 )
 def test_only_settings_that_change_the_work_are_named(checked, words, effects):

@@ -62,7 +62,7 @@ def _sglang_degrees(config: Config, job: Job, server: int, notes: Notes) -> tupl
     if not experts:
         if replicas > 1:
             notes.unmodelled["DP attention in a dense model, priced as whole replicas (sglang.dp_size)"] = (
-                "less weights"
+                "less rollout memory"
             )
         return server // replicas, 1
     if ep < server and (ep > 1 or replicas > 1) and experts.count % server == 0:

@@ -90,7 +90,7 @@ def note_smaller_rollout(config: Config, engine: str, notes: Notes) -> None:
     """Note what shrinks a rollout engine. It fills its fraction anyway, so memory is in doubt only if it starves."""
     for key, meaning in _OF_SMALLER_ROLLOUTS.items():
         if key.startswith(engine) and _is_changed(config, key):
-            notes.unmodelled[f"{meaning} ({key})"] = "less weights" if notes.starved else "time"
+            notes.unmodelled[f"{meaning} ({key})"] = "less rollout memory" if notes.starved else "time"
 
 
 def _of_a_model(config: Config, model: str, engine: str, notes: Notes) -> None:

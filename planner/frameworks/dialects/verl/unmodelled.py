@@ -24,7 +24,7 @@ _ENGINE = rf"{ROLLOUT}\.engine_kwargs\.\w+"
 # These count where they are on.
 UNMODELLED: dict[str, tuple[str, Effect]] = {
     r".*\.(lora_rank|lora\.rank|lora_adapter_path)": ("LoRA", "less state"),
-    r".*rollout\.(.*\.)?(quantization|kv_cache_dtype)": ("a quantized rollout", "less weights"),
+    r".*rollout\.(.*\.)?(quantization|kv_cache_dtype)": ("a quantized rollout", "less rollout memory"),
     r".*\.(fp8|fp8_param|qat\.enable)": ("FP8 or quantization-aware training", "memory"),
     r".*\.(multi_turn\.enable|(tool_config|function_tool|interaction_config|agent_loop_config)_path)": (
         "multi-turn rollouts and tools",
@@ -52,7 +52,10 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
     rf"{ROLLOUT}\.ignore_eos": ("responses that run to their cap", "time"),
     rf"{ROLLOUT}\.(skip_rollout|skip\.enable)|skip\.\w+\.enable": ("rollouts that are read from disk", "time"),
     rf"{_ENGINE}\.speculative[\w.-]*": ("speculative decoding", "time"),
-    rf"{_ENGINE}\.(cpu.offload.gb|enable.dp.attention)": ("another placement of the rollout's state", "less weights"),
+    rf"{_ENGINE}\.(cpu.offload.gb|enable.dp.attention)": (
+        "another placement of the rollout's state",
+        "less rollout memory",
+    ),
     rf"{_ENGINE}\.(max.model.len|context.length|gpu.memory.utilization|mem.fraction.static|max.total.tokens)": (
         "a limit that is passed straight to the rollout engine",
         "memory",
