@@ -173,7 +173,8 @@ class Verdict(View):
         if not (prediction := self.prediction):
             return
         outcome = "Predicted not to fit" if self.limits else "Predicted to fit"
-        doubt = "." if self.fits is not None else ", but that is undecided, because of what is not modelled."
+        cause = "the allocator's allowance is assumed" if self._is_close_call else "of what is not modelled"
+        doubt = "." if self.fits is not None else f", but that is undecided, because {cause}."
         yield Paragraph(outcome + doubt, "alarm" if self.fits is False else "plain")
         yield from (Paragraph(f" - {limit}") for limit in self.limits)
         if not self.limits:
@@ -183,6 +184,12 @@ class Verdict(View):
                 need = describe_need(used, host)
                 yield Paragraph(f" - Offloading needs {need} of a node's host memory, which has {rough_gib(host)}")
         yield from headline(prediction)
+
+    @property
+    def _is_close_call(self) -> bool:
+        """Say whether all that is too small is the rollout engine, and by less than the allocator's allowance."""
+        notes = self.reading.notes
+        return self.limits == [notes.starved] and notes.starved_by <= 1
 
     @property
     def _works(self) -> bool:

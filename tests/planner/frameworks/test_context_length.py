@@ -128,3 +128,4 @@ def test_a_shortfall_within_the_allocators_allowance_is_undecided():
     close = verdicts[answers.index(None)]
     assert close.exit_status == 0
     assert "a close call" in close.limits[0]
+    assert "not modelled" not in " ".join(repr(close).split())
