@@ -1,6 +1,7 @@
 """Makes the plan that `check --out` saves: the config's own values, and a record of what only stands in for one."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,17 +30,28 @@ def checked_plan(audit: Audit, reading: Reading) -> Plan:
     stated = dialect.job(config, Notes())
     learning = carried(dialect, config, _with_own_paths(reading.job, stated["models"]))
     job = learning.job
-    following = keys_following(dialect, job, reading.plan.calls, job.outline())
+    writer = _nearest_writer(dialect, reading.plan)
+    following = keys_following(writer, job, reading.plan.calls, job.outline())
     assumed = [*_assumed_lengths(config, job, stated["lengths"], following), *_assumed_models(job, stated["models"])]
     source = SourceConfig(
         config=Path(config.origin).name,
         assumed={key: job.outline()[key] for key in assumed},
         unmodelled=tuple(_unmodelled(audit, reading.notes)),
-        not_carried=tuple(_not_carried(dialect, config, reading, learning)),
+        not_carried=tuple(_not_carried(dialect, writer, config, reading, learning)),
     )
-    experiment = section_of(job).experiment | _own_values(dialect, config, job, reading, following, assumed)
+    experiment = section_of(job).experiment | _own_values(writer, config, job, reading, following, assumed)
     job = with_keys(job, framework=section_of(job).model_copy(update={"source": source, "experiment": experiment}))
     return Plan(job, reading.entries, None, reading.plan.profile, reading.plan.origin)
+
+
+def _nearest_writer(dialect: Dialect, plan: Plan) -> Dialect:
+    """Return the first version, from this one on, that can export the plan. Some configs can only be read in theirs."""
+    *earlier, newest = dialect.versions()[dialect.releases.index(dialect.release) :]
+    for version in earlier:
+        with suppress(InputError):
+            version.settings(plan.job, plan.calls)
+            return version
+    return newest
 
 
 def _unmodelled(audit: Audit, notes: Notes) -> list[str]:
@@ -53,7 +65,9 @@ def _unmodelled(audit: Audit, notes: Notes) -> list[str]:
     ]
 
 
-def _not_carried(dialect: Dialect, config: Config, reading: Reading, learning: Carried) -> Iterator[str]:
+def _not_carried(
+    dialect: Dialect, writer: Dialect, config: Config, reading: Reading, learning: Carried
+) -> Iterator[str]:
     """Name the settings that the plan does not hold. Their values are left out, since some are secrets."""
     assert reading.plan
     yield from (f"{_name(dialect, config, key)} ({reason})" for key, reason in learning.differences.items())
@@ -61,7 +75,7 @@ def _not_carried(dialect: Dialect, config: Config, reading: Reading, learning: C
         *LAUNCHER_KEYS,
         *learning.settings,
         *learning.differences,
-        *written(dialect, reading.job, reading.plan.calls),
+        *written(writer, reading.job, reading.plan.calls),
     }
     rest = [key for key in config.given if key not in held]
     priced = _priced(dialect, config, reading, rest)

@@ -77,6 +77,8 @@ def test_a_fork_of_the_first_release_is_priced_with_its_defaults():
         ("A.actor.ulysses_sequence_parallel_size=2", "0.6", "0.7", "Ulysses needs"),
         (f"{PPO} critic.ulysses_sequence_parallel_size=2", "0.7", "0.8", "critic.model.use_remove_padding"),
         (f"{MEGATRON} A.actor.use_kl_loss=True", "0.7", "0.8", "even under a budget of tokens"),
+        (f"{PPO} critic.use_dynamic_bsz=False", "0.10", None, "set one of critic.ppo_micro_batch_size_per_gpu"),
+        ("A.model.path=Qwen/Qwen2.5-7B A.rollout.tensor_model_parallel_size=8", "0.10", None, "28 attention heads"),
         ("A.actor.loss_agg_mode=token-sum", "0.8", "0.9", "takes one of"),
         ("A.rollout.val_kwargs.do_sample=True A.rollout.temperature=0", "0.5", None, "temperature above 0"),
         ("A.rollout.multi_turn.enable=True", "0.4", "0.5", "tool_config_path"),
@@ -157,6 +159,15 @@ def test_the_cache_holds_the_models_positions_from_0_7(version, starts):
     )
 
 
+def test_a_cache_that_cannot_hold_the_positions_is_mended_by_a_shorter_context():
+    """The cache of this model's 262,144 positions takes 36 GiB on one GPU, which no fraction of 40 GiB leaves."""
+    words = "A.model.path=Qwen/Qwen3-4B-Thinking-2507 A.rollout.tensor_model_parallel_size=1"
+    words += " A.actor.ppo_max_token_len_per_gpu=4096"
+    verdict = checked(words, advise=True, overrides=["cluster.memory_gib=40"])
+    changes = [suggestion["change"] for suggestion in verdict.to_dict()["suggestions"]]
+    assert (verdict.exit_status, changes[0]) == (3, "actor_rollout_ref.rollout.max_model_len=1024")
+
+
 @pytest.mark.parametrize(
     "word",
     [
@@ -201,6 +212,14 @@ def test_the_experimental_trainers_have_keys_of_their_own(program, words, prompt
     assert (verdict.valid, verdict.plan.job.batch.prompts, verdict.plan.job.training.staleness) == (True, prompts, 1)
     assert "trainer.v1.trainer_mode=separate_async" in export(Verl(), verdict.plan).words
     assert "hybrid_engine=False" in checked(words, program=f"verl.experimental.{program}").violations[0]
+
+
+def test_a_config_that_its_version_cannot_export_is_still_a_plan():
+    words = "rollout.n_gpus_per_node=4 trainer.n_gpus_per_node=4 A.hybrid_engine=False"
+    plan = checked(words, "0.7", program="verl.experimental.one_step_off_policy.main_ppo").plan
+    assert (plan.job.framework.version, plan.job.training.staleness) == ("0.7.1", 1)
+    with pytest.raises(InputError, match="has no V1 trainer"):
+        export(Verl(), plan)
 
 
 def planned(version, engine, **more):
