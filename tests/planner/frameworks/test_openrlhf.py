@@ -119,6 +119,11 @@ def test_a_rule_holds_only_in_its_versions(flags, allows, refuses):
     assert checked(flags, refuses).valid is False
 
 
+def test_a_launch_without_vllm_is_refused_by_its_flag():
+    with pytest.raises(InputError, match="--vllm_num_engines: is missing"):
+        checked(PLAIN.replace("--vllm_num_engines 2", ""))
+
+
 def test_an_update_may_span_several_steps():
     verdict = checked(f"{DOTTED} --train.batch_size 512")
     assert verdict.valid
