@@ -1,11 +1,13 @@
 """Checks every PPO and GRPO launch script under some folders, such as the examples of verl and OpenRLHF.
 
-    python -m benchmarks.example_scripts VERL/examples OPENRLHF/examples [--device h100] [--verbose]
+    python -m benchmarks.example_scripts 0.10=VERL/examples 0.11=OPENRLHF/examples [--device h100] [--verbose]
 
-The scripts are read and never run. A script counts if it is text-only and its model is known by name.
+The scripts are read from the folder above theirs, and never run. Without a version, each one's is inferred.
+A script counts if it is text-only and its model is known by name.
 """
 
 import argparse
+import contextlib
 import os
 import re
 import sys
@@ -22,16 +24,18 @@ UNKNOWN_MODEL = re.compile(r"give its shape with --set")
 TARGET = 0.9
 
 
-def outcome(script: Path, device: str) -> tuple[str, str]:
+def outcome(script: Path, device: str, version: str | None) -> tuple[str, str]:
     try:
-        verdict = check(script, device=device, advise=False)
+        verdict = check(script, device=device, framework_version=version, advise=False)
     except InputError as error:
         return "unknown model" if UNKNOWN_MODEL.search(str(error)) else "not read", str(error)
     notes = verdict.reading.notes
     if any("vision" in setting for setting in notes.unmodelled):
         return "not text-only", ""
+    if verdict.violations:
+        return "invalid", "; ".join(verdict.violations)
     if not verdict.valid:
-        return "invalid", "; ".join(notes.violations)
+        return "a fork's or an old version's", "; ".join([verdict.dialect.version, *verdict.unknown_keys])
     if verdict.fits is None:
         doubts = [setting for setting, effect in notes.unmodelled.items() if effect != "time"]
         return "undecided", "; ".join([*verdict.limits, *doubts])
@@ -40,17 +44,19 @@ def outcome(script: Path, device: str) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("folders", nargs="+", metavar="[VERSION=]FOLDER")
     parser.add_argument("--device", default="h100")
     parser.add_argument("--verbose", action="store_true", help="also list the scripts that do not count")
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    kinds, missed = ("fits", "undecided", "does not fit", "invalid", "not read"), False
-    for folder in arguments.folders:
+    kinds, missed = ("fits", "undecided", "does not fit", "invalid", "a fork's or an old version's", "not read"), False
+    for version, _, path in (each.rpartition("=") for each in arguments.folders):
+        folder = Path(path).absolute()
         counts: Counter[str] = Counter()
         for script in sorted(folder.rglob("*.sh")):
             if LAUNCH.search(script.read_text(errors="replace")):
-                kind, detail = outcome(script, arguments.device)
+                with contextlib.chdir(folder.parent):
+                    kind, detail = outcome(script, arguments.device, version or None)
                 counts[kind] += 1
                 if kind in kinds[1:] or (arguments.verbose and kind != "fits"):
                     print(f"{script.relative_to(folder)}: {kind}: {detail}")
