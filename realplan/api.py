@@ -67,8 +67,7 @@ def search(
     wanted = target.job_for(job.job if isinstance(job, Plan) else _as_job(job))
     found = target.profile_for(wanted, profile)
     if wanted.framework:
-        start = None if isinstance(job, Job) else start_in(job, wanted.framework.name)
-        return best_for_framework(wanted, found, budget_of(minutes, proposals, seed), start)
+        return best_for_framework(wanted, found, budget_of(minutes, proposals, seed), start_in(job, framework))
     return search(wanted, found, minutes, proposals, seed)
 
 
@@ -86,10 +85,12 @@ def sweep(
 
     The result's `cheapest` is the point that runs the job's steps for the least, within `deadline_hours` if given.
     """
+    from realplan.planner.frameworks.searching.start import start_in
     from realplan.planner.frameworks.target import FrameworkTarget
     from realplan.planner.search.sweep import sweep
 
-    return sweep(job, values, (), profile, minutes, seed, no_status, deadline_hours, FrameworkTarget(framework))
+    target = FrameworkTarget(framework, start_in(job, framework, map(str, values)))
+    return sweep(job, values, (), profile, minutes, seed, no_status, deadline_hours, target)
 
 
 def profile(

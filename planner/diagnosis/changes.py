@@ -56,17 +56,12 @@ class _AdviserOfARun(Adviser):
     def suggestions(self) -> list[Trial]:
         """Return each single change that gains enough, and before them the best that changes reach together."""
         start = Trial({}, self.reading)
-        singles = [trial for trial in self._faster(start) if self._gains(trial, start)][:_MOST_SINGLE_CHANGES]
-        together = self._walk(start, lambda trial: next(iter(self._faster(trial)), None))
+        singles = self._single_gains(start)[:_MOST_SINGLE_CHANGES]
+        together = self._walk(start, self._speed_gain)
         return [together, *singles] if self._gains(together, singles[0] if singles else start) else singles
 
-    def _faster(self, trial: Trial) -> list[Trial]:
-        fastest: dict[frozenset[str], Trial] = {}
-        for other in sorted(self._neighbours(trial), key=lambda other: other.step_s):
-            gains = other.step_s < trial.step_s * (1 - WORTHWHILE_GAIN / 3)
-            if gains and self._is_as_safe(other) and not _shrinks_cache(other.reading, trial.reading):
-                fastest.setdefault(frozenset(other.changes), other)
-        return list(fastest.values())
+    def _may_follow(self, trial: Trial, other: Trial) -> bool:
+        return self._is_as_safe(other) and not _shrinks_cache(other.reading, trial.reading)
 
     def _is_as_safe(self, trial: Trial) -> bool:
         """Say whether a change breaks no further rule, and fills no memory beyond both the margin and the run."""

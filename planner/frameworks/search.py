@@ -99,7 +99,7 @@ def _foreign_engines(dialect: Dialect, job: Job) -> Iterator[str]:
     for call in job.dataflow.calls:
         engines = dialect.rollout_engines if call.verb == "generate" else dialect.training_engines
         if (pinned := pin_of(job, call).engine) and pinned not in engines and call.model not in dialect.served_roles:
-            yield f"pin.{call.name}.engine is {pinned}, and it has only {listed(engines)}"
+            yield f"pin.{call.name}.engine is {pinned}, and it has only {listed([*engines])}"
 
 
 @dataclass

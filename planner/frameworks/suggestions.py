@@ -84,8 +84,7 @@ class Adviser:
         """
         start = Trial({}, self.reading)
         if start.works:
-            faster = _one_of_a_kind([*self._better(start, self._speed_gain)])
-            found = [trial for trial in faster if self._gains(trial, start)][:_SHOWN]
+            found = self._single_gains(start)[:_SHOWN]
         else:
             found = self._repairs(start, self._room) or self._last_resorts(start)
         if best := min(found, key=lambda trial: trial.step_s, default=start if start.works else None):
@@ -149,9 +148,16 @@ class Adviser:
             trial = following
         return trial
 
+    def _single_gains(self, start: Trial) -> list[Trial]:
+        """Return the moves that gain enough, the fastest first and each with keys of its own."""
+        faster = _one_of_a_kind([*self._better(start, self._speed_gain)])
+        return [trial for trial in faster if self._gains(trial, start)]
+
     def _speed_gain(self, trial: Trial, other: Trial) -> float:
-        has_room = other.works and other.fullness <= max(self._room, trial.fullness)
-        return 1 - WORTHWHILE_GAIN / 3 - other.step_s / trial.step_s if has_room else -1.0
+        return 1 - WORTHWHILE_GAIN / 3 - other.step_s / trial.step_s if self._may_follow(trial, other) else -1.0
+
+    def _may_follow(self, trial: Trial, other: Trial) -> bool:
+        return other.works and other.fullness <= max(self._room, trial.fullness)
 
     def _repairs(self, start: Trial, room: float, starts: int = _STARTS) -> list[Trial]:
         def relief(trial: Trial, other: Trial) -> float:

@@ -18,8 +18,8 @@ from realplan.planner.spec.job import Job
 class FrameworkTarget(Target):
     """Searches for the named framework, or else for the job's. Where there is neither, the runtime is realplan's."""
 
-    def __init__(self, name: str | None) -> None:
-        self._name = name
+    def __init__(self, name: str | None, start: Start | None = None) -> None:
+        self._name, self._start = name, start
 
     def job_for(self, job: Job) -> Job:
         name = self._name or (job.framework.name if job.framework else None)
@@ -34,7 +34,7 @@ class FrameworkTarget(Target):
         if not job.framework:
             return super().search(job, profile, minutes, seed)
         try:
-            plan = best_for_framework(job, profile, budget_of(minutes, None, seed))
+            plan = best_for_framework(job, profile, budget_of(minutes, None, seed), self._start)
         except DoesNotFitError as error:
             return Found(lacks_margin=isinstance(error, NoMarginError))
         assert plan.search, "a searched plan has one"

@@ -121,15 +121,15 @@ def sweep(
     """Search at each value of a job key, to see what more devices buy, and which cluster is cheapest."""
     from rich.console import Console
 
+    from realplan.planner.frameworks.searching.start import start_in
     from realplan.planner.frameworks.target import FrameworkTarget
     from realplan.planner.report.sweep import check_figure_destination
     from realplan.planner.search.sweep import sweep
 
     check_figure_destination(out)
+    target = FrameworkTarget(framework, start_in(job, framework, [*axes, *(overrides or ())]))
     with progress() as status:
-        result = sweep(
-            job, axes, overrides or (), profile, minutes, seed, status, deadline_hours, FrameworkTarget(framework)
-        )
+        result = sweep(job, axes, overrides or (), profile, minutes, seed, status, deadline_hours, target)
     result.save_figure(out)
     if as_json:
         print(json.dumps(result.to_dict()))

@@ -8,10 +8,8 @@ from realplan.planner.errors import InputError
 from realplan.planner.plan import Plan, entries_of
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.layout import Engines
+from realplan.planner.spec.layout import Engine, Engines
 from realplan.planner.spec.plan_file import PlanFile, Source, open_source
-
-_CALLS = ("actor_train", "actor_generate")
 
 
 @dataclass(frozen=True)
@@ -23,8 +21,11 @@ class Start:
 
     def engines(self, job: Job) -> Engines:
         """Return the engines to keep, which are the plan's unless the job pins others."""
-        entries = ((job.pin.get(name), self.entries.get(name, self.entries.get("default"))) for name in _CALLS)
-        return Engines(*(next((each.engine for each in pair if each and each.engine), "megatron") for pair in entries))
+        return Engines(self._engine(job, "actor_train"), self._engine(job, "actor_generate"))
+
+    def _engine(self, job: Job, call: str) -> Engine:
+        entries = job.pin.get(call), self.entries.get(call, self.entries.get("default"))
+        return next((entry.engine for entry in entries if entry and entry.engine), "megatron")
 
     def plan(self, job: Job, profile: Profile | None) -> Plan | None:
         """Return the calls as a plan, unless `--set` has changed the job so that they no longer suit it."""
@@ -34,16 +35,19 @@ class Start:
             return None
 
 
-def start_in(source: Plan | Source, framework: str, overrides: Iterable[str] = ()) -> Start | None:
-    """Return the start that a source is, if that is a plan for this framework."""
-    if isinstance(source, Plan):
-        section = source.job.framework
-        return Start(entries_of(source)) if section and section.name == framework.lower() else None
-    document, origin, folder = open_source(source, "job")
-    if "job" not in document:
+def start_in(source: Job | Plan | Source, framework: str | None, overrides: Iterable[str] = ()) -> Start | None:
+    """Return the start that a source is, if that is a plan for the named framework, or else for any."""
+    if isinstance(source, Job):
         return None
-    file = PlanFile.parse(document, origin, folder)
-    section = file.read_job(origin, folder, ()).framework
+    if isinstance(source, Plan):
+        section, entries = source.job.framework, entries_of(source)
+    else:
+        document, origin, folder = open_source(source, "job")
+        if "job" not in document:
+            return None
+        file = PlanFile.parse(document, origin, folder)
+        section, entries = file.read_job(origin, folder, ()).framework, file.calls
+    if not section or (framework or section.name).strip().lower() != section.name:
+        return None
     keys = (override.partition("=")[0].strip() for override in overrides)
-    held = frozenset(key.removeprefix("framework.") for key in keys if key.startswith("framework."))
-    return Start(file.calls, held) if section and section.name == framework.lower() else None
+    return Start(entries, frozenset(key.removeprefix("framework.") for key in keys if key.startswith("framework.")))

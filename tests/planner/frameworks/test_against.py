@@ -120,7 +120,7 @@ def test_a_setting_of_a_yaml_file_is_overridden(script, tmp_path):
 def test_another_backend_and_more_gpus_are_said_first(script):
     path = script(LAUNCHES["verl"])
     job = realplan.load_job(plan_of(path).job.to_document(path.parent), ["pin.actor_train.engine=megatron"])
-    job = realplan.load_job(job.to_document(path.parent), ["cluster.nodes=2"])
+    job = realplan.load_job(job.to_document(path.parent), ["cluster.nodes=2", "pin.actor_generate.engine=vllm"])
     found = realplan.export(realplan.search(job, proposals=1), "verl", against=path.name)
     assert repr(found).splitlines()[1:3] == [
         "This changes the training backend from fsdp to megatron.",
