@@ -43,6 +43,8 @@ _PATIENCE_FOR_A_FIT, _LEAST_TRIED = 1500, 50
 _RETRIED = 4
 # Single changes are tried on a plan that takes at most so many times as long as the best.
 _REACH = 1.05
+# Of two nearly equal plans, the one with the framework's usual rollout engine wins.
+_UNUSUAL_ROLLOUT = 1.005
 # What a config chooses about the engines, and a search may choose otherwise.
 _CHOICES = (
     "chunked_logits",
@@ -130,7 +132,7 @@ class _Search:
         """Return the factor by which these engines must beat the start's, or else the framework's usual ones."""
         if self._own:
             return (1 - LEAST_ENGINE_GAIN) ** -sum(map(operator.ne, engines, self._own))
-        return 1 + NEAR_ENOUGH * (engines.rollout != self.trials.dialect.rollout_engines[0])
+        return 1.0 if engines.rollout == self.trials.dialect.rollout_engines[0] else _UNUSUAL_ROLLOUT
 
     def run(self) -> None:
         dialect = self.trials.dialect
@@ -145,7 +147,8 @@ class _Search:
         }
         self.floor_s = min((each.floor_s for group in firsts.values() for each in group), default=math.inf)
         least_s = {engines: min(each.bound_s for each in group) for engines, group in firsts.items() if group}
-        for engines in sorted(least_s, key=lambda engines: least_s[engines] * self._handicap(engines)):
+        # The start's engines go first, so that no other's plan cuts their search short.
+        for engines in sorted(least_s, key=lambda each: (each != self._own, least_s[each] * self._handicap(each))):
             if plan := self._best_candidate(engines, firsts[engines]):
                 self._polish(plan)
 
