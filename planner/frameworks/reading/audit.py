@@ -73,7 +73,14 @@ class Audit:
 
     @property
     def _written(self) -> list[Written]:
-        return [each for each in self.config.written if each.key not in LAUNCHER_KEYS]
+        return [self._as_one_value(each) for each in self.config.written if each.key not in LAUNCHER_KEYS]
+
+    def _as_one_value(self, setting: Written) -> Written:
+        """Return a dictionary that is given to a key without keys under it as that key's value, and not as further keys."""
+        name, _, text = setting.word.lstrip("+").partition("=")
+        key = self._schema.keys.get(name)
+        is_one = text.startswith("{") and key and key.default != {} and not self._schema.get(setting.key)
+        return setting._replace(key=name, value=text) if is_one else setting
 
     def _name(self, key: str) -> str:
         return ("--" if self.dialect.syntax == "flags" else "") + readable(key)

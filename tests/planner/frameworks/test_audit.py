@@ -86,12 +86,15 @@ def test_another_engines_key_is_invalid_with_the_way_to_select_it():
     [
         ("data.shuffle=maybe", "data.shuffle takes true or false, not 'maybe'"),
         ("trainer.total_epochs=many", "trainer.total_epochs takes a number, not 'many'"),
+        (f"{A}.actor.shuffle={{a:1}}", f"{A}.actor.shuffle takes true or false, not '{{a:1}}'"),
+        (f"{A}.actor.checkpoint.load_contents={{a:1}}", None),
         ("trainer.total_epochs=many trainer.total_epochs=2", None),
         ("trainer.total_epochs=${trainer.nnodes} data.shuffle=null", None),
     ],
 )
 def test_the_last_value_of_a_key_must_be_of_its_type(words, fault):
-    assert checked(words).violations == ([fault] if fault else [])
+    verdict = checked(words)
+    assert (verdict.violations, verdict.unknown_keys) == ([fault] if fault else [], [])
 
 
 @pytest.mark.parametrize(
