@@ -61,6 +61,8 @@ def _apply(
     key, _, text = word.lstrip("+~").partition("=")
     if fault := _fault_of_grammar(text):
         return fault
+    if key in groups and not prefix and text.lower() == "null":
+        return f"{key} chooses a file, so name one"
     if key in groups:
         return f"{key} chooses a file, so drop the {prefix}" if prefix else None
     if re.match(r"hydra[./]|.*[@/]", key):

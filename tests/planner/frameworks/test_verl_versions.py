@@ -88,6 +88,7 @@ def test_a_fork_of_the_first_release_is_priced_with_its_defaults():
         ("A.actor.megatron.tensor_model_parallel_size=2", "0.10", None, "add model_engine=megatron"),
         ("+A.rollout.n_agent=5", "0.6", "0.5", "n_agent"),
         ("A.rollout.engine_kwargs.vllm.swap_space=4", "0.6", "0.5", "write +"),
+        ("model_engine=null", "0.10", None, "chooses a file, so name one"),
         ("+A.rollout.n=2", "0.10", None, "has a value already"),
         ("algorithm.filter_groups.enable=False", "0.6", "0.9", "filter_groups"),
         ("trainer.logger=console,wandb", "0.10", None, "sweep"),
