@@ -64,7 +64,7 @@ class Launch:
         """Yield the changes for one edit. The script may have the key under each of its names."""
         names = [name for name in self._settings if self._current(name) == key]
         name = names.pop() if names else self.dialect.spelling(key)
-        yield from (Change(other, self._settings[other], ()) for other in names)
+        yield from (Change(other, words, ()) for other in names for words in self._occurrences(other))
         old = self._settings.get(name, ())
         if value is None and self._is_set_elsewhere(key):
             # A word cannot take away what a file sets, but it can put the default back.
@@ -72,8 +72,14 @@ class Launch:
         new = words_of(self.dialect, {name: value})
         if old and new and self.dialect.syntax == "overrides" and not _is_flag(old) and old[0][0] not in "+~":
             new = [f"{name}={new[0].partition('=')[2]}"]
-        if old or new:
+        if new:
             yield Change(name, old, tuple(new))
+        else:
+            yield from (Change(name, words, ()) for words in self._occurrences(name))
+
+    def _occurrences(self, name: str) -> list[tuple[str, ...]]:
+        """Return the words of each setting of a key. Only the last holds, but an earlier one would take its place."""
+        return [words for key, words in settings_in(self.dialect, self._words) if key == name]
 
     def _holds(self, config: Config, key: str, value: Any) -> bool:
         if key not in config.given and not self.dialect.has_key(key, config):

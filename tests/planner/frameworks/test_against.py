@@ -199,3 +199,11 @@ def test_a_setting_that_contradicts_the_plan_is_removed_by_name(script):
     found = realplan.export(plan, "verl", against=script(older))
     assert sorted(found.applied_to(older.split())) == sorted(LAUNCHES["verl"].split())
     assert f"no place for {A}.actor.ppo_micro_batch_size." in found.warnings[0]
+
+
+def test_a_key_that_stands_twice_is_removed_twice(script):
+    twice = [f"{A}.actor.megatron.tensor_model_parallel_size={tp}" for tp in (4, 2)]
+    plan = plan_of(script(LAUNCHES["verl"]))
+    megatron = LAUNCHES["verl"].replace("fsdp_config", "megatron").split()
+    found = realplan.export(plan, "verl", against=script([*megatron, "model_engine=megatron", *twice]))
+    assert set(twice) <= set(repr(found).partition("Remove\n")[2].split())
