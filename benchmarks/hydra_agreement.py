@@ -1,4 +1,4 @@
-"""Sets `check` against Hydra itself on mutated verl configs, and composes the exports of searched plans.
+"""Sets `check` against Hydra itself on mutated verl configs, and composes exports: whole, and as changes to a script.
 
     python -m benchmarks.hydra_agreement 0.4.1=CHECKOUT 0.7.1=CHECKOUT 0.10=CHECKOUT [--mutations 300] [--seed 0]
 
@@ -11,10 +11,13 @@ import contextlib
 import io
 import itertools
 import random
+import re
+import shlex
 import sys
+import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,20 +26,20 @@ import hydra
 from hydra._internal.utils import get_args_parser
 from omegaconf import OmegaConf
 
-from realplan import DoesNotFitError, InputError, load_job
+import realplan
+from realplan import DoesNotFitError, InputError
 from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.dialects.verl import Verl
-from realplan.planner.frameworks.export import export
 from realplan.planner.frameworks.reading.command_line import flattened, written_in
 from realplan.planner.frameworks.reading.versions import version_of
-from realplan.planner.frameworks.search import search_for
-from realplan.planner.search.mcmc.chains import SearchBudget
 
 Words = list[str]
 Keys = dict[str, Any]
 
 PROGRAM = "verl.trainer.main_ppo"
+PROPOSALS = 10
+ENGINES = ("fsdp", "megatron")
 A = "actor_rollout_ref"
 COMMON = (
     f"algorithm.adv_estimator=grpo data.train_batch_size=64 {A}.model.path=Qwen/Qwen3-1.7B {A}.rollout.name=vllm "
@@ -141,8 +144,9 @@ def is_accepted(version: str, words: Words) -> bool:
         return False
 
 
-def compare(checkout: Checkout, others: Keys, mutations: int, seed: int) -> Counter[str]:
-    draw, counts = random.Random(f"{seed} {checkout.version}"), Counter[str]()
+def compare(checkout: Checkout, others: Keys, mutations: int, seed: int) -> tuple[Counter[str], list[Words]]:
+    """Count the agreements, and return the mutated configs that are still valid."""
+    draw, counts, valid = random.Random(f"{seed} {checkout.version}"), Counter[str](), []
     mutators = [Mutator(draw, checkout.composed(words) or {}, others) for words in VALID]
     assert all(is_accepted(checkout.version, words) for words in VALID)
     for number in range(mutations):
@@ -164,12 +168,14 @@ def compare(checkout: Checkout, others: Keys, mutations: int, seed: int) -> Coun
         if not agrees or (accepted and not composes):
             counts["failures"] += 1
             print(f"  {checkout.version}: Hydra {'composes' if composes else 'refuses'} {added}")
-    return counts
+        elif accepted:
+            valid.append(words)
+    return counts, valid
 
 
 def jobs(version: str) -> Iterator[dict[str, Any]]:
     for algorithm, reward, engine, staleness in itertools.product(
-        ("grpo", "ppo"), ("reward.py:score", "Qwen/Qwen2.5-1.5B"), ("fsdp", "megatron"), (0, 1)
+        ("grpo", "ppo"), ("reward.py:score", "Qwen/Qwen2.5-1.5B"), ENGINES, (0, 1)
     ):
         yield {
             "algorithm": {"name": algorithm, "kl_coef": 0.01},
@@ -187,8 +193,7 @@ def compose_exports(checkout: Checkout) -> Counter[str]:
     counts = Counter[str]()
     for job in jobs(checkout.version):
         try:
-            plan, _ = search_for(Verl(), load_job(job), SearchBudget(0, proposals=10))
-            words = export(Verl(), plan).words
+            words = realplan.export(realplan.search(job, proposals=PROPOSALS), "verl").words
         except (InputError, DoesNotFitError) as error:
             is_expected = "has no V1 trainer" in str(error)
             counts["refused for their staleness" if is_expected else "failures"] += 1
@@ -201,6 +206,76 @@ def compose_exports(checkout: Checkout) -> Counter[str]:
             counts["failures"] += 1
             print(f"  {checkout.version}: {' '.join(words)}")
     return counts
+
+
+def scripts(checkout: Checkout) -> Iterator[Words]:
+    """Yield launches as teams write them, with each engine, with a critic or a reward model, and with fixed counts."""
+    fixed = (
+        f"{A}.actor.ppo_micro_batch_size_per_gpu=2 {A}.rollout.log_prob_micro_batch_size_per_gpu=4 "
+        f"{A}.actor.use_kl_loss=True {A}.ref.log_prob_micro_batch_size_per_gpu=4"
+    )
+    critic = "algorithm.adv_estimator=gae critic.model.path=Qwen/Qwen3-1.7B critic.ppo_micro_batch_size_per_gpu=2"
+    reward = "reward_model.enable=True reward_model.model.path=Qwen/Qwen3-1.7B reward_model.micro_batch_size_per_gpu=4"
+    if "reward.reward_model.enable" in (checkout.composed(VALID[0]) or {}):
+        reward = "enable=True model_path=Qwen/Qwen3-1.7B rollout.name=vllm"
+        reward = " ".join(f"reward.reward_model.{word}" for word in reward.split())
+    experts = f"{A}.model.path=Qwen/Qwen3-30B-A3B trainer.nnodes=4 data.max_response_length=4096"
+    for words, batches, models in itertools.product(
+        VALID, ("", f"{A}.actor.use_dynamic_bsz=False {fixed}"), ("", critic, reward, experts)
+    ):
+        # As in a script that grew, a key may stand twice, and then the later one holds.
+        yield [*words, *batches.split(), *models.split()]
+
+
+def applied_as_printed(words: Words, page: str) -> Words:
+    """Follow the text of `export --against` as a reader would, with no help from realplan."""
+    # A flag is printed apart from its value, however the script has it.
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for heading, lines in re.findall(r"^(Add|Change|Remove)\n((?:  .*\n)+)", page, re.MULTILINE):
+        for line in lines.splitlines():
+            old, _, new = ("", "", line) if heading == "Add" else line.partition("  ->  ")
+            old, new = shlex.split(old), shlex.split(new)
+            at = next(i for i in range(len(words), -1, -1) if words[i : i + len(old)] == old)
+            words = [*words[:at], *new, *words[at + len(old) :]]
+    return words
+
+
+def compose_changes(checkout: Checkout, launches: Iterable[tuple[Words, str]], script: Path) -> Counter[str]:
+    """Search from each launch with a training engine, and make the changes that are printed for it."""
+    counts, options = Counter[str](), {"device": "h100", "framework_version": checkout.version, "advise": False}
+    for words, engine in launches:
+        script.write_text(shlex.join(["python3", "-m", PROGRAM, *words]))
+        try:
+            job = check(script, overrides=[f"pin.actor_train.engine={engine}"], **options).plan.job
+            plan = realplan.search(job, proposals=PROPOSALS)
+            changes = realplan.export(plan, "verl", against=script, framework_version=checkout.version)
+        except (InputError, DoesNotFitError) as error:
+            counts["refused"] += 1
+            print(f"  {checkout.version}, {[word for word in words if word not in COMMON]} to {engine}: {error}")
+            continue
+        edited = applied_as_printed(words, repr(changes))
+        if checkout.composed(edited) is None:
+            fault = "Hydra refuses"
+        elif not (verdict := check(None, [PROGRAM, *edited], **options)).valid:
+            fault = f"{verdict.violations} in"
+        elif verdict.plan.calls != plan.calls:
+            fault = "another plan comes of"
+        else:
+            counts["compose, are valid, and give the plan"] += 1
+            continue
+        counts["failures"] += 1
+        print(f"  {checkout.version}: {fault} {shlex.join(edited)}")
+    return counts
+
+
+def results(checkout: Checkout, others: Keys, mutations: int, seed: int) -> Iterator[tuple[str, Counter[str]]]:
+    counts, valid = compare(checkout, others, mutations, seed)
+    yield f"{mutations} mutations", counts
+    yield "whole exports", compose_exports(checkout)
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "run.sh")
+        yield "changes to scripts", compose_changes(checkout, itertools.product(scripts(checkout), ENGINES), script)
+        yield "changes to valid mutations", compose_changes(checkout, zip(valid, itertools.cycle(ENGINES)), script)
 
 
 def main() -> None:
@@ -218,10 +293,7 @@ def main() -> None:
         others |= keys
     failures = 0
     for checkout in checkouts:
-        for title, counts in (
-            (f"{arguments.mutations} mutations", compare(checkout, others, arguments.mutations, arguments.seed)),
-            ("exports", compose_exports(checkout)),
-        ):
+        for title, counts in results(checkout, others, arguments.mutations, arguments.seed):
             print(
                 f"verl {checkout.version}, {title}: {'; '.join(f'{n} {what}' for what, n in counts.items())}",
                 flush=True,
