@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
-from realplan.planner.frameworks.dialects.helpers import section_of
-from realplan.planner.frameworks.export import changed_experiment, config_of, written
+from realplan.planner.frameworks.dialects.helpers import most_running, section_of
+from realplan.planner.frameworks.export import changed_experiment, config_of, with_keys, written
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.searching.trials import NEAR_ENOUGH, Trials, engines_of, keeps_pins
 from realplan.planner.plan import Plan
 
 # A count above this is a budget, which need not divide anything.
 _LARGEST_DEGREE = 64
-_DEGREE_FACTORS, _BUDGET_FACTORS = (0.5, 2, 0.25, 4), (0.5, 2, 0.75, 1.5, 1.25, 1.1, 4)
-_FRACTION_STEPS = (0.1, 0.05, 0.02, 0.01, -0.05)
+_DEGREE_FACTORS, _BUDGET_FACTORS = (0.5, 2, 0.25, 4), (0.5, 2, 0.25, 0.33, 0.66, 0.8, 1.1, 1.25, 1.5, 4)
+_FRACTION_STEPS = (0.1, 0.05, 0.02, 0.01, -0.05, -0.2)
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Polisher:
         while plan is not began_with:
             began_with, config = plan, self._config(plan)
             seen = set()
-            for change in (*dialect.moves(config, plan.job), *self._nudges(plan)):
+            for change in (*dialect.moves(config, plan.job), *self._nudges(plan), *self._first_values(plan)):
                 change = {key: value for key, value in change.items() if config.differs(key, value)}
                 if self.is_spent():
                     return
@@ -77,6 +77,17 @@ class Polisher:
         for key, value in dialect.settings(job, plan.calls).items():
             if key not in fixed:
                 yield from ({key: other} for other in _values_near(value))
+
+    def _first_values(self, plan: Plan) -> Iterator[Settings]:
+        """Yield changes to settings that are unset as a rule, and so have no value to nudge."""
+        job, running = plan.job, most_running(plan.job)
+        for update in (
+            {"cuda_graph_sequences": running},
+            {"cuda_graph_sequences": 2 * running, "running_sequences": 2 * running},
+            {"shard_devices": job.cluster.devices_per_node},
+        ):
+            changed = with_keys(job, framework=section_of(job).model_copy(update=update))
+            yield self.trials.dialect.settings(changed, plan.calls)
 
 
 def _values_near(value: object) -> list[bool | int | float]:
