@@ -76,7 +76,7 @@ class Audit:
         return [self._as_one_value(each) for each in self.config.written if each.key not in LAUNCHER_KEYS]
 
     def _as_one_value(self, setting: Written) -> Written:
-        """Return a dictionary that is given to a key without keys under it as that key's value, and not as further keys."""
+        """Return a dictionary as one value, where it is given to a key that has no keys under it."""
         name, _, text = setting.word.lstrip("+").partition("=")
         key = self._schema.keys.get(name)
         is_one = text.startswith("{") and key and key.default != {} and not self._schema.get(setting.key)
