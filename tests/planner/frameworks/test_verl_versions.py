@@ -89,6 +89,7 @@ def test_a_fork_of_the_first_release_is_priced_with_its_defaults():
         ("+A.rollout.n_agent=5", "0.6", "0.5", "n_agent"),
         ("A.rollout.engine_kwargs.vllm.swap_space=4", "0.6", "0.5", "write +"),
         ("model_engine=null", "0.10", None, "chooses a file, so name one"),
+        (f"{MEGATRON} +model_engine=megatron", "0.7.1", "0.7.0", "has its own engine"),
         ("+A.rollout.n=2", "0.10", None, "has a value already"),
         ("algorithm.filter_groups.enable=False", "0.6", "0.9", "filter_groups"),
         ("trainer.logger=console,wandb", "0.10", None, "sweep"),

@@ -71,7 +71,8 @@ class Verl(Dialect):
         return overrides.refuses_unknown(self._launch(config), self.schema(config), setting)
 
     def faults_of_syntax(self, config: Config) -> Iterable[str]:
-        return overrides.faults(self._launch(config), self.schema(config))
+        yield from overrides.faults_of_an_unused_group(config.written, self.schema(config), self.schema())
+        yield from overrides.faults(self._launch(config), self.schema(config))
 
     def faults_of_listing(self, config: Config) -> Iterable[str]:
         return overrides.faults_of_listing(self._launch(config), self.schema(config))

@@ -48,6 +48,14 @@ def _faults_of_the_command(written: Sequence[Written]) -> Iterator[str]:
         yield "Hydra refuses --config-name or --config-path between two overrides; put it first"
 
 
+def faults_of_an_unused_group(written: Sequence[Written], schema: Schema, of_any_variant: Schema) -> Iterator[str]:
+    """Hydra knows `model_engine` by its folder, even under a file that does not use it."""
+    if (group := of_any_variant.get("model_engine")) and not schema.get("model_engine"):
+        for each in (each for each in written if each.key == "model_engine"):
+            if each.prefix == "++" or (each.prefix == "+" and each.value not in group.type.split("|")):
+                yield f"Hydra refuses {each.word:.80}, and this --config-name has its own engine; leave the key out"
+
+
 def refuses_unknown(launch: Launch, schema: Schema, setting: Written) -> bool:
     """Say whether Hydra refuses a key that verl lacks, or else the dataclass that its section becomes."""
     if re.search("[@/]", setting.key):
