@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
@@ -13,8 +14,9 @@ from realplan.planner.plan import Plan
 
 # A count above this is a budget, which need not divide anything.
 _LARGEST_DEGREE = 64
-_DEGREE_FACTORS, _BUDGET_FACTORS = (0.5, 2, 0.25, 4), (0.5, 2, 0.25, 0.33, 0.66, 0.8, 1.1, 1.25, 1.5, 4)
-_FRACTION_STEPS = (0.1, 0.05, 0.02, 0.01, -0.05, -0.2)
+_DEGREE_FACTORS, _BUDGET_FACTORS = (0.5, 2, 0.25, 4), (0.5, 2, 0.25, 0.75, 1.5, 4)
+_FRACTION_STEPS, _LARGEST_FRACTION = (0.1, 0.05, -0.05, -0.2), 0.95
+_BISECTIONS = 6
 
 
 @dataclass
@@ -29,54 +31,73 @@ class Polisher:
         """Yield plans that are each faster than the one before."""
         dialect, began_with = self.trials.dialect, None
         while plan is not began_with:
-            began_with, config = plan, self._config(plan)
-            seen = set()
-            for change in (*dialect.moves(config, plan.job), *self._nudges(plan), *self._first_values(plan)):
+            began_with, config, seen = plan, self._config(plan), set()
+            for change in chain(dialect.moves(config, plan.job), self._nudges(plan, config), self._first_values(plan)):
                 change = {key: value for key, value in change.items() if config.differs(key, value)}
                 if self.is_spent():
                     return
                 if not change or repr(change) in seen or not all(dialect.has_key(key, config) for key in change):
                     continue
                 seen.add(repr(change))
-                if other := self.changed(plan, config, change, plan.predict().step_s * (1 - NEAR_ENOUGH)):
+                if other := self._if_better(plan, config.changed(change)):
                     plan, config = other, self._config(other)
                     yield plan
 
-    def changed(self, plan: Plan, config: Config, change: Settings, most_s: float) -> Plan | None:
-        """Return the plan with some settings changed, if that is one for the same job that takes at most `most_s`."""
+    def _config(self, plan: Plan) -> Config:
+        return config_of(self.trials.dialect, plan.job, written(self.trials.dialect, plan.job, plan.calls))
+
+    def _read(self, plan: Plan, config: Config) -> Reading | None:
+        """Read a changed config of a plan's job. Return None unless it is valid."""
         self.trials.evaluated += 1
         try:
-            reading = read(self.trials.dialect, config.changed(change), facts_of(plan.job, plan.profile))
-            reading = self.trials.plans.shared(reading)
-            if not (reading.plan and self._is_better(reading, plan, most_s)):
-                return None
-            back = self.trials.read_back(reading.job, reading.plan.calls)
+            reading = self.trials.plans.shared(read(self.trials.dialect, config, facts_of(plan.job, plan.profile)))
         except InputError:
             return None
-        return back.plan if back and self._is_better(back, plan, most_s) else None
+        return None if reading.notes.violations else reading
 
-    def _is_better(self, reading: Reading, plan: Plan, most_s: float) -> bool:
-        if not (other := reading.plan) or reading.notes.violations or changed_experiment(plan.job, other.job):
+    def _if_better(self, plan: Plan, config: Config) -> Plan | None:
+        """Return a changed config's plan as its export would be read, if that gains."""
+        reading = self._read(plan, config)
+        if not (reading and reading.plan and self._is_better(reading, plan)):
+            return None
+        back = self.trials.read_back(reading.job, reading.plan.calls)
+        return back.plan if back and self._is_better(back, plan) else None
+
+    def _is_better(self, reading: Reading, plan: Plan) -> bool:
+        if not (other := reading.plan) or changed_experiment(plan.job, other.job):
             return False
         before, after = section_of(plan.job), section_of(other.job)
         return (
-            other.predict().step_s <= most_s
+            other.predict().step_s <= plan.predict().step_s * (1 - NEAR_ENOUGH)
             and self.trials.has_room(reading)
             and keeps_pins(other)
             and all(getattr(before, key) == getattr(after, key) for key in (*self.held, "recompute_logprobs"))
             and engines_of(other) == engines_of(plan)
         )
 
-    def _config(self, plan: Plan) -> Config:
-        return config_of(self.trials.dialect, plan.job, written(self.trials.dialect, plan.job, plan.calls))
-
-    def _nudges(self, plan: Plan) -> Iterator[Settings]:
+    def _nudges(self, plan: Plan, config: Config) -> Iterator[Settings]:
         """Yield other values for each setting of the plan that is a switch or a number."""
         dialect, job = self.trials.dialect, plan.job
         fixed = dialect.experiment(job) | section_of(job).experiment
         for key, value in dialect.settings(job, plan.calls).items():
-            if key not in fixed:
-                yield from ({key: other} for other in _values_near(value))
+            if key in fixed:
+                continue
+            yield from ({key: other} for other in _values_near(value))
+            if isinstance(value, float):
+                yield {key: self._fullest(plan, config, key, value, _LARGEST_FRACTION, digits=3)}
+            elif isinstance(value, int) and value > _LARGEST_DEGREE:
+                yield {key: self._fullest(plan, config, key, value, 2 * value, digits=None)}
+
+    def _fullest(self, plan: Plan, config: Config, key: str, low: float, high: float, digits: int | None) -> float:
+        """Return about the largest budget up to `high` that leaves the margin. A gain may lie just under that."""
+        value = high
+        for _ in range(_BISECTIONS):
+            if low == high or self.is_spent():
+                break
+            reading = self._read(plan, config.changed({key: value}))
+            low, high = (value, high) if reading and self.trials.has_room(reading) else (low, value)
+            value = round((low + high) / 2, digits)
+        return low
 
     def _first_values(self, plan: Plan) -> Iterator[Settings]:
         """Yield changes to settings that are unset as a rule, and so have no value to nudge."""
@@ -94,7 +115,7 @@ def _values_near(value: object) -> list[bool | int | float]:
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, float):
-        return [round(value + step, 2) for step in _FRACTION_STEPS if 0 < value + step <= 0.95]
+        return [round(value + step, 2) for step in _FRACTION_STEPS if 0 < value + step <= _LARGEST_FRACTION]
     if not isinstance(value, int) or value < 1:
         return []
     if value > _LARGEST_DEGREE:
