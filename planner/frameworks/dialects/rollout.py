@@ -82,7 +82,10 @@ def rollout_entry(
     notes.require(0 < fraction <= 1, f"{config.name(fraction_key)} must be above 0 and at most 1, not {fraction:g}")
     tokens = max(prefill_tokens or PREFILL_TOKENS, job.lengths.prompt.max)
     entry = entry.model_copy(update={"micro_batch_tokens": tokens})
-    engine = EngineMemory(job, entry)
+    try:
+        engine = EngineMemory(job, entry)
+    except ValueError as error:
+        raise ValueError(f"in the rollout engine, {error}") from None
     cache = engine.cache(min(fraction, 1))
     length, source = _context_length(config, job, notes, context, engine.needs_cache_for_context)
     least_cache, longest = engine.least_cache, "longest sequence"
