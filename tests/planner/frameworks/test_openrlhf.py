@@ -20,6 +20,7 @@ DOTTED = (
     "--rollout.n_samples_per_prompt 4 --rollout.batch_size 64 --vllm.num_engines 8 --train.colocate_all "
     "--vllm.enable_sleep --vllm.gpu_memory_utilization 0.5 --ds.zero_stage 3 --ds.packing_samples"
 )
+DYNAMIC = f"{DOTTED.replace('--train.colocate_all', '')} --train.dynamic_batch_enable"
 
 
 def checked(flags, version=None, advise=False):
@@ -112,6 +113,7 @@ def test_what_openrlhf_refuses_is_invalid(flags, violation):
         (f"{PLAIN} --vllm_generate_batch_size 128", "0.9.10", "0.10.0"),
         (f"{DOTTED} --algo.advantage.estimator dr_grpo --rollout.n_samples_per_prompt 1", "0.10.4", "0.11"),
         (f"{PLAIN} --use_dynamic_batch", "0.8.6", "0.8.5"),
+        (f"{DYNAMIC} --actor.num_gpus_per_node 5", "0.11", "0.10.4"),
     ],
 )
 def test_a_rule_holds_only_in_its_versions(flags, allows, refuses):
@@ -179,3 +181,9 @@ def test_an_export_is_valid_in_its_version_and_gives_the_plan_back(version):
     assert verdict.valid
     assert not verdict.reading.notes.unmodelled
     assert verdict.prediction.step_s == pytest.approx(plan.predict().step_s)
+
+
+def test_a_dynamic_batch_has_a_share_for_each_of_the_actors_ranks_and_no_more():
+    ppo = f"{DYNAMIC} --algo.advantage.estimator gae --actor.num_gpus_per_node 4"
+    assert checked(f"{ppo} --critic.num_gpus_per_node 4").valid
+    assert "must not exceed the actor's 4" in checked(f"{ppo} --critic.num_gpus_per_node 8").violations[0]

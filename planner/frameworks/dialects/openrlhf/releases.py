@@ -20,6 +20,8 @@ class OpenRlhfRelease(Release):
     sleeps_only_under_zero3: bool = True
     counts_tp_ranks_as_replicas: bool = True
     oversamples_only_async: bool = False
+    # A dynamic batch is dealt out to the actor's ranks even if they do not divide it.
+    deals_out_a_rest: bool = False
     group_estimators: tuple[str, ...] = ("rloo", "reinforce_baseline", "group_norm")
 
 
@@ -48,5 +50,9 @@ RELEASES = history(
     ("0.9.10", "6f58d418", {}),
     ("0.10.0", "48406a0b", {"oversamples_only_async": True}),
     ("0.10.2", "64c1cc4f", {"offloads_together": False}),
-    ("0.11", "3c3be623", {"group_estimators": ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")}),
+    (
+        "0.11",
+        "3c3be623",
+        {"group_estimators": ("rloo", "reinforce_baseline", "group_norm", "dr_grpo"), "deals_out_a_rest": True},
+    ),
 )

@@ -107,6 +107,14 @@ def batch_rules(config: Config, release: OpenRlhfRelease, model: str, devices: i
         stated = f"{config.name('train.batch_size')} {batch}"
         if is_dynamic:
             yield batch >= dp, f"{stated} has too few samples for the {model}'s {dp} data-parallel ranks"
+            # `balance_experiences` makes one share for each of the actor's ranks, and every trained rank needs one.
+            shares = max(1, math.prod(keys.pool_size(config, "actor")) // keys.replica_devices(config))
+            under = f"under {config.name('train.dynamic_batch_enable')}"
+            yield (
+                release.deals_out_a_rest or samples % shares == 0,
+                f"{under}, the actor's {shares} data-parallel ranks must divide a step's {samples} samples",
+            )
+            yield dp <= shares, f"{under}, the critic's {dp} data-parallel ranks must not exceed the actor's {shares}"
         else:
             yield (
                 batch % (micro * dp) == 0,
