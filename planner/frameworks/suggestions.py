@@ -7,6 +7,7 @@ import math
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from realplan.planner.cost.step.prediction import LEAST_SAFE_SHARE
@@ -23,6 +24,8 @@ WORTHWHILE_GAIN = 0.03
 _MOST_DOUBLINGS, _STARTS, _SHOWN = 4, 3, 2
 # The trials' calls add up to at most this, so that the answer takes about a second, and is the same on any machine.
 _MOST_CALLS = 450
+_CALLS_A_DOUBLING = 100
+_CALLS_WITH_DOUBLINGS = _MOST_CALLS + _MOST_DOUBLINGS * _CALLS_A_DOUBLING
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,12 @@ class Trial:
         excess.append(predicted.peak_host_memory_gib / predicted.host_memory_limit_gib - host_room)
         return len(notes.violations), sum(max(0.0, share) for share in excess) + bool(notes.starved)
 
+    def is_repaired(self, room: float) -> bool:
+        return not any(self.trouble(room))
+
     @property
     def works(self) -> bool:
-        return self.trouble() == (0, 0)
+        return self.is_repaired(1.0)
 
     @property
     def step_s(self) -> float:
@@ -75,6 +81,7 @@ class Adviser:
     # For the keys of each move, by how much it last improved on a trial.
     _promise: dict[frozenset[str], float] = field(default_factory=dict)
     _plans: PlanCache = field(default_factory=PlanCache)
+    _most_calls: int = _MOST_CALLS
 
     def suggestions(self) -> list[Trial]:
         """Return the changes to suggest, the smallest first.
@@ -98,6 +105,10 @@ class Adviser:
         """Return the share of a device that a suggestion may fill."""
         return 1 - self.reading.job.cluster.memory_margin
 
+    @property
+    def _spent_calls(self) -> int:
+        return len(self._tried) * len(self.reading.job.dataflow.calls)
+
     @staticmethod
     def _gains(trial: Trial, over: Trial) -> bool:
         return trial.step_s < over.step_s * (1 - WORTHWHILE_GAIN)
@@ -105,7 +116,7 @@ class Adviser:
     def _try(self, changes: Settings, is_owed: bool = False) -> Trial | None:
         changes = {key: value for key, value in changes.items() if self.config.differs(key, value)}
         if (key := repr(sorted(changes.items()))) not in self._tried:
-            if len(self._tried) * len(self.reading.job.dataflow.calls) >= _MOST_CALLS and not is_owed:
+            if self._spent_calls >= self._most_calls and not is_owed:
                 return None
             self._tried[key] = self._trial(changes)
         return self._tried[key]
@@ -159,24 +170,22 @@ class Adviser:
     def _may_follow(self, trial: Trial, other: Trial) -> bool:
         return other.works and other.fullness <= max(self._room, trial.fullness)
 
-    def _repairs(self, start: Trial, room: float, starts: int = _STARTS) -> list[Trial]:
-        def relief(trial: Trial, other: Trial) -> float:
-            (rules, excess), (rules_left, excess_left) = trial.trouble(room), other.trouble(room)
-            return rules - rules_left or (0.0 if excess == excess_left else 1 - excess_left / max(excess, 1e-9))
-
-        def is_repaired(trial: Trial) -> bool:
-            return not any(trial.trouble(room))
-
-        easier = sorted(self._better(start, relief), key=lambda other: (other.trouble(room), other.step_s))
-        if at_once := [*filter(is_repaired, easier)]:
+    def _repairs(self, start: Trial, room: float) -> list[Trial]:
+        easier = [*self._better(start, partial(_relief, room))]
+        easier.sort(key=lambda other: (other.trouble(room), other.step_s))
+        if at_once := [trial for trial in easier if trial.is_repaired(room)]:
             return _one_of_a_kind(at_once)[:_SHOWN]
         firsts = list({frozenset(trial.changes): trial for trial in reversed(easier)}.values())
         repairs: list[Trial] = []
-        for first in sorted(firsts, key=lambda trial: trial.trouble(room))[:starts]:
-            if not is_repaired(end := self._walk(first, relief, is_repaired)):
+        for first in sorted(firsts, key=lambda trial: trial.trouble(room))[:_STARTS]:
+            if not (repair := self._repair_from(first, start, room)):
                 break
-            repairs.append(self._pruned(end, start, room))
+            repairs.append(repair)
         return sorted(_one_of_a_kind(repairs), key=lambda trial: len(trial.changes))[:_SHOWN]
+
+    def _repair_from(self, first: Trial, start: Trial, room: float) -> Trial | None:
+        end = self._walk(first, partial(_relief, room), lambda trial: trial.is_repaired(room))
+        return self._pruned(end, start, room) if end.is_repaired(room) else None
 
     def _pruned(self, trial: Trial, start: Trial, room: float) -> Trial:
         """Return the trial without the moves that later ones made needless.
@@ -187,7 +196,7 @@ class Adviser:
             rest = {key: value for key, value in trial.changes.items() if key not in move}
             if rest != trial.changes:
                 fewer = self._try(start.changes | rest)
-                if fewer and fewer.devices <= trial.devices and not any(fewer.trouble(room)):
+                if fewer and fewer.devices <= trial.devices and fewer.is_repaired(room):
                     trial = fewer
         return trial
 
@@ -199,11 +208,11 @@ class Adviser:
         changes: Settings = {}
         for _ in range(_MOST_DOUBLINGS):
             changes |= self.dialect.doubled(self.config.changed(changes))
+            # The repairs that failed on fewer devices may have used up every trial.
+            self._most_calls = max(self._most_calls, min(self._spent_calls + _CALLS_A_DOUBLING, _CALLS_WITH_DOUBLINGS))
             start = self._try(changes)
-            if start and not any(start.trouble(room)):
-                return [start]
-            if start and (repairs := self._repairs(start, room, starts=1)):
-                return repairs[:1]
+            if start and (repair := self._repair_from(start, start, room)):
+                return [repair]
             if start and start.reading.plan and set(start.reading.notes.violations) & {*self.reading.notes.violations}:
                 break
         return []
@@ -219,6 +228,11 @@ def describe_changes(dialect: Dialect, config: Config, changes: Settings) -> dic
     ]
     parts = [shlex.join(words_of(dialect, named)), f"remove {' '.join(dropped)}" if dropped else ""]
     return {"change": ", and ".join(filter(None, parts)), "settings": named}
+
+
+def _relief(room: float, trial: Trial, other: Trial) -> float:
+    (rules, excess), (rules_left, excess_left) = trial.trouble(room), other.trouble(room)
+    return rules - rules_left or (0.0 if excess == excess_left else 1 - excess_left / max(excess, 1e-9))
 
 
 def _one_of_a_kind(trials: list[Trial]) -> list[Trial]:

@@ -339,3 +339,10 @@ def test_the_commands_from_a_launch_to_a_plan_and_back(tmp_path):
     (script := tmp_path / "run.sh").write_text(FILES["verl.sh"])
     assert "would be lost" in str(realplan("check", script, "--device", "h100", "--out", script).exception)
     assert script.read_text() == FILES["verl.sh"]
+
+
+def test_more_devices_are_advised_after_the_repairs_on_fewer_have_failed(checked):
+    words = f"{A}.model.path=Qwen/Qwen2.5-72B trainer.n_gpus_per_node=8 {A}.rollout.tensor_model_parallel_size=4"
+    verdict = checked("verl.sh", words, advise=True)
+    assert verdict.fits is False
+    assert [(trial.devices, trial.reading.fits) for trial in verdict.suggestions[:1]] == [(32, True)]
