@@ -168,7 +168,9 @@ class Adviser:
         return 1 - WORTHWHILE_GAIN / 3 - other.step_s / trial.step_s if self._may_follow(trial, other) else -1.0
 
     def _may_follow(self, trial: Trial, other: Trial) -> bool:
-        return other.works and other.fullness <= max(self._room, trial.fullness)
+        # What is not modelled may need the room that a change takes.
+        is_as_sure = bool(other.reading.fits) or not trial.reading.fits
+        return other.works and is_as_sure and other.fullness <= max(self._room, trial.fullness)
 
     def _repairs(self, start: Trial, room: float) -> list[Trial]:
         easier = [*self._better(start, partial(_relief, room))]

@@ -105,3 +105,10 @@ def test_an_entropy_loss_puts_in_doubt_only_a_config_with_little_room():
     assert checked(words).fits is True
     tight = checked(f"{words} {A}.actor.ppo_max_token_len_per_gpu=48000")
     assert (tight.limits, tight.fits) == ([], None)
+
+
+def test_no_advice_takes_the_room_that_an_entropy_loss_may_need():
+    words = [*LAUNCH, f"{A}.actor.calculate_entropy=True", f"{A}.actor.ppo_max_token_len_per_gpu=8192"]
+    verdict = check(None, words, device="h100")
+    assert verdict.fits
+    assert {trial.reading.fits for trial in verdict.suggestions} == {True}
