@@ -38,6 +38,7 @@ def checked_plan(audit: Audit, reading: Reading) -> Plan:
         assumed={key: job.outline()[key] for key in assumed},
         unmodelled=tuple(_unmodelled(audit, reading.notes)),
         not_carried=tuple(_not_carried(dialect, writer, config, reading, learning)),
+        starved=reading.notes.starved,
     )
     experiment = section_of(job).experiment | _own_values(writer, config, job, reading, following, assumed)
     job = with_keys(job, framework=section_of(job).model_copy(update={"source": source, "experiment": experiment}))

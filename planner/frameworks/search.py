@@ -31,7 +31,7 @@ from realplan.planner.report.search_summary import LEAST_ENGINE_GAIN, MarginCost
 from realplan.planner.report.terminal import listed, seconds
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.search.space.candidates import pin_of
-from realplan.planner.spec.framework import Framework
+from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engines
 
@@ -77,6 +77,9 @@ def search_for(
 ) -> tuple[Plan, SearchSummary]:
     dialect = dialect.of(job)
     job, started = job_for(dialect, job), time.monotonic()
+    if start and job.source and job.source.starved:
+        start = replace(start, starves=True)
+    job = _without_starving(job)
     if reason := uneven_updates(job) or next(_foreign_engines(dialect, job), None):
         raise InputError(f"{job.origin.label}: {dialect.title} cannot run this job: {reason}")
     status(f"Pricing the layouts that {dialect.title} has")
@@ -212,12 +215,12 @@ class _Search:
         return MarginCost(self.job.cluster.memory_margin, _step_s(chosen), without_s)
 
     def starting(self) -> Starting | None:
-        if not self._own:
+        if not self.start or not self._own:
             return None
         predicted, own = self._first.predict() if self._first else None, self.best.get(self._own)
         return Starting(
             step_s=predicted.step_s if predicted else None,
-            fits=predicted.fits if predicted else None,
+            fits=predicted.fits and not self.start.starves if predicted else None,
             engines=self._own,
             chosen_engines=engines_of(self.chosen),
             step_with_its_engines_s=_step_s(own) if own else None,
@@ -230,3 +233,11 @@ def _step_s(plan: Plan) -> float:
 
 def _without_margin(job: Job) -> Job:
     return with_keys(job, cluster=job.cluster.model_copy(update={"memory_margin": 0.0}))
+
+
+def _without_starving(job: Job) -> Job:
+    """Return the job without the record that its config's engine starves, which no plan of a search does."""
+    if not job.source or not job.source.starved:
+        return job
+    source = SourceConfig(**{key: value for key, value in job.source.given.items() if key != "starved"})
+    return with_keys(job, framework=section_of(job).model_copy(update={"source": source}))

@@ -25,7 +25,7 @@ _MARKS = {"reallocation": ">", "offload": "~", "data": "+", "reward function": "
 
 
 def overview(view: PlanView) -> list[Block]:
-    opening = [Paragraph(view.title, "title"), _fit(view.prediction), *headline(view.prediction)]
+    opening = [Paragraph(view.title, "title"), _fit(view), *headline(view.prediction)]
     return [*opening, *map(Paragraph, source_remarks(view.job)), *details(view)]
 
 
@@ -36,9 +36,12 @@ def details(view: PlanView) -> list[Block]:
     return [*_notes(view), model_table([view]), _calls(view), timeline, *why(view), *searched]
 
 
-def _fit(prediction: Prediction) -> Paragraph:
+def _fit(view: PlanView) -> Paragraph:
+    prediction, source = view.prediction, view.job.source
     if not prediction.fits:
         return Paragraph(f"Does not fit: {prediction.shortfall()}", "alarm")
+    if source and source.starved:
+        return Paragraph(f"{source.config} does not fit, though its plan gets more cache: {source.starved}", "alarm")
     overheads = f"{rough_gib((prediction.peak.total_bytes - prediction.peak.tensor_bytes) / GIB)} of it overheads"
     return Paragraph(f"Predicted to fit: about {fullness(prediction)} on the fullest device, {overheads}.")
 

@@ -18,6 +18,8 @@ class SourceConfig(Section):
     assumed: dict[str, int | str] = Field(default_factory=dict)
     unmodelled: tuple[str, ...] = ()
     not_carried: tuple[str, ...] = ()
+    # Why the config's rollout engine would not start. Its plan has the least cache instead, and a search drops this.
+    starved: str | None = None
 
 
 class Framework(Section):

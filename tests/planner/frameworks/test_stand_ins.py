@@ -86,3 +86,11 @@ def test_the_configs_own_context_and_path_are_repeated(saved, context):
     line, _ = exported(realplan.load_plan(saved(VERL + context, "models.actor=qwen3-4b")))
     assert [word for word in line.split() if "max_model_len" in word] == context.split()
     assert "actor_rollout_ref.model.path=/ckpt/sft" in line
+
+
+def test_a_config_whose_engine_starves_is_not_said_to_fit_once_it_is_saved(saved):
+    path = saved(f"{SLIME} --sglang-mem-fraction-static 0.02")
+    assert "run.sh does not fit" in repr(realplan.load_plan(path))
+    found = realplan.search(path, proposals=2)
+    assert found.search.start.fits is False
+    assert "Predicted to fit" in repr(found)
