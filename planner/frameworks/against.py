@@ -94,6 +94,7 @@ def difference(
     remarks += [f"Not modelled, in {script.name}: {setting}." for setting in after.notes.unmodelled]
     words = [word for change in changes for word in change.new]
     warnings = list(editor.warnings(edits, after))
+    remarks = [remark for remark in remarks if remark not in warnings]
     return Difference(words, after.plan, list(dict.fromkeys(remarks)), dialect, str(script), changes, warnings)
 
 

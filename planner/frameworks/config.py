@@ -40,6 +40,8 @@ class Notes:
     assumptions: list[str] = field(default_factory=list)
     violations: list[str] = field(default_factory=list)
     unmodelled: dict[str, Effect] = field(default_factory=dict)
+    # Those of the assumptions that say how the layout changes the experiment.
+    side_effects: list[str] = field(default_factory=list)
     # The scripts and YAML files that were read.
     files: list[Path] = field(default_factory=list)
     starved: str | None = None
@@ -48,6 +50,10 @@ class Notes:
     def assume(self, assumption: str) -> None:
         if assumption not in self.assumptions:
             self.assumptions.append(assumption)
+
+    def side_effect(self, remark: str) -> None:
+        self.assume(remark)
+        self.side_effects.append(remark)
 
     def require(self, holds: object, violation: str) -> None:
         if not holds and violation not in self.violations:

@@ -147,6 +147,9 @@ class Editor:
                 yield f"This changes the {what} from {old.engine} to {new.engine}."
         if self.before.plan and after.plan and (old_count := _devices(self.before.plan)) != _devices(after.plan):
             yield f"This runs on {_devices(after.plan)} GPUs, and the script ran on {old_count}."
+        yield from (each for each in after.notes.side_effects if each not in self.before.notes.side_effects)
+        if edits and after.fits is None:
+            yield "After these changes memory is undecided: what is not modelled could turn the answer."
         config = self.launch.edited(edits)
         restated = self._layout_of(self.before.plan) | self._layout_of(self.target)
         if lost := [self.config.name(key) for key, value in edits.items() if value is None and key not in restated]:

@@ -152,7 +152,7 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
             remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
     elif not prediction.fits:
         remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
-    remarks += memory_warnings(prediction)
+    remarks += [*back.notes.side_effects, *memory_warnings(prediction)]
     remarks += source_remarks(job)
     return settings, back.plan, remarks
 

@@ -207,3 +207,20 @@ def test_a_key_that_stands_twice_is_removed_twice(script):
     megatron = LAUNCHES["verl"].replace("fsdp_config", "megatron").split()
     found = realplan.export(plan, "verl", against=script([*megatron, "model_engine=megatron", *twice]))
     assert set(twice) <= set(repr(found).partition("Remove\n")[2].split())
+
+
+def test_ranks_that_drop_the_rest_of_an_update_are_warned_of(script):
+    launch = LAUNCHES["openrlhf"].replace("--train.colocate_all", "--train.dynamic_batch_enable")
+    plan = plan_of(script(f"{launch} --actor.num_gpus_per_node 5", "five.sh"))
+    dropped = "The actor's 5 ranks do not divide 128 sequences, so an update takes 125."
+    assert dropped in realplan.export(plan, "openrlhf", against=script(launch)).warnings
+    assert dropped in realplan.export(plan, "openrlhf").remarks
+
+
+def test_changes_that_take_the_room_of_what_is_not_modelled_are_warned_of(script):
+    plan = plan_of(script(f"{LAUNCHES['verl']} {A}.actor.ppo_micro_batch_size_per_gpu=32", "larger.sh"))
+    assert realplan.export(plan, "verl", against=script(LAUNCHES["verl"])).warnings == []
+    [warning] = realplan.export(
+        plan, "verl", against=script(f"{LAUNCHES['verl']} {A}.actor.entropy_coeff=0.01")
+    ).warnings
+    assert "memory is undecided" in warning

@@ -136,7 +136,9 @@ def calls_of(config: Config, release: OpenRlhfRelease, job: Job, meshes: Meshes,
         if is_trained:
             batch, dp = config.count("train.batch_size"), max(1, len(mesh) // cp)
             if config.flag("train.dynamic_batch_enable") and batch % dp:
-                notes.assume(f"The {model}'s {dp} ranks do not divide {batch} sequences, so an update takes fewer.")
+                notes.side_effect(
+                    f"The {model}'s {dp} ranks do not divide {batch} sequences, so an update takes {batch // dp * dp}."
+                )
             calls[f"{model}_train"] = entry(
                 layout,
                 recompute="full" if config.flag("actor.gradient_checkpointing_enable") else "none",
