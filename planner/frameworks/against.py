@@ -1,14 +1,14 @@
 """Exports a plan as the changes to a script that a team already runs."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.changes import Change, applied
 from realplan.planner.frameworks.config import Notes
-from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.dialects.base import Dialect, describe_versions
 from realplan.planner.frameworks.editor import Editor
 from realplan.planner.frameworks.export import (
     Export,
@@ -16,6 +16,7 @@ from realplan.planner.frameworks.export import (
 )
 from realplan.planner.frameworks.launch import Launch
 from realplan.planner.frameworks.reading.audit import Audit
+from realplan.planner.frameworks.reading.reader import facts_of, read
 from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.frameworks.reading.versions import version_of
 from realplan.planner.frameworks.shell.values import readable
@@ -23,6 +24,7 @@ from realplan.planner.plan import Plan
 from realplan.planner.report.blocks import Block, Code, Heading, Paragraph
 from realplan.planner.report.headline import describe_step
 from realplan.planner.report.terminal import listed
+from realplan.planner.spec.job import Job
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +70,7 @@ def difference(
     arguments: Sequence[str],
 ) -> Difference:
     notes = Notes()
-    audit = _read_script(dialect, plan, script, version, variables, arguments, notes)
+    audit, rivals = _read_script(dialect, plan, script, version, variables, arguments, notes)
     dialect, launch = audit.dialect, Launch(audit.dialect, audit.config)
     settings, target, remarks = expressed(dialect, plan)
     editor = Editor(launch, target)
@@ -84,7 +86,7 @@ def difference(
         raise InputError(f"{plan.origin}: no change to {script} gives this plan; after the nearest, {faults[0]}")
     after, changes = editor.read(edits), launch.changes(edits)
     assert after.plan, "a reading without faults has one"
-    remarks += [*editor.remarks(), *notes.assumptions]
+    remarks += [*_broken_elsewhere(rivals, changes, target.job), *editor.remarks(), *notes.assumptions]
     remarks += [f"Also mend this, which {dialect.title} would reject: {violation}." for violation in audit.violations]
     if unknown := [readable(key) for key in audit.unknown if key in Audit(dialect, launch.edited(edits)).unknown]:
         remarks.append(f"These unknown keys stay, and their effect is not priced: {listed(unknown)}.")
@@ -106,8 +108,33 @@ def _read_script(
     variables: Mapping[str, str],
     arguments: Sequence[str],
     notes: Notes,
-) -> Audit:
-    """Read the script in the named version. Of those that its keys suit alike, the plan's is taken."""
+) -> tuple[Audit, list[Audit]]:
+    """Read the script in the named version. Of those that its keys suit alike, the plan's is taken; the rest follow."""
     version = version_of(*load_config(script, (), dialect, variables, notes, arguments), named)
     planned = dialect.of(plan.job).release
-    return next((rival for rival in version.rivals if rival.dialect.release == planned), version.audit)
+    taken = next((rival for rival in version.rivals if rival.dialect.release == planned), version.audit)
+    return taken, [audit for audit in (*version.rivals, version.audit) if audit is not taken]
+
+
+def _broken_elsewhere(rivals: Sequence[Audit], changes: Sequence[Change], job: Job) -> Iterator[str]:
+    """Name the versions that would run the script as it is, and not after the changes."""
+    broken = []
+    for rival in rivals:
+        changed = Audit(rival.dialect, Launch(rival.dialect, rival.config).changed(changes))
+        if (fault := _first_fault(changed, job)) and not _first_fault(rival, job):
+            broken.append((rival.dialect, fault))
+    if broken:
+        newest, fault = broken[-1]
+        yield (
+            f"The script also suits {newest.title} {describe_versions([dialect for dialect, _ in broken])}, where "
+            f"these changes would stop it: in {newest.release.name}, {fault}. --framework-version names yours."
+        )
+
+
+def _first_fault(audit: Audit, job: Job) -> str | None:
+    try:
+        notes = read(audit.dialect, audit.config, facts_of(job, keeps_nodes=False)).notes
+    except InputError as error:
+        return str(error)
+    lacking = (f"there is no {readable(key)}" for key in audit.refused)
+    return next(iter([*audit.violations, *lacking, *notes.violations]), notes.starved)

@@ -1,7 +1,7 @@
 """Edits a launch: finds the fewest words that give its settings other values, and reads the result."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -27,7 +27,10 @@ class Launch:
 
     def edited(self, edits: Settings) -> Config:
         """Return the config that the printed changes make."""
-        words = applied(self.dialect, self._words, self.changes(edits))
+        return self.changed(self.changes(edits))
+
+    def changed(self, changes: Sequence[Change]) -> Config:
+        words = applied(self.dialect, self._words, changes)
         written = written_in(self.dialect, words, Notes())
         return self.dialect.config(self.config.origin, self._in_files, self.config.variables, written)
 

@@ -224,3 +224,12 @@ def test_changes_that_take_the_room_of_what_is_not_modelled_are_warned_of(script
         plan, "verl", against=script(f"{LAUNCHES['verl']} {A}.actor.entropy_coeff=0.01")
     ).warnings
     assert "memory is undecided" in warning
+
+
+def test_the_versions_that_suit_the_script_and_not_its_changes_are_named(script):
+    launch = LAUNCHES["slime"].replace("--rollout-num-gpus 4", "--colocate")
+    plan = plan_of(script(f"{launch} --no-offload-train", "awake.sh"))
+    remarks = realplan.export(plan, "slime", against=script(launch)).remarks
+    assert any("also suits slime 0.1," in remark and "no-offload-train" in remark for remark in remarks)
+    named = realplan.export(plan, "slime", against=script(launch), framework_version="0.3.1").remarks
+    assert not any("also suits" in remark for remark in named)
