@@ -52,7 +52,11 @@ def job_for(dialect: Dialect, job: Job) -> Job:
         )
     if job.framework and job.framework.name == dialect.name:
         return job
-    return with_keys(job, framework=Framework(name=dialect.name, source=job.source))
+    source = job.source
+    if source and (lost := {key: value for key, value in section_of(job).experiment.items() if value is not None}):
+        left = (f"{key} {value}, which {dialect.title} is not given" for key, value in lost.items())
+        source = source.model_copy(update={"unmodelled": (*source.unmodelled, *left)})
+    return with_keys(job, framework=Framework(name=dialect.name, source=source))
 
 
 def with_keys(job: Job, **changes: object) -> Job:

@@ -94,3 +94,10 @@ def test_a_config_whose_engine_starves_is_not_said_to_fit_once_it_is_saved(saved
     found = realplan.search(path, proposals=2)
     assert found.search.start.fits is False
     assert "Predicted to fit" in repr(found)
+
+
+def test_an_estimator_that_another_framework_is_not_given_is_named(saved):
+    path = saved(OPENRLHF.replace("group_norm", "reinforce_baseline"))
+    words, remarks = exported(realplan.search(path, framework="slime", proposals=2))
+    assert "--advantage-estimator grpo" in words
+    assert "algo.advantage.estimator reinforce_baseline, which slime is not given" in remarks
