@@ -35,3 +35,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = list(known)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def is_mistyped(word: str, known: str) -> bool:
+    """Say whether two letters are swapped or one is doubled, which a ratio of likeness misses in a short word."""
+    is_swapped = sorted(word) == sorted(known) and sum(map(str.__ne__, word, known)) == 2
+    return is_swapped or any(word == known[: index + 1] + known[index:] for index in range(len(known)))

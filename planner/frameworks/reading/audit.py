@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from realplan.planner.errors import is_mistyped
 from realplan.planner.frameworks.config import Config, Written
 from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, Dialect, describe_versions
 from realplan.planner.frameworks.dialects.schema import Key, Schema
@@ -122,8 +123,7 @@ def nearest_key(key: str, schema: Schema) -> str | None:
             and len(pairs := [p for p in zip(parts, theirs, strict=True) if p[0] != p[1]]) == 1
         ):
             [(ours, other)] = pairs
-            is_swapped = sorted(ours) == sorted(other) and sum(map(str.__ne__, ours, other)) == 2
-            likeness[known] = 1.0 if is_swapped else difflib.SequenceMatcher(None, ours, other).ratio()
+            likeness[known] = 1.0 if is_mistyped(ours, other) else difflib.SequenceMatcher(None, ours, other).ratio()
     return max((known for known in likeness if likeness[known] >= _NEAR), key=likeness.__getitem__, default=None)
 
 

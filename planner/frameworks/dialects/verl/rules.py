@@ -2,6 +2,7 @@
 
 import difflib
 
+from realplan.planner.errors import is_mistyped
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.dialects.verl import releases
 from realplan.planner.frameworks.dialects.verl.keys import (
@@ -38,7 +39,8 @@ def check_arguments(launch: Launch, notes: Notes) -> None:
 def _check_estimator(launch: Launch, notes: Notes) -> None:
     if (name := launch.config.text("algorithm.adv_estimator")) in _ESTIMATORS:
         return
-    if nearest := difflib.get_close_matches(name.lower(), _ESTIMATORS, 1, 0.88):
+    mistyped = [known for known in _ESTIMATORS if is_mistyped(name.lower(), known)]
+    if nearest := mistyped or difflib.get_close_matches(name.lower(), _ESTIMATORS, 1, 0.88):
         notes.require(False, f"algorithm.adv_estimator {name} is none of verl's; did you mean {nearest[0]}?")
     else:
         notes.unmodelled[f"the estimator {name}, which is none of verl's own (algorithm.adv_estimator)"] = "time"
