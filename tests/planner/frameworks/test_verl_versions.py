@@ -83,6 +83,7 @@ def test_a_fork_of_the_first_release_is_priced_with_its_defaults():
         ("A.rollout.val_kwargs.do_sample=True A.rollout.temperature=0", "0.5", None, "temperature above 0"),
         ("A.rollout.multi_turn.enable=True", "0.4", "0.5", "tool_config_path"),
         ("algorithm.adv_estimator=GRPO", "0.10", None, "did you mean grpo?"),
+        ("trainer.n_gpus_per_node=8 A.actor.fsdp_config.fsdp_size=3", "0.10", None, "fsdp_size 3 does not divide"),
         ("algorithm.adv_estimator=grop", "0.10", None, "did you mean grpo?"),
         ("A.actor.optim.lrr=1e-6", "0.10", None, "did you mean actor_rollout_ref.actor.optim.lr?"),
         ("A.actor.strategy=megatron", "0.6", None, "--config-name=ppo_megatron_trainer"),

@@ -88,6 +88,11 @@ def _fsdp_layout(launch: Launch, job: Job, model: str, mesh: range, notes: Notes
         f"{config.name(key)} {cp} does not suit {shape.heads} heads and {shape.kv_heads} KV heads",
     )
     notes.require(cp == 1 or launch.packs(model), f"Ulysses needs {launch.packing_key(model)}")
+    if model == "actor" and (group := helpers.section_of(job).shard_devices):
+        notes.require(
+            group >= len(mesh) or len(mesh) % group == 0,
+            f"{FSDP[model]}.fsdp_size {group} does not divide the actor's {len(mesh)} GPUs",
+        )
     for other in (f"{section[model]}.{ULYSSES}" for section in (SECTIONS, FSDP)):
         if config.count(other) not in (1, cp):
             notes.assume(f"{config.name(other)} has no effect: these workers take {config.name(key)}, {cp}.")
