@@ -193,10 +193,10 @@ def check(
         _words(settings),
         device=device,
         framework=framework,
-        framework_version=framework_version,
-        variables=env,
+        framework_version=_version(framework_version),
+        variables=_variables(env),
         arguments=_words(args),
-        overrides=[*overrides],
+        overrides=_words(overrides),
         profile=profile,
     )
 
@@ -221,10 +221,10 @@ def export(
 
     dialect, plan = dialect_named(to), plan if isinstance(plan, Plan) else load_plan(plan)
     if against is not None:
-        return difference(dialect, plan, Path(against), framework_version, env or {}, _words(args))
+        return difference(dialect, plan, Path(against), _version(framework_version), _variables(env), _words(args))
     if env or _words(args):
         raise InputError("--env and --arg are for a script; name it with --against")
-    return export(dialect, plan, framework_version)
+    return export(dialect, plan, _version(framework_version))
 
 
 def diagnose(
@@ -252,7 +252,7 @@ def diagnose(
         raise InputError(f"diagnose: settings is a list of words, as in {settings.split()}")
     if out is not None:
         check_destination(Path(out))
-    given = Given(device, Path(config) if config else None, [*settings], env or {}, [*overrides], _words(args))
+    given = Given(device, Path(config) if config else None, [*settings], _variables(env), [*overrides], _words(args))
     diagnosis = diagnose(Path(log), given, status)
     if out is not None:
         diagnosis.save(out)
@@ -261,6 +261,16 @@ def diagnose(
 
 def _words(words: Iterable[str]) -> list[str]:
     return shlex.split(words) if isinstance(words, str) else [*map(str, words)]
+
+
+def _variables(env: Mapping[str, object] | None) -> dict[str, str]:
+    return {name: str(value) for name, value in (env or {}).items()}
+
+
+def _version(version: object) -> str | None:
+    if version is None or isinstance(version, str):
+        return version
+    raise InputError(f'framework_version is text, as in "{version}", since 0.10 and 0.1 are one number')
 
 
 def _as_job(job: Job | Source) -> Job:

@@ -129,3 +129,12 @@ def test_an_export_is_in_the_named_version_and_takes_variables_only_for_a_script
     assert "The plan was made for verl 0.10, and is priced for 0.6.1." in older.remarks
     with pytest.raises(InputError, match="name it with --against"):
         realplan.export(plan, "verl", env={"N": "2"})
+
+
+def test_python_takes_numbers_as_variables_and_one_override_but_no_number_as_a_version(script, tmp_path):
+    (tmp_path / script).write_text(f"{VERL_SMALL.strip()} trainer.nnodes=${{NODES:-1}}")
+    verdict = realplan.check(script, device="h100", env={"NODES": 2}, overrides="lengths.response.mean=200")
+    assert (verdict.plan.job.cluster.nodes, verdict.plan.job.lengths.response.mean) == (2, 200)
+    assert realplan.export(verdict.plan, "verl", against=script, env={"NODES": 2}).changes == []
+    with pytest.raises(InputError, match="is text"):
+        realplan.check(script, device="h100", framework_version=0.10)
