@@ -4,7 +4,6 @@ from functools import partial
 
 from rich.text import Text
 
-from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.cost.step.rounding import rough_gib, rough_seconds
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.analysis.spans import InstructionSpan
