@@ -142,7 +142,7 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
         raise refusal(reason)
     assert back.plan, "only a violation leaves no plan"
     if reason := next((departures if is_native else _other_layouts)(wanted, back.plan), None):
-        raise refusal(reason)
+        raise refusal((job.source and job.source.starved) or reason)
     prediction = back.plan.predict()
     if not is_native and not prediction.fits:
         raise refusal(f"with its memory habits, {prediction.shortfall()}")

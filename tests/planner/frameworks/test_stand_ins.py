@@ -91,6 +91,8 @@ def test_the_configs_own_context_and_path_are_repeated(saved, context):
 def test_a_config_whose_engine_starves_is_not_said_to_fit_once_it_is_saved(saved):
     path = saved(f"{SLIME} --sglang-mem-fraction-static 0.02")
     assert "run.sh does not fit" in repr(realplan.load_plan(path))
+    with pytest.raises(realplan.InputError, match="gives the rollout engine"):
+        realplan.export(path, "slime")
     found = realplan.search(path, proposals=2)
     assert found.search.start.fits is False
     assert "Predicted to fit" in repr(found)
