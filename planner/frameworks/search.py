@@ -18,7 +18,7 @@ from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of
-from realplan.planner.frameworks.export import job_for, uneven_updates, with_keys
+from realplan.planner.frameworks.export import job_for, read_back, uneven_updates, with_keys, written
 from realplan.planner.frameworks.searching.budgets import Budgets
 from realplan.planner.frameworks.searching.candidates import Candidate, Pools
 from realplan.planner.frameworks.searching.polish import Polisher
@@ -139,6 +139,9 @@ class _Search:
 
     def run(self) -> None:
         dialect = self.trials.dialect
+        if self._first:
+            settings = written(dialect, self.job, self._first.calls)
+            self.trials.tolerated = read_back(dialect, self.job, settings).notes.side_effects
         if self._first and (reading := self.trials.read_back(self.job, self._first.calls)):
             assert reading.plan, "only a violation leaves no plan"
             if keeps_pins(reading.plan) and self.trials.has_room(reading):

@@ -131,7 +131,8 @@ class Adviser:
         before = self.reading
         is_same = not changed_experiment(before.job, reading.job) or bool(before.notes.violations)
         is_modelled = reading.notes.unmodelled.keys() <= before.notes.unmodelled.keys() or not before.plan
-        return Trial(changes, reading) if is_same and is_modelled else None
+        drops_nothing = set(reading.notes.side_effects) <= set(before.notes.side_effects)
+        return Trial(changes, reading) if is_same and is_modelled and drops_nothing else None
 
     def _moves(self, trial: Trial) -> list[Settings]:
         config = self.config.changed(trial.changes)

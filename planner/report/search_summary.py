@@ -126,7 +126,7 @@ def describe_start(summary: SearchSummary, step_s: float) -> Iterator[str]:
             yield f"The {part} changes from {own} to {chosen}. To keep it: --set pin.{call}.engine={own}"
     pair, own_s = " and ".join(start.engines), start.step_with_its_engines_s
     if start.chosen_engines == start.engines:
-        yield f"It keeps {pair}: no other engine was found to gain {LEAST_ENGINE_GAIN:.0%}."
+        yield f"It keeps {pair}, which the search changes only for a gain of {LEAST_ENGINE_GAIN:.0%}."
     elif own_s:
         yield f"With {pair}, the best step found is {rough_seconds(own_s)}, or {own_s / step_s:.2f}x as long."
     else:

@@ -53,7 +53,7 @@ class Polisher:
             reading = self.trials.plans.shared(read(self.trials.dialect, config, facts_of(plan.job, plan.profile)))
         except InputError:
             return None
-        return None if reading.notes.violations else reading
+        return None if self.trials.objection(reading) else reading
 
     def _if_better(self, plan: Plan, config: Config) -> Plan | None:
         """Return a changed config's plan as its export would be read, if that gains."""

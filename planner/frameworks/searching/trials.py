@@ -1,5 +1,6 @@
 """Prices plans as the framework would run them. Each is written as settings and read back, so it can be exported."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from realplan.planner.cost.profile.file import Profile
@@ -30,6 +31,8 @@ class Trials:
     shortfall: str | None = None
     # The smallest plan that fits, of those that do not leave the margin.
     tight_fit: Prediction | None = None
+    # The side effects that the start has too.
+    tolerated: Sequence[str] = ()
     plans: PlanCache = field(default_factory=PlanCache)
 
     def read_back(self, job: Job, placements: Placements) -> Reading | None:
@@ -38,8 +41,13 @@ class Trials:
         reading = self.plans.shared(reading)
         if change := changed_experiment(job, reading.job):
             raise InputError(f"{job.origin.label}: {self.dialect.title} cannot run this job: {change}")
-        self.violation = next(iter(reading.notes.violations), self.violation)
-        return None if reading.notes.violations else reading
+        self.violation = (objection := self.objection(reading)) or self.violation
+        return None if objection else reading
+
+    def objection(self, reading: Reading) -> str | None:
+        """Return a broken rule, or a way in which the layout changes the experiment."""
+        side_effects = (each.removesuffix(".") for each in reading.notes.side_effects if each not in self.tolerated)
+        return next(iter([*reading.notes.violations, *side_effects]), None)
 
     def has_room(self, reading: Reading) -> bool:
         """Say whether a plan fits, and leaves the margin free."""

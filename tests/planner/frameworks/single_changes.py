@@ -97,7 +97,7 @@ def accepted_changes(plan, framework):
             except realplan.InputError:
                 continue
             is_modelled = after.notes.unmodelled.keys() <= before.notes.unmodelled.keys()
-            is_same = is_modelled and _experiment(after.job) == _experiment(before.job)
+            is_same = is_modelled and not after.notes.side_effects and _experiment(after.job) == _experiment(before.job)
             if is_same and after.fits and not after.notes.violations and after.plan.predict().leaves_margin:
                 yield f"{key}={value}", after.plan.predict().step_s
 

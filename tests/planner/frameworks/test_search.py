@@ -120,3 +120,9 @@ def test_a_checked_config_with_unequal_updates_is_advised_searched_and_exported(
     assert verdict.suggestions
     words = realplan.export(realplan.search(verdict.plan, proposals=3), "verl").words
     assert "actor_rollout_ref.actor.ppo_mini_batch_size=40" in words
+
+
+def test_no_pool_is_chosen_whose_ranks_would_drop_samples_from_an_update():
+    job = SMALL | {"cluster": {"device": "h100", "devices_per_node": 8}, "training": {"staleness": 1}}
+    job |= {"batch": {"prompts": 64, "samples_per_prompt": 4}, "lengths": {"prompt": 2048, "response": 512}}
+    assert 256 % realplan.search(job, framework="openrlhf").calls["actor_train"].layout.dp == 0
