@@ -8,13 +8,13 @@ from pathlib import Path
 from realplan.planner.cost.profile.discovery import ProfileSource
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
+from realplan.planner.frameworks.correction import correction_for
 from realplan.planner.frameworks.dialects.base import describe_versions
 from realplan.planner.frameworks.dialects.registry import dialect_named
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Facts, GivenFacts, Reading, read
 from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.frameworks.reading.versions import Version, version_of
-from realplan.planner.frameworks.search import correction_for
 from realplan.planner.frameworks.suggestions import Adviser
 from realplan.planner.frameworks.verdict import Verdict
 from realplan.planner.spec.job import Job

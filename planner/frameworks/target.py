@@ -3,10 +3,11 @@
 from realplan.planner.cost.profile.discovery import ProfileSource
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, NoMarginError
+from realplan.planner.frameworks.correction import correction_for
 from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.dialects.registry import dialect_named
 from realplan.planner.frameworks.export import job_for
-from realplan.planner.frameworks.search import correction_for, search_for
+from realplan.planner.frameworks.search import search_for
 from realplan.planner.frameworks.searching.start import Start
 from realplan.planner.plan import Plan
 from realplan.planner.search.mcmc.chains import SearchBudget

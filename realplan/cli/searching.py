@@ -83,8 +83,9 @@ def _search_for(
 ) -> None:
     from rich.console import Console
 
+    from realplan.planner.frameworks.correction import correction_for
     from realplan.planner.frameworks.dialects.registry import dialect_named
-    from realplan.planner.frameworks.search import correction_for, search_for
+    from realplan.planner.frameworks.search import search_for
     from realplan.planner.frameworks.unrestricted import FrameworkGap, unrestricted_plan
     from realplan.planner.search.search import budget_of
 

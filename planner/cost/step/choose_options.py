@@ -35,6 +35,8 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
     What is resident during a call does not depend on any call's options, so each call or pair chooses alone.
     """
     placements = placements_of(costs.job, entries, order)
+    if stated := _if_nothing_is_open(costs, entries, placements):
+        return stated
     runs, free_bytes = {}, dict.fromkeys(placements, math.inf)
     for peak in peaks_of(costs, lower(costs.job.dataflow, placements, order), lambda run: 0.0):
         if isinstance(run := peak.instruction, Run):
@@ -52,6 +54,21 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
         for prices, chosen in zip(all_prices, options, strict=True):
             placements[prices.call.name] = replace(placements[prices.call.name], options=chosen)
     return placements
+
+
+def _if_nothing_is_open(
+    costs: CostModel, entries: Mapping[str, CallEntry], placements: dict[str, Placement]
+) -> dict[str, Placement] | None:
+    """Complete whole calls that have one option each, as a config's do, without working out the free memory."""
+    if any(placement.tail or placement.fuse_with for placement in placements.values()):
+        return None
+    completed = {}
+    for name, placement in placements.items():
+        prices = prices_on(costs, costs.job.dataflow[name], placement.layout, entries[name])
+        if prices.time_s.size > 1:
+            return None
+        completed[name] = replace(placement, options=prices.options(0, 0))
+    return completed
 
 
 def _options_of_pair(run: Run, all_prices: list[OptionCosts], free_bytes: float) -> list[Options]:

@@ -8,11 +8,12 @@ from realplan import InputError, load_job, load_plan
 from realplan.planner.correction import profile_of_the_preset, repriced
 from realplan.planner.cost.profile.file import Logged, Observed
 from realplan.planner.frameworks.config import Notes
+from realplan.planner.frameworks.correction import correction_for
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.export import export
 from realplan.planner.frameworks.reading.reader import facts_of, read
 from realplan.planner.frameworks.reading.sources import load_config
-from realplan.planner.frameworks.search import correction_for, search_for
+from realplan.planner.frameworks.search import search_for
 from realplan.planner.frameworks.suggestions import Adviser
 from realplan.planner.search.mcmc.chains import SearchBudget
 from tests.planner.frameworks.test_export import job_of
