@@ -56,6 +56,28 @@ SHAPES = {
 
 _WORDS_THAT_KEEP_THE_SHAPE = {"meta", "hf", "instruct", "chat", "it", "pt", "base", "v0.1"}
 
+# The published configs' `max_position_embeddings`. The first pattern that is found in a name decides.
+PUBLISHED_POSITIONS = {
+    r"r1-distill|r1-0528-qwen3": 131072,
+    r"deepseek-(v3|r1)": 163840,
+    r"llama-?2": 4096,
+    r"llama-?3\.[13]": 131072,
+    r"llama-?3": 8192,
+    r"qwq.*preview": 32768,
+    r"qwq": 40960,
+    r"qwen-?2.*-1m\b": 1010000,
+    r"qwen-?2.*math": 4096,
+    r"qwen-?2.*(instruct|coder)|qwen-?2\.5.*-(0\.5|3)b": 32768,
+    r"qwen-?2": 131072,
+    r"qwen3.*(2507|coder)": 262144,
+    r"qwen3.*base": 32768,
+    r"qwen3": 40960,
+    r"mi[sx]tral": 32768,
+    r"gemma-2": 8192,
+    r"gemma-3.*-1b": 32768,
+    r"gemma-3": 131072,
+}
+
 
 def built_in_shape(name: str) -> Shape | None:
     """Look up `llama-3-8b`, `meta-llama/Meta-Llama-3-8B-Instruct` and the like."""

@@ -46,6 +46,8 @@ class Family:
     # Every GEMM and every norm of a layer adds a bias.
     biased: bool = False
     learned_positions: bool = False
+    # Its `max_position_embeddings` already counts the rope scaling.
+    states_scaled_positions: bool = False
 
     @property
     def has_unrunnable_tensors(self) -> bool:

@@ -7,6 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from realplan.planner.models.catalog import PUBLISHED_POSITIONS
+from realplan.planner.models.families import FAMILIES
+
 
 class Positions(NamedTuple):
     # The config's `max_position_embeddings`.
@@ -17,27 +20,6 @@ class Positions(NamedTuple):
     is_guess: bool = False
 
 
-# The published configs' `max_position_embeddings`. The first pattern that is found in a name decides.
-_PUBLISHED = {
-    r"r1-distill|r1-0528-qwen3": 131072,
-    r"deepseek-(v3|r1)": 163840,
-    r"llama-?2": 4096,
-    r"llama-?3\.[13]": 131072,
-    r"llama-?3": 8192,
-    r"qwq.*preview": 32768,
-    r"qwq": 40960,
-    r"qwen-?2.*-1m\b": 1010000,
-    r"qwen-?2.*math": 4096,
-    r"qwen-?2.*(instruct|coder)|qwen-?2\.5.*-(0\.5|3)b": 32768,
-    r"qwen-?2": 131072,
-    r"qwen3.*(2507|coder)": 262144,
-    r"qwen3.*base": 32768,
-    r"qwen3": 40960,
-    r"mi[sx]tral": 32768,
-    r"gemma-2": 8192,
-    r"gemma-3.*-1b": 32768,
-    r"gemma-3": 131072,
-}
 _PUBLISHERS = ("", "qwen", "meta-llama", "mistralai", "google", "deepseek-ai")
 # The configs of these kinds of scaling state the scaled length themselves.
 _SCALED_ALREADY = ("default", "llama3", "longrope", "su")
@@ -47,7 +29,7 @@ def positions_by_name(name: str) -> Positions | None:
     """Return the positions of the published model that a hub id, or a path's last telling part, is named after."""
     owner = name.lower().rpartition("/")[0]
     for part in reversed(name.lower().replace("_", "-").split("/")):
-        if count := next((count for pattern, count in _PUBLISHED.items() if re.search(pattern, part)), None):
+        if count := next((count for pattern, count in PUBLISHED_POSITIONS.items() if re.search(pattern, part)), None):
             return Positions(count, count, is_guess=owner not in _PUBLISHERS or name.startswith("/"))
     return None
 
@@ -58,7 +40,8 @@ def positions_of_config(config: Mapping[str, Any]) -> Positions | None:
     if not isinstance(count, int) or count < 1:
         return None
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
-    if not isinstance(scaling, Mapping) or str(config.get("model_type")).startswith("gemma3"):
+    family = FAMILIES.get(str(config.get("model_type")))
+    if not isinstance(scaling, Mapping) or (family and family.states_scaled_positions):
         return Positions(count, count)
     kind, factor = scaling.get("rope_type") or scaling.get("type"), scaling.get("factor", 0)
     unscaled = scaling.get("original_max_position_embeddings", count) if kind == "yarn" else count

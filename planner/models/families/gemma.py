@@ -16,4 +16,5 @@ GEMMA3 = Family(
     full_attention_every=6,
     reads_layer_types=True,
     norms="rms_sandwich",
+    states_scaled_positions=True,
 )
