@@ -1,7 +1,7 @@
 """Improves a plan by single changes to its settings, as a user with `check` would."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from realplan.planner.errors import InputError
@@ -32,7 +32,8 @@ class Polisher:
         dialect, began_with = self.trials.dialect, None
         while plan is not began_with:
             began_with, config, seen = plan, self._config(plan), set()
-            for change in chain(dialect.moves(config, plan.job), self._nudges(plan, config), self._first_values(plan)):
+            further = self._nudges(plan, config), self._first_values(plan), self._other_stages(plan)
+            for change in chain(dialect.moves(config, plan.job), *further):
                 change = {key: value for key, value in change.items() if config.differs(key, value)}
                 if self.is_spent():
                     return
@@ -109,6 +110,24 @@ class Polisher:
         ):
             changed = with_keys(job, framework=section_of(job).model_copy(update=update))
             yield self.trials.dialect.settings(changed, plan.calls)
+
+    def _other_stages(self, plan: Plan) -> Iterator[Settings]:
+        """Yield the pipeline's stages with layers moved between its ends, which takes two settings at once."""
+        stages = plan.calls["actor_train"].layout.stage_layers
+        for other in _near_even_stages(sum(stages), len(stages)) if len(stages) > 1 else ():
+            calls = {
+                name: replace(each, layout=replace(each.layout, stage_layers=other))
+                for name, each in plan.calls.items()
+                if each.layout.stage_layers == stages
+            }
+            yield self.trials.dialect.settings(plan.job, {**plan.calls, **calls})
+
+
+def _near_even_stages(layers: int, pp: int) -> Iterator[tuple[int, ...]]:
+    for depth in (layers // pp, layers // pp + 1):
+        ends = layers - depth * (pp - 2)
+        for last in range(max(1, ends // 2 - 2), min(ends, ends // 2 + 2)):
+            yield (ends - last, *[depth] * (pp - 2), last)
 
 
 def _values_near(value: object) -> list[bool | int | float]:

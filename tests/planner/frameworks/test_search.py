@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from itertools import product
 
 import pytest
 from typer.testing import CliRunner
@@ -32,8 +33,10 @@ def engines(plan):
     return plan.calls["actor_train"].layout.engine, plan.calls["actor_generate"].layout.engine
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("framework", ["verl", "openrlhf", "areal", "slime"])
+# The last job gains from a shallower last stage.
+@pytest.mark.parametrize(
+    ("framework", "seed"), [*product(["verl", "openrlhf", "areal", "slime"], range(3)), ("verl", 21)]
+)
 @pytest.mark.slow_except("openrlhf-[01]")
 def test_no_single_change_that_check_accepts_gains_a_percent(framework, seed):
     plan = realplan.search(random_job(framework, seed), framework=framework)
