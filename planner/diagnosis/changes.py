@@ -22,6 +22,7 @@ def faster_configs(dialect: Dialect, config: Config, facts: Facts, notes: Notes)
     """Return changes to a framework's config, the largest gain first."""
     reading = replace(read(dialect, config, facts), notes=notes)
     trials = _AdviserOfARun(dialect, config, facts, reading).suggestions()
+    descriptions = [describe_changes(dialect, config, trial.changes) for trial in trials]
     return [
         Change(
             described["change"],
@@ -30,7 +31,7 @@ def faster_configs(dialect: Dialect, config: Config, facts: Facts, notes: Notes)
             _prediction(reading).step_s,
             may_not_fit=not (reading.fits or _needs_no_more(trial.reading, reading, room=0.0)),
         )
-        for described, trial in ((describe_changes(dialect, config, trial.changes), trial) for trial in trials)
+        for described, trial in zip(descriptions, trials, strict=True)
     ]
 
 

@@ -17,7 +17,7 @@ from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of
-from realplan.planner.frameworks.export import job_for, read_back, uneven_updates, with_keys, written
+from realplan.planner.frameworks.export import job_for, uneven_updates, with_keys
 from realplan.planner.frameworks.searching.budgets import Budgets
 from realplan.planner.frameworks.searching.candidates import Candidate, Pools
 from realplan.planner.frameworks.searching.polish import Polisher
@@ -65,9 +65,6 @@ def search_for(
 ) -> tuple[Plan, SearchSummary]:
     dialect = dialect.of(job)
     job, started = job_for(dialect, job), time.monotonic()
-    if start and job.source and job.source.starved:
-        start = replace(start, starves=True)
-    job = _without_starving(job)
     if reason := uneven_updates(job) or next(_foreign_engines(dialect, job), None):
         raise InputError(f"{job.origin.label}: {dialect.title} cannot run this job: {reason}")
     status(f"Pricing the layouts that {dialect.title} has")
@@ -84,8 +81,8 @@ def search_for(
     if not search.best:
         raise search.trials.failure(job)
     bound_s, search_s = min(search.floor_s, *map(_step_s, search.best.values())), time.monotonic() - started
-    summary = SearchSummary(bound_s, search.trials.evaluated, search_s, {}, interrupted, margin=margin)
-    return search.chosen, replace(summary, start=search.starting())
+    evaluated, starting = search.trials.evaluated, search.starting()
+    return search.chosen, SearchSummary(bound_s, evaluated, search_s, {}, interrupted, margin=margin, start=starting)
 
 
 def _foreign_engines(dialect: Dialect, job: Job) -> Iterator[str]:
@@ -109,6 +106,9 @@ class _Search:
     _tried: list[tuple[float, Engines, Candidate]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        # A config's rollout engine may not start, which its plan does not show.
+        self._start_starves = bool(self.job.source and self.job.source.starved)
+        self.job = _without_starving(self.job)
         given = section_of(self.job).model_fields_set
         self._held = (self.start.held if self.start else given) & {*_CHOICES}
         self._own = self.start.engines(self.job) if self.start else None
@@ -128,12 +128,7 @@ class _Search:
     def run(self) -> None:
         dialect = self.trials.dialect
         if self._first:
-            settings = written(dialect, self.job, self._first.calls)
-            self.trials.tolerated = read_back(dialect, self.job, settings).notes.side_effects
-        if self._first and (reading := self.trials.read_back(self.job, self._first.calls)):
-            assert reading.plan, "only a violation leaves no plan"
-            if keeps_pins(reading.plan) and self.trials.has_room(reading):
-                self._polish(reading.plan)
+            self._begin_at(self._first)
         pools = [Pools(dialect, job, self.trials.profile) for job in self._variants()]
         firsts = {
             engines: [candidate for each in pools for candidate in each.first_candidates(engines)]
@@ -145,6 +140,12 @@ class _Search:
         for engines in sorted(least_s, key=lambda each: (each != self._own, least_s[each] * self._handicap(each))):
             if plan := self._best_candidate(engines, firsts[engines]):
                 self._polish(plan)
+
+    def _begin_at(self, first: Plan) -> None:
+        reading = self.trials.as_exported(self.job, first.calls)
+        self.trials.tolerated = reading.notes.side_effects
+        if self.trials.accepts(reading) and reading.plan and keeps_pins(reading.plan) and self.trials.has_room(reading):
+            self._polish(reading.plan)
 
     def _variants(self) -> Iterator[Job]:
         section, has_experts = section_of(self.job), bool(self.job.shapes["actor"].experts)
@@ -174,12 +175,13 @@ class _Search:
     def _gives_up(self, idle: int) -> bool:
         if self.best:
             return self._is_spent() or idle >= _PATIENCE
-        if self._is_spent() and not self.budget.proposals and idle >= _LEAST_TRIED and not self.trials.tight_fit:
+        is_late = not self.budget.proposals and self._is_spent() and idle >= _LEAST_TRIED
+        if is_late and not self.trials.tight_fit:
             raise DoesNotFitError(
                 f"{self.job.origin.label}: none of the {len(self._tried)} plans tried for {self.trials.dialect.title} "
                 f"before --minutes ran out fits on {self.job.cluster}; give it more minutes, or more devices"
             )
-        return idle >= (_LEAST_TRIED if self._is_spent() and not self.budget.proposals else _PATIENCE_FOR_A_FIT)
+        return is_late or idle >= _PATIENCE_FOR_A_FIT
 
     def _is_spent(self) -> bool:
         budget = self.budget
@@ -206,12 +208,12 @@ class _Search:
         return MarginCost(self.job.cluster.memory_margin, _step_s(chosen), without_s)
 
     def starting(self) -> Starting | None:
-        if not self.start or not self._own:
+        if not self._own:
             return None
         predicted, own = self._first.predict() if self._first else None, self.best.get(self._own)
         return Starting(
             step_s=predicted.step_s if predicted else None,
-            fits=predicted.fits and not self.start.starves if predicted else None,
+            fits=predicted.fits and not self._start_starves if predicted else None,
             engines=self._own,
             chosen_engines=engines_of(self.chosen),
             step_with_its_engines_s=_step_s(own) if own else None,

@@ -18,8 +18,6 @@ class Start:
 
     entries: Mapping[str, CallEntry]
     held: frozenset[str] = frozenset()
-    # The config's rollout engine would not start, which its plan does not show.
-    starves: bool = False
 
     def engines(self, job: Job) -> Engines:
         """Return the engines to keep, which are the plan's unless the job pins others."""

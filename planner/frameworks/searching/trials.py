@@ -37,12 +37,19 @@ class Trials:
 
     def read_back(self, job: Job, placements: Placements) -> Reading | None:
         """Return what the framework makes of some placements, unless that is invalid."""
+        reading = self.as_exported(job, placements)
+        return reading if self.accepts(reading) else None
+
+    def as_exported(self, job: Job, placements: Placements) -> Reading:
         reading = read_back(self.dialect, job, written(self.dialect, job, placements), self.profile)
-        reading = self.plans.shared(reading)
         if change := changed_experiment(job, reading.job):
             raise InputError(f"{job.origin.label}: {self.dialect.title} cannot run this job: {change}")
+        return self.plans.shared(reading)
+
+    def accepts(self, reading: Reading) -> bool:
+        """Say whether nothing speaks against a reading. What does is remembered, for a refusal."""
         self.violation = (objection := self.objection(reading)) or self.violation
-        return None if objection else reading
+        return not objection
 
     def objection(self, reading: Reading) -> str | None:
         """Return a broken rule, or a way in which the layout changes the experiment."""
