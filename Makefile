@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: setup.cfg constraints.txt
 	@test -L realplan/planner || { echo "realplan needs symbolic links: git clone -c core.symlinks=true" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[run,ray,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[run,ray,hub,wandb,dev]'
 	touch $@
 
 demo: install

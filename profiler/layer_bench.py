@@ -14,9 +14,10 @@ from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.limits import kv_page_tokens
 from realplan.planner.spec.call_entry import PARTS
-from realplan.planner.spec.job import Sampling, Training
+from realplan.planner.spec.job import Sampling
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
+from realplan.planner.spec.training import Training
 from realplan.profiler.timing import Stopwatch
 from realplan.runtime.data.model_source import Numerics, windows_of
 from realplan.runtime.device.device import Device

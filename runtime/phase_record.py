@@ -33,6 +33,7 @@ class PhaseRecord:
         self.events.append(Event(step, instruction, mesh, report.start_s, report.end_s))
         self.events += [Event(step, FusedTask(task, mesh), mesh, *times_s) for task, *times_s in report.tasks]
         self.metrics |= report.metrics
+        self.rollouts.scored |= report.scored
         self.files |= report.files
         self.state_files += report.state_files
         for name, mean in report.means.items():

@@ -11,14 +11,17 @@ from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.validation import validation_of
 from realplan.planner.spec.cluster import Cluster
-from realplan.planner.spec.job import Data, Job, Sampling
+from realplan.planner.spec.data import Data
+from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.units import GIB
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.checkpoints.compatibility import identity_of
 from realplan.runtime.data.dataset import Dataset, RowLengths
-from realplan.runtime.data.model_source import ModelSource, find_source
-from realplan.runtime.data.tokenizer import encode_for_scoring, has_tokenizer, load_tokenizer, stop_tokens
+from realplan.runtime.data.model_source import find_source
+from realplan.runtime.data.stops import stop_tokens
+from realplan.runtime.data.tokenizer import encode_for_scoring, load_tokenizer
+from realplan.runtime.data.vocabularies import text_readers
 from realplan.runtime.device.device import gpu_bytes, gpu_count
 from realplan.runtime.output.run_folder import start_of_run
 from realplan.runtime.prepared import Prepared, outside_bytes_of
@@ -45,7 +48,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     sources = {model: find_source(job, model) for model in models}
     started = start_of_run(actor_draft.parent)
     tokenizer = load_tokenizer(sources["actor"].folder, started)
-    readers = _text_readers(job, sources, tokenizer)
+    readers = text_readers(job, sources, tokenizer)
 
     def usable_rows(file: Data) -> RowLengths:
         dataset = Dataset(file, job, tokenizer)
@@ -129,7 +132,6 @@ def _check_job(job: Job) -> Data:
         "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": (
             "reward" in job.shapes and not job.models.reward
         ),
-        f"models: {job.vocabulary_mismatch()}; they must share one": job.vocabulary_mismatch(),
         "data: chosen_key and rejected_key are for dpo; remove them": (
             (data.chosen_key or data.rejected_key) and job.responses_in_data != 2
         ),
@@ -147,26 +149,6 @@ def _check_job(job: Job) -> Data:
     if not job.dataflow.generator and job.sampling != Sampling():
         logger.warning("%s: sampling is not used, because nothing generates.", label)
     return data
-
-
-def _text_readers(job: Job, sources: dict[str, ModelSource], tokenizer: Any) -> dict[str, Any]:
-    """Return the tokenizer of each reward model that has its own, or its own template. Others read the actor's ids."""
-    readers = {}
-    for model, source in sources.items():
-        is_elsewhere = source.folder != sources["actor"].folder and has_tokenizer(source.folder)
-        its_tokenizer = load_tokenizer(source.folder) if is_elsewhere else tokenizer
-        same_ids = job.shapes[model].vocab >= job.shapes["actor"].vocab and (
-            its_tokenizer is tokenizer or tokenizer.get_vocab().items() <= its_tokenizer.get_vocab().items()
-        )
-        same_template = its_tokenizer.chat_template in (None, tokenizer.chat_template)
-        if role_of(model) == "reward" and is_elsewhere and not (same_ids and same_template):
-            if len(its_tokenizer) > job.shapes[model].vocab:
-                raise InputError(f"{source.folder}: its tokenizer has more tokens than the model; check the folder")
-            readers[model] = its_tokenizer
-        elif not same_ids:
-            way_out = "save its tokenizer beside it" if role_of(model) == "reward" else "choose one with its tokenizer"
-            raise InputError(f"{job.origin.label}: models.{model}: has another vocabulary than the actor; {way_out}")
-    return readers
 
 
 def _check_reader(dataset: Dataset, rows: RowLengths, model: str, tokenizer: Any) -> None:

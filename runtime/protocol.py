@@ -14,7 +14,7 @@ from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.data.model_source import ModelSource
-from realplan.runtime.samples.batch import Generated
+from realplan.runtime.samples.batch import Generated, Scored
 from realplan.runtime.samples.packing import Assignment
 
 CHECKSUM_MODULUS = 2**64
@@ -108,6 +108,7 @@ class Report:
     tasks: list[Slot] = field(default_factory=list)
     # For each key that is one number a sample.
     scores: dict[str, dict[int, float]] = field(default_factory=dict)
+    scored: dict[int, Scored] = field(default_factory=dict)
     reward_extras: dict[str, list[float]] = field(default_factory=dict)
     # For each saved tensor, its file.
     files: dict[str, str] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from realplan.planner.io.section import AnyCase, Fraction, Integer, NonNegative, Positive, Section
+from realplan.planner.io.section import AnyCase, Fraction, Integer, NonNegative, Number, Positive, Section
 from realplan.planner.spec.custom_dataflows import MAX_CALLS, DeclaredCall
 
 AlgorithmName = Literal["ppo", "grpo", "rloo", "remax", "dpo", "sft", "generate", "custom"]
@@ -24,7 +24,9 @@ KlEstimator = Literal["k1", "k2", "k3"]
 GROUPED, OFFLINE = ("grpo", "rloo"), ("dpo", "sft")
 
 _UPDATES = ("loss_aggregation", "update_epochs")
-_POLICY_GRADIENT = ("kl_coef", "kl_estimator", "clip_low", "clip_high", *_UPDATES)
+_KL = ("kl_coef", "kl_estimator", "kl_clamp")
+_CLIPS = ("policy_loss", "clip_low", "clip_high", "dual_clip", "importance_cap")
+_POLICY_GRADIENT = (*_KL, *_CLIPS, "entropy_coef", "mask_truncated", *_UPDATES)
 _OPTIONS: dict[str, tuple[str, ...]] = {
     "ppo": (*_POLICY_GRADIENT, "gamma", "gae_lambda", "value_clip"),
     "grpo": (*_POLICY_GRADIENT, "scale_advantages", "importance_ratio"),
@@ -50,6 +52,12 @@ class Algorithm(Section):
     kl_estimator: AnyCase[KlEstimator] = "k1"
     clip_low: Fraction = 0.2
     clip_high: NonNegative = 0.2
+    dual_clip: Annotated[Number, Field(gt=1)] | None = None
+    importance_cap: Positive | None = None
+    kl_clamp: Positive | None = None
+    entropy_coef: NonNegative = 0.0
+    mask_truncated: bool = False
+    policy_loss: AnyCase[Literal["clipped", "cispo"]] = "clipped"
     value_clip: Positive = 0.5
     loss_aggregation: AnyCase[Aggregation] = "token_mean"
     scale_advantages: bool = True

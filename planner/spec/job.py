@@ -6,19 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from realplan.planner.errors import suggest
 from realplan.planner.io.documents import Document
 from realplan.planner.io.section import (
-    AnyCase,
     Count,
-    CountOrZero,
-    FilePath,
-    Integer,
-    NonNegative,
     Number,
     Positive,
     Section,
@@ -29,20 +24,19 @@ from realplan.planner.spec.algorithm import GROUPED, Algorithm
 from realplan.planner.spec.builtin_dataflows import dataflow_of
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.data import Data
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import ROLES, Model, Models, RewardFunction, role_of
+from realplan.planner.spec.training import Dtype, Logging, Training, Validation
 from realplan.planner.units import GIB
 
 logger = logging.getLogger("realplan")
 
 JOB_FORMAT = 1
 MAX_SAMPLES = 2**22
-MAX_STALENESS = 64
-
-Dtype = Literal["bf16", "fp32"]
 
 
 class Batch(Section):
@@ -61,19 +55,6 @@ class Batch(Section):
     @property
     def samples(self) -> int:
         return self.prompts * self.samples_per_prompt
-
-
-class Data(Section):
-    shorthand = "path"
-
-    path: FilePath
-    prompt_key: str | None = None
-    answer_key: str | None = None
-    chosen_key: str | None = None
-    rejected_key: str | None = None
-    as_messages: bool = False
-    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    overlong: AnyCase[Literal["drop", "cut", "error"]] = "drop"
 
 
 class Sampling(Section):
@@ -95,34 +76,6 @@ class Sampling(Section):
         return bool(self.top_k) or self.top_p < 1
 
 
-class Training(Section):
-    steps: Count | None = None
-    epochs: Count | None = None
-    learning_rate: NonNegative = 1e-6
-    critic_learning_rate: NonNegative = 1e-5
-    warmup_steps: CountOrZero = 0
-    schedule: AnyCase[Literal["constant", "linear", "cosine"]] = "constant"
-    weight_decay: NonNegative = 0.0
-    max_grad_norm: Positive = 1.0
-    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
-    dtype: AnyCase[Dtype] | None = None
-    staleness: Annotated[Integer, Field(ge=0, le=MAX_STALENESS)] = 0
-    checkpoint_every: Count | None = None
-    keep_checkpoints: Count = 2
-    save_actor_every: Count | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both")
-        return self
-
-
-class Validation(Section):
-    data: Data
-    every: Count
-
-
 @dataclass(frozen=True)
 class Origin:
     """Names the file that a job was read from. It opens messages, and does not make two jobs differ."""
@@ -142,6 +95,7 @@ class Job(Section):
     sampling: Sampling = Sampling()
     training: Training = Training()
     validation: Validation | None = None
+    logging: Logging = Logging()
     framework: Framework | None = None
     pin: dict[str, CallEntry] = Field(default_factory=dict)
     _origin: Origin = PrivateAttr(default_factory=Origin)
@@ -157,7 +111,7 @@ class Job(Section):
         value = {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
         data, validation = value.get("data"), value.get("validation")
         if isinstance(data, Mapping) and isinstance(validation, Mapping) and validation.get("data"):
-            options = {key: part for key, part in data.items() if key != "path"}
+            options = {key: part for key, part in data.items() if key not in Data.location}
             value["validation"] = {**validation, "data": options | dict(Data.expand(validation["data"], info))}
         return value
 

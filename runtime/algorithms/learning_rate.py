@@ -2,8 +2,8 @@
 
 import math
 
-from realplan.planner.spec.job import Training
 from realplan.planner.spec.models import role_of
+from realplan.planner.spec.training import Training
 
 
 def learning_rate(training: Training, model: str, step: int, steps: int) -> float:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from realplan.planner.errors import suggest
-from realplan.planner.spec.job import Data
+from realplan.planner.spec.data import Data
 from realplan.runtime.data.readers import Row, plain_name
 
 Messages = list[dict[str, Any]]

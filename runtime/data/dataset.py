@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from realplan.planner.errors import InputError
-from realplan.planner.spec.job import Data, Job
+from realplan.planner.spec.data import Data
+from realplan.planner.spec.job import Job
 from realplan.runtime.data.columns import Columns, Example, expected_names
 from realplan.runtime.data.readers import read_table
 from realplan.runtime.data.tokenizer import Encoded, encode_example

@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from realplan.planner.errors import InputError
-from realplan.planner.io.files import read_json_object
-from realplan.planner.models.hf_config import MAX_CONFIG_MIB
-from realplan.planner.spec.job import Job
 from realplan.runtime.data.columns import Example, Messages, Text
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"']*)\1\s*\)""")
@@ -111,17 +108,3 @@ def _render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> s
         return str(tokenizer.apply_chat_template(messages, **{**options, "tokenize": False}))
     except Exception as error:  # A template can raise anything.
         raise ValueError(f"the chat template cannot render these messages ({error})") from None
-
-
-def stop_tokens(job: Job, folder: Path, tokenizer: Any) -> frozenset[int]:
-    """Return the tokens that end a response: the model's own, and the job's."""
-    stops = {tokenizer.eos_token_id}
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        ends = read_json_object(path, MAX_CONFIG_MIB).get("eos_token_id") if path.exists() else None
-        stops.update(ends if isinstance(ends, list) else [ends])
-    for stop in job.sampling.stop:
-        tokens = [stop] if isinstance(stop, int) else tokenizer.encode(stop, add_special_tokens=False)
-        if len(tokens) != 1 or not 0 <= tokens[0] < job.shapes["actor"].vocab:
-            raise InputError(f"{job.origin.label}: sampling.stop: {stop!r} is not one token of the actor's vocabulary")
-        stops.add(tokens[0])
-    return frozenset(stops - {None})

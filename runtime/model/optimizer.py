@@ -6,7 +6,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from realplan.planner.spec.job import Training
+from realplan.planner.spec.training import Training
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.gpt import ModelShard
 

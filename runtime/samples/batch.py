@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.dataflow import Call
@@ -15,6 +15,19 @@ class Generated(NamedTuple):
     prompt: str
     response: str
     response_tokens: int
+    # It reached the longest length, and nothing had ended it.
+    truncated: bool = False
+
+
+class Scored(NamedTuple):
+    """Holds what reward functions said of a response, beside its reward."""
+
+    ground_truth: Any
+    # Each function's own result before weighting, and the other numbers that it returned, by name.
+    parts: dict[str, float | None]
+    # How many functions raised, and how many took too long. Their `on_error` stood in.
+    errors: int = 0
+    timeouts: int = 0
 
 
 @dataclass
@@ -31,7 +44,9 @@ class RolloutBatch:
     generated: dict[str, dict[int, Generated]] = field(default_factory=lambda: defaultdict(dict))
     # How many tokens each unfinished response had when generation paused.
     paused: dict[str, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
+    # A sample that its reward leaves out has NaN.
     scores: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    scored: dict[int, Scored] = field(default_factory=dict)
     reward_extras: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def finished(self, call: Call) -> list[Sample]:
@@ -39,7 +54,8 @@ class RolloutBatch:
         if self.version is None:
             return self.drawn[call.tokens.name]
         generated = self.generated[call.tokens.name]
-        return self._with_lengths(call, {sample: text.response_tokens for sample, text in generated.items()})
+        samples = self._with_lengths(call, {sample: text.response_tokens for sample, text in generated.items()})
+        return [sample._replace(truncated=True) if generated[sample.id].truncated else sample for sample in samples]
 
     def tail(self, call: Call) -> list[Sample] | None:
         """Return the samples that were unfinished when generation paused, or None until all replicas have paused."""

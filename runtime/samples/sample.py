@@ -40,6 +40,8 @@ class Sample(NamedTuple):
     untrained: tuple[range, ...] = ()
     # Empty where the data brings the response, or none has been drawn yet.
     versions: tuple[VersionSpan, ...] = ()
+    # Generation cut the response off at the longest length.
+    truncated: bool = False
 
     @property
     def slot(self) -> int:

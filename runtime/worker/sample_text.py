@@ -18,6 +18,7 @@ class SampleText:
     def __init__(self, setup: Setup) -> None:
         job = self._job = setup.job
         assert job.data is not None
+        self._stop_tokens = setup.stop_tokens
         self._tokenizer = load_tokenizer(setup.sources["actor"].folder, setup.started)
         self._readers = {
             model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers
@@ -41,7 +42,8 @@ class SampleText:
         return sequences
 
     def describe(self, prompt: list[int], response: list[int]) -> Generated:
-        return Generated(self._decode(prompt), self._decode(response), len(response))
+        truncated = len(response) == self._job.lengths.response.max and response[-1] not in self._stop_tokens
+        return Generated(self._decode(prompt), self._decode(response), len(response), truncated)
 
     def responses(self, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]) -> list[Response]:
         tokens = [sequences[sample.id][sample.prompt_tokens :].tolist() for sample in samples]

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from realplan.planner.spec.job import Training
 from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.training import Training
 from realplan.runtime.device.exchange import Exchange
 from tests.runtime.probes import Checkpoint, build
 

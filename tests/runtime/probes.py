@@ -9,8 +9,8 @@ import realplan
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.sharding.shard_map import shard_map
 from realplan.planner.program.sharding.transfers import transfers_of
-from realplan.planner.spec.job import Training
 from realplan.planner.spec.placement import Options
+from realplan.planner.spec.training import Training
 from realplan.runtime.data.model_source import find_source
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.device.memory_meter import MemoryMeter

@@ -3,8 +3,8 @@
 import pytest
 
 from realplan.planner.program.sharding.shard_map import EMBEDDING
-from realplan.planner.spec.job import Training
 from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.training import Training
 from tests.runtime import probes
 
 

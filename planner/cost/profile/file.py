@@ -12,8 +12,9 @@ from realplan.planner.io.section import Count, NonNegative, Number, Positive, Se
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Verb
 from realplan.planner.spec.framework import FrameworkName
-from realplan.planner.spec.job import Dtype, Job
+from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import Lengths
+from realplan.planner.spec.training import Dtype
 
 PROFILE_FORMAT = 1
 PROFILE_NAME = "profile.json"

@@ -8,8 +8,9 @@ from realplan.planner.models.catalog import SHAPES
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import DATASHEETS
-from realplan.planner.spec.job import Batch, Job, Sampling, Training
+from realplan.planner.spec.job import Batch, Job, Sampling
 from realplan.planner.spec.plan_file import PlanFile
+from realplan.planner.spec.training import Training
 from tests.planner.spec.samples import write
 
 PAGE = (Path(__file__).parents[3] / "docs/files.md").read_text(encoding="utf-8")
