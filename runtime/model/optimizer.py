@@ -23,12 +23,17 @@ class Optimizer:
         With None, they take no memory until the first step.
         """
         self.model, self._weight_decay = model, training.weight_decay
+        # The count includes the updates before a resume. After a failure, `is_updating` says that the state is torn.
+        self.updates, self.is_updating = updates or 0, False
         for parameter in model.parameters():
             parameter.data = parameter.new_zeros(()).expand_as(parameter)  # Never hold the weights twice.
         settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         config = OptimizerConfig(
             lr=training.learning_rate,
             weight_decay=training.weight_decay,
+            adam_beta1=training.adam_betas[0],
+            adam_beta2=training.adam_betas[1],
+            adam_eps=training.adam_epsilon,
             clip_grad=training.max_grad_norm,
             bf16=model.config.bf16,
             params_dtype=model.dtype,
@@ -60,8 +65,14 @@ class Optimizer:
         """
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = learning_rate, self._weight_decay * group["wd_mult"]
-        with megatron_compat.refusing_infinite_norm(self._optimizer):
-            _, norm, _ = self._optimizer.step()
+        self.is_updating = True
+        try:
+            with megatron_compat.refusing_infinite_norm(self._optimizer):
+                _, norm, _ = self._optimizer.step()
+        except FloatingPointError:
+            self.is_updating = False
+            raise
+        self.updates, self.is_updating = self.updates + 1, False
         return float(norm)
 
     def gradients(self) -> list[torch.Tensor]:
