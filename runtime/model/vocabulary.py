@@ -47,10 +47,15 @@ class VocabularyShard:
         dist.all_gather_into_tensor(everyone, local.flatten(), group=self.group)
         return everyone.view(-1, *local.shape)
 
-    def logprobs(self, rows: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Return each label's log-probability, and each row's entropy. The rows get this rank's share of a gradient."""
-        result: tuple[Tensor, Tensor] = _LogProbs.apply(rows, labels, self, temperature)  # type: ignore[no-untyped-call]
-        return result
+    def logprobs(
+        self, rows: Tensor, labels: Tensor, temperature: float, entropy_gradient: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return each label's log-probability, and each row's entropy, which is a constant unless `entropy_gradient`.
+
+        The rows get this rank's share of a gradient.
+        """
+        logprobs, entropy = _LogProbs.apply(rows, labels, self, temperature)  # type: ignore[no-untyped-call]
+        return logprobs, entropy if entropy_gradient else entropy.detach()
 
 
 def _chunks(length: int) -> Iterator[slice]:

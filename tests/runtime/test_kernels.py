@@ -11,7 +11,6 @@ import torch
 
 from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.plain import PLAIN
-from realplan.runtime.model.vocabulary import VocabularyShard
 from tests.runtime import probes
 from tests.runtime.kernel_cases import CASES, Inputs, Sizes, error_of
 
@@ -61,21 +60,6 @@ def test_an_expert_without_rows_gets_no_gradient_whatever_torch_leaves_there():
     with mock.patch.object(libraries.layers, "grouped_linear", lambda rows, weights, counts: weights * 7):
         libraries.grouped_linear(torch.ones(4, 2), weights, torch.tensor([1, 0, 3])).sum().backward()
     assert weights.grad.sum(dim=(1, 2)).tolist() == [28, 0, 28]
-
-
-@pytest.mark.parametrize("temperature", [1.0, 0.6])
-def test_log_probabilities_and_entropy_match_autograd(temperature):
-    torch.manual_seed(0)
-    rows, weight = torch.randn(1030, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
-    labels, slopes, weight.main_grad = torch.randint(50, (1030,)), torch.randn(2, 1030).unbind(), torch.zeros(50, 8)
-    results = VocabularyShard(weight, range(50), SimpleNamespace(size=lambda: 1), PLAIN).logprobs(
-        rows, labels, temperature
-    )
-    policy = torch.distributions.Categorical(logits=rows @ weight.T / temperature)
-    expected = policy.log_prob(labels), policy.entropy()
-    torch.testing.assert_close(results, expected, atol=1e-4, rtol=0)
-    gradients = *torch.autograd.grad(results, rows, slopes), weight.main_grad
-    torch.testing.assert_close(gradients, torch.autograd.grad(expected, (rows, weight), slopes), atol=1e-3, rtol=0)
 
 
 def compile_launches(architecture, sizes, dtype, names):

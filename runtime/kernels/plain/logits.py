@@ -14,6 +14,10 @@ def scaled(logits: Tensor, temperature: float) -> Tensor:
     return logits.float() if temperature == 1 else logits.float().div_(temperature)
 
 
+def _block_rows(logits: Tensor) -> int:
+    return max(1, _BLOCK_LOGITS // logits.shape[1])
+
+
 def softmax_statistics(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
     """Return [3, rows]: the log of the softmax's denominator, the logit in the row's column, and the expected logit.
 
@@ -22,7 +26,7 @@ def softmax_statistics(logits: Tensor, columns: Tensor, temperature: float) -> T
     logits = scaled(logits, temperature)
     in_column = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0] * (columns >= 0)
     largest, sums = logits.amax(dim=1), []
-    for block in logits.sub_(largest[:, None]).split(max(1, _BLOCK_LOGITS // logits.shape[1])):
+    for block in logits.sub_(largest[:, None]).split(_block_rows(logits)):
         weights = block.exp()
         sums.append(torch.stack([weights.sum(dim=1), weights.mul_(block).sum(dim=1)]))
         del weights
@@ -42,14 +46,20 @@ def logit_gradients(
 
     `statistics` is [2, rows]: over the whole vocabulary, the log of the denominator and the expected logit.
     """
-    dtype, logits, (log_sum, expected) = logits.dtype, scaled(logits, temperature), statistics[:, :, None]
-    above_mean = None if entropy_gradient is None else (logits - expected).mul_(entropy_gradient[:, None])
-    slope = logits.sub_(log_sum).exp_()
-    of_entropy = None if above_mean is None else above_mean.mul_(slope).div_(temperature)
+    slope, (log_sum, expected) = scaled(logits, temperature), statistics[:, :, None]
+    label, is_here = columns.clamp(min=0)[:, None], (columns >= 0)[:, None].float()
+    of_logprob = logprob_gradient[:, None] / -temperature
     # A log-probability's derivative is one_hot(label) - softmax, and the entropy's is softmax x (expected - logit).
-    slope.scatter_add_(1, columns.clamp(min=0)[:, None], -(columns >= 0)[:, None].float())
-    slope.mul_(logprob_gradient[:, None] / -temperature)
-    return (slope if of_entropy is None else slope.sub_(of_entropy)).to(dtype)
+    if entropy_gradient is None:
+        return slope.sub_(log_sum).exp_().scatter_add_(1, label, -is_here).mul_(of_logprob).to(logits.dtype)
+    of_entropy = entropy_gradient[:, None] / temperature
+    # In blocks, so that the entropy takes no second tensor of the logits' size.
+    size = _block_rows(slope)
+    for rows in (slice(start, start + size) for start in range(0, len(slope), size)):
+        factor = (expected[rows] - slope[rows]).mul_(of_entropy[rows]).add_(of_logprob[rows])
+        slope[rows].sub_(log_sum[rows]).exp_().mul_(factor)
+        del factor
+    return slope.scatter_add_(1, label, -is_here * of_logprob).to(logits.dtype)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
