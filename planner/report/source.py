@@ -36,7 +36,7 @@ def source_remarks(job: Job) -> list[str]:
         section, _, part = key.partition(".")
         if section == "lengths":
             remarks.append(f"Assumed: a {part} has at most {value:,} tokens. {source.config} has no such cap.")
-        elif part == "reward" and job.reward_function:
+        elif part == "reward" and job.reward_functions:
             remarks.append(f"Assumed: {value} only stands in for the reward of {source.config}.")
         else:
             remarks.append(f"Assumed: {value} only gives the shape of the {part} of {source.config}.")

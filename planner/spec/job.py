@@ -29,7 +29,8 @@ from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
-from realplan.planner.spec.models import ROLES, Model, Models, RewardFunction, role_of
+from realplan.planner.spec.models import ROLES, Model, Models, role_of
+from realplan.planner.spec.rewards import RewardFunction
 from realplan.planner.spec.training import Dtype, Logging, Training, Validation
 from realplan.planner.units import GIB
 
@@ -163,8 +164,8 @@ class Job(Section):
         """Return the keys that a config may leave open, each as one value: the caps on lengths, and the models."""
         keys: dict[str, int | str] = {f"lengths.{part}": length.max for part, length in self.lengths}
         keys |= {f"models.{role}": str(self.models.model(role)) for role in self.shapes}
-        if function := self.reward_function:
-            keys["models.reward"] = f"{function.file.name}:{function.name}"
+        if self.reward_functions:
+            keys["models.reward"] = ", ".join(function.label for function in self.reward_functions)
         return keys
 
     @cached_property
@@ -177,9 +178,14 @@ class Job(Section):
         return dataflow.with_staleness(self.training.staleness) if self.training.staleness else dataflow
 
     @property
+    def reward_functions(self) -> tuple[RewardFunction, ...]:
+        """Return the functions whose weighted sum is the reward, or none if it is a model or no call needs it."""
+        return self.models.reward_functions if any(call.scored for call in self.dataflow.calls) else ()
+
+    @property
     def reward_function(self) -> RewardFunction | None:
-        is_used = any(call.scored for call in self.dataflow.calls)
-        return self.models.reward if is_used and isinstance(self.models.reward, RewardFunction) else None
+        """Return the reward function, or the first of several."""
+        return next(iter(self.reward_functions), None)
 
     @property
     def responses_in_data(self) -> int:
@@ -273,8 +279,8 @@ class Job(Section):
             for role, model in self.models:
                 if isinstance(model, Model) and model.path:
                     document["models"][role]["path"] = model.to_given_document(folder)["path"]
-            if self.reward_function:
-                document["models"]["reward"] = self.reward_function.to_given_document(folder)
+            if self.reward_functions:
+                document["models"]["reward"] = self.models.to_given_document(folder)["reward"]
         for role in ("critic", "reference"):
             if role in self.shapes:
                 document["models"].setdefault(role, document["models"]["actor"])

@@ -3,23 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import (
-    AfterValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    PlainSerializer,
-    SerializationInfo,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
 
 from realplan.planner.errors import InputError, suggest
-from realplan.planner.io.section import FilePath, NonNegative, Positive, Section, absolute, relative
+from realplan.planner.io.section import FilePath, Section, absolute
 from realplan.planner.models.catalog import SHAPES, built_in_shape
 from realplan.planner.models.hf_config import (
     downloaded_config,
@@ -30,6 +19,8 @@ from realplan.planner.models.hf_config import (
 )
 from realplan.planner.models.positions import Positions, positions_by_name, positions_of_config
 from realplan.planner.models.shape import WINDOW_KEYS, Shape
+from realplan.planner.spec.functions import Function  # noqa: F401
+from realplan.planner.spec.rewards import RewardFunction, function_list, is_function
 
 ROLES = ("actor", "critic", "reference", "reward")
 
@@ -108,44 +99,6 @@ def _shape_by_name(name: str) -> Shape:
     raise ValueError(f"'{name}' is no folder, hub id (organisation/model) or built-in model; {suggest(name, SHAPES)}")
 
 
-def _absolute_function(function: str, info: ValidationInfo) -> str:
-    file, _, name = function.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        raise ValueError(f"write the function as FILE.py:NAME, not '{function}'")
-    return f"{absolute(file, info)}:{name}"
-
-
-def _relative_function(function: str, info: SerializationInfo) -> str:
-    file, _, name = function.rpartition(":")
-    return f"{relative(Path(file), info)}:{name}"
-
-
-Function = Annotated[str, AfterValidator(_absolute_function), PlainSerializer(_relative_function)]
-
-
-class RewardFunction(Section):
-    shorthand = "function"
-
-    function: Function
-    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    timeout_s: Positive | None = None
-    time_per_sample_s: NonNegative = 0.0
-
-    @property
-    def file(self) -> Path:
-        return Path(self.function.rpartition(":")[0])
-
-    @property
-    def name(self) -> str:
-        return self.function.rpartition(":")[2]
-
-
-def _is_function(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return any(key in RewardFunction.model_fields for key in value)
-    return isinstance(value, str | os.PathLike) and (":" in str(value) or str(value).endswith(".py"))
-
-
 class Models(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Model]
@@ -153,7 +106,7 @@ class Models(Section):
     actor: Model
     critic: Model | None = None
     reference: Model | None = None
-    reward: Model | RewardFunction | None = None
+    reward: Model | RewardFunction | tuple[RewardFunction, ...] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -165,7 +118,7 @@ class Models(Section):
                 continue
             if not _FURTHER_MODEL.fullmatch(str(key)):
                 raise ValueError(f"unknown key '{key}'; {suggest(str(key), ROLES)}")
-            if _is_function(model):
+            if is_function(model) or isinstance(model, list):
                 raise ValueError(f"{key} must be a model; only 'reward' can be a function")
         return value
 
@@ -175,7 +128,9 @@ class Models(Section):
         """Choose the kind here, so that an error speaks of that kind alone."""
         if value is None or isinstance(value, Section):
             return value
-        return (RewardFunction if _is_function(value) else Model).model_validate(value, context=info.context)
+        if isinstance(value, list | tuple):
+            return function_list(value, info)
+        return (RewardFunction if is_function(value) else Model).model_validate(value, context=info.context)
 
     @model_validator(mode="after")
     def _no_model_has_two_sources(self) -> Self:
@@ -187,6 +142,12 @@ class Models(Section):
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self)
+
+    @property
+    def reward_functions(self) -> tuple[RewardFunction, ...]:
+        if isinstance(self.reward, RewardFunction):
+            return (self.reward,)
+        return self.reward if isinstance(self.reward, tuple) else ()
 
     def model(self, role: str) -> Model:
         """Return the model in a role.

@@ -62,8 +62,9 @@ class TimeLimits:
                 expected_s = self._disk_s(copy.model)
             case AwaitReallocation(source, target):
                 expected_s = max(expected_s, self._expected_s[StartReallocation(source, target)])
-            case Score(call, layout) if self._job.reward_function:
-                after_s += (self._job.reward_function.timeout_s or 0) * math.ceil(call.sequences / layout.dp)
+            case Score(call, layout):
+                sample_s = sum(function.timeout_s or 0 for function in self._job.reward_functions)
+                after_s += sample_s * math.ceil(call.sequences / layout.dp)
         return after_s + self._timeouts.factor * expected_s
 
     def observe(self, instruction: Instruction, time_s: float) -> None:

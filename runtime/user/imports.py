@@ -1,34 +1,58 @@
-"""Imports the functions that a job names as FILE.py:NAME. Only a run does this."""
+"""Imports the functions that a job names as FILE.py:NAME or MODULE:NAME. Only a run does this."""
 
 import hashlib
+import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from realplan.planner.errors import InputError, suggest
+from realplan.planner.spec.functions import file_of
 
 
 def import_function(reference: str, parameters: Sequence[str] | None = None) -> Callable[..., Any]:
     """Import a function. With `parameters`, the function must accept that many arguments by position."""
-    file, _, name = reference.rpartition(":")
-    members = vars(_import(Path(file), name))
-    functions: dict[str, Callable[..., Any]] = {key: value for key, value in members.items() if callable(value)}
-    if name not in functions:
-        hint = f"; {suggest(name, functions)}" if functions else ""
-        raise InputError(f"{file}: defines no function '{name}'{hint}")
+    source, _, name = reference.rpartition(":")
+    file = file_of(reference)
+    module = _import_file(file, name) if file else _import_module(source, name)
+    # A package may import a member only once it is asked for, as trl.rewards does.
+    with _importing(source):
+        function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        members = vars(module)
+        names = {key for key, value in members.items() if callable(value)}.union(members.get("__all__", ()))
+        hint = f"; {suggest(name, sorted(names))}" if names else ""
+        raise InputError(f"{source}: defines no function '{name}'{hint}")
     if parameters is not None:
         try:
-            inspect.signature(functions[name]).bind(*parameters)
+            inspect.signature(function).bind(*parameters)
         except TypeError:
             raise InputError(f"{reference}: must take ({', '.join(parameters)})") from None
-    return functions[name]
+    return function
 
 
-def _import(file: Path, function: str) -> ModuleType:
+@contextmanager
+def _importing(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{source}: cannot be imported ({type(error).__name__}: {error})") from None
+
+
+def _import_module(module: str, function: str) -> ModuleType:
+    with _importing(module):
+        if importlib.util.find_spec(module.partition(".")[0]):
+            return importlib.import_module(module)
+    as_file = f"{module.replace('.', '/')}.py:{function}"
+    raise InputError(f"{module}: is not installed; install it on every node, or name a file, as in {as_file}")
+
+
+def _import_file(file: Path, function: str) -> ModuleType:
     """Import a file once for all its functions, and again if it has been edited since."""
     try:
         source = file.read_bytes()
@@ -45,8 +69,9 @@ def _import(file: Path, function: str) -> ModuleType:
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # It may import its neighbours.
     try:
-        exec(compile(source, file, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
+        with _importing(file):
+            exec(compile(source, file, "exec"), vars(module))
+    except InputError:
         del sys.modules[name]
-        raise InputError(f"{file}: cannot be imported ({type(error).__name__}: {error})") from None
+        raise
     return module

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from realplan.planner.errors import InputError, RunError
-from realplan.planner.spec.models import RewardFunction
+from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.readers import plain_name
 from realplan.runtime.user.imports import import_function
@@ -174,6 +174,29 @@ class Reward:
             name: value for name, value in (renamed | columns | provided).items() if takes_all or name in parameters
         }
         return accepted | self._spec.kwargs
+
+
+class Rewards:
+    """Sums a job's reward functions, each times its weight."""
+
+    def __init__(self, specs: Sequence[RewardFunction], steps: int) -> None:
+        self._rewards = [(spec.weight, Reward(spec, steps)) for spec in specs]
+
+    def close(self) -> None:
+        for _, reward in self._rewards:
+            reward.close()
+
+    def check(self, dataset: Dataset) -> None:
+        for _, reward in self._rewards:
+            reward.check(dataset)
+
+    def __call__(self, dataset: Dataset, responses: Sequence[Response], step: int) -> Scores:
+        total = Scores([0.0] * len(responses))
+        for weight, reward in self._rewards:
+            scores = reward(dataset, responses, step)
+            total.rewards = [a + weight * b for a, b in zip(total.rewards, scores.rewards, strict=True)]
+            total.extras |= scores.extras
+        return total
 
 
 def _as_list(result: Any, count: int) -> list[Any]:

@@ -24,7 +24,7 @@ from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report, Set
 from realplan.runtime.samples.packing import Assignment
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.samples.tensors import SampleTensors, dtype_of
-from realplan.runtime.user.rewards import Reward
+from realplan.runtime.user.rewards import Rewards
 from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.sample_text import SampleText
 
@@ -33,13 +33,12 @@ class CallRunner:
     def __init__(self, setup: Setup, device: int, copies: Mapping[Copy, ModelCopy], store: SampleStore) -> None:
         self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
         self._texts, self._losses = SampleText(setup), losses_of(setup.job.dataflow)
-        self._reward = Reward(setup.job.reward_function, setup.steps) if setup.job.reward_function else None
+        self._rewards = Rewards(setup.job.reward_functions, setup.steps)
         self._engines: dict[str, GenerationEngine] = {}
 
     def close(self) -> None:
         self._engines.clear()
-        if self._reward:
-            self._reward.close()
+        self._rewards.close()
 
     def run(self, run: Run, bound: BoundInstruction) -> Report | None:
         """Execute a run. Only a replica's leader reports on it."""
@@ -56,11 +55,11 @@ class CallRunner:
 
     def score(self, score: Score, phase: Phase, assignment: Assignment) -> Report | None:
         call, samples = score.call, sorted(self._samples_here(score, assignment))
-        if self._reward is None or call.scored is None or not self._leads(score):
+        if call.scored is None or not self._leads(score):
             return None
         outputs = self._store.outputs[phase, score.label]
         responses = self._texts.responses(phase, samples, outputs[call.tokens.name])
-        scores = self._reward(self._texts.dataset(phase), responses, phase.step)
+        scores = self._rewards(self._texts.dataset(phase), responses, phase.step)
         rewards = {sample.id: reward for sample, reward in zip(samples, scores.rewards, strict=True)}
         outputs[call.scored.name] = {sample: torch.tensor([reward]) for sample, reward in rewards.items()}
         extras = dict(scores.extras) if call == self._job.dataflow.generator else {}
