@@ -16,12 +16,19 @@ from pydantic import (
 from realplan.planner.io.section import AnyCase, Fraction, Integer, NonNegative, Number, Positive, Section
 from realplan.planner.spec.custom_dataflows import MAX_CALLS, DeclaredCall
 
-AlgorithmName = Literal["ppo", "grpo", "rloo", "remax", "dpo", "sft", "generate", "custom"]
+AlgorithmName = Literal["ppo", "grpo", "gspo", "dr_grpo", "cispo", "rloo", "remax", "dpo", "sft", "generate", "custom"]
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
 KlEstimator = Literal["k1", "k2", "k3"]
 
+# The names that stand for grpo with other defaults, which are their papers'.
+_GRPO_VARIANTS: dict[str, dict[str, Any]] = {
+    "gspo": {"importance_ratio": "sequence", "loss_aggregation": "sequence_mean", "clip_low": 3e-4, "clip_high": 4e-4},
+    "dr_grpo": {"scale_advantages": False, "loss_aggregation": "sequence_sum"},
+    # The paper has no lower bound, and gives no upper one. TRL's recipe bounds the weight at 5.
+    "cispo": {"policy_loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
+}
 # The algorithms that compare a prompt's samples with each other, and those whose responses come with the data.
-GROUPED, OFFLINE = ("grpo", "rloo"), ("dpo", "sft")
+GROUPED, OFFLINE = ("grpo", *_GRPO_VARIANTS, "rloo"), ("dpo", "sft")
 
 _UPDATES = ("loss_aggregation", "update_epochs")
 _KL = ("kl_coef", "kl_estimator", "kl_clamp")
@@ -41,6 +48,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": {"kl_coef": 0.05},
     "grpo": {"kl_coef": 0.001, "kl_estimator": "k3"},
     "rloo": {"kl_coef": 0.05},
+    **{name: {"kl_estimator": "k3", **options} for name, options in _GRPO_VARIANTS.items()},
 }
 
 
@@ -71,9 +79,20 @@ class Algorithm(Section):
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
         value = super().expand(value, info)
-        if isinstance(value, Mapping):
-            return {**_DEFAULTS.get(str(value.get("name")).strip().lower(), {}), **value}
-        return value
+        if not isinstance(value, Mapping):
+            return value
+        name = str(value.get("name")).strip().lower()
+        if name == "dapo":
+            raise ValueError(
+                "dapo needs dynamic sampling, which is not built; for its loss alone, write "
+                "{name: grpo, kl_coef: 0, clip_high: 0.28, mask_truncated: true}"
+            )
+        return {**_DEFAULTS.get(name, {}), **value}
+
+    @property
+    def base(self) -> str:
+        """Return the algorithm whose calls and loss this one has. Branch on this, and show `name`."""
+        return "grpo" if self.name in _GRPO_VARIANTS else self.name
 
     @model_validator(mode="wrap")
     @classmethod
@@ -92,12 +111,21 @@ class Algorithm(Section):
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
-        if stray := sorted(self.model_fields_set - {"name", *_OPTIONS[self.name]}):
+        given = {key for key, value in self.given.items() if value is not None}
+        if stray := sorted(given - {"name", *_OPTIONS[self.base]}):
             raise ValueError(f"{self.name} has no option '{stray[0]}'; remove it")
         if self.name == "custom" and not self.calls:
             raise ValueError("custom needs calls, each with its inputs and outputs")
+        if self.dual_clip and self.policy_loss == "cispo":
+            raise ValueError("cispo's loss has no dual clip, since clip_high bounds every weight; remove dual_clip")
+        if self.kl_clamp and not self.kl_coef:
+            raise ValueError("kl_clamp bounds the KL term, and kl_coef is 0; remove kl_clamp, or set it to null")
+        if self.kl_clamp and self.kl_estimator != "k3":
+            raise ValueError(
+                f"kl_clamp bounds only k3, and kl_estimator is {self.kl_estimator}; remove kl_clamp, or set it to null"
+            )
         return self
 
     @model_serializer(mode="wrap")
     def _only_what_applies(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in serialize(self).items() if key in ("name", *_OPTIONS[self.name])}
+        return {key: value for key, value in serialize(self).items() if key in ("name", *_OPTIONS[self.base])}

@@ -53,7 +53,7 @@ def _built_in_calls(algorithm: Algorithm, prompts: int, samples_per_prompt: int,
         "dpo": [reference, replace(train("actor", "dpo", REFERENCE_LOGPROBS), together=2)],
         "sft": [train("actor", "sft")],
         "generate": [generate, reward] if has_reward else [generate],
-    }[algorithm.name]
+    }[algorithm.base]
 
 
 def _scored_in_place(calls: list[Call]) -> list[Call]:
