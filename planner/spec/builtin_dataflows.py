@@ -5,7 +5,7 @@ from dataclasses import replace
 from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.custom_dataflows import declared_calls
 from realplan.planner.spec.dataflow import TOKENS, Call, Dataflow, Key
-from realplan.planner.spec.models import Models, RewardFunction
+from realplan.planner.spec.models import Models
 
 LOGPROBS = Key("logprobs", "response")
 REFERENCE_LOGPROBS = Key("reference_logprobs", "response")
@@ -20,7 +20,7 @@ def dataflow_of(algorithm: Algorithm, models: Models, prompts: int, samples_per_
         calls = declared_calls(algorithm.calls, models.names, prompts * samples_per_prompt)
     else:
         calls = _built_in_calls(algorithm, prompts, samples_per_prompt, has_reward=models.reward is not None)
-    return Dataflow(tuple(_scored_in_place(calls) if isinstance(models.reward, RewardFunction) else calls))
+    return Dataflow(tuple(_scored_in_place(calls) if models.reward_functions else calls))
 
 
 def _built_in_calls(algorithm: Algorithm, prompts: int, samples_per_prompt: int, has_reward: bool) -> list[Call]:

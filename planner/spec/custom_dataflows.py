@@ -11,7 +11,8 @@ from pydantic import Field
 from realplan.planner.errors import suggest
 from realplan.planner.io.section import Section
 from realplan.planner.spec.dataflow import TOKENS, Call, Dataflow, Key, Verb
-from realplan.planner.spec.models import Function, role_of
+from realplan.planner.spec.functions import Function
+from realplan.planner.spec.models import role_of
 
 MAX_CALLS = 32
 

@@ -133,7 +133,7 @@ def test_calls_may_be_written_in_any_order_and_a_reward_function_is_no_call():
         (GENERATE | {"score": SCORE["reward_infer"]}, "name a call MODEL_generate"),
         (GENERATE | {"reward_train": training()["actor_train"]}, "a reward model can only infer"),
         (GENERATE | training(loss=None), "loss is missing"),
-        (GENERATE | training(loss="losses:loss"), "FILE.py:NAME"),
+        (GENERATE | training(loss="losses.py"), "FILE.py:NAME"),
         (GENERATE | training(outputs=["x"]), "outputs must list nothing"),
         (GENERATE | {"actor_train": {"inputs": ["logprobs"], "loss": "a.py:b"}}, "first input must be the tokens"),
         (GENERATE | {"actor_generate_2": {"outputs": ["more", "p"]}} | training("p"), "'p' is as long as 'more'"),
