@@ -95,7 +95,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
         (calls, "SampleText", lambda setup: _Texts()),
-        (calls, "Reward", lambda function, steps: None),
+        (calls, "Rewards", mock.Mock()),
         (algorithms, "custom_loss", lambda loss, prepare: algorithms.offline.SFT),
     ]
     if not job.cluster.is_cpu:
