@@ -1,13 +1,15 @@
 """Corrects a profile with what a plan's run measured: the lengths that it saw, and what its calls took."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from statistics import fmean
+
+import numpy as np
 
 from realplan.planner.cost.profile.file import PROFILE_FORMAT, ModelTables, Observed, Profile, Slowdown
 from realplan.planner.plan import Plan
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.lengths import Lengths, percentiles_of
+from realplan.planner.spec.lengths import LEVELS, MAX_TOKENS, Lengths
 
 
 def corrected_profile(plan: Plan, base: Profile | None, lengths: Lengths, calls_s: Mapping[str, float]) -> Profile:
@@ -35,10 +37,15 @@ def repriced(plan: Plan, profile: Profile) -> Plan:
     return Plan(plan.job, entries, plan.order, profile, plan.origin)
 
 
-def lengths_of(job: Job, seen: Mapping[str, Sequence[int]]) -> Lengths:
+def lengths_of(job: Job, seen: Mapping[str, Iterable[int] | Counter[int]]) -> Lengths:
     """Return lengths with the tokens seen of each "prompt" and "response". The job's caps stay, to bound memory."""
-    kinds = {kind: {"percentiles": percentiles_of(seen[kind]), "max": length.max} for kind, length in job.lengths}
+    kinds = {kind: {"percentiles": _percentiles(Counter(seen[kind])), "max": cap.max} for kind, cap in job.lengths}
     return Lengths.parse(kinds, "the run's lengths")
+
+
+def _percentiles(counts: Counter[int]) -> list[int]:
+    lengths = np.clip(list(counts), 1, MAX_TOKENS)
+    return list(map(int, np.quantile(lengths, LEVELS, method="inverted_cdf", weights=list(counts.values()))))
 
 
 def profile_of_the_preset(job: Job) -> Profile:

@@ -1,5 +1,6 @@
 """Corrects a profile from the folder of a run. It needs no torch."""
 
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
@@ -7,7 +8,8 @@ from realplan.planner.correction import corrected_profile, lengths_of
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.plan import load_plan
-from realplan.planner.report.measured import plan_of_run, read_trace, values_of
+from realplan.planner.report.measured import plan_of_run, read_trace
+from realplan.planner.report.run_files import lines_from, values_of
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import Lengths
 
@@ -20,7 +22,7 @@ def learn_from_run(folder: Path, earlier: Profile | None) -> Profile:
     if base and (mismatch := base.mismatch(job)):
         raise InputError(f"{base.path}: says nothing about the run in {folder}: {mismatch}; choose another --out")
     if not calls_s.keys() >= set(job.dataflow.names):
-        raise InputError(f"{folder / 'trace.json'}: has no finished step to learn from")
+        raise InputError(f"{folder}: has no finished step to learn from since it began, resumed or switched plans")
     return corrected_profile(plan, base, _lengths(folder, job, first_step), calls_s)
 
 
@@ -28,7 +30,11 @@ def _lengths(folder: Path, job: Job, first_step: int) -> Lengths:
     """Return the lengths that the run saw. One that generates nothing has recorded only their means."""
     if job.dataflow.generator:
         path = folder / "rollouts.jsonl"
-        seen = {kind: [*map(int, values_of(path, first_step, f"{kind}_tokens"))] for kind, _ in job.lengths}
+        seen = {kind: Counter[int]() for kind, _ in job.lengths}
+        for line in lines_from(path, first_step):
+            for kind, counts in seen.items():
+                if isinstance(tokens := line.get(f"{kind}_tokens"), int):
+                    counts[tokens] += 1
         if not all(seen.values()):
             raise InputError(f"{path}: holds no lengths from step {first_step} on")
         return lengths_of(job, seen)

@@ -8,19 +8,19 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
+from realplan.planner.cost.step.events import Event
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
-from realplan.planner.io.files import parse_json_object, read_json_object, read_lines
 from realplan.planner.io.section import describe_error
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.plan_view import PlanView
+from realplan.planner.report.run_files import CALL_TIMES_NAME, TRACE_NAME, lines_from, trace_events, values_of
 from realplan.planner.report.terminal import seconds
 
-MAX_MIB = 2048
 # The category of the events that take a run from one plan to another.
 SWITCH = "Switch"
 
@@ -34,6 +34,11 @@ class Stint(NamedTuple):
     end_s: float
 
 
+class _StepTimes(BaseModel):
+    step: int
+    calls_s: dict[str, FiniteFloat]
+
+
 class _Arguments(BaseModel):
     step: int = 0
 
@@ -43,11 +48,7 @@ class _Event(BaseModel):
     cat: str = ""
     ts: float = 0
     dur: float = 0
-    args: _Arguments = _Arguments()
-
-
-class _Trace(BaseModel):
-    traceEvents: list[_Event]  # noqa: N815 (Chrome's name)
+    args: _Arguments = Field(default_factory=_Arguments)
 
 
 @dataclass(frozen=True)
@@ -71,29 +72,28 @@ def plan_of_run(folder: Path) -> Path:
 def read_run(folder: Path) -> Measured:
     """Read the times of the steps under the plan that the folder holds as plan.yaml."""
     first_step, calls_s = read_trace(folder)
-    steps_s = values_of(folder / "metrics.jsonl", first_step, "timing_s/step")
+    metrics = folder / "metrics.jsonl"
+    steps_s = values_of(metrics, first_step, "timing_s/step") if metrics.exists() else []
     if not (calls_s and steps_s):
-        raise InputError(f"{folder}: has no finished step to compare with")
+        raise InputError(f"{folder}: has no finished step to compare with since it began, resumed or switched plans")
     return Measured(len(steps_s), _typical(steps_s), calls_s, first_step)
 
 
 def read_trace(folder: Path) -> tuple[int, dict[str, float]]:
     """Return the first step since the run last resumed or switched plans, and each call's typical time since then."""
-    path = folder / "trace.json"
-    try:
-        events = _Trace.model_validate(read_json_object(path, MAX_MIB)).traceEvents
-    except ValidationError as error:
-        raise InputError(f"{path}: is not a run's trace ({describe_error(error)})") from None
-    switched_us = max((event.ts for event in events if event.cat == SWITCH), default=-math.inf)
-    steps: dict[int, list[Stint]] = defaultdict(list)
-    for event in events:
-        if event.cat == Run.category and event.dur > 0 and event.ts >= switched_us:
-            steps[event.args.step].append(Stint(event.name, event.ts / 1e6, (event.ts + event.dur) / 1e6))
+    brief = folder / CALL_TIMES_NAME
+    steps = _steps_in_brief(brief) if brief.exists() else _steps_in_trace(folder / TRACE_NAME)
     times_s = defaultdict(list)
     for step in sorted(steps):
-        for name, time_s in call_times_s(steps[step]).items():
+        for name, time_s in steps[step].items():
             times_s[name].append(time_s)
     return min(steps, default=1), {name: _typical(step_times_s) for name, step_times_s in times_s.items()}
+
+
+def calls_s_in(events: Iterable[Event]) -> dict[str, float]:
+    """Return each call's time in the events of one step."""
+    runs = ((run, event) for event in events if isinstance(run := event.instruction, Run))
+    return call_times_s(Stint(run.label, event.start_s, event.end_s) for run, event in runs)
 
 
 def call_times_s(stints: Iterable[Stint]) -> dict[str, float]:
@@ -101,23 +101,42 @@ def call_times_s(stints: Iterable[Stint]) -> dict[str, float]:
 
     As in a prediction, a call in two parts takes their sum, and each of two fused calls the time of the pair.
     """
-    runs = defaultdict(list)
+    runs: dict[str, Stint] = {}
     for stint in stints:
-        runs[stint.label].append(stint)
+        _keep_latest(runs, stint)
     times_s: dict[str, float] = defaultdict(float)
-    for label, label_stints in runs.items():
+    for label, start_s, end_s in runs.values():
         for part in label.split(" + "):
-            times_s[part.partition(" (")[0]] += max(stint.end_s for stint in label_stints) - max(
-                stint.start_s for stint in label_stints
-            )
+            times_s[part.partition(" (")[0]] += end_s - start_s
     return dict(times_s)
 
 
-def values_of(path: Path, first_step: int, name: str) -> list[float]:
-    """Return a value from each line of a run's JSONL file that has one, from that step on."""
-    lines = (parse_json_object(text, path, number) for number, text in read_lines(path, MAX_MIB))
-    recent = (line for line in lines if not isinstance(step := line.get("step"), int) or step >= first_step)
-    return [value for line in recent if isinstance(value := line.get(name), int | float)]
+def _keep_latest(runs: dict[str, Stint], stint: Stint) -> None:
+    label, start_s, end_s = runs.get(stint.label, stint)
+    runs[label] = Stint(label, max(start_s, stint.start_s), max(end_s, stint.end_s))
+
+
+def _steps_in_brief(path: Path) -> dict[int, dict[str, float]]:
+    try:
+        return {line.step: line.calls_s for line in map(_StepTimes.model_validate, lines_from(path, 0))}
+    except ValidationError as error:
+        raise InputError(f"{path}: does not hold a run's times ({describe_error(error)})") from None
+
+
+def _steps_in_trace(path: Path) -> dict[int, dict[str, float]]:
+    """Work out each step's times from all its events, for a folder that has only those."""
+    runs: dict[int, dict[str, Stint]] = defaultdict(dict)
+    switched_s = -math.inf
+    try:
+        for event in map(_Event.model_validate, trace_events(path)):
+            if event.cat == SWITCH:
+                switched_s = max(switched_s, event.ts / 1e6)
+            elif event.cat == Run.category and event.dur > 0:
+                _keep_latest(runs[event.args.step], Stint(event.name, event.ts / 1e6, (event.ts + event.dur) / 1e6))
+    except ValidationError as error:
+        raise InputError(f"{path}: is not a run's trace ({describe_error(error)})") from None
+    recent = {step: [stint for stint in runs[step].values() if stint.start_s >= switched_s] for step in runs}
+    return {step: call_times_s(stints) for step, stints in recent.items() if stints}
 
 
 def _typical(times_s: list[float]) -> float:

@@ -1,40 +1,40 @@
 """Writes a timeline in Chrome's trace format, which Perfetto opens."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from realplan.planner.cost.step.events import Timeline
+from realplan.planner.cost.step.events import Event, Timeline
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import describe_mesh
 
+# A trace is its entries between these two.
+OPENING, SEPARATOR, CLOSING = '{"traceEvents": [\n', ",\n", "\n]}\n"
+
 
 def chrome_trace(timeline: Timeline, others: Mapping[str, Timeline] | None = None) -> str:
-    """Return a timeline as a trace.
-
-    An event's category is its kind of instruction. `others` are events that belong to no step, by category.
-    """
-    labelled = [(event.instruction.category, event) for event in timeline]
-    labelled += [(category, event) for category, other_events in (others or {}).items() for event in other_events]
-    events = [
-        {
-            "name": event.instruction.label if isinstance(event.instruction, Run) else str(event.instruction),
-            "cat": category,
-            "ph": "X",
-            "pid": 0,
-            "tid": event.mesh.start,
-            "ts": round(event.start_s * 1e6),
-            "dur": round((event.end_s - event.start_s) * 1e6),
-            "args": {"step": event.step},
-        }
-        for category, event in labelled
-    ]
-    meshes = {event.mesh.start: event.mesh for _, event in labelled}
-    names = [
-        {"name": "thread_name", "ph": "M", "pid": 0, "tid": first, "args": {"name": _track_name(meshes[first])}}
-        for first in sorted(meshes)
-    ]
-    return json.dumps({"traceEvents": names + events})
+    """Return a timeline as a trace. `others` are events that belong to no step, by category."""
+    parts = [(None, timeline), *(others or {}).items()]
+    tracks = track_entries(event.mesh for _, events in parts for event in events)
+    slices = (entry for category, events in parts for entry in slice_entries(events, category))
+    return OPENING + SEPARATOR.join([*tracks, *slices]) + CLOSING
 
 
-def _track_name(mesh: range) -> str:
-    return f"device{'s' if len(mesh) > 1 else ''} {describe_mesh(mesh)}"
+def track_entries(meshes: Iterable[range]) -> Iterator[str]:
+    """Yield the entries that name the tracks of these meshes."""
+    for first, mesh in sorted({mesh.start: mesh for mesh in meshes}.items()):
+        name = f"device{'s' if len(mesh) > 1 else ''} {describe_mesh(mesh)}"
+        yield json.dumps({"name": "thread_name", "ph": "M", "pid": 0, "tid": first, "args": {"name": name}})
+
+
+def slice_entries(events: Sequence[Event], category: str | None = None, origin_s: float = 0.0) -> Iterator[str]:
+    """Yield an entry for each event. Unless a category is given, each has that of its kind of instruction."""
+    # All devices' events of an instruction share the object, which is slow to hash and to put into words.
+    heads: dict[int, str] = {}
+    for event in events:
+        item = event.instruction
+        if id(item) not in heads:
+            name = json.dumps(item.label if isinstance(item, Run) else str(item))
+            heads[id(item)] = f'"name":{name},"cat":"{category or item.category}","ph":"X","pid":0'
+        start_us, end_us = round((event.start_s - origin_s) * 1e6), round((event.end_s - origin_s) * 1e6)
+        place = f'"tid":{event.mesh.start},"ts":{start_us},"dur":{end_us - start_us}'
+        yield f'{{{heads[id(item)]},{place},"args":{{"step":{event.step}}}}}'

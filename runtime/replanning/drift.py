@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from realplan.planner.cost.model import CostModel
 from realplan.planner.plan import Plan
+from realplan.planner.report.measured import calls_s_in
 from realplan.planner.report.terminal import seconds
 from realplan.planner.spec.job import Job
-from realplan.runtime.output.metrics import calls_s_of, samples_of
+from realplan.runtime.output.metrics import samples_of
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.replanning.policy import ReplanningPolicy
 
@@ -31,7 +32,7 @@ class StepMeasurement:
     def of(cls, job: Job, record: PhaseRecord, step_s: float) -> "StepMeasurement":
         samples = samples_of(job, record)
         lengths = {"prompt": [s.prompt_tokens for s in samples], "response": [s.response_tokens for s in samples]}
-        return cls(record.phase.step, step_s, calls_s_of(record), lengths)
+        return cls(record.phase.step, step_s, calls_s_in(record.events), lengths)
 
 
 @dataclass(frozen=True)
