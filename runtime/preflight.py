@@ -11,13 +11,13 @@ from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.validation import validation_of
 from realplan.planner.spec.cluster import Cluster
-from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.units import GIB
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.checkpoints.compatibility import identity_of
 from realplan.runtime.data.dataset import Dataset, RowLengths
+from realplan.runtime.data.hub import with_downloaded_data
 from realplan.runtime.data.model_source import find_source
 from realplan.runtime.data.stops import stop_tokens
 from realplan.runtime.data.tokenizer import encode_for_scoring, load_tokenizer
@@ -41,17 +41,18 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
         devices = range(devices_to_start(plan, adapts))
         check_devices(job.cluster, len(devices), f"{plan.origin} with --adapt" if adapts else plan.origin)
         check_gpu_memory(plan, [] if job.cluster.is_cpu else [gpu_bytes(index) for index in devices])
-    data = _check_job(job)
+    _check_job(job)
     losses_of(job.dataflow)
     reward = Reward(job.reward_function, steps=1) if job.reward_function else None
+    job = with_downloaded_data(job)
+    assert job.data
     models = sorted(job.shapes, key=lambda model: role_of(model) != "reward")
     sources = {model: find_source(job, model) for model in models}
     started = start_of_run(actor_draft.parent)
     tokenizer = load_tokenizer(sources["actor"].folder, started)
     readers = text_readers(job, sources, tokenizer)
 
-    def usable_rows(file: Data) -> RowLengths:
-        dataset = Dataset(file, job, tokenizer)
+    def usable_rows(dataset: Dataset) -> RowLengths:
         rows = dataset.usable_lengths()
         if reward:
             reward.check(dataset)
@@ -59,7 +60,9 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
             _check_reader(dataset, rows, model, reader)
         return rows
 
-    rows, held_out_rows = usable_rows(data), usable_rows(job.validation.data) if job.validation else []
+    rows = usable_rows(Dataset(job.data, job, tokenizer))
+    held_out = Dataset(job.validation.data, job, tokenizer) if job.validation else None
+    held_out_rows = usable_rows(held_out) if held_out else []
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
     setup = Setup(
@@ -73,6 +76,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
         identity_of(job, sources, rows, actor_draft.parent),
         validation_of(plan.job.dataflow, plan.calls, plan.order),
         CostModel(job, plan.profile),
+        held_out.table.sources() if held_out else {},
     )
 
 
@@ -124,10 +128,12 @@ def check_gpu_memory(plan: Plan, sizes_bytes: Sequence[int | None]) -> None:
             )
 
 
-def _check_job(job: Job) -> Data:
+def _check_job(job: Job) -> None:
     data, label = job.data, job.origin.label
     if data is None:
-        raise InputError(f"{label}: data: is missing; to run, name a JSONL, JSON, CSV or Parquet file")
+        raise InputError(
+            f"{label}: data: is missing; to run, name a JSONL, JSON, CSV or Parquet file, or a hub data set"
+        )
     problems = {
         "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": (
             "reward" in job.shapes and not job.models.reward
@@ -136,10 +142,9 @@ def _check_job(job: Job) -> Data:
             (data.chosen_key or data.rejected_key) and job.responses_in_data != 2
         ),
         "data: answer_key is not for pairs; use chosen_key": data.answer_key and job.responses_in_data == 2,
-        f"data: {data.path} does not exist": not data.path.exists(),
     }
-    if job.validation:
-        problems[f"validation.data: {job.validation.data.path} does not exist"] = not job.validation.data.path.exists()
+    for key, paths in (("data", data.paths), ("validation.data", job.validation.data.paths if job.validation else ())):
+        problems |= {f"{key}: {path} does not exist": not path.exists() for path in paths}
     for problem, applies in problems.items():
         if applies:
             raise InputError(f"{label}: {problem}")
@@ -148,7 +153,6 @@ def _check_job(job: Job) -> Data:
             logger.warning("%s: models.%s is not used by this algorithm and its options.", label, name)
     if not job.dataflow.generator and job.sampling != Sampling():
         logger.warning("%s: sampling is not used, because nothing generates.", label)
-    return data
 
 
 def _check_reader(dataset: Dataset, rows: RowLengths, model: str, tokenizer: Any) -> None:

@@ -1,6 +1,6 @@
 """Holds what the controller knows of a run once its input has been checked."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class Prepared:
     identity: Identity
     validation: tuple[Instruction, ...]
     costs: CostModel
+    # For each held-out row that has one, the name under which its scores are also reported.
+    held_out_sources: dict[int, str] = field(default_factory=dict)
 
     def under(self, plan: Plan, leftover_gib: float = 0.0) -> "Prepared":
         """Prepare another plan of the same job, beside the memory that earlier plans' communicators keep."""
@@ -43,7 +45,7 @@ class Prepared:
         job, sources = self.setup.job, self.setup.sources.values()
         functions = [name for call in job.dataflow.calls for name in (call.loss, call.prepare) if name and ":" in name]
         functions += [job.reward_function.function] if job.reward_function else []
-        paths = [data.path for data in (job.data, job.validation and job.validation.data) if data]
+        paths = [path for data in (job.data, job.validation and job.validation.data) if data for path in data.paths]
         paths += [Path(function.rpartition(":")[0]) for function in functions]
         return list(dict.fromkeys([*paths, *(path for source in sources for path in source.files.values())]))
 

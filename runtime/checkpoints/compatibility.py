@@ -1,6 +1,7 @@
 """Checks what a resumed run must share with the run that it continues."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,18 +11,20 @@ from safetensors import safe_open
 
 from realplan.planner.errors import InputError
 from realplan.planner.models.shape import WINDOW_KEYS
+from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import digest
 from realplan.runtime.data.dataset import RowLengths
 from realplan.runtime.data.model_source import ModelSource
+from realplan.runtime.data.table import content_digest
 
 # A run takes its windows from the model's config, whatever the plan's shape says.
 _SHAPE = rf"shape\.(?!{'|'.join(WINDOW_KEYS)})"
-_FIXED = re.compile(
-    rf"algorithm\.|batch\.|training\.(seed|staleness)$|data\.(?!path$)|models\.\w+\.({_SHAPE}|weights$)"
+_FIXED = re.compile(rf"algorithm\.|batch\.|training\.(seed|staleness)$|data\.|models\.\w+\.({_SHAPE}|weights$)")
+# The plan's side of the job, where its metrics go, and the places of what counts by its content.
+_UNREMARKABLE = re.compile(
+    rf"cluster\.|pin\.|logging\.|(format|folder|models\.\w+\.path|data\.({'|'.join(Data.location)}))$"
 )
-# The plan's side of the job, which is free to change.
-_UNREMARKABLE = re.compile(r"cluster\.|pin\.|format$")
 _TENSORS_SAMPLED = 32
 _DIFFERENCES_SHOWN = 6
 
@@ -39,8 +42,8 @@ def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, fol
     assert job.data
     values = dict(_flattened(job.to_document(folder)))
     defaulted = values.keys() - dict(_flattened(job.to_document(folder, exclude_defaults=True))).keys()
-    with job.data.path.open("rb") as file:
-        values["data.sha256"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    values["folder"] = str(folder.resolve())
+    values["data.sha256"] = content_digest(job.data)
     values["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"
     values |= {f"models.{model}.weights": _fingerprint(source) for model, source in sources.items()}
     return Identity(values, frozenset(defaulted))
@@ -53,7 +56,7 @@ def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path,
     changes = {
         key: f"{key} was {earlier.get(key, 'absent')} and is now {now.get(key, 'absent')}"
         for key in stored | now
-        if earlier.get(key) != now.get(key) and not _UNREMARKABLE.match(key)
+        if earlier.get(key) != now.get(key) and not _UNREMARKABLE.match(key) and not _is_same_path(key, earlier, now)
     }
     if refused := [change for key, change in changes.items() if _FIXED.match(key)]:
         more = f"; and {len(refused) - _DIFFERENCES_SHOWN} more" if len(refused) > _DIFFERENCES_SHOWN else ""
@@ -62,6 +65,17 @@ def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path,
             "Change it back, or start a new run with another --out"
         )
     return list(changes.values())
+
+
+def _is_same_path(key: str, earlier: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Say whether a key names the same files as before, seen from a run's folder that has moved."""
+
+    def resolved(values: dict[str, Any]) -> list[str]:
+        paths = values[key] if isinstance(values[key], list) else [values[key]]
+        return [os.path.normpath(Path(values["folder"], str(path))) for path in paths]
+
+    is_known = all({key, "folder"} <= values.keys() for values in (earlier, now))
+    return is_known and earlier["folder"] != now["folder"] and resolved(earlier) == resolved(now)
 
 
 def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

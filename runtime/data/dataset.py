@@ -1,4 +1,4 @@
-"""Reads a data file as tokens within the job's caps, and gives the seeded order in which steps take its rows."""
+"""Reads a job's data as tokens within the job's caps, and gives the seeded order in which steps take its rows."""
 
 import logging
 from functools import lru_cache
@@ -10,7 +10,8 @@ from realplan.planner.errors import InputError
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job
 from realplan.runtime.data.columns import Columns, Example, expected_names
-from realplan.runtime.data.readers import read_table
+from realplan.runtime.data.readers import DataFile
+from realplan.runtime.data.table import Table
 from realplan.runtime.data.tokenizer import Encoded, encode_example
 
 logger = logging.getLogger("realplan")
@@ -22,15 +23,23 @@ RowLengths = list[tuple[int, int, tuple[int, ...]]]
 class Dataset:
     def __init__(self, data: Data, job: Job, tokenizer: Any) -> None:
         self._data, self._job, self._tokenizer = data, job, tokenizer
-        self.table = read_table(data.path, expected_names(data))
-        self.names = list(dict.fromkeys(name for row in self.table.rows for name in row))
-        try:
-            self.columns = Columns.find(self.names, data, job.responses_in_data, self.table.is_csv)
-        except ValueError as error:
-            raise InputError(f"{data.path}: {error}") from None
+        self.table = Table(data, expected_names(data))
+        self.names = list(dict.fromkeys(name for file in self.table.files for name in file.names))
+        self.columns_by_file = [self._find_columns(file) for file in self.table.files]
+
+    @property
+    def columns(self) -> Columns:
+        """Return the columns of the first file."""
+        return self.columns_by_file[0]
+
+    def columns_of(self, row: int) -> Columns:
+        return self.columns_by_file[self.table.file_of(row)]
 
     def example(self, row: int) -> Example:
-        return self.columns.example(self.table.rows[row])
+        return self.columns_of(row).example(self.table.rows[row])
+
+    def ground_truth(self, row: int) -> Any:
+        return self.columns_of(row).ground_truth(self.table.rows[row])
 
     def tokens(self, row: int) -> Encoded:
         """Return a row's tokens, cut to the caps.
@@ -64,25 +73,31 @@ class Dataset:
             if count
         )
         if not usable:
-            raise InputError(f"{self._data.path}: every row is too long: {causes}; raise it, or set data.overlong: cut")
+            raise InputError(f"{self.table.path}: every row is too long: {causes}; raise it, or set data.overlong: cut")
         if causes:
             fate = "cut" if policy == "cut" else "dropped"
             logger.warning(
-                "%s: %s %s of %s rows: %s.", self._data.path, fate, f"{sum(overlong.values()):,}", f"{rows:,}", causes
+                "%s: %s %s of %s rows: %s.", self.table.path, fate, f"{sum(overlong.values()):,}", f"{rows:,}", causes
             )
-        if unparsed := sum(map(self.columns.has_unparsed_messages, self.table.rows)):
+        if unparsed := sum(self.columns_of(at).has_unparsed_messages(row) for at, row in enumerate(self.table.rows)):
             logger.warning(
                 "%s: in %s of %s rows, text that looks like a list of messages is used as text. "
                 "To have the chat template applied, store the lists themselves.",
-                self._data.path,
+                self.table.path,
                 f"{unparsed:,}",
                 f"{rows:,}",
             )
         return usable
 
+    def _find_columns(self, file: DataFile) -> Columns:
+        try:
+            return Columns.find(file.names, self._data, self._job.responses_in_data, file.is_csv)
+        except ValueError as error:
+            raise InputError(f"{file.label}: {error}") from None
+
     def _encode(self, row: int) -> Encoded:
         try:
-            self.columns.ground_truth(self.table.rows[row])  # Refuses one that cannot be parsed.
+            self.ground_truth(row)  # Refuses one that cannot be parsed.
             encoded = encode_example(self._tokenizer, self.example(row), self._data.chat_template_kwargs)
             parts = (encoded.prompt, *encoded.responses)
             if not all(parts):

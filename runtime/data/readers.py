@@ -2,9 +2,11 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ MAX_FILE_MIB = 2048
 
 _FORMATS = "JSONL, JSON, CSV or Parquet"
 _PACKED = {b"\x1f\x8b": "compressed", b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xff\xff\xff\xff": "Arrow"}
+_ARROW_JSON = "extension<arrow.json>"
 _CSV_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 # A header is looked for among this many first rows, below any title.
@@ -32,13 +35,19 @@ class DataFile:
     # What `numbers` counts in the file: lines, or rows where it has none.
     unit: str
     numbers: list[int]
+    # What messages call the file.
+    label: str
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row))
 
     @property
     def is_csv(self) -> bool:
         return self.unit == "line" and self.path.suffix.lower() in _CSV_SUFFIXES
 
     def where(self, index: int) -> str:
-        return f"{self.path}, {self.unit} {self.numbers[index]}"
+        return f"{self.label}, {self.unit} {self.numbers[index]}"
 
 
 def plain_name(column: str) -> str:
@@ -55,7 +64,7 @@ def read_table(path: Path, expected: Collection[str]) -> DataFile:
         with path.open("rb") as file:
             start = file.read(4)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}); data is one file of {_FORMATS}") from None
+        raise InputError(f"{path}: cannot be read ({error.strerror}); data is files of {_FORMATS}") from None
     for magic, kind in _PACKED.items():
         if start.startswith(magic):
             raise InputError(f"{path}: is {kind}; save its rows as {_FORMATS}")
@@ -67,7 +76,7 @@ def read_table(path: Path, expected: Collection[str]) -> DataFile:
         unit, numbered = _json_rows(read_text(path, MAX_FILE_MIB), path)
     if not numbered:
         raise InputError(f"{path}: holds no rows")
-    table = DataFile(path, [row for _, row in numbered], unit, [number for number, _ in numbered])
+    table = DataFile(path, [row for _, row in numbered], unit, [number for number, _ in numbered], str(path))
     for index, row in enumerate(table.rows):
         if not isinstance(row, dict):
             raise InputError(f'{table.where(index)}: expected a JSON object, as in {{"prompt": "..."}}')
@@ -79,9 +88,23 @@ def _parquet_rows(path: Path) -> list[Row]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            return list(file.read().to_pylist())
+            table = file.read()
+        rows: list[Row] = table.to_pylist()
+        for column in (column for column in table.schema if _ARROW_JSON in str(column.type)):
+            for row in rows:
+                row[column.name] = _with_json_parsed(row[column.name], column.type)
+        return rows
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path}: is not a whole Parquet file ({error}); copy or write it again") from None
+
+
+def _with_json_parsed(value: Any, arrow_type: Any) -> Any:
+    """Parse the parts that have Arrow's JSON type, in which `datasets` stores messages and tools of mixed shapes."""
+    if isinstance(value, dict):
+        return {key: _with_json_parsed(part, arrow_type.field(key).type) for key, part in value.items()}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_with_json_parsed(part, arrow_type.value_type) for part in value]
+    return json.loads(value) if isinstance(value, str) and _ARROW_JSON in str(arrow_type) else value
 
 
 def _json_rows(text: str, path: Path) -> tuple[str, list[tuple[int, Any]]]:
