@@ -26,7 +26,7 @@ from realplan.runtime.device.device import gpu_bytes, gpu_count
 from realplan.runtime.output.run_folder import start_of_run
 from realplan.runtime.prepared import Prepared, outside_bytes_of
 from realplan.runtime.protocol import Setup
-from realplan.runtime.user.rewards import Reward
+from realplan.runtime.user.rewards import Rewards
 
 logger = logging.getLogger("realplan")
 
@@ -43,7 +43,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
         check_gpu_memory(plan, [] if job.cluster.is_cpu else [gpu_bytes(index) for index in devices])
     _check_job(job)
     losses_of(job.dataflow)
-    reward = Reward(job.reward_function, steps=1) if job.reward_function else None
+    rewards = Rewards(job.reward_functions, steps=1)
     job = with_downloaded_data(job)
     assert job.data
     models = sorted(job.shapes, key=lambda model: role_of(model) != "reward")
@@ -54,8 +54,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
 
     def usable_rows(dataset: Dataset) -> RowLengths:
         rows = dataset.usable_lengths()
-        if reward:
-            reward.check(dataset)
+        rewards.check(dataset)
         for model, reader in readers.items():
             _check_reader(dataset, rows, model, reader)
         return rows
@@ -149,7 +148,7 @@ def _check_job(job: Job) -> None:
         if applies:
             raise InputError(f"{label}: {problem}")
     for name, model in job.models:
-        if model and name not in job.shapes and model is not job.reward_function:
+        if model and name not in job.shapes and not (name == "reward" and job.reward_functions):
             logger.warning("%s: models.%s is not used by this algorithm and its options.", label, name)
     if not job.dataflow.generator and job.sampling != Sampling():
         logger.warning("%s: sampling is not used, because nothing generates.", label)

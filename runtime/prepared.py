@@ -9,6 +9,7 @@ from realplan.planner.cost.step.overhead import overhead_bytes
 from realplan.planner.plan import Plan
 from realplan.planner.program.instructions import Instruction
 from realplan.planner.program.validation import validation_of
+from realplan.planner.spec.functions import file_of
 from realplan.planner.units import GIB
 from realplan.runtime.checkpoints.compatibility import Identity
 from realplan.runtime.data.dataset import RowLengths
@@ -44,9 +45,9 @@ class Prepared:
         """Return the files that workers read."""
         job, sources = self.setup.job, self.setup.sources.values()
         functions = [name for call in job.dataflow.calls for name in (call.loss, call.prepare) if name and ":" in name]
-        functions += [job.reward_function.function] if job.reward_function else []
+        functions += [reward.function for reward in job.reward_functions]
         paths = [path for data in (job.data, job.validation and job.validation.data) if data for path in data.paths]
-        paths += [Path(function.rpartition(":")[0]) for function in functions]
+        paths += filter(None, map(file_of, functions))
         return list(dict.fromkeys([*paths, *(path for source in sources for path in source.files.values())]))
 
 
