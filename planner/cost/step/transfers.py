@@ -97,6 +97,6 @@ def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:
 
 
 def scoring_s(job: Job, call: Call, dp: Values) -> Values:
-    """Return the time of the reward function, which each replica's leader calls on its own samples."""
-    function = job.reward_function
-    return -(-call.sequences // dp) * function.time_per_sample_s if function and call.scored else 0.0
+    """Return the time of the reward functions, which each replica's leader calls on its own samples."""
+    sample_s = sum(function.time_per_sample_s for function in job.reward_functions)
+    return -(-call.sequences // dp) * sample_s if call.scored else 0.0
