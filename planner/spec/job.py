@@ -27,6 +27,7 @@ from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.framework import Framework, SourceConfig
+from realplan.planner.spec.job_file import JobFile
 from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import ROLES, Model, Models, role_of
@@ -83,6 +84,7 @@ class Origin:
 
     label: str = field(default="job", compare=False)
     folder: Path | None = field(default=None, compare=False)
+    file: JobFile | None = field(default=None, compare=False)
 
 
 class Job(Section):
@@ -117,9 +119,9 @@ class Job(Section):
         return value
 
     @classmethod
-    def parse(cls, document: Any, origin: str, folder: Path | None = None) -> Self:
+    def parse(cls, document: Any, origin: str, folder: Path | None = None, file: JobFile | None = None) -> Self:
         job = super().parse(document, origin, folder)
-        job._origin = Origin(origin, folder)
+        job._origin = Origin(origin, folder, file)
         for name in sorted({str(model) for _, model in job.models if isinstance(model, Model) and model.is_outdated}):
             logger.warning(
                 "%s: the stored shape of %s is used, and differs from the built-in one; for that, give the name alone.",
