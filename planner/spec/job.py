@@ -137,6 +137,8 @@ class Job(Section):
             raise ValueError(f"batch.samples_per_prompt: {name} generates nothing, so it must be 1")
         if name in GROUPED and samples == 1 and not self.framework:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
+        if self.algorithm.importance_cap and self.framework and not self.framework.recompute_logprobs:
+            raise ValueError("algorithm.importance_cap: has no weight to cap without framework.recompute_logprobs")
         if unused := [model for model in self.models.names if model not in (*ROLES, *self.dataflow.models)]:
             raise ValueError(
                 f"models.{unused[0]}: no call uses it; remove it, or name it in a custom algorithm's calls"
@@ -175,7 +177,7 @@ class Job(Section):
         dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
         if self.framework:
             dataflow = self.framework.with_its_calls(dataflow)
-        elif self.training.staleness:
+        elif self.training.staleness or self.algorithm.importance_cap:
             dataflow = dataflow.with_recomputed_logprobs()
         return dataflow.with_staleness(self.training.staleness) if self.training.staleness else dataflow
 
