@@ -98,7 +98,7 @@ class Job(Section):
     sampling: Sampling = Sampling()
     training: Training = Training()
     validation: Validation | None = None
-    logging: Logging = Logging()
+    logging: Logging | None = None
     framework: Framework | None = None
     pin: dict[str, CallEntry] = Field(default_factory=dict)
     _origin: Origin = PrivateAttr(default_factory=Origin)
@@ -135,6 +135,10 @@ class Job(Section):
         name, samples = self.algorithm.name, self.batch.samples_per_prompt
         if not self.dataflow.generator and samples > 1:
             raise ValueError(f"batch.samples_per_prompt: {name} generates nothing, so it must be 1")
+        if not self.dataflow.generator and self.validation and self.validation.samples_per_prompt > 1:
+            raise ValueError(f"validation.samples_per_prompt: {name} generates nothing, so it must be 1")
+        if not self.dataflow.generator and self.validation and self.validation.greedy:
+            raise ValueError(f"validation.greedy: {name} generates nothing; remove it")
         if name in GROUPED and samples == 1 and not self.framework:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
         if self.algorithm.importance_cap and self.framework and not self.framework.recompute_logprobs:

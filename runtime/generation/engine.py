@@ -42,8 +42,8 @@ class GenerationEngine(Protocol):
     def take_weights(self, model: ModelShard) -> None:
         """Generate with these weights from now on. The engine must be asleep, so that no cache outlives its weights."""
 
-    def wake(self, sequences: int) -> None:
-        """Take the device memory for up to this many rollouts."""
+    def wake(self, sequences: int, greedy: bool = False) -> None:
+        """Take the device memory for up to this many rollouts. With `greedy`, they get the likeliest tokens."""
 
     def add(self, rollouts: Sequence[Rollout]) -> None:
         """Queue rollouts, each from its prompt or from where it was paused."""
@@ -59,10 +59,13 @@ class GenerationEngine(Protocol):
 
 
 def generate(
-    engine: GenerationEngine, rollouts: Sequence[Rollout], must_pause: Callable[[int, int], bool] | None = None
+    engine: GenerationEngine,
+    rollouts: Sequence[Rollout],
+    must_pause: Callable[[int, int], bool] | None = None,
+    greedy: bool = False,
 ) -> list[Rollout]:
     """Extend rollouts until all have ended, or until `must_pause(steps, unfinished)`. Return the unfinished ones."""
-    engine.wake(len(rollouts))
+    engine.wake(len(rollouts), greedy)
     try:
         engine.add(rollouts)
         for steps in count():

@@ -25,6 +25,7 @@ class NativeEngine:
     """Implements `GenerationEngine` on a copy of the weights in place, and so keeps no weights itself."""
 
     _scheduler: Scheduler
+    _is_greedy: bool
 
     def __init__(self, run: Run, job: Job, stop_tokens: Collection[int], decoder: Decoder) -> None:
         self._run, self._job, self._stop_tokens, self._decoder = run, job, stop_tokens, decoder
@@ -43,7 +44,8 @@ class NativeEngine:
         if model is not self._decoder.model:
             self._decoder = Decoder(model)
 
-    def wake(self, sequences: int) -> None:
+    def wake(self, sequences: int, greedy: bool = False) -> None:
+        self._is_greedy = greedy or self._run.call.greedy
         limits = _limits(self._decoder.model, self._run, self._job, sequences)
         self._scheduler = Scheduler(self._stop_tokens, limits)
         self._at_stage.extend([EngineStep()] * self._run.layout.pp)
@@ -53,7 +55,7 @@ class NativeEngine:
         for rollout in rollouts:
             self._scheduler.add(len(self._rollouts), rollout.tokens, rollout.sample.prompt_tokens)
             self._rollouts.append(rollout)
-        if not self._run.call.greedy:
+        if not self._is_greedy:
             keys = [rollout.sample.noise_key for rollout in self._rollouts]
             self._noise = noise_prefixes(self._decoder.model.device, self._job.training.seed, self._run.call.name, keys)
 

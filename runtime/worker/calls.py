@@ -81,7 +81,8 @@ class CallRunner:
         if not phase.validates:
             self._engines[run.label] = engine
         engine.take_weights(model)
-        paused = generate(engine, rollouts, partial(_has_reached_tail, model, run) if run.pauses else None)
+        greedy = bool(phase.validates and self._job.validation and self._job.validation.greedy)
+        paused = generate(engine, rollouts, partial(_has_reached_tail, model, run) if run.pauses else None, greedy)
         unfinished = {rollout.sample.id for rollout in paused}
         self._store.outputs[phase, run.label] = {
             key.name: {
