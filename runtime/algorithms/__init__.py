@@ -1,6 +1,8 @@
 """Computes advantages and losses, as pure functions of tensors."""
 
+from realplan.planner.errors import InputError
 from realplan.planner.spec.dataflow import Dataflow
+from realplan.planner.spec.models import role_of
 from realplan.runtime.algorithms import group_baselines, offline, ppo
 from realplan.runtime.algorithms.custom import custom_loss
 from realplan.runtime.algorithms.loss import Loss
@@ -18,8 +20,10 @@ _BUILT_IN = {
 
 def losses_of(dataflow: Dataflow) -> dict[str, Loss]:
     """Return the loss of each train call. This imports the user's files."""
-    return {
-        call.name: _BUILT_IN.get(call.loss) or custom_loss(call.loss, call.prepare)
-        for call in dataflow.calls
-        if call.loss
-    }
+    losses = {}
+    for call in dataflow.trainers:
+        assert call.loss
+        loss = losses[call.name] = _BUILT_IN.get(call.loss) or custom_loss(call.loss, call.prepare)
+        if loss.uses_entropy and role_of(call.model) == "critic":
+            raise InputError(f"{call.loss}: takes entropy, and the {call.model} has none; remove that parameter")
+    return losses

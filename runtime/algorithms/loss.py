@@ -1,8 +1,9 @@
-"""States what a train call needs from an algorithm. Response tokens that a sample masks never reach it."""
+"""States what a train call needs from an algorithm. Masked tokens and samples without a reward never reach it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import TypeVar
 
 import torch
@@ -30,6 +31,25 @@ class ReplicaSamples:
     # All the step's samples, in the order of their ids.
     everyone: Sequence[Sample]
     sum_over_replicas: Callable[[Tensor], Tensor]
+
+    @cached_property
+    def unscored(self) -> set[int]:
+        """Return the ids of all replicas' samples that have NaN for a reward, because its function gave none."""
+        ids = set()
+        for key in (key for key in self.keys if key.extent == "sample"):
+            rewards = torch.cat(self.gather([inputs[key.name] for inputs in self.inputs], key))
+            ids |= {sample.id for sample in compress(self.everyone, rewards.isnan().tolist())}
+        return ids
+
+    def scored(self) -> "ReplicaSamples":
+        """Return the step as if only the samples with all their rewards had been drawn."""
+        is_scored = [sample.id not in self.unscored for sample in self.samples]
+        return replace(
+            self,
+            samples=list(compress(self.samples, is_scored)),
+            inputs=list(compress(self.inputs, is_scored)),
+            everyone=[sample for sample in self.everyone if sample.id not in self.unscored],
+        )
 
     def token_mean(self, parts: Sequence[Tensor]) -> float:
         """Return the mean over all replicas of tensors that are [response tokens], one for each sample."""
@@ -60,6 +80,8 @@ class Packed:
     predictions: Tensor
     lengths: Sequence[int]
     targets: Sequence[Fields]
+    # Of the policy, at each token. A critic has none.
+    entropy: Tensor | None = None
 
     def __getitem__(self, name: str) -> Tensor:
         """Return a target for each token. A sample's single number stands for all its tokens."""
@@ -91,3 +113,7 @@ class Loss:
     prepare: Callable[[Algorithm, ReplicaSamples], tuple[Sequence[Fields], dict[str, float]]] = inputs_as_targets
     # For a loss that the job's `loss_aggregation` does not apply to.
     aggregation: Aggregation | None = None
+    # `evaluate` differentiates the entropy, whatever `entropy_coef` is.
+    uses_entropy: bool = False
+    # `prepare` gets the samples without a reward too, and deals with their NaN.
+    prepares_unscored: bool = False

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.builtin_dataflows import REWARD, VALUES
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples, Terms
-from realplan.runtime.algorithms.policy_loss import clipped_loss, penalty_statistics, rollout_kl
+from realplan.runtime.algorithms.policy_loss import penalty_statistics, policy_loss, rollout_kl
 
 
 def advantages_of(rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, gae_lambda: float) -> list[Tensor]:
@@ -62,5 +62,5 @@ def _value_loss(algorithm: Algorithm, packed: Packed) -> Terms:
     return {"loss": torch.maximum(free, clipped) / 2, "vf_clipfrac": clipped > free, "vpred_mean": values}
 
 
-POLICY = Loss(clipped_loss, _policy_targets)
+POLICY = Loss(policy_loss, _policy_targets)
 VALUE = Loss(_value_loss, _value_targets)

@@ -26,7 +26,9 @@ class Readout:
     tokens: Tensor
     hidden: Tensor
 
-    def per_response_token(self, temperature: float, trained_only: bool = False) -> tuple[Tensor, Tensor | None]:
+    def per_response_token(
+        self, temperature: float, trained_only: bool = False, entropy_gradient: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
         """Return each response token's log-probability and entropy, or the value of the state that it was chosen in."""
         states = [start + torch.arange(s.prompt_tokens - 1, s.tokens - 1) for start, s in self._starts()]
         if trained_only:
@@ -35,7 +37,7 @@ class Readout:
         rows = self.model.head_input(self.hidden, indices)
         if self.model.shape.scalar_head:
             return self.model.scores(rows), None
-        return self.model.vocabulary().logprobs(rows, self.tokens[indices + 1], temperature)
+        return self.model.vocabulary().logprobs(rows, self.tokens[indices + 1], temperature, entropy_gradient)
 
     def per_sample(self) -> Tensor:
         """Return the score at the last token that is not padding, which is where transformers reads it."""

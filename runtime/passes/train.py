@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,10 @@ from realplan.runtime.samples.tensors import SampleTensors, trained_part, with_f
 
 @dataclass
 class Trainer:
-    """Runs one step of a train call. Its reports are complete on the last stage, and their means cover this replica."""
+    """Runs one step of a train call. Its reports are complete on the last stage, and their means cover this replica.
+
+    A sample that is left out goes through the passes as planned, and is dropped before the loss.
+    """
 
     model: ModelShard
     run: Run
@@ -41,13 +44,26 @@ class Trainer:
         self._sums: dict[str, list[Tensor]] = defaultdict(list)
         self._watched: dict[str, list[Tensor]] = defaultdict(list)
         self._norms: list[float] = []
-        self._terms: dict[str, float] = defaultdict(float)
-        self._targets, self._statistics = self._prepare() if self.model.post_process else ({}, {})
+        self._terms: dict[str, float] = defaultdict(float, loss=0.0)
+        # Every stage divides its gradients by what is kept, so every stage finds that out.
+        replica = self._replica_samples()
+        self._left_out = {FILLER.id, *replica.unscored}
+        if self.job.algorithm.mask_truncated:
+            self._left_out |= {sample.id for sample in replica.everyone if sample.truncated}
+        self._kept = [self._without_left_out(self.assignment.minibatch(index)) for index in self._minibatches]
+        prepares = self.model.post_process and len(replica.unscored) < len(replica.everyone)
+        self._targets, self._statistics = self._prepare(replica) if prepares else ({}, {})
+        if self.job.dataflow.generator:
+            self._statistics["left_out_ratio"] = 1 - sum(map(len, self._kept)) / len(replica.everyone)
 
     @property
     def updates(self) -> list[int]:
         """Return the minibatch of each update."""
-        return list(range(len(self.assignment.minibatches))) * self.job.algorithm.update_epochs
+        return list(self._minibatches) * self.job.algorithm.update_epochs
+
+    @property
+    def _minibatches(self) -> range:
+        return range(len(self.assignment.minibatches))
 
     def train(self, optimizer: Optimizer, learning_rate: float) -> Report:
         for minibatch in self.updates:
@@ -70,36 +86,49 @@ class Trainer:
         return stage_of(self.model, self.run, self.micro_batches(minibatch), self._sequences(), self._summed_loss)
 
     def update(self, optimizer: Optimizer, learning_rate: float, minibatch: int) -> None:
-        """Apply the gradients that the minibatch's passes left."""
+        """Apply the gradients that the minibatch's passes left.
+
+        With every sample left out they are zero, and Adam still steps, so the count of updates follows from the step.
+        """
+        for name, mean in self._take_sums(minibatch).items():
+            self._terms[name] += mean.total / mean.count
+        if not math.isfinite(self._terms["loss"]):
+            # Only this rank may know. Through the norm, all refuse together, and none is left waiting.
+            optimizer.gradients()[0].fill_(math.nan)
+        optimizer.reduce_gradients(self._count("loss", self._kept[minibatch]) or 1)
         try:
-            for name, mean in self._take_sums(minibatch).items():
-                if name == "loss" and not math.isfinite(mean.total):
-                    raise FloatingPointError(name)
-                self._terms[name] += mean.total / mean.count / len(self.updates)
-            optimizer.reduce_gradients(self._count("loss", self.assignment.minibatch(minibatch)))
             self._norms.append(optimizer.step(learning_rate))
         except FloatingPointError as error:
             raise RunError(
-                f"the {error} of the {self.run.call.model} is not finite in minibatch {minibatch + 1}, and was not "
-                "applied; lower its learning rate, or check the loss and the scale of the rewards"
+                f"the loss or the gradient of the {self.run.call.model} is not finite in minibatch {minibatch + 1}, "
+                "and was not applied; lower its learning rate, or check the loss and the scale of the rewards"
             ) from error
 
     def summary(self, learning_rate: float) -> Report:
         """Report on the step.
 
-        The loss's terms are means over the updates, and the policy's over the tokens of the first minibatch.
+        The loss's terms are means over the updates that had samples, and the policy's over the first minibatch.
         """
-        facts = self._statistics | {"grad_norm": fmean(self._norms), "lr": learning_rate}
-        tokens = sum(sample.trained_tokens for sample in self.assignment.minibatch(0))
+        updates = sum(bool(self._kept[minibatch]) for minibatch in self.updates) or 1
+        facts = self._statistics | {"grad_norm": math.fsum(self._norms) / updates, "lr": learning_rate}
+        tokens = sum(sample.trained_tokens for sample in self._kept[0])
         watched = {name: Mean(float(torch.stack(sums).sum()), tokens) for name, sums in self._watched.items()}
-        return self._report(watched | {name: Mean(part, 1) for name, part in self._terms.items()}, facts)
+        return self._report(watched | {name: Mean(part / updates, 1) for name, part in self._terms.items()}, facts)
 
-    def _prepare(self) -> tuple[dict[int, Fields], dict[str, float]]:
+    def _replica_samples(self) -> ReplicaSamples:
         call, samples = self.run.call, self.assignment.samples(self.model.position.replica)
         inputs = [{key.name: self._input(key, sample) for key in call.inputs} for sample in samples]
-        replica = ReplicaSamples(samples, inputs, call.inputs, self.assignment.everyone(), self._sum_over_replicas)
+        return ReplicaSamples(samples, inputs, call.inputs, self.assignment.everyone(), self._sum_over_replicas)
+
+    def _without_left_out(self, samples: Sequence[Sample]) -> list[Sample]:
+        return [sample for sample in samples if sample.id not in self._left_out]
+
+    def _prepare(self, replica: ReplicaSamples) -> tuple[dict[int, Fields], dict[str, float]]:
+        """Return each sample's targets, and the step's statistics. A truncated sample has a reward, and so a say."""
+        if not self.loss.prepares_unscored:
+            replica = replica.scored()
         targets, statistics = self.loss.prepare(self.job.algorithm, replica)
-        return {sample.id: sample_targets for sample, sample_targets in zip(samples, targets, strict=True)}, statistics
+        return dict(zip((sample.id for sample in replica.samples), targets, strict=True)), statistics
 
     def _input(self, key: Key, sample: Sample) -> Tensor:
         """Return one of a sample's inputs as a loss sees it, without the response tokens that are masked."""
@@ -122,26 +151,36 @@ class Trainer:
 
     def _take_sums(self, minibatch: int) -> dict[str, Mean]:
         """Return this replica's sum of each term, with the whole minibatch's count."""
-        samples, sums, self._sums = self.assignment.minibatch(minibatch), self._sums, defaultdict(list)
+        samples, sums, self._sums = self._kept[minibatch], self._sums, defaultdict(list)
         return {
             name: Mean(float(torch.stack(term_sums).sum()), self._count(name, samples))
             for name, term_sums in sums.items()
         }
 
     def _summed_loss(self, readout: Readout) -> Tensor:
-        predictions, entropy = readout.per_response_token(self.job.temperature, trained_only=True)
-        if readout.samples == [FILLER]:
+        uses_entropy = self.loss.uses_entropy or bool(self.job.algorithm.entropy_coef)
+        predictions, entropy = readout.per_response_token(
+            self.job.temperature, trained_only=True, entropy_gradient=uses_entropy
+        )
+        if not (samples := self._without_left_out(readout.samples)):
             return predictions.sum() * 0
-        lengths = [sample.trained_tokens for sample in readout.samples]
-        packed = Packed(predictions, lengths, [self._targets[sample.id] for sample in readout.samples])
+        if len(samples) < len(readout.samples):
+            predictions = self._kept_tokens(readout.samples, predictions)
+            entropy = None if entropy is None else self._kept_tokens(readout.samples, entropy)
+        lengths = [sample.trained_tokens for sample in samples]
+        packed = Packed(predictions, lengths, [self._targets[sample.id] for sample in samples], entropy)
         terms = {name: term.float() for name, term in self.loss.evaluate(self.job.algorithm, packed).items()}
         if self._aggregation == "sequence_mean":
             terms = {name: packed.means(term) for name, term in terms.items()}
         if entropy is not None:
-            self._watch_policy(readout.samples, predictions, entropy)
+            self._watch_policy(samples, predictions, entropy)
         for name, term in terms.items():
             self._sums[name].append(term.detach().sum(dtype=torch.float64))
         return terms["loss"].sum()
+
+    def _kept_tokens(self, samples: MicroBatch, per_token: Tensor) -> Tensor:
+        parts = zip(samples, per_token.split([sample.trained_tokens for sample in samples]), strict=True)
+        return torch.cat([part for sample, part in parts if sample.id not in self._left_out])
 
     @torch.no_grad()
     def _watch_policy(self, samples: MicroBatch, logprobs: Tensor, entropy: Tensor) -> None:

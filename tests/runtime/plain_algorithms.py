@@ -12,46 +12,50 @@ class PlainCriticless(PlainActor):
     def experience(self, step, index, prompt):
         tokens, start = self.draw(step, index, prompt)
         old, reference = (self.logprobs(model, tokens, start) for model in (self.actor, self.reference))
-        score = self.reward(tokens[None]).logits.item()
-        greedy, _ = self.draw(step, index, prompt, greedy=True) if self.algorithm["name"] == "remax" else (tokens, 0)
         return {
             "tokens": tokens,
             "start": start,
             "old": old,
             "reference": reference,
-            "score": score,
-            "penalised": score - self.algorithm["kl_coef"] * (old - reference).sum().item(),
-            "greedy": self.reward(greedy[None]).logits.item(),
+            "score": self.score(tokens, start),
+            "greedy": self.score(*self.draw(step, index, prompt, True)) if self.algorithm["name"] == "remax" else 0,
         }
+
+    def is_trained(self, sample):
+        return super().is_trained(sample) and sample["greedy"] is not None
+
+    def penalised(self, sample):
+        return sample["score"] - self.algorithm["kl_coef"] * self.kl(sample["old"], sample["reference"]).sum().item()
 
     def advantage(self, sample, group):
         if self.algorithm["name"] == "remax":
-            return sample["penalised"] - sample["greedy"]
+            return self.penalised(sample) - sample["greedy"]
+        if len(group) == 1:
+            return 0.0
         if self.algorithm["name"] == "rloo":
-            return sample["penalised"] - fmean(other["penalised"] for other in group if other is not sample)
+            return self.penalised(sample) - fmean(self.penalised(other) for other in group if other is not sample)
         scores = [other["score"] for other in group]
         scale = stdev(scores) + 1e-6 if self.algorithm.get("scale_advantages", True) else 1
         return (sample["score"] - fmean(scores)) / scale
 
     def token_losses(self, sample):
         new = self.logprobs(self.actor, sample["tokens"], sample["start"])
-        ratio = (new - sample["old"]).exp()
-        if self.algorithm.get("importance_ratio") == "sequence":
-            ratio = (ratio.prod() ** (1 / len(ratio))).expand(len(ratio))
-        clipped = ratio.clamp(1 - self.algorithm["clip_low"], 1 + self.algorithm["clip_high"])
-        losses = -torch.minimum(ratio * sample["advantage"], clipped * sample["advantage"])
+        losses = -self.objective(sample, new, sample["advantage"])
         if self.algorithm["name"] != "grpo":
             return losses
-        quotient = sample["reference"].exp() / new.exp()
-        return losses + self.algorithm["kl_coef"] * (quotient - quotient.log() - 1)
+        return losses + self.algorithm["kl_coef"] * self.kl(new, sample["reference"])
 
     def step(self, step, prompts):
         samples = [self.experience(step, index, prompt) for index, prompt in enumerate(prompts)]
         size = self.job["batch"]["samples_per_prompt"]
         for index, sample in enumerate(samples):
-            sample["advantage"] = self.advantage(sample, samples[index - index % size :][:size])
-        metrics = self.update("actor", samples, lambda part: aggregate(self.job, [*map(self.token_losses, part)]))
-        return self.texts(samples), metrics | {"critic/score/mean": fmean(sample["score"] for sample in samples)}
+            if self.is_trained(sample):
+                group = [other for other in samples[index - index % size :][:size] if other["score"] is not None]
+                sample["advantage"] = self.advantage(sample, group)
+        metrics = self.update(
+            "actor", samples, lambda part: aggregate(self.job, [*map(self.token_losses, part)]), self.is_trained
+        )
+        return self.texts(samples), metrics | self.mean_score(samples)
 
 
 class PlainOffline(PlainActor):

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import runpy
 from statistics import fmean
 
 import torch
@@ -25,7 +26,9 @@ class PlainActor:
         self.tokenizer = AutoTokenizer.from_pretrained(models["actor"])
         self.actor = AutoModelForCausalLM.from_pretrained(models["actor"])
         self.reference = AutoModelForCausalLM.from_pretrained(models["reference"])
-        self.reward = AutoModelForSequenceClassification.from_pretrained(models["reward"])
+        file, _, function = str(models["reward"]).partition(":")
+        self.function = function and runpy.run_path(file)[function]
+        self.reward = None if function else AutoModelForSequenceClassification.from_pretrained(file)
         self.optimizers = {"actor": self.adamw(list(self.actor.parameters()), job["training"]["learning_rate"])}
 
     def adamw(self, parameters, rate):
@@ -33,7 +36,50 @@ class PlainActor:
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.job["training"]["weight_decay"]},
             {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
         ]
-        return torch.optim.AdamW(groups, rate)
+        training = self.job["training"]
+        return torch.optim.AdamW(
+            groups, rate, training.get("adam_betas", (0.9, 0.999)), training.get("adam_epsilon", 1e-8)
+        )
+
+    def score(self, tokens, start):
+        """None where the function gives none."""
+        if self.function:
+            return self.function(None, self.tokenizer.decode(tokens[start:], skip_special_tokens=True), None)
+        return self.reward(tokens[None]).logits.item()
+
+    def stops(self):
+        return [0, *(s if isinstance(s, int) else self.tokenizer.encode(s)[0] for s in self.job["sampling"]["stop"])]
+
+    def is_trained(self, sample):
+        is_masked = self.algorithm.get("mask_truncated") and sample["tokens"][-1] not in self.stops()
+        return sample["score"] is not None and not is_masked
+
+    def entropy(self, sample):
+        logits = self.actor(sample["tokens"][None]).logits[0, sample["start"] - 1 : -1] / self.temperature
+        return torch.distributions.Categorical(logits=logits).entropy()
+
+    def kl(self, logprobs, reference):
+        if self.algorithm.get("kl_estimator", "k3" if self.algorithm["name"] == "grpo" else "k1") == "k1":
+            return logprobs - reference
+        quotient = reference.exp() / logprobs.exp()
+        return (quotient - quotient.log() - 1).clamp(max=self.algorithm.get("kl_clamp", math.inf))
+
+    def objective(self, sample, new, advantage):
+        """What the policy maximises at each token."""
+        ratio = (new - sample["old"]).exp()
+        if self.algorithm.get("importance_ratio") == "sequence":
+            ratio = (ratio.prod() ** (1 / len(ratio))).expand(len(ratio))
+        clipped = ratio.clamp(1 - self.algorithm["clip_low"], 1 + self.algorithm["clip_high"])
+        if self.algorithm.get("policy_loss") == "cispo":
+            objective = clipped.detach() * advantage * new
+        else:
+            objective = torch.minimum(ratio * advantage, clipped * advantage)
+        if dual_clip := self.algorithm.get("dual_clip"):
+            floor = (dual_clip * torch.as_tensor(advantage)).expand_as(objective)
+            objective = torch.where(floor < 0, torch.maximum(objective, floor), objective)
+        if entropy_coef := self.algorithm.get("entropy_coef"):
+            objective = objective + entropy_coef * self.entropy(sample)
+        return objective
 
     def logprobs(self, model, tokens, start):
         logits = model(tokens[None]).logits[0, start - 1 : -1] / self.temperature
@@ -44,25 +90,31 @@ class PlainActor:
         """The sequence, and where its response starts."""
         tokens, seed = self.tokenizer.encode(prompt), self.job["training"]["seed"]
         start, cap = len(tokens), self.job["lengths"]["response"]
-        stops = [0, *(s if isinstance(s, int) else self.tokenizer.encode(s)[0] for s in self.job["sampling"]["stop"])]
+        stops = self.stops()
         while len(tokens) == start or (tokens[-1] not in stops and len(tokens) - start < cap):
             logits = (self.actor(torch.tensor([tokens])).logits[0, -1] / self.temperature).tolist()
             noise = [0 if greedy else gumbel(seed, step, index, len(tokens), token) for token in range(len(logits))]
             tokens.append(max(range(len(logits)), key=lambda token: logits[token] + noise[token]))
         return torch.tensor(tokens), start
 
-    def update(self, model, items, loss_of_minibatch):
-        """One update for each half of the items."""
+    def update(self, model, items, loss_of_minibatch, is_trained=lambda item: True):
+        """One update for each half of the items. A half with nothing to train on has a gradient of zero."""
         optimizer, losses, norms = self.optimizers[model], [], []
-        for minibatch in (items[: len(items) // 2], items[len(items) // 2 :]):
-            optimizer.zero_grad()
-            loss = loss_of_minibatch(minibatch)
-            loss.backward()
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
-            losses.append(loss.item())
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+            for parameter in parameters:
+                parameter.grad = torch.zeros_like(parameter)
+            if minibatch := list(filter(is_trained, half)):
+                loss = loss_of_minibatch(minibatch)
+                loss.backward()
+                norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
+                losses.append(loss.item())
             optimizer.step()
-        return {f"{model}/loss": fmean(losses), f"{model}/grad_norm": fmean(norms)}
+        return {f"{model}/loss": fmean(losses or [0]), f"{model}/grad_norm": fmean(norms or [0])}
+
+    def mean_score(self, samples):
+        scores = [sample["score"] for sample in samples if sample["score"] is not None]
+        return {"critic/score/mean": fmean(scores)} if scores else {}
 
     def texts(self, samples):
         responses = [sample["tokens"][sample["start"] :] for sample in samples]
@@ -84,9 +136,6 @@ class PlainPpo(PlainActor):
         parameters = [*self.critic.parameters(), self.value_head]
         self.optimizers["critic"] = self.adamw(parameters, training["critic_learning_rate"])
 
-    def score(self, tokens):
-        return self.reward(tokens[None]).logits.item()
-
     def values(self, tokens, start):
         return self.critic(tokens[None]).last_hidden_state[0, start - 1 : -1] @ self.value_head[0]
 
@@ -94,9 +143,9 @@ class PlainPpo(PlainActor):
     def experience(self, step, index, prompt):
         tokens, start = self.draw(step, index, prompt)
         old, values = self.logprobs(self.actor, tokens, start), self.values(tokens, start)
-        score = self.score(tokens)
-        rewards = -0.05 * (old - self.logprobs(self.reference, tokens, start))
-        rewards[-1] += score
+        score = self.score(tokens, start)
+        rewards = -0.05 * self.kl(old, self.logprobs(self.reference, tokens, start))
+        rewards[-1] += math.nan if score is None else score
         advantages, following, next_value, gamma = torch.zeros_like(old), 0.0, 0.0, self.algorithm["gamma"]
         for t in reversed(range(len(old))):
             following = advantages[t] = rewards[t] + gamma * next_value - values[t] + gamma * 0.95 * following
@@ -111,9 +160,7 @@ class PlainPpo(PlainActor):
         }
 
     def policy_loss(self, sample):
-        ratio = (self.logprobs(self.actor, sample["tokens"], sample["start"]) - sample["old"]).exp()
-        clipped = ratio.clamp(1 - self.algorithm["clip_low"], 1 + self.algorithm["clip_high"])
-        return -torch.minimum(ratio * sample["whitened"], clipped * sample["whitened"])
+        return -self.objective(sample, self.logprobs(self.actor, sample["tokens"], sample["start"]), sample["whitened"])
 
     def value_loss(self, sample):
         values, returns = self.values(sample["tokens"], sample["start"]), sample["advantages"] + sample["values"]
@@ -125,10 +172,13 @@ class PlainPpo(PlainActor):
     def step(self, step, prompts):
         """The step's responses, and its metrics."""
         samples = [self.experience(step, index, prompt) for index, prompt in enumerate(prompts)]
-        advantages = torch.cat([sample["advantages"] for sample in samples])
-        for sample in samples:
+        scored = [sample for sample in samples if sample["score"] is not None]
+        for sample in scored:
+            advantages = torch.cat([other["advantages"] for other in scored])
             sample["whitened"] = (sample["advantages"] - advantages.mean()) / advantages.std(correction=0)
-        metrics = {"critic/score/mean": fmean(sample["score"] for sample in samples)}
-        metrics |= self.update("actor", samples, lambda part: torch.cat([*map(self.policy_loss, part)]).mean())
-        metrics |= self.update("critic", samples, lambda part: torch.cat([*map(self.value_loss, part)]).mean())
+        metrics = self.mean_score(samples)
+        for model, loss in (("actor", self.policy_loss), ("critic", self.value_loss)):
+            metrics |= self.update(
+                model, samples, lambda part, loss=loss: torch.cat([*map(loss, part)]).mean(), self.is_trained
+            )
         return self.texts(samples), metrics

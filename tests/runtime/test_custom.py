@@ -5,9 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import realplan
+from realplan.runtime.algorithms import losses_of
+from realplan.runtime.algorithms.custom import custom_loss
+from realplan.runtime.algorithms.loss import Packed
 from tests import tiny
 from tests.runtime.plain_algorithms import PlainCriticless
 from tests.runtime.plain_ppo import PlainPpo
@@ -41,15 +45,15 @@ def test_the_example_is_two_reward_ppo_under_any_plan(inputs, train, tmp_path):
     class TwoRewards(PlainPpo):
         safety = PlainPpo(job | {"models": job["models"] | {"reward": str(tmp_path)}})
 
-        def score(self, tokens):
-            return super().score(tokens) + 0.5 * self.safety.score(tokens)
+        def score(self, tokens, start):
+            return super().score(tokens, start) + 0.5 * self.safety.score(tokens, start)
 
         def step(self, step, prompts):
             texts, metrics = super().step(step, prompts)
             return texts, {name: value for name, value in metrics.items() if name != "critic/score/mean"}
 
     baseline = train(job, ONE_DEVICE)
-    options = {"gamma": 1, "clip_low": 0.2, "clip_high": 0.2, "value_clip": 0.5}
+    options = {"name": "ppo", "gamma": 1, "clip_low": 0.2, "clip_high": 0.2, "value_clip": 0.5}
     assert_matches_plain(baseline, TwoRewards(job | {"algorithm": options}))
     assert {"safety/mean", "actor/pg_clipfrac"} <= tiny.read_lines(baseline / "metrics.jsonl")[0].keys()
     assert {"reward", "safety"} <= tiny.read_lines(baseline / "rollouts.jsonl")[0].keys()
@@ -63,7 +67,7 @@ def test_the_example_is_two_reward_ppo_under_any_plan(inputs, train, tmp_path):
 
 def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
     manual = (EXAMPLE.parents[1] / "docs" / "algorithms.md").read_text()
-    section, source = re.findall(r"```(?:yaml|python)\n(.*?)```", manual, re.DOTALL)
+    section, source = re.findall(r"```(?:yaml|python)\n(.*?)```", manual, re.DOTALL)[:2]
     (tmp_path / "losses.py").write_text(source)
     job = tiny.job(inputs, **yaml.safe_load(section.replace("losses.py", f"{tmp_path}/losses.py")))
 
@@ -76,6 +80,33 @@ def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
 
     as_one_group = {"algorithm": {"name": "reinforce", "kl_coef": 0}, "batch": {"samples_per_prompt": 7}}
     assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), Reinforce(job | as_one_group))
+
+
+def test_a_loss_that_takes_the_entropy_differentiates_it(inputs, train, tmp_path):
+    (tmp_path / "own.py").write_text("def loss(logprobs, sample, entropy):\n    return -entropy * sample['reward']\n")
+    calls = GENERATE | SCORE | training("reward", loss=f"{tmp_path}/own.py:loss")
+    job = tiny.job(inputs, algorithm={"name": "custom", "calls": calls})
+
+    class Entropy(PlainCriticless):
+        def token_losses(self, sample):
+            return -self.entropy(sample) * sample["score"]
+
+    plain = Entropy(job | {"batch": {"samples_per_prompt": 1}})
+    assert_matches_plain(train(job, {"default": {"devices": "0-3", "tp": 2}}), plain)
+
+
+def test_a_parameter_with_a_default_is_the_users_own(tmp_path):
+    (tmp_path / "own.py").write_text("def loss(logprobs, sample, entropy=3):\n    return entropy * logprobs\n")
+    packed = Packed(torch.ones(2), [2], [{}], entropy=torch.zeros(2))
+    assert custom_loss(f"{tmp_path}/own.py:loss", None).evaluate(None, packed)["loss"].tolist() == [3, 3]
+
+
+def test_a_critics_loss_cannot_take_the_entropy(tmp_path):
+    (tmp_path / "own.py").write_text("def loss(predictions, sample, entropy): ...")
+    train = {"inputs": ["tokens"], "loss": f"{tmp_path}/own.py:loss"}
+    job = realplan.load_job(declared(GENERATE | {"actor_train": train, "critic_train": train}))
+    with pytest.raises(realplan.InputError, match="takes entropy, and the critic has none"):
+        losses_of(job.dataflow)
 
 
 @pytest.mark.parametrize(("taken", "has_gap"), [("drawn", True), ("logprobs", False)])
@@ -187,11 +218,6 @@ def test_a_bad_file_is_refused_before_anything_is_written(inputs, tmp_path, sour
     ],
 )
 def test_a_loss_that_would_train_wrongly_is_named(tmp_path, body, message):
-    import torch
-
-    from realplan.runtime.algorithms.custom import custom_loss
-    from realplan.runtime.algorithms.loss import Packed
-
     (tmp_path / "own.py").write_text(f"def loss(logprobs, sample):\n    return {body}\n")
     packed = Packed(torch.zeros(3, requires_grad=True), [3], [{"logprobs": torch.zeros(3)}])
     with pytest.raises(realplan.RunError, match=message):
