@@ -6,8 +6,8 @@ from realplan.planner.cost.step.events import Event
 from realplan.planner.program.instructions import FusedTask, Instruction, Run
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.protocol import Mean, Phase, Report
+from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import RolloutBatch
-from realplan.runtime.samples.packing import Assignment
 
 
 @dataclass

@@ -14,8 +14,9 @@ from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.data.model_source import ModelSource
+from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import Generated, Scored
-from realplan.runtime.samples.packing import Assignment
+from realplan.runtime.samples.routes import Route
 
 CHECKSUM_MODULUS = 2**64
 
@@ -72,6 +73,8 @@ class BoundInstruction:
     verifies: bool = False
     # For fused trainers, one for each minibatch.
     schedules: tuple[FusedSchedule, ...] = ()
+    # A device gets this in place of a move's assignments.
+    route: Route | None = None
 
 
 class Checksums(NamedTuple):

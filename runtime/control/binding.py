@@ -10,7 +10,8 @@ from realplan.planner.program.pipeline.fused_schedule import FusedSchedule
 from realplan.runtime.checkpoints.instructions import RestoreSamples
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.protocol import BoundInstruction
-from realplan.runtime.samples.packing import Assignment, assign
+from realplan.runtime.samples.assignment import Assignment
+from realplan.runtime.samples.packing import assign
 
 
 class Binder:

@@ -14,8 +14,9 @@ from realplan.runtime.data.model_source import ModelSource, Numerics, windows_of
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.protocol import BoundInstruction, Phase, Setup
 from realplan.runtime.rehearsal.replay import PostedBatch
+from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import Generated, RolloutBatch
-from realplan.runtime.samples.packing import Assignment, assign
+from realplan.runtime.samples.packing import assign
 from realplan.runtime.samples.sample import NoiseKey, Sample
 
 STEP = Phase("body", 1)

@@ -1,46 +1,25 @@
 """Divides a step's samples among replicas, minibatches and micro-batches, from their lengths alone."""
 
 import heapq
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import chain, count, groupby, pairwise
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import TypeVar
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.placement import Options
+from realplan.runtime.samples.assignment import Assignment, MicroBatch
 from realplan.runtime.samples.sample import FILLER, Sample
+
+__all__ = ["Assignment", "MicroBatch", "assign", "micro_batches", "padded"]
 
 T = TypeVar("T")
 
-
-MicroBatch = list[Sample]
 # Samples that stay on one replica and in one micro-batch.
 Unit = Sequence[Sample]
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """Holds, for each minibatch, each replica's micro-batches. A call that does not train has one minibatch."""
-
-    minibatches: list[list[list[MicroBatch]]]
-
-    def samples(self, replica: int) -> list[Sample]:
-        return _real(batch for minibatch in self.minibatches for batch in minibatch[replica])
-
-    def minibatch(self, index: int) -> list[Sample]:
-        return _real(chain.from_iterable(self.minibatches[index]))
-
-    def without(self, ids: Container[int]) -> "Assignment":
-        return Assignment(
-            [
-                [[[sample for sample in batch if sample.id not in ids] for batch in batches] for batches in minibatch]
-                for minibatch in self.minibatches
-            ]
-        )
-
-    def everyone(self) -> list[Sample]:
-        """Return all samples, in the order of their ids."""
-        return sorted(sample for index in range(len(self.minibatches)) for sample in self.minibatch(index))
+# A unit behind its count of tokens.
+_Weighed = tuple[int, Unit]
 
 
 def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
@@ -56,6 +35,15 @@ def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
     return Assignment([_pack_replicas(units, run) for units in parts])
 
 
+def micro_batches(units: Sequence[Unit], options: Options) -> list[MicroBatch]:
+    """Return as few even micro-batches as keep each within the budget."""
+    return _pack(_weighed(units), options)
+
+
+def padded(batches: list[MicroBatch], at_least: int) -> list[MicroBatch]:
+    return batches + [[FILLER]] * (at_least - len(batches))
+
+
 def _deal_groups(groups: Sequence[Unit], dp: int) -> list[list[Sample]]:
     """Give replicas equally many samples, and then even prompt tokens, since response lengths are unknown.
 
@@ -63,12 +51,12 @@ def _deal_groups(groups: Sequence[Unit], dp: int) -> list[list[Sample]]:
     """
     shares: list[list[Sample]] = [[] for _ in range(dp)]
     loads = [0] * dp
-    ranked, whole = sorted(groups, key=_tokens, reverse=True), len(groups) - len(groups) % dp
-    for parts in [*_runs_of(ranked[:whole], dp), _even_parts(_real(ranked[whole:]), dp)]:
+    ranked, whole = _longest_first(_weighed(groups)), len(groups) - len(groups) % dp
+    for parts in [*_runs_of(ranked[:whole], dp), _weighed(_even_parts(_joined(ranked[whole:]), dp))]:
         lightest_first = sorted(range(dp), key=loads.__getitem__)
-        for replica, part in zip(lightest_first, sorted(parts, key=_tokens, reverse=True), strict=True):
+        for replica, (tokens, part) in zip(lightest_first, _longest_first(parts), strict=True):
             shares[replica] += part
-            loads[replica] += _tokens(part)
+            loads[replica] += tokens
     return shares
 
 
@@ -77,47 +65,59 @@ def _pack_replicas(units: Sequence[Unit], run: Run) -> list[list[MicroBatch]]:
 
     A training replica runs at least one pass, and replicas that share experts run equally many.
     """
-    packed = [micro_batches(share, run.options) for share in _balance(units, run.layout.dp)]
+    packed = [_pack(share, run.options) for share in _balance(_longest_first(_weighed(units)), run.layout.dp)]
     passes = max(map(len, packed)) if run.layout.ep > 1 else int(run.call.verb == "train")
     return [padded(batches, passes) for batches in packed]
 
 
-def micro_batches(units: Sequence[Unit], options: Options) -> list[MicroBatch]:
-    """Return as few even micro-batches as keep each within the budget."""
-    if options.micro_batch_tokens is None:
-        fewest = -(-sum(map(len, units)) // (options.micro_batch_sequences or 1))
-        return [_real(units[part::fewest]) for part in range(fewest)]
-    fewest = -(-sum(map(_tokens, units)) // options.micro_batch_tokens)
-    attempts = (_balance(units, parts) for parts in count(min(fewest, len(units))))
-    fitting = (parts for parts in attempts if all(_fits(part, options.micro_batch_tokens) for part in parts))
-    return [_real(part) for part in next(fitting)]
+def _pack(units: Sequence[_Weighed], options: Options) -> list[MicroBatch]:
+    if (budget := options.micro_batch_tokens) is None:
+        fewest = -(-sum(len(unit) for _, unit in units) // (options.micro_batch_sequences or 1))
+        return [_joined(units[part::fewest]) for part in range(fewest)]
+    ranked = _longest_first(units)
+    return [_joined(part) for part in _balance(ranked, _fewest_parts([tokens for tokens, _ in ranked], budget))]
 
 
-def padded(batches: list[MicroBatch], at_least: int) -> list[MicroBatch]:
-    return batches + [[FILLER]] * (at_least - len(batches))
+def _fewest_parts(ranked_tokens: list[int], budget: int) -> int:
+    """Return the fewest parts that `_balance` keeps within the budget, or to one unit each.
+
+    With a part more, no unit lands on a fuller part than before, so bisection finds that number.
+    """
+
+    def fits(parts: int) -> bool:
+        loads = ranked_tokens[:parts][::-1]
+        for tokens in ranked_tokens[parts:]:
+            if (load := loads[0] + tokens) > budget:
+                return False
+            heapq.heapreplace(loads, load)
+        return True
+
+    most = len(ranked_tokens)
+    fewest = min(-(-sum(ranked_tokens) // budget), most)
+    return fewest if fits(fewest) else bisect_left(range(most), True, lo=fewest + 1, key=fits)
 
 
-def _fits(units: Sequence[Unit], budget: int) -> bool:
-    return len(units) == 1 or sum(map(_tokens, units)) <= budget
-
-
-def _balance(units: Sequence[Unit], parts: int) -> list[list[Unit]]:
+def _balance(ranked: Sequence[_Weighed], parts: int) -> list[list[_Weighed]]:
     """Deal units out, the longest first, each to the part with the fewest tokens."""
-    shares: list[list[Unit]] = [[] for _ in range(parts)]
+    shares: list[list[_Weighed]] = [[] for _ in range(parts)]
     loads = [(0, part) for part in range(parts)]
-    for unit in sorted(units, key=_tokens, reverse=True):
-        tokens, part = loads[0]
+    for unit in ranked:
+        load, part = loads[0]
         shares[part].append(unit)
-        heapq.heapreplace(loads, (tokens + _tokens(unit), part))
+        heapq.heapreplace(loads, (load + unit[0], part))
     return shares
 
 
-def _tokens(samples: Unit) -> int:
-    return sum(sample.tokens for sample in samples)
+def _weighed(units: Iterable[Unit]) -> list[_Weighed]:
+    return [(unit[0].tokens if len(unit) == 1 else sum(sample.tokens for sample in unit), unit) for unit in units]
 
 
-def _real(parts: Iterable[Unit]) -> list[Sample]:
-    return [sample for part in parts for sample in part if sample != FILLER]
+def _longest_first(units: Iterable[_Weighed]) -> list[_Weighed]:
+    return sorted(units, key=itemgetter(0), reverse=True)
+
+
+def _joined(units: Iterable[_Weighed]) -> list[Sample]:
+    return [sample for _, unit in units for sample in unit]
 
 
 def _runs_of(items: Sequence[T], size: int) -> list[Sequence[T]]:
