@@ -24,6 +24,8 @@ from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
 _DISK_BYTE_S = GIB
 # Importing torch from a shared disk, and making the first connections.
 _START_S = 600.0
+# Importing a reward function again, after a time-out has ended its process.
+_RESTART_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class TimeLimits:
             case AwaitReallocation(source, target):
                 expected_s = max(expected_s, self._expected_s[StartReallocation(source, target)])
             case Score(call, layout):
-                sample_s = sum(function.timeout_s or 0 for function in self._job.reward_functions)
+                limits_s = [function.timeout_s for function in self._job.reward_functions if function.timeout_s]
+                # Finding the coroutines that block may take two time-outs for each.
+                sample_s = sum(2 * (limit_s + _RESTART_S) for limit_s in limits_s)
                 after_s += sample_s * math.ceil(call.sequences / layout.dp)
         return after_s + self._timeouts.factor * expected_s
 

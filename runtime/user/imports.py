@@ -12,14 +12,19 @@ from types import ModuleType
 from typing import Any
 
 from realplan.planner.errors import InputError, suggest
-from realplan.planner.spec.functions import file_of
+from realplan.planner.spec.functions import file_of, name_of
 
 
-def import_function(reference: str, parameters: Sequence[str] | None = None) -> Callable[..., Any]:
-    """Import a function. With `parameters`, the function must accept that many arguments by position."""
+def import_function(
+    reference: str, parameters: Sequence[str] | None = None, code: bytes | None = None
+) -> Callable[..., Any]:
+    """Import a function. With `parameters`, the function must accept that many arguments by position.
+
+    `code` is what its file held at an earlier time.
+    """
     source, _, name = reference.rpartition(":")
     file = file_of(reference)
-    module = _import_file(file, name) if file else _import_module(source, name)
+    module = _import_file(file, code or _read(file, name)) if file else _import_module(source, name)
     # A package may import a member only once it is asked for, as trl.rewards does.
     with _importing(source):
         function: Callable[..., Any] | None = getattr(module, name, None)
@@ -34,6 +39,12 @@ def import_function(reference: str, parameters: Sequence[str] | None = None) -> 
         except TypeError:
             raise InputError(f"{reference}: must take ({', '.join(parameters)})") from None
     return function
+
+
+def code_of(reference: str) -> bytes | None:
+    """Return what a function's file holds now, or None for a function of an installed module."""
+    file = file_of(reference)
+    return _read(file, name_of(reference)) if file else None
 
 
 @contextmanager
@@ -52,15 +63,18 @@ def _import_module(module: str, function: str) -> ModuleType:
     raise InputError(f"{module}: is not installed; install it on every node, or name a file, as in {as_file}")
 
 
-def _import_file(file: Path, function: str) -> ModuleType:
-    """Import a file once for all its functions, and again if it has been edited since."""
+def _read(file: Path, function: str) -> bytes:
     try:
-        source = file.read_bytes()
+        return file.read_bytes()
     except OSError as error:
         raise InputError(
             f"{file}: cannot be read ({error.strerror}); the job names its function '{function}'"
         ) from None
-    name = f"realplan_user_{hashlib.blake2b(bytes(file) + source, digest_size=8).hexdigest()}"
+
+
+def _import_file(file: Path, code: bytes) -> ModuleType:
+    """Import a file once for all its functions, and again if it has been edited since."""
+    name = f"realplan_user_{hashlib.blake2b(bytes(file) + code, digest_size=8).hexdigest()}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, file)
@@ -70,7 +84,7 @@ def _import_file(file: Path, function: str) -> ModuleType:
         sys.path.append(str(file.parent))  # It may import its neighbours.
     try:
         with _importing(file):
-            exec(compile(source, file, "exec"), vars(module))
+            exec(compile(code, file, "exec"), vars(module))
     except InputError:
         del sys.modules[name]
         raise

@@ -1,27 +1,22 @@
-"""Calls a user's reward function, in verl's signature or in TRL's."""
+"""Scores responses with a job's reward functions: sums them by weight, and deals with the ones that fail."""
 
-import asyncio
-import inspect
+import json
 import logging
 import math
-import signal
 from collections import defaultdict
-from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from copy import deepcopy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from itertools import count
 from typing import Any, NamedTuple
 
 from realplan.planner.errors import InputError, RunError
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.data.dataset import Dataset
-from realplan.runtime.data.readers import plain_name
-from realplan.runtime.user.imports import import_function
+from realplan.runtime.samples.batch import Scored
+from realplan.runtime.user.reward_calls import Answer, Failure, Result, RewardCaller, RewardInput
+from realplan.runtime.user.reward_process import RewardProcess
 
 logger = logging.getLogger("realplan")
-
-_SIGNATURES = "(data_source, solution_str, ground_truth, extra_info), as in verl, or (prompts, completions, **columns)"
 
 
 class Response(NamedTuple):
@@ -34,213 +29,134 @@ class Response(NamedTuple):
 
 @dataclass
 class Scores:
+    # NaN for a sample that no function applies to.
     rewards: list[float] = field(default_factory=list)
-    # Whatever other numbers the function returned or logged.
+    scored: list[Scored] = field(default_factory=list)
+    # Whatever other numbers the functions returned or logged.
     extras: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-
-    def log(self, name: str, value: Any) -> None:
-        if (number := _number(value)) is not None and math.isfinite(number):
-            self.extras[name].append(number)
-
-    def log_each(self, name: str, values: Sequence[Any]) -> None:
-        for value in values:
-            self.log(name, value)
-
-
-class _TimedOut(BaseException):
-    """Ends a call that took too long. No `except Exception` in the user's function swallows it."""
-
-
-class Reward:
-    def __init__(self, spec: RewardFunction, steps: int) -> None:
-        self._spec, self._steps, self._function = spec, steps, import_function(spec.function)
-        self._signature = inspect.signature(self._function)
-        self._takes_lists = not {"prompts", "completions", "completion_ids"}.isdisjoint(self._signature.parameters)
-        if not self._takes_lists and "solution_str" not in self._signature.parameters:
-            raise InputError(f"{spec.function}: a reward function takes {_SIGNATURES}, as in TRL")
-        # One loop for the whole run, since a client that the function keeps belongs to the loop that made it.
-        self._runner = asyncio.Runner()
-
-    def close(self) -> None:
-        self._runner.close()
-
-    def check(self, dataset: Dataset) -> None:
-        """Refuse a function that the data's columns and the job's kwargs cannot call."""
-        try:
-            self._signature.bind(**self._arguments(dataset, [Response("", 0, "", [])], 1, Scores()))
-        except TypeError as error:
-            raise InputError(
-                f"{self._spec.function}: cannot be called with the columns of {dataset.table.path} "
-                f"({', '.join(dataset.names)}) and the job's kwargs: {error}"
-            ) from None
-        if "ground_truth" in self._signature.parameters and not dataset.columns.truth and len(dataset.names) > 1:
-            logger.warning(
-                "%s: no column is known to hold the ground_truth, so %s gets None. If one does, set data.answer_key.",
-                dataset.table.path,
-                self._spec.name,
-            )
-
-    def __call__(self, dataset: Dataset, responses: Sequence[Response], step: int) -> Scores:
-        """Score responses.
-
-        TRL's functions get all the responses at once, unless each is timed. Coroutines run concurrently.
-        """
-        scores = Scores()
-        together = self._takes_lists and not self._spec.timeout_s and responses
-        batches = [responses] if together else [[response] for response in responses]
-        waiting = []
-        for batch in batches:
-            with self._blaming(dataset, batch, step), _time_limit(self._spec.timeout_s):
-                waiting.append(self._function(**self._arguments(dataset, batch, step, scores)))
-        if any(map(inspect.isawaitable, waiting)):
-            waiting = self._await_all(waiting)
-        for batch, result in zip(batches, waiting, strict=True):
-            with self._blaming(dataset, batch, step):
-                if isinstance(result, BaseException):
-                    raise result
-                results = _as_list(result, len(batch)) if self._takes_lists else [result]
-            for response, sample_result in zip(batch, results, strict=True):
-                with self._blaming(dataset, [response], step):
-                    _record(sample_result, scores)
-        return scores
-
-    def _await_all(self, waiting: list[Awaitable[Any]]) -> list[Any]:
-        """Await all, and return each one's result or exception.
-
-        The alarm catches a coroutine that blocks, or will not be cancelled.
-        """
-        limit_s = self._spec.timeout_s
-
-        async def finish(awaitable: Awaitable[Any]) -> Any:
-            try:
-                async with asyncio.timeout(limit_s) as limit:
-                    _set_alarm(limit_s and 2 * limit_s)
-                    return await awaitable
-            except (Exception, SystemExit, _TimedOut) as error:
-                return _TimedOut() if limit.expired() else error
-
-        loop = self._runner.get_loop()
-        tasks = [loop.create_task(finish(awaitable)) for awaitable in waiting]
-        with suppress(_TimedOut), _time_limit(None):
-            loop.run_until_complete(asyncio.wait(tasks))
-        return [task.result() if task.done() else _TimedOut() for task in tasks]
-
-    @contextmanager
-    def _blaming(self, dataset: Dataset, batch: Sequence[Response], step: int) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit, _TimedOut) as error:
-            if len(batch) > 1:
-                for response in batch:
-                    self(dataset, [response], step)  # The one that fails alone names itself.
-            culprit = f"{batch[0].label} ({dataset.table.where(batch[0].row)})"
-            culprit = culprit if len(batch) == 1 else f"{len(batch)} samples together, from {culprit}"
-            problem = f"{type(error).__name__}: {error}"
-            if isinstance(error, _TimedOut):
-                problem = f"it took longer than timeout_s, {self._spec.timeout_s:g} s"
-            raise RunError(f"{self._spec.name} failed on {culprit}: {problem}") from error
-
-    def _arguments(self, dataset: Dataset, batch: Sequence[Response], step: int, scores: Scores) -> dict[str, Any]:
-        # Copies, so that a function which writes to its arguments does not change the data.
-        rows = [deepcopy(dataset.table.rows[response.row]) for response in batch]
-        others = [name for name in dataset.names if name != dataset.columns.prompt]
-        if self._takes_lists:
-            prompts = [dataset.example(response.row).prompt for response in batch]
-            columns: dict[str, Any] = {name: [row.get(name) for row in rows] for name in others}
-            provided = {
-                "prompts": prompts,
-                "completions": [
-                    response.text if isinstance(prompt, str) else [{"role": "assistant", "content": response.text}]
-                    for response, prompt in zip(batch, prompts, strict=True)
-                ],
-                "completion_ids": [response.tokens for response in batch],
-                "trainer_state": SimpleNamespace(global_step=step - 1, max_steps=self._steps),
-                "log_metric": scores.log,
-                "log_extra": scores.log_each,
-            }
-        else:
-            columns = {name: rows[0].get(name) for name in others}
-            provided = {
-                "data_source": rows[0].get("data_source"),
-                "solution_str": batch[0].text,
-                "ground_truth": dataset.columns.ground_truth(rows[0]),
-                "extra_info": rows[0].get("extra_info") or dict(columns),
-            }
-        parameters = self._signature.parameters
-        # A parameter `answer` is served by a column `Answer`.
-        renamed = {plain_name(name): value for name, value in columns.items() if plain_name(name) in parameters}
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        accepted = {
-            name: value for name, value in (renamed | columns | provided).items() if takes_all or name in parameters
-        }
-        return accepted | self._spec.kwargs
 
 
 class Rewards:
-    """Sums a job's reward functions, each times its weight."""
+    """Scores responses. `environment` is for the processes of the functions that have `timeout_s`."""
 
-    def __init__(self, specs: Sequence[RewardFunction], steps: int) -> None:
-        self._rewards = [(spec.weight, Reward(spec, steps)) for spec in specs]
+    def __init__(
+        self, specs: Sequence[RewardFunction], steps: int, environment: Mapping[str, str] | None = None
+    ) -> None:
+        self._steps = steps
+        self._functions: dict[str, _Function] = {}
+        for spec in specs:
+            names = (spec.name if number == 1 else f"{spec.name}_{number}" for number in count(1))
+            name = next(name for name in names if name not in self._functions)
+            self._functions[name] = _Function(name, spec, steps, environment or {})
 
     def close(self) -> None:
-        for _, reward in self._rewards:
-            reward.close()
+        for function in self._functions.values():
+            function.caller.close()
 
     def check(self, dataset: Dataset) -> None:
-        for _, reward in self._rewards:
-            reward.check(dataset)
+        """Refuse a function that the data's columns and the job's kwargs cannot call."""
+        for spec in (function.spec for function in self._functions.values()):
+            caller = RewardCaller(spec, self._steps)
+            try:
+                caller.check(_input(dataset, Response("", 0, "", [])))
+            except TypeError as error:
+                raise InputError(
+                    f"{spec.function}: cannot be called with the columns of {dataset.table.path} "
+                    f"({', '.join(dataset.names)}) and the job's kwargs: {error}"
+                ) from None
+            has_truth = all(columns.truth for columns in dataset.columns_by_file)
+            if "ground_truth" in caller.signature.parameters and not has_truth and len(dataset.names) > 1:
+                logger.warning(
+                    "%s: no column is known to hold the ground_truth, so %s gets None. "
+                    "If one does, set data.answer_key.",
+                    dataset.table.path,
+                    spec.name,
+                )
 
     def __call__(self, dataset: Dataset, responses: Sequence[Response], step: int) -> Scores:
-        total = Scores([0.0] * len(responses))
-        for weight, reward in self._rewards:
-            scores = reward(dataset, responses, step)
-            total.rewards = [a + weight * b for a, b in zip(total.rewards, scores.rewards, strict=True)]
-            total.extras |= scores.extras
-        return total
+        scores, inputs = Scores(), [_input(dataset, response) for response in responses]
+        places = [f"{response.label} ({dataset.table.where(response.row)})" for response in responses]
+        answers = {name: function.answer(inputs, places, step) for name, function in self._functions.items()}
+        for name, answer in answers.items():
+            for extra, numbers in answer.logged.items():
+                scores.extras[self._name_of_extra(name, extra)] += numbers
+        for index, sample in enumerate(inputs):
+            self._add(sample, {name: answer.outcomes[index] for name, answer in answers.items()}, scores)
+        return scores
+
+    def _add(self, sample: RewardInput, outcomes: Mapping[str, Result | Failure], scores: Scores) -> None:
+        parts: dict[str, float | None] = {}
+        terms = []
+        for name, outcome in outcomes.items():
+            spec = self._functions[name].spec
+            score, extras = outcome if isinstance(outcome, Result) else Result(spec.on_error, {})
+            parts[name] = score
+            if score is not None:
+                terms.append(spec.weight * score)
+            for extra, number in extras.items():
+                key = self._name_of_extra(name, extra)
+                parts[key] = number
+                scores.extras[key].append(number)
+        timed_out = [outcome.is_timeout for outcome in outcomes.values() if isinstance(outcome, Failure)]
+        scores.rewards.append(sum(terms) if terms else math.nan)
+        scores.scored.append(Scored(_as_json(sample.ground_truth), parts, timed_out.count(False), sum(timed_out)))
+
+    def _name_of_extra(self, function: str, extra: str) -> str:
+        """Put the function's name before an extra's, wherever that alone could mean two things."""
+        return f"{function}/{extra}" if len(self._functions) > 1 or extra == function else extra
 
 
-def _as_list(result: Any, count: int) -> list[Any]:
-    if isinstance(result, dict | str) or not hasattr(result, "__len__") or len(result) != count:
-        raise ValueError(f"expected a list with a reward for each completion, not {result!r:.60}")
-    return list(result)
+class _Function:
+    """Gets one function's outcome for every sample, or ends the run."""
+
+    def __init__(self, name: str, spec: RewardFunction, steps: int, environment: Mapping[str, str]) -> None:
+        self._name, self.spec = name, spec
+        self.caller = RewardProcess(spec, steps, environment) if spec.timeout_s else RewardCaller(spec, steps)
+        self._logged_kinds: set[str] = set()
+
+    def answer(self, inputs: Sequence[RewardInput], places: Sequence[str], step: int) -> Answer:
+        """Give TRL's functions all the samples at once, unless each is timed. `places` name the samples."""
+        if not (isinstance(self.caller, RewardCaller) and self.caller.takes_lists and len(inputs) > 1):
+            return self._one_by_one(inputs, places, step)
+        together = self.caller.answer({0: inputs}, step)[0]
+        failures = {index: outcome for index, outcome in enumerate(together.outcomes) if isinstance(outcome, Failure)}
+        if len(failures) < len(inputs):
+            for index, failure in failures.items():
+                self._note(failure, places[index])
+            return together
+        # One sample may have spoilt the whole call, and then fails alone.
+        apart = self._one_by_one(inputs, places, step)
+        self._note(failures[0], f"{len(inputs)} samples together, from {places[0]}")
+        return apart
+
+    def _one_by_one(self, inputs: Sequence[RewardInput], places: Sequence[str], step: int) -> Answer:
+        whole = Answer([], defaultdict(list))
+        answers = self.caller.answer({index: [sample] for index, sample in enumerate(inputs)}, step)
+        for index, ((outcome,), logged) in sorted(answers.items()):
+            if isinstance(outcome, Failure):
+                self._note(outcome, places[index])
+            whole.outcomes.append(outcome)
+            for name, numbers in logged.items():
+                whole.logged[name] += numbers
+        return whole
+
+    def _note(self, failure: Failure, place: str) -> None:
+        """Log the first failure of each kind, and end the run unless `on_error` stands in."""
+        message = f"{self._name} failed on {place}: {failure.description}"
+        if failure.kind not in self._logged_kinds:
+            self._logged_kinds.add(failure.kind)
+            logger.warning("%s", f"{message}\n{failure.traceback}".rstrip())
+        if self.spec.on_error is None:
+            raise RunError(message)
 
 
-def _record(result: Any, scores: Scores) -> None:
-    values = dict(result) if isinstance(result, dict) else {"score": result}
-    reward = _number(values.pop("score", None))
-    if reward is None or not math.isfinite(reward):
-        raise ValueError(f"expected a finite number, or a dict with one as 'score', not {result!r:.60}")
-    scores.rewards.append(reward)
-    for name, value in values.items():
-        scores.log(str(name), value)
+def _input(dataset: Dataset, response: Response) -> RewardInput:
+    row = dataset.table.rows[response.row]
+    columns = {name: row.get(name) for name in dataset.names if name != dataset.columns.prompt}
+    prompt = dataset.example(response.row).prompt
+    return RewardInput(prompt, response.text, response.tokens, columns, dataset.ground_truth(response.row))
 
 
-def _number(value: Any) -> float | None:
-    try:
-        return None if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return None
-
-
-def _set_alarm(delay_s: float | None) -> None:
-    signal.setitimer(signal.ITIMER_REAL, delay_s or 0)
-
-
-@contextmanager
-def _time_limit(limit_s: float | None) -> Iterator[None]:
-    expired = False
-
-    def expire(*_: object) -> None:
-        nonlocal expired
-        expired = True
-        raise _TimedOut
-
-    previous = signal.signal(signal.SIGALRM, expire)
-    _set_alarm(limit_s)
-    try:
-        yield
-    finally:
-        _set_alarm(None)
-        signal.signal(signal.SIGALRM, previous)
-    if expired and limit_s:  # The function's bare `except` caught it.
-        raise _TimedOut
+def _as_json(value: Any) -> Any:
+    """Return a value as JSON holds it: a date or a decimal as text, and a number that is not finite as None."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)

@@ -1,6 +1,7 @@
 """Does a worker's part in a run: from its samples' inputs in the store to their outputs there, and to a report."""
 
 import math
+import os
 from collections.abc import Mapping
 from functools import partial
 
@@ -33,7 +34,7 @@ class CallRunner:
     def __init__(self, setup: Setup, device: int, copies: Mapping[Copy, ModelCopy], store: SampleStore) -> None:
         self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
         self._texts, self._losses = SampleText(setup), losses_of(setup.job.dataflow)
-        self._rewards = Rewards(setup.job.reward_functions, setup.steps)
+        self._rewards = Rewards(setup.job.reward_functions, setup.steps, _child_environment())
         self._engines: dict[str, GenerationEngine] = {}
 
     def close(self) -> None:
@@ -62,8 +63,11 @@ class CallRunner:
         scores = self._rewards(self._texts.dataset(phase), responses, phase.step)
         rewards = {sample.id: reward for sample, reward in zip(samples, scores.rewards, strict=True)}
         outputs[call.scored.name] = {sample: torch.tensor([reward]) for sample, reward in rewards.items()}
-        extras = dict(scores.extras) if call == self._job.dataflow.generator else {}
-        return Report(scores={call.scored.name: rewards}, reward_extras=extras)
+        report, generator = Report(scores={call.scored.name: rewards}), self._job.dataflow.generator
+        if generator and call.name == generator.name:
+            report.scored = dict(zip(rewards, scores.scored, strict=True))
+            report.reward_extras = dict(scores.extras)
+        return report
 
     def _replica(self, instruction: Run | Score) -> int:
         return instruction.layout.position(self._device).replica
@@ -151,6 +155,15 @@ class CallRunner:
         """Return what other calls sent, and the tokens themselves where the data has the responses."""
         tokens = {} if self._job.dataflow.generator else self._texts.sequences(phase, samples)
         return {run.call.tokens.name: tokens} | self._store.inputs.pop((phase, run.label), {})
+
+
+def _child_environment() -> dict[str, str]:
+    """Return the variables that keep a reward's own process to this worker's share of the cores, and to its GPU."""
+    environment = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    if torch.cuda.is_initialized():
+        index, visible = torch.cuda.current_device(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    return environment
 
 
 def _has_reached_tail(model: ModelShard, run: Run, steps: int, unfinished: int) -> bool:

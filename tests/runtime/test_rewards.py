@@ -1,7 +1,10 @@
 """Reward functions written for verl or TRL, and reward models with a tokenizer of their own."""
 
-import textwrap
-from contextlib import closing
+import json
+import math
+import re
+import sys
+from datetime import date
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,12 +13,11 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import realplan
-from realplan.runtime.data.dataset import Dataset
-from realplan.runtime.user.rewards import Response, Reward
+from realplan.runtime.samples.batch import Scored
 from tests import tiny
+from tests.runtime.scoring import PLAIN, scoring
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 
-PLAIN = [{"question": f"q{index}", "Answer": str(index), "level": index + 1} for index in range(3)]
 VERL = [
     {
         "data_source": "sums",
@@ -29,16 +31,9 @@ VERL = [
 
 @pytest.fixture
 def score(inputs, tmp_path):
-    """Scores the responses "0", "1" and "7" with the function `f` of some source."""
-
     def score(source, rows=PLAIN, **options):
-        (tmp_path / "own.py").write_text("import asyncio, time, numpy as np\n" + textwrap.dedent(source))
-        models = {"actor": str(inputs / "actor"), "reward": {"function": f"{tmp_path}/own.py:f", **options}}
-        job = realplan.load_job(tiny.job(inputs, models=models, data=str(tiny.write_lines(tmp_path / "d.jsonl", rows))))
-        dataset = Dataset(job.data, job, None)
-        with closing(Reward(job.reward_function, steps=9)) as reward:
-            reward.check(dataset)
-            return reward(dataset, [Response(f"sample {n}", n, text, [n]) for n, text in enumerate("017")], step=4)
+        with scoring(inputs, tmp_path, source, rows, **options) as scores:
+            return scores()
 
     return score
 
@@ -110,7 +105,7 @@ def test_coroutines_run_concurrently(score):
         ("def f(completions): return [1 / (int(c) - 1) for c in completions]", "ZeroDivisionError"),
         ("async def f(completions): return [1 / (int(c) - 1) for c in completions]", "ZeroDivisionError"),
         ("def f(solution_str): return float('nan') if solution_str == '1' else 0", "finite number.*not nan"),
-        ("def f(completions): return [None if c == '1' else 0 for c in completions]", "finite number.*not None"),
+        ("def f(completions): return [np.inf if c == '1' else 0 for c in completions]", "finite number.*not inf"),
         ("def f(solution_str): return {'reward' if solution_str == '1' else 'score': 0}", "as 'score'"),
         ("def f(solution_str): return __import__('sys').exit(3) if solution_str == '1' else 0", "SystemExit"),
     ],
@@ -120,21 +115,128 @@ def test_a_failure_names_the_sample(score, source, problem):
         score(source)
 
 
+SEVERAL = """
+def f(solution_str, ground_truth):
+    return None if solution_str == "7" else {"score": solution_str == "1", "acc": 0.5}
+
+def g(completions, log_metric, scale=1, **_):
+    log_metric("acc", scale)
+    return [scale * int(text) if text != "1" else None for text in completions]
+"""
+
+
+def test_functions_are_summed_by_weight_without_those_that_return_none(score):
+    functions = [{"function": "own.py:f", "weight": 3}, {"function": "own.py:g", "weight": -0.5}]
+    scores = score(SEVERAL, functions=[*functions, {"function": "own.py:g", "kwargs": {"scale": 10}, "weight": 0}])
+    assert scores.rewards == [0, 3, -3.5]
+    assert scores.scored == [
+        Scored("0", {"f": 0, "f/acc": 0.5, "g": 0, "g_2": 0}),
+        Scored("1", {"f": 1, "f/acc": 0.5, "g": None, "g_2": None}),
+        Scored("2", {"f": None, "g": 7, "g_2": 70}),
+    ]
+    assert scores.extras == {"f/acc": [0.5, 0.5], "g/acc": [1], "g_2/acc": [10]}
+
+
+def test_a_sample_is_left_out_when_every_function_returns_none(score):
+    source = SEVERAL + "def h(solution_str): return {'score': None}"
+    assert score(source, functions=["own.py:f", "own.py:h"]).rewards == pytest.approx([0, 1, math.nan], nan_ok=True)
+
+
+def test_an_extra_does_not_replace_the_function_of_its_name(score):
+    assert score("def f(solution_str): return {'score': 1, 'f': 2}").scored[0].parts == {"f": 1, "f/f": 2}
+
+
+def test_a_function_cannot_change_what_the_next_one_gets(score):
+    source = """
+    def f(completion_ids, extra_info):
+        return [tokens.pop() + info.pop("index") for tokens, info in zip(completion_ids, extra_info)]
+    """
+    assert score(source, VERL, functions=["own.py:f"] * 2).rewards == [0, 4, 8]
+
+
 @pytest.mark.parametrize(
     "source",
     [
-        "def f(solution_str): time.sleep(30 * (solution_str == '1')); return 0",
-        "def f(completions): time.sleep(30 * ('1' in completions)); return [0]",
-        "async def f(solution_str): await asyncio.sleep(30 if solution_str == '1' else 0); return 0",
-        "async def f(solution_str): time.sleep(30 * (solution_str == '1')); return 0",
-        "async def f(solution_str):\n try: await asyncio.sleep(30 * (solution_str == '1'))\n"
-        " except asyncio.CancelledError: await asyncio.sleep(30)\n return 0",
-        "def f(solution_str):\n try: time.sleep(30 * (solution_str == '1'))\n except: pass\n return 0",
+        "def f(solution_str): return 1 if solution_str != '1' else 1 / 0",
+        "def f(solution_str): return 1 if solution_str != '1' else 'one'",
+        "def f(solution_str): return 1 if solution_str != '1' else np.nan",
+        "def f(solution_str):\n if solution_str == '1': raise BaseException\n return 1",
+        "def f(completions): return [1 if c != '1' else 1 / 0 for c in completions]",
+        "def f(completions): return [1 if c != '1' else np.inf for c in completions]",
+        "def f(completions): return [1 for c in completions if c != '1']",
+        "async def f(completions): return [1 if c != '1' else 1 / 0 for c in completions]",
+        "async def f(solution_str):\n if solution_str == '1': raise asyncio.CancelledError\n return 1",
     ],
 )
-def test_a_time_out_names_the_sample(score, source):
-    with pytest.raises(realplan.RunError, match=r"f failed on sample 1 .*longer than timeout_s, 0\.3 s"):
-        score(source, timeout_s=0.3)
+def test_on_error_stands_in_for_just_the_sample_that_fails(score, source):
+    scores = score(source, on_error=-1, weight=2)
+    assert scores.rewards == [2, -2, 2]
+    assert scores.scored[:2] == [Scored("0", {"f": 1}), Scored("1", {"f": -1}, errors=1)]
+
+
+def test_what_a_spoilt_call_logged_is_not_counted_twice(score):
+    source = """
+    def f(completions, log_extra):
+        log_extra("seen", [int(text) for text in completions])
+        return [1 / (int(text) - 1) for text in completions]
+    """
+    assert score(source, on_error=0).extras == {"seen": [0, 1, 7]}
+
+
+def test_the_first_error_of_each_kind_is_logged_with_its_traceback(inputs, tmp_path, caplog):
+    source = "def f(solution_str): return {}['key'] if solution_str == '7' else 1 / 0"
+    with scoring(inputs, tmp_path, source, on_error=0) as scores:
+        assert scores().rewards == scores().rewards == [0, 0, 0]
+    first, second = caplog.messages
+    assert re.match(r'(?s)f failed on sample 0 .*own.py", line 2, in f.*ZeroDivisionError: division by zero$', first)
+    assert re.match(r'(?s)f failed on sample 2 .*own.py", line 2, in f.*KeyError', second)
+
+
+def test_any_ground_truth_can_be_written_as_json(score, tmp_path):
+    truth = {"day": date(2024, 2, 29), "values": [1.5, math.nan]}
+    pq.write_table(pa.Table.from_pylist([{"prompt": "q", "answer": truth}] * 3), tmp_path / "d.parquet")
+    scores = score("def f(solution_str, ground_truth): return ground_truth['day'].day", tmp_path / "d.parquet")
+    assert scores.rewards == [29] * 3
+    assert json.dumps(scores.scored[0].ground_truth) == '{"day": "2024-02-29", "values": [1.5, null]}'
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """A package that imports its members on first use, as trl.rewards does."""
+    package = tmp_path / "site/graders"
+    package.mkdir(parents=True)
+    (package / "digits.py").write_text("def value(completions, **_): return [int(text) for text in completions]")
+    (package / "broken.py").write_text("import absent_dependency")
+    (package / "__init__.py").write_text(
+        "__all__ = ['value']\n"
+        "def __getattr__(name):\n"
+        "    if name != 'value': raise AttributeError(name)\n"
+        "    from .digits import value\n"
+        "    return value"
+    )
+    monkeypatch.syspath_prepend(package.parent)
+    yield
+    for name in ("graders", "graders.digits"):
+        sys.modules.pop(name, None)
+
+
+def test_a_function_may_come_from_an_installed_module(score, installed):
+    functions = ["graders:value", {"function": "graders.digits:value", "timeout_s": 60}]
+    assert score("", functions=functions).rewards == [0, 2, 14]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("graders:valeu", "graders: defines no function 'valeu'; did you mean 'value'"),
+        ("graders.broken:f", "graders.broken: cannot be imported .*'absent_dependency'"),
+        ("my_rewards:f", "my_rewards: is not installed; .* as in my_rewards.py:f"),
+        ("math:log", "a reward function takes"),
+    ],
+)
+def test_a_module_that_does_not_serve_is_refused(score, installed, function, message):
+    with pytest.raises(realplan.InputError, match=message):
+        score("", functions=[function])
 
 
 def test_a_failure_of_the_batch_alone_says_so(score):
