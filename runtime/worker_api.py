@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.device.memory_meter import MemoryReading
 from realplan.runtime.launch.requests import Service
 from realplan.runtime.protocol import BoundInstruction, Report, Setup
@@ -22,6 +23,14 @@ class WorkerApi(Service, ABC):
     @abstractmethod
     def close_program(self) -> None:
         """Release the program's memory, so that another can be opened."""
+
+    @abstractmethod
+    def hold_state(self, step: int) -> bool:
+        """Keep the trained state where it is from now on, and say whether it is that after this step."""
+
+    @abstractmethod
+    def rescue_state(self, step: int, folder: Path) -> list[StateFile] | None:
+        """Write the held state into a checkpoint. Return None if it has changed meanwhile."""
 
     @abstractmethod
     def find_damage(self, checkpoint: Path) -> str | None:

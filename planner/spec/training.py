@@ -1,8 +1,8 @@
 """Defines the sections of a job that say how a run trains, validates and reports."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from realplan.planner.io.section import AnyCase, Count, CountOrZero, Integer, NonNegative, Number, Positive, Section
 from realplan.planner.spec.data import Data
@@ -28,9 +28,15 @@ class Training(Section):
     dtype: AnyCase[Dtype] | None = None
     staleness: Annotated[Integer, Field(ge=0, le=MAX_STALENESS)] = 0
     checkpoint_every: Count | None = None
-    checkpoint_every_minutes: Positive | None = 30
+    checkpoint_every_minutes: NonNegative = 30.0
     keep_checkpoints: Count = 2
     save_actor_every: Count | None = None
+
+    @field_validator("checkpoint_every_minutes", mode="before")
+    @classmethod
+    def _null_is_never(cls, minutes: Any) -> Any:
+        """Take null as 0, which a plan can store."""
+        return 0 if minutes is None else minutes
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -44,7 +50,8 @@ class Validation(Section):
     every: Count | None = None
     before_training: bool = False
     greedy: bool = False
-    samples_per_prompt: Count = 1
+    samples_per_prompt: Annotated[Integer, Field(ge=1, le=4096)] = 1
+    pass_reward: Number = 1.0
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,4 +1,4 @@
-"""Puts off SIGTERM and Ctrl-C until the run has saved."""
+"""Puts off SIGTERM, Ctrl-C and the loss of the terminal until the run has saved."""
 
 import logging
 import signal
@@ -35,7 +35,7 @@ class StopRequest:
         """
         if threading.current_thread() is not threading.main_thread():
             return
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._handlers[number] = signal.signal(number, self._handle)
 

@@ -96,6 +96,12 @@ class Device:
 
         return _background().submit(run)
 
+    def use_new_stream(self) -> None:
+        """Let this thread work beside streams that will never finish."""
+        if self.is_cuda:
+            torch.cuda.set_device(self.place)
+            torch.cuda.set_stream(torch.cuda.Stream())
+
     def host_buffer(self, size_bytes: int) -> torch.Tensor:
         """Return host memory, pinned for a GPU. torch's own pinned memory is rounded up, and is never given back."""
         memory = np.frombuffer(mmap.mmap(-1, max(1, size_bytes), flags=mmap.MAP_PRIVATE), dtype=np.uint8)

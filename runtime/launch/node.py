@@ -82,10 +82,19 @@ class Failure:
     # The most that it used, where memory may be the cause.
     memory_bytes: int | None = None
     log_end: str = ""
+    # A worker that only raised still has its memory, and answers urgent requests.
+    has_ended: bool = True
+
+
+@dataclass(frozen=True)
+class UrgentAnswer:
+    """A worker's second thread has answered a request, whatever the first is doing."""
+
+    content: bytes
 
 
 # Bytes are the pickled answer to a request.
-Message = bytes | Started | Terminated | Failure
+Message = bytes | UrgentAnswer | Started | Terminated | Failure
 
 
 @dataclass(frozen=True)

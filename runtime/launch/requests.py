@@ -14,6 +14,9 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
 
+# Opens an urgent request. No pickle begins with it.
+URGENT = b"!"
+
 
 class Service:
     """Lists a set of abstract methods that workers answer."""

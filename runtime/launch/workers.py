@@ -6,13 +6,13 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from realplan.runtime.launch.diagnosis import FailureReporter, PendingRequest, WorkerError
-from realplan.runtime.launch.node import Failure, Message, Node, Snapshot, Started, Terminated, World
-from realplan.runtime.launch.requests import Answer, Request
+from realplan.runtime.launch.node import Failure, Message, Node, Snapshot, Started, Terminated, UrgentAnswer, World
+from realplan.runtime.launch.requests import URGENT, Answer, Request
 
 # Makes glibc keep freed memory, as CUDA's allocator does.
 # Faulting a model's pages in again takes longer than sending them.
@@ -41,6 +41,7 @@ class Workers(ABC):
         self.were_terminated = False
         self._reporter = FailureReporter([deque() for _ in range(devices)], self.logs)
         self._answers: deque[tuple[int, bytes]] = deque()
+        self._urgent_answers: dict[int, bytes] = {}
         self._failures: list[tuple[int, Failure]] = []
         self._error: WorkerError | None = None
         # Counts only the time spent listening, so that a controller that was suspended blames nobody.
@@ -78,7 +79,7 @@ class Workers(ABC):
             self._listen()
             if self._failures:
                 self._error = self._reporter.failure(*self._first_cause())
-            elif overdue := [sent for sent, deadline_s in self._deadlines_s.items() if deadline_s < self._clock_s]:
+            elif overdue := self._overdue():
                 self._error = self._reporter.hang(overdue[0], self._snapshots())
         device, answer = self._answers.popleft()
         return device, pickle.loads(answer)
@@ -88,6 +89,35 @@ class Workers(ABC):
         self.send(range(self.devices), request)
         answers = dict(self.receive() for _ in range(self.devices))
         return [answers[device] for device in range(self.devices)]
+
+    @property
+    def stuck(self) -> set[int]:
+        """Return the devices that have failed or hang, and so answer nothing more in order."""
+        return {device for device, _ in self._failures}.union(*(request.unanswered for request in self._overdue()))
+
+    @property
+    def ended(self) -> set[int]:
+        """Return the devices whose process has gone."""
+        return {device for device, failure in self._failures if failure.has_ended}
+
+    def late_answers(self) -> Iterator[tuple[int, Any]]:
+        """Listen for a moment after a failure, and yield what the other devices have answered."""
+        self._listen()
+        while self._answers:
+            yield self.receive()
+
+    def ask_urgently(self, devices: Sequence[int], request: Request[Answer]) -> list[Answer] | None:
+        """Ask devices that may have failed, or be waiting for one that has. Return None unless all answer in time."""
+        self._post(devices, URGENT + request.to_bytes())
+        answers, deadline_s = self._urgent_answers, self._clock_s + request.limit_s
+        while len(answers) < len(devices):
+            if self._clock_s > deadline_s or self.ended.intersection(devices):
+                return None
+            self._listen()
+        return [pickle.loads(answers.pop(device)) for device in devices]
+
+    def _overdue(self) -> list[PendingRequest]:
+        return [sent for sent, deadline_s in self._deadlines_s.items() if deadline_s < self._clock_s]
 
     def _listen(self) -> None:
         start_s = time.monotonic()
@@ -101,6 +131,8 @@ class Workers(ABC):
                     self.were_terminated = True
                 case Failure():
                     self._failures.append((device, message))
+                case UrgentAnswer(content):
+                    self._urgent_answers[device] = content
                 case bytes():
                     self._answers.append((device, message))
                     self._leave(device)

@@ -4,10 +4,11 @@ import os
 import pickle
 import pkgutil
 import re
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
@@ -20,7 +21,7 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 from realplan.planner.errors import RealplanError
 from realplan.runtime.device.device import Device
 from realplan.runtime.device.memory_meter import MemoryMeter
-from realplan.runtime.launch.node import Failure, SpawnConfig
+from realplan.runtime.launch.node import Failure, Message, SpawnConfig, UrgentAnswer
 from realplan.runtime.launch.requests import Answer, RemoteCall, Request, Service
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.groups import TIMEOUT, Groups
@@ -50,19 +51,43 @@ class Process:
         return method(*call.arguments, **call.keywords)
 
 
-def serve(index: int, config: SpawnConfig, requests: SimpleQueue[bytes], connection: Connection) -> None:
-    """Answer requests until one fails, and report that failure."""
+def serve(
+    index: int, config: SpawnConfig, requests: SimpleQueue[bytes], urgent: SimpleQueue[bytes], connection: Connection
+) -> None:
+    """Answer requests until one fails, and report that failure. Another thread answers urgent ones, even then."""
+    sending = threading.Lock()
+
+    def send(message: Message) -> None:
+        with sending:
+            connection.send(message)
+
     try:
         process = _join(index, config)
+        threading.Thread(target=_serve_urgently, args=(process, urgent, send), daemon=True).start()
         while True:
             request: Request[Any] = pickle.loads(requests.get())
             with process.meter.watch(request.label) if process.meter else nullcontext():
                 answer = process.answer(request.call)
-            connection.send(pickle.dumps(answer))
+            send(pickle.dumps(answer))
     except Exception as error:
-        with suppress(OSError):  # The log's disk may be what is full.
-            traceback.print_exc()
-        connection.send(_failure(error))
+        _log_traceback()
+        send(replace(_failure(error), has_ended=False))
+
+
+def _serve_urgently(process: Process, requests: SimpleQueue[bytes], send: Callable[[Message], None]) -> None:
+    """Answer each request, with None if it raises."""
+    while True:
+        request, answer = pickle.loads(requests.get()), None
+        try:
+            answer = process.answer(request.call)
+        except Exception:
+            _log_traceback()
+        send(UrgentAnswer(pickle.dumps(answer)))
+
+
+def _log_traceback() -> None:
+    with suppress(OSError):  # The log's disk may be what is full.
+        traceback.print_exc()
 
 
 def _failure(error: Exception) -> Failure:

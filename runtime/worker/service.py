@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 from realplan.runtime.checkpoints import storage
+from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.device.memory_meter import MemoryMeter, MemoryReading
 from realplan.runtime.protocol import BoundInstruction, Report, Setup
 from realplan.runtime.worker.process import Process
@@ -32,6 +33,15 @@ class WorkerService(WorkerApi):
     def close_program(self) -> None:
         self.worker.close()
         del self.worker
+
+    def hold_state(self, step: int) -> bool:
+        self.worker.moving.acquire()  # For good: the run is over.
+        return self.worker.is_after(step)
+
+    def rescue_state(self, step: int, folder: Path) -> list[StateFile] | None:
+        self._process.device.use_new_stream()
+        files = [file for copy in self.worker.trained for file in self.worker.write_state(copy, folder)]
+        return files if self.worker.is_after(step) else None
 
     def find_damage(self, checkpoint: Path) -> str | None:
         return storage.find_damage(checkpoint, self._process.device.index, self._process.device.count)

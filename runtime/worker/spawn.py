@@ -19,6 +19,7 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from realplan.runtime.launch.node import STACKS_SIGNAL, Failure, SpawnConfig, Started, Terminated
+from realplan.runtime.launch.requests import URGENT
 
 _POLL_S, _SPAWNER_GRACE_S = 0.1, 1.0
 
@@ -80,12 +81,12 @@ def _become_worker(device: int, config: SpawnConfig) -> NoReturn:
             os.dup2(log.fileno(), sys.stderr.fileno())
         _handle_signals()
         print(f"device {device} is process {os.getpid()}")
-        connection, requests = Connection(descriptor), SimpleQueue[bytes]()
-        listener = threading.Thread(target=_listen, args=(connection, requests))
+        connection, requests, urgent = Connection(descriptor), SimpleQueue[bytes](), SimpleQueue[bytes]()
+        listener = threading.Thread(target=_listen, args=(connection, requests, urgent))
         listener.start()
         from realplan.runtime.worker.process import serve
 
-        serve(device, config, requests, connection)
+        serve(device, config, requests, urgent, connection)
         # Leaving now would break the peers' connections, and their errors could reach the controller before ours.
         listener.join()
     except BaseException:
@@ -104,11 +105,12 @@ def _handle_signals() -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
-def _listen(connection: Connection, requests: SimpleQueue[bytes]) -> None:
+def _listen(connection: Connection, requests: SimpleQueue[bytes], urgent: SimpleQueue[bytes]) -> None:
     """Queue the requests. When the controller goes, end all workers, in case the spawner was killed before it could."""
     try:
         while True:
-            requests.put(connection.recv_bytes())
+            request = connection.recv_bytes()
+            (urgent if request.startswith(URGENT) else requests).put(request.removeprefix(URGENT))
     finally:
         time.sleep(_SPAWNER_GRACE_S)
         os.killpg(0, signal.SIGKILL)

@@ -1,7 +1,9 @@
 """Executes each instruction of an open program that names this worker's device."""
 
+import threading
 from collections.abc import Hashable
 from functools import partial
+from pathlib import Path
 
 from realplan.planner.program.instructions import (
     AwaitReallocation,
@@ -24,6 +26,7 @@ from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.spec.call_entry import PARTS
 from realplan.runtime.checkpoints import storage
 from realplan.runtime.checkpoints.instructions import Checkpoint, CheckpointSamples, Restore, RestoreSamples
+from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.device.device import torch_dtype
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.model.gpt import ModelShard
@@ -51,6 +54,8 @@ class Worker:
         self.copies: dict[Copy, ModelCopy] = {}
         self.runner = CallRunner(setup, self.device.index, self.copies, self.store)
         self.in_flight: dict[Copy, Reallocation] = {}
+        # Held while tensors go to host memory or come back, which another thread must not read then.
+        self.moving = threading.Lock()
         self.executed: set[Instruction] = set()
         self.transfers = {}
         for item in setup.program.body:
@@ -92,9 +97,11 @@ class Worker:
             case Free(copy):
                 self.copies[copy].release(WEIGHTS, write_back=False)
             case Offload(copy, parts, write_back):
-                self.copies[copy].release(parts, write_back)
+                with self.moving:
+                    self.copies[copy].release(parts, write_back)
             case Reload(copy, parts):
-                self.copies[copy].restore(parts)
+                with self.moving:
+                    self.copies[copy].restore(parts)
             case StartReallocation(source, target):
                 if target in self.copies:
                     self.copies[target].restore(WEIGHTS)
@@ -119,6 +126,22 @@ class Worker:
                 raise NotImplementedError(f"a worker cannot execute '{instruction}'")
         return None
 
+    @property
+    def trained(self) -> list[Copy]:
+        loads = self.setup.program.loads
+        return [load.copy for load in loads if load.trained and self.device.index in load.copy.layout.mesh]
+
+    def is_after(self, step: int) -> bool:
+        """Say whether each trained model here has had all updates up to a step, and no part of another."""
+        optimizers = [self.copies[copy].optimizer for copy in self.trained]
+        return all(it and not it.is_updating and it.updates == self._updates_after(step) for it in optimizers)
+
+    def write_state(self, copy: Copy, folder: Path) -> list[StateFile]:
+        return storage.write_files(state_to_save(self.copies[copy]), folder, copy.model, self.device.index)
+
+    def _updates_after(self, step: int) -> int:
+        return step * self.job.batch.minibatches * self.job.algorithm.update_epochs
+
     def _build(self, copy: Copy) -> ModelShard:
         shape, numerics = self.job.shapes[copy.model], self.setup.sources[copy.model].numerics
         return ModelShard(shape, numerics, copy.layout, self.groups[copy], self.device, torch_dtype(self.job.dtype))
@@ -135,8 +158,7 @@ class Worker:
         copy, optimizer = restore.copy, None
         if self.device.index in copy.layout.mesh:
             model = self._build(copy)
-            updates = restore.step * self.job.batch.minibatches * self.job.algorithm.update_epochs
-            optimizer = Optimizer(model, self.job.training, lambda: None, updates)
+            optimizer = Optimizer(model, self.job.training, lambda: None, self._updates_after(restore.step))
             self.copies[copy] = ModelCopy(model, self.device, optimizer)
         wanted = state_views(optimizer) if optimizer else {}
         if restore.folder:
@@ -147,10 +169,10 @@ class Worker:
             optimizer.spread_masters()
 
     def _checkpoint(self, checkpoint: Checkpoint) -> Report | None:
-        model, state = checkpoint.copy.model, state_to_save(self.copies[checkpoint.copy])
         if checkpoint.folder:
-            return Report(state_files=storage.write_files(state, checkpoint.folder, model, self.device.index))
-        self.kept[model] = {chunk: storage.on_host(chunk, views) for chunk, views in state.items()}
+            return Report(state_files=self.write_state(checkpoint.copy, checkpoint.folder))
+        state = state_to_save(self.copies[checkpoint.copy])
+        self.kept[checkpoint.copy.model] = {chunk: storage.on_host(chunk, views) for chunk, views in state.items()}
         return None
 
     def _checkpoint_samples(self, item: CheckpointSamples) -> Report | None:
