@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         profile,
         rehearse,
         run,
+        save_actor,
         search,
         sweep,
     )
@@ -37,6 +38,7 @@ __all__ = [
     "profile",
     "rehearse",
     "run",
+    "save_actor",
     "search",
     "sweep",
 ]

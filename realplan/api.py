@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,7 @@ __all__ = [
     "profile",
     "rehearse",
     "run",
+    "save_actor",
     "search",
     "sweep",
 ]
@@ -149,13 +150,17 @@ def run(
     hang_after_s: float = 600,
     hang_factor: float = 20,
     status: Status = no_status,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> list[dict[str, Any]]:
     """Train, and return each step's metrics. `steps` stops early without changing the learning-rate schedule.
 
     `resume` continues from the newest whole checkpoint in `out`, if there is one. `adapt` searches again when lengths
     or times drift from the plan's, and switches plans where that pays. `verify` checks every transfer by checksum.
     An instruction hangs once it has taken `hang_after_s` plus `hang_factor` times its predicted time.
+    `on_step` gets each step's metrics. If it raises, the run saves a checkpoint, stops, and raises the same.
     """
+    if on_step is not None and not callable(on_step):
+        raise InputError(f"on_step is a function that takes a step's metrics, not {on_step!r:.60}")
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     _check_installed("run", launcher)
     from realplan.runtime.control.timeouts import HangTimeouts
@@ -163,10 +168,21 @@ def run(
     from realplan.runtime.run import RunSettings, train
 
     folder = Path(out) if out is not None else Path("runs", Path(plan.origin).stem)
-    settings = RunSettings(
-        resume, launcher, verify, HangTimeouts(hang_after_s, hang_factor), ReplanningPolicy() if adapt else None
-    )
-    return train(plan, folder, steps, status, settings)
+    timeouts, policy = HangTimeouts(hang_after_s, hang_factor), ReplanningPolicy() if adapt else None
+    return train(plan, folder, steps, status, RunSettings(resume, launcher, verify, timeouts, policy, on_step))
+
+
+def save_actor(
+    run: str | os.PathLike[str], *, out: str | os.PathLike[str], step: int | None = None, status: Status = no_status
+) -> int:
+    """Write the actor in a run's checkpoint to `out`, for `from_pretrained`, and return its step.
+
+    Without `step` the checkpoint is the newest.
+    """
+    _check_installed("save-actor", "local")
+    from realplan.runtime.save_actor import save_actor
+
+    return save_actor(Path(run), step, Path(out), status)
 
 
 def check(

@@ -3,6 +3,9 @@
 import logging
 import os
 import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,17 +15,21 @@ from realplan.planner.errors import InputError, RunError
 from realplan.planner.plan import Plan
 from realplan.planner.report.headline import memory_warnings, with_range
 from realplan.planner.report.progress import Status, no_status
-from realplan.planner.report.terminal import seconds
+from realplan.planner.report.terminal import gibibytes, seconds
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
-from realplan.runtime.control.loop import RunSettings, TrainingLoop
+from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER
+from realplan.runtime.checkpoints.folder import state_bytes
+from realplan.runtime.control.loop import OnStep, RunSettings, TrainingLoop
 from realplan.runtime.control.resuming import check_resumable, newest_whole
 from realplan.runtime.control.signals import StopRequest
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
 from realplan.runtime.launch.diagnosis import WorkerError
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers, Workers
+from realplan.runtime.output.actors import step_of
 from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.output.wandb import check_installed, wandb_logger
 from realplan.runtime.preflight import check_gpu_memory, devices_to_start, prepare
 from realplan.runtime.prepared import Prepared
 from realplan.runtime.worker_api import WorkerApi
@@ -37,7 +44,8 @@ _FAR_OFF = 1.5
 def train(plan: Plan, out: Path, stop_after: int | None, status: Status, settings: RunSettings) -> list[dict[str, Any]]:
     if stop_after is not None and stop_after < 1:
         raise InputError(f"steps must be at least 1, not {stop_after}")
-    folder = RunFolder(out, settings.resumes)
+    check_installed(plan.job)
+    status, folder = _never_failing(status), RunFolder(out, settings.resumes)
     prepared = prepare(plan, folder.actor_draft, settings.launcher == "local", adapts=bool(settings.adapts))
     check_resumable(folder.checkpoints, prepared.identity, plan.job.origin.label)
     for warning in memory_warnings(plan.predict()):
@@ -47,12 +55,13 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
         try:
             folder.claim()
             folder.checkpoints.tidy()  # A draft that a kill left behind takes up the room for its successor.
-            _check_space(plan.job, folder, settings.resumes)
-            with _workers(plan, prepared, folder, settings) as workers:
+            _check_space(plan.job, folder, settings.resumes, prepared.setup.steps)
+            with wandb_logger(plan.job, folder) as log, _workers(plan, prepared, folder, settings) as workers:
                 if settings.launcher != "local" and not plan.job.cluster.is_cpu:
                     request = Request(remote(WorkerApi.memory_bytes), limit_s=settings.hang_timeouts.start_s)
                     check_gpu_memory(plan, workers.ask_all(request))
-                history = train_on(workers, plan, prepared, folder, stop_after, status, settings, stop)
+                observed = replace(settings, on_step=_both(log, settings.on_step))
+                history = train_on(workers, plan, prepared, folder, stop_after, status, observed, stop)
         except (OSError, RunError) as error:
             raise _explained(error, folder.plan or plan, folder, stop_after, settings) from error
         finally:
@@ -93,7 +102,7 @@ def train_on(
         return earlier
     if prepared.setup.started:
         folder.note_start(prepared.setup.started)
-    loop = TrainingLoop(workers, plan, prepared, folder, range(done + 1, steps + 1), settings, status, stop)
+    loop = TrainingLoop(workers, plan, prepared, folder, range(done + 1, steps + 1), settings, status, stop, earlier)
     return earlier + loop.run(saved)
 
 
@@ -108,16 +117,41 @@ def _workers(plan: Plan, prepared: Prepared, folder: RunFolder, settings: RunSet
     return LocalWorkers(devices, cluster.is_cpu, folder.logs, [WorkerApi.module()], sharing)
 
 
-def _check_space(job: Job, folder: RunFolder, resumes: bool) -> None:
+def _never_failing(status: Status) -> Status:
+    def show(text: str) -> None:
+        with suppress(OSError):
+            status(text)
+
+    return show
+
+
+def _both(first: OnStep, second: OnStep | None) -> OnStep:
+    return lambda line: (first(line), second and second(line))
+
+
+def _check_space(job: Job, folder: RunFolder, resumes: bool, steps: int) -> None:
     if shortage := folder.checkpoints.shortage(job):
         if job.training.checkpoint_every or resumes:
             raise InputError(f"{shortage}; free some space, or choose another --out")
         logger.warning(
             "%s. The run will fail at its end, once the actor is saved, unless there is room by then.", shortage
         )
+    if (every := job.training.save_actor_every) and job.dataflow.trainer("actor"):
+        saves = -(-(steps - max(folder.checkpoints.finished(), default=0)) // every)
+        needed_bytes = saves * state_bytes(job, "actor") // BYTES_PER_PARAMETER * job.value_bytes
+        if needed_bytes > (free_bytes := shutil.disk_usage(folder.path).free):
+            logger.warning(
+                "training.save_actor_every will keep %d actors, which need %s, and %s are free. Raise it, or move "
+                "saves out of %s as the run goes.",
+                saves,
+                gibibytes(needed_bytes / GIB),
+                gibibytes(free_bytes / GIB),
+                folder.actors.kept,
+            )
 
 
 def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> None:
+    history, actors = [line for line in history if line["step"]], folder.actors
     if history:
         predicted_s = history[-1]["predicted_s/step"]
         alike = [line["timing_s/step"] for line in history if line["predicted_s/step"] == predicted_s]
@@ -128,10 +162,13 @@ def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> 
             logger.info("To correct later predictions, profile on idle devices, or with --from-run %s.", folder.path)
     if not plan.job.dataflow.trainer("actor"):
         logger.info("The responses are in %s.", folder.path / "rollouts.jsonl")
-    elif history and folder.actor_step() == history[-1]["step"]:
-        logger.info("The trained actor is in %s.", folder.actor)
+    elif history and step_of(actors.newest) == history[-1]["step"]:
+        best = step_of(actors.best)
+        also = f", and that of step {best}, which validated best, in {actors.best}" if best else ""
+        logger.info("The trained actor is in %s%s.", actors.newest, also)
     else:
-        logger.warning("%s does not hold the last step's weights; resume for one more step to write it.", folder.actor)
+        command = shlex.join(["realplan", "save-actor", os.fspath(folder.path), "--out", "DIR"])
+        logger.warning("%s does not hold the last step's weights. To write them: %s", actors.newest, command)
 
 
 def _explained(

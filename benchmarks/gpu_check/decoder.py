@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.machine import ask
-from realplan.runtime.output.recorder import LARGE_LOGPROB_GAP
+from realplan.runtime.output.health import LARGE_LOGPROB_GAP
 
 MODELS = {
     "llama-3-8b": {"layers": 4},

@@ -5,7 +5,7 @@ import logging
 from safetensors.torch import load_file
 
 import realplan
-from realplan.runtime.output.recorder import LARGE_LOGPROB_GAP
+from realplan.runtime.output.health import LARGE_LOGPROB_GAP
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
 from realplan.runtime.run import RunSettings, train_on

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+from realplan.planner.report.terminal import printable
+
 Status = Callable[[str], None]
 
 _LOG_EVERY_S = 5.0
@@ -24,7 +26,7 @@ def status_line(console: Console) -> Iterator[Status]:
     """
     if console.is_terminal:
         with console.status("") as spinner:
-            yield lambda text: spinner.update(Text(text))
+            yield lambda text: spinner.update(Text(printable(text)))
         return
     last_activity, last_s = "", 0.0
 
@@ -33,6 +35,6 @@ def status_line(console: Console) -> Iterator[Status]:
         activity = text.partition(":")[0]
         if activity != last_activity or time.monotonic() - last_s >= _LOG_EVERY_S:
             last_activity, last_s = activity, time.monotonic()
-            console.print(Text(text), soft_wrap=True)
+            console.print(Text(printable(text)), soft_wrap=True)
 
     yield log

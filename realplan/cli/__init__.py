@@ -5,11 +5,12 @@ import io
 import logging
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
 from realplan.cli import diagnosing, frameworks, running, searching, starting, viewing
+from realplan.cli.streams import outlast
 from realplan.planner import __version__
 from realplan.planner.errors import RealplanError
 
@@ -20,6 +21,7 @@ app.command()(searching.search)
 app.command()(viewing.show)
 app.command()(running.rehearse)
 app.command()(running.run)
+app.command()(running.save_actor)
 app.command()(searching.sweep)
 app.command()(frameworks.check)
 app.command()(frameworks.export)
@@ -43,12 +45,19 @@ class _Notices(logging.Handler):
     """Looks the stream up each time, because a spinner replaces it while it turns."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout, flush=True)
+        _say(record.getMessage(), sys.stderr if record.levelno >= logging.WARNING else sys.stdout)
+
+
+def _say(message: str, stream: TextIO) -> None:
+    from realplan.planner.report.terminal import printable
+
+    print(printable(message), file=stream, flush=True)
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    outlast("stderr")
     logger = logging.getLogger("realplan")
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO)
@@ -58,7 +67,7 @@ def main() -> None:
     try:
         app(prog_name="realplan")
     except RealplanError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _say(f"error: {error}", sys.stderr)
         sys.exit(error.exit_status)
     finally:
         gc.freeze()  # Python's last collection would spend tenths of a second on numba's objects.

@@ -1,12 +1,14 @@
-"""Defines the commands that start workers."""
+"""Defines the commands that need the runtime."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Launcher, Overrides, ProfilePath, progress
+from realplan.cli.streams import outlast
 from realplan.planner.errors import DoesNotFitError
 
 
@@ -64,6 +66,7 @@ def run(
     """Train with a plan."""
     from realplan import api
 
+    outlast("stdout")
     with progress() as status:
         api.run(
             api.load_plan(plan, overrides or ()),
@@ -77,3 +80,16 @@ def run(
             hang_factor=hang_factor,
             status=status,
         )
+
+
+def save_actor(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
+    step: Annotated[int | None, typer.Option(help="The checkpoint's step.  [default: the newest]")] = None,
+) -> None:
+    """Turn a checkpoint into a model for from_pretrained."""
+    from realplan import api
+
+    with progress() as status:
+        step = api.save_actor(run, out=out, step=step, status=status)
+    logging.getLogger("realplan").info("The actor of step %d is in %s.", step, out)

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ def on_host(chunk: Chunk, tensors: list[Tensor]) -> list[Tensor]:
 
 def write_files(state: State, folder: Path, model: str, device: int) -> list[StateFile]:
     files = []
-    for number, chunks in enumerate(_groups(state)):
+    for number, chunks in enumerate(in_files(state, FILE_BYTES // BYTES_PER_PARAMETER)):
         copies = {chunk: on_host(chunk, state[chunk]) for chunk in chunks}
         content = save({f"{kind}/{c}": tensor for c in chunks for kind, tensor in zip(KINDS, copies[c], strict=True)})
         name = f"{model}-{device:05}-{number:03}.safetensors"
@@ -54,35 +54,39 @@ def write_files(state: State, folder: Path, model: str, device: int) -> list[Sta
     return files
 
 
-def _groups(state: State) -> Iterator[list[Chunk]]:
+def in_files(chunks: Iterable[Chunk], values_per_file: int) -> Iterator[list[Chunk]]:
+    """Yield the chunks of each file, which is closed once it has so many values."""
     group: list[Chunk] = []
-    size_bytes = 0
-    for chunk in state:
+    values = 0
+    for chunk in chunks:
         group.append(chunk)
-        size_bytes += box_size(chunk.box) * BYTES_PER_PARAMETER
-        if size_bytes >= FILE_BYTES:
+        values += box_size(chunk.box)
+        if values >= values_per_file:
             yield group
-            group, size_bytes = [], 0
+            group, values = [], 0
     if group:
         yield group
 
 
 def find_damage(folder: Path, device: int, devices: int) -> str | None:
     """Check this worker's share of the files, and say what is wrong with one."""
-    for file in Manifest.read(folder).files[device::devices]:
-        try:
-            with (folder / file.name).open("rb") as content:
-                if (size_bytes := os.fstat(content.fileno()).st_size) != file.size_bytes:
-                    return f"{file.name} has {size_bytes:,} bytes of {file.size_bytes:,}"
-                if hashlib.file_digest(content, "sha256").hexdigest() != file.sha256:
-                    return f"{file.name} does not match its checksum"
-        except FileNotFoundError:
-            return f"{file.name} is missing"
+    return next(filter(None, (damage_of(file, folder) for file in Manifest.read(folder).files[device::devices])), None)
+
+
+def damage_of(file: StateFile, folder: Path) -> str | None:
+    try:
+        with (folder / file.name).open("rb") as content:
+            if (size_bytes := os.fstat(content.fileno()).st_size) != file.size_bytes:
+                return f"{file.name} has {size_bytes:,} bytes of {file.size_bytes:,}"
+            if hashlib.file_digest(content, "sha256").hexdigest() != file.sha256:
+                return f"{file.name} does not match its checksum"
+    except FileNotFoundError:
+        return f"{file.name} is missing"
     return None
 
 
 def read_files(wanted: State, folder: Path, model: str) -> None:
-    """Read only this rank's slices."""
+    """Read only the wanted slices. A chunk with a single view gets just its masters."""
     files = [file for file in Manifest.read(folder).files if file.model == model]
     catalogue = ChunkIndex((Chunk.parse(text), file.name) for file in files for text in file.chunks)
     by_file = defaultdict(list)
@@ -95,7 +99,7 @@ def read_files(wanted: State, folder: Path, model: str) -> None:
     for name, reads in by_file.items():
         with safe_open(folder / name, "pt") as file:
             for needed, chunk, common in reads:
-                for kind, view in zip(KINDS, wanted[needed], strict=True):
+                for kind, view in zip(KINDS, wanted[needed], strict=False):
                     view[needed.slices_of(common)].copy_(file.get_slice(f"{kind}/{chunk}")[chunk.slices_of(common)])
 
 

@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import count, product
+from math import inf
+from operator import attrgetter
 from pathlib import Path
 
 from realplan.planner.cost.step.events import Event
@@ -16,7 +18,7 @@ from realplan.runtime.control.phases import checkpoint_of, prologue_of
 from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.control.timeouts import TimeLimits
-from realplan.runtime.control.verification import mismatches
+from realplan.runtime.control.verification import CorruptionError, mismatches
 from realplan.runtime.control.weight_locations import WeightLocations
 from realplan.runtime.launch.diagnosis import WorkerError, describe_devices
 from realplan.runtime.launch.requests import Request, remote
@@ -39,6 +41,13 @@ class _Ticket:
     instruction: Instruction
     devices: set[int]
     reports: dict[int, Report] = field(default_factory=dict)
+    # Rises in the program's order.
+    number: int = field(default_factory=count().__next__)
+
+    @property
+    def trained_models(self) -> list[str]:
+        is_update = self.phase.part == "body" and isinstance(self.instruction, Run)
+        return [call.model for call in self.instruction.calls if is_update and call.verb == "train"]
 
     def __str__(self) -> str:
         if self.phase.part == "saving" or self.phase.keeps_state:
@@ -64,7 +73,7 @@ class Controller:
         checkpoint_draft: Path | None = None,
         verifies: bool = False,
     ) -> None:
-        program = prepared.setup.program
+        self.program = program = prepared.setup.program
         self._workers, self._setup, self._job = workers, prepared.setup, prepared.setup.job
         self._limits, self._buffer, self._on_end = limits, buffer, on_end
         self._binder = Binder(prepared.costs, (*prepared.validation, *program.body), verifies)
@@ -86,6 +95,8 @@ class Controller:
         self._backlog = dict.fromkeys(set().union(*(item.devices for item in program.body)), 0)
         self._busy_since_s: dict[int, float] = {}
         self._weights = WeightLocations(self._job.dataflow)
+        # For each trained model, the last step whose updates every device has reported.
+        self._trained = {call.model: self._first_step - 1 for call in self._job.dataflow.trainers}
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -118,6 +129,16 @@ class Controller:
         self._finish_phases()
         while any(self._sent):
             self._take_report()
+
+    def settle(self) -> None:
+        """After a failure, let the steps end that can still train all their models, and hand on their records."""
+        while min((t.phase.step for t in self._viable() if t.phase.part == "body"), default=inf) <= self._trainable():
+            for device, report in self._workers.late_answers():
+                self._note(device, report)
+        while self._under_way and (phase := self._under_way[0]).part == "body":
+            if self._records[phase].unfinished and phase.step > min(self._trained.values(), default=0):
+                return
+            self._hand_on()
 
     def open_records(self) -> list[PhaseRecord]:
         """Return the records of the phases that a failure cut short, and of the batches in flight."""
@@ -186,7 +207,10 @@ class Controller:
         if self._records[phase].unfinished or (phase.keeps_state and any(self._sent)):
             self._take_report()
             return
-        record = self._records.pop(self._under_way.popleft())
+        self._hand_on()
+
+    def _hand_on(self) -> None:
+        record = self._records.pop(phase := self._under_way.popleft())
         self._buffer.release(phase)
         if phase.part == "checkpoint" and self._draft and self._job.dataflow.staleness:
             record.state_files.append(self._buffer.save(self._draft))
@@ -194,6 +218,11 @@ class Controller:
 
     def _take_report(self) -> None:
         device, report = self._workers.receive()
+        self._note(device, report)
+        if report.generated or report.paused:
+            self._dispatch()
+
+    def _note(self, device: int, report: Report) -> None:
         ticket = self._sent[device].popleft()
         ticket.reports[device], self._busy_since_s[device] = report, report.end_s
         if device in self._backlog:
@@ -202,15 +231,29 @@ class Controller:
         self._weights.note(ticket.instruction, device, ticket.phase)
         if len(ticket.reports) == len(ticket.devices):
             self._conclude(ticket)
-        if report.generated or report.paused:
-            self._dispatch()
 
     def _conclude(self, ticket: _Ticket) -> None:
         reports = ticket.reports.values()
+        self._trained |= dict.fromkeys(ticket.trained_models, ticket.phase.step)
         self._limits.observe(ticket.instruction, max(r.end_s for r in reports) - max(r.start_s for r in reports))
         checksums = {device: report.checksums for device, report in ticket.reports.items() if report.checksums}
         for name, receivers in mismatches(checksums):
-            raise WorkerError(f"--verify failed {ticket}: {name} on {describe_devices(receivers)} is not what was sent")
+            devices = describe_devices(receivers)
+            raise CorruptionError(f"--verify failed {ticket}: {name} on {devices} is not what was sent")
+
+    def _viable(self) -> Iterator[_Ticket]:
+        """Yield the instructions under way that wait for no stuck device, however indirectly."""
+        stuck = self._workers.stuck
+        for ticket in sorted({ticket for sent in self._sent for ticket in sent}, key=attrgetter("number")):
+            if stuck.isdisjoint(busy := ticket.devices - ticket.reports.keys()):
+                yield ticket
+            else:
+                stuck |= busy
+
+    def _trainable(self) -> int:
+        """Return the last step after which all trained models can still arrive."""
+        to_come = {model: ticket.phase.step for ticket in self._viable() for model in ticket.trained_models}
+        return min((self._trained | to_come).values(), default=0)
 
     def _describe_weights(self) -> Iterator[str]:
         heads = {device: sent[0] for device, sent in enumerate(self._sent) if sent and sent[0].phase.part == "body"}

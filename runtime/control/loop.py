@@ -1,22 +1,30 @@
 """Runs the steps on workers that have started, and the checkpoints and switches between them."""
 
+import logging
 import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from realplan.planner.errors import RunError
+from realplan.planner.errors import RealplanError, RunError
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status
 from realplan.runtime.control.controller import Controller
 from realplan.runtime.control.phases import is_due, phases_after_step
+from realplan.runtime.control.checkpointing import Checkpointer, training_devices
 from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.control.signals import StopRequest
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
+from realplan.runtime.control.verification import CorruptionError
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import Workers
+from realplan.runtime.output.health import HealthWatch
 from realplan.runtime.output.recorder import Recorder
 from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.output.validation import merit_of
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.prepared import Prepared
 from realplan.runtime.protocol import Phase
@@ -24,6 +32,9 @@ from realplan.runtime.replanning.drift import StepMeasurement
 from realplan.runtime.replanning.policy import ReplanningPolicy
 from realplan.runtime.replanning.replanner import AvailableMemory, Replanner, Switch
 from realplan.runtime.worker_api import WorkerApi
+
+
+OnStep = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class RunSettings:
     verifies: bool = False
     hang_timeouts: HangTimeouts = field(default_factory=HangTimeouts)
     adapts: ReplanningPolicy | None = None
+    on_step: OnStep | None = None
 
 
 @dataclass
@@ -49,12 +61,18 @@ class TrainingLoop:
     settings: RunSettings
     status: Status
     stop: StopRequest | None
+    # The metrics of the steps before a checkpoint.
+    earlier: Sequence[dict[str, Any]] = ()
 
     def __post_init__(self) -> None:
         self._job, policy = self.plan.job, self.settings.adapts
         self._buffer = RolloutBuffer(self._job, self.prepared.rows, self.prepared.held_out_rows)
-        self._recorder = Recorder(self.plan, self.prepared, self.folder, self.steps[-1])
+        health = HealthWatch(self._job, self.earlier)
+        self._recorder = Recorder(self.plan, self.prepared, self.folder, self.steps[-1], health)
         self._replanner = Replanner(self.plan, policy, self.steps, self.status) if policy else None
+        self._checkpointer = Checkpointer(self._job, self.folder.checkpoints, self.status, self.steps.start - 1)
+        self._next_step = self.steps.start
+        self._on_step_error: Exception | None = None
 
     def run(self, saved: Saved | None) -> list[dict[str, Any]]:
         """Train, and return each step's metrics. Each plan has a controller, which starts as a resumed run does."""
@@ -67,40 +85,70 @@ class TrainingLoop:
                 controller = self._controller(switch.plan, self.prepared.under(switch.plan, switch.leftover_gib), saved)
         finally:
             self._recorder.close(controller.open_records(), controller.unfinished_events())
+        if error := self._on_step_error:
+            error.add_note(f"It was raised in on_step. The run can resume after step {self._checkpointer.step}.")
+            raise error
         return self._recorder.history
 
     def _train(self, controller: Controller) -> Switch | None:
         """Train under one plan until the run ends, is asked to stop, or has found a plan to switch to."""
         with controller.opened():
-            if self.stop and self._next_step == self.steps.start:
-                self.stop.listen()
-            for step in range(self._next_step, self.steps.stop):
-                is_last = step == self.steps[-1]
-                controller.start_step(step)
-                for phase in phases_after_step(self._job, step, is_last):
-                    controller.run(phase)
-                if is_saved := is_due(self._job.training.checkpoint_every, step, is_last):
-                    self._checkpoint(controller, step)
-                switch = self._reconsider_plan(controller, step)
-                if self._must_stop():
-                    if not is_saved:
-                        self._checkpoint(controller, step)
-                    break
-                if switch:
-                    self._recorder.begin_switch(switch.plan, switch.move_s)
-                    self.status("Moving weights and optimizer state")
-                    controller.run(Phase("handover", step))
-                    return switch
+            try:
+                return self._take_steps(controller)
+            except Exception as error:
+                if not isinstance(error, CorruptionError):
+                    with suppress(OSError, RealplanError):  # The first failure is the one to report.
+                        self._rescue(controller)
+                raise
+
+    def _take_steps(self, controller: Controller) -> Switch | None:
+        if self._next_step == 1 and self._job.validation and self._job.validation.before_training:
+            self.status("Validating before training")
+            controller.run(Phase("validation", 0))
+        if self.stop and self._next_step == self.steps.start:
+            self.stop.listen()
+        for step in range(self._next_step, self.steps.stop):
+            is_last = step == self.steps[-1]
+            controller.start_step(step)
+            for phase in phases_after_step(self._job, step, is_last):
+                controller.run(phase)
+            self._keep_best(controller, step)
+            if self._checkpointer.is_due(step, is_last):
+                self._checkpointer.save(controller, step)
+            switch = self._reconsider_plan(controller, step)
+            if self._must_stop():
+                self._checkpointer.save(controller, step)
+                break
+            if switch:
+                self._recorder.begin_switch(switch.plan, switch.move_s)
+                self.status("Moving weights and optimizer state")
+                controller.run(Phase("handover", step))
+                return switch
         return None
 
-    def _checkpoint(self, controller: Controller, step: int) -> None:
-        """Save a checkpoint after its step's last phase, so that it stands for all that the step recorded."""
-        controller.drain()
-        if shortage := self.folder.checkpoints.shortage(self._job):
-            raise RunError(f"{shortage}; free some space")
-        self.status(f"Saving the checkpoint of step {step}")
-        self.folder.checkpoints.draft.mkdir(parents=True)
-        controller.run(Phase("checkpoint", step))
+    def _rescue(self, controller: Controller) -> None:
+        """After a failure, save the last step that was trained, if the weights are still those that it left."""
+        if self.workers.ended.intersection(training_devices(controller.program)):
+            return
+        controller.settle()
+        if line := self._recorder.end_interrupted_step():
+            self._report(line)
+        step, limit_s = self._next_step - 1, TimeLimits(self.plan, self.settings.hang_timeouts).checking_s
+        if (files := self._checkpointer.rescue(self.workers, controller.program, step, limit_s)) is None:
+            return
+        if self._job.dataflow.staleness:
+            self._buffer.release_all()
+            files.append(self._buffer.save(self.folder.checkpoints.draft))
+        self._recorder.add(PhaseRecord(Phase("checkpoint", step), state_files=files))
+
+    def _keep_best(self, controller: Controller, step: int) -> None:
+        """Save the actor if it has just validated better than ever."""
+        actors, has_ended = self.folder.actors, self._next_step > step
+        merit = merit_of(self._recorder.history[-1], self.prepared) if has_ended else None
+        if merit and self._job.dataflow.trainer("actor") and actors.is_beaten_by(merit):
+            if Phase("saving", step) not in phases_after_step(self._job, step, step == self.steps[-1]):
+                controller.run(Phase("saving", step))
+            actors.keep_as_best(merit)
 
     def _reconsider_plan(self, controller: Controller, step: int) -> Switch | None:
         """Search for a better plan if recent steps have drifted from this one's prediction."""
@@ -124,17 +172,23 @@ class TrainingLoop:
         elif self._replanner and phase.part == "body":
             self._replanner.see(StepMeasurement.of(self._job, record, self._recorder.step_s))
         if phase == self._last_phase_of(phase.step):
-            self._recorder.end_step()
+            self._report(self._recorder.end_step())
         if self._next_step <= last_step and phase.part != "handover" and not (self.stop and self.stop.number):
             self.status(f"Training: step {self._next_step} of {last_step}")
+
+    def _report(self, line: dict[str, Any]) -> None:
+        """Hand a recorded step to `on_step`. If that raises, the run stops as it would on a signal."""
+        self._next_step = line["step"] + 1
+        if self.settings.on_step and not self._on_step_error:
+            try:
+                with suppress(BrokenPipeError):  # No failure to print ends a run.
+                    self.settings.on_step(dict(line))
+            except Exception as error:
+                self._on_step_error = error
 
     def _last_phase_of(self, step: int) -> Phase:
         *_, last = Phase("body", step), *phases_after_step(self._job, step, step == self.steps[-1])
         return self._buffer.validation_batches(step)[-1] if last.validates else last
-
-    @property
-    def _next_step(self) -> int:
-        return self.steps.start + len(self._recorder.history)
 
     def _controller(self, plan: Plan, prepared: Prepared, saved: Saved | None) -> Controller:
         limits, draft = TimeLimits(plan, self.settings.hang_timeouts), self.folder.checkpoints.draft
@@ -145,4 +199,4 @@ class TrainingLoop:
     def _must_stop(self) -> bool:
         if self.stop and self.workers.were_terminated:
             self.stop.ask(signal.SIGTERM)
-        return bool(self.stop and self.stop.number)
+        return bool(self._on_step_error or (self.stop and self.stop.number))

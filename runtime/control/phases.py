@@ -13,9 +13,9 @@ from realplan.runtime.protocol import Phase
 def phases_after_step(job: Job, step: int, is_last: bool) -> list[Phase]:
     """Return the saving and the validation that are due. Saving comes first, in case the validation fails."""
     phases = []
-    if job.dataflow.trainer("actor") and is_due(job.training.save_actor_every, step, is_last):
+    if step and job.dataflow.trainer("actor") and is_due(job.training.save_actor_every, step, is_last):
         phases.append(Phase("saving", step))
-    if job.validation and is_due(job.validation.every, step, is_last):
+    if job.validation and (not step or is_due(job.validation.every, step, is_last)):
         phases.append(Phase("validation", step))
     return phases
 

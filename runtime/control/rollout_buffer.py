@@ -11,7 +11,7 @@ from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.data.dataset import RowLengths, positions_of_step
 from realplan.runtime.protocol import Phase
-from realplan.runtime.samples.batch import Generated, RolloutBatch
+from realplan.runtime.samples.batch import Generated, RolloutBatch, Scored
 from realplan.runtime.samples.sample import NoiseKey, Sample, first_id_of_step
 
 _IN_FLIGHT_NAME = "in-flight.json"
@@ -29,9 +29,15 @@ class RolloutBuffer:
         """Return the steps that have their samples, and have not ended."""
         return [phase.step for phase in self._batches if phase.part == "body"]
 
+    @property
+    def _held_out_prompts(self) -> int:
+        """Return the prompts in a batch of validation, which has no more prompts and samples than a step, if it can."""
+        batch, validation = self._job.batch, self._job.validation
+        return max(1, min(batch.prompts, batch.samples // (validation.samples_per_prompt if validation else 1)))
+
     def validation_batches(self, step: int) -> list[Phase]:
         """Return the batches in which the held-out data goes through after a step."""
-        count = -(-len(self._held_out_rows) // self._job.batch.prompts)
+        count = -(-len(self._held_out_rows) // self._held_out_prompts)
         return [Phase("validation", step, batch) for batch in range(count)]
 
     def take(self, phase: Phase, version: int) -> RolloutBatch:
@@ -44,6 +50,10 @@ class RolloutBuffer:
         """Forget the batch of a phase that has ended."""
         self._batches.pop(phase, None)
 
+    def release_all(self) -> None:
+        """Forget the batches in flight, whose tensors a failure has cost. A resumed run generates them again."""
+        self._batches.clear()
+
     def save(self, folder: Path) -> StateFile:
         """Write the batches in flight into a checkpoint. The workers save their tensors."""
         content = []
@@ -53,8 +63,8 @@ class RolloutBuffer:
                 {key: [(sample - first[key], value) for sample, value in table[key].items()] for key in table}
                 for table in (batch.generated, batch.scores)
             )
-            tables = {"generated": generated, "scores": scores, "reward_extras": batch.reward_extras}
-            content.append({"step": step, "version": batch.version, **tables})
+            tables = {"generated": generated, "scores": scores, "scored": batch.scored}
+            content.append({"step": step, "version": batch.version, **tables, "reward_extras": batch.reward_extras})
         return StateFile.write(folder / _IN_FLIGHT_NAME, json.dumps(content).encode(), "controller")
 
     def restore(self, folder: Path, last_step: int) -> None:
@@ -68,6 +78,7 @@ class RolloutBuffer:
             for key, scores in saved["scores"].items():
                 batch.scores[key] = {first[key] + slot: score for slot, score in scores}
             batch.reward_extras |= saved["reward_extras"]
+            batch.scored = {int(sample): Scored(*fields) for sample, fields in saved.get("scored", {}).items()}
 
     def _first_ids(self, step: int) -> dict[str, int]:
         """Return the id of a step's first sample under each key, from which a checkpoint's files count."""
@@ -76,11 +87,12 @@ class RolloutBuffer:
     def _draw(self, phase: Phase) -> dict[str, list[Sample]]:
         job, prompts = self._job, self._job.batch.prompts
         if phase.validates:
-            first_group, noise_step = phase.batch * prompts, -1 - phase.batch
-            rows = self._held_out_rows[first_group : first_group + prompts]
+            first_group, noise_step = phase.batch * self._held_out_prompts, -1 - phase.batch
+            rows = self._held_out_rows[first_group : first_group + self._held_out_prompts]
         else:
             first_group, noise_step = (phase.step - 1) * prompts, phase.step
-            rows = [self._rows[at] for at in positions_of_step(phase.step, prompts, len(self._rows), job.training.seed)]
+            positions = positions_of_step(phase.step, prompts, len(self._rows), job.training.seed)
+            rows = [self._rows[at] for at in positions[: self._prompts_in(phase.step)]]
 
         def samples_of(responses_to_generate: int) -> list[Sample]:
             samples: list[Sample] = []
@@ -91,6 +103,13 @@ class RolloutBuffer:
                     samples.append(Sample(id_, row, prompt_tokens, response_tokens, group, member, noise_key))
             return samples
 
-        # Validation generates one response for each prompt.
-        sizes = {call.tokens.name: 1 if phase.validates else call.sequences // prompts for call in job.dataflow.calls}
-        return {key: samples_of(size) for key, size in sizes.items()}
+        held_out = job.validation.samples_per_prompt if phase.validates and job.validation else None
+        return {call.tokens.name: samples_of(held_out or call.sequences // prompts) for call in job.dataflow.calls}
+
+    def _prompts_in(self, step: int) -> int:
+        """Return a step's prompts. A job that trains nothing ends with the data, and repeats none to fill a batch."""
+        training, prompts, rows = self._job.training, self._job.batch.prompts, len(self._rows)
+        if self._job.dataflow.trainers:
+            return prompts
+        epochs = (training.steps - 1) * prompts // rows + 1 if training.steps else training.epochs or 1
+        return min(prompts, epochs * rows - (step - 1) * prompts)

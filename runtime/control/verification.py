@@ -3,7 +3,12 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
+from realplan.runtime.launch.diagnosis import WorkerError
 from realplan.runtime.protocol import CHECKSUM_MODULUS, Checksums
+
+
+class CorruptionError(WorkerError):
+    """A transfer arrived changed, so no state may be saved any more."""
 
 
 def mismatches(reports: Mapping[int, Checksums]) -> Iterator[tuple[str, set[int]]]:

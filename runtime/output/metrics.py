@@ -1,7 +1,9 @@
 """Makes a step's line of `metrics.jsonl`, under verl's names, and its lines of `rollouts.jsonl`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +13,7 @@ from realplan.planner.report.measured import Stint, call_times_s
 from realplan.planner.spec.builtin_dataflows import REWARD
 from realplan.planner.spec.job import Job
 from realplan.runtime.phase_record import PhaseRecord
+from realplan.runtime.samples.batch import RolloutBatch
 from realplan.runtime.samples.sample import Sample
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "max": max, "min": min}
@@ -30,35 +33,32 @@ def step_metrics(job: Job, record: PhaseRecord, step_s: float, predicted_s: floa
         "timing_s/step": step_s,
         "predicted_s/step": predicted_s,
         **_timings(record.events),
-        **_of_samples(job, [record], score="critic/score"),
+        **sample_metrics(job, [record], score="critic/score"),
         "perf/total_num_tokens": sum(sample.tokens for sample in samples_of(job, record)),
-        **dict(sorted((record.metrics | _means([record])).items())),
+        **dict(sorted((record.metrics | means_of([record])).items())),
     }
-
-
-def validation_metrics(job: Job, records: Sequence[PhaseRecord]) -> dict[str, float]:
-    """Return the metrics over all the held-out data, of which each record has a batch."""
-    return {f"val/{name}": value for name, value in (_of_samples(job, records, "score") | _means(records)).items()}
 
 
 def rollout_lines(job: Job, record: PhaseRecord) -> list[dict[str, Any]]:
     if not (generator := job.dataflow.generator):
         return []
+    rollouts, lines = record.rollouts, []
     # Another generator's scores are numbered by its own samples.
     keys = [key.name for call in job.dataflow.calls if call.tokens == generator.tokens for key in call.outputs]
-    first, rollouts = record.phase.batch * job.batch.prompts, record.rollouts
-    return [
-        {
-            "step": record.phase.step,
-            "sample": first + sample.slot,
-            "row": sample.row,
-            "prompt_tokens": sample.prompt_tokens,
-        }
-        | ({"version": sample.oldest_version} if job.dataflow.staleness else {})
-        | rollouts.generated[generator.tokens.name][sample.id]._asdict()
-        | {key: rollouts.scores[key][sample.id] for key in keys if key in rollouts.scores}
-        for sample in samples_of(job, record)
-    ]
+    scores = {key: rollouts.scores[key] for key in keys if rollouts.scores.get(key)}
+    for sample in samples_of(job, record):
+        number = sample.id if record.phase.validates else sample.slot
+        line: dict[str, Any] = {"step": record.phase.step, "sample": number, "row": sample.row}
+        line["prompt_tokens"] = sample.prompt_tokens
+        if job.dataflow.staleness:
+            line["version"] = sample.oldest_version
+        line |= rollouts.generated[generator.tokens.name][sample.id]._asdict()
+        for key, by_sample in scores.items():
+            line[key] = None if math.isnan(score := by_sample.get(sample.id, math.nan)) else score
+        if scored := rollouts.scored.get(sample.id):
+            line |= {"ground_truth": scored.ground_truth, "reward_parts": scored.parts}
+        lines.append(line)
+    return lines
 
 
 def calls_s_of(record: PhaseRecord) -> dict[str, float]:
@@ -70,27 +70,49 @@ def samples_of(job: Job, record: PhaseRecord) -> list[Sample]:
     return record.rollouts.finished(job.dataflow.generator or job.dataflow.calls[0])
 
 
-def _of_samples(job: Job, records: Sequence[PhaseRecord], score: str) -> dict[str, float]:
+def sample_metrics(job: Job, records: Sequence[PhaseRecord], score: str) -> dict[str, float]:
+    """Return the metrics of rewards and lengths. The reward's go under the name `score`."""
     samples = [sample for record in records for sample in samples_of(job, record)]
     lengths = [sample.response_tokens for sample in samples]
     scores: dict[str, list[float]] = defaultdict(list)
-    extras: dict[str, list[float]] = defaultdict(list)
     for record in records:
         for key, by_sample in record.rollouts.scores.items():
-            scores[score if key == REWARD.name else key] += by_sample.values()
-        for name, values in record.rollouts.reward_extras.items():
-            extras[name] += values
-    return {
-        **{f"{name}/{kind}": of(scores[name]) for name in sorted(scores) for kind, of in _SUMMARIES.items()},
-        **{f"reward_extra/{name}/mean": fmean(extras[name]) for name in sorted(extras)},
+            scores[score if key == REWARD.name else key] += filterfalse(math.isnan, by_sample.values())
+    metrics = {
+        f"{name}/{kind}": of(scores[name]) for name in sorted(scores) for kind, of in _SUMMARIES.items() if scores[name]
+    }
+    metrics |= _of_reward_functions([record.rollouts for record in records]) | {
         "prompt_length/mean": fmean(sample.prompt_tokens for sample in samples),
         "response_length/mean": fmean(lengths),
         "response_length/max": max(lengths),
         "response_length/clip_ratio": lengths.count(job.lengths.response.max) / len(lengths),
     }
+    if job.dataflow.generator:
+        metrics["response/truncated_ratio"] = fmean(sample.truncated for sample in samples)
+    return metrics
 
 
-def _means(records: Sequence[PhaseRecord]) -> dict[str, float]:
+def _of_reward_functions(batches: Sequence[RolloutBatch]) -> dict[str, float]:
+    scored = [verdict for batch in batches for verdict in batch.scored.values()]
+    extras, parts = defaultdict(list), defaultdict(list)
+    for batch in batches:
+        for name, values in batch.reward_extras.items():
+            extras[name] += values
+    for verdict in scored:
+        for name, part in verdict.parts.items():
+            if part is not None and name not in extras:
+                parts[name].append(part)
+    metrics = {f"reward_extra/{name}/mean": fmean(extras[name]) for name in sorted(extras)}
+    metrics |= {f"reward_part/{name}/mean": fmean(parts[name]) for name in sorted(parts)}
+    if scored:
+        rewards = (reward for batch in batches for reward in batch.scores.get(REWARD.name, {}).values())
+        metrics["reward/left_out"] = sum(map(math.isnan, rewards))
+        metrics["reward/errors"] = sum(verdict.errors for verdict in scored)
+        metrics["reward/timeouts"] = sum(verdict.timeouts for verdict in scored)
+    return metrics
+
+
+def means_of(records: Sequence[PhaseRecord]) -> dict[str, float]:
     parts = defaultdict(list)
     for record in records:
         for name, mean in record.means.items():

@@ -5,28 +5,26 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 from realplan.planner.cost.step.events import Event, Timeline
-from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.plan import Plan
 from realplan.planner.report.measured import SWITCH
-from realplan.planner.report.terminal import seconds
 from realplan.runtime.checkpoints.manifest import Manifest
-from realplan.runtime.output.metrics import rollout_lines, step_metrics, validation_metrics
+from realplan.runtime.output.actors import complete_model
+from realplan.runtime.output.health import HealthWatch
+from realplan.runtime.output.metrics import rollout_lines, step_metrics
+from realplan.runtime.output.progress import progress_line
 from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.output.validation import validation_metrics
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.prepared import Prepared
 
 logger = logging.getLogger("realplan")
 
-# In nats a token. For SmolLM2-135M on a CPU, rounding gives 5e-6 and 0.04, and swapped attention about 1.
-LARGE_LOGPROB_GAP = {"fp32": 1e-3, "bf16": 0.2}
-
 
 class Recorder:
-    def __init__(self, plan: Plan, prepared: Prepared, folder: RunFolder, steps: int) -> None:
+    def __init__(self, plan: Plan, prepared: Prepared, folder: RunFolder, steps: int, health: HealthWatch) -> None:
         self.history: list[dict[str, Any]] = []
         self._plan, self._prepared, self._folder, self._steps = plan, prepared, folder, steps
         self._events: list[Event] = []
@@ -40,7 +38,7 @@ class Recorder:
         self._validation: list[PhaseRecord] = []
         self._started_s = self._previous_s = self._loaded_s = self._switching_since_s = time.time()
         self._steps_before_loading = 0
-        self._warnings: set[str] = set()
+        self._health = health
 
     @property
     def step_s(self) -> float:
@@ -59,16 +57,11 @@ class Recorder:
                 step_s = max(0.0, end_s - self._previous_s)
                 self._line = step_metrics(job, record, step_s, self._plan.predict().step_s) | self._interlude
                 self._interlude = {}
-                self._check_logprob_gap(record)
                 self._folder.append("rollouts.jsonl", rollouts := rollout_lines(job, record))
-                if 2 * sum(not line["response"] for line in rollouts) > len(rollouts):
-                    self._warn_once(
-                        "Most responses are empty. An instruct model ends at once after plain text; "
-                        "data.as_messages: true puts the prompts in its chat template."
-                    )
+                is_on_policy = record.rollouts.version == record.phase.step - 1
+                self._health.see(self._line, [line["response"] for line in rollouts], is_on_policy)
             case "saving":
-                source = self._prepared.setup.sources["actor"].folder
-                self._folder.publish_actor(record.files, source, self._prepared.tokenizer, job.dtype, record.phase.step)
+                self._save_actor(record)
             case "validation":
                 self._validation.append(record)
                 self._folder.append("validation.jsonl", rollout_lines(job, record))
@@ -95,21 +88,23 @@ class Recorder:
         self._plan, self._interlude["predicted_s/switch"] = plan, predicted_s
         self._switching_since_s = time.time()
 
-    def end_step(self) -> None:
-        line, self._line = self._line, {}
-        if self._validation:
-            line |= validation_metrics(self._plan.job, self._validation)
-            self._validation = []
-        self.history.append(line)
+    def end_step(self) -> dict[str, Any]:
+        """Record the step whose phases have been added, and return its metrics. Step 0 is only a validation."""
+        line, self._line, validation, self._validation = self._line or {"step": 0}, {}, self._validation, []
+        if validation:
+            line |= validation_metrics(self._plan.job, validation, self._prepared.held_out_sources)
         self._folder.append_metrics(line)
-        mean_s = (time.time() - self._loaded_s) / (len(self.history) - self._steps_before_loading)
-        left_s = mean_s * (self._steps - line["step"])
-        logger.info("%s", _progress(line, self._steps, left_s))
-        if any(value for name, value in line.items() if name.endswith("/cut_ratio")):
-            self._warn_once(
-                "In a reward model's own tokens, some samples exceed lengths.prompt + lengths.response, and lose their "
-                "beginning. Raise lengths.prompt to make room; metrics.jsonl has their share, as cut_ratio."
-            )
+        self.history.append(line)
+        if not line["step"]:
+            self._loaded_s, self._steps_before_loading = time.time(), 1
+        mean_s = (time.time() - self._loaded_s) / max(1, len(self.history) - self._steps_before_loading)
+        logger.info("%s", progress_line(line, self._steps, mean_s * (self._steps - line["step"])))
+        return line
+
+    def end_interrupted_step(self) -> dict[str, Any] | None:
+        """Record a step that was trained and then failed in its save or its validation, if there is one."""
+        self._validation = []
+        return self.end_step() if self._line else None
 
     def close(self, open_records: Iterable[PhaseRecord], unfinished: Iterable[Event]) -> None:
         """Write the trace, with the records and events that a failure left."""
@@ -126,29 +121,19 @@ class Recorder:
             }
             self._folder.close(self._timeline(self._events), others)
 
+    def _save_actor(self, record: PhaseRecord) -> None:
+        job, actors, step = self._plan.job, self._folder.actors, record.phase.step
+        source = self._prepared.setup.sources["actor"].folder
+        complete_model(actors.draft, record.files, source, self._prepared.tokenizer, job.dtype, step)
+        actors.publish()
+        if (every := job.training.save_actor_every) and (step % every == 0 or step == self._steps):
+            actors.keep(step)
+
     def _end_switch(self) -> None:
         events, self._moving_events = self._moving_events, []
         self._folder.switch_to(self._plan, after_step=self.history[-1]["step"])
         self._switch_events += events
         self._interlude["timing_s/switch"] = time.time() - self._switching_since_s
-
-    def _check_logprob_gap(self, record: PhaseRecord) -> None:
-        """Warn if the decoder and the trainer disagree.
-
-        Where older weights drew the tokens, the gap also has what was learnt since, and proves nothing.
-        """
-        gap, dtype = self._line.get("actor/logprob_gap", 0.0), self._plan.job.dtype
-        if record.rollouts.version == record.phase.step - 1 and not gap <= LARGE_LOGPROB_GAP[dtype]:
-            self._warn_once(
-                f"The decoder's and the trainer's log-probabilities differ by more than {LARGE_LOGPROB_GAP[dtype]:g} "
-                f"a token (actor/logprob_gap), which rounding in {dtype} does not explain. One of them may be wrong on "
-                "this hardware; 'make gpu-check' tests both."
-            )
-
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self._warnings:
-            self._warnings.add(warning)
-            logger.warning(warning)
 
     def _keep_events(self, record: PhaseRecord) -> None:
         if record.phase.part == "handover" or (record.phase.part == "prologue" and self._moving_events):
@@ -159,21 +144,3 @@ class Recorder:
     def _timeline(self, events: Iterable[Event]) -> Timeline:
         origin_s = self._started_s
         return tuple(replace(event, start_s=event.start_s - origin_s, end_s=event.end_s - origin_s) for event in events)
-
-
-def _progress(line: dict[str, Any], steps: int, left_s: float) -> str:
-    def headline(prefix: str, reward: str) -> list[str]:
-        if reward in line:
-            return [f"reward {line[reward]:.3f}"]
-        return [f"loss {line[name]:.4f}" for name in [f"{prefix}actor/loss"] if name in line]
-
-    parts = [
-        f"step {line['step']}/{steps}",
-        *headline("", "critic/score/mean"),
-        *(f"held-out {figure}" for figure in headline("val/", "val/score/mean")),
-        f"response {line['response_length/mean']:.1f} tokens",
-        f"measured {seconds(line['timing_s/step'])}",
-        f"predicted {rough_seconds(line['predicted_s/step'])}",
-        f"{timedelta(seconds=round(left_s))} left",
-    ]
-    return "  ".join(parts)

@@ -16,18 +16,27 @@ from realplan.planner.cost.step.events import Timeline
 from realplan.planner.errors import InputError
 from realplan.planner.io.documents import read_document
 from realplan.planner.io.files import check_writable, sync, write_text
-from realplan.planner.models.hf_config import read_config
 from realplan.planner.plan import Plan
 from realplan.planner.report.trace import chrome_trace
 from realplan.runtime.checkpoints.folder import CheckpointFolder, unused
 from realplan.runtime.checkpoints.manifest import Manifest
-from realplan.runtime.data.model_source import INDEX_NAME
+from realplan.runtime.output.actors import SavedActors
 from realplan.runtime.output.tensorboard import TensorBoardWriter
 
 logger = logging.getLogger("realplan")
 
 _BY_STEP = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
-_CONTENTS = ("plan.yaml", *_BY_STEP, "tensorboard", "trace.json", "logs", "actor", "checkpoints")
+_CONTENTS = (
+    "plan.yaml",
+    *_BY_STEP,
+    "tensorboard",
+    "trace.json",
+    "logs",
+    "actor",
+    "actors",
+    "best-actor",
+    "checkpoints",
+)
 _START_NAME = ".started"
 
 
@@ -42,8 +51,8 @@ def start_of_run(folder: Path) -> datetime:
 class RunFolder:
     def __init__(self, path: Path, resumes: bool = False) -> None:
         """Check the place, and write nothing yet."""
-        self.path, self.logs, self.actor = path, path / "logs", path / "actor"
-        self.actor_draft, self.checkpoints = path.resolve() / ".actor-draft", CheckpointFolder(path / "checkpoints")
+        self.path, self.logs, self.actors = path, path / "logs", SavedActors(path)
+        self.actor_draft, self.checkpoints = self.actors.draft, CheckpointFolder(path / "checkpoints")
         self._resumes, self._lock_path = resumes, path / ".lock"
         self._lock: IO[str] | None = None
         self._curves: TensorBoardWriter | None = None
@@ -79,7 +88,7 @@ class RunFolder:
         """
         self.claim()
         self.checkpoints.tidy()
-        self._recover_actor(starts_afresh=not after_step)
+        self.actors.recover(starts_afresh=not after_step)
         if plan:
             self._save_plan(plan)
             self.actor_draft.mkdir()
@@ -115,38 +124,14 @@ class RunFolder:
         self._curves = self._curves or TensorBoardWriter(self.path / "tensorboard", line["step"])
         self._curves.add(line)
 
-    def actor_step(self) -> int | None:
-        """Return the step whose weights `actor/` holds."""
-        index = self.actor / INDEX_NAME
-        return json.loads(index.read_text(encoding="utf-8"))["metadata"].get("step") if index.exists() else None
-
-    def publish_actor(self, files: dict[str, str], source: Path, tokenizer: Any, dtype: str, step: int) -> None:
-        """Complete the workers' weights to a model folder, and only then let it replace the earlier one."""
-        draft, earlier = self.actor_draft, self.path / ".actor-earlier"
-        size_bytes = sum((draft / name).stat().st_size for name in set(files.values()))
-        index = {"metadata": {"total_size": size_bytes, "step": step}, "weight_map": dict(sorted(files.items()))}
-        config = {key: value for key, value in read_config(source).items() if key != "torch_dtype"}
-        config["dtype"] = "float32" if dtype == "fp32" else "bfloat16"
-        write_text(draft / INDEX_NAME, json.dumps(index, indent=2))
-        for name in set(files.values()):
-            shutil.copymode(draft / INDEX_NAME, draft / name)  # safetensors writes for the owner alone.
-        write_text(draft / "config.json", json.dumps(config, indent=2))
-        if (source / "generation_config.json").exists():
-            shutil.copyfile(source / "generation_config.json", draft / "generation_config.json")
-        tokenizer.save_pretrained(draft)
-        if self.actor.exists():
-            self.actor.rename(earlier)
-        draft.rename(self.actor)
-        shutil.rmtree(earlier, ignore_errors=True)
-        draft.mkdir()
-
     def commit_checkpoint(self, manifest: Manifest, keep: int) -> None:
         """Make a checkpoint final.
 
         A run that resumes from it repeats none of its steps, so their records must be on the disk first.
         """
-        for path in [*self._records(), *self.actor.glob("*")]:
+        for path in self._records():
             sync(path)
+        self.actors.sync()
         self.checkpoints.commit(manifest, keep)
 
     def close(self, timeline: Timeline, others: Mapping[str, Timeline]) -> None:
@@ -154,7 +139,7 @@ class RunFolder:
 
         It follows a failure too, and must not hide that behind one of its own.
         """
-        shutil.rmtree(self.actor_draft, ignore_errors=True)
+        self.actors.drop_draft()
         self.checkpoints.tidy()
         try:
             write_text(self.path / "trace.json", chrome_trace(timeline, others))
@@ -163,16 +148,6 @@ class RunFolder:
 
     def _records(self) -> list[Path]:
         return [self.path / name for name in _BY_STEP if (self.path / name).exists()]
-
-    def _recover_actor(self, starts_afresh: bool) -> None:
-        earlier = self.path / ".actor-earlier"
-        if earlier.exists() and not self.actor.exists():
-            earlier.rename(self.actor)
-        for leftover in (earlier, self.actor_draft):
-            shutil.rmtree(leftover, ignore_errors=True)
-        if starts_afresh and self.actor.exists():
-            aside = self.actor.rename(unused(self.actor))
-            logger.warning("The actor of the earlier attempt is now %s.", aside)
 
     def _save_plan(self, plan: Plan) -> None:
         path, draft = self.path / "plan.yaml", self.path / ".plan-draft.yaml"

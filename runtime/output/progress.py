@@ -1,0 +1,35 @@
+"""Words the line that a run prints for each step."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from realplan.planner.cost.step.rounding import rough_seconds
+from realplan.planner.report.terminal import seconds
+
+# Each figure shows the first of its metrics that the step has.
+_FIGURES = (
+    {"critic/score/mean": "reward {:.3f}", "actor/loss": "loss {:.4f}"},
+    {"val/score/mean": "held-out reward {:.3f}", "val/actor/loss": "held-out loss {:.4f}"},
+    {"actor/kl_loss": "kl {:.2g}", "actor/reward_kl_penalty": "kl {:.2g}", "actor/ppo_kl": "ppo_kl {:.2g}"},
+    {"actor/entropy": "entropy {:.3g}"},
+    {"actor/grad_norm": "grad norm {:.3g}"},
+    {"response_length/mean": "response {:.1f} tokens"},
+    {"response/truncated_ratio": "truncated {:.0%}"},
+)
+# These show only where they are not 0.
+_COUNTS = {"reward/left_out": "{} left out", "reward/errors": "{} reward errors", "reward/timeouts": "{} timed out"}
+
+
+def progress_line(line: Mapping[str, Any], steps: int, left_s: float) -> str:
+    parts = [f"step {line['step']}/{steps}"]
+    for choices in _FIGURES:
+        parts += [form.format(line[name]) for name, form in choices.items() if name in line][:1]
+    parts += [form.format(line[name]) for name, form in _COUNTS.items() if line.get(name)]
+    if line["step"]:
+        parts += [
+            f"measured {seconds(line['timing_s/step'])}",
+            f"predicted {rough_seconds(line['predicted_s/step'])}",
+            f"{timedelta(seconds=round(left_s))} left",
+        ]
+    return "  ".join(parts)
