@@ -42,9 +42,8 @@ def save_actor(run: Path, step: int | None, out: Path, status: Status) -> int:
     draft = unused(out.resolve().with_name(f".{out.resolve().name}-draft"))
     try:
         draft.mkdir(parents=True)
-        complete_model(
-            draft, _write_weights(job, checkpoint, draft, status), source, tokenizer, job.dtype, manifest.step
-        )
+        files = _write_weights(job, checkpoint, draft, status)
+        complete_model(draft, files, source, tokenizer, job.dtype, manifest.step)
         draft.replace(out.resolve())
     except OSError as error:
         raise RunError(f"{out}: cannot be written ({error.strerror})") from None

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 
 from realplan.planner.errors import RunError
 from realplan.planner.program.instructions import Program

@@ -1,19 +1,17 @@
 """Runs the steps on workers that have started, and the checkpoints and switches between them."""
 
-import logging
 import signal
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from realplan.planner.errors import RealplanError, RunError
+from realplan.planner.errors import RealplanError
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status
-from realplan.runtime.control.controller import Controller
-from realplan.runtime.control.phases import is_due, phases_after_step
 from realplan.runtime.control.checkpointing import Checkpointer, training_devices
+from realplan.runtime.control.controller import Controller
+from realplan.runtime.control.phases import phases_after_step
 from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.control.signals import StopRequest
@@ -32,7 +30,6 @@ from realplan.runtime.replanning.drift import StepMeasurement
 from realplan.runtime.replanning.policy import ReplanningPolicy
 from realplan.runtime.replanning.replanner import AvailableMemory, Replanner, Switch
 from realplan.runtime.worker_api import WorkerApi
-
 
 OnStep = Callable[[dict[str, Any]], object]
 

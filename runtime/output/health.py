@@ -53,12 +53,12 @@ class HealthWatch:
             )
         if line.get("reward/errors") or line.get("reward/timeouts"):
             yield "A reward function failed or took too long, and its on_error stood in. The workers' logs say why."
-        if line.get("reward/left_out") and "critic/score/mean" not in line:
-            yield "Every reward is None, so all samples are left out. Check what the reward function returns."
 
     def _of_training(self, line: Line, is_on_policy: bool) -> Iterator[str]:
+        if line.get("actor/left_out_ratio") == 1:
+            yield "All samples are left out, as cut off or for a reward of None, so all gradients are zero."
         # With a KL term, equal rewards leave a gradient of rounding errors.
-        if line.get("actor/frac_reward_zero_std") == 1:
+        elif line.get("actor/frac_reward_zero_std") == 1:
             yield (
                 "Each prompt's samples all have the same reward, so all gradients from rewards are zero. If that "
                 "lasts, the task is too hard or too easy, or the reward misreads the responses in rollouts.jsonl."
@@ -73,7 +73,7 @@ class HealthWatch:
                 f"a token (actor/logprob_gap), which rounding in {dtype} does not explain. One of them may be wrong on "
                 "this hardware; 'make gpu-check' tests both."
             )
-        # A step whose samples were all left out has no entropy, or 0. Learning given responses is meant to lower it.
+        # Learning the responses of the data is meant to lower the entropy.
         if self._job.dataflow.generator and (entropy := line.get("actor/entropy")):
             self._first_entropy = first = self._first_entropy or entropy
             self._entropies.append(entropy)

@@ -9,7 +9,6 @@ from typing import Any
 
 from realplan.planner.cost.step.events import Event
 from realplan.planner.program.instructions import AwaitReallocation, Run, Score, StartReallocation
-from realplan.planner.report.measured import Stint, call_times_s
 from realplan.planner.spec.builtin_dataflows import REWARD
 from realplan.planner.spec.job import Job
 from realplan.runtime.phase_record import PhaseRecord
@@ -59,11 +58,6 @@ def rollout_lines(job: Job, record: PhaseRecord) -> list[dict[str, Any]]:
             line |= {"ground_truth": scored.ground_truth, "reward_parts": scored.parts}
         lines.append(line)
     return lines
-
-
-def calls_s_of(record: PhaseRecord) -> dict[str, float]:
-    runs = [(run, event) for event in record.events if isinstance(run := event.instruction, Run)]
-    return call_times_s(Stint(run.label, event.start_s, event.end_s) for run, event in runs)
 
 
 def samples_of(job: Job, record: PhaseRecord) -> list[Sample]:

@@ -4,18 +4,17 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-from realplan.planner.cost.step.events import Event, Timeline
+from realplan.planner.cost.step.events import Event
 from realplan.planner.plan import Plan
-from realplan.planner.report.measured import SWITCH
 from realplan.runtime.checkpoints.manifest import Manifest
 from realplan.runtime.output.actors import complete_model
 from realplan.runtime.output.health import HealthWatch
 from realplan.runtime.output.metrics import rollout_lines, step_metrics
 from realplan.runtime.output.progress import progress_line
 from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.output.trace_writer import TraceWriter
 from realplan.runtime.output.validation import validation_metrics
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.prepared import Prepared
@@ -27,16 +26,12 @@ class Recorder:
     def __init__(self, plan: Plan, prepared: Prepared, folder: RunFolder, steps: int, health: HealthWatch) -> None:
         self.history: list[dict[str, Any]] = []
         self._plan, self._prepared, self._folder, self._steps = plan, prepared, folder, steps
-        self._events: list[Event] = []
-        self._validation_events: list[Event] = []
-        self._switch_events: list[Event] = []
-        # Those of a switch that is under way.
-        self._moving_events: list[Event] = []
+        self._trace = TraceWriter(folder.path)
         self._line: dict[str, Any] = {}
         # What happened since the last step, for the next one's line.
         self._interlude: dict[str, float] = {}
         self._validation: list[PhaseRecord] = []
-        self._started_s = self._previous_s = self._loaded_s = self._switching_since_s = time.time()
+        self._previous_s = self._loaded_s = self._switching_since_s = time.time()
         self._steps_before_loading = 0
         self._health = health
 
@@ -47,11 +42,11 @@ class Recorder:
 
     def add(self, record: PhaseRecord) -> None:
         job, end_s = self._plan.job, max((event.end_s for event in record.events), default=0.0)
-        self._keep_events(record)
+        self._trace.add(record)
         match record.phase.part:
             case "prologue":
                 self._loaded_s, self._steps_before_loading = end_s, len(self.history)
-                if self._moving_events:
+                if "predicted_s/switch" in self._interlude:
                     self._end_switch()
             case "body":
                 step_s = max(0.0, end_s - self._previous_s)
@@ -107,19 +102,13 @@ class Recorder:
         return self.end_step() if self._line else None
 
     def close(self, open_records: Iterable[PhaseRecord], unfinished: Iterable[Event]) -> None:
-        """Write the trace, with the records and events that a failure left."""
-        for record in open_records:
-            self._keep_events(record)
+        """Complete the trace with the records and events that a failure left."""
+        self._trace.close(open_records, unfinished)
         try:
             if self._line:  # The step was trained, and then its save or its validation failed.
                 self._folder.append_metrics(self._line)
         finally:
-            others = {
-                "Validation": self._timeline(self._validation_events),
-                SWITCH: self._timeline(self._switch_events),
-                "Unfinished": self._timeline([*self._moving_events, *unfinished]),
-            }
-            self._folder.close(self._timeline(self._events), others)
+            self._folder.close()
 
     def _save_actor(self, record: PhaseRecord) -> None:
         job, actors, step = self._plan.job, self._folder.actors, record.phase.step
@@ -130,17 +119,5 @@ class Recorder:
             actors.keep(step)
 
     def _end_switch(self) -> None:
-        events, self._moving_events = self._moving_events, []
         self._folder.switch_to(self._plan, after_step=self.history[-1]["step"])
-        self._switch_events += events
         self._interlude["timing_s/switch"] = time.time() - self._switching_since_s
-
-    def _keep_events(self, record: PhaseRecord) -> None:
-        if record.phase.part == "handover" or (record.phase.part == "prologue" and self._moving_events):
-            self._moving_events += record.events
-        else:
-            (self._validation_events if record.phase.validates else self._events).extend(record.events)
-
-    def _timeline(self, events: Iterable[Event]) -> Timeline:
-        origin_s = self._started_s
-        return tuple(replace(event, start_s=event.start_s - origin_s, end_s=event.end_s - origin_s) for event in events)

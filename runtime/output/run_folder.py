@@ -6,18 +6,17 @@ import logging
 import os
 import shutil
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from realplan.planner.cost.step.events import Timeline
 from realplan.planner.errors import InputError
 from realplan.planner.io.documents import read_document
 from realplan.planner.io.files import check_writable, sync, write_text
 from realplan.planner.plan import Plan
-from realplan.planner.report.trace import chrome_trace
+from realplan.planner.report.run_files import CALL_TIMES_NAME
 from realplan.runtime.checkpoints.folder import CheckpointFolder, unused
 from realplan.runtime.checkpoints.manifest import Manifest
 from realplan.runtime.output.actors import SavedActors
@@ -26,17 +25,8 @@ from realplan.runtime.output.tensorboard import TensorBoardWriter
 logger = logging.getLogger("realplan")
 
 _BY_STEP = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
-_CONTENTS = (
-    "plan.yaml",
-    *_BY_STEP,
-    "tensorboard",
-    "trace.json",
-    "logs",
-    "actor",
-    "actors",
-    "best-actor",
-    "checkpoints",
-)
+_FOLDERS = ("tensorboard", "logs", "actor", "actors", "best-actor", "checkpoints")
+_CONTENTS = ("plan.yaml", *_BY_STEP, "trace.json", *_FOLDERS)
 _START_NAME = ".started"
 
 
@@ -94,6 +84,7 @@ class RunFolder:
             self.actor_draft.mkdir()
             if (trace := self.path / "trace.json").exists():
                 trace.rename(unused(trace))
+            (self.path / CALL_TIMES_NAME).unlink(missing_ok=True)
         for path in self._records():
             if after_step or not path.stat().st_size:
                 os.truncate(path, sum(len(line) for line, _ in _lines_through(path, after_step)))
@@ -134,17 +125,10 @@ class RunFolder:
         self.actors.sync()
         self.checkpoints.commit(manifest, keep)
 
-    def close(self, timeline: Timeline, others: Mapping[str, Timeline]) -> None:
-        """Write the trace and remove the drafts.
-
-        It follows a failure too, and must not hide that behind one of its own.
-        """
+    def close(self) -> None:
+        """Remove the drafts."""
         self.actors.drop_draft()
         self.checkpoints.tidy()
-        try:
-            write_text(self.path / "trace.json", chrome_trace(timeline, others))
-        except (InputError, OSError) as error:
-            logger.warning("%s", error)
 
     def _records(self) -> list[Path]:
         return [self.path / name for name in _BY_STEP if (self.path / name).exists()]

@@ -37,7 +37,7 @@ def test_repeating_a_finished_run_keeps_its_last_plan_and_trace(plan, tmp_path):
     folder = RunFolder(tmp_path / "run")
     folder.create(plan)
     folder.append("metrics.jsonl", [{"step": 1}])
-    folder.close((), {})
+    folder.close()
     before = {path.name: path.read_bytes() for path in folder.path.iterdir()}
     assert folder.create(None, after_step=1) == [{"step": 1}]
     assert {path.name: path.read_bytes() for path in folder.path.iterdir()} == before
@@ -94,7 +94,7 @@ def test_a_run_warns_before_it_starts_of_a_plan_close_to_the_memory_limit(
 @pytest.mark.parametrize(("saved_step", "words"), [(3, "The trained actor is in"), (2, "does not hold the last step")])
 def test_only_the_last_steps_actor_is_called_the_result(plan, tmp_path, without_workers, caplog, saved_step, words):
     def finish(folder):
-        write_text(folder.actor / INDEX_NAME, json.dumps({"metadata": {"step": saved_step}}))
+        write_text(folder.actors.newest / INDEX_NAME, json.dumps({"metadata": {"step": saved_step}}))
         return [{"step": 3, "timing_s/step": 1.0, "predicted_s/step": 1.0}]
 
     caplog.set_level(logging.INFO)
