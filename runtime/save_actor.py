@@ -79,7 +79,8 @@ def _checked(checkpoint: Path) -> Manifest:
 
 
 def _write_weights(job: Job, checkpoint: Path, folder: Path, status: Status) -> dict[str, str]:
-    dtype, files = torch_dtype(job.dtype), {}
+    dtype = torch_dtype(job.dtype)
+    files: dict[str, str] = {}
     whole = [Chunk(weight, tuple(map(range, size))) for weight, size in weight_sizes(job.shapes["actor"]).items()]
     groups = list(storage.in_files(whole, _FILE_BYTES // dtype.itemsize))
     for number, chunks in enumerate(groups, start=1):

@@ -88,7 +88,8 @@ def sample_metrics(job: Job, records: Sequence[PhaseRecord], score: str) -> dict
 
 def _of_reward_functions(batches: Sequence[RolloutBatch]) -> dict[str, float]:
     scored = [verdict for batch in batches for verdict in batch.scored.values()]
-    extras, parts = defaultdict(list), defaultdict(list)
+    extras: dict[str, list[float]] = defaultdict(list)
+    parts: dict[str, list[float]] = defaultdict(list)
     for batch in batches:
         for name, values in batch.reward_extras.items():
             extras[name] += values

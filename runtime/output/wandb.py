@@ -33,7 +33,8 @@ def wandb_logger(job: Job, folder: RunFolder) -> Iterator[Callable[[dict[str, An
     id_file = folder.path / ".wandb-id"
     try:
         run = wandb.init(
-            **options.model_dump(exclude_none=True) | {"name": options.name or folder.path.resolve().name},
+            **options.model_dump(exclude_none=True, exclude={"name"}),
+            name=options.name or folder.path.resolve().name,
             id=id_file.read_text().strip() if id_file.exists() and folder.checkpoints.finished() else None,
             resume="allow",
             dir=folder.path,
