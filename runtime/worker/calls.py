@@ -22,7 +22,7 @@ from realplan.runtime.passes.infer import infer, repack
 from realplan.runtime.passes.train import Trainer
 from realplan.runtime.passes.train_fused import Trainee, train_together
 from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report, Setup
-from realplan.runtime.samples.packing import Assignment
+from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.samples.tensors import SampleTensors, dtype_of
 from realplan.runtime.user.rewards import Rewards
@@ -120,7 +120,7 @@ class CallRunner:
         if call.model in self._setup.text_readers:
             samples, sequences, cut = self._texts.for_reader(call.model, phase, samples_here, inputs[call.tokens.name])
             inputs, batches = {call.tokens.name: sequences}, repack(model, run, samples)
-            count = len(assignment.minibatch(0)) if run.samples == "all" else call.sequences
+            count = assignment.sample_count if run.samples == "all" else call.sequences
             report.means[f"{call.name}/cut_ratio"] = Mean(cut, count)
         outputs = self._store.outputs[phase, run.label] = infer(model, run, batches, inputs, self._job.temperature)
         for key in (key for key in call.outputs if key.extent == "sample"):
