@@ -11,6 +11,8 @@ from realplan.planner.models.family import Family
 from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp
 
 MAX_LAYERS = 512
+# Vocabularies are rounded up for fast GEMMs, by no more than this. Qwen2.5's sizes differ by 128 for one tokenizer.
+USUAL_PADDING_ROWS = 1024
 # Stored files may have other values for these than their model's config gives. A run takes the config's.
 WINDOW_KEYS = ("sliding_window", "full_attention_layers")
 

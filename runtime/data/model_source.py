@@ -34,7 +34,7 @@ _NO_HEAD = (
 
 @dataclass(frozen=True)
 class Numerics:
-    """Holds the settings of a config that change a model's results, and that its shape leaves out."""
+    """Holds the settings that change a model's results, and that its shape leaves out."""
 
     norm_epsilon: float = 1e-6
     rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10_000.0})
@@ -43,6 +43,8 @@ class Numerics:
     windows: dict[int, int] = field(default_factory=dict)
     # Whether the weights of a token's chosen experts are scaled to sum to 1.
     normalises_routing: bool = True
+    # The rows of the vocabulary that the tokenizer has no token for, which no softmax includes.
+    padding_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         self.device, self.place, self.dtype = device, device.place, dtype
         self.kernels: Kernels = self.config.kernels
         self.frequencies = frequencies(shape.head_dim, numerics.rope).to(self.place)
+        first = position.tp_rank * shape.local_vocab(layout.tp)
+        self._tokens = range(first, min(first + shape.local_vocab(layout.tp), shape.vocab))
+        padding = [token - first for token in numerics.padding_ids if token in self._tokens]
+        self._padding = torch.tensor(padding, device=self.place) if padding else None
         if shape.scalar_head and self.post_process:
             del self.output_layer
             self.score = torch.nn.Linear(shape.hidden, 1, bias=False, device=self.place, dtype=dtype)
@@ -132,9 +136,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         return self._shard_of(self.shared_embedding_or_output_weight() if is_tied else self.output_layer.weight)
 
     def _shard_of(self, weight: Tensor) -> VocabularyShard:
-        first = self.position.tp_rank * len(weight)
-        tokens = range(first, min(first + len(weight), self.shape.vocab))
-        return VocabularyShard(weight, tokens, self.groups.tp, self.kernels)
+        return VocabularyShard(weight, self._tokens, self.groups.tp, self.kernels, self._padding)
 
 
 def _config(

@@ -14,15 +14,20 @@ from torch import Tensor
 from realplan.planner.program.limits import LOGITS_CHUNK_TOKENS
 from realplan.runtime.kernels.interface import Kernels
 
+# Its probability is exactly 0. Minus infinity would make the entropy's 0 x logit a NaN.
+_MASKED_LOGIT = -1e9
+
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """Holds the weights of `tokens`. Rows beyond them are padding."""
+    """Holds the weights of `tokens`. Rows beyond them only make the ranks' shards equally large."""
 
     weight: Tensor
     tokens: range
     group: dist.ProcessGroup
     kernels: Kernels
+    # The rows whose ids the tokenizer lacks. They are masked and not cut off, so that the GEMMs stay aligned.
+    padding: Tensor | None = None
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's row, and whether it is on this rank. One that is not gets some other row."""
@@ -36,8 +41,9 @@ class VocabularyShard:
         return result
 
     def logits(self, rows: Tensor) -> Tensor:
-        """Return [rows, this rank's tokens], in the model's precision."""
-        return self.kernels.linear(rows, self.weight[: len(self.tokens)], None)
+        """Return [rows, this rank's tokens], in the model's precision. Padding has no chance in their softmax."""
+        logits = self.kernels.linear(rows, self.weight[: len(self.tokens)], None)
+        return logits if self.padding is None else logits.index_fill_(1, self.padding, _MASKED_LOGIT)
 
     def gather(self, local: Tensor) -> Tensor:
         """Return every rank's tensor, along a new first axis."""
