@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from realplan.planner.cost.step.simulator import simulate
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.documents import Document, to_yaml
 from realplan.planner.io.files import write_text
+from realplan.planner.io.overrides import Overrides, as_assignments
 from realplan.planner.program.instructions import Program
 from realplan.planner.program.lowering import lower
 from realplan.planner.report.blocks import Block, View
@@ -28,8 +29,9 @@ from realplan.planner.report.search_summary import SearchSummary
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.fusion_rules import placements_of
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.job_reading import stored_keys
 from realplan.planner.spec.placement import Placement
-from realplan.planner.spec.plan_file import PLAN_FORMAT, PlanFile, Source, open_source
+from realplan.planner.spec.plan_file import PLAN_FORMAT, PlanFile, Source, open_plan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -120,10 +122,12 @@ class Plan(View):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan with every choice spelled out, and its paths relative to `path`."""
-        write_text(Path(path), to_yaml(self._to_document(Path(path).parent)))
+        folder, file = Path(path).parent, self.job.origin.file
+        source = {"job_file": file.to_document(folder, exclude_defaults=True)} if file else {}
+        write_text(Path(path), to_yaml(self._to_document(folder) | source))
 
     def _to_document(self, folder: Path) -> Document:
-        document: Document = {"format": PLAN_FORMAT, "job": self.job.to_document(folder)}
+        document: Document = {"format": PLAN_FORMAT, "job": stored_keys(self.job, folder)}
         if self.profile and self.profile.path:
             document["profile"] = os.path.relpath(self.profile.path, folder.resolve())
             document["profile_digest"] = self.profile.digest
@@ -132,6 +136,11 @@ class Plan(View):
 
     def _blocks(self) -> list[Block]:
         return overview(view_of(self))
+
+
+def save_in_run(plan: Plan, path: Path) -> None:
+    """Write a run's own plan, which finds its files after its folder has moved, and has no job's file to follow."""
+    write_text(path, to_yaml(plan._to_document(path.parent) | {"saved_in": str(path.parent.resolve())}))
 
 
 def entries_of(plan: Plan) -> dict[str, CallEntry]:
@@ -166,20 +175,19 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def load_plan(source: Source, overrides: Iterable[str] = (), profile: ProfileSource | None = None) -> Plan:
+def load_plan(source: Source, overrides: Overrides = (), profile: ProfileSource | None = None) -> Plan:
     """Read a plan from a path or a mapping. `overrides` change its job, and `profile` replaces the one it names."""
-    document, origin, folder = open_source(source, "plan")
-    if "job" not in document and "algorithm" in document:
-        raise InputError(f"{origin}: is a job, not a plan; 'realplan search {origin}' makes a plan from it")
-    file, overrides = PlanFile.parse(document, origin, folder), list(overrides)
+    (file, origin, folder), overrides = open_plan(source), as_assignments(overrides)
     for override in overrides:
         if override.startswith("calls."):
             raise InputError(f"--set {override}: it changes only the job; edit the plan's calls, or use plan.with_call")
         if override.startswith("pin."):
             logger.warning("--set %s binds a new search, and leaves this plan's calls as they are.", override)
-    job = file.read_job(origin, folder, overrides)
-    if profile is None and file.profile:
-        found = recorded_profile(job, file.profile, file.profile_digest)
-    else:
-        found = profile_for(job, profile)
-    return Plan(job, file.entries(job, origin), file.order, found, origin)
+    job = file.job_with_remarks(origin, folder, overrides)
+    return Plan(job, file.entries(job, origin), file.order, profile_of(file, job, profile), origin)
+
+
+def profile_of(file: PlanFile, job: Job, named: ProfileSource | None) -> Profile | None:
+    if named is None and file.profile:
+        return recorded_profile(job, file.profile, file.profile_digest)
+    return profile_for(job, named)

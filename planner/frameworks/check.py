@@ -91,7 +91,7 @@ def _answer(audit: Audit, reading: Reading) -> tuple[str, str]:
 
 
 def _assumed_of(job: Job, overrides: Sequence[str]) -> Iterator[str]:
-    if job.algorithm.name in ("grpo", "rloo") and job.batch.samples_per_prompt == 1:
+    if job.algorithm.base in ("grpo", "rloo") and job.batch.samples_per_prompt == 1:
         yield "Each prompt has one sample. An estimator that compares a group, as GRPO does, learns nothing from that."
     for part, length in job.lengths:
         is_given = any(override.strip().startswith((f"lengths.{part}", "lengths=")) for override in overrides)

@@ -175,7 +175,7 @@ class Editor:
 
 def _priced_keys(job: Job) -> dict[str, object]:
     return {
-        "the algorithm": job.algorithm.name,
+        "the algorithm": job.algorithm.base,
         "the set of models": listed(sorted(job.shapes)),
         "algorithm.update_epochs": job.algorithm.update_epochs,
         **{f"batch.{key}": value for key, value in job.batch},

@@ -45,7 +45,7 @@ class Export(View):
 
 def job_for(dialect: Dialect, job: Job) -> Job:
     """Return the same experiment under this framework. One that it cannot run under any plan is refused."""
-    if job.algorithm.name not in _ONLINE or job.dtype != "bf16":
+    if job.algorithm.base not in _ONLINE or job.dtype != "bf16":
         raise InputError(
             f"{job.origin.label}: only {', '.join(_ONLINE)} in bf16 can be planned for {dialect.title}, "
             f"not {job.algorithm.name} in {job.dtype}"
@@ -62,7 +62,7 @@ def job_for(dialect: Dialect, job: Job) -> Job:
 def with_keys(job: Job, **changes: object) -> Job:
     """Return the job with some keys changed, checked again and without what the old job had worked out."""
     keys = {key: getattr(job, key) for key in Job.model_fields}
-    return Job.parse(keys | changes, job.origin.label, job.origin.folder)
+    return Job.parse(keys | changes, job.origin.label, job.origin.folder, job.origin.file)
 
 
 def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
@@ -84,7 +84,7 @@ def read_back(dialect: Dialect, job: Job, settings: Settings, profile: Profile |
 def changed_experiment(job: Job, other: Job) -> str | None:
     """Say what a framework would do to the experiment, if anything."""
     for what, ours, theirs in (
-        ("algorithm", job.algorithm.name, other.algorithm.name),
+        ("algorithm", job.algorithm.base, other.algorithm.base),
         ("models", sorted(job.shapes), sorted(other.shapes)),
         ("algorithm.kl_coef", job.algorithm.kl_coef, other.algorithm.kl_coef),
         ("algorithm.update_epochs", job.algorithm.update_epochs, other.algorithm.update_epochs),

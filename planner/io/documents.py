@@ -1,6 +1,7 @@
 """Reads YAML documents within limits, refuses repeated keys, and applies `--set` overrides."""
 
 import copy
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -25,10 +26,11 @@ SHORTHANDS = {
     "reward": "function",
     "prompt": "max",
     "response": "max",
+    "wandb": "project",
 }
 
 # The keys that say where a model comes from. Setting one replaces a model that is given as a lone value.
-_SOURCES = ("name", "path", "function")
+SOURCES = ("name", "path", "function")
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*$")
@@ -120,29 +122,46 @@ def to_yaml(document: Document) -> str:
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=116)
 
 
+def to_one_line(value: Any) -> str:
+    """Write a value as it would follow a key, or the equals sign of `--set`."""
+    style = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": math.inf}
+    return str(yaml.dump([value], Dumper=_Dumper, **style)).strip()[1:-1]
+
+
 def with_overrides(document: Mapping[str, Any], overrides: Iterable[str]) -> Document:
-    """Apply `KEY=VALUE` assignments, where KEY is dotted and VALUE is YAML."""
+    """Apply `KEY=VALUE` assignments, where KEY is dotted and VALUE is YAML. A number in KEY picks a list's item."""
     result = dict(document)
     for override in overrides:
         key, equals, text = override.partition("=")
         *parents, last = names = key.strip().split(".")
         if not equals or not all(names):
             raise InputError(f"--set {override}: write KEY=VALUE, as in --set cluster.nodes=4")
-        section = result
+        section: Any = result
         for parent, name, inner in zip(["", *parents], parents, names[1:], strict=False):
-            value = section.get(name)
-            if parent == "models" and isinstance(value, str) and inner in _SOURCES:
+            slot, is_item = _slot(section, name, override), isinstance(section, list)
+            value = section[slot] if is_item else section.get(slot)
+            if parent == "models" and isinstance(value, str) and inner in SOURCES:
                 value = None
             # Each level is copied, because an alias may share it with another key.
-            section[name] = _as_section(name, copy.copy(value), override)
-            section = section[name]
-        section[last] = parse_yaml(text, f"--set {override}")
+            section[slot] = _as_section(parent if is_item else name, copy.copy(value), inner, override)
+            section = section[slot]
+        section[_slot(section, last, override)] = parse_yaml(text, f"--set {override}")
     return result
 
 
-def _as_section(name: str, value: Any, override: str) -> Document:
+def _slot(section: Document | list[Any], name: str, override: str) -> Any:
+    if not isinstance(section, list):
+        return name
+    if name not in map(str, range(len(section))):
+        raise InputError(f"--set {override}: '{name}' is no item of a list of {len(section)}; number them from 0")
+    return int(name)
+
+
+def _as_section(name: str, value: Any, inner: str, override: str) -> Document | list[Any]:
     if value is None or isinstance(value, dict):
         return value or {}
+    if isinstance(value, list) and (inner.isdecimal() or name != "data"):
+        return value
     is_reward_model = name == "reward" and ":" not in str(value)
     if name in SHORTHANDS and not is_reward_model:
         return {SHORTHANDS[name]: value}

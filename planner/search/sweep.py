@@ -3,7 +3,8 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 
@@ -89,7 +90,8 @@ def sweep(
         source = {"job": source, "calls": {}}
     # Every point is checked before the first is searched.
     assignments = ([f"{key}={json.dumps(value)}" for key, value in setting.items()] for setting in settings)
-    jobs = [target.job_for(load_job(source, [*overrides, *each])) for each in assignments]
+    with _each_notice_once():
+        jobs = [target.job_for(load_job(source, [*overrides, *each])) for each in assignments]
     if deadline_hours is not None:
         _check_deadline(deadline_hours, jobs)
     profiles = [target.profile_for(job, profile) for job in jobs]
@@ -120,6 +122,22 @@ def _grid(axes: Sequence[str] | Mapping[str, Iterable[object]]) -> list[dict[str
     if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
         raise InputError(f"a sweep of {count:,} points exceeds the limit of {MAX_POINTS}")
     return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(said)
+        said.add(record.getMessage())
+        return len(said) > count
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def _check_deadline(hours: float, jobs: Sequence[Job]) -> None:

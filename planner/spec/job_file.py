@@ -1,6 +1,7 @@
 """Defines what a plan remembers of the file that its job came from, so that later edits to that file are noticed."""
 
 import json
+from pathlib import Path
 from typing import Self
 
 from pydantic import Json, JsonValue, field_serializer
@@ -16,7 +17,7 @@ class JobFile(Section):
     as_read: Json[dict[str, JsonValue]]
 
     @classmethod
-    def of(cls, path: FilePath, document: Document, overrides: tuple[str, ...]) -> Self:
+    def of(cls, path: Path, document: Document, overrides: tuple[str, ...]) -> Self:
         keys = {"path": path, "overrides": overrides, "as_read": json.dumps(document, default=str)}
         return cls.parse(keys, str(path))
 

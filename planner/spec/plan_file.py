@@ -1,16 +1,23 @@
 """Defines the keys of a plan file, and reads a job from either kind of file."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from realplan.planner.errors import InputError, suggest
-from realplan.planner.io.documents import Document, read_document, with_overrides
+from realplan.planner.io.documents import Document, read_document
 from realplan.planner.io.files import check_writable
+from realplan.planner.io.overrides import Overrides, as_assignments
 from realplan.planner.io.section import Count, FilePath, Section, supported_format
 from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.followers import has_leader, remark_on_job, remark_on_plan
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.job_edits import warn_of_edits
+from realplan.planner.spec.job_file import JobFile
+from realplan.planner.spec.job_reading import parse_job, parse_job_file, stored_keys
+from realplan.planner.spec.moved_plan import with_files_found
 
 PLAN_FORMAT = 1
 
@@ -25,17 +32,37 @@ class PlanFile(Section):
     calls: dict[str, CallEntry]
     order: tuple[str, ...] | None = None
     predicted: Any = None
+    job_file: JobFile | None = None
+    # The folder in which a run saved this plan, as an absolute path.
+    saved_in: str | None = None
 
-    def read_job(self, origin: str, folder: Path | None, overrides: Iterable[str]) -> Job:
+    @classmethod
+    def parse(cls, document: Any, origin: str, folder: Path | None = None) -> Self:
+        if folder and isinstance(saved_in := document.get("saved_in"), str):
+            document = with_files_found(document, Path(saved_in), folder.resolve())
+        return super().parse(document, origin, folder)
+
+    def read_job(self, origin: str, folder: Path | None, overrides: Sequence[str]) -> Job:
         if isinstance(self.job, str | os.PathLike):
-            document, origin, folder = open_source((folder or Path()) / self.job, "job")
-        elif isinstance(self.job, Mapping):
-            document, origin = dict(self.job), f"{origin}: job"
-        elif isinstance(self.job, Job):
-            document, origin = self.job.to_document(folder or Path()), self.job.origin.label
-        else:
-            raise InputError(f"{origin}: job: expected the job's keys, or the path of a job file")
-        return Job.parse(with_overrides(document, overrides), origin, folder)
+            path = (folder or Path()) / self.job
+            return _job_in_file(path, read_document(path), overrides)
+        if isinstance(self.job, Mapping):
+            return parse_job(self.job, overrides, f"{origin}: job", folder, self.job_file)
+        if isinstance(self.job, Job):
+            document = stored_keys(self.job, folder or Path())
+            return parse_job(document, overrides, self.job.origin.label, folder, self.job.origin.file)
+        raise InputError(f"{origin}: job: expected the job's keys, or the path of a job file")
+
+    def job_with_remarks(self, origin: str, folder: Path | None, overrides: Sequence[str]) -> Job:
+        """Return the job, and warn of edits to its file and of keys that the overrides leave behind."""
+        job = self.read_job(origin, folder, overrides)
+        if isinstance(self.job, Mapping):
+            if folder:
+                warn_of_edits(job, Path(origin))
+            if has_leader(overrides):
+                with suppress(InputError):  # The overrides may be what makes it a valid job.
+                    remark_on_plan(self.read_job(origin, folder, ()), job, overrides)
+        return job
 
     def entries(self, job: Job, origin: str) -> dict[str, CallEntry]:
         """Return an entry for each call of the job. `default` serves the rest, with the keys that apply to each."""
@@ -69,12 +96,31 @@ def open_source(source: Source, kind: str) -> tuple[Document, str, Path | None]:
     return read_document(path), str(path), path.parent
 
 
-def load_job(source: Source, overrides: Iterable[str] = ()) -> Job:
-    """Read a job from a path or a mapping. From a plan, its job is taken. `overrides` are `KEY=VALUE` strings."""
+def open_plan(source: Source) -> tuple[PlanFile, str, Path | None]:
+    document, origin, folder = open_source(source, "plan")
+    if "job" not in document and "algorithm" in document:
+        raise InputError(f"{origin}: is a job, not a plan; 'realplan search {origin}' makes a plan from it")
+    return PlanFile.parse(document, origin, folder), origin, folder
+
+
+def load_job(source: Source, overrides: Overrides = ()) -> Job:
+    """Read a job from a path or a mapping. From a plan, its job is taken.
+
+    `overrides` are `KEY=VALUE` strings, or a mapping such as `{"cluster.nodes": 4}`.
+    """
     document, origin, folder = open_source(source, "job")
+    assignments = as_assignments(overrides)
     if "job" in document:
-        return PlanFile.parse(document, origin, folder).read_job(origin, folder, overrides)
-    return Job.parse(with_overrides(document, overrides), origin, folder)
+        return PlanFile.parse(document, origin, folder).job_with_remarks(origin, folder, assignments)
+    if folder:
+        return _job_in_file(Path(origin), document, assignments)
+    return parse_job(document, assignments, origin, folder)
+
+
+def _job_in_file(path: Path, document: Document, overrides: Sequence[str]) -> Job:
+    job = parse_job_file(path, document, overrides)
+    remark_on_job(document, job, overrides)
+    return job
 
 
 def kind_of_file(path: Path) -> Literal["job", "plan"] | None:

@@ -1,4 +1,4 @@
-"""Defines the commands that search."""
+"""Defines the commands that search, and the one that spares a search."""
 
 import json
 import shlex
@@ -103,6 +103,19 @@ def _search_for(
         print(f"\nWrote {out}. For its settings: realplan export {shlex.quote(str(out))} --to {dialect.name}")
     if summary.interrupted or (free and free.search and free.search.interrupted):
         raise typer.Exit(128 + signal.SIGINT)
+
+
+def update(
+    plan: Annotated[Path, typer.Argument(metavar="[PLAN]", help="The plan to update.")] = Path("plan.yaml"),
+    job: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take this job whole.  [default: the edits to the plan's]")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Where to write the plan.  [default: in place]")] = None,
+) -> None:
+    """Take over the edits to a plan's job file, and keep the placement."""
+    from realplan.planner.search.updating import update
+
+    update(plan, job, out or plan)
 
 
 def sweep(

@@ -22,7 +22,7 @@ _OF_PPO = {
 
 
 def carry(carrier: Carrier) -> None:
-    for job_key, key in (_PLAIN | (_OF_PPO if carrier.job.algorithm.name == "ppo" else {})).items():
+    for job_key, key in (_PLAIN | (_OF_PPO if carrier.job.algorithm.base == "ppo" else {})).items():
         carrier.take(job_key, key)
     carrier.take("algorithm.clip_high", "actor.eps_clip_higher", "actor.eps_clip")
     carrier.set("algorithm.loss_aggregation", "token_mean")
@@ -34,7 +34,7 @@ def carry(carrier: Carrier) -> None:
     if carrier.job.algorithm.kl_coef:
         carrier.take_choice("algorithm.kl_estimator", "actor.kl_estimator", KL_ESTIMATORS)
         carrier.note_place_of_kl("actor.kl_ctl", is_in_loss=False)
-    if carrier.job.algorithm.name == "grpo":
+    if carrier.job.algorithm.base == "grpo":
         carrier.take("algorithm.importance_ratio", "actor.importance_sampling_level")
         _groups(carrier)
     _schedule(carrier)

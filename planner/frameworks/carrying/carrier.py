@@ -99,7 +99,7 @@ class Carrier:
 
     def note_place_of_kl(self, key: str, is_in_loss: bool) -> None:
         """Note a KL term that realplan's algorithm of this name has elsewhere."""
-        name = self.job.algorithm.name
+        name = self.job.algorithm.base
         if self.job.algorithm.kl_coef and is_in_loss != (name == "grpo"):
             self.differs(key, f"realplan's {name} has its KL term in the {'reward' if is_in_loss else 'loss'}")
 

@@ -28,7 +28,7 @@ _OF_PPO = {
 def carry(carrier: Carrier) -> None:
     key = carrier.key
     carrier.take("data.path", key("data.prompt_dataset", "prompt_data"), convert=one_file)
-    has_adam, is_ppo = carrier.get("actor.optim") in (None, "adam"), carrier.job.algorithm.name == "ppo"
+    has_adam, is_ppo = carrier.get("actor.optim") in (None, "adam"), carrier.job.algorithm.base == "ppo"
     for job_key, names in (_PLAIN | (_OF_ADAM if has_adam else {}) | (_OF_PPO if is_ppo else {})).items():
         carrier.take(job_key, key(*names))
     carrier.take_count("training.checkpoint_every", key("ckpt.save_steps", "save_steps"))
@@ -50,7 +50,7 @@ def _advantages(carrier: Carrier) -> None:
     if (estimator := carrier.get(key)) in ("group_norm", "dr_grpo"):
         carrier.set("algorithm.scale_advantages", estimator == "group_norm", key)
     elif estimator not in ("gae", "rloo"):
-        carrier.differs(key, f"{estimator} is only priced as {carrier.job.algorithm.name}")
+        carrier.differs(key, f"{estimator} is only priced as {carrier.job.algorithm.base}")
     if carrier.job.algorithm.kl_coef:
         carrier.take_choice("algorithm.kl_estimator", carrier.key("algo.kl.estimator", "kl_estimator"), KL_ESTIMATORS)
         carrier.note_place_of_kl(in_loss := carrier.key("algo.kl.use_loss", "use_kl_loss"), carrier.is_on(in_loss))
@@ -67,6 +67,6 @@ def _loss(carrier: Carrier) -> None:
     key = carrier.key("actor.policy_loss_type", "policy_loss_type")
     if carrier.get(key) in (None, "ppo"):
         carrier.set("algorithm.loss_aggregation", "token_mean", key)
-    elif carrier.get(key) == "gspo" and carrier.job.algorithm.name == "grpo":
+    elif carrier.get(key) == "gspo" and carrier.job.algorithm.base == "grpo":
         carrier.set("algorithm.importance_ratio", "sequence", key)
         carrier.set("algorithm.loss_aggregation", "sequence_mean", key)

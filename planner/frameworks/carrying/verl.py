@@ -13,7 +13,7 @@ def carry(carrier: Carrier) -> None:
 
 
 def _advantages(carrier: Carrier) -> None:
-    name, estimator = carrier.job.algorithm.name, carrier.get("algorithm.adv_estimator")
+    name, estimator = carrier.job.algorithm.base, carrier.get("algorithm.adv_estimator")
     if estimator not in _ESTIMATORS.get(name, (name,)):
         carrier.differs("algorithm.adv_estimator", f"{estimator} is only priced as {name}")
     elif name == "grpo":
@@ -39,7 +39,7 @@ def _loss(carrier: Carrier) -> None:
     if mode in ("vanilla", "gspo"):
         for end in ("low", "high"):
             carrier.take(f"algorithm.clip_{end}", f"{_ACTOR}.clip_ratio_{end}", f"{_ACTOR}.clip_ratio")
-    if mode == "gspo" and carrier.job.algorithm.name == "grpo":
+    if mode == "gspo" and carrier.job.algorithm.base == "grpo":
         carrier.set("algorithm.importance_ratio", "sequence", mode_key)
         # GSPO's loss aggregates so, whatever loss_agg_mode says.
         carrier.set("algorithm.loss_aggregation", "sequence_mean", mode_key)

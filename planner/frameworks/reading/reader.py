@@ -17,6 +17,9 @@ from realplan.planner.io.documents import Document, with_overrides
 from realplan.planner.plan import Plan
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.job_file import JobFile
+from realplan.planner.spec.job_reading import parse_job
+from realplan.planner.spec.other_trainers.translation import with_our_keys
 from realplan.planner.spec.placement import layout_of
 
 
@@ -25,6 +28,9 @@ class Facts(Protocol):
 
     @property
     def profile(self) -> Profile | None: ...
+
+    @property
+    def job_file(self) -> JobFile | None: ...
 
     def __call__(self, document: Document, notes: Notes) -> Document: ...
 
@@ -62,12 +68,12 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     if not isinstance(document["framework"], dict) or document["framework"].get("name") != dialect.name:
         raise InputError(f"--set framework: this is {dialect.title}'s config; --framework names another")
     _add_cluster(document, pools, notes)
-    job = Job.parse(document, config.origin)
+    job = parse_job(document, (), config.origin, None)
     node = job.cluster.devices_per_node
     spread = {role: pool.nodes for pool in pools if pool.is_spread(node) for role in pool.roles}
     experiment = section_of(job).experiment | _beyond_the_job(dialect, config, job)
     section = {**document["framework"], "pool_nodes": spread, "experiment": experiment}
-    job = Job.parse(document | {"framework": section}, config.origin)
+    job = Job.parse(document | {"framework": section}, config.origin, file=facts.job_file)
 
     meshes = meshes_of(pools, node)
     if homeless := [model for model in job.shapes if model not in meshes]:
@@ -136,6 +142,7 @@ class GivenFacts:
     device: str | None
     overrides: Iterable[str]
     profile: Profile | None = None
+    job_file = None
     _models: dict[tuple[str, str], tuple[Any, Notes]] = field(default_factory=dict)
 
     def __call__(self, document: Document, notes: Notes) -> Document:
@@ -144,6 +151,7 @@ class GivenFacts:
         named = {role: path for role, path in named.items() if role in ("actor", "reward") or path != named["actor"]}
         cluster = document.get("cluster", {}) | ({"device": self.device} if self.device else {})
         document = with_overrides(document | {"models": named, "cluster": cluster}, self.overrides)
+        document = with_our_keys(document, self.overrides, self.origin)
         if isinstance(models := document["models"], dict):
             document["models"] = models | {
                 role: self._model(role, path, notes)
@@ -170,19 +178,25 @@ class _JobFacts:
     profile: Profile | None
     keeps_nodes: bool
 
+    @property
+    def job_file(self) -> JobFile | None:
+        return self.job.origin.file
+
     def __call__(self, document: Document, notes: Notes) -> Document:
         job, cluster = self.job, self.job.cluster.given
         if not self.keeps_nodes:
             cluster = {key: value for key, value in cluster.items() if key != "nodes"} | document.get("cluster", {})
         models = {role: job.models.model(role) for role in document["models"]}
         if document["models"]["reward"] == SOME_REWARD_FUNCTION:
-            document["models"]["reward"] = job.reward_function or SOME_REWARD_FUNCTION
+            document["models"]["reward"] = job.models.reward if job.reward_functions else SOME_REWARD_FUNCTION
             del models["reward"]
-        kept = {key: getattr(job, key) for key in ("lengths", "data", "sampling", "validation", "pin")}
-        is_same = document["algorithm"]["name"] == job.algorithm.name
+        kept = {key: getattr(job, key) for key in ("lengths", "data", "sampling", "validation", "logging", "pin")}
+        algorithm = document["algorithm"]
+        if algorithm["name"] == job.algorithm.base:
+            algorithm = job.algorithm.given | algorithm | {"name": job.algorithm.name}
         inherited = {"source": job.source, "experiment": section_of(job).experiment} if job.source else {}
         return document | kept | {
-            "algorithm": (job.algorithm.given if is_same else {}) | document["algorithm"],
+            "algorithm": algorithm,
             "framework": document["framework"] | inherited,
             "models": document["models"] | models,
             "cluster": cluster,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
+from realplan.planner.io.overrides import key_of
 from realplan.planner.plan import Plan, entries_of
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
@@ -49,5 +50,5 @@ def start_in(source: Job | Plan | Source, framework: str | None, overrides: Iter
         section, entries = file.read_job(origin, folder, ()).framework, file.calls
     if not section or (framework or section.name).strip().lower() != section.name:
         return None
-    keys = (override.partition("=")[0].strip() for override in overrides)
+    keys = map(key_of, overrides)
     return Start(entries, frozenset(key.removeprefix("framework.") for key in keys if key.startswith("framework.")))

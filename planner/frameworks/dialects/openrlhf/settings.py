@@ -25,9 +25,9 @@ _FIRST_CALLS = {
 def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
     algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
     return {
-        "algo.advantage.estimator": {"ppo": "gae", "rloo": "rloo"}.get(algorithm.name, "group_norm"),
+        "algo.advantage.estimator": {"ppo": "gae", "rloo": "rloo"}.get(algorithm.base, "group_norm"),
         "algo.kl.init_coef": algorithm.kl_coef,
-        "algo.kl.use_loss": algorithm.name == "grpo" and bool(algorithm.kl_coef),
+        "algo.kl.use_loss": algorithm.base == "grpo" and bool(algorithm.kl_coef),
         "algo.kl.estimator": algorithm.kl_estimator,
         "reward.remote_url": str(job.reward_function.file) if job.reward_function else None,
         "train.agent_func_path": None,

@@ -16,10 +16,10 @@ from realplan.planner.spec.job import Job
 
 def experiment_of(job: Job, release: SlimeRelease) -> Settings:
     algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
-    in_loss = algorithm.name == "grpo" and bool(algorithm.kl_coef)
+    in_loss = algorithm.base == "grpo" and bool(algorithm.kl_coef)
     return {
         **({PROGRAM: "train_async.py", "update-weights-interval": staleness} if staleness else {}),
-        "advantage-estimator": "ppo" if algorithm.name == "ppo" else "grpo",
+        "advantage-estimator": "ppo" if algorithm.base == "ppo" else "grpo",
         "use-kl-loss": in_loss,
         "kl-loss-coef": algorithm.kl_coef if in_loss else 0.0,
         "kl-coef": 0.0 if in_loss else algorithm.kl_coef,

@@ -33,9 +33,9 @@ from realplan.planner.spec.placement import Placement
 
 def experiment_settings(job: Job) -> Settings:
     algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
-    in_loss = algorithm.name == "grpo"
+    in_loss = algorithm.base == "grpo"
     settings: Settings = {
-        "algorithm.adv_estimator": "gae" if algorithm.name == "ppo" else algorithm.name,
+        "algorithm.adv_estimator": "gae" if algorithm.base == "ppo" else algorithm.base,
         "algorithm.use_kl_in_reward": bool(algorithm.kl_coef) and not in_loss,
         f"{ACTOR}.use_kl_loss": bool(algorithm.kl_coef) and in_loss,
         "algorithm.kl_ctrl.kl_coef": 0.0 if in_loss else algorithm.kl_coef,

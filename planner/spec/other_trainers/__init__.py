@@ -1,0 +1,1 @@
+"""Understands the keys of verl and TRL in a job."""
