@@ -29,6 +29,10 @@ _GRPO_VARIANTS: dict[str, dict[str, Any]] = {
 }
 # The algorithms that compare a prompt's samples with each other, and those whose responses come with the data.
 GROUPED, OFFLINE = ("grpo", *_GRPO_VARIANTS, "rloo"), ("dpo", "sft")
+NO_DAPO = (
+    "dapo needs dynamic sampling, which is not built; for its loss alone, give the job "
+    "algorithm: {name: grpo, kl_coef: 0, clip_high: 0.28, mask_truncated: true}"
+)
 
 _UPDATES = ("loss_aggregation", "update_epochs")
 _KL = ("kl_coef", "kl_estimator", "kl_clamp")
@@ -83,10 +87,7 @@ class Algorithm(Section):
             return value
         name = str(value.get("name")).strip().lower()
         if name == "dapo":
-            raise ValueError(
-                "dapo needs dynamic sampling, which is not built; for its loss alone, write "
-                "{name: grpo, kl_coef: 0, clip_high: 0.28, mask_truncated: true}"
-            )
+            raise ValueError(NO_DAPO)
         return {**_DEFAULTS.get(name, {}), **value}
 
     @property

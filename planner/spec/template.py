@@ -8,18 +8,25 @@ from typing import get_args
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.documents import parse_yaml, to_yaml
-from realplan.planner.spec.algorithm import GROUPED, OFFLINE, AlgorithmName
+from realplan.planner.spec.algorithm import GROUPED, NO_DAPO, OFFLINE, AlgorithmName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.schemas import SCHEMA_FOLDER
 
 ALGORITHMS = [name for name in get_args(AlgorithmName) if name != "custom"]
 
 _COMMENT_COLUMN = 36
+_TRAINING_LINES = [("  steps: 100", ""), ("  learning_rate: 1.0e-6", ""), ("  weight_decay: 0.01", "as in verl")]
+# What verl does unasked, and a job only if it says so. verl's GSPO and CISPO have no dual clip.
+_DUAL_CLIP = ("  dual_clip: 3.0", "bounds the ratio where the advantage is negative")
+_KL_CLAMP = ("  kl_clamp: 10.0", "bounds each token's KL estimate; remove it if kl_coef is 0")
+_SAFE_CHOICES = {"grpo": [_DUAL_CLIP, _KL_CLAMP]} | {name: [_DUAL_CLIP] for name in ("ppo", "dr_grpo", "rloo", "remax")}
 
 
 def starter_job(algorithm: str, model: str | None, device: str, nodes: int, folder: Path) -> str:
     """Return the text of a job for a file in `folder`. It is checked as any job is."""
     algorithm, device = algorithm.strip().lower(), device.strip().lower()
+    if algorithm == "dapo":
+        raise InputError(f"--algorithm: {NO_DAPO}")
     if algorithm not in ALGORITHMS:
         raise InputError(f"--algorithm: there is no '{algorithm}' to start from; {suggest(algorithm, ALGORITHMS)}")
     is_cpu, generates = device == "cpu", algorithm not in OFFLINE
@@ -29,7 +36,7 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
     chats = bool(re.search("instruct|chat", model, re.IGNORECASE))
     per_node, prompts, samples, prompt, response = (2, 4, 4, 128, 64) if is_cpu else (8, 256, 8, 1024, 4096)
     lines = [
-        (f"algorithm: {algorithm}", f"or {', '.join(name for name in ALGORITHMS if name != algorithm)}"),
+        *_algorithm_lines(algorithm),
         ("models:", ""),
         (f"  actor: {_scalar(model)}", "a hub id, a folder, or a built-in shape such as llama-3-70b"),
         *[("  reward: rewards.py:score", "your function, or a reward model")] * generates,
@@ -48,12 +55,16 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
         (f"  path: {'prompts' if generates else 'examples'}.jsonl", ""),
         (f"  as_messages: {str(chats).lower()}", "true puts plain text in the chat template, as instruct models need"),
         ("training:", ""),
-        ("  steps: 100", ""),
-        ("  learning_rate: 1.0e-6", ""),
+        *([("  epochs: 1", "each prompt once")] if algorithm == "generate" else _TRAINING_LINES),
     ]
     text = "".join(f"{line:{_COMMENT_COLUMN}}  # {note}\n" if note else f"{line}\n" for line, note in lines)
     Job.parse(parse_yaml(text, "init"), "init", folder)
     return f"# yaml-language-server: $schema={(SCHEMA_FOLDER / 'job.json').absolute().as_uri()}\n{text}"
+
+
+def _algorithm_lines(algorithm: str) -> list[tuple[str, str]]:
+    others = f"or {', '.join(name for name in ALGORITHMS if name != algorithm)}"
+    return [("algorithm:", ""), (f"  name: {algorithm}", others), *_SAFE_CHOICES.get(algorithm, [])]
 
 
 def _scalar(text: str) -> str:

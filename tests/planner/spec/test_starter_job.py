@@ -40,6 +40,17 @@ def test_a_starter_job_has_a_plan_that_fits(init, algorithm):
     assert Path(unquote(urlparse(text.splitlines()[0].partition("$schema=")[2]).path)).is_file()
 
 
+def test_a_starter_job_has_verls_safeguards(init):
+    init()
+    job = realplan.load_job("job.yaml")
+    assert (job.algorithm.dual_clip, job.algorithm.kl_clamp, job.training.weight_decay) == (3, 10, 0.01)
+
+
+def test_a_starter_job_that_only_generates_takes_each_prompt_once(init):
+    init("--algorithm", "generate")
+    assert realplan.load_job("job.yaml").training.given == {"epochs": 1}
+
+
 @pytest.mark.parametrize("folder", ["a: #model", "123", "plain"])
 def test_a_models_folder_is_found_from_the_jobs(init, tmp_path, folder):
     samples.write(tmp_path / folder / "config.json", json.dumps(samples.CONFIG))
@@ -51,6 +62,7 @@ def test_a_models_folder_is_found_from_the_jobs(init, tmp_path, folder):
     ("options", "message"),
     [
         ("--algorithm grop", "did you mean 'grpo'"),
+        ("--algorithm dapo", "needs dynamic sampling"),
         ("--model lama-3-8b", "did you mean 'llama-3-8b'"),
         ("--device h1000", "did you mean 'h100'"),
         ("--nodes 0", "cluster.nodes"),
