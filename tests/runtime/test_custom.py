@@ -27,6 +27,11 @@ def training(*inputs, **keys):
     return {"actor_train": {"inputs": ["tokens", *inputs], "loss": "losses.py:loss", **keys}}
 
 
+def manual_blocks():
+    manual = (EXAMPLE.parents[1] / "docs" / "algorithms.md").read_text().partition("## Your own dataflow")[2]
+    return re.findall(r"```(?:yaml|python)\n(.*?)```", manual, re.DOTALL)
+
+
 def declared(calls, **models):
     return {
         "algorithm": {"name": "custom", "calls": calls},
@@ -66,8 +71,7 @@ def test_the_example_is_two_reward_ppo_under_any_plan(inputs, train, tmp_path):
 
 
 def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
-    manual = (EXAMPLE.parents[1] / "docs" / "algorithms.md").read_text()
-    section, source = re.findall(r"```(?:yaml|python)\n(.*?)```", manual, re.DOTALL)[:2]
+    section, source = manual_blocks()[:2]
     (tmp_path / "losses.py").write_text(source)
     job = tiny.job(inputs, **yaml.safe_load(section.replace("losses.py", f"{tmp_path}/losses.py")))
 

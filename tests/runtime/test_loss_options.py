@@ -29,7 +29,7 @@ CASES = {
     "entropy_coef": (GRPO | {"loss_aggregation": "sequence_mean"}, {"entropy_coef": 0.5}, {}),
     "entropy_coef of ppo": (PPO, {"entropy_coef": 0.5}, {}),
     "policy_loss": (GRPO, {"policy_loss": "cispo"}, {}),
-    "importance_cap": (PPO, {"importance_cap": 1.1}, {"staleness": 1}),
+    "importance_cap": (PPO, {"importance_cap": 1.02}, {"staleness": 1}),
     # In fp32 the weight is 1, so only a cap below that shows it.
     "importance_cap without staleness": (PPO, {"importance_cap": 0.5}, {"staleness": 0}),
     "mask_truncated": (GRPO, {"mask_truncated": True}, {}),
@@ -85,7 +85,7 @@ def test_option_matches_one_device(inputs, train, one_device, name, plan):
 
 
 def test_the_options_together_match_one_device(inputs, train):
-    options = {"dual_clip": 1.1, "kl_clamp": 1, "entropy_coef": 0.5, "importance_cap": 1.1, "mask_truncated": True}
+    options = {"dual_clip": 1.01, "kl_clamp": 1, "entropy_coef": 0.5, "importance_cap": 1.02, "mask_truncated": True}
     job = job_of(inputs, GRPO | options | {"kl_coef": 0.1}, staleness=1, adam_betas=[0.5, 0.6], adam_epsilon=1e-3)
     run = train(job, PLANS["tp and pp"])
     assert_same_run(run, train(job, ONE_DEVICE))
