@@ -252,13 +252,17 @@ def copy_masters_to_weights(optimizer: Any) -> None:
 
 
 @contextmanager
-def refusing_infinite_norm(optimizer: Any) -> Iterator[None]:
-    """Make a step raise FloatingPointError before it applies a gradient whose norm is not finite."""
+def refusing_infinite_norm(optimizer: Any, on_finite: Callable[[], None]) -> Iterator[None]:
+    """Make a step raise FloatingPointError before it applies a gradient whose norm is not finite.
+
+    Otherwise `on_finite` is called, when all ranks know the norm and none has changed a weight or a moment.
+    """
     measure = optimizer.get_grad_norm
 
     def finite_norm() -> Any:
         if not math.isfinite(norm := measure()):
             raise FloatingPointError("gradient")
+        on_finite()
         return norm
 
     with _replaced(optimizer, get_grad_norm=finite_norm):

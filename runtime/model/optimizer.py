@@ -65,15 +65,13 @@ class Optimizer:
         """
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = learning_rate, self._weight_decay * group["wd_mult"]
-        self.is_updating = True
-        try:
-            with megatron_compat.refusing_infinite_norm(self._optimizer):
-                _, norm, _ = self._optimizer.step()
-        except FloatingPointError:
-            self.is_updating = False
-            raise
+        with megatron_compat.refusing_infinite_norm(self._optimizer, self._begin_update):
+            _, norm, _ = self._optimizer.step()
         self.updates, self.is_updating = self.updates + 1, False
         return float(norm)
+
+    def _begin_update(self) -> None:
+        self.is_updating = True
 
     def gradients(self) -> list[torch.Tensor]:
         return megatron_compat.gradient_buffers(self._wrapped)
