@@ -91,7 +91,7 @@ def job(folder, **changes):
         "batch": {"prompts": 7, "minibatches": 2},
         "lengths": {"prompt": 8, "response": 10},
         "data": str(folder / "prompts.jsonl"),
-        "sampling": {"temperature": 0.9, "stop": ["w1", "w2", 4, 5]},
+        "sampling": {"temperature": 0.9, "stop": [2, 3, 4, 5]},
         "training": {"steps": 3, "learning_rate": 1e-3, "critic_learning_rate": 1e-3, "weight_decay": 0.1, "seed": 3},
         **changes,
     }

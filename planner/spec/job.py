@@ -59,19 +59,27 @@ class Batch(Section):
         return self.prompts * self.samples_per_prompt
 
 
+class StopText(Section):
+    """Holds a stop that is looked for in a response's text even where it is one token."""
+
+    text: str
+
+
 class Sampling(Section):
     temperature: Positive = 1.0
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
-    stop: tuple[int | str, ...] = ()
+    stop: tuple[int | str | StopText, ...] = ()
 
     @field_validator("stop", mode="before")
     @classmethod
     def _tokens(cls, value: Any) -> Any:
-        stops = [value] if isinstance(value, int | str) else value
-        if isinstance(stops, list | tuple) and any(isinstance(stop, bool) for stop in stops):
+        stops = [value] if isinstance(value, int | str | Mapping) else value
+        if not isinstance(stops, list | tuple):
+            return stops
+        if any(isinstance(stop, bool) for stop in stops):
             raise ValueError("YAML reads yes, no, on, off, true and false as truth values; put the word in quotes")
-        return stops
+        return [StopText.model_validate(stop) if isinstance(stop, Mapping) else stop for stop in stops]
 
     @property
     def truncates(self) -> bool:

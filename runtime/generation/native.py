@@ -12,6 +12,7 @@ from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import kv_page_tokens
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
+from realplan.runtime.data.stops import StopStrings
 from realplan.runtime.generation.decoder import Decoder
 from realplan.runtime.generation.engine import Rollout
 from realplan.runtime.generation.sampling import noise_prefixes, sample
@@ -27,8 +28,16 @@ class NativeEngine:
     _scheduler: Scheduler
     _is_greedy: bool
 
-    def __init__(self, run: Run, job: Job, stop_tokens: Collection[int], decoder: Decoder) -> None:
-        self._run, self._job, self._stop_tokens, self._decoder = run, job, stop_tokens, decoder
+    def __init__(
+        self,
+        run: Run,
+        job: Job,
+        stop_tokens: Collection[int],
+        decoder: Decoder,
+        stop_strings: StopStrings | None = None,
+    ) -> None:
+        self._run, self._job, self._decoder = run, job, decoder
+        self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
         self._rollouts: list[Rollout] = []
         self._noise: NoisePrefixes | None = None
         # The engine step at each stage, and this stage's input for the next.
@@ -47,7 +56,7 @@ class NativeEngine:
     def wake(self, sequences: int, greedy: bool = False) -> None:
         self._is_greedy = greedy or self._run.call.greedy
         limits = _limits(self._decoder.model, self._run, self._job, sequences)
-        self._scheduler = Scheduler(self._stop_tokens, limits)
+        self._scheduler = Scheduler(self._stop_tokens, limits, self._stop_strings)
         self._at_stage.extend([EngineStep()] * self._run.layout.pp)
         self._decoder.allocate(limits, sequences, self._job.lengths.longest)
 

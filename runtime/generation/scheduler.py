@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE
+from realplan.runtime.data.stops import StopStrings
 from realplan.runtime.generation.pages import PageAllocator
 from realplan.runtime.model.kv_cache import Span
 
@@ -60,8 +61,9 @@ class EngineStep:
 class Scheduler:
     """Plans engine steps, which must be executed in order because a freed page is given out again at once."""
 
-    def __init__(self, stop_tokens: Collection[int], limits: Limits) -> None:
-        self._limits, self._stop_tokens, self._pages = limits, stop_tokens, PageAllocator(limits.pages)
+    def __init__(self, stop_tokens: Collection[int], limits: Limits, stop_strings: StopStrings | None = None) -> None:
+        self._limits, self._pages = limits, PageAllocator(limits.pages)
+        self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
         self._waiting: deque[SequenceState] = deque()
         self._running: list[SequenceState] = []
         self._running_by_prompt: dict[tuple[int, ...], list[SequenceState]] = defaultdict(list)
@@ -97,11 +99,16 @@ class Scheduler:
         for sequence, token in zip(finished.draws.values(), tokens, strict=True):
             sequence.tokens.append(token)
             sequence.awaits_token = False
-            if token in self._stop_tokens or sequence.generated == self._limits.longest_response:
+            if self._has_ended(sequence):
                 if sequence.pages:
                     self._evict(sequence)
                 else:
                     self._waiting.remove(sequence)
+
+    def _has_ended(self, sequence: SequenceState) -> bool:
+        if sequence.tokens[-1] in self._stop_tokens or sequence.generated == self._limits.longest_response:
+            return True
+        return self._stop_strings is not None and self._stop_strings.end(sequence.tokens, sequence.prompt_tokens)
 
     def _share_of(self, sequences: int) -> int:
         return min(DECODE_BATCH_SEQUENCES, -(-sequences // self._limits.steps_in_flight))

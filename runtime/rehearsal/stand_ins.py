@@ -109,6 +109,8 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
 
 
 class _Texts:
+    stop_strings = None
+
     def prompts(self, phase: Phase, samples: Sequence[Sample]) -> dict[Sample, list[int]]:
         return {sample: [sample.row] * sample.prompt_tokens for sample in samples}
 

@@ -80,7 +80,9 @@ class CallRunner:
 
     def _generate(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
         rollouts = self._rollouts(run, phase, self._samples_here(run, assignment))
-        engine = self._engines.get(run.label) or NativeEngine(run, self._job, self._setup.stop_tokens, Decoder(model))
+        engine = self._engines.get(run.label) or NativeEngine(
+            run, self._job, self._setup.stop_tokens, Decoder(model), self._texts.stop_strings
+        )
         # Only a step's engines are kept, because only their graphs are in the predicted memory.
         if not phase.validates:
             self._engines[run.label] = engine

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from realplan.planner.errors import RunError
 from realplan.runtime.data.dataset import Dataset
+from realplan.runtime.data.stops import stop_strings
 from realplan.runtime.data.tokenizer import Encoded, encode_for_scoring, load_tokenizer
 from realplan.runtime.protocol import Phase, Setup
 from realplan.runtime.samples.batch import Generated
@@ -20,6 +21,7 @@ class SampleText:
         assert job.data is not None
         self._stop_tokens = setup.stop_tokens
         self._tokenizer = load_tokenizer(setup.sources["actor"].folder, setup.started)
+        self.stop_strings = stop_strings(job, self._tokenizer)
         self._readers = {
             model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers
         }
@@ -42,7 +44,7 @@ class SampleText:
         return sequences
 
     def describe(self, prompt: list[int], response: list[int]) -> Generated:
-        truncated = len(response) == self._job.lengths.response.max and response[-1] not in self._stop_tokens
+        truncated = len(response) == self._job.lengths.response.max and not self._has_stopped(response)
         return Generated(self._decode(prompt), self._decode(response), len(response), truncated)
 
     def responses(self, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]) -> list[Response]:
@@ -66,6 +68,9 @@ class SampleText:
             encoded[sample.id] = torch.tensor(tokens[-longest:], dtype=torch.int32)
             cut += len(tokens) > longest
         return [Sample(sample.id, sample.row, len(encoded[sample.id])) for sample in samples], encoded, cut
+
+    def _has_stopped(self, response: list[int]) -> bool:
+        return response[-1] in self._stop_tokens or bool(self.stop_strings and self.stop_strings.end(response, 0))
 
     def _encoded(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Encoded]:
         dataset = self.dataset(phase)
