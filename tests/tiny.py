@@ -38,7 +38,8 @@ def save_model(folder, family="llama", scores=False, seed=0, **config):
             if "norm" in name or "bias" in name:
                 parameter.add_(0.2 * torch.randn_like(parameter))
     model.save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: index for index, word in enumerate(WORDS)}))
+    ids = {"<eos>": 0} | {f"w{index}": index + 1 for index in range(settings["vocab_size"] - 1)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(folder)
     return folder

@@ -19,7 +19,7 @@ from realplan.planner.io.section import (
     Section,
     supported_format,
 )
-from realplan.planner.models.shape import Shape
+from realplan.planner.models.shape import USUAL_PADDING_ROWS, Shape
 from realplan.planner.spec.algorithm import GROUPED, Algorithm
 from realplan.planner.spec.builtin_dataflows import dataflow_of
 from realplan.planner.spec.call_entry import CallEntry
@@ -250,9 +250,10 @@ class Job(Section):
         )
 
     def vocabulary_mismatch(self) -> str | None:
+        """Name a model whose vocabulary differs from the actor's by more than padding. A run compares tokenizers."""
         actor = self.shapes["actor"].vocab
         for model, shape in self.shapes.items():
-            if role_of(model) != "reward" and shape.vocab != actor:
+            if role_of(model) != "reward" and abs(shape.vocab - actor) > USUAL_PADDING_ROWS:
                 return f"the {model} has a vocabulary of {shape.vocab:,} tokens and the actor one of {actor:,}"
         return None
 
