@@ -35,10 +35,11 @@ def worker_of(run_folder, device):
 
 
 @contextmanager
-def running(arguments, until, prefix=()):
+def running(arguments, until, prefix=(), stdout=None):
     """A `realplan` command once `until` holds, and the processes that it has started by then. None may outlive it."""
     run = psutil.Popen(
         [*prefix, sys.executable, "-m", "realplan", *map(str, arguments)],
+        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
         env=ENVIRONMENT,

@@ -63,7 +63,9 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     gc.set_threshold(50_000)  # At the usual 700, collections walk numba's many objects again and again.
     # Leaving by an exception lets the launcher stop its workers.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="realplan")
     except RealplanError as error:
