@@ -37,9 +37,10 @@ class WatchedWorkers(LocalWorkers):
 
     messages = with_arrays = 0
 
-    def send(self, devices: Any, request: Request) -> None:
-        self._note(request)
-        super().send(devices, request)
+    def send_each(self, versions: list[tuple[list[int], Request]]) -> None:
+        for _, request in versions:
+            self._note(request)
+        super().send_each(versions)
 
     def receive(self) -> tuple[int, Any]:
         answer = super().receive()

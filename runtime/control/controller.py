@@ -13,6 +13,7 @@ from pathlib import Path
 from realplan.planner.cost.step.events import Event
 from realplan.planner.program.instructions import Instruction, Run
 from realplan.runtime.checkpoints.instructions import CheckpointSamples, RestoreSamples
+from realplan.runtime.control.addressing import addressed
 from realplan.runtime.control.binding import Binder
 from realplan.runtime.control.phases import checkpoint_of, prologue_of
 from realplan.runtime.control.resuming import Saved
@@ -273,9 +274,10 @@ class Controller:
                 held_back |= ticket.devices
                 self._unsent.append(ticket)
                 continue
-            request = Request(remote(WorkerApi.execute, bound), str(ticket), self._limits.of(ticket.instruction))
+            label, limit_s = str(ticket), self._limits.of(ticket.instruction)
+            calls = [(devices, remote(WorkerApi.execute, part)) for devices, part in addressed(bound)]
             for device in ticket.devices:
                 if not self._sent[device]:
                     self._busy_since_s[device] = time.time()
                 self._sent[device].append(ticket)
-            self._workers.send(sorted(ticket.devices), request)
+            self._workers.send_each([(devices, Request(call, label, limit_s)) for devices, call in calls])

@@ -64,12 +64,18 @@ class Workers(ABC):
     def _snapshots(self) -> dict[int, Snapshot]: ...
 
     def send(self, devices: Sequence[int], request: Request[Any]) -> None:
-        pending = PendingRequest(request.label, request.limit_s, unanswered=set(devices), absent=set(devices))
+        self.send_each([(devices, request)])
+
+    def send_each(self, versions: Sequence[tuple[Sequence[int], Request[Any]]]) -> None:
+        """Send devices their own versions of one request, which have the same label and limit."""
+        devices, first = [device for group, _ in versions for device in group], versions[0][1]
+        pending = PendingRequest(first.label, first.limit_s, unanswered=set(devices), absent=set(devices))
         for device in devices:
             self._reporter.pending[device].append(pending)
             if len(self._reporter.pending[device]) == 1:
                 self._reach(device)
-        self._post(devices, request.to_bytes())
+        for group, request in versions:
+            self._post(group, request.to_bytes())
 
     def receive(self) -> tuple[int, Any]:
         """Return the next answer from any device. Those that came before a failure are returned before it is raised."""

@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -22,10 +23,11 @@ from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.script import STEP, Played, RehearsalScript
 from realplan.runtime.rehearsal.stand_ins import MetaDevice, standing_in
 from realplan.runtime.rehearsal.tensors import MetaTensors
+from realplan.runtime.samples.routes import Routes
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.samples.tensors import SampleTensors, dtype_of
 from realplan.runtime.worker.process import Process
-from realplan.runtime.worker.sample_store import SampleStore, source_id
+from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.worker import Worker
 
 _FRAMES_TO_SHOW = 5
@@ -90,20 +92,22 @@ def opened(script: RehearsalScript, rank: int, tensors: MetaTensors, recording: 
 
 def perform(worker: Worker, bound: BoundInstruction) -> None:
     """Execute an instruction on made-up data, since each has samples of its own."""
-    _supply(worker.store, bound, worker.device.index)
+    if isinstance(move := bound.instruction, Move):
+        routes = Routes(move, *(bound.assignments[label] for label in move.labels))
+        bound = replace(bound, route=routes.of(worker.device.index))
+    _supply(worker.store, bound)
     worker.execute(bound)
     worker.store.inputs.clear()
     worker.store.outputs.clear()
 
 
-def _supply(store: SampleStore, bound: BoundInstruction, rank: int) -> None:
+def _supply(store: SampleStore, bound: BoundInstruction) -> None:
     item = bound.instruction
-    if isinstance(item, Move) and rank in item.source.mesh:
-        made, needed = (bound.assignments[label] for label in item.labels)
-        held_ids = {sample.id for sample in made.samples(item.source.position(rank).replica)}
+    if isinstance(item, Move) and (route := bound.route):
         # Only the consumer's assignment knows how long generated responses are.
-        sent = (sample._replace(id=source_id(item, sample)) for sample in needed.everyone())
-        store.outputs[STEP, item.labels[0]] = _columns(item.keys, [sample for sample in sent if sample.id in held_ids])
+        by_slot = {sample.slot: sample for sample in bound.assignments[item.labels[1]].everyone()}
+        sent = [by_slot[held.slot]._replace(id=held.id) for parcel in route.sends().values() for held in parcel]
+        store.outputs[STEP, item.labels[0]] = _columns(item.keys, sent)
     if isinstance(item, Run):
         for run in item.members:
             keys = run.call.drawn if run.resumes else run.call.inputs

@@ -34,7 +34,7 @@ from realplan.runtime.model.model_copy import ModelCopy
 from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.model.weights import load_weights, part_of, save_weights
 from realplan.runtime.protocol import BoundInstruction, Checksums, Phase, Report, Setup
-from realplan.runtime.samples.packing import Assignment
+from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.worker.calls import CallRunner
 from realplan.runtime.worker.checksums import of_box
 from realplan.runtime.worker.process import Process
@@ -112,10 +112,10 @@ class Worker:
                 if bound.verifies:
                     return Report(checksums=Checksums(self._checksums(source), self._checksums(target)))
             case Move():
-                assignments = [bound.assignments[label] for label in instruction.labels]
-                self.store.move(instruction, phase, *assignments)
+                assert bound.route
+                self.store.move(instruction, phase, bound.route)
                 if bound.verifies:
-                    return Report(checksums=self.store.checksums(instruction, phase, *assignments))
+                    return Report(checksums=self.store.checksums(instruction, phase, bound.route))
             case Discard():
                 del self.store.outputs[phase, instruction.label]
             case Run():
