@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         save_actor,
         search,
         sweep,
+        update,
     )
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "save_actor",
     "search",
     "sweep",
+    "update",
 ]
 
 

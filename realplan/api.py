@@ -40,6 +40,7 @@ __all__ = [
     "save_actor",
     "search",
     "sweep",
+    "update",
 ]
 
 _LAUNCHERS = ("local", "ray")
@@ -70,6 +71,21 @@ def search(
     if wanted.framework:
         return best_for_framework(wanted, found, budget_of(minutes, proposals, seed), start_in(job, framework))
     return search(wanted, found, minutes, proposals, seed)
+
+
+def update(
+    plan: str | os.PathLike[str],
+    *,
+    job: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """Take over the edits to the job that a plan came from, keep its placement, and write it to `out` or in place.
+
+    With `job`, the plan takes that file's job as a whole.
+    """
+    from realplan.planner.search.updating import update
+
+    return update(Path(plan), Path(job) if job else None, Path(out or plan))
 
 
 def sweep(

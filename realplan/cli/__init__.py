@@ -18,6 +18,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=N
 app.command()(starting.init)
 app.command()(running.profile)
 app.command()(searching.search)
+app.command()(searching.update)
 app.command()(viewing.show)
 app.command()(running.rehearse)
 app.command()(running.run)

@@ -15,7 +15,7 @@ from typing import IO, Any
 from realplan.planner.errors import InputError
 from realplan.planner.io.documents import read_document
 from realplan.planner.io.files import check_writable, sync, write_text
-from realplan.planner.plan import Plan
+from realplan.planner.plan import Plan, save_in_run
 from realplan.planner.report.run_files import CALL_TIMES_NAME
 from realplan.runtime.checkpoints.folder import CheckpointFolder, unused
 from realplan.runtime.checkpoints.manifest import Manifest
@@ -135,7 +135,7 @@ class RunFolder:
 
     def _save_plan(self, plan: Plan) -> None:
         path, draft = self.path / "plan.yaml", self.path / ".plan-draft.yaml"
-        plan.save(draft)
+        save_in_run(plan, draft)
         if path.exists() and not _says_the_same(path, draft):
             shutil.copyfile(path, unused(path))
         draft.replace(path)
