@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,20 +11,15 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer, model_validator
 
-from realplan.planner.errors import InputError
-from realplan.planner.io.files import parse_json_object, read_lines
 from realplan.planner.io.section import FilePath, Integer, Number, Section, absolute
+from realplan.planner.spec.lengths_file import read_lengths
 
 MAX_TOKENS = 2**22
-MAX_FILE_MIB = 1024
 DEFAULT_SIGMA = 0.8
 
 _NORMAL = NormalDist()
 # The fractions that `percentiles` stand at. They crowd into the tail, or one long outlier would weigh as 1 in 200.
 LEVELS = np.concatenate([np.arange(99) / 100, 0.99 + np.arange(9) / 1000, 0.999 + np.arange(10) / 10_000, [1]])
-# A column as spreadsheets and pandas export it: under its name, and perhaps quoted or ending in .0.
-_HEADER = re.compile(r'"?[^\W\d][\w /]*"?')
-_COUNT = re.compile(r'"?(\d{1,9})(\.0)?"?')
 _FORMS: tuple[set[str], ...] = (set(), {"mean", "sigma"}, {"median", "p99"}, {"file", "percentiles"}, {"percentiles"})
 
 Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
@@ -54,7 +48,7 @@ class Length(Section):
         if isinstance(value, Mapping) and isinstance(value.get("file"), str | Path):
             path = absolute(value["file"], info)
             if os.path.exists(path) or "percentiles" not in value:  # noqa: PTH110 (Path's raises on a long name)
-                return {**value, "percentiles": _read_percentiles(path, f"{info.field_name}_tokens")}
+                return {**value, "percentiles": percentiles_of(read_lengths(path, str(info.field_name)))}
         return value
 
     @model_validator(mode="after")
@@ -148,30 +142,5 @@ def _sampled_moment(percentiles: tuple[int, ...], cap: int, power: int) -> float
     return float(np.mean(np.minimum(lengths, cap) ** power))
 
 
-def _read_percentiles(path: Path, key: str) -> list[int]:
-    """Read the percentiles of a file of lengths.
-
-    Each line is a token count, or a JSON object that has one under `key`, as a run's `rollouts.jsonl` does.
-    """
-    try:
-        lines = read_lines(path, MAX_FILE_MIB)
-        has_header = bool(lines and _HEADER.fullmatch(lines[0][1]))
-        lengths = [_read_length(path, number, line, key) for number, line in lines[has_header:]]
-    except InputError as error:
-        raise ValueError(str(error)) from None
-    if not lengths:
-        raise ValueError(f"{path}: holds no lengths")
-    return percentiles_of(lengths)
-
-
 def percentiles_of(lengths: Sequence[int]) -> list[int]:
     return [int(length) for length in np.quantile(np.clip(lengths, 1, MAX_TOKENS), LEVELS, method="inverted_cdf")]
-
-
-def _read_length(path: Path, number: int, line: str, key: str) -> int:
-    text = str(parse_json_object(line, path, number).get(key)) if line.startswith("{") else line
-    if count := _COUNT.fullmatch(text):
-        return int(count[1])
-    raise InputError(
-        f"{path}, line {number}: expected one whole number of tokens, or one JSON object with '{key}', not {line!r:.60}"
-    )

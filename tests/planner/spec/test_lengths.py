@@ -76,12 +76,34 @@ def test_a_column_from_a_spreadsheet_is_a_file_of_lengths(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "lines",
+    [
+        [",response_tokens", "0,120", "1,1450"],
+        [",0", "0,120", "1,1450"],
+        ["0", "120", "1450"],
+        ["Unnamed: 0;tokens", "0;120.0", ";", "1;1450.0"],
+        ["prompt_tokens\tResponse length", "7\t120", "8\t1450"],
+        ["1.200000000000000000e+02", "1.450000000000000000e+03"],
+        ["# tokens", "120.000000", "1450.000000"],
+    ],
+)
+def test_what_pandas_and_numpy_write_is_a_file_of_lengths(tmp_path, lines):
+    assert from_file(tmp_path, lines) == from_file(tmp_path, [120, 1450])
+
+
+@pytest.mark.parametrize(
     ("lines", "expected"),
     [
         ([], "holds no lengths"),
         ([5, "", -3], "line 3"),
         ([5, "1.000"], "not '1.000'"),
         (["1,200", 5], "line 1"),
+        (["tokens", "1,200"], "line 2"),
+        ([",tokens", "0,1,200"], "line 2"),
+        ([",tokens", "0,"], "line 2"),
+        (["1.205e+02"], "line 1"),
+        (["nan", 5], "line 1"),
+        (["a,b", "1,2"], "has the columns a, b; call the one to read response_tokens"),
         (['{"n": 3}'], "'response_tokens'"),
     ],
 )
