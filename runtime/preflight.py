@@ -1,16 +1,19 @@
 """Finds everything that can be wrong with a run's input, before a worker starts."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from realplan.planner.cost.model import CostModel
-from realplan.planner.errors import DoesNotFitError, InputError
+from realplan.planner.errors import DoesNotFitError, InputError, suggest
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.validation import validation_of
+from realplan.planner.report.terminal import listed
 from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.units import GIB
@@ -19,8 +22,10 @@ from realplan.runtime.checkpoints.compatibility import identity_of
 from realplan.runtime.data.dataset import Dataset, RowLengths
 from realplan.runtime.data.hub import with_downloaded_data
 from realplan.runtime.data.model_source import find_source
+from realplan.runtime.data.preview import describe_columns, describe_example
+from realplan.runtime.data.readers import plain_name
 from realplan.runtime.data.stops import stop_tokens
-from realplan.runtime.data.tokenizer import encode_for_scoring, load_tokenizer
+from realplan.runtime.data.tokenizer import load_tokenizer
 from realplan.runtime.data.vocabularies import text_readers
 from realplan.runtime.device.device import gpu_bytes, gpu_count
 from realplan.runtime.output.run_folder import start_of_run
@@ -52,16 +57,21 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     tokenizer = load_tokenizer(sources["actor"].folder, started)
     readers = text_readers(job, sources, tokenizer)
 
-    def usable_rows(dataset: Dataset) -> RowLengths:
+    def checked(title: str, data: Data) -> Dataset:
+        dataset = Dataset(data, job, tokenizer)
+        logger.info("%s", describe_columns(title, dataset, job))
         rows = dataset.usable_lengths()
         rewards.check(dataset)
         for model, reader in readers.items():
             _check_reader(dataset, rows, model, reader)
-        return rows
+        return dataset
 
-    rows = usable_rows(Dataset(job.data, job, tokenizer))
-    held_out = Dataset(job.validation.data, job, tokenizer) if job.validation else None
-    held_out_rows = usable_rows(held_out) if held_out else []
+    training = checked("Data", job.data)
+    _check_ignored_columns(job.data, training, job.origin.label)
+    logger.info("%s", describe_example(training, job, tokenizer))
+    held_out = checked("Held-out data", job.validation.data) if job.validation else None
+    _warn_of_positions(job)
+    rows = training.usable_lengths()
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
     stops = stop_tokens(job, sources["actor"].folder, tokenizer)
     setup = Setup(
@@ -70,12 +80,14 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     return Prepared(
         setup,
         rows,
-        held_out_rows,
+        held_out.usable_lengths() if held_out else [],
         tokenizer,
         identity_of(job, sources, rows, actor_draft.parent),
         validation_of(plan.job.dataflow, plan.calls, plan.order),
         CostModel(job, plan.profile),
         held_out.table.sources() if held_out else {},
+        training.loss_masks(),
+        held_out.loss_masks() if held_out else {},
     )
 
 
@@ -142,8 +154,15 @@ def _check_job(job: Job) -> None:
         ),
         "data: answer_key is not for pairs; use chosen_key": data.answer_key and job.responses_in_data == 2,
     }
-    for key, paths in (("data", data.paths), ("validation.data", job.validation.data.paths if job.validation else ())):
-        problems |= {f"{key}: {path} does not exist": not path.exists() for path in paths}
+    sections = {"data": data, "validation.data": job.validation.data} if job.validation else {"data": data}
+    for key, section in sections.items():
+        problems |= {f"{key}: {path} does not exist": not path.exists() for path in section.paths}
+        problems[f"{key}: train_on is for sft, and here the actor learns from what it generates; remove it"] = (
+            section.train_on and job.dataflow.generator
+        )
+        problems[f"{key}: train_on: all_turns is not for dpo, where a pair's shared turns cancel; remove it"] = (
+            section.train_on == "all_turns" and job.responses_in_data == 2
+        )
     for problem, applies in problems.items():
         if applies:
             raise InputError(f"{label}: {problem}")
@@ -154,6 +173,28 @@ def _check_job(job: Job) -> None:
         logger.warning("%s: sampling is not used, because nothing generates.", label)
 
 
+def _check_ignored_columns(data: Data, dataset: Dataset, label: str) -> None:
+    for name in data.ignore_columns or ():
+        if plain_name(name) not in map(plain_name, dataset.names):
+            raise InputError(f"{label}: data.ignore_columns: no column is '{name}'; {suggest(name, dataset.names)}")
+
+
+def _warn_of_positions(job: Job) -> None:
+    beyond: dict[int, list[str]] = defaultdict(list)
+    for model in job.shapes:
+        if (positions := job.models.model(model).positions) and positions.scaled < job.lengths.longest:
+            beyond[positions.scaled].append(model)
+    for count, models in beyond.items():
+        logger.warning(
+            "%s: lengths.prompt and lengths.response allow %s tokens, beyond the %s positions of the %s. "
+            "A model is not trained for later positions; lower the caps.",
+            job.origin.label,
+            f"{job.lengths.longest:,}",
+            f"{count:,}",
+            listed(models),
+        )
+
+
 def _check_reader(dataset: Dataset, rows: RowLengths, model: str, tokenizer: Any) -> None:
     """Check that a reward model's template takes every prompt.
 
@@ -161,6 +202,6 @@ def _check_reader(dataset: Dataset, rows: RowLengths, model: str, tokenizer: Any
     """
     for row, _, _ in rows:
         try:
-            encode_for_scoring(tokenizer, dataset.example(row).prompt, "")
+            dataset.tokens_for_scoring(row, "", tokenizer)
         except ValueError as error:
             raise InputError(f"{dataset.table.where(row)}: for models.{model}, {error}") from None

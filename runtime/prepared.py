@@ -12,7 +12,7 @@ from realplan.planner.program.validation import validation_of
 from realplan.planner.spec.functions import file_of
 from realplan.planner.units import GIB
 from realplan.runtime.checkpoints.compatibility import Identity
-from realplan.runtime.data.dataset import RowLengths
+from realplan.runtime.data.dataset import LossMasks, RowLengths
 from realplan.runtime.protocol import Setup
 
 
@@ -28,6 +28,8 @@ class Prepared:
     costs: CostModel
     # For each held-out row that has one, the name under which its scores are also reported.
     held_out_sources: dict[int, str] = field(default_factory=dict)
+    loss_masks: LossMasks = field(default_factory=dict)
+    held_out_loss_masks: LossMasks = field(default_factory=dict)
 
     def under(self, plan: Plan, leftover_gib: float = 0.0) -> "Prepared":
         """Prepare another plan of the same job, beside the memory that earlier plans' communicators keep."""

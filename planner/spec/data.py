@@ -53,6 +53,8 @@ class Data(Section):
     answer_key: str | None = None
     chosen_key: str | None = None
     rejected_key: str | None = None
+    ignore_columns: tuple[str, ...] | None = None
+    train_on: AnyCase[Literal["last_turn", "all_turns"]] | None = None
     as_messages: bool = False
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     overlong: AnyCase[Literal["drop", "cut", "error"]] = "drop"
@@ -68,6 +70,11 @@ class Data(Section):
             raise ValueError("is an empty list; name at least one file")
         paths = _FILES.validate_python(value, context=info.context)
         return paths if len(paths) > 1 else paths[0]
+
+    @field_validator("ignore_columns", mode="before")
+    @classmethod
+    def _one_name_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @field_serializer("path")
     def _relative_paths(self, path: Path | tuple[Path, ...] | None, info: SerializationInfo) -> Any:

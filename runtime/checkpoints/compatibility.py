@@ -20,7 +20,9 @@ from realplan.runtime.data.table import content_digest
 
 # A run takes its windows from the model's config, whatever the plan's shape says.
 _SHAPE = rf"shape\.(?!{'|'.join(WINDOW_KEYS)})"
-_FIXED = re.compile(rf"algorithm\.|batch\.|training\.(seed|staleness)$|data\.|models\.\w+\.({_SHAPE}|weights$)")
+# Ignoring a column shows in the digest of the rows. It lets a run go on reading its data as its release did.
+_DATA = r"data\.(?!ignore_columns$)"
+_FIXED = re.compile(rf"algorithm\.|batch\.|training\.(seed|staleness)$|{_DATA}|models\.\w+\.({_SHAPE}|weights$)")
 # The plan's side of the job, where its metrics go, and the places of what counts by its content.
 _UNREMARKABLE = re.compile(
     rf"cluster\.|pin\.|logging\.|(format|folder|models\.\w+\.path|data\.({'|'.join(Data.location)}))$"
@@ -42,6 +44,8 @@ def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, fol
     assert job.data
     values = dict(_flattened(job.to_document(folder)))
     defaulted = values.keys() - dict(_flattened(job.to_document(folder, exclude_defaults=True))).keys()
+    if job.data.train_on == "last_turn":  # It is the default, said aloud.
+        del values["data.train_on"]
     values["folder"] = str(folder.resolve())
     values["data.sha256"] = content_digest(job.data)
     values["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"

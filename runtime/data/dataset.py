@@ -1,8 +1,8 @@
 """Reads a job's data as tokens within the job's caps, and gives the seeded order in which steps take its rows."""
 
 import logging
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +10,25 @@ from realplan.planner.errors import InputError
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job
 from realplan.runtime.data.columns import Columns, Example, expected_names
+from realplan.runtime.data.notices import Notices
 from realplan.runtime.data.readers import DataFile
 from realplan.runtime.data.table import Table
-from realplan.runtime.data.tokenizer import Encoded, encode_example
+from realplan.runtime.data.template import Rendered, render_example
+from realplan.runtime.data.tokenizer import Encoded, encode_for_scoring, encode_rendered
 
 logger = logging.getLogger("realplan")
 
 # For each row that is used: its index, the tokens of its prompt, and those of each response that it brings.
 RowLengths = list[tuple[int, int, tuple[int, ...]]]
+# For each row that has any, the spans of its response that are not learned.
+LossMasks = dict[int, tuple[range, ...]]
+
+
+class _Reading(NamedTuple):
+    example: Example
+    rendered: Rendered
+    encoded: Encoded
+    untrained: tuple[range, ...]
 
 
 class Dataset:
@@ -31,6 +42,11 @@ class Dataset:
     def columns(self) -> Columns:
         """Return the columns of the first file."""
         return self.columns_by_file[0]
+
+    @property
+    def reward_columns(self) -> list[str]:
+        """Return the columns that a reward is offered, which are all but the prompt."""
+        return [name for name in self.names if any(name != columns.prompt for columns in self.columns_by_file)]
 
     def columns_of(self, row: int) -> Columns:
         return self.columns_by_file[self.table.file_of(row)]
@@ -46,59 +62,82 @@ class Dataset:
 
         An overlong prompt keeps its end, where the question and the cue to answer are, and a response its start.
         """
-        (prompt, responses), caps = self._encode(row), self._job.lengths
+        (prompt, responses), caps = self._read(row).encoded, self._job.lengths
         return Encoded(prompt[-caps.prompt.max :], [response[: caps.response.max] for response in responses])
 
+    def tokens_for_scoring(self, row: int, response: str, tokenizer: Any) -> list[int]:
+        """Return a row's prompt with a response, as a reward model's own template and tokenizer have them."""
+        example = self.example(row)
+        continues = self._data.chat_template_kwargs.get("continue_final_message")
+        options = {"continue_final_message": continues, **example.template_options}
+        return encode_for_scoring(tokenizer, example.prompt, response, options)
+
     def usable_lengths(self) -> RowLengths:
-        """Check every row, say how many were too long, and return the lengths of those that are used."""
-        caps, policy, rows = self._job.lengths, self._data.overlong, len(self.table.rows)
+        """Check every row, warn of those that are too long or doubtful, and return the lengths of those in use."""
+        return self._checked[0]
+
+    def loss_masks(self) -> LossMasks:
+        return self._checked[1]
+
+    @cached_property
+    def _checked(self) -> tuple[RowLengths, LossMasks]:
+        caps, notices = self._job.lengths, Notices(self._data, self._job, self._tokenizer, self.table)
         usable: RowLengths = []
+        masks: LossMasks = {}
         overlong = {"prompt": 0, "response": 0}
-        for row in range(rows):
-            prompt, responses = self._encode(row)
-            longest = {"prompt": len(prompt), "response": max(map(len, responses), default=0)}
-            if part := next((part for part in longest if longest[part] > getattr(caps, part).max), None):
-                if policy == "error":
-                    raise InputError(
-                        f"{self.table.where(row)}: the {part} has {longest[part]} tokens, and lengths.{part} is "
-                        f"{getattr(caps, part).max}; raise it, or set data.overlong to drop or cut"
-                    )
+        for row in range(len(self.table.rows)):
+            example, rendered, (prompt, responses), untrained = self._read(row)
+            notices.look_at(row, self.columns_of(row), example, rendered, prompt)
+            if part := self._overlong_part(row, prompt, responses):
                 overlong[part] += 1
-            if not part or policy == "cut":
+            if not part or self._data.overlong == "cut":
                 lengths = tuple(min(len(response), caps.response.max) for response in responses)
                 usable.append((row, min(len(prompt), caps.prompt.max), lengths))
+                # A response begins with a token that is learned, so a cut always leaves one.
+                if spans := [range(span.start, min(span.stop, lengths[0])) for span in untrained]:
+                    masks[row] = tuple(filter(None, spans))
+        self._report_overlong(overlong, len(usable))
+        notices.log()
+        return usable, masks
+
+    def _overlong_part(self, row: int, prompt: list[int], responses: list[list[int]]) -> str | None:
+        for part, tokens in {"prompt": len(prompt), "response": max(map(len, responses), default=0)}.items():
+            if tokens > (cap := getattr(self._job.lengths, part).max):
+                if self._data.overlong == "error":
+                    raise InputError(
+                        f"{self.table.where(row)}: the {part} has {tokens} tokens, and lengths.{part} is {cap}; "
+                        "raise it, or set data.overlong to drop or cut"
+                    )
+                return part
+        return None
+
+    def _report_overlong(self, overlong: dict[str, int], usable: int) -> None:
         causes = ", and ".join(
-            f"{count:,} with a {part} above lengths.{part}, {getattr(caps, part).max} tokens"
+            f"{count:,} with a {part} above lengths.{part}, {getattr(self._job.lengths, part).max} tokens"
             for part, count in overlong.items()
             if count
         )
+        if overlong["response"] and self._data.train_on == "all_turns":
+            causes += " (a response is all that follows the first prompt)"
         if not usable:
             raise InputError(f"{self.table.path}: every row is too long: {causes}; raise it, or set data.overlong: cut")
         if causes:
-            fate = "cut" if policy == "cut" else "dropped"
-            logger.warning(
-                "%s: %s %s of %s rows: %s.", self.table.path, fate, f"{sum(overlong.values()):,}", f"{rows:,}", causes
-            )
-        if unparsed := sum(self.columns_of(at).has_unparsed_messages(row) for at, row in enumerate(self.table.rows)):
-            logger.warning(
-                "%s: in %s of %s rows, text that looks like a list of messages is used as text. "
-                "To have the chat template applied, store the lists themselves.",
-                self.table.path,
-                f"{unparsed:,}",
-                f"{rows:,}",
-            )
-        return usable
+            fate = "cut" if self._data.overlong == "cut" else "dropped"
+            count = f"{sum(overlong.values()):,} of {len(self.table.rows):,}"
+            logger.warning("%s: %s %s rows: %s.", self.table.path, fate, count, causes)
 
     def _find_columns(self, file: DataFile) -> Columns:
         try:
-            return Columns.find(file.names, self._data, self._job.responses_in_data, file.is_csv)
+            return Columns.find(file, self._data, self._job.responses_in_data)
         except ValueError as error:
             raise InputError(f"{file.label}: {error}") from None
 
-    def _encode(self, row: int) -> Encoded:
+    def _read(self, row: int) -> _Reading:
         try:
             self.ground_truth(row)  # Refuses one that cannot be parsed.
-            encoded = encode_example(self._tokenizer, self.example(row), self._data.chat_template_kwargs)
+            example, all_turns = self.example(row), self._data.train_on == "all_turns"
+            rendered = render_example(self._tokenizer, example, self._data.chat_template_kwargs, all_turns)
+            encoded, untrained = encode_rendered(self._tokenizer, rendered)
             parts = (encoded.prompt, *encoded.responses)
             if not all(parts):
                 raise ValueError("the tokenizer makes no token of its prompt or its response")
@@ -108,7 +147,7 @@ class Dataset:
             raise InputError(f"{self.table.where(row)}: {error}") from None
         except Exception as error:  # The tokenizer's backend raises plain exceptions.
             raise InputError(f"{self.table.where(row)}: cannot be tokenized ({error})") from None
-        return encoded
+        return _Reading(example, rendered, encoded, untrained)
 
 
 def positions_of_step(step: int, prompts: int, available: int, seed: int) -> list[int]:

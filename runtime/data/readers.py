@@ -14,6 +14,7 @@ from typing import Any
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import likely_cause, parse_json_values, read_text
 from realplan.planner.units import MIB
+from realplan.runtime.data.messages import is_message
 
 Row = dict[str, Any]
 
@@ -37,6 +38,7 @@ class DataFile:
     numbers: list[int]
     # What messages call the file.
     label: str
+    is_parquet: bool = False
 
     @cached_property
     def names(self) -> list[str]:
@@ -76,7 +78,8 @@ def read_table(path: Path, expected: Collection[str]) -> DataFile:
         unit, numbered = _json_rows(read_text(path, MAX_FILE_MIB), path)
     if not numbered:
         raise InputError(f"{path}: holds no rows")
-    table = DataFile(path, [row for _, row in numbered], unit, [number for number, _ in numbered], str(path))
+    rows, numbers = [row for _, row in numbered], [number for number, _ in numbered]
+    table = DataFile(path, rows, unit, numbers, str(path), is_parquet=start == b"PAR1")
     for index, row in enumerate(table.rows):
         if not isinstance(row, dict):
             raise InputError(f'{table.where(index)}: expected a JSON object, as in {{"prompt": "..."}}')
@@ -115,7 +118,7 @@ def _json_rows(text: str, path: Path) -> tuple[str, list[tuple[int, Any]]]:
     whole = values[0][1] if len(values) == 1 else None
     if isinstance(whole, dict) and len(whole) == 1:
         (inner,) = whole.values()
-        is_rows = isinstance(inner, list) and all(isinstance(row, dict) and "role" not in row for row in inner)
+        is_rows = isinstance(inner, list) and all(isinstance(row, dict) and not is_message(row) for row in inner)
         whole = inner if is_rows else None
     return ("row", list(enumerate(whole, start=1))) if isinstance(whole, list) else ("line", values)
 

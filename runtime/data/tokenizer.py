@@ -5,15 +5,19 @@ import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
 from realplan.planner.errors import InputError
-from realplan.runtime.data.columns import Example, Messages, Text
+from realplan.runtime.data.messages import Text, as_messages, contents
+from realplan.runtime.data.template import Rendered, ends_with_answer, render
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"']*)\1\s*\)""")
+# These arguments of a template are about the actor's prompt, and not about a finished exchange.
+_ACTORS_OPTIONS = ("chat_template", "add_generation_prompt", "continue_final_message")
 
 
 class Encoded(NamedTuple):
@@ -43,38 +47,50 @@ def load_tokenizer(folder: Path, now: datetime | None = None) -> Any:
     return tokenizer
 
 
-def encode_example(tokenizer: Any, example: Example, template_options: Mapping[str, Any]) -> Encoded:
-    """Encode text as it is, and messages through the chat template. Raises ValueError."""
-    prompt, responses = example
-    if isinstance(prompt, str):
-        start = _encode(tokenizer, prompt, special=True)
-        ends = [_continuation(tokenizer, prompt, str(response)) + _end_token(tokenizer) for response in responses]
-        # Nothing predicts a text's first token.
-        return Encoded(start, ends) if start or not ends else Encoded(ends[0][:1], [ends[0][1:]])
-    continues = bool(template_options.get("continue_final_message"))
-    if not responses and not continues and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-        prompt = prompt[:-1]  # The data's own answer, which the actor must not see.
-    rendered = _render(tokenizer, prompt, {"add_generation_prompt": not continues, **template_options})
-    ends = []
-    for response in responses:
-        assert isinstance(response, list)
-        whole = _render(tokenizer, prompt + response, {**template_options, "add_generation_prompt": False})
-        if whole.startswith(rendered):
-            ends.append(_continuation(tokenizer, rendered, whole.removeprefix(rendered)))
-        else:  # The template cues an answer differently from how it shows an earlier one.
-            ends.append(_continuation(tokenizer, rendered, _contents(response)) + _end_token(tokenizer))
-    return Encoded(_encode(tokenizer, rendered), ends)
+def encode_rendered(tokenizer: Any, rendered: Rendered) -> tuple[Encoded, tuple[range, ...]]:
+    """Return an example's tokens, and the spans of its response that are not learned. Raises ValueError."""
+    prompt = _encode(tokenizer, rendered.prompt, special=not rendered.is_chat)
+    responses = [
+        _continuation(tokenizer, rendered.prompt, text) + ([tokenizer.eos_token_id] if needs_end_token else [])
+        for text, needs_end_token in rendered.responses
+    ]
+    if rendered.earlier_turns:
+        return _with_earlier_turns(tokenizer, rendered, prompt, responses[0])
+    if responses and not rendered.prompt and not rendered.is_chat:
+        # Nothing predicts a text's first token, which is the tokenizer's start token unless the text brings it.
+        whole = responses[0] if responses[0][:1] == prompt[:1] else prompt[:1] + responses[0]
+        return Encoded(whole[:1], [whole[1:]]), ()
+    return Encoded(prompt, responses), ()
 
 
-def encode_for_scoring(tokenizer: Any, prompt: Text, response: str) -> list[int]:
+def encode_for_scoring(
+    tokenizer: Any, prompt: Text, response: str, template_options: Mapping[str, Any] | None = None
+) -> list[int]:
     """Encode a finished exchange, for a reward model with a tokenizer of its own."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if len(messages) > 1 and messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
+    messages, options = as_messages(prompt, "user"), template_options or {}
+    if ends_with_answer(messages):
+        prefill = messages[-1].get("content", "") if options.get("continue_final_message") else ""
+        messages, response = messages[:-1], prefill + response
     if tokenizer.chat_template:
-        return _encode(tokenizer, _render(tokenizer, [*messages, {"role": "assistant", "content": response}], {}))
+        options = {key: value for key, value in options.items() if key not in _ACTORS_OPTIONS}
+        return _encode(tokenizer, render(tokenizer, [*messages, {"role": "assistant", "content": response}], options))
     separator = "" if response[:1].isspace() else " "
-    return _encode(tokenizer, _contents(messages) + separator + response, special=True)
+    return _encode(tokenizer, "\n\n".join(contents(messages)) + separator + response, special=True)
+
+
+def _with_earlier_turns(
+    tokenizer: Any, rendered: Rendered, prompt: list[int], response: list[int]
+) -> tuple[Encoded, tuple[range, ...]]:
+    """Begin the response at the first token that is learned. A token belongs to the turn in which it ends."""
+    offsets = tokenizer(rendered.prompt, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    is_learned = [any(end - 1 in turn for turn in rendered.earlier_turns) for _, end in offsets["offset_mapping"]]
+    first = is_learned.index(True)
+    untrained = []
+    for learned, run in groupby(range(len(prompt) - first), key=lambda place: is_learned[first + place]):
+        if not learned:
+            places = list(run)
+            untrained.append(range(places[0], places[-1] + 1))
+    return Encoded(prompt[:first], [prompt[first:] + response]), tuple(untrained)
 
 
 def _encode(tokenizer: Any, text: str, special: bool = False) -> list[int]:
@@ -91,20 +107,3 @@ def _continuation(tokenizer: Any, prompt: str, response: str) -> list[int]:
     """Return the response's tokens as they are after this prompt, unless a token would span the two."""
     start, whole = _encode(tokenizer, prompt), _encode(tokenizer, prompt + response)
     return whole[len(start) :] if whole[: len(start)] == start else _encode(tokenizer, response)
-
-
-def _end_token(tokenizer: Any) -> list[int]:
-    return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-
-
-def _contents(messages: Messages) -> str:
-    return "\n\n".join(str(message.get("content", "")) for message in messages)
-
-
-def _render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> str:
-    if not tokenizer.chat_template and "chat_template" not in options:
-        raise ValueError("holds messages, and the model has no chat template; use plain text, or an instruct model")
-    try:
-        return str(tokenizer.apply_chat_template(messages, **{**options, "tokenize": False}))
-    except Exception as error:  # A template can raise anything.
-        raise ValueError(f"the chat template cannot render these messages ({error})") from None

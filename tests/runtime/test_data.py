@@ -2,57 +2,28 @@
 
 import json
 from datetime import datetime
+from functools import partial
 from unittest import mock
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import realplan
-from realplan.runtime.data.dataset import Dataset, positions_of_step
+from realplan.runtime.data.dataset import positions_of_step
 from tests import tiny
+from tests.runtime.data_files import CALL, OTHER, REPLY, RESULT, USER, dataset_of, seen
 
 ROWS = [{"question": 'Où est "le café", Zoë?', "answer": "là; 1"}, {"question": "Two\nlines", "answer": "2"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'question,answer\n"Où est ""le café"", Zoë?",là; 1\n"Two\nlines",2\n'
-USER, REPLY, OTHER = ({"role": r, "content": c} for r, c in [("user", "Hi"), ("assistant", "Yes"), ("assistant", "No")])
+SYSTEM = {"role": "system", "content": "Arr"}
+CHAT = ("<bos>u:Hi<eos>a:", "Yes<eos>")
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]
+PARTS = {"role": "user", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}
 
 
 @pytest.fixture
 def read(tmp_path):
-    """Writes a file, and returns its dataset."""
-
-    def read(content, name="data.jsonl", algorithm="sft", prompt=64, response=64, template=tiny.CHAT_TEMPLATE, **data):
-        path = tmp_path / name
-        if name.endswith(".parquet") and isinstance(content, list):
-            pq.write_table(pa.Table.from_pylist(content), path)
-        elif isinstance(content, list):
-            tiny.write_lines(path, content)
-        else:
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        job = realplan.load_job(
-            {
-                "algorithm": algorithm,
-                "models": {"actor": "llama-3-8b"},
-                "cluster": {"device": "cpu", "devices_per_node": 1},
-                "batch": {"prompts": 2},
-                "lengths": {"prompt": prompt, "response": response},
-                "data": {"path": str(path), **data},
-            }
-        )
-        return Dataset(job.data, job, tiny.chat_tokenizer(template))
-
-    return read
-
-
-def seen(dataset):
-    """Each row that is used, as the text of its prompt and of each response."""
-    decode, rows = tiny.chat_tokenizer().decode, []
-    for row, prompt_tokens, response_tokens in dataset.usable_lengths():
-        prompt, responses = dataset.tokens(row)
-        assert (prompt_tokens, response_tokens) == (len(prompt), tuple(map(len, responses)))
-        rows.append(tuple(map(decode, (prompt, *responses))))
-    return rows
+    return partial(dataset_of, tmp_path)
 
 
 SAVED = {
@@ -107,6 +78,30 @@ def test_messages_that_are_written_out_are_parsed_unless_they_answer_plain_text(
         ("sft", {"prompt": "Hi", "messages": [USER, REPLY]}, ("<bos>u:Hi<eos>a:", "Yes<eos>")),
         ("sft", {"prompt": "Hi", "output": '{"content": 1}'}, ("<bos>Hi", '{"content": 1}<eos>')),
         ("sft", {"text": "Hi there"}, ("<bos>", "Hi there<eos>")),
+        # A worked solution goes before the bare result, and a whole conversation before both.
+        ("sft", {"problem": "Hi", "answer": "4", "solution": "So 4"}, ("<bos>Hi", "So 4<eos>")),
+        ("sft", {"problem": "Hi", "answer": "4", "output": "So 4"}, ("<bos>Hi", "So 4<eos>")),
+        ("sft", {"problem": "a", "solution": "b", "answer": "4", "messages": [USER, REPLY]}, CHAT),
+        ("sft", {"messages": [USER, REPLY], "response": "Yes"}, CHAT),
+        ("sft", {"messages": [USER], "answer": "Yes"}, CHAT),
+        ("sft", {"prompt": "a", "completion": "b", "messages": [USER, REPLY]}, ("<bos>a", "b<eos>")),
+        # The first and the last token stand once.
+        ("sft", {"text": "<bos>Hi<eos>"}, ("<bos>", "Hi<eos>")),
+        ("sft", {"prompt": "Hi", "completion": "Yes<eos>\n"}, ("<bos>Hi", "Yes<eos>\n")),
+        ("sft", {"messages": [USER, REPLY | {"content": "Yes<eos>"}]}, CHAT),
+        ("dpo", {"prompt": "Hi", "chosen": "a<eos>", "rejected": "b"}, ("<bos>Hi", "a<eos>", "b<eos>")),
+        ("sft", {"conversations": SHAREGPT}, CHAT),
+        ("sft", {"conversations": json.dumps(SHAREGPT)}, CHAT),
+        ("dpo", {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": OTHER}, (*CHAT, "No<eos>")),
+        ("generate", {"prompt": [PARTS]}, CHAT[:1]),
+        ("generate", {"system": "Arr", "prompt": [USER]}, ("<bos>s:Arr<eos>u:Hi<eos>a:",)),
+        ("generate", {"system_prompt": "Arr", "prompt": [SYSTEM, USER]}, ("<bos>s:Arr<eos>u:Hi<eos>a:",)),
+        ("generate", {"system": "", "prompt": "Hi", "tools": "[]"}, ("<bos>Hi",)),
+        (
+            "sft",
+            {"prompt": [USER, CALL], "completion": [RESULT, REPLY]},
+            ("<bos>u:Hi<eos>a:<eos>t:4<eos>a:", "Yes<eos>"),
+        ),
         ("dpo", {"prompt": "Hi", "chosen": " yes", "rejected": " no"}, ("<bos>Hi", " yes<eos>", " no<eos>")),
         ("dpo", {"chosen": "It is blue", "rejected": "It is black"}, ("<bos>It is", " blue<eos>", " black<eos>")),
         (
@@ -137,6 +132,55 @@ def test_plain_text_as_messages(read):
     rows = [{"question": "Hi", "answer": "Yes"}]
     assert seen(read(rows, as_messages=True)) == [("<bos>u:Hi<eos>a:", "Yes<eos>")]
     assert seen(read(rows, algorithm="generate", as_messages=True)) == [("<bos>u:Hi<eos>a:",)]
+
+
+def test_a_system_column_becomes_a_message_or_is_refused_by_name(read):
+    rows = [{"system": "Arr", "question": "Hi", "chosen": "Yes", "rejected": "No"}]
+    assert seen(read(rows, algorithm="dpo", as_messages=True)) == [
+        ("<bos>s:Arr<eos>u:Hi<eos>a:", "Yes<eos>", "No<eos>")
+    ]
+    assert seen(read(rows, algorithm="dpo", ignore_columns="system")) == [("<bos>Hi", "Yes<eos>", "No<eos>")]
+    with pytest.raises(realplan.InputError, match=r"line 1: 'system' is for the chat template.*data\.as_messages"):
+        seen(read(rows, algorithm="dpo"))
+
+
+@pytest.mark.parametrize("algorithm", ["generate", "sft"])
+@pytest.mark.parametrize("name", ["data.jsonl", "data.parquet", "data.csv"])
+def test_a_rows_tools_and_options_reach_the_template(read, name, algorithm):
+    """Parquet gives each schema the other's keys too, and CSV writes them out."""
+    template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.CHAT_TEMPLATE
+    rows = [
+        {"tools": [{"name": "add", "a": 1}], "chat_template_kwargs": {"cue": "So "}},
+        {"tools": [{"name": "neg", "b": 2}], "chat_template_kwargs": {"other": 1}},
+        {"tools": None, "chat_template_kwargs": None},
+    ]
+    rows = [{"prompt": [USER], "completion": "Yes", **row} for row in rows]
+    dataset = read(rows, name, algorithm, template=template, chat_template_kwargs={"cue": "Hm "})
+    assert [row[0] for row in seen(dataset)] == [
+        '[{"name": "add", "a": 1}]<bos>u:Hi<eos>a:So ',
+        '[{"name": "neg", "b": 2}]<bos>u:Hi<eos>a:Hm ',
+        "<bos>u:Hi<eos>a:Hm ",
+    ]
+
+
+def test_a_reward_models_template_gets_the_rows_tools_and_options_and_the_prefill(read):
+    options = {"style": "terse", "continue_final_message": True}
+    row = {"prompt": [USER, REPLY], "tools": [{"name": "add"}], "chat_template_kwargs": options}
+    reader = tiny.chat_tokenizer("{{ tools[0].name }} {{ style }}" + tiny.CHAT_TEMPLATE)
+    tokens = read([row], algorithm="generate").tokens_for_scoring(0, ", it is", reader)
+    assert reader.decode(tokens) == "add terse<bos>u:Hi<eos>a:Yes, it is<eos>"
+
+
+def test_a_tag_that_the_cue_opens_is_not_opened_again(read):
+    rows = [{"messages": [USER, REPLY | {"content": "<think>\nHm</think>Yes"}]}]
+    template = tiny.CHAT_TEMPLATE.replace("turn.content", "turn.content.split('</think>')[-1]")
+    dataset = read(rows, template=template, chat_template_kwargs={"cue": "<think>\n"})
+    assert seen(dataset) == [("<bos>u:Hi<eos>a:<think>\n", "Hm</think>Yes<eos>")]
+
+
+def test_a_tools_result_that_is_not_text_is_written_as_json(read):
+    rows = [{"prompt": [USER, CALL, RESULT | {"content": {"ok": True}}]}]
+    assert seen(read(rows, algorithm="generate")) == [('<bos>u:Hi<eos>a:<eos>t:{"ok": true}<eos>a:',)]
 
 
 def test_a_csv_cell_keeps_its_leading_space(read):
@@ -181,6 +225,18 @@ def test_overlong_rows_are_dropped_or_cut_and_counted(read, caplog):
         ([{"prompt": "a"}], {}, r"data\.answer_key"),
         (ROWS, {"algorithm": "dpo"}, r"data\.chosen_key"),
         ([{"instruction": "a", "input": "b", "output": "c"}], {}, "both 'instruction' and 'input'"),
+        (
+            [{"chosen": "A: I am a", "rejected": "A: I am b"}],
+            {"algorithm": "dpo", "as_messages": True},
+            "is whole text",
+        ),
+        ([{"text": "Hi there"}], {"as_messages": True}, "is whole text"),
+        ([{"messages": [USER | {"content": [{"type": "image"}]}, REPLY]}], {}, "a part of the type 'image'"),
+        ([{"conversations": [{"from": "bob", "value": "a"}, SHAREGPT[1]]}], {}, "the role 'bob'"),
+        ([ROWS[0] | {"tools": [{"name": "add"}]}], {}, "'tools' is for the chat template"),
+        ([{"messages": [USER, REPLY], "tools": ["hammer"]}], {}, "'tools' must be a list of JSON schemas"),
+        ([{"messages": [USER, REPLY], "chat_template_kwargs": 1}], {}, "'chat_template_kwargs' must be an object"),
+        ([{"messages": [USER, CALL]}], {"chat_template_kwargs": {"cue": "So"}}, "tool_calls .* would be lost"),
         ([{"messages": [USER]}], {}, "end with the assistant's message"),
         ([{"chosen": [USER, REPLY], "rejected": [USER, USER, OTHER]}], {"algorithm": "dpo"}, "differ before"),
         ([{"messages": [USER, REPLY]}], {"template": None}, "line 1: holds messages, and the model has no chat"),

@@ -158,6 +158,19 @@ def test_data_may_move_and_none_of_it_may_change(prepared, hub, tmp_path):
             changes(before, prepared(data))
 
 
+def test_a_run_resumes_only_if_it_reads_its_data_as_before(prepared, tmp_path):
+    data = write(tmp_path / "a.jsonl", [row | {"solution": " w9 w9", "level": 1} for row in ROWS])
+    earlier = prepared(data)
+    assert changes(earlier, prepared({"path": data, "train_on": "last_turn"})) == []
+    assert len(changes(earlier, prepared({"path": data, "ignore_columns": ["level"]}))) == 1
+    for key, change in [
+        ("data.usable_rows", {"ignore_columns": "solution"}),
+        ("data.train_on", {"train_on": "all_turns"}),
+    ]:
+        with pytest.raises(realplan.InputError, match=f"{key} was"):
+            changes(earlier, prepared({"path": data, **change}))
+
+
 def test_a_moved_run_folder_is_no_change(prepared, inputs, tmp_path):
     def grpo(run, rewards=inputs / "rewards.py", **keys):
         models = {"actor": str(inputs / "actor"), "reward": f"{rewards}:even_share"}
