@@ -26,7 +26,7 @@ from realplan.runtime.data.preview import describe_columns, describe_example
 from realplan.runtime.data.readers import plain_name
 from realplan.runtime.data.stops import stop_tokens
 from realplan.runtime.data.tokenizer import load_tokenizer
-from realplan.runtime.data.vocabularies import text_readers
+from realplan.runtime.data.vocabularies import match_vocabularies
 from realplan.runtime.device.device import gpu_bytes, gpu_count
 from realplan.runtime.output.run_folder import start_of_run
 from realplan.runtime.prepared import Prepared, outside_bytes_of
@@ -55,7 +55,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     sources = {model: find_source(job, model) for model in models}
     started = start_of_run(actor_draft.parent)
     tokenizer = load_tokenizer(sources["actor"].folder, started)
-    readers = text_readers(job, sources, tokenizer)
+    sources, readers = match_vocabularies(job, sources, tokenizer)
 
     def checked(title: str, data: Data) -> Dataset:
         dataset = Dataset(data, job, tokenizer)

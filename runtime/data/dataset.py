@@ -142,7 +142,8 @@ class Dataset:
             if not all(parts):
                 raise ValueError("the tokenizer makes no token of its prompt or its response")
             if (highest := max(map(max, parts))) >= self._job.shapes["actor"].vocab:
-                raise ValueError(f"token {highest} is beyond the model's vocabulary; check its tokenizer")
+                token = self._tokenizer.convert_ids_to_tokens(highest)
+                raise ValueError(f"token {highest}, {token!r}, is beyond the model's vocabulary; check its tokenizer")
         except ValueError as error:
             raise InputError(f"{self.table.where(row)}: {error}") from None
         except Exception as error:  # The tokenizer's backend raises plain exceptions.

@@ -165,6 +165,14 @@ def test_a_tokenizer_that_appends_its_end_token_is_warned_of(said, tmp_path):
     assert (printed.splitlines()[-2:], warned) == (['  prompt   "<bos>"', '  trained  "Hi<eos>"'], [])
 
 
+def test_a_token_that_the_model_has_no_row_for_is_refused(said, tmp_path):
+    tokenizer = tiny.chat_tokenizer()
+    tokenizer.add_tokens(["[PAD]"])
+    tokenizer.save_pretrained(tiny.save_model(tmp_path / "actor", vocab_size=258))
+    with pytest.raises(realplan.InputError, match=r"line 1: token 258, '\[PAD\]', is beyond the model's vocabulary"):
+        said("sft", [{"text": "Hi[PAD]"}], changes={"models": {"actor": str(tmp_path / "actor")}})
+
+
 def test_caps_beyond_the_models_positions_are_warned_of(said):
     (warning,) = said("grpo", [{"prompt": [USER]}], changes={"lengths": {"prompt": 961, "response": 64}})[1]
     assert "allow 1,025 tokens, beyond the 1,024 positions of the actor and reference" in warning
