@@ -19,7 +19,6 @@ from realplan.planner.models.hf_config import (
 )
 from realplan.planner.models.positions import Positions, positions_by_name, positions_of_config
 from realplan.planner.models.shape import WINDOW_KEYS, Shape
-from realplan.planner.spec.functions import Function  # noqa: F401
 from realplan.planner.spec.rewards import RewardFunction, function_list, is_function
 
 ROLES = ("actor", "critic", "reference", "reward")

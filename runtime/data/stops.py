@@ -44,6 +44,8 @@ def stop_tokens(job: Job, folder: Path, tokenizer: Any) -> frozenset[int]:
                 json.dumps(stop, ensure_ascii=False),
                 meaning,
             )
+    if padding := {stop for stop in job.sampling.stop if isinstance(stop, int)} - {*tokenizer.get_vocab().values()}:
+        logger.warning("%s: the tokenizer has no token %d, so it is never drawn.", key, min(padding))
     return frozenset(stops - {None})
 
 

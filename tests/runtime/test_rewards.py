@@ -195,7 +195,7 @@ def test_the_first_error_of_each_kind_is_logged_with_its_traceback(inputs, tmp_p
 def test_any_ground_truth_can_be_written_as_json(score, tmp_path):
     truth = {"day": date(2024, 2, 29), "values": [1.5, math.nan]}
     pq.write_table(pa.Table.from_pylist([{"prompt": "q", "answer": truth}] * 3), tmp_path / "d.parquet")
-    scores = score("def f(solution_str, ground_truth): return ground_truth['day'].day", tmp_path / "d.parquet")
+    scores = score("def f(solution_str, ground_truth): return ground_truth['day'].day", [tmp_path / "d.parquet"])
     assert scores.rewards == [29] * 3
     assert json.dumps(scores.scored[0].ground_truth) == '{"day": "2024-02-29", "values": [1.5, null]}'
 
@@ -255,6 +255,44 @@ def test_a_failure_of_the_batch_alone_says_so(score):
 def test_a_function_that_cannot_be_called_is_refused_beforehand(score, source, message):
     with pytest.raises(realplan.InputError, match=message):
         score(source)
+
+
+def test_each_file_has_its_own_ground_truth(score, tmp_path):
+    first = tiny.write_lines(tmp_path / "a.jsonl", [{"question": "q", "answer": "4"}])
+    second = tiny.write_lines(tmp_path / "b.jsonl", [{"prompt": "q", "solution": str(n), "question": n} for n in (5, 6)])
+    source = "def f(solution_str, ground_truth, question): return int(ground_truth) + (question == 6)"
+    assert score(source, [first, second]).rewards == [4, 5, 7]
+
+
+def test_a_run_records_weighted_functions_that_abstain_fail_and_crash_under_any_plan(inputs, train, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os\n"
+        "def words(solution_str):\n"
+        "    count = len(solution_str.split())\n"
+        "    return os._exit(1) if count == 3 else 1 / 0 if count == 4 else None if count < 3 else count\n"
+        "def long(completions, **_): return [len(text.split()) > 6 or None for text in completions]"
+    )
+    rewards = [
+        {"function": f"{tmp_path}/own.py:words", "timeout_s": 60, "on_error": -2, "weight": 0.5},
+        {"function": f"{tmp_path}/own.py:long", "weight": 10},
+    ]
+    job = tiny.job(
+        inputs,
+        algorithm="grpo",
+        models={"actor": str(inputs / "actor"), "reward": rewards},
+        batch={"prompts": 6, "samples_per_prompt": 4},
+    )
+    run = train(job, ONE_DEVICE, steps=1)
+    lines = tiny.read_lines(run / "rollouts.jsonl")
+    counts = [len(line["response"].split()) for line in lines]
+    assert {2, 3, 4, 10} <= set(counts)
+    expected = [None if n < 3 else -1 if n < 5 else n / 2 + 10 * (n > 6) for n in counts]
+    assert [line["reward"] for line in lines] == expected
+    assert lines[counts.index(3)]["reward_parts"] == {"words": -2, "long": None}
+    (metrics,) = tiny.read_lines(run / "metrics.jsonl")
+    assert (metrics["reward/left_out"], metrics["reward/errors"]) == (expected.count(None), expected.count(-1))
+    with_tail = {"default": {"devices": "0-1"}, "actor_generate": {"devices": "0-1", "tail": {"samples": 20, "devices": 0}}}
+    assert_same_run(train(job, with_tail, steps=1), run)
 
 
 def test_verls_parquet_trains_with_verls_function(inputs, train, tmp_path):

@@ -123,6 +123,14 @@ def test_a_string_that_is_one_token_means_that_token_unless_it_is_given_as_text(
     assert not strings.end([tiny.WORDS.index("w3")], 0)
 
 
+def test_a_stop_among_the_padding_rows_is_pointed_out(inputs, caplog):
+    actor = {"path": str(inputs / "actor"), "shape": realplan.load_job(tiny.job(inputs)).shapes["actor"].model_dump()}
+    actor["shape"]["vocab"] = 64
+    job = realplan.load_job(tiny.job(inputs, models={"actor": actor}, sampling={"stop": [60, 62]}))
+    stop_tokens(job, inputs / "actor", AutoTokenizer.from_pretrained(inputs / "actor"))
+    assert "the tokenizer has no token 62" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("stop", "message"),
     [
