@@ -9,8 +9,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple
 
@@ -111,7 +111,7 @@ class RewardProcess:
         """Start a child, and wait until it has imported the function, which no sample is charged for."""
         self.close()
         self._connection, far = Pipe()
-        with far:
+        with far, _holding_back_sigterm():
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __name__, str(far.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -152,12 +152,23 @@ class _Reporter(Watcher):
         self._parent.send(("answered", (call, answer)))
 
 
+@contextmanager
+def _holding_back_sigterm() -> Iterator[None]:
+    """Block SIGTERM, which a child that starts now then gets only once it is ready for it."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
 def _serve(parent: Connection) -> None:
     faulthandler.enable()
     os.set_inheritable(parent.fileno(), False)
     # A scheduler sends SIGTERM to all of a job's processes, and the run needs this one until it has saved.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.siginterrupt(signal.SIGTERM, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         caller = RewardCaller(*parent.recv())

@@ -152,7 +152,8 @@ class _Function:
 
 def _input(dataset: Dataset, response: Response) -> RewardInput:
     row = dataset.table.rows[response.row]
-    columns = {name: row.get(name) for name in dataset.names if name != dataset.columns.prompt}
+    names = [name for name in dataset.names if any(name != file.prompt for file in dataset.columns_by_file)]
+    columns = {name: row.get(name) for name in names}
     prompt = dataset.example(response.row).prompt
     return RewardInput(prompt, response.text, response.tokens, columns, dataset.ground_truth(response.row))
 

@@ -1,5 +1,6 @@
 """`timeout_s` against functions that do all they can to outlast it."""
 
+import subprocess
 import textwrap
 
 import psutil
@@ -96,6 +97,19 @@ def test_state_lasts_through_errors_and_sigterm_and_importing_is_not_timed(input
     """
     with scoring(inputs, tmp_path, source, timeout_s=0.5, on_error=0) as score:
         assert [score().rewards, score().rewards] == [[1, 0, 3], [4, 0, 6]]
+
+
+def test_sigterm_spares_a_process_that_is_still_starting(inputs, tmp_path, monkeypatch):
+    start = subprocess.Popen
+
+    def start_and_terminate(*arguments, **options):
+        child = start(*arguments, **options)
+        child.terminate()
+        return child
+
+    with scoring(inputs, tmp_path, "def f(solution_str): return 1", timeout_s=60) as score:
+        monkeypatch.setattr(subprocess, "Popen", start_and_terminate)
+        assert score().rewards == [1, 1, 1]
 
 
 def test_a_time_out_ends_what_the_function_started_and_picks_up_no_edit(inputs, tmp_path):

@@ -259,7 +259,9 @@ def test_a_function_that_cannot_be_called_is_refused_beforehand(score, source, m
 
 def test_each_file_has_its_own_ground_truth(score, tmp_path):
     first = tiny.write_lines(tmp_path / "a.jsonl", [{"question": "q", "answer": "4"}])
-    second = tiny.write_lines(tmp_path / "b.jsonl", [{"prompt": "q", "solution": str(n), "question": n} for n in (5, 6)])
+    second = tiny.write_lines(
+        tmp_path / "b.jsonl", [{"prompt": "q", "solution": str(n), "question": n} for n in (5, 6)]
+    )
     source = "def f(solution_str, ground_truth, question): return int(ground_truth) + (question == 6)"
     assert score(source, [first, second]).rewards == [4, 5, 7]
 
@@ -269,7 +271,7 @@ def test_a_run_records_weighted_functions_that_abstain_fail_and_crash_under_any_
         "import os\n"
         "def words(solution_str):\n"
         "    count = len(solution_str.split())\n"
-        "    return os._exit(1) if count == 3 else 1 / 0 if count == 4 else None if count < 3 else count\n"
+        "    return os._exit(1) if count == 5 else 1 / 0 if count == 4 else None if count < 4 else count\n"
         "def long(completions, **_): return [len(text.split()) > 6 or None for text in completions]"
     )
     rewards = [
@@ -285,14 +287,17 @@ def test_a_run_records_weighted_functions_that_abstain_fail_and_crash_under_any_
     run = train(job, ONE_DEVICE, steps=1)
     lines = tiny.read_lines(run / "rollouts.jsonl")
     counts = [len(line["response"].split()) for line in lines]
-    assert {2, 3, 4, 10} <= set(counts)
-    expected = [None if n < 3 else -1 if n < 5 else n / 2 + 10 * (n > 6) for n in counts]
+    assert {2, 4, 5, 6, 10} <= set(counts)
+    expected = [None if n < 4 else -1 if n < 6 else n / 2 + 10 * (n > 6) for n in counts]
     assert [line["reward"] for line in lines] == expected
-    assert lines[counts.index(3)]["reward_parts"] == {"words": -2, "long": None}
+    assert lines[counts.index(5)]["reward_parts"] == {"words": -2, "long": None}
     (metrics,) = tiny.read_lines(run / "metrics.jsonl")
     assert (metrics["reward/left_out"], metrics["reward/errors"]) == (expected.count(None), expected.count(-1))
-    with_tail = {"default": {"devices": "0-1"}, "actor_generate": {"devices": "0-1", "tail": {"samples": 20, "devices": 0}}}
-    assert_same_run(train(job, with_tail, steps=1), run)
+    with_tail = {
+        "default": {"devices": "0-1"},
+        "actor_generate": {"devices": "0-1", "tail": {"samples": 20, "devices": 0}},
+    }
+    assert_same_run(train(job, with_tail, steps=1, verifies=True), run)
 
 
 def test_verls_parquet_trains_with_verls_function(inputs, train, tmp_path):
