@@ -30,20 +30,38 @@ def likely_cause(text: str) -> str:
 def read_text(path: Path, limit_mib: int) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and normalise line ends."""
     try:
-        with path.open("rb") as file:
-            content = file.read(limit_mib * MIB + 1)
+        content = _read_within(path, limit_mib)
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from None
-    if len(content) > limit_mib * MIB:
-        raise InputError(f"{path}: is larger than the limit of {limit_mib} MiB for this kind of file")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: is not valid Unicode text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_within(path: Path, limit_mib: int) -> bytearray:
+    """Refuse a file by its size, unread. A pipe has no size, and is read no further than the limit."""
+    refuse_device(path)
+    content = bytearray()
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while max(size, len(content)) <= limit_mib * MIB:
+            if not (block := file.read(MIB)):
+                return content
+            content += block
+    raise InputError(f"{path}: is larger than the limit of {limit_mib} MiB for this kind of file")
+
+
+def refuse_device(path: Path) -> None:
+    """Refuse a device such as /dev/zero, which may never end. A terminal and /dev/null do."""
+    if (path.is_char_device() or path.is_block_device()) and not path.samefile(os.devnull):
+        with path.open("rb") as device:
+            if not device.isatty():
+                raise InputError(f"{path}: is a device, and may be larger than any limit; name a file or a pipe")
 
 
 def read_lines(path: Path, limit_mib: int) -> list[tuple[int, str]]:

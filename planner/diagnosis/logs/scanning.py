@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from realplan.planner.errors import InputError
+from realplan.planner.io.files import refuse_device
 
 _BLOCK_CHARS = 2**22
 # A line is cut this far before and after its marker. A config that spans lines must end within `_AHEAD_CHARS`.
@@ -46,6 +47,7 @@ def without_colours(text: str) -> str:
 def opened(path: Path) -> Iterator[IO[str]]:
     """Open a log as text, in which a progress bar's carriage return ends a line and no byte is an error."""
     try:
+        refuse_device(path)
         with fileinput.hook_compressed(path, "r", encoding="utf-8-sig", errors="replace") as file:
             yield file
     except FileNotFoundError:
