@@ -20,6 +20,7 @@ from realplan.planner.frameworks.reading.reader import facts_of, read
 from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.frameworks.reading.versions import version_of
 from realplan.planner.frameworks.shell.values import readable
+from realplan.planner.io.quoting import command_line
 from realplan.planner.plan import Plan
 from realplan.planner.report.blocks import Block, Code, Heading, Paragraph
 from realplan.planner.report.headline import describe_step
@@ -58,7 +59,7 @@ class Difference(Export):
 
 
 def _text(words: Sequence[str]) -> str:
-    return shlex.join(map(readable, words))
+    return command_line(map(readable, words))
 
 
 def difference(

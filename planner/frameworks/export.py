@@ -15,6 +15,7 @@ from realplan.planner.frameworks.reading.command_line import words_of, written_i
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.reading.versions import FORK
 from realplan.planner.frameworks.stand_ins import keys_following
+from realplan.planner.io.quoting import command_line
 from realplan.planner.plan import Plan, entries_of
 from realplan.planner.report.blocks import Block, Code, Paragraph, View
 from realplan.planner.report.headline import describe_step, memory_warnings
@@ -40,7 +41,7 @@ class Export(View):
     remarks: list[str]
 
     def _blocks(self) -> list[Block]:
-        return [Code([shlex.join(self.words)]), *map(Paragraph, self.remarks)]
+        return [Code([command_line(self.words)]), *map(Paragraph, self.remarks)]
 
 
 def job_for(dialect: Dialect, job: Job) -> Job:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.text import Text
 
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
@@ -14,6 +13,7 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.export import with_keys
 from realplan.planner.plan import Plan
+from realplan.planner.report.blocks import Paragraph
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.progress import Status
 from realplan.planner.report.search_summary import SearchSummary, describe_margin, describe_start, percent_above
@@ -71,4 +71,4 @@ class FrameworkGap:
             lines.append(f"The unrestricted plan, on realplan's runtime, is predicted at {step}, {gain}.")
             if self.plan.profile:
                 lines.append(f"That has the same lengths, but not the log's corrections, which speak only of {title}.")
-        return Group(self.plan, Text("\n".join(lines)))
+        return Group(self.plan, Paragraph("\n".join(lines)).in_terminal())

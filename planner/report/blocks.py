@@ -106,7 +106,8 @@ class Table(Block):
         for row in self.rows:
             first, *others = map(printable, row.cells)
             table.add_row(Text(first, style=row.colour), *map(Text, others))
-        return Group(table, *(Text(f" {row.cells[0].split()[0]} {row.note}") for row in self.rows if row.note))
+        notes = (f" {row.cells[0].split()[0]} {row.note}" for row in self.rows if row.note)
+        return Group(table, *map(Text, map(printable, notes)))
 
     def in_html(self) -> str:
         has_notes = any(row.note for row in self.rows)

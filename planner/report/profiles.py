@@ -10,7 +10,7 @@ from realplan.planner.spec.lengths import Lengths
 
 def profile_summary(profile: Profile) -> str:
     lines = _from_a_log(profile.hardware, profile.observed) or _measured(profile)
-    return "\n".join([*map(printable, lines), f"Wrote {profile.path}."])
+    return "\n".join(map(printable, [*lines, f"Wrote {profile.path}."]))
 
 
 def describe_logged(logged: Logged) -> str:

@@ -1,17 +1,17 @@
 """Takes the edits to a job's file over into its plan, and keeps the placement."""
 
 import logging
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
+from realplan.planner.io.quoting import as_argument, command_line
 from realplan.planner.plan import Plan, entries_of, profile_of, save_in_run
 from realplan.planner.report.headline import describe_step, memory_warnings
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.job_edits import JobEdits, as_argument, differences, edits_since
+from realplan.planner.spec.job_edits import JobEdits, differences, edits_since
 from realplan.planner.spec.plan_file import check_plan_destination, load_job, open_plan
 
 logger = logging.getLogger("realplan")
@@ -99,4 +99,4 @@ def _search_command(found: JobEdits, out: Path) -> str:
     words = ["realplan", "search", as_argument(Path(origin.label))]
     words += [word for override in (origin.file.overrides if origin.file else ()) for word in ("--set", override)]
     words += ["--for", framework.name] if framework else []
-    return shlex.join([*words, "--out", str(out)])
+    return command_line([*words, "--out", str(out)])

@@ -6,7 +6,6 @@ edit, be it an override, a framework's section or a change by hand.
 
 import logging
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 from realplan.planner.errors import InputError
 from realplan.planner.io.documents import Document, read_document, to_one_line
 from realplan.planner.io.overrides import key_of, value_at
+from realplan.planner.io.quoting import as_argument, command_line
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_file import JobFile
 from realplan.planner.spec.job_reading import parse_job, parse_job_file, stored_keys
@@ -104,13 +104,8 @@ def warn_of_edits(job: Job, plan: Path) -> None:
             found.edited.origin.label,
             plan,
             found.lines(),
-            shlex.join(["realplan", "update", as_argument(plan)]),
+            command_line(["realplan", "update", as_argument(plan)]),
         )
-
-
-def as_argument(path: Path) -> str:
-    """Return a path that a command does not take for an option."""
-    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def shown(value: Any) -> str:

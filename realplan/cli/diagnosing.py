@@ -32,6 +32,7 @@ def diagnose(
     from rich.console import Console
 
     from realplan import api
+    from realplan.planner.report.terminal import printable
 
     # A whole launch opens with its program, and a setting with a key or a flag.
     is_launch = bool(settings and "=" not in settings[0] and not settings[0].startswith("-"))
@@ -53,4 +54,4 @@ def diagnose(
         return
     Console().print(diagnosis, soft_wrap=True)
     if out:
-        print(f"\nWrote the correction to {out}. Give it as --profile.")
+        print(printable(f"\nWrote the correction to {out}. Give it as --profile."))

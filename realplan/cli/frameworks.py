@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -40,6 +39,7 @@ def check(
     from realplan.planner.frameworks.check import check
     from realplan.planner.frameworks.verdict import check_destination
     from realplan.planner.report.source import Saved
+    from realplan.planner.report.terminal import printable
 
     variables = variables_of(env)
     if out:
@@ -67,7 +67,7 @@ def check(
         verdict.save(out)
         Console(stderr=as_json).print(Saved(verdict.plan.job, out), soft_wrap=True)
     elif out:
-        print(f"{out} is not written, because the config has no valid layout.", file=sys.stderr)
+        print(printable(f"{out} is not written, because the config has no valid layout."), file=sys.stderr)
     raise typer.Exit(verdict.exit_status)
 
 
@@ -98,6 +98,8 @@ def export(
     from rich.console import Console
 
     from realplan import api
+    from realplan.planner.io.quoting import command_line
+    from realplan.planner.report.terminal import printable
 
     exported = api.export(
         api.load_plan(plan, overrides or ()),
@@ -110,6 +112,6 @@ def export(
     if against:
         Console().print(exported, soft_wrap=True)
         return
-    print(shlex.join(exported.words))
+    print(command_line(exported.words))
     for remark in exported.remarks:
-        print(remark, file=sys.stderr)
+        print(printable(remark), file=sys.stderr)

@@ -1,7 +1,6 @@
 """Defines the commands that search, and the one that spares a search."""
 
 import json
-import shlex
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, ProfilePath, progress
+from realplan.planner.io.quoting import as_argument, command_line
 
 if TYPE_CHECKING:
     from realplan.planner.frameworks.searching.start import Start
@@ -65,7 +65,7 @@ def search(
         print(json.dumps(plan.predict().to_dict() | summary.to_dict()))
     else:
         Console().print(plan)
-        print(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {summary.search_s:.1f} s.")
+        _say(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {summary.search_s:.1f} s.")
     if summary.interrupted:
         raise typer.Exit(128 + signal.SIGINT)
 
@@ -100,7 +100,8 @@ def _search_for(
         print(json.dumps(comparison.to_dict()))
     else:
         Console().print(comparison)
-        print(f"\nWrote {out}. For its settings: realplan export {shlex.quote(str(out))} --to {dialect.name}")
+        export = command_line(["realplan", "export", as_argument(out), "--to", dialect.name])
+        _say(f"\nWrote {out}. For its settings: {export}")
     if summary.interrupted or (free and free.search and free.search.interrupted):
         raise typer.Exit(128 + signal.SIGINT)
 
@@ -149,4 +150,10 @@ def sweep(
         print(json.dumps(result.to_dict()))
     else:
         Console().print(result)
-        print(f"\nWrote {out}.")
+        _say(f"\nWrote {out}.")
+
+
+def _say(text: str) -> None:
+    from realplan.planner.report.terminal import printable
+
+    print(printable(text))
