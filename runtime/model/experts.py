@@ -27,7 +27,7 @@ class MixtureOfExperts(torch.nn.Module):
         self.config, self._experts, self._normalises, self._groups = config, experts, normalises, groups
         hidden, ffn = config.hidden_size, experts.ffn // groups.tp.size()
         self._local_experts = experts.count // groups.ep.size()
-        like = torch.empty(0, device=torch.cuda.current_device(), dtype=config.params_dtype)
+        like = torch.empty(0, device=config.place, dtype=config.params_dtype)
         self.router = torch.nn.Parameter(like.new_empty(experts.count, hidden))
         # One expert's rows follow another's.
         self.fc1 = torch.nn.Parameter(like.new_empty(self._local_experts * 2 * ffn, hidden))

@@ -38,7 +38,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         layers = layout.stage_layers[position.stage]
         with megatron_compat.as_global_groups(groups):
             super().__init__(
-                _config(shape, numerics, layout, layers, dtype, device.kernels(dtype)),
+                _config(shape, numerics, layout, layers, dtype, device),
                 block_spec(shape, numerics, groups, layout.layers(position.stage)),
                 vocab_size=shape.local_vocab(layout.tp) * layout.tp,
                 max_sequence_length=1,
@@ -140,10 +140,11 @@ class ModelShard(GPTModel):  # type: ignore[misc]
 
 
 def _config(
-    shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype, kernels: Kernels
+    shape: Shape, numerics: Numerics, layout: Layout, layers: int, dtype: torch.dtype, device: Device
 ) -> LayerConfig:
     return LayerConfig(
-        kernels=kernels,
+        kernels=device.kernels(dtype),
+        place=device.place,
         # The block spec decides how many layers a stage has. This only has to pass Megatron's test for even stages.
         num_layers=layers * layout.pp,
         hidden_size=shape.hidden,

@@ -18,6 +18,7 @@ class LayerConfig(TransformerConfig):  # type: ignore[misc]
     """Extends the config that Megatron gives to every layer with what our layers need."""
 
     kernels: Kernels = PLAIN
+    place: torch.device | None = None
     # Whether the pass under way must suit a CUDA graph, in which no shape may depend on a value.
     has_fixed_shapes: bool = False
 
@@ -28,7 +29,7 @@ class RmsNorm(torch.nn.RMSNorm):
     eps: float
 
     def __init__(self, config: LayerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
+        super().__init__(hidden_size, eps, device=config.place, dtype=config.params_dtype)
         self.weight.sequence_parallel = True  # type: ignore[attr-defined]
         self._kernel = config.kernels.rms_norm
 

@@ -1,19 +1,23 @@
 """Holds every reach into Megatron Core's internals, and what it needs to run on a CPU. Only workers import it."""
 
-import functools
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel, utils
 from megatron.core.distributed import param_and_grad_buffer
-from megatron.core.optimizer import clip_grads
+from megatron.core.optimizer import DistributedOptimizer, clip_grads
+from megatron.core.optimizer import optimizer as base_optimizers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from torch.overrides import TorchFunctionMode
 
 from realplan.planner.spec.placement import Options
 
@@ -62,30 +66,48 @@ def _norm_on_device(chunk_size: int, overflow: torch.Tensor, tensors: list[list[
 
 
 def let_stand_for_cuda(place: str) -> None:
-    """Send all that Megatron would put on a GPU to another kind of device."""
+    """Send all that Megatron would put on a GPU to another kind of device.
 
-    def redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        @functools.wraps(factory)
-        def create(*args: Any, **keywords: Any) -> torch.Tensor:
-            return factory(*args, **(keywords | {"device": place} if keywords.get("device") == "cuda" else keywords))
+    Only Megatron's modules get an altered `torch`, because the user's code shares this process. With `torch.tensor`
+    replaced for all, `with torch.device("meta")` misses it, and transformers then leaves buffers uninitialised.
+    """
 
-        return create
+    def create(factory: str, *args: Any, **keywords: Any) -> Any:
+        if keywords.get("device") == "cuda":
+            keywords["device"] = place
+        return getattr(torch, factory)(*args, **keywords)
 
-    real_type = torch.Tensor.type
+    cuda = _altered(torch.cuda, current_device=lambda: place, synchronize=lambda device=None: None)
+    altered = _altered(torch, cuda=cuda, **{name: partial(create, name) for name in ("zeros", "ones", "tensor")})
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = altered
+    DistributedOptimizer.__init__ = _with_cuda_types(DistributedOptimizer.__init__)
+    base_optimizers.clip_grad_by_total_norm_fp32 = _with_cuda_types(clip_grads.clip_grad_by_total_norm_fp32)
 
-    def cuda_type(tensor: torch.Tensor, *args: Any, **keywords: Any) -> Any:
-        result = real_type(tensor, *args, **keywords)
-        return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
 
-    replacements = [
-        (torch.cuda, "current_device", lambda: place),
-        (torch.cuda, "synchronize", lambda device=None: None),
-        (torch.Tensor, "cuda", lambda tensor: tensor.to(place)),
-        (torch.Tensor, "type", cuda_type),
-        *((torch, name, redirected(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
-    ]
-    for owner, name, replacement in replacements:
-        setattr(owner, name, replacement)
+def _altered(module: ModuleType, **replacements: Any) -> ModuleType:
+    """Return a view of a module in which some names mean something else."""
+    view = ModuleType(module.__name__)
+    vars(view).update(replacements, __getattr__=partial(getattr, module))
+    return view
+
+
+class _CudaTypes(TorchFunctionMode):
+    """Makes `Tensor.type()` name CUDA's types in this thread. Megatron's optimizer accepts no others."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        is_name = function is torch.Tensor.type and isinstance(result, str)
+        return f"torch.cuda.{result.rpartition('.')[2]}" if is_name else result
+
+
+def _with_cuda_types(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **keywords: Any) -> Any:
+        with _CudaTypes():
+            return function(*args, **keywords)
+
+    return call
 
 
 def _use_gloo_in_place() -> None:
