@@ -1,5 +1,6 @@
 """Finds a model's files in Hugging Face's format, and checks that they can be run as planned."""
 
+import logging
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -7,17 +8,16 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.utils.tqdm import tqdm
-from safetensors import SafetensorError, safe_open
 
 from realplan.planner.errors import InputError
-from realplan.planner.io.files import read_json_object
-from realplan.planner.models.hf_config import MAX_CONFIG_MIB, read_config, shape_of_config
+from realplan.planner.models.hf_config import read_config, shape_of_config
 from realplan.planner.models.shape import WINDOW_KEYS, Shape, runnable_families
-from realplan.planner.program.sharding.shard_map import SCORE, weight_sizes
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model, role_of
+from realplan.runtime.data.weight_files import INDEX_NAME as INDEX_NAME
+from realplan.runtime.data.weight_files import NO_HEAD, find_weights
 
-INDEX_NAME = "model.safetensors.index.json"
+logger = logging.getLogger("realplan")
 
 _ROPE_KEYS = {
     "default": (),
@@ -26,10 +26,6 @@ _ROPE_KEYS = {
 }
 _TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 _QUIET_DOWNLOAD_S = 3.0
-_NO_HEAD = (
-    "has no trained score head, and a random one would reward noise; "
-    "name a sequence-classification model with one label, or a function as FILE.py:NAME"
-)
 
 
 @dataclass(frozen=True)
@@ -53,6 +49,8 @@ class ModelSource:
     numerics: Numerics
     # The file that holds each tensor.
     files: dict[str, Path]
+    # The name that a tensor has there, where that is not the shard map's.
+    stored_names: dict[str, str] = field(default_factory=dict)
 
 
 def find_source(job: Job, role: str) -> ModelSource:
@@ -65,9 +63,13 @@ def find_source(job: Job, role: str) -> ModelSource:
         _check_config(config, model.shape, role_of(role))
         numerics = _numerics(config)
         folder = _folder(model, ["model*.safetensors"])
-        return ModelSource(folder, numerics, _index(folder, shape, role_of(role)))
+        files, stored_names, remarks = find_weights(folder, shape, role_of(role), model.shape.tied_embeddings)
     except ValueError as error:
         raise InputError(f"{job.origin.label}: models.{role}: {model} {error}") from None
+    if role == "actor" or model != job.models.actor:
+        for remark in remarks:
+            logger.warning("%s: models.%s: %s %s.", job.origin.label, role, model, remark)
+    return ModelSource(folder, numerics, files, stored_names)
 
 
 def _folder(model: Model, patterns: list[str]) -> Path:
@@ -113,7 +115,7 @@ def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
         raise ValueError("has layers without experts, or noise in its router, which is not supported")
     architectures = config.get("architectures") or ["ForSequenceClassification"]
     if role == "reward" and not any(name.endswith("ForSequenceClassification") for name in architectures):
-        raise ValueError(_NO_HEAD)
+        raise ValueError(NO_HEAD)
 
 
 def _numerics(config: dict[str, Any]) -> Numerics:
@@ -142,24 +144,3 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     if kind not in _ROPE_KEYS or partial or any(key not in rope for key in _ROPE_KEYS[kind]):
         raise ValueError(f"has RoPE settings that are not supported, {rope}; the types are {', '.join(_ROPE_KEYS)}")
     return rope
-
-
-def _index(folder: Path, shape: Shape, role: str) -> dict[str, Path]:
-    names = ["model.safetensors"]
-    if (folder / INDEX_NAME).exists():
-        names = sorted(set(read_json_object(folder / INDEX_NAME, 16 * MAX_CONFIG_MIB).get("weight_map", {}).values()))
-    files, sizes = {}, {}
-    for path in (folder / name for name in names):
-        try:
-            with safe_open(path, "numpy") as file:
-                for weight in file.keys():  # noqa: SIM118 (not a dict)
-                    files[weight], sizes[weight] = path, tuple(file.get_slice(weight).get_shape())
-        except (OSError, SafetensorError) as error:
-            raise ValueError(f"needs its weights in safetensors, and {path} cannot be read ({error})") from None
-    for weight, size in weight_sizes(shape).items():
-        if sizes.get(weight) == size or (weight == SCORE and role == "critic" and weight not in sizes):
-            continue
-        if weight == SCORE and role == "reward":
-            raise ValueError(_NO_HEAD)
-        raise ValueError(f"needs {weight} of size {size}, and its files hold {sizes.get(weight, 'no such tensor')}")
-    return files

@@ -47,11 +47,12 @@ def load_weights(model: ModelShard, source: ModelSource, seed: int) -> None:
         if piece.weight == SCORE and SCORE not in source.files:
             part_of(model, piece.parameter, piece.local_box).copy_(new_value_head(model.shape.hidden, seed))
         else:
-            by_file[source.files[piece.weight]].append(piece)
+            name = source.stored_names.get(piece.weight, piece.weight)
+            by_file[source.files[name]].append((name, piece))
     for path, pieces in by_file.items():
         with safe_open(path, "pt") as file:
-            for piece in pieces:
-                part_of(model, piece.parameter, piece.local_box).copy_(file.get_slice(piece.weight)[slices(piece.box)])
+            for name, piece in pieces:
+                part_of(model, piece.parameter, piece.local_box).copy_(file.get_slice(name)[slices(piece.box)])
 
 
 def new_value_head(hidden: int, seed: int) -> Tensor:
