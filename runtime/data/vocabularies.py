@@ -38,10 +38,6 @@ def match_vocabularies(
     return marked, readers
 
 
-def text_readers(job: Job, sources: dict[str, ModelSource], tokenizer: Any) -> dict[str, Any]:
-    return match_vocabularies(job, sources, tokenizer)[1]
-
-
 def _padding_ids(job: Job, model: str, tokenizer: Any) -> tuple[int, ...]:
     """Return the ids that have a row and no token. Added tokens count, and may leave a gap before them."""
     rows, used = job.shapes[model].vocab, set(tokenizer.get_vocab().values())
