@@ -1,5 +1,6 @@
 """Runs the steps on workers that have started, and the checkpoints and switches between them."""
 
+import logging
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,6 +31,8 @@ from realplan.runtime.replanning.drift import StepMeasurement
 from realplan.runtime.replanning.policy import ReplanningPolicy
 from realplan.runtime.replanning.replanner import AvailableMemory, Replanner, Switch
 from realplan.runtime.worker_api import WorkerApi
+
+logger = logging.getLogger("realplan")
 
 OnStep = Callable[[dict[str, Any]], object]
 
@@ -134,6 +137,7 @@ class TrainingLoop:
         if (files := self._checkpointer.rescue(self.workers, controller.program, step, limit_s)) is None:
             return
         if self._job.dataflow.staleness:
+            logger.warning("The batches in flight are lost. A resumed run generates them from the saved weights.")
             self._buffer.release_all()
             files.append(self._buffer.save(self.folder.checkpoints.draft))
         self._recorder.add(PhaseRecord(Phase("checkpoint", step), state_files=files))
