@@ -3,11 +3,13 @@
 It is metadata: no tensor passes through the controller.
 """
 
+import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from realplan.planner.program.instructions import Instruction, Program
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
@@ -75,6 +77,18 @@ class BoundInstruction:
     schedules: tuple[FusedSchedule, ...] = ()
     # A device gets this in place of a move's assignments.
     route: Route | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the instruction only once, for all its devices and steps."""
+        return vars(self) | {"instruction": _pickled(self.instruction)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, instruction=pickle.loads(state["instruction"]))
+
+
+@lru_cache(maxsize=1024)
+def _pickled(instruction: Instruction) -> bytes:
+    return pickle.dumps(instruction)
 
 
 class Checksums(NamedTuple):

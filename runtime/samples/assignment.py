@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -70,13 +71,11 @@ class Assignment:
 
     @cached_property
     def table(self) -> SampleTable:
-        rows = (
-            (sample.id, sample.group, sample.slot, sample.prompt_tokens, sample.response_tokens, replica)
-            for replica in range(len(self.minibatches[0]))
-            for sample in self.samples(replica)
-        )
-        columns = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, len(SampleTable._fields)).T
-        return SampleTable(*columns[:, np.argsort(columns[0])])
+        shares = [self.samples(replica) for replica in range(len(self.minibatches[0]))]
+        rows = map(attrgetter("id", "group", "noise_key.slot", "prompt_tokens", "response_tokens"), chain(*shares))
+        columns = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5).T
+        replicas, order = np.repeat(range(len(shares)), [*map(len, shares)]), np.argsort(columns[0])
+        return SampleTable._make([*columns[:, order], replicas[order]])
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the samples as compressed columns, which take a tenth of the bytes."""

@@ -48,21 +48,26 @@ class RolloutBatch:
     scores: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     scored: dict[int, Scored] = field(default_factory=dict)
     reward_extras: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    # What `finished` last returned. Every call of a step asks for it.
+    _finished: dict[str, list[Sample]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def finished(self, call: Call) -> list[Sample]:
         """Return those of a call's samples whose responses have ended."""
         if self.version is None:
             return self.drawn[call.tokens.name]
-        generated = self.generated[call.tokens.name]
-        samples = self._with_lengths(call, {sample: text.response_tokens for sample, text in generated.items()})
-        return [sample._replace(truncated=True) if generated[sample.id].truncated else sample for sample in samples]
+        key = call.tokens.name
+        generated = self.generated[key]
+        if len(self._finished.get(key, ())) != len(generated):
+            ends = {sample: (text.response_tokens, text.truncated) for sample, text in generated.items()}
+            self._finished[key] = self._with_responses(key, ends)
+        return self._finished.get(key, [])
 
     def tail(self, call: Call) -> list[Sample] | None:
         """Return the samples that were unfinished when generation paused, or None until all replicas have paused."""
         paused, generated = self.paused[call.tokens.name], self.generated[call.tokens.name]
         if len(paused.keys() | generated.keys()) < len(self.drawn[call.tokens.name]):
             return None
-        return self._with_lengths(call, paused)
+        return self._with_responses(call.tokens.name, {sample: (tokens, False) for sample, tokens in paused.items()})
 
     def covered_by(self, run: Run) -> list[Sample] | None:
         """Return the samples that a run works on, or None while one of their lengths is unknown."""
@@ -79,11 +84,12 @@ class RolloutBatch:
             return [sample for sample in self.finished(run.call) if sample.id not in self.paused[key]]
         return [sample for sample in self.finished(run.call) if sample.id in self.paused[key]] if has_ended else None
 
-    def _with_lengths(self, call: Call, response_tokens: dict[int, int]) -> list[Sample]:
+    def _with_responses(self, key: str, ends: dict[int, tuple[int, bool]]) -> list[Sample]:
+        """Return the samples that `ends` has, each with its response's length and whether that was cut off."""
         assert self.version is not None
         versions = (VersionSpan(0, self.version),)
         return [
-            sample._replace(response_tokens=response_tokens[sample.id], versions=versions)
-            for sample in self.drawn[call.tokens.name]
-            if sample.id in response_tokens
+            sample._replace(response_tokens=end[0], versions=versions, truncated=end[1])
+            for sample in self.drawn[key]
+            if (end := ends.get(sample.id))
         ]

@@ -11,32 +11,49 @@ from numpy.typing import ArrayLike, NDArray
 from realplan.runtime.samples.sample import NoiseKey, Sample
 
 Integers = NDArray[np.int64]
+# Each column's least value, how many bytes a value's distance from that takes, and those bytes.
+CompressedTable = tuple[tuple[int, ...], int, bytes]
+NO_TABLE: CompressedTable = (), 1, b""
 
-_DTYPE = np.dtype("<i8")
-_FASTEST = 1
+# A smaller table would gain too little to pay for starting zlib.
+_LEAST_ZIPPED_ROWS = 512
 # A sample's fields up to its noise key are integers.
 _INTEGER_FIELDS = Sample._fields.index("noise_key")
 
 
-def compress_table(columns: ArrayLike) -> bytes:
-    """Compress columns of integers. Their first bytes go first, and so on, which puts the bytes that agree together."""
-    return zlib.compress(np.ascontiguousarray(columns, _DTYPE).view(np.uint8).reshape(-1, 8).tobytes("F"), _FASTEST)
+def compress_table(columns: ArrayLike) -> CompressedTable:
+    """Compress columns of integers. All first bytes go first, and so on, which puts the bytes that agree together."""
+    if not (table := np.asarray(columns, np.int64)).size:
+        return NO_TABLE
+    least = table.min(axis=1)
+    distances = np.ascontiguousarray(table - least[:, None], "<u8")
+    width = int(distances.max()).bit_length() // 8 + 1
+    planes = distances.view(np.uint8).reshape(-1, 8)[:, :width].tobytes("F")
+    level = zlib.Z_BEST_SPEED if table.shape[1] >= _LEAST_ZIPPED_ROWS else zlib.Z_NO_COMPRESSION
+    return tuple(least.tolist()), width, zlib.compress(planes, level)
 
 
-def expand_table(content: bytes, columns: int) -> list[list[int]]:
-    planes = np.frombuffer(zlib.decompress(content), np.uint8).reshape(8, -1)
-    table: list[list[int]] = np.frombuffer(planes.tobytes("F"), _DTYPE).reshape(columns, -1).tolist()
-    return table
+def expand_table(table: CompressedTable) -> list[list[int]]:
+    if table == NO_TABLE:
+        return []
+    least, width, content = table
+    planes = np.frombuffer(zlib.decompress(content), np.uint8).reshape(width, len(least), -1)
+    distances = sum(plane.astype(np.int64) << 8 * place for place, plane in enumerate(planes))
+    return list((np.array(least)[:, None] + distances).tolist())
 
 
-def compress_samples(samples: Sequence[Sample]) -> tuple[bytes, bytes]:
-    fields: list[Any] = list(zip(*samples, strict=True)) or [()] * len(Sample._fields)
+def compress_samples(samples: Sequence[Sample]) -> tuple[CompressedTable, bytes]:
+    if not samples:
+        return NO_TABLE, b""
+    fields: list[Any] = list(zip(*samples, strict=True))
     noise_keys, *others = fields[_INTEGER_FIELDS:]
     integers = [*fields[:_INTEGER_FIELDS], *zip(*noise_keys, strict=True)]
-    return compress_table(integers), zlib.compress(pickle.dumps(others), _FASTEST)
+    return compress_table(integers), zlib.compress(pickle.dumps(others), zlib.Z_BEST_SPEED)
 
 
-def expand_samples(integers: bytes, others: bytes) -> list[Sample]:
-    *fields, steps, slots = expand_table(integers, _INTEGER_FIELDS + len(NoiseKey._fields))
+def expand_samples(integers: CompressedTable, others: bytes) -> list[Sample]:
+    if integers == NO_TABLE:
+        return []
+    *fields, steps, slots = expand_table(integers)
     rows = zip(*fields, map(NoiseKey, steps, slots), *pickle.loads(zlib.decompress(others)), strict=True)
     return list(map(Sample._make, rows))

@@ -7,7 +7,7 @@ import numpy as np
 
 from realplan.planner.program.instructions import Move
 from realplan.runtime.samples.assignment import Assignment
-from realplan.runtime.samples.columns import Integers, compress_table, expand_table
+from realplan.runtime.samples.columns import NO_TABLE, CompressedTable, Integers, compress_table, expand_table
 
 
 class Item(NamedTuple):
@@ -22,16 +22,16 @@ class Item(NamedTuple):
 class Route(NamedTuple):
     """Holds one device's part in a move, as compressed tables. Both ends list a parcel's samples in the same order."""
 
-    outgoing: bytes
-    incoming: bytes
+    outgoing: CompressedTable
+    incoming: CompressedTable
 
     def sends(self) -> dict[int, list[Item]]:
         """Return the samples for each of the consumer's replicas."""
-        return _parcels(expand_table(self.outgoing, 3))
+        return _parcels(expand_table(self.outgoing))
 
-    def receives(self, move: Move) -> dict[int, list[Item]]:
+    def receives(self) -> dict[int, list[Item]]:
         """Return the samples from each device."""
-        return _parcels(expand_table(self.incoming, 3 + len(move.keys)))
+        return _parcels(expand_table(self.incoming))
 
 
 class Routes:
@@ -52,13 +52,10 @@ class Routes:
     def of(self, device: int) -> Route:
         target = self._move.target
         replica = target.rank(device, "dp") if device in target.mesh else -1
-        return Route(self._outgoing.get(device, _NOTHING), self._incoming.get(replica, _NOTHING))
+        return Route(self._outgoing.get(device, NO_TABLE), self._incoming.get(replica, NO_TABLE))
 
 
-_NOTHING = compress_table([])
-
-
-def _tables_by(owners: Integers, columns: list[Integers]) -> dict[int, bytes]:
+def _tables_by(owners: Integers, columns: list[Integers]) -> dict[int, CompressedTable]:
     """Divide rows among their owners. Each gets them by its peer, which is the first column, and else as they were."""
     order = np.lexsort((columns[0], owners))
     names, starts = np.unique(owners[order], return_index=True)

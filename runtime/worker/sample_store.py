@@ -30,7 +30,7 @@ class SampleStore:
             joined = (torch.cat([outputs[key.name][item.id] for item in items]) for key in move.keys)
             parcel = [values for values in joined if len(values)]
             sends |= dict.fromkeys(move.target.replica_devices(replica), parcel)
-        receives = {holder: self._make_room(move, phase, items) for holder, items in route.receives(move).items()}
+        receives = {holder: self._make_room(move, phase, items) for holder, items in route.receives().items()}
         self.exchange.complete(sends, receives)
 
     def checksums(self, move: Move, phase: Phase, route: Route) -> Checksums:
@@ -46,7 +46,7 @@ class SampleStore:
 
         return Checksums(
             sent=of(self.outputs.get((phase, move.labels[0]), {}), route.sends()),
-            received=of(self.inputs.get((phase, move.labels[1]), {}), route.receives(move)),
+            received=of(self.inputs.get((phase, move.labels[1]), {}), route.receives()),
         )
 
     def _make_room(self, move: Move, phase: Phase, items: list[Item]) -> list[Tensor]:
