@@ -1,3 +1,4 @@
+import heapq
 from collections import Counter
 
 from hypothesis import given
@@ -7,7 +8,7 @@ from realplan.planner.program.instructions import Run
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.samples.packing import assign
+from realplan.runtime.samples.packing import assign, micro_batches
 from realplan.runtime.samples.sample import FILLER, Sample
 
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=24)
@@ -60,3 +61,33 @@ def test_inference_pads_only_where_experts_are_shared():
     for ep, passes in ((1, [1, 1, 1, 0]), (2, [1, 1, 1, 1])):
         (replicas,) = assign(samples, run_of("infer", 4, options, ep), 1).minibatches
         assert [len(batches) for batches in replicas] == passes
+
+
+def packed_plainly(units, budget):
+    """Try one count of micro-batches after another, from the least that the tokens allow."""
+
+    def tokens(samples):
+        return sum(sample.tokens for sample in samples)
+
+    for count in range(min(len(units), -(-sum(map(tokens, units)) // budget)), len(units) + 1):
+        batches = [[] for _ in range(count)]
+        for unit in sorted(units, key=tokens, reverse=True):
+            min(batches, key=tokens).extend(unit)
+        if all(tokens(batch) <= budget or len(batch) == len(units[0]) for batch in batches):
+            return batches
+    raise AssertionError
+
+
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=80), st.sampled_from([1, 2]), st.integers(20, 200))
+def test_micro_batches_are_the_fewest_that_fit(lengths, together, budget):
+    samples = [Sample(index, index, 1, tokens) for index, tokens in enumerate(lengths)]
+    units = list(zip(*[iter(samples)] * together, strict=False))
+    assert micro_batches(units, Options(micro_batch_tokens=budget)) == packed_plainly(units, budget)
+
+
+def test_packing_does_not_try_every_count(monkeypatch):
+    """Two samples never fit together, so the tokens suggest 1,020 micro-batches where 2,000 are needed."""
+    placements, place = [], heapq.heapreplace
+    monkeypatch.setattr(heapq, "heapreplace", lambda *arguments: placements.append(place(*arguments)))
+    batches = micro_batches([[Sample(index, index, 1, 50)] for index in range(2000)], Options(micro_batch_tokens=100))
+    assert len(batches) == 2000 <= len(placements) < 20 * 2000
