@@ -19,6 +19,7 @@ def _set_default_device(device: torch.device) -> None:
     torch.set_default_device(None if device.type == "cpu" else device)  # Any but None slows every operation.
 
 
+_BACKENDS = torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 # How to read and to write each setting. Writing one may change those after it.
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_grad_enabled, torch.set_grad_enabled),
@@ -28,7 +29,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_matmul_precision, torch.set_float32_matmul_precision),
     *(
         (partial(getattr, backend, "fp32_precision"), partial(setattr, backend, "fp32_precision"))
-        for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+        for backend in _BACKENDS
     ),
 ]
 
