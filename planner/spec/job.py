@@ -149,7 +149,9 @@ class Job(Section):
             raise ValueError(f"validation.greedy: {name} generates nothing; remove it")
         if name in GROUPED and samples == 1 and not self.framework:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
-        if self.algorithm.importance_cap and self.framework and not self.framework.recompute_logprobs:
+        # slime takes the weight from the update's own pass.
+        has_no_weight = self.framework and not self.framework.recompute_logprobs and self.framework.name != "slime"
+        if self.algorithm.importance_cap and has_no_weight:
             raise ValueError("algorithm.importance_cap: has no weight to cap without framework.recompute_logprobs")
         if unused := [model for model in self.models.names if model not in (*ROLES, *self.dataflow.models)]:
             raise ValueError(
