@@ -26,6 +26,7 @@ from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.samples.tensors import SampleTensors, dtype_of
 from realplan.runtime.user.rewards import Rewards
+from realplan.runtime.user.torch_settings import TorchSettings
 from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.sample_text import SampleText
 
@@ -33,8 +34,11 @@ from realplan.runtime.worker.sample_text import SampleText
 class CallRunner:
     def __init__(self, setup: Setup, device: int, copies: Mapping[Copy, ModelCopy], store: SampleStore) -> None:
         self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
-        self._texts, self._losses = SampleText(setup), losses_of(setup.job.dataflow)
-        self._rewards = Rewards(setup.job.reward_functions, setup.steps, _child_environment())
+        self._texts, self._reward_settings = SampleText(setup), TorchSettings()
+        with self._reward_settings.applied():
+            self._rewards = Rewards(setup.job.reward_functions, setup.steps, _child_environment())
+        with TorchSettings().applied():
+            self._losses = losses_of(setup.job.dataflow)
         self._engines: dict[str, GenerationEngine] = {}
 
     def close(self) -> None:
@@ -60,7 +64,8 @@ class CallRunner:
             return None
         outputs = self._store.outputs[phase, score.label]
         responses = self._texts.responses(phase, samples, outputs[call.tokens.name])
-        scores = self._rewards(self._texts.dataset(phase), responses, phase.step)
+        with self._reward_settings.applied():
+            scores = self._rewards(self._texts.dataset(phase), responses, phase.step)
         rewards = {sample.id: reward for sample, reward in zip(samples, scores.rewards, strict=True)}
         outputs[call.scored.name] = {sample: torch.tensor([reward]) for sample, reward in rewards.items()}
         report, generator = Report(scores={call.scored.name: rewards}), self._job.dataflow.generator
