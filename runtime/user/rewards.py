@@ -152,8 +152,7 @@ class _Function:
 
 def _input(dataset: Dataset, response: Response) -> RewardInput:
     row = dataset.table.rows[response.row]
-    names = [name for name in dataset.names if any(name != file.prompt for file in dataset.columns_by_file)]
-    columns = {name: row.get(name) for name in names}
+    columns = {name: row.get(name) for name in dataset.reward_columns}
     prompt = dataset.example(response.row).prompt
     return RewardInput(prompt, response.text, response.tokens, columns, dataset.ground_truth(response.row))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from realplan.planner.errors import RunError
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.stops import stop_strings
-from realplan.runtime.data.tokenizer import Encoded, encode_for_scoring, load_tokenizer
+from realplan.runtime.data.tokenizer import Encoded, load_tokenizer
 from realplan.runtime.protocol import Phase, Setup
 from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.sample import Sample
@@ -63,8 +63,7 @@ class SampleText:
         """
         longest, encoded, cut = self._job.lengths.longest, {}, 0
         for sample, response in zip(samples, self.responses(phase, samples, sequences), strict=True):
-            prompt = self.dataset(phase).example(sample.row).prompt
-            tokens = encode_for_scoring(self._readers[model], prompt, response.text)
+            tokens = self.dataset(phase).tokens_for_scoring(sample.row, response.text, self._readers[model])
             encoded[sample.id] = torch.tensor(tokens[-longest:], dtype=torch.int32)
             cut += len(tokens) > longest
         return [Sample(sample.id, sample.row, len(encoded[sample.id])) for sample in samples], encoded, cut
