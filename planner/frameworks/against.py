@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from realplan.planner.errors import InputError
+from realplan.planner.frameworks.carrying.exporting import remarks_on_options
 from realplan.planner.frameworks.changes import Change, applied
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.dialects.base import Dialect, describe_versions
@@ -95,6 +96,7 @@ def difference(
     of_script = editor.before.notes.unmodelled | after.notes.unmodelled
     remarks = [remark for remark in remarks if not any(setting in remark for setting in of_script)]
     remarks += [f"Not modelled, in {script.name}: {setting}." for setting in after.notes.unmodelled]
+    remarks += remarks_on_options(dialect, launch.edited(edits), plan.job, script.name)
     words = [word for change in changes for word in change.new]
     warnings = list(editor.warnings(edits, after))
     remarks = [remark for remark in remarks if remark not in warnings]

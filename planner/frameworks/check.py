@@ -100,8 +100,9 @@ def _assumed_of(job: Job, overrides: Sequence[str]) -> Iterator[str]:
     if not job.cluster.host_memory_gib:
         host_gib = job.cluster.datasheet.host_memory_gib
         yield f"A node has {host_gib:,.0f} GiB of host memory (--set cluster.host_memory_gib=N)."
-    if job.reward_function and not job.reward_function.time_per_sample_s:
-        yield "The reward function takes no time (--set models.reward.time_per_sample_s=S)."
+    if job.reward_functions and not any(function.time_per_sample_s for function in job.reward_functions):
+        key = "models.reward.0" if isinstance(job.models.reward, tuple) else "models.reward"
+        yield f"The reward function takes no time (--set {key}.time_per_sample_s=S)."
     if job.framework:
         for role, nodes in job.framework.pool_nodes.items():
             yield f"The {role}'s GPUs lie on {nodes} nodes, as the config asks, and its collectives cross them."

@@ -10,9 +10,9 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.carrying.carry import Carried, carried
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, Dialect
-from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, section_of
+from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, section_of, with_keys
 from realplan.planner.frameworks.effects import EFFECTS
-from realplan.planner.frameworks.export import key_name, with_keys, written
+from realplan.planner.frameworks.export import key_name, written
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable

@@ -3,14 +3,17 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
+from realplan.planner.frameworks.carrying.exporting import remarks_on_options, with_options
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
-from realplan.planner.frameworks.dialects.helpers import section_of
+from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
+from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.reading.versions import FORK
@@ -60,12 +63,6 @@ def job_for(dialect: Dialect, job: Job) -> Job:
     return with_keys(job, framework=Framework(name=dialect.name, source=source))
 
 
-def with_keys(job: Job, **changes: object) -> Job:
-    """Return the job with some keys changed, checked again and without what the old job had worked out."""
-    keys = {key: getattr(job, key) for key in Job.model_fields}
-    return Job.parse(keys | changes, job.origin.label, job.origin.folder, job.origin.file)
-
-
 def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
     return dialect.experiment(job) | dialect.settings(job, placements) | section_of(job).experiment
 
@@ -109,6 +106,8 @@ def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
     dialect = dialect.of(plan.job) if version is None else dialect.at(version.strip().removesuffix(FORK))
     settings, plan, remarks = expressed(dialect, plan)
     job = plan.job
+    settings = with_options(dialect, job, settings, partial(_if_it_keeps, dialect, plan))
+    remarks += remarks_on_options(dialect, config_of(dialect, job, settings), job, "these settings")
     if guessed := _resting_on_assumptions(dialect, job, plan.calls):
         settings = {key: value for key, value in settings.items() if key not in guessed}
         names = listed([key_name(dialect, key) for key in guessed])
@@ -119,6 +118,18 @@ def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
     if not (job.models.actor.name or job.models.actor.path):
         remarks.append("The plan has only the models' shapes; add their paths.")
     return Export(words_of(dialect, settings), plan, list(dict.fromkeys(remarks)))
+
+
+def _if_it_keeps(dialect: Dialect, plan: Plan, settings: Settings) -> Config | None:
+    """Return the config of some settings, if this version takes them and they are still this plan."""
+    config = config_of(dialect, plan.job, settings)
+    try:
+        back = read(dialect, config, facts_of(plan.job, plan.profile))
+    except InputError:
+        return None
+    audit = Audit(dialect, config, is_stock=True)
+    is_taken = not (audit.unknown or audit.violations or back.notes.violations)
+    return config if is_taken and back.entries == entries_of(plan) else None
 
 
 def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:

@@ -16,8 +16,8 @@ from itertools import count, product, starmap
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
-from realplan.planner.frameworks.dialects.helpers import section_of
-from realplan.planner.frameworks.export import job_for, uneven_updates, with_keys
+from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
+from realplan.planner.frameworks.export import job_for, uneven_updates
 from realplan.planner.frameworks.searching.budgets import Budgets
 from realplan.planner.frameworks.searching.candidates import Candidate, Pools
 from realplan.planner.frameworks.searching.polish import Polisher

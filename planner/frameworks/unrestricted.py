@@ -11,7 +11,7 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.dialects.base import Dialect
-from realplan.planner.frameworks.export import with_keys
+from realplan.planner.frameworks.dialects.helpers import with_keys
 from realplan.planner.plan import Plan
 from realplan.planner.report.blocks import Paragraph
 from realplan.planner.report.headline import with_range

@@ -1,8 +1,10 @@
 """Carries AReaL's settings over. Its data and reward are in the user's program, and so are not among them."""
 
 from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, as_data
+from realplan.planner.frameworks.config import Settings
 
 _OPTIMIZER = "actor.optimizer"
+_REJECTION, _WANDB = "actor.rejection_sampling", "stats_logger.wandb"
 _PLAIN = {
     "algorithm.clip_low": "actor.eps_clip",
     "sampling.temperature": "gconfig.temperature",
@@ -10,6 +12,7 @@ _PLAIN = {
     "training.learning_rate": f"{_OPTIMIZER}.lr",
     "training.weight_decay": f"{_OPTIMIZER}.weight_decay",
     "training.max_grad_norm": f"{_OPTIMIZER}.gradient_clipping",
+    "training.adam_epsilon": f"{_OPTIMIZER}.eps",
     "training.seed": "seed",
     "training.save_actor_every": "saver.freq_steps",
 }
@@ -29,15 +32,41 @@ def carry(carrier: Carrier) -> None:
     # AReaL's way of saying that there is no limit is a huge one.
     if carrier.number("gconfig.top_k") < carrier.job.shapes["actor"].vocab:
         carrier.take_count("sampling.top_k", "gconfig.top_k")
-    carrier.take("sampling.stop", "gconfig.stop_token_ids", convert=lambda ids: as_data(ids) or None)
+    stops = {key: as_data(carrier.get(key)) for key in ("gconfig.stop_token_ids", "gconfig.stop")}
+    if lists := {key: each for key, each in stops.items() if each and isinstance(each, list)}:
+        carrier.set("sampling.stop", [stop for each in lists.values() for stop in each], *lists)
+    carrier.take_pair("training.adam_betas", f"{_OPTIMIZER}.beta1", f"{_OPTIMIZER}.beta2")
+    if carrier.get("recover.mode") in ("on", "auto", True) and (every_s := carrier.number("recover.freq_secs")):
+        carrier.set("training.checkpoint_every_minutes", every_s / 60, "recover.mode", "recover.freq_secs")
+    if carrier.get(f"{_WANDB}.mode") in ("online", "offline"):
+        names = {name: f"{_WANDB}.{name}" for name in ("project", "entity", "name", "group", "tags", "mode")}
+        carrier.take_wandb(f"{_WANDB}.mode", **names)
     carrier.take_length_of_run("total_train_steps", "total_train_epochs")
     if carrier.job.algorithm.kl_coef:
         carrier.take_choice("algorithm.kl_estimator", "actor.kl_estimator", KL_ESTIMATORS)
+        carrier.take_kl_clamp()
         carrier.note_place_of_kl("actor.kl_ctl", is_in_loss=False)
     if carrier.job.algorithm.base == "grpo":
         carrier.take("algorithm.importance_ratio", "actor.importance_sampling_level")
         _groups(carrier)
+    _clips(carrier)
     _schedule(carrier)
+
+
+def _clips(carrier: Carrier) -> None:
+    if carrier.is_on("actor.use_cispo_loss"):
+        carrier.take_cispo("actor.use_cispo_loss")
+    else:
+        carrier.take("algorithm.dual_clip", "actor.c_clip")
+    if carrier.is_on("actor.mask_no_eos_with_zero"):
+        carrier.differs("actor.mask_no_eos_with_zero", "it zeroes a reward, and mask_truncated leaves a loss out")
+    if not carrier.is_on("actor.use_decoupled_loss"):
+        return
+    action, level, lower, upper = (f"{_REJECTION}.{name}" for name in ("action", "level", "lower", "upper"))
+    if carrier.get(action) == "clamp" and carrier.get(level) == "token" and not carrier.is_on(lower):
+        carrier.set("algorithm.importance_cap", carrier.get(upper), action, level, lower, upper)
+    elif carrier.get(mode := "actor.behave_imp_weight_mode") == "token_truncate":
+        carrier.set("algorithm.importance_cap", carrier.get(cap := "actor.behave_imp_weight_cap"), mode, cap)
 
 
 def _groups(carrier: Carrier) -> None:
@@ -59,3 +88,22 @@ def _schedule(carrier: Carrier) -> None:
         carrier.take("training.warmup_steps", f"{_OPTIMIZER}.warmup_steps")
     elif carrier.is_on(share):
         carrier.differs(share, "realplan counts warm-up in steps")
+
+
+def settings_for(carrier: Carrier) -> dict[str, Settings]:
+    algorithm, training = carrier.job.algorithm, carrier.job.training
+    return {
+        "algorithm.importance_ratio": {"actor.importance_sampling_level": "sequence"},
+        "algorithm.policy_loss": {"actor.use_cispo_loss": True, "actor.eps_clip_higher": algorithm.clip_high},
+        "algorithm.clip_low": {"actor.eps_clip": algorithm.clip_low},
+        "algorithm.clip_high": {"actor.eps_clip_higher": algorithm.clip_high},
+        "algorithm.dual_clip": {"actor.c_clip": algorithm.dual_clip},
+        "algorithm.kl_clamp": {"actor.kl_estimator": "k3"},
+        "algorithm.importance_cap": {
+            "actor.use_decoupled_loss": True,
+            f"{_REJECTION}.action": "clamp",
+            f"{_REJECTION}.upper": algorithm.importance_cap,
+        },
+        "training.adam_betas": {f"{_OPTIMIZER}.beta{index}": beta for index, beta in enumerate(training.adam_betas, 1)},
+        "training.adam_epsilon": {f"{_OPTIMIZER}.eps": training.adam_epsilon},
+    }

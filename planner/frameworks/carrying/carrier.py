@@ -13,6 +13,7 @@ from realplan.planner.io.documents import Document, parse_yaml
 from realplan.planner.spec.job import Job
 
 KL_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3"}
+KL_CLAMP = 10
 _DATA_FILE = re.compile(r".*\.(parquet|jsonl?|csv)", re.IGNORECASE)
 
 
@@ -90,9 +91,48 @@ class Carrier:
         elif not first_unknown(str(self.config.given.get(steps))):
             self.take("training.epochs", epochs)
 
-    def take_validation(self, files: str, every: str) -> None:
-        if self.number(every) > 0 and (file := one_file(self.get(files))):
-            self.set("validation", {"data": file, "every": self.get(every)}, files, every)
+    def take_validation(self, files: Any, every: str, *keys: str) -> None:
+        """Carry held-out files, which `keys` name, and the steps between validations."""
+        if files:
+            self.set("validation.data", files, *keys)
+            self.take_count("validation.every", every)
+
+    def take_validation_sampling(self, samples: str, temperature: str) -> None:
+        """Carry how held-out prompts are sampled, which realplan does greedily or as in training."""
+        if "validation.data" not in self.values:
+            return
+        is_set = self.get(temperature) is not None
+        if is_set and not self.number(temperature):
+            self.set("validation.greedy", True, temperature)
+            return
+        self.take("validation.samples_per_prompt", samples)
+        if is_set and self.number(temperature) != as_data(self.values.get("sampling.temperature")):
+            self.differs(temperature, "realplan validates greedily, or at the temperature of training")
+        else:
+            self.set("validation.greedy", False, temperature)
+
+    def take_pair(self, job_key: str, *keys: str) -> None:
+        """Carry two numbers, from one setting or from two."""
+        if all(self.get(key) is not None for key in keys):
+            self.set(job_key, [as_data(item) for key in keys for item in items_of(self.get(key))], *keys)
+
+    def take_wandb(self, switch: str, project: str, **names: str) -> None:
+        """Carry the settings of Weights & Biases, given by our names for them, if they have a project."""
+        if self.get(project) is not None:
+            self.set("logging.wandb.project", str(self.get(project)), switch, project)
+            for name, key in names.items():
+                self.take(f"logging.wandb.{name}", key, convert=items_of if name == "tags" else str)
+
+    def take_cispo(self, *keys: str) -> None:
+        """Carry CISPO's loss. A weight is never negative, so a clip beyond 1 below is a clip of 1."""
+        self.set("algorithm.policy_loss", "cispo", *keys)
+        if isinstance(low := as_data(self.values.get("algorithm.clip_low")), int | float):
+            self.values["algorithm.clip_low"] = min(low, 1)
+
+    def take_kl_clamp(self) -> None:
+        """Carry the bound that a framework always puts on k3."""
+        if self.values.get("algorithm.kl_estimator") == "k3":
+            self.set("algorithm.kl_clamp", KL_CLAMP)
 
     def differs(self, key: str, reason: str) -> None:
         self.differences[key] = reason
@@ -118,11 +158,13 @@ def items_of(value: Any) -> list[str]:
     return [str(item).strip("'\"") for item in items]
 
 
-def one_file(value: Any) -> str | None:
-    """Return the data file that a setting names, unless it names several, a folder or a hub's data set."""
+def data_files(value: Any) -> str | list[str] | None:
+    """Return the data file or files that a setting names, unless one is a folder, a URL or a hub's data set."""
     is_list = isinstance(value, list) or "," in str(value) or str(value).startswith("[")
     files = items_of(value) if is_list else [str(value)]
-    return files[0] if len(files) == 1 and _DATA_FILE.fullmatch(files[0]) and "://" not in files[0] else None
+    if not files or not all(_DATA_FILE.fullmatch(file) and "://" not in file for file in files):
+        return None
+    return files if len(files) > 1 else files[0]
 
 
 def nested(values: Mapping[str, Any]) -> Document:

@@ -1,24 +1,28 @@
 """Puts what a config says of learning, data and reward into its job."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.carrying import areal, openrlhf, slime, verl
 from realplan.planner.frameworks.carrying.carrier import Carrier, nested
-from realplan.planner.frameworks.config import Config
+from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect
-from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION
-from realplan.planner.frameworks.export import with_keys
+from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, with_keys
 from realplan.planner.spec.job import Job
 
-_CARRIERS: dict[str, Callable[[Carrier], None]] = {
-    "verl": verl.carry,
-    "openrlhf": openrlhf.carry,
-    "areal": areal.carry,
-    "slime": slime.carry,
-}
+
+class _Carrying(Protocol):
+    """States what the module of each framework has."""
+
+    def carry(self, carrier: Carrier) -> None: ...
+
+    def settings_for(self, carrier: Carrier) -> dict[str, Settings]:
+        """Return, for each of some job keys, the settings to try if the framework's default is not the job's value."""
+
+
+CARRIERS: dict[str, _Carrying] = {"verl": verl, "openrlhf": openrlhf, "areal": areal, "slime": slime}
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Carried:
 def carried(dialect: Dialect, config: Config, job: Job) -> Carried:
     """Return the job with each value that it can hold. A key that `--set` gave stays as it is."""
     carrier = Carrier(dialect, config, job)
-    _CARRIERS[dialect.name](carrier)
+    CARRIERS[dialect.name].carry(carrier)
     values: dict[str, Any] = {}
     result = job
     for job_key, value in carrier.values.items():
@@ -42,7 +46,7 @@ def carried(dialect: Dialect, config: Config, job: Job) -> Carried:
             result = _with_values(job, values | {job_key: value})
             values[job_key] = value
         except InputError:
-            # Such as a temperature of 0, or the columns of data that is not one file.
+            # Such as a temperature of 0, or the columns of data that is not carried.
             continue
     return Carried(result, values, {key for job_key in values for key in carrier.sources[job_key]}, carrier.differences)
 

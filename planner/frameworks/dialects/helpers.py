@@ -21,6 +21,12 @@ ASSUMED_PROMPT_TOKENS = 1024
 _TRACE_OF_KL = 1e-12
 
 
+def with_keys(job: Job, **changes: object) -> Job:
+    """Return the job with some keys changed, checked again and without what the old job had worked out."""
+    keys = {key: getattr(job, key) for key in Job.model_fields}
+    return Job.parse(keys | changes, job.origin.label, job.origin.folder, job.origin.file)
+
+
 def section_of(job: Job) -> Framework:
     assert job.framework, "only a job for a framework gets here"
     return job.framework

@@ -83,7 +83,8 @@ def words_of(dialect: Dialect, settings: Settings) -> list[str]:
             continue
         if dialect.syntax == "flags":
             flag = f"--{dialect.spelling(key)}"
-            words += [flag] * value if isinstance(value, bool) else [flag, str(value)]
+            items = value if isinstance(value, list) else [value]
+            words += [flag] * value if isinstance(value, bool) else [flag, *map(str, items)]
         else:
             words.append(f"{dialect.word(dialect.spelling(key))}={_in_hydras_grammar(value)}")
     return words

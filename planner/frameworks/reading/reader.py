@@ -194,6 +194,8 @@ class _JobFacts:
         algorithm = document["algorithm"]
         if algorithm["name"] == job.algorithm.base:
             algorithm = job.algorithm.given | algorithm | {"name": job.algorithm.name}
+        if not algorithm.get("kl_coef") or algorithm.get("kl_estimator", "k3") != "k3":
+            algorithm = algorithm | {"kl_clamp": None}
         inherited = {"source": job.source, "experiment": section_of(job).experiment} if job.source else {}
         return document | kept | {
             "algorithm": algorithm,

@@ -103,11 +103,91 @@ CARRIED = {
     ),
 }
 
+MORE = {
+    "verl options": (
+        f"""{A}.actor.entropy_coeff=0.01 {A}.actor.optim.betas=[0.8,0.9] algorithm.rollout_correction.rollout_is=token
+        data.train_files=[a.parquet,b.parquet] data.val_files=[c.parquet,d.parquet] trainer.project_name=demo
+        {REWARD}.path=pkg://trl/rewards {REWARD}.name=exact""",
+        {
+            "algorithm.entropy_coef": 0.01,
+            "algorithm.dual_clip": 3,
+            "algorithm.kl_clamp": 10,
+            "algorithm.importance_cap": 2,
+            "training.adam_betas": [0.8, 0.9],
+            "data.path": ["a.parquet", "b.parquet"],
+            "validation.data.path": ["c.parquet", "d.parquet"],
+            "validation.every": None,
+            "validation.before_training": True,
+            "validation.greedy": True,
+            "logging.wandb.project": "demo",
+            "models.reward.function": "trl.rewards:exact",
+        },
+    ),
+    "verl cispo": (
+        f"""{A}.actor.policy_loss.loss_mode=cispo {A}.actor.clip_ratio_low=10 trainer.test_freq=5
+        {A}.rollout.val_kwargs.temperature=1.0 {A}.rollout.val_kwargs.n=8 trainer.val_before_train=False""",
+        {
+            "algorithm.policy_loss": "cispo",
+            "algorithm.clip_low": 1,
+            "algorithm.dual_clip": None,
+            "validation.samples_per_prompt": 8,
+            "validation.before_training": False,
+            "logging.wandb": None,
+        },
+    ),
+    "openrlhf options": (
+        """--actor.dual_clip 4 --actor.entropy_coef 0.01 --algo.advantage.is_correction_enable
+        --algo.advantage.is_correction_threshold 0 3 --data.prompt_dataset OpenRLHF/prompts --eval.dataset a.jsonl,b.csv
+        --eval.steps 5 --eval.temperature 1.0 --logger.wandb.key s3cret --logger.wandb.org lab""",
+        {
+            "algorithm.dual_clip": 4,
+            "algorithm.entropy_coef": 0.01,
+            "algorithm.importance_cap": 3,
+            "training.adam_betas": [0.9, 0.95],
+            "data.hub": "OpenRLHF/prompts",
+            "validation.data.path": ["a.jsonl", "b.csv"],
+            "validation.samples_per_prompt": 4,
+            "logging.wandb.entity": "lab",
+        },
+    ),
+    "slime options": (
+        """--advantage-estimator cispo --entropy-coef 0.01 --use-tis --adam-beta2 0.98 --adam-eps 1e-15 --use-wandb
+        --wandb-project demo --eval-interval 5 --eval-prompt-data a a.jsonl b b.jsonl --n-samples-per-eval-prompt 16
+        --rollout-stop '</answer>'""",
+        {
+            "algorithm.policy_loss": "cispo",
+            "algorithm.entropy_coef": 0.01,
+            "algorithm.importance_cap": 2,
+            "training.adam_betas": [0.9, 0.98],
+            "training.adam_epsilon": 1e-15,
+            "sampling.stop": ["</answer>"],
+            "validation.data.path": ["a.jsonl", "b.jsonl"],
+            "validation.before_training": True,
+            "validation.samples_per_prompt": 16,
+            "logging.wandb.project": "demo",
+        },
+    ),
+    "areal options": (
+        """+actor.c_clip=4 +actor.optimizer.beta2=0.95 +recover.mode=auto +recover.freq_secs=600 "+gconfig.stop=[END]"
+        ++actor.use_decoupled_loss=true +actor.rejection_sampling.action=clamp +stats_logger.wandb.mode=offline
+        +stats_logger.wandb.project=demo""",
+        {
+            "algorithm.dual_clip": 4,
+            "algorithm.importance_cap": 5,
+            "training.adam_betas": [0.9, 0.95],
+            "training.checkpoint_every_minutes": 10,
+            "sampling.stop": ["END"],
+            "logging.wandb.mode": "offline",
+        },
+    ),
+}
 
-@pytest.mark.parametrize("framework", CARRIED)
-def test_what_means_the_same_is_carried(saved, framework):
-    settings, expected = CARRIED[framework]
-    job = saved(framework, settings)
+
+@pytest.mark.parametrize("case", CARRIED | MORE)
+def test_what_means_the_same_is_carried(saved, case):
+    settings, expected = (CARRIED | MORE)[case]
+    job = saved(case.split()[0], settings)
+    assert "s3cret" not in str(job)
     assert {key: at(job, key) for key in expected} == expected
 
 
@@ -120,11 +200,18 @@ def test_what_means_the_same_is_carried(saved, framework):
         ("verl", f"{A}.actor.optim.lr_warmup_steps_ratio=0.1", "training.warmup_steps"),
         ("verl", f"{A}.rollout.temperature=0", "sampling.temperature"),
         ("verl", f"{A}.actor.optim.lr=$RATE", "training.learning_rate"),
-        ("verl", "data.train_files=[a.parquet,b.parquet]", "data"),
+        ("verl", "data.train_files=[a.parquet,hdfs://b.parquet]", "data"),
+        ("verl", "algorithm.rollout_correction.rollout_is=sequence", "algorithm.importance_cap"),
+        ("verl", f"{A}.actor.clip_ratio_c=5 {A}.actor.policy_loss.loss_mode=gspo", "algorithm.dual_clip"),
+        ("verl", f"{A}.actor.optim.betas=[0.8,0.9] model_engine=megatron", "training.adam_betas"),
+        ("verl", f"{A}.rollout.val_kwargs.temperature=0.6 trainer.test_freq=5", "validation.greedy"),
+        ("openrlhf", "--algo.advantage.is_correction_enable", "algorithm.importance_cap"),
+        ("slime", "--use-tis --tis-clip-low 0.5", "algorithm.importance_cap"),
+        ("slime", "--eps-clip-c 4 --advantage-estimator cispo", "algorithm.dual_clip"),
         ("verl", "data.truncation=right data.train_files=a.parquet", "data.overlong"),
         ("verl", "algorithm.adv_estimator=reinforce_plus_plus", "algorithm.scale_advantages"),
         ("openrlhf", "--actor.lr_scheduler cosine_with_min_lr", "training.schedule"),
-        ("openrlhf", "--data.prompt_dataset OpenRLHF/prompts", "data"),
+        ("openrlhf", "--data.prompt_dataset a.jsonl@part", "data"),
         ("slime", "--lr-warmup-iters 7", "training.warmup_steps"),
         ("slime", "--lr-decay-style cosine --min-lr 1e-7", "training.schedule"),
     ],
@@ -136,8 +223,8 @@ def test_what_means_something_else_is_listed_and_gets_no_default(saved, framewor
 
 
 def test_the_rest_is_listed_by_name_and_the_layouts_settings_are_not(saved, tmp_path):
-    job = saved("slime", "--wandb-key s3cret --entropy-coef 0.01 --lr 1e-6")
-    assert left(job) == ["--wandb-key", "--entropy-coef"]
+    job = saved("slime", "--wandb-key s3cret --rm-type math --lr 1e-6")
+    assert left(job) == ["--wandb-key", "--rm-type"]
     assert "s3cret" not in (tmp_path / "plan.yaml").read_text()
 
 

@@ -27,6 +27,10 @@ class OpenRlhf(FlagDialect):
         "dynamic_filtering_reward_range",
         "actor.eps_clip_low_high",
         "eps_clip_low_high",
+        "actor.adam.betas",
+        "adam_betas",
+        "algo.advantage.is_correction_threshold",
+        "vllm_is_truncated_threshold",
     )
     training_engines, rollout_engines = ("fsdp",), ("vllm",)
     variants = tuple({"zero_stage": stage, "host_optimizer": host} for host in (False, True) for stage in (3, 2))

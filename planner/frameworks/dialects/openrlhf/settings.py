@@ -29,7 +29,7 @@ def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
         "algo.kl.init_coef": algorithm.kl_coef,
         "algo.kl.use_loss": algorithm.base == "grpo" and bool(algorithm.kl_coef),
         "algo.kl.estimator": algorithm.kl_estimator,
-        "reward.remote_url": str(job.reward_function.file) if job.reward_function else None,
+        "reward.remote_url": _reward_file(job),
         "train.agent_func_path": None,
         "rollout.batch_size": batch.prompts,
         "rollout.n_samples_per_prompt": batch.samples_per_prompt,
@@ -41,6 +41,12 @@ def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
         "rollout.max_new_tokens": job.lengths.response.max,
         **({"train.async_queue_size": staleness} if staleness else {}),
     }
+
+
+def _reward_file(job: Job) -> str | None:
+    """Return the one file that OpenRLHF takes. Several functions, or one in a module, have only a stand-in."""
+    files = [function.file for function in job.reward_functions]
+    return None if not files else str(files[0]) if len(files) == 1 and files[0] else "reward.py"
 
 
 def settings_of(job: Job, release: OpenRlhfRelease, placements: Placements) -> Settings:

@@ -17,9 +17,11 @@ from realplan.planner.spec.job import Job
 def experiment_of(job: Job, release: SlimeRelease) -> Settings:
     algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
     in_loss = algorithm.base == "grpo" and bool(algorithm.kl_coef)
+    # Unlike the other options of the loss, GSPO decides whether log-probabilities are taken again.
+    grouped = "gspo" if algorithm.importance_ratio == "sequence" else "grpo"
     return {
         **({PROGRAM: "train_async.py", "update-weights-interval": staleness} if staleness else {}),
-        "advantage-estimator": "ppo" if algorithm.base == "ppo" else "grpo",
+        "advantage-estimator": "ppo" if algorithm.base == "ppo" else grouped,
         "use-kl-loss": in_loss,
         "kl-loss-coef": algorithm.kl_coef if in_loss else 0.0,
         "kl-coef": 0.0 if in_loss else algorithm.kl_coef,
