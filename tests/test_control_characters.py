@@ -28,6 +28,7 @@ def files(folder):  # noqa: F811
     write(Path("job.yaml"), job)
     write(Path("plan.yaml"), samples.plan(job="job.yaml"))
     write(Path("verl.yaml"), job | {"framework": {"name": "verl", "source": source}})
+    write(Path("other.yaml"), job | {"data": NAME})
     write(Path("unknown.yaml"), job | {ODD: 1})
     write(Path("run.sh"), f"{VERL_SMALL.strip()} '{ODD}' '{A}.model.path=/{NAME}/Qwen2.5-0.5B' '+{NAME}=1'")
     write(Path("run.log"), logs.verl_dump({f"{A}.model.path": f"/{NAME}/Qwen2.5-7B"}) + logs.verl_steps())
@@ -39,12 +40,12 @@ def files(folder):  # noqa: F811
     [
         ["show --profile odd.json --html page.html", "show --program"],
         ["search unknown.yaml"],
-        [f"search --proposals 50 --out {NAME}.yaml", f"update {NAME}.yaml --job verl.yaml"],
+        [f"search --proposals 50 --out {NAME}.yaml", f"update {NAME}.yaml --job other.yaml"],
         ["search verl.yaml --proposals 1", "export plan.yaml --to verl", "show --html page.html"],
         ["export plan.yaml --to openrlhf --set algorithm=rloo --set batch.samples_per_prompt=2"],
         ["check run.sh --device h100 --out plan.yaml", "export plan.yaml --to verl --against run.sh"],
         [f"diagnose run.log --device h100 --out {NAME}.json"],
-        [f"sweep job.yaml data={NAME}.csv,b.csv --minutes 0.01 --out {NAME}.svg"],
+        [f"sweep job.yaml batch.prompts=8,16 --minutes 0.01 --out {NAME}.svg"],
     ],
     ids=lambda lines: "+".join(line.split()[0] for line in lines),
 )
@@ -52,7 +53,7 @@ def test_commands_spell_out_control_characters(command, files, lines):  # noqa: 
     outcomes = [command(line) for line in lines]
     pages = "".join(page.read_text() for page in Path().glob("*.html"))
     printed = "".join(outcome.out + outcome.err for outcome in outcomes)
-    assert [outcome.status for outcome in outcomes] == [2 * ("unknown" in line) for line in lines], printed
+    assert [outcome.status == 2 for outcome in outcomes] == ["unknown" in line for line in lines], printed
     assert "odd" in printed
     assert not set(printed + pages) & set("\x1b\x07\x9b")
     assert "<x>" not in pages

@@ -21,6 +21,29 @@ from realplan.planner.example import twice
 print(twice(21), sum(twice.stats.cache_hits.values()))
 """
 EXAMPLE = "from realplan.planner.compiling import compiled\n\n@compiled\ndef twice(x):\n    return 2 * x\n"
+# The real client, and a hub of our own that has one config.
+ASK_THE_HUB = f"""
+import http.server, json, os, threading
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    content = json.dumps({samples.CONFIG}).encode()
+
+    def do_HEAD(self):
+        self.send_response(200)
+        for header in (("X-Repo-Commit", "1" * 40), ("ETag", "2" * 40), ("Content-Length", len(self.content))):
+            self.send_header(*header)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.content)
+
+server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+os.environ["HF_ENDPOINT"] = "http://127.0.0.1:%d" % server.server_port
+import realplan
+print(realplan.load_job({samples.job(models={"actor": "someone/model"})}).shapes["actor"].layers)
+"""
 
 
 @pytest.fixture
@@ -53,6 +76,10 @@ def test_compiled_code_is_kept_in_a_private_folder_and_in_no_other(python, tmp_p
     (cache,) = (tmp_path / "scratch").iterdir()
     cache.chmod(0o777)
     assert python("-c", CALL_ONE).split() == ["42", "0"]
+
+
+def test_a_models_shape_still_comes_from_the_hub(python):
+    assert python("-c", ASK_THE_HUB).split() == ["6"]
 
 
 @pytest.mark.slow

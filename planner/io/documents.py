@@ -124,8 +124,10 @@ def to_yaml(document: Document) -> str:
 
 def to_one_line(value: Any) -> str:
     """Write a value as it would follow a key, or the equals sign of `--set`."""
-    style = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": math.inf}
-    return str(yaml.dump([value], Dumper=_Dumper, **style)).strip()[1:-1]
+    text = yaml.dump(
+        [value], Dumper=_Dumper, sort_keys=False, default_flow_style=True, allow_unicode=True, width=math.inf
+    )
+    return text.strip()[1:-1]
 
 
 def with_overrides(document: Mapping[str, Any], overrides: Iterable[str]) -> Document:

@@ -1,9 +1,12 @@
 """Reads a shape from a Hugging Face `config.json`: inline, on disk or on the hub."""
 
+import errno
 import os
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -206,13 +209,24 @@ def downloaded_config(repository: str) -> Path | None:
 
 
 def shape_on_hub(repository: str) -> Shape:
+    with ExitStack() as cleanup:
+        try:
+            path = _download_config(repository, cleanup)
+        except Exception as error:  # The client raises its own errors, its transport's, and OSError.
+            raise ValueError(
+                f"'{repository}' is no folder and no built-in model, and the hub did not give its config.json "
+                f"({type(error).__name__}); check the name, log in if the model is gated, or name a local folder"
+            ) from None
+        return shape_on_disk(Path(path))
+
+
+def _download_config(repository: str, cleanup: ExitStack) -> str:
+    """Download into the hub's cache or, if that cannot be written, into a temporary folder."""
     from huggingface_hub import hf_hub_download
 
     try:
-        path = hf_hub_download(repository, "config.json")
-    except Exception as error:  # The client raises its own errors, its transport's, and OSError.
-        raise ValueError(
-            f"'{repository}' is no folder and no built-in model, and the hub did not give its config.json "
-            f"({type(error).__name__}); check the name, log in if the model is gated, or name a local folder"
-        ) from None
-    return shape_on_disk(Path(path))
+        return hf_hub_download(repository, "config.json")
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+    return hf_hub_download(repository, "config.json", cache_dir=cleanup.enter_context(TemporaryDirectory()))

@@ -47,8 +47,8 @@ def carry(carrier: Carrier) -> None:
     if has_adam:
         carrier.take_pair("training.adam_betas", key("actor.adam.betas", "adam_betas"))
     if carrier.is_on(switch := key("logger.wandb.key", "use_wandb")):
-        names = {"project": "project", "entity": "org", "name": "run_name", "group": "group"}
-        flags = {ours: key(f"logger.wandb.{name}", f"wandb_{name}") for ours, name in names.items()}
+        theirs = {"project": "project", "entity": "org", "name": "run_name", "group": "group"}
+        flags = {ours: key(f"logger.wandb.{name}", f"wandb_{name}") for ours, name in theirs.items()}
         carrier.take_wandb(switch, **flags)
     _validation(carrier)
     _advantages(carrier)
