@@ -81,6 +81,7 @@ def test_a_column_from_a_spreadsheet_is_a_file_of_lengths(tmp_path):
         [",response_tokens", "0,120", "1,1450"],
         [",0", "0,120", "1,1450"],
         ["0", "120", "1450"],
+        ["\ttokens\tRemarks", "0\t120\t", "1\t1450\tlong", "Total\t1570\t"],
         ["Unnamed: 0;tokens", "0;120.0", ";", "1;1450.0"],
         ["prompt_tokens\tResponse length", "7\t120", "8\t1450"],
         ["1.200000000000000000e+02", "1.450000000000000000e+03"],
@@ -103,7 +104,9 @@ def test_what_pandas_and_numpy_write_is_a_file_of_lengths(tmp_path, lines):
         ([",tokens", "0,"], "line 2"),
         (["1.205e+02"], "line 1"),
         (["nan", 5], "line 1"),
-        (["a,b", "1,2"], "has the columns a, b; call the one to read response_tokens"),
+        (["a,b", "1,2"], "has the columns 'a, b'; call the one to read response_tokens"),
+        ([",prompt_tokens", "0,5"], "has the columns 'prompt_tokens'"),
+        (["Exported today", "tokens", 5], "only the first line may be a header"),
         (['{"n": 3}'], "'response_tokens'"),
     ],
 )
