@@ -68,6 +68,8 @@ def checked_message(turn: Message, column: str) -> Message:
         raise ValueError(f"'{column}' has a message with the role {role!r:.40}; {suggest(role, _ROLES)}")
     if "content" in message:
         message["content"] = _content(message["content"], role, column)
+    if "tool_calls" in message:
+        message["tool_calls"] = _tool_calls(message["tool_calls"], column)
     may_be_empty = "content" in message and role in ("system", *TOOL_ROLES)
     if not message.get("content") and not message.get("tool_calls") and not may_be_empty:
         raise ValueError(f"'{column}' has a message of the {role} with no content; fill it in, or remove it")
@@ -82,6 +84,17 @@ def as_messages(text: Text, role: str) -> Messages:
 
 def contents(text: Text) -> list[str]:
     return [text] if isinstance(text, str) else [message.get("content", "") for message in text]
+
+
+def _tool_calls(value: Any, column: str) -> Any:
+    calls = parsed(value, WRITTEN_STRUCTURE)
+    if calls and not (isinstance(calls, list) and all(map(_names_a_function, calls))):
+        raise ValueError(f"'{column}' has tool_calls that are not a list of calls, each with its function's name")
+    return calls
+
+
+def _names_a_function(call: Any) -> bool:
+    return isinstance(call, dict) and bool(call.get("name") or _names_a_function(call.get("function")))
 
 
 def _content(content: Any, role: str, column: str) -> str:

@@ -22,6 +22,7 @@ logger = logging.getLogger("realplan")
 # The arguments that transformers acts on, whatever the template says.
 _LIBRARY_OPTIONS = ("chat_template", "add_generation_prompt", "continue_final_message", "tokenize")
 _SAID = ("content", "reasoning_content")
+_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|mean|average):?\s*", re.IGNORECASE)
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
@@ -53,6 +54,8 @@ class Notices:
                 "text that looks like a list of messages is used as text. "
                 "To have the chat template applied, store the lists themselves."
             )
+        if columns.has_only_text and _SUMMARY.fullmatch(row.get(columns.prompt or "", "")):
+            yield "what seems to be a spreadsheet's total is used as a prompt. Remove the row."
         for column in columns.superseded(row, example):
             yield f"'{column}' is not used, because the conversation has its own, which differs."
         if self._job.reward_functions and columns.truth and is_blank(columns.ground_truth(row)):

@@ -237,6 +237,7 @@ def test_overlong_rows_are_dropped_or_cut_and_counted(read, caplog):
         ([{"messages": [USER, REPLY], "tools": ["hammer"]}], {}, "'tools' must be a list of JSON schemas"),
         ([{"messages": [USER, REPLY], "chat_template_kwargs": 1}], {}, "'chat_template_kwargs' must be an object"),
         ([{"messages": [USER, CALL]}], {"chat_template_kwargs": {"cue": "So"}}, "tool_calls .* would be lost"),
+        ([{"messages": [USER, CALL | {"tool_calls": [{"function": {}}]}]}], {}, "each with its function's name"),
         ([{"messages": [USER]}], {}, "end with the assistant's message"),
         ([{"chosen": [USER, REPLY], "rejected": [USER, USER, OTHER]}], {"algorithm": "dpo"}, "differ before"),
         ([{"messages": [USER, REPLY]}], {"template": None}, "line 1: holds messages, and the model has no chat"),

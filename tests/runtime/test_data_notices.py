@@ -153,6 +153,11 @@ def test_empty_ground_truths_are_counted(said, name, content):
     assert warning.endswith("The first is line 3.")
 
 
+def test_a_spreadsheets_total_is_pointed_out(said):
+    (warning,) = said("grpo", "question,answer\nTotal of 1 and 2?,3\nTotal,3\n", "data.csv", as_messages=True)[1]
+    assert "in 1 of 2 rows, what seems to be a spreadsheet's total is used as a prompt" in warning
+
+
 def test_a_tokenizer_that_appends_its_end_token_is_warned_of(said, tmp_path):
     tokenizer = tiny.chat_tokenizer(None)
     ends = tokenizers.processors.TemplateProcessing("<bos> $A <eos>", special_tokens=[("<bos>", 1), ("<eos>", 0)])
