@@ -4,6 +4,7 @@ It is metadata: no tensor passes through the controller.
 """
 
 import pickle
+import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,6 +22,8 @@ from realplan.runtime.samples.batch import Generated, Scored
 from realplan.runtime.samples.routes import Route
 
 CHECKSUM_MODULUS = 2**64
+# A device has about a thousand fused tasks a step, where it has thirty instructions.
+_MOST_DEVICES_WITH_TASKS = 16
 
 
 @dataclass(frozen=True)
@@ -78,12 +81,19 @@ class BoundInstruction:
     # A device gets this in place of a move's assignments.
     route: Route | None = None
 
+    def wants_tasks_of(self, device: int) -> bool:
+        """Say whether a device reports its fused tasks for the trace. On a large mesh, each lane's first does."""
+        mesh = self.instruction.meshes[0]
+        return len(mesh) <= _MOST_DEVICES_WITH_TASKS or device in mesh[:: len(mesh) // len(self.schedules[0].lanes)]
+
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle the instruction only once, for all its devices and steps."""
-        return vars(self) | {"instruction": _pickled(self.instruction)}
+        """Pickle the instruction only once, for all its devices and steps, and compress the schedules."""
+        schedules = self.schedules and zlib.compress(pickle.dumps(self.schedules), zlib.Z_BEST_SPEED)
+        return vars(self) | {"instruction": _pickled(self.instruction), "schedules": schedules}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, instruction=pickle.loads(state["instruction"]))
+        schedules = state["schedules"] and pickle.loads(zlib.decompress(state["schedules"]))
+        vars(self).update(state, instruction=pickle.loads(state["instruction"]), schedules=schedules)
 
 
 @lru_cache(maxsize=1024)

@@ -47,13 +47,16 @@ def compress_samples(samples: Sequence[Sample]) -> tuple[CompressedTable, bytes]
         return NO_TABLE, b""
     fields: list[Any] = list(zip(*samples, strict=True))
     noise_keys, *others = fields[_INTEGER_FIELDS:]
-    integers = [*fields[:_INTEGER_FIELDS], *zip(*noise_keys, strict=True)]
-    return compress_table(integers), zlib.compress(pickle.dumps(others), zlib.Z_BEST_SPEED)
+    integers = np.array([*fields[:_INTEGER_FIELDS], *zip(*noise_keys, strict=True)])
+    # In the order of the ids, groups and slots count up with them, and take next to no room.
+    places = np.argsort(integers[0])
+    table = np.vstack([places, integers[:, places]])
+    return compress_table(table), zlib.compress(pickle.dumps(others), zlib.Z_BEST_SPEED)
 
 
 def expand_samples(integers: CompressedTable, others: bytes) -> list[Sample]:
     if integers == NO_TABLE:
         return []
-    *fields, steps, slots = expand_table(integers)
+    _, *fields, steps, slots = zip(*sorted(zip(*expand_table(integers), strict=True)), strict=True)
     rows = zip(*fields, map(NoiseKey, steps, slots), *pickle.loads(zlib.decompress(others)), strict=True)
     return list(map(Sample._make, rows))

@@ -94,7 +94,11 @@ def _fewest_parts(ranked_tokens: list[int], budget: int) -> int:
 
     most = len(ranked_tokens)
     fewest = min(-(-sum(ranked_tokens) // budget), most)
-    return fewest if fits(fewest) else bisect_left(range(most), True, lo=fewest + 1, key=fits)
+    # It is mostly near, so the range to bisect is found by doubling.
+    enough, stride = fewest, 1
+    while enough < most and not fits(enough):
+        fewest, enough, stride = enough + 1, min(enough + stride, most), 2 * stride
+    return bisect_left(range(enough), True, lo=fewest, key=fits)
 
 
 def _balance(ranked: Sequence[_Weighed], parts: int) -> list[list[_Weighed]]:

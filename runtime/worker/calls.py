@@ -144,7 +144,7 @@ class CallRunner:
     def _train_pair(self, run: Run, bound: BoundInstruction) -> Report:
         trainees = [self._trainee(member, bound.phase, bound.assignments[member.label]) for member in run.members]
         reports, tasks = train_together(trainees, bound.schedules)
-        both = Report(tasks=tasks)
+        both = Report(tasks=tasks if bound.wants_tasks_of(self._device) else [])
         for member, report in zip(run.members, reports, strict=True):
             if self._leads(member):
                 both.metrics |= report.metrics

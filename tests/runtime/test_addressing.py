@@ -12,12 +12,15 @@ from hypothesis import strategies as st
 import realplan
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.instructions import Move, Run, Score
+from realplan.planner.program.pipeline.fused_schedule import FusedSchedule
+from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.layout import Layout
 from realplan.planner.units import MIB
 from realplan.runtime.control.addressing import addressed
 from realplan.runtime.control.binding import Binder
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.phase_record import PhaseRecord
-from realplan.runtime.protocol import Phase
+from realplan.runtime.protocol import BoundInstruction, Phase
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.sample import FILLER, NoiseKey, Sample, VersionSpan
@@ -119,6 +122,13 @@ def test_each_device_is_sent_its_samples_by_their_holders_in_the_order_that_it_e
             assert sorted(arrivals) == sorted(expected)
             used.update((holder, replica) for holder in part.route.receives())
         assert used.keys() == {(device, replica) for device in sends for replica in sends[device]} != set()
+
+
+@pytest.mark.parametrize(("mesh", "reporters"), [(range(8, 24), range(8, 24)), (range(8, 72), [8, 24, 40, 56])])
+def test_on_a_large_mesh_one_device_of_each_lane_reports_fused_tasks(mesh, reporters):
+    run = Run(Call("actor_train", "actor", "train", 0), Layout(mesh, 2, (1, 1, 1, 1)))
+    bound = BoundInstruction(run, STEP, {}, schedules=(FusedSchedule((), ((),) * 4),))
+    assert [device for device in mesh if bound.wants_tasks_of(device)] == list(reporters)
 
 
 def test_a_step_of_8192_samples_on_128_devices_is_sent_in_under_25_mib():

@@ -90,4 +90,4 @@ def test_packing_does_not_try_every_count(monkeypatch):
     placements, place = [], heapq.heapreplace
     monkeypatch.setattr(heapq, "heapreplace", lambda *arguments: placements.append(place(*arguments)))
     batches = micro_batches([[Sample(index, index, 1, 50)] for index in range(2000)], Options(micro_batch_tokens=100))
-    assert len(batches) == 2000 <= len(placements) < 20 * 2000
+    assert len(batches) == 2000 <= len(placements) < 30 * 2000
