@@ -1,0 +1,1 @@
+"""Measures the controller on a large cluster, whose workers are stubs."""
