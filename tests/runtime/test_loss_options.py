@@ -84,10 +84,10 @@ def test_option_matches_one_device(inputs, train, one_device, name, plan):
     assert_same_run(train(case_of(inputs, name), PLANS[plan]), one_device(name))
 
 
-def test_the_options_together_match_one_device(inputs, train):
+def test_the_options_together_resume_under_another_plan_and_match_one_device(inputs, train):
     options = {"dual_clip": 1.01, "kl_clamp": 1, "entropy_coef": 0.5, "importance_cap": 1.02, "mask_truncated": True}
     job = job_of(inputs, GRPO | options | {"kl_coef": 0.1}, staleness=1, adam_betas=[0.5, 0.6], adam_epsilon=1e-3)
-    run = train(job, PLANS["tp and pp"])
+    run = train(job, PLANS["tp and pp"], resume=train(job, ONE_DEVICE, steps=1))
     assert_same_run(run, train(job, ONE_DEVICE))
     for share in ("pg_clipfrac_lower", "importance_capfrac", "left_out_ratio"):
         assert 0 < max(column(run, f"actor/{share}")) < 1
