@@ -16,6 +16,7 @@ from realplan.planner.errors import InputError, RunError
 from realplan.planner.spec.algorithm import Algorithm
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples, Terms
 from realplan.runtime.user.imports import import_function
+from realplan.runtime.user.torch_settings import TorchSettings
 
 
 def custom_loss(loss: str, prepare: str | None) -> Loss:
@@ -45,7 +46,8 @@ class _UserFunction:
 
     def __call__(self, *arguments: Any, optional: Any) -> Any:
         try:
-            return self._function(*arguments, **{self._optional: optional} if self.takes_optional else {})
+            with TorchSettings().applied():
+                return self._function(*arguments, **{self._optional: optional} if self.takes_optional else {})
         except Exception as error:
             raise RunError(f"{self.reference} raised {type(error).__name__}: {error}") from error
 
