@@ -18,7 +18,7 @@ _STD_EPSILON = 1e-6
 def _by_group(replica: ReplicaSamples, rewards: list[Tensor]) -> Sequence[Tensor]:
     """Return the rewards of each of the step's groups. Groups differ in size where samples have no reward."""
     sizes = Counter(sample.group for sample in replica.everyone)
-    return torch.cat(replica.gather(rewards, REWARD)).split(list(sizes.values()))
+    return torch.split(torch.cat(replica.gather(rewards, REWARD)), list(sizes.values()))
 
 
 def _with_advantages(replica: ReplicaSamples, by_group: list[Tensor]) -> list[Fields]:
