@@ -65,8 +65,10 @@ class TrainingLoop:
     earlier: Sequence[dict[str, Any]] = ()
 
     def __post_init__(self) -> None:
-        self._job, policy = self.plan.job, self.settings.adapts
-        self._buffer = RolloutBuffer(self._job, self.prepared.rows, self.prepared.held_out_rows)
+        self._job, policy, prepared = self.plan.job, self.settings.adapts, self.prepared
+        self._buffer = RolloutBuffer(
+            self._job, prepared.rows, prepared.held_out_rows, prepared.loss_masks, prepared.held_out_loss_masks
+        )
         health = HealthWatch(self._job, self.earlier)
         self._recorder = Recorder(self.plan, self.prepared, self.folder, self.steps[-1], health)
         self._replanner = Replanner(self.plan, policy, self.steps, self.status) if policy else None

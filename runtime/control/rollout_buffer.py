@@ -9,7 +9,7 @@ from pathlib import Path
 
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import StateFile
-from realplan.runtime.data.dataset import RowLengths, positions_of_step
+from realplan.runtime.data.dataset import LossMasks, RowLengths, positions_of_step
 from realplan.runtime.protocol import Phase
 from realplan.runtime.samples.batch import Generated, RolloutBatch, Scored
 from realplan.runtime.samples.sample import NoiseKey, Sample, first_id_of_step
@@ -20,8 +20,16 @@ _IN_FLIGHT_NAME = "in-flight.json"
 class RolloutBuffer:
     """Holds the batches of a whole run, under all its plans."""
 
-    def __init__(self, job: Job, rows: RowLengths, held_out_rows: RowLengths) -> None:
+    def __init__(
+        self,
+        job: Job,
+        rows: RowLengths,
+        held_out_rows: RowLengths,
+        loss_masks: LossMasks | None = None,
+        held_out_loss_masks: LossMasks | None = None,
+    ) -> None:
         self._job, self._rows, self._held_out_rows = job, rows, held_out_rows
+        self._loss_masks, self._held_out_loss_masks = loss_masks or {}, held_out_loss_masks or {}
         self._batches: dict[Phase, RolloutBatch] = {}
 
     @property
@@ -93,14 +101,17 @@ class RolloutBuffer:
             first_group, noise_step = (phase.step - 1) * prompts, phase.step
             positions = positions_of_step(phase.step, prompts, len(self._rows), job.training.seed)
             rows = [self._rows[at] for at in positions[: self._prompts_in(phase.step)]]
+        masks = self._held_out_loss_masks if phase.validates else self._loss_masks
 
         def samples_of(responses_to_generate: int) -> list[Sample]:
             samples: list[Sample] = []
             for group, (row, prompt_tokens, given) in enumerate(rows, start=first_group):
-                lengths = given or [0] * responses_to_generate
+                lengths, untrained = given or [0] * responses_to_generate, masks.get(row, ())
                 for member, response_tokens in enumerate(lengths):
                     id_, noise_key = group * len(lengths) + member, NoiseKey(noise_step, len(samples))
-                    samples.append(Sample(id_, row, prompt_tokens, response_tokens, group, member, noise_key))
+                    samples.append(
+                        Sample(id_, row, prompt_tokens, response_tokens, group, member, noise_key, untrained)
+                    )
             return samples
 
         held_out = job.validation.samples_per_prompt if phase.validates and job.validation else None

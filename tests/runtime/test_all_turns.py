@@ -1,13 +1,17 @@
-"""SFT on all of the assistant's turns, against transformers' assistant mask."""
+"""SFT on all of the assistant's turns, against transformers' assistant mask and loss."""
 
 import re
 from functools import partial
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 import realplan
 from tests import tiny
 from tests.runtime.data_files import CALL, OTHER, REPLY, RESULT, USER, dataset_of
+from tests.runtime.test_algorithms import PLANS
+from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 
 # transformers reads its mask from the generation tags, which realplan never gets to see.
 TEMPLATE = (
@@ -105,3 +109,59 @@ def test_a_template_that_hides_a_turn_is_refused(read):
     template = "{% for turn in messages[-2:] %}{{ turn.content }}<eos>{% endfor %}"
     with pytest.raises(realplan.InputError, match="line 1: the chat template does not show where message 3 is"):
         read([{"messages": CHATS[1]}], template=template).usable_lengths()
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("all-turns")
+    tiny.save_chat_model(folder / "actor")
+    tiny.chat_tokenizer(untagged(template_that("drops earlier reasoning"))).save_pretrained(folder / "actor")
+    data, held_out = (
+        str(tiny.write_lines(folder / name, [{"messages": chat} for chat in chats]))
+        for name, chats in (("chats.jsonl", CHATS), ("held-out.jsonl", CHATS[:0:-1]))
+    )
+    return tiny.job(
+        folder,
+        algorithm="sft",
+        models={"actor": str(folder / "actor")},
+        batch={"prompts": len(CHATS)},
+        lengths={"prompt": 24, "response": 296},
+        data={"path": data, "train_on": "all_turns"},
+        validation={"data": held_out},
+        sampling={},
+    )
+
+
+@pytest.fixture(scope="module")
+def one_device(job, train):
+    return train(job, ONE_DEVICE)
+
+
+def reference_loss(model, chats):
+    total, count = 0, 0
+    for chat in chats:
+        tokens, mask = (torch.tensor([part]) for part in reference(template_that("drops earlier reasoning"), chat))
+        total += model(tokens, labels=tokens.masked_fill(mask == 0, -100)).loss * mask.sum()
+        count += mask.sum()
+    return total / count
+
+
+def test_the_loss_and_its_gradient_are_those_of_transformers(job, one_device):
+    metrics = tiny.read_lines(one_device / "metrics.jsonl")
+    model = AutoModelForCausalLM.from_pretrained(job["models"]["actor"])
+    loss = reference_loss(model, CHATS)
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]).item()
+    assert (metrics[0]["actor/loss"], metrics[0]["actor/grad_norm"]) == pytest.approx((loss.item(), norm), rel=1e-4)
+    held_out = reference_loss(AutoModelForCausalLM.from_pretrained(one_device / "actor"), CHATS[1:])
+    assert metrics[-1]["val/actor/loss"] == pytest.approx(held_out.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.slow_except("tp and pp")
+def test_plan_matches_one_device(job, train, one_device, name):
+    calls = {
+        call: keys | ({"micro_batch_tokens": 320} if "micro_batch_tokens" in keys else {})
+        for call, keys in PLANS[name].items()
+    }
+    assert_same_run(train(job, calls), one_device)
