@@ -1,5 +1,6 @@
 """Walks a program: hands each instruction to its devices once it can be bound to samples, and takes their reports."""
 
+import gc
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -32,6 +33,8 @@ from realplan.runtime.worker_api import WorkerApi
 
 # Steps under way at once. Each transfer holds up both its ends, so no device gets further ahead than this.
 _WINDOW = 3
+# Samples live for a step and form no cycles. At Python's 700, scanning them and torch's objects takes a second a step.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 @dataclass(eq=False)
@@ -102,8 +105,9 @@ class Controller:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Open the program and run its prologue. At the end, finish the steps under way and close it."""
-        limit_s = self._limits.start_s
+        limit_s, thresholds = self._limits.start_s, gc.get_threshold()
         try:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             self._workers.ask_all(Request(remote(WorkerApi.open_program, self._setup), limit_s=limit_s))
             self.run(Phase("prologue", 0))
             yield
@@ -112,6 +116,8 @@ class Controller:
         except WorkerError as error:
             error.details += self._describe_weights()
             raise
+        finally:
+            gc.set_threshold(*thresholds)
 
     def start_step(self, step: int) -> None:
         """Queue a step behind those under way, and return when a device is about to run out of work."""

@@ -115,7 +115,8 @@ class RolloutBuffer:
             return samples
 
         held_out = job.validation.samples_per_prompt if phase.validates and job.validation else None
-        return {call.tokens.name: samples_of(held_out or call.sequences // prompts) for call in job.dataflow.calls}
+        sizes = {call.tokens.name: held_out or call.sequences // prompts for call in job.dataflow.calls}
+        return {key: samples_of(size) for key, size in sizes.items()}
 
     def _prompts_in(self, step: int) -> int:
         """Return a step's prompts. A job that trains nothing ends with the data, and repeats none to fill a batch."""

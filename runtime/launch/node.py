@@ -11,14 +11,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import psutil
+
+from realplan.runtime.launch.pipes import Pipes
 
 STACKS_SIGNAL = signal.SIGUSR1
 _GRACE_S = 10.0
@@ -115,9 +116,9 @@ class Node:
         self._messages = SimpleQueue[tuple[int, Message]]()
         self._pids: dict[int, int] = {}
         self._control, far_control = Pipe()
-        near, far = zip(*(Pipe() for _ in world.local_devices), strict=True)
-        self._connections: dict[int, Connection] = dict(zip(world.local_devices, near, strict=True))
-        self._senders = {device: ThreadPoolExecutor(1) for device in world.local_devices}
+        near, far = zip(*(socket.socketpair() for _ in world.local_devices), strict=True)
+        for end in far:
+            end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
         scratch, sockets = Path(tempfile.mkdtemp(prefix="realplan-")), tuple(end.fileno() for end in far)
         self._config = SpawnConfig(
             world, name or socket.gethostname(), scratch, far_control.fileno(), sockets, listener
@@ -135,21 +136,19 @@ class Node:
                 # Ctrl-C then reaches only the controller, and one signal reaches all the workers.
                 start_new_session=True,
             )
-        for end in (far_control, *far):
+        far_control.close()
+        for end in far:
             end.close()
         assert self._spawner.stdin
         with self._spawner.stdin:
             pickle.dump(self._config, self._spawner.stdin)
-        self._readers = [
-            threading.Thread(target=self._read_worker, args=(d,), daemon=True) for d in world.local_devices
-        ]
-        self._readers.append(threading.Thread(target=self._read_spawner, daemon=True))
-        for reader in self._readers:
-            reader.start()
+        self._pipes = Pipes(dict(zip(world.local_devices, near, strict=True)), self._pass_on)
+        self._reader = threading.Thread(target=self._read_spawner, daemon=True)
+        self._reader.start()
 
     def send(self, devices: Sequence[int], content: bytes) -> None:
         for device in devices:
-            self._senders[device].submit(self._connections[device].send_bytes, content)
+            self._pipes.send(device, content)
 
     def poll(self, timeout_s: float) -> list[tuple[int, Message]]:
         """Return all messages that have arrived, each with its device."""
@@ -176,29 +175,18 @@ class Node:
 
     def stop(self) -> None:
         """End the workers, and return when they have gone."""
-        connections = [self._control, *self._connections.values()]
-        for connection in connections:
-            # Unlike closing, this wakes the threads that use it.
-            with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
-                duplicate.shutdown(socket.SHUT_RDWR)
+        # Unlike closing, this wakes the thread that reads it.
+        with suppress(OSError), socket.socket(fileno=os.dup(self._control.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
+        self._pipes.close()
         with suppress(subprocess.TimeoutExpired):
             self._spawner.wait(_GRACE_S)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._spawner.pid, signal.SIGKILL)
         self._spawner.wait()
-        for sender in self._senders.values():
-            sender.shutdown(cancel_futures=True)
-        for reader in self._readers:
-            reader.join()
-        for connection in connections:
-            connection.close()
+        self._reader.join()
+        self._control.close()
         shutil.rmtree(self._config.scratch, ignore_errors=True)
-
-    def _read_worker(self, device: int) -> None:
-        """Pass a worker's messages on. Its end is left to the spawner to report, which knows the cause."""
-        with suppress(EOFError, OSError):
-            while True:
-                self._pass_on(device, self._connections[device].recv())
 
     def _read_spawner(self) -> None:
         with suppress(EOFError, OSError):
