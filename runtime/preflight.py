@@ -145,7 +145,7 @@ def _check_job(job: Job) -> None:
         raise InputError(
             f"{label}: data: is missing; to run, name a JSONL, JSON, CSV or Parquet file, or a hub data set"
         )
-    problems = {
+    problems: dict[str, object] = {
         "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": (
             "reward" in job.shapes and not job.models.reward
         ),

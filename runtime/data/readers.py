@@ -62,6 +62,8 @@ def read_table(path: Path, expected: Collection[str]) -> DataFile:
 
     The content decides between Parquet and JSON. A CSV file's header is its first row with an `expected` name.
     """
+    if path.exists() and not path.is_file():  # A pipe would give each worker other rows.
+        raise InputError(f"{path}: is not a regular file; name files of {_FORMATS}, or a data set's folder as data.hub")
     try:
         with path.open("rb") as file:
             start = file.read(4)

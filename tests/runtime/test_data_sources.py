@@ -1,6 +1,7 @@
 """Data from several files and from the hub, and what a checkpoint remembers of it."""
 
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -107,6 +108,13 @@ def test_a_stored_job_names_the_same_data(inputs, tmp_path, given, stored):
 def test_a_bad_source_is_refused(prepared, data, message):
     with pytest.raises(realplan.InputError, match=message):
         prepared(data)
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_a_folder_or_a_pipe_is_no_data_file(prepared, tmp_path, make):
+    make(tmp_path / "rows")
+    with pytest.raises(realplan.InputError, match="rows: is not a regular file"):
+        prepared(str(tmp_path / "rows"))
 
 
 def test_workers_read_the_rows_that_the_controller_downloaded(prepared, hub, monkeypatch):
