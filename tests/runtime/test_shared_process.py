@@ -1,11 +1,14 @@
 """The user's code shares a worker's process with Megatron, and neither changes torch for the other."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from realplan.runtime.user.torch_settings import TorchSettings
+from tests import tiny
 from tests.runtime import probes
+from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 
 
 @torch.no_grad()
@@ -68,3 +71,33 @@ def test_a_setting_holds_for_the_code_that_made_it_and_for_no_other(change):
         assert observed() == theirs
     assert observed() == ours
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+CARELESS_REWARD = """
+import torch
+torch.set_grad_enabled(False)
+
+def careless(solution_str):
+    assert not torch.is_grad_enabled()
+    torch.set_default_dtype(torch.bfloat16)
+    return even_share(None, solution_str, None)
+"""
+
+
+def test_a_reward_that_changes_torchs_settings_leaves_the_training_alone(inputs, train, tmp_path):
+    (tmp_path / "careless.py").write_text(tiny.REWARD_SOURCE + CARELESS_REWARD)
+    job, runs = tiny.job(inputs), []
+    for reward in (f"{inputs}/rewards.py:even_share", f"{tmp_path}/careless.py:careless"):
+        job["models"]["reward"] = reward
+        with TorchSettings().applied():  # This process imports the file too.
+            runs.append(train(job, ONE_DEVICE, steps=2))
+    assert_same_run(*runs)
+
+
+def random_numbers(process):
+    return np.random.random(), torch.rand(1, dtype=torch.float64).item()
+
+
+def test_workers_do_not_share_their_random_numbers(pool):
+    of_numpy, of_torch = zip(*probes.ask(pool, random_numbers), strict=True)
+    assert len(set(of_numpy)) == len(set(of_torch)) == 4
