@@ -43,7 +43,7 @@ def update(path: Path, job: Path | None, out: Path) -> Plan:
             f"The plan is unchanged. For a new one: {_search_command(found, out)}"
         ) from None
     if not found.edits and job is None and out == path:
-        logger.info("%s lacks no edit to %s.", path, found.edited.origin.label)
+        logger.info("%s is up to date with %s.", path, found.edited.origin.label)
         return updated
     if file.saved_in and out.parent.resolve() == path.parent.resolve():
         save_in_run(updated, out)
