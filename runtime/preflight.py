@@ -19,6 +19,7 @@ from realplan.planner.spec.models import role_of
 from realplan.planner.units import GIB
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.checkpoints.compatibility import identity_of
+from realplan.runtime.checkpoints.folder import CheckpointFolder
 from realplan.runtime.data.dataset import Dataset, RowLengths
 from realplan.runtime.data.hub import with_downloaded_data
 from realplan.runtime.data.model_source import find_source
@@ -52,7 +53,8 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     job = with_downloaded_data(job)
     assert job.data
     models = sorted(job.shapes, key=lambda model: role_of(model) != "reward")
-    sources = {model: find_source(job, model) for model in models}
+    resumes = bool(CheckpointFolder(actor_draft.parent / "checkpoints").finished())
+    sources = {model: find_source(job, model, resumes) for model in models}
     started = start_of_run(actor_draft.parent)
     tokenizer = load_tokenizer(sources["actor"].folder, started)
     sources, readers = match_vocabularies(job, sources, tokenizer)

@@ -35,7 +35,7 @@ def save_actor(run: Path, step: int | None, out: Path, status: Status) -> int:
     if not job.dataflow.trainer("actor"):
         raise InputError(f"{run}: trains no actor, so its checkpoints hold none")
     # The run's own copy of the config and the tokenizer outlives the first model's folder.
-    source = newest if (newest := SavedActors(run).newest).exists() else find_source(job, "actor").folder
+    source = newest if (newest := SavedActors(run).newest).exists() else find_source(job, "actor", resumes=True).folder
     tokenizer = load_tokenizer(source)
     status(f"Checking {checkpoint}")
     manifest = _checked(checkpoint)

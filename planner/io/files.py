@@ -64,12 +64,6 @@ def refuse_device(path: Path) -> None:
                 raise InputError(f"{path}: is a device, and may be larger than any limit; name a file or a pipe")
 
 
-def read_lines(path: Path, limit_mib: int) -> list[tuple[int, str]]:
-    """Return the lines that are not blank, each with its number."""
-    lines = enumerate(read_text(path, limit_mib).split("\n"), start=1)
-    return [(number, line.strip()) for number, line in lines if line.strip()]
-
-
 def read_json_object(path: Path, limit_mib: int) -> dict[str, Any]:
     return parse_json_object(read_text(path, limit_mib), path)
 

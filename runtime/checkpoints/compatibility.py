@@ -25,8 +25,10 @@ _DATA = r"data\.(?!ignore_columns$)"
 _FIXED = re.compile(rf"algorithm\.|batch\.|training\.(seed|staleness)$|{_DATA}|models\.\w+\.({_SHAPE}|weights$)")
 # The plan's side of the job, where its metrics go, and the places of what counts by its content.
 _UNREMARKABLE = re.compile(
-    rf"cluster\.|pin\.|logging\.|(format|folder|models\.\w+\.path|data\.({'|'.join(Data.location)}))$"
+    rf"cluster\.|pin\.|logging\.|(format|folder|reader|models\.\w+\.path|data\.({'|'.join(Data.location)}))$"
 )
+# Rises when a release corrects how data is read, so that the same file gives other tokens.
+_READER = 2
 _TENSORS_SAMPLED = 32
 _DIFFERENCES_SHOWN = 6
 
@@ -46,7 +48,7 @@ def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, fol
     defaulted = values.keys() - dict(_flattened(job.to_document(folder, exclude_defaults=True))).keys()
     if job.data.train_on == "last_turn":  # It is the default, said aloud.
         del values["data.train_on"]
-    values["folder"] = str(folder.resolve())
+    values["reader"], values["folder"] = _READER, str(folder.resolve())
     values["data.sha256"] = content_digest(job.data)
     values["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"
     values |= {f"models.{model}.weights": _fingerprint(source) for model, source in sources.items()}
@@ -62,6 +64,9 @@ def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path,
         for key in stored | now
         if earlier.get(key) != now.get(key) and not _UNREMARKABLE.match(key) and not _is_same_path(key, earlier, now)
     }
+    is_reread = stored.get("reader", 1) < _READER and not any(key.startswith("lengths.") for key in changes)
+    if is_reread and (change := changes.pop("data.usable_rows", None)):
+        changes["reader"] = f"realplan has corrected how this data is read, as printed above: {change}"
     if refused := [change for key, change in changes.items() if _FIXED.match(key)]:
         more = f"; and {len(refused) - _DIFFERENCES_SHOWN} more" if len(refused) > _DIFFERENCES_SHOWN else ""
         raise InputError(

@@ -53,7 +53,7 @@ class ModelSource:
     stored_names: dict[str, str] = field(default_factory=dict)
 
 
-def find_source(job: Job, role: str) -> ModelSource:
+def find_source(job: Job, role: str, resumes: bool = False) -> ModelSource:
     """Find a model's files, and download a hub model once its config has passed."""
     model, shape = job.models.model(role), job.shapes[role]
     try:
@@ -63,7 +63,7 @@ def find_source(job: Job, role: str) -> ModelSource:
         _check_config(config, model.shape, role_of(role))
         numerics = _numerics(config)
         folder = _folder(model, ["model*.safetensors"])
-        files, stored_names, remarks = find_weights(folder, shape, role_of(role), model.shape.tied_embeddings)
+        files, stored_names, remarks = find_weights(folder, shape, role_of(role), model.shape.tied_embeddings, resumes)
     except ValueError as error:
         raise InputError(f"{job.origin.label}: models.{role}: {model} {error}") from None
     if role == "actor" or model != job.models.actor:

@@ -38,7 +38,7 @@ class _Stored(NamedTuple):
     dtype: str
 
 
-def find_weights(folder: Path, shape: Shape, role: str, is_tied: bool) -> Weights:
+def find_weights(folder: Path, shape: Shape, role: str, is_tied: bool, resumes: bool = False) -> Weights:
     """Check a model's files against its shape in a role. `is_tied` is what its config says, whatever the role.
 
     Raises ValueError, with what follows the model's name in a message.
@@ -50,12 +50,15 @@ def find_weights(folder: Path, shape: Shape, role: str, is_tied: bool) -> Weight
         del needed[SCORE]
     for weight, size in needed.items():
         _check_tensor(weight, size, stored.get(names.get(weight, weight)), role)
-    if shape.tied_embeddings and {EMBEDDING, _HEAD} <= stored.keys() and _differ(stored[EMBEDDING], stored[_HEAD]):
-        raise ValueError(
-            f"ties its head to its embedding, but its files hold another {_HEAD}, which transformers would use; "
-            'set "tie_word_embeddings": false in its config.json (in a copy, for a hub model), and search again'
-        )
     remarks = []
+    if shape.tied_embeddings and {EMBEDDING, _HEAD} <= stored.keys() and _differ(stored[EMBEDDING], stored[_HEAD]):
+        problem = f"ties its head to its embedding, but its files hold another {_HEAD}, which transformers would use"
+        if not resumes:
+            raise ValueError(
+                f'{problem}; set "tie_word_embeddings": false in its config.json (in a copy, for a hub model), '
+                "and search again"
+            )
+        remarks.append(f"{problem}; this run began without it, and goes on so")
     # The head is by now the embedding's twin, or gives way to a score head. Old checkpoints store RoPE's frequencies.
     if unused := sorted(name for name in stored.keys() - {*needed, _HEAD} if not name.endswith("rotary_emb.inv_freq")):
         more = f" and {len(unused) - _NAMES_SHOWN:,} more" if len(unused) > _NAMES_SHOWN else ""

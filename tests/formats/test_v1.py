@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import realplan
@@ -93,6 +94,27 @@ def test_a_key_that_the_checkpoint_lacks_must_have_its_default(stored, key, othe
     assert changes() == []
     with pytest.raises(realplan.InputError, match=f"{key} was absent and is now {other_value}"):
         changes(f"{key}={other_value}")
+
+
+def test_a_run_whose_data_was_misread_resumes_with_a_warning(stored):
+    earlier = json.loads((stored / "run/checkpoints/step-000002/manifest.json").read_text())["identity"]
+    now = prepare(realplan.load_plan(stored / "run" / "plan.yaml"), stored / "run" / "draft").identity
+    other_rows = {"data.usable_rows": "3 (abcd)"}
+    (change,) = check_identity(earlier | other_rows, now, stored, "job")
+    assert "corrected how this data is read" in change
+    for refused in (now.values | other_rows, earlier | other_rows | {"lengths.prompt.max": 1}):
+        with pytest.raises(realplan.InputError, match="usable_rows was 3"):
+            check_identity(refused, now, stored, "job")
+
+
+def test_a_run_that_began_without_its_models_own_head_goes_on(stored, caplog):
+    path, plan = stored / "model/model.safetensors", realplan.load_plan(stored / "run" / "plan.yaml")
+    tensors = load_file(path)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}, path)
+    with pytest.raises(realplan.InputError, match="ties its head"):
+        prepare(plan, stored / "new" / "draft")
+    prepare(plan, stored / "run" / "draft")
+    assert "this run began without it" in caplog.text
 
 
 @pytest.mark.parametrize("correction", [{"sliding_window": 4096}, {"layers": 78}])
