@@ -29,7 +29,6 @@ from realplan.planner.report.search_summary import SearchSummary
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.fusion_rules import placements_of
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.job_reading import stored_keys
 from realplan.planner.spec.placement import Placement
 from realplan.planner.spec.plan_file import PLAN_FORMAT, PlanFile, Source, open_plan
 
@@ -127,7 +126,7 @@ class Plan(View):
         write_text(Path(path), to_yaml(self._to_document(folder) | source))
 
     def _to_document(self, folder: Path) -> Document:
-        document: Document = {"format": PLAN_FORMAT, "job": stored_keys(self.job, folder)}
+        document: Document = {"format": PLAN_FORMAT, "job": self.job.to_document(folder)}
         if self.profile and self.profile.path:
             document["profile"] = os.path.relpath(self.profile.path, folder.resolve())
             document["profile_digest"] = self.profile.digest

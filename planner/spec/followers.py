@@ -10,7 +10,6 @@ from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_edits import shown
-from realplan.planner.spec.job_reading import stored_keys
 
 logger = logging.getLogger("realplan")
 
@@ -25,7 +24,7 @@ def has_leader(overrides: Sequence[str]) -> bool:
 def remark_on_plan(before: Job, after: Job, overrides: Sequence[str]) -> None:
     """Remark on a plan's job, which spells out values that a job's file leaves to follow."""
     folder = after.origin.folder or Path()
-    old, new = stored_keys(before, folder), stored_keys(after, folder)
+    old, new = before.to_document(folder), after.to_document(folder)
     if old["models"]["actor"] != new["models"]["actor"]:
         for role in _unset_roles(after, overrides):
             _remark_on_role(role, new)
@@ -48,14 +47,12 @@ def remark_on_job(document: Mapping[str, Any], after: Job, overrides: Sequence[s
     for role in _unset_roles(after, overrides):
         named = value_at(document, f"models.{role}")
         if named and named == value_at(document, "models.actor") and after.models.model(role) != after.models.actor:
-            _remark_on_role(role, stored_keys(after, after.origin.folder or Path()))
+            _remark_on_role(role, after.to_document(after.origin.folder or Path()))
 
 
 def _remark_on_role(role: str, keys: Mapping[str, Any]) -> None:
-    key, actor, named = f"models.{role}", keys["models"]["actor"], keys["models"].get(role)
-    if not named:
-        logger.warning("%s is now %s too, since the job leaves it to follow the actor.", key, shown(actor))
-    elif named != actor:
+    key, actor, named = f"models.{role}", keys["models"]["actor"], keys["models"][role]
+    if named != actor:
         logger.warning(
             "%s stays %s, while the actor is now %s. For it to follow, add --set %s=null",
             key,

@@ -17,7 +17,7 @@ from realplan.planner.io.overrides import key_of, value_at
 from realplan.planner.io.quoting import as_argument, command_line
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_file import JobFile
-from realplan.planner.spec.job_reading import parse_job, parse_job_file, stored_keys
+from realplan.planner.spec.job_reading import parse_job, parse_job_file
 
 logger = logging.getLogger("realplan")
 
@@ -52,7 +52,7 @@ class JobEdits:
         return "".join(f"\n  {edit.describe(self.edited.origin.label)}" for edit in self.edits)
 
     def merged(self) -> Job:
-        document = stored_keys(self.planned, self.folder)
+        document = self.planned.to_document(self.folder)
         for (*parents, last), _, value in self.edits:
             section = document
             for parent in parents:
@@ -74,12 +74,12 @@ def edits_since(planned: Job, file: JobFile, folder: Path) -> JobEdits:
         earlier = parse_job(file.as_read, file.overrides, str(path), path.parent)
     except InputError:  # A model or a file that it named has gone.
         return differences(planned, edited, folder)
-    return _compare(stored_keys(earlier, folder), planned, edited, folder)
+    return _compare(earlier.to_document(folder), planned, edited, folder)
 
 
 def differences(planned: Job, edited: Job, folder: Path) -> JobEdits:
     """Take every difference for an edit, but for the section that a search for a framework has added."""
-    earlier = stored_keys(planned, folder)
+    earlier = planned.to_document(folder)
     if not edited.framework:
         earlier.pop("framework", None)
     return _compare(earlier, planned, edited, folder)
@@ -117,7 +117,7 @@ def shown(value: Any) -> str:
 
 
 def _compare(earlier: Document, planned: Job, edited: Job, folder: Path) -> JobEdits:
-    edits = _edits((), earlier, stored_keys(planned, folder), stored_keys(edited, folder))
+    edits = _edits((), earlier, planned.to_document(folder), edited.to_document(folder))
     return JobEdits(planned, edited, folder, [*edits])
 
 

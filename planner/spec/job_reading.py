@@ -28,10 +28,3 @@ def parse_job_file(path: Path, document: Document, overrides: Sequence[str]) -> 
     """Return the job of a file, which remembers that file unless it is a pipe."""
     file = JobFile.of(path.parent.resolve() / path.name, document, tuple(overrides)) if path.is_file() else None
     return parse_job(document, overrides, str(path), path.parent, file)
-
-
-def stored_keys(job: Job, folder: Path) -> Document:
-    """Return the job as a plan holds it. A critic or a reference that the job leaves out goes on being the actor."""
-    document = job.to_document(folder)
-    document["models"] = {role: model for role, model in document["models"].items() if getattr(job.models, role)}
-    return document

@@ -16,7 +16,7 @@ from realplan.planner.spec.followers import has_leader, remark_on_job, remark_on
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_edits import warn_of_edits
 from realplan.planner.spec.job_file import JobFile
-from realplan.planner.spec.job_reading import parse_job, parse_job_file, stored_keys
+from realplan.planner.spec.job_reading import parse_job, parse_job_file
 from realplan.planner.spec.moved_plan import with_files_found
 
 PLAN_FORMAT = 1
@@ -49,7 +49,7 @@ class PlanFile(Section):
         if isinstance(self.job, Mapping):
             return parse_job(self.job, overrides, f"{origin}: job", folder, self.job_file)
         if isinstance(self.job, Job):
-            document = stored_keys(self.job, folder or Path())
+            document = self.job.to_document(folder or Path())
             return parse_job(document, overrides, self.job.origin.label, folder, self.job.origin.file)
         raise InputError(f"{origin}: job: expected the job's keys, or the path of a job file")
 

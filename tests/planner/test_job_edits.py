@@ -171,16 +171,11 @@ def test_a_plan_that_names_no_job_file_is_given_one(caplog):
     assert "training.seed: 3 in the plan, 4 in job.yaml" in caplog.text
 
 
-def test_a_reference_that_the_job_leaves_out_follows_the_actor_of_its_plan(caplog):
-    planned()
-    job = load_plan("plan.yaml", ["models.actor=qwen3-1.7b"]).job
-    assert job.models.model("reference").name == "qwen3-1.7b"
-    assert "models.reference is now qwen3-1.7b too" in caplog.text
-
-
-@pytest.mark.parametrize("name", ["job.yaml", "plan.yaml"])
-def test_a_reference_that_is_named_stays_with_a_remark(caplog, name):
-    edit(models={"actor": "qwen3-0.6b", "reference": "qwen3-0.6b"})
+@pytest.mark.parametrize(
+    ("name", "named"), [("job.yaml", ["reference"]), ("plan.yaml", ["reference"]), ("plan.yaml", [])]
+)
+def test_a_reference_that_is_spelled_out_stays_with_a_remark(caplog, name, named):
+    edit(models=dict.fromkeys(["actor", *named], "qwen3-0.6b"))
     planned()
     assert load_job(name, ["models.actor=qwen3-1.7b"]).models.model("reference").name == "qwen3-0.6b"
     (remark,) = caplog.messages
@@ -200,7 +195,7 @@ def test_the_remarks_on_an_override_make_a_plans_job_what_its_file_would_be(capl
     load_job("plan.yaml", [override])
     advice = [message.partition("add --set ")[2] for message in caplog.messages]
     from_plan, from_file = load_job("plan.yaml", [override, *advice]), load_job("job.yaml", [override])
-    assert keys(from_plan) == keys(from_file)
+    assert keys(from_plan) | {"models": from_plan.shapes} == keys(from_file) | {"models": from_file.shapes}
     assert bool(advice) == (override != "cluster.nodes=2")
 
 
