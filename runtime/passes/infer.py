@@ -8,7 +8,8 @@ from torch import Tensor
 from realplan.planner.program.instructions import Run
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.passes.micro_batch import Readout, run_passes
-from realplan.runtime.samples.packing import MicroBatch, micro_batches, padded
+from realplan.runtime.samples.assignment import MicroBatch
+from realplan.runtime.samples.packing import micro_batches, padded
 from realplan.runtime.samples.sample import FILLER, Sample
 from realplan.runtime.samples.tensors import SampleTensors, with_filler
 

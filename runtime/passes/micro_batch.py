@@ -12,7 +12,7 @@ from realplan.planner.program.instructions import Run
 from realplan.planner.program.pipeline.schedules import Task
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.passes.executor import Stage, run_stage
-from realplan.runtime.samples.packing import MicroBatch
+from realplan.runtime.samples.assignment import MicroBatch
 from realplan.runtime.samples.sample import Sample
 from realplan.runtime.samples.tensors import trained_part
 

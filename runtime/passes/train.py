@@ -20,7 +20,7 @@ from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.passes.executor import Stage
 from realplan.runtime.passes.micro_batch import Readout, run_passes, stage_of
 from realplan.runtime.protocol import Mean, Report
-from realplan.runtime.samples.packing import Assignment, MicroBatch
+from realplan.runtime.samples.assignment import Assignment, MicroBatch
 from realplan.runtime.samples.sample import FILLER, Sample
 from realplan.runtime.samples.tensors import SampleTensors, trained_part, with_filler
 

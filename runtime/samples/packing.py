@@ -12,8 +12,6 @@ from realplan.planner.spec.placement import Options
 from realplan.runtime.samples.assignment import Assignment, MicroBatch
 from realplan.runtime.samples.sample import FILLER, Sample
 
-__all__ = ["Assignment", "MicroBatch", "assign", "micro_batches", "padded"]
-
 T = TypeVar("T")
 
 # Samples that stay on one replica and in one micro-batch.
