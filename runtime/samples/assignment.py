@@ -79,7 +79,7 @@ class Assignment:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the samples as compressed columns, which take a tenth of the bytes."""
-        sizes = [[batches and [*map(len, batches)] for batches in minibatch] for minibatch in self.minibatches]
+        sizes = [[[*map(len, batches)] for batches in minibatch] for minibatch in self.minibatches]
         samples = [sample for minibatch in self.minibatches for batch in chain(*minibatch) for sample in batch]
         state = {field.name: getattr(self, field.name) for field in fields(self)}
         return state | {"minibatches": (sizes, compress_samples(samples))}

@@ -17,15 +17,9 @@ from realplan.runtime.output import trace_writer
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.protocol import Phase
 from tests import tiny
+from tests.profiler.test_from_run import CALLS, JOB
 
-JOB = {
-    "algorithm": {"name": "grpo", "kl_coef": 0},
-    "models": {"actor": "llama-3-8b", "reward": "rewards.py:score"},
-    "cluster": {"device": "h100", "devices_per_node": 8},
-    "batch": {"prompts": 32, "samples_per_prompt": 4},
-    "lengths": {"prompt": 512, "response": 2048},
-}
-PLAN = realplan.load_plan({"job": JOB, "calls": {"default": {"devices": "0-7", "tp": 2}}})
+PLAN = realplan.load_plan({"job": JOB, "calls": CALLS})
 GENERATE, TRAIN = PLAN.program.runs
 LOAD = PLAN.program.loads[0]
 
