@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -150,7 +151,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
     A file that is replaced keeps its permissions. To make the new name outlast a power cut too, `sync` the folder.
     """
-    draft = path.with_name(f".{path.name:.48}.{os.getpid()}.tmp")
+    draft = path.with_name(f".{path.name:.48}.{threading.get_native_id()}.tmp")
     try:
         with draft.open("wb") as file:
             file.write(content)

@@ -34,12 +34,14 @@ def custom_loss(loss: str, prepare: str | None) -> Loss:
 
 
 class _UserFunction:
-    """Calls a function with its parameters by position, and with the `optional` one by name if it requires that."""
+    """Calls a function with its parameters by position, and with the `optional` one by name if it asks for that."""
 
     def __init__(self, reference: str, parameters: Sequence[str], optional: str) -> None:
         self.reference, self._optional = reference, optional
         self._function: Callable[..., Any] = import_function(reference)
-        self.takes_optional = not self._accepts(*parameters)
+        # A default other than None is a setting of the function's own.
+        asked = inspect.signature(self._function).parameters.get(optional)
+        self.takes_optional = not self._accepts(*parameters) or (asked is not None and asked.default is None)
         if self.takes_optional and not self._accepts(*parameters, **{optional: None}):
             usual = ", ".join(parameters)
             raise InputError(f"{reference}: must take ({usual}), or ({usual}, {optional})")
@@ -67,7 +69,7 @@ def _targets(
     if any(left_out) and not prepare.takes_optional:
         raise RunError(
             f"a reward of None left a sample out, and {prepare.reference} would not know; let it take "
-            "(samples, left_out), with no default, and keep those samples out of its baselines"
+            "(samples, left_out), and keep those samples out of its baselines"
         )
     samples: list[Fields] = [{} for _ in replica.everyone]
     for key in replica.keys:

@@ -58,17 +58,26 @@ class Checkpointer:
 
         Workers may have raised, or wait for one that has. Saving takes no message between them, so a second thread can.
         """
-        if step == self.step or self._folder.shortage(self._job):
+        if step == self.step:
             return None
-        devices = training_devices(program)
-        held = workers.ask_urgently(devices, Request(remote(WorkerApi.hold_state, step), limit_s=_HOLDING_S))
-        if held is None or not all(held):
-            return None
-        self._status(f"Saving the checkpoint of step {step}")
-        self._folder.draft.mkdir(parents=True, exist_ok=True)
-        request = Request(remote(WorkerApi.rescue_state, step, self._folder.draft), limit_s=limit_s)
-        written = workers.ask_urgently(devices, request)
-        return None if written is None or None in written else [file for files in written for file in files or ()]
+        if not (obstacle := self._folder.shortage(self._job) or _hold(workers, program, step)):
+            self._status(f"Saving the checkpoint of step {step}")
+            self._folder.draft.mkdir(parents=True, exist_ok=True)
+            request = Request(remote(WorkerApi.rescue_state, step, self._folder.draft), limit_s=limit_s)
+            written = workers.ask_urgently(training_devices(program), request)
+            if written is not None and None not in written:
+                return [file for files in written for file in files or ()]
+            obstacle = "a worker did not write its part, and its log may say why"
+        logger.warning("Step %d could not be saved after the failure: %s.", step, obstacle)
+        return None
+
+
+def _hold(workers: Workers, program: Program, step: int) -> str | None:
+    """Have the workers hold the state after a step, or say why they cannot."""
+    request = Request(remote(WorkerApi.hold_state, step), limit_s=_HOLDING_S)
+    if (held := workers.ask_urgently(training_devices(program), request)) is None:
+        return "a worker with a trained model does not answer"
+    return None if all(held) else "a model has already had a part of the next step's updates"
 
 
 def training_devices(program: Program) -> list[int]:

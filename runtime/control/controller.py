@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count, product
-from math import inf
 from operator import attrgetter
 from pathlib import Path
 
@@ -139,7 +138,7 @@ class Controller:
 
     def settle(self) -> None:
         """After a failure, let the steps end that can still train all their models, and hand on their records."""
-        while min((t.phase.step for t in self._viable() if t.phase.part == "body"), default=inf) <= self._trainable():
+        while self._awaits_a_trainable_step():
             for device, report in self._workers.late_answers():
                 self._note(device, report)
         while self._under_way and (phase := self._under_way[0]).part == "body":
@@ -257,10 +256,11 @@ class Controller:
             else:
                 stuck |= busy
 
-    def _trainable(self) -> int:
-        """Return the last step after which all trained models can still arrive."""
-        to_come = {model: ticket.phase.step for ticket in self._viable() for model in ticket.trained_models}
-        return min((self._trained | to_come).values(), default=0)
+    def _awaits_a_trainable_step(self) -> bool:
+        viable = [ticket for ticket in self._viable() if ticket.phase.part == "body"]
+        to_come = {model: ticket.phase.step for ticket in viable for model in ticket.trained_models}
+        last = min((self._trained | to_come).values(), default=0)
+        return any(ticket.phase.step <= last for ticket in viable)
 
     def _describe_weights(self) -> Iterator[str]:
         heads = {device: sent[0] for device, sent in enumerate(self._sent) if sent and sent[0].phase.part == "body"}

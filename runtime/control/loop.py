@@ -74,7 +74,7 @@ class TrainingLoop:
         self._replanner = Replanner(self.plan, policy, self.steps, self.status) if policy else None
         self._checkpointer = Checkpointer(self._job, self.folder.checkpoints, self.status, self.steps.start - 1)
         self._next_step = self.steps.start
-        self._on_step_error: Exception | None = None
+        self._on_step_error: BaseException | None = None
 
     def run(self, saved: Saved | None) -> list[dict[str, Any]]:
         """Train, and return each step's metrics. Each plan has a controller, which starts as a resumed run does."""
@@ -98,9 +98,8 @@ class TrainingLoop:
             try:
                 return self._take_steps(controller)
             except Exception as error:
-                if not isinstance(error, CorruptionError):
-                    with suppress(OSError, RealplanError):  # The first failure is the one to report.
-                        self._rescue(controller)
+                with suppress(OSError, RealplanError):  # The first failure is the one to report.
+                    self._rescue(controller, error)
                 raise
 
     def _take_steps(self, controller: Controller) -> Switch | None:
@@ -128,15 +127,18 @@ class TrainingLoop:
                 return switch
         return None
 
-    def _rescue(self, controller: Controller) -> None:
+    def _rescue(self, controller: Controller, error: Exception) -> None:
         """After a failure, save the last step that was trained, if the weights are still those that it left."""
-        if self.workers.ended.intersection(training_devices(controller.program)):
-            return
-        controller.settle()
+        # A job that trains nothing has only its records, and must not go past one that it could not write.
+        lacks_a_record = isinstance(error, OSError) and not self._job.dataflow.trainers
+        lacks_a_trainer = not self.workers.ended.isdisjoint(training_devices(controller.program))
+        is_lost = lacks_a_record or lacks_a_trainer or isinstance(error, CorruptionError)
+        if not is_lost:
+            controller.settle()
         if line := self._recorder.end_interrupted_step():
             self._report(line)
         step, limit_s = self._next_step - 1, TimeLimits(self.plan, self.settings.hang_timeouts).checking_s
-        if (files := self._checkpointer.rescue(self.workers, controller.program, step, limit_s)) is None:
+        if is_lost or (files := self._checkpointer.rescue(self.workers, controller.program, step, limit_s)) is None:
             return
         if self._job.dataflow.staleness:
             logger.warning("The batches in flight are lost. A resumed run generates them from the saved weights.")
@@ -186,7 +188,7 @@ class TrainingLoop:
             try:
                 with suppress(BrokenPipeError):  # No failure to print ends a run.
                     self.settings.on_step(dict(line))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._on_step_error = error
 
     def _last_phase_of(self, step: int) -> Phase:

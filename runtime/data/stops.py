@@ -99,6 +99,7 @@ def _token_or_string(stop: int | str | StopText, tokenizer: Any) -> int | str:
 def _longer_token(token: int, tokenizer: Any) -> str | None:
     """Return the text of another token that has this one in it, if there is one."""
     piece = tokenizer.convert_ids_to_tokens(token)
+    piece = piece.removeprefix("▁") or piece  # SentencePiece begins every text with a space.
     longer = [index for other, index in tokenizer.get_vocab().items() if piece in other and index != token]
     return _decode(tokenizer, [min(longer)]) if longer else None
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from realplan.planner.cost.step.events import Event
@@ -49,17 +49,17 @@ class Recorder:
                 if "predicted_s/switch" in self._interlude:
                     self._end_switch()
             case "body":
+                self._append("rollouts.jsonl", rollouts := rollout_lines(job, record))
                 step_s = max(0.0, end_s - self._previous_s)
                 self._line = step_metrics(job, record, step_s, self._plan.predict().step_s) | self._interlude
                 self._interlude = {}
-                self._folder.append("rollouts.jsonl", rollouts := rollout_lines(job, record))
                 is_on_policy = record.rollouts.version == record.phase.step - 1
                 self._health.see(self._line, [line["response"] for line in rollouts], is_on_policy)
             case "saving":
                 self._save_actor(record)
             case "validation":
                 self._validation.append(record)
-                self._folder.append("validation.jsonl", rollout_lines(job, record))
+                self._append("validation.jsonl", rollout_lines(job, record))
             case "checkpoint":
                 files = sorted(record.state_files, key=lambda file: file.name)
                 manifest = Manifest(record.phase.step, self._prepared.identity.values, files)
@@ -88,7 +88,9 @@ class Recorder:
         line, self._line, validation, self._validation = self._line or {"step": 0}, {}, self._validation, []
         if validation:
             line |= validation_metrics(self._plan.job, validation, self._prepared.held_out_sources)
-        self._folder.append_metrics(line)
+        self._append("metrics.jsonl", [line])
+        with suppress(OSError):  # The curves only repeat the metrics.
+            self._folder.draw_curves(line)
         self.history.append(line)
         if not line["step"]:
             self._loaded_s, self._steps_before_loading = time.time(), 1
@@ -104,11 +106,17 @@ class Recorder:
     def close(self, open_records: Iterable[PhaseRecord], unfinished: Iterable[Event]) -> None:
         """Complete the trace with the records and events that a failure left."""
         self._trace.close(open_records, unfinished)
+        self._folder.close()
+
+    def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
+        """Write a step's records. Where there are weights to lose, a failure costs only the records."""
         try:
-            if self._line:  # The step was trained, and then its save or its validation failed.
-                self._folder.append_metrics(self._line)
-        finally:
-            self._folder.close()
+            self._folder.append(name, lines)
+        except OSError as error:
+            if not self._plan.job.dataflow.trainers:
+                raise
+            path, step = self._folder.path / name, lines[0]["step"]
+            logger.warning("%s cannot be written (%s), and lacks step %d. The run goes on.", path, error.strerror, step)
 
     def _save_actor(self, record: PhaseRecord) -> None:
         job, actors, step = self._plan.job, self._folder.actors, record.phase.step

@@ -106,12 +106,20 @@ class RunFolder:
         self._save_plan(plan)
 
     def append(self, name: str, lines: Sequence[dict[str, Any]]) -> None:
-        if lines:
-            with (self.path / name).open("a", encoding="utf-8") as file:
+        """Add all the lines to a file or, raising `OSError`, none."""
+        if not lines:
+            return
+        path = self.path / name
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
+        except OSError:
+            with suppress(OSError):
+                os.truncate(path, size)
+            raise
 
-    def append_metrics(self, line: dict[str, Any]) -> None:
-        self.append("metrics.jsonl", [line])
+    def draw_curves(self, line: dict[str, Any]) -> None:
         self._curves = self._curves or TensorBoardWriter(self.path / "tensorboard", line["step"])
         self._curves.add(line)
 

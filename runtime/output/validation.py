@@ -37,10 +37,13 @@ def validation_metrics(job: Job, records: Sequence[PhaseRecord], sources: Mappin
 
 def merit_of(line: Mapping[str, Any], prepared: Prepared) -> dict[str, Any] | None:
     """Return how good a step's validation was, with a digest of how it was measured."""
-    name, validation = next((name for name in _MERITS if name in line), None), prepared.setup.job.validation
-    if name is None or validation is None:
+    name, job = next((name for name in _MERITS if name in line), None), prepared.setup.job
+    if name is None or job.validation is None:
         return None
-    measure = digest([name, validation.greedy, validation.samples_per_prompt, prepared.held_out_rows])[:16]
+    rewards = [(function.label, function.weight, function.kwargs) for function in job.reward_functions]
+    drawing = job.validation.greedy, job.validation.samples_per_prompt, job.lengths.response.max
+    sampling = job.sampling.model_dump(mode="json", exclude_defaults=True)
+    measure = digest([name, rewards, drawing, sampling, prepared.held_out_rows])[:16]
     return {"step": line["step"], name: line[name], "merit": _MERITS[name] * line[name], "measure": measure}
 
 
@@ -53,7 +56,8 @@ def expected_best(scores: Sequence[float], k: int) -> float:
 def _of_groups(job: Job, samples: Sequence[Sample], rewards: Mapping[int, float]) -> dict[str, float]:
     """Return pass@k and best@k, for the powers of two below a prompt's samples, and for all of them.
 
-    A sample that its reward leaves out does not pass, and counts as the worst of its prompt's.
+    A sample that its reward leaves out does not pass, and counts as the worst of its prompt's. A prompt with no reward
+    at all cannot be judged, and is left out.
     """
     assert job.validation
     size, enough = job.validation.samples_per_prompt, job.validation.pass_reward

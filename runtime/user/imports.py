@@ -3,9 +3,8 @@
 import hashlib
 import importlib
 import importlib.util
-import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -15,13 +14,8 @@ from realplan.planner.errors import InputError, suggest
 from realplan.planner.spec.functions import file_of, name_of
 
 
-def import_function(
-    reference: str, parameters: Sequence[str] | None = None, code: bytes | None = None
-) -> Callable[..., Any]:
-    """Import a function. With `parameters`, the function must accept that many arguments by position.
-
-    `code` is what its file held at an earlier time.
-    """
+def import_function(reference: str, code: bytes | None = None) -> Callable[..., Any]:
+    """Import a function. `code` is what its file held at an earlier time."""
     source, _, name = reference.rpartition(":")
     file = file_of(reference)
     module = _import_file(file, code or _read(file, name)) if file else _import_module(source, name)
@@ -33,11 +27,6 @@ def import_function(
         names = {key for key, value in members.items() if callable(value)}.union(members.get("__all__", ()))
         hint = f"; {suggest(name, sorted(names))}" if names else ""
         raise InputError(f"{source}: defines no function '{name}'{hint}")
-    if parameters is not None:
-        try:
-            inspect.signature(function).bind(*parameters)
-        except TypeError:
-            raise InputError(f"{reference}: must take ({', '.join(parameters)})") from None
     return function
 
 

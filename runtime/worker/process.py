@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -109,9 +108,6 @@ def _join(index: int, config: SpawnConfig) -> Process:
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. They then talk through sockets.
         os.environ.update(NCCL_HOSTID=f"realplan-{index}", NCCL_IB_DISABLE="1", NCCL_NET="Socket", NCCL_NVLS_ENABLE="0")
     device.bind(world.devices_sharing_the_node)
-    # After a fork, the user's code would draw the same numbers in every worker. Ours uses neither generator.
-    np.random.seed()
-    torch.default_generator.seed()
     megatron_compat.prepare_megatron(device.is_cpu)
     store = _store(index, config)
     dist.init_process_group(device.backend, store=store, rank=index, world_size=device.count, timeout=TIMEOUT)

@@ -102,6 +102,7 @@ class Worker:
             case Reload(copy, parts):
                 with self.moving:
                     self.copies[copy].restore(parts)
+                    self.device.synchronize()
             case StartReallocation(source, target):
                 if target in self.copies:
                     self.copies[target].restore(WEIGHTS)

@@ -226,3 +226,9 @@ def test_a_loss_that_would_train_wrongly_is_named(tmp_path, body, message):
     packed = Packed(torch.zeros(3, requires_grad=True), [3], [{"logprobs": torch.zeros(3)}])
     with pytest.raises(realplan.RunError, match=message):
         custom_loss(f"{tmp_path}/own.py:loss", None).evaluate(None, packed)
+
+
+def test_an_entropy_that_defaults_to_none_is_passed(tmp_path):
+    (tmp_path / "optional.py").write_text("def loss(logprobs, sample, entropy=None):\n    return entropy * logprobs\n")
+    packed = Packed(torch.ones(2), [2], [{}], entropy=torch.tensor([0.5, 2]))
+    assert custom_loss(f"{tmp_path}/optional.py:loss", None).evaluate(None, packed)["loss"].tolist() == [0.5, 2]

@@ -12,6 +12,7 @@ import torch
 import realplan
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.validation import validation_of
+from realplan.runtime.control import controller
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
 from realplan.runtime.control.verification import mismatches
 from realplan.runtime.launch.requests import Request, remote
@@ -222,6 +223,16 @@ def test_verify_catches_one_wrong_bit(inputs, pool, train, dimensions, words):
     ask(pool, faults.corrupt_what_arrives, 1, dimensions)
     with pytest.raises(realplan.RunError, match=rf"--verify failed in {words} on devices? \S*1"):
         train(tiny.job(inputs), CALLS, verifies=True)
+
+
+def test_nothing_is_saved_once_a_transfer_has_arrived_changed(inputs, train, tmp_path, monkeypatch):
+    def on_step(metrics):
+        monkeypatch.setattr(controller, "mismatches", lambda checksums: [("a weight", {1})])
+
+    job = with_training(tiny.job(inputs), steps=9)
+    with pytest.raises(realplan.RunError, match="--verify failed"):
+        train(job, CALLS, resume=tmp_path / "run", on_step=on_step)
+    assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
 @pytest.mark.slow

@@ -3,8 +3,10 @@
 import shutil
 import signal
 import subprocess
+import threading
 from itertools import count
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -112,9 +114,52 @@ def test_a_loss_that_fails_before_the_first_update_costs_no_step(job_with, fail,
     assert_same_run(train(job, PLANS["dp"], resume=run), train(job, ONE_DEVICE))
 
 
-def test_weights_that_have_half_a_step_are_not_saved(job_with, fail):
+def test_weights_that_have_half_a_step_are_not_saved(job_with, fail, caplog):
     run = fail(job_with(loss="loss_of_the_last_sample"), PLANS["dp"], "ZeroDivisionError")
     assert (steps_in(run), list((run / "checkpoints").glob("*"))) == ([1, 2], [])
+    assert "Step 2 could not be saved after the failure: a model has already had a part" in caplog.text
+
+
+def test_state_that_is_being_updated_or_moved_or_that_changes_meanwhile_is_not_rescued(tmp_path):
+    from realplan.runtime.worker.service import WorkerService
+    from realplan.runtime.worker.worker import Worker
+
+    optimizer = SimpleNamespace(updates=4, is_updating=False)
+
+    class Stub(Worker):
+        trained, moving, copies = (
+            ("actor",),
+            threading.Lock(),
+            MappingProxyType({"actor": mock.Mock(optimizer=optimizer)}),
+        )
+
+        def __init__(self):
+            self.job = mock.Mock(**{"batch.minibatches": 2, "algorithm.update_epochs": 1})
+
+        def write_state(self, copy, folder):
+            optimizer.is_updating = folder.name == "overtaken"
+            return ["file"]
+
+    service = WorkerService(mock.Mock())
+    service.worker = Stub()
+    assert (service.hold_state(2), Stub.moving.locked(), service.worker.is_after(1)) == (True, True, False)
+    assert [service.rescue_state(2, tmp_path / name) for name in ("alone", "overtaken")] == [["file"], None]
+
+
+def test_records_that_cannot_be_written_do_not_end_a_run_that_trains(job_with, train, tmp_path, caplog):
+    run = tmp_path / "run"
+
+    def on_step(metrics):
+        if metrics["step"] == 1:
+            shutil.rmtree(run / "tensorboard")
+            (run / "rollouts.jsonl").rename(run / "aside")
+            (run / "rollouts.jsonl").symlink_to(run / "missing/file")
+        if metrics["step"] == 2:
+            (run / "aside").replace(run / "rollouts.jsonl")
+
+    train(job_with(), ONE_DEVICE, resume=run, on_step=on_step)
+    assert (steps_in(run), set(steps_in(run, "rollouts.jsonl"))) == ([1, 2, 3, 4], {1, 3, 4})
+    assert "lacks step 2" in caplog.text
 
 
 @pytest.mark.slow
@@ -130,10 +175,10 @@ def test_a_failed_validation_keeps_the_step_before_it(inputs, job_with, fail, tr
 def test_batches_in_flight_are_generated_again_from_the_rescued_weights(job_with, fail, train):
     job = job_with("raise", staleness=1)
     run = fail(job, APART, "ZeroDivisionError")
-    (saved,) = (int(name.removeprefix("step-")) for name in checkpoints(run))
+    assert checkpoints(run) == ["step-000002"]
     train(job, ONE_DEVICE, resume=run)
     versions = {line["step"]: line["version"] for line in tiny.read_lines(run / "rollouts.jsonl")}
-    assert versions == {step: max(step - 2, saved if step > saved else 0) for step in (1, 2, 3, 4)}
+    assert versions == {1: 0, 2: 0, 3: 2, 4: 2}
 
 
 def test_checkpoints_come_by_time_unless_that_is_off_or_the_disk_is_full(job_with, train, monkeypatch, caplog):
@@ -152,9 +197,9 @@ def test_checkpoints_come_by_time_unless_that_is_off_or_the_disk_is_full(job_wit
 
 def test_an_error_in_on_step_stops_the_run_with_a_checkpoint(job_with, train, tmp_path):
     def on_step(metrics):
-        raise (BrokenPipeError if metrics["step"] == 1 else StopIteration)(metrics["step"])
+        raise (BrokenPipeError if metrics["step"] == 1 else SystemExit)(metrics["step"])
 
-    with pytest.raises(StopIteration, match="2"):
+    with pytest.raises(SystemExit, match="2"):
         train(job_with(steps=9), ONE_DEVICE, resume=tmp_path / "run", on_step=on_step)
     assert checkpoints(tmp_path / "run") == [f"step-{steps_in(tmp_path / 'run')[-1]:06}"] < ["step-000009"]
 

@@ -1,6 +1,5 @@
 """The user's code shares a worker's process with Megatron, and neither changes torch for the other."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -92,12 +91,3 @@ def test_a_reward_that_changes_torchs_settings_leaves_the_training_alone(inputs,
         with TorchSettings().applied():  # This process imports the file too.
             runs.append(train(job, ONE_DEVICE, steps=2))
     assert_same_run(*runs)
-
-
-def random_numbers(process):
-    return np.random.random(), torch.rand(1, dtype=torch.float64).item()
-
-
-def test_workers_do_not_share_their_random_numbers(pool):
-    of_numpy, of_torch = zip(*probes.ask(pool, random_numbers), strict=True)
-    assert len(set(of_numpy)) == len(set(of_torch)) == 4
