@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 from functools import partial
+from unittest.mock import Mock
 
 import torch
 import torch.distributed as dist
@@ -65,3 +67,27 @@ def step_with_an_infinite_gradient(process, folder):
     except FloatingPointError:
         return "refused, and " + ("unchanged" if all(map(torch.equal, before, model.parameters())) else "changed")
     return "applied"
+
+
+def rescue_beside_an_update(process):
+    """A worker after two steps of two updates, whose next update begins while it writes into `overtaken`."""
+    from realplan.runtime.worker.service import WorkerService
+    from realplan.runtime.worker.worker import Worker
+
+    optimizer = Mock(updates=4, is_updating=False)
+
+    class Stub(Worker):
+        trained = ("actor",)
+
+        def __init__(self):
+            self.job = Mock(**{"batch.minibatches": 2, "algorithm.update_epochs": 1})
+            self.moving, self.copies = threading.Lock(), {"actor": Mock(optimizer=optimizer)}
+
+        def write_state(self, copy, folder):
+            optimizer.is_updating = folder == "overtaken"
+            return ["file"]
+
+    service = WorkerService(process)
+    worker = service.worker = Stub()
+    held = service.hold_state(2), worker.moving.locked(), worker.is_after(1)
+    return *held, service.rescue_state(2, "alone"), service.rescue_state(2, "overtaken")

@@ -3,10 +3,8 @@
 import shutil
 import signal
 import subprocess
-import threading
 from itertools import count
-from types import MappingProxyType, SimpleNamespace
-from unittest import mock
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +14,8 @@ from realplan.runtime.control.timeouts import HangTimeouts
 from tests import tiny
 from tests.planner.spec.samples import write
 from tests.processes import running
+from tests.runtime import faults
+from tests.runtime.probes import ask
 from tests.runtime.test_checkpoints import checkpoints, with_training
 from tests.runtime.test_failures import CALLS, waiting_job
 from tests.runtime.test_invariance import ONE_DEVICE, PLANS, assert_same_run
@@ -120,30 +120,8 @@ def test_weights_that_have_half_a_step_are_not_saved(job_with, fail, caplog):
     assert "Step 2 could not be saved after the failure: a model has already had a part" in caplog.text
 
 
-def test_state_that_is_being_updated_or_moved_or_that_changes_meanwhile_is_not_rescued(tmp_path):
-    from realplan.runtime.worker.service import WorkerService
-    from realplan.runtime.worker.worker import Worker
-
-    optimizer = SimpleNamespace(updates=4, is_updating=False)
-
-    class Stub(Worker):
-        trained, moving, copies = (
-            ("actor",),
-            threading.Lock(),
-            MappingProxyType({"actor": mock.Mock(optimizer=optimizer)}),
-        )
-
-        def __init__(self):
-            self.job = mock.Mock(**{"batch.minibatches": 2, "algorithm.update_epochs": 1})
-
-        def write_state(self, copy, folder):
-            optimizer.is_updating = folder.name == "overtaken"
-            return ["file"]
-
-    service = WorkerService(mock.Mock())
-    service.worker = Stub()
-    assert (service.hold_state(2), Stub.moving.locked(), service.worker.is_after(1)) == (True, True, False)
-    assert [service.rescue_state(2, tmp_path / name) for name in ("alone", "overtaken")] == [["file"], None]
+def test_state_is_held_in_place_and_is_not_rescued_if_an_update_begins_meanwhile(pool):
+    assert ask(pool, faults.rescue_beside_an_update)[0] == (True, True, False, ["file"], None)
 
 
 def test_records_that_cannot_be_written_do_not_end_a_run_that_trains(job_with, train, tmp_path, caplog):
