@@ -4,7 +4,6 @@ import logging
 import os
 import shlex
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -12,6 +11,7 @@ from typing import Any
 
 from realplan.planner.cost.step.rounding import rough_gib
 from realplan.planner.errors import InputError, RunError
+from realplan.planner.io.streams import outlasting_both
 from realplan.planner.plan import Plan
 from realplan.planner.report.headline import memory_warnings, with_range
 from realplan.planner.report.progress import Status, no_status
@@ -20,7 +20,7 @@ from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER
 from realplan.runtime.checkpoints.folder import state_bytes
-from realplan.runtime.control.loop import OnStep, RunSettings, TrainingLoop
+from realplan.runtime.control.loop import OnStep, OnStepError, RunSettings, TrainingLoop
 from realplan.runtime.control.resuming import check_resumable, newest_whole
 from realplan.runtime.control.signals import StopRequest
 from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
@@ -41,11 +41,12 @@ logger = logging.getLogger("realplan")
 _FAR_OFF = 1.5
 
 
+@outlasting_both()
 def train(plan: Plan, out: Path, stop_after: int | None, status: Status, settings: RunSettings) -> list[dict[str, Any]]:
     if stop_after is not None and stop_after < 1:
         raise InputError(f"steps must be at least 1, not {stop_after}")
     check_installed(plan.job)
-    status, folder = _never_failing(status), RunFolder(out, settings.resumes)
+    folder = RunFolder(out, settings.resumes)
     prepared = prepare(plan, folder.actor_draft, settings.launcher == "local", adapts=bool(settings.adapts))
     check_resumable(folder.checkpoints, prepared.identity, plan.job.origin.label)
     for warning in memory_warnings(plan.predict()):
@@ -62,6 +63,9 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
                     check_gpu_memory(plan, workers.ask_all(request))
                 observed = replace(settings, on_step=_both(log, settings.on_step))
                 history = train_on(workers, plan, prepared, folder, stop_after, status, observed, stop)
+        except OnStepError as stopped:
+            logger.warning("on_step has stopped the run. %s", _resume_advice(folder, stop_after, settings))
+            raise stopped.args[0] from None
         except (OSError, RunError) as error:
             raise _explained(error, folder.plan or plan, folder, stop_after, settings) from error
         finally:
@@ -99,6 +103,8 @@ def train_on(
     earlier = folder.create(plan if done < steps else None, done)
     if done >= steps:
         logger.info("Step %d is done already.", steps)
+        if job.validation and earlier and not any(name.startswith("val/") for name in earlier[-1]):
+            logger.warning("Step %d was not validated. A run validates only after a step that it has trained.", done)
         return earlier
     if prepared.setup.started:
         folder.note_start(prepared.setup.started)
@@ -115,14 +121,6 @@ def _workers(plan: Plan, prepared: Prepared, folder: RunFolder, settings: RunSet
     # A profile is measured with this share of the cores.
     sharing = max(devices, cluster.devices_per_node)
     return LocalWorkers(devices, cluster.is_cpu, folder.logs, [WorkerApi.module()], sharing)
-
-
-def _never_failing(status: Status) -> Status:
-    def show(text: str) -> None:
-        with suppress(OSError):
-            status(text)
-
-    return show
 
 
 def _both(first: OnStep, second: OnStep | None) -> OnStep:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from realplan.planner.io.overrides import key_of, value_at
+from realplan.planner.io.quoting import command_line
 from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job
@@ -33,12 +34,11 @@ def remark_on_plan(before: Job, after: Job, overrides: Sequence[str]) -> None:
         is_left_behind = value_at(new, key) == value_at(old, key) == old_defaults.get(key) != default
         if is_left_behind and not _is_set(key, overrides):
             logger.warning(
-                "%s stays %s, which the plan spells out. In a job it would now be %s; for that, add --set %s=%s",
+                "%s stays %s, which the plan spells out. In a job it would now be %s; for that, add %s",
                 key,
                 shown(value_at(new, key)),
                 shown(default),
-                key,
-                "null" if default is None else shown(default),
+                command_line(["--set", f"{key}={'null' if default is None else shown(default)}"]),
             )
 
 

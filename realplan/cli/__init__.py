@@ -10,9 +10,9 @@ from typing import Annotated, TextIO
 import typer
 
 from realplan.cli import diagnosing, frameworks, running, searching, starting, viewing
-from realplan.cli.streams import outlast
 from realplan.planner import __version__
 from realplan.planner.errors import RealplanError
+from realplan.planner.io.streams import outlast
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(starting.init)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Launcher, Overrides, ProfilePath, progress
-from realplan.cli.streams import outlast
 from realplan.planner.errors import DoesNotFitError
+from realplan.planner.io.streams import outlast
 
 
 def profile(

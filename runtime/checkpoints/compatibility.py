@@ -66,7 +66,10 @@ def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path,
     }
     is_reread = stored.get("reader", 1) < _READER and not any(key.startswith("lengths.") for key in changes)
     if is_reread and (change := changes.pop("data.usable_rows", None)):
-        changes["reader"] = f"realplan has corrected how this data is read, as printed above: {change}"
+        changes["reader"] = (
+            f"realplan has corrected how this data is read ({change}); if a column is new to it, "
+            "data.ignore_columns gives the earlier reading"
+        )
     if refused := [change for key, change in changes.items() if _FIXED.match(key)]:
         more = f"; and {len(refused) - _DIFFERENCES_SHOWN} more" if len(refused) > _DIFFERENCES_SHOWN else ""
         raise InputError(

@@ -37,6 +37,10 @@ logger = logging.getLogger("realplan")
 OnStep = Callable[[dict[str, Any]], object]
 
 
+class OnStepError(Exception):
+    """Carries what `on_step` raised, once the run has saved and stopped."""
+
+
 @dataclass(frozen=True)
 class RunSettings:
     """Says how to run a plan. None of these changes the result."""
@@ -87,9 +91,8 @@ class TrainingLoop:
                 controller = self._controller(switch.plan, self.prepared.under(switch.plan, switch.leftover_gib), saved)
         finally:
             self._recorder.close(controller.open_records(), controller.unfinished_events())
-        if error := self._on_step_error:
-            error.add_note(f"It was raised in on_step. The run can resume after step {self._checkpointer.step}.")
-            raise error
+        if self._on_step_error:
+            raise OnStepError(self._on_step_error)
         return self._recorder.history
 
     def _train(self, controller: Controller) -> Switch | None:
@@ -186,9 +189,10 @@ class TrainingLoop:
         self._next_step = line["step"] + 1
         if self.settings.on_step and not self._on_step_error:
             try:
-                with suppress(BrokenPipeError):  # No failure to print ends a run.
-                    self.settings.on_step(dict(line))
-            except (Exception, SystemExit) as error:
+                self.settings.on_step(dict(line))
+            except BaseException as error:
+                if self.stop and self.stop.number and not isinstance(error, Exception):
+                    raise  # A second signal has come.
                 self._on_step_error = error
 
     def _last_phase_of(self, step: int) -> Phase:

@@ -82,11 +82,16 @@ class RolloutBuffer:
                 continue
             batch, first = self.take(Phase("body", saved["step"]), saved["version"]), self._first_ids(saved["step"])
             for key, responses in saved["generated"].items():
-                batch.generated[key] = {first[key] + slot: Generated(*fields) for slot, fields in responses}
+                batch.generated[key] = {first[key] + slot: self._generated(*fields) for slot, fields in responses}
             for key, scores in saved["scores"].items():
                 batch.scores[key] = {first[key] + slot: score for slot, score in scores}
             batch.reward_extras |= saved["reward_extras"]
             batch.scored = {int(sample): Scored(*fields) for sample, fields in saved.get("scored", {}).items()}
+
+    def _generated(self, prompt: str, response: str, tokens: int, truncated: bool | None = None) -> Generated:
+        """Return a saved response. Where its checkpoint does not say whether it was cut off, its length does."""
+        is_longest = tokens == self._job.lengths.response.max
+        return Generated(prompt, response, tokens, is_longest if truncated is None else truncated)
 
     def _first_ids(self, step: int) -> dict[str, int]:
         """Return the id of a step's first sample under each key, from which a checkpoint's files count."""

@@ -21,7 +21,8 @@ logger = logging.getLogger("realplan")
 
 # The arguments that transformers acts on, whatever the template says.
 _LIBRARY_OPTIONS = ("chat_template", "add_generation_prompt", "continue_final_message", "tokenize")
-_SAID = ("content", "reasoning_content")
+_SAID = ("content", "reasoning_content", "thinking")
+_MEDIA = ("image", "images", "video", "videos", "audio")
 _SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|mean|average):?\s*", re.IGNORECASE)
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
@@ -56,6 +57,8 @@ class Notices:
             )
         if columns.has_only_text and _SUMMARY.fullmatch(row.get(columns.prompt or "", "")):
             yield "what seems to be a spreadsheet's total is used as a prompt. Remove the row."
+        for column in filter(row.get, _MEDIA):
+            yield f"the model does not see '{column}', since only text is trained on."
         for column in columns.superseded(row, example):
             yield f"'{column}' is not used, because the conversation has its own, which differs."
         if self._job.reward_functions and columns.truth and is_blank(columns.ground_truth(row)):

@@ -46,7 +46,7 @@ class SavedActors:
         self.draft = run.resolve() / ".actor-draft"
         self._unsynced: set[Path] = set()
 
-    def recover(self, starts_afresh: bool) -> None:
+    def recover(self, after_step: int) -> None:
         """Undo a replacement that was cut short, and set another attempt's actors aside."""
         for earlier in [*map(_earlier, (self.newest, self.best)), *self.kept.glob(".*-earlier")]:
             if earlier.exists() and not (model := earlier.with_name(earlier.name[1 : -len("-earlier")])).exists():
@@ -54,8 +54,10 @@ class SavedActors:
             shutil.rmtree(earlier, ignore_errors=True)
         self.drop_draft()
         for folder in (self.newest, self.best, self.kept):
-            if starts_afresh and folder.exists():
+            if not after_step and folder.exists():
                 logger.warning("%s of the earlier attempt is now %s.", folder, folder.rename(unused(folder)).name)
+        if (best := step_of(self.best) or 0) > after_step:
+            logger.warning("%s holds step %d of the earlier attempt, and stays until one beats it.", self.best, best)
 
     def drop_draft(self) -> None:
         shutil.rmtree(self.draft, ignore_errors=True)

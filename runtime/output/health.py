@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from realplan.planner.spec.job import Job
@@ -13,6 +14,7 @@ logger = logging.getLogger("realplan")
 LARGE_LOGPROB_GAP = {"fp32": 1e-3, "bf16": 0.2}
 # Entropy has collapsed when it stays below this share of the first step's, for so many steps.
 _COLLAPSED_SHARE, _COLLAPSED_STEPS = 0.1, 3
+_STOOD_IN = "A reward function failed or took too long, and its on_error stood in. The workers' logs say why."
 
 Line = Mapping[str, Any]
 
@@ -28,10 +30,21 @@ class HealthWatch:
     def see(self, line: Line, responses: Sequence[str], is_on_policy: bool) -> None:
         """Look at a step. It is on policy if the weights that it began with drew its responses."""
         signs = self._of_responses(line, responses), self._of_rewards(line), self._of_training(line, is_on_policy)
-        for warning in (warning for of_kind in signs for warning in of_kind):
+        self._say(line["step"], chain(*signs))
+
+    def see_validation(self, line: Line) -> None:
+        warnings = []
+        if line.get("val/reward/errors") or line.get("val/reward/timeouts"):
+            warnings.append(f"On held-out data: {_STOOD_IN}")
+        if line.get("val/reward/left_out") and "val/score/mean" not in line:
+            warnings.append("Every held-out reward is None, so the validation has no score.")
+        self._say(line["step"], warnings)
+
+    def _say(self, step: int, warnings: Iterable[str]) -> None:
+        for warning in warnings:
             if warning not in self._said:
                 self._said.add(warning)
-                logger.warning("Step %d: %s", line["step"], warning)
+                logger.warning("Step %d: %s", step, warning)
 
     def _of_responses(self, line: Line, responses: Sequence[str]) -> Iterator[str]:
         if 2 * responses.count("") > len(responses):
@@ -52,7 +65,7 @@ class HealthWatch:
                 "beginning. Raise lengths.prompt to make room; metrics.jsonl has their share, as cut_ratio."
             )
         if line.get("reward/errors") or line.get("reward/timeouts"):
-            yield "A reward function failed or took too long, and its on_error stood in. The workers' logs say why."
+            yield _STOOD_IN
 
     def _of_training(self, line: Line, is_on_policy: bool) -> Iterator[str]:
         if line.get("actor/left_out_ratio") == 1:

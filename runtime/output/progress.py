@@ -26,6 +26,7 @@ def progress_line(line: Mapping[str, Any], steps: int, left_s: float) -> str:
     for choices in _FIGURES:
         parts += [form.format(line[name]) for name, form in choices.items() if name in line][:1]
     parts += [form.format(line[name]) for name, form in _COUNTS.items() if line.get(name)]
+    parts += [f"held-out: {form.format(n)}" for name, form in _COUNTS.items() if (n := line.get(f"val/{name}"))]
     if line["step"]:
         parts += [
             f"measured {seconds(line['timing_s/step'])}",

@@ -88,6 +88,7 @@ class Recorder:
         line, self._line, validation, self._validation = self._line or {"step": 0}, {}, self._validation, []
         if validation:
             line |= validation_metrics(self._plan.job, validation, self._prepared.held_out_sources)
+            self._health.see_validation(line)
         self._append("metrics.jsonl", [line])
         with suppress(OSError):  # The curves only repeat the metrics.
             self._folder.draw_curves(line)

@@ -78,7 +78,7 @@ class RunFolder:
         """
         self.claim()
         self.checkpoints.tidy()
-        self.actors.recover(starts_afresh=not after_step)
+        self.actors.recover(after_step)
         if plan:
             self._save_plan(plan)
             self.actor_draft.mkdir()

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from realplan.planner.errors import InputError, RunError
+from realplan.planner.io.streams import outlast
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.user.imports import code_of
 from realplan.runtime.user.reward_calls import Answer, Calls, Failure, RewardCaller, Watcher, ends_the_run
@@ -164,6 +165,7 @@ def _holding_back_sigterm() -> Iterator[None]:
 
 def _serve(parent: Connection) -> None:
     faulthandler.enable()
+    outlast("stdout", "stderr")
     os.set_inheritable(parent.fileno(), False)
     # A scheduler sends SIGTERM to all of a job's processes, and the run needs this one until it has saved.
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -4,14 +4,15 @@ import json
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, product
 from typing import Any, NamedTuple
 
 from realplan.planner.errors import InputError, RunError
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.data.dataset import Dataset
+from realplan.runtime.data.readers import plain_name
 from realplan.runtime.samples.batch import Scored
 from realplan.runtime.user.reward_calls import Answer, Failure, Result, RewardCaller, RewardInput
 from realplan.runtime.user.reward_process import RewardProcess
@@ -64,6 +65,7 @@ class Rewards:
                     f"{spec.function}: cannot be called with the columns of {dataset.table.path} "
                     f"({', '.join(dataset.names)}) and the job's kwargs: {error}"
                 ) from None
+            _warn_of_missing_columns(spec, caller.signature.parameters, dataset)
             has_truth = all(columns.truth for columns in dataset.columns_by_file)
             if "ground_truth" in caller.signature.parameters and not has_truth and len(dataset.names) > 1:
                 logger.warning(
@@ -148,6 +150,14 @@ class _Function:
             logger.warning("%s", f"{message}\n{failure.traceback}".rstrip())
         if self.spec.on_error is None:
             raise RunError(message)
+
+
+def _warn_of_missing_columns(spec: RewardFunction, parameters: Collection[str], dataset: Dataset) -> None:
+    """Warn of a column that a function names, and that only some of the files have."""
+    asked = [name for name in dataset.reward_columns if not {name, plain_name(name)}.isdisjoint(parameters)]
+    for file, name in product(dataset.table.files, asked):
+        if name not in file.names and name not in ("extra_info", "ground_truth", *spec.kwargs):
+            logger.warning("%s: has no column '%s', so %s gets None for its rows.", file.label, name, spec.name)
 
 
 def _input(dataset: Dataset, response: Response) -> RewardInput:

@@ -7,7 +7,7 @@ import re
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -70,7 +70,7 @@ def serve(
                 answer = process.answer(request.call)
             send(pickle.dumps(answer))
     except Exception as error:
-        _log_traceback()
+        traceback.print_exc()
         send(replace(_failure(error), has_ended=False))
 
 
@@ -81,13 +81,8 @@ def _serve_urgently(process: Process, requests: SimpleQueue[bytes], send: Callab
         try:
             answer = process.answer(request.call)
         except Exception:
-            _log_traceback()
+            traceback.print_exc()
         send(UrgentAnswer(pickle.dumps(answer)))
-
-
-def _log_traceback() -> None:
-    with suppress(OSError):  # The log's disk may be what is full.
-        traceback.print_exc()
 
 
 def _failure(error: Exception) -> Failure:

@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
+from realplan.planner.io.streams import outlast
 from realplan.runtime.launch.node import STACKS_SIGNAL, Failure, SpawnConfig, Started, Terminated
 from realplan.runtime.launch.requests import URGENT
 
@@ -79,6 +80,7 @@ def _become_worker(device: int, config: SpawnConfig) -> NoReturn:
         with config.log(device).open("ab") as log:
             os.dup2(log.fileno(), sys.stdout.fileno())
             os.dup2(log.fileno(), sys.stderr.fileno())
+        outlast("stdout", "stderr")
         _handle_signals()
         print(f"device {device} is process {os.getpid()}")
         connection, requests, urgent = Connection(descriptor), SimpleQueue[bytes](), SimpleQueue[bytes]()

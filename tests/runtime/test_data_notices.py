@@ -194,3 +194,10 @@ def test_caps_beyond_the_models_positions_are_warned_of(said):
 def test_an_option_that_cannot_apply_is_refused(said, algorithm, data, message):
     with pytest.raises(realplan.InputError, match=message):
         said(algorithm, [{"prompt": [USER], "chosen": "Yes", "rejected": "No", "level": 1}], **data)
+
+
+def test_pictures_and_thoughts_that_the_model_does_not_see_are_remarked(said):
+    (picture,) = said("grpo", [{"prompt": [USER], "images": ["a.png"]}, {"prompt": [USER], "images": []}])[1]
+    assert "in 1 of 2 rows, the model does not see 'images'" in picture
+    (thought,) = said("sft", [{"messages": [USER, REPLY | {"thinking": "Hmm"}]}])[1]
+    assert "drops a part of a turn" in thought

@@ -22,6 +22,7 @@ from tests.runtime.test_algorithms import job_of
 from tests.runtime.test_checkpoints import with_training
 from tests.runtime.test_invariance import ONE_DEVICE, PLANS
 
+NAMES = ("answer", "solution")
 REWARDS = """
 def words(solution_str, ground_truth):
     return None if ground_truth == "skip" else len(solution_str.split())
@@ -65,6 +66,17 @@ def test_a_steps_line_and_records_have_the_rewards_parts_and_counts(inputs, trai
     ):
         assert words in shown
     assert "on_error stood in" in caplog.text
+
+
+def test_a_reward_that_fails_only_on_held_out_data_or_lacks_a_column_is_remarked(inputs, train, tmp_path, caplog):
+    code = write(tmp_path / "rewards.py", "def length(solution_str, answer):\n    return len(answer)\n")
+    files = [str(tiny.write_lines(tmp_path / f"{name}.jsonl", [{"prompt": "w7", name: "4"}])) for name in NAMES]
+    models = {"actor": str(inputs / "actor"), "reward": {"function": f"{code}:length", "on_error": 0}}
+    caplog.set_level(logging.INFO, "realplan")
+    job = job_of(inputs, "grpo") | {"models": models, "data": files[0], "validation": {"data": files}}
+    train(job, ONE_DEVICE, steps=1)
+    for words in ("solution.jsonl: has no column 'answer'", "On held-out data: A reward", "held-out: 1 reward errors"):
+        assert words in caplog.text
 
 
 def test_a_run_warns_that_all_is_cut_off_and_nothing_is_learnt(inputs, train, tmp_path, caplog):

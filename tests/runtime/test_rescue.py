@@ -3,8 +3,11 @@
 import shutil
 import signal
 import subprocess
+import sys
+from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -173,12 +176,19 @@ def test_checkpoints_come_by_time_unless_that_is_off_or_the_disk_is_full(job_wit
     assert "The run goes on without one" in caplog.text
 
 
-def test_an_error_in_on_step_stops_the_run_with_a_checkpoint(job_with, train, tmp_path):
-    def on_step(metrics):
-        raise (BrokenPipeError if metrics["step"] == 1 else SystemExit)(metrics["step"])
+@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt, FileNotFoundError])
+def test_an_error_in_on_step_stops_the_run_with_a_checkpoint(job_with, pool, tmp_path, monkeypatch, kind):
+    """A failure to print is no such error."""
 
-    with pytest.raises(SystemExit, match="2"):
-        train(job_with(steps=9), ONE_DEVICE, resume=tmp_path / "run", on_step=on_step)
+    def on_step(metrics):
+        print(metrics, flush=True)
+        if metrics["step"] == 2:
+            raise kind("enough")
+
+    monkeypatch.setattr("realplan.runtime.run._workers", lambda *_: nullcontext(pool(lambda workers: workers)))
+    monkeypatch.setattr(sys, "stdout", mock.Mock(**{"write.side_effect": OSError("full")}))
+    with pytest.raises(kind, match="enough"):
+        realplan.run({"job": job_with(steps=9), "calls": ONE_DEVICE}, out=tmp_path / "run", on_step=on_step)
     assert checkpoints(tmp_path / "run") == [f"step-{steps_in(tmp_path / 'run')[-1]:06}"] < ["step-000009"]
 
 

@@ -129,6 +129,13 @@ def test_each_save_stays_and_so_does_the_best(saving, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "2").encode("w0 w1") == [1, 2]
 
 
+def test_another_reward_has_a_best_of_its_own(saving, train, tmp_path):
+    run = shutil.copytree(saving, tmp_path / "run")
+    job = realplan.load_job(run / "plan.yaml", {"models.reward.weight": 10, "training.steps": 5})
+    train(job, ONE_DEVICE, resume=run)
+    assert (step_of(run / "best-actor"), step_of(run / "best-actor-1")) == (5, 2)
+
+
 def test_the_best_of_a_loss_is_the_lowest(inputs, train):
     job = job_of(inputs, "sft")
     run = train(
@@ -138,11 +145,12 @@ def test_the_best_of_a_loss_is_the_lowest(inputs, train):
     assert (step_of(run / "best-actor"), step_of(run / "actor"), (run / "actors").exists()) == (best["step"], 4, False)
 
 
-def test_a_save_survives_a_kill_in_its_replacement_and_a_disk_without_links(saving, tmp_path, monkeypatch):
+def test_a_save_survives_a_kill_in_its_replacement_and_a_disk_without_links(saving, tmp_path, monkeypatch, caplog):
     actors = SavedActors(shutil.copytree(saving, tmp_path / "run"))
     for model in (actors.best, actors.kept / "step-000003"):
         model.rename(model.with_name(f".{model.name}-earlier"))
-    actors.recover(starts_afresh=False)
+    actors.recover(after_step=1)
+    assert "holds step 2 of the earlier attempt" in caplog.text
     assert (step_of(actors.best), step_of(actors.kept / "step-000003")) == (2, 3)
     monkeypatch.setattr(os, "link", mock.Mock(side_effect=OSError))
     actors.keep_as_best({"merit": -9, "measure": "another validation"})

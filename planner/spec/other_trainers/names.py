@@ -33,6 +33,8 @@ RENAMED = _by_name(
         "cluster.nodes": "nnodes",
         "cluster.devices_per_node": "n_gpus_per_node",
         "data.path": "train_files train_dataset",
+        "data.prompt_key": "messages_key dataset_text_field",
+        "data.answer_key": "response_key",
         "data.hub": "dataset_name",
         "data.name": "dataset_config",
         "data.split": "dataset_train_split",
@@ -64,7 +66,7 @@ RENAMED = _by_name(
         "validation.data": "val_files eval_dataset",
         "validation.every": "test_freq eval_steps eval_strategy",
         "validation.before_training": "val_before_train eval_on_start",
-        "validation.samples_per_prompt": "val_kwargs.n num_generations_eval",
+        "validation.samples_per_prompt": "val_kwargs.n num_generations_eval validation.n validation.num_generations",
     }
 )
 
@@ -95,7 +97,7 @@ EXPLAINED = _by_name(
         "set training.warmup_steps, which counts steps": "warmup_ratio lr_warmup_steps_ratio",
         "training always samples; for validation, set validation.greedy": "do_sample",
         "validation samples as training does, unless validation.greedy is true": "val_kwargs.temperature "
-        "val_kwargs.top_p val_kwargs.top_k",
+        "val_kwargs.top_p val_kwargs.top_k validation.temperature validation.top_p validation.top_k",
         "name the run's folder with 'realplan run --out'": "output_dir default_local_dir",
         "continue a run with 'realplan run --resume'": "resume_from_checkpoint resume_mode resume_from_path",
         "the search chooses it; to bind the search, set pin.CALL.tp, as in pin.actor_generate.tp": (
@@ -130,6 +132,7 @@ VALUES: dict[str, dict[object, str]] = {
     },
     "algorithm.policy_loss": {"vanilla": "clipped"},
     "algorithm.scale_advantages": {"group": "true", "none": "false"},
+    "training.schedule": {"constant_with_warmup": "constant"},
     "training.dtype": {"bfloat16": "bf16", "float32": "fp32"},
 }
 
