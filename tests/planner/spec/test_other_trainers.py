@@ -103,3 +103,8 @@ def test_the_table_of_defaults_has_ours_right():
             text, _, name = part.partition(" in ")
             stated = None if text == "none" else parse_yaml(text.strip("`"), key)
             assert value_at(jobs[name or "grpo"], key) == stated, key
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("n", "validation.samples_per_prompt"), ("top_p", "validation.greedy")])
+def test_a_key_of_validation_is_not_answered_with_one_that_changes_training(theirs, ours):
+    assert ours in refusal(load_job, GRPO | {"validation": {"data": "test.jsonl", theirs: 4}})
