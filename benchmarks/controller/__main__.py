@@ -112,8 +112,10 @@ def readings_of(plan, out):
     prepared = prepare(plan, folder.actor_draft, is_local=False)
 
     def read(metrics):
-        readings.append(Reading(time.process_time(), workers.sent_bytes, process.memory_info().rss))
-        print(f"step {metrics['step']}", end="\r", file=sys.stderr)
+        # Without the pages of libraries, which the kernel drops as it likes, and which could so hide growth.
+        memory = process.memory_info()
+        readings.append(Reading(time.process_time(), workers.sent_bytes, memory.rss - getattr(memory, "shared", 0)))
+        print(f"step {metrics['step']}", f"{readings[-1].resident_bytes / MIB:.0f} MiB", end="\r", file=sys.stderr)
 
     with StubWorkers(plan.program.device_count, is_cpu=True, logs=None, modules=()) as workers:
         train_on(workers, plan, prepared, folder, settings=RunSettings(on_step=read))
