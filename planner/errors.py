@@ -1,6 +1,7 @@
 """Defines the errors that users see. Each carries the exit status of the command line."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -28,6 +29,11 @@ class DoesNotFitError(InputError):
 
 class NoMarginError(DoesNotFitError):
     """Plans fit, but none leaves the job's margin of memory free."""
+
+
+def describe_exit(code: int) -> str:
+    """Say how a process ended. A negative code is a signal's."""
+    return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from realplan.planner.cost.step.rounding import rough_gib
 from realplan.planner.errors import InputError, RunError
+from realplan.planner.io.quoting import command_line
 from realplan.planner.io.streams import outlasting_both
 from realplan.planner.plan import Plan
 from realplan.planner.report.headline import memory_warnings, with_range
@@ -165,7 +165,7 @@ def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> 
         also = f", and that of step {best}, which validated best, in {actors.best}" if best else ""
         logger.info("The trained actor is in %s%s.", actors.newest, also)
     else:
-        command = shlex.join(["realplan", "save-actor", os.fspath(folder.path), "--out", "DIR"])
+        command = command_line(["realplan", "save-actor", os.fspath(folder.path), "--out", "DIR"])
         logger.warning("%s does not hold the last step's weights. To write them: %s", actors.newest, command)
 
 
@@ -199,4 +199,4 @@ def _resume_advice(folder: RunFolder, stop_after: int | None, settings: RunSetti
     start = (
         f"The last checkpoint is of step {step}. To resume" if step else "There is no checkpoint yet. To start again"
     )
-    return f"{start}: {shlex.join(command)}"
+    return f"{start}: {command_line(command)}"

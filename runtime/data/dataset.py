@@ -38,12 +38,7 @@ class Dataset:
         self.names = list(dict.fromkeys(name for file in self.table.files for name in file.names))
         self.columns_by_file = [self._find_columns(file) for file in self.table.files]
 
-    @property
-    def columns(self) -> Columns:
-        """Return the columns of the first file."""
-        return self.columns_by_file[0]
-
-    @property
+    @cached_property
     def reward_columns(self) -> list[str]:
         """Return the columns that a reward is offered, which are all but the prompt."""
         return [name for name in self.names if any(name != columns.prompt for columns in self.columns_by_file)]

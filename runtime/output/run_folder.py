@@ -16,7 +16,7 @@ from realplan.planner.errors import InputError
 from realplan.planner.io.documents import read_document
 from realplan.planner.io.files import check_writable, sync, write_text
 from realplan.planner.plan import Plan, save_in_run
-from realplan.planner.report.run_files import CALL_TIMES_NAME
+from realplan.planner.report.run_files import CALL_TIMES_NAME, TRACE_NAME
 from realplan.runtime.checkpoints.folder import CheckpointFolder, unused
 from realplan.runtime.checkpoints.manifest import Manifest
 from realplan.runtime.output.actors import SavedActors
@@ -26,7 +26,7 @@ logger = logging.getLogger("realplan")
 
 _BY_STEP = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
 _FOLDERS = ("tensorboard", "logs", "actor", "actors", "best-actor", "checkpoints")
-_CONTENTS = ("plan.yaml", *_BY_STEP, "trace.json", *_FOLDERS)
+_CONTENTS = ("plan.yaml", *_BY_STEP, TRACE_NAME, *_FOLDERS)
 _START_NAME = ".started"
 
 
@@ -82,7 +82,7 @@ class RunFolder:
         if plan:
             self._save_plan(plan)
             self.actor_draft.mkdir()
-            if (trace := self.path / "trace.json").exists():
+            if (trace := self.path / TRACE_NAME).exists():
                 trace.rename(unused(trace))
             (self.path / CALL_TIMES_NAME).unlink(missing_ok=True)
         for path in self._records():

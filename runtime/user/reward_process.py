@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from realplan.planner.errors import InputError, RunError
+from realplan.planner.errors import InputError, RunError, describe_exit
 from realplan.planner.io.streams import outlast
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.user.imports import code_of
@@ -131,12 +131,9 @@ class RewardProcess:
     def _fate(self) -> str:
         assert self._child
         try:
-            code = self._child.wait(_EXITING_S)
+            return describe_exit(self._child.wait(_EXITING_S))
         except subprocess.TimeoutExpired:
             return "closed its connection"
-        if code >= 0:
-            return f"exited with status {code}"
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
 class _Reporter(Watcher):

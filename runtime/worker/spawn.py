@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
+from realplan.planner.errors import describe_exit
 from realplan.planner.io.streams import outlast
 from realplan.runtime.launch.node import STACKS_SIGNAL, Failure, SpawnConfig, Started, Terminated
 from realplan.runtime.launch.requests import URGENT
@@ -67,9 +68,8 @@ def _failure_of(code: int, peak_bytes: int) -> Failure:
     if code == -signal.SIGKILL:
         cause = "it was killed by SIGKILL, from outside or for want of host memory"
         return Failure(cause, memory_bytes=peak_bytes)
-    cause = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
     # torch's watchdog aborts a process when NCCL reports an error, as it does once a peer has gone.
-    return Failure(f"it {cause}", blames_a_peer=code == -signal.SIGABRT)
+    return Failure(f"it {describe_exit(code)}", blames_a_peer=code == -signal.SIGABRT)
 
 
 def _become_worker(device: int, config: SpawnConfig) -> NoReturn:
