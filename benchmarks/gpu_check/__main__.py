@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.gpu_check import decoder, kernels, prediction, ranks, speed
+from benchmarks.gpu_check import decoder, full, kernels, prediction, ranks, speed
 from benchmarks.gpu_check.findings import Findings
 from benchmarks.gpu_check.machine import Machine
 
-PARTS = {"kernels": kernels, "decoder": decoder, "ranks": ranks, "prediction": prediction, "speed": speed}
+PARTS = {part.__name__.rpartition(".")[2]: part for part in (kernels, decoder, ranks, prediction, full, speed)}
 
 
 def main():

@@ -15,6 +15,9 @@ from realplan.planner.spec.devices import DATASHEETS, presets_named_in
 from realplan.planner.units import GIB
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers
+from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.preflight import prepare
+from realplan.runtime.run import RunSettings, train_on
 from realplan.runtime.worker_api import WorkerApi
 
 
@@ -64,6 +67,16 @@ class Machine:
 
         with ExitStack() as stack:
             yield use
+
+    def train(self, use, plan, name, steps=None, settings=None):
+        """Run a plan on the workers that `use` gives, in a folder of this name. Return each step's metrics."""
+        settings = settings or RunSettings()
+        folder = RunFolder(self.scratch / name, settings.resumes)
+        prepared = prepare(plan, folder.actor_draft, is_local=False)
+        try:
+            return use(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
+        finally:
+            folder.release()
 
 
 def ask(use, function, *arguments):

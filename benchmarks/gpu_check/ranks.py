@@ -6,9 +6,7 @@ from safetensors.torch import load_file
 
 import realplan
 from realplan.runtime.output.health import LARGE_LOGPROB_GAP
-from realplan.runtime.output.run_folder import RunFolder
-from realplan.runtime.preflight import prepare
-from realplan.runtime.run import RunSettings, train_on
+from realplan.runtime.run import RunSettings
 from tests import tiny
 
 ONE_DEVICE = {"default": {"devices": 0}}
@@ -40,7 +38,7 @@ def check(machine, findings):
             job["training"]["dtype"] = dtype
             for done, calls in enumerate(plans):
                 plan, steps = realplan.load_plan({"job": job, "calls": calls}), done + 1 if plans[done + 1 :] else None
-                _train(use, plan, inputs / name, steps, resumes=bool(done))
+                machine.train(use, plan, name, steps, RunSettings(resumes=bool(done), verifies=True))
             return inputs / name
 
         for kind, changes, runs in (("dense", {}, DENSE_RUNS), ("experts", {"models": mixture}, {"ep": [EXPERTS]})):
@@ -52,15 +50,6 @@ def check(machine, findings):
                 run = train(f"{kind} in bf16", next(iter(runs.values())), "bf16", **changes)
                 gap = max(line["actor/logprob_gap"] for line in tiny.read_lines(run / "metrics.jsonl"))
                 findings.at_most(f"{kind} in bf16, decoder's gap to the trainer", gap, LARGE_LOGPROB_GAP["bf16"])
-
-
-def _train(use, plan, path, steps, resumes):
-    folder, settings = RunFolder(path, resumes), RunSettings(resumes, verifies=True)
-    prepared = prepare(plan, folder.actor_draft, is_local=False)
-    try:
-        use(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
-    finally:
-        folder.release()
 
 
 def _compare(findings, name, run, alone):

@@ -32,7 +32,8 @@ class Inputs:
 
     def __init__(self, device, sizes, dtype, rounding):
         self.device, self.sizes, self._dtypes = device, sizes, (rounding, dtype)
-        self._generator, self.random = torch.Generator().manual_seed(0), random.Random(sizes.sequences)
+        self._source = device.place if device.is_cuda else "cpu"
+        self._generator, self.random = torch.Generator(self._source).manual_seed(0), random.Random(sizes.sequences)
         others = (self.random.randint(1, sizes.longest) for _ in range(sizes.sequences - 1))
         self.lengths = [*others, sizes.longest]
 
@@ -40,10 +41,10 @@ class Inputs:
         return values.to(self.device.place, self._dtypes[0]).to(self._dtypes[1])
 
     def normal(self, *shape, scale=1.0):
-        return self.rounded(torch.randn(shape, generator=self._generator) * scale)
+        return self.rounded(torch.randn(shape, generator=self._generator, device=self._source) * scale)
 
     def integers(self, low, high, count):
-        return torch.randint(low, high, (count,), generator=self._generator).to(self.device.place)
+        return torch.randint(low, high, (count,), generator=self._generator, device=self._source).to(self.device.place)
 
     def heads(self, tokens):
         """As Megatron's projection interleaves them."""
