@@ -16,12 +16,15 @@ from pydantic import (
 from realplan.planner.io.section import AnyCase, Fraction, Integer, NonNegative, Number, Positive, Section
 from realplan.planner.spec.custom_dataflows import MAX_CALLS, DeclaredCall
 
-AlgorithmName = Literal["ppo", "grpo", "gspo", "dr_grpo", "cispo", "rloo", "remax", "dpo", "sft", "generate", "custom"]
+AlgorithmName = Literal[
+    "ppo", "grpo", "dapo", "gspo", "dr_grpo", "cispo", "rloo", "remax", "dpo", "sft", "generate", "custom"
+]
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
 KlEstimator = Literal["k1", "k2", "k3"]
 
 # The names that stand for grpo with other defaults, which are their papers'.
 _GRPO_VARIANTS: dict[str, dict[str, Any]] = {
+    "dapo": {"clip_high": 0.28, "mask_truncated": True, "dynamic_sampling": True},
     "gspo": {"importance_ratio": "sequence", "loss_aggregation": "sequence_mean", "clip_low": 3e-4, "clip_high": 4e-4},
     "dr_grpo": {"scale_advantages": False, "loss_aggregation": "sequence_sum"},
     # The paper has no lower bound, and gives no upper one. TRL's recipe bounds the weight at 5.
@@ -29,10 +32,6 @@ _GRPO_VARIANTS: dict[str, dict[str, Any]] = {
 }
 # The algorithms that compare a prompt's samples with each other, and those whose responses come with the data.
 GROUPED, OFFLINE = ("grpo", *_GRPO_VARIANTS, "rloo"), ("dpo", "sft")
-NO_DAPO = (
-    "dapo needs dynamic sampling, which is not built; for its loss alone, give the job "
-    "algorithm: {name: grpo, kl_coef: 0, clip_high: 0.28, mask_truncated: true}"
-)
 
 _UPDATES = ("loss_aggregation", "update_epochs")
 _KL = ("kl_coef", "kl_estimator", "kl_clamp")
@@ -40,8 +39,8 @@ _CLIPS = ("policy_loss", "clip_low", "clip_high", "dual_clip", "importance_cap")
 _POLICY_GRADIENT = (*_KL, *_CLIPS, "entropy_coef", "mask_truncated", *_UPDATES)
 _OPTIONS: dict[str, tuple[str, ...]] = {
     "ppo": (*_POLICY_GRADIENT, "gamma", "gae_lambda", "value_clip"),
-    "grpo": (*_POLICY_GRADIENT, "scale_advantages", "importance_ratio"),
-    "rloo": _POLICY_GRADIENT,
+    "grpo": (*_POLICY_GRADIENT, "scale_advantages", "importance_ratio", "dynamic_sampling"),
+    "rloo": (*_POLICY_GRADIENT, "dynamic_sampling"),
     "remax": _POLICY_GRADIENT,
     "dpo": ("beta",),
     "sft": ("loss_aggregation",),
@@ -54,6 +53,17 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "rloo": {"kl_coef": 0.05},
     **{name: {"kl_estimator": "k3", **options} for name, options in _GRPO_VARIANTS.items()},
 }
+
+
+class DynamicSampling(Section):
+    """Says that groups of equal rewards are replaced. `kept_share` is the share of groups expected to differ."""
+
+    kept_share: Annotated[Number, Field(gt=0, le=1)] = 0.6
+    max_rounds: Annotated[Integer, Field(ge=1, le=1000)] = 10
+
+    @classmethod
+    def expand(cls, value: Any, info: ValidationInfo) -> Any:
+        return {} if value is True else value
 
 
 class Algorithm(Section):
@@ -69,6 +79,7 @@ class Algorithm(Section):
     kl_clamp: Positive | None = None
     entropy_coef: NonNegative = 0.0
     mask_truncated: bool = False
+    dynamic_sampling: DynamicSampling | None = None
     policy_loss: AnyCase[Literal["clipped", "cispo"]] = "clipped"
     value_clip: Positive = 0.5
     loss_aggregation: AnyCase[Aggregation] = "token_mean"
@@ -86,8 +97,6 @@ class Algorithm(Section):
         if not isinstance(value, Mapping):
             return value
         name = str(value.get("name")).strip().lower()
-        if name == "dapo":
-            raise ValueError(NO_DAPO)
         return {**_DEFAULTS.get(name, {}), **value}
 
     @property
@@ -102,6 +111,11 @@ class Algorithm(Section):
         if algorithm is not value:
             algorithm.model_fields_set.intersection_update(value if isinstance(value, Mapping) else ("name",))
         return algorithm
+
+    @field_validator("dynamic_sampling", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return None if value is False else value
 
     @field_validator("calls", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
-from realplan.planner.io.section import AnyCase, Count, Number, Positive, Section
+from realplan.planner.io.section import AnyCase, Count, Integer, Number, Positive, Section
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.layout import Engine, describe_mesh
@@ -13,6 +13,7 @@ from realplan.planner.spec.layout import Engine, describe_mesh
 Recompute = Literal["none", "selective", "full"]
 Part = Literal["weights", "gradients", "optimizer"]
 PARTS: tuple[Part, ...] = get_args(Part)
+MAX_DRAFT_TOKENS = 15
 
 
 def _mesh(value: Any) -> range:
@@ -34,10 +35,11 @@ Mesh = Annotated[range, PlainValidator(_mesh), PlainSerializer(describe_mesh)]
 
 
 class Tail(Section):
-    """Once no more than `samples` are still decoding, they move to `devices`."""
+    """Once no more than `samples` are still decoding, they move to `devices`, which may have a `tp` of their own."""
 
     samples: Count
     devices: Mesh
+    tp: Count | None = None
 
 
 def _tail(value: Any) -> Any:
@@ -65,6 +67,8 @@ class CallEntry(Section):
     sequence_parallel: bool | None = None
     offload: Annotated[tuple[AnyCase[Part], ...], BeforeValidator(_parts)] | None = None
     kv_cache_gib: Positive | None = None
+    # In a pin, 0 forbids drafting.
+    draft_tokens: Annotated[Integer, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
     engine: AnyCase[Engine] | None = None
     # In a pin, `false` forbids what leaving these two out leaves to the search.
     tail: Annotated[Tail | Literal[False] | None, BeforeValidator(_tail)] = None
@@ -94,6 +98,7 @@ class CallEntry(Section):
         stray = {
             "recompute": call.verb != "train" and self.recompute not in (None, "none"),
             "kv_cache_gib": not generates and self.kv_cache_gib,
+            "draft_tokens": not generates and self.draft_tokens,
             "sequence_parallel": generates and self.sequence_parallel,
             "offload": call.verb != "train" and self.offload and "weights" not in self.offload,
             "ep": not shape.experts and (self.ep or 1) > 1,

@@ -14,6 +14,7 @@ from realplan.planner.errors import suggest
 from realplan.planner.io.documents import Document
 from realplan.planner.io.section import (
     Count,
+    Fraction,
     Number,
     Positive,
     Section,
@@ -86,6 +87,12 @@ class Sampling(Section):
         return bool(self.top_k) or self.top_p < 1
 
 
+class Speculation(Section):
+    """Gives the chance that a drafted token is accepted, once those before it in its draft have been."""
+
+    acceptance: Fraction
+
+
 @dataclass(frozen=True)
 class Origin:
     """Names the file that a job was read from. It opens messages, and does not make two jobs differ."""
@@ -104,6 +111,7 @@ class Job(Section):
     lengths: Lengths
     data: Data | None = None
     sampling: Sampling = Sampling()
+    speculation: Speculation | None = None
     training: Training = Training()
     validation: Validation | None = None
     logging: Logging | None = None
@@ -191,7 +199,7 @@ class Job(Section):
         dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
         if self.framework:
             dataflow = self.framework.with_its_calls(dataflow)
-        elif self.training.staleness or self.algorithm.importance_cap:
+        elif self.training.staleness or self.training.partial_rollout_tokens or self.algorithm.importance_cap:
             dataflow = dataflow.with_recomputed_logprobs()
         return dataflow.with_staleness(self.training.staleness) if self.training.staleness else dataflow
 

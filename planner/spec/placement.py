@@ -18,6 +18,7 @@ class Options:
     sequence_parallel: bool = False
     kv_cache_gib: float | None = None
     fused_memory_factor: float | None = None
+    draft_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Placement:
             sequence_parallel=options.sequence_parallel if layout.tp > 1 else None,
             offload=self.offload or None,
             kv_cache_gib=options.kv_cache_gib,
+            draft_tokens=options.draft_tokens or None,
             engine=None if layout.engine == "megatron" else layout.engine,
             tail=self.tail,
             fuse_with=self.fuse_with,

@@ -8,7 +8,7 @@ from typing import get_args
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.documents import parse_yaml, to_yaml
-from realplan.planner.spec.algorithm import GROUPED, NO_DAPO, OFFLINE, AlgorithmName
+from realplan.planner.spec.algorithm import GROUPED, OFFLINE, AlgorithmName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.schemas import SCHEMA_FOLDER
 
@@ -25,8 +25,6 @@ _SAFE_CHOICES = {"grpo": [_DUAL_CLIP, _KL_CLAMP]} | {name: [_DUAL_CLIP] for name
 def starter_job(algorithm: str, model: str | None, device: str, nodes: int, folder: Path) -> str:
     """Return the text of a job for a file in `folder`. It is checked as any job is."""
     algorithm, device = algorithm.strip().lower(), device.strip().lower()
-    if algorithm == "dapo":
-        raise InputError(f"--algorithm: {NO_DAPO}")
     if algorithm not in ALGORITHMS:
         raise InputError(f"--algorithm: there is no '{algorithm}' to start from; {suggest(algorithm, ALGORITHMS)}")
     is_cpu, generates = device == "cpu", algorithm not in OFFLINE

@@ -27,6 +27,7 @@ class Training(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     dtype: AnyCase[Dtype] | None = None
     staleness: Annotated[Integer, Field(ge=0, le=MAX_STALENESS)] = 0
+    partial_rollout_tokens: Count | None = None
     checkpoint_every: Count | None = None
     checkpoint_every_minutes: NonNegative = 30.0
     keep_checkpoints: Count = 2
