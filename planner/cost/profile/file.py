@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, PrivateAttr
 
 from realplan.planner.io.files import read_json_object, write_text
-from realplan.planner.io.section import Count, NonNegative, Number, Positive, Section, supported_format
+from realplan.planner.io.section import Count, Fraction, NonNegative, Number, Positive, Section, supported_format
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Verb
 from realplan.planner.spec.framework import FrameworkName
@@ -97,6 +97,13 @@ class Logged(Section):
         return self.model_copy(update={"calls": calls, **rest})
 
 
+class KeptShare(Section):
+    """Holds the share of groups that a run's job expected dynamic sampling to keep, and the share that it kept."""
+
+    assumed: Annotated[Number, Field(gt=0, le=1)]
+    measured: Annotated[Number, Field(gt=0, le=1)]
+
+
 class Observed(Section):
     """Holds what a run or a log taught."""
 
@@ -104,6 +111,9 @@ class Observed(Section):
     lengths: Lengths
     slowdowns: tuple[Slowdown, ...]
     logged: Logged | None = None
+    # As a job's `speculation.acceptance`.
+    acceptance: Fraction | None = None
+    kept_share: KeptShare | None = None
 
 
 class Profile(Section):
@@ -145,6 +155,11 @@ class Profile(Section):
         """Return the corrections from another framework's log, if this profile came from one."""
         return self.observed.logged if self.observed else None
 
+    @property
+    def acceptance(self) -> float | None:
+        """Return the chance that a drafted token is accepted, if a run has measured it."""
+        return self.observed.acceptance if self.observed else None
+
     def logged_for(self, job: Job) -> Logged | None:
         if self.logged and not self.measured_for(job.shapes["actor"]):
             return self.logged.halved()
@@ -162,6 +177,14 @@ class Profile(Section):
         wanted = shape.body(), shape.scalar_head, verb
         seen = self.observed.slowdowns if self.observed else ()
         return next((s.factor for s in seen if (s.shape.body(), s.scalar_head, s.verb) == wanted), 1.0)
+
+    def as_observed(self, job: Job) -> Job:
+        """Return the job as it is priced: with the lengths and the kept share that were seen in place of its own."""
+        job, kept = self.with_observed_lengths(job), self.observed.kept_share if self.observed else None
+        if not (kept and (sampling := job.algorithm.dynamic_sampling) and sampling.kept_share == kept.assumed):
+            return job
+        seen = sampling.model_copy(update={"kept_share": kept.measured})
+        return job.model_copy(update={"algorithm": job.algorithm.model_copy(update={"dynamic_sampling": seen})})
 
     def with_observed_lengths(self, job: Job) -> Job:
         """Return the job with the lengths that were seen, where it assumes what the run's job assumed.
