@@ -8,13 +8,12 @@ import numpy as np
 from realplan.planner.cost.calls.communication import block_collectives, block_communication_s, combine_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.passes import COLLECTIVE_OPERATIONS, StageTimes
-from realplan.planner.cost.calls.tail import expected_tail, pause_tokens
 from realplan.planner.cost.calls.workload import dispatch_s, drain, replica_sequences, slowest_replica_load
 from realplan.planner.cost.hardware import kernel_counts
 from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
-from realplan.planner.program.limits import KV_GROWTH_ALLOWANCE, STEPS_BETWEEN_COUNTS
+from realplan.planner.program.limits import KV_GROWTH_ALLOWANCE
 from realplan.planner.spec.dataflow import Call
 
 
@@ -36,62 +35,21 @@ def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0
     return running, prompts * shared + running * layouts.engine.in_pages(prompt - shared + claimed - 1)
 
 
-class Pause(NamedTuple):
-    """Describes a pause with so many samples unfinished. `staying` has the replicas that take them over."""
-
-    samples: int
-    staying: LayoutBatch
-
-    def sequences(self) -> Values:
-        """Return how many sequences each staying replica takes over."""
-        return np.ceil(self.samples / self.staying.dp)
-
-    def running_and_cached(self, call: Call) -> tuple[Values, Values]:
-        return running_and_cached(self.staying, call, self.samples / call.sequences)
-
-
 def generation_time_s(layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values) -> Values:
-    prefill_s, token_s = _whole_batch_s(layouts, call, prefill_tokens, cache_tokens)
+    prefill_s, token_s = whole_batch_s(layouts, call, prefill_tokens, cache_tokens)
     return prefill_s + np.sum(drain(layouts.costs.job.lengths.response, call.sequences).steps * token_s, axis=0)
 
 
-def paused_times_s(
-    layouts: LayoutBatch,
-    call: Call,
-    prefill_tokens: Values,
-    cache_tokens: Values,
-    pause: Pause,
-    tail_prefill_tokens: Values,
-) -> tuple[Values, Values]:
-    """Return the time until the pause, and the time after it.
-
-    The tail is prefilled anew, and decodes no faster than it would have in place.
-    """
-    lengths = layouts.costs.job.lengths
-    paused_at, (_, steps, age) = (
-        pause_tokens(lengths.response, call, pause.samples),
-        drain(lengths.response, call.sequences),
-    )
-    before = np.clip(paused_at - (age - steps / 2), 0, steps)
-    prefill_s, token_s = _whole_batch_s(layouts, call, prefill_tokens, cache_tokens)
-    counting_s = layouts.collective_s("all_reduce", 8, layouts.dp, stride=layouts.tp) / STEPS_BETWEEN_COUNTS
-    head_s = prefill_s + np.sum(before * (token_s + counting_s), axis=0)
-
-    length = lengths.prompt.moment(1) + paused_at
-    again_s = _prefill_s(pause.staying, pause.sequences(), pause.sequences() * length, length, tail_prefill_tokens)
-    crowded_s = _token_s(pause.staying, call, *pause.running_and_cached(call), cache_tokens)
-    tail_s = np.sum((steps - before) * np.maximum(token_s, crowded_s), axis=0)
-    return head_s, tail_s + again_s * bool(expected_tail(lengths.response, call, pause.samples))
-
-
-def _whole_batch_s(
+def whole_batch_s(
     layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
 ) -> tuple[Values, Values]:
     """Return the time until decoding starts, and for each stretch that of one more token for all that are running."""
     running, cached = running_and_cached(layouts, call)
     tokens = prefilled_tokens(layouts, call, cached, cache_tokens)
-    prefill_s = _prefill_s(layouts, replica_sequences(layouts, call), tokens, prompt_context(layouts), prefill_tokens)
-    return dispatch_s(layouts, call) + prefill_s, _token_s(layouts, call, running, cached, cache_tokens)
+    prefill_s = prefill_time_s(
+        layouts, replica_sequences(layouts, call), tokens, prompt_context(layouts), prefill_tokens
+    )
+    return dispatch_s(layouts, call) + prefill_s, token_time_s(layouts, call, running, cached, cache_tokens)
 
 
 def prefilled_tokens(layouts: LayoutBatch, call: Call, cached: Values, cache_tokens: Values) -> Values:
@@ -107,7 +65,7 @@ def prompt_context(layouts: LayoutBatch) -> float:
     return prompt.moment(2) / prompt.moment(1)
 
 
-def _prefill_s(
+def prefill_time_s(
     layouts: LayoutBatch, sequences: Values, tokens: Values, context: Values, budget_tokens: Values
 ) -> Values:
     prefills = np.ceil(tokens / budget_tokens)
@@ -120,7 +78,7 @@ def waves_of(layouts: LayoutBatch, running: Values, cached: Values, cache_tokens
     return np.ceil(np.clip(cached / cache_tokens, running / layouts.engine.most_running_sequences, running))
 
 
-def _token_s(layouts: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
+def token_time_s(layouts: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
     """Return, for each stretch, the time of one more token for every running sequence."""
     lengths, waves = layouts.costs.job.lengths, waves_of(layouts, running, cached, cache_tokens)
     context = lengths.prompt.moment(1) + drain(lengths.response, call.sequences).age

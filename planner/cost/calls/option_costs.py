@@ -7,13 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.calls.generation import (
-    Pause,
-    generation_time_s,
-    paused_times_s,
-    replica_prompts,
-    running_and_cached,
-)
+from realplan.planner.cost.calls.generation import generation_time_s, replica_prompts, running_and_cached
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import (
     TrainingMemory,
@@ -24,6 +18,7 @@ from realplan.planner.cost.calls.memory import (
     training_memory,
 )
 from realplan.planner.cost.calls.passes import TrainingTimes, inference_time_s, training_times
+from realplan.planner.cost.calls.pause import Pause, paused_times_s
 from realplan.planner.cost.calls.workload import padded_tokens, replica_sequences, unlucky_tokens
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
@@ -113,11 +108,7 @@ def price_options(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionC
     """Price a call's options under each layout. Keys that the entry gives are fixed, and the others vary."""
     if call.verb != "generate":
         return _pass_prices(layouts, call, entry, *_pass_sizes(layouts, call, entry))
-    if not entry.tail:
-        return generation_prices(layouts, call, entry, None)
-    staying = np.full(layouts.dp.shape, len(entry.tail.devices) // layouts.tp)
-    pause = Pause(entry.tail.samples, replace(layouts, dp=staying, first_device=entry.tail.devices.start))
-    return generation_prices(layouts, call, entry, pause)
+    return generation_prices(layouts, call, entry, Pause.of(layouts, entry.tail) if entry.tail else None)
 
 
 def price_every_pass_size(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:

@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from realplan.planner.cost.calls.generation import Pause
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.option_costs import generation_prices
+from realplan.planner.cost.calls.pause import Pause
 from realplan.planner.cost.calls.tail import expected_tail, narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.transfers import held_bytes
