@@ -26,7 +26,7 @@ class CostModel:
     """Holds everything that the formulas need to know about one job, apart from a call's layout and options."""
 
     def __init__(self, job: Job, profile: Profile | None = None) -> None:
-        self.job = profile.with_observed_lengths(job) if profile else job
+        self.job = profile.as_observed(job) if profile else job
         self.profile, self.logged = profile, profile.logged_for(job) if profile else None
         self.network = Network(job.cluster, profile.links if profile else ())
         self.engines = engine_models(job)
@@ -50,6 +50,13 @@ class CostModel:
         Other frameworks' transfers take no memory.
         """
         return any(engine.has_peer_buffers for engine in self.engines.values())
+
+    @property
+    def acceptance(self) -> float | None:
+        """Return the chance that a drafted token is accepted: a run's, or else the job's, if either gives one."""
+        if self.profile and self.profile.acceptance is not None:
+            return self.profile.acceptance
+        return self.job.speculation.acceptance if self.job.speculation else None
 
     def with_response(self, response: Length) -> "CostModel":
         """Return the cost model of the same job with another distribution of response lengths."""
