@@ -23,6 +23,11 @@ KV_GROWTH_ALLOWANCE = 1.25
 # A CPU copies one layer's keys and values out of their pages for this many tokens at a time, or for one sequence.
 GATHERED_KV_TOKENS = 2048
 
+# Drafts are verified while the recent acceptance is at least this.
+LEAST_ACCEPTANCE = 0.2
+# Each rank that drafts keeps a table of n-grams and earlier responses, in host memory of at most these sizes.
+DRAFT_TABLE_BYTES, DRAFT_HISTORY_BYTES = 64 * MIB, 128 * MIB
+
 
 def kv_page_tokens(is_cpu: bool) -> int:
     """Return the size of the KV cache's pages. A CPU gathers token by token, so it need waste none."""
@@ -37,3 +42,13 @@ def sampling_chunk_tokens(is_cpu: bool, truncates: bool) -> int:
 def graph_sequences(sequences: Any) -> Any:
     """Return the size of the CUDA graph that decodes so many. Up to 128, padding hides behind reading the weights."""
     return np.where(sequences <= 128, np.exp2(np.ceil(np.log2(sequences))), np.ceil(sequences / 64) * 64)
+
+
+def most_verified_tokens(is_cpu: bool) -> int:
+    """Return the most tokens in an engine step with drafts. So few cost little beside reading the weights."""
+    return 16 if is_cpu else 256
+
+
+def draft_length(is_cpu: bool, draft_tokens: Any, sequences: Any) -> Any:
+    """Return how many tokens are drafted for each sequence of an engine step. Drafts shorten as the batch grows."""
+    return np.clip(most_verified_tokens(is_cpu) // sequences - 1, 0, draft_tokens)
