@@ -96,8 +96,7 @@ class Algorithm(Section):
         value = super().expand(value, info)
         if not isinstance(value, Mapping):
             return value
-        name = str(value.get("name")).strip().lower()
-        return {**_DEFAULTS.get(name, {}), **value}
+        return {**_DEFAULTS.get(str(value.get("name")).strip().lower(), {}), **value}
 
     @property
     def base(self) -> str:
@@ -143,4 +142,7 @@ class Algorithm(Section):
 
     @model_serializer(mode="wrap")
     def _only_what_applies(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in serialize(self).items() if key in ("name", *_OPTIONS[self.base])}
+        options = {key: value for key, value in serialize(self).items() if key in ("name", *_OPTIONS[self.base])}
+        if self.name == "dapo" and not self.dynamic_sampling:
+            options["dynamic_sampling"] = False  # A file drops nulls, and the name would turn it on again.
+        return options

@@ -9,6 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from realplan.planner.models.catalog import SHAPES
+from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.call_entry import CallEntry, Part, Tail
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import DATASHEETS
@@ -30,6 +31,7 @@ def _either(*schemas: Schema) -> Schema:
 
 # What a validator takes beyond the field's type, or in place of it.
 _FIELDS: dict[type, dict[str, Callable[[Schema], Schema]]] = {
+    Algorithm: {"dynamic_sampling": lambda typed: _either(typed, {"type": "boolean"})},
     CallEntry: {
         "devices": lambda _: _MESH,
         "offload": lambda typed: _either(typed, {"type": "boolean"}, {"enum": list(get_args(Part))}),

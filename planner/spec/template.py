@@ -19,7 +19,14 @@ _TRAINING_LINES = [("  steps: 100", ""), ("  learning_rate: 1.0e-6", ""), ("  we
 # What verl does unasked, and a job only if it says so. verl's GSPO and CISPO have no dual clip.
 _DUAL_CLIP = ("  dual_clip: 3.0", "bounds the ratio where the advantage is negative")
 _KL_CLAMP = ("  kl_clamp: 10.0", "bounds each token's KL estimate; remove it if kl_coef is 0")
-_SAFE_CHOICES = {"grpo": [_DUAL_CLIP, _KL_CLAMP]} | {name: [_DUAL_CLIP] for name in ("ppo", "dr_grpo", "rloo", "remax")}
+_OPTION_LINES = {name: [_DUAL_CLIP] for name in ("ppo", "dr_grpo", "rloo", "remax")} | {
+    "grpo": [_DUAL_CLIP, _KL_CLAMP],
+    "dapo": [
+        ("  dual_clip: 10.0", "as in verl's recipe for it"),
+        ("  dynamic_sampling:", "groups whose rewards are all equal are replaced"),
+        ("    kept_share: 0.6", "the share of groups that you expect to differ"),
+    ],
+}
 
 
 def starter_job(algorithm: str, model: str | None, device: str, nodes: int, folder: Path) -> str:
@@ -62,7 +69,7 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
 
 def _algorithm_lines(algorithm: str) -> list[tuple[str, str]]:
     others = f"or {', '.join(name for name in ALGORITHMS if name != algorithm)}"
-    return [("algorithm:", ""), (f"  name: {algorithm}", others), *_SAFE_CHOICES.get(algorithm, [])]
+    return [("algorithm:", ""), (f"  name: {algorithm}", others), *_OPTION_LINES.get(algorithm, [])]
 
 
 def _scalar(text: str) -> str:

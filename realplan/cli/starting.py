@@ -12,7 +12,7 @@ from realplan.cli.shared import DEFAULT_JOB
 
 def init(
     algorithm: Annotated[
-        str, typer.Option(help="ppo, grpo, gspo, dr_grpo, cispo, rloo, remax, dpo, sft or generate.")
+        str, typer.Option(help="ppo, grpo, dapo, gspo, dr_grpo, cispo, rloo, remax, dpo, sft or generate.")
     ] = "grpo",
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="A hub id, folder or built-in shape.  [default: a Qwen2.5]")

@@ -116,7 +116,6 @@ def test_a_plan_keeps_the_name_and_what_the_job_overrides(inputs, tmp_path, name
 @pytest.mark.parametrize(
     ("algorithm", "message"),
     [
-        ({"name": "DAPO", "dynamic_sampling": True}, "dapo needs dynamic sampling"),
         ({"name": "cispo", "dual_clip": 3}, "cispo's loss has no dual clip"),
         ({"name": "ppo", "policy_loss": "cispo", "dual_clip": 3}, "cispo's loss has no dual clip"),
         ({"name": "gspo", "kl_clamp": 10}, "kl_clamp .* kl_coef is 0"),

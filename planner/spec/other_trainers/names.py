@@ -18,6 +18,8 @@ RENAMED = _by_name(
         "algorithm.clip_low": "clip_ratio_low",
         "algorithm.clip_high": "clip_ratio_high epsilon_high",
         "algorithm.dual_clip": "clip_ratio_c delta",
+        "algorithm.dynamic_sampling": "filter_groups filter_groups.enable",
+        "algorithm.dynamic_sampling.max_rounds": "max_num_gen_batches",
         "algorithm.entropy_coef": "entropy_coeff",
         "algorithm.importance_cap": "rollout_is_threshold tis_imp_ratio_cap vllm_importance_sampling_cap "
         "vllm_importance_sampling_clip_max",
@@ -76,7 +78,7 @@ EXPLAINED = _by_name(
         "set algorithm.clip_low and algorithm.clip_high": "clip_ratio cliprange epsilon",
         "set algorithm.kl_coef, which is fixed, and 0 for no KL term": "use_kl_loss use_kl_in_reward kl_ctrl.type "
         "target_kl horizon",
-        "choose the loss by algorithm.name, as in gspo, dr_grpo or cispo, or by algorithm.loss_aggregation": (
+        "choose the loss by algorithm.name, as in dapo, gspo, dr_grpo or cispo, or by algorithm.loss_aggregation": (
             "loss_type loss_mode loss_scale_factor"
         ),
         "the correction is always on, and algorithm.importance_cap bounds its weight": "rollout_is "
@@ -84,7 +86,17 @@ EXPLAINED = _by_name(
         "set batch.minibatches, the count of updates in a step": "ppo_mini_batch_size steps_per_generation "
         "num_mini_batches",
         "a step has batch.prompts times batch.samples_per_prompt samples, and the plan chooses micro-batches": (
-            "per_device_train_batch_size gradient_accumulation_steps generation_batch_size gen_batch_size"
+            "per_device_train_batch_size gradient_accumulation_steps generation_batch_size"
+        ),
+        "a step has batch.prompts groups, and with algorithm.dynamic_sampling it starts as many more as it needs": (
+            "gen_batch_size max_inflight_gen_batches"
+        ),
+        "algorithm.dynamic_sampling compares the rewards themselves; remove it": "filter_groups.metric",
+        "set training.partial_rollout_tokens, the most that a response gains under one version of the weights": (
+            "partial_rollout over_sample_rate"
+        ),
+        "set speculation.acceptance and the search chooses it, or set pin.actor_generate.draft_tokens": (
+            "num_speculative_tokens speculative_num_draft_tokens speculative_num_steps speculative_config"
         ),
         "set lengths.prompt.max and lengths.response.max": "max_length max_model_len vllm_max_model_length",
         "set data.overlong to drop, cut or error": "filter_overlong_prompts truncation truncation_mode",
@@ -117,7 +129,7 @@ EXPLAINED = _by_name(
         "every step is logged in the run's folder; remove it": "logging_steps log_completions rollout_data_dir",
         "realplan has no such option; remove it": "min_p repetition_penalty lora_rank lora_r lora_alpha use_peft "
         "peft_config sync_ref_model top_entropy_quantile critic_warmup min_lr_ratio label_smoothing fp16 push_to_hub "
-        "filter_groups.enable overlong_buffer.enable trust_remote_code shuffle shuffle_dataset",
+        "overlong_buffer.enable trust_remote_code shuffle shuffle_dataset",
     }
 )
 

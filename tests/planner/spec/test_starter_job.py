@@ -62,7 +62,6 @@ def test_a_models_folder_is_found_from_the_jobs(init, tmp_path, folder):
     ("options", "message"),
     [
         ("--algorithm grop", "did you mean 'grpo'"),
-        ("--algorithm dapo", "needs dynamic sampling"),
         ("--model lama-3-8b", "did you mean 'llama-3-8b'"),
         ("--device h1000", "did you mean 'h100'"),
         ("--nodes 0", "cluster.nodes"),
