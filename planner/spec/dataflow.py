@@ -44,6 +44,8 @@ class Call:
     prepare: str | None = None
     # The loss compares runs of this many consecutive sequences, so each run stays in one micro-batch.
     together: int = 1
+    # Its loss gets `RECOMPUTED_LOGPROBS` from the pass that trains, since its one update comes after that pass.
+    recomputes_logprobs: bool = False
 
     @property
     def tokens(self) -> Key:
@@ -109,11 +111,17 @@ class Dataflow:
     def ahead(self, call: Call) -> int:
         return self.staleness if call.verb == "generate" else 0
 
-    def with_recomputed_logprobs(self) -> "Dataflow":
-        """Return the dataflow in which the actor's trainer also gets log-probabilities under its own weights."""
+    def with_recomputed_logprobs(self, has_one_update: bool = False) -> "Dataflow":
+        """Return the dataflow in which the actor's trainer also gets log-probabilities under its own weights.
+
+        With one update a step they take no call, unless the user's `prepare` may want them before the pass.
+        """
         trainer = self.trainer("actor")
         if not (self.generator and trainer) or any(RECOMPUTED_LOGPROBS in call.outputs for call in self.calls):
             return self
+        if has_one_update and not trainer.prepare:
+            own = replace(trainer, recomputes_logprobs=True)
+            return replace(self, calls=tuple(own if call == trainer else call for call in self.calls))
         name = "actor_infer_recomputed" if "actor_infer" in self.names else "actor_infer"
         again = Call(name, "actor", "infer", trainer.sequences, (trainer.tokens,), (RECOMPUTED_LOGPROBS,))
         calls = [replace(call, inputs=call.inputs + again.outputs) if call == trainer else call for call in self.calls]

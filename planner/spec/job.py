@@ -157,6 +157,8 @@ class Job(Section):
             raise ValueError(f"validation.greedy: {name} generates nothing; remove it")
         if name in GROUPED and samples == 1 and not self.framework:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
+        if obstacle := self._partial_rollouts_obstacle():
+            raise ValueError(f"training.partial_rollout_tokens: {obstacle}")
         # slime takes the weight from the update's own pass.
         has_no_weight = self.framework and not self.framework.recompute_logprobs and self.framework.name != "slime"
         if self.algorithm.importance_cap and has_no_weight:
@@ -169,6 +171,17 @@ class Job(Section):
             if obstacle := self.entry_obstacle(call, entry):
                 raise ValueError(f"pin.{call}: {obstacle}")
         return self
+
+    def _partial_rollouts_obstacle(self) -> str | None:
+        if not (limit := self.training.partial_rollout_tokens):
+            return None
+        if not (self.dataflow.generator and self.dataflow.trainer("actor")):
+            return "applies only where the actor trains on what it generates; remove it"
+        if limit >= (longest := self.lengths.response.max):
+            return (
+                f"{limit:,} would interrupt no response, since lengths.response.max is {longest:,}; lower or remove it"
+            )
+        return None
 
     @property
     def origin(self) -> Origin:
@@ -199,7 +212,10 @@ class Job(Section):
         dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
         if self.framework:
             dataflow = self.framework.with_its_calls(dataflow)
-        elif self.training.staleness or self.training.partial_rollout_tokens or self.algorithm.importance_cap:
+        elif self.training.partial_rollout_tokens:
+            dataflow = dataflow.with_recomputed_logprobs(self.batch.minibatches == self.algorithm.update_epochs == 1)
+        elif self.training.staleness or self.algorithm.importance_cap:
+            # Stored plans of these jobs place the call, so it stays even with one update.
             dataflow = dataflow.with_recomputed_logprobs()
         return dataflow.with_staleness(self.training.staleness) if self.training.staleness else dataflow
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from realplan.planner.errors import RunError
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import BUCKET_BYTES
-from realplan.planner.spec.dataflow import Key
+from realplan.planner.spec.dataflow import RECOMPUTED_LOGPROBS, Key
 from realplan.planner.spec.job import Job
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples
 from realplan.runtime.model.gpt import ModelShard
@@ -168,7 +168,11 @@ class Trainer:
             predictions = self._kept_tokens(readout.samples, predictions)
             entropy = None if entropy is None else self._kept_tokens(readout.samples, entropy)
         lengths = [sample.trained_tokens for sample in samples]
-        packed = Packed(predictions, lengths, [self._targets[sample.id] for sample in samples], entropy)
+        targets = [self._targets[sample.id] for sample in samples]
+        if self.run.call.recomputes_logprobs:
+            parts = zip(targets, predictions.detach().split(lengths), strict=True)
+            targets = [fields | {RECOMPUTED_LOGPROBS.name: logprobs} for fields, logprobs in parts]
+        packed = Packed(predictions, lengths, targets, entropy)
         terms = {name: term.float() for name, term in self.loss.evaluate(self.job.algorithm, packed).items()}
         if self._aggregation == "sequence_mean":
             terms = {name: packed.means(term) for name, term in terms.items()}
