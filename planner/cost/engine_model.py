@@ -123,6 +123,10 @@ class EngineModel:
     fraction_covers_activations: bool = False
     # It does not start unless its KV cache holds one sequence of its own context length.
     needs_cache_for_context: bool = False
+    # The layers of a trained drafter, which run with the head once for each drafted token. With 0 the host drafts.
+    drafter_layers: int = 0
+    # It drafts for every batch of up to this many sequences, whether or not that pays. None is the native rule.
+    most_drafting_sequences: float | None = None
 
     def memory_of(self, part: Part) -> PartMemory:
         return {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}[part]

@@ -4,6 +4,7 @@ A plan's `engine: megatron` is the native runtime, unless the job names a framew
 Megatron. The frameworks' bytes are read from their source, and their times are fitted to public logs.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -165,6 +166,7 @@ def _serving(job: Job, fit: Engine) -> EngineModel:
         fuses_experts=True,
         one_shot_all_reduce=True,
         in_rollout_pool=True,
+        most_drafting_sequences=math.inf,
     )
 
 
