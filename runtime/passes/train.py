@@ -38,6 +38,8 @@ class Trainer:
     loss: Loss
     assignment: Assignment
     inputs: SampleTensors
+    # How many steps have trained the weights that it begins with.
+    version: int = 0
 
     def __post_init__(self) -> None:
         self._aggregation = self.loss.aggregation or self.job.algorithm.loss_aggregation
