@@ -211,6 +211,13 @@ class Run(_OnCall):
     within: Layout | None = None
     # Another trainer, which runs in this one's bubbles.
     partner: "Run | None" = None
+    # The layout that paused, for a tail that has a TP and so a copy of its own.
+    paused_in: Layout | None = None
+
+    @property
+    def call_layout(self) -> Layout:
+        """Return the layout that the plan gives the call, of which a tail has a part or a reallocation."""
+        return self.within or self.paused_in or self.layout
 
     @property
     def copy(self) -> Copy:

@@ -18,6 +18,7 @@ offloading its optimizer. The trainer's copy is the only one that is loaded, and
     saving    save actor[0-3]
 
 The words on the right name the methods below. The body leaves weights and data as it found them, so it can repeat.
+A tail with a TP of its own is filled from the copy that paused, just before that one is released.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -83,12 +84,26 @@ class _Lowering:
         return Copy(model, self.placements[trainer.name].layout) if trainer else None
 
     def source(self, copy: Copy) -> Copy | None:
-        """Return the trainer's copy, when `copy` is filled from it in each step. Any other copy is loaded once."""
+        """Return the copy from which this one is filled in each step, if it is not loaded once.
+
+        That is the trainer's, or for a copy that only tails use the one that paused, which is on their devices.
+        """
+        if all(run.paused_in for run in self.users[copy]):
+            return Copy(copy.model, self.users[copy][0].call_layout)
         trained = self.trained_copy(copy.model)
         return trained if trained != copy else None
 
+    def tail_of(self, paused: Run) -> Run:
+        return next(run for run in self.runs if run.resumes and run.call == paused.call)
+
     def offloaded_after(self, run: Run) -> tuple[Part, ...]:
-        return () if run.pauses else self.placements[run.call.name].offload
+        if run.pauses and self.tail_of(run).within:
+            return ()
+        if run.paused_in and not self.source(run.copy):
+            # It borrows another call's copy. Validation moves no tail, and must find that copy as a step leaves it.
+            users = self.users[run.copy]
+            return WEIGHTS if "weights" in self.offloaded_after(users[users.index(run) - 1]) else ()
+        return self.placements[run.call.name].offload
 
     def offloaded_between_steps(self, copy: Copy) -> tuple[Part, ...]:
         return self.offloaded_after(self.users[copy][-1])
@@ -143,7 +158,7 @@ class _Lowering:
         for position, (runs, following) in enumerate(zip(self.rounds, [*self.rounds[1:], ()], strict=True)):
             yield from self.deliver(unsent, position)
             if not is_filled:
-                for run in runs:
+                for run in (run for run in runs if not run.resumes):
                     yield from self.fill(run, away)
             for instruction in instructions_of(runs):
                 for run in instruction.members:
@@ -154,6 +169,8 @@ class _Lowering:
                     yield from (start, *self.work(instruction), wait)
                 else:
                     yield from self.work(instruction)
+                if instruction.pauses:
+                    yield from self.fill(self.tail_of(instruction), away)
                 for run in instruction.members:
                     yield from self.release(run, away)
 

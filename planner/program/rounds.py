@@ -9,6 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from realplan.planner.program.instructions import Run
+from realplan.planner.spec.call_entry import Tail
 from realplan.planner.spec.dataflow import Dataflow, Key
 from realplan.planner.spec.fusion_rules import followers_of
 from realplan.planner.spec.layout import overlap
@@ -39,8 +40,7 @@ def rounds_of(dataflow: Dataflow, placements: Mapping[str, Placement], order: Se
                 for follower in order
                 if follower in followers and not overlap(runs[follower].layout.mesh, tail.devices)
             ]
-            staying = replace(run.layout, mesh=tail.devices)
-            resumed = replace(run, layout=staying, within=run.layout, samples="tail", tail=tail)
+            resumed = _resumed(run, tail)
             rounds.append((replace(run, samples="finished", tail=tail),))
             rounds.append((*(replace(runs[follower], samples="finished", tail=tail) for follower in early), resumed))
             runs |= {follower: replace(runs[follower], samples="tail", tail=tail) for follower in early}
@@ -49,6 +49,13 @@ def rounds_of(dataflow: Dataflow, placements: Mapping[str, Placement], order: Se
         else:
             rounds.append((run,))
     return rounds
+
+
+def _resumed(run: Run, tail: Tail) -> Run:
+    resumed = replace(run, layout=tail.layout_after(run.layout), samples="tail", tail=tail)
+    if resumed.layout.tp == run.layout.tp:
+        return replace(resumed, within=run.layout)
+    return replace(resumed, paused_in=run.layout)
 
 
 def instructions_of(runs: Round) -> Round:

@@ -1,6 +1,8 @@
 """Defines one call's keys, as a plan's `calls` and a job's `pin` give them. Any key may be left out."""
 
+import math
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
@@ -8,7 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, mo
 from realplan.planner.io.section import AnyCase, Count, Integer, Number, Positive, Section
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Call
-from realplan.planner.spec.layout import Engine, describe_mesh
+from realplan.planner.spec.layout import Engine, Layout, describe_mesh
 
 Recompute = Literal["none", "selective", "full"]
 Part = Literal["weights", "gradients", "optimizer"]
@@ -40,6 +42,16 @@ class Tail(Section):
     samples: Count
     devices: Mesh
     tp: Count | None = None
+
+    def layout_after(self, paused: Layout) -> Layout:
+        """Return the layout in which the tail of this one goes on."""
+        tp = self.tp or paused.tp
+        return replace(paused, mesh=self.devices, tp=tp, ep=tail_ep(paused.tp, paused.ep, tp, len(self.devices) // tp))
+
+
+def tail_ep(paused_tp: int, paused_ep: int, tp: int, dp: int) -> int:
+    """Return a tail's ep: the largest divisor of the call's that its replicas allow, and that spreads no further."""
+    return math.gcd(paused_ep, dp, max(1, paused_tp * paused_ep // tp))
 
 
 def _tail(value: Any) -> Any:
@@ -115,9 +127,10 @@ class CallEntry(Section):
         if stray := self.stray_keys(call, shape):
             reason = "a model without experts" if stray[0] == "ep" else f"a call that {call.verb}s"
             return f"this {stray[0]} does not apply to {reason}; remove it"
-        if self.tp and (obstacle := shape.tp_obstacle(self.tp)):
-            possible = [str(tp) for tp in range(1, min(shape.heads, 64) + 1) if not shape.tp_obstacle(tp)]
-            return f"{obstacle} of the {call.model}; tp can be {', '.join(possible)}"
+        for key, degree in (("tp", self.tp), ("tail.tp", self.tail and self.tail.tp)):
+            if degree and (obstacle := shape.tp_obstacle(degree)):
+                possible = [str(tp) for tp in range(1, min(shape.heads, 64) + 1) if not shape.tp_obstacle(tp)]
+                return f"{obstacle} of the {call.model}; {key} can be {', '.join(possible)}"
         if self.ep and shape.experts and shape.experts.count % self.ep:
             return f"ep {self.ep} does not divide the {shape.experts.count} experts of the {call.model}"
         if self.pp and self.pp > shape.layers:
@@ -126,6 +139,8 @@ class CallEntry(Section):
             return f"stage_layers add up to {sum(self.stage_layers)}, but the {call.model} has {shape.layers} layers"
         if self.tail and self.tail.samples >= call.sequences:
             return f"tail.samples must be below the {call.sequences} samples of a step"
+        if self.tail and len(self.tail.devices) % (self.tail.tp or 1):
+            return f"tail.tp {self.tail.tp} does not divide the {len(self.tail.devices)} devices of tail.devices"
         return None
 
     def offloaded(self, call: Call) -> tuple[Part, ...]:

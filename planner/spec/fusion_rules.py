@@ -47,8 +47,15 @@ def tail_obstacle(layout: Layout, tail: Tail) -> str | None:
     if layout.pp > 1:
         return "tail needs pp 1, because a pipelined replica's devices are not consecutive"
     block, mesh = layout.tp * layout.ep, layout.mesh
-    if not contains(mesh, tail.devices) or tail.devices == mesh:
-        return f"tail.devices must be some, but not all, of the call's devices {describe_mesh(mesh)}"
+    if not contains(mesh, tail.devices):
+        return f"tail.devices must be among the call's devices {describe_mesh(mesh)}"
+    if tail.tp not in (None, layout.tp):
+        return None
+    if tail.devices == mesh:
+        return (
+            f"tail.devices must be some, but not all, of the call's devices {describe_mesh(mesh)}, "
+            f"unless tail.tp differs from its tp {layout.tp}"
+        )
     if (tail.devices.start - mesh.start) % block or len(tail.devices) % block:
         return f"tail.devices must be whole replicas, such as {describe_mesh(mesh[:block])}"
     return None

@@ -100,7 +100,9 @@ def layout_of(job: Job, name: str, entry: CallEntry) -> Layout:
     if size // pp % ep:
         raise ValueError(f"ep {ep} does not divide the {size // pp} devices of a pipeline stage")
     stages = entry.stage_layers or balanced_stages(job, call.model, pp)
-    if entry.kv_cache_gib and not job.kv_cache_sequences(call, tp, stages, entry.kv_cache_gib):
-        needed_gib = job.kv_cache_gib(call, tp, stages, sequences=1)
-        raise ValueError(f"kv_cache_gib must hold one longest sequence, {needed_gib:g} GiB")
+    narrowest = min(tp, (entry.tail and entry.tail.tp) or tp)
+    if entry.kv_cache_gib and not job.kv_cache_sequences(call, narrowest, stages, entry.kv_cache_gib):
+        needed_gib = job.kv_cache_gib(call, narrowest, stages, sequences=1)
+        where = f" at tail.tp {narrowest}" if narrowest < tp else ""
+        raise ValueError(f"kv_cache_gib must hold one longest sequence{where}, {needed_gib:g} GiB")
     return Layout(entry.devices, tp, stages, ep, cp, entry.engine or "megatron")

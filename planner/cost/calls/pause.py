@@ -1,4 +1,4 @@
-"""Prices generation that pauses, and whose unfinished samples then go on on fewer devices."""
+"""Prices generation that pauses, and whose unfinished samples then go on on fewer devices or with another TP."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,11 +7,12 @@ import numpy as np
 
 from realplan.planner.cost.calls.generation import prefill_time_s, running_and_cached, token_time_s, whole_batch_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token
 from realplan.planner.cost.calls.tail import expected_tail, pause_tokens
 from realplan.planner.cost.calls.workload import drain
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
-from realplan.planner.spec.call_entry import Tail
+from realplan.planner.spec.call_entry import Tail, tail_ep
 from realplan.planner.spec.dataflow import Call
 
 
@@ -23,8 +24,10 @@ class Pause(NamedTuple):
 
     @classmethod
     def of(cls, layouts: LayoutBatch, tail: Tail) -> "Pause":
-        replicas = np.full(layouts.dp.shape, len(tail.devices) // layouts.tp)
-        return cls(tail.samples, replace(layouts, dp=replicas, first_device=tail.devices.start))
+        tp = tail.tp or layouts.tp
+        dp = len(tail.devices) // tp
+        replicas, ep = np.full(layouts.dp.shape, dp), tail_ep(layouts.tp, layouts.ep, tp, dp)
+        return cls(tail.samples, replace(layouts, tp=tp, ep=ep, dp=replicas, first_device=tail.devices.start))
 
     def sequences(self) -> Values:
         """Return how many sequences each staying replica takes over."""
@@ -32,6 +35,19 @@ class Pause(NamedTuple):
 
     def running_and_cached(self, call: Call) -> tuple[Values, Values]:
         return running_and_cached(self.staying, call, self.samples / call.sequences)
+
+    def token_size(self, layouts: LayoutBatch) -> float:
+        """Return the KV cache that a token of the tail takes on a device, in tokens of the layouts that paused."""
+        return kv_bytes_per_token(self.staying) / kv_bytes_per_token(layouts)
+
+    def cache_tokens(self, layouts: LayoutBatch, paused_tokens: Values) -> Values:
+        """Return the tokens of the tail's KV cache, which has the call's budget and takes no more than it can fill."""
+        longest = layouts.engine.in_pages(layouts.costs.job.lengths.longest)
+        return np.minimum(paused_tokens / self.token_size(layouts), self.sequences() * longest)
+
+    def working_bytes(self, layouts: LayoutBatch, prefill_tokens: Values, paused_tokens: Values) -> Values:
+        cache_tokens = self.cache_tokens(layouts, paused_tokens)
+        return generation_bytes(self.staying, prefill_tokens, self.sequences(), cache_tokens)
 
 
 def paused_times_s(
@@ -44,9 +60,10 @@ def paused_times_s(
 ) -> tuple[Values, Values]:
     """Return the time until the pause, and the time after it.
 
-    The tail is prefilled anew, and decodes no faster than it would have in place.
+    The tail is prefilled anew. With the call's TP it decodes no faster than it would have in place, and with its own
+    as the whole batch would have in that layout.
     """
-    lengths = layouts.costs.job.lengths
+    lengths, staying = layouts.costs.job.lengths, pause.staying
     paused_at, (_, steps, age) = (
         pause_tokens(lengths.response, call, pause.samples),
         drain(lengths.response, call.sequences),
@@ -56,8 +73,11 @@ def paused_times_s(
     counting_s = layouts.collective_s("all_reduce", 8, layouts.dp, stride=layouts.tp) / STEPS_BETWEEN_COUNTS
     head_s = prefill_s + np.sum(before * (token_s + counting_s), axis=0)
 
-    length = lengths.prompt.moment(1) + paused_at
-    again_s = prefill_time_s(pause.staying, pause.sequences(), pause.sequences() * length, length, tail_prefill_tokens)
-    crowded_s = token_time_s(pause.staying, call, *pause.running_and_cached(call), cache_tokens)
-    tail_s = np.sum((steps - before) * np.maximum(token_s, crowded_s), axis=0)
+    length, budget = lengths.prompt.moment(1) + paused_at, cache_tokens / pause.token_size(layouts)
+    again_s = prefill_time_s(staying, pause.sequences(), pause.sequences() * length, length, tail_prefill_tokens)
+    if staying.tp == layouts.tp:
+        token_s = np.maximum(token_s, token_time_s(staying, call, *pause.running_and_cached(call), budget))
+    else:
+        token_s = token_time_s(staying, call, *running_and_cached(staying, call), budget)
+    tail_s = np.sum((steps - before) * token_s, axis=0)
     return head_s, tail_s + again_s * bool(expected_tail(lengths.response, call, pause.samples))
