@@ -69,9 +69,10 @@ class OptionCosts:
     # Training.
     recompute: Sequence[Recompute] = ()
     training: tuple[TrainingColumns, ...] = ()
-    # Generation. `tail_s` is the part of `time_s` after the pause.
+    # Generation. `tail_s` is the part of `time_s` after the pause, and `tail_bytes` the working memory then.
     cache_tokens: Values = None
     tail_s: Values = 0.0
+    tail_bytes: Values = 0.0
 
     def options(self, row: int, column: int) -> Options:
         entry, layouts, kv_cache_gib = self.entry, self.layouts, self.entry.kv_cache_gib
@@ -94,10 +95,10 @@ class OptionCosts:
         columns = np.arange(self.time_s.shape[1])[self.tried]
         return columns[np.lexsort((working, with_fullness(time_s, working, self.layouts.costs)))]
 
-    def fastest_that_fits(self, row: int, free_bytes: float) -> int:
+    def fastest_that_fits(self, row: int, free_bytes: float, free_in_tail: float = np.inf) -> int:
         """Return the column of the fastest choice that fits, or else of the smallest."""
-        working = self.working_bytes[row]
-        return next(int(column) for column in self.ranking[row] if working[column] <= max(free_bytes, working.min()))
+        excess = np.maximum(self.working_bytes - free_bytes, self.tail_bytes - free_in_tail)[row]
+        return next(int(column) for column in self.ranking[row] if excess[column] <= max(0, excess.min()))
 
 
 def with_fullness(time_s: Values, working_bytes: Values, costs: CostModel) -> Values:
@@ -136,7 +137,7 @@ def prices_on(costs: CostModel, call: Call, layout: Layout, entry: CallEntry) ->
 
 def entry_of_run(run: Run) -> CallEntry:
     """Return the entry that fixes every option as the run has it."""
-    return Placement(run.copy.layout, run.options, tail=run.tail if run.call.verb == "generate" else None).to_entry()
+    return Placement(run.call_layout, run.options, tail=run.tail if run.call.verb == "generate" else None).to_entry()
 
 
 def prices_of_run(layouts: LayoutBatch, run: Run, **changes: Any) -> OptionCosts:
@@ -225,22 +226,18 @@ def generation_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, pause:
     cache_tokens = cache_gib * GIB / kv_bytes_per_token(layouts)
     usual = np.full(layouts.dp.shape, max(prompt.max, PREFILL_TOKENS))
     budgets, counts = _micro_batches(entry, usual, prompt.max, prompt.moment(1), replica_prompts(layouts, call))
+    working, tail_s, tail_bytes = generation_bytes(layouts, budgets, sequences, cache_tokens), 0.0, 0.0
     if pause:
         budget = entry.micro_batch_tokens or (entry.micro_batch_sequences or 0) * prompt.max or usual
         again = np.minimum(budget, pause.sequences() * lengths.longest)
         head_s, tail_s = paused_times_s(layouts, call, counts * prompt.moment(1), cache_tokens, pause, again)
-        time_s, budgets, sequences = (
-            head_s + tail_s,
-            np.maximum(budgets, again),
-            np.maximum(sequences, pause.sequences()),
-        )
+        tail_bytes = pause.working_bytes(layouts, again, cache_tokens)
+        time_s, budgets = head_s + tail_s, np.maximum(budgets, again)
     else:
-        time_s, tail_s = generation_time_s(layouts, call, counts * prompt.moment(1), cache_tokens), 0.0
-    working = generation_bytes(layouts, budgets, sequences, cache_tokens)
+        time_s = generation_time_s(layouts, call, counts * prompt.moment(1), cache_tokens)
     budgets = np.broadcast_to(budgets, time_s.shape)
-    return _as_observed(
-        OptionCosts(layouts, call, entry, time_s, working, budgets, cache_tokens=cache_tokens, tail_s=tail_s)
-    )
+    prices = OptionCosts(layouts, call, entry, time_s, working, budgets, cache_tokens=cache_tokens)
+    return _as_observed(replace(prices, tail_s=tail_s, tail_bytes=tail_bytes))
 
 
 def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) -> Values:
@@ -248,8 +245,9 @@ def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) ->
     longest, sequences = layouts.engine.in_pages(layouts.costs.job.lengths.longest), replica_sequences(layouts, call)
     needed = running_and_cached(layouts, call)[1].max(axis=0, initial=0)
     if pause:
-        needed = np.maximum(needed, pause.running_and_cached(call)[1].max(axis=0, initial=0))
-        sequences = np.maximum(sequences, pause.sequences())
+        size = pause.token_size(layouts)
+        needed = np.maximum(needed, size * pause.running_and_cached(call)[1].max(axis=0, initial=0))
+        longest, sequences = longest * max(1, size), np.maximum(sequences, pause.sequences())
     costs, token_bytes = layouts.costs, kv_bytes_per_token(layouts)
     room = (tensor_room_bytes(costs.memory_bytes) - part_bytes(layouts, "weights")) / token_bytes
     least_share = _LEAST_ROOM_SHARE * (1 - costs.job.cluster.memory_margin)

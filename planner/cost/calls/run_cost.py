@@ -18,15 +18,17 @@ class RunCost(NamedTuple):
 def cost_of(costs: CostModel, run: Run) -> RunCost:
     """Return a run's time and working memory.
 
-    Any step may divide its samples otherwise, so a part is charged the memory of the whole.
+    Any step may divide its samples otherwise, so inference on a part is charged the memory of the whole.
     """
     if run.partner:
         pair = FusedTrainers(costs, run)
         return RunCost(pair.time_s, pair.working_bytes)
-    whole = prices_on(costs, run.call, run.copy.layout, entry_of_run(run))
+    whole = prices_on(costs, run.call, run.call_layout, entry_of_run(run))
+    if run.resumes:
+        return RunCost(float(whole.tail_s.item()), float(whole.tail_bytes.item()))
     time_s = whole.time_s.item()
-    if run.pauses or run.resumes:
-        time_s = whole.tail_s.item() if run.resumes else time_s - whole.tail_s.item()
+    if run.pauses:
+        time_s -= whole.tail_s.item()
     elif run.tail:
         own_costs, call = narrowed(costs, run.call, run.samples, run.tail)
         time_s = (

@@ -37,12 +37,14 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
     placements = placements_of(costs.job, entries, order)
     if stated := _if_nothing_is_open(costs, entries, placements):
         return stated
-    runs, free_bytes = {}, dict.fromkeys(placements, math.inf)
+    runs, free_bytes, free_in_tail = {}, dict.fromkeys(placements, math.inf), {}
     for peak in peaks_of(costs, lower(costs.job.dataflow, placements, order), lambda run: 0.0):
         if isinstance(run := peak.instruction, Run):
-            name = run.call.name
-            runs[name] = run
-            free_bytes[name] = min(free_bytes[name], tensor_room_bytes(costs.fillable_bytes, peak.total_bytes))
+            name, room_bytes = run.call.name, tensor_room_bytes(costs.fillable_bytes, peak.total_bytes)
+            if run.resumes:
+                free_in_tail[name] = room_bytes
+            else:
+                runs[name], free_bytes[name] = run, min(free_bytes[name], room_bytes)
     for name, run in runs.items():
         all_prices = [
             prices_on(costs, member.call, member.copy.layout, entries[member.call.name]) for member in run.members
@@ -50,7 +52,8 @@ def complete(costs: CostModel, entries: Mapping[str, CallEntry], order: Sequence
         if run.partner:
             options = _options_of_pair(run, all_prices, free_bytes[name])
         else:
-            options = [all_prices[0].options(0, all_prices[0].fastest_that_fits(0, free_bytes[name]))]
+            column = all_prices[0].fastest_that_fits(0, free_bytes[name], free_in_tail.get(name, math.inf))
+            options = [all_prices[0].options(0, column)]
         for prices, chosen in zip(all_prices, options, strict=True):
             placements[prices.call.name] = replace(placements[prices.call.name], options=chosen)
     return placements

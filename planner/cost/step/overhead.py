@@ -1,6 +1,7 @@
 """Prices the device memory that a plan holds from its first step to its last, beside its tensors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,16 +39,17 @@ def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) 
     """Return each device's memory beside its tensors, or without `with_torch` the part outside torch's allocator."""
     sizes = reserved_bytes(costs) - (0 if with_torch else 2 * BUCKET_BYTES) + nccl_bytes(costs, [program])
     for run in program.runs:
-        if with_torch and run.samples != "tail":
+        if with_torch:
             layouts = LayoutBatch.of(costs, run.call.model, run.layout)
-            sizes[run.layout.mesh] += np.ravel(graphs_bytes(layouts, run.call, run.pauses))
+            call = replace(run.call, sequences=run.tail.samples) if run.resumes and run.tail else run.call
+            sizes[run.layout.mesh] += np.ravel(graphs_bytes(layouts, call))
     return sizes
 
 
 def nccl_bytes(costs: CostModel, programs: Sequence[Program]) -> Values:
     """Return what the communicators of these programs' calls keep on each device, counting each one once."""
     sizes, counted = np.zeros(max(program.device_count for program in programs)), set()
-    for run in (run for program in programs for run in program.runs if run.samples != "tail"):
+    for run in (run for program in programs for run in program.runs if run.samples != "tail" or run.paused_in):
         layout = run.layout
         degrees = layout.mesh, layout.tp, layout.pp, layout.ep, layout.cp, layout.engine
         users = [("layout",), ("trainers", run.call.verb), ("call", run.call.name, run.pauses)]
@@ -67,9 +69,9 @@ def reserved_bytes(costs: CostModel) -> float:
     return 2 * BUCKET_BYTES + CONTEXT_BYTES + _communicator_bytes(costs) + peers_bytes
 
 
-def graphs_bytes(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Values:
-    """Return what a call's CUDA graphs keep. A tail has graphs of its own."""
-    return (1 + pauses) * decoding_bytes(layouts, replica_sequences(layouts, call)) if call.verb == "generate" else 0
+def graphs_bytes(layouts: LayoutBatch, call: Call) -> Values:
+    """Return what the CUDA graphs of one run keep. A tail has graphs of its own."""
+    return decoding_bytes(layouts, replica_sequences(layouts, call)) if call.verb == "generate" else 0
 
 
 def communicators_of(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Communicators:
@@ -89,8 +91,8 @@ def communicators_of(layouts: LayoutBatch, call: Call, pauses: bool = False) -> 
         of_trainers, unshared = each * (2 + (layouts.ep > 1)), each * (layouts.pp > 1 and layouts.shape.tied_embeddings)
     else:
         of_trainers, unshared = none, each * (pauses + engine.always_has_replica_group)
-    # A job of one call moves nothing between calls, and transfers only when the native runtime saves the model.
-    if engine.has_peer_buffers and trains and len(costs.job.dataflow.calls) == 1:
+    # A job of one call moves nothing between calls, and transfers only a tail or the model that it saves.
+    if engine.has_peer_buffers and (trains or pauses) and len(costs.job.dataflow.calls) == 1:
         unshared = unshared + _transfer_peers_bytes(costs)
     if engine.shares_communicators:
         return Communicators(of_layout, of_trainers, unshared)
