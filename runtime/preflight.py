@@ -173,6 +173,14 @@ def _check_job(job: Job) -> None:
             logger.warning("%s: models.%s is not used by this algorithm and its options.", label, name)
     if not job.dataflow.generator and job.sampling != Sampling():
         logger.warning("%s: sampling is not used, because nothing generates.", label)
+    trainer = job.dataflow.trainer("actor")
+    if job.training.partial_rollout_tokens and trainer and not job.dataflow.drawn_logprobs(trainer):
+        logger.warning(
+            "%s: %s does not get the log-probabilities that drew its tokens, so its loss cannot correct for the older "
+            "weights of partial rollouts. Make them the second output of generation, and one of its inputs.",
+            label,
+            trainer.name,
+        )
 
 
 def _check_ignored_columns(data: Data, dataset: Dataset, label: str) -> None:

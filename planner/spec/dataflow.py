@@ -146,6 +146,12 @@ class Dataflow:
         """Return the call that generates the tokens that this one reads. Until it has, their lengths are unknown."""
         return next((edge.producer for edge in self.edges if edge.consumer == call and call.tokens in edge.keys), None)
 
+    def drawn_logprobs(self, call: Call) -> Key | None:
+        """Return the input that holds a call's model's log-probabilities as it drew the tokens, if there is one."""
+        author = self.author(call)
+        drawn = author.drawn if author and author.model == call.model else ()
+        return next((key for key in drawn if key.extent == "response" and key in call.inputs), None)
+
     def trainer(self, model: str) -> Call | None:
         return next((call for call in self.calls if call.model == model and call.verb == "train"), None)
 

@@ -127,6 +127,8 @@ class Job(Section):
         """
         if not isinstance(value, Mapping):
             return value
+        if value.get("speculation") == {"acceptance": None}:
+            value = {**value, "speculation": None}
         value = {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
         data, validation = value.get("data"), value.get("validation")
         if isinstance(data, Mapping) and isinstance(validation, Mapping) and validation.get("data"):
@@ -177,7 +179,10 @@ class Job(Section):
             return None
         if not (self.dataflow.generator and self.dataflow.trainer("actor")):
             return "applies only where the actor trains on what it generates; remove it"
-        if limit >= (longest := self.lengths.response.max):
+        if len(generators := [call.name for call in self.dataflow.calls if call.verb == "generate"]) > 1:
+            return f"needs a single call that generates, and this job also has {generators[1]}; remove it"
+        # With dynamic sampling, any limit also asks that surplus groups wait for the next step.
+        if limit >= (longest := self.lengths.response.max) and not self.algorithm.dynamic_sampling:
             return (
                 f"{limit:,} would interrupt no response, since lengths.response.max is {longest:,}; lower or remove it"
             )

@@ -33,6 +33,7 @@ def custom(**functions):
         (["algorithm=sft", "batch.samples_per_prompt=1"], "only where the actor trains on what it generates"),
         (["algorithm=dpo", "batch.samples_per_prompt=1"], "only where the actor trains on what it generates"),
         (["algorithm=generate"], "only where the actor trains on what it generates"),
+        (["algorithm=remax"], "also has actor_generate_greedy"),
         (["lengths.response=512"], "512 would interrupt no response"),
     ],
 )
@@ -40,6 +41,14 @@ def test_partial_rollouts_are_refused_where_they_cannot_work(overrides, message)
     refused = refusal(load_job, PARTIAL, overrides)
     assert "training.partial_rollout_tokens" in refused
     assert message in refused
+
+
+def test_a_limit_that_no_response_reaches_keeps_dynamic_samplings_surplus():
+    assert load_job(PARTIAL, ["lengths.response=512", "algorithm=dapo"]).training.partial_rollout_tokens == 512
+
+
+def test_a_null_acceptance_is_no_speculation():
+    assert load_job(GRPO | {"speculation": {"acceptance": 0.5}}, ["speculation.acceptance=null"]) == load_job(GRPO)
 
 
 @pytest.mark.parametrize("name", ["ppo", "remax", "sft", "dpo", "generate"])
