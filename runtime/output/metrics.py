@@ -1,8 +1,8 @@
 """Makes a step's line of `metrics.jsonl`, under verl's names, and its lines of `rollouts.jsonl`."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from itertools import filterfalse
 from statistics import fmean
 from typing import Any
@@ -12,6 +12,7 @@ from realplan.planner.program.instructions import AwaitReallocation, Run, Score,
 from realplan.planner.spec.builtin_dataflows import REWARD
 from realplan.planner.spec.job import Job
 from realplan.runtime.phase_record import PhaseRecord
+from realplan.runtime.samples.ages import tokens_by_age
 from realplan.runtime.samples.batch import RolloutBatch
 from realplan.runtime.samples.sample import Sample
 
@@ -33,6 +34,7 @@ def step_metrics(job: Job, record: PhaseRecord, step_s: float, predicted_s: floa
         "predicted_s/step": predicted_s,
         **_timings(record.events),
         **sample_metrics(job, [record], score="critic/score"),
+        **_ages(job, record),
         "perf/total_num_tokens": sum(sample.tokens for sample in samples_of(job, record)),
         **dict(sorted((record.metrics | means_of([record])).items())),
     }
@@ -45,13 +47,15 @@ def rollout_lines(job: Job, record: PhaseRecord) -> list[dict[str, Any]]:
     # Another generator's scores are numbered by its own samples.
     keys = [key.name for call in job.dataflow.calls if call.tokens == generator.tokens for key in call.outputs]
     scores = {key: rollouts.scores[key] for key in keys if rollouts.scores.get(key)}
-    for sample in samples_of(job, record):
-        number = sample.id if record.phase.validates else sample.slot
+    for place, sample in enumerate(samples_of(job, record)):
+        number = sample.id if record.phase.validates else place
         line: dict[str, Any] = {"step": record.phase.step, "sample": number, "row": sample.row}
         line["prompt_tokens"] = sample.prompt_tokens
         if job.dataflow.staleness:
             line["version"] = sample.oldest_version
         line |= rollouts.generated[generator.tokens.name][sample.id]._asdict()
+        line["trained_tokens"] = sample.trained_tokens
+        line["versions"] = [sample.oldest_version, sample.versions[-1].version] if job.dataflow.trainers else [0, 0]
         for key, by_sample in scores.items():
             line[key] = None if math.isnan(score := by_sample.get(sample.id, math.nan)) else score
         if scored := rollouts.scored.get(sample.id):
@@ -84,6 +88,17 @@ def sample_metrics(job: Job, records: Sequence[PhaseRecord], score: str) -> dict
     if job.dataflow.generator:
         metrics["response/truncated_ratio"] = fmean(sample.truncated for sample in samples)
     return metrics
+
+
+def _ages(job: Job, record: PhaseRecord) -> dict[str, float]:
+    if not (job.training.staleness or job.training.partial_rollout_tokens):
+        return {}
+    tokens = tokens_by_age(samples_of(job, record), version=record.phase.step - 1)
+    return {
+        "rollout/stale_token_share": 1 - tokens[0] / tokens.total(),
+        "rollout/age/mean": sum(age * count for age, count in tokens.items()) / tokens.total(),
+        "rollout/age/max": max(tokens),
+    }
 
 
 def _of_reward_functions(batches: Sequence[RolloutBatch]) -> dict[str, float]:
@@ -119,15 +134,16 @@ def means_of(records: Sequence[PhaseRecord]) -> dict[str, float]:
 
 
 def _timings(events: list[Event]) -> dict[str, float]:
-    """Return the time of each call.
+    """Return the time of each call, summed over the rounds of generation.
 
     An instruction lasts from when its last device reaches it until its last device leaves.
     """
-    by_instruction = defaultdict(list)
+    by_round, rounds = defaultdict(list), Counter[Hashable]()
     for event in events:
-        by_instruction[event.instruction].append(event)
+        rounds[event.instruction, event.mesh] += 1
+        by_round[event.instruction, rounds[event.instruction, event.mesh]].append(event)
     timings: dict[str, float] = defaultdict(float)
-    for instruction, instruction_events in by_instruction.items():
+    for (instruction, _), instruction_events in by_round.items():
         match instruction:
             case Run():
                 names = [VERL_TIMINGS.get(run.call.name, run.call.name) for run in instruction.members]

@@ -16,6 +16,9 @@ _FIGURES = (
     {"actor/grad_norm": "grad norm {:.3g}"},
     {"response_length/mean": "response {:.1f} tokens"},
     {"response/truncated_ratio": "truncated {:.0%}"},
+    {"rollout/stale_token_share": "stale {:.0%}"},
+    {"rollout/kept_share": "kept {:.0%}"},
+    {"speculation/acceptance": "acceptance {:.0%}"},
 )
 # These show only where they are not 0.
 _COUNTS = {"reward/left_out": "{} left out", "reward/errors": "{} reward errors", "reward/timeouts": "{} timed out"}
@@ -25,6 +28,8 @@ def progress_line(line: Mapping[str, Any], steps: int, left_s: float) -> str:
     parts = [f"step {line['step']}/{steps}"]
     for choices in _FIGURES:
         parts += [form.format(line[name]) for name, form in choices.items() if name in line][:1]
+    if line.get("rollout/rounds", 1) > 1:
+        parts.append(f"{line['rollout/rounds']} rounds")
     parts += [form.format(line[name]) for name, form in _COUNTS.items() if line.get(name)]
     parts += [f"held-out: {form.format(n)}" for name, form in _COUNTS.items() if (n := line.get(f"val/{name}"))]
     if line["step"]:

@@ -131,6 +131,7 @@ def test_generation_alone_scores_and_saves_no_model(inputs, train):
     for line in lines:
         tokens, start = plain.draw(line["step"], line["sample"], prompts[line["row"]]["prompt"])
         assert [(line["response"], line["response_tokens"])] == plain.texts([{"tokens": tokens, "start": start}])
+        assert line["versions"] == [0, 0]
         assert line["reward"] == pytest.approx(plain.reward(tokens[None]).logits.item(), abs=1e-4)
     assert not (run / "actor").exists()
     for plan in ("dp with idle replicas", "tp and pp"):

@@ -1,0 +1,30 @@
+"""What a run reports of ages, rounds and drafts, on cases worked by hand."""
+
+import realplan
+from realplan.planner.cost.step.events import Event
+from realplan.runtime.output.metrics import _timings
+from realplan.runtime.output.progress import progress_line
+from realplan.runtime.samples.ages import tokens_by_age
+from realplan.runtime.samples.sample import Sample, VersionSpan
+from tests.planner.spec import samples
+
+
+def test_a_token_is_as_old_as_its_span_and_a_masked_one_does_not_count():
+    spans = VersionSpan(0, 2), VersionSpan(4, 3), VersionSpan(8, 5)
+    long = Sample(0, 0, 3, 10, versions=spans, untrained=(range(3, 6), range(8, 10)))
+    short = Sample(1, 0, 3, 2, versions=(VersionSpan(0, 3),))
+    assert tokens_by_age([long, short], version=5) == {3: 3, 2: 4}
+
+
+def test_generations_time_is_the_sum_of_its_rounds():
+    run = realplan.load_plan(samples.plan()).program.runs[0]
+    times_s = [(0, 0, 3), (0, 10, 12), (1, 1, 4), (1, 11, 16)]
+    events = [Event(1, run, range(device, device + 1), start_s, end_s) for device, start_s, end_s in times_s]
+    assert _timings(events) == {"timing_s/gen": (4 - 1) + (16 - 11)}
+
+
+def test_a_steps_line_shows_the_shares_and_any_further_rounds():
+    line = {"step": 2, "timing_s/step": 1.0, "predicted_s/step": 1.0, "rollout/rounds": 1}
+    assert progress_line(line, 5, 3).startswith("step 2/5  measured")
+    line |= {"rollout/stale_token_share": 0.4, "rollout/kept_share": 0.75, "speculation/acceptance": 0.5}
+    assert "stale 40%  kept 75%  acceptance 50%  3 rounds" in progress_line(line | {"rollout/rounds": 3}, 5, 3)
