@@ -11,7 +11,7 @@ class PlainCriticless(PlainActor):
     @torch.no_grad()
     def experience(self, step, index, prompt):
         tokens, start = self.draw(step, index, prompt)
-        old, reference = (self.logprobs(model, tokens, start) for model in (self.actor, self.reference))
+        old, reference = self.drawn_logprobs(index, tokens, start), self.logprobs(self.reference, tokens, start)
         return {
             "tokens": tokens,
             "start": start,

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import runpy
+from itertools import pairwise
 from statistics import fmean
 
 import torch
@@ -85,26 +86,39 @@ class PlainActor:
         logits = model(tokens[None]).logits[0, start - 1 : -1] / self.temperature
         return logits.log_softmax(-1).gather(1, tokens[start:, None])[:, 0]
 
+    def has_ended(self, tokens, start):
+        length = len(tokens) - start
+        return length > 0 and (tokens[-1] in self.stops() or length == self.job["lengths"]["response"])
+
     @torch.no_grad()
+    def next_token(self, model, step, index, tokens, greedy=False):
+        """The token that follows, and its log-probability."""
+        logits = model(torch.tensor([tokens])).logits[0, -1] / self.temperature
+        seed, scores = self.job["training"]["seed"], logits.tolist()
+        noise = [0 if greedy else gumbel(seed, step, index, len(tokens), token) for token in range(len(scores))]
+        token = max(range(len(scores)), key=lambda token: scores[token] + noise[token])
+        return token, logits.log_softmax(-1)[token].item()
+
     def draw(self, step, index, prompt, greedy=False):
         """The sequence, and where its response starts."""
-        tokens, seed = self.tokenizer.encode(prompt), self.job["training"]["seed"]
-        start, cap = len(tokens), self.job["lengths"]["response"]
-        stops = self.stops()
-        while len(tokens) == start or (tokens[-1] not in stops and len(tokens) - start < cap):
-            logits = (self.actor(torch.tensor([tokens])).logits[0, -1] / self.temperature).tolist()
-            noise = [0 if greedy else gumbel(seed, step, index, len(tokens), token) for token in range(len(logits))]
-            tokens.append(max(range(len(logits)), key=lambda token: logits[token] + noise[token]))
+        tokens = self.tokenizer.encode(prompt)
+        start = len(tokens)
+        while not self.has_ended(tokens, start):
+            tokens.append(self.next_token(self.actor, step, index, tokens, greedy)[0])
         return torch.tensor(tokens), start
 
+    def drawn_logprobs(self, index, tokens, start):
+        return self.logprobs(self.actor, tokens, start)
+
     def update(self, model, items, loss_of_minibatch, is_trained=lambda item: True):
-        """One update for each half of the items. A half with nothing to train on has a gradient of zero."""
+        """One update for each minibatch of the items. One with nothing to train on has a gradient of zero."""
         optimizer, losses, norms = self.optimizers[model], [], []
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+        parts = self.job["batch"].get("minibatches", 1)
+        for first, stop in pairwise(len(items) * part // parts for part in range(parts + 1)):
             for parameter in parameters:
                 parameter.grad = torch.zeros_like(parameter)
-            if minibatch := list(filter(is_trained, half)):
+            if minibatch := list(filter(is_trained, items[first:stop])):
                 loss = loss_of_minibatch(minibatch)
                 loss.backward()
                 norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
@@ -142,7 +156,7 @@ class PlainPpo(PlainActor):
     @torch.no_grad()
     def experience(self, step, index, prompt):
         tokens, start = self.draw(step, index, prompt)
-        old, values = self.logprobs(self.actor, tokens, start), self.values(tokens, start)
+        old, values = self.drawn_logprobs(index, tokens, start), self.values(tokens, start)
         score = self.score(tokens, start)
         rewards = -0.05 * self.kl(old, self.logprobs(self.reference, tokens, start))
         rewards[-1] += math.nan if score is None else score
