@@ -31,7 +31,8 @@ class Decoder:
 
     def __init__(self, model: ModelShard) -> None:
         self.model = model
-        self._graphs: dict[int, Callable[[], None]] = {}
+        # By their rows, and the most tokens in one span.
+        self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
         self._recorded_for: object = None
 
     def allocate(self, limits: Limits, sequences: int, longest_tokens: int) -> None:
@@ -46,10 +47,10 @@ class Decoder:
     def __call__(self, planned: EngineStep, received: Tensor | None, decoding: int) -> Tensor | None:
         """Compute an engine step, whose result holds until the next.
 
-        `decoding` is the most sequences on any replica that shares our experts, or 0 if one of those prefills.
+        `decoding` is the most tokens on any replica that shares our experts, or 0 if one of those prefills.
         """
         if decoding and self.model.kernels.can_record:
-            self._replay(planned.spans, received, int(graph_sequences(decoding)))
+            self._replay(planned.spans, received, int(graph_sequences(decoding)), 1 + planned.draft_length)
             return self._memory.hidden[: planned.tokens] if planned.spans else None
         if not planned.spans:
             self._serve_experts()
@@ -68,19 +69,20 @@ class Decoder:
         cache = model.new_cache(limits.pages, limits.page_tokens)
         return _Memory(cache, encoded, model.empty_hidden(rows).zero_(), longest_tokens)
 
-    def _replay(self, spans: Sequence[Span], received: Tensor | None, rows: int) -> None:
+    def _replay(self, spans: Sequence[Span], received: Tensor | None, rows: int, span_tokens: int) -> None:
         encoded = self._memory.cache.encode(spans, rows)
         self.model.device.upload(encoded, into=self._memory.encoded[: len(encoded)])
         if received is not None:
             self._memory.hidden[: len(received)] = received
-        if rows in self._graphs:
-            self._graphs[rows]()
+        if (shape := (rows, span_tokens)) in self._graphs:
+            self._graphs[shape]()
         else:
-            self._graphs[rows] = self._recorder.run_and_record(partial(self._decode_in_place, rows))
+            self._graphs[shape] = self._recorder.run_and_record(partial(self._decode_in_place, *shape))
 
-    def _decode_in_place(self, rows: int) -> None:
+    def _decode_in_place(self, rows: int, span_tokens: int) -> None:
         model, memory = self.model, self._memory
-        batch = memory.cache.decode(memory.encoded, rows, [(1, memory.longest_tokens)] * rows)
+        sizes = [(span_tokens, memory.longest_tokens)] * -(-rows // span_tokens)
+        batch = memory.cache.decode(memory.encoded, rows, sizes)
         received = None if model.pre_process else memory.hidden[:rows]
         with model.fixing_shapes():
             memory.hidden[:rows] = model(batch.tokens, model.cached_packing(memory.cache, batch, None), received)

@@ -6,6 +6,7 @@ from itertools import count
 from typing import Protocol
 
 from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.samples.draft_counts import DraftCounts
 from realplan.runtime.samples.sample import Sample
 
 
@@ -19,6 +20,8 @@ class Rollout:
     sample: Sample
     tokens: list[int]
     logprobs: list[float] = field(default_factory=list)
+    # The engine is done with it once its response has this many tokens, even if that has not ended.
+    limit: int | None = None
 
     @property
     def prompt(self) -> list[int]:
@@ -38,6 +41,10 @@ class GenerationEngine(Protocol):
     @property
     def unfinished(self) -> int:
         """Return how many of the rollouts that were added have not ended."""
+
+    @property
+    def draft_counts(self) -> DraftCounts:
+        """Return what has become of drafts since the engine last woke."""
 
     def take_weights(self, model: ModelShard) -> None:
         """Generate with these weights from now on. The engine must be asleep, so that no cache outlives its weights."""

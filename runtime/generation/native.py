@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,16 +15,23 @@ from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.runtime.data.stops import StopStrings
 from realplan.runtime.generation.decoder import Decoder
+from realplan.runtime.generation.drafter import Drafter, SuffixDrafter
 from realplan.runtime.generation.engine import Rollout
+from realplan.runtime.generation.history import ResponseHistory
 from realplan.runtime.generation.sampling import noise_prefixes, sample
 from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
+from realplan.runtime.generation.speculation import Speculator
 from realplan.runtime.kernels.interface import NoisePrefixes
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.passes.executor import send_and_receive
+from realplan.runtime.samples.draft_counts import DraftCounts
 
 
 class NativeEngine:
-    """Implements `GenerationEngine` on a copy of the weights in place, and so keeps no weights itself."""
+    """Implements `GenerationEngine` on a copy of the weights in place, and so keeps no weights itself.
+
+    It speculates if the run has `draft_tokens`. Without a `drafter`, it drafts from what this replica has generated.
+    """
 
     _scheduler: Scheduler
     _is_greedy: bool
@@ -35,6 +43,7 @@ class NativeEngine:
         stop_tokens: Collection[int],
         decoder: Decoder,
         stop_strings: StopStrings | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self._run, self._job, self._decoder = run, job, decoder
         self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
@@ -43,10 +52,18 @@ class NativeEngine:
         # The engine step at each stage, and this stage's input for the next.
         self._at_stage: deque[EngineStep] = deque(maxlen=run.layout.pp)
         self._received: Tensor | None = None
+        self._speculator: Speculator | None = None
+        if tokens := run.options.draft_tokens:
+            drafter = drafter or SuffixDrafter(ResponseHistory())
+            self._speculator = Speculator(drafter, tokens, decoder.model.device.is_cpu)
 
     @property
     def unfinished(self) -> int:
         return self._scheduler.unfinished
+
+    @property
+    def draft_counts(self) -> DraftCounts:
+        return self._speculator.counts if self._speculator else DraftCounts()
 
     def take_weights(self, model: ModelShard) -> None:
         """Keep the decoder and its graphs, if this is the copy that it has, refilled in place."""
@@ -59,11 +76,15 @@ class NativeEngine:
         self._scheduler = Scheduler(self._stop_tokens, limits, self._stop_strings)
         self._at_stage.extend([EngineStep()] * self._run.layout.pp)
         self._decoder.allocate(limits, sequences, self._job.lengths.longest)
+        if self._speculator:
+            self._speculator.counts = DraftCounts()
 
     def add(self, rollouts: Sequence[Rollout]) -> None:
         for rollout in rollouts:
-            self._scheduler.add(len(self._rollouts), rollout.tokens, rollout.sample.prompt_tokens)
+            self._scheduler.add(len(self._rollouts), rollout.tokens, rollout.sample.prompt_tokens, rollout.limit)
             self._rollouts.append(rollout)
+        if self._speculator:
+            self._speculator.drafter.add(rollouts)
         if not self._is_greedy:
             keys = [rollout.sample.noise_key for rollout in self._rollouts]
             self._noise = noise_prefixes(self._decoder.model.device, self._job.training.seed, self._run.call.name, keys)
@@ -73,13 +94,17 @@ class NativeEngine:
         model, at_stage = self._decoder.model, self._at_stage
         stage, last = model.position.stage, model.layout.pp - 1
         at_stage.appendleft(self._scheduler.schedule())
+        if self._speculator:
+            self._speculator.propose(at_stage[0], self._scheduler, self._rollouts)
         here, leaving = at_stage[stage], at_stage[last]
         # Replicas that share experts take every step together, and in the same way.
-        state = [self.unfinished, len(here.spans), here.prefill_tokens]
-        unfinished, sequences, prefill_tokens = model.device.largest(state, model.groups.ep)
+        state = [self.unfinished, here.tokens, here.prefill_tokens, here.draft_length]
+        unfinished, tokens, prefill_tokens, draft_length = model.device.largest(state, model.groups.ep)
         if not unfinished:
             return False
-        hidden = self._decoder(here, self._received, decoding=0 if prefill_tokens else sequences) if sequences else None
+        if draft_length != here.draft_length:
+            here = replace(here, draft_length=draft_length)
+        hidden = self._decoder(here, self._received, decoding=0 if prefill_tokens else tokens) if tokens else None
         if stage == last and hidden is not None and leaving.draws:
             drawn = self._draw(hidden, leaving)
         else:
@@ -99,11 +124,13 @@ class NativeEngine:
     def sleep(self) -> None:
         self._rollouts, self._noise, self._received = [], None, None
         self._decoder.release()
+        if self._speculator:
+            self._speculator.drafter.finish()
 
     def _draw(self, hidden: Tensor, planned: EngineStep) -> Tensor:
         model = self._decoder.model
-        draws = [(row, sequence.index, len(sequence.tokens)) for row, sequence in planned.draws.items()]
-        rows, sequences, positions = model.device.upload(np.array(draws, dtype=np.int32).T.copy())
+        draws = list(planned.draws), [sequence.index for sequence in planned.draws.values()], planned.positions
+        rows, sequences, positions = model.device.upload(np.array(draws, dtype=np.int32))
         keys = None if self._noise is None else model.kernels.noise_keys(self._noise, sequences, positions)
         return sample(model.vocabulary(), hidden[:, 0].index_select(0, rows), keys, self._job.sampling)
 
@@ -113,9 +140,12 @@ class NativeEngine:
         if last := model.layout.pp - 1:
             dist.broadcast(drawn, group=model.groups.pp, src=model.layout.peer_at_stage(model.device.index, last))
         tokens, logprobs = drawn.tolist()
-        for sequence, logprob in zip(finished.draws.values(), logprobs, strict=True):
-            self._rollouts[sequence.index].logprobs.append(logprob)
-        self._scheduler.accept(finished, list(map(int, tokens)))
+        kept = self._scheduler.accept(finished, list(map(int, tokens)))
+        for (row, sequence), logprob in zip(finished.draws.items(), logprobs, strict=True):
+            if row in kept:
+                self._rollouts[sequence.index].logprobs.append(logprob)
+        if self._speculator:
+            self._speculator.observe(finished, kept)
 
 
 def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:

@@ -36,6 +36,7 @@ class SequenceState:
     index: int
     tokens: list[int]
     prompt_tokens: int
+    most_generated: int
     # The running sequences that have this prompt, the oldest first.
     siblings: list["SequenceState"]
     pages: "array[int]" = field(default_factory=lambda: array("i"))
@@ -54,8 +55,14 @@ class EngineStep:
     copies: list[tuple[int, int]] = field(default_factory=list)
     # The rows from which a token is drawn, and for whom.
     draws: dict[int, SequenceState] = field(default_factory=dict)
+    # For each of those, the position of the token that it draws.
+    positions: list[int] = field(default_factory=list)
     tokens: int = 0
     prefill_tokens: int = 0
+    # What some rows are expected to draw. With a `draft_length`, each guess is also the next row's token.
+    guesses: dict[int, int] = field(default_factory=dict)
+    # No span has more drafted tokens.
+    draft_length: int = 0
 
 
 class Scheduler:
@@ -72,10 +79,11 @@ class Scheduler:
     def unfinished(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, index: int, tokens: list[int], prompt_tokens: int) -> None:
-        """Queue a sequence, whose list of tokens will grow in place."""
+    def add(self, index: int, tokens: list[int], prompt_tokens: int, limit: int | None = None) -> None:
+        """Queue a sequence, whose list of tokens will grow in place, to a response of at most `limit` tokens."""
+        most = min(limit or self._limits.longest_response, self._limits.longest_response)
         siblings = self._running_by_prompt[tuple(tokens[:prompt_tokens])]
-        self._waiting.append(SequenceState(index, tokens, prompt_tokens, siblings))
+        self._waiting.append(SequenceState(index, tokens, prompt_tokens, most, siblings))
 
     def remove_all(self) -> list[int]:
         """Drop the unfinished sequences, and return their indices."""
@@ -95,18 +103,49 @@ class Scheduler:
             self._admit(planned)
         return planned
 
-    def accept(self, finished: EngineStep, tokens: Sequence[int]) -> None:
-        for sequence, token in zip(finished.draws.values(), tokens, strict=True):
+    def append_drafts(self, planned: EngineStep, drafts: Sequence[Sequence[int]], length: int) -> None:
+        """Add up to `length` drafted tokens to each span of a step that only decodes, and draw from all their rows."""
+        sequences, size = list(planned.draws.values()), self._limits.page_tokens
+        planned.spans, planned.draws, planned.positions, planned.tokens = [], {}, [], 0
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            # A draft preempts nobody, and leaves the response's last token to be drawn.
+            known, row = len(sequence.tokens), planned.tokens
+            room = (len(sequence.pages) + self._pages.free_pages) * size - known
+            draft = draft[: min(length, room, sequence.most_generated - sequence.generated - 1)]
+            while len(sequence.pages) * size < known + len(draft):
+                sequence.pages.append(self._pages.allocate())
+            planned.spans.append(Span([sequence.tokens[-1], *draft], known - 1, sequence.pages[:]))
+            planned.tokens += 1 + len(draft)
+            planned.draws.update(dict.fromkeys(range(row, planned.tokens), sequence))
+            planned.positions += range(known, known + 1 + len(draft))
+            planned.guesses.update(enumerate(draft, row))
+        planned.draft_length = length if planned.guesses else 0
+
+    def accept(self, finished: EngineStep, tokens: Sequence[int]) -> dict[int, int]:
+        """Give sequences their tokens, up to the first that differs from the draft. Return those by their rows."""
+        kept, drafted = {}, finished.guesses if finished.draft_length else {}
+        for (row, sequence), token in zip(finished.draws.items(), tokens, strict=True):
+            if not sequence.awaits_token:
+                continue
             sequence.tokens.append(token)
-            sequence.awaits_token = False
-            if self._has_ended(sequence):
-                if sequence.pages:
-                    self._evict(sequence)
-                else:
-                    self._waiting.remove(sequence)
+            kept[row], has_ended = token, self._has_ended(sequence)
+            sequence.awaits_token = drafted.get(row) == token and not has_ended
+            if has_ended and sequence.pages:
+                self._evict(sequence)
+            elif has_ended:
+                self._waiting.remove(sequence)
+            elif drafted and sequence.pages and not sequence.awaits_token:
+                self._forget_rejected(sequence)
+        return kept
+
+    def _forget_rejected(self, sequence: SequenceState) -> None:
+        sequence.cached = len(sequence.tokens) - 1
+        needed = self._limits.pages_for(len(sequence.tokens))
+        self._pages.release(sequence.pages[needed:])
+        del sequence.pages[needed:]
 
     def _has_ended(self, sequence: SequenceState) -> bool:
-        if sequence.tokens[-1] in self._stop_tokens or sequence.generated == self._limits.longest_response:
+        if sequence.tokens[-1] in self._stop_tokens or sequence.generated >= sequence.most_generated:
             return True
         return self._stop_strings is not None and self._stop_strings.end(sequence.tokens, sequence.prompt_tokens)
 
@@ -129,6 +168,7 @@ class Scheduler:
             planned.tokens += count
         if sequence.cached == len(sequence.tokens):
             planned.draws[planned.tokens - 1], sequence.awaits_token = sequence, True
+            planned.positions.append(sequence.cached)
 
     def _make_room(self, sequence: SequenceState) -> bool:
         """Get pages for all of a sequence's tokens by preempting the newest, which may come down to itself."""
@@ -153,13 +193,14 @@ class Scheduler:
         """Return the pages that a sequence is expected to need. Its last token is never cached."""
         limits = self._limits
         response = max(limits.mean_response, sequence.generated * KV_GROWTH_ALLOWANCE, sequence.generated + 1)
-        return limits.pages_for(sequence.prompt_tokens + min(math.ceil(response), limits.longest_response) - 1)
+        return limits.pages_for(sequence.prompt_tokens + min(math.ceil(response), sequence.most_generated) - 1)
 
     def _admit(self, planned: EngineStep) -> None:
         """Admit waiting sequences in order, while every running sequence's claim can still be met."""
         limits, share = self._limits, self._share_of(self.unfinished)
+        # A draft in flight may hold pages beyond its sequence's claim.
         unclaimed = self._pages.free_pages - sum(
-            self._claim(sequence) - len(sequence.pages) for sequence in self._running
+            max(0, self._claim(sequence) - len(sequence.pages)) for sequence in self._running
         )
         while self._waiting and len(planned.spans) < share:
             sequence = self._waiting[0]

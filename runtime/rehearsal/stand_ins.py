@@ -126,11 +126,11 @@ class _BriefScheduler(Scheduler):
 
     _decoded = 0
 
-    def accept(self, finished: EngineStep, tokens: Sequence[int]) -> None:
+    def accept(self, finished: EngineStep, tokens: Sequence[int]) -> dict[int, int]:
         self._decoded += not finished.prefill_tokens
         if self._decoded >= self._limits.steps_in_flight:
             self._stop_tokens = tokens
-        super().accept(finished, tokens)
+        return super().accept(finished, tokens)
 
 
 def _expected_routing(job: Job) -> type[MixtureOfExperts]:

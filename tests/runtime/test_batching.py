@@ -1,5 +1,6 @@
 """The scheduler, against a cache that stores tokens in the place of their keys."""
 
+import random
 from collections import deque
 from dataclasses import replace
 
@@ -16,17 +17,19 @@ def next_token(index, tokens):
     return hash((index, *tokens)) % 12
 
 
-def run(prompts, limits, stop_tokens=(STOP,)):
+def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None):
     """Returns the sequences, and the passes that made them."""
     sequences = [list(prompt) for prompt in prompts]
     scheduler, size = Scheduler(stop_tokens, limits), limits.page_tokens
     for index, tokens in enumerate(sequences):
-        scheduler.add(index, tokens, len(tokens))
+        scheduler.add(index, tokens, len(tokens), limit)
     slots, passes = [None] * (limits.pages * size), []
     in_flight = deque([EngineStep()] * (limits.steps_in_flight - 1))
     while scheduler.unfinished:
         assert len(passes) < 10_000
         passes.append(scheduler.schedule())
+        if draft and not passes[-1].prefill_tokens:
+            scheduler.append_drafts(passes[-1], [draft(sequence) for sequence in passes[-1].draws.values()], 5)
         in_flight.append(passes[-1])
         done = in_flight.popleft()
         seen = []
@@ -38,7 +41,9 @@ def run(prompts, limits, stop_tokens=(STOP,)):
         for span in done.spans:
             held = [slots[page * size + slot] for page in span.pages for slot in range(size)]
             seen += [held[: span.start + count + 1] for count in range(len(span.tokens))]
+        assert done.positions == [len(seen[row]) for row in done.draws]
         scheduler.accept(done, [next_token(sequence.index, seen[row]) for row, sequence in done.draws.items()])
+    assert scheduler._pages.free_pages == limits.pages
     return sequences, passes
 
 
@@ -69,6 +74,35 @@ def test_any_limits_give_the_same_tokens(groups, page_tokens, spare_pages, prefi
     for planned in passes:
         prefilled = sum(len(span.tokens) for span in planned.spans if len(span.tokens) > 1)
         assert prefilled + len(planned.copies) <= prefill_tokens
+
+
+@settings(max_examples=300)
+@given(
+    groups=st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 5)), max_size=6),
+    page_tokens=st.sampled_from([1, 2, 4]),
+    spare_pages=st.integers(0, 30),
+    stages=st.integers(1, 4),
+    mean_response=st.sampled_from([1, 3.5, 20]),
+    limit=st.integers(1, 30),
+    chance=st.sampled_from([0, 0.7, 1]),
+)
+def test_any_drafts_give_the_same_tokens(groups, page_tokens, spare_pages, stages, mean_response, limit, chance):
+    def draft(sequence):
+        tokens = list(sequence.tokens)
+        for _ in range(chances.randrange(8)):
+            tokens.append(next_token(sequence.index, tokens) + (chances.random() >= chance))
+        return tokens[len(sequence.tokens) :]
+
+    prompts, chances = [prompt for prompt, count in groups for _ in range(count)], random.Random(0)
+    limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, 12, stages, mean_response, 20)
+    sequences, _ = run(prompts, limits, draft=draft, limit=limit)
+    assert sequences == one_by_one(prompts, min(limit, 20))
+
+
+def test_rejected_drafts_give_their_pages_back():
+    limits = replace(ROOMY, pages=20, page_tokens=1)
+    _, passes = run([[1, 1, 1], [2, 2, 2]], limits, stop_tokens=(), draft=lambda sequence: [99] * 5)
+    assert len(passes) == 8
 
 
 def test_a_group_is_prefilled_once_even_if_it_enters_bit_by_bit():
