@@ -1,12 +1,13 @@
 """Guesses a rollout's next tokens from what its prompt, its group and earlier responses to its prompt have said."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from realplan.planner.program.instructions import Program
 from realplan.planner.program.limits import DRAFT_TABLE_BYTES
 from realplan.runtime.generation.engine import Rollout
-from realplan.runtime.generation.history import ResponseHistory
+from realplan.runtime.generation.history import ResponseHistory, replicas_on_host
 from realplan.runtime.generation.ngrams import NgramTable, Text
 
 
@@ -31,37 +32,45 @@ class SuffixDrafter:
 
     def __init__(self, history: ResponseHistory) -> None:
         self._history, self._table = history, NgramTable(DRAFT_TABLE_BYTES)
-        self._by_row: dict[int, list[Rollout]] = defaultdict(list)
-        # For each row that has been drafted for, how many tokens of its rollouts the table has learnt.
+        # A prompt goes by its hash. These are each prompt's rollouts, and the prompt of each sample's id.
+        self._groups: dict[int, list[Rollout]] = defaultdict(list)
+        self._prompts: dict[int, int] = {}
+        # For each prompt that has been drafted for, how many tokens of its rollouts the table has learnt.
         self._learnt: dict[int, list[int]] = {}
 
     def add(self, rollouts: Sequence[Rollout]) -> None:
         for rollout in rollouts:
-            self._by_row[rollout.sample.row].append(rollout)
-            self._learnt.pop(rollout.sample.row, None)
-        self._history.fetch(list(self._by_row))
+            prompt = self._prompts[rollout.sample.id] = abs(hash(tuple(rollout.prompt)))
+            self._groups[prompt].append(rollout)
+            self._learnt.pop(prompt, None)
+        self._history.fetch(list(self._groups))
 
     def draft(self, rollouts: Sequence[Rollout], tokens: int) -> list[list[int]]:
-        texts: list[Text] = []
-        starts: list[int] = []
-        for row in dict.fromkeys(rollout.sample.row for rollout in rollouts):
-            group = self._by_row[row]
-            if row not in self._learnt:
-                self._learn_the_past(row, group[0].prompt)
-                self._learnt[row] = [rollout.sample.prompt_tokens for rollout in group]
-            for member, (rollout, start) in enumerate(zip(group, self._learnt[row], strict=True)):
-                if start < len(rollout.tokens):
-                    texts.append(Text(row, rollout.tokens))
-                    starts.append(start)
-                    self._learnt[row][member] = len(rollout.tokens)
-        self._table.learn(texts, starts)
-        return self._table.extend([Text(rollout.sample.row, rollout.tokens) for rollout in rollouts], tokens)
+        texts = [Text(self._prompts[rollout.sample.id], rollout.tokens) for rollout in rollouts]
+        self._table.learn(news for prompt in dict.fromkeys(text.topic for text in texts) for news in self._news(prompt))
+        return self._table.extend(texts, tokens)
 
     def finish(self) -> None:
-        self._history.keep(rollout for group in self._by_row.values() for rollout in group)
-        self._by_row.clear()
-        self._learnt.clear()
+        for prompt, group in self._groups.items():
+            self._history.keep(prompt, group)
+        self._groups, self._prompts, self._learnt = defaultdict(list), {}, {}
 
-    def _learn_the_past(self, row: int, prompt: list[int]) -> None:
-        earlier = [Text(row, [*prompt, *response]) for response in self._history.of(row)]
-        self._table.learn([Text(row, prompt), *earlier], [0] + [len(prompt)] * len(earlier))
+    def _news(self, prompt: int) -> Iterator[tuple[Text, int]]:
+        """Yield a prompt's texts that the table has yet to learn, each with the place from which it is new."""
+        group = self._groups[prompt]
+        if prompt not in self._learnt:
+            tokens = group[0].prompt
+            yield Text(prompt, tokens), 0
+            yield from ((Text(prompt, [*tokens, *response]), len(tokens)) for response in self._history.of(prompt))
+            self._learnt[prompt] = [len(tokens)] * len(group)
+        learnt = self._learnt[prompt]
+        for member, rollout in enumerate(group):
+            if learnt[member] < len(rollout.tokens):
+                yield Text(prompt, rollout.tokens), learnt[member]
+                learnt[member] = len(rollout.tokens)
+
+
+def drafters_of(program: Program) -> dict[str, Drafter]:
+    """Return a drafter for the label of each run that drafts. Every worker asks, since replicas share their history."""
+    layouts = {run.label: run.layout for run in program.runs if run.options.draft_tokens}
+    return {label: SuffixDrafter(ResponseHistory(replicas_on_host(layout))) for label, layout in layouts.items()}

@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 
 from realplan.planner.program.limits import DRAFT_HISTORY_BYTES
+from realplan.planner.spec.layout import Layout
 from realplan.runtime.generation.engine import Rollout
+from realplan.runtime.model.groups import TIMEOUT
 
 RESPONSES_PER_PROMPT = 16
 # What Python takes for a response beside its tokens.
@@ -19,48 +21,55 @@ _ENTRY_BYTES = 512
 Responses = dict[int, "array[int]"]
 
 
-class ResponseHistory:
-    """Holds responses by their prompt's row of the data, and forgets the prompts that were seen longest ago.
+def replicas_on_host(layout: Layout) -> dist.ProcessGroup | None:
+    """Return a group of this rank's counterparts in all replicas, which takes no device memory. Every worker asks."""
+    if layout.dp == 1:
+        return None
+    group: dist.ProcessGroup | None
+    group, _ = dist.new_subgroups_by_enumeration([*map(list, layout.groups("dp"))], TIMEOUT, backend="gloo")
+    return group
 
-    `replicas` is a gloo group with this rank's counterpart in each replica. So the ranks of a replica, which keep and
-    are sent the same, always hold the same.
+
+class ResponseHistory:
+    """Holds responses by the hash of their prompt, and forgets the prompts that were seen longest ago.
+
+    All ranks of a replica keep the same and are sent the same by `replicas`, so they always hold the same.
     """
 
     def __init__(self, replicas: dist.ProcessGroup | None = None, most_bytes: int = DRAFT_HISTORY_BYTES) -> None:
         self._replicas, self._most_bytes = replicas, most_bytes
-        self._by_row: dict[int, Responses] = {}
+        self._by_prompt: dict[int, Responses] = {}
         self._held_bytes = 0
 
-    def of(self, row: int) -> list["array[int]"]:
+    def of(self, prompt: int) -> list["array[int]"]:
         """Return a prompt's responses, the latest last."""
-        return list(self._by_row.get(row, {}).values())
+        return list(self._by_prompt.get(prompt, {}).values())
 
-    def keep(self, rollouts: Iterable[Rollout]) -> None:
-        for rollout in rollouts:
-            self._merge(rollout.sample.row, {rollout.sample.id: array("i", rollout.response)})
+    def keep(self, prompt: int, rollouts: Iterable[Rollout]) -> None:
+        self._merge(prompt, {rollout.sample.id: array("i", rollout.response) for rollout in rollouts})
 
-    def fetch(self, rows: Collection[int]) -> None:
+    def fetch(self, prompts: Collection[int]) -> None:
         """Take over what other replicas hold of these prompts. All replicas do that together."""
         if self._replicas is None:
             return
         wanted: list[Any] = [None] * self._replicas.size()
-        dist.all_gather_object(wanted, rows, self._replicas)
-        held = {row: self._remove(row) for theirs in wanted for row in theirs if row in self._by_row}
+        dist.all_gather_object(wanted, prompts, self._replicas)
+        held = {prompt: self._remove(prompt) for theirs in wanted for prompt in theirs if prompt in self._by_prompt}
         for parcel in _all_to_all(
-            [{row: held[row] for row in theirs if row in held} for theirs in wanted], self._replicas
+            [{prompt: held[prompt] for prompt in theirs if prompt in held} for theirs in wanted], self._replicas
         ):
-            for row, responses in parcel.items():
-                self._merge(row, responses)
+            for prompt, responses in parcel.items():
+                self._merge(prompt, responses)
 
-    def _merge(self, row: int, responses: Responses) -> None:
-        latest = sorted((self._remove(row) | responses).items())[-RESPONSES_PER_PROMPT:]
-        self._by_row[row] = dict(latest)
-        self._held_bytes += _size_bytes(self._by_row[row])
+    def _merge(self, prompt: int, responses: Responses) -> None:
+        latest = sorted((self._remove(prompt) | responses).items())[-RESPONSES_PER_PROMPT:]
+        self._by_prompt[prompt] = dict(latest)
+        self._held_bytes += _size_bytes(self._by_prompt[prompt])
         while self._held_bytes > self._most_bytes:
-            self._remove(next(iter(self._by_row)))
+            self._remove(next(iter(self._by_prompt)))
 
-    def _remove(self, row: int) -> Responses:
-        responses = self._by_row.pop(row, {})
+    def _remove(self, prompt: int) -> Responses:
+        responses = self._by_prompt.pop(prompt, {})
         self._held_bytes -= _size_bytes(responses)
         return responses
 

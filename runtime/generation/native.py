@@ -156,7 +156,8 @@ def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:
     longest = -(-lengths.longest // page_tokens)
     # Memory is planned for no more prefill than the replica's prompts can fill, though preempted responses could.
     prompts = -(-sequences * job.batch.prompts // run.call.sequences)
-    fillable = sequences * lengths.longest if run.resumes else prompts * lengths.prompt.max
+    has_responses = run.resumes or job.training.partial_rollout_tokens
+    fillable = sequences * lengths.longest if has_responses else prompts * lengths.prompt.max
     budget = options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max
     return Limits(
         pages=min(max(affordable, longest), sequences * longest),

@@ -3,7 +3,7 @@
 After `a b c`, `x b d` and `y b e`, the text `a b` gets `c`. The text `z b` gets `e`, which followed `b` last.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,14 +39,12 @@ class NgramTable:
         bits = (size_bytes // 8).bit_length() - 1
         self._entries, self._shift = np.zeros(2**bits, dtype=np.uint64), 64 - bits
 
-    def learn(self, texts: Sequence[Text], starts: Sequence[int]) -> None:
-        """Take in each text's tokens from its start on."""
+    def learn(self, texts: Iterable[tuple[Text, int]]) -> None:
+        """Take in each text's tokens from the given place on."""
         tokens: list[int] = []
         places: list[int] = []
         topics: list[int] = []
-        for text, start in zip(texts, starts, strict=True):
-            if start == len(text.tokens):
-                continue
+        for text, start in texts:
             count = len(text.tokens) - start
             places += range(len(tokens), len(tokens) + count)
             topics += [text.topic] * count

@@ -16,7 +16,7 @@ from realplan.planner.program.pipeline.schedules import Message
 from realplan.planner.spec.job import Job
 from realplan.runtime import algorithms
 from realplan.runtime.device.device import Device
-from realplan.runtime.generation import native
+from realplan.runtime.generation import drafter, native, speculation
 from realplan.runtime.generation.scheduler import EngineStep, Scheduler
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.model import layer_specs
@@ -92,6 +92,8 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (dist, "batch_isend_irecv", recording.transfers),
         (executor._Executor, "_operation", named_transfer),
         (native, "Scheduler", _BriefScheduler),
+        (speculation, "LEAST_ACCEPTANCE", 0),
+        (drafter, "replicas_on_host", lambda layout: None),
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
         (calls, "SampleText", lambda setup: _Texts()),
