@@ -6,63 +6,101 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.communication import block_collectives, block_communication_s, combine_s
+from realplan.planner.cost.calls.drafts import (
+    DRAFTING_SEQUENCE_S,
+    DRAFTING_STEP_S,
+    DRAFTING_TOKEN_S,
+    drafted_tokens,
+    tokens_gained,
+)
+from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.passes import COLLECTIVE_OPERATIONS, StageTimes
-from realplan.planner.cost.calls.workload import dispatch_s, drain, replica_sequences, slowest_replica_load
+from realplan.planner.cost.calls.workload import dispatch_s
 from realplan.planner.cost.hardware import kernel_counts
 from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
-from realplan.planner.program.limits import KV_GROWTH_ALLOWANCE
+from realplan.planner.program.admission import Admission
 from realplan.planner.spec.dataflow import Call
+
+
+def round_sequences(layouts: LayoutBatch, call: Call) -> Values:
+    """Return how many sequences a replica is expected to have when decoding starts."""
+    return np.ceil(work_of(layouts.costs, call).sequences / layouts.dp)
+
+
+def most_sequences(layouts: LayoutBatch, call: Call) -> Values:
+    """Return the sequences of a replica that memory is planned for, which a buffer may fill beyond those expected."""
+    job, expected = layouts.costs.job, round_sequences(layouts, call)
+    if not (admission := Admission.of(job)):
+        return expected
+    most = np.ceil(admission.most_running * job.batch.samples_per_prompt / layouts.dp)
+    return np.maximum(expected, np.minimum(most, layouts.engine.most_running_sequences))
 
 
 def replica_prompts(layouts: LayoutBatch, call: Call) -> Values:
     """Return how many prompts a replica has. A prompt's samples share its prefill and its place in the cache."""
-    return np.ceil(replica_sequences(layouts, call) * layouts.costs.job.batch.prompts / call.sequences)
+    work = work_of(layouts.costs, call)
+    return np.ceil(round_sequences(layouts, call) * work.groups / work.sequences)
+
+
+def slowest_replica_load(layouts: LayoutBatch, call: Call) -> Values:
+    """Return the factor by which one replica draws more tokens than the mean, as lengths are not known before."""
+    work = work_of(layouts.costs, call)
+    spread = np.sqrt(max(0.0, work.variation) / round_sequences(layouts, call))
+    return 1 + spread * np.sqrt(np.log(np.minimum(layouts.dp, max(1, work.sequences))))
 
 
 def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0) -> tuple[Values, Values]:
     """Return, for each stretch, the slowest replica's running sequences and the tokens that they hold if all fit."""
-    lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
-    alive, steps, age = drain(lengths.response, call.sequences)
-    running = np.clip(sequences * np.minimum(alive, most_alive) * slowest_replica_load(layouts, call), 1, sequences)
-    prompt, claimed = lengths.prompt.moment(1), age + steps / 2
-    if layouts.engine.reserves_growth:
-        claimed = np.clip(KV_GROWTH_ALLOWANCE * claimed, lengths.response.moment(1), lengths.response.max)
-    shared = prompt // layouts.engine.page_tokens * layouts.engine.page_tokens
-    prompts = np.minimum(running, replica_prompts(layouts, call))
-    return running, prompts * shared + running * layouts.engine.in_pages(prompt - shared + claimed - 1)
+    work, sequences, engine = work_of(layouts.costs, call), round_sequences(layouts, call), layouts.engine
+    running = np.clip(
+        sequences * np.minimum(work.alive, most_alive) * slowest_replica_load(layouts, call), 1, sequences
+    )
+    prompt, claimed = layouts.costs.job.lengths.prompt.moment(1), work.claimed if engine.reserves_growth else work.held
+    shared, prompts = prompt // engine.page_tokens * engine.page_tokens, replica_prompts(layouts, call)
+    return running, np.minimum(running, prompts) * shared + running * engine.in_pages(prompt - shared + claimed - 1)
 
 
-def generation_time_s(layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values) -> Values:
-    prefill_s, token_s = whole_batch_s(layouts, call, prefill_tokens, cache_tokens)
-    return prefill_s + np.sum(drain(layouts.costs.job.lengths.response, call.sequences).steps * token_s, axis=0)
+def decoding_context(layouts: LayoutBatch, call: Call) -> Values:
+    """Return, for each stretch, the mean length of the running sequences."""
+    return layouts.costs.job.lengths.prompt.moment(1) + work_of(layouts.costs, call).age
+
+
+def generation_time_s(
+    layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values, draft_tokens: Values = 0
+) -> Values:
+    prefill_s, token_s = whole_batch_s(layouts, call, prefill_tokens, cache_tokens, draft_tokens)
+    return prefill_s + np.sum(work_of(layouts.costs, call).steps * token_s, axis=0)
 
 
 def whole_batch_s(
-    layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values
+    layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values, draft_tokens: Values = 0
 ) -> tuple[Values, Values]:
     """Return the time until decoding starts, and for each stretch that of one more token for all that are running."""
     running, cached = running_and_cached(layouts, call)
-    tokens = prefilled_tokens(layouts, call, cached, cache_tokens)
-    prefill_s = prefill_time_s(
-        layouts, replica_sequences(layouts, call), tokens, prompt_context(layouts), prefill_tokens
-    )
-    return dispatch_s(layouts, call) + prefill_s, token_time_s(layouts, call, running, cached, cache_tokens)
+    tokens, context = prefilled_tokens(layouts, call, cached, cache_tokens), prefill_context(layouts, call)
+    prefill_s = prefill_time_s(layouts, round_sequences(layouts, call), tokens, context, prefill_tokens)
+    token_s = token_time_s(layouts, call, running, cached, cache_tokens, draft_tokens)
+    return dispatch_s(layouts, call) + prefill_s, token_s
 
 
 def prefilled_tokens(layouts: LayoutBatch, call: Call, cached: Values, cache_tokens: Values) -> Values:
-    """Return the tokens of a replica's prompts, and of sequences that were preempted and are prefilled again."""
-    admitted = np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
+    """Return the tokens of a replica's prompts, and of sequences that were carried over or preempted."""
+    work, admitted = work_of(layouts.costs, call), np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
     preempted = np.maximum(0, cached.max(axis=0, initial=0) - admitted)
-    return replica_prompts(layouts, call) * layouts.costs.job.lengths.prompt.moment(1) + preempted
+    prompts = work.prefills * replica_prompts(layouts, call)
+    return prompts * layouts.costs.job.lengths.prompt.moment(1) + work.carried_tokens / layouts.dp + preempted
 
 
-def prompt_context(layouts: LayoutBatch) -> float:
-    """Return the length of the prompt that a random token of the prefill is in."""
-    prompt = layouts.costs.job.lengths.prompt
-    return prompt.moment(2) / prompt.moment(1)
+def prefill_context(layouts: LayoutBatch, call: Call) -> float:
+    """Return the length of the sequence that a random token of the prefill is in."""
+    work, prompt = work_of(layouts.costs, call), layouts.costs.job.lengths.prompt
+    mean, prompts = prompt.moment(1), work.prefills * work.groups
+    # A carried response's tokens see the whole prompt, and not only half of it.
+    squares = prompts * prompt.moment(2) + work.carried_tokens * (2 * mean + work.carried_length)
+    return squares / (prompts * mean + work.carried_tokens)
 
 
 def prefill_time_s(
@@ -78,11 +116,18 @@ def waves_of(layouts: LayoutBatch, running: Values, cached: Values, cache_tokens
     return np.ceil(np.clip(cached / cache_tokens, running / layouts.engine.most_running_sequences, running))
 
 
-def token_time_s(layouts: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values) -> Values:
+def token_time_s(
+    layouts: LayoutBatch, call: Call, running: Values, cached: Values, cache_tokens: Values, draft_tokens: Values = 0
+) -> Values:
     """Return, for each stretch, the time of one more token for every running sequence."""
-    lengths, waves = layouts.costs.job.lengths, waves_of(layouts, running, cached, cache_tokens)
-    context = lengths.prompt.moment(1) + drain(lengths.response, call.sequences).age
-    return waves * sum(decoding_step(layouts, running / waves, context))
+    waves = waves_of(layouts, running, cached, cache_tokens)
+    return waves * one_token_s(layouts, running / waves, decoding_context(layouts, call), draft_tokens)
+
+
+def one_token_s(layouts: LayoutBatch, batch: Values, context: Values, draft_tokens: Values = 0) -> Values:
+    """Return the time in which each sequence of a batch gains one token."""
+    step = decoding_step(layouts, batch, context, draft_tokens)
+    return (step.device_s + step.host_s) / tokens_gained(layouts.costs, step.drafted)
 
 
 class DecodingStep(NamedTuple):
@@ -90,31 +135,41 @@ class DecodingStep(NamedTuple):
 
     device_s: Values
     host_s: Values
+    # The length of each sequence's draft.
+    drafted: Values
 
 
-def decoding_step(layouts: LayoutBatch, batch: Values, context: Values) -> DecodingStep:
-    """Return the time of one engine step, which gives each sequence one more token.
+def decoding_step(layouts: LayoutBatch, batch: Values, context: Values, draft_tokens: Values = 0) -> DecodingStep:
+    """Return the time of one engine step, which draws each sequence's next token and verifies its draft.
 
     A pipeline has a micro-batch in flight for each stage.
     """
     overheads = layouts.engine.overheads
     micro_batches = np.clip(np.floor(batch), 1, layouts.pp)
     share = batch / micro_batches
-    times = stage_times(layouts, "block_decode_s", share, context, share)
+    drafted = drafted_tokens(layouts, share, draft_tokens) if np.any(draft_tokens) else 0
+    rows = share * (1 + drafted)
+    times = stage_times(layouts, "block_decode_s", rows, context, rows, span=1 + drafted)
     turns = layouts.pp if layouts.engine.lock_step_pipeline else micro_batches
 
     def passes_s(times: StageTimes) -> Values:
         # The last stage tells the others which tokens it drew.
-        tick_s = times.slowest_s(layouts.stage_layers) + layouts.stage_send_s(8 * share)
+        tick_s = times.slowest_s(layouts.stage_layers) + layouts.stage_send_s(8 * rows)
         return np.maximum(times.latency_s(layouts.stage_layers), turns * tick_s)
 
     device_s, host_s = passes_s(times), micro_batches * overheads.step_s + batch * overheads.sequence_s
     if overheads.eager_operation_s:
-        issuing_s = (share > layouts.engine.most_graphed_sequences) * _eager_block_s(layouts)
+        issuing_s = (rows > layouts.engine.most_graphed_sequences) * _eager_block_s(layouts)
         host_s = host_s + passes_s(replace(times, block_s=np.maximum(times.block_s, issuing_s))) - device_s
     if layouts.engine.agrees_on_step_size:
         device_s = device_s + turns * layouts.collective_s("all_reduce", 24, layouts.ep, layouts.expert_tp)
-    return DecodingStep(device_s, host_s)
+    if np.any(draft_tokens) and layouts.engine.drafter_layers:
+        plain = stage_times(layouts, "block_decode_s", share, context, share)
+        device_s = device_s + micro_batches * drafted * (layouts.engine.drafter_layers * plain.block_s + plain.head_s)
+    elif np.any(draft_tokens):
+        lookup_s = DRAFTING_STEP_S + drafted * DRAFTING_TOKEN_S + share * DRAFTING_SEQUENCE_S
+        host_s = host_s + micro_batches * (drafted > 0) * lookup_s
+    return DecodingStep(device_s, host_s, drafted)
 
 
 def _eager_block_s(layouts: LayoutBatch) -> float:
@@ -125,12 +180,14 @@ def _eager_block_s(layouts: LayoutBatch) -> float:
 
 
 def stage_times(
-    layouts: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values
+    layouts: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values, span: Values = 1
 ) -> StageTimes:
+    """Return the times of a pass over so many tokens. In decoding, each sequence has a `span` of them."""
     layers = layouts.layers
     in_step_s = layouts.engine.overheads.tp_layer_s if layouts.tp > 1 and not layers.measured else 0.0
     replays = layouts.engine.fused_kernels and block == "block_decode_s"
-    block_s = layers(block, tokens, context) + block_communication_s(layouts, tokens, pools=replays) + in_step_s
+    kernels_s = layers.decode_s(tokens, context, span) if block == "block_decode_s" else layers(block, tokens, context)
+    block_s = kernels_s + block_communication_s(layouts, tokens, pools=replays) + in_step_s
     if layouts.shape.experts and not (replays or layers.measured):
         # Without a CUDA graph, Python issues each operation.
         block_s = np.maximum(block_s, layers.roofline.launch_s(BLOCK_OPERATIONS))

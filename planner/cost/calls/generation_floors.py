@@ -1,4 +1,4 @@
-"""Bounds generation's time and memory from below, for every KV budget and every size of prefill that a plan can state.
+"""Bounds generation's time and memory from below, for every KV budget, size of prefill and draft that a plan states.
 
 Decoding's time changes with the KV budget only where a stretch needs one more wave. Take two stretches whose sequences
 hold 90 and 60 tokens, and room for 100. Down to a budget of 90, both run at once. Below that the first takes two
@@ -10,17 +10,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from realplan.planner.cost.calls.drafts import drafts_to_try, tokens_gained
 from realplan.planner.cost.calls.generation import (
-    decoding_step,
+    decoding_context,
+    most_sequences,
+    one_token_s,
+    prefill_context,
     prefilled_tokens,
-    prompt_context,
     running_and_cached,
     stage_times,
     waves_of,
 )
+from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token
-from realplan.planner.cost.calls.workload import dispatch_s, drain, replica_sequences
+from realplan.planner.cost.calls.workload import dispatch_s
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
 from realplan.planner.spec.call_entry import CallEntry
@@ -40,33 +44,46 @@ def generation_floors(layouts: LayoutBatch, call: Call, entry: CallEntry, room_b
     lengths, token_bytes = layouts.costs.job.lengths, kv_bytes_per_token(layouts)
     least_tokens = np.full(layouts.dp.shape, (entry.kv_cache_gib or 0) * GIB / token_bytes)
     most_tokens = least_tokens if entry.kv_cache_gib else np.maximum(room_bytes / token_bytes, lengths.longest)
-    running, cached = running_and_cached(layouts, call)
-    borders, decoding_s = _decoding_intervals(layouts, call, running, cached, most_tokens)
+    (running, cached), drafts = running_and_cached(layouts, call), drafts_to_try(layouts.costs, entry)
+    borders, decoding_s = _decoding_intervals(layouts, call, running, cached, most_tokens, drafts)
     lower_ends, upper_ends = np.hstack([borders, least_tokens]), np.hstack([most_tokens, borders])
 
-    prefill_s = _least_prefill_s(layouts, prefilled_tokens(layouts, call, cached, upper_ends))
+    prefill_s = _least_prefill_s(layouts, call, prefilled_tokens(layouts, call, cached, upper_ends))
     time_s = (dispatch_s(layouts, call) + prefill_s + decoding_s) * layouts.costs.observed_slowdown(call)
     cache_tokens = np.maximum(lower_ends, least_tokens)
-    return time_s, generation_bytes(layouts, lengths.prompt.max, replica_sequences(layouts, call), cache_tokens)
+    return time_s, generation_bytes(layouts, lengths.prompt.max, most_sequences(layouts, call), cache_tokens)
 
 
 def _decoding_intervals(
-    layouts: LayoutBatch, call: Call, running: Values, cached: Values, most_tokens: Values
+    layouts: LayoutBatch, call: Call, running: Values, cached: Values, most_tokens: Values, drafts: Values
 ) -> tuple[Values, Values]:
-    """Return the KV budgets below which a stretch takes one more wave, largest first, and the times around them."""
-    lengths = layouts.costs.job.lengths
-    _, steps, age = drain(lengths.response, call.sequences)
+    """Return the KV budgets below which a stretch takes one more wave, largest first, and the times around them.
+
+    Each time is that of the best of `drafts`, which lie along a first axis until then.
+    """
     waves = waves_of(layouts, running, cached, most_tokens) + np.arange(_WAVE_COUNTS)
     batches = running / np.minimum(waves, np.ceil(running))
-    stretches_s = steps * running * _least_token_s(layouts, batches, lengths.prompt.moment(1) + age)
+    token_s = _least_drafting_token_s(layouts, batches, decoding_context(layouts, call), drafts)
+    stretches_s = work_of(layouts.costs, call).steps * running * token_s
 
     borders, delays_s = (
-        values.swapaxes(0, 1).reshape(len(layouts.dp), -1)
+        values.swapaxes(-3, -2).reshape(*values.shape[:-3], len(layouts.dp), -1)
         for values in (cached / waves[..., :-1], np.diff(stretches_s))
     )
-    largest_first = np.arange(len(borders))[:, None], np.argsort(-borders, axis=1)
-    fastest_s = stretches_s[..., :1].sum(axis=0)
-    return borders[largest_first], np.hstack([fastest_s, delays_s[largest_first]]).cumsum(axis=1)
+    rows, largest_first = np.arange(len(borders))[:, None], np.argsort(-borders, axis=1)
+    times_s = np.concatenate([stretches_s[..., :1].sum(axis=1), delays_s[:, rows, largest_first]], axis=2)
+    return borders[rows, largest_first], times_s.cumsum(axis=2).min(axis=0)
+
+
+def _least_drafting_token_s(layouts: LayoutBatch, batches: Values, context: Values, drafts: Values) -> Values:
+    """Return `_least_token_s` under each of `drafts`. In a batch below the last, verifying them is taken to be free."""
+    plain_s = _least_token_s(layouts, batches, context)
+    if not drafts.any():
+        return plain_s[None]
+    drafts = drafts[:, None, None, None]
+    token_s = one_token_s(layouts, batches, context, drafts) / batches
+    smaller_s = plain_s[..., -1:] / tokens_gained(layouts.costs, drafts)
+    return np.where((np.arange(_WAVE_COUNTS) == _WAVE_COUNTS - 1) & (batches > 1), smaller_s, token_s)
 
 
 def _least_token_s(layouts: LayoutBatch, batches: Values, context: Values) -> Values:
@@ -81,12 +98,12 @@ def _least_token_s(layouts: LayoutBatch, batches: Values, context: Values) -> Va
     just_too_small = np.maximum(np.minimum(np.floor(last), layouts.pp) - 1e-6, np.minimum(1, last))
     smaller_graphs = full_graphs[full_graphs < last.max(initial=0)]
     sizes = np.concatenate([batches, np.minimum(smaller_graphs, last), just_too_small], axis=2)
-    token_s = sum(decoding_step(layouts, sizes, context)) / sizes
+    token_s = one_token_s(layouts, sizes, context) / sizes
     token_s[..., _WAVE_COUNTS - 1] = token_s[..., _WAVE_COUNTS - 1 :].min(axis=2)
     return token_s[..., :_WAVE_COUNTS]
 
 
-def _least_prefill_s(layouts: LayoutBatch, tokens: Values) -> Values:
+def _least_prefill_s(layouts: LayoutBatch, call: Call, tokens: Values) -> Values:
     """Return the least time to prefill so many tokens, in passes of any size. The first column has the fewest.
 
     Between two neighbouring sizes, a token is taken to cost no less than at the cheaper of them.
@@ -95,7 +112,7 @@ def _least_prefill_s(layouts: LayoutBatch, tokens: Values) -> Values:
     # Passes are of equal size, and so at least half as large as the smallest budget, which is one prompt.
     octaves = np.arange(np.floor(np.log2(prompt.moment(1))) - 1, np.log2(tokens.max()) + 0.5, 0.5)
     sizes = np.minimum(2**octaves, tokens.max(axis=1, keepdims=True))
-    times = replace(stage_times(layouts, "block_prefill_s", sizes, prompt_context(layouts), 1), head_s=0.0)
+    times = replace(stage_times(layouts, "block_prefill_s", sizes, prefill_context(layouts, call), 1), head_s=0.0)
     token_s = (times.slowest_s(layouts.stage_layers) + layouts.engine.overheads.step_s) / sizes
     filling_s = times.latency_s(layouts.stage_layers) - times.slowest_s(layouts.stage_layers)
     between_s = fewest * np.minimum(token_s[:, :-1], token_s[:, 1:]) + filling_s[:, :-1]

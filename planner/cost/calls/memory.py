@@ -8,6 +8,7 @@ from functools import reduce
 
 import numpy as np
 
+from realplan.planner.cost.calls.drafts import most_rows
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import (
@@ -104,11 +105,15 @@ def inference_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     return 2 * layouts.hidden_bytes(tokens) + passing + _gathered_bytes(layouts)
 
 
-def generation_bytes(layouts: LayoutBatch, prefill_tokens: Values, sequences: Values, cache_tokens: Values) -> Values:
-    job, tokens = layouts.costs.job, prefill_tokens + sequences
+def generation_bytes(
+    layouts: LayoutBatch, prefill_tokens: Values, sequences: Values, cache_tokens: Values, draft_tokens: Values = 0
+) -> Values:
+    job, rows = layouts.costs.job, most_rows(layouts, sequences, draft_tokens)
+    # An engine step that prefills has no drafts.
+    tokens = np.maximum(prefill_tokens + sequences, rows)
     passing = reduce(
         np.maximum,
-        (_block_bytes(layouts, tokens, False), decoding_bytes(layouts, sequences), _sampling_bytes(layouts, sequences)),
+        (_block_bytes(layouts, tokens, False), decoding_bytes(layouts, rows), _sampling_bytes(layouts, rows)),
     )
     longest = layouts.engine.in_pages(job.lengths.longest)
     cache_tokens = np.maximum(cache_tokens, longest)

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.calls.generation import generation_time_s, replica_prompts, running_and_cached
+from realplan.planner.cost.calls.generation import (
+    generation_time_s,
+    most_sequences,
+    replica_prompts,
+    round_sequences,
+    running_and_cached,
+)
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import (
     TrainingMemory,
@@ -22,6 +28,7 @@ from realplan.planner.cost.calls.pause import Pause, paused_times_s
 from realplan.planner.cost.calls.workload import padded_tokens, replica_sequences, unlucky_tokens
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
+from realplan.planner.program.admission import Admission
 from realplan.planner.program.instructions import Run
 from realplan.planner.rules import tensor_room_bytes
 from realplan.planner.spec.call_entry import CallEntry, Recompute
@@ -86,6 +93,7 @@ class OptionCosts:
             sequence_parallel=_sequence_parallel(layouts, self.call, entry),
             kv_cache_gib=kv_cache_gib,
             fused_memory_factor=entry.fused_memory_factor,
+            draft_tokens=entry.draft_tokens or 0,
         )
 
     @property
@@ -106,7 +114,10 @@ def with_fullness(time_s: Values, working_bytes: Values, costs: CostModel) -> Va
 
 
 def price_options(layouts: LayoutBatch, call: Call, entry: CallEntry) -> OptionCosts:
-    """Price a call's options under each layout. Keys that the entry gives are fixed, and the others vary."""
+    """Price a call's options under each layout. Keys that the entry gives are fixed, and the others vary.
+
+    Generation drafts only if the entry says so.
+    """
     if call.verb != "generate":
         return _pass_prices(layouts, call, entry, *_pass_sizes(layouts, call, entry))
     return generation_prices(layouts, call, entry, Pause.of(layouts, entry.tail) if entry.tail else None)
@@ -219,30 +230,45 @@ def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, budgets: Va
     return _as_observed(prices)
 
 
-def generation_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, pause: Pause | None) -> OptionCosts:
-    lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
-    prompt, given_gib = lengths.prompt, entry.kv_cache_gib
+def generation_prices(
+    layouts: LayoutBatch, call: Call, entry: CallEntry, pause: Pause | None, draft_tokens: Values = None
+) -> OptionCosts:
+    """Price generation. `draft_tokens` takes the place of the entry's, and may differ between the layouts."""
+    lengths, given_gib = layouts.costs.job.lengths, entry.kv_cache_gib
+    drafts = (entry.draft_tokens or 0) if draft_tokens is None else draft_tokens
     cache_gib = np.full(layouts.dp.shape, given_gib) if given_gib else _cache_choices_gib(layouts, call, pause)
     cache_tokens = cache_gib * GIB / kv_bytes_per_token(layouts)
-    usual = np.full(layouts.dp.shape, max(prompt.max, PREFILL_TOKENS))
-    budgets, counts = _micro_batches(entry, usual, prompt.max, prompt.moment(1), replica_prompts(layouts, call))
-    working, tail_s, tail_bytes = generation_bytes(layouts, budgets, sequences, cache_tokens), 0.0, 0.0
+    stated = entry.micro_batch_tokens or (entry.micro_batch_sequences or 0) * lengths.prompt.max
+    budget = stated or max(lengths.prompt.max, PREFILL_TOKENS)
+    budgets, prefill_tokens = _prefill_sizes(layouts, call, entry, budget)
+    working = generation_bytes(layouts, budgets, most_sequences(layouts, call), cache_tokens, drafts)
     if pause:
-        budget = entry.micro_batch_tokens or (entry.micro_batch_sequences or 0) * prompt.max or usual
         again = np.minimum(budget, pause.sequences() * lengths.longest)
-        head_s, tail_s = paused_times_s(layouts, call, counts * prompt.moment(1), cache_tokens, pause, again)
-        tail_bytes = pause.working_bytes(layouts, again, cache_tokens)
+        head_s, tail_s = paused_times_s(layouts, call, prefill_tokens, cache_tokens, pause, again, drafts)
+        tail_bytes = pause.working_bytes(layouts, again, cache_tokens, drafts)
         time_s, budgets = head_s + tail_s, np.maximum(budgets, again)
     else:
-        time_s = generation_time_s(layouts, call, counts * prompt.moment(1), cache_tokens)
+        time_s, tail_s, tail_bytes = generation_time_s(layouts, call, prefill_tokens, cache_tokens, drafts), 0.0, 0.0
     budgets = np.broadcast_to(budgets, time_s.shape)
     prices = OptionCosts(layouts, call, entry, time_s, working, budgets, cache_tokens=cache_tokens)
     return _as_observed(replace(prices, tail_s=tail_s, tail_bytes=tail_bytes))
 
 
+def _prefill_sizes(layouts: LayoutBatch, call: Call, entry: CallEntry, budget: int) -> tuple[Values, Values]:
+    """Return the tokens that a pass of prefill has memory for, and those that it is expected to have."""
+    job, admission = layouts.costs.job, Admission.of(layouts.costs.job)
+    prompts = np.ceil(admission.most_running / layouts.dp) if admission else replica_prompts(layouts, call)
+    if job.training.partial_rollout_tokens:
+        budgets = np.minimum(budget, prompts * job.batch.samples_per_prompt * job.lengths.longest)
+        return budgets, budgets
+    prompt = job.lengths.prompt
+    budgets, counts = _micro_batches(entry, budget, prompt.max, prompt.moment(1), prompts)
+    return budgets, counts * prompt.moment(1)
+
+
 def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) -> Values:
     """Return the KV budgets to try, rounded up to the three digits that a plan states."""
-    longest, sequences = layouts.engine.in_pages(layouts.costs.job.lengths.longest), replica_sequences(layouts, call)
+    longest, sequences = layouts.engine.in_pages(layouts.costs.job.lengths.longest), round_sequences(layouts, call)
     needed = running_and_cached(layouts, call)[1].max(axis=0, initial=0)
     if pause:
         size = pause.token_size(layouts)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.generation import prefill_time_s, running_and_cached, token_time_s, whole_batch_s
+from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token
 from realplan.planner.cost.calls.tail import expected_tail, pause_tokens
-from realplan.planner.cost.calls.workload import drain
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
 from realplan.planner.spec.call_entry import Tail, tail_ep
@@ -45,9 +45,11 @@ class Pause(NamedTuple):
         longest = layouts.engine.in_pages(layouts.costs.job.lengths.longest)
         return np.minimum(paused_tokens / self.token_size(layouts), self.sequences() * longest)
 
-    def working_bytes(self, layouts: LayoutBatch, prefill_tokens: Values, paused_tokens: Values) -> Values:
+    def working_bytes(
+        self, layouts: LayoutBatch, prefill_tokens: Values, paused_tokens: Values, draft_tokens: Values
+    ) -> Values:
         cache_tokens = self.cache_tokens(layouts, paused_tokens)
-        return generation_bytes(self.staying, prefill_tokens, self.sequences(), cache_tokens)
+        return generation_bytes(self.staying, prefill_tokens, self.sequences(), cache_tokens, draft_tokens)
 
 
 def paused_times_s(
@@ -57,6 +59,7 @@ def paused_times_s(
     cache_tokens: Values,
     pause: Pause,
     tail_prefill_tokens: Values,
+    draft_tokens: Values,
 ) -> tuple[Values, Values]:
     """Return the time until the pause, and the time after it.
 
@@ -64,20 +67,19 @@ def paused_times_s(
     as the whole batch would have in that layout.
     """
     lengths, staying = layouts.costs.job.lengths, pause.staying
-    paused_at, (_, steps, age) = (
-        pause_tokens(lengths.response, call, pause.samples),
-        drain(lengths.response, call.sequences),
-    )
-    before = np.clip(paused_at - (age - steps / 2), 0, steps)
-    prefill_s, token_s = whole_batch_s(layouts, call, prefill_tokens, cache_tokens)
+    paused_at, steps = pause_tokens(lengths.response, call, pause.samples), work_of(layouts.costs, call).steps
+    before = np.clip(paused_at - 1 - (steps.cumsum(axis=0) - steps), 0, steps)
+    prefill_s, token_s = whole_batch_s(layouts, call, prefill_tokens, cache_tokens, draft_tokens)
     counting_s = layouts.collective_s("all_reduce", 8, layouts.dp, stride=layouts.tp) / STEPS_BETWEEN_COUNTS
     head_s = prefill_s + np.sum(before * (token_s + counting_s), axis=0)
 
     length, budget = lengths.prompt.moment(1) + paused_at, cache_tokens / pause.token_size(layouts)
     again_s = prefill_time_s(staying, pause.sequences(), pause.sequences() * length, length, tail_prefill_tokens)
     if staying.tp == layouts.tp:
-        token_s = np.maximum(token_s, token_time_s(staying, call, *pause.running_and_cached(call), budget))
+        token_s = np.maximum(
+            token_s, token_time_s(staying, call, *pause.running_and_cached(call), budget, draft_tokens)
+        )
     else:
-        token_s = token_time_s(staying, call, *running_and_cached(staying, call), budget)
+        token_s = token_time_s(staying, call, *running_and_cached(staying, call), budget, draft_tokens)
     tail_s = np.sum((steps - before) * token_s, axis=0)
     return head_s, tail_s + again_s * bool(expected_tail(lengths.response, call, pause.samples))

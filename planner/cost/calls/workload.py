@@ -15,7 +15,7 @@ UNLUCKY_DEVIATIONS = 4
 # The share of responses that fall into a loop and run to the cap, however short the others are. In nine of ten
 # published runs of 5,120 responses one did, and this share gives those odds.
 RUNAWAY_SHARE = 1 / 2200
-_STRETCHES = 8
+STRETCHES = 8
 
 
 def minibatch_sequences(layouts: LayoutBatch, call: Call) -> float:
@@ -81,13 +81,6 @@ def unlucky_tokens(lengths: Lengths, sequences: Values) -> Values:
     return lengths.longest + np.minimum(rest, others * lengths.longest)
 
 
-def slowest_replica_load(layouts: LayoutBatch, call: Call) -> Values:
-    """Return the factor by which one replica draws more tokens than the mean, as lengths are not known before."""
-    response = layouts.costs.job.lengths.response
-    spread = np.sqrt(max(0.0, response.moment(2) / response.moment(1) ** 2 - 1) / replica_sequences(layouts, call))
-    return 1 + spread * np.sqrt(np.log(np.minimum(layouts.dp, call.sequences)))
-
-
 class Drain(NamedTuple):
     """Divides decoding into stretches, along a first axis: the share still running, its steps, and their age."""
 
@@ -97,14 +90,14 @@ class Drain(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def drain(response: Length, sequences: int) -> Drain:
+def drain(response: Length, sequences: float) -> Drain:
     """Return how a batch empties, up to its longest expected response. The prefill has given each its first token."""
     rarest = rarest_share(sequences)
     shares = np.unique(np.concatenate([np.linspace(1 - 1e-4, rarest, 200), np.geomspace(1 - 1e-4, rarest, 200)]))[::-1]
     ends = np.array([response.quantile(1 - share) for share in shares])
     # Evenly spaced borders follow the growing cache, and those at quantiles the shrinking batch.
-    quantiles = np.interp(-np.linspace(1, rarest, _STRETCHES)[1:], -shares, ends)
-    borders = np.unique(np.concatenate([np.linspace(1, ends[-1], _STRETCHES + 1), quantiles]))
+    quantiles = np.interp(-np.linspace(1, rarest, STRETCHES)[1:], -shares, ends)
+    borders = np.unique(np.concatenate([np.linspace(1, ends[-1], STRETCHES + 1), quantiles]))
     within = borders[:-1, None] + np.diff(borders)[:, None] * np.linspace(0, 1, 33)[1::2]
     alive = np.interp(within, ends, shares, left=1.0).mean(axis=1)
     stretches = np.column_stack([alive, np.diff(borders), within.mean(axis=1)])

@@ -22,6 +22,14 @@ class LayerCosts:
         modelled = self.roofline.value(quantity, size, context)
         return modelled * self.correction(quantity, size, context) if self._tables else modelled
 
+    def decode_s(self, tokens: Values, context: Values, span: Values) -> Values:
+        """Return a block's time in decoding, where each sequence has `span` of the tokens.
+
+        The correction is that of a plain step with as many tokens, which reads as much of the KV cache.
+        """
+        modelled = self.roofline.block_decode_s(tokens, context, span)
+        return modelled * self.correction("block_decode_s", tokens, context / span) if self._tables else modelled
+
     def correction(self, quantity: LayerQuantity, size: Values, context: Values) -> Values:
         correction = self._corrections.get(quantity)
         return correction(size, context) if correction else 1.0

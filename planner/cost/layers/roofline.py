@@ -77,21 +77,24 @@ class Roofline:
         storing_s = self.kernels.stream_s(tokens * (2 * self.shape.kv_values_per_token(self.tp) * self.value_bytes))
         return self.block_forward_s(tokens, context) + storing_s
 
-    def block_decode_s(self, batch: Values, context: Values) -> Values:
-        """Return a block's time in decoding, which replays a graph and so has no floor of launch time."""
+    def block_decode_s(self, tokens: Values, context: Values, span: Values = 1) -> Values:
+        """Return a block's time in decoding, which replays a graph and so has no floor of launch time.
+
+        The `span` tokens of one sequence share a read of its KV cache, though not their arithmetic.
+        """
         shape = self.shape
         cached = shape.kv_values_per_token(self.tp)
-        keys = batch * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
-        attention_s = self.kernels.decode_attention_s(keys, cached, self.block.decoding_width)
+        keys = tokens / span * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
+        attention_s = self.kernels.decode_attention_s(keys, cached, span * self.block.decoding_width)
         if self.engine.fused_kernels:
-            return np.interp(graph_sequences(batch), _TOKENS, self._graph_curve) + attention_s
-        return self._dense_s(batch) + attention_s
+            return np.interp(graph_sequences(tokens), _TOKENS, self._graph_curve) + attention_s
+        return self._dense_s(tokens) + attention_s
 
-    def decodes_at_compute_limit(self, batch: Values, context: Values) -> Values:
+    def decodes_at_compute_limit(self, tokens: Values, context: Values, span: Values = 1) -> Values:
         """Say whether a decoding block's arithmetic takes longer than reading its weights and its KV cache."""
         reading = replace(self, kernels=replace(self.kernels, flop_s=np.inf))
         computing = replace(self, kernels=replace(self.kernels, byte_s=np.inf))
-        return computing.block_decode_s(batch, context) > reading.block_decode_s(batch, context)
+        return computing.block_decode_s(tokens, context, span) > reading.block_decode_s(tokens, context, span)
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
         return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from realplan.planner.cost.calls.drafts import drafts_to_try, most_rows
+from realplan.planner.cost.calls.generation import most_sequences
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import decoding_bytes
-from realplan.planner.cost.calls.workload import replica_sequences
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Program
 from realplan.planner.program.limits import BUCKET_BYTES
+from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.units import GIB
 
@@ -42,7 +44,7 @@ def overhead_bytes(costs: CostModel, program: Program, with_torch: bool = True) 
         if with_torch:
             layouts = LayoutBatch.of(costs, run.call.model, run.layout)
             call = replace(run.call, sequences=run.tail.samples) if run.resumes and run.tail else run.call
-            sizes[run.layout.mesh] += np.ravel(graphs_bytes(layouts, call))
+            sizes[run.layout.mesh] += np.ravel(graphs_bytes(layouts, call, run.options.draft_tokens))
     return sizes
 
 
@@ -69,9 +71,17 @@ def reserved_bytes(costs: CostModel) -> float:
     return 2 * BUCKET_BYTES + CONTEXT_BYTES + _communicator_bytes(costs) + peers_bytes
 
 
-def graphs_bytes(layouts: LayoutBatch, call: Call) -> Values:
+def graphs_bytes(layouts: LayoutBatch, call: Call, draft_tokens: int = 0) -> Values:
     """Return what the CUDA graphs of one run keep. A tail has graphs of its own."""
-    return decoding_bytes(layouts, replica_sequences(layouts, call)) if call.verb == "generate" else 0
+    if call.verb != "generate":
+        return 0
+    drafts = _planned_drafts(layouts.costs, call, draft_tokens)
+    return decoding_bytes(layouts, most_rows(layouts, most_sequences(layouts, call), drafts))
+
+
+def _planned_drafts(costs: CostModel, call: Call, draft_tokens: int) -> int:
+    """Return the draft that lasting memory has room for. That is little, so it allows for any that a search tries."""
+    return max(draft_tokens, int(drafts_to_try(costs, costs.job.pin.get(call.name) or CallEntry()).max()))
 
 
 def communicators_of(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Communicators:

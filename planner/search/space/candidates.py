@@ -12,12 +12,13 @@ from realplan.planner.cost.calls.fused_trainers import TrainerCosts
 from realplan.planner.cost.calls.generation_floors import generation_floors
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import part_bytes
-from realplan.planner.cost.calls.option_costs import OptionCosts, price_every_pass_size, price_options
+from realplan.planner.cost.calls.option_costs import OptionCosts, generation_prices, price_every_pass_size
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import communicators_of, graphs_bytes, reserved_bytes
 from realplan.planner.cost.step.transfers import scoring_s
 from realplan.planner.cost.values import Values
 from realplan.planner.errors import InputError
+from realplan.planner.search.space.drafting import best_drafts
 from realplan.planner.search.space.floors import Floors, floors_of
 from realplan.planner.search.space.tables import LEAST_TIMES, OPTION, ROW
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
@@ -187,7 +188,12 @@ class Pricing:
         rows, costs = self._describe(layouts, call), self.costs
         held = rows["weights"] + rows["gradients"] + rows["optimizer"]
         taken_bytes = rules.device_bytes(held, reserved_bytes(costs) + rows["overhead"])[:, None]
-        prices = (price_options if call.verb == "generate" else price_every_pass_size)(layouts, call, entry)
+        if call.verb == "generate":
+            drafts = best_drafts(layouts, call, entry, rules.tensor_room_bytes(costs.fillable_bytes, taken_bytes))
+            prices = generation_prices(layouts, call, entry, None, drafts)
+            rows["draft_tokens"] = drafts[:, 0]
+        else:
+            prices = price_every_pass_size(layouts, call, entry)
         can_fuse = prices.training and layouts.pp > 1 and len(costs.job.dataflow.trainers) > 1
         trainer = TrainerCosts.of(prices) if can_fuse else None
         self._add_options(rows, prices, trainer, rules.tensor_room_bytes(costs.fillable_bytes, taken_bytes))

@@ -178,6 +178,7 @@ class Space:
 
     def entry_of(self, call: Call, row: Values, first_device: int, offload: tuple[Part, ...] | None) -> CallEntry:
         placed = {"devices": range(first_device, first_device + int(row["size"])), "offload": offload}
+        placed["draft_tokens"] = int(row["draft_tokens"]) or None
         return pin_of(self.job, call).model_copy(update=self.degrees_of(row) | placed)
 
     def degrees_of(self, row: Values) -> dict[str, object]:
