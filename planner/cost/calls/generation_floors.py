@@ -23,10 +23,11 @@ from realplan.planner.cost.calls.generation import (
 )
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token
+from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token, part_bytes
 from realplan.planner.cost.calls.workload import dispatch_s
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
+from realplan.planner.rules import tensor_room_bytes
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.units import GIB
@@ -54,18 +55,40 @@ def generation_floors(layouts: LayoutBatch, call: Call, entry: CallEntry, room_b
     return time_s, generation_bytes(layouts, lengths.prompt.max, most_sequences(layouts, call), cache_tokens)
 
 
+def least_parts_s(layouts: LayoutBatch, call: Call) -> Values:
+    """Return the least time until decoding starts, and of each stretch, along a first axis and with any options."""
+    costs, token_bytes = layouts.costs, kv_bytes_per_token(layouts)
+    room_bytes = tensor_room_bytes(costs.memory_bytes) - part_bytes(layouts, "weights")
+    most_tokens = np.maximum(room_bytes / token_bytes, costs.job.lengths.longest)
+    running, cached = running_and_cached(layouts, call)
+    prefill_s = _least_prefill_s(layouts, call, prefilled_tokens(layouts, call, cached, most_tokens))
+    drafts = drafts_to_try(costs, costs.job.pin.get(call.name) or CallEntry())
+    _, stretches_s = _stretches_s(layouts, call, running, cached, most_tokens, drafts)
+    parts_s = np.vstack([(dispatch_s(layouts, call) + prefill_s).T, stretches_s.min(axis=(0, 3))])
+    return parts_s * costs.observed_slowdown(call)
+
+
+def _stretches_s(
+    layouts: LayoutBatch, call: Call, running: Values, cached: Values, most_tokens: Values, drafts: Values
+) -> tuple[Values, Values]:
+    """Return some numbers of waves for each stretch, from the fewest that fit, and its time in so many.
+
+    The times have a further first axis, for each of `drafts`.
+    """
+    waves = waves_of(layouts, running, cached, most_tokens) + np.arange(_WAVE_COUNTS)
+    batches = running / np.minimum(waves, np.ceil(running))
+    token_s = _least_drafting_token_s(layouts, batches, decoding_context(layouts, call), drafts)
+    return waves, work_of(layouts.costs, call).steps * running * token_s
+
+
 def _decoding_intervals(
     layouts: LayoutBatch, call: Call, running: Values, cached: Values, most_tokens: Values, drafts: Values
 ) -> tuple[Values, Values]:
     """Return the KV budgets below which a stretch takes one more wave, largest first, and the times around them.
 
-    Each time is that of the best of `drafts`, which lie along a first axis until then.
+    Each time is that of the best of `drafts`.
     """
-    waves = waves_of(layouts, running, cached, most_tokens) + np.arange(_WAVE_COUNTS)
-    batches = running / np.minimum(waves, np.ceil(running))
-    token_s = _least_drafting_token_s(layouts, batches, decoding_context(layouts, call), drafts)
-    stretches_s = work_of(layouts.costs, call).steps * running * token_s
-
+    waves, stretches_s = _stretches_s(layouts, call, running, cached, most_tokens, drafts)
     borders, delays_s = (
         values.swapaxes(-3, -2).reshape(*values.shape[:-3], len(layouts.dp), -1)
         for values in (cached / waves[..., :-1], np.diff(stretches_s))
