@@ -18,6 +18,12 @@ from realplan.planner.spec.call_entry import Part
 #   tp_or_ep     all of them, or none as soon as `ep` is above 1
 #   stated       `EngineModel.expert_tp`, or else all of them
 ExpertCut = Literal["spare_ranks", "tp_or_ep", "stated"]
+# What is started in place of the groups that a filter drops:
+#   each   one for each, at once
+#   twice  two for each, while less than a batch is in flight and less than a batch is kept
+#   batch  as many as were started first, once those in flight could no longer fill the batch
+#   round  as many as were started first, once all have finished
+Refill = Literal["each", "twice", "batch", "round"]
 
 
 class PartMemory(NamedTuple):
@@ -35,6 +41,24 @@ class LogitMemory(NamedTuple):
     chunk_tokens: float = math.inf
     # The part of `infer_bytes` that goes to the entropy, which only a trained model's pass computes.
     entropy_bytes: int = 0
+
+
+class Flow(NamedTuple):
+    """Says how a rollout fills a batch by the clock, where it does more than decode one batch to its end."""
+
+    # What becomes of the responses that are still running when a step has its batch.
+    unfinished: Literal["awaited", "dropped", "resumed"] = "awaited"
+    refill: Refill = "each"
+    started_batches: float = 1.0
+    # The batches that may be started and not yet trained on when the weights change.
+    spare_batches: float = 0.0
+    # The parts in which a trainer takes the batch, while the rollout runs on. With 0 the rollout stops at a batch.
+    streamed_parts: int = 0
+    # The most groups in flight, in all and on one replica.
+    most_groups: float = math.inf
+    most_replica_groups: float = math.inf
+    # Which of its steady states is priced. The first has the shortest step, as beside a trainer that takes no time.
+    period: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +147,7 @@ class EngineModel:
     fraction_covers_activations: bool = False
     # It does not start unless its KV cache holds one sequence of its own context length.
     needs_cache_for_context: bool = False
+    flow: Flow | None = None
     # The layers of a trained drafter, which run with the head once for each drafted token. With 0 the host drafts.
     drafter_layers: int = 0
     # It drafts for every batch of up to this many sequences, whether or not that pays. None is the native rule.

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from realplan.planner.cost.engine_model import EngineModel, LogitMemory, PartMemory
+from realplan.planner.cost.engine_model import EngineModel, Flow, LogitMemory, PartMemory, Refill
 from realplan.planner.cost.hardware import fitted, fitted_steps
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, LOGITS_CHUNK_TOKENS, kv_page_tokens
 from realplan.planner.spec.framework import Framework, FrameworkName
@@ -36,19 +36,33 @@ class FrameworkRow(NamedTuple):
     streams_frozen_weights: bool = False
     # The controller holds the batch as tensors that are padded to the caps, and sends those to each call.
     sends_padded_batch: bool = False
+    # With staleness, the rollout runs on from batch to batch, and its responses go on under new weights.
+    runs_on: bool = False
+    # Such a rollout's trainer begins with the first minibatch that is complete.
+    streams_minibatches: bool = False
+    # What replaces filtered groups, where the rollout does not run on.
+    refill: Refill = "each"
 
 
 FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
     # FSDP stores fp32 weights. Logits stay bf16: they, their copy over the temperature, and entropy or a gradient.
     "verl": FrameworkRow(
-        4, 4, 8, LogitMemory(6, 6, entropy_bytes=2), streams_frozen_weights=True, sends_padded_batch=True
+        4,
+        4,
+        8,
+        LogitMemory(6, 6, entropy_bytes=2),
+        streams_frozen_weights=True,
+        sends_padded_batch=True,
+        runs_on=True,
+        streams_minibatches=True,
+        refill="twice",
     ),
     # Logits are cast to fp32 and kept through the backward pass, which makes a gradient in each precision.
     "openrlhf": FrameworkRow(2, 2, 12, LogitMemory(6, 10)),
     # Without `fp32_state`, FSDP's weights are bf16, and so are Adam's moments. Log-probabilities keep an fp32 softmax.
-    "areal": FrameworkRow(2, 2, 4, LogitMemory(6, 8)),
+    "areal": FrameworkRow(2, 2, 4, LogitMemory(6, 8), runs_on=True),
     # It trains with Megatron alone, so these only price a plan that `export` refuses.
-    "slime": FrameworkRow(4, 4, 8, LogitMemory(6, 6)),
+    "slime": FrameworkRow(4, 4, 8, LogitMemory(6, 6), refill="batch"),
 }
 
 
@@ -191,7 +205,39 @@ def _with_settings(engine: EngineModel, job: Job, framework: Framework) -> Engin
         most_graphed_sequences=graphed if framework.cuda_graphs else 0,
         most_running_sequences=framework.running_sequences or engine.most_running_sequences,
         sleeps=framework.rollout_sleeps,
+        flow=_flow(job, framework),
+        drafter_layers=int(framework.drafter != "ngram"),
     )
+
+
+def resumes_responses(job: Job, framework: Framework) -> bool:
+    """Say whether the framework lets this job's unfinished responses go on under new weights."""
+    by_habit = FRAMEWORKS[framework.name].runs_on and bool(job.training.staleness)
+    return by_habit if framework.partial_rollouts is None else framework.partial_rollouts
+
+
+def _flow(job: Job, framework: Framework) -> Flow | None:
+    """Return how the framework fills this job's batch, unless it simply decodes one."""
+    row, batch, staleness = FRAMEWORKS[framework.name], job.batch, job.training.staleness
+    limited = Flow(
+        most_groups=framework.concurrent_prompts or math.inf, most_replica_groups=framework.replica_prompts or math.inf
+    )
+    resumes = resumes_responses(job, framework)
+    if staleness and row.runs_on and (resumes or framework.stale_share is not None):
+        parts = batch.minibatches // framework.streamed_minibatches if row.streams_minibatches else 1
+        return limited._replace(
+            unfinished="resumed" if resumes else "awaited",
+            spare_batches=staleness if framework.stale_share is None else framework.stale_share,
+            streamed_parts=max(1, parts),
+        )
+    flow = limited._replace(started_batches=(framework.started_prompts or batch.prompts) / batch.prompts)
+    if flow == Flow() and not job.algorithm.dynamic_sampling:
+        return None
+    if framework.filters_in_rounds:
+        return flow._replace(refill="round")
+    if row.refill == "batch":
+        return flow._replace(refill="batch", unfinished="resumed" if resumes else "dropped")
+    return flow._replace(refill=row.refill)
 
 
 def _whole_logits(job: Job) -> LogitMemory:

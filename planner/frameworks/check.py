@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from realplan.planner.cost.profile.discovery import ProfileSource
+from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.correction import correction_for
@@ -15,6 +16,7 @@ from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Facts, GivenFacts, Reading, read
 from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.frameworks.reading.versions import Version, version_of
+from realplan.planner.frameworks.rollout_options import assumed_of_rollouts
 from realplan.planner.frameworks.suggestions import Adviser
 from realplan.planner.frameworks.verdict import Verdict
 from realplan.planner.spec.job import Job
@@ -46,7 +48,7 @@ def check(
         facts = replace(facts, profile=correction_for(dialect, reading.job, profile))
         reading = replace(read(dialect, config, facts), notes=notes)
     priced = facts.profile.with_observed_lengths(reading.job) if facts.profile else reading.job
-    for assumption in _assumed_of(priced, overrides):
+    for assumption in _assumed_of(priced, overrides, facts.profile):
         notes.assume(assumption)
     # A repair of what may not be broken would cost speed or devices for nothing.
     is_in_doubt = reading.fits is None and not reading.fits_as_priced and not notes.violations
@@ -90,13 +92,14 @@ def _answer(audit: Audit, reading: Reading) -> tuple[str, str]:
     return "valid, and predicted to fit" if reading.fits else "valid, and undecided on memory", ""
 
 
-def _assumed_of(job: Job, overrides: Sequence[str]) -> Iterator[str]:
+def _assumed_of(job: Job, overrides: Sequence[str], profile: Profile | None) -> Iterator[str]:
     if job.algorithm.base in ("grpo", "rloo") and job.batch.samples_per_prompt == 1:
         yield "Each prompt has one sample. An estimator that compares a group, as GRPO does, learns nothing from that."
     for part, length in job.lengths:
         is_given = any(override.strip().startswith((f"lengths.{part}", "lengths=")) for override in overrides)
         if length.is_at_cap and not is_given:
             yield f"Every {part} has {length.max:,} tokens, the worst case (--set lengths.{part}.mean=N)."
+    yield from assumed_of_rollouts(job, overrides, profile)
     if not job.cluster.host_memory_gib:
         host_gib = job.cluster.datasheet.host_memory_gib
         yield f"A node has {host_gib:,.0f} GiB of host memory (--set cluster.host_memory_gib=N)."

@@ -23,6 +23,7 @@ from realplan.planner.frameworks.export import (
 from realplan.planner.frameworks.launch import Launch
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.rollout_options import flow_keys
 from realplan.planner.frameworks.shell.values import readable
 from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
 from realplan.planner.plan import Plan
@@ -181,6 +182,7 @@ def _priced_keys(job: Job) -> dict[str, object]:
         **{f"batch.{key}": value for key, value in job.batch},
         "training.staleness": job.training.staleness,
         "framework.recompute_logprobs": section_of(job).recompute_logprobs,
+        **flow_keys(job),
     }
 
 

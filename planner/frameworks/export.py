@@ -17,6 +17,7 @@ from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.reading.versions import FORK
+from realplan.planner.frameworks.rollout_options import flow_keys, foreign_options, remarks_on_rollouts
 from realplan.planner.frameworks.stand_ins import keys_following
 from realplan.planner.io.quoting import command_line
 from realplan.planner.plan import Plan, entries_of
@@ -54,6 +55,11 @@ def job_for(dialect: Dialect, job: Job) -> Job:
             f"{job.origin.label}: only {', '.join(_ONLINE)} in bf16 can be planned for {dialect.title}, "
             f"not {job.algorithm.name} in {job.dtype}"
         )
+    if job.training.partial_rollout_tokens:
+        raise InputError(
+            f"{job.origin.label}: {dialect.title} has no training.partial_rollout_tokens, since it interrupts "
+            f"responses by the clock. Remove the key, and for its own partial rollouts give {dialect.partial_rollouts}"
+        )
     if job.framework and job.framework.name == dialect.name:
         return job
     source = job.source
@@ -88,6 +94,7 @@ def changed_experiment(job: Job, other: Job) -> str | None:
         ("algorithm.update_epochs", job.algorithm.update_epochs, other.algorithm.update_epochs),
         *((f"batch.{key}", value, getattr(other.batch, key)) for key, value in job.batch),
         ("training.staleness", job.training.staleness, other.training.staleness),
+        *((key, value, flow_keys(other)[key]) for key, value in flow_keys(job).items()),
     ):
         if ours != theirs:
             hint = "; give the reward as a function, as in --set models.reward=rewards.py:score"
@@ -146,6 +153,8 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
             f"{plan.origin}: {dialect.title} cannot express this plan: {reason}. For one that it can: {way_out}"
         )
 
+    if reason := next(foreign_options(dialect, entries_of(plan)), None):
+        raise refusal(reason)
     wanted = plan if is_native else _carried_over(dialect, job, plan)
     settings = written(dialect, job, wanted.calls)
     back = read_back(dialect, job, settings, plan.profile if is_native else None)
@@ -168,7 +177,7 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
             remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
     elif not prediction.fits:
         remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
-    remarks += [*back.notes.side_effects, *memory_warnings(prediction)]
+    remarks += [*remarks_on_rollouts(dialect, back.plan), *back.notes.side_effects, *memory_warnings(prediction)]
     remarks += source_remarks(job)
     return settings, back.plan, remarks
 
@@ -207,6 +216,7 @@ def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
             stage_layers=layout.stage_layers if layers % layout.pp else (layers // layout.pp,) * layout.pp,
             engine=engines[0] if layout.engine not in engines and is_plain else layout.engine,
             offload=placement.offload if call.name in plan.calls else None,
+            draft_tokens=placement.options.draft_tokens or None,
         )
     return Plan(job, entries, origin=plan.origin)
 

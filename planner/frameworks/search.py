@@ -11,13 +11,14 @@ import operator
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, product, starmap
+from itertools import chain, count, product, starmap
 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
 from realplan.planner.frameworks.export import job_for, uneven_updates
+from realplan.planner.frameworks.rollout_options import foreign_options
 from realplan.planner.frameworks.searching.budgets import Budgets
 from realplan.planner.frameworks.searching.candidates import Candidate, Pools
 from realplan.planner.frameworks.searching.polish import Polisher
@@ -52,6 +53,7 @@ _CHOICES = (
     "cuda_graphs",
     "cuda_graph_sequences",
     "running_sequences",
+    "concurrent_prompts",
 )
 
 
@@ -65,7 +67,8 @@ def search_for(
 ) -> tuple[Plan, SearchSummary]:
     dialect = dialect.of(job)
     job, started = job_for(dialect, job), time.monotonic()
-    if reason := uneven_updates(job) or next(_foreign_engines(dialect, job), None):
+    foreign = chain(_foreign_engines(dialect, job), foreign_options(dialect, job.pin, "pin."))
+    if reason := uneven_updates(job) or next(foreign, None):
         raise InputError(f"{job.origin.label}: {dialect.title} cannot run this job: {reason}")
     status(f"Pricing the layouts that {dialect.title} has")
     search = _Search(Trials(dialect, profile), job, budget, status, start)

@@ -4,10 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from realplan.planner.io.section import AnyCase, Count, Integer, Section
+from realplan.planner.io.section import AnyCase, Count, Integer, Number, Section
 from realplan.planner.spec.dataflow import Dataflow
+from realplan.planner.spec.training import MAX_STALENESS
 
 FrameworkName = Literal["verl", "openrlhf", "areal", "slime"]
+# `nextn` is a model's own layers for multi-token prediction, and `mtp` the same where the trainer has them too.
+Drafter = Literal["ngram", "eagle", "eagle3", "nextn", "mtp"]
 
 
 class SourceConfig(Section):
@@ -40,6 +43,20 @@ class Framework(Section):
     cuda_graphs: bool = True
     cuda_graph_sequences: Count | None = None
     running_sequences: Count | None = None
+    # Whether unfinished responses go on under new weights. Without it, they do where that is the framework's habit.
+    partial_rollouts: bool | None = None
+    # The batches that may be started and not yet trained on at a sync, where that is not `training.staleness`.
+    stale_share: Annotated[Number, Field(ge=0, le=MAX_STALENESS)] | None = None
+    # The minibatches that a trainer waits for, where it does not wait for the whole batch.
+    streamed_minibatches: Count = 1
+    # The prompts that are started together, where they are not a batch.
+    started_prompts: Count | None = None
+    # The most prompts in flight, in all and on one replica of the rollout.
+    concurrent_prompts: Count | None = None
+    replica_prompts: Count | None = None
+    # Filtered groups are replaced only when all have finished.
+    filters_in_rounds: bool = False
+    drafter: AnyCase[Drafter] = "ngram"
     pool_nodes: dict[str, Count] = Field(default_factory=dict)
     # The framework's own keys where they say more than the job can, such as an estimator that is priced as GRPO.
     # A null is a key that the config leaves unset, such as a cap on prompts.

@@ -49,6 +49,7 @@ def carry(carrier: Carrier) -> None:
     if carrier.job.algorithm.base == "grpo":
         carrier.take("algorithm.importance_ratio", "actor.importance_sampling_level")
         _groups(carrier)
+    carrier.note_partial_rollouts("rollout.max_head_offpolicyness")
     _clips(carrier)
     _schedule(carrier)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from realplan.planner.cost.engine_table import resumes_responses
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config
 from realplan.planner.frameworks.dialects.base import Dialect
@@ -136,6 +137,11 @@ class Carrier:
 
     def differs(self, key: str, reason: str) -> None:
         self.differences[key] = reason
+
+    def note_partial_rollouts(self, key: str) -> None:
+        """Note partial rollouts that follow the clock, for which no count of tokens stands."""
+        if self.job.framework and resumes_responses(self.job, self.job.framework):
+            self.differs(key, "realplan interrupts responses by a count, training.partial_rollout_tokens")
 
     def note_place_of_kl(self, key: str, is_in_loss: bool) -> None:
         """Note a KL term that realplan's algorithm of this name has elsewhere."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, as_data, data_files, items_of
 from realplan.planner.frameworks.config import Settings
+from realplan.planner.frameworks.dialects.openrlhf.keys import FILTER, PARTIAL
 
 _PLAIN = {
     "algorithm.dual_clip": ("actor.dual_clip", "dual_clip"),
@@ -34,6 +35,9 @@ _OF_PPO = {
 
 
 def carry(carrier: Carrier) -> None:
+    carrier.note_partial_rollouts(PARTIAL)
+    if carrier.is_on(FILTER):
+        carrier.differs("algo.dynamic_filtering_range", "realplan drops the groups whose rewards are all equal")
     key = carrier.key
     source, split = key("data.prompt_dataset", "prompt_data"), key("data.prompt_split", "prompt_split")
     if carrier.is_on(shares := key("data.prompt_probs", "prompt_data_probs")):

@@ -2,6 +2,7 @@
 
 from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, as_data, data_files, items_of
 from realplan.planner.frameworks.config import Settings
+from realplan.planner.frameworks.dialects.slime.keys import EQUAL_REWARDS, FILTER, PARTIAL, STARTED
 
 _PLAIN = {
     "algorithm.entropy_coef": "entropy-coef",
@@ -21,6 +22,7 @@ _OF_PPO = {"algorithm.gamma": "gamma", "algorithm.gae_lambda": "lambd", "algorit
 
 
 def carry(carrier: Carrier) -> None:
+    _rollouts(carrier)
     carrier.take("data.path", "prompt-data", convert=data_files)
     for job_key, flag in _PLAIN.items():
         carrier.take(job_key, flag)
@@ -39,6 +41,14 @@ def carry(carrier: Carrier) -> None:
     _algorithm(carrier)
     _clips(carrier)
     _schedule(carrier)
+
+
+def _rollouts(carrier: Carrier) -> None:
+    carrier.note_partial_rollouts(PARTIAL)
+    if carrier.number(STARTED) > carrier.job.batch.prompts:
+        carrier.differs(STARTED, "realplan takes the oldest groups, and not the first to finish")
+    if carrier.get(FILTER) not in (None, EQUAL_REWARDS):
+        carrier.differs(FILTER, "realplan drops the groups whose rewards are all equal")
 
 
 def _stops(carrier: Carrier) -> None:

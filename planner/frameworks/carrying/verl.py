@@ -11,7 +11,7 @@ _ESTIMATORS = {"ppo": ("gae",), "grpo": ("grpo", "grpo_vectorized"), "rloo": ("r
 
 
 def carry(carrier: Carrier) -> None:
-    for part in (_advantages, _loss, _importance, _optimizer, _run, _data, _validation, _reward):
+    for part in (_advantages, _loss, _importance, _rollouts, _optimizer, _run, _data, _validation, _reward):
         part(carrier)
 
 
@@ -74,6 +74,16 @@ def _importance(carrier: Carrier) -> None:
         carrier.set("algorithm.importance_cap", carrier.get(cap), level, cap)
     else:
         carrier.differs(level, "realplan only caps each token's weight")
+
+
+def _rollouts(carrier: Carrier) -> None:
+    partial, threshold = "async_training.partial_rollout", "async_training.staleness_threshold"
+    carrier.note_partial_rollouts(partial if carrier.is_on(partial) else "trainer.v1.trainer_mode")
+    if carrier.get(threshold) is not None and carrier.number(threshold) != carrier.job.training.staleness:
+        carrier.differs(threshold, "realplan's staleness counts whole steps")
+    metric = "algorithm.filter_groups.metric"
+    if carrier.job.algorithm.dynamic_sampling and carrier.get(metric) != "seq_reward":
+        carrier.differs(metric, "realplan compares the rewards that it trains on")
 
 
 def _is_megatron(carrier: Carrier) -> bool:

@@ -67,6 +67,12 @@ class Dialect(ABC):
     rollout_engines: ClassVar[tuple[Engine, ...]]
     expert_parallel_engines: ClassVar[tuple[Engine, ...]] = ()
     served_roles: ClassVar[tuple[str, ...]] = ("rollout",)
+    can_draft: ClassVar[bool] = False
+    # Whether a config can ask for filtered groups, and what is left to whoever exports a job that has them.
+    has_filter_key: ClassVar[bool] = True
+    filter_remark: ClassVar[str] = ""
+    # How it is asked for partial rollouts, which follow the clock.
+    partial_rollouts: ClassVar[str]
     # Values for the job's `framework` section that a search tries.
     variants: ClassVar[tuple[Document, ...]] = ({},)
 
@@ -192,6 +198,10 @@ class Dialect(ABC):
     @abstractmethod
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
         """Yield small changes that are worth trying, none of which changes the experiment."""
+
+    def levers(self, config: Config, job: Job) -> Iterator[Settings]:
+        """Yield changes that let responses outlive a step, or more of them. They change what is learned."""
+        yield from ()
 
     @abstractmethod
     def doubled(self, config: Config) -> Settings:

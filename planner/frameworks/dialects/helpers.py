@@ -9,6 +9,7 @@ from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import Placements
 from realplan.planner.io.documents import Document
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES
+from realplan.planner.spec.algorithm import GROUPED
 from realplan.planner.spec.call_entry import CallEntry, Part, Recompute
 from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.job import Job
@@ -35,6 +36,22 @@ def section_of(job: Job) -> Framework:
 def algorithm_of(name: str, kl_coef: float | None, epochs: int = 1) -> Document:
     """Return a job's `algorithm` section. `kl_coef` is None where there is no reference."""
     return {"name": name, "kl_coef": 0.0 if kl_coef is None else kl_coef or _TRACE_OF_KL, "update_epochs": epochs}
+
+
+def with_filter(algorithm: Document, batch: Document, is_on: bool, most_rounds: int | None = None) -> Document:
+    """Return a job's `algorithm` section with dynamic sampling, if it is on and there are groups to compare."""
+    has_groups = algorithm["name"] in GROUPED and batch["samples_per_prompt"] > 1
+    sampling = {"max_rounds": most_rounds} if most_rounds else {}
+    return algorithm | {"dynamic_sampling": sampling if is_on and has_groups else None}
+
+
+def is_filtered(document: Document) -> bool:
+    return document["algorithm"]["dynamic_sampling"] is not None
+
+
+def started_prompts(config: Config, key: str, batch_key: str) -> Document:
+    prompts = config.optional(key)
+    return {} if prompts in (None, config.count(batch_key)) else {"started_prompts": prompts}
 
 
 def running_sequences(count: int | None) -> int | None:

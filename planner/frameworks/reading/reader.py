@@ -191,15 +191,20 @@ class _JobFacts:
             document["models"]["reward"] = job.models.reward if job.reward_functions else SOME_REWARD_FUNCTION
             del models["reward"]
         kept = {key: getattr(job, key) for key in ("lengths", "data", "sampling", "validation", "logging", "pin")}
+        kept["speculation"] = job.speculation or document.get("speculation")
         algorithm = document["algorithm"]
+        if algorithm.get("dynamic_sampling") is not None and job.algorithm.dynamic_sampling:
+            algorithm = algorithm | {"dynamic_sampling": job.algorithm.dynamic_sampling}
         if algorithm["name"] == job.algorithm.base:
             algorithm = job.algorithm.given | algorithm | {"name": job.algorithm.name}
         if not algorithm.get("kl_coef") or algorithm.get("kl_estimator", "k3") != "k3":
             algorithm = algorithm | {"kl_clamp": None}
         inherited = {"source": job.source, "experiment": section_of(job).experiment} if job.source else {}
+        # A search may stop drafting, and come back to it.
+        drafter = {"drafter": job.framework.drafter} if job.framework and job.speculation else {}
         return document | kept | {
             "algorithm": algorithm,
-            "framework": document["framework"] | inherited,
+            "framework": drafter | document["framework"] | inherited,
             "models": document["models"] | models,
             "cluster": cluster,
             "training": job.training.given | document["training"] | {"dtype": None},

@@ -8,6 +8,7 @@ from realplan.planner.frameworks.dialects.rollout import GENERATE, EngineMemory
 from realplan.planner.frameworks.searching.candidates import Candidate
 from realplan.planner.frameworks.searching.trials import NEAR_ENOUGH, Trials, keeps_pins
 from realplan.planner.plan import Plan
+from realplan.planner.search.space.candidates import pin_of
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
@@ -88,4 +89,5 @@ def _outline(job: Job, call: Call, layout: Layout, offload: tuple[Part, ...]) ->
     """Return a placement without budgets. `offload` is the trainers'; where it has any part, frozen weights go too."""
     if call.verb == "train":
         return Placement(layout, Options(sequence_parallel=layout.tp > 1), offload)
-    return Placement(layout, offload=PARTS[:1] if offload and not job.dataflow.trainer(call.model) else ())
+    options = Options(draft_tokens=pin_of(job, call).draft_tokens or 0)
+    return Placement(layout, options, PARTS[:1] if offload and not job.dataflow.trainer(call.model) else ())

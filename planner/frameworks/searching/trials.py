@@ -92,7 +92,11 @@ def keeps_pins(plan: Plan) -> bool:
         if name in plan.calls:
             placement = plan.calls[name]
             found = dict(placement.to_entry()) | {"engine": placement.layout.engine, "offload": placement.offload}
-            found |= {"ep": placement.layout.ep, "cp": placement.layout.cp}
+            found |= {
+                "ep": placement.layout.ep,
+                "cp": placement.layout.cp,
+                "draft_tokens": placement.options.draft_tokens or 0,
+            }
             wanted = dict(pin) | {"offload": None if pin.offload is None else pin.offloaded(plan.job.dataflow[name])}
             if any(value is not None and found[key] not in (value, None) for key, value in wanted.items()):
                 return False

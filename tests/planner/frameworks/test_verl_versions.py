@@ -215,15 +215,14 @@ def test_the_experimental_trainers_have_keys_of_their_own(program, words, prompt
     words += " rollout.n_gpus_per_node=4 trainer.n_gpus_per_node=4"
     verdict = checked(f"{words} A.hybrid_engine=False", program=f"verl.experimental.{program}")
     assert (verdict.valid, verdict.plan.job.batch.prompts, verdict.plan.job.training.staleness) == (True, prompts, 1)
-    assert "trainer.v1.trainer_mode=separate_async" in export(Verl(), verdict.plan).words
+    assert {f"verl.experimental.{program}", "rollout.n_gpus_per_node=4"} <= {*export(Verl(), verdict.plan).words}
     assert "hybrid_engine=False" in checked(words, program=f"verl.experimental.{program}").violations[0]
 
 
 def test_a_config_that_its_version_cannot_export_is_still_a_plan():
-    words = "rollout.n_gpus_per_node=4 trainer.n_gpus_per_node=4 A.hybrid_engine=False"
-    plan = checked(words, "0.7", program="verl.experimental.one_step_off_policy.main_ppo").plan
-    assert (plan.job.framework.version, plan.job.training.staleness) == ("0.7.1", 1)
-    with pytest.raises(InputError, match="has no V1 trainer"):
+    plan = checked("", "0.3").plan
+    assert plan.job.framework.version == "0.3"
+    with pytest.raises(InputError, match="is not supported"):
         export(Verl(), plan)
 
 

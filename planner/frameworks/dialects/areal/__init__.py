@@ -14,7 +14,7 @@ from realplan.planner.frameworks.dialects.areal.arguments import check_arguments
 from realplan.planner.frameworks.dialects.areal.calls import read_calls
 from realplan.planner.frameworks.dialects.areal.job import read_job
 from realplan.planner.frameworks.dialects.areal.keys import SIZING_KEYS, composed, refuse_realhf
-from realplan.planner.frameworks.dialects.areal.moves import doubled, moves_from
+from realplan.planner.frameworks.dialects.areal.moves import doubled, levers, moves_from
 from realplan.planner.frameworks.dialects.areal.releases import RELEASES, ArealRelease
 from realplan.planner.frameworks.dialects.areal.rules import broken_rules
 from realplan.planner.frameworks.dialects.areal.settings import experiment_settings, plan_settings
@@ -39,6 +39,8 @@ class Areal(Dialect):
     proviso = "if the entry script's config class declares those keys"
     training_engines, rollout_engines = ("fsdp", "megatron"), ("sglang", "vllm")
     expert_parallel_engines = ("sglang",)
+    has_filter_key, partial_rollouts = False, "--set training.staleness=1"
+    filter_remark = "AReaL has no key: the entry script must give the trainer a dynamic_filter_fn"
 
     def config(
         self, origin: str, in_files: Settings, variables: Mapping[str, str] | None = None, words: Iterable[Written] = ()
@@ -88,6 +90,9 @@ class Areal(Dialect):
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
         return (move for move in moves_from(Allocation(self.release, config), job) if move == self._known(move))
+
+    def levers(self, config: Config, job: Job) -> Iterator[Settings]:
+        return levers(job)
 
     def doubled(self, config: Config) -> Settings:
         return doubled(Allocation(self.release, config))

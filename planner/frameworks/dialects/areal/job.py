@@ -5,6 +5,7 @@ from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.areal.allocation import MODE, Allocation
 from realplan.planner.frameworks.dialects.areal.keys import (
+    CONCURRENT,
     EAGER,
     GRAPH_SIZES,
     RUNNING,
@@ -77,4 +78,12 @@ def _section(allocation: Allocation, notes: Notes) -> Document:
         "rollout_sleeps": allocation.release.offloads or not allocation.is_colocated,
         **helpers.cuda_graphs(config, notes, EAGER[engine], *(GRAPH_SIZES if engine == "sglang" else ())),
         "running_sequences": helpers.running_sequences(running),
+        "concurrent_prompts": _concurrent_prompts(config),
     }
+
+
+def _concurrent_prompts(config: Config) -> int | None:
+    """Return the cap on prompts in flight, if it is below what the staleness allows. Without one it is a batch."""
+    prompts = config.count("train_dataset.batch_size")
+    most = config.optional(CONCURRENT) or prompts
+    return most if most < prompts * (1 + _staleness(config)) else None

@@ -12,6 +12,7 @@ RUNNING = {"sglang": "sglang.max_running_requests", "vllm": "vllm.max_num_seqs"}
 EAGER = {"sglang": "sglang.disable_cuda_graph", "vllm": "vllm.enforce_eager"}
 CONTEXTS = {"sglang": "sglang.context_length", "vllm": "vllm.max_model_len"}
 GRAPH_SIZES = ("sglang.cuda_graph_max_bs", "sglang.cuda_graph_bs")
+CONCURRENT = "rollout.max_concurrent_rollouts"
 UPDATE_MODE = "actor.weight_update_mode"
 
 # The keys that size a job, in which a script and a log's config should agree. Their defaults are in keys/areal.csv.

@@ -6,7 +6,14 @@ from dataclasses import replace
 from realplan.planner.frameworks.config import Notes, Settings
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.areal.allocation import Allocation
-from realplan.planner.frameworks.dialects.areal.keys import CONTEXTS, EAGER, FRACTIONS, GRAPH_SIZES, SECTIONS
+from realplan.planner.frameworks.dialects.areal.keys import (
+    CONCURRENT,
+    CONTEXTS,
+    EAGER,
+    FRACTIONS,
+    GRAPH_SIZES,
+    SECTIONS,
+)
 from realplan.planner.frameworks.dialects.areal.settings import expert_settings, least_context
 from realplan.planner.spec.job import Job
 
@@ -23,9 +30,20 @@ def moves_from(allocation: Allocation, job: Job) -> Iterator[Settings]:
     yield {EAGER[engine]: False}
     yield {CONTEXTS[engine]: least_context(job, engine)}
     yield from ({key: "null"} for key in GRAPH_SIZES if config.is_on(key))
+    if helpers.section_of(job).concurrent_prompts:
+        yield {CONCURRENT: job.batch.prompts * (1 + job.training.staleness)}
     yield from _other_layouts(allocation, job)
     if engine == "sglang" and job.shapes["actor"].experts:
         yield from _other_servers(allocation)
+
+
+def levers(job: Job) -> Iterator[Settings]:
+    for staleness in (job.training.staleness + 1, 2 * job.training.staleness + 2):
+        yield {
+            "rollout.max_head_offpolicyness": staleness,
+            CONCURRENT: job.batch.prompts * (1 + staleness),
+            "actor.use_decoupled_loss": True,
+        }
 
 
 def doubled(allocation: Allocation) -> Settings:

@@ -5,6 +5,7 @@ from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.areal.allocation import MODE, mode_of
 from realplan.planner.frameworks.dialects.areal.backends import Backend
 from realplan.planner.frameworks.dialects.areal.keys import (
+    CONCURRENT,
     CONTEXTS,
     EAGER,
     FRACTIONS,
@@ -94,7 +95,7 @@ def least_context(job: Job, engine: str) -> int:
 def _rollout(job: Job, placement: Placement, backend: Backend) -> Settings:
     section, engine, replicas = section_of(job), backend.engine, backend.t // placement.layout.tp
     settings: Settings = {
-        "rollout.max_concurrent_rollouts": job.batch.prompts * (1 + job.training.staleness),
+        CONCURRENT: section.concurrent_prompts or job.batch.prompts * (1 + job.training.staleness),
         FRACTIONS[engine]: fraction_of(job, placement),
         RUNNING[engine]: helpers.most_running(job) * replicas,
         EAGER[engine]: not section.cuda_graphs,

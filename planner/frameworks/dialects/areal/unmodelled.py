@@ -17,7 +17,10 @@ SWITCHES: dict[str, tuple[str, Effect]] = {
     ),
     r"teacher\.(\w+\.)?(path|backend)": ("a teacher model", "more memory"),
     r".*max_turns|rollout\.(agent|openai)\.engine_max_tokens": ("multi-turn rollouts and tools", "time"),
-    r"dynamic_bs|actor\.dynamic_sampling|gconfig\.drop_incomplete_group": ("batches that filtering changes", "time"),
+    r"dynamic_bs|actor\.dynamic_sampling|gconfig\.drop_incomplete_group": (
+        "batches that filtering makes smaller",
+        "time",
+    ),
 }
 
 # The keys of the tables below count when they differ from their defaults. These are under a model's section.
@@ -130,9 +133,6 @@ def _of_the_rollout(config: Config, engine: str, notes: Notes) -> None:
             notes.unmodelled[f"{meaning} ({key})"] = "time"
     if config.text(f"{engine}.dtype") in ("float32", "fp32"):
         notes.unmodelled[f"weights in fp32 ({engine}.dtype)"] = "more memory"
-    prompts = config.count("train_dataset.batch_size")
-    if (config.optional("rollout.max_concurrent_rollouts") or prompts) < prompts:
-        notes.unmodelled["fewer prompts in flight than a batch (rollout.max_concurrent_rollouts)"] = "time"
     for key in (UPDATE_MODE, "weight_update_mode"):
         if config.text(key) == "disk":
             notes.unmodelled[f"weights sent through a disk ({key})"] = "time"

@@ -33,6 +33,8 @@ class OpenRlhf(FlagDialect):
         "vllm_is_truncated_threshold",
     )
     training_engines, rollout_engines = ("fsdp",), ("vllm",)
+    partial_rollouts = "--set training.staleness=1 --set framework.partial_rollouts=true"
+    filter_remark = "OpenRLHF drops a group by its mean reward, which does the same only for rewards of 0 or 1"
     variants = tuple({"zero_stage": stage, "host_optimizer": host} for host in (False, True) for stage in (3, 2))
 
     def job(self, config: Config, notes: Notes) -> Document:

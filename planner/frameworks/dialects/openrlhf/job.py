@@ -35,10 +35,14 @@ def job_of(config: Config, release: OpenRlhfRelease, notes: Notes) -> Document:
         models["critic"] = config.get("critic.model_name_or_path") or (actor if has_function else reward)
     name, kl_coef = {"gae": "ppo", "rloo": "rloo"}.get(estimator, "grpo"), config.number("algo.kl.init_coef")
     staleness = config.optional("train.async_queue_size") or 1
-    return {
-        "algorithm": helpers.algorithm_of(name, kl_coef or None, config.count("train.max_epochs")),
+    algorithm, batch = (
+        helpers.algorithm_of(name, kl_coef or None, config.count("train.max_epochs")),
+        _batch(config, notes),
+    )
+    document = {
+        "algorithm": helpers.with_filter(algorithm, batch, config.flag(keys.FILTER)),
         "models": models,
-        "batch": _batch(config, notes),
+        "batch": batch,
         "lengths": _lengths(config, release, notes),
         "training": {"staleness": staleness if config.flag("train.async_enable") else 0},
         "framework": {
@@ -47,8 +51,20 @@ def job_of(config: Config, release: OpenRlhfRelease, notes: Notes) -> Document:
             "padded_micro_batches": not keys.packs(config),
             **helpers.cuda_graphs(config, notes, "vllm.enforce_eager"),
             "rollout_sleeps": config.flag("vllm.enable_sleep") or not keys.shares_with_rollout(config),
+            "partial_rollouts": config.flag(keys.PARTIAL) or None,
+            "started_prompts": config.optional(keys.STARTED) if _generated_batches(config) > 1 else None,
         },
     }
+    if config.flag(keys.FILTER) and not helpers.is_filtered(document):
+        notes.unmodelled[f"generating again for filtered groups ({config.name(keys.FILTER)})"] = "time"
+    if config.flag(keys.PARTIAL):
+        notes.assume(f"{config.name(keys.PARTIAL)} gains no time: a batch still waits for its longest response.")
+    return document
+
+
+def _generated_batches(config: Config) -> float:
+    prompts = config.count("rollout.batch_size")
+    return (config.optional(keys.STARTED) or prompts) / prompts
 
 
 def _unmodelled(config: Config, release: OpenRlhfRelease) -> Iterator[tuple[object, str, str, Effect]]:
@@ -70,9 +86,9 @@ def _unmodelled(config: Config, release: OpenRlhfRelease) -> Iterator[tuple[obje
         yield config.get(key) == "eager", key, "attention's whole matrix of scores", "more memory"
     for key in ("actor.optim", "critic.optim"):
         yield config.get(key) == "muon", key, "the Muon optimizer", "less state"
-    key = "rollout.vllm_generate_batch_size"
-    is_other = config.optional(key) not in (None, config.count("rollout.batch_size"))
-    yield is_other, key, "generating another number of prompts than a step takes", "time"
+    batches, queued = _generated_batches(config), config.optional("train.async_queue_size") or 1
+    yield batches < 1, keys.STARTED, "generating fewer prompts than a step takes", "time"
+    yield batches > queued, keys.STARTED, "the trainer's wait where more is generated than the queue holds", "time"
     yield config.get("vllm.sync_backend") == "gloo", "vllm.sync_backend", "weights sent through the host", "time"
 
 

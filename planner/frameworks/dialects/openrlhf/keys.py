@@ -7,6 +7,8 @@ from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelea
 from realplan.planner.frameworks.effects import Effect
 
 SECTIONS = {"actor": "actor", "critic": "critic", "reference": "ref", "reward": "reward"}
+FILTER, STARTED = "algo.dynamic_filtering_enable", "rollout.vllm_generate_batch_size"
+PARTIAL = "train.partial_rollout_enable"
 
 # Each flag that is read, and its name before flags had dots.
 _WITHOUT_DOTS = {
@@ -97,10 +99,8 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
     r"data\.max_images_per_prompt": ("images and a vision tower", "more memory"),
     r"pretrain_data": ("a pretraining loss", "more activations"),
     r"train\.agent_func_path": ("multi-turn rollouts and tools", "time"),
-    r"train\.partial_rollout_enable": ("partial rollouts", "time"),
     r"train\.full_determinism_enable": ("deterministic kernels", "time"),
     r"vllm\.enable_prefix_caching": ("prefix caching", "time"),
-    r"algo\.dynamic_filtering_enable": ("generating again for filtered groups", "time"),
 }
 
 

@@ -8,7 +8,7 @@ from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.base import Placements
 from realplan.planner.frameworks.dialects.helpers import among, section_of
 from realplan.planner.frameworks.dialects.openrlhf.job import pools_of
-from realplan.planner.frameworks.dialects.openrlhf.keys import SECTIONS
+from realplan.planner.frameworks.dialects.openrlhf.keys import FILTER, PARTIAL, SECTIONS, STARTED
 from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelease
 from realplan.planner.frameworks.dialects.pools import MODELS, Pool, nodes_and_devices
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of
@@ -23,7 +23,7 @@ _FIRST_CALLS = {
 
 
 def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
-    algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
+    section, algorithm, batch, staleness = section_of(job), job.algorithm, job.batch, job.training.staleness
     return {
         "algo.advantage.estimator": {"ppo": "gae", "rloo": "rloo"}.get(algorithm.base, "group_norm"),
         "algo.kl.init_coef": algorithm.kl_coef,
@@ -40,6 +40,9 @@ def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
         "prompt_max_len": job.lengths.prompt.max,
         "rollout.max_new_tokens": job.lengths.response.max,
         **({"train.async_queue_size": staleness} if staleness else {}),
+        **({FILTER: True} if algorithm.dynamic_sampling else {}),
+        **({STARTED: section.started_prompts} if section.started_prompts else {}),
+        **({PARTIAL: True} if section.partial_rollouts else {}),
     }
 
 

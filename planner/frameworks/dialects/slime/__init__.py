@@ -33,6 +33,7 @@ class Slime(FlagDialect):
     defaults, older_names, unmodelled = keys.DEFAULTS, keys.OLDER_NAMES, UNMODELLED
     training_engines, rollout_engines = ("megatron",), ("sglang",)
     expert_parallel_engines = rollout_engines
+    can_draft, partial_rollouts = True, "--set framework.partial_rollouts=true --set framework.started_prompts=N"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
     @property
@@ -62,6 +63,12 @@ class Slime(FlagDialect):
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
         return (move for move in moves_of(config, job) if move == self.supported(move))
+
+    def levers(self, config: Config, job: Job) -> Iterator[Settings]:
+        started = config.optional(keys.STARTED) or job.batch.prompts
+        if started > job.batch.prompts:
+            yield {keys.PARTIAL: True}
+        yield {keys.PARTIAL: True, keys.STARTED: started + job.batch.prompts}
 
     def doubled(self, config: Config) -> Settings:
         return {"actor-num-nodes": 2 * config.count("actor-num-nodes")}

@@ -6,6 +6,7 @@ from typing import Any
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers, megatron
 from realplan.planner.frameworks.dialects.base import Meshes
+from realplan.planner.frameworks.dialects.drafting import sglang_drafts, with_drafts
 from realplan.planner.frameworks.dialects.helpers import entry, parts
 from realplan.planner.frameworks.dialects.model_paths import shape_name
 from realplan.planner.frameworks.dialects.pools import MODELS, Pool
@@ -41,8 +42,9 @@ def job_of(config: Config, release: SlimeRelease, notes: Notes) -> Document:
         helpers.note_partial_offload(config, notes, "optimizer-offload-fraction")
     in_loss = config.number("kl-loss-coef") if config.flag("use-kl-loss") else None
     name, batch = "ppo" if keys.has_critic(config) else "grpo", _batch(config, release, notes)
-    return {
-        "algorithm": helpers.algorithm_of(name, config.number("kl-coef") or in_loss),
+    algorithm = helpers.algorithm_of(name, config.number("kl-coef") or in_loss)
+    document = {
+        "algorithm": helpers.with_filter(algorithm, batch, config.is_on(keys.FILTER)),
         "models": {"actor": _model(config, notes), "reward": helpers.SOME_REWARD_FUNCTION},
         "cluster": {"devices_per_node": _node_devices(config)},
         "batch": batch,
@@ -53,8 +55,15 @@ def job_of(config: Config, release: SlimeRelease, notes: Notes) -> Document:
             "host_optimizer": config.flag("optimizer-cpu-offload"),
             "expert_tp": config.optional("expert-tensor-parallel-size"),
             **engine_section(config, _rollout_devices(config, release), notes),
+            "partial_rollouts": config.flag(keys.PARTIAL) or None,
+            **helpers.started_prompts(config, keys.STARTED, "rollout-batch-size"),
         },
     }
+    if config.is_on(keys.FILTER) and not helpers.is_filtered(document):
+        notes.unmodelled[f"generating again for filtered groups (--{keys.FILTER})"] = "time"
+    elif str(config.get(keys.FILTER)).endswith("_with_fallback"):
+        notes.unmodelled[f"filtered groups that are kept after all (--{keys.FILTER})"] = "time"
+    return with_drafts(document, sglang_drafts(config, notes, keys.of_drafts))
 
 
 def _batch(config: Config, release: SlimeRelease, notes: Notes) -> Document:

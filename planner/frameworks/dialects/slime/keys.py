@@ -16,6 +16,8 @@ FULL_RECOMPUTE = {"recompute-granularity": "full", "recompute-method": "uniform"
 CONTEXT, PROMPT, RESPONSE = (f"rollout-max-{part}-len" for part in ("context", "prompt", "response"))
 ENGINE, FRACTION = "rollout-num-gpus-per-engine", "sglang-mem-fraction-static"
 EAGER, GRAPH_MOST, GRAPH_SIZES = "sglang-disable-cuda-graph", "sglang-cuda-graph-max-bs", "sglang-cuda-graph-bs"
+FILTER, STARTED, PARTIAL = "dynamic-sampling-filter-path", "over-sampling-batch-size", "partial-rollout"
+EQUAL_REWARDS = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 # Megatron's flags for a model's shape, and what config.json calls them.
 SHAPE = {
     "num-layers": "num_hidden_layers", "hidden-size": "hidden_size", "num-attention-heads": "num_attention_heads",
@@ -42,6 +44,10 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("optimizer-cpu-offload", "optimizer-offload-fraction")),
     "train-backend": "megatron",
 }
+
+
+def of_drafts(argument: str) -> str:
+    return f"sglang-speculative-{argument.replace('_', '-')}"
 
 
 def is_async(config: Config) -> bool:

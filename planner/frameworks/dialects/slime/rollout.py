@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from realplan.planner.frameworks.config import Config, Notes, Settings
-from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects import drafting, helpers
 from realplan.planner.frameworks.dialects.rollout import Context, fraction_of, rollout_entry
 from realplan.planner.frameworks.dialects.slime import keys
 from realplan.planner.io.documents import Document
@@ -23,6 +23,8 @@ _USUAL_FRACTION = 0.85
 _CONCURRENCY, _USUAL_CONCURRENCY = "sglang-server-concurrency", 512
 # With any of these, SGLang spreads the experts over all of a stage's GPUs.
 _ALL_TO_ALL = ("sglang-moe-a2a-backend", "sglang-enable-deepep-moe", "sglang-enable-ep-moe")
+# With speculative decoding, SGLang runs this many requests unless it is told otherwise.
+_RUNNING_WITH_DRAFTS = 48
 
 
 class _Engine(NamedTuple):
@@ -51,8 +53,9 @@ class _Engine(NamedTuple):
 def engine_section(config: Config, devices: int, notes: Notes) -> Document:
     """Return what the job's `framework` section says of a rollout on this many GPUs."""
     dp, engines = _Engine.of(config).dp, max(1, devices // config.count(keys.ENGINE))
-    running = config.optional("sglang-max-running-requests") or dp * DECODE_BATCH_SEQUENCES
-    if keys.step_samples(config) > engines * (concurrency := config.count(_CONCURRENCY)):
+    usual = _RUNNING_WITH_DRAFTS if config.is_on(keys.of_drafts("algorithm")) else dp * DECODE_BATCH_SEQUENCES
+    running = config.optional("sglang-max-running-requests") or usual
+    if _started_samples(config) > engines * (concurrency := config.count(_CONCURRENCY)):
         running = min(running, concurrency)
     sizes = (keys.GRAPH_MOST, keys.GRAPH_SIZES, f"{keys.GRAPH_MOST}-decode", f"{keys.GRAPH_SIZES}-decode")
     graphs = helpers.cuda_graphs(config, notes, keys.EAGER, *sizes)
@@ -64,6 +67,10 @@ def engine_section(config: Config, devices: int, notes: Notes) -> Document:
         or not config.flag("no-offload-rollout"),
         "running_sequences": helpers.running_sequences(max(1, running // dp)),
     }
+
+
+def _started_samples(config: Config) -> int:
+    return (config.optional(keys.STARTED) or config.count("rollout-batch-size")) * config.count("n-samples-per-prompt")
 
 
 def generation(config: Config, job: Job, mesh: range, notes: Notes) -> CallEntry:
@@ -92,6 +99,8 @@ def generation(config: Config, job: Job, mesh: range, notes: Notes) -> CallEntry
         notes.assume(f"SGLang chooses its own --{keys.FRACTION}: taken as {_USUAL_FRACTION}.")
     tp = max(1, engine.width // engine.dp)
     layout = CallEntry(devices=mesh[: len(mesh) - idle], tp=tp, pp=engine.pp, ep=ep, engine="sglang")
+    if drafts := drafting.sglang_drafts(config, notes, keys.of_drafts):
+        layout = helpers.entry(layout, draft_tokens=drafts.tokens)
     context = Context("sglang-context-length", default="positions", refuses="context")
     return rollout_entry(_with_fraction(config), job, notes, keys.FRACTION, layout, context=context)
 
@@ -112,7 +121,12 @@ def engine_settings(job: Job, rollout: Placement) -> Settings:
         keys.EAGER: not section.cuda_graphs,
         keys.GRAPH_MOST: section.cuda_graph_sequences,
         keys.FRACTION: fraction_of(job, rollout),
+        **(_draft_settings(job, tokens) if (tokens := rollout.options.draft_tokens) else {}),
     }
+
+
+def _draft_settings(job: Job, tokens: int) -> Settings:
+    return drafting.sglang_settings(drafting.Drafts(helpers.section_of(job).drafter, tokens), keys.of_drafts)
 
 
 def engine_moves(config: Config, job: Job) -> Iterator[Settings]:
@@ -129,7 +143,12 @@ def engine_moves(config: Config, job: Job) -> Iterator[Settings]:
                 yield _Engine(other, engine.pp, other // attention, other).flags()
     if engine.dp * engine.ep > 1:
         yield _Engine(engine.width, engine.pp).flags()
-    if keys.step_samples(config) > (concurrency := config.count(_CONCURRENCY)):
+    if _started_samples(config) > (concurrency := config.count(_CONCURRENCY)):
         yield {_CONCURRENCY: 2 * concurrency}
     yield from helpers.other_fractions(_with_fraction(config), keys.FRACTION)
     yield from ({flag: None} for flag in (keys.EAGER, keys.GRAPH_MOST, keys.GRAPH_SIZES) if config.is_on(flag))
+    if job.speculation:
+        yield from (_draft_settings(job, tokens) for tokens in drafting.TRIED_TOKENS)
+    if config.is_on(keys.of_drafts("algorithm")):
+        yield {keys.of_drafts("algorithm"): None}
+        yield {"sglang-max-running-requests": 2 * helpers.most_running(job) * engine.dp}

@@ -15,7 +15,7 @@ from realplan.planner.spec.job import Job
 
 
 def experiment_of(job: Job, release: SlimeRelease) -> Settings:
-    algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
+    section, algorithm, batch, staleness = section_of(job), job.algorithm, job.batch, job.training.staleness
     in_loss = algorithm.base == "grpo" and bool(algorithm.kl_coef)
     # Unlike the other options of the loss, GSPO decides whether log-probabilities are taken again.
     grouped = "gspo" if algorithm.importance_ratio == "sequence" else "grpo"
@@ -32,6 +32,9 @@ def experiment_of(job: Job, release: SlimeRelease) -> Settings:
         keys.PROMPT: job.lengths.prompt.max,
         keys.RESPONSE: job.lengths.response.max,
         keys.CONTEXT: job.lengths.longest if release.caps_prompts_by_response else None,
+        **({keys.FILTER: keys.EQUAL_REWARDS} if algorithm.dynamic_sampling else {}),
+        **({keys.STARTED: section.started_prompts} if section.started_prompts else {}),
+        **({keys.PARTIAL: True} if section.partial_rollouts else {}),
     }
 
 

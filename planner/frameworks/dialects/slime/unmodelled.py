@@ -11,10 +11,10 @@ _CUSTOM_ROLLOUT = "a custom rollout, with any turns and tools"
 # These count whenever they are on.
 UNMODELLED: dict[str, tuple[str, Effect]] = {
     r"custom-generate-function-path": (_CUSTOM_ROLLOUT, "time"),
-    r"partial-rollout|dynamic-sampling-filter-path": ("partial or filtered rollouts", "time"),
+    r"over-sampling-filter-path": ("a choice among more groups than a step takes", "time"),
     r"rollout-external(-engine-addrs)?": ("rollout engines that slime does not start", "time"),
     r"prefill-num-servers": ("separate engines for prefill", "time"),
-    r"sglang-speculative-algorithm": ("speculative decoding", "time"),
+    r"sglang-speculative-adaptive": ("drafts whose length adapts", "time"),
     r"sglang-max-total-tokens": ("a cap on the KV cache", "time"),
     r"sglang-enable-deterministic-inference|deterministic-mode": ("deterministic kernels", "time"),
     r"sglang-quantization|sglang-cpu-offload-gb": ("quantized or offloaded rollout weights", "less rollout memory"),
@@ -64,8 +64,6 @@ def unmodelled_values(config: Config) -> Iterator[tuple[str, str, Effect]]:
     yield from ((key, meaning, effect) for key, values, meaning, effect in _AT_VALUES if config.get(key) in values)
     if keys.has_custom_rollout(config) and not config.is_on("custom-generate-function-path"):
         yield "rollout-function-path", _CUSTOM_ROLLOUT, "time"
-    if config.number("over-sampling-batch-size") > config.count("rollout-batch-size"):
-        yield "over-sampling-batch-size", "generating more prompts than a step takes", "time"
     modules = str(config.get("recompute-modules") or "").strip("[]'")
     if config.get("recompute-granularity") == "selective" and modules not in ("", "core_attn"):
         yield "recompute-modules", "recomputing other modules than attention", "less activations"

@@ -6,13 +6,14 @@ from typing import Any
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings, Written
-from realplan.planner.frameworks.dialects.base import Dialect, Meshes, Placements
+from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect, Meshes, Placements
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
 from realplan.planner.frameworks.dialects.schema import Schema, schema_of
 from realplan.planner.frameworks.dialects.verl import overrides
 from realplan.planner.frameworks.dialects.verl.calls import read_calls
+from realplan.planner.frameworks.dialects.verl.flow import levers, recipe_for
 from realplan.planner.frameworks.dialects.verl.job import read_job, read_pools
-from realplan.planner.frameworks.dialects.verl.keys import ASYNC, DEFAULTS, MODE, MODEL, OLDER_NAMES, REWARD
+from realplan.planner.frameworks.dialects.verl.keys import ASYNC, DEFAULTS, FILTER, MODE, MODEL, OLDER_NAMES, REWARD
 from realplan.planner.frameworks.dialects.verl.launch import ENGINES, RECIPES, Launch
 from realplan.planner.frameworks.dialects.verl.moves import moves
 from realplan.planner.frameworks.dialects.verl.releases import NAMES, REFERENCE_ALWAYS_RUNS, RELEASES, V1_TRAINER
@@ -37,6 +38,8 @@ class Verl(Dialect):
     training_engines, rollout_engines = ("fsdp", "megatron"), ("vllm", "sglang")
     expert_parallel_engines = rollout_engines
     served_roles = ("rollout", "reward")
+    can_draft, partial_rollouts = True, "--set training.staleness=1"
+    filter_remark = f"{FILTER}.metric must name the reward. Under V1, one that returns a dict needs it among its keys"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
     def config(
@@ -114,23 +117,27 @@ class Verl(Dialect):
         return read_calls(self._launch(config), job, meshes, notes)
 
     def experiment(self, job: Job) -> Settings:
-        return self._known(experiment_settings(job), self._schema_of("dp"))
+        return self._known(experiment_settings(job, self.release), self._schema_of("dp", recipe_for(job, self.release)))
 
     def settings(self, job: Job, placements: Placements) -> Settings:
         refusal = f"{job.origin.label}: verl {self.release.name}"
         if not self.release.is_supported:
             raise InputError(f"{refusal} is not supported; name another with --set framework.version={NAMES[-1]}")
-        if job.training.staleness and not V1_TRAINER.is_of(self.release):
+        recipe = recipe_for(job, self.release)
+        if job.training.staleness and not recipe and not V1_TRAINER.is_of(self.release):
             raise InputError(
                 f"{refusal} has no V1 trainer, which training.staleness {job.training.staleness} needs; "
                 f"that came with verl {V1_TRAINER.first}"
             )
-        choice = engine_settings(self.release, placements)
-        config = self.config(job.origin.label, choice)
+        choice = engine_settings(self.release, placements, recipe)
+        config = self.config(job.origin.label, choice | ({PROGRAM: self.experiment(job)[PROGRAM]} if recipe else {}))
         return choice | self._known(plan_settings(self._launch(config), job, placements), self.schema(config))
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
         return moves(self._launch(config), job)
+
+    def levers(self, config: Config, job: Job) -> Iterator[Settings]:
+        return levers(self._launch(config))
 
     def doubled(self, config: Config) -> Settings:
         key = "trainer.n_gpus_per_node" if config.count("trainer.n_gpus_per_node") <= 4 else "trainer.nnodes"
@@ -153,9 +160,9 @@ class Verl(Dialect):
     def _launch(self, config: Config) -> Launch:
         return Launch(config, self.release)
 
-    def _schema_of(self, variant: str) -> Schema:
-        return schema_of(self.name, NAMES, self.release.name, frozenset([variant]))
+    def _schema_of(self, *variants: str | None) -> Schema:
+        return schema_of(self.name, NAMES, self.release.name, frozenset(filter(None, variants)))
 
     def _known(self, settings: Settings, schema: Schema) -> Settings:
         """Leave out the keys that this version lacks. Reading the rest back shows whether that changes the plan."""
-        return {key: value for key, value in settings.items() if schema.get(self.spelling(key))}
+        return {key: value for key, value in settings.items() if key == PROGRAM or schema.get(self.spelling(key))}

@@ -6,6 +6,7 @@ from realplan.planner.frameworks.dialects.base import Meshes
 from realplan.planner.frameworks.dialects.helpers import entry, parts
 from realplan.planner.frameworks.dialects.rollout import GENERATE, Context, rollout_entry
 from realplan.planner.frameworks.dialects.verl import releases
+from realplan.planner.frameworks.dialects.verl.drafts import read_drafts
 from realplan.planner.frameworks.dialects.verl.keys import (
     BUDGETS,
     DEGREES,
@@ -63,7 +64,8 @@ def _rollout(launch: Launch, job: Job, mesh: range, notes: Notes) -> CallEntry:
             node % tp == 0, f"a rollout with data parallelism needs its TP {tp} to divide a node's {node} GPUs"
         )
     ep = tp * dp if ep > 1 and job.shapes["actor"].experts else 1
-    layout = CallEntry(devices=mesh, tp=tp, ep=ep, engine=launch.rollout_engine)
+    drafts = read_drafts(launch, notes)
+    layout = CallEntry(devices=mesh, tp=tp, ep=ep, engine=launch.rollout_engine, draft_tokens=drafts and drafts.tokens)
     prefill_tokens = config.optional(f"{ROLLOUT}.max_num_batched_tokens")
     fraction = f"{ROLLOUT}.gpu_memory_utilization"
     return rollout_entry(config, job, notes, fraction, layout, prefill_tokens, _context(launch))

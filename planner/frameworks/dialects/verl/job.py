@@ -4,8 +4,11 @@ import math
 
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects.drafting import with_drafts
 from realplan.planner.frameworks.dialects.pools import ROLES, Pool
 from realplan.planner.frameworks.dialects.verl import releases
+from realplan.planner.frameworks.dialects.verl.drafts import read_drafts
+from realplan.planner.frameworks.dialects.verl.flow import THRESHOLD, filters, most_rounds, read_flow
 from realplan.planner.frameworks.dialects.verl.keys import (
     ACTOR,
     FSDP,
@@ -37,14 +40,16 @@ def read_job(launch: Launch, notes: Notes) -> Document:
         models["reward"] = config.get(f"{REWARD}.model_path")
     elif launch.ignores_reward_model:
         notes.assume(f"reward_model.enable has no effect, so there is no reward model: write {REWARD}.enable.")
-    return {
-        "algorithm": helpers.algorithm_of(name, kl_coef, config.count(f"{ACTOR}.ppo_epochs")),
+    algorithm, batch = helpers.algorithm_of(name, kl_coef, config.count(f"{ACTOR}.ppo_epochs")), _batch(launch)
+    document = {
+        "algorithm": helpers.with_filter(algorithm, batch, filters(launch), most_rounds(launch)),
         "models": models,
-        "batch": _batch(launch),
+        "batch": batch,
         "lengths": {part: config.count(f"data.max_{part}_length") for part in ("prompt", "response")},
         "training": {"staleness": _staleness(launch)},
-        "framework": _framework(launch, notes),
     }
+    document["framework"] = _framework(launch, notes) | read_flow(launch, notes, helpers.is_filtered(document))
+    return with_drafts(document, read_drafts(launch, notes))
 
 
 def read_pools(launch: Launch) -> list[Pool]:
@@ -74,6 +79,8 @@ def _batch(launch: Launch) -> Document:
 
 
 def _staleness(launch: Launch) -> int:
+    if launch.recipe == "fully_async":
+        return max(1, math.ceil(launch.config.number(THRESHOLD)))
     if launch.mode == "sync":
         # The experimental trainers have no mode, and give the rollout a pool.
         return int(launch.has_rollout_pool)

@@ -6,6 +6,7 @@ ACTOR, REF = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
 MODEL, ROLLOUT = "actor_rollout_ref.model", "actor_rollout_ref.rollout"
 REWARD = "reward.reward_model"
 MODE, ASYNC = "trainer.v1.trainer_mode", "trainer.v1.separate_async"
+FULLY_ASYNC, FILTER = "async_training", "algorithm.filter_groups"
 TRAINERS = {"actor": ACTOR, "critic": "critic"}
 SECTIONS = {**TRAINERS, "reference": REF, "reward": "reward_model"}
 # The sections that describe a model's weights.

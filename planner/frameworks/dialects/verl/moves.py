@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from realplan.planner.frameworks.config import Settings
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.verl import releases
+from realplan.planner.frameworks.dialects.verl.drafts import draft_moves
+from realplan.planner.frameworks.dialects.verl.flow import PER_REPLICA
 from realplan.planner.frameworks.dialects.verl.keys import (
     BUDGETS,
     DEGREES,
@@ -24,6 +26,8 @@ def moves(launch: Launch, job: Job) -> Iterator[Settings]:
     yield from _budget_moves(launch, job)
     yield from _training_moves(launch, job)
     yield from _rollout_moves(launch, job)
+    yield from draft_moves(launch, job)
+    yield from helpers.halved_or_doubled(launch.config, PER_REPLICA)
 
 
 def _budget_moves(launch: Launch, job: Job) -> Iterator[Settings]:

@@ -5,19 +5,20 @@ from typing import Any
 from realplan.planner.frameworks.config import Settings
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.base import Placements, Release
+from realplan.planner.frameworks.dialects.drafting import Drafts
 from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.dialects.pools import nodes_and_devices
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of
 from realplan.planner.frameworks.dialects.verl import releases
+from realplan.planner.frameworks.dialects.verl.drafts import draft_settings
+from realplan.planner.frameworks.dialects.verl.flow import PER_REPLICA, flow_settings
 from realplan.planner.frameworks.dialects.verl.keys import (
     ACTOR,
-    ASYNC,
     BUDGETS,
     DEGREES,
     FSDP,
     GRAPH_SIZES,
     MEGATRON,
-    MODE,
     MODEL,
     OPTIMIZER,
     REWARD,
@@ -30,9 +31,12 @@ from realplan.planner.frameworks.dialects.verl.launch import Launch, checkpointi
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import Placement
 
+# How the name of each program's config file begins.
+_FILES = {None: "ppo", "dapo": "dapo", "one_step_off": "one_step_off_ppo", "fully_async": "fully_async_ppo"}
 
-def experiment_settings(job: Job) -> Settings:
-    algorithm, batch, staleness = job.algorithm, job.batch, job.training.staleness
+
+def experiment_settings(job: Job, release: Release) -> Settings:
+    algorithm, batch = job.algorithm, job.batch
     in_loss = algorithm.base == "grpo"
     settings: Settings = {
         "algorithm.adv_estimator": "gae" if algorithm.base == "ppo" else algorithm.base,
@@ -46,22 +50,19 @@ def experiment_settings(job: Job) -> Settings:
         f"{ACTOR}.ppo_epochs": algorithm.update_epochs,
         "data.max_prompt_length": job.lengths.prompt.max,
         "data.max_response_length": job.lengths.response.max,
-        MODE: "separate_async" if staleness else "sync",
     }
-    if staleness:
-        settings |= {f"{ASYNC}.num_warmup_batches": staleness, f"{ASYNC}.parameter_sync_step": batch.minibatches}
-    return settings
+    return settings | flow_settings(job, release)
 
 
-def engine_settings(release: Release, placements: Placements) -> Settings:
+def engine_settings(release: Release, placements: Placements, recipe: str | None) -> Settings:
     is_megatron = placements["actor_train"].layout.engine == "megatron"
-    if releases.ONLY_ENGINE_WORKERS.is_of(release):
+    if releases.ONLY_ENGINE_WORKERS.is_of(release) and not recipe:
         return {"model_engine": "megatron" if is_megatron else "dp"}
-    return {"config-name": "ppo_megatron_trainer"} if is_megatron else {}
+    return {"config-name": f"{_FILES[recipe]}_megatron_trainer"} if is_megatron else {}
 
 
 def plan_settings(launch: Launch, job: Job, placements: Placements) -> Settings:
-    """Return a plan's settings. `launch` has only the choice of the engine."""
+    """Return a plan's settings. `launch` has only the choice of the program and the engine."""
     section, actor = section_of(job), placements["actor_train"]
     settings: Settings = {
         f"{MODEL}.path": helpers.model_name(job, "actor"),
@@ -114,7 +115,12 @@ def _rollout_settings(launch: Launch, job: Job, placements: Placements) -> Setti
         sizes = [*(2**power for power in range((most - 1).bit_length())), most]
         settings[GRAPH_SIZES[engine]] = most if engine == "sglang" else sizes
     if job.training.staleness and rollout.layout.mesh != placements["actor_train"].layout.mesh:
-        settings |= _pool_settings(job, ROLLOUT, "rollout", rollout) | {f"{ROLLOUT}.checkpoint_engine.backend": "nccl"}
+        pool = _pool_settings(job, "rollout" if launch.is_experimental else ROLLOUT, "rollout", rollout)
+        settings |= pool | {f"{ROLLOUT}.checkpoint_engine.backend": "nccl"}
+    if section.replica_prompts:
+        settings[PER_REPLICA] = section.replica_prompts
+    if tokens := rollout.options.draft_tokens:
+        settings |= draft_settings(rollout.layout.engine, Drafts(section.drafter, tokens))
     return settings
 
 

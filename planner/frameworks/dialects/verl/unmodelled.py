@@ -48,10 +48,12 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
     r".*\.enable_rollout_routing_replay": ("replaying the rollout's choice of experts", "time"),
     r".*\.override_config\.(model_config\.)?(num_\w+|\w+_size)": ("changes to the model's shape", "memory"),
     rf"{ROLLOUT}\.disaggregation\.enabled": ("separate prefill and decoding servers", "time"),
-    rf"{ROLLOUT}\.over_sample_rate": ("requests that are started and then dropped", "time"),
     rf"{ROLLOUT}\.ignore_eos": ("responses that run to their cap", "time"),
     rf"{ROLLOUT}\.(skip_rollout|skip\.enable)|skip\.\w+\.enable": ("rollouts that are read from disk", "time"),
-    rf"{_ENGINE}\.speculative[\w.-]*": ("speculative decoding", "time"),
+    rf"{_ENGINE}\.speculative(-.*|_config\.(disable_by_batch_size|speculative_token_tree)|_adaptive)": (
+        "an option of speculative decoding",
+        "time",
+    ),
     rf"{_ENGINE}\.(cpu.offload.gb|enable.dp.attention)": (
         "another placement of the rollout's state",
         "less rollout memory",
@@ -60,9 +62,12 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
         "a limit that is passed straight to the rollout engine",
         "memory",
     ),
-    r"algorithm\.filter_groups\.enable": ("generating again for filtered groups", "time"),
+    r"trainer\.v1\.sampler\.custom_sampler\.path": ("a sampler of the user's", "time"),
     r"trainer\.val_only": ("a run that only validates", "less memory"),
-    r".*\.hybrid_rollout\.enable_switch": ("trainers that generate while they wait", "memory"),
+    r".*\.(hybrid_rollout\.enable_switch|use_dynamic_resource_scheduling)": (
+        "trainers that generate while they wait",
+        "memory",
+    ),
     r"distillation\.enabled": ("a teacher model", "more memory"),
     r"[\w/]+@.*": ("another file for a section of the config", "memory"),
 }
@@ -94,10 +99,6 @@ def note_unmodelled(launch: Launch, notes: Notes) -> None:
                 notes.unmodelled[f"{meaning} ({config.name(key)})"] = effect
     if (program := config.given.get(PROGRAM)) and not (launch.is_main_ppo or launch.recipe):
         notes.assume(f"{readable(program)} is taken to do the work of verl's main_ppo, with its defaults.")
-    if launch.recipe == "fully_async":
-        notes.unmodelled["the fully asynchronous trainer, which is priced at a staleness of 1"] = "time"
-    elif config.optional("data.gen_batch_size") not in (None, config.optional("data.train_batch_size")):
-        notes.unmodelled["generating another batch than is trained on (data.gen_batch_size)"] = "time"
     for part in ("prompt", "response"):
         if config.optional(key := f"{ROLLOUT}.{part}_length") not in (None, config.count(f"data.max_{part}_length")):
             notes.unmodelled[f"another cap than data.max_{part}_length ({key})"] = "memory"

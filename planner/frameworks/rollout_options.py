@@ -1,0 +1,70 @@
+"""Says what another framework makes of a job's partial rollouts, dynamic sampling and drafts, and of a tail's TP."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from realplan.planner.cost.engine_table import resumes_responses
+from realplan.planner.cost.profile.file import Profile
+from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.dialects.helpers import section_of
+from realplan.planner.frameworks.dialects.rollout import GENERATE
+from realplan.planner.plan import Plan
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.job import Job
+
+
+def flow_keys(job: Job) -> dict[str, object]:
+    """Return the keys that decide which responses a step of a framework trains on."""
+    section = section_of(job)
+    return {
+        "algorithm.dynamic_sampling": "on" if job.algorithm.dynamic_sampling else "off",
+        "framework.partial_rollouts": "on" if resumes_responses(job, section) else "off",
+        "framework.stale_share": "unset" if section.stale_share is None else section.stale_share,
+        "framework.started_prompts": section.started_prompts or job.batch.prompts,
+    }
+
+
+def assumed_of_rollouts(job: Job, overrides: Sequence[str], profile: Profile | None) -> Iterator[str]:
+    """Say what stands in for the kept share and the acceptance, where neither `--set` nor a log has given them."""
+    observed = profile.observed if profile else None
+
+    def is_given(key: str) -> bool:
+        return any(key in override for override in overrides)
+
+    sampling = job.algorithm.dynamic_sampling
+    if sampling and not is_given("kept_share") and not (observed and observed.kept_share):
+        share = sampling.kept_share
+        yield f"The filter keeps {share:.0%} of the groups (--set algorithm.dynamic_sampling.kept_share=S)."
+    if job.speculation and not is_given("acceptance") and not (observed and observed.acceptance is not None):
+        chance = job.speculation.acceptance
+        yield f"A drafted token is accepted with a chance of {chance:g} (--set speculation.acceptance=A)."
+
+
+def foreign_options(dialect: Dialect, entries: Mapping[str, CallEntry], prefix: str = "") -> Iterator[str]:
+    """Name the options of some calls that a framework has no key for."""
+    for name, entry in entries.items():
+        if entry.draft_tokens and not dialect.can_draft:
+            yield f"{prefix}{name}.draft_tokens is {entry.draft_tokens}, and it has no speculative decoding"
+        if entry.tail and entry.tail.tp:
+            yield f"{prefix}{name}.tail.tp is {entry.tail.tp}, and its rollout has one layout throughout"
+
+
+def remarks_on_rollouts(dialect: Dialect, plan: Plan) -> Iterator[str]:
+    """Say what the settings of an export leave to their user."""
+    job = plan.job
+    section, sampling = section_of(job), job.algorithm.dynamic_sampling
+    if sampling and dialect.filter_remark and not (job.source and dialect.has_filter_key):
+        yield f"For algorithm.dynamic_sampling, {dialect.filter_remark}."
+    if sampling and "max_rounds" in sampling.model_fields_set and not section.filters_in_rounds:
+        yield f"{dialect.title} replaces groups without end, whatever algorithm.dynamic_sampling.max_rounds says."
+    if not job.speculation:
+        return
+    if not plan.calls[GENERATE].options.draft_tokens:
+        cause = "does not draft" if dialect.can_draft else f"cannot draft in {dialect.title}"
+        yield f"speculation.acceptance has no effect, since this plan {cause}."
+    elif section.drafter == "ngram":
+        yield (
+            f"The drafts are the engine's n-grams, priced at speculation.acceptance {job.speculation.acceptance:g}. "
+            "An acceptance that was measured with another drafter does not hold for them."
+        )
+    elif section.drafter.startswith("eagle"):
+        yield f"If the {section.drafter} drafter has weights of its own, add their path."
