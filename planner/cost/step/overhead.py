@@ -1,4 +1,4 @@
-"""Prices the device memory that a plan holds from its first step to its last, beside its tensors."""
+"""Prices the memory that a plan holds from its first step to its last, beside its tensors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,10 +10,12 @@ from realplan.planner.cost.calls.drafts import drafts_to_try, most_rows
 from realplan.planner.cost.calls.generation import most_sequences
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import decoding_bytes
+from realplan.planner.cost.calls.rollouts import steady_state
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
-from realplan.planner.program.instructions import Program
-from realplan.planner.program.limits import BUCKET_BYTES
+from realplan.planner.program.admission import Admission
+from realplan.planner.program.instructions import Program, Run
+from realplan.planner.program.limits import BUCKET_BYTES, DRAFT_HISTORY_BYTES, DRAFT_TABLE_BYTES
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.units import GIB
@@ -26,6 +28,8 @@ NVLINK_PEER_BYTES = 0.44 * GIB
 # NCCL gives every peer as many channels as the communicator's slowest link deserves. This is for PCIe or a network.
 SLOW_LINK_SHARE = 1 / 8
 _LEAST_NVLINK_GBYTE_S = 100
+# The buffer has a token's id, log-probability and text, and a response's Python objects.
+_BUFFERED_TOKEN_BYTES, _BUFFERED_RESPONSE_BYTES = 12, 1024
 
 
 class Communicators(NamedTuple):
@@ -77,6 +81,29 @@ def graphs_bytes(layouts: LayoutBatch, call: Call, draft_tokens: int = 0) -> Val
         return 0
     drafts = _planned_drafts(layouts.costs, call, draft_tokens)
     return decoding_bytes(layouts, most_rows(layouts, most_sequences(layouts, call), drafts))
+
+
+def reserved_host_bytes(costs: CostModel, runs: Sequence[Run] = ()) -> float:
+    """Return what each node keeps free for its devices' drafters, and for the buffer, in case it has the controller."""
+    job = costs.job
+    if job.framework:
+        return 0.0
+    stated = {run.call.name: run.options.draft_tokens for run in runs}
+    generators = (call for call in job.dataflow.calls if call.verb == "generate")
+    drafters = sum(_planned_drafts(costs, call, stated.get(call.name, 0)) > 0 for call in generators)
+    drafters += sum(run.resumes and run.options.draft_tokens > 0 for run in runs)
+    return drafters * job.cluster.devices_per_node * (DRAFT_TABLE_BYTES + DRAFT_HISTORY_BYTES) + _buffer_bytes(costs)
+
+
+def _buffer_bytes(costs: CostModel) -> float:
+    """Return the memory of the groups in flight, of the reserve and of batches made ahead. A round works on a copy."""
+    job = costs.job
+    if not Admission.of(job):
+        return 0.0
+    state, response_bytes = steady_state(costs), _BUFFERED_RESPONSE_BYTES + _BUFFERED_TOKEN_BYTES * job.lengths.mean
+    groups = state.groups_in_flight + (1 + job.training.staleness) * job.batch.prompts
+    carried_bytes = _BUFFERED_TOKEN_BYTES * state.prefilled_again_tokens
+    return 2 * (groups * job.batch.samples_per_prompt * response_bytes + carried_bytes)
 
 
 def _planned_drafts(costs: CostModel, call: Call, draft_tokens: int) -> int:

@@ -45,6 +45,16 @@ def doubts_of(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
         yield Uncertainty(0.5, 1.0, ("responses taken at their cap",))
     elif job.dataflow.generator and not response.percentiles:
         yield Uncertainty(0.85, 1.2, ("an assumed tail of lengths",))
+    yield from _doubts_of_drafts(costs, program)
+
+
+def _doubts_of_drafts(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
+    if not any(run.options.draft_tokens for run in program.runs):
+        return
+    if costs.acceptance is None:
+        yield Uncertainty(0.7, 1.0, ("drafts taken as never accepted, for want of speculation.acceptance",))
+    elif not costs.profile or costs.profile.acceptance is None:
+        yield Uncertainty(0.85, 1.2, ("an assumed acceptance of drafts",))
 
 
 def _doubts_of_speed(costs: CostModel, program: Program) -> Iterator[Uncertainty]:

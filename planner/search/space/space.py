@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.step.overhead import reserved_bytes
+from realplan.planner.cost.step.overhead import reserved_bytes, reserved_host_bytes
 from realplan.planner.cost.step.transfers import keys_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.rules import ALLOCATOR_FACTOR
@@ -222,7 +222,9 @@ def _with_rows(tables: Tables, rows_of_calls: list[Values]) -> Tables:
 
 def _machine(costs: CostModel) -> Values:
     cluster, network = costs.job.cluster, costs.network
-    limits = (costs.fillable_bytes, costs.host_memory_bytes, reserved_bytes(costs), ALLOCATOR_FACTOR)
+    # Where that leaves nothing, whatever offloads is too large, and the simulator refuses the rest.
+    host_bytes = max(1.0, costs.host_memory_bytes - reserved_host_bytes(costs))
+    limits = (costs.fillable_bytes, host_bytes, reserved_bytes(costs), ALLOCATOR_FACTOR)
     links = (network.intra_node, network.inter_node, network.host, network.local)
     rates = (value for link in links for value in (link.latency_s, 1 / link.byte_s))
     return np.array([(*limits, *rates, cluster.devices, cluster.devices_per_node)], MACHINE)
