@@ -177,6 +177,8 @@ class Job(Section):
     def _partial_rollouts_obstacle(self) -> str | None:
         if not (limit := self.training.partial_rollout_tokens):
             return None
+        if self.framework:
+            return "other frameworks interrupt responses by the clock; remove it, and see framework.partial_rollouts"
         if not (self.dataflow.generator and self.dataflow.trainer("actor")):
             return "applies only where the actor trains on what it generates; remove it"
         if len(generators := [call.name for call in self.dataflow.calls if call.verb == "generate"]) > 1:

@@ -33,6 +33,7 @@ def custom(**functions):
         (["algorithm=sft", "batch.samples_per_prompt=1"], "only where the actor trains on what it generates"),
         (["algorithm=dpo", "batch.samples_per_prompt=1"], "only where the actor trains on what it generates"),
         (["algorithm=generate"], "only where the actor trains on what it generates"),
+        (["framework=verl"], "other frameworks interrupt responses by the clock"),
         (["algorithm=remax"], "also has actor_generate_greedy"),
         (["lengths.response=512"], "512 would interrupt no response"),
     ],
