@@ -13,6 +13,7 @@ from realplan.planner.cost.calls.drafts import (
     drafted_tokens,
     tokens_gained,
 )
+from realplan.planner.cost.calls.flow_work import queued_waves, resident_tokens
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.passes import COLLECTIVE_OPERATIONS, StageTimes
@@ -91,7 +92,8 @@ def prefilled_tokens(layouts: LayoutBatch, call: Call, cached: Values, cache_tok
     work, admitted = work_of(layouts.costs, call), np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
     preempted = np.maximum(0, cached.max(axis=0, initial=0) - admitted)
     prompts = work.prefills * replica_prompts(layouts, call)
-    return prompts * layouts.costs.job.lengths.prompt.moment(1) + work.carried_tokens / layouts.dp + preempted
+    carried = resident_tokens(layouts, work.carried_tokens / layouts.dp)
+    return prompts * layouts.costs.job.lengths.prompt.moment(1) + carried + preempted
 
 
 def prefill_context(layouts: LayoutBatch, call: Call) -> float:
@@ -113,7 +115,9 @@ def prefill_time_s(
 
 def waves_of(layouts: LayoutBatch, running: Values, cached: Values, cache_tokens: Values) -> Values:
     """Return in how many waves the sequences pass through each stretch, where they cannot all run at once."""
-    return np.ceil(np.clip(cached / cache_tokens, running / layouts.engine.most_running_sequences, running))
+    queued = np.minimum(queued_waves(layouts), running)
+    needed = np.clip(cached / cache_tokens, running / layouts.engine.most_running_sequences, running)
+    return queued * np.ceil(needed / queued)
 
 
 def token_time_s(

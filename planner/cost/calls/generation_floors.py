@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from realplan.planner.cost.calls.drafts import drafts_to_try, tokens_gained
+from realplan.planner.cost.calls.flow_work import queued_waves
 from realplan.planner.cost.calls.generation import (
     decoding_context,
     most_sequences,
@@ -75,8 +76,9 @@ def _stretches_s(
 
     The times have a further first axis, for each of `drafts`.
     """
-    waves = waves_of(layouts, running, cached, most_tokens) + np.arange(_WAVE_COUNTS)
-    batches = running / np.minimum(waves, np.ceil(running))
+    queued = np.minimum(queued_waves(layouts), running)
+    waves = waves_of(layouts, running, cached, most_tokens) + queued * np.arange(_WAVE_COUNTS)
+    batches = running / np.minimum(waves, queued * np.ceil(running / queued))
     token_s = _least_drafting_token_s(layouts, batches, decoding_context(layouts, call), drafts)
     return waves, work_of(layouts.costs, call).steps * running * token_s
 
