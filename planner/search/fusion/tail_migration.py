@@ -1,9 +1,10 @@
-"""Finds where and when a plan's generation could move its tail, and where inference would then go."""
+"""Finds where and when a plan's generation could move its tail, with which TP, and where inference would then go."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -12,11 +13,14 @@ from realplan.planner.cost.calls.option_costs import generation_prices
 from realplan.planner.cost.calls.pause import Pause
 from realplan.planner.cost.calls.tail import expected_tail, narrowed
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.overhead import reserved_bytes
 from realplan.planner.cost.step.transfers import held_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Copy
+from realplan.planner.rules import tensor_room_bytes
+from realplan.planner.search.fusion.tail_floors import with_any_tail_tp
 from realplan.planner.search.space.candidates import mesh_starts, pin_of
-from realplan.planner.search.space.space import Entries, Space
+from realplan.planner.search.space.space import Entries, Space, engine_of
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Tail
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.fusion_rules import followers_of, tail_obstacle
@@ -27,6 +31,13 @@ from realplan.planner.spec.placement import layout_of
 _TAIL_SHARES = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 5, 1 / 3, 1 / 2)
 _STAYING_SHARES = np.array([0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4])
 _LAYOUTS, _TAILS = 2, 2
+
+# The time of generation and inference together, and generation's entry.
+_Estimate = tuple[float, CallEntry]
+
+
+def _best(estimates: Iterable[_Estimate]) -> list[CallEntry]:
+    return [entry for _, entry in sorted(estimates, key=itemgetter(0))[:_TAILS]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +54,19 @@ class Migration:
     def pinned(self) -> Tail | None:
         return ((pin := self.space.job.pin.get(self.generator.name)) and pin.tail) or None
 
+    @cached_property
+    def tail_tps(self) -> list[int]:
+        """Return the degrees that a tail could have as its own."""
+        job = self.space.job
+        if self.pinned:
+            return [self.pinned.tp] if self.pinned.tp else []
+        degrees = job.shapes[self.generator.model].tp_degrees(job.cluster.devices_per_node)
+        runs_here = engine_of(job, self.generator) == "megatron"
+        return degrees if runs_here and len({*degrees, pin_of(job, self.generator).tp or 1}) > 1 else []
+
     @property
     def exists(self) -> bool:
-        """Say whether a tail can move. None can where all responses end together, or nothing could use the devices."""
+        """Say whether a tail can move. None can where all responses end together, or nothing could gain by it."""
         job, call = self.space.job, self.generator
         if self.pinned:
             return True
@@ -53,7 +74,7 @@ class Migration:
         if (
             is_forbidden
             or job.dataflow.staleness
-            or not self.followers
+            or not (self.followers or self.tail_tps)
             or min(job.cluster.devices, call.sequences) == 1
         ):
             return False
@@ -71,16 +92,17 @@ class Migration:
     def optimistic(self, space: Space) -> Space:
         """Return a space whose bound holds for plans that move the tail.
 
-        Generation is no faster for moving its tail, and at best all the inference beside it is free.
+        Only a TP of the tail's own makes generation faster, and at best all the inference beside the tail is free.
         """
+        if self.tail_tps:
+            space = with_any_tail_tp(self.costs, space, self.generator, self.tail_tps)
         for call in self.followers:
             space = space.weightless(space.job.dataflow.calls.index(call), ("weights", "overhead", "layout_groups"))
         return space
 
     def variants(self, entries: Entries) -> Iterator[Entries]:
         """Yield variants of a plan's entries that move the tail. Generation keeps its devices."""
-        options = [option for entry in self._generating(entries) for option in self._estimates(entry)]
-        for _, entry in sorted(options, key=lambda option: option[0])[:_TAILS]:
+        for entry in self._promising(entries[self.generator.name]):
             for placed in self._inferring(entries, entry):
                 yield entries | placed | {self.generator.name: entry}
 
@@ -107,42 +129,77 @@ class Migration:
         rows = self._all_rows(call)
         return rows[rows["size"] == size]
 
-    def _generating(self, entries: Entries) -> list[CallEntry]:
-        """Return the call's own layout, and the fastest others that have several unpipelined replicas."""
-        current = entries[self.generator.name]
+    def _promising(self, current: CallEntry) -> Iterator[CallEntry]:
+        """Yield the call's entries that are estimated to be the best: with the tail in place, then with another TP."""
         assert current.devices
         rows = self._rows(self.generator, len(current.devices))
-        rows = rows[(rows["pp"] == 1) & (rows["tp"] * rows["ep"] < rows["size"])][: None if self.pinned else _LAYOUTS]
-        others = (self.space.entry_of(self.generator, row, current.devices.start, current.offload) for row in rows)
-        return list(dict.fromkeys([current, *others]))
+        rows = rows[rows["pp"] == 1]
 
-    def _estimates(self, entry: CallEntry) -> Iterator[tuple[float, CallEntry]]:
-        """Yield the time of generation and inference together, for each threshold at its best replicas."""
-        layout = layout_of(self.space.job, self.generator.name, entry)
-        staying = [mesh for mesh in self._staying(layout) if not tail_obstacle(layout, Tail(samples=1, devices=mesh))]
-        if not staying:
+        def entries_of(chosen: Values) -> list[CallEntry]:
+            assert current.devices
+            own = (self.space.entry_of(self.generator, row, current.devices.start, current.offload) for row in chosen)
+            return list(dict.fromkeys([current, *own]))
+
+        if self.pinned:
+            yield from _best(option for entry in entries_of(rows) for option in self._estimates(entry, self.pinned.tp))
             return
-        sizes = np.array([[len(mesh)] for mesh in staying])
+        if self.followers:
+            replicated = entries_of(rows[rows["tp"] * rows["ep"] < rows["size"]][:_LAYOUTS])
+            yield from _best(option for entry in replicated for option in self._estimates(entry, None))
+        # Each of these comes with its best tail alone, since the estimate does not know which of them will fit.
+        fastest_of_each_tp = entries_of(rows[np.unique(rows["tp"], return_index=True)[1]])
+        yield from _best(option for entry in fastest_of_each_tp for option in self._best_wider(entry))
+
+    def _best_wider(self, entry: CallEntry) -> list[_Estimate]:
+        """Return the best tail with a wider TP, if there is any. A few sequences gain nothing from a narrower one."""
+        wider = (tp for tp in self.tail_tps if tp > (entry.tp or 1))
+        return sorted((option for tp in wider for option in self._estimates(entry, tp)), key=itemgetter(0))[:1]
+
+    def _estimates(self, entry: CallEntry, tp: int | None) -> Iterator[_Estimate]:
+        """Yield the time of generation and inference together, for each threshold at its best replicas."""
+        job, call = self.space.job, self.generator
+        layout = layout_of(job, call.name, entry)
+        tails = (Tail(samples=1, devices=mesh, tp=tp) for mesh in self._staying(layout, tp))
+        allowed = [tail for tail in tails if not tail_obstacle(layout, tail)]
+        if tp and entry.kv_cache_gib and not job.kv_cache_sequences(call, tp, layout.stage_layers, entry.kv_cache_gib):
+            return
+        # The layouts of one batch differ only in their number of replicas.
+        for ep in dict.fromkeys(tail.layout_after(layout).ep for tail in allowed):
+            yield from self._alike(entry, layout, [tail for tail in allowed if tail.layout_after(layout).ep == ep])
+
+    def _alike(self, entry: CallEntry, layout: Layout, tails: list[Tail]) -> Iterator[_Estimate]:
+        sizes = np.array([[len(tail.devices)] for tail in tails])
         layouts = replace(LayoutBatch.of(self.costs, self.generator.model, layout), dp=np.full(sizes.shape, layout.dp))
-        free_bytes, freed = self.costs.fillable_bytes / 2, len(layout.mesh) - sizes[:, 0]
+        staying = Pause.of(layouts, tails[0]).staying
+        staying = replace(staying, dp=sizes // staying.tp, first_device=layout.mesh.start)
+        free_bytes, freed = self._free_bytes(layout), len(layout.mesh) - sizes[:, 0]
         for samples in self.thresholds:
-            prices = generation_prices(
-                layouts, self.generator, entry, Pause(samples, replace(layouts, dp=sizes // layout.tp))
-            )
+            prices = generation_prices(layouts, self.generator, entry, Pause(samples, staying))
             chosen = np.arange(len(sizes)), [prices.fastest_that_fits(row, free_bytes) for row in range(len(sizes))]
             tail_s, late = prices.tail_s[chosen], self._late_share(samples)
-            early_s, late_s = ((self._inference_device_s * share) / freed for share in (1 - late, late))
-            times_s = prices.time_s[chosen] + np.maximum(0, early_s - tail_s) + late_s
-            tail = Tail(samples=samples, devices=staying[times_s.argmin()])
+            # A tail that frees no device is followed by all the inference.
+            inference_s = self._inference_device_s / np.where(freed, freed, len(layout.mesh))
+            hidden_s = np.minimum(inference_s * (1 - late), tail_s) * (freed > 0)
+            times_s = prices.time_s[chosen] + inference_s - hidden_s
+            tail = tails[times_s.argmin()].model_copy(update={"samples": samples})
             yield float(times_s.min()), entry.model_copy(update={"tail": tail})
 
-    def _staying(self, layout: Layout) -> list[range]:
-        """Return the meshes that the tail could stay on, which are the last few replicas."""
+    def _free_bytes(self, layout: Layout) -> float:
+        """Return a guess at the room for a KV cache: half a device, or what the weights leave of it."""
+        weights_bytes = held_bytes(self.costs, Copy(self.generator.model, layout), "weights")
+        room_bytes = tensor_room_bytes(self.costs.fillable_bytes, reserved_bytes(self.costs)) - weights_bytes
+        return float(min(self.costs.fillable_bytes / 2, room_bytes))
+
+    def _staying(self, layout: Layout, tp: int | None) -> list[range]:
+        """Return the meshes that the tail could go on on: the last few replicas, and with its own TP all."""
         if self.pinned:
             return [self.pinned.devices]
-        block = layout.tp * layout.ep
-        counts = np.unique(np.maximum(1, np.round(_STAYING_SHARES * len(layout.mesh) / block))).astype(int)
-        return [layout.mesh[-count * block :] for count in counts.tolist()]
+        block, shares = layout.tp * layout.ep, _STAYING_SHARES
+        if tp:
+            block, shares = max(block, tp), np.append(shares if self.followers else [], 1)
+        most = len(layout.mesh) // block
+        counts = np.unique(np.clip(np.round(shares * len(layout.mesh) / block), 1, most)).astype(int)
+        return [layout.mesh[-count * block :] for count in counts.tolist() if count]
 
     def _late_share(self, samples: int) -> float:
         """Return the tail's share of all tokens."""
@@ -165,8 +222,10 @@ class Migration:
         mesh, staying = generating.devices, generating.tail.devices
         freed = max(range(mesh.start, staying.start), range(staying.stop, mesh.stop), key=len)
         meshes = (entries[call.name].devices or mesh for call in self.followers)
-        if self.pinned or not all(overlap(follower_mesh, staying) for follower_mesh in meshes):
+        if self.pinned or generating.tail.tp or not all(overlap(follower_mesh, staying) for follower_mesh in meshes):
             yield {}
+        if not (freed and self.followers):
+            return
         for rooms in dict.fromkeys([(freed,) * len(self.followers), self._side_by_side(freed)]):
             if placed := dict(filter(None, map(partial(self._within, entries), self.followers, rooms))):
                 yield placed
