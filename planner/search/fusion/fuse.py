@@ -14,6 +14,7 @@ from realplan.planner.search.fusion.tail_migration import Migration
 from realplan.planner.search.fusion.trainer_pairs import Pairing
 from realplan.planner.search.space.candidates import pin_of
 from realplan.planner.search.space.space import Space
+from realplan.planner.spec.fusion_rules import tail_obstacle
 from realplan.planner.spec.job import Job
 
 _NEARLY = 0.05
@@ -117,9 +118,12 @@ def _with_tails(plan: Plan, migrations: list[Migration]) -> Plan:
     for migration in migrations:
         moved = _fastest(_with_tail(plan, migration))
         if migration.pinned and not moved:
+            name = migration.generator.name
+            obstacle = tail_obstacle(plan.calls[name].layout, migration.pinned)
             raise InputError(
-                f"{plan.job.origin.label}: pin.{migration.generator.name}: no layout has whole, unpipelined replicas "
-                "on tail.devices; pin devices and tp to match"
+                f"{plan.job.origin.label}: pin.{name}: no layout of the call can go on on tail.devices"
+                + (f"; in the best, {obstacle}" if obstacle else "")
+                + ". Pin devices and tp to match"
             )
         plan = moved if moved and (migration.pinned or _wins(moved, plan)) else plan
     return plan

@@ -1,0 +1,97 @@
+"""The search for a tail's own TP: against trying them all, under pins, and its bound against random plans."""
+
+from itertools import combinations, product
+
+import numpy as np
+import pytest
+
+import realplan
+from realplan.planner.cost.model import CostModel
+from realplan.planner.plan import Plan
+from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED
+from realplan.planner.search.fusion.tail_migration import Migration
+from realplan.planner.spec.call_entry import Tail
+from tests.planner.search.random_jobs import random_job, random_options, random_plan, space_of
+from tests.planner.search.test_kernel import outcome
+from tests.planner.test_tail_tp import JOB
+
+
+def searched(pin=None, **changes):
+    return realplan.search(JOB | {"pin": {"actor_generate": pin} if pin else {}} | changes, proposals=20_000)
+
+
+def test_it_narrows_the_main_part_and_widens_the_tail_though_nothing_runs_beside_it():
+    plan, whole = searched(), searched({"tail": False})
+    generate = plan.calls["actor_generate"]
+    assert generate.layout.tp < whole.calls["actor_generate"].layout.tp <= generate.tail.tp
+    assert plan.search.lower_bound_s < plan.predict().step_s < plan.search.unfused.lower_bound_s
+    others = (
+        whole.with_call("actor_generate", tp=tp, tail={"samples": samples, "devices": devices, "tp": wider})
+        for (tp, wider), samples, devices in product(combinations((1, 2, 4), 2), (16, 100, 400, 1600), ("0-7", "4-7"))
+    )
+    assert plan.predict().step_s < 1.005 * min(other.predict().step_s for other in others)
+
+
+def test_a_pinned_tp_is_the_main_parts():
+    generate = searched({"tp": 1}).calls["actor_generate"]
+    assert (generate.layout.tp, generate.tail.tp) == (1, 4)
+
+
+def test_a_pinned_tail_holds_even_where_it_loses():
+    tail = {"samples": 64, "devices": "0-7", "tp": 1}
+    plan = searched({"tail": tail})
+    assert plan.calls["actor_generate"].tail == Tail(**tail)
+    assert plan.calls["actor_generate"].layout.tp > 1
+    assert plan.predict().step_s > plan.search.unfused.step_s
+
+
+@pytest.mark.parametrize(
+    ("pin", "message"),
+    [
+        ({"tail": {"samples": 64, "devices": "0-7", "tp": 8}}, "tail.tp can be 1, 2, 4"),
+        ({"tp": 4, "tail": {"samples": 64, "devices": "0-7", "tp": 4}}, "unless tail.tp differs"),
+        ({"pp": 2, "tail": {"samples": 64, "devices": "0-7", "tp": 4}}, "needs pp 1"),
+        ({"devices": "0-3", "tail": {"samples": 64, "devices": "4-7", "tp": 4}}, "among the call's devices"),
+    ],
+)
+def test_pins_that_leave_no_such_tail(pin, message):
+    with pytest.raises(realplan.InputError, match=message):
+        searched(pin)
+
+
+def random_plan_with_tail(space, rng):
+    """Returns the plan, and the identities of its rows. Raises InputError for some of the draws."""
+    job, choices, rows = space.job, random_plan(space, rng), space.rows_of(0)
+    choices[0]["row"], choices[0]["first_device"] = rng.choice(np.flatnonzero(rows["pp"] == 1)), 0
+    entries, order = space.decode(choices)
+    call, entry = job.dataflow.generator, entries["actor_generate"]
+    tp = int(rng.choice(job.shapes["actor"].tp_degrees(job.cluster.devices_per_node)))
+    devices = entry.devices[: tp * int(rng.integers(1, 2 * len(entry.devices) // tp + 2))]
+    keys = {"tail": Tail(samples=int(rng.integers(1, call.sequences)), devices=devices, tp=tp)}
+    keys |= random_options(job, call, entry.tp, entry.stage_layers, rng) if rng.random() < 0.4 else {}
+    entries[call.name] = entry.model_copy(update=keys)
+    return Plan(job, entries, order), space.tables.rows["identity"][choices["row"]]
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+@pytest.mark.slow_except("grpo")
+def test_no_such_plan_that_fits_is_ever_refuted(algorithm):
+    checked = tight = 0
+    for seed in range(10):
+        lengths = {"prompt": 64, "response": {"mean": 100, "max": 2000}}
+        job = random_job(seed, algorithm, nodes=1 + seed % 2, node=4, lengths=lengths)
+        whole, rng = space_of(job).executable(), np.random.default_rng(seed)
+        for _ in range(14):
+            try:
+                plan, identities = random_plan_with_tail(whole, rng)
+            except realplan.InputError:
+                continue
+            if not plan.predict().fits:
+                continue
+            space = whole.narrowed(lambda call, rows, own=identities: np.isin(rows["identity"], own)).optimistic()
+            optimistic = Migration(CostModel(job), space, job.dataflow.generator).optimistic(space)
+            assert outcome(optimistic, plan.predict().step_s * (1 + 1e-9)) == REACHED
+            checked += 1
+            tight += outcome(optimistic, plan.predict().step_s * 0.9) == REFUTED
+    assert checked >= 30
+    assert tight >= 5, "the relaxation comes near enough to these plans for an error in it to show"
