@@ -9,7 +9,7 @@ from realplan.planner.cost.calls.generation import prefill_time_s, running_and_c
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token
-from realplan.planner.cost.calls.tail import expected_tail, pause_tokens
+from realplan.planner.cost.calls.tail import split_of
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
 from realplan.planner.spec.call_entry import Tail, tail_ep
@@ -34,7 +34,7 @@ class Pause(NamedTuple):
         return np.ceil(self.samples / self.staying.dp)
 
     def running_and_cached(self, call: Call) -> tuple[Values, Values]:
-        return running_and_cached(self.staying, call, self.samples / call.sequences)
+        return running_and_cached(self.staying, call, self.samples / work_of(self.staying.costs, call).sequences)
 
     def token_size(self, layouts: LayoutBatch) -> float:
         """Return the KV cache that a token of the tail takes on a device, in tokens of the layouts that paused."""
@@ -67,8 +67,7 @@ def paused_times_s(
     as the whole batch would have in that layout.
     """
     lengths, staying = layouts.costs.job.lengths, pause.staying
-    paused_at, steps = pause_tokens(lengths.response, call, pause.samples), work_of(layouts.costs, call).steps
-    before = np.clip(paused_at - 1 - (steps.cumsum(axis=0) - steps), 0, steps)
+    (before, paused_at, tails), steps = split_of(layouts.costs, call, pause.samples), work_of(layouts.costs, call).steps
     prefill_s, token_s = whole_batch_s(layouts, call, prefill_tokens, cache_tokens, draft_tokens)
     counting_s = layouts.collective_s("all_reduce", 8, layouts.dp, stride=layouts.tp) / STEPS_BETWEEN_COUNTS
     head_s = prefill_s + np.sum(before * (token_s + counting_s), axis=0)
@@ -82,4 +81,4 @@ def paused_times_s(
     else:
         token_s = token_time_s(staying, call, *running_and_cached(staying, call), budget, draft_tokens)
     tail_s = np.sum((steps - before) * token_s, axis=0)
-    return head_s, tail_s + again_s * bool(expected_tail(lengths.response, call, pause.samples))
+    return head_s, tail_s + again_s * tails

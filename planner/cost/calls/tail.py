@@ -1,37 +1,73 @@
-"""Works out how pausing generation divides a step's samples, and the costs of either part alone."""
+"""Works out how pausing generation divides a step's decoding and its samples, and the costs of either part alone."""
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
+
+from realplan.planner.cost.calls.generation_work import work_of
+from realplan.planner.cost.calls.rollouts import steady_state
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.values import Values
+from realplan.planner.program.admission import Admission
 from realplan.planner.program.instructions import Samples
 from realplan.planner.spec.call_entry import Tail
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.lengths import Length
 
 
-def pause_tokens(response: Length, call: Call, tail_samples: int) -> float:
-    """Return how long the responses are when only this many are unfinished."""
-    return response.quantile(1 - tail_samples / call.sequences)
+class Split(NamedTuple):
+    """Says where a pause cuts a step's decoding."""
+
+    # For each stretch, the tokens that a sequence gains before the pause.
+    steps_before: Values
+    # How long the unfinished responses are then.
+    response_tokens: float
+    # The mean number of a step's rounds that leave a tail.
+    tails: float
 
 
-def expected_tail(response: Length, call: Call, tail_samples: int) -> int:
-    """Return how many samples are expected in the tail.
+def split_of(costs: CostModel, call: Call, tail_samples: int) -> Split:
+    """Return the pause with this many samples unfinished.
 
-    Where more than the tail's share reach the cap, they all end together, and leave no tail.
+    Where more than that reach the cap, or the end of a partial rollout, they all end together and leave no tail.
     """
-    return tail_samples if pause_tokens(response, call, tail_samples) < response.max else 0
+    work, response = work_of(costs, call), costs.job.lengths.response
+    if Admission.of(costs.job):
+        # A round mixes responses of several ages, and a step may have several rounds, so whole stretches move.
+        is_late = work.alive * work.sequences <= tail_samples
+        tails = steady_state(costs).rounds if is_late.any() else 0.0
+        return Split(work.steps * ~is_late, float(work.age.flat[is_late.argmax()]), tails)
+    tokens = response.quantile(1 - tail_samples / call.sequences)
+    steps_before = np.clip(tokens - 1 - (work.steps.cumsum(axis=0) - work.steps), 0, work.steps)
+    return Split(steps_before, tokens, float(tokens < response.max))
 
 
 def narrowed(costs: CostModel, call: Call, samples: Samples, tail: Tail | None) -> tuple[CostModel, Call]:
     """Return the cost model and the call as if these samples were all that the call had."""
     if not tail:
         return costs, call
-    response = costs.job.lengths.response
-    late = expected_tail(response, call, tail.samples)
-    border = 1 - late / call.sequences
-    fractions, sequences = ((0.0, border), call.sequences - late) if samples == "finished" else ((border, 1.0), late)
-    return costs.with_response(_between(response, *fractions) if late else response), replace(call, sequences=sequences)
+    late, is_tail = tail.samples if split_of(costs, call, tail.samples).tails else 0, samples == "tail"
+    if late and not Admission.of(costs.job):
+        border = 1 - late / call.sequences
+        costs = costs.with_response(
+            _between(costs.job.lengths.response, *((border, 1.0) if is_tail else (0.0, border)))
+        )
+    elif late and call.verb != "generate":
+        late = round(call.sequences * (1 - _certain_share(costs, call, late)))
+    return costs, replace(call, sequences=late if is_tail else call.sequences - late)
+
+
+def _certain_share(costs: CostModel, call: Call, tail_samples: int) -> float:
+    """Return the share of a buffer's next batch that is known at the pause.
+
+    Those are whole groups that have ended and are kept, and that stay in the batch if every older group is kept too.
+    """
+    job, sampling = costs.job, costs.job.algorithm.dynamic_sampling
+    ended = max(0.0, 1 - tail_samples / work_of(costs, call).sequences) ** job.batch.samples_per_prompt
+    kept = ended * (sampling.kept_share if sampling else 1.0)
+    return float(kept / (kept + 1 - ended))
 
 
 @lru_cache(maxsize=64)

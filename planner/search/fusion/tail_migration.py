@@ -11,7 +11,7 @@ import numpy as np
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.option_costs import generation_prices
 from realplan.planner.cost.calls.pause import Pause
-from realplan.planner.cost.calls.tail import expected_tail, narrowed
+from realplan.planner.cost.calls.tail import narrowed, split_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import reserved_bytes
 from realplan.planner.cost.step.transfers import held_bytes
@@ -78,16 +78,16 @@ class Migration:
             or min(job.cluster.devices, call.sequences) == 1
         ):
             return False
-        return bool(expected_tail(job.lengths.response, call, call.sequences - 1))
+        return bool(split_of(self.costs, call, call.sequences - 1).tails)
 
     @cached_property
     def thresholds(self) -> list[int]:
         """Return the sizes of tail to try."""
-        job, call = self.space.job, self.generator
+        call = self.generator
         if self.pinned:
             return [self.pinned.samples]
         counts = sorted({int(call.sequences * share) for share in _TAIL_SHARES} - {0})
-        return [count for count in counts if expected_tail(job.lengths.response, call, count)]
+        return [count for count in counts if split_of(self.costs, call, count).tails]
 
     def optimistic(self, space: Space) -> Space:
         """Return a space whose bound holds for plans that move the tail.
@@ -202,9 +202,10 @@ class Migration:
         return [layout.mesh[-count * block :] for count in counts.tolist() if count]
 
     def _late_share(self, samples: int) -> float:
-        """Return the tail's share of all tokens."""
-        costs, call = narrowed(self.costs, self.generator, "tail", Tail(samples=samples, devices=range(1)))
-        return call.sequences * costs.job.lengths.mean / (self.generator.sequences * self.costs.job.lengths.mean)
+        """Return the share of the followers' tokens that waits for the tail."""
+        reader = self.followers[0] if self.followers else self.generator
+        costs, call = narrowed(self.costs, reader, "tail", Tail(samples=samples, devices=range(1)))
+        return call.sequences * costs.job.lengths.mean / (reader.sequences * self.costs.job.lengths.mean)
 
     @cached_property
     def _device_s(self) -> list[float]:
