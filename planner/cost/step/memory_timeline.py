@@ -8,7 +8,7 @@ import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.step.overhead import overhead_bytes
+from realplan.planner.cost.step.overhead import overhead_bytes, reserved_host_bytes
 from realplan.planner.cost.step.transfers import held_bytes
 from realplan.planner.program.instructions import (
     Copy,
@@ -113,7 +113,7 @@ def peak_host_bytes(costs: CostModel, program: Program) -> float:
         if run.call.verb == "train" and (parameter_bytes := costs.engines[run.layout.engine].host_optimizer_bytes):
             parameters = LayoutBatch.of(costs, run.call.model, run.layout).optimized_parameters.item()
             sizes.append((run.copy, parameters * parameter_bytes))
-    held, on_every_node = np.zeros(cluster.devices), 0.0
+    held, on_every_node = np.zeros(cluster.devices), reserved_host_bytes(costs, program.runs)
     for copy, size in sizes:
         if nodes := LayoutBatch.of(costs, copy.model, copy.layout).spread_nodes:
             on_every_node += size * len(copy.layout.mesh) / nodes

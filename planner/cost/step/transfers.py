@@ -3,6 +3,7 @@
 from realplan.planner import rules
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import part_bytes
+from realplan.planner.cost.calls.rollouts import steady_state_of
 from realplan.planner.cost.calls.tail import narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
@@ -97,6 +98,11 @@ def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:
 
 
 def scoring_s(job: Job, call: Call, dp: Values) -> Values:
-    """Return the time of the reward functions, which each replica's leader calls on its own samples."""
+    """Return the time of the reward functions, which each replica's leader calls on its own samples.
+
+    Groups that dynamic sampling then drops are scored too.
+    """
     sample_s = sum(function.time_per_sample_s for function in job.reward_functions)
-    return -(-call.sequences // dp) * sample_s if call.scored else 0.0
+    if not (call.scored and sample_s):
+        return 0.0
+    return -(-call.sequences * steady_state_of(job).groups_started / job.batch.prompts // dp) * sample_s
