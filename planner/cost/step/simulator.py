@@ -13,6 +13,7 @@ from realplan.planner.cost.step.events import Event, Timeline
 from realplan.planner.cost.step.memory_timeline import Peak, peak_host_bytes, peaks_of
 from realplan.planner.cost.step.model_sizes import model_sizes
 from realplan.planner.cost.step.prediction import CallPrediction, Prediction
+from realplan.planner.cost.step.rollout_waits import with_rollout_waits
 from realplan.planner.cost.step.transfers import held_bytes, host_copy_s, move_s, reallocation_s, scoring_s
 from realplan.planner.cost.step.uncertainty import uncertainty_of
 from realplan.planner.program.instructions import (
@@ -34,6 +35,7 @@ from realplan.planner.units import GIB
 def simulate(costs: CostModel, program: Program) -> Prediction:
     runs = {item: cost_of(costs, item) for item in program.body if isinstance(item, Run)}
     durations, reallocations_s = _durations_s(costs, program.body, runs)
+    durations = with_rollout_waits(costs, program.body, durations, lambda each: play(program.body, each)[0])
     step_s, timeline = play(program.body, durations)
     # The prologue's runs are the body's, on other batches.
     working_bytes = {run.label: cost.working_bytes for run, cost in runs.items()}
