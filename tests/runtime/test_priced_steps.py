@@ -77,11 +77,10 @@ def scheduled(job, cache_tokens, draft_tokens, rounds, start_up):
 @pytest.mark.parametrize(
     ("limit", "acceptance", "cache_share", "within"),
     [
-        (100, None, 1.2, 0.1),
-        (100, None, 1.0, 0.15),
-        (100, None, 0.4, 0.3),
+        (100, None, 1.0, 0.1),
+        (100, None, 0.4, 0.15),
         (None, 0.5, 1.2, 0.1),
-        (100, 0.5, 1.2, 0.15),
+        (100, 0.5, 1.0, 0.1),
     ],
 )
 def test_the_scheduler_takes_the_steps_that_are_priced(limit, acceptance, cache_share, within):
@@ -91,5 +90,4 @@ def test_the_scheduler_takes_the_steps_that_are_priced(limit, acceptance, cache_
     job, draft_tokens = job_with(changes), 4 if acceptance else 0
     cache_tokens, expected = priced(job, cache_share, draft_tokens)
     counted = scheduled(job, cache_tokens, draft_tokens, rounds=12, start_up=4 if limit else 0)
-    print(np.round(np.array(expected) / counted, 3))
     assert expected == pytest.approx(counted, rel=within)

@@ -25,6 +25,10 @@ from realplan.planner.cost.values import Values
 from realplan.planner.program.admission import Admission
 from realplan.planner.spec.dataflow import Call
 
+# A sequence that waits for room in the KV cache holds up its round by a whole segment. So the cache that lets all run
+# at once is this many standard deviations above their mean claim.
+_SPARE_DEVIATIONS = 2
+
 
 def round_sequences(layouts: LayoutBatch, call: Call) -> Values:
     """Return how many sequences a replica is expected to have when decoding starts."""
@@ -56,12 +60,13 @@ def slowest_replica_load(layouts: LayoutBatch, call: Call) -> Values:
 def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0) -> tuple[Values, Values]:
     """Return, for each stretch, the slowest replica's running sequences and the tokens that they hold if all fit."""
     work, sequences, engine = work_of(layouts.costs, call), round_sequences(layouts, call), layouts.engine
-    running = np.clip(
-        sequences * np.minimum(work.alive, most_alive) * slowest_replica_load(layouts, call), 1, sequences
-    )
+    alive = np.minimum(work.alive, most_alive)
+    running = np.clip(sequences * alive * slowest_replica_load(layouts, call), 1, sequences)
     prompt, claimed = layouts.costs.job.lengths.prompt.moment(1), work.claimed if engine.reserves_growth else work.held
-    shared, prompts = prompt // engine.page_tokens * engine.page_tokens, replica_prompts(layouts, call)
-    return running, np.minimum(running, prompts) * shared + running * engine.in_pages(prompt - shared + claimed - 1)
+    shared = prompt // engine.page_tokens * engine.page_tokens
+    prompts = np.minimum(running, replica_prompts(layouts, call))
+    spare = _SPARE_DEVIATIONS * work.claim_deviation * np.sqrt(running)
+    return running, prompts * shared + running * engine.in_pages(prompt - shared + claimed - 1) + spare
 
 
 def decoding_context(layouts: LayoutBatch, call: Call) -> Values:

@@ -36,6 +36,8 @@ class GenerationWork(NamedTuple):
     # Responses' tokens that are prefilled again, and how many the response of a random one of them has.
     carried_tokens: float = 0.0
     carried_length: float = 0.0
+    # For each stretch, the standard deviation that one running sequence adds to a replica's claims.
+    claim_deviation: Values = 0.0
 
 
 def work_of(costs: CostModel, call: Call) -> GenerationWork:
@@ -79,24 +81,36 @@ def segmented_round(response: Length, started: float, groups: float, segment_tok
     """Return a round that starts so many responses, as all before it did, and gives each at most `segment_tokens`."""
     drawn = survival(response, segment_tokens)
     tokens = np.arange(drawn.size).reshape(drawn.shape)
-    claims = np.minimum(np.maximum(KV_GROWTH_ALLOWANCE * tokens, response.moment(1)), tokens[:, -1:] + 1)
+    limits = np.minimum(tokens[:, -1:] + 1, response.max)
+    claims = np.minimum(np.maximum(KV_GROWTH_ALLOWANCE * tokens, response.moment(1)), limits)
     running = drawn.sum(axis=0)
     sequences, alive = started * running[0], running / running[0]
-    age, claimed = ((drawn * each).sum(axis=0) / np.maximum(running, 1e-300) for each in (tokens, claims))
+    age, claimed, squared = (
+        (drawn * each).sum(axis=0) / np.maximum(running, 1e-300) for each in (tokens, claims, claims**2)
+    )
     # An engine step is taken only if some sequence needs it.
     taken = 1 - (1 - alive) ** sequences
 
     borders = _borders(alive, sequences)
     steps, gained, read = (np.add.reduceat(each, borders[:-1]) for each in (taken, alive, alive * age))
-    last = borders[1:] - 1
-    stretches = np.array([gained, steps, read, age[last] + 1, np.minimum(claimed[last], response.max)])[:, steps > 0]
-    stretches[[0, 2]] /= stretches[[1, 0]]
+    last, carried = borders[1:] - 1, drawn[:, 0] * tokens[:, 0]
 
-    variation = np.sum(alive * (2 * tokens[0] + 1)) / alive.sum() ** 2 - 1
-    carried = drawn[:, 0] * tokens[:, 0]
-    length = float(np.dot(carried, tokens[:, 0]) / max(carried.sum(), 1e-300))
-    work = GenerationWork(sequences, groups, *stretches[:, :, None, None], variation)
-    return work._replace(carried_tokens=started * carried.sum(), carried_length=length)
+    def stretches(values: Values) -> Values:
+        return values[steps > 0, None, None]
+
+    return GenerationWork(
+        sequences,
+        groups,
+        alive=stretches(gained) / stretches(steps),
+        steps=stretches(steps),
+        age=stretches(read) / stretches(gained),
+        held=stretches(age[last] + 1),
+        claimed=stretches(claimed[last]),
+        variation=np.sum(alive * (2 * tokens[0] + 1)) / alive.sum() ** 2 - 1,
+        carried_tokens=started * carried.sum(),
+        carried_length=np.dot(carried, tokens[:, 0]) / max(carried.sum(), 1e-300),
+        claim_deviation=stretches(np.sqrt(np.maximum(0, squared - alive * claimed**2))[last]),
+    )
 
 
 def _borders(alive: Values, sequences: float) -> Values:

@@ -73,25 +73,22 @@ def simulated(job, steps, start_up=30):
 
 
 @pytest.mark.parametrize(
-    ("changes", "within"),
+    ("changes", "steps", "within"),
     [
-        ({PARTIAL: 400}, 0.05),
-        ({PARTIAL: 100}, 0.05),
-        ({PARTIAL: 400, KEPT: 0.5}, 0.05),
-        ({KEPT: 0.6}, 0.05),
-        ({PARTIAL: 400, "batch.prompts": 4}, 0.15),
-        ({KEPT: 0.5, "batch.prompts": 4}, 0.15),
-        ({KEPT: 0.08, "batch.prompts": 8, "algorithm.dynamic_sampling.max_rounds": 100}, 0.2),
+        ({PARTIAL: 400}, 100, 0.05),
+        ({PARTIAL: 100}, 60, 0.05),
+        ({PARTIAL: 400, KEPT: 0.5}, 60, 0.05),
+        ({KEPT: 0.6}, 60, 0.05),
+        ({PARTIAL: 400, "batch.prompts": 4}, 1500, 0.15),
+        ({KEPT: 0.5, "batch.prompts": 4}, 500, 0.15),
+        ({KEPT: 0.08, "batch.prompts": 8, "algorithm.dynamic_sampling.max_rounds": 100}, 100, 0.2),
     ],
     ids=str,
 )
-def test_the_steady_state_is_that_of_a_long_run(changes, within):
+def test_the_steady_state_is_that_of_a_long_run(changes, steps, within):
     job = job_with(changes)
-    costs, (expected, engine_steps, decoded) = (
-        CostModel(job),
-        simulated(job, steps=int(np.clip(4000 // job.batch.prompts, 100, 300))),
-    )
-    assert steady_state(costs)._replace(segment_tokens=0) == pytest.approx(expected, rel=within)
+    costs, (expected, engine_steps, decoded) = CostModel(job), simulated(job, steps)
+    assert list(steady_state(costs)._replace(segment_tokens=0)) == pytest.approx(list(expected), rel=within)
     work = work_of(costs, job.dataflow.generator)
     assert np.sum(work.steps * work.alive) * work.sequences == pytest.approx(decoded, rel=within)
     assert work.steps.sum() == pytest.approx(engine_steps, rel=2 * within)
@@ -104,7 +101,7 @@ def test_a_case_worked_by_hand():
     state, work = steady_state(costs), work_of(costs, job.dataflow.generator)
     # Of the pairs (50, 50), (50, 150), (150, 50) and (150, 150), these tokens are drawn a step early.
     stale_share = (0 + 150 + 150 + 200) / 800
-    assert state == pytest.approx((1, 1e6, 1.75e6, stale_share, stale_share, 100, 1e6 * 100), rel=0.02)
+    assert tuple(state) == pytest.approx((1, 1e6, 1.75e6, stale_share, stale_share, 100, 1e6 * 100), rel=0.02)
     assert work.sequences == pytest.approx(3e6, rel=0.01)
     assert work.steps.sum() == pytest.approx(99)
     # At the round's start a third of the sequences have 100 tokens, and at its end only new 150s run.
@@ -114,7 +111,7 @@ def test_a_case_worked_by_hand():
 
 def test_staleness_adds_to_every_age():
     plain, ahead = (steady_state(CostModel(job_with({PARTIAL: 400, "training.staleness": k}))) for k in (0, 2))
-    assert ahead == pytest.approx(plain._replace(stale_token_share=1, mean_age=plain.mean_age + 2))
+    assert list(ahead) == pytest.approx(list(plain._replace(stale_token_share=1, mean_age=plain.mean_age + 2)))
     assert steady_state(CostModel(job_with({}))) == SteadyState(1, 64, 64, 0, 0)
 
 

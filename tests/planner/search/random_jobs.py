@@ -38,6 +38,10 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
     }
     if algorithm == "stale remax":
         job |= {"algorithm": "remax", "training": {"staleness": pick(1, 2)}}
+    if algorithm == "grpo with levers":
+        job |= {"algorithm": {"name": "grpo", "kl_coef": 0, "dynamic_sampling": pick(None, {"kept_share": 0.4})}}
+        job["training"] = {"partial_rollout_tokens": pick(None, 8, 30, 30), "staleness": pick(0, 0, 1)}
+        job["speculation"] = pick(None, *({"acceptance": chance} for chance in (0.1, 0.3, 0.6, 1)))
     if "grpo" in str(algorithm):
         job["batch"]["samples_per_prompt"], job["models"]["reward"] = 4, "rewards.py:score"
     return realplan.load_job(job | changes)
@@ -74,7 +78,7 @@ def random_plan(space, rng):
 
 
 def random_options(job, call, tp, stage_layers, rng):
-    """Draws any micro-batch, KV budget and recomputation that a plan can state."""
+    """Draws any micro-batch, KV budget, draft and recomputation that a plan can state."""
 
     def between(low, high):
         return float(np.exp(rng.uniform(np.log(low), np.log(max(low, high)))))
@@ -86,6 +90,8 @@ def random_options(job, call, tp, stage_layers, rng):
     if call.verb == "generate":
         least_gib = job.kv_cache_gib(call, tp, stage_layers, sequences=1)
         keys["kv_cache_gib"] = between(least_gib, min(least_gib * call.sequences, job.cluster.memory_gib or 80))
+        if job.speculation or job.training.partial_rollout_tokens:
+            keys["draft_tokens"] = int(between(1, 17)) - 1
     return keys | ({"recompute": str(rng.choice(["none", "selective", "full"]))} if call.verb == "train" else {})
 
 

@@ -18,7 +18,7 @@ from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.placement import balanced_stages
 from tests.planner.search.random_jobs import improved_by_hand, random_job, random_options
 
-GRPO = {"name": "grpo", "kl_coef": 0}
+GRPO, LEVERS = {"name": "grpo", "kl_coef": 0}, "grpo with levers"
 LONG = {"prompt": {"mean": 200, "max": 500}, "response": {"mean": 1000, "max": 3000}}
 # The KV cache limits generation here, and a few more GiB of it save a wave.
 SHORT_OF_CACHE = {
@@ -37,16 +37,16 @@ def test_floors_of_a_case_worked_by_hand():
     assert floors_of(time_s, working, np.array([[1.0]]), None).options.tolist() == [(7.0, 2.0)]
 
 
-def slack_of_floors(job, engines, rng):
+def slack_of_floors(job, engines, rng, draw=random_options, verb=None):
     """Yields, for random layouts and options that fit, the time over that of the best floor that is no larger."""
     costs = CostModel(job)
-    for call in job.dataflow.calls:
+    for call in (call for call in job.dataflow.calls if verb in (None, call.verb)):
         batches = list(layout_batches(costs, call, usual_degrees(job, call, engines[call.verb == "generate"])))
         for layouts in (batches[index] for index in rng.integers(len(batches), size=3)):
             pricing = Pricing(costs)
             rows, (floors,) = pricing.price(layouts, call, CallEntry()), pricing.floors
             for _ in range(8):
-                keys = random_options(job, call, layouts.tp, layouts.stage_layers, rng)
+                keys = draw(job, call, layouts.tp, layouts.stage_layers, rng)
                 prices = price_options(layouts, call, CallEntry(**keys))
                 for row, time_s, working in zip(rows, prices.time_s[:, 0], prices.working_bytes[:, 0], strict=True):
                     held = row["weights"] + row["gradients"] + row["optimizer"]
@@ -65,6 +65,24 @@ def test_every_option_that_fits_has_a_floor_under_it(engines):
     assert np.mean(slack < 1.005) > 0.15, "the floors come near enough for an error in them to show"
 
 
+@pytest.mark.parametrize("engine", ["megatron", "vllm"])
+def test_drafts_and_carried_responses_have_floors_under_them(engine):
+    rng = np.random.default_rng(0)
+    jobs = [random_job(seed, LEVERS) for seed in range(16)]
+    for changes in ({"speculation.acceptance": 0.7}, {"training.partial_rollout_tokens": 4096}):
+        jobs.append(load_job(SHORT_OF_CACHE, changes))
+
+    def draw(*arguments):
+        """Leaves the prefill open half of the time, since a small one is far above any floor."""
+        keys = random_options(*arguments)
+        return keys if rng.random() < 0.5 else {key: keys[key] for key in keys if not key.startswith("micro_batch")}
+
+    slack = np.array([each for job in jobs for each in slack_of_floors(job, ("", engine), rng, draw, "generate")])
+    assert len(slack) > 500
+    assert slack.min() >= 1 - 1e-9
+    assert np.mean(slack < 1.02) > 0.05, "the floors come near enough for an error in them to show"
+
+
 def written_by_hand(job, rng):
     """Returns a plan's calls, drawn without the search's own code."""
     node, calls = job.cluster.devices_per_node, {}
@@ -79,7 +97,9 @@ def written_by_hand(job, rng):
     return calls
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dpo", GRPO, "stale remax"], ids=["ppo", "dpo", "grpo", "stale"])
+@pytest.mark.parametrize(
+    "algorithm", ["ppo", "dpo", GRPO, "stale remax", LEVERS], ids=["ppo", "dpo", "grpo", "stale", "levers"]
+)
 @pytest.mark.slow_except("grpo")
 def test_no_plan_written_by_hand_passes_the_bound(algorithm):
     checked = beat_the_search = 0

@@ -9,6 +9,7 @@ import pytest
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.instructions import AwaitReallocation
+from realplan.planner.program.limits import DRAFT_HISTORY_BYTES, DRAFT_TABLE_BYTES
 from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED, new_workspace, refute
 from realplan.planner.search.bound.prover import plain_bound_s
 from realplan.planner.search.bound.relaxation import relax
@@ -16,7 +17,7 @@ from realplan.planner.search.mcmc.chains import scorer
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
-ALGORITHMS = ["ppo", "remax", "dpo", "stale remax"]
+ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers"]
 
 
 def random_plans(algorithm, jobs, plans):
@@ -26,7 +27,7 @@ def random_plans(algorithm, jobs, plans):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.slow_except("ppo", "dpo")
+@pytest.mark.slow_except("ppo", "dpo", "grpo with levers")
 def test_the_kernel_agrees_with_the_simulator(algorithm):
     verdicts, overlapped = [], 0
     for space, score, choices in random_plans(algorithm, jobs=12, plans=25):
@@ -58,6 +59,18 @@ def test_the_kernel_agrees_with_the_simulator_on_host_memory():
             assert predicted.fits == (score < DOES_NOT_FIT)
             assert predicted.fits or score - DOES_NOT_FIT == pytest.approx(predicted.peak_host_memory_gib / 3)
     assert min(verdicts.count(True), verdicts.count(False)) >= 10
+
+
+def test_the_kernel_leaves_host_memory_for_the_drafters():
+    verdicts, job, rng = [], random_job(0, "ppo", speculation={"acceptance": 0.5}), np.random.default_rng(0)
+    cluster = job.cluster.model_copy(update={"memory_gib": 1000, "host_memory_gib": 3})
+    space = space_of(job.model_copy(update={"cluster": cluster}))
+    drafters_gib = cluster.devices_per_node * (DRAFT_TABLE_BYTES + DRAFT_HISTORY_BYTES) / 2**30
+    for score, choices in (scorer(space.tables)(random_plan(space, rng)) for _ in range(60)):
+        predicted = Plan(space.job, *space.decode(choices)).predict()
+        verdicts.append(3 < predicted.peak_host_memory_gib < 3 + drafters_gib)
+        assert predicted.fits == (score < DOES_NOT_FIT)
+    assert any(verdicts), "some plan would fit without them"
 
 
 def only(space, choices):
