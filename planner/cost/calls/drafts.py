@@ -8,8 +8,9 @@ from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import LEAST_ACCEPTANCE, draft_length, most_verified_tokens
 from realplan.planner.spec.call_entry import MAX_DRAFT_TOKENS, CallEntry
 
-# The host's time to draft in one engine step: once, for each token of a draft's length, and for each sequence.
-DRAFTING_STEP_S, DRAFTING_TOKEN_S, DRAFTING_SEQUENCE_S = 40e-6, 25e-6, 3e-6
+# The host's time to draft in one engine step: once, for each token of a draft's length, and for each sequence. These
+# were measured on one core of an AMD EPYC.
+DRAFTING_STEP_S, DRAFTING_TOKEN_S, DRAFTING_SEQUENCE_S = 50e-6, 10e-6, 10e-6
 
 
 def drafts_to_try(costs: CostModel, pin: CallEntry) -> Values:
