@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 from realplan.planner.cost.step.events import Event
 from realplan.planner.program.instructions import FusedTask, Instruction, Run
+from realplan.planner.spec.dataflow import Dataflow
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.protocol import Mean, Phase, Report
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import RolloutBatch
+from realplan.runtime.samples.draft_counts import DraftCounts
 
 
 @dataclass
@@ -24,8 +26,15 @@ class PhaseRecord:
     assignments: dict[str, Assignment] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     means: dict[str, Mean] = field(default_factory=dict)
+    drafts: DraftCounts = field(default_factory=DraftCounts)
     files: dict[str, str] = field(default_factory=dict)
     state_files: list[StateFile] = field(default_factory=list)
+
+    def start_again(self, rollouts: RolloutBatch, dataflow: Dataflow) -> None:
+        """Forget a step's batch and what was inferred from it. Its time, and its generation, still count."""
+        inferring = {call.name for call in dataflow.calls if call.verb == "infer"}
+        self.means = {name: mean for name, mean in self.means.items() if name.partition("/")[0] not in inferring}
+        self.rollouts, self.assignments = rollouts, {}
 
     def add(self, instruction: Instruction, device: int, report: Report) -> None:
         self.unfinished -= 1
@@ -34,6 +43,8 @@ class PhaseRecord:
         self.events += [Event(step, FusedTask(task, mesh), mesh, *times_s) for task, *times_s in report.tasks]
         self.metrics |= report.metrics
         self.rollouts.scored |= report.scored
+        if report.drafts:
+            self.drafts += report.drafts
         self.files |= report.files
         self.state_files += report.state_files
         for name, mean in report.means.items():

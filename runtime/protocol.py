@@ -1,6 +1,6 @@
 """Defines what the controller and the workers tell each other.
 
-It is metadata: no tensor passes through the controller.
+It is metadata: no tensor passes through the controller. Responses that may outlive a step do, as bytes.
 """
 
 import pickle
@@ -19,6 +19,8 @@ from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.data.model_source import ModelSource
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import Generated, Scored
+from realplan.runtime.samples.draft_counts import DraftCounts
+from realplan.runtime.samples.group import Drawn
 from realplan.runtime.samples.routes import Route
 
 CHECKSUM_MODULUS = 2**64
@@ -80,6 +82,8 @@ class BoundInstruction:
     schedules: tuple[FusedSchedule, ...] = ()
     # A device gets this in place of a move's assignments.
     route: Route | None = None
+    # From a queue of groups: what a round's samples have so far, or what a `Supply` hands over. It is None otherwise.
+    responses: dict[int, Drawn] | None = None
 
     def wants_tasks_of(self, device: int) -> bool:
         """Say whether a device reports its fused tasks for the trace. On a large mesh, each lane's first does."""
@@ -131,6 +135,9 @@ class Report:
     generated: dict[int, Generated] = field(default_factory=dict)
     # How many tokens each response had when generation paused.
     paused: dict[int, int] = field(default_factory=dict)
+    # In a round of generation, every response as far as it has got.
+    drawn: dict[int, Drawn] = field(default_factory=dict)
+    drafts: DraftCounts | None = None
     # The tasks of fused trainers, as this device executed them.
     tasks: list[Slot] = field(default_factory=list)
     # For each key that is one number a sample.

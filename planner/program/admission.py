@@ -42,7 +42,9 @@ class Admission:
 
     @classmethod
     def of(cls, job: Job) -> Self | None:
-        """Return the job's rule, or None if each step simply trains on the groups that it starts."""
+        """Return the job's rule, or None if a step trains on the groups that it starts, or a framework runs it."""
+        if job.framework:
+            return None
         tokens, filters = job.training.partial_rollout_tokens, job.algorithm.dynamic_sampling is not None
         rounds = -(-job.lengths.response.max // tokens) if tokens else None
         return cls(job.batch.prompts, rounds, filters, job.training.staleness) if tokens or filters else None
@@ -69,6 +71,14 @@ class Admission:
     def most_running(self) -> int:
         """Return the most groups in one round, which bounds a generate call's sequences."""
         return self.most_started * (self.longest_rounds or 1)
+
+    @property
+    def most_held(self) -> int:
+        """Return the most groups that the buffer holds from one step to the next.
+
+        A round starts none once so many are ready that even the longest responses would leave a full reserve.
+        """
+        return self.most_running + (self.longest_rounds + 1) * self.prompts if self.longest_rounds else 0
 
     def reserve(self, rounds: float, kept_share: float = 1.0) -> float:
         """Return how many kept groups a step expects to have left over, if a group takes so many rounds on average."""

@@ -1,6 +1,7 @@
 """Checks what a resumed run must share with the run that it continues."""
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from safetensors import safe_open
 
 from realplan.planner.errors import InputError
 from realplan.planner.models.shape import WINDOW_KEYS
+from realplan.planner.program.admission import Admission
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.manifest import digest
@@ -22,10 +24,13 @@ from realplan.runtime.data.table import content_digest
 _SHAPE = rf"shape\.(?!{'|'.join(WINDOW_KEYS)})"
 # Ignoring a column shows in the digest of the rows. It lets a run go on reading its data as its release did.
 _DATA = r"data\.(?!ignore_columns$)"
-_FIXED = re.compile(rf"algorithm\.|batch\.|training\.(seed|staleness)$|{_DATA}|models\.\w+\.({_SHAPE}|weights$)")
+# Dynamic sampling's own keys only price it, and say when to give up.
+_ALGORITHM = r"algorithm\.(?!dynamic_sampling\.)"
+_TRAINING = r"training\.(seed|staleness|partial_rollout_tokens)$"
+_FIXED = re.compile(rf"{_ALGORITHM}|batch\.|{_TRAINING}|{_DATA}|models\.\w+\.({_SHAPE}|weights$)")
 # The plan's side of the job, where its metrics go, and the places of what counts by its content.
 _UNREMARKABLE = re.compile(
-    rf"cluster\.|pin\.|logging\.|(format|folder|reader|models\.\w+\.path|data\.({'|'.join(Data.location)}))$"
+    rf"(cluster|pin|logging|speculation)\.|(format|folder|reader|longest_response|models\.\w+\.path|data\.({'|'.join(Data.location)}))$"
 )
 # Rises when a release corrects how data is read, so that the same file gives other tokens.
 _READER = 2
@@ -48,6 +53,10 @@ def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, fol
     defaulted = values.keys() - dict(_flattened(job.to_document(folder, exclude_defaults=True))).keys()
     if job.data.train_on == "last_turn":  # It is the default, said aloud.
         del values["data.train_on"]
+    if job.algorithm.dynamic_sampling:  # Its keys may all have their defaults.
+        values["algorithm.dynamic_sampling"] = True
+    if Admission.of(job):
+        values["longest_response"] = job.lengths.response.max
     values["reader"], values["folder"] = _READER, str(folder.resolve())
     values["data.sha256"] = content_digest(job.data)
     values["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"
@@ -70,7 +79,12 @@ def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path,
             f"realplan has corrected how this data is read ({change}); if a column is new to it, "
             "data.ignore_columns gives the earlier reading"
         )
-    if refused := [change for key, change in changes.items() if _FIXED.match(key)]:
+    refused = [change for key, change in changes.items() if _FIXED.match(key)]
+    if (allowed := now.get("longest_response", math.inf)) < (held := stored.get("longest_response", 0)):
+        refused.append(
+            f"lengths.response.max was {held} and is now {allowed}, which the responses in its buffer may exceed"
+        )
+    if refused:
         more = f"; and {len(refused) - _DIFFERENCES_SHOWN} more" if len(refused) > _DIFFERENCES_SHOWN else ""
         raise InputError(
             f"{origin}: cannot resume from {checkpoint}: {'; '.join(refused[:_DIFFERENCES_SHOWN])}{more}. "

@@ -6,6 +6,7 @@ from dataclasses import replace
 from realplan.planner.program.instructions import Move, Run, Score
 from realplan.runtime.protocol import BoundInstruction
 from realplan.runtime.samples.routes import Route, Routes
+from realplan.runtime.samples.supply import Supply
 
 
 def addressed(bound: BoundInstruction) -> list[tuple[list[int], BoundInstruction]]:
@@ -20,10 +21,19 @@ def addressed(bound: BoundInstruction) -> list[tuple[list[int], BoundInstruction
         for device in sorted(item.devices):
             alike[routes.of(device)].append(device)
         return [(devices, replace(bound, assignments={}, route=route)) for route, devices in alike.items()]
+    if isinstance(item, Supply):
+        leaders = [item.layout.leader(replica) for replica in range(item.layout.dp)]
+        versions = [([leader], _share_of(bound, item.label, replica)) for replica, leader in enumerate(leaders)]
+        others = sorted(item.devices.difference(leaders))
+        return versions + ([(others, replace(bound, assignments={}, responses={}))] if others else [])
     if isinstance(item, Score) or (isinstance(item, Run) and item.call.verb != "train"):
-        whole, layout = bound.assignments[item.label], item.layout
-        return [
-            (layout.replica_devices(replica), replace(bound, assignments={item.label: whole.share_of(replica)}))
-            for replica in range(layout.dp)
-        ]
+        layout = item.layout
+        return [(layout.replica_devices(at), _share_of(bound, item.label, at)) for at in range(layout.dp)]
     return [(sorted(item.devices), bound)]
+
+
+def _share_of(bound: BoundInstruction, label: str, replica: int) -> BoundInstruction:
+    share, responses = bound.assignments[label].share_of(replica), bound.responses
+    if responses:
+        responses = {sample.id: responses[sample.id] for sample in share.samples(replica) if sample.id in responses}
+    return replace(bound, assignments={label: share}, responses=responses)

@@ -12,6 +12,8 @@ from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.protocol import BoundInstruction
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.packing import assign
+from realplan.runtime.samples.selection import SelectedBatch
+from realplan.runtime.samples.supply import Supply
 
 
 class Binder:
@@ -39,6 +41,9 @@ class Binder:
                 if (tail := record.rollouts.tail(run.call)) is None:
                     return None
                 assignments[label] = assignments[label].without({sample.id for sample in tail})
+        if isinstance(instruction, Supply):
+            assert isinstance(record.rollouts, SelectedBatch)
+            return BoundInstruction(instruction, record.phase, assignments, responses=record.rollouts.responses)
         schedules = self._schedules(instruction, assignments)
         return BoundInstruction(instruction, record.phase, assignments, self._verifies, schedules)
 
@@ -66,7 +71,7 @@ def _labels(instruction: Instruction) -> tuple[str, ...]:
             return instruction.labels
         case Run():
             return tuple(run.label for run in instruction.members)
-        case Score():
+        case Score() | Supply():
             return (instruction.label,)
         case RestoreSamples(call):
             return (call.name,)

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count, product
@@ -15,7 +15,9 @@ from realplan.planner.program.instructions import Instruction, Run
 from realplan.runtime.checkpoints.instructions import CheckpointSamples, RestoreSamples
 from realplan.runtime.control.addressing import addressed
 from realplan.runtime.control.binding import Binder
-from realplan.runtime.control.phases import checkpoint_of, prologue_of
+from realplan.runtime.control.generation_round import GenerationRound, is_generation
+from realplan.runtime.control.group_queue import GroupQueue
+from realplan.runtime.control.phases import checkpoint_of, prologue_of, with_a_queue
 from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.control.timeouts import TimeLimits
@@ -26,7 +28,7 @@ from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import Workers
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.prepared import Prepared
-from realplan.runtime.protocol import Phase, Report
+from realplan.runtime.protocol import BoundInstruction, Phase, Report
 from realplan.runtime.samples.batch import RolloutBatch
 from realplan.runtime.worker_api import WorkerApi
 
@@ -43,9 +45,15 @@ class _Ticket:
     phase: Phase
     instruction: Instruction
     devices: set[int]
+    # Where the instruction generates for a queue of groups.
+    round: GenerationRound | None = None
     reports: dict[int, Report] = field(default_factory=dict)
     # Rises in the program's order.
     number: int = field(default_factory=count().__next__)
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.reports) == len(self.devices)
 
     @property
     def trained_models(self) -> list[str]:
@@ -76,7 +84,7 @@ class Controller:
         checkpoint_draft: Path | None = None,
         verifies: bool = False,
     ) -> None:
-        self.program = program = prepared.setup.program
+        self.program = program = with_a_queue(prepared.setup.program) if buffer.queue else prepared.setup.program
         self._workers, self._setup, self._job = workers, prepared.setup, prepared.setup.job
         self._limits, self._buffer, self._on_end = limits, buffer, on_end
         self._binder = Binder(prepared.costs, (*prepared.validation, *program.body), verifies)
@@ -120,7 +128,10 @@ class Controller:
 
     def start_step(self, step: int) -> None:
         """Queue a step behind those under way, and return when a device is about to run out of work."""
-        self._enqueue(Phase("body", step))
+        if self._buffer.queue:
+            self._generate_for(step, self._buffer.queue)
+        else:
+            self._enqueue(Phase("body", step))
         while self._under_way and (len(self._under_way) >= _WINDOW or min(self._backlog.values()) > 1):
             self._advance()
 
@@ -159,6 +170,57 @@ class Controller:
             if sent
         ]
 
+    def _generate_for(self, step: int, queue: GroupQueue) -> None:
+        """Queue a step with its round of generation, and return once that has ended.
+
+        A further round is another pass through the body, without the calls that need a batch. So it finds the weights
+        and the memory that the first did, under any plan.
+        """
+        phase, body, last = Phase("body", step), self._parts["body"], self._setup.steps
+        # The batches that earlier steps left short, and those that are in flight when the first starts.
+        while queue.is_behind(step, last):
+            generation = (item for item in body if is_generation(item) or not item.calls)
+            self._pass(phase, generation, queue.start_round(step - 1))
+        while True:
+            round_ = queue.start_round(step - 1) if queue.has_a_round_in(step, last) else None
+            self._under_way.append(phase)
+            self._pass(phase, body, round_)
+            if queue.state.step > step:
+                return
+            self._abandon()
+
+    def _pass(self, phase: Phase, instructions: Iterable[Instruction], round_: GenerationRound | None) -> None:
+        for item in instructions:
+            if not is_generation(item):
+                self._add(_Ticket(phase, item, item.devices), phase.step - 1)
+            elif round_:
+                round_.awaited.add(item)
+                self._add(_Ticket(round_.phase, item, item.devices, round_), phase.step - 1)
+        self._dispatch()
+        while round_ and round_.awaited:
+            self._advance()
+
+    def _abandon(self) -> None:
+        """End the pass whose round has left its own batch short, and forget what was made of its early samples."""
+        phase = self._under_way.pop()
+        for ticket in [ticket for ticket in self._unsent if ticket.instruction.calls]:
+            self._unsent.remove(ticket)
+            self._count(ticket, -1)
+        self._dispatch()
+        self.drain()
+        self._buffer.release(phase)
+        self._records[phase].start_again(self._buffer.take(phase, phase.step - 1), self._job.dataflow)
+
+    def _add(self, ticket: _Ticket, version: int) -> None:
+        self._record_of(ticket.phase, version)
+        self._unsent.append(ticket)
+        self._count(ticket, 1)
+
+    def _count(self, ticket: _Ticket, change: int) -> None:
+        self._records[ticket.phase].unfinished += change * len(ticket.devices)
+        for device in ticket.devices & self._backlog.keys():
+            self._backlog[device] += change
+
     def _enqueue(self, phase: Phase) -> None:
         """Queue a phase's instructions. A validation's batches pass each together, so its weights move only once."""
         batches = self._buffer.validation_batches(phase.step) if phase.validates else [phase]
@@ -170,12 +232,8 @@ class Controller:
         for instruction in self._instructions(phase):
             for batch in batches if instruction.calls else batches[:1]:
                 ticket = _Ticket(self._phase_of(instruction, batch), instruction, instruction.devices)
-                if ticket.phase.step > self._setup.steps:
-                    continue
-                self._record_of(ticket.phase, version).unfinished += len(ticket.devices)
-                self._unsent.append(ticket)
-                for device in ticket.devices & self._backlog.keys():
-                    self._backlog[device] += 1
+                if ticket.phase.step <= self._setup.steps:
+                    self._add(ticket, version)
         self._dispatch()
 
     def _record_of(self, phase: Phase, version: int) -> PhaseRecord:
@@ -208,9 +266,9 @@ class Controller:
 
     def _advance(self) -> None:
         """Hand on the oldest phase if it has ended, and otherwise take one report."""
-        phase = self._under_way[0]
+        phase = self._under_way[0] if self._under_way else None
         # State is kept only together with the batches in flight.
-        if self._records[phase].unfinished or (phase.keeps_state and any(self._sent)):
+        if not phase or self._records[phase].unfinished or (phase.keeps_state and any(self._sent)):
             self._take_report()
             return
         self._hand_on()
@@ -218,30 +276,34 @@ class Controller:
     def _hand_on(self) -> None:
         record = self._records.pop(phase := self._under_way.popleft())
         self._buffer.release(phase)
-        if phase.part == "checkpoint" and self._draft and self._job.dataflow.staleness:
-            record.state_files.append(self._buffer.save(self._draft))
+        if phase.part == "checkpoint" and self._draft:
+            record.state_files += self._buffer.save(self._draft)
         self._on_end(record)
 
     def _take_report(self) -> None:
         device, report = self._workers.receive()
+        ticket = self._sent[device][0]
         self._note(device, report)
-        if report.generated or report.paused:
+        if ticket.is_done if ticket.round else report.generated or report.paused:
             self._dispatch()
 
     def _note(self, device: int, report: Report) -> None:
         ticket = self._sent[device].popleft()
+        report = ticket.round.take(report) if ticket.round else report
         ticket.reports[device], self._busy_since_s[device] = report, report.end_s
         if device in self._backlog:
             self._backlog[device] -= 1
         self._records[ticket.phase].add(ticket.instruction, device, report)
         self._weights.note(ticket.instruction, device, ticket.phase)
-        if len(ticket.reports) == len(ticket.devices):
+        if ticket.is_done:
             self._conclude(ticket)
 
     def _conclude(self, ticket: _Ticket) -> None:
         reports = ticket.reports.values()
         self._trained |= dict.fromkeys(ticket.trained_models, ticket.phase.step)
         self._limits.observe(ticket.instruction, max(r.end_s for r in reports) - max(r.start_s for r in reports))
+        if ticket.round and self._buffer.queue:
+            self._buffer.queue.conclude(ticket.round, ticket.instruction)
         checksums = {device: report.checksums for device, report in ticket.reports.items() if report.checksums}
         for name, receivers in mismatches(checksums):
             devices = describe_devices(receivers)
@@ -267,6 +329,11 @@ class Controller:
         runs = {device: run for device, ticket in heads.items() if isinstance(run := ticket.instruction, Run)}
         return self._weights.describe({device: run for device, run in runs.items() if run.call.verb == "train"})
 
+    def _bind(self, ticket: _Ticket) -> BoundInstruction | None:
+        if ticket.round:
+            return ticket.round.bind(ticket.instruction)
+        return self._binder.bind(ticket.instruction, self._records[ticket.phase])
+
     def _dispatch(self) -> None:
         """Send all that can be bound. An instruction that cannot holds back later ones on its own devices only."""
         held_back: set[int] = set()
@@ -276,7 +343,7 @@ class Controller:
                 self._unsent += unsent[position:]
                 return
             is_next = held_back.isdisjoint(ticket.devices)
-            if not (bound := is_next and self._binder.bind(ticket.instruction, self._records[ticket.phase])):
+            if not (bound := is_next and self._bind(ticket)):
                 held_back |= ticket.devices
                 self._unsent.append(ticket)
                 continue

@@ -12,6 +12,7 @@ from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status
 from realplan.runtime.control.checkpointing import Checkpointer, training_devices
 from realplan.runtime.control.controller import Controller
+from realplan.runtime.control.group_queue import OutOfRoundsError
 from realplan.runtime.control.phases import phases_after_step
 from realplan.runtime.control.resuming import Saved
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
@@ -82,7 +83,7 @@ class TrainingLoop:
 
     def run(self, saved: Saved | None) -> list[dict[str, Any]]:
         """Train, and return each step's metrics. Each plan has a controller, which starts as a resumed run does."""
-        if saved and saved.folder and self._job.dataflow.staleness:
+        if saved and saved.folder:
             self._buffer.restore(saved.folder, self.prepared.setup.steps)
         controller = self._controller(self.plan, self.prepared, saved)
         try:
@@ -93,6 +94,11 @@ class TrainingLoop:
             self._recorder.close(controller.open_records(), controller.unfinished_events())
         if self._on_step_error:
             raise OnStepError(self._on_step_error)
+        if (queue := self._buffer.queue) and (left := queue.untrained_groups):
+            logger.info(
+                "The checkpoint holds %s prompts that were started and not trained on. A longer run goes on with them.",
+                f"{left:,}",
+            )
         return self._recorder.history
 
     def _train(self, controller: Controller) -> Switch | None:
@@ -113,7 +119,11 @@ class TrainingLoop:
             self.stop.listen()
         for step in range(self._next_step, self.steps.stop):
             is_last = step == self.steps[-1]
-            controller.start_step(step)
+            try:
+                controller.start_step(step)
+            except OutOfRoundsError:
+                self._checkpointer.save(controller, step - 1)
+                raise
             for phase in phases_after_step(self._job, step, is_last):
                 controller.run(phase)
             self._keep_best(controller, step)
@@ -141,12 +151,16 @@ class TrainingLoop:
         if line := self._recorder.end_interrupted_step():
             self._report(line)
         step, limit_s = self._next_step - 1, TimeLimits(self.plan, self.settings.hang_timeouts).checking_s
+        queue = self._buffer.queue
+        if not is_lost and step and queue and queue.has_a_round_in(step, self.prepared.setup.steps):
+            logger.warning("Step %d could not be saved after the failure: the round that ran beside it is lost.", step)
+            return
         if is_lost or (files := self._checkpointer.rescue(self.workers, controller.program, step, limit_s)) is None:
             return
-        if self._job.dataflow.staleness:
+        if self._buffer.steps_in_flight and self._job.dataflow.staleness:
             logger.warning("The batches in flight are lost. A resumed run generates them from the saved weights.")
             self._buffer.release_all()
-            files.append(self._buffer.save(self.folder.checkpoints.draft))
+        files += self._buffer.save(self.folder.checkpoints.draft)
         self._recorder.add(PhaseRecord(Phase("checkpoint", step), state_files=files))
 
     def _keep_best(self, controller: Controller, step: int) -> None:

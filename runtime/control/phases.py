@@ -1,13 +1,15 @@
 """Says what a run does, in order: each step's phases, and the instructions of each."""
 
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 
-from realplan.planner.program.instructions import Instruction, Load, Program, Run, Score
+from realplan.planner.program.instructions import Instruction, Load, Move, Program, Run, Score
 from realplan.planner.spec.job import Job
 from realplan.runtime.checkpoints.instructions import Checkpoint, Restore, RestoreSamples
 from realplan.runtime.control.resuming import Saved
 from realplan.runtime.protocol import Phase
+from realplan.runtime.samples.supply import Supply
 
 
 def phases_after_step(job: Job, step: int, is_last: bool) -> list[Phase]:
@@ -43,6 +45,22 @@ def prologue_of(
             step = saved.step + 1 + item.ahead
             instructions.append(RestoreSamples(item.call, item.layout, step, saved.folder, world))
     return tuple(instructions)
+
+
+def with_a_queue(program: Program) -> Program:
+    """Return a program whose calls get their samples from a queue of groups, which its generator only extends.
+
+    The queue holds what is generated ahead and what pauses, so the prologue generates nothing and no tail is moved.
+    """
+    body: list[Instruction] = []
+    for item in program.body:
+        if isinstance(item, Move) and item.producer.verb == "generate":
+            if item.consumer == item.producer:
+                continue
+            if (supply := Supply(item.producer, item.source, item.made)) not in body:
+                body.append(supply)
+        body.append(item)
+    return replace(program, prologue=tuple(item for item in program.prologue if not item.calls), body=tuple(body))
 
 
 def checkpoint_of(program: Program, folder: Path | None) -> tuple[Instruction, ...]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from realplan.planner.errors import InputError
 from realplan.planner.plan import Plan
+from realplan.planner.program.admission import Admission
 from realplan.planner.program.instructions import (
     AwaitReallocation,
     Instruction,
@@ -16,6 +17,7 @@ from realplan.planner.program.instructions import (
     Score,
     StartReallocation,
 )
+from realplan.planner.spec.dataflow import Call
 from realplan.planner.units import GIB
 from realplan.runtime.checkpoints.folder import state_bytes
 from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
@@ -68,13 +70,17 @@ class TimeLimits:
                 limits_s = [function.timeout_s for function in self._job.reward_functions if function.timeout_s]
                 # Finding the coroutines that block may take two time-outs for each.
                 sample_s = sum(2 * (limit_s + _RESTART_S) for limit_s in limits_s)
-                after_s += sample_s * math.ceil(call.sequences / layout.dp)
+                after_s += sample_s * math.ceil(self._most_sequences(call) / layout.dp)
         return after_s + self._timeouts.factor * expected_s
 
     def observe(self, instruction: Instruction, time_s: float) -> None:
         """Expect from now on what was once measured, since responses grow in training."""
         for work in _work_of(instruction):
             self._expected_s[work] = max(self._expected_s[work], time_s)
+
+    def _most_sequences(self, call: Call) -> int:
+        admission = Admission.of(self._job)
+        return admission.most_running * self._job.batch.samples_per_prompt if admission else call.sequences
 
     def _disk_s(self, model: str) -> float:
         return state_bytes(self._job, model) / _DISK_BYTE_S

@@ -31,6 +31,29 @@ class Scored(NamedTuple):
 
 
 @dataclass
+class Tally:
+    """Counts what a step's rounds of generation did, under partial rollouts or dynamic sampling."""
+
+    rounds: int = 0
+    groups_started: int = 0
+    groups_finished: int = 0
+    groups_kept: int = 0
+    generated_tokens: int = 0
+    # Of all responses that a reward function scored, those of dropped groups too.
+    rewards: int = 0
+    total_reward: float = 0.0
+    # Of the groups that the step left over: those that start afresh, and those that the buffer holds.
+    groups_restarted: int = 0
+    groups_held: int = 0
+    # The position in the data, over all steps so far.
+    groups_drawn: int = 0
+
+    @property
+    def mean_reward(self) -> float | None:
+        return self.total_reward / self.rewards if self.rewards else None
+
+
+@dataclass
 class RolloutBatch:
     """Holds the samples of one step, or of one batch of validation, with what workers have reported of them.
 
@@ -48,6 +71,8 @@ class RolloutBatch:
     scores: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     scored: dict[int, Scored] = field(default_factory=dict)
     reward_extras: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    # It is None unless the samples come from a queue of groups.
+    tally: Tally | None = None
     # What `finished` last returned. Every call of a step asks for it.
     _finished: dict[str, list[Sample]] = field(default_factory=dict, init=False, repr=False, compare=False)
 

@@ -4,7 +4,7 @@ import heapq
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import TypeVar
 
 from realplan.planner.program.instructions import Run
@@ -26,9 +26,8 @@ def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
     Minibatches are runs of consecutive samples, fixed before any split, so that no plan changes an update.
     """
     if run.call.verb == "generate":
-        # Generation forms its own batches as sequences end. Of a tail's groups only remnants are left.
-        groups = groupby(samples, lambda sample: sample.id if run.resumes else sample.group)
-        return Assignment([[[share] for share in _deal_groups([list(group) for _, group in groups], run.layout.dp)]])
+        # Generation forms its own batches as sequences end.
+        return Assignment([[[share] for share in _deal_rollouts(samples, run)]])
     parts = _even_parts(_runs_of(samples, run.call.together), minibatches if run.call.verb == "train" else 1)
     return Assignment([_pack_replicas(units, run) for units in parts])
 
@@ -40,6 +39,15 @@ def micro_batches(units: Sequence[Unit], options: Options) -> list[MicroBatch]:
 
 def padded(batches: list[MicroBatch], at_least: int) -> list[MicroBatch]:
     return batches + [[FILLER]] * (at_least - len(batches))
+
+
+def _deal_rollouts(samples: Sequence[Sample], run: Run) -> list[list[Sample]]:
+    """Deal new samples by group. Those that go on are the remnants of groups, and the long ones, so they go singly."""
+    remnants = [[sample] for sample in samples if run.resumes or sample.response_tokens]
+    new = (sample for sample in samples if not (run.resumes or sample.response_tokens))
+    groups = [list(group) for _, group in groupby(new, attrgetter("group"))]
+    shares = zip(_deal_groups(remnants, run.layout.dp), _deal_groups(groups, run.layout.dp), strict=True)
+    return [going_on + starting for going_on, starting in shares]
 
 
 def _deal_groups(groups: Sequence[Unit], dp: int) -> list[list[Sample]]:

@@ -13,6 +13,7 @@ from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.algorithms.learning_rate import learning_rate
 from realplan.runtime.generation.decoder import Decoder
+from realplan.runtime.generation.drafter import drafters_of
 from realplan.runtime.generation.engine import GenerationEngine, Rollout, generate
 from realplan.runtime.generation.native import NativeEngine
 from realplan.runtime.model import megatron_compat
@@ -24,9 +25,11 @@ from realplan.runtime.passes.train_fused import Trainee, train_together
 from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report, Setup
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.sample import Sample
-from realplan.runtime.samples.tensors import SampleTensors, dtype_of
+from realplan.runtime.samples.supply import Supply
+from realplan.runtime.samples.tensors import SampleTensors
 from realplan.runtime.user.rewards import Rewards
 from realplan.runtime.user.torch_settings import TorchSettings
+from realplan.runtime.worker.rollouts import continued, drawn_of, outputs_of, resumed, supplied
 from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.sample_text import SampleText
 
@@ -40,9 +43,11 @@ class CallRunner:
         with TorchSettings().applied():
             self._losses = losses_of(setup.job.dataflow)
         self._engines: dict[str, GenerationEngine] = {}
+        self._drafters = drafters_of(setup.program)
 
     def close(self) -> None:
         self._engines.clear()
+        self._drafters.clear()
         self._rewards.close()
 
     def run(self, run: Run, bound: BoundInstruction) -> Report | None:
@@ -55,14 +60,15 @@ class CallRunner:
             return self._train_pair(run, bound)
         perform = {"generate": self._generate, "infer": self._infer, "train": self._train}[run.call.verb]
         with megatron_compat.as_global_groups(model.groups):
-            report = perform(model, run, bound.phase, bound.assignments[run.label])
+            report = perform(model, run, bound)
         return report if self._leads(run) else None
 
     def score(self, score: Score, phase: Phase, assignment: Assignment) -> Report | None:
-        call, samples = score.call, sorted(self._samples_here(score, assignment))
+        call = score.call
         if call.scored is None or not self._leads(score):
             return None
         outputs = self._store.outputs[phase, score.label]
+        samples = sorted(it for it in self._samples_here(score, assignment) if it.id in outputs[call.tokens.name])
         responses = self._texts.responses(phase, samples, outputs[call.tokens.name])
         with self._reward_settings.applied():
             scores = self._rewards(self._texts.dataset(phase), responses, phase.step)
@@ -74,19 +80,30 @@ class CallRunner:
             report.reward_extras = dict(scores.extras)
         return report
 
-    def _replica(self, instruction: Run | Score) -> int:
+    def supply(self, supply: Supply, bound: BoundInstruction) -> None:
+        """Hold a replica's share of a step's samples, as if it had just generated them."""
+        samples = self._samples_here(supply, bound.assignments[supply.label]) if bound.responses else []
+        prompts = self._texts.prompts(bound.phase, samples)
+        self._store.outputs[bound.phase, supply.label] = supplied(supply.call, prompts, bound.responses or {})
+
+    def _replica(self, instruction: Run | Score | Supply) -> int:
         return instruction.layout.position(self._device).replica
 
     def _leads(self, instruction: Run | Score) -> bool:
         return instruction.layout.leader(self._replica(instruction)) == self._device
 
-    def _samples_here(self, instruction: Run | Score, assignment: Assignment) -> list[Sample]:
+    def _samples_here(self, instruction: Run | Score | Supply, assignment: Assignment) -> list[Sample]:
         return assignment.samples(self._replica(instruction))
 
-    def _generate(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
-        rollouts = self._rollouts(run, phase, self._samples_here(run, assignment))
+    def _generate(self, model: ModelShard, run: Run, bound: BoundInstruction) -> Report:
+        phase, rollouts = bound.phase, self._rollouts(run, bound)
         engine = self._engines.get(run.label) or NativeEngine(
-            run, self._job, self._setup.stop_tokens, Decoder(model), self._texts.stop_strings
+            run,
+            self._job,
+            self._setup.stop_tokens,
+            Decoder(model),
+            self._texts.stop_strings,
+            self._drafters.get(run.label),
         )
         # Only a step's engines are kept, because only their graphs are in the predicted memory.
         if not phase.validates:
@@ -95,33 +112,29 @@ class CallRunner:
         greedy = bool(phase.validates and self._job.validation and self._job.validation.greedy)
         paused = generate(engine, rollouts, partial(_has_reached_tail, model, run) if run.pauses else None, greedy)
         unfinished = {rollout.sample.id for rollout in paused}
-        self._store.outputs[phase, run.label] = {
-            key.name: {
-                rollout.sample.id: torch.tensor(
-                    rollout.tokens if key.extent == "sequence" else rollout.logprobs, dtype=dtype_of(key)
-                )
-                for rollout in rollouts
-            }
-            for key in run.call.drawn
-        }
-        report = Report()
-        for rollout in rollouts:
-            if rollout.sample.id in unfinished:
-                report.paused[rollout.sample.id] = len(rollout.response)
-            else:
-                report.generated[rollout.sample.id] = self._texts.describe(rollout.prompt, rollout.response)
+        report = Report(paused={rollout.sample.id: len(rollout.response) for rollout in paused})
+        report.drafts = engine.draft_counts if run.options.draft_tokens else None
+        ended = [it for it in rollouts if it.sample.id not in unfinished and self._texts.has_ended(it.response)]
+        report.generated = {it.sample.id: self._texts.describe(it.prompt, it.response) for it in ended}
+        if bound.responses is not None:
+            # The queue keeps them all, and only those that have ended stay here, to be scored.
+            report.drawn, rollouts = {rollout.sample.id: drawn_of(rollout) for rollout in rollouts}, ended
+        self._store.outputs[phase, run.label] = outputs_of(run.call, rollouts)
         return report
 
-    def _rollouts(self, run: Run, phase: Phase, samples: list[Sample]) -> list[Rollout]:
-        """Return the rollouts to extend: just the prompts, or the tail as far as it had got."""
+    def _rollouts(self, run: Run, bound: BoundInstruction) -> list[Rollout]:
+        """Return the rollouts to extend: just the prompts, or as far as earlier rounds or a pause left them."""
+        phase, samples = bound.phase, self._samples_here(run, bound.assignments[run.label])
+        if bound.responses is not None:
+            prompts = self._texts.prompts(phase, samples).items()
+            return [continued(sample, prompt, bound.responses.get(sample.id), self._job) for sample, prompt in prompts]
         if not run.resumes:
             return [Rollout(sample, list(tokens)) for sample, tokens in self._texts.prompts(phase, samples).items()]
         columns = self._store.inputs.pop((phase, run.label), {})
-        return [
-            Rollout(sample, *(columns[key.name][sample.id].tolist() for key in run.call.drawn)) for sample in samples
-        ]
+        return [resumed(sample, run.call, columns) for sample in samples]
 
-    def _infer(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
+    def _infer(self, model: ModelShard, run: Run, bound: BoundInstruction) -> Report:
+        phase, assignment = bound.phase, bound.assignments[run.label]
         call, samples_here, report = run.call, self._samples_here(run, assignment), Report()
         inputs, batches = self._inputs(run, phase, samples_here), assignment.minibatches[0][self._replica(run)]
         if call.model in self._setup.text_readers:
@@ -137,9 +150,9 @@ class CallRunner:
                 raise RunError(f"the {call.model} model's score of sample {broken[0]} is not finite; check its weights")
         return report
 
-    def _train(self, model: ModelShard, run: Run, phase: Phase, assignment: Assignment) -> Report:
-        trainer, optimizer, rate = self._trainee(run, phase, assignment)
-        return trainer.evaluate() if phase.validates else trainer.train(optimizer, rate)
+    def _train(self, model: ModelShard, run: Run, bound: BoundInstruction) -> Report:
+        trainer, optimizer, rate = self._trainee(run, bound.phase, bound.assignments[run.label])
+        return trainer.evaluate() if bound.phase.validates else trainer.train(optimizer, rate)
 
     def _train_pair(self, run: Run, bound: BoundInstruction) -> Report:
         trainees = [self._trainee(member, bound.phase, bound.assignments[member.label]) for member in run.members]
@@ -154,7 +167,7 @@ class CallRunner:
     def _trainee(self, run: Run, phase: Phase, assignment: Assignment) -> Trainee:
         held, inputs = self._copies[run.copy], self._inputs(run, phase, self._samples_here(run, assignment))
         assert held.optimizer is not None
-        trainer = Trainer(held.model, run, self._job, self._losses[run.call.name], assignment, inputs)
+        trainer = Trainer(held.model, run, self._job, self._losses[run.call.name], assignment, inputs, phase.step - 1)
         rate = learning_rate(self._job.training, run.call.model, phase.step, self._setup.steps)
         return Trainee(trainer, held.optimizer, rate)
 

@@ -38,7 +38,7 @@ class SampleStore:
 
         def of(tensors: SampleTensors, parcels: Mapping[int, list[Item]]) -> dict[tuple[str, Hashable], int]:
             return {
-                (f"{key.name} of sample {item.slot}", None): of_sample(tensors[key.name][item.id])
+                (f"{key.name} of sample {item.slot}", item.id): of_sample(tensors[key.name][item.id])
                 for key in move.keys
                 for items in parcels.values()
                 for item in items

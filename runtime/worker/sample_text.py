@@ -43,6 +43,9 @@ class SampleText:
             sequences[sample.id] = torch.tensor(prompt + responses[sample.member], dtype=torch.int32)
         return sequences
 
+    def has_ended(self, response: list[int]) -> bool:
+        return len(response) == self._job.lengths.response.max or self._has_stopped(response)
+
     def describe(self, prompt: list[int], response: list[int]) -> Generated:
         truncated = len(response) == self._job.lengths.response.max and not self._has_stopped(response)
         return Generated(self._decode(prompt), self._decode(response), len(response), truncated)

@@ -35,6 +35,7 @@ from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.model.weights import load_weights, part_of, save_weights
 from realplan.runtime.protocol import BoundInstruction, Checksums, Phase, Report, Setup
 from realplan.runtime.samples.assignment import Assignment
+from realplan.runtime.samples.supply import Supply
 from realplan.runtime.worker.calls import CallRunner
 from realplan.runtime.worker.checksums import of_box
 from realplan.runtime.worker.process import Process
@@ -117,6 +118,8 @@ class Worker:
                 self.store.move(instruction, phase, bound.route)
                 if bound.verifies:
                     return Report(checksums=self.store.checksums(instruction, phase, bound.route))
+            case Supply():
+                self.runner.supply(instruction, bound)
             case Discard():
                 del self.store.outputs[phase, instruction.label]
             case Run():
