@@ -39,6 +39,13 @@ class Change:
         }
 
 
+class Lever(NamedTuple):
+    """Holds a change that is predicted to gain, and why it is no plain suggestion."""
+
+    change: Change
+    proviso: str
+
+
 class Finding(NamedTuple):
     text: str
     # Roughly what it costs a step. It only orders the findings.
@@ -61,6 +68,7 @@ class Evidence:
     # What happened to the run, such as a restart.
     events: list[str]
     notes: Notes
+    levers: tuple[Lever, ...] = ()
 
     @property
     def measured_s(self) -> dict[str, float]:

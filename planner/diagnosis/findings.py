@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Evidence, Finding
+from realplan.planner.diagnosis.rollouts import ROUNDS
 from realplan.planner.diagnosis.stages import stage_of
 from realplan.planner.diagnosis.trends import trends
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
@@ -86,7 +87,7 @@ def _suspects(evidence: Evidence, stage: str) -> str:
     if plan.job.cluster.is_cpu:
         return "Other processes may share the cores; 'realplan profile' times this machine."
     if stage == "gen":
-        if (batches := typical("num_gen_batches") or 1) > 1:
+        if (batches := typical(ROUNDS) or 1) > 1 and not plan.job.algorithm.dynamic_sampling:
             return f"Filtering makes it generate {batches:g} batches a step, and the prediction has one."
         if (turns := typical("num_turns/mean") or 0) > 2:
             return f"A sample has {turns:.1f} messages, and the prediction has one turn and no tools."

@@ -8,9 +8,11 @@ from pathlib import Path
 from realplan.planner.diagnosis.changes import faster_configs
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
+from realplan.planner.diagnosis.levers import levers_of
 from realplan.planner.diagnosis.logs.history import LoggedConfig
 from realplan.planner.diagnosis.logs.reading import Log, read_config
 from realplan.planner.diagnosis.measurements import Measurements
+from realplan.planner.diagnosis.rollouts import rates_of
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes
@@ -18,6 +20,7 @@ from realplan.planner.frameworks.reading.command_line import settings_of
 from realplan.planner.frameworks.reading.reader import GivenFacts, read
 from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.frameworks.reading.versions import version_of
+from realplan.planner.frameworks.rollout_options import assumed_of_rollouts
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import listed, seconds
 from realplan.planner.spec.job import Job
@@ -60,16 +63,23 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     config = launched.changed(reader.implied(launched, measurements.stages_s, notes))
     facts = GivenFacts(config.origin, given.device, given.overrides)
     reading = read(dialect, config, facts, notes)
-    if overrides := [*_overrides_shown(reading.job, measurements, notes)]:
+    rates = rates_of(reading, measurements, given.overrides)
+    for override in rates.overrides:
+        notes.assume(f"By the log, it is priced with --set {override}. The correction holds that too.")
+    if overrides := [*_overrides_shown(reading.job, measurements, notes), *rates.overrides]:
         facts = replace(facts, overrides=(*given.overrides, *overrides))
         reading = replace(read(dialect, config, facts), notes=notes)
     if not reading.plan:
         raise InputError(f"{config.origin}: has no layout that can be priced: {notes.violations[-1]}; {_WAY_OUT}")
 
+    for assumption in assumed_of_rollouts(reading.job, [*facts.overrides], None):
+        notes.assume(assumption)
     lengths = measurements.fitted_lengths(reading.job)
     plan = with_lengths(reading.plan, lengths)
     gen_is_wait = reader.times_the_wait and _generates_apart(plan)
     predicted_s, priced_s = _paired(plan, measurements.stages_s, gen_is_wait, reader.hides_logprobs_in_gen)
+    correction = rates.added_to(correction_of(reading.plan, lengths, priced_s))
+    corrected = replace(facts, profile=correction)
     evidence = Evidence(
         framework=dialect.name,
         title=dialect.title,
@@ -78,11 +88,12 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
         plan=plan,
         predicted_s=predicted_s,
         gen_is_wait=gen_is_wait,
-        correction=correction_of(reading.plan, lengths, priced_s),
+        correction=correction,
         events=[*_events(log), *_disagreement(log, launched, given)],
         notes=notes,
+        levers=tuple(levers_of(dialect, config, corrected)),
     )
-    return evidence, faster_configs(dialect, config, replace(facts, profile=evidence.correction), notes)
+    return evidence, faster_configs(dialect, config, corrected, notes)
 
 
 def _config(log: Log, logged: LoggedConfig | None, given: Given, measurements: Measurements, notes: Notes) -> Config:

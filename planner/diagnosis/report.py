@@ -28,6 +28,7 @@ class Diagnosis(View):
         self._evidence, self._changes = evidence, changes
         self.framework, self.steps = evidence.framework, evidence.steps
         self.findings, self.suggestions = findings_of(evidence), [change.to_dict() for change in changes]
+        self.levers = [change.to_dict() | {"proviso": proviso} for change, proviso in evidence.levers]
         # The correction, which `search` takes as its `profile`.
         self.profile = evidence.correction
 
@@ -51,7 +52,7 @@ class Diagnosis(View):
 
     def to_dict(self) -> dict[str, Any]:
         evidence = self._evidence
-        keys = "framework", "steps", "stages", "lengths", "findings", "suggestions"
+        keys = "framework", "steps", "stages", "lengths", "findings", "suggestions", "levers"
         return {
             **{key: getattr(self, key) for key in keys},
             **evidence.plan.predict().summary(),
@@ -81,6 +82,7 @@ class Diagnosis(View):
             *(Paragraph(sentence) for sentence in self._described_lengths()),
             *_listed("Findings", self.findings),
             *self._advice(),
+            *_listed("Further levers", (f"{_described(change)}. But {why}." for change, why in evidence.levers)),
             *_listed("Not modelled", evidence.notes.unmodelled),
             *_listed("Assumed", self._assumptions()),
             Paragraph(f"\n{explain_ranges([evidence.plan.predict()])}"),

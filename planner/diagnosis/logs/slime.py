@@ -13,6 +13,7 @@ from realplan.planner.diagnosis.logs.base import NUMBER, LogReader, launch_in
 from realplan.planner.diagnosis.logs.history import LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.scanning import Hit, without_colours
 from realplan.planner.diagnosis.measurements import UNTIMED_VALIDATION
+from realplan.planner.diagnosis.rollouts import DROPPED, GAINED
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM
 from realplan.planner.frameworks.dialects.registry import DIALECTS
@@ -20,7 +21,9 @@ from realplan.planner.frameworks.dialects.registry import DIALECTS
 _METRICS, _COMMAND, _TABLE, _TABLE_END = ": {'", "--hf-checkpoint", "-- arguments --", "- end of arguments -"
 
 _RECORD = re.compile(r"(perf|rollout|eval) (\d{1,12})$")
-_METRIC = re.compile(rf"/(\w+_(?:time|lengths|len/mean|len/max)|truncated(?:_ratio)?)': {NUMBER}[,)}}]")
+_METRIC = re.compile(
+    rf"/(\w+_(?:time|lengths|len/mean|len/max)|truncated(?:_ratio)?|{GAINED}|drop_[\w.-]+)': {NUMBER}[,)}}]"
+)
 _ARGUMENT = re.compile(r"  (\w+) \.{3,} (.*?)(?: ?\[repeated \d+x.*)?$", re.MULTILINE)
 _NAMES = {
     "rollout_time": "gen",
@@ -39,6 +42,7 @@ _NAMES = {
     "response_lengths": "response_length/mean",
     "truncated_ratio": "response_length/clip_ratio",
     "truncated": "response_length/clip_ratio",
+    GAINED: GAINED,
 }
 
 
@@ -84,6 +88,8 @@ def _metrics(found: dict[str, str]) -> Metrics:
     for key, value in found.items():
         if name := _NAMES.get(key):
             metrics[name] = float(value) + (metrics.get(name, 0.0) if key.endswith("_time") else 0.0)
+    if dropped := [float(groups) for reason, groups in found.items() if reason.startswith("drop_")]:
+        metrics[DROPPED] = sum(dropped)
     if "total_lengths" in found and "response_lengths" in found:
         metrics["prompt_length/mean"] = max(0.0, float(found["total_lengths"]) - float(found["response_lengths"]))
     return metrics

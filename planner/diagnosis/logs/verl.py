@@ -11,6 +11,7 @@ from realplan.planner.diagnosis.logs.history import LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.printed_dict import printed_dict
 from realplan.planner.diagnosis.logs.scanning import Hit
 from realplan.planner.diagnosis.measurements import PAUSES, TIMED_STAGES
+from realplan.planner.diagnosis.rollouts import DROPPED, GAINED, SURPLUS
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.dialects.verl.keys import ACTOR
@@ -25,6 +26,8 @@ _RESPONSE, _PROMPT = (
 )
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _COUNT = re.compile(rf"(num_(?:turns/mean|gen_batches)):{NUMBER}")
+_DRAFTS = re.compile(rf"({GAINED}):{NUMBER}")
+_FILTERED = re.compile(rf"training/filter_groups/(evicted|discarded_surplus)_samples:{NUMBER}")
 
 _PARTS_OF_GEN = (
     "reshard",
@@ -87,8 +90,9 @@ class VerlLog(LogReader):
 
 
 def _metrics(text: str) -> Metrics:
-    found = (*_RESPONSE.findall(text), *_PROMPT.findall(text), *_COUNT.findall(text))
+    found = (*_RESPONSE.findall(text), *_PROMPT.findall(text), *_COUNT.findall(text), *_DRAFTS.findall(text))
     metrics = {name: float(value) for name, value in found}
+    metrics |= {DROPPED if kind == "evicted" else SURPLUS: float(groups) for kind, groups in _FILTERED.findall(text)}
     for timer, value in _TIMER.findall(text):
         if name := _TIMERS.get(timer):
             metrics[name] = metrics.get(name, 0.0) + float(value)
