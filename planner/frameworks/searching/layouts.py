@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from realplan.planner.cost.calls.drafts import tokens_gained
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.pools import role_in
 from realplan.planner.search.space.candidates import Degrees, Pricing, layout_batches, pin_of, usual_degrees
+from realplan.planner.spec.call_entry import MAX_DRAFT_TOKENS
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine, Layout
@@ -108,7 +110,10 @@ class PoolLayouts:
         rows = self._pricing.price(self._batches(name, degrees[0])[degrees], call, entry)
         # A layout that fits only without the margin is tried too, so that the search can say what the margin costs.
         alone_s = np.where(rows["alone_s"] < math.inf, rows["alone_s"], rows["floor_s"])
-        times = map(_Times, alone_s.tolist(), rows["floor_s"].tolist())
+        # Single changes may add drafts, which at best cost nothing.
+        may_draft = call.verb == "generate" and self._dialect.can_draft and entry.draft_tokens is None
+        floor_s = rows["floor_s"] / tokens_gained(self._pricing.costs, MAX_DRAFT_TOKENS * may_draft)
+        times = map(_Times, alone_s.tolist(), floor_s.tolist())
         return dict(zip(self._sizes_of(name, degrees), times, strict=True))
 
 

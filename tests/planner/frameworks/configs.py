@@ -83,3 +83,46 @@ FILES = {
     "verl.sh": VERL_TWO_GPUS,
     "slime.sh": SLIME_HOST_OPTIMIZER,
 }
+
+# One job under each trainer: 64 prompts of 4 samples, with responses of up to 4,096 tokens.
+_VERL = f"""algorithm.adv_estimator=grpo data.train_batch_size=64 data.max_response_length=4096
+    trainer.n_gpus_per_node=4 {A}.model.path=Qwen/Qwen2.5-7B {A}.actor.ppo_mini_batch_size=16
+    {A}.actor.use_dynamic_bsz=True {A}.rollout.name=vllm {A}.rollout.n=4 {A}.rollout.tensor_model_parallel_size=1"""
+_APART = f"{A}.hybrid_engine=False rollout.n_gpus_per_node=4"
+LAUNCHES = {
+    "verl": ("verl", f"verl.trainer.main_ppo {_VERL}"),
+    "dapo": ("verl", f"recipe.dapo.main_dapo {_VERL}"),
+    "one_step_off": ("verl", f"verl.experimental.one_step_off_policy.main_ppo {_VERL} {_APART}"),
+    "fully_async": (
+        "verl",
+        f"verl.experimental.fully_async_policy.fully_async_main {_VERL} {_APART} data.train_batch_size=0",
+    ),
+    "areal": (
+        "areal",
+        """rollout.backend=sglang:d4 actor.backend=fsdp:d4 cluster.n_nodes=1 cluster.n_gpus_per_node=8
+        actor.path=Qwen/Qwen2.5-7B train_dataset.batch_size=64 gconfig.n_samples=4 gconfig.max_new_tokens=4096
+        actor.mb_spec.max_tokens_per_mb=10240 actor.gradient_checkpointing=true actor.kl_ctl=0
+        actor.ppo_n_minibatches=1""",
+    ),
+    "slime": (
+        "slime",
+        """train.py --actor-num-nodes 1 --actor-num-gpus-per-node 4 --colocate --hf-checkpoint Qwen/Qwen2.5-7B
+        --rollout-batch-size 64 --n-samples-per-prompt 4 --global-batch-size 256 --rollout-max-response-len 4096
+        --tensor-model-parallel-size 2 --use-dynamic-batch-size --max-tokens-per-gpu 6144
+        --rollout-num-gpus-per-engine 1 --sglang-mem-fraction-static 0.7""",
+    ),
+    "openrlhf": (
+        "openrlhf",
+        """openrlhf.cli.train_ppo_ray --actor.model_name_or_path Qwen/Qwen2.5-7B --reward.remote_url reward.py
+        --actor.num_nodes 1 --actor.num_gpus_per_node 4 --vllm.num_engines 4 --vllm.tensor_parallel_size 1
+        --algo.advantage.estimator group_norm --algo.kl.init_coef 0 --rollout.batch_size 64
+        --rollout.n_samples_per_prompt 4 --train.batch_size 256 --data.max_len 5120 --rollout.max_new_tokens 4096
+        --ds.zero_stage 3 --ds.packing_samples --actor.gradient_checkpointing_enable""",
+    ),
+}
+FILTER = "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc"
+MTP = f"{A}.model.mtp.enable=True {A}.model.mtp.enable_rollout=True"
+NGRAM = " ".join(
+    f"+{A}.rollout.engine_kwargs.vllm.speculative_config.{each}"
+    for each in ("method=ngram", "num_speculative_tokens=3")
+)

@@ -6,7 +6,7 @@ from realplan.planner.frameworks.config import Notes, Settings
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.base import PROGRAM, Release
 from realplan.planner.frameworks.dialects.verl import releases
-from realplan.planner.frameworks.dialects.verl.keys import ASYNC, FILTER, FULLY_ASYNC, MODE, ROLLOUT
+from realplan.planner.frameworks.dialects.verl.keys import ASYNC, FILTER, FULLY_ASYNC, MODE, REWARD, ROLLOUT
 from realplan.planner.frameworks.dialects.verl.launch import Launch
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.job import Job
@@ -57,6 +57,8 @@ def _note_the_rest(launch: Launch, notes: Notes, is_filtered: bool) -> None:
             notes.assume(f"{enable} has no effect: only the DAPO recipe and the V1 trainer filter groups.")
     if is_filtered and launch.is_v1:
         notes.require(config.is_on(f"{FILTER}.metric"), f"{enable} needs {FILTER}.metric")
+        is_scored = not launch.has_reward_model or config.flag(f"{REWARD}.enable_resource_pool")
+        notes.require(is_scored, f"{enable} needs a reward function, or {REWARD}.enable_resource_pool")
         if launch.mode == "sync" and (config.optional(key := f"{FILTER}.max_inflight_gen_batches") or 1) > 1:
             notes.unmodelled[f"more than a batch of groups in flight ({key})"] = "time"
     is_other = config.optional(_GENERATED) not in (None, config.optional("data.train_batch_size"))
