@@ -134,8 +134,11 @@ class Roofline:
         return self.launch_s(BLOCK_OPERATIONS) + self.kernels.stream_s(parameters * OPTIMIZER_TRAFFIC_BYTES)
 
     def _windowed(self, whole: Values, within_window: Values) -> Values:
-        share = self.shape.windowed_share
-        return whole + share * (within_window - whole) if share else whole
+        return whole + self._windowed_share * (within_window - whole) if self._windowed_share else whole
+
+    @cached_property
+    def _windowed_share(self) -> float:
+        return self.shape.windowed_share
 
     def _dense_s(self, tokens: Values) -> Values:
         """Return the time of a block without attention proper."""
