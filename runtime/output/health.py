@@ -27,9 +27,8 @@ class HealthWatch:
         self._entropies: deque[float] = deque(maxlen=_COLLAPSED_STEPS)
         self._said: set[str] = set()
 
-    def see(self, line: Line, responses: Sequence[str], is_on_policy: bool) -> None:
-        """Look at a step. It is on policy if the weights that it began with drew its responses."""
-        signs = self._of_responses(line, responses), self._of_rewards(line), self._of_training(line, is_on_policy)
+    def see(self, line: Line, responses: Sequence[str]) -> None:
+        signs = self._of_responses(line, responses), self._of_rewards(line), self._of_training(line)
         self._say(line["step"], chain(*signs))
 
     def see_validation(self, line: Line) -> None:
@@ -67,7 +66,7 @@ class HealthWatch:
         if line.get("reward/errors") or line.get("reward/timeouts"):
             yield _STOOD_IN
 
-    def _of_training(self, line: Line, is_on_policy: bool) -> Iterator[str]:
+    def _of_training(self, line: Line) -> Iterator[str]:
         if line.get("actor/left_out_ratio") == 1:
             yield "All samples are left out, as cut off or for a reward of None, so all gradients are zero."
         # With a KL term, equal rewards leave a gradient of rounding errors.
@@ -79,8 +78,7 @@ class HealthWatch:
         elif line.get("actor/grad_norm") == 0:
             yield "All gradients of the actor are zero, so it learns nothing. Check the rewards and the loss."
         dtype = self._job.dtype
-        # Where older weights drew the tokens, the gap also has what was learnt since, and proves nothing.
-        if is_on_policy and not line.get("actor/logprob_gap", 0.0) <= LARGE_LOGPROB_GAP[dtype]:
+        if not line.get("actor/logprob_gap", 0.0) <= LARGE_LOGPROB_GAP[dtype]:
             yield (
                 f"The decoder's and the trainer's log-probabilities differ by more than {LARGE_LOGPROB_GAP[dtype]:g} "
                 f"a token (actor/logprob_gap), which rounding in {dtype} does not explain. One of them may be wrong on "

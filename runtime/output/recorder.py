@@ -53,8 +53,7 @@ class Recorder:
                 step_s = max(0.0, end_s - self._previous_s)
                 self._line = step_metrics(job, record, step_s, self._plan.predict().step_s) | self._interlude
                 self._interlude = {}
-                is_on_policy = record.rollouts.version == record.phase.step - 1
-                self._health.see(self._line, [line["response"] for line in rollouts], is_on_policy)
+                self._health.see(self._line, [line["response"] for line in rollouts])
             case "saving":
                 self._save_actor(record)
             case "validation":

@@ -20,6 +20,7 @@ from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.passes.executor import Stage
 from realplan.runtime.passes.micro_batch import Readout, run_passes, stage_of
 from realplan.runtime.protocol import Mean, Report
+from realplan.runtime.samples.ages import tokens_by_age
 from realplan.runtime.samples.assignment import Assignment, MicroBatch
 from realplan.runtime.samples.sample import FILLER, Sample
 from realplan.runtime.samples.tensors import SampleTensors, trained_part, with_filler
@@ -113,8 +114,15 @@ class Trainer:
         """
         updates = sum(bool(self._kept[minibatch]) for minibatch in self.updates) or 1
         facts = self._statistics | {"grad_norm": math.fsum(self._norms) / updates, "lr": learning_rate}
-        tokens = sum(sample.trained_tokens for sample in self._kept[0])
-        watched = {name: Mean(float(torch.stack(sums).sum()), tokens) for name, sums in self._watched.items()}
+        tokens = {
+            "entropy": sum(sample.trained_tokens for sample in self._kept[0]),
+            "logprob_gap": tokens_by_age(self._kept[0], self.version)[0],
+        }
+        watched = {
+            name: Mean(float(torch.stack(sums).sum()), tokens[name])
+            for name, sums in self._watched.items()
+            if tokens[name]
+        }
         return self._report(watched | {name: Mean(part / updates, 1) for name, part in self._terms.items()}, facts)
 
     def _replica_samples(self) -> ReplicaSamples:
@@ -192,22 +200,22 @@ class Trainer:
     def _watch_policy(self, samples: MicroBatch, logprobs: Tensor, entropy: Tensor) -> None:
         """Note the entropy, and the gap to the decoder's log-probabilities.
 
-        Before the first update, the trainer has the weights that began the step, so the decoder should agree.
+        Before the first update, the trainer has the weights that began the step, so the decoder should agree on the
+        tokens that it drew with those.
         """
         if self._norms:
             return
         self._watched["entropy"].append(entropy.sum(dtype=torch.float64))
-        if key := self._drawn_logprobs():
+        if key := self.job.dataflow.drawn_logprobs(self.run.call):
             drawn = torch.cat([self._input(key, sample) for sample in samples])
-            self._watched["logprob_gap"].append((logprobs - drawn.to(entropy)).abs().sum(dtype=torch.float64))
+            is_fresh = torch.cat([*map(self._is_fresh, samples)]).to(logprobs.device)
+            gaps = (logprobs - drawn.to(entropy)).abs().where(is_fresh, 0)
+            self._watched["logprob_gap"].append(gaps.sum(dtype=torch.float64))
 
-    def _drawn_logprobs(self) -> Key | None:
-        """Return the input that holds this model's log-probabilities as it drew the tokens, if there is one."""
-        call = self.run.call
-        for other in self.job.dataflow.calls:
-            if other.verb == "generate" and (other.model, other.tokens) == (call.model, call.tokens):
-                return next((key for key in other.drawn if key.extent == "response" and key in call.inputs), None)
-        return None
+    def _is_fresh(self, sample: Sample) -> Tensor:
+        """Say for each of a sample's trained tokens whether the weights that began the step drew it."""
+        first = next((span.start for span in sample.versions if span.version == self.version), sample.response_tokens)
+        return trained_part(sample, torch.arange(sample.response_tokens) >= first)
 
     def _count(self, term: str, samples: list[Sample]) -> int:
         """Return what a term's sum over these samples is divided by."""

@@ -99,7 +99,7 @@ def test_a_run_warns_that_all_is_cut_off_and_nothing_is_learnt(inputs, train, tm
 def test_each_warning_comes_once_and_only_with_its_sign(inputs, caplog, name, earlier, values, warned_at):
     watch = HealthWatch(realplan.load_job(tiny.job(inputs)), [{"step": 0}, *({name: value} for value in earlier)])
     for step, value in enumerate(values, start=1):
-        watch.see({"step": step, name: value}, ["a response"], is_on_policy=True)
+        watch.see({"step": step, name: value}, ["a response"])
     assert [record.args[0] for record in caplog.records] == warned_at
 
 
