@@ -13,7 +13,7 @@ from realplan.planner.spec.builtin_dataflows import REWARD
 from realplan.planner.spec.job import Job
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.samples.ages import tokens_by_age
-from realplan.runtime.samples.batch import RolloutBatch
+from realplan.runtime.samples.batch import RolloutBatch, Tally
 from realplan.runtime.samples.sample import Sample
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "max": max, "min": min}
@@ -35,6 +35,8 @@ def step_metrics(job: Job, record: PhaseRecord, step_s: float, predicted_s: floa
         **_timings(record.events),
         **sample_metrics(job, [record], score="critic/score"),
         **_ages(job, record),
+        **_groups(job, record.rollouts.tally),
+        **record.drafts.metrics(),
         "perf/total_num_tokens": sum(sample.tokens for sample in samples_of(job, record)),
         **dict(sorted((record.metrics | means_of([record])).items())),
     }
@@ -99,6 +101,18 @@ def _ages(job: Job, record: PhaseRecord) -> dict[str, float]:
         "rollout/age/mean": sum(age * count for age, count in tokens.items()) / tokens.total(),
         "rollout/age/max": max(tokens),
     }
+
+
+def _groups(job: Job, tally: Tally | None) -> dict[str, float]:
+    if tally is None:
+        return {}
+    counts = ("rounds", "generated_tokens", "groups_started", "groups_restarted", "groups_held", "groups_drawn")
+    metrics = {f"rollout/{name}": getattr(tally, name) for name in counts}
+    if job.algorithm.dynamic_sampling and tally.groups_finished:
+        metrics["rollout/kept_share"] = tally.groups_kept / tally.groups_finished
+    if tally.mean_reward is not None:
+        metrics["rollout/score/mean"] = tally.mean_reward
+    return metrics
 
 
 def _of_reward_functions(batches: Sequence[RolloutBatch]) -> dict[str, float]:

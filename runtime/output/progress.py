@@ -28,6 +28,9 @@ def progress_line(line: Mapping[str, Any], steps: int, left_s: float) -> str:
     parts = [f"step {line['step']}/{steps}"]
     for choices in _FIGURES:
         parts += [form.format(line[name]) for name, form in choices.items() if name in line][:1]
+    # The groups that dynamic sampling keeps are the mixed ones, so their reward hardly shows what has been learnt.
+    if "rollout/kept_share" in line and "rollout/score/mean" in line:
+        parts.append(f"unfiltered reward {line['rollout/score/mean']:.3f}")
     if line.get("rollout/rounds", 1) > 1:
         parts.append(f"{line['rollout/rounds']} rounds")
     parts += [form.format(line[name]) for name, form in _COUNTS.items() if line.get(name)]

@@ -27,7 +27,7 @@ class PlainRollouts:
     def step(self, step):
         """The step's samples, their texts, and its metrics."""
         self.versions.append(copy.deepcopy(self.actor))
-        staleness = self.job["training"].get("staleness", 0)
+        self.rounds, staleness = [], self.job["training"].get("staleness", 0)
         self.round(step, max(0, step - 1 - staleness))
         while len(self.ready()) < self.size:
             self.drop_equal_groups(math.inf)
@@ -38,10 +38,17 @@ class PlainRollouts:
         self.batch = [sample for number in chosen for sample in self.groups.pop(number)]
         waited = self.longest_rounds if self.limit else 0
         self.groups = {number: group for number, group in self.groups.items() if step - group[0]["step"] < waited}
-        return self.batch, *super().step(step, self.batch)
+        texts, metrics = super().step(step, self.batch)
+        started, finished, kept = np.sum(self.rounds, axis=0)
+        metrics |= {"rollout/rounds": len(self.rounds), "rollout/groups_started": started}
+        return (
+            self.batch,
+            texts,
+            metrics | ({"rollout/kept_share": kept / finished} if self.filters and finished else {}),
+        )
 
     def round(self, step, version):
-        for _ in range(self.groups_to_start()):
+        for _ in range(started := self.groups_to_start()):
             number = next(number for number in count() if number not in self.used and number not in self.groups)
             self.groups[number] = [self.start(step, number, member) for member in range(self.members)]
         running = [group for group in self.groups.values() if not self.is_finished(group)]
@@ -52,7 +59,9 @@ class PlainRollouts:
                     for key, value in (("tokens", token), ("drawn", logprob), ("versions", version)):
                         sample[key].append(value)
         finished = [*filter(self.is_finished, running)]
-        self.counts = self.counts * 7 / 8 + [len(running), len(finished), sum(map(self.is_kept, finished))]
+        kept = sum(map(self.is_kept, finished))
+        self.counts = self.counts * 7 / 8 + [len(running), len(finished), kept]
+        self.rounds.append((started, len(finished), kept))
 
     def groups_to_start(self):
         ran, finished, kept = self.counts
@@ -63,7 +72,7 @@ class PlainRollouts:
         reserve = min(self.size, 2.5 * math.sqrt(self.size * (1 - share / rounds)))
         unfinished = sum(not self.is_finished(group) for group in self.groups.values())
         lacking = (self.size * rounds + reserve - len(self.ready())) / share - unfinished
-        return math.ceil(min(lacking, (self.size + reserve) / share, 8 * self.size))
+        return max(0, math.ceil(min(lacking, (self.size + reserve) / share, 8 * self.size)))
 
     def start(self, step, number, member):
         epoch, place = divmod(number, len(self.prompts))

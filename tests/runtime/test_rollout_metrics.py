@@ -27,4 +27,5 @@ def test_a_steps_line_shows_the_shares_and_any_further_rounds():
     line = {"step": 2, "timing_s/step": 1.0, "predicted_s/step": 1.0, "rollout/rounds": 1}
     assert progress_line(line, 5, 3).startswith("step 2/5  measured")
     line |= {"rollout/stale_token_share": 0.4, "rollout/kept_share": 0.75, "speculation/acceptance": 0.5}
-    assert "stale 40%  kept 75%  acceptance 50%  3 rounds" in progress_line(line | {"rollout/rounds": 3}, 5, 3)
+    line |= {"rollout/score/mean": 0.9, "rollout/rounds": 3}
+    assert "stale 40%  kept 75%  acceptance 50%  unfiltered reward 0.900  3 rounds" in progress_line(line, 5, 3)
