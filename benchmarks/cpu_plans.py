@@ -19,6 +19,7 @@ from realplan.runtime.control.rollout_buffer import RolloutBuffer
 from realplan.runtime.control.timeouts import TimeLimits
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers
+from realplan.runtime.output.health import HealthWatch
 from realplan.runtime.output.recorder import Recorder
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.phase_record import PhaseRecord
@@ -111,7 +112,8 @@ def train(workers: LocalWorkers, plan: realplan.Plan, steps: int) -> list[dict[s
         folder = RunFolder(Path(scratch, "run"))
         prepared = prepare(plan, folder.actor_draft)
         folder.create(plan, 0)
-        limits, recorder = TimeLimits(plan, RunSettings().hang_timeouts), Recorder(plan, prepared, folder, steps)
+        limits = TimeLimits(plan, RunSettings().hang_timeouts)
+        recorder = Recorder(plan, prepared, folder, steps, HealthWatch(plan.job))
 
         def on_end(record: PhaseRecord) -> None:
             recorder.add(record)
