@@ -1,0 +1,116 @@
+"""Trained tokens a second on two CPU devices, with partial rollouts and without, each under its searched plan.
+
+Run it as `python -m benchmarks.cpu_partial_rollouts` on an idle machine. It exits with 1 if the gain in the steady
+state is under 1.5 times, or if a rate is not predicted within 20%.
+"""
+
+import argparse
+import logging
+import random
+import sys
+import tempfile
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import realplan
+from benchmarks.comparison import markdown
+from benchmarks.cpu_plans import MODEL
+from tests import tiny
+
+TARGET_GAIN, MOST_ERROR = 1.5, 0.2
+# The responses of plans/grpo-7b-64-reasoning.yaml, and a limit of 4,096 tokens, all divided by 64.
+RESPONSE, PARTIAL_ROLLOUT_TOKENS = {"median": 12.5, "p99": 197, "max": 448}, 64
+PROMPT_TOKENS, BATCH = 4, {"prompts": 4, "samples_per_prompt": 4}
+# The buffer fills during these. No step drains it, since each run is stopped long before its job's last step.
+START_UP_STEPS = 10
+
+
+class Rates(NamedTuple):
+    """Holds trained response tokens a second."""
+
+    steady: float
+    with_start_up: float
+    predicted: float
+
+
+def save_counting_model(folder: Path) -> Path:
+    """Save a model that counts w1, w2 and so on, and ends with the chance that gives the lengths of `RESPONSE`.
+
+    Its layers are random and do all their work, but its embeddings are so large that they alone decide the next token.
+    """
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(folder, **MODEL))
+    median, p99 = torch.tensor([RESPONSE["median"], RESPONSE["p99"]]).double().log()
+    log_length = torch.distributions.Normal(median, (p99 - median) / NormalDist().inv_cdf(0.99))
+    longer = 1 - log_length.cdf((torch.arange(RESPONSE["max"] + 1).double() + 0.5).log())
+    ends = 1 - longer[1:] / torch.cat([torch.ones(1), longer[1:-1]])
+    # Each token has a random code, by which the head finds the next. Two more columns give the end's logit.
+    codes, logit = torch.randn(MODEL["vocab_size"], MODEL["hidden_size"] - 2).sign(), 25.0
+    embedding = torch.cat([codes, torch.ones(len(codes), 1), torch.zeros(len(codes), 1)], dim=1)
+    embedding[1 : len(ends) + 1, -1] = ends.logit() / 100
+    head = torch.zeros_like(embedding)
+    head[1:, :-2], head[0, -2:] = codes[:-1] * logit / codes.shape[1], torch.tensor([logit, 100])
+    with torch.no_grad():
+        model.model.embed_tokens.weight.copy_(1000 * embedding)
+        model.model.norm.weight.fill_(1)
+        model.lm_head.weight.copy_(head)
+    model.save_pretrained(folder)
+    return folder
+
+
+def long_tailed_job(folder: Path) -> dict[str, Any]:
+    words = random.Random(0)
+    prompts = (" ".join([*words.choices(tiny.WORDS[1:], k=PROMPT_TOKENS - 1), "w0"]) for _ in range(1024))
+    (folder / "rewards.py").write_text(tiny.REWARD_SOURCE)
+    return {
+        "algorithm": {"name": "grpo", "kl_coef": 0},
+        "models": {"actor": str(save_counting_model(folder / "actor")), "reward": f"{folder}/rewards.py:even_share"},
+        "cluster": {"device": "cpu", "devices_per_node": 2},
+        "batch": BATCH,
+        "lengths": {"prompt": PROMPT_TOKENS, "response": RESPONSE},
+        "data": str(tiny.write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])),
+        # The updates are made, and leave the lengths as they are.
+        "training": {"steps": 10_000, "learning_rate": 0.0},
+    }
+
+
+def measure(plan: realplan.Plan, run: Path, steps: int) -> Rates:
+    history = realplan.run(plan, out=run, steps=START_UP_STEPS + steps)
+    rollouts = tiny.read_lines(run / "rollouts.jsonl")
+
+    def rate_after(step: int) -> float:
+        tokens = sum(line["trained_tokens"] for line in rollouts if line["step"] > step)
+        return tokens / sum(line["timing_s/step"] for line in history[step:])
+
+    tokens_per_step = plan.job.batch.samples * plan.job.lengths.response.moment(1)
+    return Rates(rate_after(START_UP_STEPS), rate_after(0), tokens_per_step / plan.predict().step_s)
+
+
+def main() -> None:
+    logging.getLogger("realplan").setLevel(logging.ERROR)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=100, help="after the start-up")
+    steps = parser.parse_args().steps
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        job = long_tailed_job(folder)
+        profile = realplan.profile(job, out=folder / "profile.json")
+        rates = {}
+        for name, tokens in (("without", None), ("with", PARTIAL_ROLLOUT_TOKENS)):
+            plan = realplan.search(realplan.load_job(job, {"training.partial_rollout_tokens": tokens}), profile=profile)
+            rates[name] = measure(plan, folder / name, steps)
+    errors = {name: each.predicted / each.steady - 1 for name, each in rates.items()}
+    gains = Rates(*(after / before for before, after in zip(*rates.values(), strict=True)))
+    rows = [(name, *(f"{rate:.0f}" for rate in each), f"{errors[name]:+.0%}") for name, each in rates.items()]
+    header = "Partial rollouts", "Steady state", "With start-up", "Predicted", "Error"
+    print(markdown(header, [*rows, ("gain", *(f"{gain:.2f}x" for gain in gains), "")]))
+    met = gains.steady >= TARGET_GAIN and max(map(abs, errors.values())) <= MOST_ERROR
+    print(f"Target: {TARGET_GAIN} times, and each rate within {MOST_ERROR:.0%}; {'met' if met else 'MISSED'}")
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()
