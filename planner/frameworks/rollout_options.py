@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from realplan.planner.cost.calls.flow_work import flow_of
 from realplan.planner.cost.engine_table import resumes_responses
+from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of
@@ -30,7 +32,13 @@ def assumed_of_rollouts(job: Job, overrides: Sequence[str], profile: Profile | N
     def is_given(key: str) -> bool:
         return any(key in override for override in overrides)
 
-    sampling = job.algorithm.dynamic_sampling
+    flow, sampling = flow_of(CostModel(job)), job.algorithm.dynamic_sampling
+    if (
+        is_given("framework.partial_rollouts")
+        and section_of(job).partial_rollouts
+        and not (flow and flow.unfinished == "resumed")
+    ):
+        yield "framework.partial_rollouts has no effect: under this config no response outlives its batch."
     if sampling and not is_given("kept_share") and not (observed and observed.kept_share):
         share = sampling.kept_share
         yield f"The filter keeps {share:.0%} of the groups (--set algorithm.dynamic_sampling.kept_share=S)."

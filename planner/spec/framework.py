@@ -1,8 +1,8 @@
 """Defines a job's `framework` section: which other trainer runs it, and the settings that hold for all calls."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from realplan.planner.io.section import AnyCase, Count, Integer, Number, Section
 from realplan.planner.spec.dataflow import Dataflow
@@ -11,6 +11,13 @@ from realplan.planner.spec.training import MAX_STALENESS
 FrameworkName = Literal["verl", "openrlhf", "areal", "slime"]
 # `nextn` is a model's own layers for multi-token prediction, and `mtp` the same where the trainer has them too.
 Drafter = Literal["ngram", "eagle", "eagle3", "nextn", "mtp"]
+# The keys that only some frameworks have a setting for.
+_OWN_KEYS: dict[str, tuple[FrameworkName, ...]] = {
+    **dict.fromkeys(("stale_share", "streamed_minibatches", "replica_prompts", "filters_in_rounds"), ("verl",)),
+    "started_prompts": ("verl", "openrlhf", "slime"),
+    "concurrent_prompts": ("areal",),
+    "drafter": ("verl", "slime"),
+}
 
 
 class SourceConfig(Section):
@@ -62,6 +69,13 @@ class Framework(Section):
     # A null is a key that the config leaves unset, such as a cap on prompts.
     experiment: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
     source: SourceConfig | None = None
+
+    @model_validator(mode="after")
+    def _has_its_keys(self) -> Self:
+        for key, names in _OWN_KEYS.items():
+            if self.name not in names and getattr(self, key) != Framework.model_fields[key].default:
+                raise ValueError(f"{self.name} has no setting for {key}; remove it")
+        return self
 
     def with_its_calls(self, dataflow: Dataflow) -> Dataflow:
         """Add the call by which these trainers take the rollout engine's log-probabilities again."""

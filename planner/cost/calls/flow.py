@@ -138,11 +138,12 @@ def _cohort(flow: Flow, groups: Groups) -> _Cohort:
     tick_tokens, alive = _survival(groups, flow.started_batches, math.ceil(_TICKS * min(1, 2 * kept)))
     running = 1 - (1 - alive) ** groups.samples_per_prompt
     ending = -np.diff(running, prepend=1, append=0)
-    starts, in_flight, finished, owed = [flow.started_batches], flow.started_batches, 0.0, 0.0
-    finished_by_tick = []
+    starts, finished_by_tick = [flow.started_batches], []
+    in_flight, finished, owed = flow.started_batches, 0.0, 0.0
+    # The groups that will end in each of the next ticks.
+    due = flow.started_batches * ending
     for tick in count():
-        newest = starts[: -len(ending) - 1 : -1] if kept < 1 else starts[:1]
-        ended = float(np.dot(newest, ending[: len(newest)])) if kept < 1 else newest[0] * ending[tick]
+        ended, due = due[0], np.append(due[1:], 0)
         in_flight, finished = in_flight - ended, finished + ended
         is_full = kept * finished >= 1 - none
         owed = 0.0 if is_full else owed + 2 * (1 - kept) * ended
@@ -153,6 +154,8 @@ def _cohort(flow: Flow, groups: Groups) -> _Cohort:
             "round": 0.0,
         }[flow.refill]
         owed, in_flight, starts[-1] = owed - refill, in_flight + refill, starts[-1] + refill
+        due[:-1] += refill * ending[1:]
+        due[0] += refill * ending[0]
         if tick and (is_full if flow.unfinished == "dropped" else in_flight < none):
             break
         finished_by_tick.append(finished)
@@ -160,7 +163,7 @@ def _cohort(flow: Flow, groups: Groups) -> _Cohort:
     ages = tick_tokens * (np.arange(len(alive)) + 0.5)
     curves = (np.convolve(starts, curve)[: len(finished_by_tick)] for curve in (running, alive, alive * ages))
     lacking = np.maximum(0, 1 - kept * np.array(finished_by_tick))
-    return _Cohort(tick_tokens, Load(lacking, *curves), sum(starts))
+    return _Cohort(tick_tokens, Load(lacking, *curves), float(sum(starts)))
 
 
 def _survival(groups: Groups, batches: float, ticks: int) -> tuple[float, Values]:

@@ -183,8 +183,23 @@ def test_what_is_not_priced_is_said(name, words, field, text):
 
 
 @pytest.mark.parametrize(
-    "override", ["algorithm.dynamic_sampling.kept_share=1e-9", "training.partial_rollout_tokens=64"]
+    "override",
+    [
+        "algorithm.dynamic_sampling.kept_share=1e-9",
+        "training.partial_rollout_tokens=64",
+        "framework.concurrent_prompts=8",
+    ],
 )
 def test_what_cannot_be_priced_is_refused_by_name(override):
-    with pytest.raises(InputError, match=override.partition("=")[0]):
+    with pytest.raises(InputError, match=override.partition("=")[0].rpartition(".")[2]):
         step_s("verl", FILTER, override)
+
+
+def test_partial_rollouts_that_nothing_lets_outlive_a_batch_are_said_to_have_no_effect():
+    assert "partial_rollouts has no effect" in str(checked("verl", "", "framework.partial_rollouts=true"))
+
+
+def test_an_over_sampling_batch_that_slime_rejects_is_still_priced():
+    verdict = checked("slime", "--over-sampling-batch-size 16")
+    assert not verdict.valid
+    assert generation_s(verdict) == pytest.approx(generation_s(checked("slime")), rel=NEAR)
