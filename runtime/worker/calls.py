@@ -114,13 +114,16 @@ class CallRunner:
         unfinished = {rollout.sample.id for rollout in paused}
         report = Report(paused={rollout.sample.id: len(rollout.response) for rollout in paused})
         report.drafts = engine.draft_counts if run.options.draft_tokens else None
-        ended = [it for it in rollouts if it.sample.id not in unfinished and self._texts.has_ended(it.response)]
+        ended = [it for it in rollouts if it.sample.id not in unfinished and not self._is_interrupted(it)]
         report.generated = {it.sample.id: self._texts.describe(it.prompt, it.response) for it in ended}
         if bound.responses is not None:
             # The queue keeps them all, and only those that have ended stay here, to be scored.
             report.drawn, rollouts = {rollout.sample.id: drawn_of(rollout) for rollout in rollouts}, ended
         self._store.outputs[phase, run.label] = outputs_of(run.call, rollouts)
         return report
+
+    def _is_interrupted(self, rollout: Rollout) -> bool:
+        return rollout.limit is not None and not self._texts.has_ended(rollout.response)
 
     def _rollouts(self, run: Run, bound: BoundInstruction) -> list[Rollout]:
         """Return the rollouts to extend: just the prompts, or as far as earlier rounds or a pause left them."""
