@@ -58,8 +58,12 @@ class RolloutBuffer:
         if self.queue and not phase.validates:
             return self.queue.batches[phase.step]
         if phase not in self._batches:
-            self._batches[phase] = RolloutBatch(self._draw(phase), version if self._job.dataflow.generator else None)
+            self._batches[phase] = self.next_of_the_data(phase, version)
         return self._batches[phase]
+
+    def next_of_the_data(self, phase: Phase, version: int) -> RolloutBatch:
+        """Return the batch that a phase has where no queue chooses among groups."""
+        return RolloutBatch(self._draw(phase), version if self._job.dataflow.generator else None)
 
     def release(self, phase: Phase) -> None:
         """Forget the batch of a phase that has ended."""

@@ -98,10 +98,9 @@ def test_a_case_worked_by_hand():
 
 def test_groups_have_the_rows_ids_and_noise_of_a_plain_job():
     run = Simulation(lambda _: 3, coin, prompts=5, tokens=10)
-    plain = RolloutBuffer(Simulation(None, None, prompts=5, tokens=10).job, ROWS, [])
-    plain.queue = None
+    plain = RolloutBuffer(run.job, ROWS, [])
     for step in range(1, 12):
-        drawn = plain.take(Phase("body", step), step - 1).drawn["tokens"]
+        drawn = plain.next_of_the_data(Phase("body", step), step - 1).drawn["tokens"]
         assert samples_in(run.step()) == [it._replace(response_tokens=3, versions=((0, step - 1),)) for it in drawn]
 
 
