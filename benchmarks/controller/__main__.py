@@ -1,6 +1,6 @@
 """Runs the real controller on 128 stub workers at 8,192 samples a step, and then `show --run` on its folder.
 
-python -m benchmarks.controller [--steps 1000] [--plan FILE] [--chars-per-token 1] [--out DIR]
+python -m benchmarks.controller [--steps 1000] [--plan FILE] [--chars-per-token 1] [--partial N] [--out DIR]
 
 The calls are those of the plan. Its models are replaced by narrow ones with as many layers, so that a run's input can
 be checked and saved. The stubs have a process of their own, behind the launcher's pipes and threads. So this process's
@@ -66,6 +66,7 @@ def main():
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--plan", type=Path, default=PLAN, help="of dense models, and without a tail")
     parser.add_argument("--chars-per-token", type=int, default=1, help="of the stubs' text; English has about 4")
+    parser.add_argument("--partial", type=int, metavar="N", help="the job's training.partial_rollout_tokens")
     parser.add_argument("--out", type=Path, help="keep the run's folder here")
     arguments = parser.parse_args()
     if arguments.steps < 10:
@@ -75,7 +76,7 @@ def main():
     logging.getLogger("realplan").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         out = arguments.out or Path(scratch) / "run"
-        plan = narrowed(arguments.plan, Path(scratch), arguments.steps)
+        plan = narrowed(arguments.plan, Path(scratch), arguments.steps, arguments.partial)
         needed_bytes = arguments.steps * SAMPLES * (plan.job.lengths.mean * arguments.chars_per_token + 300)
         if needed_bytes > shutil.disk_usage(out.parent).free:
             raise SystemExit(f"the run's folder needs about {needed_bytes / GIB:.0f} GiB of free disk")
@@ -83,7 +84,7 @@ def main():
             raise SystemExit(f"above the limit: {'; '.join(misses)}")
 
 
-def narrowed(path, folder, steps):
+def narrowed(path, folder, steps, partial_tokens):
     """Return a plan's calls on a job that can run, with its files in this folder."""
     job, document, generator = realplan.load_plan(path).job, yaml.safe_load(path.read_text()), random.Random(0)
     models = {"reward": f"{folder / 'rewards.py'}:even_share"}
@@ -97,8 +98,11 @@ def narrowed(path, folder, steps):
         "batch": {"prompts": SAMPLES // group, "samples_per_prompt": group, "minibatches": job.batch.minibatches},
         "lengths": LENGTHS,
         "data": str(folder / "prompts.jsonl"),
-        "training": {"steps": steps, "staleness": job.training.staleness},
+        "training": {"steps": steps, "staleness": job.training.staleness, "partial_rollout_tokens": partial_tokens},
     }
+    if partial_tokens and "actor_infer" not in document["calls"]:
+        document["calls"]["actor_infer"] = document["calls"]["reference_infer"]
+        document["order"].insert(document["order"].index("reference_infer"), "actor_infer")
     plan = realplan.load_plan({key: document[key] for key in ("job", "calls", "order")})
     lengths = (round(plan.job.lengths.prompt.quantile((row + 0.5) / ROWS)) for row in range(ROWS))
     rows = [{"prompt": " ".join(generator.choices(tiny.WORDS[1:], k=length))} for length in lengths]

@@ -15,6 +15,7 @@ from realplan.planner.program.pipeline.fused_schedule import Slot
 from realplan.planner.program.pipeline.schedules import lane_of
 from realplan.runtime.protocol import Mean, Report
 from realplan.runtime.samples.batch import Generated, Scored
+from realplan.runtime.samples.group import Drawn
 
 CHARS_PER_TOKEN = "STUB_CHARS_PER_TOKEN"
 TRAINER_MEANS = ("loss", "pg_loss", "pg_clipfrac", "ppo_kl", "entropy", "logprob_gap")
@@ -28,7 +29,7 @@ class Stubs:
     def answer(self, device, call):
         match call.function.__name__, call.arguments:
             case "open_program", (setup,):
-                self._lengths = setup.job.lengths
+                self._lengths, self._round_tokens = setup.job.lengths, setup.job.training.partial_rollout_tokens
                 self._drawable = [round(self._lengths.response.quantile(at / 1000)) for at in range(1, 1000)]
                 self._prose = SENTENCE * (self._lengths.longest * self._chars_per_token // len(SENTENCE) + 1)
             case "execute", (bound,):
@@ -53,10 +54,17 @@ class Stubs:
     def _fill(self, report, item, samples):
         call = item.call
         if isinstance(item, Score):
+            if self._round_tokens:
+                samples = [it for it in samples if self._length(it) <= it.response_tokens + self._round_tokens]
             report.scores[call.scored.name] = {sample.id: self._random.random() for sample in samples}
             report.scored = {sample.id: Scored(str(sample.row), {"even_share": 0.5}) for sample in samples}
+        elif call.verb == "generate" and self._round_tokens:
+            for sample in samples:
+                self._extend(report, sample)
         elif call.verb == "generate":
-            report.generated = {sample.id: self._generated(sample) for sample in samples}
+            report.generated = {
+                sample.id: self._generated(sample, self._random.choice(self._drawable)) for sample in samples
+            }
         elif call.verb == "train":
             report.metrics |= {f"{call.model}/{name}": self._random.random() for name in ("grad_norm", "lr")}
             report.means |= {f"{call.model}/{name}": Mean(self._random.random(), 10**6) for name in TRAINER_MEANS}
@@ -64,8 +72,17 @@ class Stubs:
             for key in (key for key in call.outputs if key.extent == "sample"):
                 report.scores[key.name] = {sample.id: self._random.random() for sample in samples}
 
-    def _generated(self, sample):
-        tokens = self._random.choice(self._drawable)
+    def _length(self, sample):
+        """Return a response's whole length, which is the same in each of its rounds."""
+        return self._drawable[sample.id * 7919 % len(self._drawable)]
+
+    def _extend(self, report, sample):
+        tokens = min(self._length(sample), sample.response_tokens + self._round_tokens)
+        report.drawn[sample.id] = Drawn(bytes(4 * tokens), bytes(4 * tokens))
+        if tokens == self._length(sample):
+            report.generated[sample.id] = self._generated(sample, tokens)
+
+    def _generated(self, sample, tokens):
         prompt, response = (self._prose[: count * self._chars_per_token] for count in (sample.prompt_tokens, tokens))
         return Generated(prompt, response, tokens, tokens == self._lengths.response.max)
 
