@@ -4,6 +4,7 @@ A token's noise is keyed on its position, so a drafted token is accepted exactly
 """
 
 from collections.abc import Sequence
+from itertools import islice
 
 from realplan.planner.program.limits import LEAST_ACCEPTANCE, draft_length
 from realplan.runtime.generation.drafter import Drafter
@@ -11,9 +12,9 @@ from realplan.runtime.generation.engine import Rollout
 from realplan.runtime.generation.scheduler import EngineStep, Scheduler
 from realplan.runtime.samples.draft_counts import DraftCounts
 
-# While too few drafts are accepted, one step in this many guesses a token and compares it with the draw. That needs no
-# work of the device.
-STEPS_BETWEEN_GUESSES = 4
+# While too few drafts are accepted, one step in this many guesses a token for its first few sequences, and compares it
+# with the draw. That needs no work of the device, and little of the host.
+STEPS_BETWEEN_GUESSES, GUESSING_SEQUENCES = 4, 8
 # The recent acceptance is over about this many trials.
 _RECENT_TRIALS = 200
 
@@ -33,14 +34,14 @@ class Speculator:
             return
         if not (length := int(draft_length(self._is_cpu, self._draft_tokens, len(planned.draws)))):
             return
-        running = [rollouts[sequence.index] for sequence in planned.draws.values()]
+        running = (rollouts[sequence.index] for sequence in planned.draws.values())
         if self._recent_hits >= LEAST_ACCEPTANCE * self._recent_trials:
-            scheduler.append_drafts(planned, self.drafter.draft(running, length), length)
+            scheduler.append_drafts(planned, self.drafter.draft([*running], length), length)
             return
         self._steps_without_drafts += 1
         if self._steps_without_drafts % STEPS_BETWEEN_GUESSES == 0:
-            drafts = self.drafter.draft(running, 1)
-            planned.guesses = {row: draft[0] for row, draft in zip(planned.draws, drafts, strict=True) if draft}
+            drafts = self.drafter.draft([*islice(running, GUESSING_SEQUENCES)], 1)
+            planned.guesses = {row: draft[0] for row, draft in zip(planned.draws, drafts, strict=False) if draft}
 
     def observe(self, finished: EngineStep, kept: dict[int, int]) -> None:
         """Compare a step's guesses with the tokens that were kept, which go by their rows."""
@@ -54,7 +55,7 @@ class Speculator:
         if finished.draft_length:
             counts.drafted += len(finished.guesses)
             counts.accepted += hits
-        # A guess also stands for the steps that made none, or the acceptance would be that of the good stretches.
-        weight = 1 if finished.draft_length else STEPS_BETWEEN_GUESSES
+        # Guesses stand for all the draws that had none, or the acceptance would be that of the good stretches alone.
+        weight = 1 if finished.draft_length else STEPS_BETWEEN_GUESSES * len(kept) / trials
         counts.trials += weight * trials
         counts.hits += weight * hits

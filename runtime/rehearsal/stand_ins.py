@@ -7,17 +7,19 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.cost.model import roofline_of
+from realplan.planner.program.limits import draft_length
 from realplan.planner.program.pipeline.schedules import Message
 from realplan.planner.spec.job import Job
 from realplan.runtime import algorithms
 from realplan.runtime.device.device import Device
 from realplan.runtime.generation import drafter, native, speculation
-from realplan.runtime.generation.scheduler import EngineStep, Scheduler
+from realplan.runtime.generation.scheduler import EngineStep, Scheduler, SequenceState
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.model import layer_specs
 from realplan.runtime.model.experts import MixtureOfExperts
@@ -92,6 +94,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (dist, "batch_isend_irecv", recording.transfers),
         (executor._Executor, "_operation", named_transfer),
         (native, "Scheduler", _BriefScheduler),
+        (calls, "NativeEngine", _BriefEngine),
         (speculation, "LEAST_ACCEPTANCE", 0),
         (drafter, "replicas_on_host", lambda layout: None),
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
@@ -126,13 +129,33 @@ class _Texts:
 class _BriefScheduler(Scheduler):
     """Ends responses once the batch is full and each stage has decoded, since the KV cache is allocated whole."""
 
-    _decoded = 0
+    # So many sequences go on for two more rounds, by themselves.
+    staying = 0
+    _decoded = _decoded_alone = 0
 
     def accept(self, finished: EngineStep, tokens: Sequence[int]) -> dict[int, int]:
         self._decoded += not finished.prefill_tokens
-        if self._decoded >= self._limits.steps_in_flight:
-            self._stop_tokens = tokens
+        self._decoded_alone += self.unfinished <= self.staying and not finished.prefill_tokens
         return super().accept(finished, tokens)
+
+    def _has_ended(self, sequence: SequenceState) -> bool:
+        stages = self._limits.steps_in_flight
+        is_over = self._decoded_alone >= 2 * stages if sequence.index < self.staying else self._decoded >= stages
+        return is_over or super()._has_ended(sequence)
+
+
+class _BriefEngine(native.NativeEngine):
+    """Shrinks its batch to the one that verifies the most drafted tokens, if it drafts."""
+
+    _scheduler: _BriefScheduler
+
+    def wake(self, sequences: int, greedy: bool = False) -> None:
+        super().wake(sequences, greedy)
+        if tokens := self._run.options.draft_tokens:
+            stages, is_cpu = self._run.layout.pp, self._job.cluster.is_cpu
+            batches = np.arange(1, max(1, sequences // stages) + 1)
+            lengths = draft_length(is_cpu, tokens, batches)
+            self._scheduler.staying = stages * int(batches[np.argmax(batches * (1 + lengths) * (lengths > 0))])
 
 
 def _expected_routing(job: Job) -> type[MixtureOfExperts]:

@@ -11,8 +11,8 @@ class DraftCounts:
     drafted: int = 0
     accepted: int = 0
     # A trial compares a drafted token with the one that was drawn. A draft has trials up to its first miss.
-    trials: int = 0
-    hits: int = 0
+    trials: float = 0
+    hits: float = 0
 
     def __add__(self, other: "DraftCounts") -> "DraftCounts":
         return DraftCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
