@@ -37,8 +37,9 @@ def split_of(costs: CostModel, call: Call, tail_samples: int) -> Split:
     if Admission.of(costs.job):
         # A round mixes responses of several ages, and a step may have several rounds, so whole stretches move.
         is_late = work.alive * work.sequences <= tail_samples
-        tails = steady_state(costs).rounds if is_late.any() else 0.0
-        return Split(work.steps * ~is_late, float(work.age.flat[is_late.argmax()]), tails)
+        if not is_late.any():
+            return Split(work.steps, response.moment(1), 0.0)
+        return Split(work.steps * ~is_late, float(work.age.flat[is_late.argmax()]), steady_state(costs).rounds)
     tokens = response.quantile(1 - tail_samples / call.sequences)
     steps_before = np.clip(tokens - 1 - (work.steps.cumsum(axis=0) - work.steps), 0, work.steps)
     return Split(steps_before, tokens, float(tokens < response.max))
