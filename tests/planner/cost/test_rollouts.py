@@ -157,3 +157,25 @@ def test_memory_is_planned_for_the_most_that_the_buffer_may_start():
     hopeful, plain = plan_with({KEPT: 1}, **stated), plan_with({"batch.prompts": 8 * 64}, **stated)
     peaks_gib = [plan.predict().calls["actor_generate"].peak_memory_gib for plan in (hopeful, plain)]
     assert peaks_gib[0] == peaks_gib[1] > plan_with({}, **stated).predict().calls["actor_generate"].peak_memory_gib
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {PARTIAL: 1},
+        {PARTIAL: 10, "lengths.response": 30},
+        {PARTIAL: 7, "lengths.response": {"median": 3, "p99": 5, "max": 100_000}},
+        {PARTIAL: 1000, "lengths.response": {"percentiles": percentiles_of([2, 9]), "max": 4000}},
+        {PARTIAL: 50, KEPT: 1e-6, "batch.prompts": 1},
+        {KEPT: 1e-6, "algorithm.dynamic_sampling.max_rounds": 1000},
+        {KEPT: 0.5, "lengths.response": 1},
+    ],
+    ids=lambda changes: " ".join(f"{key.split('.')[-1]}={str(value)[:12]}" for key, value in changes.items()),
+)
+@pytest.mark.filterwarnings("error")
+def test_extreme_jobs_are_searched(changes):
+    plan = realplan.search(job_with(changes | {"speculation.acceptance": 1}), proposals=500)
+    assert 0 < plan.search.lower_bound_s <= plan.predict().step_s < np.inf
+    state = steady_state(CostModel(plan.job))
+    assert 0 <= state.stale_token_share <= 1
+    assert 0 <= state.mean_age <= Admission.of(plan.job).most_age
