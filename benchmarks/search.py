@@ -27,7 +27,11 @@ from realplan.planner.search.baselines import BASELINES
 SEEDS = range(5)
 # For up to this many devices: seconds of the whole command, the proved gap, and GiB.
 TARGETS = {256: (5, 0.02, 1), 1024: (15, 0.05, 1), 10_240: (120, float("inf"), 4)}
-LARGEST = ("ppo-405b-1024", "cluster.nodes=1280")
+# Further cases: the largest cluster, and the keys that make generation dearest to price.
+VARIANTS = {
+    "ppo-405b-1024": ["cluster.nodes=1280"],
+    "grpo-7b-64-reasoning": ["training.partial_rollout_tokens=4096", "speculation.acceptance=0.5"],
+}
 RATE_PROPOSALS, LEAST_RATE = 2_000_000, 1_000_000
 FIRST_SEARCH_S = 30
 PEER_JOBS, LEAST_RATIO = ("ppo-32b-64", "ppo-70b-128"), 100
@@ -146,7 +150,7 @@ def main() -> None:
     cases: list[tuple[Path, list[str]]] = [(path, []) for path in sorted(arguments.jobs.glob(f"{arguments.only}.yaml"))]
     if not cases:
         sys.exit(f"{arguments.jobs} holds no such jobs")
-    cases += [(path, [LARGEST[1]]) for path, _ in cases if path.stem == LARGEST[0]]
+    cases += [(path, VARIANTS[path.stem]) for path, _ in cases if path.stem in VARIANTS]
 
     print(
         "| Job | Devices | Slowest command | CPU time | Worst plan, above best | The margin's cost "

@@ -1,4 +1,4 @@
-"""Says how many tokens an engine step drafts, and how many it gains by them."""
+"""Says how many tokens an engine step drafts, what that takes, and how many it gains by them."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from realplan.planner.spec.call_entry import MAX_DRAFT_TOKENS, CallEntry
 
 # The host's time to draft in one engine step: once, for each token of a draft's length, and for each sequence. These
 # were measured on one core of an AMD EPYC.
-DRAFTING_STEP_S, DRAFTING_TOKEN_S, DRAFTING_SEQUENCE_S = 50e-6, 10e-6, 10e-6
+_STEP_S, _TOKEN_S, _SEQUENCE_S = 50e-6, 10e-6, 10e-6
 
 
 def drafts_to_try(costs: CostModel, pin: CallEntry) -> Values:
@@ -33,6 +33,11 @@ def tokens_gained(costs: CostModel, drafted: Values) -> Values:
     """Return the mean tokens that a sequence gains in a step: one, and its draft up to the first wrong token."""
     acceptance = costs.acceptance or 0.0
     return drafted + 1 if acceptance == 1 else (1 - acceptance ** (drafted + 1)) / (1 - acceptance)
+
+
+def lookup_s(sequences: Values, drafted: Values) -> Values:
+    """Return the host's time to find and check the drafts of one engine step."""
+    return (drafted > 0) * (_STEP_S + drafted * _TOKEN_S + sequences * _SEQUENCE_S)
 
 
 def most_rows(layouts: LayoutBatch, sequences: Values, draft_tokens: Values) -> Values:

@@ -6,13 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.communication import block_collectives, block_communication_s, combine_s
-from realplan.planner.cost.calls.drafts import (
-    DRAFTING_SEQUENCE_S,
-    DRAFTING_STEP_S,
-    DRAFTING_TOKEN_S,
-    drafted_tokens,
-    tokens_gained,
-)
+from realplan.planner.cost.calls.drafts import drafted_tokens, lookup_s, tokens_gained
 from realplan.planner.cost.calls.flow_work import queued_waves, resident_tokens
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
@@ -176,8 +170,7 @@ def decoding_step(layouts: LayoutBatch, batch: Values, context: Values, draft_to
         plain = stage_times(layouts, "block_decode_s", share, context, share)
         device_s = device_s + micro_batches * drafted * (layouts.engine.drafter_layers * plain.block_s + plain.head_s)
     elif np.any(draft_tokens):
-        lookup_s = DRAFTING_STEP_S + drafted * DRAFTING_TOKEN_S + share * DRAFTING_SEQUENCE_S
-        host_s = host_s + micro_batches * (drafted > 0) * lookup_s
+        host_s = host_s + micro_batches * lookup_s(share, drafted)
     return DecodingStep(device_s, host_s, drafted)
 
 
