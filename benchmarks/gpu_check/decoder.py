@@ -1,4 +1,7 @@
-"""The decoder's log-probabilities against the trainer's, in bf16, while batches of uneven lengths drain."""
+"""The decoder's log-probabilities against the trainer's, in bf16, while batches of uneven lengths drain.
+
+And its tokens with drafts against those without, in fp32.
+"""
 
 import gc
 import random
@@ -8,7 +11,9 @@ import torch
 
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.machine import ask
+from realplan.planner.spec.call_entry import MAX_DRAFT_TOKENS
 from realplan.runtime.output.health import LARGE_LOGPROB_GAP
+from tests.runtime.test_speculation import Scripted
 
 MODELS = {
     "llama-3-8b": {"layers": 4},
@@ -30,6 +35,10 @@ def check(machine, findings):
                     findings.at_most(f"{name}, gap in nats of the worst of {batch} sequences", gap, limit)
                 findings.note(f"{name}, graphs that a second call kept", kept)
                 findings.at_least(f"{name}, gap with sequences' attention swapped on purpose", spoilt, 2 * limit)
+            with findings.guard(f"{name} with drafts"):
+                changed, share = ask(use, measure_drafts, job, models.shape_of(job, **changes))
+                findings.at_most(f"{name}, responses that drafts changed", changed, 0)
+                findings.at_most(f"{name}, engine steps with drafts over those without", share, 0.7)
 
 
 def measure_gaps(process, job, shape, batches):
@@ -52,6 +61,26 @@ def measure_gaps(process, job, shape, batches):
 
     model.kernels = replace(model.kernels, paged_attention=swapped)
     return gaps, kept, _worst_gap(Decoder(model), job, 4)
+
+
+def measure_drafts(process, job, shape):
+    """Seven drafted tokens in ten are right. Return the responses that differ, and the share of engine steps left."""
+    from realplan.runtime.generation.decoder import Decoder
+
+    steps = []
+
+    class Counted(Decoder):
+        def __call__(self, planned, received, decoding):
+            steps.append(planned)
+            return super().__call__(planned, received, decoding)
+
+    decoder = Counted(models.random_model(process, shape, torch.float32))
+    lengths = random.Random(0).choices(PROMPT_TOKENS, k=3 if process.device.is_cpu else 9)
+    plain = models.generated(decoder, job, lengths, stop_tokens=())
+    plain_steps, drafter = len(steps), Scripted([(rollout.tokens, None) for rollout in plain], chance=0.7)
+    drafted = models.generated(decoder, job, lengths, (), MAX_DRAFT_TOKENS, drafter)
+    changed = sum(own.tokens != wanted.tokens for own, wanted in zip(drafted, plain, strict=True))
+    return changed, len(steps) / plain_steps - 1
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ def shape_of(job, **changes):
 
 
 @torch.no_grad()
-def random_model(process, shape):
+def random_model(process, shape, dtype=torch.bfloat16):
     """Its attention is sharp and its logits are spread, so that a wrong key or value changes its log-probabilities."""
     from realplan.runtime.data.model_source import Numerics, windows_of
     from realplan.runtime.model import megatron_compat
@@ -40,7 +40,7 @@ def random_model(process, shape):
     torch.manual_seed(0)
     layout = Layout(range(1), 1, (shape.layers,))
     numerics, groups = Numerics(windows=windows_of(shape)), process.groups.of_layout(layout)
-    model = ModelShard(shape, numerics, layout, groups, process.device, torch.bfloat16).eval()
+    model = ModelShard(shape, numerics, layout, groups, process.device, dtype).eval()
     megatron_compat.apply_options(model, Options())
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
@@ -52,7 +52,7 @@ def random_model(process, shape):
     return model
 
 
-def generated(decoder, job, prompt_lengths, stop_tokens):
+def generated(decoder, job, prompt_lengths, stop_tokens, draft_tokens=0, drafter=None):
     """Return the rollouts of random prompts with these lengths."""
     from realplan.runtime.generation.engine import Rollout, generate
     from realplan.runtime.generation.native import NativeEngine
@@ -63,8 +63,9 @@ def generated(decoder, job, prompt_lengths, stop_tokens):
         Rollout(Sample(index, index, length, noise_key=NoiseKey(1, index)), choices(range(model.shape.vocab), k=length))
         for index, length in enumerate(prompt_lengths)
     ]
-    options = Options(micro_batch_tokens=8192, kv_cache_gib=1024)  # No more is allocated than the rollouts can fill.
+    # No more cache is allocated than the rollouts can fill.
+    options = Options(micro_batch_tokens=8192, kv_cache_gib=1024, draft_tokens=draft_tokens)
     with megatron_compat.as_global_groups(model.groups):
         run = Run(job.dataflow.generator, model.layout, options=options)
-        generate(NativeEngine(run, job, stop_tokens, decoder), rollouts)
+        generate(NativeEngine(run, job, stop_tokens, decoder, drafter=drafter), rollouts)
     return rollouts

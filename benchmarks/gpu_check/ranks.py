@@ -19,6 +19,10 @@ OFFLOADED = {
 _STAGED = {"devices": "0-3", "pp": 2, "micro_batch_sequences": 1}
 FUSED = {"default": _STAGED, "critic_train": _STAGED | {"fuse_with": "actor_train", "fused_memory_factor": 2}}
 EXPERTS = {"default": {"devices": "0-3", "tp": 2, "ep": 2}, "actor_generate": {"devices": "0-3", "ep": 4}}
+DRAFTING = {
+    "default": {"devices": "0-3", "pp": 2},
+    "actor_generate": {"devices": "0-3", "draft_tokens": 3, "tail": {"samples": 4, "devices": "0-3", "tp": 2}},
+}
 # A run with several plans stops after a step of each but the last, and resumes under the next.
 DENSE_RUNS = {"tp and pp": [CUT], "fused trainers": [FUSED], "offloading, resumed under tp and pp": [OFFLOADED, CUT]}
 
@@ -35,13 +39,18 @@ def check(machine, findings):
 
         def train(name, plans, dtype, **changes):
             job = tiny.job(inputs, cluster=machine.cluster(4), **changes)
-            job["training"]["dtype"] = dtype
+            job["training"] = job["training"] | {"dtype": dtype}
             for done, calls in enumerate(plans):
                 plan, steps = realplan.load_plan({"job": job, "calls": calls}), done + 1 if plans[done + 1 :] else None
                 machine.train(use, plan, name, steps, RunSettings(resumes=bool(done), verifies=True))
             return inputs / name
 
-        for kind, changes, runs in (("dense", {}, DENSE_RUNS), ("experts", {"models": mixture}, {"ep": [EXPERTS]})):
+        partial = {"training": tiny.job(inputs)["training"] | {"partial_rollout_tokens": 6}}
+        for kind, changes, runs in (
+            ("dense", {}, DENSE_RUNS),
+            ("experts", {"models": mixture}, {"ep": [EXPERTS]}),
+            ("partial rollouts", partial, {"drafts and a tail's tp, resumed under tp and pp": [DRAFTING, CUT]}),
+        ):
             alone = train(kind, [ONE_DEVICE], "fp32", **changes)
             for name, plans in runs.items():
                 with findings.guard(f"{kind}, {name}"):

@@ -3,6 +3,7 @@
 import time
 from itertools import pairwise
 from statistics import median
+from unittest import mock
 
 import torch
 
@@ -18,6 +19,7 @@ LEAST_BANDWIDTH_SHARE, MOST_OVER_FLOOR, LEAST_FLOP_SHARE = 0.7, 1.4, 0.4
 # A response outlasts the passes of the prefill, so that all sequences come to decode together.
 _STEPS = 64
 _REPEATS = 20
+_DRAFTED = 4
 
 
 def check(machine, findings):
@@ -40,6 +42,11 @@ def check(machine, findings):
                 step_s = ask(use, decoding_step_s, job, shape, batch, tokens)
                 name = f"a step of {step_s * 1e3:.3g} ms at {batch} x {tokens} tokens, over its memory traffic's floor"
                 judge(findings.at_most, name, step_s * byte_s / _step_bytes(shape, batch, tokens), MOST_OVER_FLOOR)
+        for batch in (1, sequences // 2):
+            with findings.guard(f"verifying drafts of {batch}"):
+                plain_s, verifying_s = (ask(use, decoding_step_s, job, shape, batch, context, n) for n in (0, _DRAFTED))
+                name = f"a step that verifies {_DRAFTED} drafted tokens at {batch} x {context}, over one that does not"
+                findings.note(name, verifying_s / plain_s)
         with findings.guard("training"):
             share = ask(use, training_flop_s, shape, 2 * context, context) / (job.cluster.datasheet.tflops * 1e12)
             judge(findings.at_least, "a block's training, share of peak FLOP/s", share, LEAST_FLOP_SHARE)
@@ -77,18 +84,21 @@ def attention_bandwidth(process, shape, sequences, context):
     return cache.nbytes / _time_s(process.device, lambda: attention(query, cache, None))
 
 
-def decoding_step_s(process, job, shape, batch, tokens):
+def decoding_step_s(process, job, shape, batch, tokens, draft_tokens=0):
     """Return the median time from one step to the next in a real call, the host's share included."""
+    from realplan.runtime.generation import speculation
     from realplan.runtime.generation.decoder import Decoder
 
     starts_s = []
 
     class Timed(Decoder):
         def __call__(self, planned, received, decoding):
-            starts_s.extend([time.perf_counter()] * (decoding == batch))
+            starts_s.extend([time.perf_counter()] * (bool(decoding) and len(planned.spans) == batch))
             return super().__call__(planned, received, decoding)
 
-    models.generated(Timed(models.random_model(process, shape)), job, [tokens] * batch, stop_tokens=())
+    # No draft of a random model is accepted, and they are to be verified all the same.
+    with mock.patch.object(speculation, "LEAST_ACCEPTANCE", 0):
+        models.generated(Timed(models.random_model(process, shape)), job, [tokens] * batch, (), draft_tokens)
     return median(later - earlier for earlier, later in pairwise(starts_s))
 
 

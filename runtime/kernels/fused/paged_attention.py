@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from realplan.planner.spec.call_entry import MAX_DRAFT_TOKENS
 from realplan.runtime.kernels.interface import PagedBatch
 
 # Several times the programs that a GPU runs at once, so that long and short sequences even out.
@@ -34,7 +35,8 @@ class PagedAttention:
         batch, (tokens, heads, head_dim), kv_heads = self._batch, query.shape, cache.shape[2]
         group, columns = heads // kv_heads, _tile_side(head_dim)
         rows = _tile_side(max(group, min(group * self._longest_span, _MOST_ROWS)))
-        splits = self._splits(kv_heads, window) if self._longest_span <= rows // group else 1
+        is_prefill = self._longest_span > max(rows // group, 1 + MAX_DRAFT_TOKENS)
+        splits = 1 if is_prefill else self._splits(kv_heads, window)
         parts = output = torch.empty_like(query)
         log_sums = None
         if splits > 1:
