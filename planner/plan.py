@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from realplan.planner.cost.profile.discovery import ProfileSource, profile_for, 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.choose_options import complete
 from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.cost.step.rollout_figures import rollout_figures
 from realplan.planner.cost.step.simulator import simulate
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.documents import Document, to_yaml
@@ -31,6 +33,7 @@ from realplan.planner.spec.fusion_rules import placements_of
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import Placement
 from realplan.planner.spec.plan_file import PLAN_FORMAT, PlanFile, Source, open_plan
+from realplan.planner.spec.recomputation import with_recomputation_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -88,7 +91,7 @@ class Plan(View):
 
     @cached_property
     def _prediction(self) -> Prediction:
-        return simulate(self._costs, self.program)
+        return replace(simulate(self._costs, self.program), rollouts=rollout_figures(self._costs, self.program))
 
     def predict(self) -> Prediction:
         return self._prediction
@@ -97,7 +100,7 @@ class Plan(View):
         """Return a new plan in which some keys of one call are changed.
 
         A key set to None is left out, as in a file: options and `stage_layers` are chosen again, `tp`, `pp`, `ep`
-        and `cp` become 1, and `offload`, `tail` and `fuse_with` are off.
+        and `cp` become 1, and `offload`, `draft_tokens`, `tail` and `fuse_with` are off.
         """
         if name not in self._entries:
             raise InputError(f"with_call: this job has no call '{name}'; {suggest(name, self._entries)}")
@@ -112,7 +115,7 @@ class Plan(View):
         return changed
 
     def figure(self, kind: str = "timeline", *, call: str | None = None) -> "Figure":
-        """Draw the timeline, device_time, memory, dataflow, transfers, convergence, baselines, or a call's schedule."""
+        """Draw the timeline, or another of the kinds in docs/inspecting.md. `call` says whose schedule to draw."""
         return draw_plan(view_of(self), kind, call)
 
     def to_records(self, table: str = "calls") -> list[Record]:
@@ -183,6 +186,9 @@ def load_plan(source: Source, overrides: Overrides = (), profile: ProfileSource 
         if override.startswith("pin."):
             logger.warning("--set %s binds a new search, and leaves this plan's calls as they are.", override)
     job = file.job_with_remarks(origin, folder, overrides)
+    if overrides:
+        calls, order = with_recomputation_of(job, file.calls, file.order or ())
+        file = file.model_copy(update={"calls": calls, "order": file.order and order})
     return Plan(job, file.entries(job, origin), file.order, profile_of(file, job, profile), origin)
 
 

@@ -11,6 +11,7 @@ from realplan.planner.report.headline import describe_step, explain_ranges, full
 from realplan.planner.report.overview import options_of
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.records import Record, flattened
+from realplan.planner.report.rollout_cells import rollout_cells
 from realplan.planner.spec.layout import describe_mesh
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ class Comparison(View):
             "devices": f"{view.job.cluster.devices:,} x {view.job.cluster.device_name}",
             "reallocation": rough_seconds(prediction.reallocation_s),
             "idle": f"{view.device_time['idle']:.0%}",
+            **rollout_cells(prediction.rollouts._asdict()),
         }
 
     def _call(self, view: PlanView, name: str) -> str:

@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.program.instructions import Run
+from realplan.planner.report.levers import levers_of
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.sweep_point import Point
 
 if TYPE_CHECKING:
     from realplan.planner.report.figures.canvas import Canvas
 
-KINDS = ("timeline", "device_time", "memory", "dataflow", "transfers", "convergence", "baselines", "schedule")
+KINDS = (
+    *("timeline", "device_time", "generation", "memory", "dataflow", "transfers"),
+    *("convergence", "baselines", "schedule"),
+)
 
 
 def draw_plan(view: PlanView, kind: str, call: str | None = None) -> "Canvas":
@@ -22,13 +26,16 @@ def draw_plan(view: PlanView, kind: str, call: str | None = None) -> "Canvas":
         raise InputError(f"figure: the {kind} covers all calls, and only a schedule takes one; remove call")
     if kind == "transfers" and not view.reallocations:
         raise InputError("figure: this plan has no reallocation that realplan's runtime would execute, so no transfers")
-    from realplan.planner.report.figures import dataflow, schedule, searches, timeline, transfers, usage
+    if kind == "generation" and not view.job.dataflow.generator:
+        raise InputError("figure: this job generates nothing")
+    from realplan.planner.report.figures import dataflow, generation, schedule, searches, timeline, transfers, usage
 
     if kind == "schedule":
         return schedule.schedule(view, _run_to_draw(view, call))
     figures = {
         "timeline": timeline.timeline,
         "device_time": usage.device_time,
+        "generation": generation.generation,
         "memory": usage.memory,
         "dataflow": dataflow.dataflow,
         "transfers": transfers.transfers,
@@ -53,6 +60,7 @@ def draw_sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: flo
 def kinds_for(view: PlanView) -> list[str]:
     """Return the kinds of figure that have something to show for this plan."""
     shown = {
+        "generation": bool(levers_of(view)),
         "transfers": bool(view.reallocations),
         "schedule": any(run.layout.pp > 1 for run in _scheduled_runs(view).values()),
         **dict.fromkeys(("convergence", "baselines"), view.search is not None and not view.job.framework),

@@ -1,9 +1,11 @@
 """Explains why a plan's step takes as long as it does, in a few sentences."""
 
+from realplan.planner.cost.calls.flow_work import flow_of
 from realplan.planner.cost.step.rounding import rough_gib, rough_seconds
 from realplan.planner.program.instructions import Run, Score
 from realplan.planner.report.analysis.breakdown import limits_of_decoding
 from realplan.planner.report.blocks import Block, Heading, Paragraph
+from realplan.planner.report.levers import explain_levers
 from realplan.planner.report.plan_view import USE_LABELS, PlanView
 from realplan.planner.report.terminal import listed
 from realplan.planner.units import GIB
@@ -14,7 +16,8 @@ _VISIBLE = 0.005
 
 
 def why(view: PlanView) -> list[Block]:
-    sentences = [_critical_path(view), _device_time(view), " ".join(_limits(view)), _memory(view)]
+    sentences = [_critical_path(view), _device_time(view), " ".join(_limits(view))]
+    sentences += [*explain_levers(view), _memory(view)]
     return [Heading("Why this plan"), *map(Paragraph, sentences)]
 
 
@@ -31,6 +34,8 @@ def _critical_path(view: PlanView) -> str:
     chain = ", then ".join(links) or "no call"
     moving = f", with {rough_seconds(moving_s)} of moving weights and data" if moving_s else ""
     others = " Speeding up another call gains nothing." if len(named) < len(view.runs) else ""
+    if (flow := flow_of(view.costs)) and flow.streamed_parts and view.job.dataflow.generator in named:
+        others = " The rollout's time includes any waits for its trainer."
     return f"The critical path{f', over {steps} steps,' if steps > 1 else ''} is {chain}{moving}.{others}"
 
 

@@ -41,11 +41,35 @@ def price_source(view: PlanView) -> str:
     if profile and profile.observed:
         whose = "the log's" if logged else "the run's"
         if view.job.lengths == profile.observed.lengths:
+            whose += ", of the groups that it kept" if profile.observed.kept_share and not logged else ""
             sentences.append(f"Lengths are {whose}: {describe_lengths(view.job.lengths)}.")
         elif seen := [part for part, length in profile.observed.lengths if length == getattr(view.job.lengths, part)]:
             sentences.append(f"Only the {seen[0]}s' lengths are {whose}, whose job stated other lengths than this one.")
         else:
             sentences.append(f"Lengths are this job's, and not {whose}, whose job stated other ones.")
+    return " ".join(sentences)
+
+
+def assumed_shares(view: PlanView) -> str:
+    """Name the acceptance and the kept share that the prediction rests on, and say where each comes from."""
+    figures, profile, sentences = view.prediction.rollouts, view.costs.profile, []
+    if figures.acceptance is not None:
+        accepted = f"{figures.acceptance:.0%} of drafted tokens are accepted"
+        if view.costs.acceptance is None:
+            sentences.append("Drafts are priced as if none were accepted; set speculation.acceptance.")
+        elif profile and profile.acceptance is not None:
+            sentences.append(f"Measured: {accepted}{', whatever the job says' if view.job.speculation else ''}.")
+        else:
+            sentences.append(f"Assumed: {accepted} (speculation.acceptance).")
+    elif view.costs.acceptance is not None and view.job.dataflow.generator and not view.search:
+        sentences.append("This plan drafts no tokens, whatever their acceptance. A search drafts where that pays.")
+    if figures.kept_share is not None:
+        kept = f"{figures.kept_share:.0%} of the groups are kept"
+        seen = profile.observed.kept_share if profile and profile.observed else None
+        is_measured = seen and seen.measured == figures.kept_share
+        sentences.append(
+            f"Measured: {kept}." if is_measured else f"Assumed: {kept} (algorithm.dynamic_sampling.kept_share)."
+        )
     return " ".join(sentences)
 
 

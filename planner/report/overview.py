@@ -10,7 +10,7 @@ from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table
 from realplan.planner.report.drawing import draw_plan
 from realplan.planner.report.explanation import why
-from realplan.planner.report.givens import assumed_hardware, model_table, price_source
+from realplan.planner.report.givens import assumed_hardware, assumed_shares, model_table, price_source
 from realplan.planner.report.headline import explain_ranges, fullness, headline
 from realplan.planner.report.plan_view import PlanView, activity_of
 from realplan.planner.report.search_summary import search_blocks
@@ -48,7 +48,7 @@ def _fit(view: PlanView) -> Paragraph:
 def _notes(view: PlanView) -> list[Block]:
     unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
     idle = f"No call uses {unused:,} of the devices." if unused else ""
-    notes = explain_ranges([view.prediction]), price_source(view), assumed_hardware(view), idle
+    notes = explain_ranges([view.prediction]), price_source(view), assumed_shares(view), assumed_hardware(view), idle
     return [Paragraph(note) for note in notes if note]
 
 
@@ -81,6 +81,7 @@ def options_of(placement: Placement) -> list[str]:
         layout.cp > 1 and f"cp {layout.cp}",
         f"micro-batch {tokens:,} tokens" if tokens else f"micro-batch {sequences:,} sequence{'s' * (sequences != 1)}",
         options.kv_cache_gib and f"KV cache {options.kv_cache_gib:g} GiB",
+        options.draft_tokens and f"drafts {options.draft_tokens} token{'s' * (options.draft_tokens > 1)}",
         options.recompute != "none" and f"{options.recompute} recompute",
         placement.offload and f"offloads {' + '.join(placement.offload)}",
     ]
@@ -89,8 +90,13 @@ def options_of(placement: Placement) -> list[str]:
 
 def fusion_of(placement: Placement) -> list[str]:
     if tail := placement.tail:
-        moving = f"{tail.samples:,} samples move" if tail.samples > 1 else "sample moves"
-        return [f"its last {moving} to device{'s' * (len(tail.devices) > 1)} {describe_mesh(tail.devices)}"]
+        last = f"its last {tail.samples:,} samples" if tail.samples > 1 else "its last sample"
+        stays, after = tail.devices == placement.layout.mesh, tail.layout_after(placement.layout)
+        verb = ("go on" if stays else "move") if tail.samples > 1 else ("goes on" if stays else "moves")
+        where = "" if stays else f" to device{'s' * (len(tail.devices) > 1)} {describe_mesh(tail.devices)}"
+        degrees = (key for key in ("tp", "ep") if getattr(after, key) != getattr(placement.layout, key))
+        changes = " and ".join(f"{key} {getattr(after, key)}" for key in degrees)
+        return [f"{last} {verb}{where}{changes and f' with {changes}'}"]
     return [f"reversed, in the bubbles of {placement.fuse_with}"] if placement.fuse_with else []
 
 

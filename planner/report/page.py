@@ -19,6 +19,10 @@ _SECTIONS = {
         "Device time",
         "The tail is the wait for the longest responses, or for the replica with the most tokens.",
     ),
+    "generation": (
+        "Generation",
+        "With few sequences left, devices wait on the tail. A further round is drawn for its share of the steps.",
+    ),
     "memory": ("Memory", "Each call is charged its peak for as long as it runs."),
     "dataflow": ("Dataflow", "An arrow carries the keys that one call makes and another reads."),
     "transfers": ("Reallocation", "In each step, a trained model's weights go to the other layouts that it has."),

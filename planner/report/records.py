@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from realplan.planner.cost.step.rollout_figures import RolloutFigures
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.overview import fusion_of
@@ -21,10 +22,11 @@ def records_of(view: PlanView, table: str) -> list[Record]:
 
 
 def flattened(figures: Mapping[str, Any]) -> Record:
-    """Return the keys of a prediction that hold single values, with the step's range as two of them."""
+    """Return the keys of a prediction that hold single values, with the step's range and the rollouts among them."""
     low_s, high_s = figures["step_range_s"] or (None, None)
-    single = {key: value for key, value in figures.items() if key not in ("step_range_s", "doubts", "models", "calls")}
-    return single | {"step_low_s": low_s, "step_high_s": high_s}
+    nested = ("step_range_s", "doubts", "models", "calls", "rollouts")
+    single = {key: value for key, value in figures.items() if key not in nested}
+    return single | {"step_low_s": low_s, "step_high_s": high_s} | (figures["rollouts"] or RolloutFigures()._asdict())
 
 
 def _calls(view: PlanView) -> Iterator[Record]:

@@ -35,6 +35,15 @@ def listed(words: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
+def describe_ages(stale_token_share: float, mean_age: float, max_age: int | None) -> str:
+    """Say how stale the tokens are that a step trains on."""
+    bound = "" if max_age is None else f", and at most {max_age:,}"
+    return (
+        f"{stale_token_share:.0%} of the trained tokens come from older weights. Over all tokens, the age is "
+        f"{mean_age:.2g} versions on average{bound}"
+    )
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name in a job cannot steer the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)

@@ -7,6 +7,7 @@ from realplan.planner.cost.hardware.presets import Basis
 from realplan.planner.cost.step.events import Timeline
 from realplan.planner.cost.step.memory_timeline import Peak
 from realplan.planner.cost.step.model_sizes import ModelSize
+from realplan.planner.cost.step.rollout_figures import RolloutFigures
 from realplan.planner.cost.step.rounding import describe_need, rough_gib
 from realplan.planner.cost.step.uncertainty import Uncertainty
 from realplan.planner.program.instructions import Run
@@ -18,7 +19,7 @@ LEAST_SAFE_SHARE = 0.02
 # What every JSON object that stands for a prediction has.
 SUMMARY_KEYS = (
     *("step_s", "step_range_s", "step_is_upper_bound", "doubts", "run_hours", "run_cost"),
-    *("memory_headroom_gib", "near_memory_limit", "models"),
+    *("memory_headroom_gib", "near_memory_limit", "models", "rollouts"),
 )
 
 
@@ -52,6 +53,7 @@ class Prediction:
     peak: Peak = field(repr=False)
     timeline: Timeline = field(repr=False)
     run_peaks: dict[Run, Peak] = field(default_factory=dict, repr=False)
+    rollouts: RolloutFigures = field(default_factory=RolloutFigures)
 
     @property
     def peak_memory_gib(self) -> float:
@@ -146,4 +148,5 @@ class Prediction:
             "step_range_s": list(self.step_range_s),
             "doubts": list(self.doubts),
             "models": {name: asdict(size) for name, size in self.models.items()},
+            "rollouts": self.rollouts._asdict() if self.rollouts != RolloutFigures() else None,
         }

@@ -54,7 +54,7 @@ def breakdown_of(costs: CostModel, run: Run) -> Breakdown:
 def limits_of_decoding(costs: CostModel, run: Run) -> dict[str, float]:
     """Return the share of a generating call's decoding that each limit sets, with communication left aside."""
     free = _FreeLinks.of(costs, run.call.model, run.layout)
-    return decoding_limits(free, run.call, prices_of_run(free, run).cache_tokens)
+    return decoding_limits(free, run.call, prices_of_run(free, run).cache_tokens, run.options.draft_tokens)
 
 
 def on_fewer_devices(breakdown: Breakdown, share: float) -> Breakdown:

@@ -94,7 +94,8 @@ def _draw(axes: Axes, view: PlanView, heights: list[float], end_s: float, letter
         if run.partner:
             key["striped: fused"] = style | {"hatch": "///", "hatch_linewidth": 2}
         top, bottom = extents[span.lanes[0]][0], extents[span.lanes[-1]][1]
-        text, rotation = _caption(run, span.time_s, letter, span.time_s / end_s * _AXES_WIDTH_IN, bottom - top)
+        width_in = span.time_s / end_s * _AXES_WIDTH_IN
+        text, rotation = _caption(run, _levers(view, run), span.time_s, letter, width_in, bottom - top)
         plate = {"facecolor": style["facecolor"], "linewidth": 0, "pad": 1} if run.partner else None
         write(axes, (span.start_s + span.end_s) / 2, (top + bottom) / 2, text, rotation=rotation, zorder=4, bbox=plate)
 
@@ -108,14 +109,38 @@ def _draw(axes: Axes, view: PlanView, heights: list[float], end_s: float, letter
     return key
 
 
-def _caption(run: Run, time_s: float, letter: str, width_in: float, height_in: float) -> tuple[str, int]:
+def _levers(view: PlanView, run: Run) -> list[str]:
+    """Return a few words for each lever that shapes a generating run."""
+    if run.call.verb != "generate":
+        return []
+    limit, figures, drafts = (
+        view.job.training.partial_rollout_tokens,
+        view.prediction.rollouts,
+        run.options.draft_tokens,
+    )
+    notes = [
+        limit and f"up to {limit:,} tokens a round",
+        figures.kept_share
+        and figures.groups_started
+        and f"{figures.groups_started:,.0f} groups for {view.job.batch.prompts:,}",
+        drafts and f"drafts of {drafts}",
+    ]
+    return [str(note) for note in notes if note]
+
+
+def _caption(
+    run: Run, levers: list[str], time_s: float, letter: str, width_in: float, height_in: float
+) -> tuple[str, int]:
     """Return as much of a caption as the box has room for, and its rotation."""
     name, time = run.label, rough_seconds(time_s)
     degrees = " + ".join(degrees_of(member.layout) for member in run.members)
     if run.ahead:
         time += f", for step {run.ahead:+}"
+    full = [f"{name}\n{degrees}\n{time}"]
+    if levers:
+        full[:0] = ["\n".join([name, degrees, *levers, time]), f"{name}, {degrees}, {time}\n{', '.join(levers)}"]
     broken = name.replace(" " if " " in name else "_", "\n", 1)
-    choices = [f"{name}\n{degrees}\n{time}", f"{name}, {degrees}, {time}", f"{name}\n{time}", f"{broken}\n{time}"]
+    choices = [*full, f"{name}, {degrees}, {time}", f"{name}\n{time}", f"{broken}\n{time}"]
     if level := that_fits([*choices, name, broken], width_in, height_in):
         return level, 0
     upright = that_fits([f"{name}\n{time}", name], height_in, width_in)

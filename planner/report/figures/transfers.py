@@ -56,5 +56,6 @@ def _draw(axes: Axes, view: PlanView, reallocation: StartReallocation) -> None:
         axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 8, 10]))
     kept = senders == receivers
     sent, copied = gibibytes(gib[~kept].sum()), gibibytes(gib[kept].sum())
-    title = f"Weights of the {model}\n{sent} sent, {copied} copied in place"
+    is_for_tail = any(run.paused_in == old and run.copy == reallocation.target for run in view.program.runs)
+    title = f"Weights of the {model}{', for the tail' * is_for_tail}\n{sent} sent, {copied} copied in place"
     label(axes, title, f"receiving device ({degrees_of(new)})", f"sending device ({degrees_of(old)})")

@@ -1,0 +1,21 @@
+"""Writes the figures of rollouts, predicted or measured, for tables."""
+
+from collections.abc import Mapping
+
+_CELLS = {
+    "acceptance": ("drafts accepted", ".0%"),
+    "kept_share": ("groups kept", ".0%"),
+    "groups_started": ("groups started", ",.0f"),
+    "rounds": ("rounds", ".2f"),
+    "stale_token_share": ("stale tokens", ".0%"),
+    "mean_age": ("mean age", ".2f"),
+    "max_age": ("age at most", ",.0f"),
+}
+
+
+def rollout_cells(figures: Mapping[str, float | None]) -> dict[str, str]:
+    """Return a cell for each title. It is empty where there is no such figure."""
+    return {
+        title: "" if (value := figures.get(name)) is None else format(value, spec)
+        for name, (title, spec) in _CELLS.items()
+    }
