@@ -162,6 +162,8 @@ def _slot(section: Document | list[Any], name: str, override: str) -> Any:
 def _as_section(name: str, value: Any, inner: str, override: str) -> Document | list[Any]:
     if value is None or isinstance(value, dict):
         return value or {}
+    if name == "dynamic_sampling" and isinstance(value, bool):
+        return {}
     if isinstance(value, list) and (inner.isdecimal() or name != "data"):
         return value
     is_reward_model = name == "reward" and ":" not in str(value)

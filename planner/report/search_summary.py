@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
+from realplan.planner.report.offers import WORTH_OFFERING, Offers
 from realplan.planner.spec.layout import Engines
 
 # A search keeps a fusion only for this gain, since the cost model cannot tell a smaller one from none.
@@ -14,7 +15,6 @@ LEAST_FUSION_GAIN = 0.02
 LEAST_ENGINE_GAIN = 0.1
 _NEARLY_EQUAL = 0.01
 _LEAST_COST = 0.0005
-_WORTH_STALENESS = 0.05
 
 
 class Progress(NamedTuple):
@@ -74,11 +74,13 @@ class SearchSummary:
     # Only where the job has a margin, and the search had time to try without it.
     margin: MarginCost | None = None
     start: Starting | None = None
+    offers: Offers = field(default_factory=Offers)
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("lower_bound_s", "plans_evaluated", "search_s", "baselines", "one_step_stale_s")
         parts = {"unfused": self.unfused, "margin": self.margin, "start": self.start}
-        return {key: getattr(self, key) for key in keys} | {key: part and part._asdict() for key, part in parts.items()}
+        nested = {key: part and part._asdict() for key, part in parts.items()} | {"offers": self.offers.to_dict()}
+        return {key: getattr(self, key) for key in keys} | nested
 
 
 def percent_above(time_s: float, bound_s: float) -> str:
@@ -167,8 +169,9 @@ def _notes(summary: SearchSummary, step_s: float) -> Iterator[str]:
         yield "The symmetric plan, one layout for every call, is within 1% of this one."
     if winners := [name for name, time_s in summary.baselines.items() if time_s and time_s < step_s * (1 - 1e-6)]:
         yield f"Faster here: {' and '.join(winners)}, with ZeRO-3, which 'realplan run' does not execute."
-    if (stale_s := summary.one_step_stale_s) and stale_s < step_s * (1 - _WORTH_STALENESS):
+    if (stale_s := summary.one_step_stale_s) and stale_s < step_s * (1 - WORTH_OFFERING):
         yield (
             f"Training one step stale would take an estimated {rough_seconds(stale_s)} ({step_s / stale_s:.2f}x): "
             "--set training.staleness=1. It changes learning."
         )
+    yield from summary.offers.describe(step_s)

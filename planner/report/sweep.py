@@ -14,11 +14,12 @@ from realplan.planner.io.files import check_writable, write_bytes
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table, View
 from realplan.planner.report.cheapest import Choice
 from realplan.planner.report.drawing import draw_sweep
-from realplan.planner.report.givens import assumed_hardware, model_table, price_source
+from realplan.planner.report.givens import assumed_hardware, assumed_shares, model_table, price_source
 from realplan.planner.report.headline import explain_ranges, with_range
 from realplan.planner.report.records import flattened
 from realplan.planner.report.sweep_point import Point as Point
 from realplan.planner.report.sweep_point import are_upper_bounds
+from realplan.planner.report.sweep_rollouts import on_ages, rollouts_table
 
 if TYPE_CHECKING:
     from realplan.planner.report.figures.canvas import Canvas
@@ -60,7 +61,7 @@ class Sweep(View):
         if not fitting:
             opening = "No point has a plan" if self._on_margin() else "Nothing fits at any point"
             return [opening + (", so none meets the deadline." if self.deadline_hours else "."), *self._on_margin()]
-        findings = self._choice.findings() + self._on_margin()
+        findings = [*self._choice.findings(), *self._on_margin(), *on_ages(fitting)]
         if len({point.devices for point in self.points}) > 1:
             findings += _on_sizes(fitting)
         return findings + self._on_reallocation([point for point in fitting if point.is_native])
@@ -96,7 +97,8 @@ class Sweep(View):
 
     def _blocks(self) -> list[Block]:
         views = [point.view for point in self.points if point.view]
-        blocks: list[Block] = [self._steps_table(), *([self._runs_table()] if self._choice.runs else [])]
+        blocks: list[Block] = [self._steps_table(), *rollouts_table(self._keys_title, self.points)]
+        blocks += [self._runs_table()] if self._choice.runs else []
         blocks += map(Paragraph, self.findings())
         if close := [point.label for point in self.points if point.view and point.prediction.near_memory_limit]:
             warning = f"Close to the memory limit, so that a real run may run out, at: {'; '.join(close)}."
@@ -104,18 +106,19 @@ class Sweep(View):
         if views:
             notes = [explain_ranges(view.prediction for view in views), *map(assumed_hardware, views)]
             notes += [price_source(view) for view in views if view.costs.profile]
+            notes += assumptions if len(assumptions := [*{assumed_shares(view) for view in views} - {""}]) == 1 else []
             blocks += [*map(Paragraph, filter(None, dict.fromkeys(notes))), model_table(views)]
         return [*blocks, Picture("The sweep", self.figure)]
 
     @property
     def _keys_title(self) -> str:
-        return ",\n".join(key.replace(".", ".\n") if len(key) > _LONGEST_TITLE else key for key in self.keys)
+        return ",\n".join(map(_broken, self.keys))
 
     def _steps_table(self) -> Table:
         step = "predicted step,\nan upper bound" if are_upper_bounds(self.points) else "predicted step"
         titles = [self._keys_title, "devices", step, "tokens/s\na device", "device-h\na step"]
         if any(point.is_native for point in self.points):
-            titles += ["static\nplan", "gain"]
+            titles += ["static\nplan", "gain\non it" if any(point.gain for point in self.points) else "gain"]
         return Table(titles, [Row(_step_cells(point)) for point in self.points])
 
     def _runs_table(self) -> Table:
@@ -134,6 +137,12 @@ class Sweep(View):
         image = io.BytesIO()
         self.figure().savefig(image, format=path.suffix[1:].lower(), dpi=110)
         write_bytes(path, image.getvalue())
+
+
+def _broken(key: str) -> str:
+    """Break a long key after its dots, and a part that is still too long after its underscores."""
+    parts = key.replace(".", ".\n").split("\n") if len(key) > _LONGEST_TITLE else [key]
+    return "\n".join(part.replace("_", "_\n") if len(part) > _LONGEST_TITLE else part for part in parts)
 
 
 def _on_sizes(fitting: list[Point]) -> Iterator[str]:

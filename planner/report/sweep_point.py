@@ -1,10 +1,12 @@
 """Holds what the search found at one setting of a sweep."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
+from realplan.planner.cost.step.rollout_figures import RolloutFigures
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.units import HOUR_S
 
@@ -25,6 +27,8 @@ class Point:
     view: PlanView | None = field(default=None, repr=False, compare=False)
     # Whether only the job's margin of memory keeps the point from having a plan.
     lacks_margin: bool = False
+    # In a sweep over partial rollouts or speculation, the step with those off.
+    plain_s: float | None = None
 
     @property
     def label(self) -> str:
@@ -61,13 +65,21 @@ class Point:
         return self.step_s and self.static_s and self.static_s / self.step_s
 
     @property
+    def gain(self) -> float | None:
+        return self.step_s and self.plain_s and self.plain_s / self.step_s
+
+    @property
+    def rollouts(self) -> RolloutFigures:
+        return self.prediction.rollouts if self.view else RolloutFigures()
+
+    @property
     def reallocation_pays(self) -> bool:
         return (self.reallocation_gain or float("inf")) > WORTHWHILE_GAIN
 
     def to_dict(self) -> dict[str, Any]:
         names = (
             *("setting", "devices", "step_s", "lower_bound_s", "tokens_per_device_s", "device_hours_per_step"),
-            *("static_s", "reallocation_gain", "lacks_margin"),
+            *("static_s", "reallocation_gain", "lacks_margin", "plain_s", "gain"),
         )
         predicted = self.prediction.summary() if self.view else dict.fromkeys(SUMMARY_KEYS)
         return {"fits": bool(self.step_s), **predicted, **{name: getattr(self, name) for name in names}}
@@ -75,6 +87,8 @@ class Point:
 
 def label_of(value: object) -> str:
     """Write a swept value. A section that has a name, such as a device of the user's own, goes by that."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
     return str(value.get("name", value) if isinstance(value, dict) else value)
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 
 from realplan.planner.cost.hardware.presets import preset_basis
 from realplan.planner.cost.model import CostModel
@@ -21,6 +22,7 @@ from realplan.planner.search.margin import best_without_margin, describe_tight_f
 from realplan.planner.search.mcmc.chains import CHAINS, SearchBudget, SearchState, run_chains
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from realplan.planner.search.mcmc.polish import EQUAL, complexity, polish
+from realplan.planner.search.offers import offers_for
 from realplan.planner.search.space.space import Space
 from realplan.planner.search.staleness_estimate import one_step_stale_s
 from realplan.planner.spec.cluster import MAX_DEVICES, Cluster
@@ -47,6 +49,8 @@ def search(
     if not plan.predict().leaves_margin:
         raise DoesNotFitError(f"{job.origin.label}: {_refusal(plan, whole, status)}")
     check_program(plan.program, job.dataflow)
+    if plan.search and not plan.search.interrupted:
+        plan.search = replace(plan.search, offers=offers_for(plan))
     if obstacle := next(filter(None, (call.layout.runtime_obstacle() for call in plan.calls.values())), None):
         logger.warning("'realplan run' will refuse this plan, because of a pin: %s.", obstacle)
     return plan

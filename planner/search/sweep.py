@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ from realplan.planner.spec.plan_file import Source, load_job
 logger = logging.getLogger("realplan")
 
 MAX_POINTS = 256
+# The keys that gains are shown for, each with the value that turns it off.
+_LEVERS = {"training.partial_rollout_tokens": None, "speculation": None, "speculation.acceptance": None}
+_STALENESS = "training.staleness"
 
 
 class Found(NamedTuple):
@@ -88,13 +92,16 @@ def sweep(
     settings, target = _grid(axes), target or Target()
     if isinstance(source, Job):
         source = {"job": source, "calls": {}}
+    # Each point's gain needs its plain setting, which is searched too if the sweep does not list it.
+    count, plain = len(settings), [_without_levers(setting) for setting in settings]
+    settings += [each for index, each in enumerate(plain) if each and each not in settings + plain[:index]]
     # Every point is checked before the first is searched.
     assignments = ([f"{key}={json.dumps(value)}" for key, value in setting.items()] for setting in settings)
     with _each_notice_once():
         jobs = [target.job_for(load_job(source, [*overrides, *each])) for each in assignments]
     if deadline_hours is not None:
         _check_deadline(deadline_hours, jobs)
-    profiles = [target.profile_for(job, profile) for job in jobs]
+    profiles = [_yielding_to(settings[0], target.profile_for(job, profile)) for job in jobs]
     if not jobs[0].framework:
         warn_of_limits(jobs[0], profiles[0])
 
@@ -111,7 +118,24 @@ def sweep(
         raise refusals[1]
     for number, refusal in refusals.items():
         logger.warning("No plan at point %d: %s.", number, refusal)
-    return Sweep(tuple(settings[0]), tuple(points), deadline_hours)
+    plain_s = [points[settings.index(each)].step_s if each else None for each in plain]
+    listed = (replace(point, plain_s=step_s) for point, step_s in zip(points[:count], plain_s, strict=True))
+    return Sweep(tuple(settings[0]), tuple(listed), deadline_hours)
+
+
+def _without_levers(setting: dict[str, object]) -> dict[str, object] | None:
+    """Return the setting with its levers off, if it sweeps any. Staleness that is swept beside them counts as one."""
+    off = _LEVERS | {_STALENESS: 0}
+    return {key: off.get(key, value) for key, value in setting.items()} if setting.keys() & _LEVERS else None
+
+
+def _yielding_to(keys: Iterable[str], profile: Profile | None) -> Profile | None:
+    """Return the profile without a share that is swept, which it would otherwise put in the place of those values."""
+    owners = {"acceptance": "speculation", "kept_share": "algorithm.dynamic_sampling.kept_share"}
+    swept = {share: None for share, owner in owners.items() if any(key.startswith(owner) for key in keys)}
+    if not (swept and profile and profile.observed):
+        return profile
+    return profile.model_copy(update={"observed": profile.observed.model_copy(update=swept)})
 
 
 def _grid(axes: Sequence[str] | Mapping[str, Iterable[object]]) -> list[dict[str, object]]:

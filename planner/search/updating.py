@@ -4,15 +4,18 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
+from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.io.quoting import as_argument, command_line
 from realplan.planner.plan import Plan, entries_of, profile_of, save_in_run
 from realplan.planner.report.headline import describe_step, memory_warnings
+from realplan.planner.search.offers import with_best_drafts
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_edits import JobEdits, differences, edits_since
 from realplan.planner.spec.plan_file import check_plan_destination, load_job, open_plan
+from realplan.planner.spec.recomputation import with_recomputation_of
 
 logger = logging.getLogger("realplan")
 
@@ -51,6 +54,8 @@ def update(path: Path, job: Path | None, out: Path) -> Plan:
         updated.save(out)
     logger.info("Took over from %s:%s", found.edited.origin.label, found.lines() or " nothing, as no key differs.")
     logger.info("Wrote %s, with the same placement. Predicted step: %s.", out, describe_step(updated.predict()))
+    if _levers(merged) != _levers(planned):
+        logger.info("These edits can change which layout generates fastest. To see: %s", _search_command(found, out))
     for warning in memory_warnings(updated.predict()):
         logger.warning("%s", warning)
     return updated
@@ -58,11 +63,13 @@ def update(path: Path, job: Path | None, out: Path) -> Plan:
 
 def _placed_as(earlier: Plan, job: Job, profile: Profile | None) -> Plan:
     """Return the job's plan with the earlier one's calls, whose budgets are chosen again if they no longer serve."""
-    entries = entries_of(earlier)
+    entries, order = with_recomputation_of(job, entries_of(earlier), earlier.order)
     if added := [name for name in job.dataflow.names if name not in entries]:
         raise InputError(f"it has no place for the new call {added[0]}")
     kept = {name: entries[name] for name in job.dataflow.names}
-    order = [name for name in earlier.order if name in kept]
+    if _levers(job) != _levers(earlier.job):
+        kept = {name: _regenerating(entry, name, earlier.job, CostModel(job, profile)) for name, entry in kept.items()}
+    order = tuple(name for name in order if name in kept)
     with suppress(InputError):
         plan = Plan(job, kept, order, profile, earlier.origin)
         if plan.predict().fits:
@@ -73,6 +80,24 @@ def _placed_as(earlier: Plan, job: Job, profile: Profile | None) -> Plan:
         raise DoesNotFitError(plan.predict().shortfall())
     logger.info("The micro-batches, recomputation and KV cache did not suit the edited job, and are chosen again.")
     return plan
+
+
+def _regenerating(entry: CallEntry, name: str, earlier: Job, costs: CostModel) -> CallEntry:
+    """Choose a generating call's drafts and KV cache again, if the edits change what these were chosen for."""
+    job, pin = costs.job, costs.job.pin.get(name, CallEntry())
+    if job.dataflow[name].verb != "generate" or job.framework:
+        return entry
+    entry = entry.model_copy(update={"kv_cache_gib": pin.kv_cache_gib})
+    if costs.acceptance is None and not earlier.speculation:
+        return entry
+    with suppress(ValueError):  # The plan then says why this is no layout.
+        return with_best_drafts(costs, name, entry.model_copy(update={"draft_tokens": pin.draft_tokens}))
+    return entry
+
+
+def _levers(job: Job) -> object:
+    sampling = job.algorithm.dynamic_sampling
+    return job.training.partial_rollout_tokens, sampling and sampling.kept_share, job.speculation
 
 
 def _reopened(entry: CallEntry, job: Job, name: str) -> CallEntry:

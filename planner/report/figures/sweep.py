@@ -31,6 +31,7 @@ class _Panel(NamedTuple):
 
 _STEP = _Panel("Predicted step (s), with its range", "step_s", has_range=True)
 _GAIN = _Panel("Gain from reallocation (static step / step)", "reallocation_gain")
+_LEVER_GAIN = _Panel("Predicted gain (plain step / step)", "gain")
 _HOURS = _Panel("Predicted run (h), with its range", "run_hours", has_range=True)
 _COST = _Panel("Predicted cost, with its range", "run_cost", has_range=True)
 _TOKENS = _Panel("Tokens a second a device", "tokens_per_device_s")
@@ -57,9 +58,15 @@ def sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | 
 
     empty = [panel for panel in (_GAIN, _HOURS, _COST) if not any(getattr(point, panel.quantity) for point in points)]
     panels = [panel for panel in (_STEP, _GAIN, _TOKENS, _DEVICE_HOURS, _HOURS, _COST) if panel not in empty]
-    rows = math.ceil(len(panels) / 2)
+    aged = any(point.gain and point.rollouts.mean_age for point in points)
+    if any(point.gain for point in points):
+        panels = [_STEP, _LEVER_GAIN, *(panel for panel in panels if panel not in (_STEP, _GAIN))]
+    rows = math.ceil((len(panels) + 2 * aged) / 2)
     figure = new_canvas(2.7 * rows)
-    axes_of = {panel: figure.add_subplot(rows, 2, number) for number, panel in enumerate(panels, start=1)}
+    grid = figure.add_gridspec(rows, 2)
+    axes_of = {panel: figure.add_subplot(grid[number]) for number, panel in enumerate(panels, start=2 * aged)}
+    if aged:
+        _gain_against_age(figure.add_subplot(grid[0, :]), keys[0], list(lines.values()), styles)
     for panel, axes in axes_of.items():
         for line, style in zip(lines.values(), styles, strict=True):
             _draw(axes, panel, [place(point) for point in line], line, style)
@@ -78,6 +85,25 @@ def sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | 
         _frame(axes, panel, keys[0], columns)
     figure.add_handles(key)
     return figure
+
+
+def _gain_against_age(axes: Axes, key: str, lines: Sequence[Sequence[Point]], styles: Sequence[Style]) -> None:
+    """Draw each line's points in the order of their age, and name those that have room by their first key."""
+    for line, style in zip(lines, styles, strict=True):
+        aged = sorted((point.rollouts.mean_age or 0, point.gain) for point in line if point.gain)
+        axes.plot(*zip(*aged, strict=True), zorder=3, **style)
+    axes.axhline(1, color=_STATIC["color"], linestyle="--")
+    axes.margins(0.06, 0.2)
+    named: list[tuple[float, float]] = []
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    for point in (point for line in lines for point in line if point.gain):
+        x, y = ((point.rollouts.mean_age or 0) - left) / (right - left), ((point.gain or 0) - bottom) / (top - bottom)
+        if all(abs(x - other_x) > 0.06 or abs(y - other_y) > 0.09 for other_x, other_y in named):
+            named.append((x, y))
+            text = literal(shortened(label_of(point.setting[key]), 7))
+            write(axes, x, y + 0.08, text, transform=axes.transAxes)
+    axes.grid(alpha=0.3)
+    label(axes, f"Predicted gain against age, at each {key}", "mean age of a trained token, in versions of the weights")
 
 
 def _line_of(keys: Sequence[str], point: Point) -> str:
@@ -110,8 +136,8 @@ def _frame(axes: Axes, panel: _Panel, key: str, columns: Sequence[Sequence[Point
             write(axes, tick, 0.5, cause, rotation=90, transform=axes.get_xaxis_transform())
     axes.set_xticks(ticks, [labels[tick] for tick in ticks], **slant)
     axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
-    if panel is _GAIN:
-        gains = [point.reallocation_gain or 1 for column in columns for point in column]
+    if panel in (_GAIN, _LEVER_GAIN):
+        gains = [getattr(point, panel.quantity) or 1 for column in columns for point in column]
         axes.axhline(1, color=_STATIC["color"], linestyle="--")
         axes.set_ylim(0.97 * min(1, *gains), 1.03 * max(gains))
     axes.grid(alpha=0.3)

@@ -1,0 +1,131 @@
+"""Prices a plan with the levers against the long tail that its job has not asked for."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.option_costs import generation_prices
+from realplan.planner.cost.calls.workload import drain
+from realplan.planner.cost.model import CostModel
+from realplan.planner.errors import InputError
+from realplan.planner.plan import Plan
+from realplan.planner.report.offers import WORTH_OFFERING, DraftsOffer, Offers, PartialRolloutsOffer
+from realplan.planner.search.space.drafting import best_drafts
+from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import layout_of
+from realplan.planner.spec.recomputation import with_recomputation_of
+from realplan.planner.spec.variants import with_acceptance, with_partial_rollouts
+
+# Without a measurement, drafts are priced at this acceptance.
+TRIAL_ACCEPTANCE = 0.5
+# The limits that are tried cut the longest response into about so many parts.
+_PARTS = (2, 4, 8)
+# A lower limit makes tokens older, so it must shorten the step by this share to be preferred.
+_WORTH_AGE = 0.1
+
+
+class _Generation(NamedTuple):
+    job: Job
+    entry: CallEntry
+    time_s: float
+
+
+def offers_for(plan: Plan) -> Offers:
+    """Return what partial rollouts and drafts would gain on the plan's devices. A new search may gain more."""
+    offers = Offers()
+    if limited := with_a_limit(plan):
+        prediction, tokens = limited.predict(), limited.job.training.partial_rollout_tokens or 0
+        ages = (getattr(prediction.rollouts, name) for name in ("stale_token_share", "mean_age", "max_age"))
+        offers = offers._replace(partial_rollouts=PartialRolloutsOffer(tokens, prediction.step_s, *ages))
+    if drafting := with_drafts(plan):
+        tokens = drafting.calls[_generator(plan)].options.draft_tokens
+        offers = offers._replace(speculation=DraftsOffer(TRIAL_ACCEPTANCE, tokens, drafting.predict().step_s))
+    return offers
+
+
+def with_a_limit(plan: Plan) -> Plan | None:
+    """Return the plan with partial rollouts, if its job has none and they would gain."""
+    costs = CostModel(plan.job, plan.profile)
+    if not plan.job.dataflow.generator or plan.job.training.partial_rollout_tokens:
+        return None
+    if not (trials := [_fastest_generation(plan, job) for job in _limited_jobs(plan.job, costs)]):
+        return None
+    least_s = min(trial.time_s for trial in trials)
+    margin_s = _WORTH_AGE * max(least_s, plan.predict().step_s - _generation_s(plan) + least_s)
+    return _if_it_gains(plan, next(trial for trial in trials if trial.time_s <= least_s + margin_s))
+
+
+def with_drafts(plan: Plan) -> Plan | None:
+    """Return the plan with drafts at the trial acceptance, if no other is known and they would gain."""
+    if not plan.job.dataflow.generator or CostModel(plan.job, plan.profile).acceptance is not None:
+        return None
+    generation = _fastest_generation(plan, with_acceptance(plan.job, TRIAL_ACCEPTANCE))
+    return _if_it_gains(plan, generation) if generation.entry.draft_tokens else None
+
+
+def _limited_jobs(job: Job, costs: CostModel) -> Iterator[Job]:
+    """Yield the job with some powers of two as its limit, the highest first, if it can take one."""
+    assert job.dataflow.generator
+    if costs.job.lengths.response.is_at_cap:
+        return
+    longest = 1 + drain(costs.job.lengths.response, job.dataflow.generator.sequences).steps.sum()
+    with suppress(ValueError):
+        for parts in _PARTS:
+            yield with_partial_rollouts(job, 2 ** max(0, round(math.log2(longest / parts))))
+
+
+def _fastest_generation(plan: Plan, job: Job) -> _Generation:
+    """Return the job's fastest generation on the plan's devices, with the plan's TP or a narrower one."""
+    name, costs = _generator(plan), CostModel(job, plan.profile)
+    call, pin, own = job.dataflow[name], job.pin.get(name, CallEntry()), plan.calls[name]
+    opened = {key: getattr(pin, key) for key in ("kv_cache_gib", "draft_tokens")} | {"tail": None, "dp": None}
+    entry, trials = own.to_entry().model_copy(update=opened), []
+    for tp in (own.layout.tp,) if pin.tp or pin.dp else job.shapes[call.model].tp_degrees(own.layout.tp):
+        with suppress(ValueError):
+            trials.append(_priced(job, costs, name, entry.model_copy(update={"tp": tp})))
+    return min(trials, key=lambda trial: trial.time_s)
+
+
+def _priced(job: Job, costs: CostModel, name: str, entry: CallEntry) -> _Generation:
+    call, drafting = job.dataflow[name], with_best_drafts(costs, name, entry)
+    prices = generation_prices(LayoutBatch.of(costs, call.model, layout_of(job, name, entry)), call, drafting, None)
+    return _Generation(job, drafting, float(prices.time_s.min()))
+
+
+def with_best_drafts(costs: CostModel, name: str, entry: CallEntry) -> CallEntry:
+    """Return a generating call's entry with the `draft_tokens` that a search would give it, unless it has some."""
+    call = costs.job.dataflow[name]
+    layouts = LayoutBatch.of(costs, call.model, layout_of(costs.job, name, entry))
+    drafts = best_drafts(layouts, call, entry, np.full((1, 1), costs.fillable_bytes))
+    return entry.model_copy(update={"draft_tokens": int(drafts.item()) or None})
+
+
+def _if_it_gains(plan: Plan, generation: _Generation) -> Plan | None:
+    """Return the plan with this generation, or with its own TP where that is faster once memory is counted."""
+    step_s, name = plan.predict().step_s, _generator(plan)
+    if _generation_s(plan) - generation.time_s < WORTH_OFFERING * step_s:
+        return None
+    stated = {name: placement.to_entry() for name, placement in plan.calls.items()}
+    entries, order = with_recomputation_of(generation.job, stated, plan.order)
+    fitting = []
+    for tp in {generation.entry.tp, plan.calls[name].layout.tp}:
+        with suppress(InputError):
+            entries[name] = generation.entry.model_copy(update={"tp": tp})
+            variant = Plan(generation.job, entries, order, plan.profile)
+            fitting += [variant] if variant.predict().leaves_margin else []
+    best = min(fitting, key=lambda variant: variant.predict().step_s, default=None)
+    return best if best and best.predict().step_s < step_s * (1 - WORTH_OFFERING) else None
+
+
+def _generator(plan: Plan) -> str:
+    assert plan.job.dataflow.generator
+    return plan.job.dataflow.generator.name
+
+
+def _generation_s(plan: Plan) -> float:
+    return plan.predict().calls[_generator(plan)].time_s
