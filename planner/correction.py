@@ -3,23 +3,32 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
-from realplan.planner.cost.profile.file import PROFILE_FORMAT, ModelTables, Observed, Profile, Slowdown
+from realplan.planner.cost.profile.file import PROFILE_FORMAT, KeptShare, ModelTables, Observed, Profile, Slowdown
 from realplan.planner.plan import Plan
+from realplan.planner.report.measured_rollouts import MeasuredRollouts
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import LEVELS, MAX_TOKENS, Lengths
 
 
-def corrected_profile(plan: Plan, base: Profile | None, lengths: Lengths, calls_s: Mapping[str, float]) -> Profile:
+def corrected_profile(
+    plan: Plan,
+    base: Profile | None,
+    lengths: Lengths,
+    calls_s: Mapping[str, float],
+    rollouts: MeasuredRollouts | None = None,
+) -> Profile:
     """Return a profile that has learned what a run measured.
 
     `base`'s tables are kept, and what it had learned before is replaced. Without one, the preset is corrected.
     """
     job, base = plan.job, base or profile_of_the_preset(plan.job)
-    observed = Observed(assumed_lengths=job.lengths, lengths=lengths, slowdowns=())
-    # The times are compared with a prediction for the lengths that the run really had.
+    shares = _shares(job, base.observed, rollouts.figures if rollouts else {})
+    observed = Observed(assumed_lengths=job.lengths, lengths=lengths, slowdowns=(), **shares)
+    # The times are compared with a prediction for the lengths and shares that the run had, or those would count twice.
     predicted = repriced(plan, base.model_copy(update={"observed": observed})).predict().calls
     alike = defaultdict(list)
     for call in job.dataflow.calls:
@@ -29,6 +38,16 @@ def corrected_profile(plan: Plan, base: Profile | None, lengths: Lengths, calls_
         for (shape, verb), ratios in alike.items()
     )
     return base.model_copy(update={"observed": observed.model_copy(update={"slowdowns": slowdowns})})
+
+
+def _shares(job: Job, earlier: Observed | None, figures: Mapping[str, float]) -> dict[str, Any]:
+    """Return the acceptance, and the kept share if the job filters. Where this run has none, the earlier one stays."""
+    acceptance, kept = (earlier.acceptance, earlier.kept_share) if earlier else (None, None)
+    if "acceptance" in figures:
+        acceptance = min(1.0, figures["acceptance"])
+    if (sampling := job.algorithm.dynamic_sampling) and figures.get("kept_share"):
+        kept = KeptShare(assumed=sampling.kept_share, measured=min(1.0, figures["kept_share"]))
+    return {"acceptance": acceptance, "kept_share": kept if sampling else None}
 
 
 def repriced(plan: Plan, profile: Profile) -> Plan:

@@ -1,5 +1,6 @@
 """Corrects a profile from the folder of a run. It needs no torch."""
 
+import logging
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -13,17 +14,23 @@ from realplan.planner.report.run_files import lines_from, values_of
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import Lengths
 
+logger = logging.getLogger("realplan")
+
 
 def learn_from_run(folder: Path, earlier: Profile | None) -> Profile:
     """Correct a profile from a run's steps under its last plan. `earlier` keeps its tables, and not its corrections."""
     plan = load_plan(plan_of_run(folder))
-    job, (first_step, calls_s) = plan.job, read_trace(folder)
+    job, (first_step, calls_s, rollouts) = plan.job, read_trace(folder)
     base = earlier or plan.profile
     if base and (mismatch := base.mismatch(job)):
         raise InputError(f"{base.path}: says nothing about the run in {folder}: {mismatch}; choose another --out")
     if not calls_s.keys() >= set(job.dataflow.names):
         raise InputError(f"{folder}: has no finished step to learn from since it began, resumed or switched plans")
-    return corrected_profile(plan, base, _lengths(folder, job, first_step), calls_s)
+    if job.training.partial_rollout_tokens:
+        first_step = max(first_step, rollouts.settled_step)
+    if caveat := rollouts.start_up_caveat(job):
+        logger.warning("%s", caveat)
+    return corrected_profile(plan, base, _lengths(folder, job, first_step), calls_s, rollouts)
 
 
 def _lengths(folder: Path, job: Job, first_step: int) -> Lengths:

@@ -3,18 +3,23 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from realplan.planner.correction import corrected_profile, repriced
 from realplan.planner.diagnosis.changes import faster_plans
-from realplan.planner.diagnosis.evidence import Change, Evidence
-from realplan.planner.diagnosis.logs.history import History, LoggedConfig, Metrics
+from realplan.planner.diagnosis.evidence import Change, Evidence, Lever
+from realplan.planner.diagnosis.logs.history import History, LoggedConfig, Metrics, Step
 from realplan.planner.diagnosis.logs.scanning import Scanner, opened
 from realplan.planner.diagnosis.measurements import TIMED_STAGES, Measurements
 from realplan.planner.diagnosis.stages import stage_of
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.plan import Plan, load_plan
+from realplan.planner.report.measured_rollouts import LEVER_PREFIXES, MeasuredRollouts
+from realplan.planner.report.terminal import describe_ages
+from realplan.planner.search.offers import TRIAL_ACCEPTANCE, with_a_limit, with_drafts
 from realplan.planner.spec.dataflow import Call
 
 _STEP_TIMER, _PREDICTED = "timing_s/step", "predicted_s/step"
@@ -33,12 +38,16 @@ def diagnose_run(folder: Path, device: str | None) -> tuple[Evidence, list[Chang
     history = _history(folder / "metrics.jsonl")
     if not history.has_steps:
         raise InputError(f"{folder}: has no finished step")
-    measurements = Measurements(history.steps, list(dict.fromkeys((*TIMED_STAGES, *stages.values()))))
+    steps = history.steps
+    rollouts = MeasuredRollouts.of(({**step.metrics, "step": step.number} for step in steps), steps[0].number)
+    measurements = Measurements(_settled(steps, rollouts), list(dict.fromkeys((*TIMED_STAGES, *stages.values()))))
     if untimed := [name for name, stage in stages.items() if not measurements.stages_s.get(stage)]:
         raise InputError(f"{folder / 'metrics.jsonl'}: has no time for {untimed[0]}, so it is not from this plan.yaml")
 
     calls_s = {name: measurements.stages_s[stage] for name, stage in stages.items()}
-    correction = corrected_profile(plan, plan.profile, measurements.fitted_lengths(job), calls_s)
+    if rollouts.rounds_vary:
+        calls_s = {name: fmean(measurements.series(stage)) for name, stage in stages.items()}
+    correction = corrected_profile(plan, plan.profile, measurements.fitted_lengths(job), calls_s, rollouts)
     assert correction.observed
     earlier = plan.profile.observed.slowdowns if plan.profile and plan.profile.observed else ()
     with_lengths = correction.observed.model_copy(update={"slowdowns": earlier})
@@ -52,10 +61,52 @@ def diagnose_run(folder: Path, device: str | None) -> tuple[Evidence, list[Chang
         predicted_s=_predicted(as_run, stages),
         gen_is_wait=False,
         correction=correction,
-        events=["The run changed its plan, so the steps before that are left out."] if history.changed else [],
+        events=[*_of_rollouts(plan, rollouts), *_of_switches(history)],
         notes=Notes(),
+        levers=tuple(_levers(repriced(plan, correction))),
     )
     return evidence, faster_plans(plan, correction)
+
+
+def _settled(steps: list[Step], rollouts: MeasuredRollouts) -> list[Step]:
+    """Count the steps in which responses begin to pile up as warming up."""
+    return [replace(step, warms_up=True) if step.number < rollouts.settled_step else step for step in steps]
+
+
+def _of_rollouts(plan: Plan, rollouts: MeasuredRollouts) -> Iterator[str]:
+    """Say what the run measured of each lever that it uses, beside what was assumed."""
+    job, seen, assumed = plan.job, rollouts.figures, plan.predict().rollouts
+    if "acceptance" in seen:
+        yield f"{seen['acceptance']:.0%} of drafted tokens are accepted, against {assumed.acceptance or 0:.0%} assumed."
+    if assumed.kept_share and "kept_share" in seen:
+        rounds = f" A step takes {seen['rounds']:.2g} rounds of generation on average." if "rounds" in seen else ""
+        yield f"{seen['kept_share']:.0%} of the groups are kept, against {assumed.kept_share:.0%} assumed.{rounds}"
+    if job.training.partial_rollout_tokens and seen.keys() >= {"stale_token_share", "mean_age", "max_age"}:
+        yield f"{describe_ages(seen['stale_token_share'], seen['mean_age'], int(seen['max_age']))}."
+    if rollouts.rounds_vary:
+        yield "Some steps generate in more rounds than others, so the correction takes mean times, and not medians."
+    if caveat := rollouts.start_up_caveat(job):
+        yield caveat
+
+
+def _levers(corrected: Plan) -> Iterator[Lever]:
+    """Yield the levers that the job has not asked for, where they would gain under the run's correction."""
+
+    def lever(key: str, value: object, offered: Plan, proviso: str) -> Lever:
+        text = f"search again with --set {key}={value}"
+        return Lever(Change(text, {key: value}, offered.predict(), corrected.predict().step_s), proviso)
+
+    if limited := with_a_limit(corrected):
+        figures, tokens = limited.predict().rollouts, limited.job.training.partial_rollout_tokens
+        ages = describe_ages(figures.stale_token_share or 0, figures.mean_age or 0, figures.max_age)
+        yield lever("training.partial_rollout_tokens", tokens, limited, f"it changes learning: {ages}")
+    if drafting := with_drafts(corrected):
+        guess = "that acceptance is a guess, until a run with drafts has measured it"
+        yield lever("speculation.acceptance", TRIAL_ACCEPTANCE, drafting, guess)
+
+
+def _of_switches(history: History) -> list[str]:
+    return ["The run changed its plan, so the steps before that are left out."] if history.changed else []
 
 
 def _stage(call: Call) -> str:
@@ -78,7 +129,7 @@ def _history(path: Path) -> History:
         if line.get(_PREDICTED) != predicted_s:
             predicted_s = line.get(_PREDICTED)
             history.configure(LoggedConfig({_PREDICTED: predicted_s}))
-        metrics = {key: value for key, value in line.items() if "_length/" in key}
+        metrics = {key: value for key, value in line.items() if "_length/" in key or key.startswith(LEVER_PREFIXES)}
         timers = {key.removeprefix("timing_s/"): value for key, value in line.items() if key.startswith("timing_s/")}
         if "actor_infer" in timers:
             timers["old_log_prob"] = timers.pop("actor_infer")

@@ -3,9 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
@@ -17,8 +16,10 @@ from realplan.planner.io.section import describe_error
 from realplan.planner.program.instructions import Run
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
 from realplan.planner.report.headline import with_range
+from realplan.planner.report.measured_rollouts import MeasuredRollouts
 from realplan.planner.report.plan_view import PlanView
-from realplan.planner.report.run_files import CALL_TIMES_NAME, TRACE_NAME, lines_from, trace_events, values_of
+from realplan.planner.report.rollout_cells import rollout_cells
+from realplan.planner.report.run_files import CALL_TIMES_NAME, TRACE_NAME, lines_from, trace_events
 from realplan.planner.report.terminal import seconds
 
 # The category of the events that take a run from one plan to another.
@@ -30,6 +31,7 @@ class Stint(NamedTuple):
 
     # As `Run.label` gives it.
     label: str
+    device: int
     start_s: float
     end_s: float
 
@@ -46,6 +48,7 @@ class _Arguments(BaseModel):
 class _Event(BaseModel):
     name: str
     cat: str = ""
+    tid: int = 0
     ts: float = 0
     dur: float = 0
     args: _Arguments = Field(default_factory=_Arguments)
@@ -57,10 +60,11 @@ class Measured:
     step_s: float
     calls_s: dict[str, float]
     first_step: int = 1
+    rollouts: MeasuredRollouts = field(default_factory=MeasuredRollouts)
 
     def to_dict(self) -> dict[str, Any]:
         calls = {name: {"time_s": time_s} for name, time_s in self.calls_s.items()}
-        return {"steps": self.steps, "step_s": self.step_s, "calls": calls}
+        return {"steps": self.steps, "step_s": self.step_s, "calls": calls, "rollouts": self.rollouts.figures}
 
 
 def plan_of_run(folder: Path) -> Path:
@@ -71,49 +75,69 @@ def plan_of_run(folder: Path) -> Path:
 
 def read_run(folder: Path) -> Measured:
     """Read the times of the steps under the plan that the folder holds as plan.yaml."""
-    first_step, calls_s = read_trace(folder)
-    metrics = folder / "metrics.jsonl"
-    steps_s = values_of(metrics, first_step, "timing_s/step") if metrics.exists() else []
+    first_step, calls_s, rollouts = read_trace(folder)
+    steps_s = {
+        line["step"]: time_s
+        for line in _metrics(folder, first_step)
+        if isinstance(line.get("step"), int) and isinstance(time_s := line.get("timing_s/step"), int | float)
+    }
     if not (calls_s and steps_s):
         raise InputError(f"{folder}: has no finished step to compare with since it began, resumed or switched plans")
-    return Measured(len(steps_s), _typical(steps_s), calls_s, first_step)
+    return Measured(len(steps_s), rollouts.typical_s(steps_s), calls_s, first_step, rollouts)
 
 
-def read_trace(folder: Path) -> tuple[int, dict[str, float]]:
-    """Return the first step since the run last resumed or switched plans, and each call's typical time since then."""
+def read_trace(folder: Path) -> tuple[int, dict[str, float], MeasuredRollouts]:
+    """Return the first step since the run last resumed or switched plans, and its calls' times and rollouts since."""
     brief = folder / CALL_TIMES_NAME
     steps = _steps_in_brief(brief) if brief.exists() else _steps_in_trace(folder / TRACE_NAME)
-    times_s = defaultdict(list)
-    for step in sorted(steps):
-        for name, time_s in steps[step].items():
-            times_s[name].append(time_s)
-    return min(steps, default=1), {name: _typical(step_times_s) for name, step_times_s in times_s.items()}
+    first_step, times_s = min(steps, default=1), defaultdict[str, dict[int, float]](dict)
+    for step, calls_s in steps.items():
+        for name, time_s in calls_s.items():
+            times_s[name][step] = time_s
+    rollouts = MeasuredRollouts.of(_metrics(folder, first_step), first_step)
+    return first_step, {name: rollouts.typical_s(by_step) for name, by_step in times_s.items()}, rollouts
 
 
 def calls_s_in(events: Iterable[Event]) -> dict[str, float]:
     """Return each call's time in the events of one step."""
-    runs = ((run, event) for event in events if isinstance(run := event.instruction, Run))
-    return call_times_s(Stint(run.label, event.start_s, event.end_s) for run, event in runs)
+    runs = _Runs()
+    for event in events:
+        if isinstance(run := event.instruction, Run):
+            runs.add(0, Stint(run.label, event.mesh.start, event.start_s, event.end_s))
+    return runs.calls_s(0)
 
 
-def call_times_s(stints: Iterable[Stint]) -> dict[str, float]:
-    """Return each call's time in one step. A run lasts from when its last device starts to when its last ends.
+class _Runs:
+    """Gathers stints into runs, each of which lasts from when its last device starts to when its last ends.
 
-    As in a prediction, a call in two parts takes their sum, and each of two fused calls the time of the pair.
+    A device that comes back to a call within a step is in that call's next round.
     """
-    runs: dict[str, Stint] = {}
-    for stint in stints:
-        _keep_latest(runs, stint)
-    times_s: dict[str, float] = defaultdict(float)
-    for label, start_s, end_s in runs.values():
-        for part in label.split(" + "):
-            times_s[part.partition(" (")[0]] += end_s - start_s
-    return dict(times_s)
+
+    def __init__(self) -> None:
+        self.spans_s: dict[int, dict[tuple[str, int], tuple[float, float]]] = defaultdict(dict)
+        self._latest: dict[tuple[str, int], tuple[int, int, float]] = {}
+
+    def add(self, step: int, stint: Stint) -> None:
+        label, device, start_s, end_s = stint
+        last_step, last_round, left_s = self._latest.get((label, device), (None, 0, 0.0))
+        round_number = last_round + (start_s >= left_s) if step == last_step else 0
+        self._latest[label, device] = step, round_number, end_s
+        known_s = self.spans_s[step].get((label, round_number), (start_s, end_s))
+        self.spans_s[step][label, round_number] = max(known_s[0], start_s), max(known_s[1], end_s)
+
+    def calls_s(self, step: int, since_s: float = -math.inf) -> dict[str, float]:
+        """Return each call's time, as a prediction has it: the sum of its parts and rounds, or its fused pair's."""
+        times_s: dict[str, float] = defaultdict(float)
+        for (label, _), (start_s, end_s) in self.spans_s[step].items():
+            if start_s >= since_s:
+                for part in label.split(" + "):
+                    times_s[part.partition(" (")[0]] += end_s - start_s
+        return dict(times_s)
 
 
-def _keep_latest(runs: dict[str, Stint], stint: Stint) -> None:
-    label, start_s, end_s = runs.get(stint.label, stint)
-    runs[label] = Stint(label, max(start_s, stint.start_s), max(end_s, stint.end_s))
+def _metrics(folder: Path, first_step: int) -> Iterable[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    return lines_from(path, first_step) if path.exists() else ()
 
 
 def _steps_in_brief(path: Path) -> dict[int, dict[str, float]]:
@@ -125,23 +149,16 @@ def _steps_in_brief(path: Path) -> dict[int, dict[str, float]]:
 
 def _steps_in_trace(path: Path) -> dict[int, dict[str, float]]:
     """Work out each step's times from all its events, for a folder that has only those."""
-    runs: dict[int, dict[str, Stint]] = defaultdict(dict)
-    switched_s = -math.inf
+    runs, switched_s = _Runs(), -math.inf
     try:
         for event in map(_Event.model_validate, trace_events(path)):
             if event.cat == SWITCH:
                 switched_s = max(switched_s, event.ts / 1e6)
             elif event.cat == Run.category and event.dur > 0:
-                _keep_latest(runs[event.args.step], Stint(event.name, event.ts / 1e6, (event.ts + event.dur) / 1e6))
+                runs.add(event.args.step, Stint(event.name, event.tid, event.ts / 1e6, (event.ts + event.dur) / 1e6))
     except ValidationError as error:
         raise InputError(f"{path}: is not a run's trace ({describe_error(error)})") from None
-    recent = {step: [stint for stint in runs[step].values() if stint.start_s >= switched_s] for step in runs}
-    return {step: call_times_s(stints) for step, stints in recent.items() if stints}
-
-
-def _typical(times_s: list[float]) -> float:
-    """Return the typical time, leaving out a plan's first step, which warms up."""
-    return median(times_s[1:] or times_s)
+    return {step: calls_s for step in runs.spans_s if (calls_s := runs.calls_s(step, switched_s))}
 
 
 def measured_blocks(view: PlanView, measured: Measured) -> list[Block]:
@@ -159,8 +176,21 @@ def measured_blocks(view: PlanView, measured: Measured) -> list[Block]:
         basis = f"From steps {measured.first_step} to {last_step}, since the run last resumed or switched plans."
     elif measured.steps <= 2:
         basis = "The run's second step." if measured.steps == 2 else "The run's only step, which includes warming up."
+    rollouts = measured.rollouts
+    if rollouts.settled_step > measured.first_step + 1:
+        basis = f"From step {rollouts.settled_step} on, before which the run had yet to fill up with older responses."
+    if rollouts.rounds_vary:
+        basis = f"{basis.replace('Medians', 'Means')} Steps differ in their rounds of generation, which all count."
     return [
         Heading("Measured beside predicted"),
         Paragraph(basis),
         Table(("call", "predicted", "measured", "measured / predicted"), rows),
+        *_rollouts_table(view, rollouts),
+        *map(Paragraph, filter(None, [rollouts.start_up_caveat(view.job)])),
     ]
+
+
+def _rollouts_table(view: PlanView, rollouts: MeasuredRollouts) -> list[Block]:
+    predicted, seen = rollout_cells(view.prediction.rollouts._asdict()), rollout_cells(rollouts.figures)
+    rows = [Row([title, cell, seen[title]]) for title, cell in predicted.items() if cell and seen[title]]
+    return [Table(("rollouts", "predicted", "measured"), rows)] if rows else []

@@ -47,6 +47,10 @@ def _measured(profile: Profile) -> list[str]:
         factors = ", ".join(f"{slowdown.verb} {slowdown.factor:.2f}x" for slowdown in observed.slowdowns)
         lines.append(f"  From a run: {describe_lengths(observed.lengths)}")
         lines.append(f"  Its calls against their predictions: {factors}")
+        if observed.acceptance is not None:
+            lines.append(f"  Acceptance of drafted tokens: {observed.acceptance:.2f}")
+        if kept := observed.kept_share:
+            lines.append(f"  Share of groups kept: {kept.measured:.2f}, where the job assumed {kept.assumed:g}")
     return lines
 
 
