@@ -219,9 +219,16 @@ def test_the_experimental_trainers_have_keys_of_their_own(program, words, prompt
     assert "hybrid_engine=False" in checked(words, program=f"verl.experimental.{program}").violations[0]
 
 
+@pytest.mark.parametrize(("version", "package"), [("0.6.1", "recipe"), ("0.7.1", "verl.experimental")])
+def test_an_experimental_trainer_is_exported_under_the_name_that_its_version_has(version, package):
+    program = f"{package}.fully_async_policy.fully_async_main"
+    words = "data.train_batch_size=0 A.hybrid_engine=False A.rollout.mode=async A.rollout.calculate_log_probs=True"
+    assert export(Verl(), checked(words, version, program=program).plan).words[0] == program
+
+
 def test_a_config_that_its_version_cannot_export_is_still_a_plan():
-    plan = checked("", "0.3").plan
-    assert plan.job.framework.version == "0.3"
+    plan = checked("A.actor.fsdp_config.grad_offload=False").plan
+    assert plan.job.framework.version == "0.2"
     with pytest.raises(InputError, match="is not supported"):
         export(Verl(), plan)
 
