@@ -13,6 +13,7 @@ from realplan.runtime.samples.draft_counts import DraftCounts
 from tests import tiny
 from tests.runtime import probes
 from tests.runtime.test_generation import ONE_DEVICE, PROMPTS, TOKEN_BYTES, assert_same_rollouts, rollouts_of
+from tests.runtime.test_invariance import assert_same_update, responses, weights
 
 VOCAB, LONGEST = 61, 24
 
@@ -241,3 +242,33 @@ def test_the_acceptance_is_a_tokens_chance_and_predicts_the_steps(pool, checkpoi
     assert acceptance == pytest.approx(0.6, abs=0.05)
     turns = sum(outcome.step_tokens) - outcome.counts.drafted
     assert 4 * 200 / turns == pytest.approx(sum(acceptance**power for power in range(4)), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        pytest.param({"devices": "0-3", "tp": 2, "tail": {"samples": 5, "devices": "2-3"}}, id="tp and a tail"),
+        pytest.param({"devices": "0-3", "pp": 2}, id="pp"),
+    ],
+)
+@pytest.mark.slow_except("tp.*")
+def test_a_run_is_the_same_with_drafts_and_reports_them(inputs, train, entry):
+    """Its three steps are three epochs, at a temperature at which responses have much in common."""
+    data = inputs / "three_prompts.jsonl"
+    tiny.write_lines(data, tiny.read_lines(inputs / "prompts.jsonl")[:3])
+    job = tiny.job(
+        inputs,
+        algorithm="grpo",
+        batch={"prompts": 3, "samples_per_prompt": 3},
+        data=str(data),
+        sampling={"temperature": 0.3, "stop": [2, 3, 4, 5]},
+        validation={"data": str(data), "every": 2},
+    )
+    run = train(job, {"default": {"devices": 0}, "actor_generate": entry | {"draft_tokens": 3}})
+    baseline = train(job, {"default": {"devices": 0}})
+    assert responses(run) == responses(baseline)
+    assert_same_update(run, weights(baseline / "actor"))
+    last, plain = (tiny.read_lines(folder / "metrics.jsonl")[-1] for folder in (run, baseline))
+    assert 0 < last["speculation/accepted_tokens"] < last["speculation/drafted_tokens"]
+    assert last["speculation/acceptance"] > last["speculation/accepted_tokens"] / last["speculation/drafted_tokens"]
+    assert "speculation/acceptance" not in plain
