@@ -22,6 +22,8 @@ STEPS_BETWEEN_COUNTS = 4
 KV_GROWTH_ALLOWANCE = 1.25
 # A CPU copies one layer's keys and values out of their pages for this many tokens at a time, or for one sequence.
 GATHERED_KV_TOKENS = 2048
+# A GPU splits the keys of few sequences into at most this many parts, and holds each one's result in fp32.
+ATTENTION_SPLITS = 32
 
 # Drafts are verified while the recent acceptance is at least this.
 LEAST_ACCEPTANCE = 0.2
