@@ -6,7 +6,9 @@ from pathlib import Path
 
 from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.cost.model import CostModel
+from realplan.planner.program.admission import Admission
 from realplan.planner.program.instructions import Discard, Instruction, Program, Run, Score
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES
 from realplan.planner.spec.job import Job
 from realplan.runtime.control.binding import Binder
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
@@ -83,7 +85,7 @@ def _longest_batch(job: Job, program: Program) -> RolloutBatch:
     """Return what the controller would know of a step in which every prompt and response reaches its cap."""
     cap = job.lengths.response.max
     rows = [(row, job.lengths.prompt.max, (cap,) * job.responses_in_data) for row in range(job.batch.prompts)]
-    batch = RolloutBuffer(job, rows, []).take(STEP, version=0)
+    batch = RolloutBuffer(job, rows, []).next_of_the_data(STEP, version=0)
     for run in (run for run in program.runs if run.call.verb == "generate"):
         batch.generated[run.call.tokens.name] = dict.fromkeys(range(run.call.sequences), Generated("", "", cap))
         if run.tail:
@@ -106,7 +108,7 @@ def _bind_run(costs: CostModel, run: Run) -> BoundInstruction:
 def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:
     """Give every replica the busiest one's largest minibatch, cut off once more micro-batches add no memory."""
     group, minibatches = 1 if run.resumes else run.call.sequences // job.batch.prompts, job.batch.minibatches
-    count = _tail_size(run) if run.samples == "tail" else run.call.sequences
+    count = _tail_size(run) if run.samples == "tail" else _most_sequences(job, run)
     lengths = _lengths(job, run, count)
     samples = [
         Sample(index, index // group, *lengths, *divmod(index, group), NoiseKey(STEP.step, index))
@@ -120,6 +122,14 @@ def _fullest(job: Job, run: Run, is_fused: bool) -> Assignment:
         )
         batches = sorted(batches, key=len, reverse=True)[:enough]
     return _Excerpt([[batches] * run.layout.dp], samples)
+
+
+def _most_sequences(job: Job, run: Run) -> int:
+    """Return a run's sequences. A round may have more than a step, of which only those that run at once take memory."""
+    if run.call.verb != "generate" or not (admission := Admission.of(job)):
+        return run.call.sequences
+    at_once = DECODE_BATCH_SEQUENCES * run.layout.pp * run.layout.dp
+    return max(run.call.sequences, min(admission.most_running * job.batch.samples_per_prompt, at_once))
 
 
 def _lengths(job: Job, run: Run, count: int) -> tuple[int, int]:

@@ -50,8 +50,9 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
             {"models": JOB["models"] | {"actor": SHAPE | EXPERTS}, "sampling": {"top_p": 0.9}},
             {"default": {"devices": "0-3", "tp": 2, "ep": 2, "offload": True, "micro_batch_tokens": 8192}},
         ),
+        ({"algorithm": "dapo", "training": {"partial_rollout_tokens": 256}}, STAGED),
     ],
-    ids=["stages beside a stale generator", "experts"],
+    ids=["stages beside a stale generator", "experts", "a queue of groups"],
 )
 @pytest.mark.slow_except("stages .*")
 def test_no_call_exceeds_its_prediction(changes, calls):
