@@ -201,6 +201,8 @@ class TrainingLoop:
     def _report(self, line: dict[str, Any]) -> None:
         """Hand a recorded step to `on_step`. If that raises, the run stops as it would on a signal."""
         self._next_step = line["step"] + 1
+        if self._replanner:
+            self._replanner.see_metrics(line)
         if self.settings.on_step and not self._on_step_error:
             try:
                 self.settings.on_step(dict(line))

@@ -1,12 +1,15 @@
 """Decides between two steps whether a run goes on under another plan, and says why."""
 
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from realplan.planner.correction import corrected_profile, lengths_of, repriced
 from realplan.planner.errors import RealplanError
 from realplan.planner.plan import Plan
+from realplan.planner.program.admission import Admission
+from realplan.planner.report.measured_rollouts import MeasuredRollouts
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.terminal import gibibytes, seconds
 from realplan.planner.rules import fits
@@ -44,10 +47,13 @@ class _Left(NamedTuple):
 class Replanner:
     def __init__(self, plan: Plan, policy: ReplanningPolicy, steps: range, status: Status = no_status) -> None:
         self._plan, self._policy, self._last_step, self._status = plan, policy, steps[-1], status
+        # Under partial rollouts, a run's first steps train on its short responses alone.
+        filling_steps = admission.most_steps_waited if (admission := Admission.of(plan.job)) else 0
         # Batches in flight were generated before a pause, perhaps under another plan.
         self._detector = DriftDetector(
-            TypicalStep.predicted(plan), policy, steps[0] - 1, warm_up_steps=1 + plan.job.dataflow.staleness
+            TypicalStep.predicted(plan), policy, max(steps[0] - 1, filling_steps), 1 + plan.job.dataflow.staleness
         )
+        self._lines: deque[Mapping[str, Any]] = deque(maxlen=policy.window_steps)
         self._left: list[_Left] = []
         self._loading_s = 0.0
         # Whether the plan has yet to be measured, and whether the run may still go back to the one before.
@@ -61,6 +67,10 @@ class Replanner:
 
     def see(self, measurement: StepMeasurement) -> None:
         self._detector.see(measurement)
+
+    def see_metrics(self, line: Mapping[str, Any]) -> None:
+        """Note a step's acceptance and kept share, lest a wrong guess at either pass for a slow call."""
+        self._lines.append(line)
 
     def has_cause(self, step: int) -> bool:
         """Say whether to pause after this step, which may not have ended yet, and `reconsider`."""
@@ -143,7 +153,8 @@ class Replanner:
     def _as_measured(self, typical: TypicalStep) -> Plan:
         plan, recent = self._plan, self._detector.recent
         seen = {kind: [length for step in recent for length in step.lengths[kind]] for kind in typical.mean_lengths}
-        return repriced(plan, corrected_profile(plan, plan.profile, lengths_of(plan.job, seen), typical.calls_s))
+        lengths, rollouts = lengths_of(plan.job, seen), MeasuredRollouts.of(self._lines)
+        return repriced(plan, corrected_profile(plan, plan.profile, lengths, typical.calls_s, rollouts))
 
     def _search(self, present: Plan, steps_left: int, must_stop: Callable[[], bool]) -> Plan:
         self._status("Searching for a better plan")
