@@ -188,7 +188,9 @@ def test_ppo_with_a_reward_model(inputs, train, name):
         "critic_train": {"devices": "0-3", "pp": 4, "micro_batch_tokens": 18, "fuse_with": "actor_train"},
     }
     job = with_training(tiny.job(inputs), partial_rollout_tokens=3)
-    assert_same_queued_run(train(job, PLANS.get(name, fused), verifies=True), train(job, ONE_DEVICE))
+    assert_same_queued_run(
+        train(job, {"default": {"devices": "1-2"}} | PLANS.get(name, fused), verifies=True), train(job, ONE_DEVICE)
+    )
 
 
 @pytest.mark.slow
@@ -199,10 +201,10 @@ def test_experts_and_a_reward_model_that_only_equal_responses_tie(inputs, train,
         algorithm={"name": "rloo", "kl_coef": 0, "dynamic_sampling": True},
         models={"actor": str(tiny.save_model(tmp_path, "mixtral", **experts)), "reward": str(inputs / "reward")},
         batch={"prompts": 3, "samples_per_prompt": 2},
-        lengths={"prompt": 8, "response": 3},
-        sampling={"temperature": 0.15},
+        lengths={"prompt": 8, "response": 2},
+        sampling={"top_k": 2},
     )
-    job = with_training(job, partial_rollout_tokens=2)
+    job = with_training(job, partial_rollout_tokens=1)
     one_device = train(job, ONE_DEVICE)
     calls = {name: {"devices": "0-3", "ep": 2} for name in ("actor_generate", "actor_train")}
     assert_same_queued_run(train(job, calls | {"default": {"devices": "0-1"}}), one_device)
