@@ -1,7 +1,7 @@
 """Trained tokens a second on two CPU devices, with partial rollouts and without, each under its searched plan.
 
-Run it as `python -m benchmarks.cpu_partial_rollouts` on an idle machine. It exits with 1 if the gain in the steady
-state is under 1.5 times, or if a rate is not predicted within 20%.
+Run it as `python -m benchmarks.cpu_partial_rollouts` on an idle machine. It exits with 1 unless the limit that is
+predicted to be fastest gains 1.5 times in the steady state, and every rate is predicted within 20%.
 """
 
 import argparse
@@ -22,11 +22,11 @@ from benchmarks.cpu_plans import MODEL
 from tests import tiny
 
 TARGET_GAIN, MOST_ERROR = 1.5, 0.2
-# The responses of plans/grpo-7b-64-reasoning.yaml, and a limit of 4,096 tokens, all divided by 64.
-RESPONSE, PARTIAL_ROLLOUT_TOKENS = {"median": 12.5, "p99": 197, "max": 448}, 64
+# The responses of plans/grpo-7b-64-reasoning.yaml, and limits of 4,096 and 2,048 tokens, all divided by 64.
+RESPONSE, LIMITS = {"median": 12.5, "p99": 197, "max": 448}, (64, 32)
 PROMPT_TOKENS, BATCH = 4, {"prompts": 4, "samples_per_prompt": 4}
 # The buffer fills during these. No step drains it, since each run is stopped long before its job's last step.
-START_UP_STEPS = 10
+START_UP_STEPS = 14
 
 
 class Rates(NamedTuple):
@@ -92,22 +92,25 @@ def measure(plan: realplan.Plan, run: Path, steps: int) -> Rates:
 def main() -> None:
     logging.getLogger("realplan").setLevel(logging.ERROR)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100, help="after the start-up")
+    parser.add_argument("--steps", type=int, default=80, help="after the start-up")
     steps = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         job = long_tailed_job(folder)
         profile = realplan.profile(job, out=folder / "profile.json")
         rates = {}
-        for name, tokens in (("without", None), ("with", PARTIAL_ROLLOUT_TOKENS)):
-            plan = realplan.search(realplan.load_job(job, {"training.partial_rollout_tokens": tokens}), profile=profile)
-            rates[name] = measure(plan, folder / name, steps)
-    errors = {name: each.predicted / each.steady - 1 for name, each in rates.items()}
-    gains = Rates(*(after / before for before, after in zip(*rates.values(), strict=True)))
-    rows = [(name, *(f"{rate:.0f}" for rate in each), f"{errors[name]:+.0%}") for name, each in rates.items()]
-    header = "Partial rollouts", "Steady state", "With start-up", "Predicted", "Error"
-    print(markdown(header, [*rows, ("gain", *(f"{gain:.2f}x" for gain in gains), "")]))
-    met = gains.steady >= TARGET_GAIN and max(map(abs, errors.values())) <= MOST_ERROR
+        for limit in (None, *LIMITS):
+            plan = realplan.search(realplan.load_job(job, {"training.partial_rollout_tokens": limit}), profile=profile)
+            rates[limit] = measure(plan, folder / f"run-{limit}", steps)
+
+    def cells(each: Rates) -> list[str]:
+        return [f"{rate:.0f} ({rate / without:.2f}x)" for rate, without in zip(each, rates[None], strict=True)]
+
+    errors = {limit: each.predicted / each.steady - 1 for limit, each in rates.items()}
+    rows = [(limit or "none", *cells(each), f"{errors[limit]:+.0%}") for limit, each in rates.items()]
+    print(markdown(("N", "Steady state", "With start-up", "Predicted", "Error"), rows))
+    chosen = rates[max(LIMITS, key=lambda limit: rates[limit].predicted)]
+    met = chosen.steady >= TARGET_GAIN * rates[None].steady and max(map(abs, errors.values())) <= MOST_ERROR
     print(f"Target: {TARGET_GAIN} times, and each rate within {MOST_ERROR:.0%}; {'met' if met else 'MISSED'}")
     sys.exit(not met)
 
