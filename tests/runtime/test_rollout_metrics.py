@@ -1,4 +1,4 @@
-"""What a run reports of ages, rounds and drafts, on cases worked by hand."""
+"""What a run reports of ages, rounds and drafts."""
 
 import realplan
 from realplan.planner.cost.step.events import Event
@@ -6,6 +6,7 @@ from realplan.runtime.output.metrics import _timings
 from realplan.runtime.output.progress import progress_line
 from realplan.runtime.samples.ages import tokens_by_age
 from realplan.runtime.samples.sample import Sample, VersionSpan
+from tests import tiny
 from tests.planner.spec import samples
 
 
@@ -29,3 +30,13 @@ def test_a_steps_line_shows_the_shares_and_any_further_rounds():
     line |= {"rollout/stale_token_share": 0.4, "rollout/kept_share": 0.75, "speculation/acceptance": 0.5}
     line |= {"rollout/score/mean": 0.9, "rollout/rounds": 3}
     assert "stale 40%  kept 75%  acceptance 50%  unfiltered reward 0.900  3 rounds" in progress_line(line, 5, 3)
+
+
+def test_a_run_reports_its_drafts(inputs, train):
+    """Nearly greedy responses repeat those of the first epoch."""
+    job = tiny.job(inputs, algorithm="generate", batch={"prompts": 1, "samples_per_prompt": 2})
+    job |= {"sampling": {"temperature": 0.01}, "training": {"epochs": 2}}
+    run = train(job, {"default": {"devices": 0}, "actor_generate": {"devices": 0, "draft_tokens": 3}})
+    lines = [line for line in tiny.read_lines(run / "metrics.jsonl") if "speculation/acceptance" in line]
+    accepted, drafted = (sum(line[f"speculation/{kind}_tokens"] for line in lines) for kind in ("accepted", "drafted"))
+    assert 0 < accepted <= drafted
