@@ -12,10 +12,12 @@ from realplan.planner.cost.calls.drafts import most_rows
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import (
+    ATTENTION_SPLITS,
     DECODE_BATCH_SEQUENCES,
     GATHERED_KV_TOKENS,
     HEAD_GRADIENT_ROWS,
     graph_sequences,
+    most_verified_tokens,
     sampling_chunk_tokens,
 )
 from realplan.planner.spec.call_entry import Part, Recompute
@@ -111,10 +113,8 @@ def generation_bytes(
     job, rows = layouts.costs.job, most_rows(layouts, sequences, draft_tokens)
     # An engine step that prefills has no drafts.
     tokens = np.maximum(prefill_tokens + sequences, rows)
-    passing = reduce(
-        np.maximum,
-        (_block_bytes(layouts, tokens, False), decoding_bytes(layouts, rows), _sampling_bytes(layouts, rows)),
-    )
+    decoding = decoding_bytes(layouts, sequences, draft_tokens)
+    passing = reduce(np.maximum, (_block_bytes(layouts, tokens, False), decoding, _sampling_bytes(layouts, rows)))
     longest = layouts.engine.in_pages(job.lengths.longest)
     cache_tokens = np.maximum(cache_tokens, longest)
     if job.cluster.is_cpu:
@@ -128,12 +128,15 @@ def generation_bytes(
     return cache_tokens * kv_bytes_per_token(layouts) + 2 * layouts.hidden_bytes(tokens) + passing
 
 
-def decoding_bytes(layouts: LayoutBatch, sequences: Values) -> Values:
+def decoding_bytes(layouts: LayoutBatch, sequences: Values, draft_tokens: Values = 0) -> Values:
     """Return the scratch memory of a decoding graph, in which holders of experts pool their tokens."""
     if not layouts.engine.fused_kernels:
         return 0.0
-    rows = graph_sequences(np.minimum(sequences, DECODE_BATCH_SEQUENCES))
-    return _block_bytes(layouts, rows, False) + (layouts.ep - 1) * rows * _routed_bytes_per_token(layouts)
+    rows = graph_sequences(np.minimum(most_rows(layouts, sequences, draft_tokens), DECODE_BATCH_SEQUENCES))
+    # Attention splits keys by the number of sequences, so only with drafts do many rows have many parts.
+    verified = (draft_tokens > 0) * np.minimum(rows, most_verified_tokens(is_cpu=False))
+    parts = verified * ATTENTION_SPLITS * layouts.shape.heads / layouts.tp * layouts.shape.value_dim * 4
+    return _block_bytes(layouts, rows, False) + (layouts.ep - 1) * rows * _routed_bytes_per_token(layouts) + parts
 
 
 def _routed_bytes_per_token(layouts: LayoutBatch) -> float:

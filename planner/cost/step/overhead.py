@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.calls.drafts import drafts_to_try, most_rows
+from realplan.planner.cost.calls.drafts import drafts_to_try
 from realplan.planner.cost.calls.generation import most_sequences
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import decoding_bytes
@@ -80,7 +80,7 @@ def graphs_bytes(layouts: LayoutBatch, call: Call, draft_tokens: int = 0) -> Val
     if call.verb != "generate":
         return 0
     drafts = _planned_drafts(layouts.costs, call, draft_tokens)
-    return decoding_bytes(layouts, most_rows(layouts, most_sequences(layouts, call), drafts))
+    return decoding_bytes(layouts, most_sequences(layouts, call), drafts)
 
 
 def reserved_host_bytes(costs: CostModel, runs: Sequence[Run] = ()) -> float:
