@@ -3,14 +3,18 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import realplan
+from realplan.planner.cost.calls.rollouts import steady_state
+from realplan.planner.cost.calls.tail import narrowed, split_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import COMMUNICATOR_BYTES, nccl_bytes
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.instructions import Free, Offload, Run, StartReallocation
 from realplan.planner.program.lowering import lower
+from realplan.planner.program.pipeline.deadlock import ProgramError
 from realplan.planner.program.validation import validation_of
 from realplan.planner.program.weight_state import WeightState
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Tail
@@ -167,7 +171,7 @@ def test_the_checker_sees_a_tail_on_weights_of_the_step_before(widened):
     body.remove(paused)
     body[body.index(tail) + 1 : body.index(tail) + 1] = [free, start, wait, paused]
     late = replace(program, prologue=(*program.prologue, *program.body[:2], start, wait, paused), body=tuple(body))
-    with pytest.raises(Exception, match=r"tp4 pp1\] is at version 0, and the run needs 1"):
+    with pytest.raises(ProgramError, match=r"tp4 pp1\] is at version 0, and the run needs 1"):
         check_program(late, widened.job.dataflow)
 
 
@@ -180,6 +184,47 @@ def test_each_part_takes_as_long_as_in_a_plan_of_its_tp(whole):
     )
     assert sum(whole_s) < sum(swapped_s) < 1.03 * sum(whole_s)
     assert swapped_s[0] < min(whole_s) < max(whole_s) < swapped_s[1]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"training": {"partial_rollout_tokens": 8000}}, {"algorithm": JOB["algorithm"] | {"dynamic_sampling": True}}],
+    ids=["partial rollouts", "dynamic sampling"],
+)
+def test_a_buffers_round_pauses_where_a_drawn_one_does(changes):
+    job, rng = realplan.load_job(JOB | changes), np.random.default_rng(0)
+    costs, most = CostModel(job), job.training.partial_rollout_tokens or 28_000
+    state = steady_state(costs)
+    started = round(16 * (state.groups_started if job.training.partial_rollout_tokens else state.groups_in_flight))
+    lengths = np.minimum(rng.lognormal(np.log(800), np.log(12_000 / 800) / 2.3263, (50, started)), 28_000)
+    # In the steady state, a round runs every segment of as many responses as it starts.
+    segments = np.sort(np.hstack([np.clip(lengths - start, 0, most) for start in range(0, 28_000, most)]))
+    split = split_of(costs, job.dataflow.generator, 800)
+    assert split.steps_before.sum() == pytest.approx(segments[:, -801].mean(), rel=0.3)
+    assert split.tails
+
+
+def test_partial_rollouts_that_end_together_leave_no_tail():
+    """One response in five is longer than 2,000 tokens."""
+    job = JOB | {"training": {"partial_rollout_tokens": 2000}}
+    plan = realplan.load_plan({"job": job, "calls": CALLS | {"default": {"devices": "0-7"}}})
+    tail = runs_of(plan.with_call("actor_generate", tail=TAIL))["actor_generate (tail)"]
+    assert tail.end_s == tail.start_s
+
+
+def test_beside_a_buffers_tail_only_groups_that_are_certain_are_inferred():
+    job, rng = (
+        realplan.load_job(JOB | {"algorithm": {"name": "grpo", "dynamic_sampling": True}}),
+        np.random.default_rng(0),
+    )
+    costs, certain = CostModel(job), []
+    groups = round(steady_state(costs).groups_in_flight)
+    for _ in range(100):
+        goes_on = (rng.permutation(16 * groups) < 256).reshape(groups, 16).any(axis=1)
+        is_kept = ~goes_on & (rng.random(groups) < 0.6)
+        certain.append(16 * np.sum(is_kept & (np.cumsum(goes_on | is_kept) <= 256)))
+    _, early = narrowed(costs, job.dataflow["reference_infer"], "finished", Tail(**TAIL))
+    assert early.sequences == pytest.approx(np.mean(certain), rel=0.03)
 
 
 def test_the_reallocation_lies_between_the_two_runs(whole, widened):

@@ -22,6 +22,7 @@ DENSE = {
     "astride two replicas": {"default": {"devices": 0}} | generating(on="1-2", tp=4),
     "from the trainer's offloaded copy": {"default": {"devices": "0-3", "offload": True}} | generating(offload=True),
     "on the trainer's offloaded copy": {"default": {"devices": "0-3", "tp": 2, "offload": True}} | generating(),
+    "with drafts": {"default": {"devices": 0}} | generating(draft_tokens=3),
     "with a cache for one sequence": {"default": {"devices": 3}}
     | generating("0-1", on="0-1", samples=11, kv_cache_gib=ONE_SLOT_GIB),
 }
@@ -56,6 +57,14 @@ def test_plan_matches_one_device(inputs, train, one_device, name):
     assert [line["response"] for line in validated] == [line["response"] for line in expected]
 
 
+@pytest.mark.slow
+def test_a_run_goes_on_on_another_cluster_with_another_tail(inputs, train, one_device):
+    run = train(job_of(inputs), {"default": {"devices": "0-3"}} | generating(tail_tp=4), steps=1)
+    smaller = job_of(inputs, cluster={"device": "cpu", "devices_per_node": 2})
+    train(smaller, {"default": {"devices": 0}} | generating("0-1", on=1, tail_tp=1, tp=2), resume=run)
+    assert_same_run(run, one_device)
+
+
 @pytest.fixture(scope="module")
 def with_experts(inputs, train, tmp_path_factory):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 2}
@@ -75,19 +84,23 @@ def test_experts_match_one_device(train, with_experts, name):
 
 
 @pytest.mark.parametrize(
-    ("actor", "calls"),
+    ("changes", "calls"),
     [
-        (SHAPE, generating(on="2-3", samples=24)),
-        (SHAPE, generating(on=3, tail_tp=1, samples=24, tp=2)),
-        (SHAPE | EXPERTS, generating(samples=24, ep=4)),
+        ({}, generating(on="2-3", samples=24)),
+        ({}, generating(on=3, tail_tp=1, samples=24, tp=2)),
+        ({"models": JOB["models"] | {"actor": SHAPE | EXPERTS}}, generating(samples=24, ep=4)),
+        (
+            {"training": {"partial_rollout_tokens": 512}, "speculation": {"acceptance": 0.5}},
+            generating(samples=24, draft_tokens=4),
+        ),
     ],
-    ids=["wider", "narrower", "experts"],
+    ids=["wider", "narrower", "experts", "partial rollouts and drafts"],
 )
 @pytest.mark.slow_except("narrower")
-def test_a_rehearsal_stays_just_within_the_prediction(actor, calls):
+def test_a_rehearsal_stays_just_within_the_prediction(changes, calls):
     job = JOB | {"algorithm": {"name": "grpo", "kl_coef": 0}, "cluster": {"device": "h100", "devices_per_node": 4}}
-    job["models"] = JOB["models"] | {"actor": actor}
-    found = realplan.rehearse(realplan.load_plan({"job": job, "calls": {"default": {"devices": 0}} | calls})).to_dict()
+    plan = realplan.load_plan({"job": job | changes, "calls": {"default": {"devices": 0}} | calls})
+    found = realplan.rehearse(plan).to_dict()
     for part in ("finished", "tail"):
         call = found["calls"][f"actor_generate ({part})"]
         assert 0.8 < call["peak_tensor_gib"] / call["predicted_peak_tensor_gib"] <= 1, part

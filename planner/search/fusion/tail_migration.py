@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,12 +32,16 @@ _TAIL_SHARES = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 5, 1 / 3, 1 / 2)
 _STAYING_SHARES = np.array([0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4])
 _LAYOUTS, _TAILS = 2, 2
 
-# The time of generation and inference together, and generation's entry.
-_Estimate = tuple[float, CallEntry]
+
+class _Estimate(NamedTuple):
+    """Holds generation's entry, with the time of generation and inference together."""
+
+    time_s: float
+    entry: CallEntry
 
 
-def _best(estimates: Iterable[_Estimate]) -> list[CallEntry]:
-    return [entry for _, entry in sorted(estimates, key=itemgetter(0))[:_TAILS]]
+def _best(estimates: Iterable[_Estimate]) -> list[_Estimate]:
+    return sorted(estimates, key=lambda estimate: estimate.time_s)[:_TAILS]
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class Migration:
 
     def variants(self, entries: Entries) -> Iterator[Entries]:
         """Yield variants of a plan's entries that move the tail. Generation keeps its devices."""
-        for entry in self._promising(entries[self.generator.name]):
+        for _, entry in self._promising(entries[self.generator.name]):
             for placed in self._inferring(entries, entry):
                 yield entries | placed | {self.generator.name: entry}
 
@@ -129,31 +133,29 @@ class Migration:
         rows = self._all_rows(call)
         return rows[rows["size"] == size]
 
-    def _promising(self, current: CallEntry) -> Iterator[CallEntry]:
-        """Yield the call's entries that are estimated to be the best: with the tail in place, then with another TP."""
+    def _promising(self, current: CallEntry) -> list[_Estimate]:
+        """Return the best few tails that keep the call's TP, and those with a wider one that promise more."""
         assert current.devices
-        rows = self._rows(self.generator, len(current.devices))
+        rows, first = self._rows(self.generator, len(current.devices)), current.devices.start
         rows = rows[rows["pp"] == 1]
 
         def entries_of(chosen: Values) -> list[CallEntry]:
-            assert current.devices
-            own = (self.space.entry_of(self.generator, row, current.devices.start, current.offload) for row in chosen)
-            return list(dict.fromkeys([current, *own]))
+            others = (self.space.entry_of(self.generator, row, first, current.offload) for row in chosen)
+            return list(dict.fromkeys([current, *others]))
 
         if self.pinned:
-            yield from _best(option for entry in entries_of(rows) for option in self._estimates(entry, self.pinned.tp))
-            return
-        if self.followers:
-            replicated = entries_of(rows[rows["tp"] * rows["ep"] < rows["size"]][:_LAYOUTS])
-            yield from _best(option for entry in replicated for option in self._estimates(entry, None))
+            return _best(option for entry in entries_of(rows) for option in self._estimates(entry, self.pinned.tp))
+        replicated = entries_of(rows[rows["tp"] * rows["ep"] < rows["size"]][:_LAYOUTS]) if self.followers else []
+        in_place = _best(option for entry in replicated for option in self._estimates(entry, None))
         # Each of these comes with its best tail alone, since the estimate does not know which of them will fit.
         fastest_of_each_tp = entries_of(rows[np.unique(rows["tp"], return_index=True)[1]])
-        yield from _best(option for entry in fastest_of_each_tp for option in self._best_wider(entry))
+        wider = _best(option for entry in fastest_of_each_tp for option in self._best_wider(entry))
+        return in_place + [option for option in wider if not in_place or option.time_s < in_place[0].time_s]
 
     def _best_wider(self, entry: CallEntry) -> list[_Estimate]:
         """Return the best tail with a wider TP, if there is any. A few sequences gain nothing from a narrower one."""
         wider = (tp for tp in self.tail_tps if tp > (entry.tp or 1))
-        return sorted((option for tp in wider for option in self._estimates(entry, tp)), key=itemgetter(0))[:1]
+        return _best(option for tp in wider for option in self._estimates(entry, tp))[:1]
 
     def _estimates(self, entry: CallEntry, tp: int | None) -> Iterator[_Estimate]:
         """Yield the time of generation and inference together, for each threshold at its best replicas."""
@@ -182,7 +184,7 @@ class Migration:
             hidden_s = np.minimum(inference_s * (1 - late), tail_s) * (freed > 0)
             times_s = prices.time_s[chosen] + inference_s - hidden_s
             tail = tails[times_s.argmin()].model_copy(update={"samples": samples})
-            yield float(times_s.min()), entry.model_copy(update={"tail": tail})
+            yield _Estimate(float(times_s.min()), entry.model_copy(update={"tail": tail}))
 
     def _free_bytes(self, layout: Layout) -> float:
         """Return a guess at the room for a KV cache: half a device, or what the weights leave of it."""

@@ -32,6 +32,24 @@ def test_it_narrows_the_main_part_and_widens_the_tail_though_nothing_runs_beside
     assert plan.predict().step_s < 1.005 * min(other.predict().step_s for other in others)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"speculation": {"acceptance": 0.5}},
+        {"algorithm": JOB["algorithm"] | {"dynamic_sampling": {"kept_share": 0.9}}},
+        {"training": {"partial_rollout_tokens": 24_000}},
+    ],
+    ids=["drafts", "dynamic sampling", "partial rollouts"],
+)
+@pytest.mark.slow_except("drafts")
+def test_it_still_finds_the_tail_beside(changes):
+    plan, whole = searched(**changes), searched({"tail": False}, **changes)
+    generate = plan.calls["actor_generate"]
+    assert generate.tail.tp > generate.layout.tp
+    assert bool(generate.options.draft_tokens) == ("speculation" in changes)
+    assert plan.search.lower_bound_s < plan.predict().step_s < 0.98 * whole.predict().step_s
+
+
 def test_a_pinned_tp_is_the_main_parts():
     generate = searched({"tp": 1}).calls["actor_generate"]
     assert (generate.layout.tp, generate.tail.tp) == (1, 4)
@@ -73,13 +91,22 @@ def random_plan_with_tail(space, rng):
     return Plan(job, entries, order), space.tables.rows["identity"][choices["row"]]
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
-@pytest.mark.slow_except("grpo")
-def test_no_such_plan_that_fits_is_ever_refuted(algorithm):
+LEVERS = {
+    "plain": {},
+    "drafts": {"speculation": {"acceptance": 0.7}},
+    "partial rollouts": {"training": {"partial_rollout_tokens": 500}},
+    "dynamic sampling": {"algorithm": {"name": "grpo", "dynamic_sampling": True}},
+}
+
+
+@pytest.mark.parametrize(("algorithm", "lever"), [("ppo", "plain"), *(("grpo", lever) for lever in LEVERS)])
+@pytest.mark.slow_except("grpo-plain")
+def test_no_such_plan_that_fits_is_ever_refuted(algorithm, lever):
     checked = tight = 0
     for seed in range(10):
         lengths = {"prompt": 64, "response": {"mean": 100, "max": 2000}}
-        job = random_job(seed, algorithm, nodes=1 + seed % 2, node=4, lengths=lengths)
+        keys = {"algorithm": algorithm, "lengths": lengths} | LEVERS[lever]
+        job = random_job(seed, nodes=1 + seed % 2, node=4, **keys)
         whole, rng = space_of(job).executable(), np.random.default_rng(seed)
         for _ in range(14):
             try:
