@@ -1,4 +1,4 @@
-"""Prices generation that pauses, and whose unfinished samples then go on on fewer devices or with another TP."""
+"""Prices generation that pauses, and whose unfinished samples then move to fewer devices or to another TP."""
 
 from dataclasses import replace
 from typing import NamedTuple

@@ -121,7 +121,7 @@ def _with_tails(plan: Plan, migrations: list[Migration]) -> Plan:
             name = migration.generator.name
             obstacle = tail_obstacle(plan.calls[name].layout, migration.pinned)
             raise InputError(
-                f"{plan.job.origin.label}: pin.{name}: no layout of the call can go on on tail.devices"
+                f"{plan.job.origin.label}: pin.{name}: no layout of the call can put its tail on tail.devices"
                 + (f"; in the best, {obstacle}" if obstacle else "")
                 + ". Pin devices and tp to match"
             )
@@ -156,7 +156,7 @@ def _with_tail(plan: Plan, migration: Migration) -> Iterator[Plan]:
     More offloading makes no plan faster, so it is tried only on those that would gain.
     """
     for entries in migration.variants(entries_of(plan)):
-        for offloaded in migration.with_more_offload(entries):
+        for offloaded in migration.followers.with_more_offload(entries):
             variant = variant_of(plan, offloaded)
             if variant.predict().leaves_margin or not (migration.pinned or _gains(variant.predict().step_s, plan)):
                 break

@@ -1,9 +1,8 @@
-"""Finds where and when a plan's generation could move its tail, with which TP, and where inference would then go."""
+"""Finds where and when a plan's generation could move its tail, and with which TP."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import accumulate, pairwise
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +18,13 @@ from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Copy
 from realplan.planner.rules import tensor_room_bytes
 from realplan.planner.search.fusion.tail_floors import with_any_tail_tp
-from realplan.planner.search.space.candidates import mesh_starts, pin_of
+from realplan.planner.search.fusion.tail_followers import Followers
+from realplan.planner.search.space.candidates import pin_of
 from realplan.planner.search.space.space import Entries, Space, engine_of
-from realplan.planner.spec.call_entry import PARTS, CallEntry, Tail
+from realplan.planner.spec.call_entry import CallEntry, Tail
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.fusion_rules import followers_of, tail_obstacle
-from realplan.planner.spec.layout import Layout, contains, overlap
+from realplan.planner.spec.layout import Layout, overlap
 from realplan.planner.spec.placement import layout_of
 
 # The thresholds that are tried, as shares of a step's samples.
@@ -51,8 +51,8 @@ class Migration:
     generator: Call
 
     @cached_property
-    def followers(self) -> list[Call]:
-        return followers_of(self.space.job.dataflow, self.generator)
+    def followers(self) -> Followers:
+        return Followers(self.costs, self.space, followers_of(self.space.job.dataflow, self.generator))
 
     @cached_property
     def pinned(self) -> Tail | None:
@@ -78,7 +78,7 @@ class Migration:
         if (
             is_forbidden
             or job.dataflow.staleness
-            or not (self.followers or self.tail_tps)
+            or not (self.followers.calls or self.tail_tps)
             or min(job.cluster.devices, call.sequences) == 1
         ):
             return False
@@ -100,44 +100,27 @@ class Migration:
         """
         if self.tail_tps:
             space = with_any_tail_tp(self.costs, space, self.generator, self.tail_tps)
-        for call in self.followers:
+        for call in self.followers.calls:
             space = space.weightless(space.job.dataflow.calls.index(call), ("weights", "overhead", "layout_groups"))
         return space
 
     def variants(self, entries: Entries) -> Iterator[Entries]:
         """Yield variants of a plan's entries that move the tail. Generation keeps its devices."""
         for _, entry in self._promising(entries[self.generator.name]):
-            for placed in self._inferring(entries, entry):
-                yield entries | placed | {self.generator.name: entry}
-
-    def with_more_offload(self, entries: Entries) -> Iterator[Entries]:
-        """Yield the entries with more and more offloaded.
-
-        Inference now runs beside generation's weights, so more may have to leave. The cheapest goes first.
-        """
-        dataflow = self.space.job.dataflow
-        frozen = [call for call in self.followers if not dataflow.trainer(call.model)]
-        yield entries
-        for calls, part in ((dataflow.trainers, "gradients"), (frozen, "weights"), (dataflow.trainers, "optimizer")):
-            before = entries
-            for call in (call for call in calls if pin_of(self.space.job, call).offload is None):
-                parts = tuple(kind for kind in PARTS if kind == part or kind in (entries[call.name].offload or ()))
-                entries = entries | {call.name: entries[call.name].model_copy(update={"offload": parts})}
-            if entries != before:
-                yield entries
-
-    def _all_rows(self, call: Call) -> Values:
-        return self.space.rows_of(self.space.job.dataflow.calls.index(call))
-
-    def _rows(self, call: Call, size: int) -> Values:
-        rows = self._all_rows(call)
-        return rows[rows["size"] == size]
+            assert entry.devices
+            assert entry.tail
+            mesh, staying, moved = entry.devices, entry.tail.devices, entries | {self.generator.name: entry}
+            meshes = (entries[call.name].devices or mesh for call in self.followers.calls)
+            if self.pinned or entry.tail.tp or not all(overlap(own, staying) for own in meshes):
+                yield moved
+            freed = max(range(mesh.start, staying.start), range(staying.stop, mesh.stop), key=len)
+            yield from (moved | placed for placed in self.followers.placed_on(entries, freed))
 
     def _promising(self, current: CallEntry) -> list[_Estimate]:
         """Return the best few tails that keep the call's TP, and those with a wider one that promise more."""
         assert current.devices
-        rows, first = self._rows(self.generator, len(current.devices)), current.devices.start
-        rows = rows[rows["pp"] == 1]
+        rows, first = self.space.rows_of(self.space.job.dataflow.calls.index(self.generator)), current.devices.start
+        rows = rows[(rows["size"] == len(current.devices)) & (rows["pp"] == 1)]
 
         def entries_of(chosen: Values) -> list[CallEntry]:
             others = (self.space.entry_of(self.generator, row, first, current.offload) for row in chosen)
@@ -145,7 +128,7 @@ class Migration:
 
         if self.pinned:
             return _best(option for entry in entries_of(rows) for option in self._estimates(entry, self.pinned.tp))
-        replicated = entries_of(rows[rows["tp"] * rows["ep"] < rows["size"]][:_LAYOUTS]) if self.followers else []
+        replicated = entries_of(rows[rows["tp"] * rows["ep"] < rows["size"]][:_LAYOUTS]) if self.followers.calls else []
         in_place = _best(option for entry in replicated for option in self._estimates(entry, None))
         # Each of these comes with its best tail alone, since the estimate does not know which of them will fit.
         fastest_of_each_tp = entries_of(rows[np.unique(rows["tp"], return_index=True)[1]])
@@ -180,7 +163,7 @@ class Migration:
             chosen = np.arange(len(sizes)), [prices.fastest_that_fits(row, free_bytes) for row in range(len(sizes))]
             tail_s, late = prices.tail_s[chosen], self._late_share(samples)
             # A tail that frees no device is followed by all the inference.
-            inference_s = self._inference_device_s / np.where(freed, freed, len(layout.mesh))
+            inference_s = self.followers.device_s / np.where(freed, freed, len(layout.mesh))
             hidden_s = np.minimum(inference_s * (1 - late), tail_s) * (freed > 0)
             times_s = prices.time_s[chosen] + inference_s - hidden_s
             tail = tails[times_s.argmin()].model_copy(update={"samples": samples})
@@ -193,63 +176,18 @@ class Migration:
         return float(min(self.costs.fillable_bytes / 2, room_bytes))
 
     def _staying(self, layout: Layout, tp: int | None) -> list[range]:
-        """Return the meshes that the tail could go on on: the last few replicas, and with its own TP all."""
+        """Return the meshes that the tail could take: the last few replicas, and with its own TP all."""
         if self.pinned:
             return [self.pinned.devices]
         block, shares = layout.tp * layout.ep, _STAYING_SHARES
         if tp:
-            block, shares = max(block, tp), np.append(shares if self.followers else [], 1)
+            block, shares = max(block, tp), np.append(shares if self.followers.calls else [], 1)
         most = len(layout.mesh) // block
         counts = np.unique(np.clip(np.round(shares * len(layout.mesh) / block), 1, most)).astype(int)
         return [layout.mesh[-count * block :] for count in counts.tolist() if count]
 
     def _late_share(self, samples: int) -> float:
         """Return the share of the followers' tokens that waits for the tail."""
-        reader = self.followers[0] if self.followers else self.generator
+        reader = self.followers.calls[0] if self.followers.calls else self.generator
         costs, call = narrowed(self.costs, reader, "tail", Tail(samples=samples, devices=range(1)))
         return call.sequences * costs.job.lengths.mean / (reader.sequences * self.costs.job.lengths.mean)
-
-    @cached_property
-    def _device_s(self) -> list[float]:
-        """Return the device-seconds that each follower takes at its most efficient."""
-        return [float((rows["alone_s"] * rows["size"]).min()) for rows in map(self._all_rows, self.followers)]
-
-    @property
-    def _inference_device_s(self) -> float:
-        return sum(self._device_s)
-
-    def _inferring(self, entries: Entries, generating: CallEntry) -> Iterator[Entries]:
-        """Yield the followers where they are, then in turn on all freed devices, then side by side on them."""
-        assert generating.devices
-        assert generating.tail
-        mesh, staying = generating.devices, generating.tail.devices
-        freed = max(range(mesh.start, staying.start), range(staying.stop, mesh.stop), key=len)
-        meshes = (entries[call.name].devices or mesh for call in self.followers)
-        if self.pinned or generating.tail.tp or not all(overlap(follower_mesh, staying) for follower_mesh in meshes):
-            yield {}
-        if not (freed and self.followers):
-            return
-        for rooms in dict.fromkeys([(freed,) * len(self.followers), self._side_by_side(freed)]):
-            if placed := dict(filter(None, map(partial(self._within, entries), self.followers, rooms))):
-                yield placed
-
-    def _side_by_side(self, freed: range) -> tuple[range, ...]:
-        node = self.space.job.cluster.devices_per_node
-        unit = node if len(freed) >= node * len(self.followers) else 1
-        shares = accumulate((device_s / self._inference_device_s for device_s in self._device_s), initial=0.0)
-        borders = [unit * round(share * len(freed) / unit) for share in shares]
-        return tuple(freed[start:stop] or freed for start, stop in pairwise(borders))
-
-    def _within(self, entries: Entries, call: Call, room: range) -> tuple[str, CallEntry] | None:
-        """Place a call on the largest mesh that has room, in the fastest layout with no more weights than before."""
-        job = self.space.job
-        if pin_of(job, call).devices:
-            return None
-        for size in np.unique(self._all_rows(call)["size"])[::-1].tolist():
-            starts = (first for first in mesh_starts(job.cluster, size) if contains(room, range(first, first + size)))
-            if size <= len(room) and (first := next(starts, None)) is not None:
-                rows, entry = self._rows(call, size), entries[call.name]
-                held = held_bytes(self.costs, Copy(call.model, layout_of(job, call.name, entry)), "weights")
-                row = rows[np.argmax(rows["weights"] <= max(held, rows["weights"].min()) * (1 + 1e-9))]
-                return call.name, self.space.entry_of(call, row, first, entry.offload)
-        return None
