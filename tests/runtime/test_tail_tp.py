@@ -58,7 +58,7 @@ def test_plan_matches_one_device(inputs, train, one_device, name):
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_on_another_cluster_with_another_tail(inputs, train, one_device):
+def test_a_run_resumes_on_another_cluster_with_another_tail(inputs, train, one_device):
     run = train(job_of(inputs), {"default": {"devices": "0-3"}} | generating(tail_tp=4), steps=1)
     smaller = job_of(inputs, cluster={"device": "cpu", "devices_per_node": 2})
     train(smaller, {"default": {"devices": 0}} | generating("0-1", on=1, tail_tp=1, tp=2), resume=run)
