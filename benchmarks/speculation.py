@@ -30,10 +30,12 @@ class Case(NamedTuple):
     temperature: float
     longest_response: int
     least_gain: float
+    # How often the two plans take turns. A small difference takes more to show.
+    rounds: int
 
 
 # At such a temperature every token is about as likely as any other.
-CASES = {"Temperature 0.6": Case(0.6, 256, 1.25), "Nothing accepted": Case(100, 48, 1 / 1.03)}
+CASES = {"Temperature 0.6": Case(0.6, 256, 1.25, 1), "Nothing accepted": Case(100, 48, 1 / 1.03, 4)}
 
 
 class Result(NamedTuple):
@@ -86,9 +88,9 @@ def as_measured(job: dict[str, Any], result: Result, folder: Path) -> dict[str, 
     return job | {"lengths": lengths, "speculation": {"acceptance": acceptance}}
 
 
-def compare(workers: LocalWorkers, name: str, job: dict[str, Any], rounds: int, profile: Path) -> bool:
+def compare(workers: LocalWorkers, name: str, job: dict[str, Any], profile: Path) -> bool:
     results: dict[int, list[Result]] = {0: [], DRAFT_TOKENS: []}
-    for _ in range(rounds):
+    for _ in range(CASES[name].rounds):
         for tokens, own in results.items():
             own.append(generate(workers, plan_of(job, tokens, profile)))
     measured_s, job = [*map(step_s, results.values())], as_measured(job, results[DRAFT_TOKENS][0], profile.parent)
@@ -109,7 +111,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="a file with a `question` in each line")
     parser.add_argument("--steps", type=int, default=4, help="how many are timed")
-    parser.add_argument("--rounds", type=int, default=2, help="how often the two plans take turns")
     arguments = parser.parse_args()
     logging.getLogger("realplan").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch, arguments.gsm8k.open() as lines:
@@ -123,7 +124,7 @@ def main() -> None:
         )
         logs.mkdir()
         with LocalWorkers(DEVICES, True, logs, [WorkerApi.module()]) as workers:
-            results = [compare(workers, name, job, arguments.rounds, profile) for name, job in jobs.items()]
+            results = [compare(workers, name, job, profile) for name, job in jobs.items()]
     sys.exit(not all(results))
 
 
