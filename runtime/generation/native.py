@@ -52,6 +52,7 @@ class NativeEngine:
         # The engine step at each stage, and this stage's input for the next.
         self._at_stage: deque[EngineStep] = deque(maxlen=run.layout.pp)
         self._received: Tensor | None = None
+        self._most_sequences = 0
         self._speculator: Speculator | None = None
         if tokens := run.options.draft_tokens:
             drafter = drafter or SuffixDrafter(ResponseHistory())
@@ -72,6 +73,9 @@ class NativeEngine:
 
     def wake(self, sequences: int, greedy: bool = False) -> None:
         self._is_greedy = greedy or self._run.call.greedy
+        if self._decoder.model.kernels.can_record:
+            # Each round and each tail has another number of sequences, and memory of another size ends the graphs.
+            sequences = self._most_sequences = max(sequences, self._most_sequences)
         limits = _limits(self._decoder.model, self._run, self._job, sequences)
         self._scheduler = Scheduler(self._stop_tokens, limits, self._stop_strings)
         self._at_stage.extend([EngineStep()] * self._run.layout.pp)

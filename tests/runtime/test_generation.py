@@ -176,3 +176,24 @@ def recordings(process, checkpoint):
 
 def test_graphs_last_until_memory_moves_on_any_rank(fused_pool, checkpoint):
     assert probes.ask(fused_pool, recordings, checkpoint) == [[1, 0, 1]] * 2
+
+
+def memory_sizes(process, checkpoint):
+    """The sizes of the memory that graphs read, in calls of 2, 3 and 1 sequences."""
+    from realplan.runtime.generation import decoder, native
+
+    if (model := probes.build(process, checkpoint, ONE_DEVICE)) is None:
+        return None
+    job, kept, sizes = probes.job_of(checkpoint.source.folder, lengths=LENGTHS), decoder.Decoder(model), []
+    run = Run(job.dataflow["actor_generate"], ONE_DEVICE, options=Options(kv_cache_gib=1))
+    engine = native.NativeEngine(run, job, (), kept)
+    for sequences in (2, 3, 1):
+        engine.wake(sequences)
+        sizes.append((kept._memory.cache.store.numel(), kept._memory.encoded.numel()))
+        engine.sleep()
+    return sizes
+
+
+def test_a_smaller_call_takes_the_same_memory_so_that_graphs_last(fused_pool, checkpoint):
+    ((first, larger, smaller),) = probes.ask(fused_pool, memory_sizes, checkpoint)
+    assert first < larger == smaller
