@@ -7,8 +7,9 @@ from typing import Protocol
 from realplan.planner.program.instructions import Program
 from realplan.planner.program.limits import DRAFT_TABLE_BYTES
 from realplan.runtime.generation.engine import Rollout
-from realplan.runtime.generation.history import ResponseHistory, replicas_on_host
+from realplan.runtime.generation.history import ResponseHistory
 from realplan.runtime.generation.ngrams import NgramTable, Text
+from realplan.runtime.model.groups import Groups
 
 
 class Drafter(Protocol):
@@ -70,7 +71,7 @@ class SuffixDrafter:
                 learnt[member] = len(rollout.tokens)
 
 
-def drafters_of(program: Program) -> dict[str, Drafter]:
+def drafters_of(program: Program, groups: Groups) -> dict[str, Drafter]:
     """Return a drafter for the label of each run that drafts. Every worker asks, since replicas share their history."""
     layouts = {run.label: run.layout for run in program.runs if run.options.draft_tokens}
-    return {label: SuffixDrafter(ResponseHistory(replicas_on_host(layout))) for label, layout in layouts.items()}
+    return {label: SuffixDrafter(ResponseHistory(groups.replicas_on_host(layout))) for label, layout in layouts.items()}

@@ -9,9 +9,7 @@ import torch
 import torch.distributed as dist
 
 from realplan.planner.program.limits import DRAFT_HISTORY_BYTES
-from realplan.planner.spec.layout import Layout
 from realplan.runtime.generation.engine import Rollout
-from realplan.runtime.model.groups import TIMEOUT
 
 RESPONSES_PER_PROMPT = 16
 # What Python takes for a response beside its tokens.
@@ -19,15 +17,6 @@ _ENTRY_BYTES = 512
 
 # By their samples' ids.
 Responses = dict[int, "array[int]"]
-
-
-def replicas_on_host(layout: Layout) -> dist.ProcessGroup | None:
-    """Return a group of this rank's counterparts in all replicas, which takes no device memory. Every worker asks."""
-    if layout.dp == 1:
-        return None
-    group: dist.ProcessGroup | None
-    group, _ = dist.new_subgroups_by_enumeration([*map(list, layout.groups("dp"))], TIMEOUT, backend="gloo")
-    return group
 
 
 class ResponseHistory:
@@ -55,9 +44,8 @@ class ResponseHistory:
         wanted: list[Any] = [None] * self._replicas.size()
         dist.all_gather_object(wanted, prompts, self._replicas)
         held = {prompt: self._remove(prompt) for theirs in wanted for prompt in theirs if prompt in self._by_prompt}
-        for parcel in _all_to_all(
-            [{prompt: held[prompt] for prompt in theirs if prompt in held} for theirs in wanted], self._replicas
-        ):
+        parcels = [{prompt: held[prompt] for prompt in theirs if prompt in held} for theirs in wanted]
+        for parcel in _all_to_all(parcels, self._replicas):
             for prompt, responses in parcel.items():
                 self._merge(prompt, responses)
 

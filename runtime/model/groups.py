@@ -22,19 +22,23 @@ class Groups:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._by_ranks: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._by_ranks: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
         self.transfers: dist.ProcessGroup = dist.new_group(timeout=TIMEOUT)
         self._warm_up(self.transfers)
 
-    def create(self, partition: Iterable[Sequence[int]]) -> dist.ProcessGroup | None:
+    def create(self, partition: Iterable[Sequence[int]], backend: str | None = None) -> dist.ProcessGroup | None:
         """Make a group of each set of ranks, and return the one that this device is in."""
         mine = None
         for ranks in map(tuple, partition):
-            if ranks not in self._by_ranks:
-                self._by_ranks[ranks] = dist.new_group(list(ranks), timeout=TIMEOUT)
+            if (ranks, backend) not in self._by_ranks:
+                self._by_ranks[ranks, backend] = dist.new_group(list(ranks), timeout=TIMEOUT, backend=backend)
             if self._device.index in ranks:
-                mine = self._by_ranks[ranks]
+                mine = self._by_ranks[ranks, backend]
         return mine
+
+    def replicas_on_host(self, layout: Layout) -> dist.ProcessGroup | None:
+        """Return a group of this rank's counterparts in other replicas, which takes no device memory."""
+        return self.create(layout.groups("dp"), "gloo") if layout.dp > 1 else None
 
     def of_layout(self, layout: Layout) -> ProcessGroupCollection | None:
         """Create a layout's groups, and return this device's, or None outside the mesh.

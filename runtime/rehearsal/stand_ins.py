@@ -18,11 +18,12 @@ from realplan.planner.program.pipeline.schedules import Message
 from realplan.planner.spec.job import Job
 from realplan.runtime import algorithms
 from realplan.runtime.device.device import Device
-from realplan.runtime.generation import drafter, native, speculation
+from realplan.runtime.generation import native, speculation
 from realplan.runtime.generation.scheduler import EngineStep, Scheduler, SequenceState
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.model import layer_specs
 from realplan.runtime.model.experts import MixtureOfExperts
+from realplan.runtime.model.groups import Groups
 from realplan.runtime.passes import executor
 from realplan.runtime.protocol import Phase
 from realplan.runtime.rehearsal.recording import Recording
@@ -96,7 +97,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (native, "Scheduler", _BriefScheduler),
         (calls, "NativeEngine", _BriefEngine),
         (speculation, "LEAST_ACCEPTANCE", 0),
-        (drafter, "replicas_on_host", lambda layout: None),
+        (Groups, "replicas_on_host", lambda groups, layout: None),
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
         (calls, "SampleText", lambda setup: _Texts()),

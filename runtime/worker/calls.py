@@ -18,6 +18,7 @@ from realplan.runtime.generation.engine import GenerationEngine, Rollout, genera
 from realplan.runtime.generation.native import NativeEngine
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.model.groups import Groups
 from realplan.runtime.model.model_copy import ModelCopy
 from realplan.runtime.passes.infer import infer, repack
 from realplan.runtime.passes.train import Trainer
@@ -35,7 +36,9 @@ from realplan.runtime.worker.sample_text import SampleText
 
 
 class CallRunner:
-    def __init__(self, setup: Setup, device: int, copies: Mapping[Copy, ModelCopy], store: SampleStore) -> None:
+    def __init__(
+        self, setup: Setup, device: int, copies: Mapping[Copy, ModelCopy], store: SampleStore, groups: Groups
+    ) -> None:
         self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
         self._texts, self._reward_settings = SampleText(setup), TorchSettings()
         with self._reward_settings.applied():
@@ -43,7 +46,7 @@ class CallRunner:
         with TorchSettings().applied():
             self._losses = losses_of(setup.job.dataflow)
         self._engines: dict[str, GenerationEngine] = {}
-        self._drafters = drafters_of(setup.program)
+        self._drafters = drafters_of(setup.program, groups)
 
     def close(self) -> None:
         self._engines.clear()

@@ -53,7 +53,7 @@ class Worker:
         self.store, self.kept = SampleStore(self.exchange), process.kept
         self.groups = {copy: process.groups.of_layout(copy.layout) for copy in setup.program.copies}
         self.copies: dict[Copy, ModelCopy] = {}
-        self.runner = CallRunner(setup, self.device.index, self.copies, self.store)
+        self.runner = CallRunner(setup, self.device.index, self.copies, self.store, process.groups)
         self.in_flight: dict[Copy, Reallocation] = {}
         # Held while tensors go to host memory or come back, which another thread must not read then.
         self.moving = threading.Lock()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from realplan.planner.spec.layout import Layout
 from realplan.runtime.generation.drafter import SuffixDrafter
 from realplan.runtime.generation.engine import Rollout
-from realplan.runtime.generation.history import RESPONSES_PER_PROMPT, ResponseHistory, replicas_on_host
+from realplan.runtime.generation.history import RESPONSES_PER_PROMPT, ResponseHistory
 from realplan.runtime.generation.ngrams import SUFFIX_TOKENS, NgramTable, Text
 from realplan.runtime.samples.sample import Sample
 from tests.runtime import probes
@@ -87,7 +87,9 @@ def test_the_history_keeps_to_its_memory():
 
 def drafts_after_moving(process, layout):
     """Each replica answers its own prompt. Then the first has none, and the other two both have the first's."""
-    drafter = SuffixDrafter(ResponseHistory(replicas_on_host(layout)))
+    replicas = process.groups.replicas_on_host(layout)
+    assert replicas is process.groups.replicas_on_host(layout), "a later plan opens no further connections"
+    drafter = SuffixDrafter(ResponseHistory(replicas))
     if process.device.index not in layout.mesh:
         return None
     replica = layout.position(process.device.index).replica
