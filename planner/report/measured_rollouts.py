@@ -90,4 +90,5 @@ def _numbers(line: Mapping[str, Any]) -> dict[str, float]:
 def _mean(steps: Sequence[Mapping[str, float]], metric: str, weight: str | None) -> float | None:
     having = [step for step in steps if metric in step]
     weights = [step.get(weight, 1) if weight else 1 for step in having]
-    return fmean([step[metric] for step in having], weights) if any(weights) else None
+    # Steps that only guess at drafts have an acceptance, and no weight.
+    return fmean([step[metric] for step in having], weights if any(weights) else None) if having else None

@@ -121,8 +121,8 @@ def walk(monkeypatch, caplog):
     """Runs an adapter over made-up steps. The search proposes these calls in turn, and then the last again."""
     caplog.set_level(logging.INFO)
 
-    def run(step_s_of, proposals, steps=200, room=ROOM):
-        plan, questions, switches = plan_of(HALF), [], {}
+    def run(step_s_of, proposals, steps=200, room=ROOM, plan=None, metrics_of=lambda step: {}):
+        plan, questions, switches = plan or plan_of(HALF), [], {}
 
         def search(question, must_stop):
             questions.append(question)
@@ -136,6 +136,7 @@ def walk(monkeypatch, caplog):
             step_s = step_s_of(step, plan.program.device_count)
             calls_s = {"actor_generate": step_s / 4, "actor_train": step_s * 3 / 4}
             adapter.see(StepMeasurement(step, step_s, calls_s, {"prompt": [100], "response": [900, 1100]}))
+            adapter.see_metrics({"step": step} | metrics_of(step))
             if adapter.has_cause(step) and (switch := adapter.reconsider(step, room, lambda: False)):
                 plan = switch.plan
                 switches[step] = plan
@@ -153,6 +154,30 @@ def test_one_drift_takes_one_search_with_what_was_seen(walk, caplog):
     assert len(caplog.messages) == 3
     assert caplog.messages[0] == "After step 5, responses average 1,000.0 tokens, not 200.0."
     assert caplog.messages[2] == "Under the new plan a step takes 50.0 s, against 100.0 s before."
+
+
+@pytest.mark.parametrize("drafted_tokens", [500, 0], ids=["verified", "only guessed"])
+def test_a_search_is_told_the_recent_acceptance_and_kept_share(walk, drafted_tokens):
+    """The job expects 0.9 of each. The first step warms up, and is not among the recent ones."""
+    algorithm = JOB["algorithm"] | {"dynamic_sampling": {"kept_share": 0.9}}
+    job = JOB | {"algorithm": algorithm, "speculation": {"acceptance": 0.9}}
+    plan = realplan.load_plan({"job": job, "calls": HALF}).with_call("actor_generate", draft_tokens=4)
+
+    def metrics_of(step):
+        drafts = {"speculation/acceptance": 0.1 if step > 1 else 1, "speculation/drafted_tokens": drafted_tokens}
+        return drafts | {"rollout/kept_share": 0.25 if step > 1 else 1, "rollout/groups_started": 300}
+
+    _, (question,) = walk(lambda step, devices: 100, [HALF], plan=plan, metrics_of=metrics_of)
+    observed = question.profile.observed
+    assert (observed.acceptance, observed.kept_share.measured) == pytest.approx((0.1, 0.25))
+    assert question.present_s == pytest.approx(100, rel=0.01)
+
+
+def test_the_steps_that_fill_the_buffer_show_no_drift(walk, caplog):
+    """The longest response takes eight rounds. Then come a step to warm up, and four to measure."""
+    job = JOB | {"training": {"partial_rollout_tokens": 256}}
+    walk(lambda step, devices: 100, [HALF], plan=realplan.load_plan({"job": job, "calls": HALF}))
+    assert caplog.messages[0].startswith("After step 13, responses average")
 
 
 def test_a_plan_that_proves_slower_is_taken_back_and_not_tried_again(walk, caplog):
