@@ -76,7 +76,7 @@ def _answer(names: list[str], document: Mapping[str, Any]) -> str | None:
             return "did you mean 'algorithm.beta'?"
         if name in EXPLAINED:
             return EXPLAINED[name]
-        if ours := RENAMED.get(name) or _home_of(name):
+        if (ours := RENAMED.get(name) or _home_of(name)) and ours != ".".join(names):
             return f"did you mean '{ours}'?"
     return None
 

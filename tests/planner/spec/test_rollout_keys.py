@@ -48,6 +48,11 @@ def test_a_limit_that_no_response_reaches_keeps_dynamic_samplings_surplus():
     assert load_job(PARTIAL, ["lengths.response=512", "algorithm=dapo"]).training.partial_rollout_tokens == 512
 
 
+def test_a_misspelled_key_of_dynamic_sampling_is_named():
+    refused = refusal(load_job, DAPO, ["algorithm.dynamic_sampling.max_round=3"])
+    assert "algorithm.dynamic_sampling: unknown key 'max_round'; did you mean 'max_rounds'?" in refused
+
+
 def test_a_null_acceptance_is_no_speculation():
     assert load_job(GRPO | {"speculation": {"acceptance": 0.5}}, ["speculation.acceptance=null"]) == load_job(GRPO)
 
