@@ -29,9 +29,8 @@ _ALGORITHM = r"algorithm\.(?!dynamic_sampling\.)"
 _TRAINING = r"training\.(seed|staleness|partial_rollout_tokens)$"
 _FIXED = re.compile(rf"{_ALGORITHM}|batch\.|{_TRAINING}|{_DATA}|models\.\w+\.({_SHAPE}|weights$)")
 # The plan's side of the job, where its metrics go, and the places of what counts by its content.
-_UNREMARKABLE = re.compile(
-    rf"(cluster|pin|logging|speculation)\.|(format|folder|reader|longest_response|models\.\w+\.path|data\.({'|'.join(Data.location)}))$"
-)
+_PLACES = rf"folder|models\.\w+\.path|data\.({'|'.join(Data.location)})"
+_UNREMARKABLE = re.compile(rf"(cluster|pin|logging|speculation)\.|(format|reader|longest_response|{_PLACES})$")
 # Rises when a release corrects how data is read, so that the same file gives other tokens.
 _READER = 2
 _TENSORS_SAMPLED = 32

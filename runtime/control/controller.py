@@ -284,7 +284,9 @@ class Controller:
         device, report = self._workers.receive()
         ticket = self._sent[device][0]
         self._note(device, report)
-        if ticket.is_done if ticket.round else report.generated or report.paused:
+        # Only what generation reports lets more be bound, and a round takes effect an instruction at a time.
+        may_bind_more = ticket.is_done if ticket.round else report.generated or report.paused
+        if may_bind_more:
             self._dispatch()
 
     def _note(self, device: int, report: Report) -> None:

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from realplan.planner.program.limits import ATTENTION_SPLITS
 from realplan.planner.spec.call_entry import MAX_DRAFT_TOKENS
 from realplan.runtime.kernels.interface import PagedBatch
 
 # Several times the programs that a GPU runs at once, so that long and short sequences even out.
 _ENOUGH_PROGRAMS = 2048
-_MOST_SPLITS = 32
 LEAST_SPLIT_KEYS = 256
 # Tensor cores multiply no thinner tile than the first.
 _LEAST_SIDE, _MOST_ROWS = 16, 64
@@ -67,14 +67,14 @@ class PagedAttention:
         )
         if splits > 1:
             _merge_kernel[(tokens * heads,)](
-                parts, log_sums, output, splits, HEAD_DIM=head_dim, SPLITS=_MOST_SPLITS, COLUMNS=columns
+                parts, log_sums, output, splits, HEAD_DIM=head_dim, SPLITS=ATTENTION_SPLITS, COLUMNS=columns
             )
         return output
 
     def _splits(self, kv_heads: int, window: int | None) -> int:
         keys = min(self._longest_sequence, window or _NO_WINDOW)
         wanted = _ENOUGH_PROGRAMS // (len(self._batch.sizes) * kv_heads)
-        return max(1, min(wanted, _MOST_SPLITS, -(-keys // LEAST_SPLIT_KEYS)))
+        return max(1, min(wanted, ATTENTION_SPLITS, -(-keys // LEAST_SPLIT_KEYS)))
 
 
 def _tile_side(size: int) -> int:
