@@ -20,6 +20,7 @@ from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER
 from realplan.runtime.checkpoints.folder import state_bytes
+from realplan.runtime.control.group_queue import OutOfRoundsError
 from realplan.runtime.control.loop import OnStep, OnStepError, RunSettings, TrainingLoop
 from realplan.runtime.control.resuming import check_resumable, newest_whole
 from realplan.runtime.control.signals import StopRequest
@@ -182,7 +183,11 @@ def _explained(
             "If it ran out, search again with a larger cluster.memory_margin."
         )
     if (folder.path / "plan.yaml").exists():
-        details.append(_resume_advice(folder, stop_after, settings))
+        advice = _resume_advice(folder, stop_after, settings)
+        if isinstance(error, OutOfRoundsError) and (sampling := plan.job.algorithm.dynamic_sampling):
+            # The rounds so far still count, so with no more of them the run would stop again at once.
+            advice += f" --set algorithm.dynamic_sampling.max_rounds={2 * sampling.max_rounds}"
+        details.append(advice)
     return WorkerError(explained.args[0], details)
 
 

@@ -26,7 +26,7 @@ class Checkpointer:
     def __init__(self, job: Job, folder: CheckpointFolder, status: Status, after_step: int) -> None:
         self._job, self._folder, self._status = job, folder, status
         # The step of the newest checkpoint.
-        self._step = after_step
+        self.step = after_step
         self._since_s = time.monotonic()
 
     def is_due(self, step: int, is_last: bool) -> bool:
@@ -43,7 +43,7 @@ class Checkpointer:
 
     def save(self, controller: Controller, step: int) -> None:
         """Save a checkpoint after its step's last phase, so that it stands for all that the step recorded."""
-        if step == self._step:
+        if step == self.step:
             return
         controller.drain()
         if shortage := self._folder.shortage(self._job):
@@ -51,15 +51,13 @@ class Checkpointer:
         self._status(f"Saving the checkpoint of step {step}")
         self._folder.draft.mkdir(parents=True)
         controller.run(Phase("checkpoint", step))
-        self._step, self._since_s = step, time.monotonic()
+        self.step, self._since_s = step, time.monotonic()
 
     def rescue(self, workers: Workers, program: Program, step: int, limit_s: float) -> list[StateFile] | None:
         """After a failure, fill the draft and return its files, if every worker still has the state after this step.
 
         Workers may have raised, or wait for one that has. Saving takes no message between them, so a second thread can.
         """
-        if step == self._step:
-            return None
         if not (obstacle := self._folder.shortage(self._job) or _hold(workers, program, step)):
             self._status(f"Saving the checkpoint of step {step}")
             self._folder.draft.mkdir(parents=True, exist_ok=True)

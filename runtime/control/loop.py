@@ -151,11 +151,12 @@ class TrainingLoop:
         if line := self._recorder.end_interrupted_step():
             self._report(line)
         step, limit_s = self._next_step - 1, TimeLimits(self.plan, self.settings.hang_timeouts).checking_s
-        queue = self._buffer.queue
-        if not is_lost and step and queue and queue.has_a_round_in(step, self.prepared.setup.steps):
+        if is_lost or step == self._checkpointer.step:
+            return
+        if (queue := self._buffer.queue) and queue.has_a_round_in(step, self.prepared.setup.steps):
             logger.warning("Step %d could not be saved after the failure: the round that ran beside it is lost.", step)
             return
-        if is_lost or (files := self._checkpointer.rescue(self.workers, controller.program, step, limit_s)) is None:
+        if (files := self._checkpointer.rescue(self.workers, controller.program, step, limit_s)) is None:
             return
         if self._buffer.steps_in_flight and self._job.dataflow.staleness:
             logger.warning("The batches in flight are lost. A resumed run generates them from the saved weights.")

@@ -1,12 +1,14 @@
 """With partial rollouts and dynamic sampling too, a plan changes speed, and results only by rounding."""
 
 import json
+import logging
 
 import pytest
 
 import realplan
 from tests import tiny
 from tests.planner.spec.samples import write
+from tests.runtime.test_adapting import EAGER, POOR
 from tests.runtime.test_asynchrony import APART, OVERLAPPING
 from tests.runtime.test_checkpoints import checkpoints, walk, with_training
 from tests.runtime.test_invariance import ONE_DEVICE, ONE_SLOT_GIB, PLANS, assert_same_run, responses
@@ -144,6 +146,15 @@ def test_the_buffer_passes_to_another_plan_in_mid_run(case, pool, tmp_path, stal
     assert [record.metrics["actor/grad_norm"] for record in records] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_run_that_adapts_matches_one_device(case, train, caplog, staleness):
+    caplog.set_level(logging.INFO)
+    job = with_training(case("both")[0], steps=9, staleness=staleness, checkpoint_every=1)
+    assert_same_queued_run(train(job, POOR, adapts=EAGER), train(job, ONE_DEVICE))
+    assert "Switching plans" in caplog.text
+
+
 @pytest.mark.parametrize(("policy", "fault"), [("both", "raise"), ("partial", "exit"), ("dynamic", "exit")])
 @pytest.mark.slow_except("both-raise")
 def test_a_checkpoint_after_a_failure_holds_the_buffer(case, fail, train, policy, fault):
@@ -163,6 +174,14 @@ def test_no_checkpoint_is_written_that_lacks_a_round_of_older_weights(case, fail
     assert_same_queued_run(train(job, ONE_DEVICE, resume=run), one_device)
 
 
+@pytest.mark.slow
+def test_a_failure_straight_after_resuming_has_nothing_to_save(case, fail, train, tmp_path, caplog):
+    job, _ = case("both", 1)
+    train(with_training(job, steps=2), APART, resume=tmp_path / "run")
+    assert checkpoints(fail(job, APART, "raise 3", "ZeroDivisionError")) == ["step-000002"]
+    assert "could not be saved" not in caplog.text
+
+
 @pytest.mark.parametrize(("policy", "staleness"), [("dynamic", 0), ("both", 0), ("dynamic", 1), ("both", 1)])
 @pytest.mark.slow_except("dynamic-0")
 def test_running_out_of_rounds_stops_with_a_checkpoint_that_resumes(case, fail, train, policy, staleness):
@@ -176,6 +195,35 @@ def test_running_out_of_rounds_stops_with_a_checkpoint_that_resumes(case, fail, 
     assert checkpoints(run) == [f"step-{trained:06}"]
     assert buffer_of(run)["queue"]["tally"]["rounds"] == (3 if policy == "dynamic" else 5)
     assert len(responses(train(with_rounds(9), ONE_DEVICE, steps=trained + 2, resume=run))) == 9 * (trained + 2)
+
+
+@pytest.mark.slow
+def test_the_command_that_resumes_after_too_few_rounds_allows_more(inputs, tmp_path):
+    plan = realplan.load_plan({"job": queued_job(inputs, tmp_path, "dynamic"), "calls": ONE_DEVICE})
+    (tmp_path / "faulty").write_text("flat 2")
+    with pytest.raises(
+        realplan.RunError, match=r"step 1\. To resume: .* --set algorithm.dynamic_sampling.max_rounds=20$"
+    ):
+        realplan.run(plan, out=tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_stop_strings_that_span_rounds_and_drafts(inputs, folder, train):
+    stops = ["1 w2", "0 w", "5 w3"]
+    job = queued_job(inputs, folder, "both", partial_rollout_tokens=2)
+    job |= {"sampling": {"temperature": 0.6, "stop": [{"text": stop} for stop in stops]}}
+    run = train(job, {"default": {"devices": 0}, "actor_generate": {"devices": "0-3", "pp": 2, "draft_tokens": 5}})
+    assert_same_queued_run(run, train(job, ONE_DEVICE))
+    assert any(stop in text for text, _ in responses(run) for stop in stops)
+    assert not any(stop in text.rpartition(" ")[0] for text, _ in responses(run) for stop in stops)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [1, 2])
+def test_ppo_that_generates_ahead_with_drafts(inputs, train, staleness):
+    job = with_training(tiny.job(inputs), partial_rollout_tokens=3, staleness=staleness, steps=4)
+    calls = {"default": {"devices": "0-1", "offload": True}, "actor_generate": {"devices": "0-3", "draft_tokens": 3}}
+    assert_same_queued_run(train(job, calls, verifies=True), train(job, ONE_DEVICE))
 
 
 @pytest.mark.slow
