@@ -1,6 +1,7 @@
 """How far the search's plans lie above its bound on random jobs, and whether a plan edited by hand ever passes it.
 
-Run it as `python -m benchmarks.bound`. It exits with 1 if one does.
+Run it as `python -m benchmarks.bound`. It exits with 1 if one does. With `--levers`, the jobs have long tails, and
+partial rollouts, dynamic sampling or drafts.
 """
 
 import argparse
@@ -19,18 +20,28 @@ HAND_EDITS = 60
 ROWS = ("The margin's cost", "Gap of whole calls, without the margin", "Gap of whole calls", "Gap with fusion")
 
 
-def random_job(rng: np.random.Generator) -> dict[str, Any]:
+def random_job(rng: np.random.Generator, has_levers: bool) -> dict[str, Any]:
     def pick(*choices: Any) -> Any:
         return choices[rng.integers(len(choices))]
 
     algorithm, cap = pick("ppo", "ppo", "grpo", "remax"), pick(1024, 4096, 16_384)
-    return {
+    job = {
         "algorithm": algorithm,
         "models": {"actor": pick(*MODELS)},
         "cluster": {"device": pick("a100", "h100", "h200"), "nodes": pick(1, 2, 4, 8), "devices_per_node": 8},
         "batch": {"prompts": pick(64, 256, 1024), "minibatches": pick(1, 4)}
         | ({"samples_per_prompt": 8} if algorithm == "grpo" else {}),
         "lengths": {"prompt": pick(256, 1024), "response": pick(cap, {"mean": cap // 4, "max": cap})},
+    }
+    if not has_levers:
+        return job
+    limit, filters = pick(None, cap // 8, cap // 2), pick(False, True)
+    return job | {
+        "algorithm": {"name": "grpo", "dynamic_sampling": True} if filters else pick("ppo", "grpo"),
+        "batch": job["batch"] | {"samples_per_prompt": 4},
+        "lengths": job["lengths"] | {"response": {"mean": cap // 8, "max": cap}},
+        "training": {"partial_rollout_tokens": limit},
+        "speculation": {"acceptance": pick(0.3, 0.7)} if pick(False, True) or not (limit or filters) else None,
     }
 
 
@@ -48,12 +59,13 @@ def gaps_of(plan: realplan.Plan, rng: np.random.Generator) -> tuple[float, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=60, help="how many to draw; those that do not fit are left out")
+    parser.add_argument("--levers", action="store_true", help="give each job a lever against the long tail")
     logging.getLogger("realplan").setLevel(logging.ERROR)
-    gaps = []
-    for seed in range(parser.parse_args().jobs):
+    arguments, gaps = parser.parse_args(), []
+    for seed in range(arguments.jobs):
         rng = np.random.default_rng(seed)
         with suppress(realplan.DoesNotFitError):
-            gaps.append(gaps_of(realplan.search(random_job(rng)), rng))
+            gaps.append(gaps_of(realplan.search(random_job(rng, arguments.levers)), rng))
     *rows, edited = np.array(gaps).T
     print(f"| Of {len(gaps)} jobs | Median | Nine in ten | Largest |\n|---|---|---|---|")
     for name, values in zip(ROWS, rows, strict=True):
