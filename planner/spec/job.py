@@ -92,6 +92,15 @@ class Speculation(Section):
 
     acceptance: Fraction
 
+    @classmethod
+    def expand(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool | int | float):
+            raise ValueError(
+                "give the expected acceptance, as in {acceptance: 0.5}, and the search chooses draft_tokens; "
+                "without this key it never drafts"
+            )
+        return value
+
 
 @dataclass(frozen=True)
 class Origin:

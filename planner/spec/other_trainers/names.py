@@ -96,7 +96,7 @@ EXPLAINED = _by_name(
             "partial_rollout over_sample_rate"
         ),
         "set speculation.acceptance and the search chooses it, or set pin.actor_generate.draft_tokens": (
-            "num_speculative_tokens speculative_num_draft_tokens speculative_num_steps speculative_config"
+            "num_speculative_tokens speculative_num_draft_tokens speculative_num_steps speculative_config draft_tokens"
         ),
         "set lengths.prompt.max and lengths.response.max": "max_length max_model_len vllm_max_model_length",
         "set data.overlong to drop, cut or error": "filter_overlong_prompts truncation truncation_mode",

@@ -53,6 +53,11 @@ def test_a_misspelled_key_of_dynamic_sampling_is_named():
     assert "algorithm.dynamic_sampling: unknown key 'max_round'; did you mean 'max_rounds'?" in refused
 
 
+@pytest.mark.parametrize("override", ["speculation=true", "speculation=0.5", "speculation.draft_tokens=4"])
+def test_a_guess_at_how_to_turn_drafts_on_is_answered(override):
+    assert "and the search chooses" in refusal(load_job, GRPO, [override])
+
+
 def test_a_null_acceptance_is_no_speculation():
     assert load_job(GRPO | {"speculation": {"acceptance": 0.5}}, ["speculation.acceptance=null"]) == load_job(GRPO)
 
