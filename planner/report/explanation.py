@@ -63,7 +63,7 @@ def _limits(view: PlanView) -> list[str]:
         reasons = {
             "communication": "to communication",
             "bubbles": f"to bubbles in its {stages} stages",
-            "tail": f"waiting for its {'longest responses' if generates else 'busiest replica'}",
+            "tail": _to_long_responses(view) if generates else "waiting for its busiest replica",
             "memory": "to a full KV cache" if generates else "to recomputation",
         }
         notable = sorted((cause for cause in losses if losses[cause] >= _NOTABLE), key=lambda cause: -losses[cause])
@@ -74,6 +74,13 @@ def _limits(view: PlanView) -> list[str]:
         elif not generates:
             computing.append(label)
     return [f"Compute limits {listed(computing)}.", *sentences] if computing else sentences
+
+
+def _to_long_responses(view: PlanView) -> str:
+    flow = flow_of(view.costs)
+    if view.job.training.partial_rollout_tokens or (flow and flow.unfinished == "resumed"):
+        return "to long responses, with their larger caches and new prefills"
+    return "waiting for its longest responses"
 
 
 def _decoding(view: PlanView, run: Run) -> str:

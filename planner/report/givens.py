@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from realplan.planner.cost.calls.rollouts import runs_out_of_rounds
 from realplan.planner.cost.hardware.presets import preset_basis
 from realplan.planner.report.blocks import Row, Table
 from realplan.planner.report.plan_view import PlanView
@@ -62,13 +63,18 @@ def assumed_shares(view: PlanView) -> str:
         else:
             sentences.append(f"Assumed: {accepted} (speculation.acceptance).")
     elif view.costs.acceptance is not None and view.job.dataflow.generator and not view.search:
-        sentences.append("This plan drafts no tokens, whatever their acceptance. A search drafts where that pays.")
+        advice = "" if view.job.framework else " A search drafts where that pays."
+        sentences.append(f"This plan drafts no tokens, whatever their acceptance.{advice}")
     if figures.kept_share is not None:
         kept = f"{figures.kept_share:.0%} of the groups are kept"
         seen = profile.observed.kept_share if profile and profile.observed else None
         is_measured = seen and seen.measured == figures.kept_share
         sentences.append(
             f"Measured: {kept}." if is_measured else f"Assumed: {kept} (algorithm.dynamic_sampling.kept_share)."
+        )
+    if runs_out_of_rounds(view.job):
+        sentences.append(
+            "A run would then stop in its first step for want of groups; raise algorithm.dynamic_sampling.max_rounds."
         )
     return " ".join(sentences)
 

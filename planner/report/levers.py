@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from realplan.planner.cost.calls.flow_work import flow_of, periods_for, with_flow
 from realplan.planner.cost.calls.rollouts import steady_state
 from realplan.planner.cost.calls.run_cost import cost_of
+from realplan.planner.cost.engine_model import Flow
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.rounding import rough, rough_seconds
 from realplan.planner.program.instructions import Run, StartReallocation
@@ -13,6 +15,12 @@ from realplan.planner.report.terminal import describe_ages
 from realplan.planner.spec.dataflow import RECOMPUTED_LOGPROBS
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.variants import with_partial_rollouts, without_dynamic_sampling
+
+_UNFINISHED = {
+    "awaited": "are awaited",
+    "dropped": "are dropped",
+    "resumed": "go on under newer weights, and are prefilled again",
+}
 
 
 def levers_of(view: PlanView) -> list[str]:
@@ -34,6 +42,8 @@ def explain_levers(view: PlanView) -> Iterator[str]:
         yield _partial_rollouts(view, view.runs[generator.name])
     if _filters(view):
         yield _dynamic_sampling(view, view.runs[generator.name])
+    if flow := flow_of(view.costs):
+        yield _frameworks_flow(view, view.runs[generator.name], flow)
     yield from (_drafts(view, run) for run in view.runs.values() if run.options.draft_tokens)
     yield from (_wider_tail(view, run) for run in view.program.runs if run.paused_in)
 
@@ -66,6 +76,17 @@ def _dynamic_sampling(view: PlanView, run: Run) -> str:
         f"Dynamic sampling starts about {figures.groups_started:,.0f} groups to train on {view.job.batch.prompts:,}, "
         f"{'mostly in one round' if rounds == '1' else f'in {rounds} rounds on average'}, "
         f"so {_with_and_without(view, run, without_dynamic_sampling(view.job))}."
+    )
+
+
+def _frameworks_flow(view: PlanView, run: Run, flow: Flow) -> str:
+    prompts, plain_s = view.job.batch.prompts, cost_of(with_flow(view.costs, None), run).time_s
+    started = round(periods_for(view.job, flow).started * prompts)
+    surplus = f"A step starts about {started:,} groups to train on {prompts:,}. " if started > prompts else ""
+    return (
+        f"{surplus}Responses that are still running when a step has its batch {_UNFINISHED[flow.unfinished]}. "
+        f"So {run.call.name} takes {rough_seconds(view.prediction.calls[run.call.name].time_s)}, where decoding one "
+        f"batch to its end would take {rough_seconds(plain_s)} in this layout."
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from realplan.planner.cost.step.rounding import rough
 from realplan.planner.report.blocks import Block, Row, Table
 from realplan.planner.report.rollout_cells import rollout_cells
 from realplan.planner.report.sweep_point import Point
@@ -36,7 +37,7 @@ def on_ages(points: Sequence[Point]) -> list[str]:
 
 
 def _gain_and_age(point: Point) -> str:
-    return f"{point.gain:.2f}x, for a mean age of {point.rollouts.mean_age:.2g} versions"
+    return f"{point.gain:.2f}x, for a mean age of {rough(point.rollouts.mean_age or 0)} versions"
 
 
 def _is_age(name: str, rows: Sequence[dict[str, str]]) -> bool:

@@ -4,6 +4,8 @@ import io
 
 from rich.console import Console, RenderableType
 
+from realplan.planner.cost.step.rounding import rough
+
 WIDTH = 80
 
 
@@ -40,7 +42,7 @@ def describe_ages(stale_token_share: float, mean_age: float, max_age: int | None
     bound = "" if max_age is None else f", and at most {max_age:,}"
     return (
         f"{stale_token_share:.0%} of the trained tokens come from older weights. Over all tokens, the age is "
-        f"{mean_age:.2g} versions on average{bound}"
+        f"{rough(mean_age)} versions on average{bound}"
     )
 
 

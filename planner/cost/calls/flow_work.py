@@ -1,5 +1,7 @@
 """States a framework's flow of groups as a generate call's work, and says how much of it a replica holds at once."""
 
+import copy
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +23,13 @@ _LEAST_KEPT_SHARE = 0.01
 def flow_of(costs: CostModel) -> Flow | None:
     """Return the job's flow, which all of its engines have alike."""
     return costs.engines["vllm"].flow
+
+
+def with_flow(costs: CostModel, flow: Flow | None) -> CostModel:
+    """Return the cost model of the same job under another flow. With none, a step decodes one batch to its end."""
+    changed = copy.copy(costs)
+    changed.engines = {name: replace(engine, flow=flow) for name, engine in costs.engines.items()}
+    return changed
 
 
 def periods_for(job: Job, flow: Flow) -> Periods:

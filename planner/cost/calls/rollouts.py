@@ -58,6 +58,19 @@ def steady_state_of(job: Job) -> SteadyState:
     return _interrupted(admission, kept_share, filtered.rounds, job.lengths.response, samples, segment_tokens)
 
 
+def runs_out_of_rounds(job: Job) -> bool:
+    """Say whether a run's first step is expected to stop it. That step begins with one batch, and has the least."""
+    if not ((sampling := job.algorithm.dynamic_sampling) and (admission := Admission.of(job))):
+        return False
+    counts, ready = Counts(), 0.0
+    for _ in range(sampling.max_rounds + (admission.longest_rounds or 1) - 1):
+        ready += sampling.kept_share * admission.groups_to_start(counts, unfinished=0, ready=int(ready))
+        if ready > admission.prompts - 0.5:
+            return False
+        counts = Counts(1, 1, sampling.kept_share)
+    return True
+
+
 @lru_cache(maxsize=64)
 def _filtered(admission: Admission, kept_share: float, most_rounds: int) -> SteadyState:
     """Follow a step that starts from nothing. Each round keeps about a normal number of groups, and may fall short."""

@@ -5,15 +5,13 @@ the last. The rollout gains tokens all that while, and the more it gains, the so
 is as long as makes the two agree.
 """
 
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from realplan.planner.cost.calls.flow_work import flow_of, periods_for
+from realplan.planner.cost.calls.flow_work import flow_of, periods_for, with_flow
 from realplan.planner.cost.calls.generation import whole_batch_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import kv_bytes_per_token
@@ -66,8 +64,7 @@ def _between_syncs_s(costs: CostModel, flow: Flow, run: Run, shortest_s: float, 
 
 def _elapsed_s(costs: CostModel, flow: Flow, run: Run) -> np.ndarray:
     """Return the time from a sync until decoding starts, and until each stretch ends."""
-    costs = copy.copy(costs)
-    costs.engines = {name: replace(engine, flow=flow) for name, engine in costs.engines.items()}
+    costs = with_flow(costs, flow)
     layouts, options = LayoutBatch.of(costs, run.call.model, run.layout), run.options
     cache_tokens = np.full((1, 1), (options.kv_cache_gib or 0) * GIB / kv_bytes_per_token(layouts))
     budget = options.micro_batch_tokens or PREFILL_TOKENS

@@ -51,6 +51,11 @@ def test_a_lever_is_explained_by_what_generation_takes_without_it(lever):
     assert "in place of" not in words_of(plain)
 
 
+def test_responses_that_outlive_a_step_are_not_said_to_be_waited_for():
+    assert "waiting for its longest responses" in words_of(plan_with())
+    assert "larger caches and new prefills" in words_of(plan_with("partial"))
+
+
 def test_a_tails_own_tp_is_explained_and_its_shares_stay_whole():
     plan = plan_with("tail")
     assert "its last 16 samples go on with tp 4" in words_of(plan)
@@ -105,3 +110,14 @@ def test_responses_of_one_token_have_a_figure_and_a_job_without_any_has_none():
     assert_legible(realplan.load_plan(samples.plan(), ["lengths.response=1"]).figure("generation"))
     offline = realplan.load_plan(samples.plan(job=samples.job(algorithm="sft")))
     assert "generates nothing" in samples.refusal(offline.figure, "generation")
+
+
+@pytest.mark.parametrize(
+    ("kept_share", "max_rounds", "stops"),
+    # The first round starts one batch, and each later one at most eight.
+    [(0.9, 1, True), (1, 1, False), (0.5, 2, False), (0.01, 10, True), (0.01, 100, False)],
+)
+def test_a_job_with_too_few_rounds_for_its_kept_share_is_told_so(kept_share, max_rounds, stops):
+    sampling = {"algorithm.dynamic_sampling": {"kept_share": kept_share, "max_rounds": max_rounds}}
+    plan = realplan.load_plan({"job": JOB, "calls": {"default": {"devices": "0-7", "tp": 4}}}, sampling)
+    assert ("raise algorithm.dynamic_sampling.max_rounds" in words_of(plan)) == stops
