@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 
+from realplan.planner.cost.engine_table import resumes_responses
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
@@ -173,6 +174,11 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
             f"offloading, a step is predicted at {describe_step(prediction)}, "
             f"not {rough_seconds(plan.predict().step_s)}."
         )
+        if not plan.job.framework and resumes_responses(back.job, section_of(back.job)):
+            remarks.append(
+                f"With training.staleness, {dialect.title} lets unfinished responses go on under newer weights. "
+                "This plan's job draws each response with one version, so the two learn differently."
+            )
         if fused := [name for name, placement in plan.calls.items() if placement.tail or placement.fuse_with]:
             remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
     elif not prediction.fits:

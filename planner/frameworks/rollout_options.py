@@ -42,9 +42,21 @@ def assumed_of_rollouts(job: Job, overrides: Sequence[str], profile: Profile | N
     if sampling and not is_given("kept_share") and not (observed and observed.kept_share):
         share = sampling.kept_share
         yield f"The filter keeps {share:.0%} of the groups (--set algorithm.dynamic_sampling.kept_share=S)."
+    yield from _too_few_rounds(profile.as_observed(job) if profile else job)
     if job.speculation and not is_given("acceptance") and not (observed and observed.acceptance is not None):
         chance = job.speculation.acceptance
         yield f"A drafted token is accepted with a chance of {chance:g} (--set speculation.acceptance=A)."
+
+
+def _too_few_rounds(job: Job) -> Iterator[str]:
+    section, sampling, prompts = section_of(job), job.algorithm.dynamic_sampling, job.batch.prompts
+    if not (sampling and section.filters_in_rounds and "max_rounds" in sampling.model_fields_set):
+        return
+    if (kept := sampling.max_rounds * (section.started_prompts or prompts) * sampling.kept_share) < prompts:
+        yield (
+            f"A step takes as many rounds as it needs. This config allows {sampling.max_rounds}, which would keep "
+            f"about {kept:,.0f} of its {prompts:,} groups, and the run would stop."
+        )
 
 
 def foreign_options(dialect: Dialect, entries: Mapping[str, CallEntry], prefix: str = "") -> Iterator[str]:

@@ -54,6 +54,7 @@ _CHOICES = (
     "cuda_graph_sequences",
     "running_sequences",
     "concurrent_prompts",
+    "replica_prompts",
 )
 
 

@@ -8,6 +8,7 @@ from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.export import export
 from realplan.planner.frameworks.search import search_for
+from realplan.planner.frameworks.searching.start import start_in
 from realplan.planner.plan import Plan
 from realplan.planner.search.search import budget_of
 from realplan.planner.spec.call_entry import CallEntry
@@ -20,6 +21,7 @@ CASES = [
     ("verl", f"{FILTER} {NGRAM}"),
     ("verl", f"{MTP} {A}.rollout.name=sglang"),
     ("dapo", f"{FILTER} data.gen_batch_size=192 algorithm.filter_groups.max_num_gen_batches=4"),
+    ("dapo", f"{FILTER} algorithm.filter_groups.max_num_gen_batches=0"),
     ("fully_async", "async_training.staleness_threshold=0.3 async_training.concurrent_samples_per_replica=8"),
     ("fully_async", "async_training.staleness_threshold=0 async_training.partial_rollout=False"),
     ("one_step_off", ""),
@@ -96,6 +98,12 @@ def test_dapo_is_exported_with_its_filter_and_priced_by_its_share(name, version,
     most, few = (export(DIALECTS[name], plan, version) for plan in plans)
     assert word in most.words
     assert few.plan.predict().step_s > 1.3 * most.plan.predict().step_s
+
+
+@pytest.mark.parametrize(("name", "resumes"), [("verl", True), ("areal", True), ("slime", False)])
+def test_an_export_says_where_staleness_brings_partial_rollouts_with_it(name, resumes):
+    plan = native(job(training={"staleness": 1}), trainer="1", devices="0")
+    assert any("go on under newer weights" in remark for remark in export(DIALECTS[name], plan).remarks) == resumes
 
 
 def test_areal_leaves_the_filter_to_the_entry_script():
@@ -176,4 +184,11 @@ def test_partial_rollouts_by_the_clock_are_not_carried_as_a_count(name, words, k
 )
 def test_a_searchs_bound_lies_below_its_plan(keys):
     plan, summary = search_for(DIALECTS["verl"], job(**keys), budget_of(1, 80, 0))
+    assert 0 < summary.lower_bound_s < plan.predict().step_s
+
+
+def test_a_search_lifts_a_configs_cap_on_prompts_and_so_does_its_bound():
+    capped = checked("fully_async", "async_training.concurrent_samples_per_replica=1").plan
+    plan, summary = search_for(DIALECTS["verl"], capped.job, budget_of(1, 80, 0), start=start_in(capped, "verl"))
+    assert plan.job.framework.replica_prompts > 8
     assert 0 < summary.lower_bound_s < plan.predict().step_s

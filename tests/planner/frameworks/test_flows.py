@@ -6,6 +6,7 @@ import pytest
 from realplan import InputError
 from realplan.planner.cost.calls.flow import Groups, periods_of
 from realplan.planner.cost.engine_model import Flow
+from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.frameworks.check import check
 from realplan.planner.spec.lengths import LEVELS, Length
 from tests.planner.frameworks import replay
@@ -203,3 +204,18 @@ def test_an_over_sampling_batch_that_slime_rejects_is_still_priced():
     verdict = checked("slime", "--over-sampling-batch-size 16")
     assert not verdict.valid
     assert generation_s(verdict) == pytest.approx(generation_s(checked("slime")), rel=NEAR)
+
+
+@pytest.mark.parametrize(("rounds", "stops"), [(3, True), (4, False), (0, False)])
+def test_too_few_rounds_for_the_dapo_recipe_are_named(rounds, stops):
+    words = f"{FILTER} algorithm.filter_groups.max_num_gen_batches={rounds}"
+    assumptions = checked("dapo", words, "algorithm.dynamic_sampling.kept_share=0.3").to_dict()["assumptions"]
+    assert any("the run would stop" in each for each in assumptions) == stops
+
+
+def test_a_flow_is_explained_beside_the_same_layout_without_it():
+    plain, resumed = checked("slime"), checked("slime", "--partial-rollout --over-sampling-batch-size 128")
+    words = " ".join(str(resumed).split())
+    assert "go on under newer weights" in words
+    assert f"one batch to its end would take {rough_seconds(generation_s(plain))}" in words
+    assert "still running" not in str(plain)

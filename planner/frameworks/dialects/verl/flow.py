@@ -99,11 +99,7 @@ def flow_settings(job: Job, release: Release) -> Settings:
         case None:
             return settings | {MODE: "sync"}
         case "dapo":
-            assert job.algorithm.dynamic_sampling
-            rounds = {
-                _GENERATED: section.started_prompts or batch.prompts,
-                _ROUNDS: job.algorithm.dynamic_sampling.max_rounds,
-            }
+            rounds = {_GENERATED: section.started_prompts or batch.prompts, _ROUNDS: _stated_rounds(job)}
             return {PROGRAM: "recipe.dapo.main_dapo"} | settings | rounds
         case "fully_async":
             settings |= {
@@ -117,6 +113,13 @@ def flow_settings(job: Job, release: Release) -> Settings:
             }
     package = "verl.experimental" if releases.EXPERIMENTAL_PACKAGE.is_of(release) else "recipe"
     return {PROGRAM: f"{package}.{_MODULES[recipe]}", "actor_rollout_ref.hybrid_engine": False} | settings
+
+
+def _stated_rounds(job: Job) -> int:
+    """Return the DAPO recipe's limit. A checked config that had none keeps that, which the recipe writes as 0."""
+    sampling = job.algorithm.dynamic_sampling
+    assert sampling
+    return 0 if job.source and "max_rounds" not in sampling.model_fields_set else sampling.max_rounds
 
 
 def levers(launch: Launch) -> Iterator[Settings]:

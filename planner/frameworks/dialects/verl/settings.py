@@ -117,8 +117,8 @@ def _rollout_settings(launch: Launch, job: Job, placements: Placements) -> Setti
     if job.training.staleness and rollout.layout.mesh != placements["actor_train"].layout.mesh:
         pool = _pool_settings(job, "rollout" if launch.is_experimental else ROLLOUT, "rollout", rollout)
         settings |= pool | {f"{ROLLOUT}.checkpoint_engine.backend": "nccl"}
-    if section.replica_prompts:
-        settings[PER_REPLICA] = section.replica_prompts
+    if launch.recipe == "fully_async":
+        settings[PER_REPLICA] = section.replica_prompts or job.batch.prompts * (1 + job.training.staleness)
     if tokens := rollout.options.draft_tokens:
         settings |= draft_settings(rollout.layout.engine, Drafts(section.drafter, tokens))
     return settings
