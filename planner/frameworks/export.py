@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 
-from realplan.planner.cost.engine_table import resumes_responses
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
@@ -18,7 +17,12 @@ from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.reading.versions import FORK
-from realplan.planner.frameworks.rollout_options import flow_keys, foreign_options, remarks_on_rollouts
+from realplan.planner.frameworks.rollout_options import (
+    flow_keys,
+    foreign_options,
+    other_partial_rollouts,
+    remarks_on_rollouts,
+)
 from realplan.planner.frameworks.stand_ins import keys_following
 from realplan.planner.io.quoting import command_line
 from realplan.planner.plan import Plan, entries_of
@@ -174,11 +178,7 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
             f"offloading, a step is predicted at {describe_step(prediction)}, "
             f"not {rough_seconds(plan.predict().step_s)}."
         )
-        if not plan.job.framework and resumes_responses(back.job, section_of(back.job)):
-            remarks.append(
-                f"With training.staleness, {dialect.title} lets unfinished responses go on under newer weights. "
-                "This plan's job draws each response with one version, so the two learn differently."
-            )
+        remarks += other_partial_rollouts(dialect, plan.job, back.job)
         if fused := [name for name, placement in plan.calls.items() if placement.tail or placement.fuse_with]:
             remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
     elif not prediction.fits:

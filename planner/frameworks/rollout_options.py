@@ -68,6 +68,15 @@ def foreign_options(dialect: Dialect, entries: Mapping[str, CallEntry], prefix: 
             yield f"{prefix}{name}.tail.tp is {entry.tail.tp}, and its rollout has one layout throughout"
 
 
+def other_partial_rollouts(dialect: Dialect, planned: Job, exported: Job) -> Iterator[str]:
+    """Say so if responses outlive a step in only one of a plan and its export to another framework."""
+    before, after = (bool(job.framework and resumes_responses(job, job.framework)) for job in (planned, exported))
+    if after and not before:
+        yield f"Unlike this plan, {dialect.title} lets responses go on under newer weights, which changes learning."
+    elif before and not after:
+        yield f"Unlike this plan, {dialect.title} draws each response with one version of the weights."
+
+
 def remarks_on_rollouts(dialect: Dialect, plan: Plan) -> Iterator[str]:
     """Say what the settings of an export leave to their user."""
     job = plan.job

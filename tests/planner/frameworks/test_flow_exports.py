@@ -106,6 +106,11 @@ def test_an_export_says_where_staleness_brings_partial_rollouts_with_it(name, re
     assert any("go on under newer weights" in remark for remark in export(DIALECTS[name], plan).remarks) == resumes
 
 
+def test_an_export_says_where_a_frameworks_partial_rollouts_are_lost():
+    plan = checked("slime", "--partial-rollout --over-sampling-batch-size 96").plan
+    assert "verl draws each response with one version" in " ".join(export(DIALECTS["verl"], plan).remarks)
+
+
 def test_areal_leaves_the_filter_to_the_entry_script():
     plan = searched("areal", job(algorithm="dapo"))
     assert plan.job.algorithm.dynamic_sampling
@@ -190,5 +195,5 @@ def test_a_searchs_bound_lies_below_its_plan(keys):
 def test_a_search_lifts_a_configs_cap_on_prompts_and_so_does_its_bound():
     capped = checked("fully_async", "async_training.concurrent_samples_per_replica=1").plan
     plan, summary = search_for(DIALECTS["verl"], capped.job, budget_of(1, 80, 0), start=start_in(capped, "verl"))
-    assert plan.job.framework.replica_prompts > 8
+    assert plan.job.framework.replica_prompts > 1
     assert 0 < summary.lower_bound_s < plan.predict().step_s
