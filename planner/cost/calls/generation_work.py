@@ -53,7 +53,8 @@ def work_of(costs: CostModel, call: Call) -> GenerationWork:
 def _steady_work(response: Length, samples: int, state: SteadyState) -> GenerationWork:
     groups, further = state.groups_in_flight, state.rounds - 1
     if state.segment_tokens < response.max:
-        work = segmented_round(response, state.groups_started / state.rounds * samples, groups, state.segment_tokens)
+        started = state.groups_started / state.rounds * samples
+        work = segmented_round(response, started, groups, int(state.segment_tokens))
         carried_tokens = work.carried_tokens * state.rounds
         return work._replace(steps=work.steps * state.rounds, prefills=state.rounds, carried_tokens=carried_tokens)
     work = plain_round(response, groups * samples, groups)
@@ -64,7 +65,7 @@ def _steady_work(response: Length, samples: int, state: SteadyState) -> Generati
     more = plain_round(response, share * groups * samples, share * groups)
     more = more._replace(alive=more.alive * share, steps=more.steps * further)
     names = "alive", "steps", "age", "held", "claimed"
-    stretches = {name: np.concatenate([getattr(work, name), getattr(more, name)]) for name in names}
+    stretches: dict[str, Values] = {name: np.concatenate([getattr(work, name), getattr(more, name)]) for name in names}
     return work._replace(**stretches, prefills=state.groups_started / groups)
 
 

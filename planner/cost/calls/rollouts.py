@@ -74,8 +74,8 @@ def runs_out_of_rounds(job: Job) -> bool:
 @lru_cache(maxsize=64)
 def _filtered(admission: Admission, kept_share: float, most_rounds: int) -> SteadyState:
     """Follow a step that starts from nothing. Each round keeps about a normal number of groups, and may fall short."""
-    counts, chances, started = Counts(1, 1, kept_share), [], []
-    chance, ready = 1.0, 0.0
+    chances: list[float] = []
+    started, counts, chance, ready = [], Counts(1, 1, kept_share), 1.0, 0.0
     while chance >= _LEAST_CHANCE and len(chances) < most_rounds:
         groups = admission.groups_to_start(counts, unfinished=0, ready=round(ready))
         chances.append(chance)

@@ -33,7 +33,8 @@ def generation(view: PlanView) -> Canvas:
     key: list[Artist] = [Patch(label="prefill", **GREYS["data"])]
     for text, hatch, chosen in (("decoding", "", curve.drafted == 0), (_drafting(curve), "///", curve.drafted > 0)):
         if chosen.any():
-            style, heights = OUTLINE | {"facecolor": colour, "hatch": hatch}, np.where(chosen, curve.unfinished, _FLOOR)
+            style: Style = OUTLINE | {"facecolor": colour, "hatch": hatch}
+            heights = np.where(chosen, curve.unfinished, _FLOOR)
             key.append(axes.stairs(heights, curve.edges_s, baseline=_FLOOR, fill=True, label=text, **style))
     if resumed:
         pause_s = next(span.time_s for span in view.spans if getattr(span.instruction, "pauses", False))

@@ -177,8 +177,8 @@ class Space:
         return entries, [self.job.dataflow.names[index] for index in choices["runs"]]
 
     def entry_of(self, call: Call, row: Values, first_device: int, offload: tuple[Part, ...] | None) -> CallEntry:
-        placed = {"devices": range(first_device, first_device + int(row["size"])), "offload": offload}
-        placed["draft_tokens"] = int(row["draft_tokens"]) or None
+        devices, drafts = range(first_device, first_device + int(row["size"])), int(row["draft_tokens"]) or None
+        placed = {"devices": devices, "offload": offload, "draft_tokens": drafts}
         return pin_of(self.job, call).model_copy(update=self.degrees_of(row) | placed)
 
     def degrees_of(self, row: Values) -> dict[str, object]:
