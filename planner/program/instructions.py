@@ -174,7 +174,7 @@ class AwaitReallocation(_Reallocation):
 
 
 @dataclass(frozen=True)
-class _OnCall(Instruction):
+class OnCall(Instruction):
     call: Call
     layout: Layout
     ahead: int = 0
@@ -197,7 +197,7 @@ class _OnCall(Instruction):
 
 
 @dataclass(frozen=True)
-class Run(_OnCall):
+class Run(OnCall):
     """Execute a call. It consumes its inputs, and leaves its outputs on each replica's leader.
 
     Generating the `finished` samples starts on all, and pauses with the tail unfinished among its outputs.
@@ -268,7 +268,7 @@ class Run(_OnCall):
 
 
 @dataclass(frozen=True)
-class Score(_OnCall):
+class Score(OnCall):
     """Apply the job's reward function to what a call generated, on the hosts that hold it."""
 
     category = "Score"
@@ -279,7 +279,7 @@ class Score(_OnCall):
 
 
 @dataclass(frozen=True)
-class Discard(_OnCall):
+class Discard(OnCall):
     """Forget a call's outputs."""
 
     category = "Discard"

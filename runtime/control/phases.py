@@ -57,7 +57,7 @@ def with_a_queue(program: Program) -> Program:
         if isinstance(item, Move) and item.producer.verb == "generate":
             if item.consumer == item.producer:
                 continue
-            if (supply := Supply(item.producer, item.source, item.made)) not in body:
+            if (supply := Supply(item.producer, item.source, samples=item.made)) not in body:
                 body.append(supply)
         body.append(item)
     return replace(program, prologue=tuple(item for item in program.prologue if not item.calls), body=tuple(body))

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from realplan.planner.errors import RunError
-from realplan.planner.program.instructions import Copy, Run, Score
+from realplan.planner.program.instructions import Copy, OnCall, Run, Score
 from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.algorithms.learning_rate import learning_rate
@@ -89,13 +89,13 @@ class CallRunner:
         prompts = self._texts.prompts(bound.phase, samples)
         self._store.outputs[bound.phase, supply.label] = supplied(supply.call, prompts, bound.responses or {})
 
-    def _replica(self, instruction: Run | Score | Supply) -> int:
+    def _replica(self, instruction: OnCall) -> int:
         return instruction.layout.position(self._device).replica
 
     def _leads(self, instruction: Run | Score) -> bool:
         return instruction.layout.leader(self._replica(instruction)) == self._device
 
-    def _samples_here(self, instruction: Run | Score | Supply, assignment: Assignment) -> list[Sample]:
+    def _samples_here(self, instruction: OnCall, assignment: Assignment) -> list[Sample]:
         return assignment.samples(self._replica(instruction))
 
     def _generate(self, model: ModelShard, run: Run, bound: BoundInstruction) -> Report:
