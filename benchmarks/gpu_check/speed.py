@@ -55,7 +55,9 @@ def check(machine, findings):
 def _step_bytes(shape, batch, tokens):
     """A step reads the blocks, the head and the KV cache once."""
     cached = batch * (tokens + _STEPS / 2) * shape.kv_values_per_token(1)
-    return 2 * (shape.layers * (block_parameters(shape, 1, with_experts=True) + cached) + shape.vocab * shape.hidden)
+    return 2 * (
+        shape.layers * (block_parameters(shape, 1, shape.layer_kinds[-1]) + cached) + shape.vocab * shape.hidden
+    )
 
 
 def _time_s(device, work):
@@ -112,5 +114,5 @@ def training_flop_s(process, shape, tokens, context):
     with megatron_compat.as_global_groups(groups):
         readings = bench.train_block(tokens, context)
     bench.close()
-    forward = 2 * block_parameters(shape, 1, with_experts=True) + 2 * context * shape.heads * shape.head_dim
+    forward = 2 * block_parameters(shape, 1, shape.layer_kinds[-1]) + 2 * context * shape.heads * shape.head_dim
     return 3 * forward * tokens / (readings["block_forward_s"] + readings["block_backward_s"])

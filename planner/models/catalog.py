@@ -3,12 +3,23 @@
 import re
 from typing import Any
 
-from realplan.planner.models.shape import Experts, LatentAttention, Shape
+from realplan.planner.models.parts import Experts, LatentAttention, Recurrence
+from realplan.planner.models.shape import Shape
 
 
 def _shape(family: str, *dimensions: int, tied: bool = False, **more: Any) -> Shape:
     keys = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab")
     return Shape(family=family, tied_embeddings=tied, **dict(zip(keys, dimensions, strict=True)), **more)
+
+
+def _qwen_hybrid(family: str, *dimensions: int, value_heads: int, **more: Any) -> Shape:
+    recurrence = Recurrence(key_heads=16, value_heads=value_heads, key_dim=128, value_dim=128, conv_kernel=4)
+    return _shape(family, *dimensions, recurrence=recurrence, layer_pattern="RRRA", **more)
+
+
+def _experts(count: int, top_k: int, ffn: int, **more: int) -> Experts:
+    """Return routed experts with one shared expert beside them."""
+    return Experts(count=count, top_k=top_k, ffn=ffn, shared=1, **more)
 
 
 SHAPES = {
@@ -36,6 +47,19 @@ SHAPES = {
     "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 32, 4, 128, 0, 151936, experts=Experts(count=128, top_k=8, ffn=768)),
     "qwen3-235b-a22b": _shape(
         "qwen3_moe", 94, 4096, 64, 4, 128, 0, 151936, experts=Experts(count=128, top_k=8, ffn=1536)
+    ),
+    "qwen3-next-80b-a3b": _qwen_hybrid(
+        "qwen3_next", 48, 2048, 16, 2, 256, 0, 151936, value_heads=32, experts=_experts(512, 10, 512)
+    ),
+    "qwen3.5-27b": _qwen_hybrid("qwen3_5_text", 64, 5120, 24, 4, 256, 17408, 248320, value_heads=48),
+    "qwen3.5-35b-a3b": _qwen_hybrid(
+        "qwen3_5_moe_text", 40, 2048, 16, 2, 256, 0, 248320, value_heads=32, experts=_experts(256, 8, 512)
+    ),
+    "qwen3.5-397b-a17b": _qwen_hybrid(
+        "qwen3_5_moe_text", 60, 4096, 32, 2, 256, 0, 248320, value_heads=64, experts=_experts(512, 10, 1024)
+    ),
+    "glm-4.5-air": _shape(
+        "glm4_moe", 46, 4096, 96, 8, 128, 10944, 151552, experts=_experts(128, 8, 1408, dense_layers=1)
     ),
     "mistral-7b": _shape("mistral", 32, 4096, 32, 8, 128, 14336, 32000, sliding_window=4096),
     "mixtral-8x7b": _shape("mixtral", 32, 4096, 32, 8, 128, 0, 32000, experts=Experts(count=8, top_k=2, ffn=14336)),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from realplan.planner.models.layer_kinds import Norms
+from realplan.planner.models.layer_kinds import Mixer, Norms
 
 
 class ExpertLayers(NamedTuple):
@@ -13,7 +13,15 @@ class ExpertLayers(NamedTuple):
     block: str = "mlp"
     # The gate, up and down projections.
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    shared: str = "shared_experts"
+    # Whether a sigmoid gate scales the shared experts' output.
+    gates_shared: bool = False
+    # A bias that balances the load, and that no gradient moves. It is no parameter, so the shard map leaves it out.
     has_router_bias: bool = False
+    # Whether the router and each expert's GEMMs add a trained bias.
+    biased: bool = False
+    # Whether the router scales its input and output, and the routed and the shared experts have norms of their own.
+    is_normed_apart: bool = False
     # Whether the weights of a token's experts sum to 1 even where the config does not set `norm_topk_prob`.
     always_normalises: bool = False
 
@@ -24,23 +32,43 @@ class Family:
 
     # The config's `model_type`.
     name: str
+    # Other values of `model_type` whose language models are the same.
+    aliases: tuple[str, ...] = ()
+    # The `model_type`s of vision models that hold it, each with what it assumes for keys that `text_config` leaves out.
+    wrappers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # What its configs call the usual keys.
     synonyms: Mapping[str, str] = field(default_factory=dict)
     # What transformers assumes for a key that a config leaves out, where that is not what it assumes for Llama.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Keys that state what is true of the whole family, with the values that they may have.
+    fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    # Its further keys, beside those above. In another family's config they would mean another architecture.
+    own_keys: tuple[str, ...] = ()
 
     # The mixer.
+    recurrent_mixer: Mixer | None = None
+    # Whether checkpoints hold its input projections as two tensors, each laid out key head by key head.
+    interleaves_recurrent_inputs: bool = False
+    gated_attention: bool = False
+    sparse_attention: bool = False
+    # A learned logit for each head, which takes its share of the softmax.
+    attention_sinks: bool = False
+    output_bias: bool = False
     latent_attention: bool = False
     qkv_bias: bool = False
     qk_norm: bool = False
+    # Whether that norm is one over all heads.
+    qk_norm_spans_heads: bool = False
     # Whether `sliding_window` applies. With "opt_in" it needs `use_sliding_window` too.
     window: Literal["never", "opt_in", "always"] = "never"
-    # The last of every so many layers has no window.
+    # The last of every so many layers has full attention, and neither a window nor a recurrent mixer.
     full_attention_every: int | None = None
     # Whether the config's `layer_types` says which layers have the window.
     reads_layer_types: bool = False
 
     # The rest of a layer, and the embedding.
+    # Each layer is a mixer or an MLP, and not both.
+    single_part_layers: bool = False
     experts: ExpertLayers | None = None
     norms: Norms = "rms"
     # Every GEMM and every norm of a layer adds a bias.
@@ -51,8 +79,15 @@ class Family:
 
     @property
     def has_unrunnable_tensors(self) -> bool:
-        """Say whether it has biases or position embeddings that the runtime's modules lack."""
-        return self.biased or self.learned_positions or bool(self.experts and self.experts.has_router_bias)
+        """Say whether it has tensors that its kinds of layer do not show, and that the runtime's modules lack."""
+        experts = self.experts or ExpertLayers()
+        in_attention = self.attention_sinks or self.output_bias or self.qk_norm_spans_heads
+        in_experts = experts.has_router_bias or experts.biased or experts.is_normed_apart
+        return self.biased or self.learned_positions or in_attention or in_experts or "global_head_dim" in self.defaults
+
+    def has_key(self, key: str) -> bool:
+        """Say whether a key is one that this family's description names."""
+        return any(key in keys for keys in (self.synonyms, self.defaults, self.fixed, self.own_keys))
 
     def full_attention_layers(self, layers: int) -> tuple[int, ...]:
         """Return the layers that have no window, where a config does not say."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from realplan.planner.models.family import Family
 
-# What a model has if one of these keys is set. No known family's configs have any of them.
+# What a model has if one of these keys is set, unless its family's description names the key.
 _SIGNS = {
     "linear attention": r"linear_(attn|conv|key|value|num)_.*|(lightning|kda)_.*|attn_type_list|layer_group_size",
     "state-space or convolutional layers": (
@@ -30,16 +30,26 @@ _MOST_NAMED = 3
 
 def refuse_foreign_layers(config: Mapping[str, Any], family: Family) -> None:
     """Raise a ValueError that names the keys which show another architecture than the family's."""
+    strange = [str(key) for key, value in config.items() if value and not family.has_key(key)]
     for meaning, pattern in _SIGNS.items():
-        if keys := [key for key, value in config.items() if value and re.fullmatch(pattern, str(key))]:
+        if keys := [key for key in strange if re.fullmatch(pattern, key)]:
             raise _foreign(family, ", ".join(keys[:_MOST_NAMED]), meaning)
-    known = ("full_attention",) if family.window == "never" else ("full_attention", "sliding_attention")
     kinds = config.get("layer_types")
-    if isinstance(kinds, list) and (others := [kind for kind in kinds if kind not in known]):
+    if isinstance(kinds, list) and (others := [kind for kind in kinds if kind not in _layer_types(family)]):
         raise _foreign(family, "layer_types", f"layers of the kind {others[0]!r:.40}")
     mlps = config.get("mlp_layer_types")
-    if isinstance(mlps, list) and "sparse" in mlps and mlps.count("dense") != config.get("first_k_dense_replace", 0):
+    if isinstance(mlps, list) and "sparse" in mlps and "dense" in mlps[mlps.index("sparse") if family.experts else 0 :]:
         raise _foreign(family, "mlp_layer_types", "dense layers among those with experts")
+
+
+def _layer_types(family: Family) -> list[str]:
+    has = {
+        "full_attention": True,
+        "sliding_attention": family.window != "never",
+        "linear_attention": bool(family.recurrent_mixer),
+        "indexed_attention": family.sparse_attention,
+    }
+    return [kind for kind in has if has[kind]]
 
 
 def _foreign(family: Family, keys: str, meaning: str) -> ValueError:

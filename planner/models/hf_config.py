@@ -9,15 +9,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.files import read_json_object
-from realplan.planner.io.section import Count, Positive, describe_error
+from realplan.planner.io.section import describe_error
+from realplan.planner.models.config_keys import ConfigKeys
 from realplan.planner.models.families import FAMILIES, family_named
-from realplan.planner.models.family import Family
 from realplan.planner.models.foreign_keys import refuse_foreign_layers
-from realplan.planner.models.shape import Experts, LatentAttention, Shape, Size, SizeOrZero
+from realplan.planner.models.shape import Shape
+from realplan.planner.models.towers import language_config
 
 MAX_CONFIG_MIB = 4
 
@@ -39,133 +40,17 @@ _HARMLESS = re.compile(
 )
 
 
-class _Config(BaseModel):
-    """Holds the keys that decide a shape. transformers writes out all that a model uses."""
-
-    model_type: str = "llama"
-    num_hidden_layers: Size
-    hidden_size: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    intermediate_size: Size | None = None
-    expansion_ratio: Positive = 4
-    gated_mlp: bool | None = None
-    max_position_embeddings: Count = 1024
-    vocab_size: Size
-    tie_word_embeddings: bool | None = None
-    sliding_window: Size | None = None
-    use_sliding_window: bool | None = None
-    max_window_layers: SizeOrZero | None = None
-    layer_types: list[str] | None = None
-    attention_bias: bool = False
-    num_experts: Size | None = None
-    num_local_experts: Size | None = None
-    n_routed_experts: Size | None = None
-    num_experts_per_tok: Size | None = None
-    moe_intermediate_size: Size | None = None
-    n_shared_experts: SizeOrZero | None = None
-    first_k_dense_replace: SizeOrZero = 0
-    q_lora_rank: Size | None = 1536
-    kv_lora_rank: Size = 512
-    qk_nope_head_dim: Size = 128
-    qk_rope_head_dim: Size = 64
-    v_head_dim: Size = 128
-
-    def shape(self) -> Shape:
-        family = self._family
-        if self.attention_bias and not family.qkv_bias:
-            raise ValueError(f"{self.model_type} with attention_bias is not a known architecture")
-        experts, latent = self._experts(), self._latent()
-        head_dim = self._or_default("head_dim", self.hidden_size // self.num_attention_heads)
-        full_layers, usual_full_layers = (
-            self._full_attention_layers(),
-            family.full_attention_layers(self.num_hidden_layers),
-        )
-        window = self._window() if len(full_layers) < self.num_hidden_layers else None
-        return Shape(
-            family=self.model_type,
-            layers=self.num_hidden_layers,
-            hidden=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=self.qk_nope_head_dim + self.qk_rope_head_dim if latent else head_dim,
-            ffn=0 if experts and not experts.dense_layers else self._ffn(),
-            vocab=self.vocab_size,
-            tied_embeddings=self._or_default("tie_word_embeddings", False),
-            gated_mlp=self._or_default("gated_mlp", True),
-            learned_positions=self.max_position_embeddings if family.learned_positions else None,
-            sliding_window=window,
-            full_attention_layers=full_layers if window and full_layers != usual_full_layers else None,
-            experts=experts,
-            latent=latent,
-        )
-
-    @property
-    def _family(self) -> Family:
-        return FAMILIES[self.model_type]
-
-    def _or_default(self, key: str, llamas: Any) -> Any:
-        """Return the value of a key in which null means the same as leaving it out."""
-        return self._family.defaults.get(key, llamas) if getattr(self, key) is None else getattr(self, key)
-
-    def _window(self) -> int | None:
-        # Whoever types a window and no `model_type` means it.
-        policy = self._family.window if "model_type" in self.model_fields_set else "always"
-        return self.sliding_window if policy == "always" or (policy == "opt_in" and self.use_sliding_window) else None
-
-    def _full_attention_layers(self) -> tuple[int, ...]:
-        family, layers = self._family, self.num_hidden_layers
-        if family.reads_layer_types and self.layer_types:
-            return tuple(layer for layer, kind in enumerate(self.layer_types[:layers]) if kind == "full_attention")
-        if "max_window_layers" in family.defaults:
-            return tuple(range(min(self.max_window_layers or 0, layers)))
-        return family.full_attention_layers(layers)
-
-    def _ffn(self) -> int:
-        if not self.intermediate_size and self._family.defaults.get("gated_mlp", True):
-            raise ValueError("intermediate_size: is missing; add it")
-        return self.intermediate_size or int(self.expansion_ratio * self.hidden_size)
-
-    def _experts(self) -> Experts | None:
-        count = self.num_experts or self.num_local_experts or self.n_routed_experts
-        if not count and not self._family.experts:
-            return None
-        if not count or not self.num_experts_per_tok:
-            raise ValueError("a mixture of experts needs both num_experts and num_experts_per_tok")
-        return Experts(
-            count=count,
-            top_k=self.num_experts_per_tok,
-            ffn=self.moe_intermediate_size or self._ffn(),
-            shared=self.n_shared_experts or 0,
-            dense_layers=self.first_k_dense_replace,
-        )
-
-    def _latent(self) -> LatentAttention | None:
-        if not self._family.latent_attention:
-            if "kv_lora_rank" in self.model_fields_set:
-                raise ValueError("kv_lora_rank means latent attention; add model_type: deepseek_v2 or deepseek_v3")
-            return None
-        if self.q_lora_rank is None:
-            raise ValueError(f"{self.model_type} without q_lora_rank is not a known architecture")
-        return LatentAttention(
-            query_rank=self.q_lora_rank,
-            kv_rank=self.kv_lora_rank,
-            rope_dim=self.qk_rope_head_dim,
-            value_dim=self.v_head_dim,
-        )
-
-
 def shape_of_config(config: Mapping[str, Any]) -> Shape:
     """Return a config's shape, or raise a ValueError that the caller places in its own file and key."""
+    config = language_config(config)
     family = family_named(config.get("model_type", "llama"))
     refuse_foreign_layers(config, family)
-    for key, neutral in _UNMODELLED.items():
-        if config.get(key) not in (None, neutral):
-            raise ValueError(f"{family.name} with {key} {config[key]!r:.40} is not a known architecture")
+    for key, allowed in ({key: (neutral,) for key, neutral in _UNMODELLED.items()} | dict(family.fixed)).items():
+        if (value := config.get(key, family.defaults.get(key))) not in (None, *allowed):
+            raise ValueError(f"{family.name} with {key} {value!r:.40} is not a known architecture")
     try:
         keys = {_SYNONYMS.get(key, key): value for key, value in config.items()}
-        return _Config.model_validate({**family.defaults, **keys}).shape()
+        return ConfigKeys.model_validate({**family.defaults, **keys}).shape()
     except ValidationError as error:
         raise ValueError(describe_error(error)) from None
 
@@ -175,10 +60,10 @@ def shape_of_inline_keys(keys: Mapping[str, Any]) -> Shape:
 
     A whole config, pasted, may hold any key. Among keys that a person typed, an unknown one is a mistake.
     """
-    is_pasted = "transformers_version" in keys or "architectures" in keys
+    is_pasted = "transformers_version" in keys or "architectures" in keys or "text_config" in keys
     for key in () if is_pasted else keys:
-        if key not in (*_Config.model_fields, *_SYNONYMS, *_UNMODELLED) and not _HARMLESS.fullmatch(str(key)):
-            raise ValueError(f"unknown key '{key}'; {suggest(str(key), _Config.model_fields)}")
+        if key not in (*ConfigKeys.model_fields, *_SYNONYMS, *_UNMODELLED) and not _HARMLESS.fullmatch(str(key)):
+            raise ValueError(f"unknown key '{key}'; {suggest(str(key), ConfigKeys.model_fields)}")
     return shape_of_config(keys)
 
 

@@ -1,6 +1,8 @@
 """Holds the dimensions of a transformer, which are all that the planner knows about a model."""
 
+from collections import Counter
 from functools import lru_cache
+from itertools import cycle
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -9,6 +11,18 @@ from realplan.planner.io.section import Integer, Section
 from realplan.planner.models.families import FAMILIES, family_named
 from realplan.planner.models.family import Family
 from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp
+from realplan.planner.models.parts import (
+    Attention,
+    Experts,
+    FullHeads,
+    Indexer,
+    LatentAttention,
+    Recurrence,
+    Size,
+    SizeOrZero,
+)
+
+__all__ = ["Experts", "LatentAttention", "Size", "SizeOrZero"]
 
 MAX_LAYERS = 512
 # Vocabularies are rounded up for fast GEMMs, by no more than this. Qwen2.5's sizes differ by 128 for one tokenizer.
@@ -16,25 +30,9 @@ USUAL_PADDING_ROWS = 1024
 # Stored files may have other values for these than their model's config gives. A run takes the config's.
 WINDOW_KEYS = ("sliding_window", "full_attention_layers")
 
-Size = Annotated[Integer, Field(ge=1, le=2**22)]
-SizeOrZero = Annotated[Integer, Field(ge=0, le=2**22)]
-
-
-class LatentAttention(Section):
-    """Describes DeepSeek's attention, which caches one compressed vector a token."""
-
-    query_rank: Size
-    kv_rank: Size
-    rope_dim: Size
-    value_dim: Size
-
-
-class Experts(Section):
-    count: Size
-    top_k: Size
-    ffn: Size
-    shared: SizeOrZero = 0
-    dense_layers: SizeOrZero = 0
+# A letter for each layer: Recurrent, Attention, or attention that Shares the picks of an earlier layer's indexer. Where
+# a layer is only a mixer or only an MLP, also Dense and Experts.
+LayerPattern = Annotated[str, Field(pattern="^[RASDE]+$", max_length=MAX_LAYERS)]
 
 
 class Shape(Section):
@@ -54,6 +52,14 @@ class Shape(Section):
     full_attention_layers: tuple[SizeOrZero, ...] | None = None
     experts: Experts | None = None
     latent: LatentAttention | None = None
+    indexer: Indexer | None = None
+    full_heads: FullHeads | None = None
+    recurrence: Recurrence | None = None
+    # It repeats until it has covered the layers.
+    layer_pattern: LayerPattern | None = None
+    # These are set only where a model differs from its family.
+    has_qkv_bias: bool | None = None
+    has_qk_norm: bool | None = None
     # Follows from the model's role in the job, so it is not stored.
     scalar_head: bool = Field(default=False, exclude=True)
 
@@ -63,6 +69,20 @@ class Shape(Section):
             raise ValueError(f"{self.kv_heads} KV heads do not divide {self.heads} attention heads")
         if self.experts and self.experts.top_k > self.experts.count:
             raise ValueError(f"a token cannot use {self.experts.top_k} of {self.experts.count} experts")
+        if self.full_heads and self.heads % self.full_heads.kv_heads:
+            raise ValueError(f"{self.full_heads.kv_heads} KV heads do not divide {self.heads} attention heads")
+        if self.indexer and not self.latent:
+            raise ValueError("an indexer needs latent attention")
+        family = self.architecture
+        has_part = {
+            "A": True,
+            "R": family.recurrent_mixer and self.recurrence,
+            "S": self.indexer,
+            "D": family.single_part_layers,
+            "E": family.single_part_layers and self.experts,
+        }
+        if letter := next((letter for letter in self.layer_pattern or "" if not has_part[letter]), None):
+            raise ValueError(f"layer_pattern has {letter}, but this {self.family} shape has no sizes for such a layer")
         return self
 
     @property
@@ -76,11 +96,11 @@ class Shape(Section):
 
     @property
     def qkv_bias(self) -> bool:
-        return self.architecture.qkv_bias
+        return self.architecture.qkv_bias if self.has_qkv_bias is None else self.has_qkv_bias
 
     @property
     def qk_norm(self) -> bool:
-        return self.architecture.qk_norm
+        return self.architecture.qk_norm if self.has_qk_norm is None else self.has_qk_norm
 
     @property
     def biased(self) -> bool:
@@ -106,13 +126,13 @@ class Shape(Section):
     @property
     def runnable(self) -> bool:
         """Say whether the runtime has a module for each kind of layer, and knows its tensors' names."""
-        has_experts = bool(self.architecture.experts)
-        has_modules = all(kind.is_runnable and kind.has_experts == has_experts for kind in set(self.layer_kinds))
-        return has_modules and not self.architecture.has_unrunnable_tensors
+        family = self.architecture
+        has_modules = all(kind.is_runnable for kind in set(self.layer_kinds))
+        return has_modules and bool(self.experts) == bool(family.experts) and not family.has_unrunnable_tensors
 
     @property
     def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+        return (self.heads * (1 + self.architecture.gated_attention) + 2 * self.kv_heads) * self.head_dim
 
     @property
     def value_dim(self) -> int:
@@ -121,7 +141,7 @@ class Shape(Section):
     @property
     def active_ffn(self) -> int:
         """Return the width of the MLP that one token passes through."""
-        return self.experts.ffn * (self.experts.top_k + self.experts.shared) if self.experts else self.ffn
+        return self.experts.ffn * self.experts.top_k + self.experts.shared_width if self.experts else self.ffn
 
     @property
     def unrouted_parameters(self) -> int:
@@ -129,7 +149,60 @@ class Shape(Section):
         if not self.experts:
             return 0
         unrouted = (self.experts.count - self.experts.top_k) * self.expert_layers(range(self.layers))
-        return unrouted * self.mlp_matrices * self.hidden * self.experts.ffn
+        return unrouted * self.mlp_matrices * (self.experts.latent or self.hidden) * self.experts.ffn
+
+    def kinds_in(self, layers: range) -> Counter[LayerKind]:
+        """Return how many of these layers are of each kind."""
+        return Counter(self.layer_kinds[layers.start : layers.stop])
+
+    def attention(self, kind: LayerKind) -> Attention | None:
+        """Return the sizes of attention in a kind of layer, if it has any."""
+        if not kind.has_attention:
+            return None
+        if self.full_heads and kind.mixer == "full":
+            kv_heads, head_dim = self.full_heads.kv_heads, self.full_heads.head_dim
+            return Attention(self.heads, kv_heads, head_dim, head_dim, keys_are_values=self.full_heads.keys_are_values)
+        return Attention(
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            self.value_dim,
+            window=self.sliding_window if kind.mixer == "windowed" else None,
+            is_gated=kind.mixer == "gated_full",
+            latent=self.latent,
+            top_k=self.indexer.top_k if self.indexer else None,
+            indexer=self.indexer if kind.mixer == "sparse_latent" else None,
+        )
+
+    def unrouted_ffn(self, kind: LayerKind) -> int:
+        """Return the width of the MLP that every token passes in a kind of layer: a dense one, or shared experts."""
+        if self.experts and kind.has_experts:
+            return self.experts.shared_width
+        return 0 if kind.mlp == "none" else self.ffn
+
+    def norms_in(self, kind: LayerKind) -> int:
+        """Return how many norms of the hidden size a kind of layer has."""
+        parts = (kind.mixer != "none") + (kind.mlp != "none")
+        experts = self.architecture.experts
+        has_two_branches = kind.has_experts and experts and experts.is_normed_apart
+        return parts * (2 if kind.norms == "rms_sandwich" else 1) + (3 if has_two_branches else 0)
+
+    def cached_values(self, kind: LayerKind, tp: int) -> int:
+        """Return how many numbers a layer of this kind caches for one token on one rank."""
+        attention = self.attention(kind)
+        return attention.cached_values(tp) if attention else 0
+
+    def state_bytes(self, kind: LayerKind, tp: int, value_bytes: int) -> int:
+        """Return the recurrent state that a layer of this kind keeps for one sequence on one rank."""
+        return self.recurrence.state_bytes(tp, value_bytes) if self.recurrence and kind.is_recurrent else 0
+
+    def cached_values_in(self, layers: range, tp: int) -> int:
+        """Return how many numbers these layers cache for one token on one rank, those with a window included."""
+        return sum(count * self.cached_values(kind, tp) for kind, count in self.kinds_in(layers).items())
+
+    def state_bytes_in(self, layers: range, tp: int, value_bytes: int) -> int:
+        """Return the recurrent state that these layers keep for one sequence on one rank."""
+        return sum(count * self.state_bytes(kind, tp, value_bytes) for kind, count in self.kinds_in(layers).items())
 
     def has_experts(self, layer: int) -> bool:
         return self.layer_kinds[layer].has_experts
@@ -166,11 +239,11 @@ class Shape(Section):
 
     def tp_obstacle(self, tp: int) -> str | None:
         """Say why this model cannot be cut `tp` ways, if it cannot."""
-        if self.heads % tp:
-            return f"tp {tp} does not divide the {self.heads} attention heads"
-        if self.kv_heads % tp and tp % self.kv_heads:
-            return f"tp {tp} neither divides the {self.kv_heads} KV heads nor is a multiple of them"
-        for width in (self.qkv_width, self.ffn, self.experts.ffn if self.experts else 0):
+        mixers = (*map(self.attention, dict.fromkeys(self.layer_kinds)), self.recurrence)
+        for mixer in filter(None, mixers):
+            if obstacle := mixer.tp_obstacle(tp):
+                return obstacle
+        for width in (self.ffn, *((self.experts.ffn, self.experts.shared_width) if self.experts else ())):
             if width % tp:
                 return f"tp {tp} does not divide a weight of width {width}"
         if self.local_vocab(tp) * (tp - 1) >= self.vocab:
@@ -184,32 +257,43 @@ def _layer_kinds(shape: Shape) -> tuple[LayerKind, ...]:
     if full_layers is None:
         full_layers = family.full_attention_layers(shape.layers)
 
-    def mixer(layer: int) -> Mixer:
+    def attention(layer: int, letter: str) -> Mixer:
+        if shape.indexer:
+            return "reused_sparse_latent" if letter == "S" else "sparse_latent"
         if shape.latent:
             return "latent"
-        return "windowed" if shape.sliding_window and layer not in full_layers else "full"
+        if shape.sliding_window and layer not in full_layers:
+            return "windowed"
+        return "gated_full" if family.gated_attention else "full"
 
-    def mlp(layer: int) -> Mlp:
-        if not experts or layer < experts.dense_layers:
-            return "gated" if shape.gated_mlp else "plain"
-        if experts.shared:
-            return "shared_experts"
-        return "experts" if shape.gated_mlp else "plain_experts"
+    def kind(layer: int, letter: str) -> LayerKind:
+        if letter in "DE":
+            return LayerKind("none", _mlp(family, shape.gated_mlp, experts if letter == "E" else None), family.norms)
+        mixer = family.recurrent_mixer if letter == "R" and family.recurrent_mixer else attention(layer, letter)
+        mlp = _mlp(family, shape.gated_mlp, experts if experts and layer >= experts.dense_layers else None)
+        return LayerKind(mixer, "none" if family.single_part_layers else mlp, family.norms)
 
-    return tuple(LayerKind(mixer(layer), mlp(layer), family.norms) for layer in range(shape.layers))
+    return tuple(map(kind, range(shape.layers), cycle(shape.layer_pattern or "A")))
+
+
+def _mlp(family: Family, is_gated: bool, experts: Experts | None) -> Mlp:
+    if not experts:
+        return "gated" if is_gated else "plain"
+    if not is_gated:
+        return "plain_experts"
+    if not experts.shared:
+        return "experts"
+    return "gated_shared_experts" if family.experts and family.experts.gates_shared else "shared_experts"
 
 
 def runnable_families() -> list[str]:
     """Return the families whose usual models the runtime can execute."""
 
-    def usual_layer(family: Family) -> LayerKind:
-        dense: Mlp = "gated" if family.defaults.get("gated_mlp", True) else "plain"
-        return LayerKind(
-            "latent" if family.latent_attention else "full", "experts" if family.experts else dense, family.norms
-        )
+    def is_runnable(family: Family) -> bool:
+        attention: Mixer = "latent" if family.latent_attention else "gated_full" if family.gated_attention else "full"
+        experts = Experts(count=1, top_k=1, ffn=1, shared=family.defaults.get("n_shared_experts", 0))
+        mlp = _mlp(family, family.defaults.get("gated_mlp", True), experts if family.experts else None)
+        kinds = [LayerKind(mixer, mlp, family.norms) for mixer in (attention, family.recurrent_mixer) if mixer]
+        return all(kind.is_runnable for kind in kinds) and not family.has_unrunnable_tensors
 
-    return sorted(
-        name
-        for name, family in FAMILIES.items()
-        if usual_layer(family).is_runnable and not family.has_unrunnable_tensors
-    )
+    return sorted(name for name, family in FAMILIES.items() if is_runnable(family))

@@ -46,7 +46,7 @@ def block_spec(
         parts.input_layernorm = parts.pre_mlp_layernorm = NORMS[kind.norms]
         parts.self_attention.module, parts.mlp = MIXERS[kind.mixer], MLPS[kind.mlp](shape, numerics, groups)
         attention.linear_qkv, attention.core_attention, attention.linear_proj = ColumnLinear, IdentityOp, RowLinear
-        attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.architecture.qk_norm else None
+        attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
         return layer
 
     specs = [spec_of(shape.layer_kinds[layer]) for layer in layers]

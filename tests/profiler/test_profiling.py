@@ -69,7 +69,8 @@ def test_a_mixture_of_experts_is_timed(workers, activity):
     job = realplan.load_job(JOB | {"models": {"actor": actor}})
     series = next(series for series in series_of(job, job.shapes["actor"], 2) if series.activity == activity)
     if activity == "update":
-        assert block_parameters(series.stand_in, 1, True) == block_parameters(job.shapes["actor"], 2, True)
+        kind = series.stand_in.layer_kinds[-1]
+        assert block_parameters(series.stand_in, 1, kind) == block_parameters(job.shapes["actor"], 2, kind)
     workers.ask_all(Request(remote(ProfilerApi.start)))
     readings, _ = workers.ask_all(Request(remote(ProfilerApi.measure_series, series)))
     assert set(readings[series.sizes[0]]) == set(QUANTITIES[activity])

@@ -73,7 +73,7 @@ class BlockSizes:
     @property
     def sharded_traffic(self) -> float:
         """Return the values moved in rotating q and k, in the MLP's activation, and in sorting for experts."""
-        rotation = (4 if self.shape.architecture.qk_norm else 2) * self.qkv_values
+        rotation = (4 if self.shape.qk_norm else 2) * self.qkv_values
         return rotation + self.shape.mlp_matrices * self._mlp_width + 4 * self.visits * self.shape.hidden
 
     @property
@@ -87,7 +87,7 @@ class BlockSizes:
     def sharded_kept(self) -> float:
         """Count what TP divides of the kept values: q, k and v, attention's output, and the MLPs' tensors."""
         shape = self.shape
-        normed = (self.heads + shape.local_kv_heads(self.tp)) * shape.head_dim if shape.architecture.qk_norm else 0
+        normed = (self.heads + shape.local_kv_heads(self.tp)) * shape.head_dim if shape.qk_norm else 0
         attention = self.qkv_values + normed + self.heads * shape.value_dim
         return attention + shape.mlp_matrices * sum(share * width for share, width in self._mlps) + self.routed_kept
 

@@ -51,7 +51,7 @@ class Roofline:
     @cached_property
     def block_parameters(self) -> int:
         """Return the parameters of a block with all its experts."""
-        return block_parameters(self.shape, self.tp, with_experts=True)
+        return block_parameters(self.shape, self.tp, self.shape.layer_kinds[-1])
 
     def launch_s(self, operations: float) -> float:
         return operations * self.kernels.common.launch_s if self.engine.has_launch_floor else 0.0

@@ -18,7 +18,7 @@ class ModelSize:
     trained_parameters: int
     # In the layers whose cache grows with the sequence.
     kv_bytes_per_token: int
-    # In the others, which hold one sliding window each.
+    # In the others, which hold a sliding window or a recurrent state each.
     state_bytes_per_sequence: int
 
 
@@ -32,11 +32,16 @@ def model_sizes(job: Job) -> dict[str, ModelSize]:
 @lru_cache(maxsize=64)
 def _size_of(shape: Shape, value_bytes: int, is_trained: bool) -> ModelSize:
     parameters = stage_parameters(shape, range(shape.layers), 1)
-    layer_bytes = shape.kv_values_per_token(1) * value_bytes
+    kv_bytes, state_bytes = 0, shape.state_bytes_in(range(shape.layers), 1, value_bytes)
+    for attention in filter(None, map(shape.attention, shape.layer_kinds)):
+        if attention.window:
+            state_bytes += attention.window * attention.cached_values(1) * value_bytes
+        else:
+            kv_bytes += attention.cached_values(1) * value_bytes
     return ModelSize(
         parameters=parameters,
         active_parameters=parameters - shape.unrouted_parameters,
         trained_parameters=parameters if is_trained else 0,
-        kv_bytes_per_token=(shape.layers - shape.windowed_layers) * layer_bytes,
-        state_bytes_per_sequence=shape.windowed_layers * (shape.sliding_window or 0) * layer_bytes,
+        kv_bytes_per_token=kv_bytes,
+        state_bytes_per_sequence=state_bytes,
     )

@@ -12,6 +12,7 @@ FAMILIES = {value.name: value for module in _MODULES for value in vars(module).v
 
 def family_named(name: object) -> Family:
     """Return the family of a `model_type`, or raise ValueError."""
-    if not isinstance(name, str) or name not in FAMILIES:
+    family = next((family for family in FAMILIES.values() if name in (family.name, *family.aliases)), None)
+    if not family:
         raise ValueError(f"the architecture '{name}' is not known; the known ones are {', '.join(sorted(FAMILIES))}")
-    return FAMILIES[name]
+    return family

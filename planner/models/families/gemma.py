@@ -10,6 +10,16 @@ GEMMA2 = Family(
 
 GEMMA3 = Family(
     "gemma3_text",
+    # The published vision configs state only what differs from these.
+    wrappers={
+        "gemma3": {
+            "vocab_size": 262208,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "sliding_window": 4096,
+            "max_position_embeddings": 131072,
+        }
+    },
     defaults=_DEFAULTS,
     qk_norm=True,
     window="always",

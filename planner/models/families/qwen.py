@@ -5,10 +5,32 @@ from realplan.planner.models.family import ExpertLayers, Family
 # Without `layer_types`, the window begins at the layer `max_window_layers`.
 _WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 
-QWEN2 = Family("qwen2", defaults=_WINDOW, qkv_bias=True, window="opt_in", reads_layer_types=True)
+QWEN2 = Family(
+    "qwen2",
+    aliases=("qwen2_vl_text", "qwen2_5_vl_text"),
+    wrappers={"qwen2_vl": {}, "qwen2_5_vl": {}},
+    defaults=_WINDOW,
+    qkv_bias=True,
+    window="opt_in",
+    reads_layer_types=True,
+)
 
-QWEN3 = Family("qwen3", defaults=_WINDOW | {"head_dim": 128}, qk_norm=True, window="opt_in", reads_layer_types=True)
+QWEN3 = Family(
+    "qwen3",
+    aliases=("qwen3_vl_text",),
+    wrappers={"qwen3_vl": {}},
+    defaults=_WINDOW | {"head_dim": 128},
+    qk_norm=True,
+    window="opt_in",
+    reads_layer_types=True,
+)
 
 QWEN3_MOE = Family(
-    "qwen3_moe", defaults={"sliding_window": 4096}, qk_norm=True, window="opt_in", experts=ExpertLayers()
+    "qwen3_moe",
+    aliases=("qwen3_vl_moe_text",),
+    wrappers={"qwen3_vl_moe": {}},
+    defaults={"sliding_window": 4096},
+    qk_norm=True,
+    window="opt_in",
+    experts=ExpertLayers(),
 )

@@ -22,7 +22,15 @@ LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rop
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 ALTERNATING = ["full_attention", "sliding_attention"] * 3
 DEEPSEEK = {**CONFIG, **LATENT, **EXPERTS, "num_key_value_heads": 8, "n_routed_experts": 8, "n_shared_experts": 2}
+LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+QWEN_HYBRID_MOE = {**CONFIG, **LINEAR, **EXPERTS, "num_experts": 8, "shared_expert_intermediate_size": 24}
+INDEXER = {"index_n_heads": 3, "index_head_dim": 14, "index_topk": 5}
 FAMILIES = {
+    "qwen3_5_text": {**CONFIG, **LINEAR, "head_dim": 16},
+    "qwen3_5_moe_text": {**QWEN_HYBRID_MOE, "head_dim": 16},
+    "qwen3_next": {**QWEN_HYBRID_MOE, "head_dim": 16, "full_attention_interval": 3},
+    "glm4_moe": {**CONFIG, **EXPERTS, "n_routed_experts": 8, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v32": {**DEEPSEEK, **INDEXER},
     "llama": {**CONFIG, "tie_word_embeddings": True},
     "mistral": {**CONFIG, "head_dim": 12},
     "mixtral": {**CONFIG, "num_local_experts": 4},
@@ -52,9 +60,15 @@ def parameters_in_transformers(config, kind):
 
     with torch.device("meta"):
         model = kind.from_config(config)
-    # DeepSeek-V3's published count includes its routers' biases, which transformers keeps as buffers.
-    biases = [buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
-    return sum(tensor.numel() for tensor in (*model.parameters(), *biases))
+    return sum(tensor.numel() for tensor in model.parameters())
+
+
+def parameters_with_a_score(config):
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return parameters_in_transformers(config, transformers.AutoModelForSequenceClassification)
+    return parameters_in_transformers(config, transformers.AutoModel) + config.hidden_size
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
@@ -65,9 +79,7 @@ def test_every_family_has_as_many_parameters_as_in_transformers(tmp_path, family
     config.save_pretrained(tmp_path)
     shape = actor(str(tmp_path))
     assert parameters(shape) == parameters_in_transformers(config, transformers.AutoModelForCausalLM)
-    assert parameters(shape.with_scalar_head()) == parameters_in_transformers(
-        config, transformers.AutoModelForSequenceClassification
-    )
+    assert parameters(shape.with_scalar_head()) == parameters_with_a_score(config)
     assert actor(json.loads((tmp_path / "config.json").read_text())) == shape
 
 
@@ -84,7 +96,7 @@ def test_a_prediction_counts_the_parameters_that_transformers_has_and_routes_to(
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family], num_labels=1)
     config.save_pretrained(tmp_path)
     whole = parameters_in_transformers(config, transformers.AutoModelForCausalLM)
-    scoring = parameters_in_transformers(config, transformers.AutoModelForSequenceClassification)
+    scoring = parameters_with_a_score(config)
     with torch.device("meta"):
         tensors = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
     routed = sum(tensor.numel() for name, tensor in tensors if ".experts." in name)
@@ -140,7 +152,7 @@ def test_deepseek_v3_has_its_published_active_parameters_and_latent_cache():
         ("Qwen3-30B-A3B-Base", 30_532_122_624),
         ("mistralai/Mixtral-8x7B-Instruct-v0.1", 46_702_792_704),
         ("google/gemma-2-9b-it", 9_241_705_984),
-        ("deepseek_v3", 671_026_419_200),
+        ("deepseek_v3", 671_026_419_200 - 58 * 256),  # Less the routers' biases, which are no parameters.
     ],
 )
 def test_a_built_in_name_has_the_published_count(name, published):

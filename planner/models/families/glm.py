@@ -1,0 +1,15 @@
+"""Describes GLM-4.5 to 4.7, which have DeepSeek-V3's experts under ordinary attention."""
+
+from realplan.planner.models.family import ExpertLayers, Family
+
+_EXPERTS = ExpertLayers(has_router_bias=True)
+_DEFAULTS = {"n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_prob": True, "rms_norm_eps": 1e-5}
+
+GLM4_MOE = Family(
+    "glm4_moe",
+    aliases=("glm4v_moe_text",),
+    wrappers={"glm4v_moe": {}},
+    defaults=_DEFAULTS | {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.5},
+    qkv_bias=True,
+    experts=_EXPERTS,
+)

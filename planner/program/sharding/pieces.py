@@ -1,0 +1,58 @@
+"""Cuts a tensor into the box that one rank holds, and says where that lies in the rank's parameter."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+Box = tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Says that `box` of the logical tensor `weight` is `local_box` of the rank's `parameter`."""
+
+    weight: str
+    box: Box
+    parameter: str
+    local_box: Box
+
+
+def box_size(box: Box) -> int:
+    return math.prod(len(side) for side in box)
+
+
+def shifted(side: range, offset: int) -> range:
+    return range(side.start + offset, side.stop + offset)
+
+
+def within(weight: str, parameter: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Put the names of a module, in checkpoints and in Megatron, before those of its pieces."""
+    for piece in pieces:
+        yield Piece(f"{weight}.{piece.weight}", piece.box, f"{parameter}.{piece.parameter}", piece.local_box)
+
+
+@dataclass(frozen=True)
+class Cutter:
+    """Cuts tensors as Megatron does for one of `tp` ranks, which holds one of `ep` shares of the experts."""
+
+    tp: int
+    rank: int
+    ep: int = 1
+    ep_rank: int = 0
+
+    def share(self, length: int) -> range:
+        width = -(-length // self.tp)
+        return range(self.rank * width, min(length, (self.rank + 1) * width))
+
+    def whole(self, weight: str, parameter: str, *sizes: int) -> Piece:
+        box = tuple(range(size) for size in sizes)
+        return Piece(weight, box, parameter, box)
+
+    def rows(self, weight: str, parameter: str, rows: int, *other_sizes: int, offset: int = 0, start: int = 0) -> Piece:
+        """Return this rank's share of the `rows` that begin at `start`, which it keeps from its row `offset`."""
+        mine, others = self.share(rows), tuple(map(range, other_sizes))
+        return Piece(weight, (shifted(mine, start), *others), parameter, (range(offset, offset + len(mine)), *others))
+
+    def columns(self, weight: str, parameter: str, rows: int, columns: int, offset: int = 0) -> Piece:
+        mine = self.share(columns)
+        return Piece(weight, (range(rows), mine), parameter, (range(offset, offset + rows), range(len(mine))))
