@@ -4,7 +4,7 @@ from array import array
 from collections import deque
 from contextlib import nullcontext
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -19,7 +19,7 @@ from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
 from realplan.planner.spec.training import Training
 from realplan.profiler.timing import Stopwatch
-from realplan.runtime.data.model_source import Numerics, windows_of
+from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.device.device import Device
 from realplan.runtime.device.graphs import Work
 from realplan.runtime.generation.sampling import sample
@@ -42,7 +42,7 @@ class Bench:
     def __init__(self, shape: Shape, dtype: torch.dtype, device: Device, groups: ProcessGroupCollection) -> None:
         layout = Layout(range(device.index, device.index + 1), 1, (shape.layers,))
         self.shape, self._device = shape, device
-        self._model = ModelShard(shape, Numerics(windows=windows_of(shape)), layout, groups, device, dtype)
+        self._model = ModelShard(shape, Numerics.of(shape), layout, groups, device, dtype)
         self._optimizer = Optimizer(self._model, Training(), self._randomise, updates=None)
         self._blocks = cycle(self._model.decoder.layers)
         self._watch = Stopwatch[LayerQuantity](device)
@@ -162,7 +162,7 @@ class Bench:
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             _through(next(self._blocks), hidden.detach().requires_grad_(), packing)
-        for shared in (*self._model.parameters(), packing.rotation.cos, packing.rotation.signed_sin):
+        for shared in (*self._model.parameters(), *chain(*packing.rotations)):
             sizes.pop(shared.untyped_storage().data_ptr(), None)
         return sum(sizes.values())
 

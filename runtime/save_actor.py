@@ -1,6 +1,8 @@
 """Turns a checkpoint into a model that `from_pretrained` loads. It needs no GPU, and holds one file at a time."""
 
 import shutil
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,17 +14,16 @@ from realplan.planner.program.sharding.shard_map import weight_sizes
 from realplan.planner.report.progress import Status
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import load_job
-from realplan.planner.units import GIB
 from realplan.runtime.checkpoints import storage
 from realplan.runtime.checkpoints.chunks import Chunk
 from realplan.runtime.checkpoints.folder import CheckpointFolder, unused
 from realplan.runtime.checkpoints.manifest import MANIFEST_NAME, DamagedError, Manifest
-from realplan.runtime.data.model_source import find_source
+from realplan.runtime.data.model_source import ModelSource, find_source, source_in
+from realplan.runtime.data.tensor_layout import TensorLayout, in_files
 from realplan.runtime.data.tokenizer import load_tokenizer
 from realplan.runtime.device.device import torch_dtype
-from realplan.runtime.output.actors import SavedActors, complete_model
-
-_FILE_BYTES = 4 * GIB
+from realplan.runtime.output.actors import SavedActors
+from realplan.runtime.output.saved_model import complete_model
 
 
 def save_actor(run: Path, step: int | None, out: Path, status: Status) -> int:
@@ -34,15 +35,14 @@ def save_actor(run: Path, step: int | None, out: Path, status: Status) -> int:
     job = load_job(run / "plan.yaml")
     if not job.dataflow.trainer("actor"):
         raise InputError(f"{run}: trains no actor, so its checkpoints hold none")
-    # The run's own copy of the config and the tokenizer outlives the first model's folder.
-    source = newest if (newest := SavedActors(run).newest).exists() else find_source(job, "actor", resumes=True).folder
-    tokenizer = load_tokenizer(source)
+    source = _original(job, run)
+    tokenizer = load_tokenizer(source.folder)
     status(f"Checking {checkpoint}")
     manifest = _checked(checkpoint)
     draft = unused(out.resolve().with_name(f".{out.resolve().name}-draft"))
     try:
         draft.mkdir(parents=True)
-        files = _write_weights(job, checkpoint, draft, status)
+        files = _write_weights(job, checkpoint, source.weights.layout, draft, status)
         complete_model(draft, files, source, tokenizer, job.dtype, manifest.step)
         draft.replace(out.resolve())
     except OSError as error:
@@ -78,16 +78,27 @@ def _checked(checkpoint: Path) -> Manifest:
     return manifest
 
 
-def _write_weights(job: Job, checkpoint: Path, folder: Path, status: Status) -> dict[str, str]:
-    dtype = torch_dtype(job.dtype)
+def _original(job: Job, run: Path) -> ModelSource:
+    """Return what the weights are completed from. The run's own saved actor outlives the first model's folder."""
+    with suppress(ValueError, InputError):
+        return source_in(SavedActors(run).newest, job.shapes["actor"])
+    return find_source(job, "actor", resumes=True)
+
+
+def _write_weights(job: Job, checkpoint: Path, stored: TensorLayout, folder: Path, status: Status) -> dict[str, str]:
+    shape, dtype = job.shapes["actor"], torch_dtype(job.dtype)
+    sizes, chunks = stored.sizes(shape), defaultdict(list)
+    for weight, size in weight_sizes(shape).items():
+        place = stored.place(shape, weight)
+        chunks[place.name].append((place, Chunk(weight, tuple(map(range, size)))))
     files: dict[str, str] = {}
-    whole = [Chunk(weight, tuple(map(range, size))) for weight, size in weight_sizes(job.shapes["actor"]).items()]
-    groups = list(storage.in_files(whole, _FILE_BYTES // dtype.itemsize))
-    for number, chunks in enumerate(groups, start=1):
+    groups = list(in_files(sizes, dtype.itemsize))
+    for number, names in enumerate(groups, start=1):
         status(f"Writing the weights: file {number} of {len(groups)}")
-        tensors = {chunk: torch.empty([*map(len, chunk.box)], dtype=dtype) for chunk in chunks}
-        storage.read_files({chunk: [tensor] for chunk, tensor in tensors.items()}, checkpoint, "actor")
-        name = f"model-{number:05}-of-{len(groups):05}.safetensors"
-        save_file({chunk.weight: tensor for chunk, tensor in tensors.items()}, folder / name, {"format": "pt"})
-        files |= {chunk.weight: name for chunk in chunks}
+        tensors = {name: torch.empty(sizes[name], dtype=dtype) for name in names}
+        wanted = {chunk: [place.part(tensors[name], chunk.box)] for name in names for place, chunk in chunks[name]}
+        storage.read_files(wanted, checkpoint, "actor")
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors"
+        save_file(tensors, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(names, file)
     return files

@@ -32,14 +32,14 @@ def shape_of(job, **changes):
 @torch.no_grad()
 def random_model(process, shape, dtype=torch.bfloat16):
     """Its attention is sharp and its logits are spread, so that a wrong key or value changes its log-probabilities."""
-    from realplan.runtime.data.model_source import Numerics, windows_of
+    from realplan.runtime.data.numerics import Numerics
     from realplan.runtime.model import megatron_compat
     from realplan.runtime.model.gpt import ModelShard
 
     gc.collect()  # An earlier model refers to itself.
     torch.manual_seed(0)
     layout = Layout(range(1), 1, (shape.layers,))
-    numerics, groups = Numerics(windows=windows_of(shape)), process.groups.of_layout(layout)
+    numerics, groups = Numerics.of(shape), process.groups.of_layout(layout)
     model = ModelShard(shape, numerics, layout, groups, process.device, dtype).eval()
     megatron_compat.apply_options(model, Options())
     for name, weight in model.named_parameters():

@@ -71,6 +71,12 @@ class Family:
     single_part_layers: bool = False
     experts: ExpertLayers | None = None
     norms: Norms = "rms"
+    # Each norm's weight stands for 1 + itself.
+    zero_centred_norms: bool = False
+    # The config's key for the MLP's activation, and the value that the family runs with.
+    activation: tuple[str, str] = ("hidden_act", "silu")
+    # Embeddings are multiplied by the square root of their width.
+    scales_embeddings: bool = False
     # Every GEMM and every norm of a layer adds a bias.
     biased: bool = False
     learned_positions: bool = False

@@ -117,9 +117,9 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def _fingerprint(source: ModelSource) -> str:
     """Hash the first rows of some tensors, which tell two trainings apart without reading either whole."""
-    weights, fingerprint = sorted(source.files), hashlib.sha256()
+    weights, fingerprint = sorted(source.weights.files), hashlib.sha256()
     for weight in weights[:: -(-len(weights) // _TENSORS_SAMPLED)]:
-        with safe_open(source.files[weight], "pt") as file:
+        with safe_open(source.weights.files[weight], "pt") as file:
             tensor = file.get_slice(weight)
             fingerprint.update(tensor[:4].float().numpy().tobytes() if tensor.get_shape() else b"")
     return fingerprint.hexdigest()[:16]

@@ -1,7 +1,7 @@
 """Finds a model's files in Hugging Face's format, and checks that they can be run as planned."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,43 +14,22 @@ from realplan.planner.models.hf_config import read_config, shape_of_config
 from realplan.planner.models.shape import WINDOW_KEYS, Shape, runnable_families
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model, role_of
+from realplan.runtime.data.numerics import Numerics, read_numerics
 from realplan.runtime.data.weight_files import INDEX_NAME as INDEX_NAME
-from realplan.runtime.data.weight_files import NO_HEAD, find_weights
+from realplan.runtime.data.weight_files import NO_HEAD, Weights, find_weights
 
 logger = logging.getLogger("realplan")
 
-_ROPE_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
 _TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors", "mtp*.safetensors"]
 _QUIET_DOWNLOAD_S = 3.0
-
-
-@dataclass(frozen=True)
-class Numerics:
-    """Holds the settings that change a model's results, and that its shape leaves out."""
-
-    norm_epsilon: float = 1e-6
-    rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10_000.0})
-    pad_token: int | None = None
-    # The size of the sliding window in each layer that has one.
-    windows: dict[int, int] = field(default_factory=dict)
-    # Whether the weights of a token's chosen experts are scaled to sum to 1.
-    normalises_routing: bool = True
-    # The rows of the vocabulary that the tokenizer has no token for, which no softmax includes.
-    padding_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
     numerics: Numerics
-    # The file that holds each tensor.
-    files: dict[str, Path]
-    # The name that a tensor has there, where that is not the shard map's.
-    stored_names: dict[str, str] = field(default_factory=dict)
+    weights: Weights = field(default_factory=Weights)
 
 
 def find_source(job: Job, role: str, resumes: bool = False) -> ModelSource:
@@ -61,15 +40,21 @@ def find_source(job: Job, role: str, resumes: bool = False) -> ModelSource:
             raise ValueError(f"can be planned but not run; these families can: {', '.join(runnable_families())}")
         config = dict(shape.architecture.defaults) | read_config(_folder(model, _TEXT_FILES))
         _check_config(config, model.shape, role_of(role))
-        numerics = _numerics(config)
-        folder = _folder(model, ["model*.safetensors"])
-        files, stored_names, remarks = find_weights(folder, shape, role_of(role), model.shape.tied_embeddings, resumes)
+        numerics = read_numerics(config, shape_of_config(config))
+        folder = _folder(model, _WEIGHT_FILES)
+        weights, remarks = find_weights(folder, shape, role_of(role), config, resumes)
+        numerics = replace(numerics, router=replace(numerics.router, biases=weights.router_biases(shape)))
     except ValueError as error:
         raise InputError(f"{job.origin.label}: models.{role}: {model} {error}") from None
     if role == "actor" or model != job.models.actor:
         for remark in remarks:
             logger.warning("%s: models.%s: %s %s.", job.origin.label, role, model, remark)
-    return ModelSource(folder, numerics, files, stored_names)
+    return ModelSource(folder, numerics, weights)
+
+
+def source_in(folder: Path, shape: Shape) -> ModelSource:
+    """Return the files of an actor that a run has saved."""
+    return ModelSource(folder, Numerics.of(shape), find_weights(folder, shape, "actor", read_config(folder))[0])
 
 
 def _folder(model: Model, patterns: list[str]) -> Path:
@@ -109,38 +94,11 @@ def _check_config(config: dict[str, Any], planned: Shape, role: str) -> None:
     for key, value in actual:
         if key not in WINDOW_KEYS and value != getattr(planned, key):
             raise ValueError(f"has {key} {value}, but was planned with {getattr(planned, key)}; search again")
-    if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
-        raise ValueError("is quantised or has another activation than silu, which is not supported")
-    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1 or config.get("router_jitter_noise"):
-        raise ValueError("has layers without experts, or noise in its router, which is not supported")
+    if quantisation := config.get("quantization_config"):
+        method = quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
+        raise ValueError(
+            f"is quantised (quantization_config: {method!s:.40}), and cannot be run; name its bf16 version"
+        )
     architectures = config.get("architectures") or ["ForSequenceClassification"]
     if role == "reward" and not any(name.endswith("ForSequenceClassification") for name in architectures):
         raise ValueError(NO_HEAD)
-
-
-def _numerics(config: dict[str, Any]) -> Numerics:
-    shape = shape_of_config(config)
-    experts = shape.architecture.experts
-    return Numerics(
-        norm_epsilon=config.get("rms_norm_eps", 1e-6),
-        rope=_rope(config),
-        pad_token=config.get("pad_token_id"),
-        windows=windows_of(shape),
-        normalises_routing=bool(config.get("norm_topk_prob") or (experts and experts.always_normalises)),
-    )
-
-
-def windows_of(shape: Shape) -> dict[int, int]:
-    windowed = (layer for layer, kind in enumerate(shape.layer_kinds) if kind.mixer == "windowed")
-    return dict.fromkeys(windowed, shape.sliding_window) if shape.sliding_window else {}
-
-
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the RoPE settings, which transformers has written under several names."""
-    rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = rope.setdefault("rope_type", rope.get("type", "default"))
-    partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1
-    if kind not in _ROPE_KEYS or partial or any(key not in rope for key in _ROPE_KEYS[kind]):
-        raise ValueError(f"has RoPE settings that are not supported, {rope}; the types are {', '.join(_ROPE_KEYS)}")
-    return rope

@@ -19,7 +19,10 @@ class Heads(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Holds each token's rotary embedding, as [tokens, 1, head_dim]. The first half of the sines is negated."""
+    """Holds each token's rotary embedding, as [tokens, 1, channels]. The first half of the sines is negated.
+
+    Only so many of a head's first channels turn.
+    """
 
     cos: Tensor
     signed_sin: Tensor
@@ -31,6 +34,8 @@ class HeadNorms(NamedTuple):
     query_weight: Tensor
     key_weight: Tensor
     epsilon: float
+    # Whether each weight stands for 1 + itself.
+    is_zero_centred: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,9 @@ class Kernels:
     can_record: bool
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    zero_centred_rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     swiglu: Callable[[Tensor, Tensor | None], Tensor]
+    geglu: Callable[[Tensor], Tensor]
     rotate: Callable[[Heads, Rotation], tuple[Tensor, Tensor, Tensor]]
     rotate_into_cache: Callable[[Heads, Rotation, HeadNorms | None, Tensor, Tensor], Tensor]
     sequence_attention: Callable[[Sequence[int], torch.device], SequenceAttention]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from megatron.core import tensor_parallel
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
@@ -14,22 +15,37 @@ class Attention(SelfAttention):  # type: ignore[misc]
     layer = 0
     # A token sees so many, itself included.
     window: int | None = None
+    # Which of the pass's rotations it uses.
+    rope = 0
 
     def forward(self, hidden: Tensor, packed_seq_params: "Packing", **_: Any) -> Any:
-        attended = packed_seq_params.attend(self, self._project(hidden))
+        attended = self._attend(hidden, packed_seq_params)
         return self.linear_proj(attended.view(len(attended), 1, -1))
 
     @property
     def norms(self) -> HeadNorms | None:
         query, key = self.q_layernorm, self.k_layernorm
-        return None if query is None else HeadNorms(query.weight, key.weight, query.eps)
+        return None if query is None else HeadNorms(query.weight, key.weight, query.eps, query.is_zero_centred)
+
+    def _attend(self, hidden: Tensor, packing: "Packing") -> Tensor:
+        if not self.config.attention_output_gate:
+            return packing.attend(self, self._project(hidden))
+        heads = self._project(hidden)
+        query, gate = heads.query.unflatten(2, (-1, 2)).unbind(3)
+        return packing.attend(self, heads._replace(query=query)) * gate.sigmoid().flatten(1, 2)
 
     def _project(self, hidden: Tensor) -> Heads:
-        mixed, widths = self.get_query_key_value_tensors(hidden, split_qkv=False)
-        query, key, value = mixed.squeeze(1).split(widths, dim=-1)
-        query = query.unflatten(-1, (-1, key.shape[-1]))
+        """Return views of the projection. Where there are gates, each follows its query as a further one."""
+        mixed, head_dim = self.linear_qkv(hidden)[0].squeeze(1), self.config.kv_channels
         # With more TP ranks than KV heads, several ranks have the same group and divide its queries.
         if (sharing := self.world_size // self.config.num_query_groups) > 1:
+            mixed = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(mixed, self.tp_group)
+            width = mixed.shape[1] // self.config.num_query_groups
+            mixed = mixed.narrow(1, self.tp_group.rank() // sharing * width, width)
+        mixed = mixed.unflatten(1, (self.num_query_groups_per_partition, -1))
+        query, key, value = mixed.split([mixed.shape[2] - 2 * head_dim, head_dim, head_dim], dim=2)
+        query = query.unflatten(2, (-1, head_dim))
+        if sharing > 1:
             query = query.chunk(sharing, dim=2)[self.tp_group.rank() % sharing]
         return Heads(query, key, value)
 
@@ -38,13 +54,13 @@ class Attention(SelfAttention):  # type: ignore[misc]
 class WholeSequences:
     """Describes a pass of training or inference, in which sequences lie end to end and each attends within itself."""
 
-    rotation: Rotation
+    rotations: list[Rotation]
     attention: SequenceAttention
 
     def attend(self, layer: Attention, heads: Heads) -> Tensor:
         if layer.norms:
             heads = heads._replace(query=layer.q_layernorm(heads.query), key=layer.k_layernorm(heads.key))
-        query, key, value = layer.config.kernels.rotate(heads, self.rotation)
+        query, key, value = layer.config.kernels.rotate(heads, self.rotations[layer.rope])
         return self.attention(query, key, value, layer.window)
 
 
@@ -52,7 +68,7 @@ class WholeSequences:
 class CachedSequences:
     """Describes an engine step, which stores its keys and values in the cache and then attends to the cache."""
 
-    rotation: Rotation
+    rotations: list[Rotation]
     attention: PagedAttention
     store: Tensor
     slots: Tensor
@@ -60,8 +76,8 @@ class CachedSequences:
     copies: Tensor | None
 
     def attend(self, layer: Attention, heads: Heads) -> Tensor:
-        cache = self.store[layer.layer]
-        query = layer.config.kernels.rotate_into_cache(heads, self.rotation, layer.norms, cache, self.slots)
+        cache, rotation = self.store[layer.layer], self.rotations[layer.rope]
+        query = layer.config.kernels.rotate_into_cache(heads, rotation, layer.norms, cache, self.slots)
         if self.copies is not None:
             for pool in cache:
                 pool[self.copies[1]] = pool[self.copies[0]]

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.layout import Layout
-from realplan.runtime.data.model_source import Numerics
+from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.device.device import Device
-from realplan.runtime.kernels.interface import Kernels, PagedBatch
+from realplan.runtime.kernels.interface import Kernels, PagedBatch, Rotation
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.attention import CachedSequences, Packing, WholeSequences
 from realplan.runtime.model.kv_cache import KvCache
 from realplan.runtime.model.layer_specs import block_spec
 from realplan.runtime.model.layers import LayerConfig
-from realplan.runtime.model.rope import frequencies, rotation_at
+from realplan.runtime.model.rope import RotaryEmbedding
 from realplan.runtime.model.vocabulary import VocabularyShard
 
 
@@ -51,7 +51,8 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         self.shape, self.numerics, self.layout, self.position, self.groups = shape, numerics, layout, position, groups
         self.device, self.place, self.dtype = device, device.place, dtype
         self.kernels: Kernels = self.config.kernels
-        self.frequencies = frequencies(shape.head_dim, numerics.rope).to(self.place)
+        ropes = list(dict.fromkeys([numerics.rope, numerics.windowed_rope]))
+        self._ropes = [RotaryEmbedding(rope, shape.head_dim, self.place, numerics.score_scale) for rope in ropes]
         first = position.tp_rank * shape.local_vocab(layout.tp)
         self._tokens = range(first, min(first + shape.local_vocab(layout.tp), shape.vocab))
         padding = [token - first for token in numerics.padding_ids if token in self._tokens]
@@ -62,6 +63,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         for index, layer in enumerate(layout.layers(position.stage)):
             attention = self.decoder.layers[index].self_attention
             attention.layer, attention.window = index, numerics.windows.get(layer)
+            attention.rope = ropes.index(numerics.windowed_rope if attention.window else numerics.rope)
         megatron_compat.mark_sharded_weights(self)
 
     def setup_embeddings_and_output_layer(self) -> None:
@@ -82,6 +84,9 @@ class ModelShard(GPTModel):  # type: ignore[misc]
 
     def embed(self, tokens: Tensor) -> Tensor:
         partial_sum = self._shard_of(self.embedding.word_embeddings.weight).look_up(tokens)[:, None]
+        if self.shape.architecture.scales_embeddings:
+            # transformers rounds the factor to the model's precision, and the published models were trained so.
+            partial_sum = partial_sum * torch.tensor(self.shape.hidden**0.5, dtype=self.dtype).item()
         if self.config.sequence_parallel:
             combine = tensor_parallel.reduce_scatter_to_sequence_parallel_region
         else:
@@ -91,12 +96,14 @@ class ModelShard(GPTModel):  # type: ignore[misc]
 
     def packing(self, lengths: Sequence[int]) -> Packing:
         positions = torch.cat([torch.arange(length) for length in lengths]).to(self.place)
-        rotation = rotation_at(positions, self.frequencies, self.dtype)
-        return WholeSequences(rotation, self.kernels.sequence_attention(lengths, self.place))
+        return WholeSequences(self._rotations(positions), self.kernels.sequence_attention(lengths, self.place))
 
     def cached_packing(self, cache: KvCache, batch: PagedBatch, copies: Tensor | None) -> Packing:
-        rotation = rotation_at(batch.positions, self.frequencies, self.dtype)
-        return CachedSequences(rotation, self.kernels.paged_attention(batch), cache.store, batch.slots, copies)
+        rotations = self._rotations(batch.positions)
+        return CachedSequences(rotations, self.kernels.paged_attention(batch), cache.store, batch.slots, copies)
+
+    def _rotations(self, positions: Tensor) -> list[Rotation]:
+        return [rope.at(positions, self.dtype) for rope in self._ropes]
 
     @contextmanager
     def fixing_shapes(self) -> Iterator[None]:
@@ -145,6 +152,7 @@ def _config(
     return LayerConfig(
         kernels=device.kernels(dtype),
         place=device.place,
+        activation=shape.architecture.activation[1],
         # The block spec decides how many layers a stage has. This only has to pass Megatron's test for even stages.
         num_layers=layers * layout.pp,
         hidden_size=shape.hidden,
@@ -154,6 +162,7 @@ def _config(
         kv_channels=shape.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=numerics.norm_epsilon,
+        layernorm_zero_centered_gamma=shape.architecture.zero_centred_norms,
         qk_layernorm=shape.qk_norm,
         gated_linear_unit=True,
         activation_func=functional.silu,

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp, Norms
 from realplan.planner.models.shape import Shape
-from realplan.runtime.data.model_source import Numerics
+from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.model.attention import Attention
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.model.layers import ColumnLinear, GatedMlp, RmsNorm, RowLinear
@@ -23,7 +23,7 @@ def _gated_mlp(shape: Shape, numerics: Numerics, groups: ProcessGroupCollection)
 
 
 def _experts(shape: Shape, numerics: Numerics, groups: ProcessGroupCollection) -> ModuleSpec:
-    settings = {"experts": shape.experts, "normalises": numerics.normalises_routing, "groups": groups}
+    settings = {"experts": shape.experts, "normalises": numerics.router.normalises, "groups": groups}
     return ModuleSpec(MixtureOfExperts, settings)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, TransformerLayer
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
@@ -19,6 +19,8 @@ class LayerConfig(TransformerConfig):  # type: ignore[misc]
 
     kernels: Kernels = PLAIN
     place: torch.device | None = None
+    # As transformers names it.
+    activation: str = "silu"
     # Whether the pass under way must suit a CUDA graph, in which no shape may depend on a value.
     has_fixed_shapes: bool = False
 
@@ -31,7 +33,8 @@ class RmsNorm(torch.nn.RMSNorm):
     def __init__(self, config: LayerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, device=config.place, dtype=config.params_dtype)
         self.weight.sequence_parallel = True  # type: ignore[attr-defined]
-        self._kernel = config.kernels.rms_norm
+        self.is_zero_centred: bool = config.layernorm_zero_centered_gamma
+        self._kernel = config.kernels.zero_centred_rms_norm if self.is_zero_centred else config.kernels.rms_norm
 
     def forward(self, values: Tensor) -> Tensor:
         # A view of q or k would keep all of the projection's output alive.
@@ -59,4 +62,23 @@ class RowLinear(_PlainWithoutGradients, RowParallelLinear):  # type: ignore[misc
 
 class GatedMlp(MLP):  # type: ignore[misc]
     def forward(self, hidden: Tensor, **_: Any) -> Any:
-        return self.linear_fc2(self.config.kernels.swiglu(self.linear_fc1(hidden)[0], None))
+        kernels, gate_and_up = self.config.kernels, self.linear_fc1(hidden)[0]
+        inner = kernels.swiglu(gate_and_up, None) if self.config.activation == "silu" else kernels.geglu(gate_and_up)
+        del gate_and_up
+        return self.linear_fc2(inner)
+
+
+class SandwichLayer(TransformerLayer):  # type: ignore[misc]
+    """Normalises the results of the mixer and of the MLP too, before it adds them to the residual stream."""
+
+    def __init__(self, config: LayerConfig, **options: Any) -> None:
+        super().__init__(config=config, **options)
+        self.post_attention_layernorm = RmsNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.post_mlp_layernorm = RmsNorm(config, config.hidden_size, config.layernorm_epsilon)
+
+    def forward(self, hidden_states: Tensor, packed_seq_params: Any, **_: Any) -> tuple[Tensor, None]:
+        hidden = hidden_states
+        hidden = hidden + self.post_attention_layernorm(
+            self.self_attention(self.input_layernorm(hidden), packed_seq_params)[0]
+        )
+        return hidden + self.post_mlp_layernorm(self.mlp(self.pre_mlp_layernorm(hidden))[0]), None

@@ -1,7 +1,6 @@
 """Copies weights between Hugging Face's safetensors files and a rank's parameters, by the shard map."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,22 +8,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from realplan.planner.program.sharding.shard_map import (
-    EMBEDDING,
-    SCORE,
-    Box,
-    Piece,
-    box_size,
-    shard_map,
-    stage_pieces,
-    weight_sizes,
-)
-from realplan.planner.units import GIB
+from realplan.planner.program.sharding.shard_map import EMBEDDING, SCORE, Box, Piece, shard_map, stage_pieces
 from realplan.runtime.data.model_source import ModelSource
-from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.data.tensor_layout import Place, TensorLayout, in_files
+from realplan.runtime.device.exchange import Exchange, Parcels
 from realplan.runtime.model.gpt import ModelShard
-
-FILE_BYTES = 4 * GIB
 
 
 def slices(box: Box) -> tuple[slice, ...]:
@@ -42,17 +30,21 @@ def _pieces(model: ModelShard, device: int) -> tuple[Piece, ...]:
 
 def load_weights(model: ModelShard, source: ModelSource, seed: int) -> None:
     """Read only this rank's slices."""
-    by_file = defaultdict(list)
+    files, stored, by_file = source.weights.files, source.weights.layout, defaultdict(list)
     for piece in _pieces(model, model.device.index):
-        if piece.weight == SCORE and SCORE not in source.files:
+        place = stored.place(model.shape, piece.weight)
+        if piece.weight == SCORE and SCORE not in files:
             part_of(model, piece.parameter, piece.local_box).copy_(new_value_head(model.shape.hidden, seed))
-        else:
-            name = source.stored_names.get(piece.weight, piece.weight)
-            by_file[source.files[name]].append((name, piece))
+            continue
+        if piece.weight == EMBEDDING and place.name not in files:  # A tied table may be stored as the head.
+            place = Place(stored.head)
+        by_file[files[place.name]].append((place, piece))
     for path, pieces in by_file.items():
         with safe_open(path, "pt") as file:
-            for name, piece in pieces:
-                part_of(model, piece.parameter, piece.local_box).copy_(file.get_slice(name)[slices(piece.box)])
+            for place, piece in pieces:
+                part_of(model, piece.parameter, piece.local_box).copy_(
+                    place.part(file.get_slice(place.name), piece.box)
+                )
 
 
 def new_value_head(hidden: int, seed: int) -> Tensor:
@@ -60,46 +52,61 @@ def new_value_head(hidden: int, seed: int) -> Tensor:
     return torch.randn(1, hidden, generator=torch.Generator().manual_seed(seed)) / (hidden + 1)
 
 
-def save_weights(model: ModelShard, exchange: Exchange, folder: Path) -> dict[str, str]:
-    """Write the weights, and return each one's file. Each stage's first rank writes, in the first `ep` replicas."""
-    stage, replica, tp_rank = model.position
-    if replica >= model.layout.ep:
+def save_weights(model: ModelShard, exchange: Exchange, folder: Path, stored: TensorLayout) -> dict[str, str]:
+    """Write the weights, and return each one's file. Each stage's first rank writes, in the first `ep` replicas.
+
+    A replica writes its own experts. A fused tensor has those of all, which then collect one file each at a time.
+    """
+    (stage, replica, _), layout, me = model.position, model.layout, model.device.index
+    if replica >= layout.ep:
         return {}
-    writer, sizes = model.layout.device(stage, replica, 0), weight_sizes(model.shape)
+    team = [replica] if stored.experts == "separate" else range(layout.ep)
+    writers, sizes = [layout.device(stage, member, 0) for member in team], stored.sizes(model.shape)
+    senders = [device for writer in writers for device in layout.group(writer, "tp")] if me in writers else [me]
+    held = {device: _pieces_to_save(model, device, stored) for device in senders}
+    names = [stored.place(model.shape, weight).name for member in team for weight in _weights_to_save(model, member)]
+    groups = list(in_files({name: sizes[name] for name in names}, model.dtype.itemsize))
     files: dict[str, str] = {}
-    for number, weights in enumerate(_files(model, sizes)):
-        here = [piece for piece in _pieces(model, model.device.index) if piece.weight in weights]
-        sends = [part_of(model, piece.parameter, piece.local_box) for piece in here]
-        tensors = {weight: torch.empty(sizes[weight], dtype=model.dtype) for weight in weights if tp_rank == 0}
-        receives = {
-            device: [tensors[p.weight][slices(p.box)] for p in _pieces(model, device) if p.weight in weights]
-            for device in model.layout.group(writer, "tp")
-            if tp_rank == 0
+    for number, first in enumerate(range(0, len(groups), len(writers))):
+        turn = dict(zip(writers, groups[first:], strict=False))
+        tensors = {name: torch.empty(sizes[name], dtype=model.dtype) for name in turn.get(me, ())}
+        sends = {
+            writer: [part_of(model, p.parameter, p.local_box) for name in group for _, p in held[me][name]]
+            for writer, group in turn.items()
         }
-        exchange.complete({writer: sends}, receives)
+        receives = {
+            device: [place.part(tensors[name], p.box) for name in tensors for place, p in held[device][name]]
+            for device in senders
+        }
+        exchange.complete(_without_empty(sends), _without_empty(receives))
         if tensors:
-            name = f"model-{writer:04}-{number:03}.safetensors"
-            save_file(tensors, folder / name, metadata={"format": "pt"})
-            files |= dict.fromkeys(tensors, name)
+            file = f"model-{me:04}-{number:03}.safetensors"
+            save_file(tensors, folder / file, metadata={"format": "pt"})
+            files |= dict.fromkeys(tensors, file)
     return files
 
 
-def _files(model: ModelShard, sizes: dict[str, tuple[int, ...]]) -> Iterator[set[str]]:
-    """Yield the tensors that no earlier stage or replica writes, in groups that bound a file's size."""
-    stage, replica, _ = model.position
+def _without_empty(parcels: Parcels) -> Parcels:
+    return {peer: tensors for peer, tensors in parcels.items() if tensors}
+
+
+def _weights_to_save(model: ModelShard, replica: int) -> list[str]:
+    """Return a replica's tensors in this stage that no earlier stage or replica has."""
+    stage = model.position.stage
 
     def weights_of(ep_rank: int) -> list[str]:
         pieces = stage_pieces(model.shape, model.layout.layers(stage), 1, 0, model.layout.ep, ep_rank)
         return list(dict.fromkeys(piece.weight for piece in pieces))
 
     written = set(weights_of(0) if replica else [EMBEDDING] if stage else [])
-    group: set[str] = set()
-    size_bytes = 0
-    for weight in weights_of(replica):
-        if weight not in written:
-            if size_bytes >= FILE_BYTES:
-                yield group
-                group, size_bytes = set(), 0
-            group.add(weight)
-            size_bytes += box_size(tuple(map(range, sizes[weight]))) * model.dtype.itemsize
-    yield group
+    return [weight for weight in weights_of(replica) if weight not in written]
+
+
+def _pieces_to_save(model: ModelShard, device: int, stored: TensorLayout) -> dict[str, list[tuple[Place, Piece]]]:
+    """Return what a device adds to each stored tensor."""
+    weights, by_name = set(_weights_to_save(model, model.layout.position(device).replica)), defaultdict(list)
+    for piece in _pieces(model, device):
+        if piece.weight in weights:
+            place = stored.place(model.shape, piece.weight)
+            by_name[place.name].append((place, piece))
+    return by_name

@@ -8,28 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from realplan.planner.io.files import sync, write_text
-from realplan.planner.models.hf_config import read_config
 from realplan.runtime.checkpoints.folder import unused
-from realplan.runtime.data.model_source import INDEX_NAME
+from realplan.runtime.data.weight_files import INDEX_NAME
 
 logger = logging.getLogger("realplan")
 
 _MERIT_NAME = "validation.json"
-
-
-def complete_model(folder: Path, files: dict[str, str], source: Path, tokenizer: Any, dtype: str, step: int) -> None:
-    """Make a folder of weights one for `from_pretrained`. `files` has each tensor's, and `source` the config."""
-    size_bytes = sum((folder / name).stat().st_size for name in set(files.values()))
-    index = {"metadata": {"total_size": size_bytes, "step": step}, "weight_map": dict(sorted(files.items()))}
-    config = {key: value for key, value in read_config(source).items() if key != "torch_dtype"}
-    config["dtype"] = "float32" if dtype == "fp32" else "bfloat16"
-    write_text(folder / INDEX_NAME, json.dumps(index, indent=2))
-    for name in set(files.values()):
-        shutil.copymode(folder / INDEX_NAME, folder / name)  # safetensors writes for the owner alone.
-    write_text(folder / "config.json", json.dumps(config, indent=2))
-    if (source / "generation_config.json").exists():
-        shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
 
 
 def step_of(model: Path) -> int | None:

@@ -12,7 +12,8 @@ from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES
 from realplan.planner.spec.job import Job
 from realplan.runtime.control.binding import Binder
 from realplan.runtime.control.rollout_buffer import RolloutBuffer
-from realplan.runtime.data.model_source import ModelSource, Numerics, windows_of
+from realplan.runtime.data.model_source import ModelSource
+from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.phase_record import PhaseRecord
 from realplan.runtime.protocol import BoundInstruction, Phase, Setup
 from realplan.runtime.rehearsal.replay import PostedBatch
@@ -66,9 +67,7 @@ def ranks_to_play(program: Program) -> list[int]:
 
 def script_of(costs: CostModel, program: Program) -> RehearsalScript:
     job = costs.job
-    sources = {
-        model: ModelSource(Path(), Numerics(windows=windows_of(shape)), {}) for model, shape in job.shapes.items()
-    }
+    sources = {model: ModelSource(Path(), Numerics.of(shape)) for model, shape in job.shapes.items()}
     setup = Setup(job, program, sources, frozenset(), frozenset(), steps=1, actor_draft=Path())
     binder, record = Binder(costs, program.body, verifies=False), PhaseRecord(STEP, _longest_batch(job, program))
 

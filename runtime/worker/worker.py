@@ -204,7 +204,8 @@ class Worker:
     def _save(self, model: ModelShard) -> Report:
         for name, parameter in model.named_parameters():
             storage.check_finite(parameter, f"the actor's {name}")
-        return Report(files=save_weights(model, self.exchange, self.setup.actor_draft))
+        stored = self.setup.sources["actor"].weights.layout
+        return Report(files=save_weights(model, self.exchange, self.setup.actor_draft, stored))
 
     def _checksums(self, copy: Copy) -> dict[tuple[str, Hashable], int]:
         if copy not in self.copies:

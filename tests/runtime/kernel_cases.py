@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from realplan.runtime.data.rope_settings import Rope
 from realplan.runtime.generation.sampling import _best, noise_prefixes
 from realplan.runtime.kernels.interface import HeadNorms, Heads, Routing
 from realplan.runtime.kernels.plain import PLAIN
 from realplan.runtime.model.kv_cache import KvCache, Span
-from realplan.runtime.model.rope import frequencies, rotation_at
+from realplan.runtime.model.rope import RotaryEmbedding
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,14 @@ class Inputs:
         mixed = self.normal(tokens, self.sizes.kv_heads, self.sizes.group + 2, self.sizes.head_dim).requires_grad_()
         return mixed, Heads(mixed[:, :, :-2], mixed[:, :, -2], mixed[:, :, -1])
 
-    def rotation(self, positions):
-        turning = frequencies(self.sizes.head_dim, {"rope_theta": 1e4, "rope_type": "default"}).to(positions.device)
-        rotation = rotation_at(positions, turning, torch.float32)
+    def gated_heads(self, tokens):
+        """With a gate after each query."""
+        rows = 2 * self.sizes.group + 2
+        mixed = self.normal(tokens, self.sizes.kv_heads, rows, self.sizes.head_dim).requires_grad_()
+        return mixed, Heads(mixed[:, :, :-2:2], mixed[:, :, -2], mixed[:, :, -1])
+
+    def rotation(self, positions, **rope):
+        rotation = RotaryEmbedding(Rope(**rope), self.sizes.head_dim, positions.device).at(positions, torch.float32)
         return type(rotation)(*map(self.rounded, rotation))
 
     def paged(self, fed, padding=0):
@@ -114,6 +120,28 @@ def rotation_into_cache(kernels, given):
         heads, turned = given.heads(len(batch.slots))[1], given.rotation(batch.positions)
         results += [kernels.rotate_into_cache(heads, turned, norms, cache, batch.slots), cache.flatten(0, 1)]
     return results
+
+
+def partial_rotation(kernels, given):
+    """A quarter of each head turns, and YaRN lengthens that part."""
+    rope = {"partial_rotary_factor": 0.25, "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
+    cache, batch = given.paged([2] * given.sizes.sequences)
+    (mixed, heads), turned = given.gated_heads(len(batch.slots)), given.rotation(batch.positions, **rope)
+    norms = HeadNorms(*given.normal(2, given.sizes.head_dim), 1e-6, is_zero_centred=True)
+    with torch.no_grad():
+        query = kernels.rotate_into_cache(heads, turned, norms, cache, batch.slots)
+    return query, cache.flatten(0, 1), *with_gradients(given, kernels.rotate(heads, turned), [mixed])
+
+
+def zero_centred_rms_norm(kernels, given):
+    inputs = [given.normal(*rows, given.sizes.hidden).requires_grad_() for rows in ([given.sizes.sequences, 1], [])]
+    return with_gradients(given, [kernels.zero_centred_rms_norm(*inputs, 1e-6)], inputs)
+
+
+def geglu(kernels, given):
+    """A row is longer than one block of the kernel."""
+    values = given.normal(given.sizes.sequences, 1, 2 * (1024 + given.sizes.hidden), scale=2).requires_grad_()
+    return with_gradients(given, [kernels.geglu(values)], [values])
 
 
 def rms_norm(kernels, given):
@@ -201,8 +229,11 @@ CASES = {
         sequence_attention,
         rotation,
         rotation_into_cache,
+        partial_rotation,
         rms_norm,
+        zero_centred_rms_norm,
         swiglu,
+        geglu,
         grouped_experts,
         routed_experts,
         noise_keys,

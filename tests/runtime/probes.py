@@ -124,7 +124,9 @@ def save(process, checkpoint, layout, folder):
     from realplan.runtime.model.weights import save_weights
 
     model = build(process, checkpoint, layout)
-    return model and save_weights(model, Exchange(process.device, process.groups.transfers), folder)
+    return model and save_weights(
+        model, Exchange(process.device, process.groups.transfers), folder, checkpoint.source.weights.layout
+    )
 
 
 def reallocate(process, checkpoint, source, target, bucket_bytes):

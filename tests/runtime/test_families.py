@@ -27,11 +27,12 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 256}
 MODELS = {
     "llama": {"rope_parameters": LLAMA_3_ROPE, "rms_norm_eps": 1e-2},
     "mistral": {"sliding_window": 7},
     "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 3},
-    "qwen3": {"head_dim": 16},
+    "qwen3": {"head_dim": 16, "rope_parameters": YARN},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": False},
 }

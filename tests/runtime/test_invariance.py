@@ -99,7 +99,7 @@ def assert_same_run(run, baseline):
         source, trained = find_source(job, "critic"), critic_weights(run, job)
         for name, wanted in critic_weights(baseline, job).items():
             # A new value head is in no file.
-            start = load_file(source.files[name])[name] if name in source.files else 0
+            start = source.weights.read(name) if name in source.weights.files else 0
             assert (trained[name] - wanted).norm() < 0.005 * (wanted - start).norm(), name
 
 

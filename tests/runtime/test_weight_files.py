@@ -74,7 +74,7 @@ def test_a_copy_of_the_embedding_and_stored_frequencies_pass_in_silence(tied, ca
 def test_a_tied_table_may_be_stored_as_the_head(pool, tied):
     store(tied, {HEAD: stored(tied)[EMBEDDING], EMBEDDING: None})
     np.testing.assert_allclose(logits(pool, probes.Checkpoint.of(tied), LAYOUTS[1]), expected_logits(tied), atol=1e-4)
-    assert find_source(probes.job_of(tied, algorithm="ppo"), "critic").stored_names == {EMBEDDING: HEAD}
+    assert EMBEDDING not in find_source(probes.job_of(tied, algorithm="ppo"), "critic").weights.files
 
 
 def test_an_untied_config_without_a_head_is_refused(tied):

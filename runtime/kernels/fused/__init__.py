@@ -4,6 +4,7 @@ import torch.nn.functional as functional
 
 from realplan.runtime.kernels.fused import (
     experts,
+    geglu,
     interpreter,
     libraries,
     logits,
@@ -15,12 +16,15 @@ from realplan.runtime.kernels.fused import (
 from realplan.runtime.kernels.interface import Kernels
 
 interpreter.allow_loops_over_tensors()
+interpreter.allow_ligers_norm()
 
 FUSED = Kernels(
     can_record=True,
     linear=functional.linear,
     rms_norm=libraries.rms_norm,
+    zero_centred_rms_norm=libraries.zero_centred_rms_norm,
     swiglu=libraries.swiglu,
+    geglu=geglu.geglu,
     rotate=rotary.rotate,
     rotate_into_cache=rotary.rotate_into_cache,
     sequence_attention=libraries.FlashAttention,

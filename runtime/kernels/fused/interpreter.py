@@ -18,3 +18,11 @@ def allow_loops_over_tensors() -> None:
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_with_index
+
+
+def allow_ligers_norm() -> None:
+    """Give Liger's RMSNorm a square root that the interpreter has. Its own comes from CUDA's library."""
+    if triton.knobs.runtime.interpret:
+        from liger_kernel.ops import rms_norm
+
+        rms_norm.rsqrt = lambda values: triton.language.rsqrt(values)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as functional
+from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 from liger_kernel.ops.swiglu import swiglu_fused_gate_up_backward, swiglu_fused_gate_up_forward
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
@@ -38,6 +39,13 @@ class FlashAttention:
 
 def rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return functional.rms_norm(values, weight.shape, weight, epsilon)
+
+
+def zero_centred_rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Call Liger's kernel, since torch's takes no fp32 weight beside bf16 values."""
+    offset, computes_in_fp32, overwrites_gradient = 1.0, "gemma", False
+    result: Tensor = LigerRMSNormFunction.apply(values, weight, epsilon, offset, computes_in_fp32, overwrites_gradient)
+    return result
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

@@ -53,16 +53,19 @@ def _launch(
     queries = heads.query.new_empty(tokens, kv_heads * group, head_dim)
     strided = (item for tensor in heads for item in (tensor, tensor.stride(0), tensor.stride(1)))
     _rotary_kernel[tokens, kv_heads](
+        heads.query.stride(2),
         *strided,
         queries,
         keys,
         values,
         slots,
         *rotation,
-        *(norms or (None, None, 0.0)),
+        *(norms[:3] if norms else (None, None, 0.0)),
+        WEIGHT_OFFSET=int(bool(norms and norms.is_zero_centred)),
         SIGN=-1 if backwards else 1,
         GROUP=group,
         HEAD_DIM=head_dim,
+        TURNING=rotation.cos.shape[-1],
         ROWS=triton.next_power_of_2(group),
         COLUMNS=triton.next_power_of_2(head_dim),
         num_warps=2,
@@ -72,23 +75,25 @@ def _launch(
 
 @triton.jit
 def _rotary_kernel(
-    query, query_token_stride, query_head_stride,
+    query_row_stride, query, query_token_stride, query_head_stride,
     key, key_token_stride, key_head_stride,
     value, value_token_stride, value_head_stride,
     queries, keys, values, slots,
     cosines, signed_sines, query_weight, key_weight, epsilon,
-    SIGN: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WEIGHT_OFFSET: tl.constexpr, SIGN: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    TURNING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Rotate one token's key and group of queries, and copy its value."""
     token, head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     in_head = columns < HEAD_DIM
-    cos = tl.load(cosines + token * HEAD_DIM + columns, in_head, 0).to(tl.float32)
-    sin = tl.load(signed_sines + token * HEAD_DIM + columns, in_head, 0).to(tl.float32) * SIGN
+    # The channels beyond `TURNING` turn by an angle of 0.
+    cos = tl.load(cosines + token * TURNING + columns, columns < TURNING, 1).to(tl.float32)
+    sin = tl.load(signed_sines + token * TURNING + columns, columns < TURNING, 0).to(tl.float32) * SIGN
 
     in_group = in_head & (rows < GROUP)
-    source = query + token * query_token_stride + head * query_head_stride + rows * HEAD_DIM
-    rotated = _rotated(source, columns, in_group, cos, sin, query_weight, epsilon, HEAD_DIM)
+    source = query + token * query_token_stride + head * query_head_stride + rows * query_row_stride
+    rotated = _rotated(source, columns, in_group, cos, sin, query_weight, epsilon, WEIGHT_OFFSET, HEAD_DIM, TURNING)
     tl.store(queries + ((token * kv_heads + head) * GROUP + rows) * HEAD_DIM + columns, rotated, in_group)
 
     slot = token
@@ -96,19 +101,23 @@ def _rotary_kernel(
         slot = tl.load(slots + token).to(tl.int64)
     target, is_stored = (slot * kv_heads + head) * HEAD_DIM + columns, in_head & (slot >= 0)
     source = key + token * key_token_stride + head * key_head_stride
-    tl.store(keys + target, _rotated(source, columns, in_head, cos, sin, key_weight, epsilon, HEAD_DIM), is_stored)
+    rotated_key = _rotated(source, columns, in_head, cos, sin, key_weight, epsilon, WEIGHT_OFFSET, HEAD_DIM, TURNING)
+    tl.store(keys + target, rotated_key, is_stored)
     if values is not None:
         copied = tl.load(value + token * value_token_stride + head * value_head_stride + columns, in_head)
         tl.store(values + target, copied, is_stored)
 
 
 @triton.jit
-def _rotated(source, columns, mask, cos, sin, weight, epsilon, HEAD_DIM: tl.constexpr):
-    partners = (columns + HEAD_DIM // 2) % HEAD_DIM
+def _rotated(
+    source, columns, mask, cos, sin, weight, epsilon,
+    WEIGHT_OFFSET: tl.constexpr, HEAD_DIM: tl.constexpr, TURNING: tl.constexpr,
+):  # fmt: skip
+    partners = (columns + TURNING // 2) % TURNING
     vector = tl.load(source + columns, mask, 0).to(tl.float32)
     rolled = tl.load(source + partners, mask, 0).to(tl.float32)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(vector * vector, axis=1, keep_dims=True) / HEAD_DIM + epsilon)
-        vector *= scale * tl.load(weight + columns, columns < HEAD_DIM, 0).to(tl.float32)
-        rolled *= scale * tl.load(weight + partners).to(tl.float32)
+        vector *= scale * (tl.load(weight + columns, columns < HEAD_DIM, 0).to(tl.float32) + WEIGHT_OFFSET)
+        rolled *= scale * (tl.load(weight + partners).to(tl.float32) + WEIGHT_OFFSET)
     return vector * cos + rolled * sin

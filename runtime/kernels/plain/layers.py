@@ -32,6 +32,11 @@ def rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return result
 
 
+def zero_centred_rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Normalise, and scale by 1 + `weight`. In bf16 that sum would round a small weight away."""
+    return rms_norm(values, weight.float() + 1, epsilon)
+
+
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -77,11 +82,38 @@ class _SwiGlu(torch.autograd.Function):
         return result.mul_(scale), scale_gradient
 
 
+def geglu(gate_and_up: Tensor) -> Tensor:
+    """Return gelu(gate) x up, with GELU in its tanh approximation."""
+    result: Tensor = _GeGlu.apply(gate_and_up)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _GeGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate_and_up: Tensor) -> Tensor:
+        context.save_for_backward(gate_and_up)
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return functional.gelu(gate, approximate="tanh").mul_(up)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        (gate_and_up,) = context.saved_tensors
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        result = torch.empty_like(gate_and_up)
+        gate_gradient, up_gradient = result.chunk(2, dim=-1)
+        torch.ops.aten.gelu.out(gate, approximate="tanh", out=up_gradient).mul_(gradient)
+        torch.mul(gradient, up, out=gate_gradient)
+        torch.ops.aten.gelu_backward(gate_gradient, gate, approximate="tanh", grad_input=gate_gradient)
+        return result
+
+
 def rotate(heads: Heads, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
     """Return the rotated queries and keys, and the values, each contiguous and [tokens, heads, head_dim]."""
 
     def rotated(vectors: Tensor) -> Tensor:
-        return torch.addcmul(vectors * rotation.cos, vectors.roll(vectors.shape[-1] // 2, dims=-1), rotation.signed_sin)
+        if (channels := rotation.cos.shape[-1]) < vectors.shape[-1]:
+            return torch.cat([rotated(vectors[..., :channels]), vectors[..., channels:]], dim=-1)
+        return torch.addcmul(vectors * rotation.cos, vectors.roll(channels // 2, dims=-1), rotation.signed_sin)
 
     # As a view, the values would keep q and k alive a second time.
     return rotated(heads.query.flatten(1, 2)), rotated(heads.key), heads.value.contiguous()
@@ -92,9 +124,10 @@ def rotate_into_cache(
 ) -> Tensor:
     """Normalise and rotate the heads, store the keys and values in a layer's cache, and return the queries."""
     if norms:
+        norm = zero_centred_rms_norm if norms.is_zero_centred else rms_norm
         heads = heads._replace(
-            query=rms_norm(heads.query.contiguous(), norms.query_weight, norms.epsilon),
-            key=rms_norm(heads.key.contiguous(), norms.key_weight, norms.epsilon),
+            query=norm(heads.query.contiguous(), norms.query_weight, norms.epsilon),
+            key=norm(heads.key.contiguous(), norms.key_weight, norms.epsilon),
         )
     query, cache[0, slots], cache[1, slots] = rotate(heads, rotation)
     return query
