@@ -129,9 +129,21 @@ class Network:
         link = self.inter_node
         if operation == "all_to_all":
             return link.time_s(size_bytes * np.maximum(1, devices - members) / devices)
-        passes = 2 if operation.endswith("all_reduce") else 1
         ring_s = self._common.inter_node_hop_s * (devices - 1) + link.time_s(size_bytes * (1 - 1 / devices) / members)
-        return (devices > 1) * passes * ring_s
+        if operation.endswith("all_reduce"):
+            return (devices > 1) * np.minimum(2 * ring_s, self._tree_s(size_bytes, devices, members))
+        return (devices > 1) * ring_s
+
+    def _tree_s(self, size_bytes: Values, devices: Values, members: int) -> Values:
+        """Return the time of an all-reduce that sums inside each node, and then up a tree of nodes and down again.
+
+        NCCL takes it for small buffers, such as decoding's, since its hops grow only with the logarithm of the nodes.
+        """
+        link, levels = self.inter_node, np.ceil(np.log2(np.maximum(2, devices / members)))
+        inside_s = intra_node_s(
+            self._preset, self._intra_byte_s, "all_reduce", size_bytes, np.minimum(devices, members)
+        )
+        return inside_s + 2 * (levels * link.latency_s + size_bytes / members / link.byte_s)
 
     def _measured(self, operation: LinkOperation, span: Reach = "intra_node") -> list[LinkTable]:
         return [table for table in self._tables if (table.operation, table.span) == (operation, span)]

@@ -180,6 +180,15 @@ def test_a_ring_across_nodes_pools_each_nodes_links():
     assert network.collective_s("all_to_all", 8e9, 8, crosses=True) == pytest.approx(4 / 10)
 
 
+def test_a_small_all_reduce_across_nodes_takes_a_tree_and_a_large_one_the_ring(monkeypatch):
+    monkeypatch.setattr(fitted, "COMMON", replace(COMMON, inter_node_latency_s=20e-6, inter_node_hop_s=5e-6))
+    cluster = {"device": ARITHMETIC, "devices_per_node": 4, "intra_node_gbyte_s": 100, "inter_node_gbyte_s": 10}
+    network = Network(plan({"devices": 0}, cluster=cluster).job.cluster, ())
+    # Eight nodes are three levels, up and down. The ring would take 2 x (20 + 31 x 5) microseconds.
+    assert network.collective_s("all_reduce", 8, 32, crosses=True) == pytest.approx(2 * 3 * 20e-6, rel=1e-3)
+    assert network.collective_s("all_reduce", 8e9, 8, crosses=True) == pytest.approx(2 * 7 / 40, rel=1e-3)
+
+
 def test_measured_links_between_nodes_count_unless_the_job_states_its_own():
     tables = [
         LinkTable(
