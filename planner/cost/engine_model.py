@@ -103,6 +103,9 @@ class EngineModel:
     # A profile times the native runtime's layers, which say little about a serving engine's.
     follows_profile: bool = True
 
+    # The backward pass of a recurrent layer repeats all that lies between its projections, tile by tile.
+    recomputes_recurrence: bool = False
+
     # Experts.
     expert_cut: ExpertCut = "spare_ranks"
     expert_tp: int | None = None
@@ -133,6 +136,14 @@ class EngineModel:
     most_graphed_sequences: float = math.inf
     # A sequence is admitted only if the KV cache has room for it to grow.
     reserves_growth: bool = False
+    # Recurrent states have a part of the cache to themselves, which is set before generation starts.
+    splits_cache: bool = False
+    # A prompt's samples start from one recurrent state. Otherwise each prefills the prompt, and has its own pages.
+    shares_recurrent_prompts: bool = True
+    # Each drafted token has a recurrent state of its own, to go back to.
+    has_state_per_draft: bool = False
+    # Beside layers that see everything, those with a window give up the pages that lie behind it.
+    frees_windows: bool = False
     # Every pipeline stage takes its turn in an engine step, even with nothing to decode.
     lock_step_pipeline: bool = False
     # Holders of experts agree on the size of each engine step.

@@ -99,6 +99,7 @@ def native_engine(job: Job) -> EngineModel:
         recomputes_logits=True,
         skips_prompt_logits=True,
         fused_kernels=fused,
+        recomputes_recurrence=True,
         experts_keep_whole_input=True,
         experts_keep_routing=True,
         has_peer_buffers=True,
@@ -134,6 +135,7 @@ def _megatron(job: Job) -> EngineModel:
         gathers_qkv=True,
         page_tokens=kv_page_tokens(job.cluster.is_cpu),
         reserves_growth=True,
+        splits_cache=True,
         lock_step_pipeline=True,
         noise_traffic_bytes=HASHED_NOISE_TRAFFIC_BYTES,
     )
@@ -180,12 +182,19 @@ def _serving(job: Job, fit: Engine) -> EngineModel:
         fuses_experts=True,
         one_shot_all_reduce=True,
         in_rollout_pool=True,
+        has_state_per_draft=True,
         most_drafting_sequences=math.inf,
     )
 
 
 def _vllm(job: Job) -> EngineModel:
-    return replace(_serving(job, "vllm"), fraction_covers_activations=True, needs_cache_for_context=True)
+    return replace(
+        _serving(job, "vllm"),
+        fraction_covers_activations=True,
+        needs_cache_for_context=True,
+        shares_recurrent_prompts=False,
+        frees_windows=True,
+    )
 
 
 def _sglang(job: Job) -> EngineModel:

@@ -11,11 +11,13 @@ from realplan.planner.cost.hardware.presets import preset_of
 from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.layers.roofline import Roofline
 from realplan.planner.cost.profile.file import Profile
+from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.lengths import Length
+from realplan.planner.spec.stages import kinds_of
 from realplan.planner.units import GBYTE, GIB
 
 # GPUs multiply fp32 without tensor cores.
@@ -30,17 +32,20 @@ class CostModel:
         self.profile, self.logged = profile, profile.logged_for(job) if profile else None
         self.network = Network(job.cluster, profile.links if profile else ())
         self.engines = engine_models(job)
-        self._layers: dict[tuple[str, int, Engine, int, int], LayerCosts] = {}
+        self._layers: dict[tuple[str, int, Engine, int, int], tuple[LayerCosts, ...]] = {}
 
-    def layers(self, model: str, tp: int, engine: Engine, ep: int, expert_tp: int) -> LayerCosts:
-        """Return the costs of one rank's layers, corrected by the profile where it speaks for this engine."""
+    def layers(self, model: str, tp: int, engine: Engine, ep: int, expert_tp: int) -> tuple[LayerCosts, ...]:
+        """Return one rank's costs for each kind of layer, corrected by the profile where it speaks for this engine."""
         key = model, tp, engine, ep, expert_tp
         if key not in self._layers:
             shape, engine_model = self.job.shapes[model], self.engines[engine]
             wanted = replace(roofline_of(self.job, shape, tp), ep=ep, expert_tp=expert_tp, engine=engine_model)
             measured = self.profile.measured_for(shape) if self.profile and engine_model.follows_profile else None
             profiled = roofline_of(self.job, as_profiled(measured.shape) if measured else shape, tp)
-            self._layers[key] = LayerCosts(wanted, profiled, measured.tables if measured else ())
+            tables = measured.tables if measured else ()
+            self._layers[key] = tuple(
+                LayerCosts(replace(wanted, kind=kind), profiled, tables) for kind in kinds_of(shape)
+            )
         return self._layers[key]
 
     @property
@@ -93,12 +98,15 @@ class CostModel:
         return self.memory_bytes * (1 - self.job.cluster.memory_margin)
 
 
-def roofline_of(job: Job, shape: Shape, tp: int) -> Roofline:
-    """Return the roofline of the native runtime's layers, as the profiler times them."""
+def roofline_of(job: Job, shape: Shape, tp: int, kind: LayerKind | None = None) -> Roofline:
+    """Return the roofline of the native runtime's layers, as the profiler times them.
+
+    Its block is of this kind, or else of the model's most common one.
+    """
     cluster, datasheet = job.cluster, job.cluster.datasheet
     flop_s = datasheet.tflops * 1e12 * (FP32_SHARE_OF_PEAK if job.dtype == "fp32" and not cluster.is_cpu else 1)
     kernels = KernelTimes(preset_of(cluster), fitted.COMMON, flop_s, datasheet.memory_gbyte_s * GBYTE, job.value_bytes)
-    return Roofline(shape, tp, kernels, native_engine(job))
+    return Roofline(shape, kind or kinds_of(shape)[0], tp, kernels, native_engine(job))
 
 
 def as_profiled(shape: Shape) -> Shape:

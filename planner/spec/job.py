@@ -23,6 +23,7 @@ from realplan.planner.io.section import (
 from realplan.planner.models.shape import USUAL_PADDING_ROWS, Shape
 from realplan.planner.spec.algorithm import GROUPED, Algorithm
 from realplan.planner.spec.builtin_dataflows import dataflow_of
+from realplan.planner.spec.cache import CacheSizes, cache_sizes
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.data import Data
@@ -272,20 +273,30 @@ class Job(Section):
         """Return the most tokens that cannot be divided among this call's micro-batches."""
         return self.lengths.prompt.max if call.verb == "generate" else call.together * self.lengths.longest
 
+    def cache_sizes(self, model: str, tp: int, stage_layers: tuple[int, ...]) -> CacheSizes:
+        return cache_sizes(self.shapes[model], tp, tuple(stage_layers), self.value_bytes)
+
+    @property
+    def usual_cached_tokens(self) -> float:
+        """Return the tokens of the mean sequence, with its share of a prompt that its group holds once."""
+        return self.lengths.response.moment(1) + self.lengths.prompt.moment(1) / self.batch.samples_per_prompt
+
     def kv_bytes_per_token(self, model: str, tp: int, stage_layers: tuple[int, ...]) -> int:
-        """Return the KV cache that one token takes on a device of the deepest stage."""
-        return self.shapes[model].kv_values_per_token(tp) * self.value_bytes * max(stage_layers)
+        """Return the KV cache that one token takes on a device of the stage that caches the most."""
+        return self.cache_sizes(model, tp, stage_layers).token_bytes
 
     def kv_bytes_per_sequence(self, call: Call, tp: int, stage_layers: tuple[int, ...]) -> int:
-        """Return the KV cache that one longest sequence takes."""
-        return self.kv_bytes_per_token(call.model, tp, stage_layers) * self.lengths.longest
+        """Return the KV cache and the recurrent state that one longest sequence takes."""
+        sizes = self.cache_sizes(call.model, tp, stage_layers)
+        return sizes.token_bytes * self.lengths.longest + sizes.state_bytes
 
     def kv_cache_sequences(self, call: Call, tp: int, stage_layers: tuple[int, ...], kv_cache_gib: float) -> int:
-        return int(kv_cache_gib * GIB // self.kv_bytes_per_sequence(call, tp, stage_layers))
+        free_bytes = kv_cache_gib * GIB - self.cache_sizes(call.model, tp, stage_layers).bytes_for(0, 0)
+        return max(0, int(free_bytes // max(1, self.kv_bytes_per_sequence(call, tp, stage_layers))))
 
     def kv_cache_gib(self, call: Call, tp: int, stage_layers: tuple[int, ...], sequences: int) -> float:
         """Return the budget that holds this many sequences, rounded up to as few digits as keep it that many."""
-        exact = sequences * self.kv_bytes_per_sequence(call, tp, stage_layers) / GIB
+        exact = self.cache_sizes(call.model, tp, stage_layers).bytes_for(sequences, self.lengths.longest) / GIB
         rounded = (math.ceil(exact * 10**digits) / 10**digits for digits in range(2, 12))
         return next(
             (gib for gib in rounded if self.kv_cache_sequences(call, tp, stage_layers, gib) == sequences), exact

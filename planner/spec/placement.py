@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from realplan.planner.models.shape import Shape
 from realplan.planner.spec.call_entry import CallEntry, Part, Recompute, Tail
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.stages import balanced
 
 
 @dataclass(frozen=True)
@@ -62,24 +62,10 @@ def balanced_stages(job: Job, model: str, pp: int) -> tuple[int, ...]:
 
     All calls of a model get the same answer, so that equal degrees mean a shared copy of the weights.
     """
-    shape = job.shapes[model]
+    shape, lengths = job.shapes[model], job.lengths
     if pp == 1:
         return (shape.layers,)
-    head = _head_in_layers(shape) * job.lengths.response.moment(1) / job.lengths.mean
-
-    def slowest_then_deepest(last: int) -> tuple[float, int]:
-        others = -(-(shape.layers - last) // (pp - 1))
-        return max(others, last + head), max(others, last)
-
-    last = min(range(1, shape.layers - pp + 2), key=slowest_then_deepest)
-    least, extra = divmod(shape.layers - last, pp - 1)
-    # Early stages hold the most activations, so the extra layers go late.
-    return (least,) * (pp - 1 - extra) + (least + 1,) * extra + (last,)
-
-
-def _head_in_layers(shape: Shape) -> float:
-    block = shape.qkv_width + shape.heads * shape.head_dim + shape.mlp_matrices * shape.active_ffn
-    return 0.0 if shape.scalar_head else shape.vocab / block
+    return balanced(shape, pp, lengths.mean_square / lengths.mean, lengths.response.moment(1) / lengths.mean)
 
 
 def layout_of(job: Job, name: str, entry: CallEntry) -> Layout:

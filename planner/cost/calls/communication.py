@@ -4,6 +4,7 @@ import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.hardware.network import Collective
+from realplan.planner.cost.layers.block import BlockSizes
 from realplan.planner.cost.values import Values
 
 
@@ -15,51 +16,65 @@ def combine_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> 
     return layouts.tp_collective_s("all_reduce", size)
 
 
-def block_communication_s(
+def blocks_communication_s(
     layouts: LayoutBatch, tokens: Values, sequence_parallel: bool = False, pools: bool = False
-) -> Values:
-    """Return a block's communication time in one direction, for `tokens` on each rank.
+) -> list[Values]:
+    """Return each kind of block's communication time in one direction, for `tokens` on each rank.
 
-    TP combines after attention and after the MLP.
+    TP combines after the mixer and after the MLP.
 
     With `pools`, all holders of experts get all tokens, as in our CUDA graphs.
     """
-    shape, value_bytes, roofline = layouts.shape, layouts.costs.job.value_bytes, layouts.layers.roofline
-    time_s = 2 * combine_s(layouts, tokens, sequence_parallel)
-    if layouts.tp > shape.kv_heads and layouts.engine.gathers_qkv:
+    part_s, routing_s = combine_s(layouts, tokens, sequence_parallel), _routing_s(layouts, tokens, pools)
+    return [
+        block.parts * part_s + _around_mixing_s(layouts, block, tokens) + (routing_s if block.experts else 0.0)
+        for block in (each.roofline.block for each in layouts.blocks)
+    ]
+
+
+def _around_mixing_s(layouts: LayoutBatch, block: BlockSizes, tokens: Values) -> Values:
+    attention, value_bytes, time_s = layouts.shape.attention(block.kind), layouts.costs.job.value_bytes, 0.0
+    if attention and layouts.tp > attention.kv_heads and layouts.engine.gathers_qkv:
         # Megatron cuts q, k and v through their heads, and gathers them.
-        time_s = time_s + layouts.tp_collective_s("all_gather", tokens * shape.qkv_width * value_bytes)
-    if layouts.cp > 1:
-        # Ranks trade their share of the tokens for a share of the heads before attention, and trade back after it.
-        values = roofline.block.qkv_values + roofline.block.heads * shape.value_dim
+        time_s = layouts.tp_collective_s("all_gather", tokens * attention.qkv_width * value_bytes)
+    if layouts.cp > 1 and (values := block.mixer.input_values + block.mixer.output_values):
+        # Ranks trade their share of the tokens for a share of the heads before mixing, and trade back after it.
         time_s = time_s + layouts.collective_s("all_to_all", tokens * values * value_bytes, layouts.cp, layouts.tp)
-    if shape.experts and layouts.ep > 1 and pools:
-        pooling = layouts.hidden_bytes(tokens * layouts.ep), layouts.ep, layouts.expert_tp
-        time_s = (
-            time_s + layouts.collective_s("all_gather", *pooling) + layouts.collective_s("reduce_scatter", *pooling)
-        )
-    elif shape.experts and layouts.ep > 1:
-        # TP ranks that cut the same experts each send all of their replica's rows.
-        rows = tokens * shape.experts.top_k * layouts.expert_tp / layouts.tp
-        visits = rows * roofline.kernels.busiest_rank_load(shape.experts.count, layouts.ep)
-        there_s = layouts.collective_s("all_to_all", layouts.hidden_bytes(visits), layouts.ep, layouts.expert_tp)
-        time_s = time_s + 2 * roofline.block.expert_layer_share * there_s
     return time_s
 
 
+def _routing_s(layouts: LayoutBatch, tokens: Values, pools: bool) -> Values:
+    """Return the time in which tokens go to the holders of their experts, and come back."""
+    experts, roofline = layouts.shape.experts, layouts.layers.roofline
+    if not experts or layouts.ep == 1:
+        return 0.0
+    size_bytes = tokens * (roofline.block.routed_values * roofline.value_bytes)
+    if pools:
+        pooling = size_bytes * layouts.ep, layouts.ep, layouts.expert_tp
+        return layouts.collective_s("all_gather", *pooling) + layouts.collective_s("reduce_scatter", *pooling)
+    # TP ranks that cut the same experts each send all of their replica's rows.
+    visits = (
+        experts.top_k * layouts.expert_tp / layouts.tp * roofline.kernels.busiest_rank_load(experts.count, layouts.ep)
+    )
+    return 2 * layouts.collective_s("all_to_all", size_bytes * visits, layouts.ep, layouts.expert_tp)
+
+
 def backward_difference_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
-    """Return how much longer a block communicates backward than forward.
+    """Return how much longer a mixer or an MLP communicates backward than forward.
 
     Backward combines beside the GEMMs for the weights' gradients, and gathers sequence-parallel inputs again.
     """
     hidden_share = 0.0 if layouts.costs.job.cluster.is_cpu else 1 - layouts.engine.overheads.exposed_share
     again_s = layouts.tp_collective_s("all_gather", layouts.hidden_bytes(tokens)) if sequence_parallel else 0.0
-    return 2 * (again_s - hidden_share * combine_s(layouts, tokens, sequence_parallel))
+    return again_s - hidden_share * combine_s(layouts, tokens, sequence_parallel)
 
 
-def block_collectives(layouts: LayoutBatch, sequence_parallel: bool) -> int:
+def block_collectives(layouts: LayoutBatch, block: BlockSizes, sequence_parallel: bool) -> int:
     """Return how many collectives a block issues in one direction."""
-    return (layouts.tp > 1) * (4 if sequence_parallel else 2) + 2 * (layouts.cp > 1) + 3 * (layouts.ep > 1)
+    combining = (layouts.tp > 1) * block.parts * (2 if sequence_parallel else 1)
+    return (
+        combining + 2 * (layouts.cp > 1 and block.kind.mixer != "none") + 3 * (layouts.ep > 1 and bool(block.experts))
+    )
 
 
 def fsdp_gather_s(layouts: LayoutBatch, parameters: float) -> Values:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token
 from realplan.planner.cost.calls.flow import Groups, Periods, periods_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.engine_model import Flow
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values

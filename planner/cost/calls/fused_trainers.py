@@ -123,7 +123,7 @@ class FusedTrainers:
         counts = counts or [int(times.micro_batches.item())] * layout.dp
 
         def stages_s(passes: StageTimes) -> tuple[float, ...]:
-            return tuple(float(time_s.item()) * slowdown for time_s in passes.stages_s(layout.stage_layers))
+            return tuple(float(time_s.item()) * slowdown for time_s in passes.stages_s())
 
         forward_s = stages_s(times.forward)
         backward_s = tuple(both_s - own_s for both_s, own_s in zip(stages_s(times.both), forward_s, strict=True))

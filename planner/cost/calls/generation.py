@@ -5,19 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.calls.communication import block_collectives, block_communication_s, combine_s
+from realplan.planner.cost.calls.cache import held_tokens, paged_share, shares_prompts
+from realplan.planner.cost.calls.communication import block_collectives, blocks_communication_s, combine_s
 from realplan.planner.cost.calls.drafts import drafted_tokens, lookup_s, tokens_gained
 from realplan.planner.cost.calls.flow_work import queued_waves, resident_tokens
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.passes import COLLECTIVE_OPERATIONS, StageTimes
 from realplan.planner.cost.calls.workload import dispatch_s
-from realplan.planner.cost.hardware import kernel_counts
-from realplan.planner.cost.layers.roofline import BLOCK_OPERATIONS
+from realplan.planner.cost.layers.block import BlockSizes
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
 from realplan.planner.program.admission import Admission
 from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.stages import kinds_of
 
 # A sequence that waits for room in the KV cache holds up its round by a whole segment. So the cache that lets all run
 # at once is this many standard deviations above their mean claim.
@@ -39,9 +40,9 @@ def most_sequences(layouts: LayoutBatch, call: Call) -> Values:
 
 
 def replica_prompts(layouts: LayoutBatch, call: Call) -> Values:
-    """Return how many prompts a replica has. A prompt's samples share its prefill and its place in the cache."""
-    work = work_of(layouts.costs, call)
-    return np.ceil(round_sequences(layouts, call) * work.groups / work.sequences)
+    """Return how many prompts a replica prefills and caches, which is once for all samples that can share one."""
+    work, sequences = work_of(layouts.costs, call), round_sequences(layouts, call)
+    return np.ceil(sequences * work.groups / work.sequences) if shares_prompts(layouts) else sequences
 
 
 def slowest_replica_load(layouts: LayoutBatch, call: Call) -> Values:
@@ -51,8 +52,10 @@ def slowest_replica_load(layouts: LayoutBatch, call: Call) -> Values:
     return 1 + spread * np.sqrt(np.log(np.minimum(layouts.dp, max(1, work.sequences))))
 
 
-def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0) -> tuple[Values, Values]:
-    """Return, for each stretch, the slowest replica's running sequences and the tokens that they hold if all fit."""
+def running_and_cached(
+    layouts: LayoutBatch, call: Call, draft_tokens: Values = 0, most_alive: float = 1.0
+) -> tuple[Values, Values]:
+    """Return, for each stretch, the slowest replica's running sequences and the cache that they hold if all fit."""
     work, sequences, engine = work_of(layouts.costs, call), round_sequences(layouts, call), layouts.engine
     alive = np.minimum(work.alive, most_alive)
     running = np.clip(sequences * alive * slowest_replica_load(layouts, call), 1, sequences)
@@ -60,7 +63,8 @@ def running_and_cached(layouts: LayoutBatch, call: Call, most_alive: float = 1.0
     shared = prompt // engine.page_tokens * engine.page_tokens
     prompts = np.minimum(running, replica_prompts(layouts, call))
     spare = _SPARE_DEVIATIONS * work.claim_deviation * np.sqrt(running)
-    return running, prompts * shared + running * engine.in_pages(prompt - shared + claimed - 1) + spare
+    paged = prompts * shared + running * engine.in_pages(prompt - shared + claimed - 1) + spare
+    return running, held_tokens(layouts, sequences, running, paged, draft_tokens)
 
 
 def decoding_context(layouts: LayoutBatch, call: Call) -> Values:
@@ -79,7 +83,7 @@ def whole_batch_s(
     layouts: LayoutBatch, call: Call, prefill_tokens: Values, cache_tokens: Values, draft_tokens: Values = 0
 ) -> tuple[Values, Values]:
     """Return the time until decoding starts, and for each stretch that of one more token for all that are running."""
-    running, cached = running_and_cached(layouts, call)
+    running, cached = running_and_cached(layouts, call, draft_tokens)
     tokens, context = prefilled_tokens(layouts, call, cached, cache_tokens), prefill_context(layouts, call)
     prefill_s = prefill_time_s(layouts, round_sequences(layouts, call), tokens, context, prefill_tokens)
     token_s = token_time_s(layouts, call, running, cached, cache_tokens, draft_tokens)
@@ -89,7 +93,7 @@ def whole_batch_s(
 def prefilled_tokens(layouts: LayoutBatch, call: Call, cached: Values, cache_tokens: Values) -> Values:
     """Return the tokens of a replica's prompts, and of sequences that were carried over or preempted."""
     work, admitted = work_of(layouts.costs, call), np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
-    preempted = np.maximum(0, cached.max(axis=0, initial=0) - admitted)
+    preempted = np.maximum(0, cached.max(axis=0, initial=0) - admitted) * paged_share(layouts)
     prompts = work.prefills * replica_prompts(layouts, call)
     carried = resident_tokens(layouts, work.carried_tokens / layouts.dp)
     return prompts * layouts.costs.job.lengths.prompt.moment(1) + carried + preempted
@@ -109,7 +113,7 @@ def prefill_time_s(
 ) -> Values:
     prefills = np.ceil(tokens / budget_tokens)
     times = stage_times(layouts, "block_prefill_s", tokens / prefills, context, sequences / prefills)
-    return times.pipeline_s(layouts.stage_layers, prefills) + prefills * layouts.engine.overheads.step_s
+    return times.pipeline_s(prefills) + prefills * layouts.engine.overheads.step_s
 
 
 def waves_of(layouts: LayoutBatch, running: Values, cached: Values, cache_tokens: Values) -> Values:
@@ -157,27 +161,31 @@ def decoding_step(layouts: LayoutBatch, batch: Values, context: Values, draft_to
 
     def passes_s(times: StageTimes) -> Values:
         # The last stage tells the others which tokens it drew.
-        tick_s = times.slowest_s(layouts.stage_layers) + layouts.stage_send_s(8 * rows)
-        return np.maximum(times.latency_s(layouts.stage_layers), turns * tick_s)
+        tick_s = times.slowest_s + layouts.stage_send_s(8 * rows)
+        return np.maximum(times.latency_s, turns * tick_s)
 
     device_s, host_s = passes_s(times), micro_batches * overheads.step_s + batch * overheads.sequence_s
     if overheads.eager_operation_s:
-        issuing_s = (rows > layouts.engine.most_graphed_sequences) * _eager_block_s(layouts)
-        host_s = host_s + passes_s(replace(times, block_s=np.maximum(times.block_s, issuing_s))) - device_s
+        is_eager = rows > layouts.engine.most_graphed_sequences
+        issuing_s = (is_eager * _eager_block_s(layouts, layer.roofline.block) for layer in layouts.blocks)
+        host_s = host_s + passes_s(replace(times, blocks_s=list(map(np.maximum, times.blocks_s, issuing_s)))) - device_s
     if layouts.engine.agrees_on_step_size:
         device_s = device_s + turns * layouts.collective_s("all_reduce", 24, layouts.ep, layouts.expert_tp)
     if np.any(draft_tokens) and layouts.engine.drafter_layers:
         plain = stage_times(layouts, "block_decode_s", share, context, share)
-        device_s = device_s + micro_batches * drafted * (layouts.engine.drafter_layers * plain.block_s + plain.head_s)
+        # A drafter's layer is like the model's last.
+        drafter_s = (
+            layouts.engine.drafter_layers * plain.blocks_s[kinds_of(layouts.shape).index(layouts.shape.layer_kinds[-1])]
+        )
+        device_s = device_s + micro_batches * drafted * (drafter_s + plain.head_s)
     elif np.any(draft_tokens):
         host_s = host_s + micro_batches * lookup_s(share, drafted)
     return DecodingStep(device_s, host_s, drafted)
 
 
-def _eager_block_s(layouts: LayoutBatch) -> float:
+def _eager_block_s(layouts: LayoutBatch, block: BlockSizes) -> float:
     """Return Python's time to issue a decoding block that no CUDA graph replays."""
-    kernels = kernel_counts.EXPERT_LAYER_KERNELS if layouts.shape.experts else kernel_counts.DENSE_LAYER_KERNELS
-    operations = kernels + COLLECTIVE_OPERATIONS * block_collectives(layouts, sequence_parallel=False)
+    operations = block.decoding_kernels + COLLECTIVE_OPERATIONS * block_collectives(layouts, block, False)
     return operations * layouts.engine.overheads.eager_operation_s
 
 
@@ -185,17 +193,25 @@ def stage_times(
     layouts: LayoutBatch, block: LayerQuantity, tokens: Values, context: Values, sampled: Values, span: Values = 1
 ) -> StageTimes:
     """Return the times of a pass over so many tokens. In decoding, each sequence has a `span` of them."""
-    layers = layouts.layers
-    in_step_s = layouts.engine.overheads.tp_layer_s if layouts.tp > 1 and not layers.measured else 0.0
-    replays = layouts.engine.fused_kernels and block == "block_decode_s"
-    kernels_s = layers.decode_s(tokens, context, span) if block == "block_decode_s" else layers(block, tokens, context)
-    block_s = kernels_s + block_communication_s(layouts, tokens, pools=replays) + in_step_s
-    if layouts.shape.experts and not (replays or layers.measured):
-        # Without a CUDA graph, Python issues each operation.
-        block_s = np.maximum(block_s, layers.roofline.launch_s(BLOCK_OPERATIONS))
+    layers, decodes, blocks_s = layouts.layers, block == "block_decode_s", []
+    replays = layouts.engine.fused_kernels and decodes
+    part_s = layouts.engine.overheads.tp_layer_s / 2 if layouts.tp > 1 and not layers.measured else 0.0
+    for layer, communication_s in zip(
+        layouts.blocks, blocks_communication_s(layouts, tokens, pools=replays), strict=True
+    ):
+        kernels_s, roofline = (
+            layer.decode_s(tokens, context, span) if decodes else layer(block, tokens, context),
+            layer.roofline,
+        )
+        block_s = kernels_s + communication_s + roofline.block.parts * part_s
+        if layouts.shape.experts and not (replays or layer.measured):
+            # Without a CUDA graph, Python issues each operation.
+            block_s = np.maximum(block_s, roofline.launch_s(roofline.operations))
+        blocks_s.append(block_s)
     return StageTimes(
+        layouts.stages,
         embedding_s=layers("embedding_forward_s", tokens) + combine_s(layouts, tokens, sequence_parallel=False),
-        block_s=block_s,
+        blocks_s=blocks_s,
         head_s=layers("head_sample_s", sampled) + layouts.tp_collective_s("all_gather", 16 * layouts.tp * sampled),
         send_s=layouts.stage_send_s(layouts.hidden_bytes(tokens)),
     )

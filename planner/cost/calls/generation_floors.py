@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
 from realplan.planner.cost.calls.drafts import drafts_to_try, tokens_gained
 from realplan.planner.cost.calls.flow_work import queued_waves
 from realplan.planner.cost.calls.generation import (
@@ -24,7 +25,7 @@ from realplan.planner.cost.calls.generation import (
 )
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.memory import generation_bytes, part_bytes
 from realplan.planner.cost.calls.workload import dispatch_s
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
@@ -45,8 +46,9 @@ def generation_floors(layouts: LayoutBatch, call: Call, entry: CallEntry, room_b
     """
     lengths, token_bytes = layouts.costs.job.lengths, kv_bytes_per_token(layouts)
     least_tokens = np.full(layouts.dp.shape, (entry.kv_cache_gib or 0) * GIB / token_bytes)
-    most_tokens = least_tokens if entry.kv_cache_gib else np.maximum(room_bytes / token_bytes, lengths.longest)
-    (running, cached), drafts = running_and_cached(layouts, call), drafts_to_try(layouts.costs, entry)
+    most_tokens = least_tokens if entry.kv_cache_gib else np.maximum(room_bytes / token_bytes, tokens_for(layouts, 1))
+    drafts = drafts_to_try(layouts.costs, entry)
+    running, cached = running_and_cached(layouts, call, drafts.min())
     borders, decoding_s = _decoding_intervals(layouts, call, running, cached, most_tokens, drafts)
     lower_ends, upper_ends = np.hstack([borders, least_tokens]), np.hstack([most_tokens, borders])
 
@@ -60,10 +62,10 @@ def least_parts_s(layouts: LayoutBatch, call: Call) -> Values:
     """Return the least time until decoding starts, and of each stretch, along a first axis and with any options."""
     costs, token_bytes = layouts.costs, kv_bytes_per_token(layouts)
     room_bytes = tensor_room_bytes(costs.memory_bytes) - part_bytes(layouts, "weights")
-    most_tokens = np.maximum(room_bytes / token_bytes, costs.job.lengths.longest)
-    running, cached = running_and_cached(layouts, call)
-    prefill_s = _least_prefill_s(layouts, call, prefilled_tokens(layouts, call, cached, most_tokens))
+    most_tokens = np.maximum(room_bytes / token_bytes, tokens_for(layouts, 1))
     drafts = drafts_to_try(costs, costs.job.pin.get(call.name) or CallEntry())
+    running, cached = running_and_cached(layouts, call, drafts.min())
+    prefill_s = _least_prefill_s(layouts, call, prefilled_tokens(layouts, call, cached, most_tokens))
     _, stretches_s = _stretches_s(layouts, call, running, cached, most_tokens, drafts)
     parts_s = np.vstack([(dispatch_s(layouts, call) + prefill_s).T, stretches_s.min(axis=(0, 3))])
     return parts_s * costs.observed_slowdown(call)
@@ -80,6 +82,9 @@ def _stretches_s(
     waves = waves_of(layouts, running, cached, most_tokens) + queued * np.arange(_WAVE_COUNTS)
     batches = running / np.minimum(waves, queued * np.ceil(running / queued))
     token_s = _least_drafting_token_s(layouts, batches, decoding_context(layouts, call), drafts)
+    if len(drafts) > 1 and layouts.cache.state_bytes:
+        # A draft makes the states larger, and so may take more waves than `cached` says.
+        token_s = np.minimum.accumulate(token_s[..., ::-1], axis=-1)[..., ::-1]
     return waves, work_of(layouts.costs, call).steps * running * token_s
 
 
@@ -138,7 +143,7 @@ def _least_prefill_s(layouts: LayoutBatch, call: Call, tokens: Values) -> Values
     octaves = np.arange(np.floor(np.log2(prompt.moment(1))) - 1, np.log2(tokens.max()) + 0.5, 0.5)
     sizes = np.minimum(2**octaves, tokens.max(axis=1, keepdims=True))
     times = replace(stage_times(layouts, "block_prefill_s", sizes, prefill_context(layouts, call), 1), head_s=0.0)
-    token_s = (times.slowest_s(layouts.stage_layers) + layouts.engine.overheads.step_s) / sizes
-    filling_s = times.latency_s(layouts.stage_layers) - times.slowest_s(layouts.stage_layers)
+    token_s = (times.slowest_s + layouts.engine.overheads.step_s) / sizes
+    filling_s = times.latency_s - times.slowest_s
     between_s = fewest * np.minimum(token_s[:, :-1], token_s[:, 1:]) + filling_s[:, :-1]
     return between_s.min(axis=1, keepdims=True) + (tokens - fewest) * token_s.min(axis=1, keepdims=True)

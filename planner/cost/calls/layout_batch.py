@@ -3,20 +3,21 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from realplan.planner.cost.engine_model import EngineModel
 from realplan.planner.cost.engine_table import pool_nodes
 from realplan.planner.cost.hardware.network import Collective, Network
+from realplan.planner.cost.layers.block import expert_parameters
 from realplan.planner.cost.layers.calibrated import LayerCosts
-from realplan.planner.cost.layers.roofline import expert_parameters
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.spec.cache import CacheSizes
 from realplan.planner.spec.layout import Engine, Layout
+from realplan.planner.spec.stages import Stages, stages_of, summed
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,22 @@ class LayoutBatch:
         return self.costs.engines[self.engine_key]
 
     @cached_property
-    def layers(self) -> LayerCosts:
+    def stages(self) -> Stages:
+        return stages_of(self.shape, self.stage_layers)
+
+    @cached_property
+    def blocks(self) -> tuple[LayerCosts, ...]:
+        """Return the costs of each kind of layer, in the order in which `stages` counts them."""
         return self.costs.layers(self.model, self.tp, self.engine_key, self.ep, self.expert_tp)
+
+    @property
+    def layers(self) -> LayerCosts:
+        """Return the costs of the most common kind of layer. Any kind's have the embedding and the head too."""
+        return self.blocks[0]
+
+    @cached_property
+    def cache(self) -> CacheSizes:
+        return self.costs.job.cache_sizes(self.model, self.tp, self.stage_layers)
 
     @cached_property
     def streams_weights(self) -> bool:
@@ -102,14 +117,26 @@ class LayoutBatch:
     @cached_property
     def stage_parameters(self) -> list[tuple[float, float]]:
         """Return, for each stage, one rank's dense parameters and those of its routed experts."""
-        counts = []
-        for first, end in pairwise(accumulate(self.stage_layers, initial=0)):
-            experts = self.shape.experts
-            layers = self.shape.expert_layers(range(first, end))
-            routed = layers * experts.count * expert_parameters(self.shape) if experts else 0
-            dense = stage_parameters(self.shape, range(first, end), self.tp) - routed / self.tp
-            counts.append((dense, routed / (self.ep * self.expert_tp)))
-        return counts
+        routed_parameters = [
+            experts.count * expert_parameters(self.shape) if (experts := each.roofline.block.experts) else 0
+            for each in self.blocks
+        ]
+        parameters = []
+        for layers, counts in zip(self.stages.layers, self.stages.counts, strict=True):
+            routed = summed(counts, routed_parameters)
+            dense = stage_parameters(self.shape, layers, self.tp) - routed / self.tp
+            parameters.append((dense, routed / (self.ep * self.expert_tp)))
+        return parameters
+
+    @cached_property
+    def largest_block_parameters(self) -> int:
+        return max(each.roofline.block_parameters for each in self.blocks)
+
+    @cached_property
+    def ends_parameters(self) -> float:
+        """Return the parameters of the embedding and the head, where there is one stage."""
+        blocks = summed(self.stages.total, (each.roofline.block_parameters for each in self.blocks))
+        return float(sum(self.fullest_stage) - blocks)
 
     @cached_property
     def fullest_stage(self) -> tuple[float, float]:

@@ -3,13 +3,16 @@
 Every device of a mesh is charged as much as the mesh's fullest stage.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
 from realplan.planner.cost.calls.drafts import most_rows
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import (
     ATTENTION_SPLITS,
@@ -22,6 +25,7 @@ from realplan.planner.program.limits import (
 )
 from realplan.planner.spec.call_entry import Part, Recompute
 from realplan.planner.spec.dataflow import Verb
+from realplan.planner.spec.stages import Stages, summed
 
 # Unfused: the logits in fp32, the noise's two 8-byte words, and the sum. Truncating also sorts the whole vocabulary.
 _SAMPLING_BYTES_PER_LOGIT = 32
@@ -39,38 +43,37 @@ def part_bytes(layouts: LayoutBatch, part: Part) -> Values:
     return parameters * float(parameter_bytes)
 
 
-def kv_bytes_per_token(layouts: LayoutBatch) -> int:
-    return layouts.costs.job.kv_bytes_per_token(layouts.model, layouts.tp, layouts.stage_layers)
-
-
-def _block_bytes(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
-    shape, roofline, value_bytes = layouts.shape, layouts.layers.roofline, layouts.costs.job.value_bytes
-    block, more = roofline.block, 0.0
+def _block_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, sequence_parallel: bool) -> Values:
+    roofline, engine, more = layer.roofline, layouts.engine, 0.0
+    block = roofline.block
     if sequence_parallel:
-        whole = block.expert_layer_share * shape.hidden if layouts.engine.experts_keep_whole_input else 0.0
+        whole = layouts.shape.hidden if block.experts and engine.experts_keep_whole_input else 0.0
         more -= (block.unsharded_kept - whole) * (1 - 1 / layouts.tp)
     if layouts.cp > 1:
-        # Attention's output exists before and after it is traded back.
-        more += block.heads * shape.value_dim
-    if shape.experts:
+        # The mixer's output exists before and after it is traded back.
+        more += block.mixer.output_values
+    if block.experts:
         routed = block.routed_kept
-        if sequence_parallel and not layouts.engine.experts_keep_whole_input:
+        if sequence_parallel and not engine.experts_keep_whole_input:
             # Only the TP ranks that cut one expert share their tokens' inputs to it, and its outputs.
-            routed -= 2 * block.visits * shape.hidden * (1 - layouts.expert_tp / layouts.tp)
-        more += routed * roofline.kernels.busiest_rank_load(shape.experts.count, layouts.ep) - block.routed_kept
-    return (
-        layouts.layers("block_activation_bytes", tokens, layouts.costs.job.lengths.longest)
-        + tokens * more * value_bytes
-    )
+            routed -= 2 * block.visits * block.routed_values * (1 - layouts.expert_tp / layouts.tp)
+        more += routed * roofline.kernels.busiest_rank_load(block.experts.count, layouts.ep) - block.routed_kept
+    kept = layer("block_activation_bytes", tokens, layouts.costs.job.lengths.longest)
+    return kept + tokens * more * roofline.value_bytes
 
 
-def _experts_differences(layouts: LayoutBatch, tokens: Values) -> tuple[Values, Values]:
+def _forward_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
+    """Return the most that a pass without gradients holds in any block."""
+    return reduce(np.maximum, (_block_bytes(layouts, layer, tokens, False) for layer in layouts.blocks))
+
+
+def _experts_differences(layouts: LayoutBatch, layer: LayerCosts, tokens: Values) -> tuple[Values, Values]:
     """Return what our layer of experts keeps beyond `_block_bytes`, and what its backward pass adds for a moment.
 
     It keeps the routing, but no expert's result, since the router's weight is applied before the last GEMM. Its
     gradients are as large as its activations.
     """
-    experts, roofline = layouts.shape.experts, layouts.layers.roofline
+    experts, roofline = layer.roofline.block.experts, layer.roofline
     if not (experts and layouts.shape.runnable and layouts.engine.experts_keep_routing):
         return 0.0, 0.0
     loaded = tokens * roofline.kernels.busiest_rank_load(experts.count, layouts.ep)
@@ -93,17 +96,16 @@ def _gathered_bytes(layouts: LayoutBatch) -> float:
     """Return what FSDP holds whole: the embedding and the head, with the block in use and the next."""
     if not layouts.engine.gathers_weights:
         return 0.0
-    others = max(0, layouts.shape.layers - 2) * layouts.layers.roofline.block_parameters
+    block = layouts.largest_block_parameters
     return (
-        max(sum(layouts.fullest_stage) - others, 2 * layouts.layers.roofline.block_parameters)
-        * layouts.costs.job.value_bytes
+        max(layouts.ends_parameters + min(2, layouts.shape.layers) * block, 2 * block) * layouts.costs.job.value_bytes
     )
 
 
 def inference_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     """Return the working memory of inference: a block's tensors or the head's, beside the stage's input and result."""
     tokens = tokens / layouts.cp
-    passing = np.maximum(_block_bytes(layouts, tokens, False), _logits_bytes(layouts, tokens, "infer"))
+    passing = np.maximum(_forward_bytes(layouts, tokens), _logits_bytes(layouts, tokens, "infer"))
     return 2 * layouts.hidden_bytes(tokens) + passing + _gathered_bytes(layouts)
 
 
@@ -114,13 +116,15 @@ def generation_bytes(
     # An engine step that prefills has no drafts.
     tokens = np.maximum(prefill_tokens + sequences, rows)
     decoding = decoding_bytes(layouts, sequences, draft_tokens)
-    passing = reduce(np.maximum, (_block_bytes(layouts, tokens, False), decoding, _sampling_bytes(layouts, rows)))
+    passing = reduce(np.maximum, (_forward_bytes(layouts, tokens), decoding, _sampling_bytes(layouts, rows)))
     longest = layouts.engine.in_pages(job.lengths.longest)
-    cache_tokens = np.maximum(cache_tokens, longest)
+    cache_tokens = np.maximum(cache_tokens, tokens_for(layouts, 1, draft_tokens))
     if job.cluster.is_cpu:
         # No kernel reads these pages in place, so one layer's are gathered through indices.
         gathered = np.minimum(cache_tokens, max(GATHERED_KV_TOKENS, job.lengths.longest))
-        passing = passing + gathered * kv_bytes_per_token(layouts) / max(layouts.stage_layers) + 16 * cache_tokens
+        values = max(layer.roofline.block.mixer.cached_values for layer in layouts.blocks)
+        if layouts.cache.token_bytes:
+            passing = passing + gathered * values * job.value_bytes + 16 * cache_tokens
     elif layouts.engine.fused_kernels:
         # The graphs' input and result, and their list of pages.
         pages = np.minimum(sequences, DECODE_BATCH_SEQUENCES) * longest / layouts.engine.page_tokens
@@ -135,12 +139,13 @@ def decoding_bytes(layouts: LayoutBatch, sequences: Values, draft_tokens: Values
     rows = graph_sequences(np.minimum(most_rows(layouts, sequences, draft_tokens), DECODE_BATCH_SEQUENCES))
     # Attention splits keys by the number of sequences, so only with drafts do many rows have many parts.
     verified = (draft_tokens > 0) * np.minimum(rows, most_verified_tokens(is_cpu=False))
-    parts = verified * ATTENTION_SPLITS * layouts.shape.heads / layouts.tp * layouts.shape.value_dim * 4
-    return _block_bytes(layouts, rows, False) + (layouts.ep - 1) * rows * _routed_bytes_per_token(layouts) + parts
+    mixers = (layer.roofline.block.mixer for layer in layouts.blocks if layer.roofline.kind.has_attention)
+    parts = verified * ATTENTION_SPLITS * max((mixer.output_values for mixer in mixers), default=0) * 4
+    return _forward_bytes(layouts, rows) + (layouts.ep - 1) * rows * _routed_bytes_per_token(layouts) + parts
 
 
 def _routed_bytes_per_token(layouts: LayoutBatch) -> float:
-    return layouts.layers.roofline.block.routed_kept * layouts.costs.job.value_bytes
+    return max(layer.roofline.block.routed_kept for layer in layouts.blocks) * layouts.costs.job.value_bytes
 
 
 def _sampling_bytes(layouts: LayoutBatch, sequences: Values) -> Values:
@@ -155,16 +160,16 @@ def _sampling_bytes(layouts: LayoutBatch, sequences: Values) -> Values:
 
 @dataclass(frozen=True)
 class TrainingMemory:
-    """Holds one micro-batch's memory: what a layer keeps, what passes between stages, and what a task adds."""
+    """Holds one micro-batch's memory: what each kind of layer keeps, what stages pass on, and what a task adds."""
 
-    stage_layers: tuple[int, ...]
-    layer_bytes: Values
+    stages: Stages
+    layers_bytes: Sequence[Values]
     boundary_bytes: Values
     passing_bytes: Values
     last_passing_bytes: Values
 
     def kept_bytes(self, stage: int) -> Values:
-        return self.stage_layers[stage] * self.layer_bytes + self.boundary_bytes
+        return summed(self.stages.counts[stage], self.layers_bytes) + self.boundary_bytes
 
     def peak_bytes(self, micro_batches: Values) -> Values:
         """Return the peak of activations in 1F1B, with at most so many micro-batches."""
@@ -174,9 +179,9 @@ class TrainingMemory:
     def in_flight_bytes(self, micro_batches: Values) -> Values:
         """Return the most that a stage keeps for its micro-batches in flight.
 
-        Of stages that are equally deep, the earliest has the most in flight.
+        Of stages that are equally full, the earliest has the most in flight.
         """
-        pp, stages = len(self.stage_layers), map(self.stage_layers.index, set(self.stage_layers))
+        pp, stages = len(self.stages.counts), self.stages.fullest_so_far
         return reduce(np.maximum, (np.minimum(pp - stage, micro_batches) * self.kept_bytes(stage) for stage in stages))
 
 
@@ -187,18 +192,16 @@ def training_memory(
 
     Fused attention keeps no scores, so `selective` saves nothing.
     """
-    shape, value_bytes, tokens = layouts.shape, layouts.costs.job.value_bytes, tokens / layouts.cp
-    block = _block_bytes(layouts, tokens, sequence_parallel)
+    shape, tokens = layouts.shape, tokens / layouts.cp
     boundary = layouts.hidden_bytes(tokens) / (layouts.tp if sequence_parallel else 1)
-    more_kept, more_passing = _experts_differences(layouts, tokens)
-    kept = boundary if recompute == "full" else block + more_kept
-
-    # A block's backward pass: what it recomputes, gradients of about half its activations, and its largest weight's.
-    width = shape.active_ffn / layouts.tp
-    if shape.experts and layouts.engine.stacks_experts:
-        width = max(width, shape.experts.count / layouts.ep * shape.experts.ffn / layouts.expert_tp)
-    weight_gradient = (shape.mlp_matrices - 1) * width * shape.hidden * value_bytes
-    backward = (block - kept) + block / 2 + more_passing + weight_gradient + 2 * layouts.hidden_bytes(tokens)
+    all_kept, backward = [], 0.0
+    for layer in layouts.blocks:
+        block = _block_bytes(layouts, layer, tokens, sequence_parallel)
+        more_kept, more_passing = _experts_differences(layouts, layer, tokens)
+        all_kept.append(boundary if recompute == "full" else block + more_kept)
+        # Its backward pass has what it recomputes, gradients of about half its activations, and its largest weight's.
+        own = (block - all_kept[-1]) + block / 2 + more_passing + _weight_gradient_bytes(layouts, layer)
+        backward = np.maximum(backward, own + 2 * layouts.hidden_bytes(tokens))
     gradient_rows = (
         0
         if shape.scalar_head or layouts.engine.fused_kernels
@@ -211,5 +214,14 @@ def training_memory(
     # FSDP has a whole gradient for each weight that it has gathered.
     gathered = 2 * _gathered_bytes(layouts)
     return TrainingMemory(
-        layouts.stage_layers, kept, boundary, backward + gathered, np.maximum(backward, head) + gathered
+        layouts.stages, all_kept, boundary, backward + gathered, np.maximum(backward, head) + gathered
     )
+
+
+def _weight_gradient_bytes(layouts: LayoutBatch, layer: LayerCosts) -> float:
+    """Return the size of the gradient of a block's first MLP weight, or without an MLP of its mixer's."""
+    shape, block = layouts.shape, layer.roofline.block
+    width = block.active_width
+    if block.experts and layouts.engine.stacks_experts:
+        width = max(width, block.experts.count / layouts.ep * block.experts.ffn / layouts.expert_tp)
+    return ((shape.mlp_matrices - 1) * width or block.mixer.input_values) * shape.hidden * layer.roofline.value_bytes

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
 from realplan.planner.cost.calls.generation import (
     generation_time_s,
     most_sequences,
@@ -19,7 +20,6 @@ from realplan.planner.cost.calls.memory import (
     TrainingMemory,
     generation_bytes,
     inference_bytes,
-    kv_bytes_per_token,
     part_bytes,
     training_memory,
 )
@@ -236,7 +236,7 @@ def generation_prices(
     """Price generation. `draft_tokens` takes the place of the entry's, and may differ between the layouts."""
     lengths, given_gib = layouts.costs.job.lengths, entry.kv_cache_gib
     drafts = (entry.draft_tokens or 0) if draft_tokens is None else draft_tokens
-    cache_gib = np.full(layouts.dp.shape, given_gib) if given_gib else _cache_choices_gib(layouts, call, pause)
+    cache_gib = np.full(layouts.dp.shape, given_gib) if given_gib else _cache_choices_gib(layouts, call, pause, drafts)
     cache_tokens = cache_gib * GIB / kv_bytes_per_token(layouts)
     stated = entry.micro_batch_tokens or (entry.micro_batch_sequences or 0) * lengths.prompt.max
     budget = stated or max(lengths.prompt.max, PREFILL_TOKENS)
@@ -266,14 +266,15 @@ def _prefill_sizes(layouts: LayoutBatch, call: Call, entry: CallEntry, budget: i
     return budgets, counts * prompt.moment(1)
 
 
-def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) -> Values:
+def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None, drafts: Values) -> Values:
     """Return the KV budgets to try, rounded up to the three digits that a plan states."""
-    longest, sequences = layouts.engine.in_pages(layouts.costs.job.lengths.longest), round_sequences(layouts, call)
-    needed = running_and_cached(layouts, call)[1].max(axis=0, initial=0)
+    sequences, size = round_sequences(layouts, call), 1.0
+    needed = running_and_cached(layouts, call, drafts)[1].max(axis=0, initial=0)
     if pause:
         size = pause.token_size(layouts)
-        needed = np.maximum(needed, size * pause.running_and_cached(call)[1].max(axis=0, initial=0))
-        longest, sequences = longest * max(1, size), np.maximum(sequences, pause.sequences())
+        needed = np.maximum(needed, size * pause.running_and_cached(call, drafts)[1].max(axis=0, initial=0))
+        sequences = np.maximum(sequences, pause.sequences())
+    longest, most = (max(1, size) * tokens_for(layouts, count, drafts) for count in (1, sequences))
     costs, token_bytes = layouts.costs, kv_bytes_per_token(layouts)
     room = (tensor_room_bytes(costs.memory_bytes) - part_bytes(layouts, "weights")) / token_bytes
     least_share = _LEAST_ROOM_SHARE * (1 - costs.job.cluster.memory_margin)
@@ -283,6 +284,6 @@ def _cache_choices_gib(layouts: LayoutBatch, call: Call, pause: Pause | None) ->
     near_the_limit = np.hstack([room * _ROOM_SHARES[least_share < _ROOM_SHARES], lower])
     is_short = np.any(near_the_limit < needed, axis=0)
     tokens = np.hstack([needed * _CACHE_SHARES, np.minimum(near_the_limit[:, is_short], needed)])
-    gib = np.clip(tokens, longest, sequences * longest) * token_bytes / GIB
+    gib = np.clip(tokens, longest, most) * token_bytes / GIB
     unit = 10 ** (np.floor(np.log10(gib)) - 2)
     return (np.floor(gib / unit) + 1) * unit

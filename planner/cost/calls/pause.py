@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
 from realplan.planner.cost.calls.generation import prefill_time_s, running_and_cached, token_time_s, whole_batch_s
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import generation_bytes, kv_bytes_per_token
+from realplan.planner.cost.calls.memory import generation_bytes
 from realplan.planner.cost.calls.tail import split_of
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
@@ -33,22 +34,24 @@ class Pause(NamedTuple):
         """Return how many sequences each staying replica takes over."""
         return np.ceil(self.samples / self.staying.dp)
 
-    def running_and_cached(self, call: Call) -> tuple[Values, Values]:
-        return running_and_cached(self.staying, call, self.samples / work_of(self.staying.costs, call).sequences)
+    def running_and_cached(self, call: Call, draft_tokens: Values) -> tuple[Values, Values]:
+        most_alive = self.samples / work_of(self.staying.costs, call).sequences
+        return running_and_cached(self.staying, call, draft_tokens, most_alive)
 
     def token_size(self, layouts: LayoutBatch) -> float:
         """Return the KV cache that a token of the tail takes on a device, in tokens of the layouts that paused."""
         return kv_bytes_per_token(self.staying) / kv_bytes_per_token(layouts)
 
-    def cache_tokens(self, layouts: LayoutBatch, paused_tokens: Values) -> Values:
+    def cache_tokens(self, layouts: LayoutBatch, paused_tokens: Values, draft_tokens: Values) -> Values:
         """Return the tokens of the tail's KV cache, which has the call's budget and takes no more than it can fill."""
-        longest = layouts.engine.in_pages(layouts.costs.job.lengths.longest)
-        return np.minimum(paused_tokens / self.token_size(layouts), self.sequences() * longest)
+        return np.minimum(
+            paused_tokens / self.token_size(layouts), tokens_for(self.staying, self.sequences(), draft_tokens)
+        )
 
     def working_bytes(
         self, layouts: LayoutBatch, prefill_tokens: Values, paused_tokens: Values, draft_tokens: Values
     ) -> Values:
-        cache_tokens = self.cache_tokens(layouts, paused_tokens)
+        cache_tokens = self.cache_tokens(layouts, paused_tokens, draft_tokens)
         return generation_bytes(self.staying, prefill_tokens, self.sequences(), cache_tokens, draft_tokens)
 
 
@@ -76,9 +79,9 @@ def paused_times_s(
     again_s = prefill_time_s(staying, pause.sequences(), pause.sequences() * length, length, tail_prefill_tokens)
     if staying.tp == layouts.tp:
         token_s = np.maximum(
-            token_s, token_time_s(staying, call, *pause.running_and_cached(call), budget, draft_tokens)
+            token_s, token_time_s(staying, call, *pause.running_and_cached(call, draft_tokens), budget, draft_tokens)
         )
     else:
-        token_s = token_time_s(staying, call, *running_and_cached(staying, call), budget, draft_tokens)
+        token_s = token_time_s(staying, call, *running_and_cached(staying, call, draft_tokens), budget, draft_tokens)
     tail_s = np.sum((steps - before) * token_s, axis=0)
     return head_s, tail_s + again_s * tails

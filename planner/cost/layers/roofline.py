@@ -8,15 +8,17 @@ import numpy as np
 from realplan.planner.cost.engine_model import EngineModel
 from realplan.planner.cost.hardware import kernel_counts
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
-from realplan.planner.cost.layers.block import BlockSizes
+from realplan.planner.cost.layers.block import BlockSizes, expert_parameters
+from realplan.planner.cost.layers.mixers import mixer_of
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
+from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.limits import graph_sequences
 from realplan.planner.program.sharding.shard_map import block_parameters
 
-# Operations that Python issues for a block's forward pass, and those of them that are neither GEMM nor attention.
-BLOCK_OPERATIONS, SMALL_KERNELS = 14, 6
+# Operations that Python issues for the forward pass of a mixer or an MLP, and those that are neither GEMM nor mixing.
+PART_OPERATIONS, SMALL_KERNELS = 7, 3
 # Adam reads and writes three fp32 values a parameter, and the gradient is read for its norm, clipped, and applied.
 OPTIMIZER_TRAFFIC_BYTES = 44
 
@@ -26,9 +28,10 @@ _TOKENS = np.concatenate([2 ** np.arange(0, 17, 0.25), [2.0**20, 2.0**45]])
 
 @dataclass(frozen=True)
 class Roofline:
-    """Prices one TP rank of one model, on one kind of device under one engine."""
+    """Prices one TP rank of one model, on one kind of device under one engine. Its block is of one kind."""
 
     shape: Shape
+    kind: LayerKind
     tp: int
     kernels: KernelTimes
     engine: EngineModel
@@ -42,7 +45,13 @@ class Roofline:
 
     @cached_property
     def block(self) -> BlockSizes:
-        return BlockSizes(self.shape, self.tp)
+        recomputes = self.engine.recomputes_recurrence and self.kind.is_runnable
+        return BlockSizes(self.shape, self.kind, self.tp, mixer_of(self.shape, self.kind, self.tp, recomputes))
+
+    @property
+    def operations(self) -> int:
+        """Return how many operations Python issues for a block's forward pass."""
+        return PART_OPERATIONS * self.block.parts
 
     @property
     def value_bytes(self) -> int:
@@ -51,7 +60,7 @@ class Roofline:
     @cached_property
     def block_parameters(self) -> int:
         """Return the parameters of a block with all its experts."""
-        return block_parameters(self.shape, self.tp, self.shape.layer_kinds[-1])
+        return block_parameters(self.shape, self.tp, self.kind)
 
     def launch_s(self, operations: float) -> float:
         return operations * self.kernels.common.launch_s if self.engine.has_launch_floor else 0.0
@@ -63,51 +72,40 @@ class Roofline:
         return 2 * self.embedding_forward_s(tokens)
 
     def block_forward_s(self, tokens: Values, context: Values) -> Values:
-        return np.maximum(self.launch_s(BLOCK_OPERATIONS), self._dense_s(tokens) + self.attention_s(tokens, context))
+        return np.maximum(self.launch_s(self.operations), self._dense_s(tokens) + self.mixing_s(tokens, context))
 
     def block_backward_s(self, tokens: Values, context: Values) -> Values:
-        """Return a block's backward time, with two GEMMs for each forward one.
-
-        Fused attention also repeats its forward scores.
-        """
-        work_s = 2 * self._dense_s(tokens) + 2.5 * self.attention_s(tokens, context)
-        return np.maximum(self.launch_s(2 * BLOCK_OPERATIONS), work_s + self._accumulate_s(self._held_parameters))
+        """Return a block's backward time, with two GEMMs for each forward one."""
+        mixing_s = self.block.mixer.backward_s(self.kernels, tokens, context, self._attention_share)
+        work_s = 2 * self._dense_s(tokens) + mixing_s + self._accumulate_s(self._held_parameters)
+        return np.maximum(self.launch_s(2 * self.operations), work_s)
 
     def block_prefill_s(self, tokens: Values, context: Values) -> Values:
-        storing_s = self.kernels.stream_s(tokens * (2 * self.shape.kv_values_per_token(self.tp) * self.value_bytes))
+        storing_s = self.kernels.stream_s(tokens * (2 * self.block.mixer.cached_values * self.value_bytes))
         return self.block_forward_s(tokens, context) + storing_s
 
     def block_decode_s(self, tokens: Values, context: Values, span: Values = 1) -> Values:
         """Return a block's time in decoding, which replays a graph and so has no floor of launch time.
 
-        The `span` tokens of one sequence share a read of its KV cache, though not their arithmetic.
+        Each sequence has a `span` of the tokens.
         """
-        shape = self.shape
-        cached = shape.kv_values_per_token(self.tp)
-        keys = tokens / span * self._windowed(context, np.minimum(context, shape.sliding_window or np.inf))
-        attention_s = self.kernels.decode_attention_s(keys, cached, span * self.block.decoding_width)
+        mixing_s = self.block.mixer.decode_s(self.kernels, tokens, context, span)
         if self.engine.fused_kernels:
-            return np.interp(graph_sequences(tokens), _TOKENS, self._graph_curve) + attention_s
-        return self._dense_s(tokens) + attention_s
+            return np.interp(graph_sequences(tokens), _TOKENS, self._graph_curve) + mixing_s
+        return self._dense_s(tokens) + mixing_s
 
-    def decodes_at_compute_limit(self, tokens: Values, context: Values, span: Values = 1) -> Values:
-        """Say whether a decoding block's arithmetic takes longer than reading its weights and its KV cache."""
+    def computing_beyond_reading_s(self, tokens: Values, context: Values, span: Values = 1) -> Values:
+        """Return how much longer a decoding block's arithmetic takes than reading its weights and its KV cache."""
         reading = replace(self, kernels=replace(self.kernels, flop_s=np.inf))
         computing = replace(self, kernels=replace(self.kernels, byte_s=np.inf))
-        return computing.block_decode_s(tokens, context, span) > reading.block_decode_s(tokens, context, span)
+        return computing.block_decode_s(tokens, context, span) - reading.block_decode_s(tokens, context, span)
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
         return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)
 
-    def attention_s(self, tokens: Values, context: Values) -> Values:
-        """Return the time of attention proper.
-
-        A token sees half of its sequence on average, and under a window nearly all of the window.
-        """
-        window = np.minimum(context, self.shape.sliding_window or np.inf)
-        keys = self._windowed(context / 2, window - window * window / (2 * context))
-        share = self.kernels.preset.training_attention_share if self.engine.has_training_attention else 1.0
-        return self.kernels.attention_s(tokens, keys, self.block.attention_width) / share
+    def mixing_s(self, tokens: Values, context: Values) -> Values:
+        """Return the forward time of attention or the recurrence, without their projections."""
+        return self.block.mixer.forward_s(self.kernels, tokens, context, self._attention_share)
 
     def unsharded_s(self, tokens: Values) -> Values:
         """Return the part of a block's forward pass that sequence parallelism divides."""
@@ -131,17 +129,14 @@ class Roofline:
         return self._logits_s(batch) + self._over_logits_s(batch, kernel_counts.SAMPLING_PASSES, noise_bytes)
 
     def optimizer_step_s(self, parameters: Values) -> Values:
-        return self.launch_s(BLOCK_OPERATIONS) + self.kernels.stream_s(parameters * OPTIMIZER_TRAFFIC_BYTES)
+        return self.launch_s(2 * PART_OPERATIONS) + self.kernels.stream_s(parameters * OPTIMIZER_TRAFFIC_BYTES)
 
-    def _windowed(self, whole: Values, within_window: Values) -> Values:
-        return whole + self._windowed_share * (within_window - whole) if self._windowed_share else whole
-
-    @cached_property
-    def _windowed_share(self) -> float:
-        return self.shape.windowed_share
+    @property
+    def _attention_share(self) -> float:
+        return self.kernels.preset.training_attention_share if self.engine.has_training_attention else 1.0
 
     def _dense_s(self, tokens: Values) -> Values:
-        """Return the time of a block without attention proper."""
+        """Return the time of a block without its mixing."""
         return np.interp(tokens, _TOKENS, self._dense_curve)
 
     def _logits_s(self, tokens: Values) -> Values:
@@ -149,20 +144,21 @@ class Roofline:
 
     @cached_property
     def _dense_curve(self) -> Values:
-        return self._curve(SMALL_KERNELS, self._routed_s(_TOKENS, self.engine.fuses_experts))
+        return self._curve(SMALL_KERNELS * self.block.parts, self._routed_s(_TOKENS, self.engine.fuses_experts))
 
     @cached_property
     def _graph_curve(self) -> Values:
         """Return a block's times as CUDA graphs decode it.
 
-        The small kernels are those left after attention and the GEMMs.
+        The small kernels are those left after the mixing and the GEMMs.
         """
-        kernels = kernel_counts.EXPERT_LAYER_KERNELS - 2 if self.shape.experts else kernel_counts.DENSE_LAYER_KERNELS
-        return self._curve(kernels - len(self.block.gemms) - 1, self._routed_s(_TOKENS, in_one_kernel=True))
+        block = self.block
+        large = len(block.gemms) + (self.kind.mixer != "none") + 2 * self.kind.has_experts
+        return self._curve(block.decoding_kernels - large, self._routed_s(_TOKENS, in_one_kernel=True))
 
     def _curve(self, small_kernels: int, routed_s: Values) -> Values:
         block, kernels = self.block, self.kernels
-        gemms_s = sum(share * kernels.matmul_s(_TOKENS, columns, depth) for share, columns, depth in block.gemms)
+        gemms_s = sum(kernels.matmul_s(_TOKENS, columns, depth) for columns, depth in block.gemms)
         traffic_s = self._traffic_s(_TOKENS * (block.unsharded_traffic + block.sharded_traffic))
         return gemms_s + routed_s + traffic_s + small_kernels * kernels.preset.kernel_s
 
@@ -172,16 +168,16 @@ class Roofline:
 
     def _routed_s(self, tokens: Values, in_one_kernel: bool) -> Values:
         """Return the routed experts' time on the busiest of the ranks that pool their tokens."""
-        if not (experts := self.shape.experts):
+        if not (experts := self.block.experts):
             return 0.0
         pooled = tokens * self.ep * (self.expert_tp or self.tp) / self.tp
         visits = pooled * experts.top_k / self.ep * self.kernels.busiest_rank_load(experts.count, self.ep)
         used = experts_in_use(pooled, experts.count, experts.top_k) / self.ep
         if in_one_kernel:
-            return self.block.expert_layer_share * self.kernels.experts_s(visits, used, self._expert_parameters)
-        each, width, hidden = visits / used, experts.ffn / (self.expert_tp or self.tp), self.shape.hidden
+            return self.kernels.experts_s(visits, used, self._expert_parameters)
+        each, width, hidden = visits / used, experts.ffn / (self.expert_tp or self.tp), self.block.routed_values
         first_s = self.kernels.matmul_s(each, (self.shape.mlp_matrices - 1) * width, hidden)
-        return self.block.expert_layer_share * used * (first_s + self.kernels.matmul_s(each, hidden, width))
+        return used * (first_s + self.kernels.matmul_s(each, hidden, width))
 
     @property
     def _expert_parameters(self) -> float:
@@ -189,8 +185,8 @@ class Roofline:
 
     @cached_property
     def _held_parameters(self) -> float:
-        experts = self.block.expert_layer_share * self.shape.experts.count / self.ep if self.shape.experts else 0
-        dense = sum(share * columns * depth for share, columns, depth in self.block.gemms)
+        experts = self.block.experts.count / self.ep if self.block.experts else 0
+        dense = sum(columns * depth for columns, depth in self.block.gemms)
         return dense + experts * self._expert_parameters
 
     @property
@@ -209,8 +205,3 @@ class Roofline:
     def _accumulate_s(self, parameters: float) -> Values:
         """Add a micro-batch's gradient to the fp32 sum. FSDP adds only its own shard."""
         return self.kernels.stream_s(8 * parameters) if self.engine.accumulates_gradients else 0.0
-
-
-def expert_parameters(shape: Shape) -> int:
-    """Return the parameters of one routed expert, uncut."""
-    return shape.mlp_matrices * shape.experts.ffn * shape.hidden if shape.experts else 0

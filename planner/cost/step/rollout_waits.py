@@ -11,10 +11,10 @@ from functools import cache
 
 import numpy as np
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token
 from realplan.planner.cost.calls.flow_work import flow_of, periods_for, with_flow
 from realplan.planner.cost.calls.generation import whole_batch_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import kv_bytes_per_token
 from realplan.planner.cost.calls.option_costs import PREFILL_TOKENS
 from realplan.planner.cost.engine_model import Flow
 from realplan.planner.cost.model import CostModel

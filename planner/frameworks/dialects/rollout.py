@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for, with_windows_freed
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.calls.option_costs import PREFILL_TOKENS, price_options
 from realplan.planner.cost.model import CostModel
 from realplan.planner.frameworks.config import Config, Notes
@@ -38,7 +39,11 @@ class EngineMemory:
             self.fixed += price_options(layouts, call, smallest).working_bytes.item() / GIB - self.least_cache
 
     def cache_for(self, tokens: int) -> float:
-        return float(self._layouts.engine.in_pages(tokens)) * kv_bytes_per_token(self._layouts) / GIB
+        """Return the cache for one sequence of so many tokens. Only beyond the job's longest is a window freed."""
+        layouts = self._layouts
+        longest, paged = map(layouts.engine.in_pages, (layouts.costs.job.lengths.longest, tokens))
+        beyond = max(with_windows_freed(layouts, 1, paged), min(paged, longest)) - longest
+        return float(tokens_for(layouts, 1) + beyond) * kv_bytes_per_token(layouts) / GIB
 
     def cache(self, fraction: float) -> float:
         """Return the KV cache that a fraction gives, cut to the three digits that a plan states."""

@@ -49,7 +49,7 @@ def decoding_curve(costs: CostModel, run: Run, resumed: Run | None = None) -> De
 def _in_one_layout(costs: CostModel, run: Run) -> DecodingCurve:
     layouts, call, drafts = LayoutBatch.of(costs, run.call.model, run.layout), run.call, run.options.draft_tokens
     prices, work = prices_of_run(layouts, run), work_of(costs, call)
-    running, cached = running_and_cached(layouts, call)
+    running, cached = running_and_cached(layouts, call, drafts)
     times_s = work.steps * token_time_s(layouts, call, running, cached, prices.cache_tokens, drafts)
     decoded_s = np.append(0, times_s.cumsum()) * costs.observed_slowdown(call)
     batch = running / waves_of(layouts, running, cached, prices.cache_tokens)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
 from realplan.planner.cost.calls.drafts import drafts_to_try
 from realplan.planner.cost.calls.generation import generation_time_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import kv_bytes_per_token
 from realplan.planner.cost.calls.option_costs import PREFILL_TOKENS
 from realplan.planner.cost.values import Values
 from realplan.planner.spec.call_entry import CallEntry
@@ -24,7 +24,7 @@ def best_drafts(layouts: LayoutBatch, call: Call, pin: CallEntry, room_bytes: Va
     if len(drafts) == 1:
         return np.full(layouts.dp.shape, drafts[0])
     cache_bytes = pin.kv_cache_gib * GIB if pin.kv_cache_gib else room_bytes
-    cache_tokens = np.maximum(cache_bytes / kv_bytes_per_token(layouts), layouts.costs.job.lengths.longest)
+    cache_tokens = np.maximum(cache_bytes / kv_bytes_per_token(layouts), tokens_for(layouts, 1))
     time_s = generation_time_s(layouts, call, PREFILL_TOKENS, cache_tokens, drafts)
     least_s = time_s.min(axis=1, keepdims=True)
     shortest = drafts[np.argmax(time_s <= (1 + _AS_FAST) * least_s, axis=1, keepdims=True)]

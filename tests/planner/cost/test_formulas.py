@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from realplan.planner.cost.calls.memory import kv_bytes_per_token, part_bytes
+from realplan.planner.cost.calls.cache import kv_bytes_per_token
+from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.calls.passes import StageTimes
 from realplan.planner.cost.calls.workload import drain
 from realplan.planner.cost.hardware import fitted
@@ -12,6 +13,7 @@ from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
 from realplan.planner.cost.hardware.network import Network
 from realplan.planner.cost.profile.file import LinkTable
 from realplan.planner.spec.lengths import Length
+from realplan.planner.spec.stages import summed
 from tests.planner.cost.ideal import (
     ARITHMETIC,
     ATTENTION_S,
@@ -68,7 +70,8 @@ def test_without_communication_two_devices_halve_the_time(degrees):
 def test_the_slowest_of_uneven_stages_sets_the_pace():
     call = {"devices": "0-1", "stage_layers": [3, 1], "micro_batch_sequences": 1}
     assert step_s(call) == pytest.approx(4 * LAYER_S + 4 * HEAD_S + 7 * 3 * LAYER_S, rel=1e-4)
-    assert StageTimes(embedding_s=1, block_s=10, head_s=25, send_s=2).pipeline_s((2, 2, 1), 4) == 80 + 3 * 37
+    stages = layouts({"devices": "0-2", "stage_layers": [2, 1, 1]}).stages
+    assert StageTimes(stages, embedding_s=1, blocks_s=[10], head_s=25, send_s=2).pipeline_s(4) == 70 + 3 * 37
 
 
 def test_gradients_are_reduced_in_fp32_and_weights_gathered_in_bf16():
@@ -97,7 +100,8 @@ def test_launching_sets_a_floor(monkeypatch):
 
 def test_a_window_bounds_the_keys_that_a_token_sees():
     def attention_s(**model):
-        return layouts({"devices": 0}, model=model).layers.roofline.attention_s(1024, 1024)
+        layout = layouts({"devices": 0}, model=model)
+        return summed(layout.stages.total, (layer.roofline.mixing_s(1024, 1024) for layer in layout.blocks)) / 4
 
     seen = sum(min(position + 0.5, 128) for position in range(1024)) / 1024
     assert attention_s(model_type="mistral", sliding_window=128) == pytest.approx(ATTENTION_S * seen / 512)

@@ -1,0 +1,106 @@
+"""Prices the kernels of recurrent layers, and of latent and sparse attention.
+
+Their constants hold for every GPU. `benchmarks/fit_mixers.py` fits them to the tables of ai-dynamo/aiconfigurator.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from realplan.planner.cost.hardware.kernels import KernelTimes
+from realplan.planner.cost.values import Values
+from realplan.planner.models.parts import Indexer, Recurrence
+
+# A scan takes this many tokens at a time by GEMMs, and carries the state from one such chunk to the next.
+CHUNK_TOKENS = 64
+# Tensor cores take the heads that share a compressed vector in tiles of this many, so fewer are no faster.
+LATENT_TILE_HEADS = 64
+
+
+@dataclass(frozen=True)
+class MixerConstants:
+    """Holds least times, and shares of the datasheet's rates. A pass reads or writes a tensor once."""
+
+    convolution_passes: float
+    # A scan: its least time, its passes over each head's keys, values and chunk states, and the time for each chunk
+    # that has to wait for the one before it.
+    scan_least_s: float
+    scan_passes: float
+    chunk_s: float
+    # A decoding step's passes over the state.
+    update_passes: float
+    # Attention in the compressed space: in decoding, and over picked tokens in whole sequences.
+    latent_share: float
+    sparse_share: float
+    # The indexer: its scores, its passes over its queries, and in decoding its least time and its passes over its keys.
+    indexer_share: float
+    indexer_query_passes: float
+    indexer_least_s: float
+    indexer_key_passes: float
+
+
+FITTED = MixerConstants(
+    convolution_passes=2.0,
+    scan_least_s=20e-6,
+    scan_passes=6.0,
+    chunk_s=1e-6,
+    update_passes=2.0,
+    latent_share=0.5,
+    sparse_share=0.5,
+    indexer_share=0.8,
+    indexer_query_passes=10.0,
+    indexer_least_s=100e-6,
+    indexer_key_passes=0.5,
+)
+
+
+def convolution_s(kernels: KernelTimes, sizes: Recurrence, tp: int, tokens: Values) -> Values:
+    token_bytes = FITTED.convolution_passes * sizes.conv_width / tp * kernels.value_bytes
+    return kernels.preset.kernel_s + tokens * kernels.stream_s(token_bytes)
+
+
+def scan_s(kernels: KernelTimes, sizes: Recurrence, tp: int, tokens: Values, context: Values) -> Values:
+    """Return the time of a recurrence over whole sequences, which memory traffic bounds.
+
+    Sequences and heads run side by side, but a sequence's chunks follow one another.
+    """
+    values = sizes.value_heads / tp * (sizes.key_dim + sizes.value_dim + sizes.key_dim * sizes.value_dim / CHUNK_TOKENS)
+    moving_s = tokens * kernels.stream_s(FITTED.scan_passes * values * kernels.value_bytes)
+    return FITTED.scan_least_s + moving_s + np.minimum(tokens, context) * (FITTED.chunk_s / CHUNK_TOKENS)
+
+
+def state_update_s(kernels: KernelTimes, sizes: Recurrence, tp: int, sequences: Values) -> Values:
+    """Return the time to advance each sequence's state, however long the sequence is."""
+    state_s = kernels.stream_s(FITTED.update_passes * sizes.state_bytes(tp, kernels.value_bytes))
+    return 2 * kernels.preset.kernel_s + sequences * state_s
+
+
+def latent_decode_s(kernels: KernelTimes, keys: Values, cached_width: float, width: Values) -> Values:
+    """Return the time of attention over a compressed cache, with the arguments of `decode_attention_s`.
+
+    So many heads share each key that their products are real GEMMs, and far faster than grouped attention's.
+    """
+    reading_s = cached_width * kernels.value_bytes / (kernels.byte_s * kernels.preset.decode_memory_share)
+    computing_s = 2 * width / (kernels.flop_s * FITTED.latent_share)
+    return kernels.preset.decode_kernel_s + keys * np.maximum(reading_s, computing_s)
+
+
+def sparse_attention_s(kernels: KernelTimes, keys: Values, width: float) -> Values:
+    """Return the time of attention over picked tokens. `keys` counts the picks of all queries."""
+    return kernels.preset.attention_kernel_s + keys * (2 * width / (kernels.flop_s * FITTED.sparse_share))
+
+
+def indexer_s(kernels: KernelTimes, indexer: Indexer, tokens: Values, keys: Values) -> Values:
+    """Return the time in which each token scores so many earlier ones, and picks the best."""
+    queries_s = kernels.stream_s(FITTED.indexer_query_passes * indexer.heads * indexer.head_dim * kernels.value_bytes)
+    return FITTED.indexer_least_s + tokens * (queries_s + keys * _score_s(kernels, indexer))
+
+
+def indexer_decode_s(kernels: KernelTimes, indexer: Indexer, keys: Values, span: Values) -> Values:
+    """Return the same in decoding, where `keys` counts those of all sequences, and `span` tokens score each."""
+    reading_s = kernels.stream_s(FITTED.indexer_key_passes * indexer.head_dim * kernels.value_bytes)
+    return FITTED.indexer_least_s + keys * np.maximum(reading_s, span * _score_s(kernels, indexer))
+
+
+def _score_s(kernels: KernelTimes, indexer: Indexer) -> float:
+    return 2 * indexer.heads * indexer.head_dim / (kernels.flop_s * FITTED.indexer_share)
