@@ -1,29 +1,33 @@
 """Turns the keys of a language model's config into a shape."""
 
-from typing import Annotated, Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from realplan.planner.io.section import Count, Positive
 from realplan.planner.models.families import family_named
 from realplan.planner.models.family import Family
-from realplan.planner.models.parts import Experts, FullHeads, Indexer, LatentAttention, Recurrence, Size, SizeOrZero
-from realplan.planner.models.shape import MAX_LAYERS, Shape
+from realplan.planner.models.parts import (
+    Experts,
+    FullHeads,
+    Indexer,
+    LatentAttention,
+    Layers,
+    Recurrence,
+    Size,
+    SizeOrZero,
+)
+from realplan.planner.models.shape import Shape
 
 # The letters of a shape's `layer_pattern`, by what configs call each kind of layer.
-_LETTERS = {
-    **dict.fromkeys(("full_attention", "attention", "*"), "A"),
-    **dict.fromkeys(("linear_attention", "mamba", "M"), "R"),
-    **dict.fromkeys(("mlp", "-"), "D"),
-    **dict.fromkeys(("moe", "E"), "E"),
-}
+_LETTERS = {"full_attention": "A", "linear_attention": "R", "mlp": "D", "moe": "E", "full": "A", "shared": "S"}
 
 
-class ConfigKeys(BaseModel):
-    """Holds the keys that decide a shape. transformers writes out all that a model uses."""
+class UsualKeys(BaseModel):
+    """Holds the keys that decide a shape in any family. transformers writes out all that a model uses."""
 
     model_type: str = "llama"
-    num_hidden_layers: Annotated[Size, Field(le=MAX_LAYERS)]
+    num_hidden_layers: Layers
     hidden_size: Size
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
@@ -38,29 +42,34 @@ class ConfigKeys(BaseModel):
     use_sliding_window: bool | None = None
     max_window_layers: SizeOrZero | None = None
     layer_types: list[str] | None = None
-    mlp_layer_types: list[str] | None = None
-    hybrid_override_pattern: str | None = None
-    full_attention_interval: Size | None = None
     attention_bias: bool = False
-    use_qk_norm: bool | None = None
-    global_head_dim: Size | None = None
-    num_global_key_value_heads: Size | None = None
-    attention_k_eq_v: bool | None = None
     num_experts: Size | None = None
     num_local_experts: Size | None = None
     n_routed_experts: Size | None = None
     num_experts_per_tok: Size | None = None
     moe_intermediate_size: Size | None = None
     n_shared_experts: SizeOrZero | None = None
-    shared_expert_intermediate_size: SizeOrZero | None = None
-    moe_latent_size: SizeOrZero | None = None
-    enable_moe_block: bool | None = None
     first_k_dense_replace: SizeOrZero = 0
     q_lora_rank: Size | None = 1536
     kv_lora_rank: Size = 512
     qk_nope_head_dim: Size = 128
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
+
+
+class ConfigKeys(UsualKeys):
+    """Adds the keys that only some families have. In any other's config they were refused, unless they are off."""
+
+    mlp_layer_types: list[str] | None = None
+    full_attention_interval: SizeOrZero | None = None
+    use_qk_norm: bool | None = None
+    global_head_dim: SizeOrZero | None = None
+    num_global_key_value_heads: SizeOrZero | None = None
+    attention_k_eq_v: bool | None = None
+    shared_expert_intermediate_size: SizeOrZero | None = None
+    moe_latent_size: SizeOrZero | None = None
+    enable_moe_block: bool | None = None
+    indexer_types: list[Literal["full", "shared"]] | None = None
     index_n_heads: SizeOrZero | None = None
     index_head_dim: SizeOrZero | None = None
     index_topk: SizeOrZero | None = None
@@ -120,16 +129,19 @@ class ConfigKeys(BaseModel):
         return not usual if key in self._family.defaults and bool(getattr(self, key)) != usual else None
 
     def _layer_pattern(self) -> str:
-        """Return the shortest pattern that gives the layers when it is repeated."""
+        """Return a letter for each layer or, if they repeat, for each of the first period."""
         family, layers = self._family, self.num_hidden_layers
-        if not family.recurrent_mixer:
+        if not (family.recurrent_mixer or self.indexer_types):
             return "A"
-        if names := self.layer_types or self.hybrid_override_pattern:
+        key, names = ("indexer_types", self.indexer_types) if self.indexer_types else ("layer_types", self.layer_types)
+        if names and len(names) < layers:
+            raise ValueError(f"{key}: lists {len(names)} layers, but num_hidden_layers is {layers}")
+        if names:
             letters = "".join(_LETTERS[name] for name in names[:layers])
         else:
-            every = self.full_attention_interval or family.full_attention_every or 1
-            letters = "".join("R" if (layer + 1) % every else "A" for layer in range(layers))
-        return next(letters[:end] for end in range(1, layers + 1) if letters[end:] == letters[: len(letters) - end])
+            full_layers = family.full_attention_layers(layers, self.full_attention_interval)
+            letters = "".join("A" if layer in full_layers else "R" for layer in range(layers))
+        return next((letters[:end] for end in range(1, layers // 2 + 1) if letters[end:] == letters[:-end]), letters)
 
     def _window(self) -> int | None:
         # Whoever types a window and no `model_type` means it.
@@ -139,10 +151,12 @@ class ConfigKeys(BaseModel):
     def _full_attention_layers(self) -> tuple[int, ...]:
         family, layers = self._family, self.num_hidden_layers
         if family.reads_layer_types and self.layer_types:
-            return tuple(layer for layer, kind in enumerate(self.layer_types[:layers]) if kind == "full_attention")
-        if "max_window_layers" in family.defaults:
-            return tuple(range(min(self.max_window_layers or 0, layers)))
-        return family.full_attention_layers(layers)
+            full = tuple(layer for layer, kind in enumerate(self.layer_types[:layers]) if kind == "full_attention")
+        elif "max_window_layers" in family.defaults:
+            full = tuple(range(min(self.max_window_layers or 0, layers)))
+        else:
+            full = family.full_attention_layers(layers, self.full_attention_interval)
+        return (*full, layers - 1) if family.ends_in_full_attention and layers - 1 not in full else full
 
     def _ffn(self) -> int:
         if not self.intermediate_size and self._family.defaults.get("gated_mlp", True):
@@ -157,8 +171,7 @@ class ConfigKeys(BaseModel):
         if not count or not self.num_experts_per_tok:
             raise ValueError("a mixture of experts needs both num_experts and num_experts_per_tok")
         ffn = self.moe_intermediate_size or self._ffn()
-        # Where a switch adds the experts, they stand beside the dense MLP, which is then their shared one.
-        shared_ffn = self._ffn() if self.enable_moe_block else self.shared_expert_intermediate_size
+        shared_ffn = self.shared_expert_intermediate_size
         return Experts(
             count=count,
             top_k=self.num_experts_per_tok,
@@ -171,7 +184,7 @@ class ConfigKeys(BaseModel):
 
     def _dense_layers(self) -> int:
         kinds = self.mlp_layer_types or []
-        return kinds.count("dense") if "sparse" in kinds else self.first_k_dense_replace
+        return kinds.count("dense") if kinds and self._family.has_key("mlp_layer_types") else self.first_k_dense_replace
 
     def _recurrence(self) -> Recurrence:
         return Recurrence(

@@ -1,10 +1,12 @@
 """States what sets one architecture apart from Llama. The files in `families/` have the values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from realplan.planner.models.layer_kinds import Mixer, Norms
+
+Config = dict[str, Any]
 
 
 class ExpertLayers(NamedTuple):
@@ -36,6 +38,8 @@ class Family:
     aliases: tuple[str, ...] = ()
     # The `model_type`s of vision models that hold it, each with what it assumes for keys that `text_config` leaves out.
     wrappers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Rewrites what its configs say in a way of their own, and that no synonym can put in the usual keys.
+    restate: Callable[[Config], Config] = dict
     # What its configs call the usual keys.
     synonyms: Mapping[str, str] = field(default_factory=dict)
     # What transformers assumes for a key that a config leaves out, where that is not what it assumes for Llama.
@@ -63,6 +67,7 @@ class Family:
     window: Literal["never", "opt_in", "always"] = "never"
     # The last of every so many layers has full attention, and neither a window nor a recurrent mixer.
     full_attention_every: int | None = None
+    ends_in_full_attention: bool = False
     # Whether the config's `layer_types` says which layers have the window.
     reads_layer_types: bool = False
 
@@ -89,13 +94,13 @@ class Family:
         experts = self.experts or ExpertLayers()
         in_attention = self.attention_sinks or self.output_bias or self.qk_norm_spans_heads
         in_experts = experts.has_router_bias or experts.biased or experts.is_normed_apart
-        return self.biased or self.learned_positions or in_attention or in_experts or "global_head_dim" in self.defaults
+        return self.biased or self.learned_positions or in_attention or in_experts
 
     def has_key(self, key: str) -> bool:
         """Say whether a key is one that this family's description names."""
         return any(key in keys for keys in (self.synonyms, self.defaults, self.fixed, self.own_keys))
 
-    def full_attention_layers(self, layers: int) -> tuple[int, ...]:
-        """Return the layers that have no window, where a config does not say."""
-        every = self.full_attention_every
+    def full_attention_layers(self, layers: int, every: int | None = None) -> tuple[int, ...]:
+        """Return the layers that have no window, where a config does not list them."""
+        every = every or self.full_attention_every
         return tuple(range(every - 1, layers, every)) if every else ()

@@ -1,70 +1,79 @@
-"""Reads a shape from a Hugging Face `config.json`: inline, on disk or on the hub."""
+"""Reads a model from a Hugging Face `config.json`: inline, on disk or on the hub."""
 
 import errno
 import os
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypedDict
 
 from pydantic import ValidationError
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.files import read_json_object
 from realplan.planner.io.section import describe_error
-from realplan.planner.models.config_keys import ConfigKeys
+from realplan.planner.models.config_keys import ConfigKeys, UsualKeys
 from realplan.planner.models.families import FAMILIES, family_named
-from realplan.planner.models.foreign_keys import refuse_foreign_layers
+from realplan.planner.models.foreign_keys import is_understood, refuse_foreign_layers
+from realplan.planner.models.quantization import Quantization, quantization_of
 from realplan.planner.models.shape import Shape
-from realplan.planner.models.towers import language_config
+from realplan.planner.models.towers import Tower, language_config, towers_of
 
 MAX_CONFIG_MIB = 4
 
-# Keys that a person types need not come with a `model_type`, so every family's names are understood.
-_SYNONYMS = {synonym: key for family in FAMILIES.values() for synonym, key in family.synonyms.items()}
-# Keys that change a model in ways that a shape cannot hold, each with the value that changes nothing.
-_UNMODELLED = {
-    "mlp_bias": False,
-    "mlp_only_layers": [],
-    "decoder_sparse_step": 1,
-    "moe_layer_freq": 1,
-    "no_bias": True,
-    "add_cross_attention": False,
-}
-# The usual keys of a config that leave its shape alone.
-_HARMLESS = re.compile(
-    r".*(_token_id|_eps|_epsilon|dropout|_pdrop|dtype)|(rope|rotary|router|output)_.*|"
-    r"hidden_act.*|initializer_range|use_cache|pretraining_tp|norm_topk_prob|num_labels"
+# Keys that a person types need not come with a `model_type`, so every family's names for these are understood.
+_BASIC_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "intermediate_size",
+    "max_position_embeddings",
 )
+_SYNONYMS = {name: key for family in FAMILIES.values() for name, key in family.synonyms.items() if key in _BASIC_KEYS}
+
+
+class ModelKeys(TypedDict):
+    """Holds what a config says of a model, under the keys of a job's model."""
+
+    shape: Shape
+    quantization: Quantization | None
+    towers: tuple[Tower, ...] | None
 
 
 def shape_of_config(config: Mapping[str, Any]) -> Shape:
     """Return a config's shape, or raise a ValueError that the caller places in its own file and key."""
     config = language_config(config)
     family = family_named(config.get("model_type", "llama"))
-    refuse_foreign_layers(config, family)
-    for key, allowed in ({key: (neutral,) for key, neutral in _UNMODELLED.items()} | dict(family.fixed)).items():
-        if (value := config.get(key, family.defaults.get(key))) not in (None, *allowed):
-            raise ValueError(f"{family.name} with {key} {value!r:.40} is not a known architecture")
     try:
-        keys = {_SYNONYMS.get(key, key): value for key, value in config.items()}
+        config = family.restate({_SYNONYMS.get(key, key): value for key, value in config.items()})
+        refuse_foreign_layers(config, family)
+        keys = {family.synonyms.get(key, key): value for key, value in config.items()}
         return ConfigKeys.model_validate({**family.defaults, **keys}).shape()
     except ValidationError as error:
-        raise ValueError(describe_error(error)) from None
+        key, colon, problem = describe_error(error).partition(": ")
+        as_given = next((name for name in config if family.synonyms.get(name) == key), key)
+        raise ValueError(f"{as_given}{colon}{problem}") from None
 
 
-def shape_of_inline_keys(keys: Mapping[str, Any]) -> Shape:
-    """Return the shape that a job gives inline.
+def model_of_config(config: Mapping[str, Any]) -> ModelKeys:
+    shape, quantization = shape_of_config(config), quantization_of(language_config(config))
+    return ModelKeys(shape=shape, quantization=quantization, towers=towers_of(config) or None)
+
+
+def model_of_inline_keys(keys: Mapping[str, Any]) -> ModelKeys:
+    """Return the model that a job gives inline.
 
     A whole config, pasted, may hold any key. Among keys that a person typed, an unknown one is a mistake.
     """
-    is_pasted = "transformers_version" in keys or "architectures" in keys or "text_config" in keys
-    for key in () if is_pasted else keys:
-        if key not in (*ConfigKeys.model_fields, *_SYNONYMS, *_UNMODELLED) and not _HARMLESS.fullmatch(str(key)):
-            raise ValueError(f"unknown key '{key}'; {suggest(str(key), ConfigKeys.model_fields)}")
-    return shape_of_config(keys)
+    if not keys.keys() & {"transformers_version", "architectures", "text_config"}:
+        family = family_named(language_config(keys).get("model_type", "llama"))
+        for key in map(str, keys):
+            if key not in (*ConfigKeys.model_fields, *_SYNONYMS, "quantization_config") and not is_understood(
+                key, family
+            ):
+                raise ValueError(f"unknown key '{key}'; {suggest(key, UsualKeys.model_fields)}")
+    return model_of_config(keys)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -73,9 +82,9 @@ def read_config(path: Path) -> dict[str, Any]:
     return read_json_object(path / "config.json" if is_folder else path, MAX_CONFIG_MIB)
 
 
-def shape_on_disk(path: Path) -> Shape:
+def model_on_disk(path: Path) -> ModelKeys:
     try:
-        return shape_of_config(read_config(path))
+        return model_of_config(read_config(path))
     except InputError as error:
         raise ValueError(str(error)) from None
     except ValueError as error:
@@ -83,7 +92,7 @@ def shape_on_disk(path: Path) -> Shape:
 
 
 def downloaded_config(repository: str) -> Path | None:
-    """Return the config that `shape_on_hub` left in the hub's cache. This never asks the hub."""
+    """Return the config that `model_on_hub` left in the hub's cache. This never asks the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -93,7 +102,7 @@ def downloaded_config(repository: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-def shape_on_hub(repository: str) -> Shape:
+def model_on_hub(repository: str) -> ModelKeys:
     with ExitStack() as cleanup:
         try:
             path = _download_config(repository, cleanup)
@@ -102,7 +111,7 @@ def shape_on_hub(repository: str) -> Shape:
                 f"'{repository}' is no folder and no built-in model, and the hub did not give its config.json "
                 f"({type(error).__name__}); check the name, log in if the model is gated, or name a local folder"
             ) from None
-        return shape_on_disk(Path(path))
+        return model_on_disk(Path(path))
 
 
 def _download_config(repository: str, cleanup: ExitStack) -> str:

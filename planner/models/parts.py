@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from realplan.planner.io.section import Integer, Section
 
+MAX_LAYERS = 512
+
+Layers = Annotated[Integer, Field(ge=1, le=MAX_LAYERS)]
 Size = Annotated[Integer, Field(ge=1, le=2**22)]
 SizeOrZero = Annotated[Integer, Field(ge=0, le=2**22)]
 

@@ -7,24 +7,25 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from realplan.planner.io.section import Integer, Section
+from realplan.planner.io.section import Section
 from realplan.planner.models.families import FAMILIES, family_named
 from realplan.planner.models.family import Family
 from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp
 from realplan.planner.models.parts import (
+    MAX_LAYERS,
     Attention,
     Experts,
     FullHeads,
     Indexer,
     LatentAttention,
+    Layers,
     Recurrence,
     Size,
     SizeOrZero,
 )
 
-__all__ = ["Experts", "LatentAttention", "Size", "SizeOrZero"]
+__all__ = ["Experts"]
 
-MAX_LAYERS = 512
 # Vocabularies are rounded up for fast GEMMs, by no more than this. Qwen2.5's sizes differ by 128 for one tokenizer.
 USUAL_PADDING_ROWS = 1024
 # Stored files may have other values for these than their model's config gives. A run takes the config's.
@@ -37,7 +38,7 @@ LayerPattern = Annotated[str, Field(pattern="^[RASDE]+$", max_length=MAX_LAYERS)
 
 class Shape(Section):
     family: Annotated[str, AfterValidator(lambda name: family_named(name).name)]
-    layers: Annotated[Integer, Field(ge=1, le=MAX_LAYERS)]
+    layers: Layers
     hidden: Size
     heads: Size
     kv_heads: Size
@@ -148,8 +149,11 @@ class Shape(Section):
         """Return the parameters of the experts that one token does not pass through, over all layers."""
         if not self.experts:
             return 0
-        unrouted = (self.experts.count - self.experts.top_k) * self.expert_layers(range(self.layers))
-        return unrouted * self.mlp_matrices * (self.experts.latent or self.hidden) * self.experts.ffn
+        experts, names = self.experts, self.architecture.experts
+        width = experts.latent or self.hidden
+        biases = (self.mlp_matrices - 1) * experts.ffn + width if names and names.biased else 0
+        unrouted = (experts.count - experts.top_k) * self.expert_layers(range(self.layers))
+        return unrouted * (self.mlp_matrices * width * experts.ffn + biases)
 
     def kinds_in(self, layers: range) -> Counter[LayerKind]:
         """Return how many of these layers are of each kind."""

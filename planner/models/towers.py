@@ -1,9 +1,11 @@
 """Finds the language model inside the config of a model that also reads images or sound."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 from realplan.planner.models.families import FAMILIES
+
+Tower = Literal["vision", "audio"]
 
 # The outer config decides these, where it has them.
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "architectures", "dtype", "torch_dtype")
@@ -18,3 +20,8 @@ def language_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return {**config, "model_type": family.name} if family else dict(config)
     assumed = {"model_type": family.name, **family.wrappers[wrapper]} if family else {"model_type": wrapper}
     return {**assumed, **inner, **{key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}}
+
+
+def towers_of(config: Mapping[str, Any]) -> tuple[Tower, ...]:
+    """Return the encoders that stand before the language model."""
+    return tuple(tower for tower in get_args(Tower) if config.get(f"{tower}_config"))

@@ -49,7 +49,7 @@ def _notes(view: PlanView) -> list[Block]:
     unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
     idle = f"No call uses {unused:,} of the devices." if unused else ""
     notes = explain_ranges([view.prediction]), price_source(view), assumed_shares(view), assumed_hardware(view), idle
-    return [Paragraph(note) for note in notes if note]
+    return [Paragraph(note) for note in (*notes, *view.job.models.remarks_on_towers()) if note]
 
 
 def _calls(view: PlanView) -> Table:

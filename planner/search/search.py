@@ -130,6 +130,8 @@ def warn_of_limits(job: Job, profile: Profile | None) -> None:
         )
     elif profile.with_observed_lengths(job) is not job:
         logger.warning("Planning with the lengths that the profile learned from a run, in place of the job's.")
+    for remark in job.models.remarks_on_towers():
+        logger.warning("%s", remark)
     if mismatch := job.vocabulary_mismatch():
         logger.warning("'realplan run' will refuse this job unless the tokenizer is the same: %s.", mismatch)
     for family in sorted({shape.family for shape in job.shapes.values() if not shape.runnable}):

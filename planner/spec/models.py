@@ -9,16 +9,19 @@ from pydantic import ConfigDict, ValidationInfo, field_validator, model_validato
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.section import FilePath, Section, absolute
-from realplan.planner.models.catalog import SHAPES, built_in_shape
+from realplan.planner.models.catalog import SHAPES, built_in_shape, has_vision_tower
 from realplan.planner.models.hf_config import (
+    ModelKeys,
     downloaded_config,
+    model_of_inline_keys,
+    model_on_disk,
+    model_on_hub,
     read_config,
-    shape_of_inline_keys,
-    shape_on_disk,
-    shape_on_hub,
 )
 from realplan.planner.models.positions import Positions, positions_by_name, positions_of_config
+from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import WINDOW_KEYS, Shape
+from realplan.planner.models.towers import Tower
 from realplan.planner.spec.rewards import RewardFunction, function_list, is_function
 
 ROLES = ("actor", "critic", "reference", "reward")
@@ -38,6 +41,9 @@ class Model(Section):
     name: str | None = None
     path: FilePath | None = None
     shape: Shape
+    quantization: Quantization | None = None
+    # They are left out of the shape, and so of every prediction.
+    towers: tuple[Tower, ...] | None = None
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
@@ -48,10 +54,10 @@ class Model(Section):
         if not isinstance(value, Mapping) or "shape" in value:
             return value
         if isinstance(value.get("path"), str):
-            return {**value, "shape": shape_on_disk(absolute(value["path"], info))}
+            return {**model_on_disk(absolute(value["path"], info)), **value}
         if isinstance(value.get("name"), str):
-            return {**value, "shape": _shape_by_name(value["name"])}
-        return {"shape": shape_of_inline_keys(value)}
+            return {**_model_by_name(value["name"]), **value}
+        return model_of_inline_keys(value)
 
     @model_validator(mode="after")
     def _name_was_not_changed_alone(self) -> Self:
@@ -90,11 +96,11 @@ class Model(Section):
         return self.name or (self.path.name if self.path else f"a {self.shape.family} shape")
 
 
-def _shape_by_name(name: str) -> Shape:
+def _model_by_name(name: str) -> ModelKeys:
     if shape := built_in_shape(name):
-        return shape
+        return ModelKeys(shape=shape, quantization=None, towers=("vision",) if has_vision_tower(name) else None)
     if name.count("/") == 1:
-        return shape_on_hub(name)
+        return model_on_hub(name)
     raise ValueError(f"'{name}' is no folder, hub id (organisation/model) or built-in model; {suggest(name, SHAPES)}")
 
 
@@ -147,6 +153,15 @@ class Models(Section):
         if isinstance(self.reward, RewardFunction):
             return (self.reward,)
         return self.reward if isinstance(self.reward, tuple) else ()
+
+    def remarks_on_towers(self) -> list[str]:
+        towers = {
+            str(model): " and ".join(model.towers) for _, model in self if isinstance(model, Model) and model.towers
+        }
+        return [
+            f"Only the language model of {name} is planned: its {kinds} tower is in no count, time or memory."
+            for name, kinds in towers.items()
+        ]
 
     def model(self, role: str) -> Model:
         """Return the model in a role.

@@ -7,8 +7,8 @@ from typing import Any
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
-from realplan.planner.models.catalog import SHAPES, built_in_shape
-from realplan.planner.models.hf_config import shape_on_hub
+from realplan.planner.models.catalog import SHAPES, built_in_shape, has_vision_tower
+from realplan.planner.models.hf_config import model_on_hub
 
 # Other names for the built-in shapes.
 _SAME_SHAPE = {
@@ -62,10 +62,11 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
         notes.assume(f"By its name, the {role} {name} has the shape of {known} (--set models.{role}=...).")
         # Unlike its base, DeepSeek's distilled 1.5B does not tie its embeddings.
         untied = {"tied_embeddings": False} if re.search(r"r1[-_]+distill", name.lower()) else {}
-        return {"name": name, "shape": SHAPES[known].model_copy(update=untied)}
+        towers = {"towers": ["vision"]} if has_vision_tower(known) else {}
+        return {"name": name, "shape": SHAPES[known].model_copy(update=untied), **towers}
     if is_hub_id and "/" in name:
         try:
-            return {"name": name, "shape": shape_on_hub(name)}
+            return {"name": name, **model_on_hub(name)}
         except ValueError as error:
             raise InputError(f"{origin}: the {role}: {error}; or {way_out}") from None
     unknown = first_unknown(path.rstrip("/").rpartition("/")[2])

@@ -24,6 +24,7 @@ DEEPSEEK_V32 = Family(
         "index_head_dim": 128,
         "index_topk": 2048,
     },
+    own_keys=("mlp_layer_types",),
     latent_attention=True,
     sparse_attention=True,
     experts=ExpertLayers(has_router_bias=True),

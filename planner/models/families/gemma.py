@@ -5,7 +5,13 @@ from realplan.planner.models.family import Family
 _DEFAULTS = {"head_dim": 256, "tie_word_embeddings": True}
 
 GEMMA2 = Family(
-    "gemma2", defaults=_DEFAULTS, window="always", full_attention_every=2, reads_layer_types=True, norms="rms_sandwich"
+    "gemma2",
+    defaults=_DEFAULTS,
+    own_keys=("sliding_window_size",),
+    window="always",
+    full_attention_every=2,
+    reads_layer_types=True,
+    norms="rms_sandwich",
 )
 
 GEMMA3 = Family(
@@ -20,6 +26,7 @@ GEMMA3 = Family(
             "max_position_embeddings": 131072,
         }
     },
+    synonyms={"sliding_window_pattern": "full_attention_interval"},
     defaults=_DEFAULTS,
     qk_norm=True,
     window="always",

@@ -1,4 +1,4 @@
-"""Describes GLM-4.5 to 4.7, which have DeepSeek-V3's experts under ordinary attention."""
+"""Describes GLM-4.5 to 4.7, which have DeepSeek-V3's experts under ordinary or latent attention."""
 
 from realplan.planner.models.family import ExpertLayers, Family
 
@@ -11,5 +11,14 @@ GLM4_MOE = Family(
     wrappers={"glm4v_moe": {}},
     defaults=_DEFAULTS | {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.5},
     qkv_bias=True,
+    experts=_EXPERTS,
+)
+
+# GLM-4.7-Flash.
+GLM4_MOE_LITE = Family(
+    "glm4_moe_lite",
+    defaults=_DEFAULTS | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256},
+    own_keys=("mlp_layer_types",),
+    latent_attention=True,
     experts=_EXPERTS,
 )

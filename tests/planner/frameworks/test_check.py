@@ -311,8 +311,10 @@ def test_a_misspelt_key_is_pointed_out(checked):
         ("/hub/models--Qwen--Qwen3-30B-A3B/snapshots/ab12", "qwen3-30b-a3b"),
         ("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", "qwen2.5-7b"),
         ("deepseek-ai/DeepSeek-R1-0528-Qwen3-8B", "qwen3-8b"),
-        ("Qwen/Qwen3-Next-80B-A3B", None),
-        ("Qwen/Qwen3.5-4B", None),
+        ("Qwen/Qwen3-Next-80B-A3B", "qwen3-next-80b-a3b"),
+        ("Qwen/Qwen3.5-4B", "qwen3.5-4b"),
+        ("zai-org/GLM-4.5-Air-FP8", "glm-4.5-air"),
+        ("Qwen/Qwen3-Next-7B", None),
         ("/m/Llama-3.2-3B", None),
     ],
 )

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from realplan.planner.models.hf_config import shape_of_inline_keys
+from realplan.planner.models.hf_config import shape_of_config
 from realplan.planner.models.shape import Experts
 from realplan.planner.program.sharding.shard_map import box_size
 from realplan.planner.program.sharding.transfers import transfers_of
@@ -23,7 +23,7 @@ from tests.planner.spec.samples import CONFIG
 )
 @pytest.mark.parametrize("experts", [None, Experts(count=4, top_k=2, ffn=32, dense_layers=2)])
 def test_traffic_is_the_sum_of_the_transfers_that_a_run_makes(source, target, experts):
-    shape, sent = shape_of_inline_keys(CONFIG).model_copy(update={"experts": experts}), Counter()
+    shape, sent = shape_of_config(CONFIG).model_copy(update={"experts": experts}), Counter()
     source = replace(source, ep=2 if experts else 1)
     for device in source.mesh:
         for transfer in transfers_of(shape, source, target, 4, device):

@@ -39,5 +39,5 @@ def test_transformers_own_hybrids_do_not_pass_as_qwen3(name):
     import transformers
 
     config = transformers.AutoConfig.for_model(name).to_dict()
-    with pytest.raises(ValueError, match="cannot be planned under any model_type"):
+    with pytest.raises(ValueError, match="which no qwen3 model has"):
         shape_of_config(config | {"model_type": "qwen3"})

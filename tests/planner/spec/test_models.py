@@ -22,9 +22,23 @@ LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rop
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 ALTERNATING = ["full_attention", "sliding_attention"] * 3
 DEEPSEEK = {**CONFIG, **LATENT, **EXPERTS, "num_key_value_heads": 8, "n_routed_experts": 8, "n_shared_experts": 2}
+DEEPSEEK |= {"n_group": 1, "topk_group": 1}
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
 QWEN_HYBRID_MOE = {**CONFIG, **LINEAR, **EXPERTS, "num_experts": 8, "shared_expert_intermediate_size": 24}
 INDEXER = {"index_n_heads": 3, "index_head_dim": 14, "index_topk": 5}
+MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 4}
+NEMOTRON = {
+    **CONFIG,
+    **MAMBA,
+    **EXPERTS,
+    "hybrid_override_pattern": "ME*-ME",
+    "moe_shared_expert_intermediate_size": 24,
+}
+GEMMA4 = {
+    **CONFIG,
+    "head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+}
 FAMILIES = {
     "qwen3_5_text": {**CONFIG, **LINEAR, "head_dim": 16},
     "qwen3_5_moe_text": {**QWEN_HYBRID_MOE, "head_dim": 16},
@@ -41,6 +55,18 @@ FAMILIES = {
     "gemma3_text": {**CONFIG, "head_dim": 16},
     "deepseek_v2": {**DEEPSEEK, "first_k_dense_replace": 1},
     "deepseek_v3": {**DEEPSEEK, "first_k_dense_replace": 2},
+    "glm4_moe_lite": DEEPSEEK,
+    "glm_moe_dsa": {**DEEPSEEK, **INDEXER, "index_topk_freq": 2},
+    "gpt_oss": {**CONFIG, "num_local_experts": 8},
+    "minimax_m2": {**CONFIG, "num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 16},
+    "nemotron_h": NEMOTRON,
+    "gemma4_text": {
+        **GEMMA4,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 40,
+    },
     "gpt2": {"n_layer": 3, "n_embd": 48, "n_head": 4, "n_positions": 77},
     "gpt_neox": {key: value for key, value in CONFIG.items() if key != "num_key_value_heads"},
     "mpt": {"n_layers": 3, "d_model": 48, "n_heads": 4},
@@ -101,7 +127,8 @@ def test_a_prediction_counts_the_parameters_that_transformers_has_and_routes_to(
         tensors = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
     routed = sum(tensor.numel() for name, tensor in tensors if ".experts." in name)
     experts = 4 if family == "mixtral" else 8
-    unused = routed and routed * (experts - config.num_experts_per_tok) // experts
+    top_k = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", 0)
+    unused = routed * (experts - top_k) // experts
 
     counts = {
         role: (size["parameters"], size["active_parameters"], size["trained_parameters"])
@@ -115,25 +142,37 @@ def test_a_prediction_counts_the_parameters_that_transformers_has_and_routes_to(
     }
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt_neox", "mistral", "gemma2", "gemma3_text"])
-def test_a_prediction_counts_the_cache_that_transformers_fills(tmp_path, family):
+def tensors_in(value):
+    import torch
+
+    if isinstance(value, dict):
+        return [tensor for part in value.values() for tensor in tensors_in(part)]
+    return [value] if isinstance(value, torch.Tensor) and value.is_floating_point() else []
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_a_prediction_counts_the_cache_and_state_that_transformers_fills(tmp_path, family):
     import torch
     import transformers
 
-    window, tokens = 4, 9
-    keys = {"sliding_window": window} if family.startswith(("mistral", "gemma")) else {}
+    window = 4
+    keys = {"sliding_window": window} if family.startswith(("mistral", "gemma", "gpt_oss")) else {}
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family], **keys)
     config.save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    layers = model(torch.ones(1, tokens, dtype=torch.long), use_cache=True).past_key_values.layers
-    token_bytes = {True: 0, False: 0}
-    for layer in layers:
-        held = layer.keys.shape[2]
-        token_bytes[held == tokens] += (layer.keys.nbytes + layer.values.nbytes) // held
 
+    def held_bytes(tokens):
+        layers = model(torch.ones(1, tokens, dtype=torch.long), use_cache=True).past_key_values.layers
+        # Between steps transformers keeps one token less than the window, and in a step the whole of it.
+        newest = [layer.keys[:, :, -1:] for layer in layers if getattr(layer, "is_sliding", False)] * 2
+        return sum(tensor.nbytes for layer in layers for tensor in tensors_in(vars(layer))) + sum(
+            t.nbytes for t in newest
+        )
+
+    short, long = held_bytes(9), held_bytes(10)
     size = sizes(str(tmp_path))["actor"]
-    assert size["kv_bytes_per_token"] == token_bytes[True]
-    assert size["state_bytes_per_sequence"] == window * token_bytes[False]
+    assert size["kv_bytes_per_token"] == long - short
+    assert size["state_bytes_per_sequence"] == short - 9 * (long - short)
 
 
 def test_deepseek_v3_has_its_published_active_parameters_and_latent_cache():
