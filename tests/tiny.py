@@ -1,5 +1,6 @@
 """Tiny models, prompts and jobs that the tests train on."""
 
+import copy
 import json
 import random
 
@@ -24,7 +25,8 @@ def even_share(data_source, solution_str, ground_truth, extra_info=None):
 """
 
 
-def save_model(folder, family="llama", scores=False, seed=0, **config):
+def save_model(folder, family="llama", scores=False, seed=0, outer=None, **config):
+    """`outer` has the keys of a vision model's config, and `config` then those of its language model."""
     import tokenizers
     import torch
     import transformers
@@ -32,9 +34,12 @@ def save_model(folder, family="llama", scores=False, seed=0, **config):
     torch.manual_seed(seed)
     settings = {**SHAPE, "initializer_range": 0.2, "eos_token_id": 0, "bos_token_id": None, "num_labels": 1, **config}
     kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
-    model = kind.from_config(transformers.AutoConfig.for_model(family, **settings))
+    if outer and not scores:
+        kind = transformers.AutoModelForImageTextToText
+    keys = {**outer, "text_config": dict(settings), "num_labels": 1} if outer else settings
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **copy.deepcopy(keys)))
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in (*model.named_parameters(), *model.named_buffers()):
             if "norm" in name or "bias" in name:
                 parameter.add_(0.2 * torch.randn_like(parameter))
     model.save_pretrained(folder)

@@ -19,6 +19,7 @@ class ExpertLayers(NamedTuple):
     # Whether a sigmoid gate scales the shared experts' output.
     gates_shared: bool = False
     # A bias that balances the load, and that no gradient moves. It is no parameter, so the shard map leaves it out.
+    # Such a router scores each expert with a sigmoid, and the others all with one softmax.
     has_router_bias: bool = False
     # Whether the router and each expert's GEMMs add a trained bias.
     biased: bool = False
@@ -57,6 +58,8 @@ class Family:
     sparse_attention: bool = False
     # A learned logit for each head, which takes its share of the softmax.
     attention_sinks: bool = False
+    # A tanh bounds attention's scores and the head's logits.
+    caps_logits: bool = False
     output_bias: bool = False
     latent_attention: bool = False
     qkv_bias: bool = False
@@ -90,10 +93,10 @@ class Family:
 
     @property
     def has_unrunnable_tensors(self) -> bool:
-        """Say whether it has tensors that its kinds of layer do not show, and that the runtime's modules lack."""
+        """Say whether it has tensors or caps that its kinds of layer do not show, and that the runtime lacks."""
         experts = self.experts or ExpertLayers()
-        in_attention = self.attention_sinks or self.output_bias or self.qk_norm_spans_heads
-        in_experts = experts.has_router_bias or experts.biased or experts.is_normed_apart
+        in_attention = self.attention_sinks or self.output_bias or self.qk_norm_spans_heads or self.caps_logits
+        in_experts = experts.biased or experts.is_normed_apart
         return self.biased or self.learned_positions or in_attention or in_experts
 
     def has_key(self, key: str) -> bool:

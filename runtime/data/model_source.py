@@ -12,6 +12,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from realplan.planner.errors import InputError
 from realplan.planner.models.hf_config import read_config, shape_of_config
 from realplan.planner.models.shape import WINDOW_KEYS, Shape, runnable_families
+from realplan.planner.models.towers import language_config
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model, role_of
 from realplan.runtime.data.numerics import Numerics, read_numerics
@@ -38,7 +39,7 @@ def find_source(job: Job, role: str, resumes: bool = False) -> ModelSource:
     try:
         if not shape.runnable:
             raise ValueError(f"can be planned but not run; these families can: {', '.join(runnable_families())}")
-        config = dict(shape.architecture.defaults) | read_config(_folder(model, _TEXT_FILES))
+        config = dict(shape.architecture.defaults) | language_config(read_config(_folder(model, _TEXT_FILES)))
         _check_config(config, model.shape, role_of(role))
         numerics = read_numerics(config, shape_of_config(config))
         folder = _folder(model, _WEIGHT_FILES)
@@ -54,7 +55,8 @@ def find_source(job: Job, role: str, resumes: bool = False) -> ModelSource:
 
 def source_in(folder: Path, shape: Shape) -> ModelSource:
     """Return the files of an actor that a run has saved."""
-    return ModelSource(folder, Numerics.of(shape), find_weights(folder, shape, "actor", read_config(folder))[0])
+    weights, _ = find_weights(folder, shape, "actor", language_config(read_config(folder)))
+    return ModelSource(folder, Numerics.of(shape), weights)
 
 
 def _folder(model: Model, patterns: list[str]) -> Path:

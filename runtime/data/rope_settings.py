@@ -58,19 +58,28 @@ class Rope(BaseModel):
 
 def read_ropes(config: Mapping[str, Any], has_two: bool) -> tuple[Rope, Rope]:
     """Return the rotary embedding of the layers without a window, and that of the layers with one."""
-    scaling, parameters = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    scaling, parameters = _section(config, "rope_scaling"), _section(config, "rope_parameters")
     if not has_two:
         return (_rope(config, scaling or parameters),) * 2
-    full = (parameters.get("full_attention") or {}) | scaling
-    windowed = {"rope_theta": config["rope_local_base_freq"]} | (parameters.get("sliding_attention") or {})
+    if strange := sorted(parameters.keys() - {"full_attention", "sliding_attention"}):
+        raise ValueError(f"has rope_parameters.{strange[0]}, which belongs under full_attention or sliding_attention")
+    full = _section(parameters, "full_attention") | scaling
+    windowed = {"rope_theta": config["rope_local_base_freq"]} | _section(parameters, "sliding_attention")
     return _rope(config, full), _rope(config, windowed)
+
+
+def _section(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(section := config.get(key) or {}, dict):
+        raise ValueError(f"has RoPE settings that are not supported: {key} is {section!r:.40}, and not an object")
+    return section
 
 
 def _rope(config: Mapping[str, Any], stated: Mapping[str, Any]) -> Rope:
     keys = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     keys |= {"original_max_position_embeddings": config.get("max_position_embeddings"), **stated}
     keys = {key: value for key, value in keys.items() if value is not None}
-    kind = keys.setdefault("rope_type", keys.get("type", "default"))
+    kind = keys.get("rope_type", keys.get("type", "default"))
+    keys["rope_type"] = kind = "default" if kind == "mrope" else kind
     if kind not in _TYPES or any(isinstance(value, Mapping) for value in stated.values()):
         raise ValueError(f"has RoPE settings that are not supported, {stated}; the types are {', '.join(_TYPES)}")
     if missing := [key for key in _TYPES[kind] if key not in keys]:

@@ -10,6 +10,7 @@ from typing import Any
 from realplan.planner.errors import InputError
 from realplan.planner.io.files import read_json_object
 from realplan.planner.models.hf_config import MAX_CONFIG_MIB
+from realplan.planner.models.towers import language_config
 from realplan.planner.spec.job import Job, StopText
 
 logger = logging.getLogger("realplan")
@@ -23,8 +24,9 @@ def stop_tokens(job: Job, folder: Path, tokenizer: Any) -> frozenset[int]:
     """Check the job's stops, and return the tokens that end a response: the model's own, and the job's."""
     stops, key = {tokenizer.eos_token_id}, f"{job.origin.label}: sampling.stop"
     for path in (folder / "config.json", folder / "generation_config.json"):
-        ends = read_json_object(path, MAX_CONFIG_MIB).get("eos_token_id") if path.exists() else None
-        stops.update(ends if isinstance(ends, list) else [ends])
+        config = read_json_object(path, MAX_CONFIG_MIB) if path.exists() else {}
+        for ends in (config.get("eos_token_id"), language_config(config).get("eos_token_id")):
+            stops.update(ends if isinstance(ends, list) else [ends])
     for stop in job.sampling.stop:
         meaning = _token_or_string(stop, tokenizer)
         if isinstance(meaning, str):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
@@ -31,8 +32,8 @@ class Attention(SelfAttention):  # type: ignore[misc]
         if not self.config.attention_output_gate:
             return packing.attend(self, self._project(hidden))
         heads = self._project(hidden)
-        query, gate = heads.query.unflatten(2, (-1, 2)).unbind(3)
-        return packing.attend(self, heads._replace(query=query)) * gate.sigmoid().flatten(1, 2)
+        query, gate = torch.unbind(heads.query.unflatten(2, (-1, 2)), dim=3)
+        return packing.attend(self, heads._replace(query=query)).mul(gate.sigmoid().flatten(1, 2))
 
     def _project(self, hidden: Tensor) -> Heads:
         """Return views of the projection. Where there are gates, each follows its query as a further one."""

@@ -9,9 +9,34 @@ from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from realplan.planner.models.shape import Experts
+from realplan.planner.models.shape import Shape
+from realplan.runtime.data.numerics import RouterSettings
 from realplan.runtime.kernels.interface import Routing
 from realplan.runtime.model.layers import LayerConfig
+from realplan.runtime.model.routing import by_sigmoid, by_softmax
+
+
+class SharedExperts(torch.nn.Module):
+    """Computes this TP rank's part of the MLP that every token passes, which is summed with the routed experts'."""
+
+    def __init__(self, config: LayerConfig, width: int, is_gated: bool, tp: dist.ProcessGroup) -> None:
+        super().__init__()
+        self._kernels, self._tp = config.kernels, tp
+        hidden, ffn = config.hidden_size, width // tp.size()
+        like = torch.empty(0, device=config.place, dtype=config.params_dtype)
+        self.linear_fc1 = torch.nn.ParameterDict({"weight": like.new_empty(2 * ffn, hidden)})
+        self.linear_fc2 = torch.nn.ParameterDict({"weight": like.new_empty(hidden, ffn)})
+        self.gate = torch.nn.Parameter(like.new_empty(1, hidden)) if is_gated else None
+        for dimension, linear in enumerate((self.linear_fc1, self.linear_fc2)):
+            tensor_parallel.set_tensor_model_parallel_attributes(linear["weight"], True, dimension, 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        scales = None
+        if self.gate is not None:
+            gate = tensor_parallel.copy_to_tensor_model_parallel_region(self.gate, self._tp)
+            scales = functional.linear(tokens, gate).float().sigmoid()
+        inner = self._kernels.swiglu(functional.linear(tokens, self.linear_fc1["weight"]), scales)
+        return functional.linear(inner, self.linear_fc2["weight"])
 
 
 class MixtureOfExperts(torch.nn.Module):
@@ -22,9 +47,14 @@ class MixtureOfExperts(torch.nn.Module):
     Every TP rank routes all its replica's tokens, through its slice of each expert, and the ranks' results are summed.
     """
 
-    def __init__(self, config: LayerConfig, experts: Experts, normalises: bool, groups: ProcessGroupCollection) -> None:
+    def __init__(
+        self, config: LayerConfig, shape: Shape, settings: RouterSettings, layer: int, groups: ProcessGroupCollection
+    ) -> None:
         super().__init__()
-        self.config, self._experts, self._normalises, self._groups = config, experts, normalises, groups
+        experts, family = shape.experts, shape.architecture.experts
+        assert experts
+        assert family
+        self.config, self._experts, self._settings, self._groups = config, experts, settings, groups
         hidden, ffn = config.hidden_size, experts.ffn // groups.tp.size()
         self._local_experts = experts.count // groups.ep.size()
         like = torch.empty(0, device=config.place, dtype=config.params_dtype)
@@ -36,6 +66,14 @@ class MixtureOfExperts(torch.nn.Module):
             tensor_parallel.set_tensor_model_parallel_attributes(weight, True, dimension, 1)
             # Where this is false, DDP sums a gradient only over the replicas that hold the same experts.
             weight.allreduce = groups.ep.size() == 1  # type: ignore[attr-defined]
+        # As no parameter, it stays in fp32, and the optimizer, offloading and reallocation pass it by.
+        self._bias = None
+        if family.has_router_bias:
+            values = settings.biases.get(layer, [0.0] * experts.count)
+            self._bias = torch.tensor(values, dtype=torch.float32, device=config.place)
+        self.shared_experts = None
+        if experts.shared:
+            self.shared_experts = SharedExperts(config, experts.shared_width, family.gates_shared, groups.tp)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         tp = self._groups.tp
@@ -46,7 +84,10 @@ class MixtureOfExperts(torch.nn.Module):
             tokens = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp)[:, 0]
             combine = tensor_parallel.reduce_from_tensor_model_parallel_region
         mix = self._mix_in_fixed_shapes if self.config.has_fixed_shapes else self._mix
-        return combine(mix(tokens), group=tp), None
+        mixed = mix(tokens)
+        if self.shared_experts:
+            mixed = mixed + self.shared_experts(tokens)[:, None]
+        return combine(mixed, group=tp), None
 
     def _mix(self, tokens: Tensor) -> Tensor:
         """Send each token to its experts only. How many go where is read back to the host."""
@@ -78,8 +119,12 @@ class MixtureOfExperts(torch.nn.Module):
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weight and the expert for each token and each of its choices."""
         router = tensor_parallel.copy_to_tensor_model_parallel_region(self.router, self._groups.tp)
-        scales, chosen = functional.linear(tokens, router).float().softmax(dim=1).topk(self._experts.top_k)
-        return (scales / scales.sum(dim=1, keepdim=True) if self._normalises else scales).flatten(), chosen.flatten()
+        if self._bias is None:
+            scales, chosen = by_softmax(tokens, router, self._experts.top_k, self._settings)
+        else:
+            top_k, kernels = self._experts.top_k, self.config.kernels
+            scales, chosen = by_sigmoid(tokens, router, top_k, self._settings, self._bias, kernels)
+        return scales.flatten(), chosen.flatten()
 
     def _compute_on_holders(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
         ep, arriving = self._groups.ep, torch.empty_like(counts)

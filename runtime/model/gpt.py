@@ -164,6 +164,7 @@ def _config(
         layernorm_epsilon=numerics.norm_epsilon,
         layernorm_zero_centered_gamma=shape.architecture.zero_centred_norms,
         qk_layernorm=shape.qk_norm,
+        attention_output_gate=shape.architecture.gated_attention,
         gated_linear_unit=True,
         activation_func=functional.silu,
         add_bias_linear=False,

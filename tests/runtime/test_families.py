@@ -35,6 +35,26 @@ MODELS = {
     "qwen3": {"head_dim": 16, "rope_parameters": YARN},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": False},
+    "glm4_moe": {
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 12,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "rope_parameters": YARN | {"partial_rotary_factor": 0.5},
+        "head_dim": 16,
+    },
+    "gemma3_text": {
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "pad_token_id": None,
+        "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 30.0}},
+        "query_pre_attn_scalar": 13,
+    },
 }
 LAYOUTS = [Layout(range(1), 1, (4,)), Layout(range(4), 2, (3, 1)), Layout(range(4), 4, (4,))]
 WITH_EP = [Layout(range(4), 1, (4,), ep=4), Layout(range(4), 2, (4,), ep=2), Layout(range(4), 1, (1, 3), ep=2)]
@@ -58,7 +78,7 @@ def folder(request, tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp(request.param), request.param, **MODELS[request.param])
 
 
-@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe"])
+@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe", "glm4_moe"])
 def experts(request, tmp_path_factory):
     settings = MODELS[request.param] | {"norm_topk_prob": True}
     return tiny.save_model(tmp_path_factory.mktemp(request.param), request.param, **settings)

@@ -4,12 +4,13 @@ from realplan.planner.models.family import ExpertLayers, Family
 
 _EXPERTS = ExpertLayers(has_router_bias=True)
 _DEFAULTS = {"n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_prob": True, "rms_norm_eps": 1e-5}
+_ROUTING = {"routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1}
 
 GLM4_MOE = Family(
     "glm4_moe",
     aliases=("glm4v_moe_text",),
     wrappers={"glm4v_moe": {}},
-    defaults=_DEFAULTS | {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.5},
+    defaults=_DEFAULTS | _ROUTING | {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.5},
     qkv_bias=True,
     experts=_EXPERTS,
 )

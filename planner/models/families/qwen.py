@@ -8,7 +8,7 @@ _WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 QWEN2 = Family(
     "qwen2",
     aliases=("qwen2_vl_text", "qwen2_5_vl_text"),
-    wrappers={"qwen2_vl": {}, "qwen2_5_vl": {}},
+    wrappers={name: {"rope_theta": 1e6, "rms_norm_eps": 1e-5} for name in ("qwen2_vl", "qwen2_5_vl")},
     defaults=_WINDOW,
     qkv_bias=True,
     window="opt_in",
@@ -18,7 +18,7 @@ QWEN2 = Family(
 QWEN3 = Family(
     "qwen3",
     aliases=("qwen3_vl_text",),
-    wrappers={"qwen3_vl": {}},
+    wrappers={"qwen3_vl": {"rope_theta": 5e5}},
     defaults=_WINDOW | {"head_dim": 128},
     qk_norm=True,
     window="opt_in",
@@ -28,7 +28,7 @@ QWEN3 = Family(
 QWEN3_MOE = Family(
     "qwen3_moe",
     aliases=("qwen3_vl_moe_text",),
-    wrappers={"qwen3_vl_moe": {}},
+    wrappers={"qwen3_vl_moe": {"rope_theta": 5e5, "norm_topk_prob": True}},
     defaults={"sliding_window": 4096},
     qk_norm=True,
     window="opt_in",

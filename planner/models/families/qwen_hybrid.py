@@ -27,6 +27,7 @@ QWEN3_5 = Family(
     qk_norm=True,
     full_attention_every=4,
     norms="rms_zero_centred",
+    zero_centred_norms=True,
 )
 
 QWEN3_5_MOE = replace(
