@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 import tempfile
 
 import numpy as np
@@ -15,7 +14,8 @@ from realplan.planner.models.layer_kinds import RUNNABLE_MIXERS, RUNNABLE_MLPS, 
 from realplan.planner.models.shape import runnable_families
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.placement import Options
-from realplan.runtime.data.model_source import INDEX_NAME
+from realplan.runtime.data.tokenizer import load_tokenizer
+from realplan.runtime.output.saved_model import complete_model
 from tests import tiny
 from tests.runtime import probes
 
@@ -158,8 +158,7 @@ def test_bf16_is_as_close_to_fp32_as_that_of_transformers(pool, folder):
 def test_saved_weights_load_unchanged(pool, folder, layout, tmp_path):
     parts = probes.ask(pool, probes.save, probes.Checkpoint.of(folder), layout, tmp_path)
     files = {weight: file for part in parts for weight, file in part.items()}
-    (tmp_path / INDEX_NAME).write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    shutil.copy(folder / "config.json", tmp_path)
+    complete_model(tmp_path, files, probes.Checkpoint.of(folder).source, load_tokenizer(folder), "fp32", step=1)
     saved, original = (AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (tmp_path, folder))
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
     np.testing.assert_allclose(logits(pool, probes.Checkpoint.of(tmp_path), layout), expected_logits(folder), atol=1e-4)
