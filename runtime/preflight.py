@@ -8,6 +8,7 @@ from typing import Any
 
 from realplan.planner.cost.model import CostModel
 from realplan.planner.errors import DoesNotFitError, InputError, suggest
+from realplan.planner.models.shape import runnable_families
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.validation import validation_of
@@ -110,6 +111,13 @@ def check_is_native(plan: Plan) -> None:
             f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings, "
             f"and 'realplan search {plan.origin} --set framework=null' plans its job for this runtime"
         )
+    for model, shape in plan.job.shapes.items():
+        if not shape.runnable:
+            raise InputError(
+                f"{plan.origin}: models.{model}: {plan.job.models.model(model)} can be planned but not run or "
+                f"rehearsed; these families can: {', '.join(runnable_families())}. 'realplan search --for FRAMEWORK' "
+                "plans it for another framework"
+            )
     for name, placement in plan.calls.items():
         if obstacle := placement.layout.runtime_obstacle():
             raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")

@@ -1,13 +1,16 @@
 """Explains why a plan's step takes as long as it does, in a few sentences."""
 
+from realplan.planner.cost.calls.cache import kv_bytes_per_token, state_tokens
 from realplan.planner.cost.calls.flow_work import flow_of
+from realplan.planner.cost.calls.generation import running_and_cached
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.step.rounding import rough_gib, rough_seconds
 from realplan.planner.program.instructions import Run, Score
 from realplan.planner.report.analysis.breakdown import limits_of_decoding
 from realplan.planner.report.blocks import Block, Heading, Paragraph
 from realplan.planner.report.levers import explain_levers
 from realplan.planner.report.plan_view import USE_LABELS, PlanView
-from realplan.planner.report.terminal import listed
+from realplan.planner.report.terminal import listed, short_bytes
 from realplan.planner.units import GIB
 
 # A cause is named as a call's limit from this share of its time.
@@ -17,7 +20,7 @@ _VISIBLE = 0.005
 
 def why(view: PlanView) -> list[Block]:
     sentences = [_critical_path(view), _device_time(view), " ".join(_limits(view))]
-    sentences += [*explain_levers(view), _memory(view)]
+    sentences += [*_states(view), *explain_levers(view), _memory(view)]
     return [Heading("Why this plan"), *map(Paragraph, sentences)]
 
 
@@ -95,6 +98,26 @@ def _decoding(view: PlanView, run: Run) -> str:
     return (
         f"{'Communication aside, decoding' if communicates else 'Decoding'} in {run.label} is bound by {listed(names)}."
     )
+
+
+def _states(view: PlanView) -> list[str]:
+    """Say what a recurrent state takes of each generating call's cache, and how many sequences that lets start."""
+    sentences = []
+    for run in (run for run in view.runs.values() if run.call.verb == "generate"):
+        layouts, drafts = LayoutBatch.of(view.costs, run.call.model, run.layout), run.options.draft_tokens
+        running, cached = (values[:1] for values in running_and_cached(layouts, run.call, drafts))
+        if not (layouts.cache.state_bytes and running.size):
+            continue
+        tokens, token_bytes = state_tokens(layouts, drafts), kv_bytes_per_token(layouts)
+        worth = f", as much as {tokens:,.0f} tokens of KV cache" if layouts.cache.token_bytes else ""
+        share = min(1, (run.options.kv_cache_gib or 0) * GIB / token_bytes / cached.item())
+        count = round(running.item())
+        room = f"all {count:,}" if share == 1 else f"about {max(1, int(share * count)):,} of the {count:,}"
+        sentences.append(
+            f"In {run.label} each running sequence keeps {short_bytes(round(tokens * token_bytes))} of recurrent state "
+            f"on a device{worth}. The cache has room for {room} that a replica starts with."
+        )
+    return sentences
 
 
 def _memory(view: PlanView) -> str:

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from realplan.planner.cost.calls.rollouts import runs_out_of_rounds
 from realplan.planner.cost.hardware.presets import preset_basis
 from realplan.planner.report.blocks import Row, Table
+from realplan.planner.report.layers import describe_layers
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.profiles import describe_lengths, describe_logged
 from realplan.planner.report.terminal import listed, short_bytes, short_count
+from realplan.planner.spec.stages import kinds_of
+
+_ENGINE_NAMES = {"megatron": "Megatron", "fsdp": "FSDP", "vllm": "vLLM", "sglang": "SGLang"}
 
 
 def model_table(views: Sequence[PlanView]) -> Table:
@@ -25,8 +29,30 @@ def model_table(views: Sequence[PlanView]) -> Table:
     columns["trained"] = [short_count(size.trained_parameters) for size in sizes]
     columns["KV a token"] = [short_bytes(size.kv_bytes_per_token) for size in sizes]
     if any(size.state_bytes_per_sequence for size in sizes):
-        columns["KV windows\na sequence"] = [short_bytes(size.state_bytes_per_sequence) for size in sizes]
+        columns["state\na sequence"] = [short_bytes(size.state_bytes_per_sequence) for size in sizes]
     return Table(list(columns), list(map(Row, zip(*columns.values(), strict=True), colours.values())))
+
+
+def layer_kinds(view: PlanView) -> str:
+    """Count the layers of each model that has more than one kind."""
+    models = {str(view.job.models.model(role)): shape for role, shape in view.job.shapes.items()}
+    mixed = {name: shape for name, shape in models.items() if len(kinds_of(shape)) > 1}
+    return " ".join(f"{name} has {describe_layers(shape)}." for name, shape in mixed.items())
+
+
+def other_engines(view: PlanView) -> str:
+    """Say what prices the models that the native runtime cannot run."""
+    job = view.job
+    if job.framework or job.is_runnable:
+        return ""
+    calls = [call for call in job.dataflow.calls if not job.shapes[call.model].runnable]
+    uses: dict[str, list[str]] = {}
+    for call in calls:
+        uses.setdefault(_ENGINE_NAMES[view.placements[call.name].layout.engine], []).append(call.name)
+    names = listed(list(dict.fromkeys(str(job.models.model(call.model)) for call in calls)))
+    engines = "; ".join(f"{engine} for {listed(used)}" for engine, used in uses.items())
+    priced = f"'realplan run' cannot execute {names}, so it is priced with engines that can: {engines}."
+    return f"{priced} 'realplan search --for FRAMEWORK' adds that framework's overheads and its memory for logits."
 
 
 def price_source(view: PlanView) -> str:

@@ -10,7 +10,14 @@ from realplan.planner.report.analysis.spans import InstructionSpan
 from realplan.planner.report.blocks import Block, Paragraph, Picture, Row, Table
 from realplan.planner.report.drawing import draw_plan
 from realplan.planner.report.explanation import why
-from realplan.planner.report.givens import assumed_hardware, assumed_shares, model_table, price_source
+from realplan.planner.report.givens import (
+    assumed_hardware,
+    assumed_shares,
+    layer_kinds,
+    model_table,
+    other_engines,
+    price_source,
+)
 from realplan.planner.report.headline import explain_ranges, fullness, headline
 from realplan.planner.report.plan_view import PlanView, activity_of
 from realplan.planner.report.search_summary import search_blocks
@@ -32,7 +39,8 @@ def details(view: PlanView) -> list[Block]:
     """Return all of the overview that follows its headline."""
     timeline = Picture("The timeline of a step", partial(draw_plan, view, "timeline"), _sketch(view))
     searched = search_blocks(view.search, view.prediction.step_s, bool(view.job.pin)) if view.search else []
-    return [*_notes(view), model_table([view]), _calls(view), timeline, *why(view), *searched]
+    kinds = [Paragraph(text)] if (text := layer_kinds(view)) else []
+    return [*_notes(view), model_table([view]), *kinds, _calls(view), timeline, *why(view), *searched]
 
 
 def _fit(view: PlanView) -> Paragraph:
@@ -48,8 +56,9 @@ def _fit(view: PlanView) -> Paragraph:
 def _notes(view: PlanView) -> list[Block]:
     unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
     idle = f"No call uses {unused:,} of the devices." if unused else ""
-    notes = explain_ranges([view.prediction]), price_source(view), assumed_shares(view), assumed_hardware(view), idle
-    return [Paragraph(note) for note in (*notes, *view.job.models.remarks_on_towers()) if note]
+    sources = explain_ranges([view.prediction]), price_source(view), other_engines(view)
+    assumed = assumed_shares(view), assumed_hardware(view), idle, *view.job.models.remarks_on_towers()
+    return [Paragraph(note) for note in (*sources, *assumed) if note]
 
 
 def _calls(view: PlanView) -> Table:

@@ -10,7 +10,8 @@ import numpy as np
 from realplan.planner.cost.values import Values
 from realplan.planner.search.mcmc.chains import HOT, all_cores, least_memory_plan, run_chain
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
-from realplan.planner.search.space.space import ENGINES, Space, engine_of, partitions
+from realplan.planner.search.space.candidates import engine_of
+from realplan.planner.search.space.space import ENGINES, Space, partitions
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.models import role_of
 

@@ -51,7 +51,8 @@ def search(
     check_program(plan.program, job.dataflow)
     if plan.search and not plan.search.interrupted:
         plan.search = replace(plan.search, offers=offers_for(plan))
-    if obstacle := next(filter(None, (call.layout.runtime_obstacle() for call in plan.calls.values())), None):
+    obstacles = (call.layout.runtime_obstacle() for call in plan.calls.values())
+    if job.is_runnable and (obstacle := next(filter(None, obstacles), None)):
         logger.warning("'realplan run' will refuse this plan, because of a pin: %s.", obstacle)
     return plan
 
@@ -135,7 +136,10 @@ def warn_of_limits(job: Job, profile: Profile | None) -> None:
     if mismatch := job.vocabulary_mismatch():
         logger.warning("'realplan run' will refuse this job unless the tokenizer is the same: %s.", mismatch)
     for family in sorted({shape.family for shape in job.shapes.values() if not shape.runnable}):
-        logger.warning("%s models can be planned, but 'realplan run' cannot execute them.", family)
+        logger.warning(
+            "%s models can be planned, but 'realplan run' cannot execute them. The search prices Megatron and vLLM.",
+            family,
+        )
 
 
 def _refusal(plan: Plan, whole: Plan, status: Status) -> str:

@@ -269,6 +269,11 @@ class Job(Section):
     def shapes(self) -> dict[str, Shape]:
         return {model: self.models.shape(model) for model in self.dataflow.models}
 
+    @property
+    def is_runnable(self) -> bool:
+        """Say whether the native runtime has modules for all of its models."""
+        return all(shape.runnable for shape in self.shapes.values())
+
     def longest_input(self, call: Call) -> int:
         """Return the most tokens that cannot be divided among this call's micro-batches."""
         return self.lengths.prompt.max if call.verb == "generate" else call.together * self.lengths.longest

@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import overhead_bytes
 from realplan.planner.errors import InputError, RunError
-from realplan.planner.models.shape import runnable_families
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status
@@ -46,12 +45,6 @@ def rehearse(plan: Plan, status: Status) -> Rehearsal:
 def _check_playable(plan: Plan) -> None:
     check_is_native(plan)
     check_program(plan.program, plan.job.dataflow)
-    for model, shape in plan.job.shapes.items():
-        if not shape.runnable:
-            raise InputError(
-                f"{plan.origin}: models.{model}: {plan.job.models.model(model)} can be planned but not run or "
-                f"rehearsed; these families can: {', '.join(runnable_families())}"
-            )
     if not plan.job.cluster.is_cpu and not all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
         raise InputError("to rehearse a plan for GPUs, install the 'run' extra on Linux, where it has their kernels")
 

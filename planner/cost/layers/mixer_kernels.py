@@ -22,17 +22,19 @@ class MixerConstants:
     """Holds least times, and shares of the datasheet's rates. A pass reads or writes a tensor once."""
 
     convolution_passes: float
-    # A scan: its least time, its passes over each head's keys, values and chunk states, and the time for each chunk
-    # that has to wait for the one before it.
+    # A scan: its least time, the passes of either kind over each head's keys, values and chunk states, and the time
+    # for each chunk that has to wait for the one before it.
     scan_least_s: float
-    scan_passes: float
+    delta_passes: float
+    state_space_passes: float
     chunk_s: float
     # A decoding step's passes over the state.
     update_passes: float
     # Attention in the compressed space: in decoding, and over picked tokens in whole sequences.
     latent_share: float
     sparse_share: float
-    # The indexer: its scores, its passes over its queries, and in decoding its least time and its passes over its keys.
+    # The indexer: its scores, its unfused passes over its queries, its least time, and in decoding its passes over its
+    # keys, which engines hold in 8 bits.
     indexer_share: float
     indexer_query_passes: float
     indexer_least_s: float
@@ -40,17 +42,18 @@ class MixerConstants:
 
 
 FITTED = MixerConstants(
-    convolution_passes=2.0,
-    scan_least_s=20e-6,
-    scan_passes=6.0,
-    chunk_s=1e-6,
-    update_passes=2.0,
-    latent_share=0.5,
-    sparse_share=0.5,
-    indexer_share=0.8,
-    indexer_query_passes=10.0,
-    indexer_least_s=100e-6,
-    indexer_key_passes=0.5,
+    convolution_passes=3.13,
+    scan_least_s=3e-05,
+    delta_passes=8.78,
+    state_space_passes=5.3,
+    chunk_s=1.37e-06,
+    update_passes=1.93,
+    latent_share=0.605,
+    sparse_share=0.626,
+    indexer_share=0.931,
+    indexer_query_passes=42.3,
+    indexer_least_s=0.00016,
+    indexer_key_passes=0.671,
 )
 
 
@@ -59,13 +62,14 @@ def convolution_s(kernels: KernelTimes, sizes: Recurrence, tp: int, tokens: Valu
     return kernels.preset.kernel_s + tokens * kernels.stream_s(token_bytes)
 
 
-def scan_s(kernels: KernelTimes, sizes: Recurrence, tp: int, tokens: Values, context: Values) -> Values:
+def scan_s(kernels: KernelTimes, sizes: Recurrence, tp: int, tokens: Values, context: Values, is_delta: bool) -> Values:
     """Return the time of a recurrence over whole sequences, which memory traffic bounds.
 
     Sequences and heads run side by side, but a sequence's chunks follow one another.
     """
     values = sizes.value_heads / tp * (sizes.key_dim + sizes.value_dim + sizes.key_dim * sizes.value_dim / CHUNK_TOKENS)
-    moving_s = tokens * kernels.stream_s(FITTED.scan_passes * values * kernels.value_bytes)
+    passes = FITTED.delta_passes if is_delta else FITTED.state_space_passes
+    moving_s = tokens * kernels.stream_s(passes * values * kernels.value_bytes)
     return FITTED.scan_least_s + moving_s + np.minimum(tokens, context) * (FITTED.chunk_s / CHUNK_TOKENS)
 
 

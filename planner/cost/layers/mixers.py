@@ -202,6 +202,7 @@ class RecurrentMixer(Mixer):
     """Runs a short convolution and then a recurrence with a state of fixed size: a gated delta rule, or Mamba-2's."""
 
     sizes: Recurrence
+    is_delta: bool
     # The backward pass repeats all that lies between the two projections, and so keeps none of it.
     is_recomputed: bool
 
@@ -232,7 +233,7 @@ class RecurrentMixer(Mixer):
 
     def forward_s(self, kernels: KernelTimes, tokens: Values, context: Values, attention_share: float) -> Values:
         convolving_s = mixer_kernels.convolution_s(kernels, self.sizes, self.tp, tokens)
-        return convolving_s + mixer_kernels.scan_s(kernels, self.sizes, self.tp, tokens, context)
+        return convolving_s + mixer_kernels.scan_s(kernels, self.sizes, self.tp, tokens, context, self.is_delta)
 
     def backward_s(self, kernels: KernelTimes, tokens: Values, context: Values, attention_share: float) -> Values:
         """Return the time of two products for each forward one, and of finding the chunks' states again."""
@@ -246,7 +247,7 @@ def mixer_of(shape: Shape, kind: LayerKind, tp: int, recomputes_recurrence: bool
     if attention := shape.attention(kind):
         return (SparseMixer if attention.top_k else AttentionMixer)(shape, tp, attention)
     if shape.recurrence and kind.is_recurrent:
-        return RecurrentMixer(shape, tp, shape.recurrence, recomputes_recurrence)
+        return RecurrentMixer(shape, tp, shape.recurrence, kind.mixer == "gated_delta", recomputes_recurrence)
     return Mixer(shape, tp)
 
 

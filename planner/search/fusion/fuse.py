@@ -61,6 +61,8 @@ def _pairings(space: Space) -> list[Pairing]:
     wanted = {frozenset((name, other)) for name, other in pins.items() if other}
     if sum(map(bool, pins.values())) > 1 or any(other in pins for other in pins.values()):
         raise InputError(f"{job.origin.label}: pin: the search fuses one pair of trainers; give fuse_with only once")
+    if not (wanted or job.is_runnable):
+        return []  # No other engine fuses trainers.
     meshes = {call.name: pin_of(job, call).devices for call in job.dataflow.trainers}
     # The leader is one whose devices are pinned, or else the actor, for whose weights the next step waits.
     names = sorted(meshes, key=lambda name: (not meshes[name], job.dataflow[name].model != "actor"))

@@ -19,8 +19,8 @@ from realplan.planner.program.instructions import Copy
 from realplan.planner.rules import tensor_room_bytes
 from realplan.planner.search.fusion.tail_floors import with_any_tail_tp
 from realplan.planner.search.fusion.tail_followers import Followers
-from realplan.planner.search.space.candidates import pin_of
-from realplan.planner.search.space.space import Entries, Space, engine_of
+from realplan.planner.search.space.candidates import engine_of, pin_of
+from realplan.planner.search.space.space import Entries, Space
 from realplan.planner.spec.call_entry import CallEntry, Tail
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.fusion_rules import followers_of, tail_obstacle

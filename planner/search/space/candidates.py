@@ -51,6 +51,13 @@ def pin_of(job: Job, call: Call) -> CallEntry:
     return (job.pin.get(call.name) or CallEntry()).model_copy(update=_UNFUSED)
 
 
+def engine_of(job: Job, call: Call) -> Engine:
+    """Return the engine that a search prices a call with. vLLM generates where the runtime lacks the model."""
+    pin = job.pin.get(call.name) or CallEntry()
+    is_served = call.verb == "generate" and not (job.shapes[call.model].runnable or pin.tail)
+    return pin.engine or ("vllm" if is_served else "megatron")
+
+
 def offload_choices(job: Job, call: Call) -> tuple[tuple[Part, ...], ...]:
     pin = pin_of(job, call)
     if pin.offload is not None:
@@ -168,7 +175,7 @@ class Pricing:
     def rows_of(self, call: Call) -> Values:
         """Return a call's rows by size, and within a size by their best time."""
         job, pin = self.costs.job, pin_of(self.costs.job, call)
-        degrees = usual_degrees(job, call, pin.engine or "megatron")
+        degrees = usual_degrees(job, call, engine_of(job, call))
         priced = [self.price(batch, call, pin) for batch in layout_batches(self.costs, call, degrees)]
         if not priced:
             raise InputError(

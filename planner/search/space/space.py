@@ -11,7 +11,7 @@ from realplan.planner.cost.step.overhead import reserved_bytes, reserved_host_by
 from realplan.planner.cost.step.transfers import keys_bytes
 from realplan.planner.cost.values import Values
 from realplan.planner.rules import ALLOCATOR_FACTOR
-from realplan.planner.search.space.candidates import offload_choices, pin_of, price_calls
+from realplan.planner.search.space.candidates import engine_of, offload_choices, pin_of, price_calls
 from realplan.planner.search.space.floors import Floors
 from realplan.planner.search.space.tables import CALL, EDGE, MACHINE, OPTION, Tables
 from realplan.planner.spec.call_entry import PARTS, CallEntry, Part
@@ -85,7 +85,7 @@ class Space:
         return cls(job, tables, candidates.stages, candidates.least_times, candidates.floors, costs.memory_bytes)
 
     def executable(self) -> "Space":
-        """Return the part that the native runtime can run, but for the engines that the job pins."""
+        """Return the part that the native runtime can run, but for the calls that need another engine."""
         space = self.narrowed(lambda call, rows: rows["engine"] == ENGINES.index(engine_of(self.job, call)))
         assert space, "pricing refuses a call that has no such layout"
         return space
@@ -122,10 +122,15 @@ class Space:
         return replace(self, tables=self.tables._replace(calls=calls))
 
     def static(self) -> "Space":
-        """Return the space without reallocation, where a model keeps its trainer's layout or its first call's."""
+        """Return the space without reallocation, where a model keeps its trainer's layout or its first call's.
+
+        A call that another engine runs needs a copy of its own all the same.
+        """
         calls = self.tables.calls
         first_users = np.argmax(calls["model"][:, None] == calls["model"], axis=1)
-        return self.pooled(calls["pool"], np.where(calls["trainer"] >= 0, calls["trainer"], first_users))
+        leaders = np.where(calls["trainer"] >= 0, calls["trainer"], first_users)
+        engines = np.array([engine_of(self.job, call) for call in self.job.dataflow.calls])
+        return self.pooled(calls["pool"], np.where(engines == engines[leaders], leaders, np.arange(len(calls))))
 
     def adopt(self, other: "Space", choices: Values) -> Values | None:
         """Return another space's plan as one of this, if its layouts are here."""
@@ -202,10 +207,6 @@ def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:
                 chains[call] = [*max(before, key=chain_s), call]
         cycles.append(chains.get(trainer, []))
     return max(cycles, key=chain_s)
-
-
-def engine_of(job: Job, call: Call) -> Engine:
-    return pin_of(job, call).engine or "megatron"
 
 
 def _with_rows(tables: Tables, rows_of_calls: list[Values]) -> Tables:
