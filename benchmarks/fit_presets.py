@@ -31,18 +31,19 @@ GPUS = ("a100", "h100", "h200", "b200")
 # Kernels take turns with others in a model, whereas a microbenchmark finds small weights in the cache.
 BEYOND_CACHE_BYTES = 2**22
 # No share exceeds 1, no kernel moves less than its tensors, and a logit is at least read and written in 16 bits.
-PHYSICAL_LIMITS = {"unfused_traffic": (1, 10), "logit_traffic_bytes": (4, 100)}
+PHYSICAL_LIMITS = {"unfused_traffic": (1, 10), "logit_traffic_bytes": (4, 100), "kernel_s": (1e-6, 1e-4)}
 # Our own decoding loop does a few microseconds of Python for each sequence. This is an assumption.
 OUR_SEQUENCE_S = 10e-6
 
+Rows = list[measurements.Row]
 Table = dict[str, Any]
 Unknown = tuple[str, str]  # A GPU, an engine or "common", and one of its constants.
 
 
-def start() -> None:
+def start(gpus: Iterable[str]) -> None:
     rounded = {field.name: 5e-6 if field.name.endswith("_s") else 0.7 for field in fields(Preset)}
     rounded |= {"wave_outputs": 1e5, "epilogue_depth": 100, "attention_ramp_tokens": 300, "expert_padding_tokens": 30}
-    fitted.PRESETS = dict.fromkeys(GPUS, Preset(**rounded | {"sustained_share": 1, "training_attention_share": 1}))
+    fitted.PRESETS = dict.fromkeys(gpus, Preset(**rounded | {"sustained_share": 1, "training_attention_share": 1}))
     fitted.COMMON = Common(20e-6, 0.7, 3e-6, 0.3, 50e-6, 0.5)
     fitted.ENGINES = {
         "megatron": Overheads(1.5, 10.0, exposed_share=0.5),
@@ -60,7 +61,7 @@ def put(owner: str, **values: float) -> None:
     changed = replace(get(owner), **values)
     if owner == "common":
         fitted.COMMON = changed
-    elif owner in GPUS:
+    elif owner in fitted.PRESETS:
         fitted.PRESETS[owner] = changed
     else:
         fitted.ENGINES[owner] = changed
@@ -83,7 +84,11 @@ def fit(title: str, unknowns: list[Unknown], predict: Callable[[], Any], measure
     solution = least_squares(
         residuals, np.clip(logs, bounds[0] + 0.1, bounds[1] - 0.1), bounds=bounds, ftol=1e-4, diff_step=1e-5
     )
-    error = np.abs(np.expm1(errors(solution.x)))
+    report(title, errors(solution.x))
+
+
+def report(title: str, log_errors: Any) -> None:
+    error = np.abs(np.expm1(log_errors))
     print(f"{title:34} {len(error):6} rows  median {np.median(error):6.1%}  p90 {np.quantile(error, 0.9):6.1%}")
 
 
@@ -101,9 +106,8 @@ def kernels(gpu: str) -> KernelTimes:
     return KernelTimes(fitted.PRESETS[gpu], fitted.COMMON, sheet.tflops * 1e12, sheet.memory_gbyte_s * GBYTE, 2)
 
 
-def fit_operators(folder: Path, gpu: str) -> None:
-    rows = measurements.read_table(folder, "ops_aic_gemm_bf16")
-    gemm = columns((row for row in rows if 2 * row["n"] * row["k"] >= BEYOND_CACHE_BYTES), gpu=gpu)
+def fit_operators(gpu: str, gemms: Rows, prefills: Rows, decodings: Rows) -> None:
+    gemm = columns((row for row in gemms if 2 * row["n"] * row["k"] >= BEYOND_CACHE_BYTES), gpu=gpu)
     unknowns = of(gpu, "kernel_s matmul_share memory_share wave_outputs epilogue_depth")
     fit(
         f"{gpu} products",
@@ -112,14 +116,14 @@ def fit_operators(folder: Path, gpu: str) -> None:
         gemm["time_ms"] / 1e3,
     )
 
-    whole = columns(measurements.read_table(folder, "ops_aic_attention_prefill"), gpu=gpu, past_tokens=0)
+    whole = columns(prefills, gpu=gpu, past_tokens=0)
     sizes = whole["batch"] * whole["new_tokens"], whole["new_tokens"] / 2, 2 * whole["heads"] * whole["head_dim"]
     unknowns = of(gpu, "attention_kernel_s attention_share attention_ramp_tokens")
     # Prompts of a few tokens are many rows and no job's time.
     weights = np.minimum(1, whole["new_tokens"] / 1024)
     fit(f"{gpu} attention", unknowns, lambda: kernels(gpu).attention_s(*sizes), whole["time_ms"] / 1e3, weights)
 
-    one = columns(measurements.read_table(folder, "ops_aic_attention_decode"), gpu=gpu)
+    one = columns(decodings, gpu=gpu)
     widths = 2 * one["kv_heads"] * one["head_dim"], 2 * one["heads"] * one["head_dim"]
     keys, weights = one["batch"] * (one["past_tokens"] + 1), np.minimum(1, one["past_tokens"] / 1024)
     unknowns = of(gpu, "decode_kernel_s decode_memory_share decode_matmul_share")
@@ -132,25 +136,23 @@ def fit_operators(folder: Path, gpu: str) -> None:
     )
 
 
-def experts_s(gpu: str, table: Table) -> Any:
-    skewed = np.where(table["routing"] == "balanced", 1, kernels(gpu).busiest_rank_load(table["experts"], table["ep"]))
+def experts_s(times: KernelTimes, table: Table) -> Any:
+    skewed = np.where(table["routing"] == "balanced", 1, times.busiest_rank_load(table["experts"], table["ep"]))
     visits = table["tokens"] * table["top_k"] / table["ep"] * skewed
     used = experts_in_use(table["tokens"], table["experts"], table["top_k"]) / table["ep"]
-    return kernels(gpu).experts_s(visits, np.maximum(1, used), 3 * table["hidden"] * table["expert_ffn"] / table["tp"])
+    return times.experts_s(visits, np.maximum(1, used), 3 * table["hidden"] * table["expert_ffn"] / table["tp"])
 
 
-def fit_experts(folder: Path) -> None:
-    rows = measurements.read_table(folder, "ops_aic_moe_bf16")
-    tables = {gpu: columns(rows, gpu=gpu) for gpu in GPUS}
-    unknowns = [each for gpu in GPUS for each in of(gpu, "experts_kernel_s experts_share expert_padding_tokens")]
+def fit_experts(rows: Rows) -> None:
+    tables = {gpu: columns(rows, gpu=gpu) for gpu in fitted.PRESETS}
+    unknowns = [each for gpu in tables for each in of(gpu, "experts_kernel_s experts_share expert_padding_tokens")]
     measured_s = np.concatenate([table["time_ms"] / 1e3 for table in tables.values()])
     # This table's routing is synthetic, so whole steps later replace its skew.
     unknowns += of("common", "routing_skew")
-    fit("experts", unknowns, lambda: np.concatenate([experts_s(*item) for item in tables.items()]), measured_s)
+    fit("experts", unknowns, lambda: np.concatenate([experts_s(kernels(g), t) for g, t in tables.items()]), measured_s)
 
 
-def fit_collectives(folder: Path, gpu: str) -> None:
-    rows = measurements.read_table(folder, "comm_aic_intranode")
+def fit_collectives(gpu: str, rows: Rows) -> None:
     tables = {op: columns(rows, gpu=gpu, impl="nccl", op=op) for op in ("all_gather", "reduce_scatter", "all_reduce")}
     tables["all_to_all"] = columns(rows, gpu=gpu, impl="nccl", op="alltoall")
     tables["one_shot_all_reduce"] = columns(rows, gpu=gpu, impl="vLLM_custom_graph")
@@ -239,11 +241,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurements", type=Path, help="the folder of public measurements")
     folder = parser.parse_args().measurements
-    start()
+    start(GPUS)
+    operators = [
+        measurements.read_table(folder, f"ops_aic_{name}")
+        for name in ("gemm_bf16", "attention_prefill", "attention_decode")
+    ]
     for gpu in GPUS:
-        fit_operators(folder, gpu)
-        fit_collectives(folder, gpu)
-    fit_experts(folder)
+        fit_operators(gpu, *operators)
+        fit_collectives(gpu, measurements.read_table(folder, "comm_aic_intranode"))
+    fit_experts(measurements.read_table(folder, "ops_aic_moe_bf16"))
     fit_vidur(folder)
     fit_steps(folder)
     fit_congestion(folder)

@@ -17,7 +17,8 @@ def write_module(module: ModuleType, fitter: str, imports: str, constants: dict[
         "from realplan.planner.spec.layout import Engine\n"
         + "".join(f"\n{name} = {_literal(value)}\n" for name, value in constants.items())
     )
-    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", path], check=True)
+    for command in (("check", "--select=F401", "--fix"), ("format",)):
+        subprocess.run([sys.executable, "-m", "ruff", *command, "--quiet", path], check=True)
 
 
 def _literal(value: Any) -> str:

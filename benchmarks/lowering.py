@@ -25,7 +25,7 @@ def measure(path: Path) -> None:
     print(
         f"Loading, lowering and checking {len(plan.program.body)} instructions: {time.perf_counter() - start_s:.2f} s"
     )
-    devices, node = plan.program.device_count, plan.job.cluster.devices_per_node
+    devices, node = plan.program.device_count, plan.job.cluster.domain_devices
     for item in (item for item in plan.program.body if isinstance(item, StartReallocation)):
         for device in (0, devices // 2, devices - 1):
             start_s = time.perf_counter()

@@ -1,6 +1,6 @@
 """Shows what predictions take as given: the models' sizes, the source of their times, and assumed hardware."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from realplan.planner.cost.calls.rollouts import runs_out_of_rounds
 from realplan.planner.cost.hardware.presets import preset_basis
@@ -9,6 +9,8 @@ from realplan.planner.report.layers import describe_layers
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.profiles import describe_lengths, describe_logged
 from realplan.planner.report.terminal import listed, short_bytes, short_count
+from realplan.planner.spec.cluster import Cluster
+from realplan.planner.spec.devices import preset_called
 from realplan.planner.spec.stages import kinds_of
 
 _ENGINE_NAMES = {"megatron": "Megatron", "fsdp": "FSDP", "vllm": "vLLM", "sglang": "SGLang"}
@@ -106,10 +108,33 @@ def assumed_shares(view: PlanView) -> str:
 
 
 def assumed_hardware(view: PlanView) -> str:
-    """Name the links and host memory of a user's own device that neither the job states nor a profile measured."""
+    """Name what neither the job states nor a profile measured, where machines with this device differ in it."""
+    cluster = view.job.cluster
+    is_own = not isinstance(cluster.device, str)
+    varies = is_own or cluster.is_pcie_card
+    sentences = _assumed_links(view) if varies else []
+    sentences += _assumed_racks(cluster)
+    if is_own and (preset := preset_called(cluster.device_name)):
+        sentences.append(f"The job's own figures are used, and not the preset (cluster.device: {preset}).")
+    return " ".join(sentences)
+
+
+def _assumed_racks(cluster: Cluster) -> Iterator[str]:
+    sheet = cluster.datasheet
+    if sheet.rack_nodes == 1:
+        return
+    if cluster.devices_per_node > sheet.node_devices:
+        yield (
+            f"A {cluster.device_name} node has {sheet.node_devices} GPUs, and not {cluster.devices_per_node} "
+            "(cluster.devices_per_node)."
+        )
+    if cluster.nodes > 1 and not cluster.nvlink_domain_nodes:
+        joined = f"{'all' if cluster.domain_devices == cluster.devices else 'each'} {cluster.domain_devices} GPUs"
+        yield f"Assumed: NVLink joins {joined} (cluster.nvlink_domain_nodes)."
+
+
+def _assumed_links(view: PlanView) -> list[str]:
     cluster, sheet, profile = view.job.cluster, view.job.cluster.datasheet, view.costs.profile
-    if isinstance(cluster.device, str):
-        return ""
     timed = {(table.operation, table.span) for table in (profile.links if profile else ()) if table.points}
     links = []
     if not (cluster.intra_node_gbyte_s or ("send", "intra_node") in timed):
@@ -121,4 +146,4 @@ def assumed_hardware(view: PlanView) -> str:
     sentences = [f"Links assumed for each {cluster.device_name}: {listed(links)}."] if links else []
     if not (cluster.host_memory_gib or (profile and profile.host_memory_gib)):
         sentences.append(f"Host memory assumed: {sheet.host_memory_gib:,.0f} GiB a node (cluster.host_memory_gib).")
-    return " ".join(sentences)
+    return sentences

@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter, ValidationInfo, field_validator, model_
 
 from realplan.planner.errors import suggest
 from realplan.planner.io.section import Count, Number, Positive, Section
-from realplan.planner.spec.devices import DATASHEETS, Datasheet
+from realplan.planner.spec.devices import DATASHEETS, Datasheet, preset_called
 
 MAX_DEVICES = 65_536
 
@@ -22,12 +22,15 @@ class CustomDevice(Section):
     tflops: Rate
     memory_gib: Positive
     memory_gbyte_s: Rate
+    fp8_tflops: Rate | None = None
 
 
 class Cluster(Section):
     device: str | CustomDevice
     nodes: Count = 1
     devices_per_node: Count
+    # How many consecutive nodes share one NVLink switch. `intra_node_gbyte_s` holds among all their devices.
+    nvlink_domain_nodes: Count | None = None
     memory_gib: Positive | None = None
     host_memory_gib: Positive | None = None
     intra_node_gbyte_s: Rate | None = None
@@ -42,10 +45,9 @@ class Cluster(Section):
     def _preset_or_custom(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, Mapping | CustomDevice):
             return CustomDevice.model_validate(value)
-        name = str(value).strip().lower()
-        if name not in DATASHEETS:
+        if not (name := preset_called(str(value))):
             raise ValueError(
-                f"'{value}' is not a preset; {suggest(name.removesuffix('-80gb'), DATASHEETS)} "
+                f"'{value}' is not a preset; {suggest(str(value).strip().lower(), DATASHEETS)} "
                 "(another device is given as {name, tflops, memory_gib, memory_gbyte_s})"
             )
         return name
@@ -75,6 +77,25 @@ class Cluster(Section):
         return self.nodes * self.devices_per_node
 
     @property
+    def domain_devices(self) -> int:
+        """Return how many consecutive devices the fast links join: a node's, or a rack's where NVLink spans it.
+
+        A job on several racks that does not fill them is taken to have a power of two of each one's nodes, as
+        schedulers are asked for. No parallel group then lies across two racks that need not.
+        """
+        sheet, nodes = self.datasheet, self.nvlink_domain_nodes
+        if not nodes:
+            nodes = max(1, min(sheet.rack_nodes, sheet.rack_nodes * sheet.node_devices // self.devices_per_node))
+            if self.nodes > nodes and self.nodes % nodes:
+                nodes = _power_of_two_within(nodes)
+        return min(nodes, self.nodes) * self.devices_per_node
+
+    @property
+    def widest_tp(self) -> int:
+        """Return the devices that a search's TP groups must tile: a node, doubled while NVLink joins that many."""
+        return self.devices_per_node * _power_of_two_within(self.domain_devices // self.devices_per_node)
+
+    @property
     def device_name(self) -> str:
         return self.device if isinstance(self.device, str) else self.device.name
 
@@ -84,21 +105,33 @@ class Cluster(Section):
         prices = self.price_per_device_hour
         if not isinstance(prices, dict):
             return prices
-        return next((price for name, price in prices.items() if name.lower() == self.device_name.lower()), None)
+        ours = (price for name, price in prices.items() if name.lower() == self.device_name.lower())
+        spelled_otherwise = (price for name, price in prices.items() if preset_called(name) == self.device)
+        return next(ours, None) or next(spelled_otherwise, None)
 
     @property
     def is_cpu(self) -> bool:
         return self.device == "cpu"
 
     @property
+    def is_pcie_card(self) -> bool:
+        """Say whether the device is a preset's GPU without NVLink, whose links are as good as its host makes them."""
+        return isinstance(self.device, str) and not self.is_cpu and self.datasheet.has_only_pcie
+
+    @property
     def datasheet(self) -> Datasheet:
         if isinstance(self.device, str):
             return DATASHEETS[self.device]
-        return Datasheet(self.device.tflops, self.device.memory_gib, self.device.memory_gbyte_s)
+        device = self.device
+        return Datasheet(device.tflops, device.memory_gib, device.memory_gbyte_s, fp8_tflops=device.fp8_tflops)
 
     def __str__(self) -> str:
         nodes = f" in {self.nodes:,} nodes" if self.nodes > 1 else ""
         return f"{self.devices:,} x {self.device_name}{nodes}"
+
+
+def _power_of_two_within(count: int) -> int:
+    return 1 << count.bit_length() - 1
 
 
 def usable_cores() -> int:

@@ -9,6 +9,7 @@ from typing import get_args
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.documents import parse_yaml, to_yaml
 from realplan.planner.spec.algorithm import GROUPED, OFFLINE, AlgorithmName
+from realplan.planner.spec.devices import DATASHEETS, preset_called
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.schemas import SCHEMA_FOLDER
 
@@ -31,7 +32,7 @@ _OPTION_LINES = {name: [_DUAL_CLIP] for name in ("ppo", "dr_grpo", "rloo", "rema
 
 def starter_job(algorithm: str, model: str | None, device: str, nodes: int, folder: Path) -> str:
     """Return the text of a job for a file in `folder`. It is checked as any job is."""
-    algorithm, device = algorithm.strip().lower(), device.strip().lower()
+    algorithm, device = algorithm.strip().lower(), preset_called(device) or device.strip()
     if algorithm not in ALGORITHMS:
         raise InputError(f"--algorithm: there is no '{algorithm}' to start from; {suggest(algorithm, ALGORITHMS)}")
     is_cpu, generates = device == "cpu", algorithm not in OFFLINE
@@ -40,6 +41,8 @@ def starter_job(algorithm: str, model: str | None, device: str, nodes: int, fold
         model = f"./{os.path.relpath(model, folder)}"
     chats = bool(re.search("instruct|chat", model, re.IGNORECASE))
     per_node, prompts, samples, prompt, response = (2, 4, 4, 128, 64) if is_cpu else (8, 256, 8, 1024, 4096)
+    if not is_cpu and device in DATASHEETS:
+        per_node = DATASHEETS[device].node_devices
     lines = [
         *_algorithm_lines(algorithm),
         ("models:", ""),

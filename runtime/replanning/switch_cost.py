@@ -30,7 +30,7 @@ def state_transfer_s(old: Plan, new: Plan) -> float:
     """Return the time to move state to the host, back to a device and on to its new owner, as if none stayed."""
     network, cluster = CostModel(new.job, new.profile).network, new.job.cluster
     sent, received = (state_bytes_by_device(plan).max() for plan in (old, new))
-    link = network.intra_node if cluster.nodes == 1 else network.inter_node
+    link = network.intra_node if cluster.devices == cluster.domain_devices else network.inter_node
     return float(2 * network.host.time_s(sent) + link.time_s(max(sent, received)))
 
 

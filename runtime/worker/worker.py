@@ -61,9 +61,9 @@ class Worker:
         self.transfers = {}
         for item in setup.program.body:
             if isinstance(item, StartReallocation):
-                shape, node = self.job.shapes[item.source.model], self.job.cluster.devices_per_node
+                shape, domain = self.job.shapes[item.source.model], self.job.cluster.domain_devices
                 self.transfers[item] = transfers_of(
-                    shape, item.source.layout, item.target.layout, node, self.device.index
+                    shape, item.source.layout, item.target.layout, domain, self.device.index
                 )
                 if self.device.index in item.target.layout.mesh:
                     self.copies[item.target] = ModelCopy(self._build(item.target), self.device)

@@ -95,8 +95,8 @@ def _over_replicas_s(
 ) -> Values:
     """Return the time of an update's collective, which all groups start at once."""
     network = layouts.costs.network
-    nodes = np.clip(np.ceil(devices * stride / network.devices_per_node), 1, devices)
-    return layouts.collective_s(operation, size_bytes, devices, stride) * network.congestion(nodes)
+    domains = np.clip(np.ceil(devices * stride / network.domain_devices), 1, devices)
+    return layouts.collective_s(operation, size_bytes, devices, stride) * network.congestion(domains)
 
 
 def zero_reduction_s(layouts: LayoutBatch) -> Values:

@@ -182,7 +182,7 @@ class LayoutBatch:
         return Network(self.costs.job.cluster.model_copy(update=seen), ())
 
     def _crosses(self, block: Values) -> Values:
-        node, first = self._network.devices_per_node, 0 if self.spread_nodes else self.first_device
-        if isinstance(block, int) and node % block == 0 and first % block == 0:
+        domain, first = self._network.domain_devices, 0 if self.spread_nodes else self.first_device
+        if isinstance(block, int) and domain % block == 0 and first % block == 0:
             return False
-        return self._network.crosses_nodes(first, self.size, block)
+        return self._network.crosses_domains(first, self.size, block)

@@ -1,10 +1,10 @@
 """Says what each fitted constant means.
 
-`fitted.py` and `fitted_steps.py` hold their values. A share is a share of the datasheet's figure.
+The `fitted` modules hold their values. A share is a share of the datasheet's figure.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,21 @@ class Preset:
     sustained_share: float
     # Trainers' attention kernels against those of serving engines.
     training_attention_share: float
+
+    def with_links_of(self, other: "Preset") -> "Preset":
+        names = ("link_latency_s", "link_hop_s", "link_share", "all_reduce_share", "one_shot_latency_s")
+        return replace(self, **{name: getattr(other, name) for name in names})
+
+
+@dataclass(frozen=True)
+class Fp8Kernels:
+    """Says how a serving engine's kernels differ where the weights are FP8. The defaults only widen them for use."""
+
+    # Quantizing a GEMM's input takes a kernel of its own.
+    quantize_s: float = 0.0
+    # The rates of arithmetic over those in 16 bits.
+    matmul_speedup: float = 1.0
+    experts_speedup: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from realplan.planner.cost.hardware.constants import Common, Preset
+from realplan.planner.cost.hardware.constants import Common, Fp8Kernels, Preset
 from realplan.planner.cost.values import Values
 
 
@@ -22,10 +22,16 @@ class KernelTimes:
     flop_s: float
     byte_s: float
     value_bytes: int
+    # With these, weights take one byte each.
+    fp8: Fp8Kernels | None = None
 
     def matmul_s(self, rows: Values, columns: Values, depth: Values) -> Values:
         preset = self.preset
         flops = 2 * (rows * columns + preset.wave_outputs) * (depth + preset.epilogue_depth)
+        if fp8 := self.fp8:
+            arithmetic_s = self._arithmetic_s(flops, preset.matmul_share * fp8.matmul_speedup)
+            reading_s = self._read_s(rows * (depth + columns)) + self.stream_s(columns * depth)
+            return preset.kernel_s + fp8.quantize_s + _slower(arithmetic_s, reading_s)
         values = (rows + columns) * depth + rows * columns
         return preset.kernel_s + _slower(self._arithmetic_s(flops, preset.matmul_share), self._read_s(values))
 
@@ -56,8 +62,9 @@ class KernelTimes:
         """
         preset = self.preset
         flops = 2 * (visits + experts_used * preset.expert_padding_tokens) * parameters
-        arithmetic_s = self._arithmetic_s(flops, preset.experts_share)
-        return preset.experts_kernel_s + _slower(arithmetic_s, self._read_s(experts_used * parameters))
+        speedup, weight_bytes = (self.fp8.experts_speedup, 1) if self.fp8 else (1, self.value_bytes)
+        arithmetic_s = self._arithmetic_s(flops, preset.experts_share * speedup)
+        return preset.experts_kernel_s + _slower(arithmetic_s, self.stream_s(experts_used * parameters * weight_bytes))
 
     def stream_s(self, size_bytes: Values) -> Values:
         """Return the time of reading and writing that goes with hardly any arithmetic."""

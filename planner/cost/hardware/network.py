@@ -1,4 +1,8 @@
-"""Prices collectives, sends and copies."""
+"""Prices collectives, sends and copies.
+
+A domain is the devices that the `intra_node` link joins: one node, or a rack where NVLink spans it. The `inter_node`
+link lies between domains.
+"""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -27,8 +31,8 @@ HOST_LINK_SHARE = 0.8
 _STAND_INS: dict[str, LinkOperation] = {"one_shot_all_reduce": "all_reduce", "all_to_all": "all_gather"}
 
 
-def intra_node_s(preset: Preset, byte_s: float, operation: Collective, size_bytes: Values, devices: Values) -> Values:
-    """Return the time of a collective inside a node.
+def intra_node_s(preset: Preset, byte_s: Values, operation: Collective, size_bytes: Values, devices: Values) -> Values:
+    """Return the time of a collective inside a domain.
 
     Each device passes on all but its own share, twice for an all-reduce. `byte_s` is the datasheet's.
     """
@@ -45,28 +49,39 @@ def intra_node_s(preset: Preset, byte_s: float, operation: Collective, size_byte
 
 class Network:
     def __init__(self, cluster: Cluster, tables: Iterable[LinkTable]) -> None:
-        self.devices_per_node = cluster.devices_per_node
+        self.domain_devices = cluster.domain_devices
+        self._spans_nodes = cluster.domain_devices > cluster.devices_per_node
         self._cluster, self._preset, self._common = cluster, preset_of(cluster), fitted.COMMON
-        self._intra_byte_s = GBYTE * (cluster.intra_node_gbyte_s or cluster.datasheet.intra_node_gbyte_s)
         # A bandwidth that the job states asks "what if", so it wins over a measurement.
-        stated = {"intra_node": cluster.intra_node_gbyte_s, "inter_node": cluster.inter_node_gbyte_s}
-        self._tables = [t for t in tables if t.points and (t.operation.endswith("_copy") or not stated[t.span])]
+        # The two nodes of a profile may share a rack, and then say nothing of the network between racks.
+        unused = {
+            "intra_node": cluster.intra_node_gbyte_s,
+            "inter_node": cluster.inter_node_gbyte_s or self._spans_nodes,
+        }
+        self._tables = [t for t in tables if t.points and (t.operation.endswith("_copy") or not unused[t.span])]
 
     @property
     def basis(self) -> str:
         stated_intra, stated_inter = self._cluster.intra_node_gbyte_s, self._cluster.inter_node_gbyte_s
         intra = "stated" if stated_intra else "profiled" if self._measured("send") else preset_basis(self._cluster)
         inter = "stated" if stated_inter else "profiled" if self._measured("send", "inter_node") else "datasheet"
-        return intra if self._cluster.nodes == 1 or intra == inter else f"{intra} inside nodes, {inter} between them"
+        if self._cluster.devices == self.domain_devices or intra == inter:
+            return intra
+        return f"{intra} inside {'NVLink domains' if self._spans_nodes else 'nodes'}, {inter} between them"
+
+    @property
+    def knows_intra_node(self) -> bool:
+        """Say whether the job or a profile gives the link inside a domain."""
+        return bool(self._cluster.intra_node_gbyte_s or self._measured("send"))
 
     @cached_property
     def intra_node(self) -> Link:
-        nominal = Link(self._preset.link_latency_s, self._intra_byte_s * self._preset.link_share)
+        nominal = Link(self._preset.link_latency_s, float(self._intra_byte_s(2)) * self._preset.link_share)
         return self._measured_link("send") or nominal
 
     @cached_property
     def inter_node(self) -> Link:
-        """Return the link between nodes, which is never better than the one inside a node."""
+        """Return the link between domains, which is never better than the one inside a domain."""
         gbyte_s = self._cluster.inter_node_gbyte_s or self._cluster.datasheet.inter_node_gbyte_s
         nominal = Link(self._common.inter_node_latency_s, gbyte_s * GBYTE * self._common.inter_node_share)
         link = self._measured_link("send", "inter_node") or nominal
@@ -83,13 +98,13 @@ class Network:
         nominal = self._cluster.datasheet.memory_gbyte_s * GBYTE * self._preset.memory_share / 2
         return self._measured_link("device_copy") or Link(self._preset.kernel_s, nominal)
 
-    def within_one_node(self, *meshes: range) -> bool:
-        return len({end // self.devices_per_node for mesh in meshes for end in (mesh[0], mesh[-1])}) == 1
+    def within_one_domain(self, *meshes: range) -> bool:
+        return len({end // self.domain_devices for mesh in meshes for end in (mesh[0], mesh[-1])}) == 1
 
-    def crosses_nodes(self, first: int, devices: Values, block: Values) -> Values:
-        """Say whether, in a mesh cut into blocks of consecutive devices, some block lies on two nodes."""
-        to_border = self.devices_per_node - first % self.devices_per_node
-        second_border_cuts = (devices > to_border + self.devices_per_node) & (self.devices_per_node % block != 0)
+    def crosses_domains(self, first: int, devices: Values, block: Values) -> Values:
+        """Say whether, in a mesh cut into blocks of consecutive devices, some block lies in two domains."""
+        to_border = self.domain_devices - first % self.domain_devices
+        second_border_cuts = (devices > to_border + self.domain_devices) & (self.domain_devices % block != 0)
         return (devices > to_border) & ((to_border % block != 0) | second_border_cuts)
 
     def send_s(self, size_bytes: Values, crosses: Values) -> Values:
@@ -102,29 +117,43 @@ class Network:
 
         `size_bytes` is the whole buffer of one of them.
         """
-        inside_s = intra_node_s(self._preset, self._intra_byte_s, operation, size_bytes, devices)
+        if (
+            operation == "one_shot_all_reduce"
+            and self._spans_nodes
+            and np.max(devices) > self._cluster.devices_per_node
+        ):
+            # It maps its peers' memory, which only those on its node can offer.
+            operation = "all_reduce"
+        inside_s = intra_node_s(self._preset, self._intra_byte_s(devices), operation, size_bytes, devices)
         profiled = _STAND_INS.get(operation, operation)
         if correction := self._corrections.get((profiled, "intra_node")):
             inside_s = inside_s * correction(size_bytes, devices)
         if crosses is False:
             return inside_s
-        across_s = self._across_nodes_s(operation, size_bytes, devices, max(1, self.devices_per_node // stride))
+        across_s = self._across_domains_s(operation, size_bytes, devices, max(1, self.domain_devices // stride))
         if correction := self._corrections.get((profiled, "inter_node")):
             across_s = across_s * correction(size_bytes, devices)
         return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
 
-    def congestion(self, nodes: Values) -> Values:
-        """Return how much longer a collective takes when so many nodes load the fabric at once.
+    def congestion(self, domains: Values) -> Values:
+        """Return how much longer a collective takes when so many domains load the fabric at once.
 
         A profile's tables have the congestion of the nodes that it ran on in them already.
         """
         profiled = max((table.devices for table in self._measured("all_gather", "inter_node")), default=1)
-        return np.maximum(1, nodes / profiled) ** self._common.congestion_exponent
+        return np.maximum(1, domains / profiled) ** self._common.congestion_exponent
 
-    def _across_nodes_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
-        """Return the time of a collective that spans nodes.
+    def _intra_byte_s(self, devices: Values) -> Values:
+        """Return the datasheet's rate of one device in a group of so many, or else the job's."""
+        stated, sheet = self._cluster.intra_node_gbyte_s, self._cluster.datasheet
+        if sheet.peer_gbyte_s and not stated:
+            return GBYTE * np.clip((devices - 1) * sheet.peer_gbyte_s, sheet.peer_gbyte_s, sheet.intra_node_gbyte_s)
+        return GBYTE * (stated or sheet.intra_node_gbyte_s)
 
-        In a ring, a node's `members` pool their links. In an all-to-all each sends its own data.
+    def _across_domains_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
+        """Return the time of a collective that spans domains.
+
+        In a ring, a domain's `members` pool their links. In an all-to-all each sends its own data.
         """
         link = self.inter_node
         if operation == "all_to_all":
@@ -140,9 +169,8 @@ class Network:
         NCCL takes it for small buffers, such as decoding's, since its hops grow only with the logarithm of the nodes.
         """
         link, levels = self.inter_node, np.ceil(np.log2(np.maximum(2, devices / members)))
-        inside_s = intra_node_s(
-            self._preset, self._intra_byte_s, "all_reduce", size_bytes, np.minimum(devices, members)
-        )
+        near = np.minimum(devices, members)
+        inside_s = intra_node_s(self._preset, self._intra_byte_s(near), "all_reduce", size_bytes, near)
         return inside_s + 2 * (levels * link.latency_s + size_bytes / members / link.byte_s)
 
     def _measured(self, operation: LinkOperation, span: Reach = "intra_node") -> list[LinkTable]:
@@ -170,8 +198,8 @@ class Network:
             if tables := [table for table in self._measured(operation, span) if table.devices > 1]:
                 groups, sizes, times = np.array([(t.devices, *point) for t in tables for point in t.points]).T
                 if span == "inter_node":
-                    modelled_s = self._across_nodes_s(operation, sizes, groups, members=1)
+                    modelled_s = self._across_domains_s(operation, sizes, groups, members=1)
                 else:
-                    modelled_s = intra_node_s(self._preset, self._intra_byte_s, operation, sizes, groups)
+                    modelled_s = intra_node_s(self._preset, self._intra_byte_s(groups), operation, sizes, groups)
                 corrections[operation, span] = Correction(sizes, groups, times / modelled_s)
         return corrections

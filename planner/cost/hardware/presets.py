@@ -3,15 +3,19 @@
 from dataclasses import replace
 from typing import Literal
 
-from realplan.planner.cost.hardware import fitted
-from realplan.planner.cost.hardware.constants import Preset
+from realplan.planner.cost.hardware import fitted, fitted_kernels
+from realplan.planner.cost.hardware.constants import Fp8Kernels, Preset
 from realplan.planner.spec.cluster import Cluster
 
 Basis = Literal["profiled", "calibrated", "datasheet"]
 
-_CALIBRATED = {name: name for name in (*fitted.PRESETS, "h20")} | {"a100-40gb": "a100"}
-# The others take the shares of the same chip, or else the A100's, which its power limit holds back least.
-_SAME_CHIP = {"h800": "h100"}
+_CALIBRATED = {name: name for name in (*fitted.PRESETS, *fitted_kernels.PRESETS, "h20")} | {"a100-40gb": "a100"}
+# The others take the shares of a like chip, or else the A100's, which its power limit holds back least. That suits the
+# GeForce cards, whose tensor cores run at half the rate of their chips' other cards.
+_LIKE_CHIP = {"h800": "h100", "mi300x": "h100", "l4": "l40s"}
+
+# The best GEMM in mag-/gpu_benchmark reaches 58% of the MI300X's datasheet, and 80% of the H100's.
+_MI300X_OVER_H100 = 0.72
 
 # The H20 has the H200's memory and links around far slower tensor cores, which its kernels keep busy and its power
 # limit never slows. These are read from the kernel tables of alibaba/InferSim.
@@ -40,12 +44,30 @@ _CPU = Preset(
 def preset_of(cluster: Cluster) -> Preset:
     if cluster.is_cpu:
         return _CPU
-    name = cluster.device if isinstance(cluster.device, str) else ""
+    presets = fitted.PRESETS | fitted_kernels.PRESETS
+    # A job's own device is only its figures, even under a preset's name.
+    if not isinstance(name := cluster.device, str):
+        return presets["a100"]
     if name == "h20":
         # Nothing public times a trainer's attention on it. The A100, too, is held back by its tensor cores alone.
-        trainers = fitted.PRESETS["a100"].training_attention_share
-        return replace(fitted.PRESETS["h200"], **_H20_ARITHMETIC, training_attention_share=trainers)
-    return fitted.PRESETS[(_CALIBRATED | _SAME_CHIP).get(name, "a100")]
+        trainers = presets["a100"].training_attention_share
+        return replace(presets["h200"], **_H20_ARITHMETIC, training_attention_share=trainers)
+    preset = presets[(_CALIBRATED | _LIKE_CHIP).get(name, "a100")]
+    if name == "mi300x":
+        return replace(preset, sustained_share=preset.sustained_share * _MI300X_OVER_H100)
+    return preset.with_links_of(presets["rtx-pro-6000"]) if cluster.is_pcie_card else preset
+
+
+def fp8_kernels_of(cluster: Cluster) -> Fp8Kernels:
+    """Return how FP8 weights are multiplied. Without FP8 tensor cores, engines widen them and multiply in 16 bits."""
+    sheet = cluster.datasheet
+    if not sheet.fp8_tflops:
+        return Fp8Kernels()
+    name = _LIKE_CHIP.get(cluster.device, cluster.device) if isinstance(cluster.device, str) else "h100"
+    # Only their tensor cores hold back the remaining GPUs, as they do the RTX PRO 6000.
+    fit = fitted_kernels.FP8.get(name, fitted_kernels.FP8["rtx-pro-6000"])
+    most = sheet.fp8_tflops / sheet.tflops
+    return replace(fit, matmul_speedup=min(fit.matmul_speedup, most), experts_speedup=min(fit.experts_speedup, most))
 
 
 def preset_basis(cluster: Cluster) -> Basis:

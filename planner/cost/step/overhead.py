@@ -27,7 +27,6 @@ COMMUNICATOR_BYTES = 0.25 * GIB
 NVLINK_PEER_BYTES = 0.44 * GIB
 # NCCL gives every peer as many channels as the communicator's slowest link deserves. This is for PCIe or a network.
 SLOW_LINK_SHARE = 1 / 8
-_LEAST_NVLINK_GBYTE_S = 100
 # The buffer has a token's id, log-probability and text, and a response's Python objects.
 _BUFFERED_TOKEN_BYTES, _BUFFERED_RESPONSE_BYTES = 12, 1024
 
@@ -139,23 +138,23 @@ def communicators_of(layouts: LayoutBatch, call: Call, pauses: bool = False) -> 
 def _transfer_peers_bytes(costs: CostModel) -> float:
     """Return NCCL's buffers for the peers in the transfer group.
 
-    Assignments follow the lengths, so any two devices of a node may come to meet in the transfer group.
+    Assignments follow the lengths, so any two devices of an NVLink domain may come to meet in the transfer group.
     """
     cluster = costs.job.cluster
-    return float(_peers_bytes(costs, cluster.devices_per_node - 1, crosses_nodes=cluster.nodes > 1))
+    return float(_peers_bytes(costs, cluster.domain_devices - 1, cluster.devices > cluster.domain_devices))
 
 
 def _group_peers_bytes(layouts: LayoutBatch, members: int, stride: Values, most_peers: int) -> Values:
     """Return NCCL's buffers for the peers in one group.
 
-    Only peers on the same node count, since those behind the network share their buffers.
+    Only peers in the same NVLink domain count, since those behind the network share their buffers.
     """
     if members == 1 or not layouts.engine.has_peer_buffers:
         return 0.0
-    on_node = np.minimum(members, -(-layouts.costs.job.cluster.devices_per_node // stride))
-    # Judged by size alone: a mesh that lies astride two nodes needs less, and the search prices a layout only once.
-    crosses_nodes = members * stride > layouts.costs.job.cluster.devices_per_node
-    return _peers_bytes(layouts.costs, np.minimum(on_node - 1, most_peers), crosses_nodes)
+    domain = layouts.costs.network.domain_devices
+    near = np.minimum(members, -(-domain // stride))
+    # Judged by size alone: a mesh that lies astride two domains needs less, and the search prices a layout only once.
+    return _peers_bytes(layouts.costs, np.minimum(near - 1, most_peers), members * stride > domain)
 
 
 def _communicator_bytes(costs: CostModel) -> float:
@@ -163,11 +162,11 @@ def _communicator_bytes(costs: CostModel) -> float:
     return measured_gib * GIB if measured_gib else COMMUNICATOR_BYTES
 
 
-def _peers_bytes(costs: CostModel, peers: Values, crosses_nodes: Values) -> Values:
+def _peers_bytes(costs: CostModel, peers: Values, crosses_domains: Values) -> Values:
     if not costs.has_transfer_group:
         return 0.0
-    has_nvlink = costs.job.cluster.datasheet.intra_node_gbyte_s >= _LEAST_NVLINK_GBYTE_S
+    has_nvlink = not costs.job.cluster.datasheet.has_only_pcie
     slow_bytes = NVLINK_PEER_BYTES * SLOW_LINK_SHARE
     measured_gib = costs.profile.peer_memory_gib if costs.profile else None
-    within_node_bytes = measured_gib * GIB if measured_gib else NVLINK_PEER_BYTES if has_nvlink else slow_bytes
-    return peers * np.where(crosses_nodes, slow_bytes, within_node_bytes)
+    near_bytes = measured_gib * GIB if measured_gib else NVLINK_PEER_BYTES if has_nvlink else slow_bytes
+    return peers * np.where(crosses_domains, slow_bytes, near_bytes)

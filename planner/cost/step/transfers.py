@@ -30,7 +30,7 @@ def _span(costs: CostModel, copy: Copy) -> int:
 
 def _link_between(costs: CostModel, first: range, second: range) -> Link:
     network = costs.network
-    return network.intra_node if network.within_one_node(first, second) else network.inter_node
+    return network.intra_node if network.within_one_domain(first, second) else network.inter_node
 
 
 def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
@@ -47,9 +47,9 @@ def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
 def reallocation_s(costs: CostModel, source: Copy, target: Copy, cache_bytes: float = 0.0) -> float:
     """Return the time until the target has new weights. A rollout engine that slept also gets its KV cache back."""
     network, old, new = costs.network, source.layout, target.layout
-    spans_nodes = network.crosses_nodes(old.mesh.start, len(old.mesh), _span(costs, source))
-    each_node_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_nodes
-    link = network.intra_node if each_node_has_a_replica else _link_between(costs, old.mesh, new.mesh)
+    spans_domains = network.crosses_domains(old.mesh.start, len(old.mesh), _span(costs, source))
+    each_domain_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_domains
+    link = network.intra_node if each_domain_has_a_replica else _link_between(costs, old.mesh, new.mesh)
     shard_bytes, kept = held_bytes(costs, target, "weights"), kept_share(costs, source, target)
     time_s = float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
     time_s += _sync_s(costs, target) + _wake_s(costs, source, target, shard_bytes + cache_bytes)

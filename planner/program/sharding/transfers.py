@@ -28,7 +28,7 @@ class Transfer:
     target: Region
 
 
-def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node: int, device: int) -> list[Transfer]:
+def transfers_of(shape: Shape, source: Layout, target: Layout, domain_devices: int, device: int) -> list[Transfer]:
     """Return what `device` sends, receives or copies in place.
 
     Both ends of a pair list their transfers in one order.
@@ -51,7 +51,7 @@ def transfers_of(shape: Shape, source: Layout, target: Layout, devices_per_node:
         for shards, pieces in needs(shard_of(target, receiver)).items():
             if receiver != device and own_shard not in shards:
                 continue
-            sender = choose_sender(source, shards, target, receiver, devices_per_node)
+            sender = choose_sender(source, shards, target, receiver, domain_devices)
             if device in (sender, receiver):
                 shard = shard_of(source, sender)
                 transfers += [_transfer(sender, held[shard], receiver, piece) for piece, held in pieces]
@@ -75,18 +75,16 @@ def holdings_of(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard,
     return holdings
 
 
-def choose_sender(
-    source: Layout, shards: tuple[Shard, ...], target: Layout, receiver: int, devices_per_node: int
-) -> int:
-    """Choose the receiver itself, else a holder on its node, else any.
+def choose_sender(source: Layout, shards: tuple[Shard, ...], target: Layout, receiver: int, domain_devices: int) -> int:
+    """Choose the receiver itself, else a holder on its node or in its NVLink domain, else any.
 
     Those who need a shard take the nearest in turn.
     """
     holders = [holder for shard in shards for holder in source.group(shard, "expert_dp", "cp")]
     if receiver in holders:
         return receiver
-    node = receiver // devices_per_node
-    nearest = [holder for holder in holders if holder // devices_per_node == node] or holders
+    domain = receiver // domain_devices
+    nearest = [holder for holder in holders if holder // domain_devices == domain] or holders
     stage, replica, tp_rank = target.position(receiver)
     twin, ep_rank = divmod(replica, target.ep)
     turn = twin + target.dp // target.ep * ep_rank + target.dp * (tp_rank + target.tp * stage)

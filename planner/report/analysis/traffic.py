@@ -11,7 +11,7 @@ from realplan.planner.program.sharding.transfers import Shard, choose_sender, ho
 from realplan.planner.spec.layout import Layout, overlap
 
 
-def traffic_of(shape: Shape, source: Layout, target: Layout, devices_per_node: int) -> Counter[tuple[int, int]]:
+def traffic_of(shape: Shape, source: Layout, target: Layout, domain_devices: int) -> Counter[tuple[int, int]]:
     """Return the parameters for each sender and receiver. What a device has already, it sends to itself."""
     shape, source, target, repeats = _without_repeats(shape, source, target)
     holdings = holdings_of(shape, source)
@@ -29,7 +29,7 @@ def traffic_of(shape: Shape, source: Layout, target: Layout, devices_per_node: i
     traffic: Counter[tuple[int, int]] = Counter()
     for receiver in target.mesh:
         for shards, size in needs(shard_of(target, receiver)).items():
-            traffic[choose_sender(source, shards, target, receiver, devices_per_node), receiver] += size
+            traffic[choose_sender(source, shards, target, receiver, domain_devices), receiver] += size
     return traffic
 
 

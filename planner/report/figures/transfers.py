@@ -33,7 +33,7 @@ def _draw(axes: Axes, view: PlanView, reallocation: StartReallocation) -> None:
         reallocation.source.layout,
         reallocation.target.layout,
     )
-    traffic = traffic_of(job.shapes[model], old, new, job.cluster.devices_per_node)
+    traffic = traffic_of(job.shapes[model], old, new, job.cluster.domain_devices)
     senders, receivers = np.array(list(traffic)).T
     gib = np.array(list(traffic.values()), float) * job.value_bytes / GIB
     group = -(-max(len(old.mesh), len(new.mesh)) // _MOST_CELLS)

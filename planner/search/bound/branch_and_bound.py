@@ -203,7 +203,7 @@ def _filling_s(tables: Values, new: Values, source: Values, disjoint: bool) -> f
         if old.pp == 1:
             return time_s + float(remote * machine.intra_s_per_byte)
     together = new.size + source.least_size if disjoint else max(new.size, source.least_size)
-    s_per_byte = machine.intra_s_per_byte if together <= machine.devices_per_node else machine.inter_s_per_byte
+    s_per_byte = machine.intra_s_per_byte if together <= machine.domain_devices else machine.inter_s_per_byte
     return time_s + float(remote * max(1.0, new.size / source.most_size) * s_per_byte)
 
 

@@ -64,7 +64,7 @@ class Migration:
         job = self.space.job
         if self.pinned:
             return [self.pinned.tp] if self.pinned.tp else []
-        degrees = job.shapes[self.generator.model].tp_degrees(job.cluster.devices_per_node)
+        degrees = job.shapes[self.generator.model].tp_degrees(job.cluster.widest_tp)
         runs_here = engine_of(job, self.generator) == "megatron"
         return degrees if runs_here and len({*degrees, pin_of(job, self.generator).tp or 1}) > 1 else []
 

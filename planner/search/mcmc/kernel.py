@@ -35,10 +35,10 @@ def _relate_meshes(tables: Tables, plan: Values, slots: Values) -> None:
 
     Memory peaks at the start of some mesh, so each call's first device stands for the devices after it.
     """
-    node = tables.machine[0].devices_per_node
+    domain = tables.machine[0].domain_devices
     for call in range(len(slots)):
         slot, row, start = slots[call], tables.rows[plan[call].row], plan[call].first_device
-        slot.start, slot.stop, slot.node_stop = start, start + row.size, (start // node + 1) * node
+        slot.start, slot.stop, slot.domain_stop = start, start + row.size, (start // domain + 1) * domain
         slot.replica_share, slot.replica_devices = row.replica_share, row.size * row.replica_share
         slots[plan[call].runs].position = call
     for slot in slots:
@@ -118,7 +118,7 @@ def _host_copy_s(machine: Values, row: Values, parts: int) -> float:
 
 @inlined
 def _send_s(machine: Values, first: Values, second: Values, size: float) -> float:
-    if max(first.stop, second.stop) <= min(first.node_stop, second.node_stop):
+    if max(first.stop, second.stop) <= min(first.domain_stop, second.domain_stop):
         return float(machine.intra_latency_s + size * machine.intra_s_per_byte)
     return float(machine.inter_latency_s + size * machine.inter_s_per_byte)
 
@@ -140,9 +140,9 @@ def _reallocation_s(tables: Tables, plan: Values, slots: Values, source: int, ta
         if old.span == 1 or (alike and (slots[target].start - slots[source].start) % old.span == 0):
             return time_s
         kept = 1 / old.span if new.span == 1 else 0.0
-    remote, node = new.weights * (1 - kept), machine.devices_per_node
-    to_border = slots[source].node_stop - slots[source].start
-    cut = old.size > to_border and (to_border % old.span or (old.size > to_border + node and node % old.span))
+    remote, domain = new.weights * (1 - kept), machine.domain_devices
+    to_border = slots[source].domain_stop - slots[source].start
+    cut = old.size > to_border and (to_border % old.span or (old.size > to_border + domain and domain % old.span))
     if inside and old.pp == 1 and not cut:
         return time_s + float(machine.intra_latency_s + remote * machine.intra_s_per_byte)
     return time_s + _send_s(machine, slots[source], slots[target], remote * max(1.0, new.size / old.size))
@@ -285,7 +285,8 @@ def _peak_host(tables: Tables, plan: Values, slots: Values) -> float:
     node, peak = tables.machine[0].devices_per_node, 0.0
     for call in range(len(slots)):
         if slots[call].buffered:
-            for start in (slots[call].node_stop - node, slots[call].node_stop):
+            first = slots[call].start // node * node
+            for start in (first, first + node):
                 held = 0.0
                 for other in range(len(slots)):
                     devices = min(slots[other].stop, start + node) - max(slots[other].start, start)
@@ -365,9 +366,12 @@ def _place(tables: Tables, plan: Values, call: int, row: int, first_device: int)
     start, node = max(0, min(first_device, machine.devices - size)), machine.devices_per_node
     within = start % node
     block = min(within, node - size) // size * size if size < node else 0
+    start, domain = start - within + block, machine.domain_devices
+    if start % domain + size > domain:
+        start -= min(start % domain, (start + size) % domain)
     pinned = tables.calls[call].first_device
     plan[call].row = row
-    plan[call].first_device = pinned if pinned >= 0 else start - within + block
+    plan[call].first_device = pinned if pinned >= 0 else start
 
 
 @inlined

@@ -6,6 +6,7 @@ import numpy as np
 
 from realplan.planner.cost.values import Values
 from realplan.planner.search.mcmc.chains import scorer
+from realplan.planner.search.space.candidates import is_aligned_to_domains
 from realplan.planner.search.space.tables import Tables
 
 # Scores this close differ only by rounding.
@@ -57,5 +58,6 @@ def _neighbours(tables: Tables, plan: Values, call: int) -> Iterator[Values]:
 
 def _is_aligned(tables: Tables, first: int, size: int) -> bool:
     """Say whether a mesh is aligned. A pinned mesh need not be, and the others were priced as if they were."""
-    node = int(tables.machine[0]["devices_per_node"])
-    return first % node % size == 0 and (size >= node or first % node + size <= node)
+    node, domain = (int(tables.machine[0][name]) for name in ("devices_per_node", "domain_devices"))
+    is_in_nodes = first % node % size == 0 and (size >= node or first % node + size <= node)
+    return is_in_nodes and is_aligned_to_domains(first, size, domain)

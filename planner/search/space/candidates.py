@@ -43,7 +43,14 @@ def mesh_sizes(cluster: Cluster) -> Values:
 def mesh_starts(cluster: Cluster, size: int) -> list[int]:
     node = cluster.devices_per_node
     offsets = range(0, node - size + 1, size) if size < node else [0]
-    return [first + offset for first in range(0, cluster.devices - size + 1, node) for offset in offsets]
+    starts = (first + offset for first in range(0, cluster.devices - size + 1, node) for offset in offsets)
+    domain = cluster.domain_devices
+    return [start for start in starts if is_aligned_to_domains(start, size, domain)]
+
+
+def is_aligned_to_domains(first: int, size: int, domain: int) -> bool:
+    """Say whether a mesh lies in one NVLink domain, or starts or ends with one, and so costs as at device 0."""
+    return first % domain + size <= domain or first % domain == 0 or (first + size) % domain == 0
 
 
 def pin_of(job: Job, call: Call) -> CallEntry:
@@ -107,13 +114,13 @@ class Degrees:
 
 
 def usual_degrees(job: Job, call: Call, engine: Engine) -> Degrees:
-    """Return the degrees that the main search tries: TP inside a node, balanced stages, and no context parallelism."""
+    """Return the degrees that the main search tries: TP over NVLink, balanced stages, and no context parallelism."""
     shape, devices = job.shapes[call.model], job.cluster.devices
     experts = shape.experts.count if shape.experts else 1
     return Degrees(
         engine,
         sizes=mesh_sizes(job.cluster),
-        tp=shape.tp_degrees(job.cluster.devices_per_node),
+        tp=shape.tp_degrees(job.cluster.widest_tp),
         stage_layers=[balanced_stages(job, call.model, pp) for pp in range(1, min(shape.layers, devices) + 1)],
         ep=[ep for ep in range(1, min(experts, devices) + 1) if experts % ep == 0],
     )

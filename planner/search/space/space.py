@@ -228,4 +228,4 @@ def _machine(costs: CostModel) -> Values:
     limits = (costs.fillable_bytes, host_bytes, reserved_bytes(costs), ALLOCATOR_FACTOR)
     links = (network.intra_node, network.inter_node, network.host, network.local)
     rates = (value for link in links for value in (link.latency_s, 1 / link.byte_s))
-    return np.array([(*limits, *rates, cluster.devices, cluster.devices_per_node)], MACHINE)
+    return np.array([(*limits, *rates, cluster.devices, cluster.devices_per_node, cluster.domain_devices)], MACHINE)

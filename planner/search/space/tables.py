@@ -49,7 +49,7 @@ OPTION = record(floats="time_s working")
 EDGE = record(indices="producer consumer author", floats="size")
 
 MACHINE = record(
-    integers="devices devices_per_node",
+    integers="devices devices_per_node domain_devices",
     floats="memory host_memory reserved allocator_factor intra_latency_s intra_s_per_byte "
     "inter_latency_s inter_s_per_byte host_latency_s host_s_per_byte local_latency_s local_s_per_byte",
 )
@@ -60,7 +60,7 @@ CHOICE = record(indices="row runs", integers="first_device offload")
 # Working space of one evaluation: an entry for each call, and for each stretch of a mesh's time.
 SLOT = record(
     indices="copy last_user",
-    integers="start stop node_stop touches covers contains position away buffered first_move",
+    integers="start stop domain_stop touches covers contains position away buffered first_move",
     floats="replica_share replica_devices resident free_s",
 )
 EVENT = record(indices="first second", integers="delays", floats="time_s")

@@ -118,8 +118,9 @@ def test_a_tail_slows_generation_at_the_same_mean():
 @pytest.mark.parametrize(
     ("device", "basis"),
     [
-        *((name, "calibrated") for name in ("a100", "a100-40gb", "h100", "h20", "h200", "b200")),
-        *((name, "datasheet") for name in ("a800", "h800", "l40s")),
+        *((name, "calibrated") for name in ("a100", "a100-40gb", "h100", "h20", "h200", "b200", "l40s")),
+        *((name, "calibrated") for name in ("b300", "gb200", "gb300", "rtx-pro-6000")),
+        *((name, "datasheet") for name in ("a800", "h800", "mi300x", "rtx4090", "rtx5090", "a6000", "l4")),
         ("{name: h100, tflops: 500, memory_gib: 64, memory_gbyte_s: 2000}", "datasheet"),
     ],
 )

@@ -26,6 +26,9 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
         "nodes": nodes or pick(1, 2, 3),
         "devices_per_node": node or pick(2, 4, 6),
     }
+    if algorithm == "ppo on racks":
+        algorithm = "ppo"
+        cluster |= {"nodes": pick(3, 4, 5, 6), "devices_per_node": pick(2, 4), "nvlink_domain_nodes": pick(2, 3)}
     devices = cluster["nodes"] * cluster["devices_per_node"]
     room_gib = pick(5, 8, 14, 60) if algorithm == "ppo" else pick(1, 2, 4, 30)
     cluster |= {"memory_gib": 3.5 + room_gib / devices**0.5, "inter_node_gbyte_s": pick(1, 25)}

@@ -17,7 +17,7 @@ from realplan.planner.search.mcmc.chains import scorer
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
-ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers"]
+ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks"]
 
 
 def random_plans(algorithm, jobs, plans):
@@ -27,7 +27,7 @@ def random_plans(algorithm, jobs, plans):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.slow_except("ppo", "dpo", "grpo with levers")
+@pytest.mark.slow_except("ppo", "dpo", "grpo with levers", "ppo on racks")
 def test_the_kernel_agrees_with_the_simulator(algorithm):
     verdicts, overlapped = [], 0
     for space, score, choices in random_plans(algorithm, jobs=12, plans=25):

@@ -75,7 +75,7 @@ def test_a_section_that_is_all_commented_out_is_left_out():
         ("batch.minibatches=65", "64 samples cannot fill 65 minibatches"),
         ("cluster.nodes=1e9", "limit of 65,536 devices"),
         ("cluster.nodes=8193", "limit of 65,536 devices"),
-        ("cluster.device=A100-80GB", "did you mean 'a100'?"),
+        ("cluster.device=A100x", "did you mean 'a100'?"),
         ("staleness=1", "did you mean 'training.staleness'?"),
         ("cluster.device=h1000", "did you mean 'h100'?"),
         ("cluster.device={name: mine}", "cluster.device.tflops: is missing"),
