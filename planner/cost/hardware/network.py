@@ -130,7 +130,11 @@ class Network:
             inside_s = inside_s * correction(size_bytes, devices)
         if crosses is False:
             return inside_s
-        across_s = self._across_domains_s(operation, size_bytes, devices, max(1, self.domain_devices // stride))
+        members: Values = max(1, self.domain_devices // stride)
+        if self._spans_nodes:
+            # A rack may hold more than the whole group, of which at most half is on the narrower side.
+            members = np.clip(devices // 2, 1, members)
+        across_s = self._across_domains_s(operation, size_bytes, devices, members)
         if correction := self._corrections.get((profiled, "inter_node")):
             across_s = across_s * correction(size_bytes, devices)
         return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
@@ -150,7 +154,7 @@ class Network:
             return GBYTE * np.clip((devices - 1) * sheet.peer_gbyte_s, sheet.peer_gbyte_s, sheet.intra_node_gbyte_s)
         return GBYTE * (stated or sheet.intra_node_gbyte_s)
 
-    def _across_domains_s(self, operation: Collective, size_bytes: Values, devices: Values, members: int) -> Values:
+    def _across_domains_s(self, operation: Collective, size_bytes: Values, devices: Values, members: Values) -> Values:
         """Return the time of a collective that spans domains.
 
         In a ring, a domain's `members` pool their links. In an all-to-all each sends its own data.
@@ -163,7 +167,7 @@ class Network:
             return (devices > 1) * np.minimum(2 * ring_s, self._tree_s(size_bytes, devices, members))
         return (devices > 1) * ring_s
 
-    def _tree_s(self, size_bytes: Values, devices: Values, members: int) -> Values:
+    def _tree_s(self, size_bytes: Values, devices: Values, members: Values) -> Values:
         """Return the time of an all-reduce that sums inside each node, and then up a tree of nodes and down again.
 
         NCCL takes it for small buffers, such as decoding's, since its hops grow only with the logarithm of the nodes.
