@@ -4,6 +4,7 @@ import torch
 
 from realplan.planner.program.limits import LOGITS_CHUNK_TOKENS, kv_page_tokens
 from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.spec.cache import cache_sizes
 from realplan.planner.spec.layout import Layout
 from realplan.profiler.layer_bench import Bench, Readings
 from realplan.profiler.series import QUANTITIES, Series
@@ -68,8 +69,8 @@ def _working_bytes(series: Series, size: int, page_tokens: int) -> float:
         logits = min(size, LOGITS_CHUNK_TOKENS) * shape.vocab
         return 10 * _parameters(series) + 32 * (logits + size * shape.hidden)
     sequences = {"decode": size, "prefill": size // series.context}.get(series.activity, 0)
-    cached_tokens = sequences * (series.context + page_tokens - 1)
-    cache_bytes = cached_tokens * shape.layers * shape.kv_values_per_token(1) * roofline.value_bytes
+    cache = cache_sizes(shape, 1, (shape.layers,), roofline.value_bytes)
+    cache_bytes = cache.bytes_for(sequences, series.context + page_tokens - 1)
     return float(
         cache_bytes
         + (1 + shape.layers) * roofline.block_activation_bytes(size, series.context)

@@ -19,6 +19,7 @@ from realplan.planner.cost.profile.file import (
     Reach,
 )
 from realplan.planner.errors import InputError
+from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.report.progress import Status
 from realplan.planner.spec.devices import presets_named_in
@@ -108,17 +109,18 @@ def _measure_layers(workers: Workers, wanted: list[Series], status: Status) -> R
 
 
 def _tables(shape: Shape, wanted: list[Series], results: Results) -> Iterator[LayerTable]:
-    tables: dict[tuple[LayerQuantity, int], tuple[list[Any], list[Any]]] = {}
+    tables: dict[tuple[LayerQuantity, int, LayerKind | None], tuple[list[Any], list[Any]]] = {}
     for series in (series for series in wanted if series.roofline.shape == shape):
         readings = results.get(series, {})
         for quantity in QUANTITIES[series.activity]:
-            points, skipped = tables.setdefault((quantity, series.roofline.tp), ([], []))
+            points, skipped = tables.setdefault((quantity, series.roofline.tp, series.kind), ([], []))
             points += [(size, series.context, values[quantity]) for size, values in readings.items()]
             skipped += [(size, series.context) for size in series.sizes if size not in readings]
-    for (quantity, tp), (points, skipped) in tables.items():
+    for (quantity, tp, kind), (points, skipped) in tables.items():
         yield LayerTable(
             quantity=quantity,
             tp=tp,
+            kind=kind,
             source="measured" if points else "preset",
             points=tuple(points),
             skipped=tuple(skipped),

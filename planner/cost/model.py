@@ -10,7 +10,7 @@ from realplan.planner.cost.hardware.network import Network
 from realplan.planner.cost.hardware.presets import preset_of
 from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.layers.roofline import Roofline
-from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.profile.file import ModelTables, Profile
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Call
@@ -41,12 +41,14 @@ class CostModel:
             shape, engine_model = self.job.shapes[model], self.engines[engine]
             wanted = replace(roofline_of(self.job, shape, tp), ep=ep, expert_tp=expert_tp, engine=engine_model)
             measured = self.profile.measured_for(shape) if self.profile and engine_model.follows_profile else None
-            profiled = roofline_of(self.job, as_profiled(measured.shape) if measured else shape, tp)
-            tables = measured.tables if measured else ()
-            self._layers[key] = tuple(
-                LayerCosts(replace(wanted, kind=kind), profiled, tables) for kind in kinds_of(shape)
-            )
+            self._layers[key] = tuple(self._corrected(replace(wanted, kind=kind), measured) for kind in kinds_of(shape))
         return self._layers[key]
+
+    def _corrected(self, roofline: Roofline, measured: ModelTables | None) -> LayerCosts:
+        if not measured:
+            return LayerCosts(roofline, roofline, ())
+        timed, tables = measured.timed_for(roofline.kind)
+        return LayerCosts(roofline, roofline_of(self.job, measured.shape, roofline.tp, timed), tables)
 
     @property
     def has_transfer_group(self) -> bool:
@@ -107,8 +109,3 @@ def roofline_of(job: Job, shape: Shape, tp: int, kind: LayerKind | None = None) 
     flop_s = datasheet.tflops * 1e12 * (FP32_SHARE_OF_PEAK if job.dtype == "fp32" and not cluster.is_cpu else 1)
     kernels = KernelTimes(preset_of(cluster), fitted.COMMON, flop_s, datasheet.memory_gbyte_s * GBYTE, job.value_bytes)
     return Roofline(shape, kind or kinds_of(shape)[0], tp, kernels, native_engine(job))
-
-
-def as_profiled(shape: Shape) -> Shape:
-    """Return the shape whose layers the profiler times, all of which have the window if any has."""
-    return shape.model_copy(update={"full_attention_layers": None})

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from realplan.planner.models.layer_kinds import Mixer, Mlp
+from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp
 from realplan.planner.models.shape import Shape
 from realplan.planner.report.terminal import listed
 
@@ -24,6 +24,11 @@ _MLPS: dict[Mlp, str] = {
     "shared_experts": "routed and shared experts",
     "gated_shared_experts": "routed and shared experts",
 }
+
+
+def describe_kind(kind: LayerKind) -> str:
+    """Return words like "linear attention and a dense MLP"."""
+    return " and ".join(filter(None, (_MIXERS.get(kind.mixer), _MLPS.get(kind.mlp))))
 
 
 def describe_layers(shape: Shape) -> str:

@@ -1,9 +1,10 @@
 """Shows what a profile measured, what it left to the preset, and what a run or a log corrected."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from realplan.planner.cost.profile.file import LinkTable, Logged, ModelTables, Observed, Profile
+from realplan.planner.cost.profile.file import LayerTable, LinkTable, Logged, ModelTables, Observed, Profile
 from realplan.planner.cost.step.rounding import rough_seconds
+from realplan.planner.report.layers import describe_kind
 from realplan.planner.report.terminal import printable
 from realplan.planner.spec.lengths import Lengths
 
@@ -39,7 +40,9 @@ def _from_a_log(hardware: str, observed: Observed | None) -> list[str]:
 
 
 def _measured(profile: Profile) -> list[str]:
-    lines = [f"Profiled {profile.hardware}, in {profile.dtype}.", *map(_model_line, profile.models)]
+    lines = [f"Profiled {profile.hardware}, in {profile.dtype}."]
+    for model in profile.models:
+        lines += _model_lines(model)
     for source, verb in (("measured", "Measured"), ("preset", "From the preset")):
         if names := _listed(_link_name(table) for table in profile.links if table.source == source):
             lines.append(f"  {verb}: {names}")
@@ -54,16 +57,25 @@ def _measured(profile: Profile) -> list[str]:
     return lines
 
 
-def _model_line(model: ModelTables) -> str:
-    shape, tables = model.shape, model.tables
+def _model_lines(model: ModelTables) -> list[str]:
+    """Return one line for a model, or where several kinds of layer were timed, one more for each."""
+    shape, kinds = model.shape, dict.fromkeys(table.kind for table in model.tables if table.kind)
+    title = f"  {shape.family}, {shape.layers} layers of width {shape.hidden}:"
+    if len(kinds) < 2 or not any(table.points for table in model.tables):
+        return [f"{title} {_account(model.tables)}"]
+    names = {kind: f"a layer with {describe_kind(kind)}" for kind in kinds} | {None: "the ends and the optimizer"}
+    accounts = {name: _account([table for table in model.tables if table.kind == kind]) for kind, name in names.items()}
+    return [title, *(f"    {name}: {account}" for name, account in accounts.items())]
+
+
+def _account(tables: Sequence[LayerTable]) -> str:
     points, skipped = (sum(len(getattr(table, kind)) for table in tables) for kind in ("points", "skipped"))
     notes = [f"{points} points at tp {_listed(str(table.tp) for table in tables if table.points)}"]
     if skipped:
         notes.append(f"{skipped} too slow or too large, and extrapolated")
     if unmeasured := _listed(f"{table.quantity} at tp {table.tp}" for table in tables if not table.points):
         notes.append(f"from the preset: {unmeasured}")
-    account = "; ".join(notes) if points else "all from the preset"
-    return f"  {shape.family}, {shape.layers} layers of width {shape.hidden}: {account}"
+    return "; ".join(notes) if points else "all from the preset"
 
 
 def _link_name(table: LinkTable) -> str:

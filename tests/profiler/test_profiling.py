@@ -4,13 +4,19 @@ from dataclasses import replace
 from typing import get_args
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import realplan
+from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import training_memory
+from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import LayerQuantity, Profile
 from realplan.planner.program.sharding.shard_map import block_parameters
+from realplan.planner.report.profiles import profile_summary
 from realplan.planner.report.progress import no_status
+from realplan.planner.spec.stages import kinds_of
 from realplan.profiler.measure import _check_gpu, _measure_nccl_memory, measure_on
 from realplan.profiler.series import QUANTITIES, series_of
 from realplan.profiler.worker_api import ProfilerApi
@@ -25,6 +31,12 @@ JOB = {
     "cluster": {"device": "cpu", "devices_per_node": 2},
     "batch": {"prompts": 2, "samples_per_prompt": 2},
     "lengths": {"prompt": 8, "response": 8},
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 2},
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2},
 }
 
 
@@ -63,17 +75,41 @@ def test_a_saved_profile_prices_a_plan(profile, tmp_path):
     assert profiled.step_s != realplan.load_plan(plan).predict().step_s
 
 
-@pytest.mark.parametrize("activity", QUANTITIES)
-def test_a_mixture_of_experts_is_timed(workers, activity):
-    actor = {**tiny.SHAPE, "model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
-    job = realplan.load_job(JOB | {"models": {"actor": actor}})
-    series = next(series for series in series_of(job, job.shapes["actor"], 2) if series.activity == activity)
-    if activity == "update":
-        kind = series.stand_in.layer_kinds[-1]
-        assert block_parameters(series.stand_in, 1, kind) == block_parameters(job.shapes["actor"], 2, kind)
+def job_of(family):
+    return realplan.load_job(JOB | {"models": {"actor": tiny.SHAPE | FAMILIES[family] | {"model_type": family}}})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_kind_of_layer_is_timed_as_a_tp_rank_has_it(workers, family):
+    job = job_of(family)
+    shape = job.shapes["actor"]
+    wanted = {(series.activity, series.kind): series for series in series_of(job, shape, 2)}
+    assert {kind for _, kind in wanted} == {None, *shape.layer_kinds}
     workers.ask_all(Request(remote(ProfilerApi.start)))
-    readings, _ = workers.ask_all(Request(remote(ProfilerApi.measure_series, series)))
-    assert set(readings[series.sizes[0]]) == set(QUANTITIES[activity])
+    for (activity, kind), series in wanted.items():
+        if kind:
+            assert set(series.stand_in.layer_kinds) == {kind}
+            assert block_parameters(series.stand_in, 1, kind) == block_parameters(shape, 2, kind)
+        readings, _ = workers.ask_all(Request(remote(ProfilerApi.measure_series, replace(series, sizes=(16,)))))
+        assert set(readings[16]) == set(QUANTITIES[activity])
+
+
+def test_a_profile_has_what_each_kind_keeps_and_training_is_charged_that(workers, tmp_path):
+    job = job_of("glm4_moe")
+    with mock.patch("realplan.profiler.measure._measure_links", return_value=()):
+        measure_on(workers, job, no_status).save(tmp_path / "profile.json")
+    profile = Profile.load(tmp_path / "profile.json")
+    assert "a layer with full attention and a dense MLP: " in profile_summary(profile)
+    kept = {
+        table.kind: next(value for size, context, value in table.points if size == context == 16)
+        for table in profile.models[0].tables
+        if (table.quantity, table.tp) == ("block_activation_bytes", 1)
+    }
+    layout = LayoutBatch(CostModel(job, profile), "actor", 1, (4,), np.array([[1]]))
+    assert len(set(kept.values())) == 2
+    assert training_memory(layout, 16, "none", False).layers_bytes == pytest.approx(
+        [kept[kind] for kind in kinds_of(layout.shape)]
+    )
 
 
 @pytest.mark.parametrize(("hardware", "memory_gib"), [("NVIDIA A100-SXM4-80GB", 79), ("NVIDIA L40S", 44)])

@@ -30,8 +30,6 @@ from realplan.planner.spec.stages import Stages, summed
 # Unfused: the logits in fp32, the noise's two 8-byte words, and the sum. Truncating also sorts the whole vocabulary.
 _SAMPLING_BYTES_PER_LOGIT = 32
 _TRUNCATION_BYTES_PER_LOGIT = 32
-# Five orders of 8-byte indices, and three versions of the router's weight.
-_ROUTING_BYTES_PER_VISIT = 52
 
 
 def part_bytes(layouts: LayoutBatch, part: Part) -> Values:
@@ -67,19 +65,12 @@ def _forward_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     return reduce(np.maximum, (_block_bytes(layouts, layer, tokens, False) for layer in layouts.blocks))
 
 
-def _experts_differences(layouts: LayoutBatch, layer: LayerCosts, tokens: Values) -> tuple[Values, Values]:
-    """Return what our layer of experts keeps beyond `_block_bytes`, and what its backward pass adds for a moment.
-
-    It keeps the routing, but no expert's result, since the router's weight is applied before the last GEMM. Its
-    gradients are as large as its activations.
-    """
-    experts, roofline = layer.roofline.block.experts, layer.roofline
-    if not (experts and layouts.shape.runnable and layouts.engine.experts_keep_routing):
-        return 0.0, 0.0
-    loaded = tokens * roofline.kernels.busiest_rank_load(experts.count, layouts.ep)
-    visits = loaded * roofline.block.visits
-    routing = 4 * tokens * experts.count + _ROUTING_BYTES_PER_VISIT * visits
-    return routing - layouts.hidden_bytes(visits), loaded * _routed_bytes_per_token(layouts) / 2
+def _routed_gradient_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values) -> Values:
+    """Return what the backward pass of our layer of experts adds, whose gradients are as large as its activations."""
+    roofline = layer.roofline
+    if not (roofline.keeps_routing and (experts := roofline.block.experts)):
+        return 0.0
+    return tokens * roofline.kernels.busiest_rank_load(experts.count, layouts.ep) * _routed_bytes_per_token(layouts) / 2
 
 
 def _logits_bytes(layouts: LayoutBatch, tokens: Values, verb: Verb) -> Values:
@@ -197,11 +188,10 @@ def training_memory(
     all_kept, backward = [], 0.0
     for layer in layouts.blocks:
         block = _block_bytes(layouts, layer, tokens, sequence_parallel)
-        more_kept, more_passing = _experts_differences(layouts, layer, tokens)
-        all_kept.append(boundary if recompute == "full" else block + more_kept)
+        all_kept.append(boundary if recompute == "full" else block + layer.roofline.routing_kept_bytes(tokens))
         # Its backward pass has what it recomputes, gradients of about half its activations, and its largest weight's.
-        own = (block - all_kept[-1]) + block / 2 + more_passing + _weight_gradient_bytes(layouts, layer)
-        backward = np.maximum(backward, own + 2 * layouts.hidden_bytes(tokens))
+        gradients = block / 2 + _routed_gradient_bytes(layouts, layer, tokens) + _weight_gradient_bytes(layouts, layer)
+        backward = np.maximum(backward, block - all_kept[-1] + gradients + 2 * layouts.hidden_bytes(tokens))
     gradient_rows = (
         0
         if shape.scalar_head or layouts.engine.fused_kernels

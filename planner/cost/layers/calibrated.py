@@ -43,6 +43,9 @@ class LayerCosts:
         corrections = {}
         for table in self._tables:
             sizes, contexts, values = np.array(table.points).T
+            if table.quantity == "block_activation_bytes":
+                # Training's memory adds this itself, for the layout's `ep`.
+                values = values - self._profiled.routing_kept_bytes(sizes)
             ratios = values / self._profiled.value(table.quantity, sizes, contexts)
             corrections[table.quantity] = Correction(sizes, contexts, ratios)
         return corrections

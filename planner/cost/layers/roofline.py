@@ -21,6 +21,8 @@ from realplan.planner.program.sharding.shard_map import block_parameters
 PART_OPERATIONS, SMALL_KERNELS = 7, 3
 # Adam reads and writes three fp32 values a parameter, and the gradient is read for its norm, clipped, and applied.
 OPTIMIZER_TRAFFIC_BYTES = 44
+# Five orders of 8-byte indices, and three versions of the router's weight.
+_ROUTING_BYTES_PER_VISIT = 52
 
 # The GEMMs are summed once at these token counts, and interpolated between them. That keeps pricing quick.
 _TOKENS = np.concatenate([2 ** np.arange(0, 17, 0.25), [2.0**20, 2.0**45]])
@@ -102,6 +104,21 @@ class Roofline:
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
         return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)
+
+    @cached_property
+    def keeps_routing(self) -> bool:
+        """Say whether this is a layer of experts as our runtime computes it."""
+        return bool(self.block.experts) and self.shape.runnable and self.engine.experts_keep_routing
+
+    def routing_kept_bytes(self, tokens: Values) -> Values:
+        """Return what our layer of experts keeps beyond `block_activation_bytes`, which is mostly negative.
+
+        It keeps the routing, but no expert's result, since the router's weight is applied before the last GEMM.
+        """
+        if not (self.keeps_routing and (experts := self.block.experts)):
+            return 0.0
+        visits = tokens * self.kernels.busiest_rank_load(experts.count, self.ep) * experts.top_k
+        return 4 * tokens * experts.count + visits * (_ROUTING_BYTES_PER_VISIT - self.shape.hidden * self.value_bytes)
 
     def mixing_s(self, tokens: Values, context: Values) -> Values:
         """Return the forward time of attention or the recurrence, without their projections."""

@@ -9,11 +9,13 @@ from pydantic import Field, PrivateAttr
 
 from realplan.planner.io.files import read_json_object, write_text
 from realplan.planner.io.section import Count, Fraction, NonNegative, Number, Positive, Section, supported_format
+from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Verb
 from realplan.planner.spec.framework import FrameworkName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import Lengths
+from realplan.planner.spec.stages import kinds_of
 from realplan.planner.spec.training import Dtype
 
 PROFILE_FORMAT = 1
@@ -51,6 +53,8 @@ class LayerTable(Section):
 
     quantity: LayerQuantity
     tp: Count
+    # A block's kind of layer. Earlier releases timed only one, and did not name it.
+    kind: LayerKind | None = None
     source: Source
     points: tuple[tuple[Value, Value, Value], ...] = ()
     # Points of the grid that did not fit or would have taken too long. The preset's curve bridges them.
@@ -60,6 +64,18 @@ class LayerTable(Section):
 class ModelTables(Section):
     shape: Shape
     tables: tuple[LayerTable, ...]
+
+    def timed_for(self, kind: LayerKind) -> tuple[LayerKind, list[LayerTable]]:
+        """Return the timed kind of layer that stands for this one, and its tables with those of the model's ends.
+
+        The two kinds differ only for a model whose window is not in the layers where the profiled one had it.
+        """
+        if timed := [table.kind for table in self.tables if table.kind]:
+            kind = min(timed, key=lambda other: (other.mlp != kind.mlp, other.mixer != kind.mixer))
+        else:
+            # Earlier releases timed a block with the window if any layer had one.
+            kind = kinds_of(self.shape.model_copy(update={"full_attention_layers": None}))[0]
+        return kind, [table for table in self.tables if table.kind in (None, kind)]
 
 
 class LinkTable(Section):
