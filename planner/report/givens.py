@@ -49,12 +49,17 @@ def other_engines(view: PlanView) -> str:
         return ""
     calls = [call for call in job.dataflow.calls if not job.shapes[call.model].runnable]
     uses: dict[str, list[str]] = {}
+    remarks = ["'realplan search --for FRAMEWORK' adds that framework's overheads and its memory for logits."]
     for call in calls:
-        uses.setdefault(_ENGINE_NAMES[view.placements[call.name].layout.engine], []).append(call.name)
+        engine = view.placements[call.name].layout.engine
+        if call.verb == "generate" and engine == "megatron":
+            remarks.insert(0, f"{call.name} is priced as if our runtime could; give it engine: vllm or sglang.")
+        else:
+            uses.setdefault(_ENGINE_NAMES[engine], []).append(call.name)
     names = listed(list(dict.fromkeys(str(job.models.model(call.model)) for call in calls)))
     engines = "; ".join(f"{engine} for {listed(used)}" for engine, used in uses.items())
     priced = f"'realplan run' cannot execute {names}, so it is priced with engines that can: {engines}."
-    return f"{priced} 'realplan search --for FRAMEWORK' adds that framework's overheads and its memory for logits."
+    return " ".join([priced, *remarks])
 
 
 def price_source(view: PlanView) -> str:

@@ -30,7 +30,7 @@ from realplan.planner.spec.data import Data
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.job_file import JobFile
-from realplan.planner.spec.layout import describe_mesh
+from realplan.planner.spec.layout import Engine, describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import ROLES, Model, Models, role_of
 from realplan.planner.spec.rewards import RewardFunction
@@ -314,6 +314,11 @@ class Job(Section):
             if role_of(model) != "reward" and abs(shape.vocab - actor) > USUAL_PADDING_ROWS:
                 return f"the {model} has a vocabulary of {shape.vocab:,} tokens and the actor one of {actor:,}"
         return None
+
+    def engine_for(self, call: Call, entry: CallEntry) -> Engine:
+        """Return the entry's engine, or else the native runtime's, or vLLM to generate with a model that it lacks."""
+        is_served = call.verb == "generate" and not (self.shapes[call.model].runnable or entry.tail)
+        return entry.engine or ("vllm" if is_served else "megatron")
 
     def entry_obstacle(self, name: str, entry: CallEntry) -> str | None:
         """Say why the keys that this entry gives cannot hold for the named call, if they cannot."""

@@ -59,10 +59,8 @@ def pin_of(job: Job, call: Call) -> CallEntry:
 
 
 def engine_of(job: Job, call: Call) -> Engine:
-    """Return the engine that a search prices a call with. vLLM generates where the runtime lacks the model."""
-    pin = job.pin.get(call.name) or CallEntry()
-    is_served = call.verb == "generate" and not (job.shapes[call.model].runnable or pin.tail)
-    return pin.engine or ("vllm" if is_served else "megatron")
+    """Return the engine that a search prices a call with."""
+    return job.engine_for(call, job.pin.get(call.name) or CallEntry())
 
 
 def offload_choices(job: Job, call: Call) -> tuple[tuple[Part, ...], ...]:
