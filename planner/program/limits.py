@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from realplan.planner.spec.call_entry import MAX_DRAFT_TOKENS
 from realplan.planner.units import MIB
 
 # A device packs what it sends into one bucket, and receives into another.
@@ -24,6 +25,10 @@ KV_GROWTH_ALLOWANCE = 1.25
 GATHERED_KV_TOKENS = 2048
 # A GPU splits the keys of few sequences into at most this many parts, and holds each one's result in fp32.
 ATTENTION_SPLITS = 32
+# A CPU copies one layer's recurrent states out of their slots for this many sequences at a time.
+GATHERED_STATES = 16
+# The delta rule takes this many tokens in one set of GEMMs.
+DELTA_CHUNK_TOKENS = 64
 
 # Drafts are verified while the recent acceptance is at least this.
 LEAST_ACCEPTANCE = 0.2
@@ -34,6 +39,16 @@ DRAFT_TABLE_BYTES, DRAFT_HISTORY_BYTES = 64 * MIB, 128 * MIB
 def kv_page_tokens(is_cpu: bool) -> int:
     """Return the size of the KV cache's pages. A CPU gathers token by token, so it need waste none."""
     return 1 if is_cpu else 16
+
+
+def recurrent_tile_tokens(is_cpu: bool) -> int:
+    """Return how many tokens pass a recurrent layer's inner part at a time. The backward pass repeats each tile."""
+    return 256 if is_cpu else 4096
+
+
+def most_stepped_tokens(is_cpu: bool) -> int:
+    """Return the longest span that changes a recurrent state token by token. A GPU does all of those in one kernel."""
+    return 1 + MAX_DRAFT_TOKENS if is_cpu else 512
 
 
 def sampling_chunk_tokens(is_cpu: bool, truncates: bool) -> int:

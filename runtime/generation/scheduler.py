@@ -4,6 +4,7 @@ Every rank of a replica makes the same decisions from the same tokens.
 """
 
 import math
+import sys
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE
 from realplan.runtime.data.stops import StopStrings
 from realplan.runtime.generation.pages import PageAllocator
+from realplan.runtime.generation.state_slots import StateSlots
 from realplan.runtime.model.kv_cache import Span
 
 
@@ -24,6 +26,12 @@ class Limits:
     steps_in_flight: int
     mean_response: float
     longest_response: int
+    # For how many sequences there is a recurrent state. It is 0 if the model has none.
+    state_slots: int = 0
+
+    @property
+    def most_running(self) -> int:
+        return min(self.state_slots or sys.maxsize, DECODE_BATCH_SEQUENCES * self.steps_in_flight)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -42,10 +50,18 @@ class SequenceState:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     cached: int = 0
     awaits_token: bool = False
+    # Where its recurrent state is, and how many tokens that has taken in. Accepted drafts come a step late.
+    slot: int = 0
+    in_state: int = 0
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def shareable(self) -> int:
+        """Return the tokens that a sibling can supply. The prompt's last is left, since its result is drawn from."""
+        return self.prompt_tokens - 1
 
 
 @dataclass
@@ -53,6 +69,8 @@ class EngineStep:
     spans: list[Span] = field(default_factory=list)
     # Slots to read and to write, after the spans' keys are stored and before they attend.
     copies: list[tuple[int, int]] = field(default_factory=list)
+    # Slots of recurrent state to read and to write, one after another, before the step.
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
     # The rows from which a token is drawn, and for whom.
     draws: dict[int, SequenceState] = field(default_factory=dict)
     # For each of those, the position of the token that it draws.
@@ -70,6 +88,7 @@ class Scheduler:
 
     def __init__(self, stop_tokens: Collection[int], limits: Limits, stop_strings: StopStrings | None = None) -> None:
         self._limits, self._pages = limits, PageAllocator(limits.pages)
+        self._states = StateSlots(limits.state_slots) if limits.state_slots else None
         self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
         self._waiting: deque[SequenceState] = deque()
         self._running: list[SequenceState] = []
@@ -91,11 +110,15 @@ class Scheduler:
         for sequence in list(self._running):
             self._evict(sequence)
         self._waiting.clear()
+        if self._states:
+            self._states.forget_prompt()
         return indices
 
     def schedule(self) -> EngineStep:
         """Plan the next engine step. Running sequences go first, the oldest first, spread over the steps in flight."""
         planned, share = EngineStep(), self._share_of(len(self._running))
+        if self._states:
+            planned.state_copies = self._states.begin_step()
         for sequence in self._running:  # Preemption shortens the list from its end.
             if len(planned.spans) < share and not sequence.awaits_token and self._make_room(sequence):
                 self._advance(sequence, planned)
@@ -105,16 +128,18 @@ class Scheduler:
 
     def append_drafts(self, planned: EngineStep, drafts: Sequence[Sequence[int]], length: int) -> None:
         """Add up to `length` drafted tokens to each span of a step that only decodes, and draw from all their rows."""
-        sequences, size = list(planned.draws.values()), self._limits.page_tokens
+        sequences, spans, size = list(planned.draws.values()), planned.spans, self._limits.page_tokens
         planned.spans, planned.draws, planned.positions, planned.tokens = [], {}, [], 0
-        for sequence, draft in zip(sequences, drafts, strict=True):
+        for sequence, span, draft in zip(sequences, spans, drafts, strict=True):
             # A draft preempts nobody, and leaves the response's last token to be drawn.
             known, row = len(sequence.tokens), planned.tokens
             room = (len(sequence.pages) + self._pages.free_pages) * size - known
             draft = draft[: min(length, room, sequence.most_generated - sequence.generated - 1)]
             while len(sequence.pages) * size < known + len(draft):
                 sequence.pages.append(self._pages.allocate())
-            planned.spans.append(Span([sequence.tokens[-1], *draft], known - 1, sequence.pages[:]))
+            planned.spans.append(
+                span._replace(tokens=[*span.tokens, *draft], pages=sequence.pages[:], drafted=len(draft))
+            )
             planned.tokens += 1 + len(draft)
             planned.draws.update(dict.fromkeys(range(row, planned.tokens), sequence))
             planned.positions += range(known, known + 1 + len(draft))
@@ -157,14 +182,20 @@ class Scheduler:
 
         A preempted one may exceed any prompt, and catches up over several.
         """
-        count = len(sequence.tokens) - sequence.cached
+        start, count = sequence.cached, len(sequence.tokens) - sequence.cached
         if count > 1:
             count = min(count, self._limits.prefill_tokens - planned.prefill_tokens)
+            # A state cannot be wound back, so the span stops where the next sibling will go on.
+            is_awaited = self._waiting and self._waiting[0].siblings is sequence.siblings
+            if self._states and is_awaited and start < sequence.shareable <= start + count:
+                count = sequence.shareable - start
+                self._states.save_prompt(sequence.siblings, sequence.slot)
             planned.prefill_tokens += count
         if count:
-            start, sequence.cached = sequence.cached, sequence.cached + count
-            pages = sequence.pages[: self._limits.pages_for(sequence.cached)]
-            planned.spans.append(Span(sequence.tokens[start : sequence.cached], start, pages))
+            end, replayed = start + count, start - sequence.in_state
+            pages = sequence.pages[: self._limits.pages_for(end)]
+            planned.spans.append(Span(sequence.tokens[start:end], start, pages, sequence.slot, replayed))
+            sequence.cached = sequence.in_state = end
             planned.tokens += count
         if sequence.cached == len(sequence.tokens):
             planned.draws[planned.tokens - 1], sequence.awaits_token = sequence, True
@@ -187,6 +218,8 @@ class Scheduler:
         self._running.remove(sequence)
         sequence.siblings.remove(sequence)
         self._pages.release(sequence.pages)
+        if self._states:
+            self._states.release(sequence.slot)
         sequence.pages, sequence.cached = array("i"), 0
 
     def _claim(self, sequence: SequenceState) -> int:
@@ -204,17 +237,17 @@ class Scheduler:
         )
         while self._waiting and len(planned.spans) < share:
             sequence = self._waiting[0]
-            # A sibling's prompt serves up to its last token, whose result this sequence needs to draw from.
-            shared = sequence.prompt_tokens - 1 if sequence.siblings else 0
+            can_share = sequence.siblings and (not self._states or self._states.has_prompt(sequence.siblings))
+            shared = sequence.shareable if can_share else 0
             whole_pages, copied = divmod(shared, limits.page_tokens)
             unclaimed -= self._claim(sequence) - whole_pages
             prefill_tokens = copied + (len(sequence.tokens) - shared > 1)
             if (
                 unclaimed < 0
                 or sequence.awaits_token
-                or (sequence.siblings and sequence.siblings[0].cached < shared)
+                or any(sibling.cached < sequence.shareable for sibling in sequence.siblings)
                 or planned.prefill_tokens + prefill_tokens > limits.prefill_tokens
-                or len(self._running) == DECODE_BATCH_SEQUENCES * limits.steps_in_flight
+                or len(self._running) == limits.most_running
             ):
                 return
             self._enter(self._waiting.popleft(), shared, planned)
@@ -229,11 +262,15 @@ class Scheduler:
         sequence.siblings.append(sequence)
         self._running.append(sequence)
         theirs = sequence.siblings[0].pages
-        sequence.pages, sequence.cached = theirs[:whole_pages], shared
+        sequence.pages, sequence.cached, sequence.in_state = theirs[:whole_pages], shared, shared
         self._pages.share(sequence.pages)
         self._make_room(sequence)
         planned.copies += [
             (theirs[whole_pages] * size + slot, sequence.pages[whole_pages] * size + slot) for slot in range(copied)
         ]
         planned.prefill_tokens += copied
+        if self._states:
+            sequence.slot = self._states.allocate()
+            if shared and not self._states.restore_prompt(sequence.slot):
+                return
         self._advance(sequence, planned)

@@ -19,7 +19,7 @@ def choose_kernels(is_cpu: bool, dtype: torch.dtype) -> Kernels:
     """Return the fused kernels for a GPU, and the plain ones for a CPU unless Triton interprets."""
     if is_cpu and not is_interpreted():
         return PLAIN
-    from realplan.runtime.kernels.fused import FUSED  # Triton exists only for Linux.
+    from realplan.runtime.kernels.fused import FUSED, linear_attention  # Triton exists only for Linux.
 
     if is_cpu:
         if dtype != torch.float32:
@@ -27,4 +27,4 @@ def choose_kernels(is_cpu: bool, dtype: torch.dtype) -> Kernels:
         return replace(FUSED, rms_norm=PLAIN.rms_norm, sequence_attention=PLAIN.sequence_attention)
     if dtype == torch.float32:  # FlashAttention takes only 16-bit values.
         return replace(FUSED, sequence_attention=PLAIN.sequence_attention)
-    return FUSED
+    return replace(FUSED, delta_rule=linear_attention.delta_rule) if linear_attention.is_usable() else FUSED

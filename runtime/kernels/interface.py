@@ -78,6 +78,81 @@ class Routing(NamedTuple):
     borders: Tensor
 
 
+class DeltaWeights(NamedTuple):
+    """Holds what a gated delta layer has between its two projections, and the sizes of its heads.
+
+    A row of the first projection has the queries, the keys and the values, which are convolved. Then come the gate of
+    the output, and for each value head how strongly it writes and how much it forgets.
+    """
+
+    key_dim: int
+    # [channels, taps]. The last tap is the token's own.
+    conv: Tensor
+    # For each value head:
+    log_rate: Tensor
+    decay_bias: Tensor
+    # [value_dim], shared by the heads
+    norm: Tensor
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[1:]
+
+    @property
+    def value_width(self) -> int:
+        return len(self.log_rate) * len(self.norm)
+
+    @property
+    def key_width(self) -> int:
+        return (len(self.conv) - self.value_width) // 2
+
+
+class DeltaInputs(NamedTuple):
+    """Holds what the delta rule reads of each token. A key head serves several value heads in a row."""
+
+    # [tokens, key heads, key_dim], not yet of unit length
+    query: Tensor
+    key: Tensor
+    # [tokens, value heads, value_dim]
+    value: Tensor
+    # [tokens, value heads], in fp32
+    log_decay: Tensor
+    strength: Tensor
+
+
+class Tile(NamedTuple):
+    """Describes consecutive tokens of a pass. Only its first sequence can have begun before it."""
+
+    positions: Tensor
+    # Where each of its sequences begins, and where the last ends.
+    borders: tuple[int, ...]
+
+
+class StateSpan(NamedTuple):
+    """Says which rows of an engine step continue the recurrent state in a slot."""
+
+    row: int
+    tokens: int
+    # The first row's position. At 0, what the slot holds is ignored.
+    start: int
+    slot: int
+    # So many tokens before the span were accepted drafts, which the state has yet to take in.
+    replayed: int
+    # So many of the span's last tokens are drafts, which the stored state must not take in.
+    drafted: int
+
+
+class StateBatch(NamedTuple):
+    """Describes an engine step to the recurrent layers."""
+
+    # [spans, `StateSpan`'s fields] as int32. Padding has no tokens.
+    table: Tensor
+    # The same on the host. A CUDA graph has none.
+    spans: Sequence[StateSpan]
+    # `delta_step` leaves out the spans that have more tokens.
+    most_stepped: int
+
+
 # Queries, keys and values as [tokens, heads, head_dim], and a window.
 SequenceAttention = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 # Queries, one layer's cache as [2, slots, KV heads, head_dim], and a window.
@@ -102,6 +177,10 @@ class Kernels:
     rotate_into_cache: Callable[[Heads, Rotation, HeadNorms | None, Tensor, Tensor], Tensor]
     sequence_attention: Callable[[Sequence[int], torch.device], SequenceAttention]
     paged_attention: Callable[[PagedBatch], PagedAttention]
+    causal_conv: Callable[[Tensor, Tensor, Tensor], Tensor]
+    delta_rule: Callable[[DeltaInputs, Tile, Tensor | None], tuple[Tensor, Tensor]]
+    delta_step: Callable[[Tensor, DeltaWeights, Tensor, Tensor, StateBatch], Tensor]
+    store_recent: Callable[[Tensor, Tensor, StateBatch], None]
     grouped_linear: Callable[[Tensor, Tensor, Tensor], Tensor]
     routed_linear: Callable[[Tensor, Tensor, Routing, Tensor | None], Tensor]
     noise_keys: Callable[[NoisePrefixes, Tensor, Tensor], Tensor]

@@ -21,6 +21,10 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     start: int
     pages: "array[int]"
+    # For recurrent layers; see `StateSpan`.
+    slot: int = 0
+    replayed: int = 0
+    drafted: int = 0
 
 
 class KvCache:

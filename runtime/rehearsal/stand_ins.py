@@ -21,6 +21,7 @@ from realplan.runtime.device.device import Device
 from realplan.runtime.generation import native, speculation
 from realplan.runtime.generation.scheduler import EngineStep, Scheduler, SequenceState
 from realplan.runtime.kernels.interface import Kernels
+from realplan.runtime.kernels.plain import PLAIN
 from realplan.runtime.model import layer_specs
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.model.groups import Groups
@@ -47,7 +48,8 @@ class MetaDevice(Device):
         kernels = replace(super().kernels(dtype), grouped_linear=_GroupedLinear.apply)
         if self.is_cpu:
             return replace(kernels, noise_keys=lambda prefixes, sequences, positions: positions.long())
-        return replace(kernels, rms_norm=_FusedRmsNorm.apply)
+        # The delta rule in torch needs more memory than flash-linear-attention's, so the result holds for both.
+        return replace(kernels, rms_norm=_FusedRmsNorm.apply, delta_rule=PLAIN.delta_rule)
 
     def in_background(self, work: Callable[[], None]) -> Future[None]:
         work()

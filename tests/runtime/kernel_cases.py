@@ -8,10 +8,12 @@ import torch
 
 from realplan.runtime.data.rope_settings import Rope
 from realplan.runtime.generation.sampling import _best, noise_prefixes
-from realplan.runtime.kernels.interface import HeadNorms, Heads, Routing
+from realplan.runtime.kernels.interface import DeltaWeights, HeadNorms, Heads, Routing, StateBatch, StateSpan
 from realplan.runtime.kernels.plain import PLAIN
 from realplan.runtime.model.kv_cache import KvCache, Span
+from realplan.runtime.model.recurrence import DeltaCore, WholeRecurrence
 from realplan.runtime.model.rope import RotaryEmbedding
+from realplan.runtime.model.state_cache import StateCache, state_table
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,15 @@ class Inputs:
         rotation = RotaryEmbedding(Rope(**rope), self.sizes.head_dim, positions.device).at(positions, torch.float32)
         return type(rotation)(*map(self.rounded, rotation))
 
+    def delta_weights(self):
+        """Return a gated delta layer's weights, and the width of its rows. Its heads forget slowly enough to matter."""
+        key_dim, heads = self.sizes.head_dim, self.sizes.kv_heads * self.sizes.group
+        value_dim = key_dim if self.device.is_cuda else key_dim + 16
+        channels = 2 * self.sizes.kv_heads * key_dim + heads * value_dim
+        rates, biases = self.rounded(torch.linspace(-4, 1, heads)), self.normal(heads)
+        weights = DeltaWeights(key_dim, self.normal(channels, 4, scale=0.5), rates, biases, self.normal(value_dim))
+        return weights, channels + heads * (value_dim + 2)
+
     def paged(self, fed, padding=0):
         """A full cache with scattered pages, and a pass over each sequence's last `fed` tokens."""
         size, counts = self.sizes.page_tokens, [-(-length // self.sizes.page_tokens) for length in self.lengths]
@@ -104,6 +115,42 @@ def sequence_attention(kernels, given):
     inputs = [given.normal(sum(lengths), count, sizes.head_dim).requires_grad_() for count in counts]
     attention = kernels.sequence_attention(lengths, given.device.place)
     return with_gradients(given, [attention(*inputs, window) for window in (None, 5)], inputs)
+
+
+def convolution(kernels, given):
+    """The first sequence began before the rows, of which the first two are only looked back on."""
+    positions = torch.cat([torch.arange(2, 9), *map(torch.arange, (1, 2, 70))]).to(given.device.place)
+    channels = 2 * given.sizes.hidden
+    inputs = [given.normal(*shape).requires_grad_() for shape in ([2 + len(positions), channels + 6], [channels, 4])]
+    return with_gradients(given, [kernels.causal_conv(inputs[0][:, :channels], inputs[1], positions)], inputs)
+
+
+def delta_sequences(kernels, given):
+    """Tiles end within sequences, and hold several. A value head's gradients are compared as one row."""
+    lengths = [1, *given.lengths[-3:]] if given.device.is_cuda else [1, 150, 9]
+    (weights, width), positions = given.delta_weights(), torch.cat([*map(torch.arange, lengths)])
+    inputs = [tensor.requires_grad_() for tensor in (given.normal(sum(lengths), width), *weights.tensors)]
+    recurrence = WholeRecurrence(lengths, positions.to(given.device.place), 1024 if given.device.is_cuda else 128)
+    results = with_gradients(given, [recurrence(DeltaCore(kernels, weights, 1e-6), 0, inputs[0])], inputs)
+    return [*results[:2], *(gradient.view(1, -1) for gradient in results[2:])]
+
+
+def delta_steps(kernels, given):
+    """Spans decode, start, replay drafts, verify drafts, and are too long. Then comes padding."""
+    kinds = [(1, 40, 0, 0), (3, 2, 1, 2), (5, 0, 0, 0), (1, 9, 2, 0), (9, 3, 0, 0)]
+    (weights, width), count = given.delta_weights(), given.sizes.sequences + 2
+    cache, spans, row = StateCache(1, count + 1, 2, weights), [], 0
+    for pool in (cache.states, cache.recent):
+        pool.copy_(given.normal(*pool.shape))
+    for index, slot in enumerate(given.random.sample(range(count + 1), count)):
+        tokens, start, replayed, drafted = kinds[index % len(kinds)]
+        spans.append(StateSpan(row, tokens, start, slot, replayed, drafted))
+        row += tokens
+    batch = StateBatch(given.device.upload(state_table(spans, count + 1)), spans, most_stepped=8)
+    rows = given.normal(row + 1, width)
+    output = kernels.delta_step(rows, weights, cache.states[0], cache.recent[0], batch)
+    kernels.store_recent(rows, cache.recent[0], batch)
+    return output, cache.states[0], cache.recent[0]
 
 
 def rotation(kernels, given):
@@ -227,6 +274,9 @@ CASES = {
         short_span_attention,
         prefill_attention,
         sequence_attention,
+        convolution,
+        delta_sequences,
+        delta_steps,
         rotation,
         rotation_into_cache,
         partial_rotation,

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
 
 STOP = 0
+STATE_SLOTS = st.sampled_from([0, 0, 1, 2, 5, 30])
 ROOMY = Limits(pages=999, page_tokens=4, prefill_tokens=99, steps_in_flight=1, mean_response=8, longest_response=8)
 
 
@@ -24,6 +25,7 @@ def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None):
     for index, tokens in enumerate(sequences):
         scheduler.add(index, tokens, len(tokens), limit)
     slots, passes = [None] * (limits.pages * size), []
+    states = [None] * (limits.state_slots + 1)
     in_flight = deque([EngineStep()] * (limits.steps_in_flight - 1))
     while scheduler.unfinished:
         assert len(passes) < 10_000
@@ -41,10 +43,26 @@ def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None):
         for span in done.spans:
             held = [slots[page * size + slot] for page in span.pages for slot in range(size)]
             seen += [held[: span.start + count + 1] for count in range(len(span.tokens))]
+        if limits.state_slots:
+            assert through_states(states, done) == seen
         assert done.positions == [len(seen[row]) for row in done.draws]
         scheduler.accept(done, [next_token(sequence.index, seen[row]) for row, sequence in done.draws.items()])
     assert scheduler._pages.free_pages == limits.pages
     return sequences, passes
+
+
+def through_states(states, planned):
+    """Return what each row sees. A slot holds the tokens that its state has taken in, and the drafts after those."""
+    for source, target in planned.state_copies:
+        states[target] = states[source]
+    assert len({span.slot for span in planned.spans}) == len(planned.spans)
+    seen = []
+    for span in planned.spans:
+        taken, drafts = states[span.slot] if span.start else ([], [])
+        tokens = [*taken, *drafts[: span.replayed], *span.tokens]
+        seen += [tokens[: end + 1] for end in range(len(tokens) - len(span.tokens), len(tokens))]
+        states[span.slot] = tokens[: len(tokens) - span.drafted], tokens[len(tokens) - span.drafted :]
+    return seen
 
 
 def one_by_one(prompts, longest_response):
@@ -57,7 +75,7 @@ def one_by_one(prompts, longest_response):
     return sequences
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(
     groups=st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 5)), max_size=6),
     page_tokens=st.sampled_from([1, 2, 4, 32]),
@@ -65,10 +83,13 @@ def one_by_one(prompts, longest_response):
     prefill_tokens=st.integers(9, 20),
     stages=st.integers(1, 4),
     mean_response=st.sampled_from([1, 3.5, 20]),
+    states=STATE_SLOTS,
 )
-def test_any_limits_give_the_same_tokens(groups, page_tokens, spare_pages, prefill_tokens, stages, mean_response):
+def test_any_limits_give_the_same_tokens(
+    groups, page_tokens, spare_pages, prefill_tokens, stages, mean_response, states
+):
     prompts = [prompt for prompt, count in groups for _ in range(count)]
-    limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, prefill_tokens, stages, mean_response, 20)
+    limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, prefill_tokens, stages, mean_response, 20, states)
     sequences, passes = run(prompts, limits)
     assert sequences == one_by_one(prompts, 20)
     for planned in passes:
@@ -76,7 +97,7 @@ def test_any_limits_give_the_same_tokens(groups, page_tokens, spare_pages, prefi
         assert prefilled + len(planned.copies) <= prefill_tokens
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(
     groups=st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 5)), max_size=6),
     page_tokens=st.sampled_from([1, 2, 4]),
@@ -85,8 +106,11 @@ def test_any_limits_give_the_same_tokens(groups, page_tokens, spare_pages, prefi
     mean_response=st.sampled_from([1, 3.5, 20]),
     limit=st.integers(1, 30),
     chance=st.sampled_from([0, 0.7, 1]),
+    states=STATE_SLOTS,
 )
-def test_any_drafts_give_the_same_tokens(groups, page_tokens, spare_pages, stages, mean_response, limit, chance):
+def test_any_drafts_give_the_same_tokens(
+    groups, page_tokens, spare_pages, stages, mean_response, limit, chance, states
+):
     def draft(sequence):
         tokens = list(sequence.tokens)
         for _ in range(chances.randrange(8)):
@@ -94,7 +118,7 @@ def test_any_drafts_give_the_same_tokens(groups, page_tokens, spare_pages, stage
         return tokens[len(sequence.tokens) :]
 
     prompts, chances = [prompt for prompt, count in groups for _ in range(count)], random.Random(0)
-    limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, 12, stages, mean_response, 20)
+    limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, 12, stages, mean_response, 20, states)
     sequences, _ = run(prompts, limits, draft=draft, limit=limit)
     assert sequences == one_by_one(prompts, min(limit, 20))
 
@@ -109,6 +133,22 @@ def test_a_group_is_prefilled_once_even_if_it_enters_bit_by_bit():
     _, passes = run([[1, 2, 3, 4, 5, 6]] * 8, replace(ROOMY, pages=11))
     assert max(len(planned.spans) for planned in passes) == 3
     assert [span.tokens for planned in passes for span in planned.spans if len(span.tokens) > 1] == [[1, 2, 3, 4, 5, 6]]
+
+
+def test_groups_with_a_state_are_prefilled_once_and_in_one_step():
+    prompts = [[1, 2, 3, 4, 5, 6]] * 4 + [[7, 8, 9]] * 4
+    for slots, first_spans in ((8, 2), (3, 1)):
+        _, passes = run(prompts, replace(ROOMY, state_slots=slots))
+        assert max(len(planned.spans) for planned in passes) == slots
+        prefills = [span.tokens for planned in passes for span in planned.spans if len(span.tokens) > 1]
+        assert prefills == [[1, 2, 3, 4, 5], [7, 8]]
+        assert len(passes[0].spans) == first_spans
+
+
+def test_a_prompt_that_nobody_shares_is_prefilled_whole_with_a_state():
+    _, passes = run([[1, 2, 3], [4, 5, 6]], replace(ROOMY, state_slots=2))
+    assert len(passes[0].draws) == 2
+    assert not any(planned.state_copies for planned in passes)
 
 
 def test_room_is_spent_on_the_mean_length_and_not_the_cap():

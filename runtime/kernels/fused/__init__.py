@@ -3,6 +3,8 @@
 import torch.nn.functional as functional
 
 from realplan.runtime.kernels.fused import (
+    convolution,
+    delta_step,
     experts,
     geglu,
     interpreter,
@@ -14,6 +16,7 @@ from realplan.runtime.kernels.fused import (
     sampling,
 )
 from realplan.runtime.kernels.interface import Kernels
+from realplan.runtime.kernels.plain import PLAIN
 
 interpreter.allow_loops_over_tensors()
 interpreter.allow_ligers_norm()
@@ -29,6 +32,11 @@ FUSED = Kernels(
     rotate_into_cache=rotary.rotate_into_cache,
     sequence_attention=libraries.FlashAttention,
     paged_attention=paged_attention.PagedAttention,
+    causal_conv=convolution.causal_conv,
+    # `choose_kernels` puts flash-linear-attention's in its place where that can be used.
+    delta_rule=PLAIN.delta_rule,
+    delta_step=delta_step.delta_step,
+    store_recent=delta_step.store_recent,
     grouped_linear=libraries.grouped_linear,
     routed_linear=experts.routed_linear,
     noise_keys=noise_keys.noise_keys,

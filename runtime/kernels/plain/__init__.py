@@ -1,7 +1,7 @@
 """Holds the kernels in plain torch, which a CPU runs and which the fused ones are tested against."""
 
 from realplan.runtime.kernels.interface import Kernels
-from realplan.runtime.kernels.plain import attention, layers, logits, paged_attention, sampling
+from realplan.runtime.kernels.plain import attention, gated_delta, layers, logits, paged_attention, sampling
 
 PLAIN = Kernels(
     can_record=False,
@@ -14,6 +14,10 @@ PLAIN = Kernels(
     rotate_into_cache=layers.rotate_into_cache,
     sequence_attention=attention.TiledAttention,
     paged_attention=paged_attention.GatheringAttention,
+    causal_conv=gated_delta.causal_conv,
+    delta_rule=gated_delta.delta_rule,
+    delta_step=gated_delta.delta_step,
+    store_recent=gated_delta.store_recent,
     grouped_linear=layers.grouped_linear,
     routed_linear=layers.routed_linear,
     noise_keys=sampling.noise_keys,
