@@ -55,6 +55,6 @@ class LayerKind(NamedTuple):
 
 
 # The planner cannot import the runtime, so a test holds these to the tables in `runtime/model/layer_specs.py`.
-RUNNABLE_MIXERS: tuple[Mixer, ...] = ("full", "gated_full", "windowed")
+RUNNABLE_MIXERS: tuple[Mixer, ...] = ("full", "gated_full", "windowed", "gated_delta")
 RUNNABLE_MLPS: tuple[Mlp, ...] = ("gated", "experts", "shared_experts", "gated_shared_experts")
 RUNNABLE_NORMS: tuple[Norms, ...] = ("rms", "rms_zero_centred", "rms_sandwich")

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
+from realplan.planner.spec.cache import SPARE_STATES
 from realplan.runtime.generation.scheduler import EngineStep, Limits
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.model.kv_cache import KvCache, Span, encoded_size
+from realplan.runtime.model.state_cache import StateCache
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class _Memory:
     encoded: Tensor
     hidden: Tensor
     longest_tokens: int
+    states: StateCache | None = None
 
 
 class Decoder:
@@ -35,14 +38,19 @@ class Decoder:
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
         self._recorded_for: object = None
 
-    def allocate(self, limits: Limits, sequences: int, longest_tokens: int) -> None:
-        """Take the KV cache and the graphs' buffers for one call."""
-        self._memory = self._new_memory(limits, sequences, longest_tokens)
+    def allocate(self, limits: Limits, sequences: int, longest_tokens: int, draft_tokens: int = 0) -> None:
+        """Take the KV cache, the recurrent states and the graphs' buffers for one call."""
+        self._memory = self._new_memory(limits, sequences, longest_tokens, draft_tokens)
         if self.model.kernels.can_record:
             self._drop_stale_graphs()
 
     def release(self) -> None:
         del self._memory
+
+    def copy_states(self, planned: EngineStep) -> None:
+        """Make the copies that precede a step, which may have some even if it has no tokens."""
+        if self._memory.states:
+            self._memory.states.copy(planned.state_copies)
 
     def __call__(self, planned: EngineStep, received: Tensor | None, decoding: int) -> Tensor | None:
         """Compute an engine step, whose result holds until the next.
@@ -59,19 +67,24 @@ class Decoder:
         sizes = [(len(span.tokens), span.start + len(span.tokens)) for span in planned.spans]
         batch = cache.decode(model.device.upload(cache.encode(planned.spans, planned.tokens)), planned.tokens, sizes)
         copies = model.device.upload(np.array(planned.copies).T.copy()) if planned.copies else None
-        hidden: Tensor = model(batch.tokens, model.cached_packing(cache, batch, copies), received)
+        if states := self._memory.states:
+            states.prepare(planned.spans, len(planned.spans), model.device)
+        hidden: Tensor = model(batch.tokens, model.cached_packing(cache, batch, copies, states), received)
         return hidden
 
-    def _new_memory(self, limits: Limits, sequences: int, longest_tokens: int) -> _Memory:
+    def _new_memory(self, limits: Limits, sequences: int, longest_tokens: int, draft_tokens: int) -> _Memory:
         model, rows = self.model, DECODE_BATCH_SEQUENCES if self.model.kernels.can_record else 0
         listed_pages = min(rows, sequences) * limits.pages_for(longest_tokens)
         encoded = torch.empty(encoded_size(rows, listed_pages), dtype=torch.int32, device=model.place)
         cache = model.new_cache(limits.pages, limits.page_tokens)
-        return _Memory(cache, encoded, model.empty_hidden(rows).zero_(), longest_tokens)
+        states = model.new_states(limits.state_slots + SPARE_STATES, draft_tokens)
+        return _Memory(cache, encoded, model.empty_hidden(rows).zero_(), longest_tokens, states)
 
     def _replay(self, spans: Sequence[Span], received: Tensor | None, rows: int, span_tokens: int) -> None:
         encoded = self._memory.cache.encode(spans, rows)
         self.model.device.upload(encoded, into=self._memory.encoded[: len(encoded)])
+        if self._memory.states:
+            self._memory.states.prepare(spans, rows, self.model.device)
         if received is not None:
             self._memory.hidden[: len(received)] = received
         if (shape := (rows, span_tokens)) in self._graphs:
@@ -85,7 +98,8 @@ class Decoder:
         batch = memory.cache.decode(memory.encoded, rows, sizes)
         received = None if model.pre_process else memory.hidden[:rows]
         with model.fixing_shapes():
-            memory.hidden[:rows] = model(batch.tokens, model.cached_packing(memory.cache, batch, None), received)
+            packing = model.cached_packing(memory.cache, batch, None, memory.states)
+            memory.hidden[:rows] = model(batch.tokens, packing, received)
 
     def _serve_experts(self) -> None:
         """Pass a token that nothing reads, since other replicas need this one's experts even when it has no tokens."""
@@ -99,7 +113,9 @@ class Decoder:
         NCCL needs all ranks of a collective to record and to replay it together, so they drop theirs together.
         """
         model, memory = self.model, self._memory
-        tensors = memory.cache.store, memory.encoded, memory.hidden, *model.parameters()
+        tensors = [memory.cache.store, memory.encoded, memory.hidden, *model.parameters()]
+        if memory.states:
+            tensors += memory.states.tensors
         needed = memory.longest_tokens, [(tensor.data_ptr(), tensor.shape) for tensor in tensors]
         has_moved = [int(needed != self._recorded_for)]
         for group in (model.groups.tp, model.groups.ep):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.program.instructions import Run
-from realplan.planner.program.limits import kv_page_tokens
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, kv_page_tokens
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.runtime.data.stops import StopStrings
@@ -79,7 +79,7 @@ class NativeEngine:
         limits = _limits(self._decoder.model, self._run, self._job, sequences)
         self._scheduler = Scheduler(self._stop_tokens, limits, self._stop_strings)
         self._at_stage.extend([EngineStep()] * self._run.layout.pp)
-        self._decoder.allocate(limits, sequences, self._job.lengths.longest)
+        self._decoder.allocate(limits, sequences, self._job.lengths.longest, self._run.options.draft_tokens)
         if self._speculator:
             self._speculator.counts = DraftCounts()
 
@@ -108,6 +108,7 @@ class NativeEngine:
             return False
         if draft_length != here.draft_length:
             here = replace(here, draft_length=draft_length)
+        self._decoder.copy_states(here)
         hidden = self._decoder(here, self._received, decoding=0 if prefill_tokens else tokens) if tokens else None
         if stage == last and hidden is not None and leaving.draws:
             drawn = self._draw(hidden, leaving)
@@ -153,21 +154,22 @@ class NativeEngine:
 
 
 def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:
-    """Return the scheduler's limits. The deepest stage sets the number of pages for all, so that they decide alike."""
+    """Return the scheduler's limits. The fullest stages set the pages and slots for all, so that they decide alike."""
     options, lengths, page_tokens = run.options, job.lengths, kv_page_tokens(model.device.is_cpu)
-    token_bytes = job.kv_bytes_per_token(run.call.model, run.layout.tp, run.layout.stage_layers)
-    affordable = int((options.kv_cache_gib or 0) * GIB // (token_bytes * page_tokens))
-    longest = -(-lengths.longest // page_tokens)
+    sizes = job.cache_sizes(run.call.model, run.layout.tp, run.layout.stage_layers).with_drafts(options.draft_tokens)
+    longest = -(-lengths.longest // page_tokens) * page_tokens
+    slots, tokens = sizes.split((options.kv_cache_gib or 0) * GIB, sequences, job.usual_cached_tokens, longest)
     # Memory is planned for no more prefill than the replica's prompts can fill, though preempted responses could.
     prompts = -(-sequences * job.batch.prompts // run.call.sequences)
     has_responses = run.resumes or job.training.partial_rollout_tokens
     fillable = sequences * lengths.longest if has_responses else prompts * lengths.prompt.max
     budget = options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max
     return Limits(
-        pages=min(max(affordable, longest), sequences * longest),
+        pages=tokens // page_tokens,
         page_tokens=page_tokens,
         prefill_tokens=min(budget, fillable),
         steps_in_flight=run.layout.pp,
         mean_response=lengths.response.moment(1),
         longest_response=lengths.response.max,
+        state_slots=min(slots, DECODE_BATCH_SEQUENCES * run.layout.pp) if sizes.state_bytes else 0,
     )

@@ -147,7 +147,7 @@ class StateBatch(NamedTuple):
 
     # [spans, `StateSpan`'s fields] as int32. Padding has no tokens.
     table: Tensor
-    # The same on the host. A CUDA graph has none.
+    # The same on the host, where a CUDA graph does not look.
     spans: Sequence[StateSpan]
     # `delta_step` leaves out the spans that have more tokens.
     most_stepped: int

@@ -9,10 +9,11 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from realplan.runtime.kernels.interface import HeadNorms, Heads, PagedAttention, Rotation, SequenceAttention
+from realplan.runtime.model.recurrence import CachedRecurrence, WholeRecurrence
 
 
 class Attention(SelfAttention):  # type: ignore[misc]
-    # Counted within the stage.
+    # Counted among the stage's attention layers.
     layer = 0
     # A token sees so many, itself included.
     window: int | None = None
@@ -57,6 +58,7 @@ class WholeSequences:
 
     rotations: list[Rotation]
     attention: SequenceAttention
+    recurrence: WholeRecurrence | None
 
     def attend(self, layer: Attention, heads: Heads) -> Tensor:
         if layer.norms:
@@ -75,6 +77,7 @@ class CachedSequences:
     slots: Tensor
     # A row of slots to read, and a row of slots to write.
     copies: Tensor | None
+    recurrence: CachedRecurrence | None
 
     def attend(self, layer: Attention, heads: Heads) -> Tensor:
         cache, rotation = self.store[layer.layer], self.rotations[layer.rope]

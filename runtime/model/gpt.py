@@ -11,16 +11,20 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from realplan.planner.models.shape import Shape
+from realplan.planner.program.limits import recurrent_tile_tokens
 from realplan.planner.spec.layout import Layout
 from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.interface import Kernels, PagedBatch, Rotation
 from realplan.runtime.model import megatron_compat
-from realplan.runtime.model.attention import CachedSequences, Packing, WholeSequences
+from realplan.runtime.model.attention import Attention, CachedSequences, Packing, WholeSequences
+from realplan.runtime.model.gated_delta import GatedDelta
 from realplan.runtime.model.kv_cache import KvCache
 from realplan.runtime.model.layer_specs import block_spec
 from realplan.runtime.model.layers import LayerConfig
+from realplan.runtime.model.recurrence import CachedRecurrence, WholeRecurrence
 from realplan.runtime.model.rope import RotaryEmbedding
+from realplan.runtime.model.state_cache import StateCache
 from realplan.runtime.model.vocabulary import VocabularyShard
 
 
@@ -60,9 +64,14 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         if shape.scalar_head and self.post_process:
             del self.output_layer
             self.score = torch.nn.Linear(shape.hidden, 1, bias=False, device=self.place, dtype=dtype)
-        for index, layer in enumerate(layout.layers(position.stage)):
-            attention = self.decoder.layers[index].self_attention
-            attention.layer, attention.window = index, numerics.windows.get(layer)
+        mixers = [block.self_attention for block in self.decoder.layers]
+        self._attending = [mixer for mixer in mixers if isinstance(mixer, Attention)]
+        self._recurrent = [mixer for mixer in mixers if isinstance(mixer, GatedDelta)]
+        for index, mixer in enumerate(self._recurrent):
+            mixer.layer = index
+        for index, attention in enumerate(self._attending):
+            attention.layer = index
+            attention.window = numerics.windows.get(layout.layers(position.stage)[mixers.index(attention)])
             attention.rope = ropes.index(numerics.windowed_rope if attention.window else numerics.rope)
         megatron_compat.mark_sharded_weights(self)
 
@@ -96,11 +105,20 @@ class ModelShard(GPTModel):  # type: ignore[misc]
 
     def packing(self, lengths: Sequence[int]) -> Packing:
         positions = torch.cat([torch.arange(length) for length in lengths]).to(self.place)
-        return WholeSequences(self._rotations(positions), self.kernels.sequence_attention(lengths, self.place))
+        recurrence = WholeRecurrence(lengths, positions, self._tile_tokens) if self._recurrent else None
+        attention = self.kernels.sequence_attention(lengths, self.place)
+        return WholeSequences(self._rotations(positions), attention, recurrence)
 
-    def cached_packing(self, cache: KvCache, batch: PagedBatch, copies: Tensor | None) -> Packing:
-        rotations = self._rotations(batch.positions)
-        return CachedSequences(rotations, self.kernels.paged_attention(batch), cache.store, batch.slots, copies)
+    def cached_packing(
+        self, cache: KvCache, batch: PagedBatch, copies: Tensor | None, states: StateCache | None = None
+    ) -> Packing:
+        recurrence = CachedRecurrence(states, states.batch, batch.positions, self._tile_tokens) if states else None
+        rotations, attention = self._rotations(batch.positions), self.kernels.paged_attention(batch)
+        return CachedSequences(rotations, attention, cache.store, batch.slots, copies, recurrence)
+
+    @property
+    def _tile_tokens(self) -> int:
+        return recurrent_tile_tokens(self.device.is_cpu)
 
     def _rotations(self, positions: Tensor) -> list[Rotation]:
         return [rope.at(positions, self.dtype) for rope in self._ropes]
@@ -115,8 +133,13 @@ class ModelShard(GPTModel):  # type: ignore[misc]
             self.config.has_fixed_shapes = False
 
     def new_cache(self, pages: int, page_tokens: int) -> KvCache:
-        layers, kv_heads = len(self.decoder.layers), self.shape.local_kv_heads(self.layout.tp)
+        layers, kv_heads = len(self._attending), self.shape.local_kv_heads(self.layout.tp)
         return KvCache(layers, pages, page_tokens, kv_heads, self.shape.head_dim, self.empty_hidden(0))
+
+    def new_states(self, slots: int, draft_tokens: int) -> StateCache | None:
+        """Return slots for the state of this stage's recurrent layers, if it has any."""
+        layers = self._recurrent
+        return StateCache(len(layers), slots, draft_tokens, layers[0].weights) if layers else None
 
     def empty_hidden(self, tokens: int) -> Tensor:
         """Return a buffer for what passes between two stages."""

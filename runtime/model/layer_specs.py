@@ -15,6 +15,7 @@ from realplan.planner.models.shape import Shape
 from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.model.attention import Attention
 from realplan.runtime.model.experts import MixtureOfExperts
+from realplan.runtime.model.gated_delta import GatedDelta
 from realplan.runtime.model.layers import ColumnLinear, GatedMlp, RmsNorm, RowLinear, SandwichLayer
 
 
@@ -26,7 +27,7 @@ def _experts(shape: Shape, numerics: Numerics, layer: int, groups: ProcessGroupC
     return ModuleSpec(MixtureOfExperts, {"shape": shape, "settings": numerics.router, "layer": layer, "groups": groups})
 
 
-MIXERS: dict[Mixer, type] = {"full": Attention, "gated_full": Attention, "windowed": Attention}
+MIXERS: dict[Mixer, type] = {"full": Attention, "gated_full": Attention, "windowed": Attention, "gated_delta": GatedDelta}
 MLPS: dict[Mlp, Callable[[Shape, Numerics, int, ProcessGroupCollection], ModuleSpec]] = {
     "gated": _gated_mlp,
     "experts": _experts,
@@ -53,6 +54,8 @@ def block_spec(
         parts.self_attention.module, parts.mlp = MIXERS[kind.mixer], MLPS[kind.mlp](shape, numerics, index, groups)
         attention.linear_qkv, attention.core_attention, attention.linear_proj = ColumnLinear, IdentityOp, RowLinear
         attention.q_layernorm = attention.k_layernorm = RmsNorm if shape.qk_norm else None
+        if kind.is_recurrent:
+            parts.self_attention.params = {"sizes": shape.recurrence}
         return layer
 
     specs = [spec_of(layer, shape.layer_kinds[layer]) for layer in layers]

@@ -79,7 +79,8 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, core: DeltaCore, tiles: list[_PlacedTile], rows: Tensor, *weights: Tensor) -> Tensor:
-        output, state, before = rows.new_empty(len(rows), core.weights.value_width), None, []
+        output, state = rows.new_empty(len(rows), core.weights.value_width), None
+        before: list[Tensor | None] = []
         for placed in tiles:
             before.append(state if placed.start else None)
             seen = rows[placed.with_earlier(core.weights)]
@@ -132,10 +133,10 @@ class CachedRecurrence:
     ) -> None:
         earlier = core.weights.conv.shape[1] - 1
         past = recent.roll(-span.start, dims=0)[len(recent) - earlier :]
-        state = stored if span.start else None
+        state = stored
         for first in range(span.row, span.row + span.tokens, self.tile_tokens):
             own = slice(first, min(first + self.tile_tokens, span.row + span.tokens))
             seen, tile = torch.cat([past, rows[own]]), Tile(self.positions[own], (0, own.stop - first))
-            output[own], state = core.through_tile(seen, tile, state)
+            output[own], state = core.through_tile(seen, tile, state if span.start or first > span.row else None)
             past = seen[len(seen) - earlier :].clone()
         stored[:] = state

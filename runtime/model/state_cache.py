@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from realplan.runtime.kernels.interface import DeltaWeights, StateSpan
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, most_stepped_tokens
+from realplan.runtime.device.device import Device
+from realplan.runtime.kernels.interface import DeltaWeights, StateBatch, StateSpan
 from realplan.runtime.model.kv_cache import Span
 
 
@@ -19,11 +21,26 @@ class StateCache:
     rejecting one undoes nothing and needs no second state.
     """
 
+    # The engine step that was prepared last.
+    batch: StateBatch
+
     def __init__(self, layers: int, slots: int, draft_tokens: int, like: DeltaWeights) -> None:
         (channels, taps), heads = like.conv.shape, len(like.log_rate)
         self.states = like.conv.new_zeros(layers, slots, heads, like.key_dim, len(like.norm), dtype=torch.float32)
         width = channels + like.value_width + 2 * heads
         self.recent = like.conv.new_zeros(layers, slots, max(1, taps - 1 + draft_tokens), width)
+        self._table = like.conv.new_empty(DECODE_BATCH_SEQUENCES, len(StateSpan._fields), dtype=torch.int32)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Return all whose addresses a CUDA graph records."""
+        return [self.states, self.recent, self._table]
+
+    def prepare(self, spans: Sequence[Span], rows: int, device: Device) -> None:
+        """Send an engine step to the device, padded to `rows` spans."""
+        placed = state_spans(spans)
+        table = device.upload(state_table(placed, rows), into=self._table[:rows])
+        self.batch = StateBatch(table, placed, most_stepped_tokens(device.is_cpu))
 
     def copy(self, copies: Iterable[tuple[int, int]]) -> None:
         """Copy slots, one pair after another."""
@@ -46,7 +63,3 @@ def state_table(spans: Sequence[StateSpan], rows: int) -> NDArray[np.int32]:
     if spans:
         table[: len(spans)] = spans
     return table
-
-
-def empty_state_table(rows: int, place: torch.device) -> Tensor:
-    return torch.empty(rows, len(StateSpan._fields), dtype=torch.int32, device=place)

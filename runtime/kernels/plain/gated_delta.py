@@ -102,7 +102,7 @@ def _in_chunks(values: Tensor) -> Tensor:
     """Return [chunks, heads, tokens, width]. The padding neither writes nor forgets."""
     size = min(len(values), DELTA_CHUNK_TOKENS)
     padded = functional.pad(values, (0, 0, 0, 0, 0, -len(values) % size))
-    return padded.unflatten(0, (-1, size)).transpose(1, 2).contiguous()
+    return padded.reshape(-1, size, *values.shape[1:]).transpose(1, 2).contiguous()
 
 
 def delta_step(rows: Tensor, weights: DeltaWeights, states: Tensor, recent: Tensor, batch: StateBatch) -> Tensor:
