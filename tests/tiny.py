@@ -42,6 +42,8 @@ def save_model(folder, family="llama", scores=False, seed=0, outer=None, **confi
         for name, parameter in (*model.named_parameters(), *model.named_buffers()):
             if "norm" in name or "bias" in name:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+            if name.endswith("A_log"):  # As initialised, a state would forget a token at once, and hide a leak.
+                parameter.copy_(torch.linspace(-4, 0, len(parameter)))
     model.save_pretrained(folder)
     ids = {"<eos>": 0} | {f"w{index}": index + 1 for index in range(settings["vocab_size"] - 1)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))

@@ -27,7 +27,12 @@ def _experts(shape: Shape, numerics: Numerics, layer: int, groups: ProcessGroupC
     return ModuleSpec(MixtureOfExperts, {"shape": shape, "settings": numerics.router, "layer": layer, "groups": groups})
 
 
-MIXERS: dict[Mixer, type] = {"full": Attention, "gated_full": Attention, "windowed": Attention, "gated_delta": GatedDelta}
+MIXERS: dict[Mixer, type] = {
+    "full": Attention,
+    "gated_full": Attention,
+    "windowed": Attention,
+    "gated_delta": GatedDelta,
+}
 MLPS: dict[Mlp, Callable[[Shape, Numerics, int, ProcessGroupCollection], ModuleSpec]] = {
     "gated": _gated_mlp,
     "experts": _experts,

@@ -28,6 +28,20 @@ LLAMA_3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 256}
+HYBRID = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+}
+HYBRID_MOE = HYBRID | {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 20,
+}
 MODELS = {
     "llama": {"rope_parameters": LLAMA_3_ROPE, "rms_norm_eps": 1e-2},
     "mistral": {"sliding_window": 7},
@@ -55,6 +69,9 @@ MODELS = {
         "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 30.0}},
         "query_pre_attn_scalar": 13,
     },
+    "qwen3_5_text": HYBRID | {"tie_word_embeddings": True, "linear_conv_kernel_dim": 3},
+    "qwen3_5_moe_text": HYBRID_MOE,
+    "qwen3_next": HYBRID_MOE | {"norm_topk_prob": False, "rope_parameters": YARN | {"partial_rotary_factor": 0.25}},
 }
 LAYOUTS = [Layout(range(1), 1, (4,)), Layout(range(4), 2, (3, 1)), Layout(range(4), 4, (4,))]
 WITH_EP = [Layout(range(4), 1, (4,), ep=4), Layout(range(4), 2, (4,), ep=2), Layout(range(4), 1, (1, 3), ep=2)]
@@ -78,7 +95,7 @@ def folder(request, tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp(request.param), request.param, **MODELS[request.param])
 
 
-@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe", "glm4_moe"])
+@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe", "glm4_moe", "qwen3_next"])
 def experts(request, tmp_path_factory):
     settings = MODELS[request.param] | {"norm_topk_prob": True}
     return tiny.save_model(tmp_path_factory.mktemp(request.param), request.param, **settings)
@@ -140,6 +157,7 @@ def test_gradients_match(pool, folder, layout, options):
         model(tokens[None]).logits[0, :-1].log_softmax(dim=1).gather(1, tokens[1:, None]).sum().backward()
     norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
     expected = as_saved(model, lambda parameter: parameter.grad)
+    expected |= {name: values[:, 0] for name, values in expected.items() if name.endswith("conv1d.weight")}
     for own_norm, pieces in probes.ask(
         pool, probes.gradients, probes.Checkpoint.of(folder), layout, options, sequences
     ):

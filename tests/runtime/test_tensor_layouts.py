@@ -42,6 +42,8 @@ VISION_MODELS = {
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24} | in_sections(2, 1, 1),
     ),
     "glm4v_moe": (TOWER, MODELS["glm4_moe"] | {"use_qk_norm": False} | in_sections(2, 1, 1, partial_rotary_factor=0.5)),
+    "qwen3_5": (TOWER, MODELS["qwen3_5_text"] | in_sections(1, 1, 0, partial_rotary_factor=0.25)),
+    "qwen3_5_moe": (TOWER, MODELS["qwen3_5_moe_text"] | in_sections(1, 1, 0, partial_rotary_factor=0.25)),
 }
 
 

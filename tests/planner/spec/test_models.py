@@ -36,7 +36,10 @@ NEMOTRON = {
 }
 GEMMA4 = {
     **CONFIG,
-    "head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
     "hidden_size_per_layer_input": 0,
 }
 FAMILIES = {
