@@ -32,7 +32,13 @@ def on_bench(process, shape, dtype, activity, tokens, context):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("family", "normed_values", "norms"), [("llama", 0, 2), ("qwen2", 0, 2), ("qwen3", QUERY + KEY, 2 + 6 + 2)]
+    ("family", "normed_values", "norms"),
+    [
+        ("llama", 0, 2),
+        ("qwen2", 0, 2),
+        ("qwen3", QUERY + KEY, 2 + 6 + 2),
+        ("gemma3_text", QUERY + KEY + 2 * SHAPE.hidden, 4 + 6 + 2),
+    ],
 )
 def test_a_block_keeps_what_a_fused_one_does(pool, dtype, family, normed_values, norms):
     ((readings, _),) = probes.ask(

@@ -111,6 +111,7 @@ def test_every_kernel_compiles(architecture, monkeypatch, tmp_path):
     names = {kernel.name for kernel in compiled}
     assert names > our_kernels()
     assert sum("swiglu" in name for name in names) == 2
+    assert sum("rms_norm" in name for name in names) == 2
     for kernel in compiled:
         assert f".target sm_{architecture}" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]

@@ -28,30 +28,32 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Scale each vector of the last axis to a root mean square of 1, and then by `weight`."""
-    result: Tensor = _Normalise.apply(values, weight, epsilon)  # type: ignore[no-untyped-call]
+    result: Tensor = _Normalise.apply(values, weight, epsilon, False)  # type: ignore[no-untyped-call]
     return result
 
 
 def zero_centred_rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Normalise, and scale by 1 + `weight`. In bf16 that sum would round a small weight away."""
-    return rms_norm(values, weight.float() + 1, epsilon)
+    result: Tensor = _Normalise.apply(values, weight, epsilon, True)  # type: ignore[no-untyped-call]
+    return result
 
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(context: Any, values: Tensor, weight: Tensor, epsilon: float, adds_one: bool) -> Tensor:
         scale = values.float().square().mean(dim=-1, keepdim=True).add_(epsilon).rsqrt_()
         context.save_for_backward(values, weight, scale)
-        return (values * scale).mul_(weight).to(values.dtype)
+        context.adds_one = adds_one
+        return (values * scale).mul_(weight.float() + 1 if adds_one else weight).to(values.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, scale = context.saved_tensors
-        normalised = values * scale
+        normalised, factors = values * scale, weight.float() + 1 if context.adds_one else weight
         products = (normalised * gradient).flatten(0, -2)
-        along = (products @ weight.float()).view_as(scale) / -len(weight)
-        values_gradient = normalised.mul_(along).addcmul_(gradient, weight).mul_(scale)
-        return values_gradient.to(values.dtype), products.sum(dim=0).to(weight.dtype), None
+        along = (products @ factors.float()).view_as(scale) / -len(weight)
+        values_gradient = normalised.mul_(along).addcmul_(gradient, factors).mul_(scale)
+        return values_gradient.to(values.dtype), products.sum(dim=0).to(weight.dtype), None, None
 
 
 def swiglu(gate_and_up: Tensor, scale: Tensor | None) -> Tensor:
