@@ -122,8 +122,7 @@ class MixtureOfExperts(torch.nn.Module):
         if self._bias is None:
             scales, chosen = by_softmax(tokens, router, self._experts.top_k, self._settings)
         else:
-            top_k, kernels = self._experts.top_k, self.config.kernels
-            scales, chosen = by_sigmoid(tokens, router, top_k, self._settings, self._bias, kernels)
+            scales, chosen = by_sigmoid(tokens, router, self._experts.top_k, self._settings, self._bias)
         return scales.flatten(), chosen.flatten()
 
     def _compute_on_holders(self, rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ import torch.nn.functional as functional
 from torch import Tensor
 
 from realplan.runtime.data.numerics import RouterSettings
-from realplan.runtime.kernels.interface import Kernels
 
 
 def by_softmax(tokens: Tensor, router: Tensor, top_k: int, settings: RouterSettings) -> tuple[Tensor, Tensor]:
@@ -17,10 +16,10 @@ def by_softmax(tokens: Tensor, router: Tensor, top_k: int, settings: RouterSetti
 
 
 def by_sigmoid(
-    tokens: Tensor, router: Tensor, top_k: int, settings: RouterSettings, bias: Tensor, kernels: Kernels
+    tokens: Tensor, router: Tensor, top_k: int, settings: RouterSettings, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Route as DeepSeek-V3 does (arXiv:2412.19437): the bias helps to choose experts, but not to weigh them."""
-    scores = _Fp32Logits.apply(tokens, router, kernels).sigmoid()  # type: ignore[no-untyped-call]
+    scores = _Fp32Logits.apply(tokens, router).sigmoid()  # type: ignore[no-untyped-call]
     merits = scores.detach() + bias
     if settings.top_groups < settings.groups:
         grouped = merits.view(len(tokens), settings.groups, -1)
@@ -36,17 +35,15 @@ def by_sigmoid(
 
 
 class _Fp32Logits(torch.autograd.Function):
-    """Multiplies with a result in fp32, and keeps no fp32 copy of the tokens for the backward pass."""
+    """Multiplies in fp32, and keeps no fp32 copy of the tokens for the backward pass."""
 
     @staticmethod
-    def forward(context: Any, tokens: Tensor, router: Tensor, kernels: Kernels) -> Tensor:
+    def forward(context: Any, tokens: Tensor, router: Tensor) -> Tensor:
         context.save_for_backward(tokens, router)
-        logits = tokens.new_zeros(len(tokens), len(router), dtype=torch.float32)
-        kernels.add_product(logits, tokens, router.T)
-        return logits
+        return functional.linear(tokens.float(), router.float())
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         tokens, router = context.saved_tensors
         gradient = gradient.to(tokens.dtype)
-        return gradient @ router, gradient.T @ tokens, None
+        return gradient @ router, gradient.T @ tokens

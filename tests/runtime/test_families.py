@@ -52,7 +52,7 @@ MODELS = {
     "glm4_moe": {
         "n_routed_experts": 12,
         "num_experts_per_tok": 3,
-        "moe_intermediate_size": 12,
+        "moe_intermediate_size": 16,
         "n_shared_experts": 2,
         "n_group": 4,
         "topk_group": 2,

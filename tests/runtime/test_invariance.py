@@ -83,7 +83,10 @@ def assert_same_update(run, expected):
     trained = weights(run / "actor")
     assert trained.keys() == expected.keys()
     for name, wanted in expected.items():
-        assert (trained[name] - wanted).norm() < 0.005 * (wanted - start[name]).norm(), name
+        if name.endswith("e_score_correction_bias"):  # It is not trained.
+            assert trained[name].equal(start[name]), name
+        else:
+            assert (trained[name] - wanted).norm() < 0.005 * (wanted - start[name]).norm(), name
 
 
 def weights(folder):
