@@ -86,6 +86,8 @@ def _reads_text(job: Job, model: str, source: ModelSource, its_tokenizer: Any, t
     same_template = its_tokenizer.chat_template in (None, tokenizer.chat_template)
     if has_all_rows and same_template and not _first_difference(tokenizer, its_tokenizer):
         return False
-    if len(its_tokenizer) > rows:
+    # Gemma 3's text models share a tokenizer with its vision models, and have no row for the token of an image.
+    is_for_images = getattr(its_tokenizer, "image_token_id", None) == rows
+    if len(its_tokenizer) > (rows + 1 if is_for_images else rows):
         raise InputError(f"{source.folder}: its tokenizer has more tokens than the model; check the folder")
     return True

@@ -99,6 +99,19 @@ def test_a_teacher_keeps_the_tokens_that_were_added_to_its_tokenizer(inputs, tmp
     assert padding_of(inputs, reference=teacher) == {"reference": (62, 63)}
 
 
+@pytest.mark.parametrize("kind", ["image_token", "turn_token"])
+def test_a_reward_model_may_lack_a_row_only_for_an_images_token(inputs, tmp_path, kind):
+    reward = move_tokens(shutil.copytree(inputs / "reward", tmp_path / "reward"), w3=5, w4=4)
+    edit(reward / "tokenizer_config.json", lambda config: config.update(extra_special_tokens={kind: "<further>"}))
+    job = realplan.load_job(tiny.job(inputs, models={"actor": str(inputs / "actor"), "reward": str(reward)}))
+    sources = {model: find_source(job, model) for model in job.shapes}
+    if kind == "image_token":
+        assert len(match_vocabularies(job, sources, load_tokenizer(inputs / "actor"))[1]["reward"]) == TOKENS + 1
+    else:
+        with pytest.raises(realplan.InputError, match="its tokenizer has more tokens than the model"):
+            match_vocabularies(job, sources, load_tokenizer(inputs / "actor"))
+
+
 def test_a_teacher_without_a_tokenizer_has_the_actors_padding(inputs, tmp_path):
     actor, teacher = (resized(inputs / model, tmp_path / model, 63) for model in ("actor", "reference"))
     (teacher / "tokenizer.json").unlink()
