@@ -16,7 +16,6 @@ from realplan.planner.models.towers import language_config
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model, role_of
 from realplan.runtime.data.numerics import Numerics, read_numerics
-from realplan.runtime.data.weight_files import INDEX_NAME as INDEX_NAME
 from realplan.runtime.data.weight_files import NO_HEAD, Weights, find_weights
 
 logger = logging.getLogger("realplan")

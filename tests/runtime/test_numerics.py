@@ -60,7 +60,7 @@ def test_rotations_are_those_of_transformers(saved, tmp_path, family, keys):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_a_key_that_is_left_out_means_what_transformers_writes_for_it(saved, tmp_path, family):
-    keys = (*ROPE_KEYS, "rms_norm_eps", "norm_topk_prob", "pad_token_id", "query_pre_attn_scalar")
+    keys = (*ROPE_KEYS, "rms_norm_eps", "norm_topk_prob", "pad_token_id", "query_pre_attn_scalar", "sliding_window")
     folder = edited(saved(family), tmp_path, (*keys, "n_group", "topk_group", "routed_scaling_factor"))
     assumed = probes.Checkpoint.of(folder).source.numerics
     AutoModelForCausalLM.from_pretrained(folder).config.save_pretrained(folder)

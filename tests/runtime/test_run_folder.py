@@ -13,7 +13,7 @@ import realplan
 from realplan.planner.io.files import write_text
 from realplan.runtime import run
 from realplan.runtime.control import signals
-from realplan.runtime.data.model_source import INDEX_NAME
+from realplan.runtime.data.weight_files import INDEX_NAME
 from realplan.runtime.output.run_folder import RunFolder
 from tests import tiny
 

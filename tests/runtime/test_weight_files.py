@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import realplan
 from realplan.planner.program.sharding.shard_map import EMBEDDING
-from realplan.runtime.data.model_source import INDEX_NAME, find_source
+from realplan.runtime.data.model_source import find_source
+from realplan.runtime.data.weight_files import INDEX_NAME
 from tests import tiny
 from tests.runtime import probes
 from tests.runtime.test_families import LAYOUTS, expected_logits, logits

@@ -25,12 +25,11 @@ GEMMA3 = Family(
             "vocab_size": 262208,
             "num_attention_heads": 8,
             "num_key_value_heads": 4,
-            "sliding_window": 4096,
             "max_position_embeddings": 131072,
         }
     },
     synonyms={"sliding_window_pattern": "full_attention_interval"},
-    defaults=_DEFAULTS | _GEMMA3_NUMERICS,
+    defaults=_DEFAULTS | _GEMMA3_NUMERICS | {"sliding_window": 4096},
     qk_norm=True,
     window="always",
     full_attention_every=6,
