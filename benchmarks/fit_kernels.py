@@ -14,7 +14,6 @@ from benchmarks.aiconfigurator import Timings
 from benchmarks.literals import write_module
 from realplan.planner.cost.hardware import fitted, fitted_kernels
 from realplan.planner.cost.hardware.constants import Fp8Kernels, Preset
-from realplan.planner.cost.hardware.kernels import KernelTimes
 
 # The version of vLLM, which is the B200's where there is a choice, and the GPU that lends what only a model shows.
 GPUS = {
@@ -70,15 +69,15 @@ def fit_fp8(checkout: Path, gpu: str) -> Fp8Kernels:
     gemms = {name: each[2 * gemms["n"] * gemms["k"] >= fit_presets.BEYOND_CACHE_BYTES] for name, each in gemms.items()}
     experts = fp8_over_bf16(timings.experts, "tokens hidden expert_ffn experts top_k tp ep routing")
 
-    def predicted_s(times: KernelTimes) -> Any:
+    def predicted_s(fp8: Fp8Kernels | None = None) -> Any:
         return np.concatenate(
-            [times.matmul_s(gemms["m"], gemms["n"], gemms["k"]), fit_presets.experts_s(times, experts)]
+            [bf16.matmul_s(gemms["m"], gemms["n"], gemms["k"], fp8), fit_presets.experts_s(bf16, experts, fp8)]
         )
 
-    measured_s = predicted_s(bf16) * np.concatenate([gemms["ratio"], experts["ratio"]])
+    measured_s = predicted_s() * np.concatenate([gemms["ratio"], experts["ratio"]])
 
     def errors(logs: Any) -> Any:
-        return np.log(predicted_s(replace(bf16, fp8=Fp8Kernels(*np.exp(logs)))) / measured_s)
+        return np.log(predicted_s(Fp8Kernels(*np.exp(logs))) / measured_s)
 
     # FP8 is taken to be no slower than 16 bits, and the datasheets say that it is at most twice as fast.
     bounds = np.log([(1e-7, 1, 1), (1e-4, 2, 2)])

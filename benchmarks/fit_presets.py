@@ -19,7 +19,7 @@ from benchmarks.literals import write_module
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.option_costs import price_options
 from realplan.planner.cost.hardware import fitted
-from realplan.planner.cost.hardware.constants import Common, Overheads, Preset
+from realplan.planner.cost.hardware.constants import Common, Fp8Kernels, Overheads, Preset
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
 from realplan.planner.cost.hardware.network import Network, intra_node_s
 from realplan.planner.cost.model import CostModel
@@ -136,11 +136,11 @@ def fit_operators(gpu: str, gemms: Rows, prefills: Rows, decodings: Rows) -> Non
     )
 
 
-def experts_s(times: KernelTimes, table: Table) -> Any:
+def experts_s(times: KernelTimes, table: Table, fp8: Fp8Kernels | None = None) -> Any:
     skewed = np.where(table["routing"] == "balanced", 1, times.busiest_rank_load(table["experts"], table["ep"]))
     visits = table["tokens"] * table["top_k"] / table["ep"] * skewed
     used = experts_in_use(table["tokens"], table["experts"], table["top_k"]) / table["ep"]
-    return times.experts_s(visits, np.maximum(1, used), 3 * table["hidden"] * table["expert_ffn"] / table["tp"])
+    return times.experts_s(visits, np.maximum(1, used), 3 * table["hidden"] * table["expert_ffn"] / table["tp"], fp8)
 
 
 def fit_experts(rows: Rows) -> None:

@@ -111,7 +111,14 @@ def check_is_native(plan: Plan) -> None:
             f"{plan.origin}: is a plan for another framework; 'realplan export' writes its settings, "
             f"and 'realplan search {plan.origin} --set framework=null' plans its job for this runtime"
         )
+    if plan.job.training.rollout_dtype == "fp8":
+        raise InputError(
+            f"{plan.origin}: training.rollout_dtype: fp8 can be planned but not run or rehearsed; remove it, or "
+            "plan it for another framework with 'realplan search --for FRAMEWORK'"
+        )
     for model, shape in plan.job.shapes.items():
+        if plan.job.fp8_weights(model):
+            raise InputError(f"{plan.origin}: models.{model}: is an FP8 checkpoint; to run it, name its bf16 version")
         if not shape.runnable:
             raise InputError(
                 f"{plan.origin}: models.{model}: {plan.job.models.model(model)} can be planned but not run or "

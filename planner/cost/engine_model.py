@@ -103,6 +103,9 @@ class EngineModel:
     # A profile times the native runtime's layers, which say little about a serving engine's.
     follows_profile: bool = True
 
+    # It holds and multiplies weights in FP8, where the job has such. Any other engine widens them as it loads.
+    has_fp8: bool = False
+
     # The backward pass of a recurrent layer repeats all that lies between its projections, tile by tile.
     recomputes_recurrence: bool = False
 

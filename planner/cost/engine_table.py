@@ -179,6 +179,7 @@ def _serving(job: Job, fit: Engine) -> EngineModel:
         has_launch_floor=False,
         has_training_attention=False,
         follows_profile=False,
+        has_fp8=True,
         fuses_experts=True,
         one_shot_all_reduce=True,
         in_rollout_pool=True,

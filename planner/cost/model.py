@@ -7,11 +7,12 @@ from realplan.planner.cost.engine_table import engine_models, native_engine
 from realplan.planner.cost.hardware import fitted
 from realplan.planner.cost.hardware.kernels import KernelTimes
 from realplan.planner.cost.hardware.network import Network
-from realplan.planner.cost.hardware.presets import preset_of
+from realplan.planner.cost.hardware.presets import fp8_kernels_of, preset_of
 from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.layers.roofline import Roofline
 from realplan.planner.cost.profile.file import ModelTables, Profile
 from realplan.planner.models.layer_kinds import LayerKind
+from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
@@ -40,6 +41,9 @@ class CostModel:
         if key not in self._layers:
             shape, engine_model = self.job.shapes[model], self.engines[engine]
             wanted = replace(roofline_of(self.job, shape, tp), ep=ep, expert_tp=expert_tp, engine=engine_model)
+            if weights := self.fp8_weights(model, engine):
+                kernels = fp8_kernels_of(self.job.cluster)
+                wanted = replace(wanted, experts_fp8=kernels, dense_fp8=None if weights.experts_only else kernels)
             measured = self.profile.measured_for(shape) if self.profile and engine_model.follows_profile else None
             self._layers[key] = tuple(self._corrected(replace(wanted, kind=kind), measured) for kind in kinds_of(shape))
         return self._layers[key]
@@ -49,6 +53,10 @@ class CostModel:
             return LayerCosts(roofline, roofline, ())
         timed, tables = measured.timed_for(roofline.kind)
         return LayerCosts(roofline, roofline_of(self.job, measured.shape, roofline.tp, timed), tables)
+
+    def fp8_weights(self, model: str, engine: Engine) -> Quantization | None:
+        """Return how this engine holds the model, if in FP8."""
+        return self.job.fp8_weights(model) if self.engines[engine].has_fp8 else None
 
     @property
     def has_transfer_group(self) -> bool:

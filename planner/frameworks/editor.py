@@ -181,6 +181,7 @@ def _priced_keys(job: Job) -> dict[str, object]:
         "algorithm.update_epochs": job.algorithm.update_epochs,
         **{f"batch.{key}": value for key, value in job.batch},
         "training.staleness": job.training.staleness,
+        "training.rollout_dtype": "fp8" if job.fp8_weights("actor") else "bf16",
         "framework.recompute_logprobs": section_of(job).recompute_logprobs,
         **flow_keys(job),
     }

@@ -18,6 +18,7 @@ from realplan.planner.frameworks.reading.command_line import words_of, written_i
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.reading.versions import FORK
 from realplan.planner.frameworks.rollout_options import (
+    check_fp8,
     flow_keys,
     foreign_options,
     other_partial_rollouts,
@@ -65,6 +66,7 @@ def job_for(dialect: Dialect, job: Job) -> Job:
             f"{job.origin.label}: {dialect.title} has no training.partial_rollout_tokens, since it interrupts "
             f"responses by the clock. Remove the key, and for its own partial rollouts give {dialect.partial_rollouts}"
         )
+    check_fp8(dialect, job)
     if job.framework and job.framework.name == dialect.name:
         return job
     source = job.source

@@ -1,4 +1,4 @@
-"""Says what another framework makes of a job's partial rollouts, dynamic sampling and drafts, and of a tail's TP."""
+"""Says what another framework makes of a job's partial rollouts, dynamic sampling, drafts, FP8 and tail's TP."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -6,6 +6,7 @@ from realplan.planner.cost.calls.flow_work import flow_of
 from realplan.planner.cost.engine_table import resumes_responses
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
+from realplan.planner.errors import InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of
 from realplan.planner.frameworks.dialects.rollout import GENERATE
@@ -68,6 +69,29 @@ def foreign_options(dialect: Dialect, entries: Mapping[str, CallEntry], prefix: 
             yield f"{prefix}{name}.tail.tp is {entry.tail.tp}, and its rollout has one layout throughout"
 
 
+def check_fp8(dialect: Dialect, job: Job) -> None:
+    """Refuse an FP8 rollout that a framework cannot be asked for."""
+    if _converts_to_fp8(job) and (obstacle := dialect.fp8_obstacle()):
+        raise InputError(
+            f"{job.origin.label}: training.rollout_dtype: {dialect.title} {dialect.release.name} cannot generate in "
+            f"FP8 from a 16-bit checkpoint: {obstacle}. Remove the key"
+        )
+
+
+def _converts_to_fp8(job: Job) -> bool:
+    return job.training.rollout_dtype == "fp8" and not job.models.actor.is_fp8
+
+
+def _remarks_on_fp8(dialect: Dialect, job: Job) -> Iterator[str]:
+    actor = job.models.actor
+    if _converts_to_fp8(job) and dialect.fp8_remark:
+        yield f"For training.rollout_dtype, {dialect.fp8_remark}."
+    elif actor.is_fp8 and job.fp8_weights("actor"):
+        yield f"The rollout is priced in FP8, which holds only with an FP8 checkpoint such as {actor}."
+    elif actor.is_fp8:
+        yield f"The rollout is priced in 16 bits, and {actor} is an FP8 checkpoint; name its bf16 version."
+
+
 def other_partial_rollouts(dialect: Dialect, planned: Job, exported: Job) -> Iterator[str]:
     """Say so if responses outlive a step in only one of a plan and its export to another framework."""
     before, after = (bool(job.framework and resumes_responses(job, job.framework)) for job in (planned, exported))
@@ -85,6 +109,7 @@ def remarks_on_rollouts(dialect: Dialect, plan: Plan) -> Iterator[str]:
         yield f"For algorithm.dynamic_sampling, {dialect.filter_remark}."
     if sampling and "max_rounds" in sampling.model_fields_set and not section.filters_in_rounds:
         yield f"{dialect.title} replaces groups without end, whatever algorithm.dynamic_sampling.max_rounds says."
+    yield from _remarks_on_fp8(dialect, job)
     if not job.speculation:
         return
     if not plan.calls[GENERATE].options.draft_tokens:

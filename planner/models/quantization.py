@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from realplan.planner.io.section import Section
+from realplan.planner.models.shape import Shape
 
 Format = Literal["fp8", "mxfp4", "nvfp4", "int8", "int4", "other"]
+
+# The rows and columns of a matrix that share one scale, in DeepSeek's scheme and in those that follow it.
+BLOCK = 128
 
 # Each tool has its own name for the list of the modules that it left alone.
 _EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
@@ -21,6 +25,21 @@ class Quantization(Section):
     format: Format
     # Whether attention was left in 16 bits, so that only the routed experts are sure to have fewer.
     experts_only: bool = False
+    # Whether each block of a matrix has a scale, in place of each row or the whole.
+    in_blocks: bool = False
+
+    def cut_obstacle(self, shape: Shape, tp: int, ep: int | None) -> str | None:
+        """Say why serving engines cannot cut these weights so: a rank's part of an MLP must be whole blocks."""
+        widths = {} if self.experts_only else {shape.unrouted_ffn(kind): "MLP" for kind in shape.layer_kinds}
+        if shape.experts and ep == 1:
+            widths[shape.experts.ffn] = "expert"
+        for width, part in widths.items():
+            if self.in_blocks and tp > 1 and width % (tp * BLOCK):
+                return (
+                    f"tp {tp} cuts an {part} of width {width:,} through the blocks of {BLOCK} in which FP8 is scaled; "
+                    f"choose another tp{', or spread the experts with ep' if part == 'expert' else ''}"
+                )
+        return None
 
 
 def quantization_of(config: Mapping[str, Any]) -> Quantization | None:
@@ -30,7 +49,8 @@ def quantization_of(config: Mapping[str, Any]) -> Quantization | None:
     if not isinstance(scheme, Mapping):
         return Quantization(format="other")
     excluded = [str(name) for key in _EXCLUSIONS if isinstance(scheme.get(key), list) for name in scheme[key]]
-    return Quantization(format=_format(scheme), experts_only=any(map(_ATTENTION.search, excluded)))
+    experts_only, in_blocks = any(map(_ATTENTION.search, excluded)), bool(scheme.get("weight_block_size"))
+    return Quantization(format=_format(scheme), experts_only=experts_only, in_blocks=in_blocks)
 
 
 def _format(scheme: Mapping[str, Any]) -> Format:

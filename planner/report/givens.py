@@ -45,9 +45,9 @@ def layer_kinds(view: PlanView) -> str:
 def other_engines(view: PlanView) -> str:
     """Say what prices the models that the native runtime cannot run."""
     job = view.job
-    if job.framework or job.is_runnable:
-        return ""
     calls = [call for call in job.dataflow.calls if not job.shapes[call.model].runnable]
+    if job.framework or not calls:
+        return ""
     uses: dict[str, list[str]] = {}
     remarks = ["'realplan search --for FRAMEWORK' adds that framework's overheads and its memory for logits."]
     for call in calls:
@@ -60,6 +60,25 @@ def other_engines(view: PlanView) -> str:
     engines = "; ".join(f"{engine} for {listed(used)}" for engine, used in uses.items())
     priced = f"'realplan run' cannot execute {names}, so it is priced with engines that can: {engines}."
     return " ".join([priced, *remarks])
+
+
+def precision_of(view: PlanView) -> str:
+    """Say which calls have FP8 weights, and what becomes of a checkpoint with fewer than 16 bits."""
+    job, sentences = view.job, []
+    engines = {call: view.placements[call.name].layout.engine for call in job.dataflow.calls}
+    in_fp8 = [call for call, engine in engines.items() if view.costs.fp8_weights(call.model, engine)]
+    for call in in_fp8:
+        cause = "training.rollout_dtype" if call.model == "actor" and job.training.rollout_dtype else "its checkpoint"
+        sentences.append(f"{call.name} is priced with FP8 weights in {_ENGINE_NAMES[engines[call]]} ({cause}).")
+    if in_fp8:
+        sentences.append("The KV cache, and all other calls, have 16 bits.")
+    if in_fp8 and not job.framework:
+        sentences.append("'realplan run' has no FP8; 'realplan search --for FRAMEWORK' plans for one that has.")
+    served = {str(job.models.model(call.model)) for call in in_fp8}
+    stored = {str(model): model.quantization for model in map(job.models.model, job.shapes)}
+    if widened := [name for name, quantization in stored.items() if quantization and name not in served]:
+        sentences.append(f"The quantized weights of {listed(widened)} are priced in {job.dtype}.")
+    return " ".join(sentences)
 
 
 def price_source(view: PlanView) -> str:

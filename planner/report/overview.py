@@ -16,6 +16,7 @@ from realplan.planner.report.givens import (
     layer_kinds,
     model_table,
     other_engines,
+    precision_of,
     price_source,
 )
 from realplan.planner.report.headline import explain_ranges, fullness, headline
@@ -56,7 +57,7 @@ def _fit(view: PlanView) -> Paragraph:
 def _notes(view: PlanView) -> list[Block]:
     unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
     idle = f"No call uses {unused:,} of the devices." if unused else ""
-    sources = explain_ranges([view.prediction]), price_source(view), other_engines(view)
+    sources = explain_ranges([view.prediction]), price_source(view), other_engines(view), precision_of(view)
     assumed = assumed_shares(view), assumed_hardware(view), idle, *view.job.models.remarks_on_towers()
     return [Paragraph(note) for note in (*sources, *assumed) if note]
 

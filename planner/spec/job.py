@@ -20,6 +20,7 @@ from realplan.planner.io.section import (
     Section,
     supported_format,
 )
+from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import USUAL_PADDING_ROWS, Shape
 from realplan.planner.spec.algorithm import GROUPED, Algorithm
 from realplan.planner.spec.builtin_dataflows import dataflow_of
@@ -171,6 +172,8 @@ class Job(Section):
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
         if obstacle := self._partial_rollouts_obstacle():
             raise ValueError(f"training.partial_rollout_tokens: {obstacle}")
+        if obstacle := self._rollout_dtype_obstacle():
+            raise ValueError(f"training.rollout_dtype: {obstacle}")
         # slime takes the weight from the update's own pass.
         has_no_weight = self.framework and not self.framework.recompute_logprobs and self.framework.name != "slime"
         if self.algorithm.importance_cap and has_no_weight:
@@ -183,6 +186,16 @@ class Job(Section):
             if obstacle := self.entry_obstacle(call, entry):
                 raise ValueError(f"pin.{call}: {obstacle}")
         return self
+
+    def _rollout_dtype_obstacle(self) -> str | None:
+        if not (dtype := self.training.rollout_dtype):
+            return None
+        if not self.dataflow.generator:
+            return f"{self.algorithm.name} generates nothing; remove it"
+        if dtype == "fp8" and not self.cluster.datasheet.fp8_tflops:
+            way_out = "choose another device" if isinstance(self.cluster.device, str) else "give its fp8_tflops"
+            return f"the rollout is in FP8, which {self.cluster.device_name} lacks; {way_out}, or set this key to bf16"
+        return None if self.dtype == "bf16" else f"needs training.dtype bf16, not {self.dtype}; remove it"
 
     def _partial_rollouts_obstacle(self) -> str | None:
         if not (limit := self.training.partial_rollout_tokens):
@@ -265,14 +278,23 @@ class Job(Section):
         """Return the bytes of one weight or activation."""
         return 4 if self.dtype == "fp32" else 2
 
+    def fp8_weights(self, model: str) -> Quantization | None:
+        """Return how a serving engine holds this model, if in FP8: as the job asks, or else as its checkpoint does."""
+        asked, stored = self.training.rollout_dtype if model == "actor" else None, self.models.model(model)
+        if asked == "bf16" or not self.cluster.datasheet.fp8_tflops or self.dtype != "bf16":
+            return None
+        if stored.is_fp8:
+            return stored.quantization
+        return Quantization(format="fp8", in_blocks=True) if asked else None
+
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         return {model: self.models.shape(model) for model in self.dataflow.models}
 
     @property
     def is_runnable(self) -> bool:
-        """Say whether the native runtime has modules for all of its models."""
-        return all(shape.runnable for shape in self.shapes.values())
+        """Say whether the native runtime has modules for all of its models, in their precision."""
+        return all(shape.runnable and not self.fp8_weights(model) for model, shape in self.shapes.items())
 
     def longest_input(self, call: Call) -> int:
         """Return the most tokens that cannot be divided among this call's micro-batches."""
@@ -316,9 +338,9 @@ class Job(Section):
         return None
 
     def engine_for(self, call: Call, entry: CallEntry) -> Engine:
-        """Return the entry's engine, or else the native runtime's, or vLLM to generate with a model that it lacks."""
-        is_served = call.verb == "generate" and not (self.shapes[call.model].runnable or entry.tail)
-        return entry.engine or ("vllm" if is_served else "megatron")
+        """Return the entry's engine, or else the native runtime's, or vLLM to generate with weights that it lacks."""
+        is_lacking = self.fp8_weights(call.model) or not (self.shapes[call.model].runnable or entry.tail)
+        return entry.engine or ("vllm" if call.verb == "generate" and is_lacking else "megatron")
 
     def entry_obstacle(self, name: str, entry: CallEntry) -> str | None:
         """Say why the keys that this entry gives cannot hold for the named call, if they cannot."""
@@ -335,7 +357,17 @@ class Job(Section):
             return f"micro_batch_tokens must hold one longest {unit}, {self.longest_input(call)} tokens"
         if (entry.micro_batch_sequences or 0) % call.together:
             return "micro_batch_sequences must be even, because a pair stays in one micro-batch"
-        return self._fusion_obstacle(call, entry)
+        return self.fp8_obstacle(call, entry.engine, entry.tp, entry.ep) or self._fusion_obstacle(call, entry)
+
+    def fp8_obstacle(self, call: Call, engine: Engine | None, tp: int | None, ep: int | None) -> str | None:
+        """Say why a call cannot generate in FP8 with these keys, if it is to. None is a key that is still open."""
+        if call.verb != "generate" or not (weights := self.fp8_weights(call.model)):
+            return None
+        if engine != "megatron":
+            return weights.cut_obstacle(self.shapes[call.model], tp or 1, ep)
+        if call.model == "actor" and self.training.rollout_dtype:
+            return "training.rollout_dtype is fp8, which realplan's runtime lacks; to price it, set engine: vllm"
+        return None
 
     def _fusion_obstacle(self, call: Call, entry: CallEntry) -> str | None:
         if self.framework and (entry.tail or entry.fuse_with):

@@ -73,6 +73,10 @@ class Model(Section):
         return self
 
     @property
+    def is_fp8(self) -> bool:
+        return bool(self.quantization and self.quantization.format == "fp8")
+
+    @property
     def is_outdated(self) -> bool:
         """Say whether the catalogue has another shape under this model's name."""
         return built_in_shape(self.name or "") not in (None, self.shape)

@@ -85,10 +85,13 @@ def layout_of(job: Job, name: str, entry: CallEntry) -> Layout:
         )
     if size // pp % ep:
         raise ValueError(f"ep {ep} does not divide the {size // pp} devices of a pipeline stage")
+    engine = entry.engine or "megatron"
+    if obstacle := job.fp8_obstacle(call, engine, tp, ep):
+        raise ValueError(obstacle)
     stages = entry.stage_layers or balanced_stages(job, call.model, pp)
     narrowest = min(tp, (entry.tail and entry.tail.tp) or tp)
     if entry.kv_cache_gib and not job.kv_cache_sequences(call, narrowest, stages, entry.kv_cache_gib):
         needed_gib = job.kv_cache_gib(call, narrowest, stages, sequences=1)
         where = f" at tail.tp {narrowest}" if narrowest < tp else ""
         raise ValueError(f"kv_cache_gib must hold one longest sequence{where}, {needed_gib:g} GiB")
-    return Layout(entry.devices, tp, stages, ep, cp, entry.engine or "megatron")
+    return Layout(entry.devices, tp, stages, ep, cp, engine)

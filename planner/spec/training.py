@@ -26,6 +26,7 @@ class Training(Section):
     max_grad_norm: Positive = 1.0
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     dtype: AnyCase[Dtype] | None = None
+    rollout_dtype: AnyCase[Literal["bf16", "fp8"]] | None = None
     staleness: Annotated[Integer, Field(ge=0, le=MAX_STALENESS)] = 0
     partial_rollout_tokens: Count | None = None
     checkpoint_every: Count | None = None

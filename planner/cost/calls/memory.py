@@ -14,6 +14,7 @@ from realplan.planner.cost.calls.drafts import most_rows
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.values import Values
+from realplan.planner.models.quantization import BLOCK
 from realplan.planner.program.limits import (
     ATTENTION_SPLITS,
     DECODE_BATCH_SEQUENCES,
@@ -30,15 +31,26 @@ from realplan.planner.spec.stages import Stages, summed
 # Unfused: the logits in fp32, the noise's two 8-byte words, and the sum. Truncating also sorts the whole vocabulary.
 _SAMPLING_BYTES_PER_LOGIT = 32
 _TRUNCATION_BYTES_PER_LOGIT = 32
+# A byte, and a share of its block's fp32 scale.
+_FP8_BYTES = 1 + 4 / BLOCK**2
 
 
 def part_bytes(layouts: LayoutBatch, part: Part) -> Values:
     """Return what a copy's weights, gradients or optimizer state take on a device."""
+    if part == "weights" and layouts.costs.fp8_weights(layouts.model, layouts.engine_key):
+        return np.full(layouts.dp.shape, _fp8_weights_bytes(layouts))
     job, (parameter_bytes, sharded) = layouts.costs.job, layouts.engine.memory_of(part)
     if part == "weights" and not job.dataflow.trainer(layouts.model):
         parameter_bytes = job.value_bytes
     parameters = layouts.optimized_parameters if sharded else np.full(layouts.dp.shape, sum(layouts.fullest_stage))
     return parameters * float(parameter_bytes)
+
+
+def _fp8_weights_bytes(layouts: LayoutBatch) -> float:
+    """Return the weights of the fullest stage, where the blocks' matrices are FP8 and all else has 16 bits."""
+    in_fp8 = [layer.roofline.fp8_parameters for layer in layouts.blocks]
+    stages = zip(layouts.stage_parameters, layouts.stages.counts, strict=True)
+    return float(max(2 * sum(held) - (2 - _FP8_BYTES) * summed(counts, in_fp8) for held, counts in stages))
 
 
 def _block_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, sequence_parallel: bool) -> Values:

@@ -49,13 +49,13 @@ class Preset:
 
 @dataclass(frozen=True)
 class Fp8Kernels:
-    """Says how a serving engine's kernels differ where the weights are FP8. The defaults only widen them for use."""
+    """Says how a serving engine's kernels differ where the weights are FP8."""
 
     # Quantizing a GEMM's input takes a kernel of its own.
-    quantize_s: float = 0.0
+    quantize_s: float
     # The rates of arithmetic over those in 16 bits.
-    matmul_speedup: float = 1.0
-    experts_speedup: float = 1.0
+    matmul_speedup: float
+    experts_speedup: float
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,12 @@ class KernelTimes:
     flop_s: float
     byte_s: float
     value_bytes: int
-    # With these, weights take one byte each.
-    fp8: Fp8Kernels | None = None
 
-    def matmul_s(self, rows: Values, columns: Values, depth: Values) -> Values:
+    def matmul_s(self, rows: Values, columns: Values, depth: Values, fp8: Fp8Kernels | None = None) -> Values:
+        """Return the time of a GEMM. With `fp8`, its weights take one byte each."""
         preset = self.preset
         flops = 2 * (rows * columns + preset.wave_outputs) * (depth + preset.epilogue_depth)
-        if fp8 := self.fp8:
+        if fp8:
             arithmetic_s = self._arithmetic_s(flops, preset.matmul_share * fp8.matmul_speedup)
             reading_s = self._read_s(rows * (depth + columns)) + self.stream_s(columns * depth)
             return preset.kernel_s + fp8.quantize_s + _slower(arithmetic_s, reading_s)
@@ -55,14 +54,16 @@ class KernelTimes:
             reading_s, 2 * width / (self.flop_s * preset.decode_matmul_share)
         )
 
-    def experts_s(self, visits: Values, experts_used: Values, parameters: Values) -> Values:
+    def experts_s(
+        self, visits: Values, experts_used: Values, parameters: Values, fp8: Fp8Kernels | None = None
+    ) -> Values:
         """Return the time of one kernel for all of a rank's experts.
 
         `visits` counts pairs of a token and an expert on this rank, and `parameters` are one expert's here.
         """
         preset = self.preset
         flops = 2 * (visits + experts_used * preset.expert_padding_tokens) * parameters
-        speedup, weight_bytes = (self.fp8.experts_speedup, 1) if self.fp8 else (1, self.value_bytes)
+        speedup, weight_bytes = (fp8.experts_speedup, 1) if fp8 else (1, self.value_bytes)
         arithmetic_s = self._arithmetic_s(flops, preset.experts_share * speedup)
         return preset.experts_kernel_s + _slower(arithmetic_s, self.stream_s(experts_used * parameters * weight_bytes))
 

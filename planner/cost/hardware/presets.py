@@ -59,10 +59,9 @@ def preset_of(cluster: Cluster) -> Preset:
 
 
 def fp8_kernels_of(cluster: Cluster) -> Fp8Kernels:
-    """Return how FP8 weights are multiplied. Without FP8 tensor cores, engines widen them and multiply in 16 bits."""
+    """Return how FP8 weights are multiplied on this device, which must have tensor cores for them."""
     sheet = cluster.datasheet
-    if not sheet.fp8_tflops:
-        return Fp8Kernels()
+    assert sheet.fp8_tflops
     name = _LIKE_CHIP.get(cluster.device, cluster.device) if isinstance(cluster.device, str) else "h100"
     # Only their tensor cores hold back the remaining GPUs, as they do the RTX PRO 6000.
     fit = fitted_kernels.FP8.get(name, fitted_kernels.FP8["rtx-pro-6000"])

@@ -36,10 +36,14 @@ class BlockSizes:
         if width:
             gemms += [((shape.mlp_matrices - 1) * width, shape.hidden), (shape.hidden, width)]
         if self.experts:
-            gemms.append((self.experts.count, shape.hidden))
+            gemms.append(self.router)
         if self.experts and (latent := self.experts.latent):
             gemms += [(latent, shape.hidden), (shape.hidden, latent)]
         return gemms
+
+    @cached_property
+    def router(self) -> Gemm:
+        return self.experts.count if self.experts else 0, self.shape.hidden
 
     @cached_property
     def decoding_kernels(self) -> int:

@@ -1,5 +1,6 @@
 """Gives the time and memory of one rank's layers, summed from their kernels. Communication is not in them."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,9 +8,10 @@ import numpy as np
 
 from realplan.planner.cost.engine_model import EngineModel
 from realplan.planner.cost.hardware import kernel_counts
+from realplan.planner.cost.hardware.constants import Fp8Kernels
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
 from realplan.planner.cost.layers.block import BlockSizes, expert_parameters
-from realplan.planner.cost.layers.mixers import mixer_of
+from realplan.planner.cost.layers.mixers import Gemm, mixer_of
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.cost.values import Values
 from realplan.planner.models.layer_kinds import LayerKind
@@ -40,6 +42,9 @@ class Roofline:
     ep: int = 1
     # Experts are cut by TP too, unless `ep` takes up TP ranks.
     expert_tp: int | None = None
+    # The kernels of the routed experts, and of a block's other matrices, where those are FP8.
+    experts_fp8: Fp8Kernels | None = None
+    dense_fp8: Fp8Kernels | None = None
 
     def value(self, quantity: LayerQuantity, size: Values, context: Values) -> Values:
         formula = getattr(self, quantity)
@@ -63,6 +68,12 @@ class Roofline:
     def block_parameters(self) -> int:
         """Return the parameters of a block with all its experts."""
         return block_parameters(self.shape, self.tp, self.kind)
+
+    @cached_property
+    def fp8_parameters(self) -> float:
+        """Return how many of the parameters that a rank holds of a block are FP8."""
+        dense = sum(math.prod(gemm) for gemm in self.block.gemms if self._fp8_of(gemm))
+        return dense + (self._held_experts * self._expert_parameters if self.experts_fp8 else 0)
 
     def launch_s(self, operations: float) -> float:
         return operations * self.kernels.common.launch_s if self.engine.has_launch_floor else 0.0
@@ -175,9 +186,13 @@ class Roofline:
 
     def _curve(self, small_kernels: int, routed_s: Values) -> Values:
         block, kernels = self.block, self.kernels
-        gemms_s = sum(kernels.matmul_s(_TOKENS, columns, depth) for columns, depth in block.gemms)
+        gemms_s = sum(kernels.matmul_s(_TOKENS, *gemm, fp8=self._fp8_of(gemm)) for gemm in block.gemms)
         traffic_s = self._traffic_s(_TOKENS * (block.unsharded_traffic + block.sharded_traffic))
         return gemms_s + routed_s + traffic_s + small_kernels * kernels.preset.kernel_s
+
+    def _fp8_of(self, gemm: Gemm) -> Fp8Kernels | None:
+        """Return a GEMM's FP8 kernels, if it has any. The router, like the head, is never quantized."""
+        return None if gemm is self.block.router else self.dense_fp8
 
     @cached_property
     def _logits_curve(self) -> Values:
@@ -191,7 +206,7 @@ class Roofline:
         visits = pooled * experts.top_k / self.ep * self.kernels.busiest_rank_load(experts.count, self.ep)
         used = experts_in_use(pooled, experts.count, experts.top_k) / self.ep
         if in_one_kernel:
-            return self.kernels.experts_s(visits, used, self._expert_parameters)
+            return self.kernels.experts_s(visits, used, self._expert_parameters, self.experts_fp8)
         each, width, hidden = visits / used, experts.ffn / (self.expert_tp or self.tp), self.block.routed_values
         first_s = self.kernels.matmul_s(each, (self.shape.mlp_matrices - 1) * width, hidden)
         return used * (first_s + self.kernels.matmul_s(each, hidden, width))
@@ -200,11 +215,14 @@ class Roofline:
     def _expert_parameters(self) -> float:
         return expert_parameters(self.shape) / (self.expert_tp or self.tp)
 
+    @property
+    def _held_experts(self) -> float:
+        return self.block.experts.count / self.ep if self.block.experts else 0
+
     @cached_property
     def _held_parameters(self) -> float:
-        experts = self.block.experts.count / self.ep if self.block.experts else 0
         dense = sum(columns * depth for columns, depth in self.block.gemms)
-        return dense + experts * self._expert_parameters
+        return dense + self._held_experts * self._expert_parameters
 
     @property
     def _table_parameters(self) -> int:

@@ -64,6 +64,8 @@ def _doubts_of_speed(costs: CostModel, program: Program) -> Iterator[Uncertainty
         yield Uncertainty(0.8, 1.3, ("a device priced from its datasheet",))
     if job.cluster.is_pcie_card and job.cluster.devices_per_node > 1 and not costs.network.knows_intra_node:
         yield Uncertainty(0.9, 1.5, ("an assumed speed of PCIe",))
+    if any(costs.fp8_weights(run.copy.model, run.copy.layout.engine) for run in program.runs):
+        yield Uncertainty(0.9, 1.15, ("FP8 kernels",))
     has_our_kernels = any(costs.engines[run.copy.layout.engine].fused_kernels for run in program.runs)
     if not is_profiled and has_our_kernels:
         yield Uncertainty(1.0, 1.4, ("a runtime that has not been timed on this device",))

@@ -68,6 +68,8 @@ class Dialect(ABC):
     expert_parallel_engines: ClassVar[tuple[Engine, ...]] = ()
     served_roles: ClassVar[tuple[str, ...]] = ("rollout",)
     can_draft: ClassVar[bool] = False
+    # What is left to whoever exports an FP8 rollout of a 16-bit model, where no key says it all.
+    fp8_remark: ClassVar[str] = ""
     # Whether a config can ask for filtered groups, and what is left to whoever exports a job that has them.
     has_filter_key: ClassVar[bool] = True
     filter_remark: ClassVar[str] = ""
@@ -143,6 +145,10 @@ class Dialect(ABC):
 
     def has_key(self, key: str, config: Config) -> bool:
         return key in LAUNCHER_KEYS or bool(self.schema(config).get(self.spelling(key)))
+
+    def fp8_obstacle(self) -> str | None:
+        """Say why this version cannot generate in FP8 while it trains a 16-bit checkpoint, if it cannot."""
+        return "it has no setting for that"
 
     def variants_of(self, config: Config) -> Iterable[str]:
         """Return the variants in the table of keys that a config selects, such as its training engine."""

@@ -9,6 +9,7 @@ from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 from realplan.planner.models.catalog import SHAPES, built_in_shape, has_vision_tower
 from realplan.planner.models.hf_config import model_on_hub
+from realplan.planner.models.quantization import Quantization
 
 # Other names for the built-in shapes.
 _SAME_SHAPE = {
@@ -24,7 +25,10 @@ _SAME_SHAPE = {
 _VISION = re.compile(r"vl|omni|vision")
 # Words that make it another model than the rest of its name says.
 _OTHER_SHAPE = re.compile(r"next|distill|\d+|a?[\d.]+b")
-_QUANTIZED = re.compile(r"[-_](fp[48]|int[48]|awq|gptq)\b")
+_QUANTIZED = re.compile(r"[-_]((nv|mx)?fp4|int[48]|awq|gptq)(\b|_)")
+_FP8 = re.compile(r"[-_]fp8(\b|_)")
+# The makers who scale their FP8 checkpoints by blocks. Others' are called dynamic.
+_FP8_IN_BLOCKS = re.compile(r"(qwen|deepseek|kimi|minimax|glm-5)(?!.*dynamic)")
 _RELEASE_DATE = re.compile(r"\d{4}")
 
 
@@ -63,7 +67,8 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
         # Unlike its base, DeepSeek's distilled 1.5B does not tie its embeddings.
         untied = {"tied_embeddings": False} if re.search(r"r1[-_]+distill", name.lower()) else {}
         towers = {"towers": ["vision"]} if has_vision_tower(known) else {}
-        return {"name": name, "shape": SHAPES[known].model_copy(update=untied), **towers}
+        shape = SHAPES[known].model_copy(update=untied)
+        return {"name": name, "shape": shape, **towers, **_fp8_by_name(name, role, notes)}
     if is_hub_id and "/" in name:
         try:
             return {"name": name, **model_on_hub(name)}
@@ -74,3 +79,11 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
     if unknown:
         cause = f"depends on {unknown} ({option_for(unknown) or 'which only running gives'})"
     raise InputError(f"{origin}: the {role}, {name}, {cause}; {way_out}")
+
+
+def _fp8_by_name(path: str, role: str, notes: Notes) -> dict[str, Quantization]:
+    name = path.rstrip("/").rpartition("/")[2].lower()
+    if not _FP8.search(name):
+        return {}
+    notes.assume(f"By its name, the {role} is an FP8 checkpoint (--set models.{role}=FOLDER reads its config.json).")
+    return {"quantization": Quantization(format="fp8", in_blocks=bool(_FP8_IN_BLOCKS.match(name)))}

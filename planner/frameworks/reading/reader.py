@@ -13,6 +13,7 @@ from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, s
 from realplan.planner.frameworks.dialects.model_paths import model_behind
 from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, node_devices_for
 from realplan.planner.frameworks.effects import could_fit, could_overflow
+from realplan.planner.frameworks.rollout_options import check_fp8
 from realplan.planner.io.documents import Document, with_overrides
 from realplan.planner.plan import Plan
 from realplan.planner.spec.call_entry import CallEntry
@@ -69,6 +70,7 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
         raise InputError(f"--set framework: this is {dialect.title}'s config; --framework names another")
     _add_cluster(document, pools, notes)
     job = parse_job(document, (), config.origin, None)
+    check_fp8(dialect, job)
     node = job.cluster.devices_per_node
     spread = {role: pool.nodes for pool in pools if pool.is_spread(node) for role in pool.roles}
     experiment = section_of(job).experiment | _beyond_the_job(dialect, config, job)
@@ -202,12 +204,15 @@ class _JobFacts:
         inherited = {"source": job.source, "experiment": section_of(job).experiment} if job.source else {}
         # A search may stop drafting, and come back to it.
         drafter = {"drafter": job.framework.drafter} if job.framework and job.speculation else {}
+        training = job.training.given | document["training"] | {"dtype": None}
+        if job.training.rollout_dtype == "bf16" and not training["rollout_dtype"]:
+            training["rollout_dtype"] = "bf16"  # No config has a word for it.
         return document | kept | {
             "algorithm": algorithm,
             "framework": drafter | document["framework"] | inherited,
             "models": document["models"] | models,
             "cluster": cluster,
-            "training": job.training.given | document["training"] | {"dtype": None},
+            "training": training,
         }  # fmt: skip
 
 

@@ -87,7 +87,8 @@ def price_calls(costs: CostModel) -> Candidates:
     all_rows: list[Values] = []
     for call in job.dataflow.calls:
         # A critic and a reward model of one shape, for instance, cost the same.
-        work = job.shapes[call.model], pin_of(job, call), replace(call, name="", model="", inputs=(), outputs=())
+        weights = job.shapes[call.model], job.fp8_weights(call.model)
+        work = weights, pin_of(job, call), replace(call, name="", model="", inputs=(), outputs=())
         if work not in priced:
             priced[work] = pricing.rows_of(call)
         all_rows.append(priced[work].copy())
@@ -136,6 +137,8 @@ def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[L
         [pin.cp] if pin.cp else degrees.cp,
     ):
         if degrees.engine == "fsdp" and len(stages) * tp * ep > 1:
+            continue
+        if job.fp8_obstacle(call, degrees.engine, tp, ep):
             continue
         replica_devices = len(stages) * tp * cp
         dp = sizes[sizes % replica_devices == 0] // replica_devices

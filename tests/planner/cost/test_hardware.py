@@ -109,7 +109,7 @@ def test_the_chains_place_meshes_only_where_the_bound_does():
         for size, row in zip(*np.unique(space.rows_of(0)["size"], return_index=True), strict=True):
             placed = set()
             for first in range(cluster.devices):
-                _place.py_func(space.tables, plan, 0, row, first)
+                _place(space.tables, plan, 0, row, first)
                 placed.add(plan[0]["first_device"])
             assert sorted(placed) == mesh_starts(cluster, size)
 

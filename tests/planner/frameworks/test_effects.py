@@ -94,7 +94,7 @@ def test_lora_excuses_the_optimizers_state_and_not_the_frozen_weights():
     assert (huge.fits, huge.exit_status) == (False, 3)
 
 
-@pytest.mark.parametrize("setting", [f"{A}.model.use_liger=True", f"{A}.rollout.quantization=fp8"])
+@pytest.mark.parametrize("setting", [f"{A}.model.use_liger=True", f"{A}.rollout.quantization=torchao"])
 def test_a_saving_elsewhere_does_not_excuse_the_optimizers_state(setting):
     verdict = checked(f"{A}.model.path=Qwen/Qwen3-14B {setting}")
     assert (len(verdict.to_dict()["unmodelled"]), verdict.fits, verdict.exit_status) == (1, False, 3)

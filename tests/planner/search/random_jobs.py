@@ -45,6 +45,9 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
         job |= {"algorithm": {"name": "grpo", "kl_coef": 0, "dynamic_sampling": pick(None, {"kept_share": 0.4})}}
         job["training"] = {"partial_rollout_tokens": pick(None, 8, 30, 30), "staleness": pick(0, 0, 1)}
         job["speculation"] = pick(None, *({"acceptance": chance} for chance in (0.1, 0.3, 0.6, 1)))
+    if algorithm == "grpo in fp8":
+        job |= {"algorithm": "grpo", "training": {"rollout_dtype": "fp8"}}
+        cluster["device"] = "h100"
     if "grpo" in str(algorithm):
         job["batch"]["samples_per_prompt"], job["models"]["reward"] = 4, "rewards.py:score"
     return realplan.load_job(job | changes)

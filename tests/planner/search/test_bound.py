@@ -83,6 +83,13 @@ def test_drafts_and_carried_responses_have_floors_under_them(engine):
     assert np.mean(slack < 1.02) > 0.05, "the floors come near enough for an error in them to show"
 
 
+def test_an_fp8_rollout_has_floors_under_it():
+    jobs, rng = (random_job(seed, "grpo in fp8") for seed in range(6)), np.random.default_rng(0)
+    slack = np.array([each for job in jobs for each in slack_of_floors(job, ("fsdp", "vllm"), rng, verb="generate")])
+    assert len(slack) > 50
+    assert slack.min() >= 1 - 1e-9
+
+
 def written_by_hand(job, rng):
     """Returns a plan's calls, drawn without the search's own code."""
     node, calls = job.cluster.devices_per_node, {}

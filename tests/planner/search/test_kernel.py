@@ -17,7 +17,7 @@ from realplan.planner.search.mcmc.chains import scorer
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
-ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks"]
+ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks", "grpo in fp8"]
 
 
 def random_plans(algorithm, jobs, plans):

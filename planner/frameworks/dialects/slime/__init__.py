@@ -34,6 +34,7 @@ class Slime(FlagDialect):
     training_engines, rollout_engines = ("megatron",), ("sglang",)
     expert_parallel_engines = rollout_engines
     can_draft, partial_rollouts = True, "--set framework.partial_rollouts=true --set framework.started_prompts=N"
+    fp8_remark = "--hf-checkpoint must name an FP8 copy of the actor, which slime's tools/convert_hf_to_fp8.py writes"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
     @property
@@ -43,6 +44,9 @@ class Slime(FlagDialect):
     @property
     def ignores_unknown(self) -> bool:
         return self.release.ignores_unknown
+
+    def fp8_obstacle(self) -> str | None:
+        return None
 
     def job(self, config: Config, notes: Notes) -> Document:
         for setting in filter(self.ignores_value, config.written):

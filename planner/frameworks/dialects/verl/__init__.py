@@ -16,7 +16,13 @@ from realplan.planner.frameworks.dialects.verl.job import read_job, read_pools
 from realplan.planner.frameworks.dialects.verl.keys import ASYNC, DEFAULTS, FILTER, MODE, MODEL, OLDER_NAMES, REWARD
 from realplan.planner.frameworks.dialects.verl.launch import ENGINES, RECIPES, Launch
 from realplan.planner.frameworks.dialects.verl.moves import moves
-from realplan.planner.frameworks.dialects.verl.releases import NAMES, REFERENCE_ALWAYS_RUNS, RELEASES, V1_TRAINER
+from realplan.planner.frameworks.dialects.verl.releases import (
+    FP8_ROLLOUTS,
+    NAMES,
+    REFERENCE_ALWAYS_RUNS,
+    RELEASES,
+    V1_TRAINER,
+)
 from realplan.planner.frameworks.dialects.verl.rules import check_arguments, way_to
 from realplan.planner.frameworks.dialects.verl.settings import engine_settings, experiment_settings, plan_settings
 from realplan.planner.frameworks.dialects.verl.unmodelled import UNMODELLED, note_unmodelled
@@ -102,6 +108,9 @@ class Verl(Dialect):
         if found and found.is_listed and overrides.is_whole(launch):
             return not overrides.shows_no_key(launch, name, found.default)
         return super().has_key(key, config)
+
+    def fp8_obstacle(self) -> str | None:
+        return None if FP8_ROLLOUTS.is_of(self.release) else f"that came with verl {FP8_ROLLOUTS.first}"
 
     def job(self, config: Config, notes: Notes) -> Document:
         launch = self._launch(config)

@@ -15,6 +15,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     MEGATRON,
     MODEL,
     OPTIMIZER,
+    QUANTIZATION,
     REF,
     REWARD,
     ROLLOUT,
@@ -41,12 +42,13 @@ def read_job(launch: Launch, notes: Notes) -> Document:
     elif launch.ignores_reward_model:
         notes.assume(f"reward_model.enable has no effect, so there is no reward model: write {REWARD}.enable.")
     algorithm, batch = helpers.algorithm_of(name, kl_coef, config.count(f"{ACTOR}.ppo_epochs")), _batch(launch)
+    is_fp8 = launch.has(releases.FP8_ROLLOUTS) and config.get(QUANTIZATION) == "fp8"
     document = {
         "algorithm": helpers.with_filter(algorithm, batch, filters(launch), most_rounds(launch)),
         "models": models,
         "batch": batch,
         "lengths": {part: config.count(f"data.max_{part}_length") for part in ("prompt", "response")},
-        "training": {"staleness": _staleness(launch)},
+        "training": {"staleness": _staleness(launch), "rollout_dtype": "fp8" if is_fp8 else None},
     }
     document["framework"] = _framework(launch, notes) | read_flow(launch, notes, helpers.is_filtered(document))
     return with_drafts(document, read_drafts(launch, notes))

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 ACTOR, REF = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
 MODEL, ROLLOUT = "actor_rollout_ref.model", "actor_rollout_ref.rollout"
+QUANTIZATION = f"{ROLLOUT}.quantization"
 REWARD = "reward.reward_model"
 MODE, ASYNC = "trainer.v1.trainer_mode", "trainer.v1.separate_async"
 FULLY_ASYNC, FILTER = "async_training", "algorithm.filter_groups"

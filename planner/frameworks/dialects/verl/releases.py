@@ -58,6 +58,8 @@ IGNORES_MAX_MODEL_LEN = Habit("0.7.0", "0.7.0")
 REWARD_WORKER = Habit(last="0.7.0")
 # Models run in the engine workers if use_legacy_worker_impl is `disable`, and later always.
 MAY_USE_ENGINE_WORKERS = Habit("0.7.0")
+# The rollout engine can be given the weights in FP8.
+FP8_ROLLOUTS = Habit("0.7.0")
 # The asynchronous recipes have moved into verl itself.
 EXPERIMENTAL_PACKAGE = Habit("0.7.1")
 # The fully asynchronous trainer no longer waits for running requests before a sync.

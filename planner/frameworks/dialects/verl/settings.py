@@ -21,6 +21,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     MEGATRON,
     MODEL,
     OPTIMIZER,
+    QUANTIZATION,
     REWARD,
     ROLLOUT,
     SECTIONS,
@@ -51,6 +52,8 @@ def experiment_settings(job: Job, release: Release) -> Settings:
         "data.max_prompt_length": job.lengths.prompt.max,
         "data.max_response_length": job.lengths.response.max,
     }
+    if job.training.rollout_dtype == "fp8":
+        settings[QUANTIZATION] = "fp8"
     return settings | flow_settings(job, release)
 
 

@@ -11,6 +11,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     MEGATRON,
     MODEL,
     OPTIMIZER,
+    QUANTIZATION,
     ROLLOUT,
     TRAINERS,
     TRANSFORMER,
@@ -24,7 +25,8 @@ _ENGINE = rf"{ROLLOUT}\.engine_kwargs\.\w+"
 # These count where they are on.
 UNMODELLED: dict[str, tuple[str, Effect]] = {
     r".*\.(lora_rank|lora\.rank|lora_adapter_path)": ("LoRA", "less state"),
-    r".*rollout\.(.*\.)?(quantization|kv_cache_dtype)": ("a quantized rollout", "less rollout memory"),
+    rf"(?!{QUANTIZATION}$).*rollout\.(.*\.)?quantization": ("a quantized rollout", "less rollout memory"),
+    r".*rollout\.(.*\.)?kv_cache_dtype": ("a quantized KV cache", "less rollout memory"),
     r".*\.(fp8|fp8_param|qat\.enable)": ("FP8 or quantization-aware training", "memory"),
     r".*\.(multi_turn\.enable|(tool_config|function_tool|interaction_config|agent_loop_config)_path)": (
         "multi-turn rollouts and tools",
@@ -76,6 +78,7 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
 _PRICED_VALUES: dict[str, tuple[tuple[str, ...], str, Effect]] = {
     rf"{ROLLOUT}\.agent\.default_agent_loop": (("single_turn_agent",), "an agent loop, with its turns", "time"),
     rf"{ROLLOUT}\.dtype": (("bfloat16", "float16", "bf16", "fp16", "half", "auto"), "a rollout in fp32", "more memory"),
+    QUANTIZATION: (("fp8",), "a quantized rollout", "less rollout memory"),
     rf"{ROLLOUT}\.enable_sleep_mode": (("true",), "a rollout engine that cannot sleep", "more memory"),
     rf"({ACTOR}|critic)\..*(exp_avg|exp_avg_sq|main_grads)_dtype": (
         ("fp32", "float32"),
