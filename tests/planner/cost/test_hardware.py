@@ -1,5 +1,6 @@
 """Devices' names, and links that are not one switch in one node."""
 
+import numba
 import numpy as np
 import pytest
 
@@ -103,13 +104,15 @@ def test_without_a_switch_two_devices_have_one_link():
 
 
 def test_the_chains_place_meshes_only_where_the_bound_does():
+    # Python cannot call what is compiled only to be inlined.
+    place = numba.njit(_place.py_func)
     for seed in range(3):
         space = space_of(random_job(seed, "ppo on racks"))
         plan, cluster = np.zeros(len(space.tables.calls), CHOICE), space.job.cluster
         for size, row in zip(*np.unique(space.rows_of(0)["size"], return_index=True), strict=True):
             placed = set()
             for first in range(cluster.devices):
-                _place(space.tables, plan, 0, row, first)
+                place(space.tables, plan, 0, row, first)
                 placed.add(plan[0]["first_device"])
             assert sorted(placed) == mesh_starts(cluster, size)
 
