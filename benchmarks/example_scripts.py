@@ -24,9 +24,9 @@ UNKNOWN_MODEL = re.compile(r"give its shape with --set")
 TARGET = 0.9
 
 
-def outcome(script: Path, device: str, version: str | None) -> tuple[str, str]:
+def outcome(script: Path, device: str, version: str | None, variables: dict[str, str]) -> tuple[str, str]:
     try:
-        verdict = check(script, device=device, framework_version=version, advise=False)
+        verdict = check(script, device=device, framework_version=version, variables=variables, advise=False)
     except InputError as error:
         return "unknown model" if UNKNOWN_MODEL.search(str(error)) else "not read", str(error)
     notes = verdict.reading.notes
@@ -47,7 +47,9 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", metavar="[VERSION=]FOLDER")
     parser.add_argument("--device", default="h100")
     parser.add_argument("--verbose", action="store_true", help="also list the scripts that do not count")
+    parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="for every script")
     arguments = parser.parse_args()
+    variables = dict(each.split("=", 1) for each in arguments.env)
     os.environ["HF_HUB_OFFLINE"] = "1"
     kinds, missed = ("fits", "undecided", "does not fit", "invalid", "a fork's or an old version's", "not read"), False
     for version, _, path in (each.rpartition("=") for each in arguments.folders):
@@ -56,7 +58,7 @@ def main() -> None:
         for script in sorted(folder.rglob("*.sh")):
             if LAUNCH.search(script.read_text(errors="replace")):
                 with contextlib.chdir(folder.parent):
-                    kind, detail = outcome(script, arguments.device, version or None)
+                    kind, detail = outcome(script, arguments.device, version or None, variables)
                 counts[kind] += 1
                 if kind in kinds[1:] or (arguments.verbose and kind != "fits"):
                     print(f"{script.relative_to(folder)}: {kind}: {detail}")

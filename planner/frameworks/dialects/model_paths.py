@@ -7,6 +7,7 @@ from typing import Any
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
+from realplan.planner.io.documents import Document
 from realplan.planner.models.catalog import SHAPES, built_in_shape, has_vision_tower
 from realplan.planner.models.hf_config import model_on_hub
 from realplan.planner.models.quantization import Quantization
@@ -20,7 +21,8 @@ _SAME_SHAPE = {
     **{f"llama3-{size}": f"llama-3-{size}" for size in ("8b", "70b")},
     "llama-3.3-70b": "llama-3.1-70b",
     "qwq-32b": "qwen2.5-32b",
-    "deepseek-r1": "deepseek-v3",
+    **dict.fromkeys(("deepseek-r1", "deepseek-v3.1"), "deepseek-v3"),
+    "minimax-m2.1": "minimax-m2",
 }
 _VISION = re.compile(r"vl|omni|vision")
 # Words that make it another model than the rest of its name says.
@@ -29,6 +31,8 @@ _QUANTIZED = re.compile(r"[-_]((nv|mx)?fp4|int[48]|awq|gptq)(\b|_)")
 _FP8 = re.compile(r"[-_]fp8(\b|_)")
 # The makers who scale their FP8 checkpoints by blocks. Others' are called dynamic.
 _FP8_IN_BLOCKS = re.compile(r"(qwen|deepseek|kimi|minimax|glm-5)(?!.*dynamic)")
+# Their makers publish them with fewer than 16 bits, under a name that does not say so. Users often convert them.
+_PUBLISHED_NARROW = re.compile(r"(deepseek-(v3|r1(?!-distill))|kimi-k2|minimax-m2|gpt-oss)(?!.*(bf16|int4|fp4|qwen))")
 _RELEASE_DATE = re.compile(r"\d{4}")
 
 
@@ -57,18 +61,14 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
         notes.unmodelled[f"images and the vision tower of {name}"] = "more memory"
     if _QUANTIZED.search(name.lower()):
         notes.unmodelled[f"the quantized weights of {name}"] = "less weights"
-    if os.path.isfile(os.path.join(os.path.expanduser(path), "config.json")):  # noqa: PTH111, PTH113, PTH118 (Path's raise)
+    if has_config(path):
         return {"path": path}
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     if is_hub_id and built_in_shape(name):
-        return {"name": name}
+        return {"name": name, **_quantization_by_name(name, role, notes)}
     if known := shape_name(name):
         notes.assume(f"By its name, the {role} {name} has the shape of {known} (--set models.{role}=...).")
-        # Unlike its base, DeepSeek's distilled 1.5B does not tie its embeddings.
-        untied = {"tied_embeddings": False} if re.search(r"r1[-_]+distill", name.lower()) else {}
-        towers = {"towers": ["vision"]} if has_vision_tower(known) else {}
-        shape = SHAPES[known].model_copy(update=untied)
-        return {"name": name, "shape": shape, **towers, **_fp8_by_name(name, role, notes)}
+        return model_like(known, name, role, notes)
     if is_hub_id and "/" in name:
         try:
             return {"name": name, **model_on_hub(name)}
@@ -81,9 +81,24 @@ def model_behind(path: Any, role: str, origin: str, notes: Notes) -> Any:
     raise InputError(f"{origin}: the {role}, {name}, {cause}; {way_out}")
 
 
-def _fp8_by_name(path: str, role: str, notes: Notes) -> dict[str, Quantization]:
-    name = path.rstrip("/").rpartition("/")[2].lower()
-    if not _FP8.search(name):
-        return {}
-    notes.assume(f"By its name, the {role} is an FP8 checkpoint (--set models.{role}=FOLDER reads its config.json).")
-    return {"quantization": Quantization(format="fp8", in_blocks=bool(_FP8_IN_BLOCKS.match(name)))}
+def has_config(path: str) -> bool:
+    return os.path.isfile(os.path.join(os.path.expanduser(path), "config.json"))  # noqa: PTH111, PTH113, PTH118 (Path's raise)
+
+
+def model_like(known: str, path: str, role: str, notes: Notes) -> Document:
+    """Return the model at a path that is not here, as one with the shape of a built-in model."""
+    # Unlike its base, DeepSeek's distilled 1.5B does not tie its embeddings.
+    untied = {"tied_embeddings": False} if re.search(r"r1[-_]+distill", path.lower()) else {}
+    towers = {"towers": ["vision"]} if has_vision_tower(known) else {}
+    shape = SHAPES[known].model_copy(update=untied)
+    return {"name": path, "shape": shape, **towers, **_quantization_by_name(path, role, notes)}
+
+
+def _quantization_by_name(path: str, role: str, notes: Notes) -> Document:
+    name, way_out = path.rstrip("/").rpartition("/")[2].lower(), f"--set models.{role}=FOLDER reads its config.json"
+    if _FP8.search(name):
+        notes.assume(f"By its name, the {role} is an FP8 checkpoint ({way_out}).")
+        return {"quantization": Quantization(format="fp8", in_blocks=bool(_FP8_IN_BLOCKS.match(name)))}
+    if role == "actor" and _PUBLISHED_NARROW.match(name):
+        notes.assume(f"The actor is taken as a 16-bit checkpoint, though it is published with fewer bits ({way_out}).")
+    return {}

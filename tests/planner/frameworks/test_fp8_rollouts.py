@@ -85,3 +85,13 @@ def test_a_script_in_the_other_precision_is_another_experiment(tmp_path, planned
     script = samples.write(tmp_path / "run.sh", " ".join(f"python -m {LAUNCHES['verl'][1]} {KEY}={scripted}".split()))
     plan = checked("verl", f"{KEY}={planned}").plan
     assert "training.rollout_dtype is" in samples.refusal(realplan.export, plan, "verl", against=script)
+
+
+@pytest.mark.parametrize(
+    ("path", "is_said"),
+    [("/data/MiniMax-M2.5", True), ("/data/MiniMax-M2.5-bf16", False), ("/data/DeepSeek-R1-Distill-Qwen-7B", False)],
+)
+def test_a_name_that_hides_its_fp8_gets_a_remark(path, is_said):
+    reading = checked("slime", f"--hf-checkpoint {path}").reading
+    assert not reading.job.fp8_weights("actor")
+    assert any("published with fewer bits" in remark for remark in reading.notes.assumptions) == is_said

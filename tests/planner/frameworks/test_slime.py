@@ -7,6 +7,7 @@ from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.export import export
 from realplan.planner.frameworks.search import search_for
+from realplan.planner.models.catalog import SHAPES
 from realplan.planner.search.mcmc.chains import SearchBudget
 
 SLIME = DIALECTS["slime"]
@@ -234,3 +235,19 @@ def test_the_distilled_small_model_does_not_tie_its_embeddings():
     flags = "--num-layers 28 --untie-embeddings-and-output-weights --hf-checkpoint /models/"
     assert not checked(flags + "DeepSeek-R1-Distill-Qwen-1.5B").violations
     assert "ties them" in checked(flags + "Qwen2.5-1.5B-Instruct").violations[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes", "name"),
+    [
+        ("--spec plugins.qwen3_5 get_spec --num-experts 256", (40, 2048, 16, 248_320), "qwen3.5-35b-a3b"),
+        ("--spec plugins.qwen3_5 get_spec", (64, 5120, 24, 248_320), "qwen3.5-27b"),
+        ("--multi-latent-attention --num-experts 384", (61, 7168, 64, 163_840), "kimi-k2"),
+    ],
+)
+def test_a_renamed_checkpoint_with_custom_layers_is_known_by_its_sizes(flags, sizes, name):
+    stated = "--num-layers {} --hidden-size {} --num-attention-heads {} --vocab-size {}".format(*sizes)
+    verdict = checked(f"--hf-checkpoint /data/step-500 --untie-embeddings-and-output-weights {stated} {flags}")
+    assert verdict.reading.job.shapes["actor"] == SHAPES[name]
+    assert has_remark(verdict, f"the shape of {name}")
+    assert not verdict.reading.notes.unmodelled

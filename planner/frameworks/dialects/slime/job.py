@@ -8,7 +8,7 @@ from realplan.planner.frameworks.dialects import helpers, megatron
 from realplan.planner.frameworks.dialects.base import Meshes
 from realplan.planner.frameworks.dialects.drafting import sglang_drafts, with_drafts
 from realplan.planner.frameworks.dialects.helpers import entry, parts
-from realplan.planner.frameworks.dialects.model_paths import shape_name
+from realplan.planner.frameworks.dialects.model_paths import has_config, model_like, shape_name
 from realplan.planner.frameworks.dialects.pools import MODELS, Pool
 from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.dialects.slime import keys
@@ -18,11 +18,14 @@ from realplan.planner.frameworks.dialects.slime.rules import layout_rules, missi
 from realplan.planner.frameworks.dialects.slime.unmodelled import unmodelled_values
 from realplan.planner.frameworks.shell.values import readable
 from realplan.planner.io.documents import Document
+from realplan.planner.models.catalog import SHAPES
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 
 # With any of these, the old log-probabilities take a pass of their own.
 _NEED_OLD_LOGPROBS = ("kl-coef", "get-mismatch-metrics", "keep-old-actor", "use-opd")
+# With any of these, the flags for sizes do not describe the model.
+_BEYOND_THE_SIZES = ("spec", "moe-shared-expert-intermediate-size", "multi-latent-attention")
 
 
 def job_of(config: Config, release: SlimeRelease, notes: Notes) -> Document:
@@ -114,13 +117,30 @@ def _node_devices(config: Config) -> int:
 def _model(config: Config, notes: Notes) -> Any:
     """Return the model by its name where that is known, and otherwise from Megatron's flags."""
     path = config.get("hf-checkpoint")
-    if shape_name(str(path)) or "num-layers" not in config.given or config.flag("multi-latent-attention"):
+    if shape_name(str(path)) or "num-layers" not in config.given:
         return path
-    if config.is_on("spec") or config.is_on("moe-shared-expert-intermediate-size"):
+    if any(map(config.is_on, _BEYOND_THE_SIZES)):
+        if has_config(str(path)):
+            return path
+        if known := _built_in_with_sizes(config):
+            notes.assume(f"By Megatron's flags, the actor has the shape of {known} (--set models.actor=...).")
+            return model_like(known, readable(str(path or known)), "actor", notes)
+        if config.flag("multi-latent-attention"):
+            return path
         notes.unmodelled["custom layers or shared experts, which the shape leaves out"] = "memory"
     given = (flag for flag in keys.SHAPE if flag in config.given and config.optional(flag))
     shape: Document = {keys.SHAPE[flag]: config.optional(flag) for flag in given}
     return shape | {"tie_word_embeddings": not config.flag("untie-embeddings-and-output-weights")}
+
+
+def _built_in_with_sizes(config: Config) -> str | None:
+    """Return the first built-in model that has the sizes of Megatron's flags."""
+    flags = ("num-layers", "hidden-size", "num-attention-heads", "vocab-size", "num-experts")
+    sizes = tuple(map(config.optional, flags))
+    for name, shape in SHAPES.items():
+        if sizes == (shape.layers, shape.hidden, shape.heads, shape.vocab, shape.experts and shape.experts.count):
+            return name
+    return None
 
 
 def _own_critic_devices(config: Config, release: SlimeRelease) -> int:
