@@ -88,6 +88,8 @@ def _regenerating(entry: CallEntry, name: str, earlier: Job, costs: CostModel) -
     if job.dataflow[name].verb != "generate" or job.framework:
         return entry
     entry = entry.model_copy(update={"kv_cache_gib": pin.kv_cache_gib})
+    if job.training.rollout_dtype == "fp8":
+        entry = entry.model_copy(update={"engine": job.engine_for(job.dataflow[name], entry)})
     if costs.acceptance is None and not earlier.speculation:
         return entry
     with suppress(ValueError):  # The plan then says why this is no layout.
@@ -97,7 +99,12 @@ def _regenerating(entry: CallEntry, name: str, earlier: Job, costs: CostModel) -
 
 def _levers(job: Job) -> object:
     sampling = job.algorithm.dynamic_sampling
-    return job.training.partial_rollout_tokens, sampling and sampling.kept_share, job.speculation
+    return (
+        job.training.partial_rollout_tokens,
+        sampling and sampling.kept_share,
+        job.speculation,
+        job.fp8_weights("actor"),
+    )
 
 
 def _reopened(entry: CallEntry, job: Job, name: str) -> CallEntry:

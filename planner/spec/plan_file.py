@@ -83,8 +83,9 @@ class PlanFile(Section):
                 raise InputError(
                     f"{origin}: calls: {call.name} is missing; add it or a 'default' entry, or search again"
                 )
-            # A saved plan, which has a prediction, leaves the engine out only where it is megatron.
-            if not (self.predicted or job.is_runnable):
+            # A saved plan, which has a prediction, leaves the engine out only where it is megatron. An FP8
+            # rollout cannot have that, and so was asked for since.
+            if job.training.rollout_dtype == "fp8" or not (self.predicted or job.is_runnable):
                 entry = entries[call.name]
                 entries[call.name] = entry.model_copy(update={"engine": job.engine_for(call, entry)})
         return entries

@@ -8,6 +8,7 @@ import realplan
 from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.hardware import fitted_kernels
 from realplan.planner.cost.hardware.constants import Fp8Kernels
+from realplan.planner.search.updating import update
 from realplan.runtime.preflight import check_is_native
 from tests.planner.cost import ideal
 from tests.planner.spec import samples
@@ -123,3 +124,12 @@ def test_a_search_generates_with_an_engine_that_has_fp8_and_cuts_no_block():
     layout = found.calls["actor_generate"].layout
     assert (layout.engine, layout.tp in (1, 2)) == ("vllm", True)
     assert "FP8 weights in vLLM (training.rollout_dtype)" in " ".join(repr(found).split())
+
+
+def test_a_saved_plan_takes_the_key_from_an_override_and_from_its_edited_job(tmp_path):
+    source, saved = samples.write(tmp_path / "job.yaml", job("qwen3-0.6b")), tmp_path / "plan.yaml"
+    realplan.load_plan({"job": realplan.load_job(source), "calls": {"default": {"devices": "0-7"}}}).save(saved)
+    overridden = realplan.load_plan(saved, overrides=["training.rollout_dtype=fp8"])
+    samples.write(source, job("qwen3-0.6b", training=FP8))
+    for each in (overridden, update(saved, source, tmp_path / "updated.yaml")):
+        assert [call.layout.engine for call in each.calls.values()] == ["vllm", "megatron"]
