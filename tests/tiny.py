@@ -48,7 +48,11 @@ def save_model(folder, family="llama", scores=False, seed=0, outer=None, **confi
     ids = {"<eos>": 0} | {f"w{index}": index + 1 for index in range(settings["vocab_size"] - 1)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    if family.startswith("qwen3_5"):  # transformers insists on its own class, which decodes words without spaces.
+        tokenizer = transformers.Qwen3_5Tokenizer(ids, [], unk_token="<eos>", eos_token="<eos>", pad_token="<eos>")
+        tokenizer.add_tokens(list(ids)[1:])
+    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -34,6 +34,8 @@ HYBRID = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
     "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    # A head's output can be nearly zero, and with the usual epsilon its norm then magnifies rounding.
+    "rms_norm_eps": 1e-2,
     "head_dim": 16,
 }
 HYBRID_MOE = HYBRID | {

@@ -1,4 +1,4 @@
-"""Plans and kernels do not change the results of GLM-4.5, Gemma 3 or YaRN, as actor, critic and reward model."""
+"""Plans and kernels do not change the results of the newer families or of YaRN, as actor, critic and reward model."""
 
 import pytest
 import torch
@@ -11,7 +11,11 @@ from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 from tests.runtime.test_tensor_layouts import save_vision_model
 from tests.runtime.test_weight_files import configure, store
 
-FAMILIES = ["glm4_moe", "gemma3_text", "qwen3"]
+FAMILIES = ["glm4_moe", "gemma3_text", "qwen3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+
+
+def has_experts(family):
+    return "num_experts_per_tok" in MODELS[family]
 
 
 def plans(ep):
@@ -57,12 +61,12 @@ def test_generation_draws_from_the_trainers_distribution(one_device):
 @pytest.mark.parametrize("name", plans(1))
 @pytest.mark.slow_except(".*another layout.*")
 def test_plan_matches_one_device(family, job, train, one_device, name):
-    assert_same_run(train(job, plans(2 if "moe" in family else 1)[name]), one_device)
+    assert_same_run(train(job, plans(2 if has_experts(family) else 1)[name]), one_device)
 
 
 @pytest.mark.slow
 def test_the_fused_kernels_match(family, job, train, one_device, fused_pool):
-    calls = {"default": {"devices": "0-1", "ep" if "moe" in family else "tp": 2}}
+    calls = {"default": {"devices": "0-1", "ep" if has_experts(family) else "tp": 2}}
     assert_same_run(train(job, calls, on=fused_pool), one_device)
 
 

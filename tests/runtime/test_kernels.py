@@ -107,7 +107,7 @@ def test_every_kernel_compiles(architecture, monkeypatch, tmp_path):
     llama = Sizes(group=4, head_dim=128, hidden=1024)
     compiled = compile_launches(architecture, llama, torch.bfloat16, CASES.keys() - ONLY_ON_A_GPU)
     compiled += compile_launches(architecture, replace(llama, longest=64), torch.float32, ATTENTION[:1])
-    compiled += compile_launches(architecture, replace(llama, longest=64, head_dim=256), torch.bfloat16, ATTENTION[2:])
+    compiled += compile_launches(architecture, replace(llama, longest=64, head_dim=256), torch.bfloat16, ATTENTION)
     names = {kernel.name for kernel in compiled}
     assert names > our_kernels()
     assert sum("swiglu" in name for name in names) == 2

@@ -11,13 +11,14 @@ from torch.torch_version import TorchVersion
 
 from realplan.runtime.kernels.interface import DeltaInputs, Tile
 
-_FIRST_WITH_GROUPED_HEADS = "0.5.0"
+# Earlier ones refuse to train on Hopper with any current Triton.
+_OLDEST_RELEASE = "0.5.2"
 
 
 def is_usable() -> bool:
     """Say whether it is installed, and can train here. On Hopper it refuses to, with older Triton and no TileLang."""
     installed = (found for name in ("fla-core", "flash-linear-attention") for found in distributions(name=name))
-    if not any(TorchVersion(found.version) >= _FIRST_WITH_GROUPED_HEADS for found in installed):
+    if not any(TorchVersion(found.version) >= _OLDEST_RELEASE for found in installed):
         return False
     is_hopper = torch.cuda.get_device_capability()[0] == 9
     return not is_hopper or TorchVersion(triton.__version__) >= "3.7.1" or bool(find_spec("tilelang"))
