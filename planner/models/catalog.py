@@ -59,6 +59,16 @@ def _nemotron(pattern: str, hidden: int, heads: int, kv_heads: int, mamba: Recur
     )
 
 
+def _glm5(pattern: str | None = None) -> Shape:
+    return _shape(
+        *("glm_moe_dsa", 78, 6144, 64, 64, 256, 12288, 154880),
+        experts=_experts(256, 8, 2048, dense_layers=3),
+        latent=_latent(2048, 256),
+        indexer=Indexer(heads=32, head_dim=128, top_k=2048),
+        layer_pattern=pattern,
+    )
+
+
 def _gpt_oss(layers: int, experts: int) -> Shape:
     routed = Experts(count=experts, top_k=4, ffn=2880)
     return _shape("gpt_oss", layers, 2880, 64, 8, 64, 0, 201088, sliding_window=128, experts=routed)
@@ -89,6 +99,9 @@ SHAPES = {
     "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 32, 4, 128, 0, 151936, experts=Experts(count=128, top_k=8, ffn=768)),
     "qwen3-235b-a22b": _shape(
         "qwen3_moe", 94, 4096, 64, 4, 128, 0, 151936, experts=Experts(count=128, top_k=8, ffn=1536)
+    ),
+    "qwen3-coder-480b-a35b": _shape(
+        "qwen3_moe", 62, 6144, 96, 8, 128, 0, 151936, experts=Experts(count=160, top_k=8, ffn=2560)
     ),
     "qwen3-next-80b-a3b": _shape(
         *("qwen3_next", 48, 2048, 16, 2, 256, 0, 151936),
@@ -144,12 +157,8 @@ SHAPES = {
         experts=_experts(64, 4, 1536, dense_layers=1),
         latent=_latent(768, 256),
     ),
-    "glm-5": _shape(
-        *("glm_moe_dsa", 78, 6144, 64, 64, 256, 12288, 154880),
-        experts=_experts(256, 8, 2048, dense_layers=3),
-        latent=_latent(2048, 256),
-        indexer=Indexer(heads=32, head_dim=128, top_k=2048),
-    ),
+    "glm-5": _glm5(),
+    "glm-5.2": _glm5("AA" + "ASSS" * 19),
     "gpt-oss-20b": _gpt_oss(24, 32),
     "gpt-oss-120b": _gpt_oss(36, 128),
     "minimax-m2": _shape("minimax_m2", 62, 3072, 48, 8, 128, 0, 200064, experts=Experts(count=256, top_k=8, ffn=1536)),
@@ -164,13 +173,19 @@ SHAPES = {
         "RERERERAE" * 3 + "RERERERERAE" * 4 + "RERERERAE" + "RE" * 4,
         *(4096, 32, 2, _recurrence(8, 128, 128, 64), _experts(512, 22, 2688, shared_ffn=5376, latent=1024)),
     ),
+    "nemotron-3-ultra-550b-a55b": _nemotron(
+        "RERERERAE" + "RERERAERERERERAERERERERAE" * 3 + "RERERAERERERERAE" + "RE" * 4,
+        *(8192, 64, 2, _recurrence(8, 256, 128, 64), _experts(512, 22, 5120, shared_ffn=10240, latent=2048)),
+    ),
 }
 
 # Later releases, and the language models of vision models, that kept a shape.
 _SAME_SHAPES = {
     **{f"qwen3-vl-{size}": f"qwen3-{size}" for size in ("4b", "8b", "32b", "30b-a3b", "235b-a22b")},
     "qwen3-vl-2b": "qwen3-1.7b",
+    "qwen3-coder-30b-a3b": "qwen3-30b-a3b",
     **{f"qwen3.6-{size}": f"qwen3.5-{size}" for size in ("27b", "35b-a3b")},
+    "deepseek-v3.1": "deepseek-v3",
     **dict.fromkeys(("kimi-k2.5", "kimi-k2.6"), "kimi-k2"),
     **dict.fromkeys(("glm-4.6", "glm-4.7"), "glm-4.5"),
     "glm-5.1": "glm-5",

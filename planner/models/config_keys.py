@@ -21,6 +21,7 @@ from realplan.planner.models.shape import Shape
 
 # The letters of a shape's `layer_pattern`, by what configs call each kind of layer.
 _LETTERS = {"full_attention": "A", "linear_attention": "R", "mlp": "D", "moe": "E", "full": "A", "shared": "S"}
+_LATENT_KEYS = ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
 class UsualKeys(BaseModel):
@@ -213,13 +214,16 @@ class ConfigKeys(UsualKeys):
 
     def _latent(self) -> LatentAttention | None:
         if not self._family.latent_attention:
-            if "kv_lora_rank" in self.model_fields_set:
-                raise ValueError("kv_lora_rank means latent attention; add model_type: deepseek_v2 or deepseek_v3")
+            if keys := [key for key in _LATENT_KEYS if key in self.model_fields_set and getattr(self, key)]:
+                raise ValueError(
+                    f"{self.model_type} with {keys[0]} is not a known architecture; "
+                    "for latent attention, set model_type: deepseek_v2 or deepseek_v3"
+                )
             return None
-        if self.q_lora_rank is None:
+        if self.q_lora_rank is None and self._family.sparse_attention:
             raise ValueError(f"{self.model_type} without q_lora_rank is not a known architecture")
         return LatentAttention(
-            query_rank=self.q_lora_rank,
+            query_rank=self.q_lora_rank or 0,
             kv_rank=self.kv_lora_rank,
             rope_dim=self.qk_rope_head_dim,
             value_dim=self.v_head_dim,

@@ -38,14 +38,15 @@ _HARMLESS = re.compile(
         (
             # Arithmetic.
             r".*(_eps|_epsilon|dropout(_prob)?|_pdrop|dtype|_fp32|_act|activation|softcapping|_coef|_limit)",
-            r"(.*_)?(rope|mrope|rotary|router|scal(e|ing|ar)|rescale|multiplier|init|initializer)(_.*)?",
-            r"hidden_act.*|norm_topk_prob|n_group|dual_chunk_attention_config",
+            r"(?!.*_size$)(.*_)?(rope|mrope|rotary|router|scal(e|ing|ar)|rescale|multiplier|init|initializer)(_.*)?",
+            r"hidden_act.*|norm_topk_prob|n_group|topk_(group|method)|scoring_func|dual_chunk_attention_config",
             # Tokens and lengths.
             r".*(_token_(id|index)|max_position_embeddings)|padded_vocab_size|make_vocab_size_divisible_by",
             # Draft layers and towers, which are not planned.
             r"(.*_)?(mtp|nextn)(_.*)?|(vision|image|video|audio|mm)_.*",
             # How a library runs the model.
-            r"_.*|output_.*|.*(_implementation|batch_size|ngram_size)|.*(flash|memory_efficient)_att(n|ention).*",
+            r"output_(attentions|hidden_states|scores|logits|past)",
+            r"_.*|.*(_implementation|batch_size|ngram_size)|.*(flash|memory_efficient)_att(n|ention).*",
             r"use_cache|pretraining_tp|[etp]p_size|chunk_size_feed_forward|pruned_heads|value_head_prefix",
             r"num_(labels|beams|beam_groups|return_sequences|logits_to_keep)",
         )

@@ -68,10 +68,9 @@ def model_of_inline_keys(keys: Mapping[str, Any]) -> ModelKeys:
     """
     if not keys.keys() & {"transformers_version", "architectures", "text_config"}:
         family = family_named(language_config(keys).get("model_type", "llama"))
+        known = (*ConfigKeys.model_fields, *_SYNONYMS, "quantization_config")
         for key in map(str, keys):
-            if key not in (*ConfigKeys.model_fields, *_SYNONYMS, "quantization_config") and not is_understood(
-                key, family
-            ):
+            if key not in known and not is_understood(key, family):
                 raise ValueError(f"unknown key '{key}'; {suggest(key, UsualKeys.model_fields)}")
     return model_of_config(keys)
 

@@ -19,7 +19,8 @@ STATE_VALUE_BYTES = 4
 class LatentAttention(Section):
     """Describes DeepSeek's attention, which caches one compressed vector a token."""
 
-    query_rank: Size
+    # It is 0 where the queries are not compressed.
+    query_rank: SizeOrZero
     kv_rank: Size
     rope_dim: Size
     value_dim: Size

@@ -46,7 +46,7 @@ _PUBLISHED = {
     r"glm-(4\.[67]|5)": 202752,
     r"minimax-m2\.7": 204800,
     r"minimax-m2": 196608,
-    r"nemotron-h-.*8k": 8192,
+    r"nemotron-h-.*(8k|56b)": 8192,
 }
 _PUBLISHERS = (
     *("", "qwen", "meta-llama", "mistralai", "google", "deepseek-ai"),

@@ -24,8 +24,6 @@ from realplan.planner.models.parts import (
     SizeOrZero,
 )
 
-__all__ = ["Experts"]
-
 # Vocabularies are rounded up for fast GEMMs, by no more than this. Qwen2.5's sizes differ by 128 for one tokenizer.
 USUAL_PADDING_ROWS = 1024
 # Stored files may have other values for these than their model's config gives. A run takes the config's.

@@ -67,8 +67,9 @@ class Model(Section):
         """
         if built_in := built_in_shape(self.name or ""):
             keys = Shape.model_fields.keys() - set(WINDOW_KEYS)
-            differences = sum(getattr(self.shape, key) != getattr(built_in, key) for key in keys)
-            if differences > (1 if self.shape in SHAPES.values() else _MAX_CORRECTED_KEYS):
+            changed = {key for key in keys if getattr(self.shape, key) != getattr(built_in, key)}
+            is_another_model = self.shape in SHAPES.values() and changed - {"vocab"}
+            if is_another_model or len(changed) > _MAX_CORRECTED_KEYS:
                 raise ValueError(f"shape is not that of {self.name}; to change the model, give its name alone")
         return self
 

@@ -127,6 +127,8 @@ def layer_work(shape: Shape, kind: LayerKind, context: float) -> float:
         projections = (
             (latent.query_rank + latent.kv_rank) * (hidden + width / 2) if latent else attention.qkv_width * hidden
         )
+        if latent and not latent.query_rank:
+            projections += attention.heads * attention.head_dim * hidden
         scores = min(context / 2, attention.window or attention.top_k or context) * width
         if indexer := attention.indexer:
             scores += context / 2 * indexer.heads * indexer.head_dim

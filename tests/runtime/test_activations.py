@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from realplan.planner.models.shape import Experts, Shape
+from realplan.planner.models.parts import Experts
+from realplan.planner.models.shape import Shape
 from realplan.planner.spec.layout import Layout
 from realplan.runtime.device.memory_meter import MemoryMeter
 from realplan.runtime.kernels.plain import attention

@@ -88,7 +88,7 @@ class AttentionMixer(Mixer):
         if latent := sizes.latent:
             projections = [
                 (latent.query_rank + latent.kv_rank + latent.rope_dim, hidden),
-                (self.heads * sizes.head_dim, latent.query_rank),
+                (self.heads * sizes.head_dim, latent.query_rank or hidden),
                 (self.heads * (sizes.head_dim - latent.rope_dim + latent.value_dim), latent.kv_rank),
             ]
         else:

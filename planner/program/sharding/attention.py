@@ -58,6 +58,9 @@ def _latent_projections(shape: Shape, latent: LatentAttention, cut: Cutter) -> I
         ("q", "q_a_proj", latent.query_rank, 0, shape.head_dim),
         ("kv", "kv_a_proj_with_mqa", latent.kv_rank, latent.rope_dim, kv_width),
     ):
+        if not rank:
+            yield cut.rows("q_proj.weight", "linear_q_proj.weight", shape.heads * width, shape.hidden)
+            continue
         yield cut.whole(f"{down}.weight", f"linear_{kind}_down_proj.weight", rank + extra, shape.hidden)
         yield cut.whole(f"{kind}_a_layernorm.weight", f"{kind}_layernorm.weight", rank)
         yield cut.rows(f"{kind}_b_proj.weight", f"linear_{kind}_up_proj.weight", shape.heads * width, rank)

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from realplan.planner.models.shape import Experts, Shape
+from realplan.planner.models.hf_config import shape_of_config
+from realplan.planner.models.parts import Experts
+from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.shard_map import box_size, shard_map, stage_parameters, weight_sizes
 from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.spec.layout import Layout
@@ -15,6 +17,21 @@ from realplan.planner.spec.layout import Layout
 NODE = 4
 EXPERTS = Experts(count=4, top_k=2, ffn=8)
 TIED = Shape(family="llama", layers=3, hidden=4, heads=8, kv_heads=2, head_dim=2, ffn=8, vocab=61, tied_embeddings=True)
+SMALL = {"num_hidden_layers": 4, "hidden_size": 4, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 2}
+SMALL |= {"intermediate_size": 8, "vocab_size": 61}
+MOE = SMALL | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 2, "linear_value_head_dim": 3}
+LATENT = {"q_lora_rank": 3, "kv_lora_rank": 3, "qk_nope_head_dim": 2, "qk_rope_head_dim": 2, "v_head_dim": 3}
+LATER_FAMILIES = {
+    "qwen3_5_text": SMALL | LINEAR,
+    "qwen3_next": MOE | LINEAR | {"shared_expert_intermediate_size": 16},
+    "nemotron_h": MOE | LINEAR | {"hybrid_override_pattern": "ME*-", "moe_latent_size": 2},
+    "glm4_moe": MOE | {"attention_bias": True},
+    "glm_moe_dsa": MOE | LATENT | {"index_n_heads": 2, "index_head_dim": 2, "index_topk_pattern": "FSFS"},
+    "gpt_oss": MOE,
+    "gemma4_text": MOE
+    | {"enable_moe_block": True, "hidden_size_per_layer_input": 0, "global_head_dim": 4, "attention_k_eq_v": True},
+}
 
 
 @st.composite
@@ -28,6 +45,10 @@ def shapes(draw):
     if changes["family"] in ("mixtral", "qwen3_moe"):
         changes["experts"] = EXPERTS
     shape = TIED.model_copy(update=changes)
+    if draw(st.booleans()):
+        shape = shape_of_config(
+            LATER_FAMILIES[family := draw(st.sampled_from(list(LATER_FAMILIES)))] | {"model_type": family}
+        )
     return shape.with_scalar_head() if draw(st.integers(0, 4)) == 0 else shape
 
 
@@ -97,6 +118,39 @@ def test_transfers_write_each_element_of_the_target_once(move):
                 new[transfer.target.parameter][np.ix_(*transfer.target.box)] += part
                 assert sender == receiver or not any(np.isin(part, own).any() for own in old.get(receiver, {}).values())
         assert all(np.array_equal(new[name], expected[name]) for name in expected)
+
+
+def test_a_rank_of_linear_attention_holds_its_key_heads_q_k_v_z_b_and_a_in_that_order():
+    def rows_of_in_proj(family):
+        shape = shape_of_config(LATER_FAMILIES[family] | {"model_type": family})
+        pieces = shard_map(shape, Layout(range(2), 2, (4,)), 1)
+        pieces = [p for p in pieces if p.parameter == "decoder.layers.0.self_attention.in_proj.weight"]
+        assert [row for piece in pieces for row in piece.local_box[0]] == list(range(40))
+        return [(piece.weight.split(".")[-2].removeprefix("in_proj_"), row) for piece in pieces for row in piece.box[0]]
+
+    def rows(tensor, *spans):
+        return [(tensor, row) for start, stop in spans for row in range(start, stop)]
+
+    # The second of two ranks has key heads 2 and 3 of size 2, and value heads 4 to 7 of size 3.
+    apart = rows("qkv", (4, 8), (12, 16), (28, 40)) + rows("z", (12, 24)) + rows("b", (4, 8)) + rows("a", (4, 8))
+    assert rows_of_in_proj("qwen3_5_text") == apart
+    # Here each key head has 16 rows of q, k, v and z, and 4 of b and a.
+    qkvz = rows("qkvz", (32, 34), (48, 50), (34, 36), (50, 52), (36, 42), (52, 58), (42, 48), (58, 64))
+    assert rows_of_in_proj("qwen3_next") == qkvz + rows("ba", (8, 10), (12, 14), (10, 12), (14, 16))
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "expected"),
+    [
+        ("qwen3_5_text", {"linear_num_key_heads": 2}, "the 2 key heads of the recurrent layers"),
+        ("qwen3_next", {"shared_expert_intermediate_size": 6}, "a weight of width 6"),
+        ("gemma4_text", {"num_global_key_value_heads": 1, "global_head_dim": 2}, "a weight of width 18"),
+    ],
+)
+def test_tp_must_divide_every_kind_of_layer(family, keys, expected):
+    shape = shape_of_config(LATER_FAMILIES[family] | keys | {"model_type": family})
+    assert shape.tp_degrees(8) == [1, 2]
+    assert shape.tp_obstacle(4) == f"tp 4 does not divide {expected}"
 
 
 def sent_by_device(source, target, shape=TIED):

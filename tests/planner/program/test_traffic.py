@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from realplan.planner.models.hf_config import shape_of_config
-from realplan.planner.models.shape import Experts
+from realplan.planner.models.parts import Experts
 from realplan.planner.program.sharding.shard_map import box_size
 from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.report.analysis.traffic import traffic_of

@@ -32,6 +32,7 @@ NEMOTRON = {
     **MAMBA,
     **EXPERTS,
     "hybrid_override_pattern": "ME*-ME",
+    "n_routed_experts": 8,
     "moe_shared_expert_intermediate_size": 24,
 }
 GEMMA4 = {
@@ -110,6 +111,32 @@ def test_every_family_has_as_many_parameters_as_in_transformers(tmp_path, family
     assert parameters(shape) == parameters_in_transformers(config, transformers.AutoModelForCausalLM)
     assert parameters(shape.with_scalar_head()) == parameters_with_a_score(config)
     assert actor(json.loads((tmp_path / "config.json").read_text())) == shape
+
+
+VARIANTS = [
+    ("deepseek_v3", {"q_lora_rank": None}),
+    ("nemotron_h", {"hybrid_override_pattern": "M-M*-"}),
+    ("nemotron_h", {"moe_latent_size": 16}),
+    ("gemma4_text", {"enable_moe_block": False, "num_hidden_layers": 8}),
+    ("gemma4_text", {"attention_k_eq_v": False}),
+    ("gemma4_text", {"attention_k_eq_v": False, "global_head_dim": 16}),
+    ("gemma3_text", {"sliding_window": 4, "sliding_window_pattern": 2}),
+    ("glm4_moe", {"attention_bias": False, "use_qk_norm": False, "n_shared_experts": 2}),
+    ("glm4_moe_lite", {"mlp_layer_types": ["dense"] * 2 + ["sparse"] * 4}),
+    ("glm_moe_dsa", {"index_topk_pattern": "FSSFFS"}),
+    ("qwen3_5_text", {"layer_types": ["full_attention"] + ["linear_attention"] * 5}),
+]
+
+
+@pytest.mark.parametrize(("family", "keys"), VARIANTS, ids=str)
+def test_a_variant_is_the_same_as_given_and_as_transformers_writes_it(tmp_path, family, keys):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | keys)
+    config.save_pretrained(tmp_path)
+    assert parameters(actor(str(tmp_path))) == parameters_in_transformers(config, transformers.AutoModelForCausalLM)
+    given, written = shape_of_config(FAMILIES[family] | keys | {"model_type": family}), actor(str(tmp_path))
+    assert (given.layer_kinds, parameters(given)) == (written.layer_kinds, parameters(written))
 
 
 def sizes(source, **changes):
@@ -194,6 +221,7 @@ def test_deepseek_v3_has_its_published_active_parameters_and_latent_cache():
         ("Qwen3-30B-A3B-Base", 30_532_122_624),
         ("mistralai/Mixtral-8x7B-Instruct-v0.1", 46_702_792_704),
         ("google/gemma-2-9b-it", 9_241_705_984),
+        ("Qwen/Qwen3.5-35B-A3B", 34_660_610_688),
         ("deepseek_v3", 671_026_419_200 - 58 * 256),  # Less the routers' biases, which are no parameters.
     ],
 )
@@ -262,7 +290,7 @@ def test_typed_keys_may_include_those_that_leave_the_shape_alone():
         ({**CONFIG, "mlp_bias": True}, "mlp_bias"),
         ({**CONFIG, "model_type": "mixtral"}, "needs both num_experts and num_experts_per_tok"),
         ({**FAMILIES["qwen3_moe"], "model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
-        ({**DEEPSEEK, "model_type": "deepseek_v2", "q_lora_rank": None}, "without q_lora_rank"),
+        ({**DEEPSEEK, "model_type": "deepseek_v32", "q_lora_rank": None}, "without q_lora_rank"),
     ],
 )
 def test_a_model_that_cannot_be_planned_is_refused(source, expected):
