@@ -6,6 +6,7 @@ And its tokens with drafts against those without, in fp32.
 import gc
 import random
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -19,6 +20,7 @@ MODELS = {
     "llama-3-8b": {"layers": 4},
     "mistral-7b": {"layers": 2, "sliding_window": 200},
     "qwen3-30b-a3b": {"layers": 2},
+    "qwen3.5-35b-a3b": {"layers": 2, "layer_pattern": "RA"},
 }
 PROMPT_TOKENS, RESPONSE_TOKENS = range(257, 900), 48
 BATCHES = (1, 2, 3, 5, 8, 9, 200)
@@ -34,7 +36,8 @@ def check(machine, findings):
                 for batch, gap in zip(batches, gaps, strict=True):
                     findings.at_most(f"{name}, gap in nats of the worst of {batch} sequences", gap, limit)
                 findings.note(f"{name}, graphs that a second call kept", kept)
-                findings.at_least(f"{name}, gap with sequences' attention swapped on purpose", spoilt, 2 * limit)
+                for part, gap in spoilt.items():
+                    findings.at_least(f"{name}, gap with sequences' {part} swapped on purpose", gap, 2 * limit)
             with findings.guard(f"{name} with drafts"):
                 changed, share = ask(use, measure_drafts, job, models.shape_of(job, **changes))
                 findings.at_most(f"{name}, responses that drafts changed", changed, 0)
@@ -46,7 +49,7 @@ def measure_gaps(process, job, shape, batches):
     from realplan.runtime.generation.decoder import Decoder
 
     model = models.random_model(process, shape)
-    decoder, attention = Decoder(model), model.kernels.paged_attention
+    decoder = Decoder(model)
     gaps = [_worst_gap(decoder, job, batch) for batch in batches]
     _worst_gap(Decoder(model), job, 1)
     gc.collect()
@@ -54,13 +57,29 @@ def measure_gaps(process, job, shape, batches):
     earlier = set(decoder._graphs.values())
     gaps[-1] = max(gaps[-1], _worst_gap(decoder, job, batches[-1]))
     kept = len(earlier & set(decoder._graphs.values()))
+    return gaps, kept, _gaps_with_faults(model, job)
 
-    def swapped(batch):
+
+def _gaps_with_faults(model, job):
+    """Return the gap when decoding gives sequences one another's attention, and one another's recurrent states."""
+    from realplan.runtime.generation.decoder import Decoder
+
+    kernels = model.kernels
+
+    def swapped_attention(batch):
         is_decoding = len(batch.sizes) == len(batch.tokens)
-        return lambda *arguments: attention(batch)(*arguments).roll(int(is_decoding), dims=0)
+        return lambda *arguments: kernels.paged_attention(batch)(*arguments).roll(int(is_decoding), dims=0)
 
-    model.kernels = replace(model.kernels, paged_attention=swapped)
-    return gaps, kept, _worst_gap(Decoder(model), job, 4)
+    def swapped_states(rows, weights, states, recent, batch):
+        states.copy_(states.roll(1, dims=0))
+        return kernels.delta_step(rows, weights, states, recent, batch)
+
+    with mock.patch.object(model, "kernels", replace(kernels, paged_attention=swapped_attention)):
+        gaps = {"attention": _worst_gap(Decoder(model), job, 4)}
+    if model.shape.recurrence:
+        with mock.patch.object(model.config, "kernels", replace(kernels, delta_step=swapped_states)):
+            gaps["states"] = _worst_gap(Decoder(model), job, 4)
+    return gaps
 
 
 def measure_drafts(process, job, shape):

@@ -13,6 +13,7 @@ from realplan.planner.spec.placement import Options
 from realplan.runtime.samples.sample import NoiseKey, Sample
 
 _SMALL = {"hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "ffn": 512, "vocab": 8192}
+_SMALL_RECURRENCE = {"key_heads": 2, "value_heads": 4, "key_dim": 32, "value_dim": 32}
 
 
 def job_of(model, cluster, sequences, prompt_tokens, response_tokens):
@@ -26,6 +27,7 @@ def shape_of(job, **changes):
     shape = job.shapes["actor"]
     if job.cluster.is_cpu:
         changes |= _SMALL | {"layers": 2, "experts": shape.experts and shape.experts.model_copy(update={"ffn": 32})}
+        changes["recurrence"] = shape.recurrence and shape.recurrence.model_copy(update=_SMALL_RECURRENCE)
     return shape.model_copy(update=changes)
 
 
@@ -43,8 +45,13 @@ def random_model(process, shape, dtype=torch.bfloat16):
     model = ModelShard(shape, numerics, layout, groups, process.device, dtype).eval()
     megatron_compat.apply_options(model, Options())
     for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            weight.fill_(1.5 if "q_layernorm" in name or "k_layernorm" in name else 1)
+        if name.endswith("A_log"):  # A state that forgot at once would hide a wrong one.
+            weight.uniform_(-6, -2)
+        elif weight.ndim == 1:
+            is_zero_centred = shape.architecture.zero_centred_norms and "layernorm" in name
+            weight.fill_((1.5 if "q_layernorm" in name or "k_layernorm" in name else 1) - is_zero_centred)
+        elif "linear_proj" in name and shape.architecture.gated_attention:  # The gate halves attention's output.
+            weight.normal_(std=2 / math.sqrt(weight.shape[1]))
         elif "word_embeddings" in name:
             weight.normal_()
         else:
