@@ -22,7 +22,7 @@ from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.script import script_of
 from realplan.runtime.rehearsal.tensors import MetaTensors, tensors_in
 
-DENSE, MIXTURE = "llama-3-8b", "qwen3-30b-a3b"
+DENSE, MIXTURE, HYBRID = "llama-3-8b", "qwen3-30b-a3b", "qwen3.5-0.8b"
 # Few long sequences, so that attention is split over the context, and a further kernel joins the parts.
 SEQUENCES, PROMPT_TOKENS = 8, 4096
 TARGETS = {"dense_layer_kernels": 12, "step_waits": 2, "sampling_bytes": 16}
@@ -133,6 +133,7 @@ def counts():
     return {
         "dense_layer_kernels": dense_kernels,
         "expert_layer_kernels": expert_kernels,
+        "recurrent_layer_kernels": decoding(HYBRID)[0],
         "step_kernels": step.kernels,
         "step_waits": step.waits,
         "sampling_bytes": round(drawing, 2),

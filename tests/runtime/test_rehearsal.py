@@ -177,6 +177,7 @@ def test_the_cost_model_has_the_counts_of_the_kernels():
     found = json.loads(benchmark.stdout)
     kernels = kernel_counts.DENSE_LAYER_KERNELS, kernel_counts.EXPERT_LAYER_KERNELS
     assert (found["dense_layer_kernels"], found["expert_layer_kernels"]) == kernels
+    assert found["recurrent_layer_kernels"] == kernel_counts.RECURRENT_LAYER_KERNELS
     passes = [found[f"{name}_bytes"] / 2 for name in ("sampling", "logprobs_forward", "logprobs_backward")]
     expected = (
         kernel_counts.SAMPLING_PASSES,

@@ -11,7 +11,7 @@ MIXER_KERNELS: dict[Mixer, int] = {
     "latent": 7,
     "sparse_latent": 9,
     "reused_sparse_latent": 7,
-    "gated_delta": 8,
+    "gated_delta": 10,
     "mamba2": 8,
     "none": 0,
 }
@@ -21,11 +21,12 @@ MLP_KERNELS: dict[Mlp, int] = {
     "experts": 15,
     "plain_experts": 15,
     "shared_experts": 22,
-    "gated_shared_experts": 22,
+    "gated_shared_experts": 23,
     "none": 0,
 }
 DENSE_LAYER_KERNELS = MIXER_KERNELS["full"] + MLP_KERNELS["gated"] + 2
 EXPERT_LAYER_KERNELS = MIXER_KERNELS["full"] + MLP_KERNELS["experts"] + 2
+RECURRENT_LAYER_KERNELS = MIXER_KERNELS["gated_delta"] + MLP_KERNELS["gated"] + 2
 
 # How often each logit is read or written, apart from the GEMMs that make it and that take its gradient.
 SAMPLING_PASSES = 1
