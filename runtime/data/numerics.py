@@ -49,7 +49,8 @@ class Numerics:
     @classmethod
     def of(cls, shape: Shape) -> "Numerics":
         """Return the family's usual settings, for a model that is timed or rehearsed without its files."""
-        return _numerics(shape.architecture.defaults, shape)
+        # Published configs set this key, though transformers assumes false for some families.
+        return _numerics({"norm_topk_prob": True, **shape.architecture.defaults}, shape)
 
 
 class _Keys(BaseModel):
