@@ -87,7 +87,7 @@ def sparse(folder: Path, phase: str) -> list[Timings]:
 
     def timings(gpu: str, model: str, heads: int, group: pd.DataFrame) -> Timings:
         shape, times = SPARSE_MODELS[model].model_copy(update={"heads": heads, "kv_heads": heads}), kernels(gpu)
-        mixer, tokens = mixer_of(shape, shape.layer_kinds[0], 1, False), group.tokens.to_numpy()
+        mixer, tokens = mixer_of(shape, shape.layer_kinds[0], 1), group.tokens.to_numpy()
         rest_s = sum(times.matmul_s(tokens, *gemm) for gemm in mixer.gemms) + times.stream_s(2 * tokens * mixer.traffic)
         lengths = (group.isl if phase == "context" else group.step).to_numpy()
         formula = mixer.forward_s if phase == "context" else mixer.decode_s

@@ -129,9 +129,12 @@ class Bench:
         pages = -(-context // page_tokens)
         cache = self._model.new_cache(sequences * pages, page_tokens)
         tables = (array("i", range(n * pages, (n + 1) * pages)) for n in range(sequences))
-        encoded = cache.encode([Span([0] * fed, context - fed, table) for table in tables], sequences * fed)
-        batch = cache.decode(self._device.upload(encoded), sequences * fed, [(fed, context)] * sequences)
-        packing, hidden = self._model.cached_packing(cache, batch, None), self._hidden(sequences * fed)
+        spans = [Span([0] * fed, context - fed, table, slot) for slot, table in enumerate(tables)]
+        encoded = self._device.upload(cache.encode(spans, sequences * fed))
+        batch = cache.decode(encoded, sequences * fed, [(fed, context)] * sequences)
+        if states := self._model.new_states(sequences, draft_tokens=0):
+            states.prepare(spans, sequences, self._device)
+        packing, hidden = self._model.cached_packing(cache, batch, None, states), self._hidden(sequences * fed)
         is_recorded = fed == 1 and self._model.kernels.can_record
 
         def compute(block: torch.nn.Module) -> None:

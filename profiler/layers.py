@@ -74,5 +74,6 @@ def _working_bytes(series: Series, size: int, page_tokens: int) -> float:
     return float(
         cache_bytes
         + (1 + shape.layers) * roofline.block_activation_bytes(size, series.context)
+        + roofline.tiled_bytes(size, is_backward=True)
         + 4 * _parameters(series)
     )

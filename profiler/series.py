@@ -11,6 +11,7 @@ from realplan.planner.cost.model import roofline_of
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
+from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.stages import kinds_of
 from realplan.planner.units import MIB
@@ -29,7 +30,8 @@ QUANTITIES: dict[Activity, tuple[LayerQuantity, ...]] = {
 _BLOCK_ACTIVITIES = ("train_block", "prefill", "decode")
 
 _SHORTEST_CONTEXT = 8
-_LARGEST_BATCH = 1024
+# The most sequences in an engine step.
+_LARGEST_BATCH = DECODE_BATCH_SEQUENCES
 # A few blocks take turns, so that each finds its weights outside the caches, as in a whole model.
 _BEYOND_CACHES_BYTES = 128 * MIB
 _MOST_BLOCKS = 8
@@ -82,7 +84,7 @@ def series_of(job: Job, shape: Shape, tp: int) -> Iterator[Series]:
         block = replace(roofline, kind=kind)
         tokens = tuple(context * count for count in _ladder(1, min(sequences, most_tokens // context), 4))
         yield Series(block, "train_block", context, tokens)
-        yield Series(block, "prefill", context, tokens)
+        yield Series(block, "prefill", context, tuple(size for size in tokens if size <= context * _LARGEST_BATCH))
         yield Series(block, "decode", context, batches)
     yield Series(roofline, "train_ends", 1, _ladder(_SHORTEST_CONTEXT, most_tokens, 4))
     yield Series(roofline, "sample", 1, batches)

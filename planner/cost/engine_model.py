@@ -106,8 +106,9 @@ class EngineModel:
     # It holds and multiplies weights in FP8, where the job has such. Any other engine widens them as it loads.
     has_fp8: bool = False
 
-    # The backward pass of a recurrent layer repeats all that lies between its projections, tile by tile.
-    recomputes_recurrence: bool = False
+    # What lies between a recurrent layer's projections takes this many tokens at a time, and is repeated in the
+    # backward pass. With 0 it takes them all, and keeps its tensors.
+    recurrent_tile_tokens: int = 0
 
     # Experts.
     expert_cut: ExpertCut = "spare_ranks"

@@ -10,7 +10,12 @@ from typing import NamedTuple
 
 from realplan.planner.cost.engine_model import EngineModel, Flow, LogitMemory, PartMemory, Refill
 from realplan.planner.cost.hardware import fitted, fitted_steps
-from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, LOGITS_CHUNK_TOKENS, kv_page_tokens
+from realplan.planner.program.limits import (
+    DECODE_BATCH_SEQUENCES,
+    LOGITS_CHUNK_TOKENS,
+    kv_page_tokens,
+    recurrent_tile_tokens,
+)
 from realplan.planner.spec.framework import Framework, FrameworkName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
@@ -99,7 +104,7 @@ def native_engine(job: Job) -> EngineModel:
         recomputes_logits=True,
         skips_prompt_logits=True,
         fused_kernels=fused,
-        recomputes_recurrence=True,
+        recurrent_tile_tokens=recurrent_tile_tokens(job.cluster.is_cpu),
         experts_keep_whole_input=True,
         experts_keep_routing=True,
         has_peer_buffers=True,

@@ -33,10 +33,18 @@ JOB = {
     "lengths": {"prompt": 8, "response": 8},
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+RECURRENT = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 FAMILIES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 2},
     "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "qwen3_5_text": RECURRENT,
+    "qwen3_next": RECURRENT | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 20},
 }
 
 

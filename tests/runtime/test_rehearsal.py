@@ -28,6 +28,13 @@ JOB = {
     "lengths": {"prompt": 256, "response": 768},
 }
 STAGED = {"default": {"devices": "0-1", "pp": 2, "micro_batch_tokens": 4096}, "actor_generate": {"devices": "0-1"}}
+SPLIT = {"devices": "0-3", "tp": 2, "micro_batch_tokens": 8192}
+NEWER_FAMILIES = {
+    "gemma3_text": ({"sliding_window": 128, "sliding_window_pattern": 2}, SPLIT),
+    "glm4_moe": (EXPERTS, SPLIT | {"ep": 2}),
+    "qwen3_5_text": ({}, SPLIT | {"pp": 2, "recompute": "full"}),
+    "qwen3_next": (EXPERTS, SPLIT | {"ep": 2, "draft_tokens": 3}),
+}
 
 
 def test_the_peak_is_that_of_a_real_run(tmp_path):
@@ -51,10 +58,14 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
             {"default": {"devices": "0-3", "tp": 2, "ep": 2, "offload": True, "micro_batch_tokens": 8192}},
         ),
         ({"algorithm": "dapo", "training": {"partial_rollout_tokens": 256}}, STAGED),
+        *(
+            ({"models": JOB["models"] | {"actor": SHAPE | keys | {"model_type": family}}}, {"default": call})
+            for family, (keys, call) in NEWER_FAMILIES.items()
+        ),
     ],
-    ids=["stages beside a stale generator", "experts", "a queue of groups"],
+    ids=["stages beside a stale generator", "experts", "a queue of groups", *NEWER_FAMILIES],
 )
-@pytest.mark.slow_except("stages .*")
+@pytest.mark.slow_except("stages .*", "qwen3_next")
 def test_no_call_exceeds_its_prediction(changes, calls):
     job = JOB | changes | {"cluster": {"device": "h100", "devices_per_node": 4}}
     found = realplan.rehearse(realplan.load_plan({"job": job, "calls": calls})).to_dict()

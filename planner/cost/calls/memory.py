@@ -19,6 +19,7 @@ from realplan.planner.program.limits import (
     ATTENTION_SPLITS,
     DECODE_BATCH_SEQUENCES,
     GATHERED_KV_TOKENS,
+    GATHERED_STATES,
     HEAD_GRADIENT_ROWS,
     graph_sequences,
     most_verified_tokens,
@@ -72,9 +73,14 @@ def _block_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, sequen
     return kept + tokens * more * roofline.value_bytes
 
 
-def _forward_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
-    """Return the most that a pass without gradients holds in any block."""
+def _largest_block_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     return reduce(np.maximum, (_block_bytes(layouts, layer, tokens, False) for layer in layouts.blocks))
+
+
+def _forward_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
+    """Return the most that a pass over whole sequences holds in any block, without gradients."""
+    tiled = (layer.roofline.tiled_bytes(tokens, is_backward=False) for layer in layouts.blocks)
+    return np.maximum(_largest_block_bytes(layouts, tokens), reduce(np.maximum, tiled) + layouts.hidden_bytes(tokens))
 
 
 def _routed_gradient_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values) -> Values:
@@ -123,11 +129,13 @@ def generation_bytes(
     longest = layouts.engine.in_pages(job.lengths.longest)
     cache_tokens = np.maximum(cache_tokens, tokens_for(layouts, 1, draft_tokens))
     if job.cluster.is_cpu:
-        # No kernel reads these pages in place, so one layer's are gathered through indices.
+        # No kernel reads these pages in place, so one layer's are gathered through indices, and so are its states.
         gathered = np.minimum(cache_tokens, max(GATHERED_KV_TOKENS, job.lengths.longest))
         values = max(layer.roofline.block.mixer.cached_values for layer in layouts.blocks)
         if layouts.cache.token_bytes:
             passing = passing + gathered * values * job.value_bytes + 16 * cache_tokens
+        if recurrence := layouts.shape.recurrence:
+            passing = passing + GATHERED_STATES * recurrence.state_bytes(layouts.tp, job.value_bytes)
     elif layouts.engine.fused_kernels:
         # The graphs' input and result, and their list of pages.
         pages = np.minimum(sequences, DECODE_BATCH_SEQUENCES) * longest / layouts.engine.page_tokens
@@ -144,7 +152,7 @@ def decoding_bytes(layouts: LayoutBatch, sequences: Values, draft_tokens: Values
     verified = (draft_tokens > 0) * np.minimum(rows, most_verified_tokens(is_cpu=False))
     mixers = (layer.roofline.block.mixer for layer in layouts.blocks if layer.roofline.kind.has_attention)
     parts = verified * ATTENTION_SPLITS * max((mixer.output_values for mixer in mixers), default=0) * 4
-    return _forward_bytes(layouts, rows) + (layouts.ep - 1) * rows * _routed_bytes_per_token(layouts) + parts
+    return _largest_block_bytes(layouts, rows) + (layouts.ep - 1) * rows * _routed_bytes_per_token(layouts) + parts
 
 
 def _routed_bytes_per_token(layouts: LayoutBatch) -> float:
@@ -203,6 +211,7 @@ def training_memory(
         all_kept.append(boundary if recompute == "full" else block + layer.roofline.routing_kept_bytes(tokens))
         # Its backward pass has what it recomputes, gradients of about half its activations, and its largest weight's.
         gradients = block / 2 + _routed_gradient_bytes(layouts, layer, tokens) + _weight_gradient_bytes(layouts, layer)
+        gradients = np.maximum(gradients, layer.roofline.tiled_bytes(tokens, is_backward=True))
         backward = np.maximum(backward, block - all_kept[-1] + gradients + 2 * layouts.hidden_bytes(tokens))
     gradient_rows = (
         0

@@ -10,9 +10,8 @@ import numpy as np
 from realplan.planner.cost.hardware.kernels import KernelTimes
 from realplan.planner.cost.values import Values
 from realplan.planner.models.parts import Indexer, Recurrence
+from realplan.planner.program.limits import DELTA_CHUNK_TOKENS
 
-# A scan takes this many tokens at a time by GEMMs, and carries the state from one such chunk to the next.
-CHUNK_TOKENS = 64
 # Tensor cores take the heads that share a compressed vector in tiles of this many, so fewer are no faster.
 LATENT_TILE_HEADS = 64
 
@@ -67,10 +66,11 @@ def scan_s(kernels: KernelTimes, sizes: Recurrence, tp: int, tokens: Values, con
 
     Sequences and heads run side by side, but a sequence's chunks follow one another.
     """
-    values = sizes.value_heads / tp * (sizes.key_dim + sizes.value_dim + sizes.key_dim * sizes.value_dim / CHUNK_TOKENS)
+    chunk_state = sizes.key_dim * sizes.value_dim / DELTA_CHUNK_TOKENS
+    values = sizes.value_heads / tp * (sizes.key_dim + sizes.value_dim + chunk_state)
     passes = FITTED.delta_passes if is_delta else FITTED.state_space_passes
     moving_s = tokens * kernels.stream_s(passes * values * kernels.value_bytes)
-    return FITTED.scan_least_s + moving_s + np.minimum(tokens, context) * (FITTED.chunk_s / CHUNK_TOKENS)
+    return FITTED.scan_least_s + moving_s + np.minimum(tokens, context) * (FITTED.chunk_s / DELTA_CHUNK_TOKENS)
 
 
 def state_update_s(kernels: KernelTimes, sizes: Recurrence, tp: int, sequences: Values) -> Values:

@@ -9,14 +9,18 @@ from realplan.planner.cost.hardware.kernels import KernelTimes
 from realplan.planner.cost.layers import mixer_kernels
 from realplan.planner.cost.values import Values
 from realplan.planner.models.layer_kinds import LayerKind
-from realplan.planner.models.parts import Attention, Recurrence
+from realplan.planner.models.parts import STATE_VALUE_BYTES, Attention, Recurrence
 from realplan.planner.models.shape import Shape
+from realplan.planner.program.limits import DELTA_CHUNK_TOKENS
 
 # The columns and the depth of a GEMM.
 Gemm = tuple[float, float]
 
 # An indexer picks tokens by 4-byte indices, which is two values of bf16.
 _INDEX_VALUES = 2
+# How many versions of each fp32 tensor the delta rule in plain torch holds at its peak, as counted on meta tensors: of
+# the chunks' states, of the heads' vectors forward and backward, and of an unfused convolution's channels backward.
+_TILE_STATES, _TILE_VECTORS, _TILE_BACKWARD_VECTORS, _TILE_CHANNELS = 3, 2.7, 7.1, 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Mixer:
 
     @property
     def cached_values(self) -> float:
+        return 0.0
+
+    def tiled_bytes(self, tokens: Values, value_bytes: int, is_backward: bool, is_fused: bool) -> Values:
+        """Return what it holds while it works in tiles: one tile's tensors, and all tokens' rows or their gradients."""
         return 0.0
 
     def forward_s(self, kernels: KernelTimes, tokens: Values, context: Values, attention_share: float) -> Values:
@@ -203,8 +211,8 @@ class RecurrentMixer(Mixer):
 
     sizes: Recurrence
     is_delta: bool
-    # The backward pass repeats all that lies between the two projections, and so keeps none of it.
-    is_recomputed: bool
+    # As `EngineModel.recurrent_tile_tokens`.
+    tile_tokens: int
 
     @property
     def gemms(self) -> list[Gemm]:
@@ -226,10 +234,24 @@ class RecurrentMixer(Mixer):
 
     @property
     def sharded_kept(self) -> float:
-        """Count both projections' tensors and, unless they are recomputed, the scan's inputs and its output."""
+        """Count both projections' tensors and either the state before each tile, or the scan's inputs and output."""
         sizes, ends = self.sizes, self.input_values + self.output_values
-        scanned = sizes.conv_width + sizes.value_heads * (2 * sizes.key_dim + mixer_kernels.CHUNK_TOKENS)
-        return ends if self.is_recomputed else ends + scanned / self.tp + self.output_values
+        if self.tile_tokens:
+            return ends + STATE_VALUE_BYTES / 2 * sizes.key_dim * self.output_values / self.tile_tokens
+        scanned = sizes.conv_width + sizes.value_heads * (2 * sizes.key_dim + DELTA_CHUNK_TOKENS)
+        return ends + scanned / self.tp + self.output_values
+
+    def tiled_bytes(self, tokens: Values, value_bytes: int, is_backward: bool, is_fused: bool) -> Values:
+        """Return the bytes without flash-linear-attention, which needs fewer but may be absent."""
+        if not self.tile_tokens:
+            return 0.0
+        sizes, width = self.sizes, self.sizes.key_dim + self.sizes.value_dim
+        vectors = (_TILE_BACKWARD_VECTORS if is_backward else _TILE_VECTORS) * (width + 2 * DELTA_CHUNK_TOKENS)
+        values = sizes.value_heads * (vectors + _TILE_STATES * sizes.key_dim * width / DELTA_CHUNK_TOKENS)
+        if is_backward and not is_fused:
+            values += _TILE_CHANNELS * sizes.conv_width
+        tile = np.minimum(tokens + DELTA_CHUNK_TOKENS, self.tile_tokens) * (values * STATE_VALUE_BYTES / self.tp)
+        return tile + tokens * (self.sharded_kept * value_bytes)
 
     def forward_s(self, kernels: KernelTimes, tokens: Values, context: Values, attention_share: float) -> Values:
         convolving_s = mixer_kernels.convolution_s(kernels, self.sizes, self.tp, tokens)
@@ -237,17 +259,17 @@ class RecurrentMixer(Mixer):
 
     def backward_s(self, kernels: KernelTimes, tokens: Values, context: Values, attention_share: float) -> Values:
         """Return the time of two products for each forward one, and of finding the chunks' states again."""
-        return (3 + self.is_recomputed) * self.forward_s(kernels, tokens, context, attention_share)
+        return (4 if self.tile_tokens else 3) * self.forward_s(kernels, tokens, context, attention_share)
 
     def decode_s(self, kernels: KernelTimes, tokens: Values, context: Values, span: Values) -> Values:
         return mixer_kernels.state_update_s(kernels, self.sizes, self.tp, tokens / span)
 
 
-def mixer_of(shape: Shape, kind: LayerKind, tp: int, recomputes_recurrence: bool) -> Mixer:
+def mixer_of(shape: Shape, kind: LayerKind, tp: int, tile_tokens: int = 0) -> Mixer:
     if attention := shape.attention(kind):
         return (SparseMixer if attention.top_k else AttentionMixer)(shape, tp, attention)
     if shape.recurrence and kind.is_recurrent:
-        return RecurrentMixer(shape, tp, shape.recurrence, kind.mixer == "gated_delta", recomputes_recurrence)
+        return RecurrentMixer(shape, tp, shape.recurrence, kind.mixer == "gated_delta", tile_tokens)
     return Mixer(shape, tp)
 
 

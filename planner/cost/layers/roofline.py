@@ -52,8 +52,8 @@ class Roofline:
 
     @cached_property
     def block(self) -> BlockSizes:
-        recomputes = self.engine.recomputes_recurrence and self.kind.is_runnable
-        return BlockSizes(self.shape, self.kind, self.tp, mixer_of(self.shape, self.kind, self.tp, recomputes))
+        tile_tokens = self.engine.recurrent_tile_tokens if self.kind.is_runnable else 0
+        return BlockSizes(self.shape, self.kind, self.tp, mixer_of(self.shape, self.kind, self.tp, tile_tokens))
 
     @property
     def operations(self) -> int:
@@ -115,6 +115,9 @@ class Roofline:
 
     def block_activation_bytes(self, tokens: Values, context: Values) -> Values:
         return tokens * ((self.block.unsharded_kept + self.block.sharded_kept) * self.value_bytes)
+
+    def tiled_bytes(self, tokens: Values, is_backward: bool) -> Values:
+        return self.block.mixer.tiled_bytes(tokens, self.value_bytes, is_backward, self.engine.fused_kernels)
 
     @cached_property
     def keeps_routing(self) -> bool:
