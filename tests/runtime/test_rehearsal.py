@@ -30,7 +30,7 @@ JOB = {
 STAGED = {"default": {"devices": "0-1", "pp": 2, "micro_batch_tokens": 4096}, "actor_generate": {"devices": "0-1"}}
 SPLIT = {"devices": "0-3", "tp": 2, "micro_batch_tokens": 8192}
 NEWER_FAMILIES = {
-    "gemma3_text": ({"sliding_window": 128, "sliding_window_pattern": 2}, SPLIT),
+    "gemma3_text": ({"sliding_window": 128, "sliding_window_pattern": 2}, SPLIT | {"tp": 4}),
     "glm4_moe": (EXPERTS, SPLIT | {"ep": 2}),
     "qwen3_5_text": ({}, SPLIT | {"pp": 2, "recompute": "full"}),
     "qwen3_next": (EXPERTS, SPLIT | {"ep": 2, "draft_tokens": 3}),

@@ -32,11 +32,18 @@ def blocks_communication_s(
     ]
 
 
-def _around_mixing_s(layouts: LayoutBatch, block: BlockSizes, tokens: Values) -> Values:
-    attention, value_bytes, time_s = layouts.shape.attention(block.kind), layouts.costs.job.value_bytes, 0.0
+def gathered_qkv_bytes(layouts: LayoutBatch, block: BlockSizes) -> int:
+    """Return the size of one token's q, k and v where Megatron cuts them through their heads, and so gathers them."""
+    attention = layouts.shape.attention(block.kind)
     if attention and layouts.tp > attention.kv_heads and layouts.engine.gathers_qkv:
-        # Megatron cuts q, k and v through their heads, and gathers them.
-        time_s = layouts.tp_collective_s("all_gather", tokens * attention.qkv_width * value_bytes)
+        return attention.qkv_width * layouts.costs.job.value_bytes
+    return 0
+
+
+def _around_mixing_s(layouts: LayoutBatch, block: BlockSizes, tokens: Values) -> Values:
+    value_bytes, time_s = layouts.costs.job.value_bytes, 0.0
+    if gathered_bytes := gathered_qkv_bytes(layouts, block):
+        time_s = layouts.tp_collective_s("all_gather", tokens * gathered_bytes)
     if layouts.cp > 1 and (values := block.mixer.input_values + block.mixer.output_values):
         # Ranks trade their share of the tokens for a share of the heads before mixing, and trade back after it.
         time_s = time_s + layouts.collective_s("all_to_all", tokens * values * value_bytes, layouts.cp, layouts.tp)

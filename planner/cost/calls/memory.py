@@ -10,6 +10,7 @@ from functools import reduce
 import numpy as np
 
 from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
+from realplan.planner.cost.calls.communication import gathered_qkv_bytes
 from realplan.planner.cost.calls.drafts import most_rows
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.layers.calibrated import LayerCosts
@@ -73,14 +74,20 @@ def _block_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, sequen
     return kept + tokens * more * roofline.value_bytes
 
 
+def _mixing_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, is_backward: bool) -> Values:
+    """Return what a mixer holds for a moment: a recurrence's tile, or its own q, k and v and twice all ranks'."""
+    gathering = (2 + 1 / layouts.tp) * gathered_qkv_bytes(layouts, layer.roofline.block)
+    return layer.roofline.tiled_bytes(tokens, is_backward) + tokens * gathering
+
+
 def _largest_block_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     return reduce(np.maximum, (_block_bytes(layouts, layer, tokens, False) for layer in layouts.blocks))
 
 
 def _forward_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     """Return the most that a pass over whole sequences holds in any block, without gradients."""
-    tiled = (layer.roofline.tiled_bytes(tokens, is_backward=False) for layer in layouts.blocks)
-    return np.maximum(_largest_block_bytes(layouts, tokens), reduce(np.maximum, tiled) + layouts.hidden_bytes(tokens))
+    mixing = reduce(np.maximum, (_mixing_bytes(layouts, layer, tokens, is_backward=False) for layer in layouts.blocks))
+    return np.maximum(_largest_block_bytes(layouts, tokens), mixing + layouts.hidden_bytes(tokens))
 
 
 def _routed_gradient_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values) -> Values:
@@ -211,7 +218,7 @@ def training_memory(
         all_kept.append(boundary if recompute == "full" else block + layer.roofline.routing_kept_bytes(tokens))
         # Its backward pass has what it recomputes, gradients of about half its activations, and its largest weight's.
         gradients = block / 2 + _routed_gradient_bytes(layouts, layer, tokens) + _weight_gradient_bytes(layouts, layer)
-        gradients = np.maximum(gradients, layer.roofline.tiled_bytes(tokens, is_backward=True))
+        gradients = np.maximum(gradients, _mixing_bytes(layouts, layer, tokens, is_backward=True))
         backward = np.maximum(backward, block - all_kept[-1] + gradients + 2 * layouts.hidden_bytes(tokens))
     gradient_rows = (
         0
