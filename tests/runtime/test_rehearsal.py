@@ -28,12 +28,13 @@ JOB = {
     "lengths": {"prompt": 256, "response": 768},
 }
 STAGED = {"default": {"devices": "0-1", "pp": 2, "micro_batch_tokens": 4096}, "actor_generate": {"devices": "0-1"}}
+RECURRENT = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 SPLIT = {"devices": "0-3", "tp": 2, "micro_batch_tokens": 8192}
 NEWER_FAMILIES = {
     "gemma3_text": ({"sliding_window": 128, "sliding_window_pattern": 2}, SPLIT | {"tp": 4}),
     "glm4_moe": (EXPERTS, SPLIT | {"ep": 2}),
-    "qwen3_5_text": ({}, SPLIT | {"pp": 2, "recompute": "full"}),
-    "qwen3_next": (EXPERTS, SPLIT | {"ep": 2, "draft_tokens": 3}),
+    "qwen3_5_text": (RECURRENT, SPLIT | {"pp": 2, "recompute": "full"}),
+    "qwen3_next": (RECURRENT | EXPERTS, SPLIT | {"ep": 2, "draft_tokens": 3}),
 }
 
 
