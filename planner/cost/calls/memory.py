@@ -87,7 +87,8 @@ def _largest_block_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
 def _forward_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
     """Return the most that a pass over whole sequences holds in any block, without gradients."""
     mixing = reduce(np.maximum, (_mixing_bytes(layouts, layer, tokens, is_backward=False) for layer in layouts.blocks))
-    return np.maximum(_largest_block_bytes(layouts, tokens), mixing + layouts.hidden_bytes(tokens))
+    # The block's input and its norm lie beside the mixer's tensors.
+    return np.maximum(_largest_block_bytes(layouts, tokens), mixing + 2 * layouts.hidden_bytes(tokens))
 
 
 def _routed_gradient_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values) -> Values:
