@@ -5,6 +5,7 @@ Run it as `python -m benchmarks.accuracy MEASUREMENTS`. It exits with 1 if a tar
 
 import argparse
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,8 @@ import numpy as np
 import realplan
 from benchmarks import measurements
 from benchmarks.comparison import HEADER, Comparison, draw, markdown
+from benchmarks.real_steps.nemo import nemo_steps
 from benchmarks.real_steps.scores import real_steps
-
-LARGEST_JUDGED_NEMO = ("LLAMA3.1_8B", "Qwen3-30B3A", "Qwen3-32B")
 
 
 def steps(title: str, cases: list[measurements.Case], *targets: float) -> Comparison:
@@ -34,8 +34,7 @@ def memory(cases: list[measurements.Case]) -> Comparison:
 
 
 def public(folder: Path) -> list[Comparison]:
-    simumax, nemo = list(measurements.simumax(folder)), list(measurements.nemo(folder))
-    judged = [case for case in nemo if case.row["model"] in LARGEST_JUDGED_NEMO]
+    simumax = list(measurements.simumax(folder))
     return [
         steps("Megatron, B200 (SimuMax)", simumax, 0.08, 0.2),
         steps("Megatron, A100 (Korthikanti)", list(measurements.korthikanti(folder)), 0.08, 0.2),
@@ -44,9 +43,25 @@ def public(folder: Path) -> list[Comparison]:
         steps("FSDP, A100 and H100 (MosaicML)", list(measurements.mosaic(folder)), 0.1),
         steps("vLLM, H100 (Argonne)", list(measurements.argonne(folder)), 0.08, 0.2),
         steps("vLLM, A100 (Argonne), not fitted", list(measurements.argonne(folder, "A100"))),
-        steps("GRPO to 32B (NeMo RL), not fitted", judged, 0.25),
-        steps("GRPO above 32B (NeMo RL), not fitted", [case for case in nemo if case not in judged]),
     ]
+
+
+def prime_rl(folder: Path) -> tuple[list[Comparison], str]:
+    """Return the errors of prime-rl's trainer, and a table of mixtures beside dense models with the same kernel."""
+    kinds: dict[str, list[measurements.Case]] = {"dense": [], "experts": []}
+    for case in measurements.prime_rl(folder):
+        kinds["experts" if realplan.load_plan(case.plan).job.shapes["actor"].experts else "dense"].append(case)
+    comparisons = {kind: steps(f"FSDP, {kind} (prime-rl), not fitted", cases) for kind, cases in kinds.items()}
+    ratios: dict[tuple[str, ...], dict[str, list[float]]] = defaultdict(lambda: {kind: [] for kind in kinds})
+    for kind, cases in kinds.items():
+        for case, predicted_s in zip(cases, comparisons[kind].predicted, strict=True):
+            setting = case.plan["job"]["cluster"]["device"], case.row["attention"], case.row["seq_len"]
+            ratios[setting][kind].append(predicted_s / case.step_s)
+    rows = (
+        [*setting, *(f"{np.median(own):.2f} ({len(own)})" if own else "" for own in by_kind.values())]
+        for setting, by_kind in sorted(ratios.items())
+    )
+    return list(comparisons.values()), markdown(["Predicted / measured (rows)", "Attention", "Tokens", *kinds], rows)
 
 
 def own_runtime(job: Path | None) -> list[Comparison]:
@@ -73,10 +88,11 @@ def main() -> None:
     parser.add_argument("--cpu-job", type=Path, help="a PPO job on two CPU devices, in place of a small random model's")
     arguments = parser.parse_args()
     scores = real_steps(arguments.measurements)
-    others = public(arguments.measurements) + ([] if arguments.no_cpu else own_runtime(arguments.cpu_job))
-    tables = [markdown(HEADER, (each.cells() for each in group)) for group in (scores.comparisons, others)]
-    print(tables[0], *scores.tables, tables[1], sep="\n\n")
-    comparisons = scores.comparisons + others
+    (nemo, nemo_stages), (prime, prime_ratios) = nemo_steps(arguments.measurements), prime_rl(arguments.measurements)
+    others = public(arguments.measurements) + prime + ([] if arguments.no_cpu else own_runtime(arguments.cpu_job))
+    tables = [markdown(HEADER, (each.cells() for each in group)) for group in (scores.comparisons, nemo, others)]
+    print(tables[0], *scores.tables, tables[1], nemo_stages, tables[2], prime_ratios, sep="\n\n")
+    comparisons = scores.comparisons + nemo + others
     draw([comparison for comparison in comparisons if len(comparison.measured) > 1], arguments.figure)
     sys.exit(0 if scores.are_rankings_met and all(comparison.is_met for comparison in comparisons) else 1)
 

@@ -9,14 +9,12 @@ from typing import Any
 
 Row = dict[str, Any]
 
-NEMO_PROMPT_TOKENS = 110
-NEMO_SAMPLES_PER_PROMPT = 32
-_NEMO_MODELS = {
-    "LLAMA3.1_8B": "llama-3.1-8b",
-    "Qwen3-30B3A": "qwen3-30b-a3b",
-    "Qwen3-32B": "qwen3-32b",
-    "Qwen3-235B": "qwen3-235b-a22b",
-    "DeepSeek V3": "deepseek-v3",
+_PRIME_MODELS = {
+    "Qwen/Qwen3-0.6B": "qwen3-0.6b",
+    "Qwen/Qwen3-4B-Instruct-2507": "qwen3-4b",
+    "Qwen/Qwen3-30B-A3B-Instruct-2507": "qwen3-30b-a3b",
+    "Qwen/Qwen3-235B-A22B-Instruct-2507": "qwen3-235b-a22b",
+    "PrimeIntellect/INTELLECT-3": "glm-4.5-air",
 }
 
 
@@ -69,7 +67,7 @@ def _cluster(device: str, gpus: int) -> dict[str, Any]:
     return {"device": device, "nodes": max(1, gpus // 8), "devices_per_node": min(8, gpus), "memory_margin": 0}
 
 
-def _pretraining(row: Row, model: dict[str, Any], device: str, sequences: int, **call: Any) -> Case:
+def _pretraining(row: Row, model: str | dict[str, Any], device: str, sequences: int, **call: Any) -> Case:
     """A step of pretraining is one of SFT in which all but the first token is the response."""
     job = {
         "algorithm": "sft",
@@ -137,32 +135,10 @@ def argonne(folder: Path, gpu: str = "H100") -> Iterator[Case]:
             yield Case({"job": job, "calls": {"actor_generate": call}}, row["total_s"], row)
 
 
-def nemo(folder: Path) -> Iterator[Case]:
-    """Read the on-policy H100 steps. docs/accuracy.md states what is assumed where the source is silent."""
-    for row in read_table(folder, "rl_nemo"):
-        if (row["gpu"], row["policy_lag"], row["precision"]) != ("H100", "On policy", "BF16"):
-            continue
-        job = {
-            "algorithm": "grpo",
-            "models": {"actor": _NEMO_MODELS[row["model"]], "reward": "rewards.py:score"},
-            "cluster": _cluster("h100", row["gpus"]),
-            "batch": {
-                "prompts": row["rollout_batch"] // NEMO_SAMPLES_PER_PROMPT,
-                "samples_per_prompt": NEMO_SAMPLES_PER_PROMPT,
-                "minibatches": row["rollout_batch"] // row["train_batch"],
-            },
-            "lengths": {
-                "prompt": NEMO_PROMPT_TOKENS,
-                "response": {"mean": row["mean_generated_len"], "max": row["max_seq_len"] - NEMO_PROMPT_TOKENS},
-            },
-        }
-        everywhere = {"devices": f"0-{row['gpus'] - 1}", "offload": True}
-        # The table's layout is malformed for Llama, whose recipe has two stages and recomputes.
-        degrees = {key: row[f"train_{key}"] for key in ("tp", "cp", "ep", "pp")} if row["train_tp"] else {"pp": 2}
-        trainer = everywhere | degrees | {"micro_batch_tokens": row["max_seq_len"]}
-        calls = {
-            "actor_generate": everywhere | {"tp": row["gen_tp"], "pp": row["gen_pp"], "engine": "vllm"},
-            "reference_infer": trainer,
-            "actor_train": trainer | ({} if row["train_tp"] else {"recompute": "full"}),
-        }
-        yield Case({"job": job, "calls": calls}, row["step_s"], row)
+def prime_rl(folder: Path) -> Iterator[Case]:
+    """Read the steps that ran. LoRA and offloaded activations, which plans lack, are priced as plain training."""
+    for row in read_table(folder, "train_prime_rl"):
+        if row["success"]:
+            device = next(word for word in row["gpu"].lower().split() if word not in ("nvidia", "rtx"))
+            model, sequences = _PRIME_MODELS[row["model"]], row["gpus"] * row["micro_batches"]
+            yield _pretraining(row | {"micro_batch": 1}, model, device, sequences, engine="fsdp", recompute="full")

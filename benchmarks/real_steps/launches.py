@@ -15,6 +15,7 @@ _PRACTICE = {"param_offload": True, "enforce_eager": True, "max_num_seqs": 1024,
 _LONG_DAPO = _PRACTICE | {"dynamic_batch": True, "max_tokens_per_gpu": 22_528}
 _SHORT_DAPO = _PRACTICE | {"dynamic_batch": True, "max_tokens_per_gpu": 20_480, "logprob_tokens_per_gpu": 30_720}
 _MOE_DAPO = _SHORT_DAPO | {"rollout_mem_fraction": 0.5, "samples_per_prompt": 16, "expert_tp": 1}
+_MILES = {"expert_tp": 1, "draft_tokens": 2}
 _UNSTATED: dict[str, Row] = {
     "dapo14b.csv": _LONG_DAPO,
     "dapo32b.csv": _LONG_DAPO,
@@ -28,6 +29,8 @@ _UNSTATED: dict[str, Row] = {
     # Only the 512 samples are published. Their groups and the micro-batches are assumed.
     "compare_with_verl.rst": {"prompts": 32, "samples_per_prompt": 16, "minibatch_prompts": 32}
     | {"train_engine": "megatron", "dynamic_batch": True, "max_tokens_per_gpu": 28_672},
+    "cp2_ep4.log": _MILES,
+    "cp2_ep8.log": _MILES,
     "summary.json": {"rollout_tp": 4},
 }
 # The rollout's share of a device, where a row's own script differs from the others of its file.
@@ -55,8 +58,8 @@ def completed(row: Row) -> Row:
         row["recompute"] = True
     if row["path"].endswith(".csv") and row["train_engine"] == "megatron":
         row["fused_kernels"] = "fused_kernel" in notes or not row["path"].startswith("grpo")
-    timed_reference = row["ref_s"] or row["logprob_and_ref_s"]
-    return row | {"has_reference": bool(row.get("has_reference") or timed_reference)}
+    timed = {"has_reference": row["ref_s"] or row["logprob_and_ref_s"], "has_old_log_prob": row["old_log_prob_s"]}
+    return row | {key: bool(row.get(key) or time_s) for key, time_s in timed.items()}
 
 
 def dialect_of(row: Row) -> str:
@@ -77,16 +80,21 @@ def launch_of(row: Row) -> list[str]:
         words = [str(word) for flag, value in flags for word in (flag, value) if word is not True]
         return ["train_async.py" if row["staleness"] else "train.py", *words]
     settings = _verl(row) if dialect_of(row) == "verl" else _areal(row)
-    return [f"{key}={value}" for key, value in settings.items() if value is not None]
+    program = ["python3", "-m", "recipe.dapo.main_dapo"] if row.get("started_prompts") else []
+    return program + [f"{key}={value}" for key, value in settings.items() if value is not None]
 
 
 def _under(section: str, **keys: Any) -> Settings:
     return {f"{section}.{key}": value for key, value in keys.items()}
 
 
+def _nodes(gpus: int, node: int) -> Settings:
+    return {"nnodes": -(-gpus // node), "n_gpus_per_node": min(node, gpus)}
+
+
 def _verl(row: Row) -> Settings:
     actor, rollout, ref = (f"actor_rollout_ref.{section}" for section in ("actor", "rollout", "ref"))
-    trainers = row["train_gpus"] or row["gpus"]
+    trainers, node = row["train_gpus"] or row["gpus"], row["gpus_per_node"] or 8
     passes = {
         "log_prob_max_token_len_per_gpu": row.get("logprob_tokens_per_gpu"),
         "log_prob_micro_batch_size_per_gpu": row["logprob_micro_batch_per_gpu"],
@@ -96,7 +104,7 @@ def _verl(row: Row) -> Settings:
         offloads["optimizer_offload"] = row["param_offload"]
     settings = {
         "algorithm.adv_estimator": "gae" if row["algorithm"] == "ppo" else "grpo",
-        **_under("trainer", nnodes=-(-trainers // 8), n_gpus_per_node=min(8, trainers)),
+        **_under("trainer", **_nodes(trainers, node)),
         **_under("data", train_batch_size=row["prompts"], max_response_length=row["response_cap"]),
         "data.max_prompt_length": row["prompt_cap"] or PROMPT_CAP,
         **_under(
@@ -121,14 +129,23 @@ def _verl(row: Row) -> Settings:
             tensor_model_parallel_size=row["rollout_tp"],
             gpu_memory_utilization=row["rollout_mem_fraction"],
             enforce_eager=row["enforce_eager"],
+            quantization=row.get("rollout_quantization"),
             max_num_seqs=row["max_num_seqs"] or 256,
             **passes,
         ),
         **_under(ref, **passes),
     }
     if row["rollout_gpus"]:
-        settings |= _under(rollout, nnodes=1, n_gpus_per_node=row["rollout_gpus"])
-        settings["algorithm.rollout_correction.bypass_mode"] = not row["old_log_prob_s"]
+        settings |= _under(rollout, **_nodes(row["rollout_gpus"], node))
+        settings["algorithm.rollout_correction.bypass_mode"] = not row["has_old_log_prob"]
+    if row.get("updates_in_flight"):
+        settings |= {"trainer.v1.trainer_mode": "separate_async", f"{rollout}.checkpoint_engine.backend": "nccl"}
+        updates = row["prompts"] // row["minibatch_prompts"]
+        settings |= _under(
+            "trainer.v1.separate_async", num_warmup_batches=row["staleness"], parameter_sync_step=updates
+        )
+    if started := row.get("started_prompts"):
+        settings |= {"algorithm.filter_groups.enable": True, "data.gen_batch_size": started}
     if row["critic_model"]:
         settings |= _under("critic", ppo_micro_batch_size_per_gpu=row["critic_micro_batch_per_gpu"])
         settings |= _under("critic.model", path=row["critic_model"], enable_gradient_checkpointing=False)
@@ -143,14 +160,17 @@ def _verl(row: Row) -> Settings:
         context_parallel_size=row["cp"],
         expert_model_parallel_size=row["ep"],
         expert_tensor_parallel_size=row.get("expert_tp"),
-        **{"override_transformer_config.recompute_granularity": "full" if row["recompute"] else None},
-        # The scripts count the embedding and the loss as layers where the stages would not divide otherwise.
-        **{
-            f"override_transformer_config.account_for_{end}_in_pipeline_split": row["pp"] == 8
-            for end in ("embedding", "loss")
-        },
+        **_under("override_transformer_config", recompute_granularity="full" if row["recompute"] else None),
+        **_under("override_transformer_config", **_stage_ends(row)),
         **offloads,
     )  # fmt: skip
+
+
+def _stage_ends(row: Row) -> Settings:
+    if ends := row.get("stage_ends"):
+        return {"num_layers_in_first_pipeline_stage": ends[0], "num_layers_in_last_pipeline_stage": ends[1]}
+    # The scripts count the embedding and the loss as layers where the stages would not divide otherwise.
+    return {f"account_for_{end}_in_pipeline_split": row["pp"] == 8 for end in ("embedding", "loss")}
 
 
 def _slime(row: Row) -> Settings:
@@ -168,14 +188,25 @@ def _slime(row: Row) -> Settings:
         "sequence-parallel": True,
         "context-parallel-size": row["cp"],
         "expert-model-parallel-size": row["ep"],
+        "expert-tensor-parallel-size": row.get("expert_tp"),
+        **dict.fromkeys(
+            ("optimizer-cpu-offload", "use-precision-aware-optimizer"), row["optimizer_offload"] == "CPU Adam"
+        ),
         "recompute-granularity": row["recompute"] and "full",
         "use-dynamic-batch-size": True,
         "max-tokens-per-gpu": row["max_tokens_per_gpu"],
         "rollout-num-gpus-per-engine": row["rollout_tp"],
+        "sglang-ep-size": row["rollout_ep"],
         "sglang-mem-fraction-static": row["rollout_mem_fraction"],
         "sglang-max-running-requests": row["max_num_seqs"],
         "sglang-cuda-graph-max-bs": row["cuda_graph_max_batch"],
+        **(_sglang_drafts(row["draft_tokens"]) if row["speculative"] else {}),
     }
+
+
+def _sglang_drafts(tokens: int) -> Settings:
+    settings = {"algorithm": "EAGLE", "num-steps": tokens, "eagle-topk": 1, "num-draft-tokens": tokens + 1}
+    return {f"sglang-speculative-{key}": value for key, value in settings.items()}
 
 
 def _areal(row: Row) -> Settings:

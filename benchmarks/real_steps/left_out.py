@@ -27,10 +27,11 @@ class Exam:
 
 
 class LeftOut:
-    def __init__(self, fit: Fit) -> None:
-        self._values = {source: fit.values(without=source) for source in {run.source for run in fit.runs}}
-        self.exams = self.examine(fit.runs)
-        self._strays = [(exam.run.source, _stray(exam)) for exam in self.exams if "step" in exam.predicted_s]
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.fit = Fit(runs)
+        self._values = {source: self.fit.values(without=source) for source in {run.source for run in runs}}
+        steps = self.examine([run for run in self.fit.runs if "step" in run.measured_s])
+        self._strays = [(exam.run.source, _stray(exam)) for exam in steps]
 
     def examine(self, runs: Sequence[Run]) -> list[Exam]:
         exams = []

@@ -1,8 +1,9 @@
 """Pairs each published run's measured stages with the plan that `check` reads from its launch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from benchmarks.measurements import Row, read_table
 from benchmarks.real_steps.launches import completed, dialect_of, launch_of, version_for
 from realplan.planner.correction import repriced
 from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.step.model_sizes import model_sizes
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
+from realplan.planner.diagnosis.rollouts import acceptance_of
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
 from realplan.planner.diagnosis.tail import fitted_length
 from realplan.planner.errors import InputError
@@ -31,8 +34,10 @@ COLUMNS = {
     "update_actor": "update_actor_s",
     "step": "step_s",
 }
-# Where a row has no lengths: the mean prompt of the rows on the same data, and a round mean response.
-ASSUMED_PROMPT_TOKENS, ASSUMED_RESPONSE_TOKENS = 160, 1000
+# Where a row has no mean prompt, it takes that of the rows on the same data.
+ASSUMED_PROMPT_TOKENS = 160
+# The mean square of sequences' lengths over their squared mean, as for the usual lognormal under a cap.
+_SQUARE_RATIO = 1.5
 
 # Devices without a preset of their own. A log's MFU cannot tell an H100 from an H800 or an H200.
 _DEVICES = {
@@ -58,6 +63,11 @@ class Run:
         return self.row["source_repo"].partition("/")[0]
 
     @property
+    def is_steady(self) -> bool:
+        """Say whether it was timed after its warm-up, which is not priced and in a fit would pass for an overhead."""
+        return "dominated by warm-up" not in (self.row["notes"] or "")
+
+    @property
     def measured_s(self) -> dict[str, float]:
         """Return the stages that time what the plan has."""
         row = self.row
@@ -76,15 +86,19 @@ class Run:
 
     def predicted_s(self, correction: Profile | None = None) -> dict[str, float]:
         """Return the measured stages as the constants now predict them, under another run's correction if given."""
-        stages_s = comparable(predicted_stages(self._priced(correction)), self.measured_s)
+        stages_s = comparable(self.all_stages_s(correction), self.measured_s)
         return {stage: stages_s[stage] for stage in self.measured_s}
+
+    def all_stages_s(self, correction: Profile | None = None) -> dict[str, float]:
+        """Return every stage that is predicted, whether or not the run timed it."""
+        return predicted_stages(self._priced(correction))
 
     def correction(self) -> Profile:
         """Return what `diagnose` would learn from this run's log."""
         return correction_of(self.plan, self.lengths, self.measured_s)
 
     def _priced(self, correction: Profile | None = None) -> Plan:
-        assert self.plan
+        assert self.plan, f"{self.row['id']} is refused: {self.refusal}"
         as_run = with_lengths(self.plan, self.lengths, correction and correction.logged)
         return (
             repriced(as_run, as_run.profile.model_copy(update={"models": correction.models})) if correction else as_run
@@ -94,6 +108,16 @@ class Run:
 def read_runs(folder: Path, table: str, with_tails: bool = True) -> list[Run]:
     """Read a table's runs. Without `with_tails` only the mean lengths are used, as a user without a log gives them."""
     return [run_of(row, with_tails) for row in read_table(folder, table)]
+
+
+def further_syncs(steps: Iterable[Run], swept: Iterable[Run]) -> list[Run]:
+    """Return, as runs with no other stage, the weight syncs that are not among the steps' stages.
+
+    A sync takes as long whatever was generated, and only these are of large models.
+    """
+    runs = [*(run for run in steps if "update_weights" not in run.measured_s), *swept]
+    others = dict.fromkeys({*COLUMNS.values(), "generate_only_s", "notes"} - {"weight_sync_s"})
+    return [replace(run, row=run.row | others) for run in runs if run.row["weight_sync_s"]]
 
 
 def grouped(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[Run]]:
@@ -108,7 +132,9 @@ def run_of(row: Row, with_tails: bool = True) -> Run:
     device, *overrides = _DEVICES.get(row["gpu"], (row["gpu"].lower(),))
     if row["ref_model"]:
         overrides.append("models.reference=qwen2.5-32b")
-    if row["old_log_prob_s"]:
+    if row["accept_length"]:
+        overrides.append(f"speculation.acceptance={acceptance_of(row['accept_length'], row['draft_tokens'])}")
+    if row["has_old_log_prob"]:
         overrides.append("framework.recompute_logprobs=true")
     try:
         verdict = check(
@@ -127,9 +153,22 @@ def run_of(row: Row, with_tails: bool = True) -> Run:
     return Run(row, plan, _lengths(row, plan.job, with_tails))
 
 
-def _lengths(row: Row, job: Job, with_tails: bool) -> Lengths:
-    response = row["response_mean"] or (row["seq_mean"] and row["seq_mean"] - ASSUMED_PROMPT_TOKENS)
-    response = response or ASSUMED_RESPONSE_TOKENS
+def counted_length(row: Row, job: Job) -> float:
+    """Return the mean sequence from verl's count of an update's FLOPs, which is its logged MFU times its time.
+
+    verl counts 6 for each token and active parameter, and 12 for each pair of tokens and each value of a query.
+    """
+    shape, device_s = job.shapes["actor"], row["gpus"] * row["update_actor_s"]
+    flops = row["mfu_logged"] * device_s * job.cluster.datasheet.tflops * 1e12 / job.batch.samples
+    linear = 6 * model_sizes(job)["actor"].active_parameters
+    square = 12 * _SQUARE_RATIO * shape.layers * shape.heads * shape.head_dim
+    return (math.sqrt(linear**2 + 4 * square * flops) - linear) / (2 * square)
+
+
+def _lengths(row: Row, job: Job, with_tails: bool) -> Lengths | None:
+    if not (row["response_mean"] or row["seq_mean"] or row["mfu_logged"]):
+        return None
+    response = row["response_mean"] or (row["seq_mean"] or counted_length(row, job)) - ASSUMED_PROMPT_TOKENS
     prompt = row["prompt_mean"] or (row["seq_mean"] - response if row["seq_mean"] else ASSUMED_PROMPT_TOKENS)
     tail = (row["response_max"], row["response_at_cap"]) if with_tails else ()
     return Lengths(

@@ -8,8 +8,7 @@ from statistics import median
 
 from benchmarks.comparison import Comparison, markdown
 from benchmarks.real_steps.left_out import Exam, LeftOut
-from benchmarks.real_steps.runs import COLUMNS, Run, grouped, read_runs
-from benchmarks.real_steps.solver import Fit
+from benchmarks.real_steps.runs import COLUMNS, Run, counted_length, further_syncs, grouped, read_runs
 from benchmarks.real_steps.sweeps import jobs_of, ran_out_of_memory, rankings
 
 STEP_TARGET, STAGE_TARGET, CORRECTED_TARGET, REGRET_TARGET = 0.2, 0.25, 0.15, 0.1
@@ -24,29 +23,38 @@ class Scores:
 
 
 def real_steps(folder: Path) -> Scores:
-    runs = read_runs(folder, "rl_steps")
-    left_out = LeftOut(Fit(runs))
-    exams, means_only = left_out.exams, left_out.examine(read_runs(folder, "rl_steps", with_tails=False))
+    runs, swept = read_runs(folder, "rl_steps"), read_runs(folder, "rl_layout_sweeps")
+    syncs = further_syncs(runs, swept)
+    left_out = LeftOut(runs + syncs)
+    exams, swept_exams = left_out.examine(runs), left_out.examine([run for run in swept if run.lengths])
     ranges_s, corrected = {}, []
     for source, own in grouped((exam.run for exam in exams), lambda run: run.source).items():
         with left_out.without(source):
             ranges_s |= {run.row["id"]: run.prediction().step_range_s for run in own}
-            corrected += _corrected([run for run in own if "step" in run.measured_s])
-    exam_of = {exam.run.row["id"]: exam for exam in exams}
+            corrected += _corrected([run for run in own if "step" in run.measured_s and run.is_steady])
+    steady = {exam.run.row["id"]: exam for exam in exams if exam.run.is_steady}
+    means_only = [run for run in read_runs(folder, "rl_steps", with_tails=False) if run.is_steady]
+    stages = (stage for stage in COLUMNS if stage != "step")
     comparisons = [
-        _steps(exams, ranges_s),
-        *(_compared(f"RL stage `{stage}`", exams, stage, STAGE_TARGET) for stage in COLUMNS if stage != "step"),
-        _compared("RL steps, from mean lengths alone", means_only, "step"),
+        _steps("RL steps", list(steady.values()), ranges_s),
+        *(_compared(f"RL stage `{stage}`", steady.values(), stage, STAGE_TARGET) for stage in stages),
+        _compared("RL steps, from mean lengths alone", left_out.examine(means_only), "step"),
         _compared("RL steps, corrected by another run of the source", corrected, "step", CORRECTED_TARGET),
-        _compared("The same pairs, uncorrected", (exam_of[exam.run.row["id"]] for exam in corrected), "step"),
+        _compared("The same pairs, uncorrected", (steady[exam.run.row["id"]] for exam in corrected), "step"),
+        _compared("RL steps of Qwen3.5", (exam for exam in exams if "Qwen3.5" in exam.run.row["model"]), "step"),
+        _steps("RL steps, with those of Qwen3.5", exams, ranges_s),
+        _compared("RL steps of the sweeps", swept_exams, "step"),
+        _compared("Further weight syncs, of 7B to 235B", left_out.examine(syncs), "update_weights"),
+        _counted_lengths(runs),
     ]
-    swept = read_runs(folder, "rl_layout_sweeps")
     # The sweeps' table leaves out those of their runs that the table of steps has.
     swept = [run for run in runs if run.row["path"] in {other.row["path"] for other in swept}] + swept
     with left_out.without(swept[0].source):
         ranked, are_met = _rankings(jobs_of(swept))
         verdicts = _verdicts(jobs_of(swept))
-    return Scores(comparisons, [_rows(runs, exams, ranges_s), _sources(exams, corrected), ranked, verdicts], are_met)
+        ranges_s |= {exam.run.row["id"]: exam.run.prediction().step_range_s for exam in swept_exams}
+    rows = _rows(runs, exams + swept_exams, ranges_s)
+    return Scores(comparisons, [rows, _sources(exams, corrected), ranked, verdicts], are_met)
 
 
 def _corrected(runs: Sequence[Run]) -> Iterator[Exam]:
@@ -63,12 +71,19 @@ def _compared(title: str, exams: Iterable[Exam], stage: str, *targets: float, **
     return Comparison(title, predicted_s, measured_s, *targets, **notes)
 
 
-def _steps(exams: Sequence[Exam], ranges_s: dict[str, tuple[float, float]]) -> Comparison:
+def _counted_lengths(runs: Sequence[Run]) -> Comparison:
+    """Judge the way in which the sweeps get their lengths, on the runs of their source that logged both."""
+    both = [run for run in runs if run.row["path"].endswith(".csv") and run.row["seq_mean"] and run.row["mfu_logged"]]
+    counted = [counted_length(run.row, run.plan.job) for run in both]
+    return Comparison("Mean lengths, from logged MFU", counted, [run.row["seq_mean"] for run in both], unit="tokens")
+
+
+def _steps(title: str, exams: Sequence[Exam], ranges_s: dict[str, tuple[float, float]]) -> Comparison:
     timed = [(e.run.measured_s["step"], ranges_s[e.run.row["id"]]) for e in exams if "step" in e.predicted_s]
     held = sum(low <= step_s <= high for step_s, (low, high) in timed) / len(timed)
     least, most = HELD_TARGET
     note = f"the range holds {held:.0%} (target {least:.0%} to {most:.0%})"
-    return _compared("RL steps", exams, "step", STEP_TARGET, note=note, note_holds=least <= held <= most)
+    return _compared(title, exams, "step", STEP_TARGET, note=note, note_holds=least <= held <= most)
 
 
 def _rows(runs: Sequence[Run], exams: Sequence[Exam], ranges_s: dict[str, tuple[float, float]]) -> str:

@@ -85,7 +85,7 @@ class Fit:
     """
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs = [run for run in runs if run.plan]
+        self.runs = [run for run in runs if run.plan and run.is_steady]
         self.guesses, self.powers = (np.array([getattr(u, name) for u in UNKNOWNS]) for name in ("guess", "power"))
         self.stages = [(run.source, stage) for run in self.runs for stage in run.measured_s]
         self.measured_s = np.array([time_s for run in self.runs for time_s in run.measured_s.values()])

@@ -42,9 +42,17 @@ def rates_of(reading: Reading, measurements: Measurements, overrides: Sequence[s
     if (sampling := job.algorithm.dynamic_sampling) and (share := _kept_share(job, measurements)):
         kept = KeptShare(assumed=sampling.kept_share, measured=max(0.01, round(share, 2)))
     if entry and entry.draft_tokens and (gained := measurements.typical(GAINED)):
-        chances = np.linspace(0, 1, 101)
-        acceptance = round(float(np.interp(gained, np.polyval([1] * (entry.draft_tokens + 1), chances), chances)), 2)
+        acceptance = acceptance_of(gained, entry.draft_tokens)
     return Rates(None if "kept_share" in given else kept, None if "acceptance" in given else acceptance)
+
+
+def acceptance_of(gained_tokens: float, draft_tokens: int) -> float:
+    """Return the chance that a drafted token is accepted, from the tokens that an engine step gains in the mean.
+
+    A step gains a token of its own, and each drafted one if those before it were accepted too.
+    """
+    chances = np.linspace(0, 1, 101)
+    return round(float(np.interp(gained_tokens, np.polyval([1] * (draft_tokens + 1), chances), chances)), 2)
 
 
 def _kept_share(job: Job, measurements: Measurements) -> float | None:
