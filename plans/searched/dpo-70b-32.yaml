@@ -18,8 +18,20 @@ job:
     temperature: 1.0
     top_p: 1.0
     stop: []
-  training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+  training:
+    learning_rate: 1.0e-06
+    critic_learning_rate: 1.0e-05
+    warmup_steps: 0
+    schedule: constant
+    weight_decay: 0.0
+    adam_betas: [0.9, 0.999]
+    adam_epsilon: 1.0e-08
+    max_grad_norm: 1.0
+    seed: 0
+    dtype: bf16
+    staleness: 0
+    checkpoint_every_minutes: 30.0
+    keep_checkpoints: 2
   pin: {}
 calls:
   reference_infer:
@@ -44,7 +56,7 @@ calls:
 order: [reference_infer, actor_train]
 predicted:
   step_s: 99.68
-  step_range_s: [79.15, 153.5]
+  step_range_s: [78.55, 154.9]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device]
   run_hours: null
@@ -56,6 +68,7 @@ predicted:
       state_bytes_per_sequence: 0}
     actor: {parameters: 70553706496, active_parameters: 70553706496, trained_parameters: 70553706496, kv_bytes_per_token: 327680,
       state_bytes_per_sequence: 0}
+  rollouts: null
   fits: true
   peak_memory_gib: 74.06
   peak_tensor_gib: 65.74

@@ -1,10 +1,24 @@
 format: 1
 job:
   format: 1
-  algorithm: {name: grpo, kl_coef: 0.001, kl_estimator: k3, clip_low: 0.2, clip_high: 0.2, loss_aggregation: token_mean,
-    scale_advantages: true, importance_ratio: token, update_epochs: 1}
+  algorithm: {name: grpo, kl_coef: 0.001, kl_estimator: k3, clip_low: 0.2, clip_high: 0.2, entropy_coef: 0.0, mask_truncated: false,
+    policy_loss: clipped, loss_aggregation: token_mean, scale_advantages: true, importance_ratio: token, update_epochs: 1}
   models:
     actor:
+      name: qwen3-30b-a3b
+      shape:
+        family: qwen3_moe
+        layers: 48
+        hidden: 2048
+        heads: 32
+        kv_heads: 4
+        head_dim: 128
+        ffn: 0
+        vocab: 151936
+        tied_embeddings: false
+        gated_mlp: true
+        experts: {count: 128, top_k: 8, ffn: 768, shared: 0, dense_layers: 0}
+    reference:
       name: qwen3-30b-a3b
       shape:
         family: qwen3_moe
@@ -21,21 +35,8 @@ job:
     reward:
       function: ../rewards.py:final_answer
       kwargs: {}
+      weight: 1.0
       time_per_sample_s: 0.0
-    reference:
-      name: qwen3-30b-a3b
-      shape:
-        family: qwen3_moe
-        layers: 48
-        hidden: 2048
-        heads: 32
-        kv_heads: 4
-        head_dim: 128
-        ffn: 0
-        vocab: 151936
-        tied_embeddings: false
-        gated_mlp: true
-        experts: {count: 128, top_k: 8, ffn: 768, shared: 0, dense_layers: 0}
   cluster: {device: h100, nodes: 4, devices_per_node: 8, memory_margin: 0.05}
   batch: {prompts: 64, samples_per_prompt: 32, minibatches: 4}
   lengths:
@@ -45,8 +46,20 @@ job:
     temperature: 1.0
     top_p: 1.0
     stop: []
-  training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+  training:
+    learning_rate: 1.0e-06
+    critic_learning_rate: 1.0e-05
+    warmup_steps: 0
+    schedule: constant
+    weight_decay: 0.0
+    adam_betas: [0.9, 0.999]
+    adam_epsilon: 1.0e-08
+    max_grad_norm: 1.0
+    seed: 0
+    dtype: bf16
+    staleness: 0
+    checkpoint_every_minutes: 30.0
+    keep_checkpoints: 2
   pin: {}
 calls:
   actor_generate: {devices: 0-31, dp: 32, tp: 1, pp: 1, ep: 8, micro_batch_tokens: 1024, recompute: none, kv_cache_gib: 18.9}
@@ -71,7 +84,7 @@ calls:
 order: [actor_generate, reference_infer, actor_train]
 predicted:
   step_s: 107.2
-  step_range_s: [79.3, 190.8]
+  step_range_s: [78.83, 192.2]
   step_is_upper_bound: false
   doubts: [a runtime that has not been timed on this device, a mixture of experts, an assumed tail of lengths]
   run_hours: null
@@ -83,6 +96,7 @@ predicted:
       state_bytes_per_sequence: 0}
     reference: {parameters: 30532122624, active_parameters: 3353032704, trained_parameters: 0, kv_bytes_per_token: 98304,
       state_bytes_per_sequence: 0}
+  rollouts: null
   fits: true
   peak_memory_gib: 74.89
   peak_tensor_gib: 63.66

@@ -1,8 +1,8 @@
 format: 1
 job:
   format: 1
-  algorithm: {name: ppo, kl_coef: 0.05, kl_estimator: k1, clip_low: 0.2, clip_high: 0.2, value_clip: 0.5, loss_aggregation: token_mean,
-    gamma: 1.0, gae_lambda: 0.95, update_epochs: 1}
+  algorithm: {name: ppo, kl_coef: 0.05, kl_estimator: k1, clip_low: 0.2, clip_high: 0.2, entropy_coef: 0.0, mask_truncated: false,
+    policy_loss: clipped, value_clip: 0.5, loss_aggregation: token_mean, gamma: 1.0, gae_lambda: 0.95, update_epochs: 1}
   models:
     actor:
       name: qwen2.5-32b
@@ -23,8 +23,20 @@ job:
     temperature: 1.0
     top_p: 1.0
     stop: []
-  training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+  training:
+    learning_rate: 1.0e-06
+    critic_learning_rate: 1.0e-05
+    warmup_steps: 0
+    schedule: constant
+    weight_decay: 0.0
+    adam_betas: [0.9, 0.999]
+    adam_epsilon: 1.0e-08
+    max_grad_norm: 1.0
+    seed: 0
+    dtype: bf16
+    staleness: 0
+    checkpoint_every_minutes: 30.0
+    keep_checkpoints: 2
   pin: {}
 calls:
   actor_generate: {devices: 0-63, dp: 16, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
@@ -71,7 +83,7 @@ calls:
 order: [actor_generate, reward_infer, critic_infer, reference_infer, actor_train, critic_train]
 predicted:
   step_s: 77.41
-  step_range_s: [37.29, 119.2]
+  step_range_s: [37.2, 120.3]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null
@@ -87,6 +99,7 @@ predicted:
       state_bytes_per_sequence: 0}
     critic: {parameters: 7070622720, active_parameters: 7070622720, trained_parameters: 7070622720, kv_bytes_per_token: 57344,
       state_bytes_per_sequence: 0}
+  rollouts: null
   fits: true
   peak_memory_gib: 75.14
   peak_tensor_gib: 66.55

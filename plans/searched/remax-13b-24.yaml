@@ -1,8 +1,8 @@
 format: 1
 job:
   format: 1
-  algorithm: {name: remax, kl_coef: 0.0, kl_estimator: k1, clip_low: 0.2, clip_high: 0.2, loss_aggregation: token_mean,
-    update_epochs: 1}
+  algorithm: {name: remax, kl_coef: 0.0, kl_estimator: k1, clip_low: 0.2, clip_high: 0.2, entropy_coef: 0.0, mask_truncated: false,
+    policy_loss: clipped, loss_aggregation: token_mean, update_epochs: 1}
   models:
     actor:
       name: llama-2-13b
@@ -19,8 +19,20 @@ job:
     temperature: 1.0
     top_p: 1.0
     stop: []
-  training: {learning_rate: 1.0e-06, critic_learning_rate: 1.0e-05, warmup_steps: 0, schedule: constant, weight_decay: 0.0,
-    max_grad_norm: 1.0, seed: 0, staleness: 0, keep_checkpoints: 2, dtype: bf16}
+  training:
+    learning_rate: 1.0e-06
+    critic_learning_rate: 1.0e-05
+    warmup_steps: 0
+    schedule: constant
+    weight_decay: 0.0
+    adam_betas: [0.9, 0.999]
+    adam_epsilon: 1.0e-08
+    max_grad_norm: 1.0
+    seed: 0
+    dtype: bf16
+    staleness: 0
+    checkpoint_every_minutes: 30.0
+    keep_checkpoints: 2
   pin: {}
 calls:
   actor_generate_greedy: {devices: 0-23, dp: 6, tp: 4, pp: 1, micro_batch_tokens: 8192, recompute: none, sequence_parallel: false,
@@ -55,7 +67,7 @@ calls:
 order: [actor_generate_greedy, reward_infer_greedy, actor_generate, reward_infer, actor_train]
 predicted:
   step_s: 48.14
-  step_range_s: [23.19, 74.11]
+  step_range_s: [23.13, 74.83]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null
@@ -67,6 +79,7 @@ predicted:
       state_bytes_per_sequence: 0}
     reward: {parameters: 6607347712, active_parameters: 6607347712, trained_parameters: 0, kv_bytes_per_token: 524288,
       state_bytes_per_sequence: 0}
+  rollouts: null
   fits: true
   peak_memory_gib: 73.09
   peak_tensor_gib: 64.88

@@ -75,4 +75,4 @@ def _doubts_of_routing(shapes: Iterable[Shape]) -> Iterator[Uncertainty]:
     mixtures = (shape for shape in shapes if shape.experts)
     if largest := max((stage_parameters(shape, range(shape.layers), 1) for shape in mixtures), default=0):
         is_large = largest >= LARGE_MIXTURE_PARAMETERS
-        yield Uncertainty(0.9, 2.2 if is_large else 1.4, (f"a {'large ' * is_large}mixture of experts",))
+        yield Uncertainty(0.7 if is_large else 0.9, 1.4, (f"a {'large ' * is_large}mixture of experts",))
