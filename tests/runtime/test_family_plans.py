@@ -65,9 +65,12 @@ def test_plan_matches_one_device(family, job, train, one_device, name):
 
 
 @pytest.mark.slow
-def test_the_fused_kernels_match(family, job, train, one_device, fused_pool):
+def test_the_fused_kernels_match(inputs, family, job, train, fused_pool):
+    """On two samples, since the interpreter is slow. Without another model's KL, their loss would be only rounding."""
+    job = job | {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "batch": {"prompts": 1, "samples_per_prompt": 2}}
+    job["models"] = job["models"] | {"reference": str(inputs / "reference")}
     calls = {"default": {"devices": "0-1", "ep" if has_experts(family) else "tp": 2}}
-    assert_same_run(train(job, calls, on=fused_pool), one_device)
+    assert_same_run(train(job, calls, steps=1, on=fused_pool), train(job, ONE_DEVICE, steps=1))
 
 
 @torch.no_grad()
