@@ -13,7 +13,8 @@ from realplan.planner.spec.plan_file import PlanFile
 from realplan.planner.spec.training import Training
 from tests.planner.spec.samples import write
 
-PAGE = (Path(__file__).parents[3] / "docs/files.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = (DOCS / "files.md").read_text(encoding="utf-8")
 
 
 def test_the_examples_load(tmp_path):
@@ -21,9 +22,15 @@ def test_the_examples_load(tmp_path):
     assert load_job(write(tmp_path / "job.yaml", job)) == load_plan(write(tmp_path / "plan.yaml", plan)).job
 
 
-def test_every_key_and_preset_is_on_the_page():
+def test_every_key_is_on_the_page():
     keys = [key for kind in (Job, Cluster, Batch, Sampling, Training, PlanFile, CallEntry) for key in kind.model_fields]
-    assert [name for name in (*keys, *DATASHEETS) if f"`{name}`" not in PAGE] == []
+    assert [name for name in keys if f"`{name}`" not in PAGE] == []
+
+
+def test_every_gpu_has_a_row_among_the_presets():
+    table = (DOCS / "hardware.md").read_text(encoding="utf-8").partition("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))
+    assert set(re.findall(r"`(.+?)`", first_cells)) == set(DATASHEETS) - {"cpu"}
 
 
 def test_the_page_lists_exactly_the_built_in_models():
