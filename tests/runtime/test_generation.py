@@ -71,8 +71,12 @@ def roomy(pool, checkpoint):
     return made
 
 
-@torch.no_grad()
 def test_logprobs_match_transformers(checkpoint, roomy):
+    assert_logprobs_match_transformers(checkpoint, roomy)
+
+
+@torch.no_grad()
+def assert_logprobs_match_transformers(checkpoint, roomy):
     model = AutoModelForCausalLM.from_pretrained(checkpoint.source.folder)
     assert {len(logprobs) for _, logprobs in roomy} > {24}
     for tokens, logprobs in roomy:

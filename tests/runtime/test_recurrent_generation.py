@@ -4,8 +4,6 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.layout import Layout
@@ -13,7 +11,13 @@ from realplan.planner.spec.placement import Options
 from tests import tiny
 from tests.runtime import probes
 from tests.runtime.test_families import MODELS
-from tests.runtime.test_generation import LENGTHS, ONE_DEVICE, PROMPTS, assert_same_rollouts
+from tests.runtime.test_generation import (
+    LENGTHS,
+    ONE_DEVICE,
+    PROMPTS,
+    assert_logprobs_match_transformers,
+    assert_same_rollouts,
+)
 from tests.runtime.test_speculation import THREE_STAGES, TP_AND_PP, Case, Scripted, drafted_like_plain, generated
 
 # The third layer alone has attention, so one of these stages has no pages and another no states.
@@ -51,14 +55,8 @@ def roomy(pool, checkpoint):
     return outcome.rollouts
 
 
-@torch.no_grad()
 def test_logprobs_match_transformers(checkpoint, roomy):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint.source.folder)
-    assert {len(logprobs) for _, logprobs in roomy} > {24}
-    for tokens, logprobs in roomy:
-        ids = torch.tensor(tokens)
-        expected = model(ids[None]).logits[0, :-1].log_softmax(dim=1).gather(1, ids[1:, None])[-len(logprobs) :, 0]
-        assert logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert_logprobs_match_transformers(checkpoint, roomy)
 
 
 @pytest.mark.parametrize(
