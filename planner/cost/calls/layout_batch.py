@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -117,16 +117,8 @@ class LayoutBatch:
     @cached_property
     def stage_parameters(self) -> list[tuple[float, float]]:
         """Return, for each stage, one rank's dense parameters and those of its routed experts."""
-        routed_parameters = [
-            experts.count * expert_parameters(self.shape) if (experts := each.roofline.block.experts) else 0
-            for each in self.blocks
-        ]
-        parameters = []
-        for layers, counts in zip(self.stages.layers, self.stages.counts, strict=True):
-            routed = summed(counts, routed_parameters)
-            dense = stage_parameters(self.shape, layers, self.tp) - routed / self.tp
-            parameters.append((dense, routed / (self.ep * self.expert_tp)))
-        return parameters
+        cuts = self.ep * self.expert_tp
+        return [(dense, routed / cuts) for dense, routed in _dense_and_routed(self.shape, self.stage_layers, self.tp)]
 
     @cached_property
     def largest_block_parameters(self) -> int:
@@ -186,3 +178,11 @@ class LayoutBatch:
         if isinstance(block, int) and domain % block == 0 and first % block == 0:
             return False
         return self._network.crosses_domains(first, self.size, block)
+
+
+@lru_cache(maxsize=4096)
+def _dense_and_routed(shape: Shape, stage_layers: tuple[int, ...], tp: int) -> tuple[tuple[float, int], ...]:
+    """Return, for each stage, one rank's dense parameters and those of all routed experts, uncut."""
+    in_a_layer = shape.experts.count * expert_parameters(shape) if shape.experts else 0
+    routed = {layers: shape.expert_layers(layers) * in_a_layer for layers in stages_of(shape, stage_layers).layers}
+    return tuple((stage_parameters(shape, layers, tp) - count / tp, count) for layers, count in routed.items())

@@ -18,6 +18,7 @@ DEEPSEEK_V3 = Family(
 DEEPSEEK_V32 = Family(
     "deepseek_v32",
     defaults={
+        "moe_intermediate_size": 2048,
         "n_shared_experts": 1,
         "first_k_dense_replace": 3,
         "index_n_heads": 64,

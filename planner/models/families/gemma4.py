@@ -38,6 +38,7 @@ GEMMA4 = Family(
     restate=_restate,
     synonyms={"top_k_experts": "num_experts_per_tok"},
     defaults={
+        "num_key_value_heads": 4,
         "head_dim": 256,
         "global_head_dim": 512,
         "sliding_window": 512,

@@ -28,6 +28,7 @@ GLM_MOE_DSA = Family(
     "glm_moe_dsa",
     restate=_restate,
     defaults={
+        "moe_intermediate_size": 2048,
         "n_shared_experts": 1,
         "first_k_dense_replace": 3,
         "q_lora_rank": 2048,

@@ -4,7 +4,7 @@ from realplan.planner.models.family import ExpertLayers, Family
 
 GPT_OSS = Family(
     "gpt_oss",
-    defaults={"head_dim": 64, "sliding_window": 128, "num_experts_per_tok": 4},
+    defaults={"num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128, "num_experts_per_tok": 4},
     fixed={"attention_bias": (True,)},
     own_keys=("experts_per_token",),
     attention_sinks=True,

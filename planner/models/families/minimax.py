@@ -12,7 +12,7 @@ def _restate(config: Config) -> Config:
 MINIMAX_M2 = Family(
     "minimax_m2",
     restate=_restate,
-    defaults={"head_dim": 128},
+    defaults={"num_key_value_heads": 8, "head_dim": 128},
     fixed={"use_qk_norm": (True,), "qk_norm_type": ("per_layer",)},
     own_keys=("use_routing_bias",),
     qk_norm=True,

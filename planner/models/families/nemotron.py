@@ -41,7 +41,11 @@ NEMOTRON_H = Family(
     },
     defaults={
         "gated_mlp": False,
+        "num_key_value_heads": 8,
         "head_dim": 128,
+        "intermediate_size": 21504,
+        "moe_intermediate_size": 7688,
+        "shared_expert_intermediate_size": 7688,
         "linear_num_key_heads": 8,
         "linear_num_value_heads": 128,
         "linear_key_head_dim": 128,

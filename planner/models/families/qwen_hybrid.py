@@ -5,6 +5,7 @@ from dataclasses import replace
 from realplan.planner.models.family import ExpertLayers, Family
 
 _DEFAULTS = {
+    "num_key_value_heads": 4,
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
     "linear_num_key_heads": 16,
@@ -13,7 +14,13 @@ _DEFAULTS = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
-_MOE_DEFAULTS = _DEFAULTS | {"n_shared_experts": 1, "shared_expert_intermediate_size": 512, "norm_topk_prob": True}
+_MOE_DEFAULTS = _DEFAULTS | {
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "n_shared_experts": 1,
+    "shared_expert_intermediate_size": 512,
+    "norm_topk_prob": True,
+}
 _EXPERTS = ExpertLayers(shared="shared_expert", gates_shared=True)
 
 QWEN3_5 = Family(

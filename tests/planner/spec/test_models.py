@@ -139,6 +139,28 @@ def test_a_variant_is_the_same_as_given_and_as_transformers_writes_it(tmp_path, 
     assert (given.layer_kinds, parameters(given)) == (written.layer_kinds, parameters(written))
 
 
+# Jobs already give these families as typed keys, in which a size that is left out follows from the others.
+DERIVED_SIZES = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+DERIVED_SIZES += ("deepseek_v2", "deepseek_v3", "gpt_neox", "mpt")
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in DERIVED_SIZES])
+def test_a_key_that_is_left_out_is_asked_for_or_means_what_it_does_in_transformers(family):
+    import transformers
+
+    compared = 0
+    for left_out in FAMILIES[family]:
+        keys = {"vocab_size": 99} | {key: value for key, value in FAMILIES[family].items() if key != left_out}
+        try:
+            shape = shape_of_config(keys | {"model_type": family})
+            spelled_out = shape_of_config(transformers.AutoConfig.for_model(family, **keys).to_dict())
+        except ValueError:
+            continue
+        assert (shape.layer_kinds, parameters(shape)) == (spelled_out.layer_kinds, parameters(spelled_out)), left_out
+        compared += 1
+    assert compared
+
+
 def sizes(source, **changes):
     job = samples.job(models={"actor": source}, cluster={"device": "h100", "devices_per_node": 1}, **changes)
     return realplan.load_plan({"job": job, "calls": {"default": {"devices": 0}}}).predict().to_dict()["models"]
