@@ -130,7 +130,8 @@ class Space:
         first_users = np.argmax(calls["model"][:, None] == calls["model"], axis=1)
         leaders = np.where(calls["trainer"] >= 0, calls["trainer"], first_users)
         engines = np.array([engine_of(self.job, call) for call in self.job.dataflow.calls])
-        return self.pooled(calls["pool"], np.where(engines == engines[leaders], leaders, np.arange(len(calls))))
+        follows = np.where(engines == engines[leaders], leaders, np.arange(len(calls)))
+        return self.pooled(calls["pool"], follows.tolist())
 
     def adopt(self, other: "Space", choices: Values) -> Values | None:
         """Return another space's plan as one of this, if its layouts are here."""
