@@ -9,6 +9,7 @@ from realplan.planner.cost.layers.roofline import Roofline
 from realplan.planner.cost.model import as_profiled, roofline_of
 from realplan.planner.cost.profile.file import LayerQuantity
 from realplan.planner.models.shape import Shape
+from realplan.planner.program.limits import most_verified_tokens
 from realplan.planner.spec.job import Job
 from realplan.planner.units import MIB
 
@@ -67,7 +68,8 @@ def series_of(job: Job, shape: Shape, tp: int) -> Iterator[Series]:
     roofline, longest = roofline_of(job, shape, tp), job.lengths.longest
     sequences = max(call.sequences for call in job.dataflow.calls)
     most_tokens = max(longest, min(sequences * longest, LARGEST_USEFUL_TOKENS))
-    batches = _ladder(1, min(max(sequences, 8), _LARGEST_BATCH), 2)
+    # With drafts, an engine step has more tokens than sequences.
+    batches = _ladder(1, min(max(sequences, most_verified_tokens(job.cluster.is_cpu)), _LARGEST_BATCH), 2)
     contexts = sorted({max(_SHORTEST_CONTEXT, longest // share) for share in (16, 4, 1)})
     for context in contexts:
         tokens = tuple(context * count for count in _ladder(1, min(sequences, most_tokens // context), 4))
