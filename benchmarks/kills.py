@@ -89,10 +89,13 @@ def wait():
     while not (pathlib.Path(__file__).parent / "go").exists():
         time.sleep(0.01)
 
-def unlucky(completions, trainer_state):
+# It keeps its name, under which a buffer holds its scores.
+score = even_share
+
+def even_share(completions, trainer_state):
     if trainer_state.global_step == {done}:
         {accident}
-    return [even_share(None, text, None) for text in completions]
+    return [score(None, text, None) for text in completions]
 """
 
 
@@ -151,7 +154,7 @@ def upset(number: int, policy: str, inputs: Path, folder: Path) -> str:
     (code, status), done = ACCIDENTS[accident], generator.randint(1, STEPS - 2)
     (folder / "rewards.py").write_text(tiny.REWARD_SOURCE + UNLUCKY.format(done=done, accident=code))
     job, waits = job_of(inputs, folder / "rewards.py", policy), code == "wait()"
-    job["models"]["reward"] = {"function": f"{folder}/rewards.py:unlucky", "timeout_s": None if waits else 3}
+    job["models"]["reward"] = {"function": f"{folder}/rewards.py:even_share", "timeout_s": None if waits else 3}
     del job["training"]["checkpoint_every"]
     (folder / "plan.yaml").write_text(yaml.safe_dump({"job": job, "calls": generator.choice(KILLED_PLANS)}))
     sign = folder / "held" if waits else out / "plan.yaml"
@@ -181,14 +184,14 @@ class Notices(logging.Handler):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--trials", type=int, default=PLAIN_TRIALS + len(POLICIES) * POLICY_TRIALS)
+    parser.add_argument("--trials", type=int, help="how many; by default all from the first on")
     options, notices = parser.parse_args(), Notices()
     logging.getLogger("realplan").addHandler(notices)
     logging.getLogger("realplan").setLevel(logging.INFO)
-    naming_s = []
+    naming_s, trials = [], options.trials or PLAIN_TRIALS + len(POLICIES) * POLICY_TRIALS - options.first
     with tempfile.TemporaryDirectory() as scratch, LocalWorkers(3, True, None, [WorkerApi.module()]) as workers:
         inputs = tiny.save_inputs(Path(scratch))
-        for number in range(options.first, options.first + options.trials):
+        for number in range(options.first, options.first + trials):
             (folder := inputs / str(number)).mkdir()
             policy, kills = trial_of(number)
             job, trial = job_of(inputs, inputs / "rewards.py", policy), (number, policy, inputs, folder)
@@ -205,7 +208,7 @@ def main() -> None:
             assert not newest or any(line.startswith(f"Resuming after step {newest},") for line in notices.lines)
             naming_s.append(time_s or 0)
             print(f"trial {number}: {policy or 'PPO'}; {fault}; resumed after step {newest}; matches", flush=True)
-    print(f"{len(naming_s)} of {options.trials} match. A killed worker ended its run within {max(naming_s):.1f} s.")
+    print(f"{len(naming_s)} of {trials} match. A killed worker ended its run within {max(naming_s):.1f} s.")
 
 
 if __name__ == "__main__":
