@@ -147,6 +147,8 @@ class EngineModel:
     fraction_covers_activations: bool = False
     # It does not start unless its KV cache holds one sequence of its own context length.
     needs_cache_for_context: bool = False
+    # realplan's controller fills the batches and its workers draft, both in host memory.
+    has_native_rollouts: bool = False
     flow: Flow | None = None
     # The layers of a trained drafter, which run with the head once for each drafted token. With 0 the host drafts.
     drafter_layers: int = 0

@@ -104,6 +104,7 @@ def native_engine(job: Job) -> EngineModel:
         has_peer_buffers=True,
         shares_communicators=True,
         agrees_on_step_size=True,
+        has_native_rollouts=True,
     )
 
 

@@ -52,6 +52,10 @@ class CostModel:
         return any(engine.has_peer_buffers for engine in self.engines.values())
 
     @property
+    def has_native_rollouts(self) -> bool:
+        return any(engine.has_native_rollouts for engine in self.engines.values())
+
+    @property
     def acceptance(self) -> float | None:
         """Return the chance that a drafted token is accepted: a run's, or else the job's, if either gives one."""
         if self.profile and self.profile.acceptance is not None:

@@ -15,7 +15,7 @@ _STEP_S, _TOKEN_S, _SEQUENCE_S = 50e-6, 10e-6, 10e-6
 
 def drafts_to_try(costs: CostModel, pin: CallEntry) -> Values:
     """Return the values of `draft_tokens` that a search chooses from."""
-    is_open = pin.draft_tokens is None and costs.acceptance is not None and not costs.job.framework
+    is_open = pin.draft_tokens is None and costs.acceptance is not None and costs.has_native_rollouts
     return np.arange(MAX_DRAFT_TOKENS + 1) if is_open else np.array([pin.draft_tokens or 0])
 
 

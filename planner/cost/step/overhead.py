@@ -86,7 +86,7 @@ def graphs_bytes(layouts: LayoutBatch, call: Call, draft_tokens: int = 0) -> Val
 def reserved_host_bytes(costs: CostModel, runs: Sequence[Run] = ()) -> float:
     """Return what each node keeps free for its devices' drafters, and for the buffer, in case it has the controller."""
     job = costs.job
-    if job.framework:
+    if not costs.has_native_rollouts:
         return 0.0
     stated = {run.call.name: run.options.draft_tokens for run in runs}
     generators = (call for call in job.dataflow.calls if call.verb == "generate")

@@ -32,7 +32,7 @@ def rollout_figures(costs: CostModel, program: Program) -> RolloutFigures:
     if sampling := job.algorithm.dynamic_sampling:
         figures = figures._replace(kept_share=sampling.kept_share)
     # Another framework fills its batches by the clock, so that the buffer's counts say nothing of it.
-    if job.framework or not ((admission := Admission.of(job)) or job.training.staleness):
+    if not costs.has_native_rollouts or not ((admission := Admission.of(job)) or job.training.staleness):
         return figures
     state = steady_state(costs)
     if admission:
