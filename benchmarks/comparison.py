@@ -1,5 +1,6 @@
 """Sets predictions beside measurements, in a table and in a figure."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,7 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
         axes.plot(ends, ends, color="0.5", linewidth=0.7)
         axes.loglog(comparison.measured, comparison.predicted, ".", color="#0072b2")
         axes.set(xlabel=f"measured ({comparison.unit})", ylabel=f"predicted ({comparison.unit})", xlim=ends, ylim=ends)
-        axes.set_title(comparison.title, fontsize=10)
+        axes.set_title(textwrap.fill(comparison.title, 36), fontsize=10)
         for axis in (axes.xaxis, axes.yaxis):
             ticks = [float(f"{tick:.2g}") for tick in np.geomspace(min(values), max(values), 4)]
             axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])

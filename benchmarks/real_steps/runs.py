@@ -42,7 +42,6 @@ _SQUARE_RATIO = 1.5
 # Devices without a preset of their own. A log's MFU cannot tell an H100 from an H800 or an H200.
 _DEVICES = {
     "A800-40GB": ("a100-40gb", "cluster.intra_node_gbyte_s=200"),
-    "B300": ("b200", "cluster.memory_gib=268"),
     "H100/H800": ("h100",),
     "H100/H800/H200": ("h100",),
 }

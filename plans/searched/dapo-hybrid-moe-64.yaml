@@ -76,7 +76,7 @@ calls:
 order: [actor_generate, actor_train]
 predicted:
   step_s: 1005.0
-  step_range_s: [739.3, 1802.0]
+  step_range_s: [739.3, 1796.0]
   step_is_upper_bound: false
   doubts: [a runtime that has not been timed on this device, a mixture of experts, an assumed tail of lengths]
   run_hours: null

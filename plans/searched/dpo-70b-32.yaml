@@ -56,7 +56,7 @@ calls:
 order: [reference_infer, actor_train]
 predicted:
   step_s: 99.68
-  step_range_s: [78.55, 154.9]
+  step_range_s: [78.55, 154.2]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device]
   run_hours: null

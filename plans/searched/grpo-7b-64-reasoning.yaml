@@ -52,7 +52,7 @@ calls:
 order: [actor_generate, actor_train]
 predicted:
   step_s: 231.9
-  step_range_s: [173.8, 373.7]
+  step_range_s: [173.8, 372.0]
   step_is_upper_bound: false
   doubts: [a runtime that has not been timed on this device, an assumed tail of lengths]
   run_hours: null

@@ -84,7 +84,7 @@ calls:
 order: [actor_generate, reference_infer, actor_train]
 predicted:
   step_s: 107.2
-  step_range_s: [78.83, 192.2]
+  step_range_s: [78.83, 191.5]
   step_is_upper_bound: false
   doubts: [a runtime that has not been timed on this device, a mixture of experts, an assumed tail of lengths]
   run_hours: null

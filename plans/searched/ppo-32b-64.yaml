@@ -83,7 +83,7 @@ calls:
 order: [actor_generate, reward_infer, critic_infer, reference_infer, actor_train, critic_train]
 predicted:
   step_s: 77.41
-  step_range_s: [37.2, 120.3]
+  step_range_s: [37.2, 119.7]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null

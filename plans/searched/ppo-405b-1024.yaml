@@ -99,7 +99,7 @@ calls:
 order: [actor_generate, reference_infer, critic_infer, reward_infer, actor_train, critic_train]
 predicted:
   step_s: 235.3
-  step_range_s: [113.1, 365.8]
+  step_range_s: [113.1, 364.0]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null

@@ -79,7 +79,7 @@ calls:
 order: [actor_generate, reference_infer, reward_infer, critic_infer, critic_train, actor_train]
 predicted:
   step_s: 298.1
-  step_range_s: [143.2, 463.4]
+  step_range_s: [143.2, 461.1]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null

@@ -88,7 +88,7 @@ calls:
 order: [actor_generate, reward_infer, critic_infer, reference_infer, critic_train, actor_train]
 predicted:
   step_s: 145.2
-  step_range_s: [69.78, 225.7]
+  step_range_s: [69.78, 224.7]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null

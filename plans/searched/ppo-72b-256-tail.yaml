@@ -75,7 +75,7 @@ calls:
 order: [actor_generate, reference_infer, critic_infer, reward_infer, critic_train, actor_train]
 predicted:
   step_s: 73.0
-  step_range_s: [54.71, 117.7]
+  step_range_s: [54.71, 117.1]
   step_is_upper_bound: false
   doubts: [a runtime that has not been timed on this device, an assumed tail of lengths]
   run_hours: null

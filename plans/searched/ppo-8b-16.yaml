@@ -72,7 +72,7 @@ calls:
 order: [actor_generate, reference_infer, critic_infer, reward_infer, actor_train, critic_train]
 predicted:
   step_s: 31.98
-  step_range_s: [15.37, 49.71]
+  step_range_s: [15.37, 49.47]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null

@@ -67,7 +67,7 @@ calls:
 order: [actor_generate_greedy, reward_infer_greedy, actor_generate, reward_infer, actor_train]
 predicted:
   step_s: 48.14
-  step_range_s: [23.13, 74.83]
+  step_range_s: [23.13, 74.47]
   step_is_upper_bound: true
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null

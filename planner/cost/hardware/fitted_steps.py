@@ -36,17 +36,17 @@ ENGINES: dict[Engine, Overheads] = {
         logit_traffic_bytes=24.0,
         step_s=0.00118,
         sequence_s=3.57e-05,
-        tp_layer_s=3.29e-05,
+        tp_layer_s=3.3e-05,
         eager_operation_s=4.38e-05,
     ),
     "sglang": Overheads(
         unfused_traffic=1.57,
         logit_traffic_bytes=24.0,
-        step_s=0.000929,
+        step_s=0.000927,
         sequence_s=2.24e-05,
-        tp_layer_s=3.29e-05,
+        tp_layer_s=3.3e-05,
         eager_operation_s=4.38e-05,
     ),
 }
 
-STEP_RANGE = (0.788, 1.33)
+STEP_RANGE = (0.788, 1.32)
