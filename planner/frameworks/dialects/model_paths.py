@@ -26,7 +26,7 @@ _SAME_SHAPE = {
 }
 _VISION = re.compile(r"vl|omni|vision")
 # Words that make it another model than the rest of its name says.
-_OTHER_SHAPE = re.compile(r"next|distill|\d+|a?[\d.]+b")
+_OTHER_SHAPE = re.compile(r"next|distill|air|\d+(layers?)?|a?[\d.]+b")
 _QUANTIZED = re.compile(r"[-_]((nv|mx)?fp4|int[48]|awq|gptq)(\b|_)")
 _FP8 = re.compile(r"[-_]fp8(\b|_)")
 # The makers who scale their FP8 checkpoints by blocks. Others' are called dynamic.
