@@ -33,7 +33,7 @@ def parameters_in_transformers(path: Path) -> int:
     config = transformers.AutoConfig.for_model(SAME_TYPE.get(model_type, model_type), **keys)
     text = config.get_text_config()
     with torch.device("meta"):
-        body = transformers.AutoModel.from_config(text)  # type: ignore[no-untyped-call]
+        body = transformers.AutoModel.from_config(text)
     head = 0 if config.tie_word_embeddings else text.vocab_size * text.hidden_size
     return int(head + sum(tensor.numel() for tensor in body.parameters()))
 
@@ -84,7 +84,7 @@ def main() -> None:
     paths = sorted(parser.parse_args().configs.glob("*.json"))
     if not paths:
         parser.error("the folder has no .json file")
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     # The first search after an install compiles the scorer, which benchmarks.search times.
     search(grpo_job("qwen3-30b-a3b", 2 * DEVICES_PER_NODE))
     print(f"{'config':48} {'transformers':>17} {'error':>9} {'devices':>7} {'seconds':>7} {'of CPU':>7}")

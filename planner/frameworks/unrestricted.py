@@ -68,8 +68,7 @@ class FrameworkGap:
             free_s = self.unrestricted.predict().step_s
             gain = f"{step_s / free_s:.2f}x as fast" if free_s < step_s else "which gains nothing"
             step = with_range(free_s, self.unrestricted.predict().uncertainty, "s")
-            is_runnable = all(shape.runnable for shape in self.plan.job.shapes.values())
-            where = "on realplan's runtime" if is_runnable else "with no framework's overheads"
+            where = "on realplan's runtime" if self.unrestricted.job.is_runnable else "with no framework's overheads"
             lines.append(f"The unrestricted plan, {where}, is predicted at {step}, {gain}.")
             if self.plan.profile:
                 lines.append(f"That has the same lengths, but not the log's corrections, which speak only of {title}.")

@@ -193,6 +193,35 @@ _SAME_SHAPES = {
 }
 SHAPES |= {name: SHAPES[original] for name, original in _SAME_SHAPES.items()}
 
+# The published configs' `max_position_embeddings`. The first pattern that is found in a name decides.
+PUBLISHED_POSITIONS = {
+    r"r1-distill|r1-0528-qwen3": 131072,
+    r"deepseek-(v3|r1)": 163840,
+    r"llama-?2": 4096,
+    r"llama-?3\.[13]": 131072,
+    r"llama-?3": 8192,
+    r"qwq.*preview": 32768,
+    r"qwq": 40960,
+    r"qwen-?2.*-1m\b": 1010000,
+    r"qwen-?2.*math": 4096,
+    r"qwen-?2.*(instruct|coder)|qwen-?2\.5.*-(0\.5|3)b": 32768,
+    r"qwen-?2": 131072,
+    r"qwen3.*(2507|coder)|qwen3(\.[5-9]|-next|-vl)": 262144,
+    r"qwen3.*base": 32768,
+    r"qwen3": 40960,
+    r"mixtral-8x22b": 65536,
+    r"mi[sx]tral": 32768,
+    r"gemma-2": 8192,
+    r"gemma-3.*-1b": 32768,
+    r"gemma-3|glm-4\.5|gpt-oss|kimi-k2-(instruct|base)$": 131072,
+    r"gemma-4-(26|31)b|kimi-k2|nemotron-3-": 262144,
+    r"glm-5\.2": 1048576,
+    r"glm-(4\.[67]|5)": 202752,
+    r"minimax-m2\.7": 204800,
+    r"minimax-m2": 196608,
+    r"nemotron-h-.*(8k|56b)": 8192,
+}
+
 _WITH_VISION = re.compile(r"qwen3(\.[56]|-vl)-|gemma-3-(?!1b)|gemma-4-|kimi-k2\.[56]")
 _WORDS_THAT_KEEP_THE_SHAPE = {"meta", "nvidia", "hf", "bf16", "8k", "instruct", "chat", "it", "pt", "base", "v0.1"}
 

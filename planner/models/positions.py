@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from realplan.planner.models.catalog import PUBLISHED_POSITIONS
 from realplan.planner.models.families import FAMILIES
 from realplan.planner.models.towers import language_config
 
@@ -20,34 +21,6 @@ class Positions(NamedTuple):
     is_guess: bool = False
 
 
-# The published configs' `max_position_embeddings`. The first pattern that is found in a name decides.
-_PUBLISHED = {
-    r"r1-distill|r1-0528-qwen3": 131072,
-    r"deepseek-(v3|r1)": 163840,
-    r"llama-?2": 4096,
-    r"llama-?3\.[13]": 131072,
-    r"llama-?3": 8192,
-    r"qwq.*preview": 32768,
-    r"qwq": 40960,
-    r"qwen-?2.*-1m\b": 1010000,
-    r"qwen-?2.*math": 4096,
-    r"qwen-?2.*(instruct|coder)|qwen-?2\.5.*-(0\.5|3)b": 32768,
-    r"qwen-?2": 131072,
-    r"qwen3.*(2507|coder)|qwen3(\.[5-9]|-next|-vl)": 262144,
-    r"qwen3.*base": 32768,
-    r"qwen3": 40960,
-    r"mixtral-8x22b": 65536,
-    r"mi[sx]tral": 32768,
-    r"gemma-2": 8192,
-    r"gemma-3.*-1b": 32768,
-    r"gemma-3|glm-4\.5|gpt-oss|kimi-k2-(instruct|base)$": 131072,
-    r"gemma-4-(26|31)b|kimi-k2|nemotron-3-": 262144,
-    r"glm-5\.2": 1048576,
-    r"glm-(4\.[67]|5)": 202752,
-    r"minimax-m2\.7": 204800,
-    r"minimax-m2": 196608,
-    r"nemotron-h-.*(8k|56b)": 8192,
-}
 _PUBLISHERS = (
     *("", "qwen", "meta-llama", "mistralai", "google", "deepseek-ai"),
     *("zai-org", "openai", "nvidia", "moonshotai", "minimaxai"),
@@ -60,7 +33,7 @@ def positions_by_name(name: str) -> Positions | None:
     """Return the positions of the published model that a hub id, or a path's last telling part, is named after."""
     owner = name.lower().rpartition("/")[0]
     for part in reversed(name.lower().replace("_", "-").split("/")):
-        if count := next((count for pattern, count in _PUBLISHED.items() if re.search(pattern, part)), None):
+        if count := next((count for pattern, count in PUBLISHED_POSITIONS.items() if re.search(pattern, part)), None):
             return Positions(count, count, is_guess=owner not in _PUBLISHERS or name.startswith("/"))
     return None
 

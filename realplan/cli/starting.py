@@ -18,7 +18,7 @@ def init(
         str | None, typer.Option(metavar="NAME", help="A hub id, folder or built-in shape.  [default: a Qwen2.5]")
     ] = None,
     device: Annotated[str, typer.Option(help="A preset, or cpu.")] = "h100",
-    nodes: Annotated[int, typer.Option(help="Of 8 GPUs each.")] = 1,
+    nodes: Annotated[int, typer.Option(help="Of 8 GPUs each, or 4 of a GB200 or GB300.")] = 1,
     out: Annotated[Path, typer.Option(help="Where to write the job.")] = DEFAULT_JOB,
 ) -> None:
     """Write a short job to start from."""

@@ -315,6 +315,8 @@ def test_a_misspelt_key_is_pointed_out(checked):
         ("Qwen/Qwen3.5-4B", "qwen3.5-4b"),
         ("zai-org/GLM-4.5-Air-FP8", "glm-4.5-air"),
         ("Qwen/Qwen3-Next-7B", None),
+        ("/m/DeepSeek-V3-5layer", None),
+        ("/m/GLM-4.6-Air", None),
         ("/m/Llama-3.2-3B", None),
     ],
 )

@@ -129,3 +129,13 @@ def test_no_pool_is_chosen_whose_ranks_would_drop_samples_from_an_update():
     job = SMALL | {"cluster": {"device": "h100", "devices_per_node": 8}, "training": {"staleness": 1}}
     job |= {"batch": {"prompts": 64, "samples_per_prompt": 4}, "lengths": {"prompt": 2048, "response": 512}}
     assert 256 % realplan.search(job, framework="openrlhf").calls["actor_train"].layout.dp == 0
+
+
+@pytest.mark.parametrize(
+    ("actor", "where"),
+    [("Qwen/Qwen3-4B", "on realplan's runtime"), ("google/gemma-2-2b", "with no framework's overheads")],
+)
+def test_the_unrestricted_plan_is_on_our_runtime_only_if_that_runs_it(tmp_path, actor, where):
+    (job := tmp_path / "job.yaml").write_text(json.dumps(SMALL | {"models": SMALL["models"] | {"actor": actor}}))
+    result = CliRunner().invoke(app, ["search", str(job), "--for", "verl", "--out", str(tmp_path / "plan.yaml")])
+    assert f"The unrestricted plan, {where}, is" in " ".join(result.stdout.split())
