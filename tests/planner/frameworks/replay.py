@@ -46,7 +46,7 @@ class Engine:
         self.left, self.kept, self.dropped = self.left[~ended], self.kept + kept, self.dropped + ended.sum() - kept
 
 
-def mean_step_s(engine, step, steps=24):
+def mean_step_s(engine, step, steps=96):
     for _ in range(4):
         step()
     began_s = engine.now_s
