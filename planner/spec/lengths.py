@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from statistics import NormalDist
 from typing import Annotated, Any, Self
@@ -122,6 +122,7 @@ class Lengths(Section):
         return self.prompt.moment(2) + 2 * self.prompt.moment(1) * self.response.moment(1) + self.response.moment(2)
 
 
+@lru_cache(maxsize=256)
 def _clipped_moment(mu: float, sigma: float, cap: int, power: int) -> float:
     z = (math.log(cap) - mu) / sigma
     below_cap = math.erfc((power * sigma - z) / math.sqrt(2)) / 2

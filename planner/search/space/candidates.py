@@ -156,6 +156,16 @@ def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[L
                 yield LayoutBatch(costs, call.model, tp, stages, column[:, None], first, ep, cp, degrees.engine)
 
 
+def _held_parts(call: Call) -> tuple[Part, ...]:
+    return PARTS if call.verb == "train" else PARTS[:1]
+
+
+def _can_hold_model(layouts: LayoutBatch, call: Call) -> bool:
+    """Say whether any of these layouts has room for what the call holds before it starts to work."""
+    held = sum(part_bytes(layouts, part) for part in _held_parts(call))
+    return bool(np.any(rules.fits(held, reserved_bytes(layouts.costs), layouts.costs.memory_bytes)))
+
+
 def _least_times(prices: OptionCosts, trainer: TrainerCosts | None, room_bytes: Values, ceiling: Values) -> Values:
     least = np.zeros(ceiling.shape, LEAST_TIMES)
     if trainer:
@@ -184,14 +194,15 @@ class Pricing:
         """Return a call's rows by size, and within a size by their best time."""
         job, pin = self.costs.job, pin_of(self.costs.job, call)
         degrees = usual_degrees(job, call, engine_of(job, call))
-        priced = [self.price(batch, call, pin) for batch in layout_batches(self.costs, call, degrees)]
-        if not priced:
+        batches = list(layout_batches(self.costs, call, degrees))
+        if not batches:
             raise InputError(
                 f"{job.origin.label}: pin.{call.name}: no layout on {job.cluster} has these keys; "
                 "pin fewer of them, or give it devices that its degrees divide"
             )
-        rows = np.concatenate(priced)
         # Where nothing fits even alone, the rows stay, so that the search can say what is too large.
+        batches = [batch for batch in batches if _can_hold_model(batch, call)] or batches
+        rows = np.concatenate([self.price(batch, call, pin) for batch in batches])
         rows = rows[rows["floor_s"] < np.inf] if np.any(rows["floor_s"] < np.inf) else rows
         if call.verb != "generate" and not pin.engine:
             sharded = layout_batches(self.costs, call, replace(degrees, engine="fsdp"))
@@ -261,6 +272,6 @@ class Pricing:
         rows["layout_groups"], rows["trainer_groups"] = communicators.of_layout[:, 0], communicators.of_trainers[:, 0]
         degrees = layouts.tp, layouts.pp, layouts.ep, layouts.cp, layouts.engine_key
         rows["degrees"] = self.degrees.setdefault(degrees, len(self.degrees))
-        for part in PARTS if call.verb == "train" else PARTS[:1]:
+        for part in _held_parts(call):
             rows[part] = part_bytes(layouts, part)[:, 0]
         return rows
