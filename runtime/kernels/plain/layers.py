@@ -111,14 +111,14 @@ class _GeGlu(torch.autograd.Function):
 
 def rotate(heads: Heads, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
     """Return the rotated queries and keys, and the values, each contiguous and [tokens, heads, head_dim]."""
-
-    def rotated(vectors: Tensor) -> Tensor:
-        if (channels := rotation.cos.shape[-1]) < vectors.shape[-1]:
-            return torch.cat([rotated(vectors[..., :channels]), vectors[..., channels:]], dim=-1)
-        return torch.addcmul(vectors * rotation.cos, vectors.roll(channels // 2, dims=-1), rotation.signed_sin)
-
     # As a view, the values would keep q and k alive a second time.
-    return rotated(heads.query.flatten(1, 2)), rotated(heads.key), heads.value.contiguous()
+    return _rotated(heads.query.flatten(1, 2), rotation), _rotated(heads.key, rotation), heads.value.contiguous()
+
+
+def _rotated(vectors: Tensor, rotation: Rotation) -> Tensor:
+    if (channels := rotation.cos.shape[-1]) < vectors.shape[-1]:
+        return torch.cat([_rotated(vectors[..., :channels], rotation), vectors[..., channels:]], dim=-1)
+    return torch.addcmul(vectors * rotation.cos, vectors.roll(channels // 2, dims=-1), rotation.signed_sin)
 
 
 def rotate_into_cache(
