@@ -46,8 +46,7 @@ def generation_floors(layouts: LayoutBatch, call: Call, entry: CallEntry, room_b
     """
     lengths, token_bytes = layouts.costs.job.lengths, kv_bytes_per_token(layouts)
     least_tokens = np.full(layouts.dp.shape, (entry.kv_cache_gib or 0) * GIB / token_bytes)
-    most_tokens = least_tokens if entry.kv_cache_gib else np.maximum(room_bytes / token_bytes, tokens_for(layouts, 1))
-    drafts = drafts_to_try(layouts.costs, entry)
+    most_tokens, drafts = _most_tokens(layouts, entry, room_bytes), drafts_to_try(layouts.costs, entry)
     running, cached = running_and_cached(layouts, call, drafts.min())
     borders, decoding_s = _decoding_intervals(layouts, call, running, cached, most_tokens, drafts)
     lower_ends, upper_ends = np.hstack([borders, least_tokens]), np.hstack([most_tokens, borders])
@@ -59,16 +58,23 @@ def generation_floors(layouts: LayoutBatch, call: Call, entry: CallEntry, room_b
 
 
 def least_parts_s(layouts: LayoutBatch, call: Call) -> Values:
-    """Return the least time until decoding starts, and of each stretch, along a first axis and with any options."""
-    costs, token_bytes = layouts.costs, kv_bytes_per_token(layouts)
+    """Return the least time until decoding starts, and of each stretch, along a first axis, within the pins."""
+    costs, entry = layouts.costs, layouts.costs.job.pin.get(call.name) or CallEntry()
     room_bytes = tensor_room_bytes(costs.memory_bytes) - part_bytes(layouts, "weights")
-    most_tokens = np.maximum(room_bytes / token_bytes, tokens_for(layouts, 1))
-    drafts = drafts_to_try(costs, costs.job.pin.get(call.name) or CallEntry())
+    most_tokens, drafts = _most_tokens(layouts, entry, room_bytes), drafts_to_try(costs, entry)
     running, cached = running_and_cached(layouts, call, drafts.min())
     prefill_s = _least_prefill_s(layouts, call, prefilled_tokens(layouts, call, cached, most_tokens))
     _, stretches_s = _stretches_s(layouts, call, running, cached, most_tokens, drafts)
     parts_s = np.vstack([(dispatch_s(layouts, call) + prefill_s).T, stretches_s.min(axis=(0, 3))])
     return parts_s * costs.observed_slowdown(call)
+
+
+def _most_tokens(layouts: LayoutBatch, entry: CallEntry, room_bytes: Values) -> Values:
+    """Return the tokens of the largest cache: the pinned one, or all that there is room for."""
+    token_bytes = kv_bytes_per_token(layouts)
+    if entry.kv_cache_gib:
+        return np.full(layouts.dp.shape, entry.kv_cache_gib * GIB / token_bytes)
+    return np.maximum(room_bytes / token_bytes, tokens_for(layouts, 1))
 
 
 def _stretches_s(
