@@ -82,7 +82,7 @@ def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
         def token_losses(self, sample):
             return -sample["advantage"] * self.logprobs(self.actor, sample["tokens"], sample["start"])
 
-    as_one_group = {"algorithm": {"name": "reinforce", "kl_coef": 0}, "batch": {"samples_per_prompt": 7}}
+    as_one_group = {"algorithm": {"name": "reinforce", "kl_coef": 0}, "batch": job["batch"] | {"samples_per_prompt": 7}}
     assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), Reinforce(job | as_one_group))
 
 
@@ -95,7 +95,7 @@ def test_a_loss_that_takes_the_entropy_differentiates_it(inputs, train, tmp_path
         def token_losses(self, sample):
             return -self.entropy(sample) * sample["score"]
 
-    plain = Entropy(job | {"batch": {"samples_per_prompt": 1}})
+    plain = Entropy(job | {"batch": job["batch"] | {"samples_per_prompt": 1}})
     assert_matches_plain(train(job, {"default": {"devices": "0-3", "tp": 2}}), plain)
 
 

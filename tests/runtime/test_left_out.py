@@ -122,7 +122,7 @@ def test_the_manuals_prepare_keeps_them_out_of_its_baseline(scored_by, train, tm
         def token_losses(self, sample):
             return -sample["advantage"] * self.logprobs(self.actor, sample["tokens"], sample["start"])
 
-    as_one_group = Reinforce(job | {"batch": {"samples_per_prompt": 9}})
+    as_one_group = Reinforce(job | {"batch": job["batch"] | {"samples_per_prompt": 9}})
     assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), as_one_group)
 
 

@@ -37,7 +37,9 @@ def test_a_sample_has_one_id_for_the_whole_run_and_knows_its_group(remax):
     assert sorted(sample.row for sample in greedy[:5]) == list(range(5))
 
 
-def test_batches_in_flight_come_back_from_a_checkpoint(remax, tmp_path):
+def test_batches_in_flight_come_back_from_a_checkpoint(inputs, tmp_path):
+    sizes = {"prompts": 2, "samples_per_prompt": 3}
+    remax = realplan.load_job(tiny.job(inputs, algorithm="remax", batch=sizes, training={"staleness": 1}))
     buffer, restored, generator = (
         RolloutBuffer(remax, ROWS, []),
         RolloutBuffer(remax, ROWS, []),
