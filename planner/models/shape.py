@@ -6,11 +6,13 @@ from itertools import cycle
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from realplan.planner.io.section import Section
 from realplan.planner.models.families import FAMILIES, family_named
 from realplan.planner.models.family import Family
 from realplan.planner.models.layer_kinds import LayerKind, Mixer, Mlp
+from realplan.planner.models.lora import Lora
 from realplan.planner.models.parts import (
     MAX_LAYERS,
     Attention,
@@ -59,8 +61,9 @@ class Shape(Section):
     # These are set only where a model differs from its family.
     has_qkv_bias: bool | None = None
     has_qk_norm: bool | None = None
-    # Follows from the model's role in the job, so it is not stored.
+    # These follow from the model's role in the job, so they are not stored.
     scalar_head: bool = Field(default=False, exclude=True)
+    lora: SkipJsonSchema[Lora | None] = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -217,9 +220,13 @@ class Shape(Section):
         """Return the same body, ending in one number a token, as critics and reward models do."""
         return self.model_copy(update={"scalar_head": True, "tied_embeddings": False})
 
+    def with_lora(self, lora: Lora | None) -> "Shape":
+        """Return the same model with these adapters, or with none."""
+        return self.model_copy(update={"lora": lora})
+
     def body(self) -> "Shape":
-        """Return what models must have in common to share a profile's tables: all but their heads and windows."""
-        return self.with_scalar_head().model_copy(update=dict.fromkeys(WINDOW_KEYS))
+        """Return what models must have in common to share a profile's tables: all but heads, adapters and windows."""
+        return self.with_scalar_head().with_lora(None).model_copy(update=dict.fromkeys(WINDOW_KEYS))
 
     def local_kv_heads(self, tp: int) -> int:
         return max(1, self.kv_heads // tp)

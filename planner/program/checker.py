@@ -169,7 +169,9 @@ class _State:
         self._require_on_device(run.copy, PARTS if call.verb == "train" else PARTS[:1])
         version = self.weights.versions[run.copy]
         wanted = max(0, step + run.version) if self.dataflow.trainer(call.model) else 0
-        _require(version == wanted, f"{run.copy} is at version {version}, and the run needs {wanted}")
+        _require(
+            version == wanted or call.adapters_off, f"{run.copy} is at version {version}, and the run needs {wanted}"
+        )
         keys = {key for edge in self.dataflow.edges if edge.consumer == call for key in edge.keys}
         needed = set(product(call.drawn if run.resumes else keys, _HALVES[run.samples]))
         missing = sorted({key.name for key, _ in needed - self.inputs.pop(holder, set())})

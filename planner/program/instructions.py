@@ -114,7 +114,10 @@ class Free(_OnCopy):
 
 @dataclass(frozen=True)
 class Offload(_OnCopy):
-    """Release device memory. Without `write_back`, host memory still holds these parts from an earlier offload."""
+    """Release device memory. Without `write_back`, host memory still holds these parts from an earlier offload.
+
+    The frozen base of a model with adapters is written only the first time.
+    """
 
     category = "Offload"
     uses_process_group = False
@@ -143,6 +146,8 @@ class Reload(_OnCopy):
 class _Reallocation(Instruction):
     source: Copy
     target: Copy
+    # The target was loaded once and keeps its frozen base, so only its LoRA adapters are filled.
+    adapters_only: bool = False
 
     @property
     def meshes(self) -> tuple[range, ...]:
@@ -160,7 +165,7 @@ class StartReallocation(_Reallocation):
     category = "StartReallocation"
 
     def __str__(self) -> str:
-        return f"start reallocating {self.source} to {self.target}"
+        return f"start reallocating {'the adapters of ' * self.adapters_only}{self.source} to {self.target}"
 
 
 @dataclass(frozen=True)

@@ -90,8 +90,16 @@ class _Lowering:
         """
         if all(run.paused_in for run in self.users[copy]):
             return Copy(copy.model, self.users[copy][0].call_layout)
+        if all(run.call.adapters_off for run in self.users[copy]):
+            return None
         trained = self.trained_copy(copy.model)
         return trained if trained != copy else None
+
+    def changes(self, copy: Copy) -> bool:
+        """Say whether a copy gets new values in each step."""
+        return self.dataflow.trainer(copy.model) is not None and not all(
+            run.call.adapters_off for run in self.users[copy]
+        )
 
     def tail_of(self, paused: Run) -> Run:
         return next(run for run in self.runs if run.resumes and run.call == paused.call)
@@ -115,7 +123,7 @@ class _Lowering:
         """
         returning = []
         for copy in (copy for copy in self.users if not self.source(copy)):
-            yield Load(copy, trained=self.dataflow.trainer(copy.model) is not None)
+            yield Load(copy, trained=copy == self.trained_copy(copy.model))
             offloads = [self.offloaded_after(run) for run in self.users[copy]]
             if leaving := tuple(part for part in PARTS if any(part in parts for parts in offloads)):
                 yield Offload(copy, leaving, write_back=True)
@@ -242,7 +250,7 @@ class _Lowering:
             yield Free(copy)
         elif parts := self.offloaded_after(run):
             away[copy] = (*parts, *away[copy])
-            yield Offload(copy, parts, write_back=self.dataflow.trainer(copy.model) is not None)
+            yield Offload(copy, parts, write_back=self.changes(copy))
 
     def saving(self) -> Iterator[Instruction]:
         if copy := self.trained_copy("actor"):

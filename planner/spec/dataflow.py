@@ -46,6 +46,13 @@ class Call:
     together: int = 1
     # Its loss gets `RECOMPUTED_LOGPROBS` from the pass that trains, since its one update comes after that pass.
     recomputes_logprobs: bool = False
+    # It is the reference's call on the actor's frozen base, so no training changes what it reads.
+    adapters_off: bool = False
+
+    @property
+    def role(self) -> str:
+        """Return the model that the algorithm asks for. `model` is the one whose weights the call reads."""
+        return "reference" if self.adapters_off else self.model
 
     @property
     def tokens(self) -> Key:
@@ -128,6 +135,21 @@ class Dataflow:
         calls.insert(next(index for index, call in enumerate(calls) if call.verb == "train"), again)
         return replace(self, calls=tuple(calls))
 
+    def with_reference_in_actor(self) -> "Dataflow":
+        """Return the dataflow in which the reference's calls run on the actor, with its adapters off.
+
+        As with the actor's other calls, its trainer must wait for them.
+        """
+        trainer = self.trainer("actor")
+        earlier = self.ancestors[trainer.name] if trainer else set()
+        calls = (
+            replace(call, model="actor", adapters_off=True)
+            if call.model == "reference" and call.name in earlier
+            else call
+            for call in self.calls
+        )
+        return replace(self, calls=tuple(calls))
+
     def with_staleness(self, steps: int) -> "Dataflow":
         if not (self.generator and self.trainer("actor")):
             raise ValueError("training.staleness: applies only where the actor trains on what it generates; remove it")
@@ -149,7 +171,7 @@ class Dataflow:
     def drawn_logprobs(self, call: Call) -> Key | None:
         """Return the input that holds a call's model's log-probabilities as it drew the tokens, if there is one."""
         author = self.author(call)
-        drawn = author.drawn if author and author.model == call.model else ()
+        drawn = author.drawn if author and author.model == call.role else ()
         return next((key for key in drawn if key.extent == "response" and key in call.inputs), None)
 
     def trainer(self, model: str) -> Call | None:

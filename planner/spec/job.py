@@ -20,6 +20,7 @@ from realplan.planner.io.section import (
     Section,
     supported_format,
 )
+from realplan.planner.models.adapters import targets_obstacle
 from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import USUAL_PADDING_ROWS, Shape
 from realplan.planner.spec.algorithm import GROUPED, Algorithm
@@ -174,6 +175,8 @@ class Job(Section):
             raise ValueError(f"training.partial_rollout_tokens: {obstacle}")
         if obstacle := self._rollout_dtype_obstacle():
             raise ValueError(f"training.rollout_dtype: {obstacle}")
+        if obstacle := self._lora_obstacle():
+            raise ValueError(f"training.lora: {obstacle}")
         # slime takes the weight from the update's own pass.
         has_no_weight = self.framework and not self.framework.recompute_logprobs and self.framework.name != "slime"
         if self.algorithm.importance_cap and has_no_weight:
@@ -186,6 +189,13 @@ class Job(Section):
             if obstacle := self.entry_obstacle(call, entry):
                 raise ValueError(f"pin.{call}: {obstacle}")
         return self
+
+    def _lora_obstacle(self) -> str | None:
+        if not (lora := self.training.lora):
+            return None
+        if not self.dataflow.trainer("actor"):
+            return f"{self.algorithm.name} does not train the actor; remove it"
+        return targets_obstacle(self.models.actor.shape, lora.targets or ())
 
     def _rollout_dtype_obstacle(self) -> str | None:
         if not (dtype := self.training.rollout_dtype):
@@ -237,9 +247,16 @@ class Job(Section):
             keys["models.reward"] = ", ".join(function.label for function in self.reward_functions)
         return keys
 
+    @property
+    def reference_shares_actor(self) -> bool:
+        """Say whether the reference is the actor's frozen base, and so needs no weights of its own."""
+        return bool(self.training.lora) and self.models.model("reference") == self.models.actor
+
     @cached_property
     def dataflow(self) -> Dataflow:
         dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
+        if self.reference_shares_actor:
+            dataflow = dataflow.with_reference_in_actor()
         if self.framework:
             dataflow = self.framework.with_its_calls(dataflow)
         elif self.training.partial_rollout_tokens:
@@ -289,7 +306,8 @@ class Job(Section):
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        return {model: self.models.shape(model) for model in self.dataflow.models}
+        shapes = {model: self.models.shape(model) for model in self.dataflow.models}
+        return shapes | {"actor": shapes["actor"].with_lora(self.training.lora)}
 
     @property
     def is_runnable(self) -> bool:

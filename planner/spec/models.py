@@ -73,6 +73,12 @@ class Model(Section):
                 raise ValueError(f"shape is not that of {self.name}; to change the model, give its name alone")
         return self
 
+    @model_validator(mode="after")
+    def _has_no_adapters(self) -> Self:
+        if self.shape.lora:
+            raise ValueError("lora is no key of a shape; give it as training.lora")
+        return self
+
     @property
     def is_fp8(self) -> bool:
         return bool(self.quantization and self.quantization.format == "fp8")

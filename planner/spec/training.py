@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from realplan.planner.io.section import AnyCase, Count, CountOrZero, Integer, NonNegative, Number, Positive, Section
+from realplan.planner.models.lora import Lora
 from realplan.planner.spec.data import Data
 
 MAX_STALENESS = 64
@@ -25,6 +26,7 @@ class Training(Section):
     adam_epsilon: Positive = 1e-8
     max_grad_norm: Positive = 1.0
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    lora: Lora | None = None
     dtype: AnyCase[Dtype] | None = None
     rollout_dtype: AnyCase[Literal["bf16", "fp8"]] | None = None
     staleness: Annotated[Integer, Field(ge=0, le=MAX_STALENESS)] = 0

@@ -16,6 +16,11 @@ class Piece:
     parameter: str
     local_box: Box
 
+    @property
+    def is_adapter(self) -> bool:
+        """Say whether this is of a LoRA adapter. A model that has adapters trains nothing else."""
+        return self.weight.endswith((".lora_A.weight", ".lora_B.weight"))
+
 
 def box_size(box: Box) -> int:
     return math.prod(len(side) for side in box)

@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
+from realplan.planner.program.sharding.adapters import adapter_pieces
 from realplan.planner.program.sharding.attention import attention_pieces
 from realplan.planner.program.sharding.feed_forward import feed_forward_pieces
 from realplan.planner.program.sharding.pieces import Box, Cutter, Piece, box_size, shifted, within
@@ -37,7 +38,12 @@ def _norm(shape: Shape, cut: Cutter, weight: str, parameter: str) -> Iterator[Pi
         yield cut.whole(f"{weight}.{kind}", f"{parameter}.{kind}", shape.hidden)
 
 
-def _block(shape: Shape, cut: Cutter, kind: LayerKind) -> Iterator[Piece]:
+def _block(shape: Shape, cut: Cutter, kind: LayerKind) -> list[Piece]:
+    base = list(_base_block(shape, cut, kind))
+    return [*base, *adapter_pieces(shape, kind, base)]
+
+
+def _base_block(shape: Shape, cut: Cutter, kind: LayerKind) -> Iterator[Piece]:
     for weight, parameter in (_SANDWICH_NORMS if kind.norms == "rms_sandwich" else _NORMS)[: shape.norms_in(kind)]:
         yield from _norm(shape, cut, weight, parameter)
     if attention := shape.attention(kind):
@@ -79,6 +85,11 @@ def stage_pieces(
 def shard_map(shape: Shape, layout: Layout, device: int) -> tuple[Piece, ...]:
     stage, _, tp_rank = layout.position(device)
     return stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank, layout.ep, layout.rank(device, "ep"))
+
+
+def trained_pieces(shape: Shape, pieces: Iterable[Piece]) -> tuple[Piece, ...]:
+    """Return those of a model's pieces that training changes: its adapters if it has any, and otherwise all."""
+    return tuple(piece for piece in pieces if piece.is_adapter or not shape.lora)
 
 
 def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -28,7 +28,9 @@ class Transfer:
     target: Region
 
 
-def transfers_of(shape: Shape, source: Layout, target: Layout, domain_devices: int, device: int) -> list[Transfer]:
+def transfers_of(
+    shape: Shape, source: Layout, target: Layout, domain_devices: int, device: int, adapters_only: bool = False
+) -> list[Transfer]:
     """Return what `device` sends, receives or copies in place.
 
     Both ends of a pair list their transfers in one order.
@@ -39,6 +41,8 @@ def transfers_of(shape: Shape, source: Layout, target: Layout, domain_devices: i
     def needs(shard: Shard) -> dict[tuple[Shard, ...], list[tuple[Piece, dict[Shard, Piece]]]]:
         by_holders = defaultdict(list)
         for piece in shard_map(shape, target, shard):
+            if adapters_only and not piece.is_adapter:
+                continue
             for box, held in holdings[piece.weight].items():
                 if all(map(overlap, box, piece.box)):
                     by_holders[tuple(held)].append((piece, held))
