@@ -126,7 +126,7 @@ def check_is_native(plan: Plan) -> None:
                 "plans it for another framework"
             )
     for name, placement in plan.calls.items():
-        if obstacle := placement.layout.runtime_obstacle():
+        if obstacle := plan.job.runtime_obstacle(name, placement.layout):
             raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
 
 

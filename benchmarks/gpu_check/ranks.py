@@ -18,6 +18,7 @@ OFFLOADED = {
 }
 _STAGED = {"devices": "0-3", "pp": 2, "micro_batch_sequences": 1}
 FUSED = {"default": _STAGED, "critic_train": _STAGED | {"fuse_with": "actor_train", "fused_memory_factor": 2}}
+SPLIT = {"default": {"devices": "0-3", "tp": 2, "cp": 2, "recompute": "full"}}
 EXPERTS = {"default": {"devices": "0-3", "tp": 2, "ep": 2}, "actor_generate": {"devices": "0-3", "ep": 4}}
 DRAFTING = {
     "default": {"devices": "0-3", "pp": 2},
@@ -25,6 +26,7 @@ DRAFTING = {
 }
 # A run with several plans stops after a step of each but the last, and resumes under the next.
 DENSE_RUNS = {"tp and pp": [CUT], "fused trainers": [FUSED], "offloading, resumed under tp and pp": [OFFLOADED, CUT]}
+DENSE_RUNS["cp"] = [SPLIT]
 
 
 def check(machine, findings):

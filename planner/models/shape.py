@@ -259,6 +259,18 @@ class Shape(Section):
             return f"tp {tp} leaves a rank none of the {self.vocab} tokens of the vocabulary"
         return None
 
+    def cp_obstacle(self, tp: int, cp: int) -> str | None:
+        """Say why the runtime cannot divide each TP rank's heads among `cp` ranks, if it cannot."""
+        kinds = set(self.layer_kinds)
+        heads = {
+            "attention heads": any(kind.has_attention for kind in kinds) and self.heads,
+            "key heads of the recurrent layers": self.recurrence and self.recurrence.key_heads,
+        }
+        for name, count in heads.items():
+            if cp > 1 and count and count % (tp * cp):
+                return f"to run, tp {tp} x cp {cp} must divide the {count} {name}"
+        return None
+
 
 @lru_cache(maxsize=256)
 def _layer_kinds(shape: Shape) -> tuple[LayerKind, ...]:

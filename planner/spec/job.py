@@ -32,7 +32,7 @@ from realplan.planner.spec.data import Data
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.job_file import JobFile
-from realplan.planner.spec.layout import Engine, describe_mesh
+from realplan.planner.spec.layout import Engine, Layout, describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import ROLES, Model, Models, role_of
 from realplan.planner.spec.rewards import RewardFunction
@@ -376,6 +376,10 @@ class Job(Section):
         if (entry.micro_batch_sequences or 0) % call.together:
             return "micro_batch_sequences must be even, because a pair stays in one micro-batch"
         return self.fp8_obstacle(call, entry.engine, entry.tp, entry.ep) or self._fusion_obstacle(call, entry)
+
+    def runtime_obstacle(self, name: str, layout: Layout) -> str | None:
+        """Say why the native runtime cannot execute the named call in this layout, if it cannot."""
+        return layout.runtime_obstacle() or self.shapes[self.dataflow[name].model].cp_obstacle(layout.tp, layout.cp)
 
     def fp8_obstacle(self, call: Call, engine: Engine | None, tp: int | None, ep: int | None) -> str | None:
         """Say why a call cannot generate in FP8 with these keys, if it is to. None is a key that is still open."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 Engine = Literal["megatron", "fsdp", "vllm", "sglang"]
-# `ep` and `expert_dp` cut `dp` in two: runs of `ep` replicas share one set of experts, of which there are `expert_dp`.
+# `ep` and `expert_dp` cut `dp` x `cp` anew: runs of `ep` share one set of experts, of which there are `expert_dp`.
 Dimension = Literal["pp", "dp", "expert_dp", "ep", "cp", "tp"]
 
 
@@ -61,10 +61,8 @@ class Layout:
         """Say why only another framework can execute this layout, if so."""
         if self.engine != "megatron":
             return f"engine {self.engine} is priced, but another framework runs it; use engine: megatron"
-        if self.cp > 1:
-            return "cp above 1 is priced, but another framework runs it; use dp, tp or pp"
-        if self.dp % self.ep:
-            return f"to run, ep {self.ep} must divide dp {self.dp}"
+        if self.dp * self.cp % self.ep:
+            return f"to run, ep {self.ep} must divide dp {self.dp}" + (f" x cp {self.cp}" if self.cp > 1 else "")
         return None
 
     @cached_property
@@ -73,8 +71,8 @@ class Layout:
         return {
             "pp": _Axis(self.pp, replica * self.dp),
             "dp": _Axis(self.dp, replica),
-            "expert_dp": _Axis(self.dp // self.ep, replica * self.ep),
-            "ep": _Axis(self.ep, replica),
+            "expert_dp": _Axis(self.dp * self.cp // self.ep, self.tp * self.ep),
+            "ep": _Axis(self.ep, self.tp),
             "cp": _Axis(self.cp, self.tp),
             "tp": _Axis(self.tp, 1),
         }
@@ -100,6 +98,10 @@ class Layout:
     def device(self, stage: int, replica: int, tp_rank: int) -> int:
         """Return the device at a position, in the first of the context-parallel ranks."""
         return self.mesh[self._mirrored(stage) * self._axes["pp"].stride + replica * self._axes["dp"].stride + tp_rank]
+
+    def first_holder(self, stage: int, ep_rank: int, tp_rank: int) -> int:
+        """Return the first of the devices that hold one part of the weights."""
+        return self.device(stage, 0, tp_rank) + ep_rank * self._axes["ep"].stride
 
     def position(self, device: int) -> Position:
         return Position(self._mirrored(self.rank(device, "pp")), self.rank(device, "dp"), self.rank(device, "tp"))

@@ -78,7 +78,6 @@ def chunk_of(piece: Piece, local: Box) -> Chunk:
 
 def repeated_pieces(shape: Shape, layout: Layout, device: int) -> set[Piece]:
     """Return the pieces that the first TP rank or the first stage has too, such as norms and tied embeddings."""
-    stage, replica, tp_rank = layout.position(device)
-    firsts = {layout.device(stage, replica, 0), layout.device(0, replica, tp_rank)} - {device}
+    firsts = {layout.group(device, "tp")[0], layout.peer_at_stage(device, 0)} - {device}
     theirs = {(piece.weight, piece.box) for first in firsts for piece in shard_map(shape, layout, first)}
     return {piece for piece in shard_map(shape, layout, device) if (piece.weight, piece.box) in theirs}

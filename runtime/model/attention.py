@@ -9,7 +9,8 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from realplan.runtime.kernels.interface import HeadNorms, Heads, PagedAttention, Rotation, SequenceAttention
-from realplan.runtime.model.recurrence import CachedRecurrence, WholeRecurrence
+from realplan.runtime.model.context_split import ContextSplit
+from realplan.runtime.model.recurrence import CachedRecurrence, SplitRecurrence, WholeRecurrence
 
 
 class Attention(SelfAttention):  # type: ignore[misc]
@@ -56,15 +57,19 @@ class Attention(SelfAttention):  # type: ignore[misc]
 class WholeSequences:
     """Describes a pass of training or inference, in which sequences lie end to end and each attends within itself."""
 
+    # Those of this rank's tokens.
     rotations: list[Rotation]
     attention: SequenceAttention
-    recurrence: WholeRecurrence | None
+    recurrence: WholeRecurrence | SplitRecurrence | None
+    split: ContextSplit
 
     def attend(self, layer: Attention, heads: Heads) -> Tensor:
         if layer.norms:
             heads = heads._replace(query=layer.q_layernorm(heads.query), key=layer.k_layernorm(heads.key))
-        query, key, value = layer.config.kernels.rotate(heads, self.rotations[layer.rope])
-        return self.attention(query, key, value, layer.window)
+        query, key, value = map(self.split.to_heads, layer.config.kernels.rotate(heads, self.rotations[layer.rope]))
+        attended = self.attention(query, key, value, layer.window)
+        del query, key, value
+        return self.split.to_tokens(attended)
 
 
 @dataclass(frozen=True)

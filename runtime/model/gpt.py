@@ -18,11 +18,12 @@ from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.interface import Kernels, PagedBatch, Rotation
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.attention import Attention, CachedSequences, Packing, WholeSequences
+from realplan.runtime.model.context_split import ContextSplit
 from realplan.runtime.model.gated_delta import GatedDelta
 from realplan.runtime.model.kv_cache import KvCache
 from realplan.runtime.model.layer_specs import block_spec
 from realplan.runtime.model.layers import LayerConfig
-from realplan.runtime.model.recurrence import CachedRecurrence, WholeRecurrence
+from realplan.runtime.model.recurrence import CachedRecurrence, SplitRecurrence, WholeRecurrence
 from realplan.runtime.model.rope import RotaryEmbedding
 from realplan.runtime.model.state_cache import StateCache
 from realplan.runtime.model.vocabulary import VocabularyShard
@@ -55,6 +56,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         self.shape, self.numerics, self.layout, self.position, self.groups = shape, numerics, layout, position, groups
         self.device, self.place, self.dtype = device, device.place, dtype
         self.kernels: Kernels = self.config.kernels
+        self.split = ContextSplit(groups.cp)
         ropes = list(dict.fromkeys([numerics.rope, numerics.windowed_rope]))
         self._ropes = [RotaryEmbedding(rope, shape.head_dim, self.place, numerics.score_scale) for rope in ropes]
         first = position.tp_rank * shape.local_vocab(layout.tp)
@@ -86,7 +88,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
     def forward(self, tokens: Tensor, packing: Packing, received: Tensor | None) -> Tensor:
         """Run this stage's layers on token ids or on the previous stage's result, and return [tokens, 1, hidden]."""
         self.set_input_tensor(received)
-        embedded = self.embed(tokens) if self.pre_process else None
+        embedded = self.embed(self.split.own(tokens)) if self.pre_process else None
         hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=packing)
         self.set_input_tensor(None)
         return hidden
@@ -105,9 +107,10 @@ class ModelShard(GPTModel):  # type: ignore[misc]
 
     def packing(self, lengths: Sequence[int]) -> Packing:
         positions = torch.cat([torch.arange(length) for length in lengths]).to(self.place)
-        recurrence = WholeRecurrence(lengths, positions, self._tile_tokens) if self._recurrent else None
+        whole = WholeRecurrence(lengths, positions, self._tile_tokens) if self._recurrent else None
+        recurrence = SplitRecurrence(whole, self.split) if whole and self.layout.cp > 1 else whole
         attention = self.kernels.sequence_attention(lengths, self.place)
-        return WholeSequences(self._rotations(positions), attention, recurrence)
+        return WholeSequences(self._rotations(self.split.own(positions)), attention, recurrence, self.split)
 
     def cached_packing(
         self, cache: KvCache, batch: PagedBatch, copies: Tensor | None, states: StateCache | None = None
@@ -143,7 +146,7 @@ class ModelShard(GPTModel):  # type: ignore[misc]
 
     def empty_hidden(self, tokens: int) -> Tensor:
         """Return a buffer for what passes between two stages."""
-        rows = tokens // self.layout.tp if self.config.sequence_parallel else tokens
+        rows = tokens // self.layout.cp // (self.layout.tp if self.config.sequence_parallel else 1)
         return torch.empty(rows, 1, self.shape.hidden, device=self.place, dtype=self.dtype)
 
     def head_input(self, hidden: Tensor, indices: Tensor) -> Tensor:

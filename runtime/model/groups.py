@@ -48,6 +48,7 @@ class Groups:
         tp, dp, cp, pp, ep, same_experts = (
             self.create(layout.groups(dimension)) for dimension in ("tp", "dp", "cp", "pp", "ep", "expert_dp")
         )
+        same_weights = self.create(layout.groups("dp", "cp"))
         ends = self.create(sorted({pipeline[0], pipeline[-1]}) for pipeline in layout.groups("pp"))
         replica, all_experts = self.create(layout.groups("pp", "tp")), self.create(layout.groups("pp", "ep", "tp"))
         mesh = self.create([layout.mesh])
@@ -57,7 +58,7 @@ class Groups:
             self._warm_up(pp)
         groups = ProcessGroupCollection()
         groups.tp = groups.tp_cp = groups.expt_tp = tp
-        groups.dp = groups.dp_cp = dp
+        groups.dp, groups.dp_cp = dp, same_weights
         groups.pp, groups.embd, groups.pos_embd = pp, ends, None
         groups.mp, groups.cp = replica, cp
         groups.ep, groups.expt_dp, groups.tp_ep_pp = ep, same_experts, all_experts

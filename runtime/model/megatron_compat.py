@@ -161,7 +161,7 @@ def _globals_of(groups: ProcessGroupCollection) -> dict[str, Any]:
         "_TENSOR_MODEL_PARALLEL_GROUP": groups.tp,
         "_PIPELINE_MODEL_PARALLEL_GROUP": groups.pp,
         "_DATA_PARALLEL_GROUP": groups.dp,
-        "_DATA_PARALLEL_GROUP_WITH_CP": groups.dp,
+        "_DATA_PARALLEL_GROUP_WITH_CP": groups.dp_cp,
         "_CONTEXT_PARALLEL_GROUP": groups.cp,
     }
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from realplan.planner.program.limits import DELTA_CHUNK_TOKENS
 from realplan.runtime.kernels.interface import DeltaWeights, Kernels, StateBatch, StateSpan, Tile
 from realplan.runtime.kernels.plain.gated_delta import delta_inputs
+from realplan.runtime.model.context_split import ContextSplit
 from realplan.runtime.model.state_cache import StateCache
 
 
@@ -57,6 +58,24 @@ class WholeRecurrence:
     def __call__(self, core: DeltaCore, layer: int, rows: Tensor) -> Tensor:
         result: Tensor = _Tiled.apply(core, self._tiles, rows, *core.weights.tensors)  # type: ignore[no-untyped-call]
         return result
+
+
+class SplitRecurrence(NamedTuple):
+    """Describes such a pass under context parallelism, in which each rank takes some heads through all the tokens."""
+
+    whole: WholeRecurrence
+    split: ContextSplit
+
+    def __call__(self, core: DeltaCore, layer: int, rows: Tensor) -> Tensor:
+        split, weights = self.split, core.weights
+        channels, heads = [weights.key_width, weights.key_width, weights.value_width], len(weights.log_rate)
+        rows = split.sections_to_heads(rows, [*channels, weights.value_width, heads, heads])
+        own = weights._replace(
+            conv=torch.cat([*map(split.own, torch.split(weights.conv, channels))]),
+            log_rate=split.own(weights.log_rate),
+            decay_bias=split.own(weights.decay_bias),
+        )
+        return split.to_tokens(self.whole(core._replace(weights=own), layer, rows))
 
 
 def _tiles(lengths: Sequence[int], positions: Tensor, tile_tokens: int) -> Iterator[_PlacedTile]:

@@ -51,7 +51,7 @@ class VocabularyShard:
             return local[None]
         everyone = local.new_empty(self.group.size() * local.numel())
         dist.all_gather_into_tensor(everyone, local.flatten(), group=self.group)
-        return everyone.view(-1, *local.shape)
+        return everyone.view(self.group.size(), *local.shape)
 
     def logprobs(
         self, rows: Tensor, labels: Tensor, temperature: float, entropy_gradient: bool = False

@@ -53,15 +53,15 @@ def new_value_head(hidden: int, seed: int) -> Tensor:
 
 
 def save_weights(model: ModelShard, exchange: Exchange, folder: Path, stored: TensorLayout) -> dict[str, str]:
-    """Write the weights, and return each one's file. Each stage's first rank writes, in the first `ep` replicas.
+    """Write the weights, and return each one's file. The first holder of each stage's experts writes.
 
-    A replica writes its own experts. A fused tensor has those of all, which then collect one file each at a time.
+    An `ep` rank writes its own experts. A fused tensor has those of all, which then collect one file each at a time.
     """
-    (stage, replica, _), layout, me = model.position, model.layout, model.device.index
-    if replica >= layout.ep:
+    stage, layout, me = model.position.stage, model.layout, model.device.index
+    if layout.rank(me, "expert_dp"):
         return {}
-    team = [replica] if stored.experts == "separate" else range(layout.ep)
-    writers, sizes = [layout.device(stage, member, 0) for member in team], stored.sizes(model.shape)
+    team = [layout.rank(me, "ep")] if stored.experts == "separate" else range(layout.ep)
+    writers, sizes = [layout.first_holder(stage, member, 0) for member in team], stored.sizes(model.shape)
     senders = [device for writer in writers for device in layout.group(writer, "tp")] if me in writers else [me]
     held = {device: _pieces_to_save(model, device, stored) for device in senders}
     names = [stored.place(model.shape, weight).name for member in team for weight in _weights_to_save(model, member)]
@@ -90,21 +90,21 @@ def _without_empty(parcels: Parcels) -> Parcels:
     return {peer: tensors for peer, tensors in parcels.items() if tensors}
 
 
-def _weights_to_save(model: ModelShard, replica: int) -> list[str]:
-    """Return a replica's tensors in this stage that no earlier stage or replica has."""
+def _weights_to_save(model: ModelShard, member: int) -> list[str]:
+    """Return an `ep` rank's tensors in this stage that no earlier stage or rank has."""
     stage = model.position.stage
 
     def weights_of(ep_rank: int) -> list[str]:
         pieces = stage_pieces(model.shape, model.layout.layers(stage), 1, 0, model.layout.ep, ep_rank)
         return list(dict.fromkeys(piece.weight for piece in pieces))
 
-    written = set(weights_of(0) if replica else [EMBEDDING] if stage else [])
-    return [weight for weight in weights_of(replica) if weight not in written]
+    written = set(weights_of(0) if member else [EMBEDDING] if stage else [])
+    return [weight for weight in weights_of(member) if weight not in written]
 
 
 def _pieces_to_save(model: ModelShard, device: int, stored: TensorLayout) -> dict[str, list[tuple[Place, Piece]]]:
     """Return what a device adds to each stored tensor."""
-    weights, by_name = set(_weights_to_save(model, model.layout.position(device).replica)), defaultdict(list)
+    weights, by_name = set(_weights_to_save(model, model.layout.rank(device, "ep"))), defaultdict(list)
     for piece in _pieces(model, device):
         if piece.weight in weights:
             place = stored.place(model.shape, piece.weight)

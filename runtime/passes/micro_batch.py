@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -19,7 +20,10 @@ from realplan.runtime.samples.tensors import trained_part
 
 @dataclass(frozen=True)
 class Readout:
-    """Holds a micro-batch at the end of the last stage."""
+    """Holds a micro-batch at the end of the last stage.
+
+    A context-parallel rank has the `hidden` of only its own tokens, and returns the results for all.
+    """
 
     model: ModelShard
     samples: MicroBatch
@@ -33,19 +37,31 @@ class Readout:
         states = [start + torch.arange(s.prompt_tokens - 1, s.tokens - 1) for start, s in self._starts()]
         if trained_only:
             states = list(map(trained_part, self.samples, states))
-        indices = torch.cat(states).to(self.model.place)
-        rows = self.model.head_input(self.hidden, indices)
+        own, wanted = self._own_tokens, torch.cat(states)
+        before, stop = torch.searchsorted(wanted, torch.tensor([own.start, own.stop])).tolist()
+        indices = wanted[before:stop].to(self.model.place)
+        rows = self.model.head_input(self.hidden, indices - own.start)
+        join = partial(self.model.split.joined, before=before, after=len(wanted) - stop)
         if self.model.shape.scalar_head:
-            return self.model.scores(rows), None
-        return self.model.vocabulary().logprobs(rows, self.tokens[indices + 1], temperature, entropy_gradient)
+            return join(self.model.scores(rows)), None
+        labels = self.tokens[indices + 1]
+        logprobs, entropy = self.model.vocabulary().logprobs(rows, labels, temperature, entropy_gradient)
+        return join(logprobs), join(entropy)
 
     def per_sample(self) -> Tensor:
         """Return the score at the last token that is not padding, which is where transformers reads it."""
         positions = torch.arange(len(self.tokens), device=self.model.place)
         if self.model.numerics.pad_token is not None:
             positions = positions * (self.tokens != self.model.numerics.pad_token)
-        indices = [positions[start : start + s.tokens].max().clamp(min=start) for start, s in self._starts()]
-        return self.model.scores(self.model.head_input(self.hidden, torch.stack(indices)))
+        last = [positions[start : start + s.tokens].max().clamp(min=start) for start, s in self._starts()]
+        indices = torch.stack(last) - self._own_tokens.start
+        nearest = indices.clamp(0, len(self._own_tokens) - 1)
+        scores = self.model.scores(self.model.head_input(self.hidden, nearest))
+        return self.model.split.summed(scores.where(nearest == indices, 0))
+
+    @property
+    def _own_tokens(self) -> range:
+        return self.model.split.own_range(len(self.tokens))
 
     def _starts(self) -> list[tuple[int, Sample]]:
         return list(zip(accumulate((s.tokens for s in self.samples), initial=0), self.samples, strict=False))
@@ -73,10 +89,10 @@ def stage_of(
     def lengths(task: Task) -> list[int]:
         """Return the lengths in a micro-batch.
 
-        Sequence parallelism cuts the tokens evenly, so a filler that nothing reads makes them divisible.
+        Context and sequence parallelism cut the tokens evenly, so a filler that nothing reads makes them divisible.
         """
         sample_lengths = [sample.tokens for sample in micro_batches[task.micro_batch]]
-        filler = -sum(sample_lengths) % model.layout.tp if run.options.sequence_parallel else 0
+        filler = -sum(sample_lengths) % (model.layout.cp * (model.layout.tp if run.options.sequence_parallel else 1))
         return [*sample_lengths, filler] if filler else sample_lengths
 
     def forward(task: Task, received: Tensor | None) -> Tensor:

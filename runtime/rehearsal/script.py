@@ -57,12 +57,14 @@ class _Excerpt(Assignment):
 def ranks_to_play(program: Program) -> list[int]:
     """Return the first rank of each stage of each call, and a second rank of each mesh as a partner in collectives.
 
-    Every other rank has the same stages as one of those, and so holds the same tensors.
+    Every other rank has the same stages as one of those, and so holds the same tensors. Of context-parallel ranks, the
+    last is played too, since it has the most of a response.
     """
     layouts = [run.layout for run in program.runs]
     firsts = {layout.device(stage, 0, 0) for layout in layouts for stage in range(layout.pp)}
     beyond = {layout.mesh.stop for layout in layouts if any(layout.mesh.stop in other.mesh for other in layouts)}
-    return sorted(firsts | beyond | {layout.mesh[:2][-1] for layout in layouts})
+    lasts = {layout.group(layout.leader(0), "cp")[-1] for layout in layouts}
+    return sorted(firsts | lasts | beyond | {layout.mesh[:2][-1] for layout in layouts})
 
 
 def script_of(costs: CostModel, program: Program) -> RehearsalScript:

@@ -63,8 +63,8 @@ def transfers_of(
 
 
 def shard_of(layout: Layout, device: int) -> Shard:
-    stage, replica, tp_rank = layout.position(device)
-    return layout.device(stage, replica % layout.ep, tp_rank)
+    stage, _, tp_rank = layout.position(device)
+    return layout.first_holder(stage, layout.rank(device, "ep"), tp_rank)
 
 
 def holdings_of(shape: Shape, layout: Layout) -> dict[str, dict[Box, dict[Shard, Piece]]]:
@@ -84,14 +84,14 @@ def choose_sender(source: Layout, shards: tuple[Shard, ...], target: Layout, rec
 
     Those who need a shard take the nearest in turn.
     """
-    holders = [holder for shard in shards for holder in source.group(shard, "expert_dp", "cp")]
+    holders = [holder for shard in shards for holder in source.group(shard, "expert_dp")]
     if receiver in holders:
         return receiver
     domain = receiver // domain_devices
     nearest = [holder for holder in holders if holder // domain_devices == domain] or holders
-    stage, replica, tp_rank = target.position(receiver)
-    twin, ep_rank = divmod(replica, target.ep)
-    turn = twin + target.dp // target.ep * ep_rank + target.dp * (tp_rank + target.tp * stage)
+    (stage, _, tp_rank), twins = target.position(receiver), target.dp * target.cp // target.ep
+    shard = target.rank(receiver, "ep") + target.ep * (tp_rank + target.tp * stage)
+    turn = target.rank(receiver, "expert_dp") + twins * shard
     return nearest[turn % len(nearest)]
 
 

@@ -22,6 +22,13 @@ def test_context_parallel_ranks_share_a_stage_and_a_replica():
     assert layout.replica_devices(1) == [4, 5, 6, 7]
 
 
+def test_experts_are_spread_over_context_parallel_ranks_first():
+    layout = Layout(range(16), 2, (4,), ep=2, cp=4)
+    assert (layout.group(11, "ep"), layout.group(11, "expert_dp")) == ([9, 11], [3, 7, 11, 15])
+    assert layout.groups("expert_dp", "ep") == layout.groups("dp", "cp")
+    assert layout.first_holder(stage=0, ep_rank=1, tp_rank=1) == 3
+
+
 def test_a_reversed_layout_turns_its_stages_and_keeps_its_groups():
     layout = Layout(range(6), 1, (1, 2, 3), reversed=True)
     assert (layout.position(1).stage, layout.leader(1), layout.peer_at_stage(1, 0)) == (2, 1, 5)
