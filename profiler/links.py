@@ -82,6 +82,7 @@ def _action(
         "all_reduce": lambda: dist.all_reduce(buffer, group=group),
         "all_gather": lambda: megatron_compat.all_gather(buffer, group),
         "reduce_scatter": lambda: megatron_compat.reduce_scatter(buffer, group),
+        "all_to_all": lambda: dist.all_to_all_single(torch.empty_like(buffer), buffer, group=group),
         "send": ping_pong,
         "host_copy": offload_and_reload,
         "device_copy": buffer.clone,

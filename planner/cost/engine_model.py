@@ -84,9 +84,8 @@ class EngineModel:
     # A frozen model stays on the host, and each pass copies a layer's shard in with this many bytes a parameter.
     streamed_bytes: int = 0
 
-    # Logits. `cp_logits` takes the place of `logits` where `cp` is above 1.
+    # Logits.
     logits: LogitMemory
-    cp_logits: LogitMemory | None = None
     # The backward pass computes the logits again, because the forward pass kept none.
     recomputes_logits: bool = False
     skips_prompt_logits: bool = False
@@ -126,6 +125,8 @@ class EngineModel:
     one_shot_all_reduce: bool = False
     # With more TP ranks than KV heads, q, k and v are cut through their heads and then gathered.
     gathers_qkv: bool = False
+    # Under `cp`, q, k and v are each copied and sent on their own, and KV heads are repeated until `cp` divides them.
+    trades_heads: bool = False
     # Inference too keeps a communicator over its replicas.
     always_has_replica_group: bool = False
     # NCCL's buffers for direct sends are priced: between stages, between holders of experts, and for transfers.

@@ -12,7 +12,7 @@ import realplan
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import training_memory
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.profile.file import LayerQuantity, Profile
+from realplan.planner.cost.profile.file import LayerQuantity, LinkOperation, Profile
 from realplan.planner.program.sharding.shard_map import block_parameters
 from realplan.planner.report.profiles import profile_summary
 from realplan.planner.report.progress import no_status
@@ -72,6 +72,7 @@ def test_links_say_where_they_came_from(profile):
         ("intra_node", "measured", True),
         ("inter_node", "preset", False),
     }
+    assert {link.operation for link in profile.links if link.points} == set(get_args(LinkOperation))
 
 
 def test_a_saved_profile_prices_a_plan(profile, tmp_path):

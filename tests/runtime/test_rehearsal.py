@@ -30,6 +30,7 @@ JOB = {
 STAGED = {"default": {"devices": "0-1", "pp": 2, "micro_batch_tokens": 4096}, "actor_generate": {"devices": "0-1"}}
 RECURRENT = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 SPLIT = {"devices": "0-3", "tp": 2, "micro_batch_tokens": 8192}
+IN_PARTS = {"devices": "0-3", "cp": 2, "pp": 2, "micro_batch_tokens": 8192}
 NEWER_FAMILIES = {
     "gemma3_text": ({"sliding_window": 128, "sliding_window_pattern": 2}, SPLIT | {"tp": 4}),
     "glm4_moe": (EXPERTS, SPLIT | {"ep": 2}),
@@ -59,12 +60,21 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
             {"default": {"devices": "0-3", "tp": 2, "ep": 2, "offload": True, "micro_batch_tokens": 8192}},
         ),
         ({"algorithm": "dapo", "training": {"partial_rollout_tokens": 256}}, STAGED),
+        ({"lengths": {"prompt": 256, "response": 8191}}, {"default": {"devices": "0-3", "cp": 4}}),
+        ({"algorithm": "ppo"}, {"default": IN_PARTS, "critic_train": IN_PARTS | {"fuse_with": "actor_train"}}),
         *(
             ({"models": JOB["models"] | {"actor": SHAPE | keys | {"model_type": family}}}, {"default": call})
             for family, (keys, call) in NEWER_FAMILIES.items()
         ),
     ],
-    ids=["stages beside a stale generator", "experts", "a queue of groups", *NEWER_FAMILIES],
+    ids=[
+        "stages beside a stale generator",
+        "experts",
+        "a queue of groups",
+        "cp",
+        "fused trainers with cp",
+        *NEWER_FAMILIES,
+    ],
 )
 @pytest.mark.slow_except("stages .*", "qwen3_next")
 def test_no_call_exceeds_its_prediction(changes, calls):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from realplan.planner.cost.calls.context_split import trades, trading_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.hardware.network import Collective
 from realplan.planner.cost.layers.block import BlockSizes
@@ -41,12 +42,9 @@ def gathered_qkv_bytes(layouts: LayoutBatch, block: BlockSizes) -> int:
 
 
 def _around_mixing_s(layouts: LayoutBatch, block: BlockSizes, tokens: Values) -> Values:
-    value_bytes, time_s = layouts.costs.job.value_bytes, 0.0
+    time_s = trading_s(layouts, block, tokens)
     if gathered_bytes := gathered_qkv_bytes(layouts, block):
-        time_s = layouts.tp_collective_s("all_gather", tokens * gathered_bytes)
-    if layouts.cp > 1 and (values := block.mixer.input_values + block.mixer.output_values):
-        # Ranks trade their share of the tokens for a share of the heads before mixing, and trade back after it.
-        time_s = time_s + layouts.collective_s("all_to_all", tokens * values * value_bytes, layouts.cp, layouts.tp)
+        time_s = time_s + layouts.tp_collective_s("all_gather", tokens * gathered_bytes)
     return time_s
 
 
@@ -79,9 +77,7 @@ def backward_difference_s(layouts: LayoutBatch, tokens: Values, sequence_paralle
 def block_collectives(layouts: LayoutBatch, block: BlockSizes, sequence_parallel: bool) -> int:
     """Return how many collectives a block issues in one direction."""
     combining = (layouts.tp > 1) * block.parts * (2 if sequence_parallel else 1)
-    return (
-        combining + 2 * (layouts.cp > 1 and block.kind.mixer != "none") + 3 * (layouts.ep > 1 and bool(block.experts))
-    )
+    return combining + len(trades(layouts, block)) + 3 * (layouts.ep > 1 and bool(block.experts))
 
 
 def fsdp_gather_s(layouts: LayoutBatch, parameters: float) -> Values:

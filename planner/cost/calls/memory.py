@@ -11,6 +11,7 @@ import numpy as np
 
 from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
 from realplan.planner.cost.calls.communication import gathered_qkv_bytes
+from realplan.planner.cost.calls.context_split import traded_kept, trading_values
 from realplan.planner.cost.calls.drafts import most_rows
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.layers.calibrated import LayerCosts
@@ -61,9 +62,7 @@ def _block_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, sequen
     if sequence_parallel:
         whole = layouts.shape.hidden if block.experts and engine.experts_keep_whole_input else 0.0
         more -= (block.unsharded_kept - whole) * (1 - 1 / layouts.tp)
-    if layouts.cp > 1:
-        # The mixer's output exists before and after it is traded back.
-        more += block.mixer.output_values
+    more += traded_kept(layouts, block)
     if block.experts:
         routed = block.routed_kept
         if sequence_parallel and not engine.experts_keep_whole_input:
@@ -75,9 +74,12 @@ def _block_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, sequen
 
 
 def _mixing_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Values, is_backward: bool) -> Values:
-    """Return what a mixer holds for a moment: a recurrence's tile, or its own q, k and v and twice all ranks'."""
+    """Return what a mixer holds for a moment: a recurrence's tile, twice all TP ranks' q, k and v, or `cp`'s copies."""
     gathering = (2 + 1 / layouts.tp) * gathered_qkv_bytes(layouts, layer.roofline.block)
-    return layer.roofline.tiled_bytes(tokens, is_backward) + tokens * gathering
+    trading = trading_values(layouts, layer.roofline.block, is_backward) * layer.roofline.value_bytes
+    # Under `cp` a recurrence has all ranks' tokens, and a share of the heads.
+    tiled = layer.roofline.tiled_bytes(tokens * layouts.cp, is_backward) / layouts.cp
+    return tiled + tokens * (gathering + trading)
 
 
 def _largest_block_bytes(layouts: LayoutBatch, tokens: Values) -> Values:
@@ -102,7 +104,7 @@ def _routed_gradient_bytes(layouts: LayoutBatch, layer: LayerCosts, tokens: Valu
 def _logits_bytes(layouts: LayoutBatch, tokens: Values, verb: Verb) -> Values:
     if layouts.shape.scalar_head:
         return 0.0
-    logits = (layouts.cp > 1 and layouts.engine.cp_logits) or layouts.engine.logits
+    logits = layouts.engine.logits
     logit_bytes = logits.train_bytes if verb == "train" else logits.infer_bytes
     if not layouts.costs.job.dataflow.trainer(layouts.model):
         logit_bytes -= logits.entropy_bytes

@@ -197,7 +197,11 @@ class _MicroBatch:
         if layouts.shape.scalar_head:
             return layouts.layers("embedding_forward_s", self.tokens)
         share = lengths.response.moment(1) / lengths.mean if layouts.engine.skips_prompt_logits else 1.0
-        return layouts.layers(quantity, self.tokens * share)
+        rows = self.tokens * share
+        if layouts.cp > 1:
+            # Ranks take runs of the tokens, so with few sequences one of them has nothing but a response.
+            rows = np.clip(share * lengths.mean, rows, self.tokens)
+        return layouts.layers(quantity, rows)
 
     def _beside_gathers(self, blocks_s: list[Values], gathers: float) -> list[Values]:
         """Return each kind of block's time with its gathers.

@@ -27,7 +27,7 @@ Collective = Literal["all_reduce", "one_shot_all_reduce", "all_gather", "reduce_
 # An assumption, which a profile replaces: no public table times copies to pinned host memory.
 HOST_LINK_SHARE = 0.8
 
-# The profiled collective that stands for each of the others.
+# The profiled collective that stands for one that a profile lacks. Early ones have no all-to-all.
 _STAND_INS: dict[str, LinkOperation] = {"one_shot_all_reduce": "all_reduce", "all_to_all": "all_gather"}
 
 
@@ -125,8 +125,7 @@ class Network:
             # It maps its peers' memory, which only those on its node can offer.
             operation = "all_reduce"
         inside_s = intra_node_s(self._preset, self._intra_byte_s(devices), operation, size_bytes, devices)
-        profiled = _STAND_INS.get(operation, operation)
-        if correction := self._corrections.get((profiled, "intra_node")):
+        if correction := self._correction(operation, "intra_node"):
             inside_s = inside_s * correction(size_bytes, devices)
         if crosses is False:
             return inside_s
@@ -135,7 +134,7 @@ class Network:
             # A rack may hold more than the whole group, of which at most half is on the narrower side.
             members = np.clip(devices // 2, 1, members)
         across_s = self._across_domains_s(operation, size_bytes, devices, members)
-        if correction := self._corrections.get((profiled, "inter_node")):
+        if correction := self._correction(operation, "inter_node"):
             across_s = across_s * correction(size_bytes, devices)
         return np.where(crosses, np.maximum(inside_s, across_s), inside_s)
 
@@ -190,6 +189,10 @@ class Network:
             return None
         size_bytes, time_s = min(points, key=lambda point: abs(point[0] - BUCKET_BYTES))
         return Link(min(points)[1], size_bytes / time_s)
+
+    def _correction(self, operation: Collective, span: Reach) -> Correction | None:
+        profiled = operation if (operation, span) in self._corrections else _STAND_INS.get(operation, operation)
+        return self._corrections.get((profiled, span))
 
     @cached_property
     def _corrections(self) -> dict[tuple[str, str], Correction]:

@@ -35,7 +35,7 @@ LayerQuantity = Literal[
     "head_sample_s",
     "optimizer_step_s",
 ]
-ProfiledCollective = Literal["all_reduce", "all_gather", "reduce_scatter"]
+ProfiledCollective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 PROFILED_COLLECTIVES: tuple[ProfiledCollective, ...] = get_args(ProfiledCollective)
 LinkOperation = Literal[ProfiledCollective, "send", "host_copy", "device_copy"]
 Reach = Literal["intra_node", "inter_node"]

@@ -113,8 +113,9 @@ def _planned_drafts(costs: CostModel, call: Call, draft_tokens: int) -> int:
 def communicators_of(layouts: LayoutBatch, call: Call, pauses: bool = False) -> Communicators:
     """Return what NCCL keeps for a call, which has a communicator for each degree above 1.
 
-    Stages and holders of experts also send to each other directly. A trainer has communicators for its replicas, its
-    mesh, its experts' replicas and tied embeddings, and generation that pauses has one for its replicas.
+    Stages, holders of experts and context-parallel ranks also send to each other directly. A trainer has
+    communicators for its replicas, its mesh, its experts' replicas and tied embeddings, and generation that pauses has
+    one for its replicas.
     """
     costs, engine, none = layouts.costs, layouts.engine, np.zeros(layouts.dp.shape)
     if costs.job.cluster.is_cpu:
@@ -122,9 +123,13 @@ def communicators_of(layouts: LayoutBatch, call: Call, pauses: bool = False) -> 
     each, trains = none + _communicator_bytes(costs), call.verb == "train"
     stages = _group_peers_bytes(layouts, layouts.pp, layouts.size // layouts.pp, most_peers=2)
     experts = _group_peers_bytes(layouts, layouts.ep, layouts.expert_tp, most_peers=layouts.ep)
-    of_layout = each * sum(degree > 1 for degree in (layouts.tp, layouts.pp, layouts.ep, layouts.cp)) + stages + experts
+    peers = stages + experts + _group_peers_bytes(layouts, layouts.cp, layouts.tp, most_peers=layouts.cp)
+    of_layout = each * sum(degree > 1 for degree in (layouts.tp, layouts.pp, layouts.ep, layouts.cp)) + peers
     if trains:
         of_trainers, unshared = each * (2 + (layouts.ep > 1)), each * (layouts.pp > 1 and layouts.shape.tied_embeddings)
+        if engine.trades_heads and layouts.cp > 1:
+            # A loss sums over the replicas alone, and gradients over the context-parallel ranks too.
+            of_trainers = of_trainers + each * (layouts.dp > 1)
     else:
         of_trainers, unshared = none, each * (pauses + engine.always_has_replica_group)
     # A job of one call moves nothing between calls, and transfers only a tail or the model that it saves.
