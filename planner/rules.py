@@ -93,6 +93,6 @@ def can_fuse_pipelines(pp: Numbers, other_pp: Numbers) -> Numbers:
     return (pp > 1) & (other_pp > 1) & ((pp % other_pp == 0) | (other_pp % pp == 0))
 
 
-def fills_lane(lane_devices: Numbers, tp: Numbers, ep: Numbers) -> Numbers:
+def fills_lane(lane_devices: Numbers, tp: Numbers, ep: Numbers, cp: Numbers) -> Numbers:
     """Say whether a fused trainer's groups tile a lane, which is one stage of the deeper of the two pipelines."""
-    return lane_devices % (tp * ep) == 0
+    return (lane_devices % (tp * ep) == 0) & (lane_devices % (tp * cp) == 0)

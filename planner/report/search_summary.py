@@ -11,6 +11,8 @@ from realplan.planner.spec.layout import Engines
 
 # A search keeps a fusion only for this gain, since the cost model cannot tell a smaller one from none.
 LEAST_FUSION_GAIN = 0.02
+# The same holds for splitting sequences.
+LEAST_CP_GAIN = LEAST_FUSION_GAIN
 # From a checked config, it takes another engine only for this gain, since moving to one costs days.
 LEAST_ENGINE_GAIN = 0.1
 _NEARLY_EQUAL = 0.01
@@ -38,6 +40,13 @@ class MarginCost(NamedTuple):
     share: float
     step_s: float
     step_without_s: float
+
+
+class CpGain(NamedTuple):
+    """Holds the step times of the best plans of whole calls with context parallelism, and without if any fits."""
+
+    step_s: float
+    step_without_s: float | None
 
 
 class Starting(NamedTuple):
@@ -73,12 +82,14 @@ class SearchSummary:
     unfused: Unfused | None = None
     # Only where the job has a margin, and the search had time to try without it.
     margin: MarginCost | None = None
+    # Only where the fastest plan found has a `cp` that no pin asks for.
+    cp: CpGain | None = None
     start: Starting | None = None
     offers: Offers = field(default_factory=Offers)
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("lower_bound_s", "plans_evaluated", "search_s", "baselines", "one_step_stale_s")
-        parts = {"unfused": self.unfused, "margin": self.margin, "start": self.start}
+        parts = {"unfused": self.unfused, "margin": self.margin, "cp": self.cp, "start": self.start}
         nested = {key: part and part._asdict() for key, part in parts.items()} | {"offers": self.offers.to_dict()}
         return {key: getattr(self, key) for key in keys} | nested
 
@@ -89,7 +100,8 @@ def percent_above(time_s: float, bound_s: float) -> str:
 
 
 def search_blocks(summary: SearchSummary, step_s: float, has_pins: bool = False) -> list[Block]:
-    findings = filter(None, (_proof(summary, step_s, has_pins), _fusion(summary, step_s), describe_margin(summary)))
+    gains = _context_parallelism(summary), _fusion(summary, step_s)
+    findings = filter(None, (_proof(summary, step_s, has_pins), *gains, describe_margin(summary)))
     blocks: list[Block] = [Heading("The search"), *map(Paragraph, (*describe_start(summary, step_s), *findings))]
     if not summary.baselines:
         return blocks
@@ -144,6 +156,17 @@ def _proof(summary: SearchSummary, step_s: float, has_pins: bool) -> str | None:
         "under this cost model. That counts every such plan that fits, with any micro-batches and KV budgets"
         f"{unpinned}, and with no margin of memory."
     )
+
+
+def _context_parallelism(summary: SearchSummary) -> str | None:
+    if not summary.cp:
+        return None
+    step_s, without_s = summary.cp
+    if without_s is None:
+        return "Without context parallelism (cp), no plan was found that fits and leaves the margin."
+    if step_s < without_s * (1 - LEAST_CP_GAIN):
+        return f"Context parallelism (cp) makes it {without_s / step_s:.2f}x as fast."
+    return f"Context parallelism (cp) was not found to gain {LEAST_CP_GAIN:.0%} on whole calls."
 
 
 def _fusion(summary: SearchSummary, step_s: float) -> str | None:

@@ -71,7 +71,7 @@ def _even_sizes(space: Space, pools: Values) -> Iterator[int]:
 def _symmetric(everything: Space, seed: int) -> Iterator[Space | None]:
     """Put every call on all devices in one layout: TP within a node, the smallest PP that fits, and the rest DP."""
     whole = everything.executable().narrowed(lambda call, rows: rows["size"] == everything.job.cluster.devices)
-    if whole is None:
+    if not (whole := whole and whole.without_cp()):
         return
     degrees = [set(whole.rows_of(call)[["tp", "pp"]].tolist()) for call in range(len(whole.tables.calls))]
     settled = set()

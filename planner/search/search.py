@@ -13,7 +13,7 @@ from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status, no_status
-from realplan.planner.report.search_summary import MarginCost, SearchSummary, percent_above
+from realplan.planner.report.search_summary import LEAST_CP_GAIN, CpGain, MarginCost, SearchSummary, percent_above
 from realplan.planner.report.terminal import seconds
 from realplan.planner.search.baselines import tune_baselines
 from realplan.planner.search.bound.proofs import Proofs
@@ -23,6 +23,7 @@ from realplan.planner.search.mcmc.chains import CHAINS, SearchBudget, SearchStat
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from realplan.planner.search.mcmc.polish import EQUAL, complexity, polish
 from realplan.planner.search.offers import offers_for
+from realplan.planner.search.space.candidates import pin_of
 from realplan.planner.search.space.space import Space
 from realplan.planner.search.staleness_estimate import one_step_stale_s
 from realplan.planner.spec.cluster import MAX_DEVICES, Cluster
@@ -51,7 +52,7 @@ def search(
     check_program(plan.program, job.dataflow)
     if plan.search and not plan.search.interrupted:
         plan.search = replace(plan.search, offers=offers_for(plan))
-    obstacles = (call.layout.runtime_obstacle() for call in plan.calls.values())
+    obstacles = (job.runtime_obstacle(name, call.layout) for name, call in plan.calls.items())
     if job.is_runnable and (obstacle := next(filter(None, obstacles), None)):
         logger.warning("'realplan run' will refuse this plan, because of a pin: %s.", obstacle)
     return plan
@@ -63,8 +64,35 @@ def best_plan(
     """Return the best plan of whole calls.
 
     Where none leaves the job's margin free, it is the one that comes nearest. A `static` plan never reallocates.
+    One that splits sequences unasked must gain enough on the best that does not, which takes a second search.
     """
+    plan = _best_in(everything, job, profile, budget, status, static)
+    splits = any(plan.calls[call.name].layout.cp > 1 and not pin_of(job, call).cp for call in job.dataflow.calls)
+    if not (splits and (summary := plan.search)) or summary.interrupted:
+        return plan
+    space, step_s = everything.executable().without_cp() and everything.without_cp(), plan.predict().step_s
+    try:
+        plain = space and _best_in(space, job, profile, budget, lambda text: status(f"Without cp. {text}"), static)
+    except KeyboardInterrupt:
+        plan.search = replace(summary, interrupted=True)
+        return plan
+    if not (plain and plain.search):
+        plan.search = replace(summary, cp=CpGain(step_s, None))
+        return plan
+    gain = CpGain(step_s, plain_s := plain.predict().step_s)
+    if step_s < plain_s * (1 - LEAST_CP_GAIN):
+        plan.search = replace(summary, cp=gain, interrupted=plain.search.interrupted)
+        return plan
+    # Only the first search's bound covers plans with cp.
+    bound_s = min(summary.lower_bound_s, plain_s)
+    history = [point._replace(lower_bound_s=min(point.lower_bound_s, bound_s)) for point in plain.search.history]
+    plain.search = replace(plain.search, lower_bound_s=bound_s, history=history, cp=gain)
+    return plain
 
+
+def _best_in(
+    everything: Space, job: Job, profile: Profile | None, budget: SearchBudget, status: Status, static: bool
+) -> Plan:
     def report(state: SearchState) -> None:
         best = f"best step {seconds(state.step_s)}" if state.step_s < math.inf else "nothing fits yet"
         if state.step_s < math.inf and state.bound_s:

@@ -73,8 +73,9 @@ def pair_obstacle(first: Layout, second: Layout) -> str | None:
             f"fuse_with needs two pipelines, of which one's pp divides the other's, not pp {first.pp} and {second.pp}"
         )
     lane_devices = len(first.mesh) // max(first.pp, second.pp)
-    if not all(rules.fills_lane(lane_devices, layout.tp, layout.ep) for layout in (first, second)):
-        return f"fuse_with needs each call's tp x ep to divide the {lane_devices} devices of the deeper one's stage"
+    if not all(rules.fills_lane(lane_devices, layout.tp, layout.ep, layout.cp) for layout in (first, second)):
+        groups = "tp x ep" if first.cp == second.cp == 1 else "tp x ep and tp x cp"
+        return f"fuse_with needs each call's {groups} to divide the {lane_devices} devices of the deeper one's stage"
     return None
 
 

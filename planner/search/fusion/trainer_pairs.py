@@ -107,9 +107,10 @@ class Pairing:
     def _pipelined(self, call: int) -> Values:
         """Return the rows of pipelines that the native runtime executes. A pin can bring in others."""
         rows = self.space.rows_of(call)
-        dp = np.round(1 / rows["replica_share"])
-        is_ours = (rows["engine"] == ENGINES.index("megatron")) & (dp * rows["tp"] * rows["pp"] == rows["size"])
-        return rows[(rows["pp"] > 1) & is_ours & (dp % rows["ep"] == 0)]
+        is_ours = (rows["engine"] == ENGINES.index("megatron")) & (
+            rows["size"] // rows["pp"] // rows["tp"] % rows["ep"] == 0
+        )
+        return rows[(rows["pp"] > 1) & is_ours]
 
     def _working(self, rows: Values) -> Values:
         return self.space.tables.options["working"][_options_of(rows)]
@@ -140,7 +141,7 @@ class Pairing:
         lane_devices = leader["size"] // np.maximum(leader["pp"], partner["pp"])
         allowed, held = rules.can_fuse_pipelines(leader["pp"], partner["pp"]), 0.0
         for rows in (leader, partner):
-            allowed = allowed & rules.fills_lane(lane_devices, rows["tp"], rows["ep"])
+            allowed = allowed & rules.fills_lane(lane_devices, rows["tp"], rows["ep"], rows["cp"])
             held = held + rows["weights"] + sum(rows[part] for part in _STATE)
         return allowed & rules.fits(held, 0.0, self.space.tables.machine[0]["memory"])
 

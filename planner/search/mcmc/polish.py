@@ -29,11 +29,12 @@ def polish(tables: Tables, plan: Values) -> Values:
 
 
 def complexity(tables: Tables, plan: Values) -> tuple[int, ...]:
-    """Count what a reader has to keep in mind, in order: meshes, layouts, offloads, pipeline stages and TP ranks."""
+    """Count what a reader has to keep in mind, in order: meshes, layouts, offloads, and ranks in cp, pp and tp."""
     rows = tables.rows[plan["row"]]
     layouts = set(zip(plan["first_device"].tolist(), rows["size"].tolist(), rows["cut"].tolist(), strict=True))
     offloads = sum(parts.bit_count() for parts in plan["offload"].tolist())
-    return len({layout[:2] for layout in layouts}), len(layouts), offloads, int(rows["pp"].sum()), int(rows["tp"].sum())
+    degrees = (int(rows[degree].sum()) for degree in ("cp", "pp", "tp"))
+    return len({layout[:2] for layout in layouts}), len(layouts), offloads, *degrees
 
 
 def _neighbours(tables: Tables, plan: Values, call: int) -> Iterator[Values]:

@@ -30,6 +30,8 @@ from realplan.planner.spec.placement import balanced_stages
 
 _TRAINER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients",), ("gradients", "optimizer"), PARTS)
 _OTHER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("weights",))
+# A search splits the longest sequence into parts no shorter than this. Shorter ones take little memory.
+LEAST_CP_TOKENS = 8192
 _UNFUSED = dict.fromkeys(("tail", "fuse_with", "fused_memory_factor"))
 
 
@@ -113,28 +115,39 @@ class Degrees:
 
 
 def usual_degrees(job: Job, call: Call, engine: Engine) -> Degrees:
-    """Return the degrees that the main search tries: TP over NVLink, balanced stages, and no context parallelism."""
+    """Return the degrees that the main search tries: TP over NVLink, balanced stages, and `cp` for long sequences."""
     shape, devices = job.shapes[call.model], job.cluster.devices
     experts = shape.experts.count if shape.experts else 1
+    can_split = call.verb != "generate" and job.is_runnable and not job.framework
     return Degrees(
         engine,
         sizes=mesh_sizes(job.cluster),
         tp=shape.tp_degrees(job.cluster.widest_tp),
         stage_layers=[balanced_stages(job, call.model, pp) for pp in range(1, min(shape.layers, devices) + 1)],
         ep=[ep for ep in range(1, min(experts, devices) + 1) if experts % ep == 0],
+        cp=range(1, max(1, min(job.lengths.longest // LEAST_CP_TOKENS, shape.heads)) + 1) if can_split else (1,),
     )
 
 
+def _head_cuts(job: Job, call: Call, degrees: Degrees) -> list[tuple[int, int]]:
+    """Return the pairs of `tp` and `cp` to try: those that the runtime executes, unless a pin leaves none."""
+    pin, node = pin_of(job, call), job.cluster.devices_per_node
+    pairs = list(product([pin.tp] if pin.tp else degrees.tp, [pin.cp] if pin.cp else degrees.cp))
+    if job.framework:
+        return pairs
+    in_nodes = ((tp, cp) for tp, cp in pairs if pin.cp or cp == 1 or node % (tp * cp) == 0 or tp * cp % node == 0)
+    return [pair for pair in in_nodes if not job.shapes[call.model].cp_obstacle(*pair)] or pairs
+
+
 def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[LayoutBatch]:
-    """Yield every layout that these degrees and the call's pin allow. `ep` divides `dp` where a pin lets it."""
+    """Yield every layout that these degrees and the call's pin allow. `ep` divides `dp` x `cp` if a pin lets it."""
     job, pin = costs.job, pin_of(costs.job, call)
     sizes, first = (np.array([len(pin.devices)]), pin.devices.start) if pin.devices else (degrees.sizes, 0)
     all_stages = [stages for stages in degrees.stage_layers if pin.pp in (None, len(stages))]
-    for stages, tp, ep, cp in product(
+    for stages, (tp, cp), ep in product(
         [pin.stage_layers] if pin.stage_layers else all_stages,
-        [pin.tp] if pin.tp else degrees.tp,
+        _head_cuts(job, call, degrees),
         [pin.ep] if pin.ep else degrees.ep,
-        [pin.cp] if pin.cp else degrees.cp,
     ):
         if degrees.engine == "fsdp" and len(stages) * tp * ep > 1:
             continue
@@ -260,7 +273,7 @@ class Pricing:
 
     def _describe(self, layouts: LayoutBatch, call: Call) -> Values:
         rows = np.zeros(len(layouts.dp), ROW)
-        rows["tp"], rows["pp"], rows["ep"] = layouts.tp, layouts.pp, layouts.ep
+        rows["tp"], rows["pp"], rows["ep"], rows["cp"] = layouts.tp, layouts.pp, layouts.ep, layouts.cp
         rows["engine"] = get_args(Engine).index(layouts.engine_key)
         rows["stages"] = self.stages.setdefault(layouts.stage_layers, len(self.stages))
         rows["cut"] = self.cuts.setdefault(

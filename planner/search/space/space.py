@@ -90,6 +90,10 @@ class Space:
         assert space, "pricing refuses a call that has no such layout"
         return space
 
+    def without_cp(self) -> "Space | None":
+        """Return the part in which no call splits sequences unless its pin does, or None if a call must to fit."""
+        return self.narrowed(lambda call, rows: rows["cp"] == (pin_of(self.job, call).cp or 1))
+
     def without_margin(self) -> "Space":
         """Return the same rows and options, on devices that may be filled."""
         rows, machine = self.tables.rows.copy(), self.tables.machine.copy()
@@ -124,14 +128,18 @@ class Space:
     def static(self) -> "Space":
         """Return the space without reallocation, where a model keeps its trainer's layout or its first call's.
 
-        A call that another engine runs needs a copy of its own all the same.
+        A call that another engine runs needs a copy of its own all the same. Generation takes no `cp`.
         """
         calls = self.tables.calls
         first_users = np.argmax(calls["model"][:, None] == calls["model"], axis=1)
         leaders = np.where(calls["trainer"] >= 0, calls["trainer"], first_users)
         engines = np.array([engine_of(self.job, call) for call in self.job.dataflow.calls])
         follows = np.where(engines == engines[leaders], leaders, np.arange(len(calls)))
-        return self.pooled(calls["pool"], follows.tolist())
+        everyone = list(zip(self.job.dataflow.calls, follows, strict=True))
+        generating = {leader for call, leader in everyone if call.verb == "generate"}
+        unsplit = {call for call, leader in everyone if leader in generating}
+        space = self.narrowed(lambda call, rows: (rows["cp"] == 1) | (call not in unsplit)) or self
+        return space.pooled(space.tables.calls["pool"], follows.tolist())
 
     def adopt(self, other: "Space", choices: Values) -> Values | None:
         """Return another space's plan as one of this, if its layouts are here."""
@@ -190,7 +198,7 @@ class Space:
     def degrees_of(self, row: Values) -> dict[str, object]:
         """Return a row's layout as an entry's keys."""
         stage_layers, engine = self.stages[row["stages"]], ENGINES[row["engine"]]
-        return {"tp": int(row["tp"]), "ep": int(row["ep"]), "engine": engine, "stage_layers": stage_layers}
+        return {key: int(row[key]) for key in ("tp", "ep", "cp")} | {"engine": engine, "stage_layers": stage_layers}
 
 
 def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:

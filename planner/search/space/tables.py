@@ -34,7 +34,7 @@ CALL = record(
 # The bound has floors in place of options, and `floor_s` in place of `alone_s`.
 ROW = record(
     indices="first_option first_floor draft_tokens",
-    narrow="size span tp pp ep engine stages cut degrees first_of_size end_of_size end_option end_floor identity",
+    narrow="size span tp pp ep cp engine stages cut degrees first_of_size end_of_size end_option end_floor identity",
     floats="replica_share weights gradients optimizer overhead layout_groups trainer_groups alone_s floor_s",
 )
 

@@ -116,6 +116,8 @@ EXPLAINED = _by_name(
             "tensor_model_parallel_size vllm_tensor_parallel_size"
         ),
         "the search chooses it; to bind the search, set pin.actor_train.pp": "pipeline_model_parallel_size",
+        "the search chooses it; to bind the search, set pin.actor_train.cp": "context_parallel_size "
+        "ulysses_sequence_parallel_size",
         "the search chooses it; to bind the search, set pin.actor_train.micro_batch_tokens": "use_dynamic_bsz "
         "ppo_max_token_len_per_gpu ppo_micro_batch_size ppo_micro_batch_size_per_gpu log_prob_micro_batch_size_per_gpu",
         "the search chooses it; to bind the search, set pin.actor_train.recompute": "gradient_checkpointing "

@@ -39,6 +39,10 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
         "batch": {"prompts": pick(8, 30, 128), "minibatches": pick(1, 2)},
         "lengths": {"prompt": pick(64, 512), "response": pick(32, {"mean": 100, "max": 1000})},
     }
+    if algorithm == "long ppo":
+        job |= {"algorithm": "ppo", "models": {"actor": model(), "critic": model()}}
+        job["lengths"]["response"] = pick(20_000, {"mean": 3000, "max": 35_000})
+        cluster["memory_gib"] = pick(9, 12, 16, 40)
     if algorithm == "stale remax":
         job |= {"algorithm": "remax", "training": {"staleness": pick(1, 2)}}
     if algorithm == "grpo with levers":

@@ -12,7 +12,7 @@ from realplan.planner import rules
 from realplan.planner.cost.calls.option_costs import price_options
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import reserved_bytes
-from realplan.planner.search.space.candidates import Pricing, layout_batches, usual_degrees
+from realplan.planner.search.space.candidates import LEAST_CP_TOKENS, Pricing, layout_batches, usual_degrees
 from realplan.planner.search.space.floors import floors_of
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.placement import balanced_stages
@@ -58,7 +58,7 @@ def slack_of_floors(job, engines, rng, draw=random_options, verb=None):
 @pytest.mark.parametrize("engines", [("megatron", "megatron"), ("fsdp", "vllm")], ids=" ".join)
 def test_every_option_that_fits_has_a_floor_under_it(engines):
     rng = np.random.default_rng(0)
-    jobs = [random_job(seed, ("ppo", "dpo", GRPO)[seed % 3]) for seed in range(9)]
+    jobs = [random_job(seed, ("ppo", "dpo", GRPO, "long ppo")[seed % 4]) for seed in range(12)]
     slack = np.array([each for job in (*jobs, load_job(SHORT_OF_CACHE)) for each in slack_of_floors(job, engines, rng)])
     assert len(slack) > 500
     assert slack.min() >= 1 - 1e-9
@@ -100,19 +100,27 @@ def written_by_hand(job, rng):
         tp, pp = (1, 1) if len(mesh) % (tp * pp) else (tp, pp)
         offloads = ([], ["gradients"], ["gradients", "optimizer"], True) if call.verb == "train" else (False, True)
         calls[call.name] = {"devices": mesh, "tp": tp, "pp": pp, "offload": offloads[rng.integers(len(offloads))]}
+        if call.verb != "generate" and job.lengths.longest > 2 * LEAST_CP_TOKENS and len(mesh) % (2 * tp * pp) == 0:
+            calls[call.name]["cp"] = int(rng.choice([1, 2, 2]))
         calls[call.name] |= random_options(job, call, tp, balanced_stages(job, call.model, pp), rng)
     return calls
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["ppo", "dpo", GRPO, "stale remax", LEVERS], ids=["ppo", "dpo", "grpo", "stale", "levers"]
+    "algorithm",
+    ["ppo", "dpo", GRPO, "stale remax", LEVERS, "long ppo"],
+    ids=["ppo", "dpo", "grpo", "stale", "levers", "long"],
 )
 @pytest.mark.slow_except("grpo")
 def test_no_plan_written_by_hand_passes_the_bound(algorithm):
     checked = beat_the_search = 0
     for seed in range(8):
-        job, rng = random_job(seed, algorithm, lengths=LONG), np.random.default_rng(seed)
-        job = load_job({"job": job, "calls": {}}, ["batch.prompts=1024", f"cluster.memory_margin={seed % 2 / 10}"])
+        rng, changes = np.random.default_rng(seed), {"cluster.memory_margin": seed % 2 / 10}
+        if algorithm == "long ppo":
+            job = random_job(seed, algorithm, node=4)
+        else:
+            job, changes["batch.prompts"] = random_job(seed, algorithm, lengths=LONG), 1024
+        job = load_job({"job": job, "calls": {}}, changes)
         with suppress(realplan.DoesNotFitError):
             searched = realplan.search(job, proposals=50_000)
             drawn = [realplan.load_plan({"job": job, "calls": written_by_hand(job, rng)}) for _ in range(10)]

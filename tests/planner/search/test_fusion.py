@@ -141,12 +141,15 @@ def test_pinned_fusion_holds_even_where_it_loses():
     assert "The pins fuse" in repr(plan)
 
 
-def test_either_trainers_pinned_devices_hold_and_pinned_context_parallelism_is_left_unfused():
+def test_either_trainers_pinned_devices_hold_and_context_parallel_trainers_can_be_fused():
     pins = {"critic_train": {"fuse_with": "actor_train", "devices": "8-23"}}
     calls = realplan.search(PPO_8B | {"pin": pins}, proposals=1000).calls
     assert calls["actor_train"].layout.mesh == calls["critic_train"].layout.mesh == range(8, 24)
     pins = {name: {"cp": 2, "pp": 2} for name in FUSED}
-    assert realplan.search(PPO_8B | {"pin": pins}, proposals=1000).search.unfused is None
+    pins["critic_train"]["fuse_with"] = "actor_train"
+    calls = realplan.search(PPO_8B | {"pin": pins}, proposals=1000).calls
+    assert [calls[name].layout.cp for name in FUSED] == [2, 2]
+    assert calls["critic_train"].fuse_with == "actor_train"
 
 
 @pytest.mark.parametrize(

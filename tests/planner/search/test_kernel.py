@@ -17,7 +17,7 @@ from realplan.planner.search.mcmc.chains import scorer
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
-ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks", "grpo in fp8"]
+ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks", "grpo in fp8", "long ppo"]
 
 
 def random_plans(algorithm, jobs, plans):
@@ -27,14 +27,15 @@ def random_plans(algorithm, jobs, plans):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.slow_except("ppo", "dpo", "grpo with levers", "ppo on racks")
+@pytest.mark.slow_except("ppo", "dpo", "grpo with levers", "ppo on racks", "long ppo")
 def test_the_kernel_agrees_with_the_simulator(algorithm):
-    verdicts, overlapped = [], 0
+    verdicts, overlapped, split = [], 0, 0
     for space, score, choices in random_plans(algorithm, jobs=12, plans=25):
         plan = Plan(space.job, *space.decode(choices))
         predicted = plan.predict()
         check_program(plan.program, space.job.dataflow)
         verdicts.append(predicted.leaves_margin)
+        split += predicted.leaves_margin and any(call.layout.cp > 1 for call in plan.calls.values())
         overlapped += any(
             e.end_s > e.start_s for e in predicted.timeline if isinstance(e.instruction, AwaitReallocation)
         )
@@ -44,6 +45,7 @@ def test_the_kernel_agrees_with_the_simulator(algorithm):
             fillable_gib = predicted.memory_limit_gib * (1 - space.job.cluster.memory_margin)
             assert score - DOES_NOT_FIT == pytest.approx(predicted.peak_memory_gib / fillable_gib)
     assert min(verdicts.count(True), verdicts.count(False)) >= 20
+    assert split >= 20 or algorithm != "long ppo"
     assert overlapped or algorithm == "dpo", "some reallocation outlasts the call that it goes on beside"
 
 
