@@ -13,6 +13,7 @@ import numpy as np
 import realplan
 from benchmarks import measurements
 from benchmarks.comparison import HEADER, Comparison, draw, markdown
+from benchmarks.lora_ratios import lora_ratios
 from benchmarks.real_steps.nemo import nemo_steps
 from benchmarks.real_steps.scores import real_steps
 
@@ -91,10 +92,11 @@ def main() -> None:
     (nemo, nemo_stages), (prime, prime_ratios) = nemo_steps(arguments.measurements), prime_rl(arguments.measurements)
     others = public(arguments.measurements) + prime + ([] if arguments.no_cpu else own_runtime(arguments.cpu_job))
     tables = [markdown(HEADER, (each.cells() for each in group)) for group in (scores.comparisons, nemo, others)]
-    print(tables[0], *scores.tables, tables[1], nemo_stages, tables[2], prime_ratios, sep="\n\n")
+    lora, is_lora_met = lora_ratios(arguments.measurements)
+    print(tables[0], *scores.tables, tables[1], nemo_stages, tables[2], prime_ratios, lora, sep="\n\n")
     comparisons = scores.comparisons + nemo + others
     draw([comparison for comparison in comparisons if len(comparison.measured) > 1], arguments.figure)
-    sys.exit(0 if scores.are_rankings_met and all(comparison.is_met for comparison in comparisons) else 1)
+    sys.exit(0 if scores.are_rankings_met and is_lora_met and all(each.is_met for each in comparisons) else 1)
 
 
 if __name__ == "__main__":

@@ -136,9 +136,12 @@ def argonne(folder: Path, gpu: str = "H100") -> Iterator[Case]:
 
 
 def prime_rl(folder: Path) -> Iterator[Case]:
-    """Read the steps that ran. LoRA and offloaded activations, which plans lack, are priced as plain training."""
+    """Read the steps that ran. Offloaded activations, which plans lack, are priced as if they stayed."""
     for row in read_table(folder, "train_prime_rl"):
         if row["success"]:
             device = next(word for word in row["gpu"].lower().split() if word not in ("nvidia", "rtx"))
             model, sequences = _PRIME_MODELS[row["model"]], row["gpus"] * row["micro_batches"]
-            yield _pretraining(row | {"micro_batch": 1}, model, device, sequences, engine="fsdp", recompute="full")
+            case = _pretraining(row | {"micro_batch": 1}, model, device, sequences, engine="fsdp", recompute="full")
+            if row["lora_rank"]:
+                case.plan["job"]["training"] = {"lora": {"rank": row["lora_rank"]}}
+            yield case

@@ -105,6 +105,9 @@ class EngineModel:
     # It holds and multiplies weights in FP8, where the job has such. Any other engine widens them as it loads.
     has_fp8: bool = False
 
+    # One pair of GEMMs serves all the LoRA adapters beside one GEMM, and adds to its output in place.
+    fuses_adapters: bool = False
+
     # What lies between a recurrent layer's projections takes this many tokens at a time, and is repeated in the
     # backward pass. With 0 it takes them all, and keeps its tensors.
     recurrent_tile_tokens: int = 0

@@ -33,13 +33,16 @@ class CostModel:
         self.profile, self.logged = profile, profile.logged_for(job) if profile else None
         self.network = Network(job.cluster, profile.links if profile else ())
         self.engines = engine_models(job)
-        self._layers: dict[tuple[str, int, Engine, int, int], tuple[LayerCosts, ...]] = {}
+        self._layers: dict[tuple[str, int, Engine, int, int, bool], tuple[LayerCosts, ...]] = {}
 
-    def layers(self, model: str, tp: int, engine: Engine, ep: int, expert_tp: int) -> tuple[LayerCosts, ...]:
+    def layers(
+        self, model: str, tp: int, engine: Engine, ep: int, expert_tp: int, adapters_off: bool = False
+    ) -> tuple[LayerCosts, ...]:
         """Return one rank's costs for each kind of layer, corrected by the profile where it speaks for this engine."""
-        key = model, tp, engine, ep, expert_tp
+        key = model, tp, engine, ep, expert_tp, adapters_off
         if key not in self._layers:
             shape, engine_model = self.job.shapes[model], self.engines[engine]
+            shape = shape.with_lora(None) if adapters_off else shape
             wanted = replace(roofline_of(self.job, shape, tp), ep=ep, expert_tp=expert_tp, engine=engine_model)
             if weights := self.fp8_weights(model, engine):
                 kernels = fp8_kernels_of(self.job.cluster)
@@ -52,7 +55,7 @@ class CostModel:
         if not measured:
             return LayerCosts(roofline, roofline, ())
         timed, tables = measured.timed_for(roofline.kind)
-        return LayerCosts(roofline, roofline_of(self.job, measured.shape, roofline.tp, timed), tables)
+        return LayerCosts(roofline, roofline_of(self.job, measured.shape.with_lora(None), roofline.tp, timed), tables)
 
     def fp8_weights(self, model: str, engine: Engine) -> Quantization | None:
         """Return how this engine holds the model, if in FP8."""

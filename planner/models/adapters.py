@@ -1,7 +1,7 @@
 """Says which linear layers of a block can have a LoRA adapter, and which of them `targets` names.
 
-Routed experts and the gates that choose or scale experts cannot: transformers keeps the experts and their router as
-bare tensors, which are no linear layers. Nor can an indexer, which no gradient reaches.
+Routed experts and the gates that choose or scale experts stay frozen, though peft's `all-linear` adapts them. So does
+an indexer, which no gradient reaches.
 """
 
 from realplan.planner.errors import suggest

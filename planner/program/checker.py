@@ -101,7 +101,7 @@ class _State:
     def _check_overlap(self, instruction: Instruction) -> None:
         """Hold an instruction to NCCL's rule: beside a transfer in flight, a device uses no process group."""
         for flight in self.weights.in_flight:
-            if instruction == AwaitReallocation(flight.source, flight.target):
+            if instruction == flight.awaited:
                 continue
             reads_only = isinstance(instruction, Run) and instruction.call.verb != "train"
             _require(flight.target not in instruction.copies, f"{flight.target} is still being filled")
@@ -135,12 +135,20 @@ class _State:
             case Reload(copy, parts):
                 self._require_on_device(copy, ())
                 _require(weights.offloaded.issuperset(product([copy], parts)), "that was not offloaded")
-            case StartReallocation(source, target):
+            case StartReallocation(source, target, adapters_only):
                 _require(source.model == target.model, "the copies are of different models")
-                _require(target not in weights.versions, f"{target} exists already")
+                if adapters_only:
+                    has_adapters = self.dataflow.keeps_bases and target.model == "actor"
+                    _require(has_adapters, f"{target} has no base that it could keep")
+                    self._require_on_device(target)
+                else:
+                    _require(target not in weights.versions, f"{target} exists already")
                 self._require_on_device(source)
-            case AwaitReallocation(source, target):
-                _require(StartReallocation(source, target) in weights.in_flight, "that reallocation was not started")
+            case AwaitReallocation():
+                _require(
+                    any(instruction == flight.awaited for flight in weights.in_flight),
+                    "that reallocation was not started",
+                )
             case Run(partner=partner):
                 _require(not (partner and pair_obstacle(instruction.layout, partner.layout)), "these cannot be fused")
                 for run in instruction.members:

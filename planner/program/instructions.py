@@ -164,6 +164,10 @@ class StartReallocation(_Reallocation):
 
     category = "StartReallocation"
 
+    @property
+    def awaited(self) -> "AwaitReallocation":
+        return AwaitReallocation(self.source, self.target, self.adapters_only)
+
     def __str__(self) -> str:
         return f"start reallocating {'the adapters of ' * self.adapters_only}{self.source} to {self.target}"
 

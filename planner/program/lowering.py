@@ -19,6 +19,9 @@ offloading its optimizer. The trainer's copy is the only one that is loaded, and
 
 The words on the right name the methods below. The body leaves weights and data as it found them, so it can repeat.
 A tail with a TP of its own is filled from the copy that paused, just before that one is released.
+
+With LoRA the generator's copy is loaded too, is never freed, and is filled with adapters alone. If its last call
+offloads it, it goes as above.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +29,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from realplan.planner.program.instructions import (
-    AwaitReallocation,
     Copy,
     Discard,
     Free,
@@ -84,22 +86,28 @@ class _Lowering:
         return Copy(model, self.placements[trainer.name].layout) if trainer else None
 
     def source(self, copy: Copy) -> Copy | None:
-        """Return the copy from which this one is filled in each step, if it is not loaded once.
+        """Return the copy from which this one is filled in each step, if there is one.
 
         That is the trainer's, or for a copy that only tails use the one that paused, which is on their devices.
         """
         if all(run.paused_in for run in self.users[copy]):
             return Copy(copy.model, self.users[copy][0].call_layout)
-        if all(run.call.adapters_off for run in self.users[copy]):
-            return None
         trained = self.trained_copy(copy.model)
-        return trained if trained != copy else None
+        return trained if trained != copy and self.changes(copy) else None
 
     def changes(self, copy: Copy) -> bool:
         """Say whether a copy gets new values in each step."""
-        return self.dataflow.trainer(copy.model) is not None and not all(
-            run.call.adapters_off for run in self.users[copy]
-        )
+        reads_only_base = all(run.call.adapters_off for run in self.users[copy])
+        return bool(self.dataflow.trainer(copy.model)) and not reads_only_base
+
+    def is_temporary(self, copy: Copy) -> bool:
+        """Say whether a copy is filled whole and freed in each step. Any other is loaded once."""
+        calls = [run.call for run in self.users[copy] if not run.paused_in]
+        if not (self.dataflow.keeps_bases and copy.model == "actor" and calls):
+            return bool(self.source(copy))
+        # A tail that borrows the reference's copy leaves it loaded, as validation expects it.
+        leaves = "weights" in self.placements[calls[-1].name].offload and not all(call.adapters_off for call in calls)
+        return bool(self.source(copy)) and leaves
 
     def tail_of(self, paused: Run) -> Run:
         return next(run for run in self.runs if run.resumes and run.call == paused.call)
@@ -107,7 +115,7 @@ class _Lowering:
     def offloaded_after(self, run: Run) -> tuple[Part, ...]:
         if run.pauses and self.tail_of(run).within:
             return ()
-        if run.paused_in and not self.source(run.copy):
+        if run.paused_in and not self.is_temporary(run.copy):
             # It borrows another call's copy. Validation moves no tail, and must find that copy as a step leaves it.
             users = self.users[run.copy]
             return WEIGHTS if "weights" in self.offloaded_after(users[users.index(run) - 1]) else ()
@@ -122,7 +130,7 @@ class _Lowering:
         That also writes frozen weights to the host, which the body never does.
         """
         returning = []
-        for copy in (copy for copy in self.users if not self.source(copy)):
+        for copy in (copy for copy in self.users if not self.is_temporary(copy)):
             yield Load(copy, trained=copy == self.trained_copy(copy.model))
             offloads = [self.offloaded_after(run) for run in self.users[copy]]
             if leaving := tuple(part for part in PARTS if any(part in parts for parts in offloads)):
@@ -134,7 +142,7 @@ class _Lowering:
             yield from self.early_batch(ahead)
 
     def between_steps(self) -> _Away:
-        return {copy: () if self.source(copy) else self.offloaded_between_steps(copy) for copy in self.users}
+        return {copy: () if self.is_temporary(copy) else self.offloaded_between_steps(copy) for copy in self.users}
 
     def early_batch(self, ahead: int) -> Iterator[Instruction]:
         """Yield the work on a batch that is in flight when the first step starts.
@@ -147,14 +155,14 @@ class _Lowering:
             yield from (*self.work(replace(run, ahead=ahead)), *self.release(run, away))
         for copy in dict.fromkeys(run.copy for run in generators):
             is_away, was_away = "weights" in away[copy], "weights" in self.between_steps()[copy]
-            if self.source(copy):
+            if self.is_temporary(copy):
                 # Its last user, which would free it, is not part of this batch.
                 if self.users[copy][-1] not in generators:
                     if is_away:
                         yield Reload(copy, WEIGHTS)
                     yield Free(copy)
             elif is_away != was_away:
-                yield Reload(copy, WEIGHTS) if is_away else Offload(copy, WEIGHTS, write_back=False)
+                yield Reload(copy, WEIGHTS) if is_away else Offload(copy, WEIGHTS, write_back=bool(self.source(copy)))
 
     def body(self) -> Iterator[Instruction]:
         """Yield a step.
@@ -200,13 +208,15 @@ class _Lowering:
 
     def reallocation(self, run: Run) -> list[Instruction]:
         """Return the instructions that fill a run's copy, if it is the first to use one that is filled in each step."""
-        source = self.source(run.copy) if run == self.users[run.copy][0] else None
-        return [StartReallocation(source, run.copy), AwaitReallocation(source, run.copy)] if source else []
+        if run != self.users[run.copy][0] or not (source := self.source(run.copy)):
+            return []
+        start = StartReallocation(source, run.copy, adapters_only=not self.is_temporary(run.copy))
+        return [start, start.awaited]
 
     def can_fill_beside(self, run: Run, following: Run, away: _Away) -> bool:
         """Say whether the next run's reallocation can go on during this run, and delay no device that would be free."""
         source, mesh = self.source(following.copy), run.layout.mesh
-        if not (source and self.reallocation(following)) or "weights" in away[source]:
+        if not (source and self.reallocation(following)) or "weights" in away[source] + away[following.copy]:
             return False
         # A trainer changes what would be sent, and only a Megatron worker is modelled as sending in the background.
         if run.uses_process_group or run.call.verb == "train" or run.pauses or run.layout.engine != "megatron":
@@ -236,6 +246,7 @@ class _Lowering:
 
     def fill(self, run: Run, away: _Away) -> Iterator[Instruction]:
         if (source := self.source(run.copy)) and (reallocation := self.reallocation(run)):
+            yield from self.reload(run, away)
             yield from _with_weights(source, away[source], reallocation)
 
     def reload(self, run: Run, away: _Away) -> Iterator[Instruction]:
@@ -246,7 +257,7 @@ class _Lowering:
 
     def release(self, run: Run, away: _Away) -> Iterator[Instruction]:
         copy = run.copy
-        if self.source(copy) and run == self.users[copy][-1]:
+        if self.is_temporary(copy) and run == self.users[copy][-1]:
             yield Free(copy)
         elif parts := self.offloaded_after(run):
             away[copy] = (*parts, *away[copy])

@@ -54,13 +54,15 @@ class WeightState:
             case Reload(copy, parts):
                 self.on_device += [(copy, part) for part in parts]
                 self.offloaded -= {(copy, part) for part in parts}
-            case StartReallocation(source, target):
+            case StartReallocation(source, target, adapters_only):
                 # An account of one device may not have the source.
                 self.versions[target] = self.versions.get(source, 0)
-                self.on_device.append((target, "weights"))
+                if not adapters_only:
+                    self.on_device.append((target, "weights"))
+                self.current_on_host.discard((target, "weights"))
                 self.in_flight.append(instruction)
-            case AwaitReallocation(source, target):
-                self.in_flight.remove(StartReallocation(source, target))
+            case AwaitReallocation(source, target, adapters_only):
+                self.in_flight.remove(StartReallocation(source, target, adapters_only))
             case Run(call) if call.verb == "train":
                 for copy in instruction.copies:
                     self.versions[copy] += 1

@@ -9,6 +9,7 @@ from realplan.planner.program.instructions import Run, Score
 from realplan.planner.report.analysis.breakdown import limits_of_decoding
 from realplan.planner.report.blocks import Block, Heading, Paragraph
 from realplan.planner.report.levers import explain_levers
+from realplan.planner.report.lora import explain_lora
 from realplan.planner.report.plan_view import USE_LABELS, PlanView
 from realplan.planner.report.terminal import listed, short_bytes
 from realplan.planner.units import GIB
@@ -20,7 +21,7 @@ _VISIBLE = 0.005
 
 def why(view: PlanView) -> list[Block]:
     sentences = [_critical_path(view), _device_time(view), " ".join(_limits(view))]
-    sentences += [*_states(view), *explain_levers(view), _memory(view)]
+    sentences += [*_states(view), *explain_levers(view), *explain_lora(view), _memory(view)]
     return [Heading("Why this plan"), *map(Paragraph, sentences)]
 
 

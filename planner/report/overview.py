@@ -20,6 +20,7 @@ from realplan.planner.report.givens import (
     price_source,
 )
 from realplan.planner.report.headline import explain_ranges, fullness, headline
+from realplan.planner.report.lora import describe_lora
 from realplan.planner.report.plan_view import PlanView, activity_of
 from realplan.planner.report.search_summary import search_blocks
 from realplan.planner.report.source import source_remarks
@@ -59,7 +60,7 @@ def _notes(view: PlanView) -> list[Block]:
     idle = f"No call uses {unused:,} of the devices." if unused else ""
     sources = explain_ranges([view.prediction]), price_source(view), other_engines(view), precision_of(view)
     assumed = assumed_shares(view), assumed_hardware(view), idle, *view.job.models.remarks_on_towers()
-    return [Paragraph(note) for note in (*sources, *assumed) if note]
+    return [Paragraph(note) for note in (describe_lora(view), *sources, *assumed) if note]
 
 
 def _calls(view: PlanView) -> Table:
@@ -76,6 +77,8 @@ def _calls(view: PlanView) -> Table:
         notes = options_of(view.placements[name])
         if any(run.call.name == name and run.samples == "finished" and not run.pauses for run in view.program.runs):
             notes.append("starts while the tail decodes")
+        if view.runs[name].call.adapters_off:
+            notes.append("the actor with its adapters off")
         if ahead := view.runs[name].ahead:
             notes.append(f"works on the batch of step {ahead:+}")
         rows.append(Row(cells, view.colours[name], ", ".join(notes)))

@@ -120,9 +120,9 @@ class PlanView:
     @cached_property
     def colours(self) -> dict[str, str]:
         """Return a colour for each model, and for each of its calls."""
-        further = cycle(_FURTHER_COLOURS)
-        models = {model: _COLOURS.get(model) or next(further) for model in sorted(self.job.dataflow.models)}
-        return models | {call.name: models[call.model] for call in self.job.dataflow.calls}
+        further, calls = cycle(_FURTHER_COLOURS), self.job.dataflow.calls
+        models = {model: _COLOURS.get(model) or next(further) for model in sorted({call.role for call in calls})}
+        return models | {call.name: models[call.role] for call in calls}
 
     @cached_property
     def lanes(self) -> list[range]:

@@ -10,6 +10,7 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.values import Values
 from realplan.planner.errors import DoesNotFitError, InputError
+from realplan.planner.models.lora import Lora
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status, no_status
@@ -32,6 +33,7 @@ from realplan.planner.spec.job import Job
 logger = logging.getLogger("realplan")
 
 _PROBE = SearchBudget(seed=0, proposals=CHAINS * 8000)
+_TRIAL_RANK = 32
 
 
 def search(
@@ -180,9 +182,25 @@ def _refusal(plan: Plan, whole: Plan, status: Status) -> str:
         return f"{opening}, no plan found fits: {predicted.shortfall()}. Without fusion one does; loosen the pins"
     status("Finding out how many devices would do")
     advice = _advice_on_size(job, plan.profile, " with the job's margin" if predicted.fits else "")
+    advice = _advice_on_lora(job, plan.profile) + advice
     if predicted.fits:
         return f"on {job.cluster}, {describe_tight_fit(predicted)}. {advice}"
     return f"no plan found fits on {job.cluster}. In the smallest, {predicted.shortfall()}. {advice}"
+
+
+def _probe(job: Job, profile: Profile | None) -> float:
+    """Return the best score of a short search."""
+    space = Space.with_fsdp(CostModel(job, profile)).executable()
+    return run_chains(space.tables, [], None, _PROBE, lambda state: None).score
+
+
+def _advice_on_lora(job: Job, profile: Profile | None) -> str:
+    if job.training.lora or not job.dataflow.trainer("actor"):
+        return ""
+    training = job.training.model_copy(update={"lora": Lora(rank=_TRIAL_RANK)})
+    if _probe(job.model_copy(update={"training": training}), profile) >= DOES_NOT_FIT:
+        return ""
+    return f"It fits with LoRA, which trains adapters in place of the weights: --set training.lora.rank={_TRIAL_RANK}. "
 
 
 def _advice_on_size(job: Job, profile: Profile | None, condition: str) -> str:
@@ -192,8 +210,7 @@ def _advice_on_size(job: Job, profile: Profile | None, condition: str) -> str:
         return job.cluster.model_copy(update={"nodes": nodes})
 
     def probe(nodes: int) -> float:
-        space = Space.with_fsdp(CostModel(job.model_copy(update={"cluster": grown(nodes)}), profile)).executable()
-        return run_chains(space.tables, [], None, _PROBE, lambda state: None).score
+        return _probe(job.model_copy(update={"cluster": grown(nodes)}), profile)
 
     too_few = enough = job.cluster.nodes
     most, stalls, score = MAX_DEVICES // job.cluster.devices_per_node, 0, math.inf

@@ -79,6 +79,8 @@ class Dataflow:
 
     calls: tuple[Call, ...]
     staleness: int = 0
+    # The actor trains only adapters, and a copy of it that stays on its devices is sent nothing else.
+    keeps_bases: bool = False
 
     def __getitem__(self, name: str) -> Call:
         return self.calls[self.names.index(name)]
@@ -153,7 +155,7 @@ class Dataflow:
     def with_staleness(self, steps: int) -> "Dataflow":
         if not (self.generator and self.trainer("actor")):
             raise ValueError("training.staleness: applies only where the actor trains on what it generates; remove it")
-        return Dataflow(tuple(sorted(self.calls, key=lambda call: call.verb != "generate")), steps)
+        return replace(self, calls=tuple(sorted(self.calls, key=lambda call: call.verb != "generate")), staleness=steps)
 
     @cached_property
     def generator(self) -> Call | None:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -255,6 +255,7 @@ class Job(Section):
     @cached_property
     def dataflow(self) -> Dataflow:
         dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
+        dataflow = replace(dataflow, keeps_bases=bool(self.training.lora) and not self.framework)
         if self.reference_shares_actor:
             dataflow = dataflow.with_reference_in_actor()
         if self.framework:

@@ -115,7 +115,8 @@ def test_a_model_that_is_not_trained_is_loaded_once_and_offloaded_before_its_tai
 def random_plans(algorithm, count):
     """Layouts are drawn from a few, so that a tail often has the layout of another call."""
     generator = random.Random(algorithm)
-    job = realplan.load_job(samples.job(algorithm=algorithm))
+    name, _, lora = algorithm.partition(" with ")
+    job = realplan.load_job(samples.job(algorithm=name), ["training.lora.rank=8"] if lora else [])
     while count:
         unpipelined = [{"devices": range(8), "tp": tp} for tp in (1, 2, 4)]
         layouts, entries = [*unpipelined, {"devices": range(4, 8), "tp": 4}, random_layout(generator)], {}
@@ -133,7 +134,7 @@ def random_plans(algorithm, count):
         count -= 1
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "remax", "generate"])
+@pytest.mark.parametrize("algorithm", ["ppo", "remax", "generate", "remax with lora"])
 def test_any_such_plan_passes_the_checker_and_needs_every_instruction(algorithm):
     for index, (dataflow, placements, order) in enumerate(random_plans(algorithm, 150)):
         program = lower(dataflow, placements, order)
@@ -142,7 +143,7 @@ def test_any_such_plan_passes_the_checker_and_needs_every_instruction(algorithm)
             assert not passes(replace(program, body=program.body[:dropped] + program.body[dropped + 1 :]), dataflow)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "remax"])
+@pytest.mark.parametrize("algorithm", ["ppo", "remax", "remax with lora"])
 def test_validation_finds_and_leaves_the_weights_as_a_step_does(algorithm):
     """A worker prepares only the reallocations that a step has."""
     for dataflow, placements, order in random_plans(algorithm, 100):

@@ -67,10 +67,16 @@ def _routing_s(layouts: LayoutBatch, tokens: Values, pools: bool) -> Values:
 def backward_difference_s(layouts: LayoutBatch, tokens: Values, sequence_parallel: bool) -> Values:
     """Return how much longer a mixer or an MLP communicates backward than forward.
 
-    Backward combines beside the GEMMs for the weights' gradients, and gathers sequence-parallel inputs again.
+    Backward combines beside the GEMMs for the weights' gradients, and gathers sequence-parallel inputs again. A frozen
+    weight has no such GEMM.
     """
-    hidden_share = 0.0 if layouts.costs.job.cluster.is_cpu else 1 - layouts.engine.overheads.exposed_share
-    again_s = layouts.tp_collective_s("all_gather", layouts.hidden_bytes(tokens)) if sequence_parallel else 0.0
+    hidden_share = (
+        0.0 if layouts.costs.job.cluster.is_cpu or layouts.shape.lora else 1 - layouts.engine.overheads.exposed_share
+    )
+    again_bytes = layouts.hidden_bytes(tokens)
+    if (lora := layouts.shape.lora) and layouts.engine.fuses_adapters:
+        again_bytes = again_bytes * 3 * lora.rank / layouts.shape.hidden  # Only the results of up to three As travel.
+    again_s = layouts.tp_collective_s("all_gather", again_bytes) if sequence_parallel else 0.0
     return again_s - hidden_share * combine_s(layouts, tokens, sequence_parallel)
 
 
@@ -104,7 +110,7 @@ def _over_replicas_s(
 
 def zero_reduction_s(layouts: LayoutBatch) -> Values:
     """Return what a ZeRO update adds to the gathers of its passes. It is 0 where all replicas shard every part."""
-    size = sum(layouts.fullest_stage) * layouts.costs.job.value_bytes
+    size = sum(layouts.fullest_trained_stage) * layouts.costs.job.value_bytes
     if not layouts.engine.gathers_weights:
         return _over_replicas_s(layouts, "all_reduce", size, layouts.replicas, stride=1)
     if not layouts.engine.shard_devices:
@@ -115,7 +121,7 @@ def zero_reduction_s(layouts: LayoutBatch) -> Values:
 
 def reduction_s(layouts: LayoutBatch) -> Values:
     """Return the time to sum the fp32 gradients before the optimizer's step, and to gather the weights after it."""
-    (dense, routed), value_bytes = layouts.fullest_stage, layouts.costs.job.value_bytes
+    (dense, routed), value_bytes = layouts.fullest_trained_stage, layouts.costs.job.value_bytes
     groups = [(dense, layouts.replicas, layouts.tp), (routed, layouts.expert_replicas, layouts.ep * layouts.expert_tp)]
     time_s = sum(
         _over_replicas_s(layouts, "reduce_scatter", 4 * parameters, devices, stride)
@@ -123,6 +129,9 @@ def reduction_s(layouts: LayoutBatch) -> Values:
         for parameters, devices, stride in groups
         if parameters
     )
+    if layouts.shape.lora:
+        # Every TP rank has one of an adapter's two matrices whole.
+        return time_s + layouts.tp_collective_s("all_reduce", 4 * dense * layouts.tp / (layouts.tp + 1))
     if layouts.shape.tied_embeddings:
         return time_s + layouts.stage_send_s(4 * layouts.shape.local_vocab(layouts.tp) * layouts.shape.hidden)
     return time_s

@@ -14,7 +14,7 @@ from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.models.shape import Shape
-from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.program.sharding.shard_map import stage_adapter_parameters, stage_parameters
 from realplan.planner.spec.cache import CacheSizes
 from realplan.planner.spec.layout import Engine, Layout
 from realplan.planner.spec.stages import Stages, stages_of, summed
@@ -37,6 +37,8 @@ class LayoutBatch:
     cp: int = 1
     # Only `engine` looks at it.
     engine_key: Engine = "megatron"
+    # The passes skip the model's adapters, which take their memory all the same.
+    adapters_off: bool = False
 
     @classmethod
     def of(cls, costs: CostModel, model: str, layout: Layout) -> "LayoutBatch":
@@ -62,7 +64,7 @@ class LayoutBatch:
     @cached_property
     def blocks(self) -> tuple[LayerCosts, ...]:
         """Return the costs of each kind of layer, in the order in which `stages` counts them."""
-        return self.costs.layers(self.model, self.tp, self.engine_key, self.ep, self.expert_tp)
+        return self.costs.layers(self.model, self.tp, self.engine_key, self.ep, self.expert_tp, self.adapters_off)
 
     @property
     def layers(self) -> LayerCosts:
@@ -137,7 +139,26 @@ class LayoutBatch:
     @cached_property
     def optimized_parameters(self) -> Values:
         """Return the most parameters whose optimizer state one device holds."""
-        shares = (dense / self.replicas + routed / self.expert_replicas for dense, routed in set(self.stage_parameters))
+        return self._largest_shard(self._trained_stages)
+
+    @cached_property
+    def sharded_parameters(self) -> Values:
+        """Return the most parameters that one device holds, where the replicas shard the weights."""
+        return self._largest_shard(self.stage_parameters)
+
+    @cached_property
+    def fullest_trained_stage(self) -> tuple[float, float]:
+        """Return `fullest_stage`, counting only what training changes."""
+        return max(self._trained_stages, key=sum)
+
+    @cached_property
+    def _trained_stages(self) -> list[tuple[float, float]]:
+        if not self.shape.lora:
+            return self.stage_parameters
+        return [(stage_adapter_parameters(self.shape, layers, self.tp), 0.0) for layers in self.stages.layers]
+
+    def _largest_shard(self, stages: list[tuple[float, float]]) -> Values:
+        shares = (dense / self.replicas + routed / self.expert_replicas for dense, routed in set(stages))
         return np.max(list(shares), axis=0) * (self.replicas / self.sharers)
 
     def hidden_bytes(self, tokens: Values) -> Values:

@@ -42,11 +42,24 @@ def part_bytes(layouts: LayoutBatch, part: Part) -> Values:
     """Return what a copy's weights, gradients or optimizer state take on a device."""
     if part == "weights" and layouts.costs.fp8_weights(layouts.model, layouts.engine_key):
         return np.full(layouts.dp.shape, _fp8_weights_bytes(layouts))
-    job, (parameter_bytes, sharded) = layouts.costs.job, layouts.engine.memory_of(part)
-    if part == "weights" and not job.dataflow.trainer(layouts.model):
+    if part != "weights":
+        return _trained_bytes(layouts, part)
+    job, (parameter_bytes, sharded) = layouts.costs.job, layouts.engine.weights
+    if not job.dataflow.trainer(layouts.model):
         parameter_bytes = job.value_bytes
-    parameters = layouts.optimized_parameters if sharded else np.full(layouts.dp.shape, sum(layouts.fullest_stage))
+    parameters = layouts.sharded_parameters if sharded else np.full(layouts.dp.shape, sum(layouts.fullest_stage))
     return parameters * float(parameter_bytes)
+
+
+def changing_bytes(layouts: LayoutBatch, part: Part = "weights") -> Values:
+    """Return how much of `part_bytes` a step of training changes, which is all but the base under adapters."""
+    return _trained_bytes(layouts, part) if layouts.shape.lora else part_bytes(layouts, part)
+
+
+def _trained_bytes(layouts: LayoutBatch, part: Part) -> Values:
+    parameter_bytes, sharded = layouts.engine.memory_of(part)
+    whole = np.full(layouts.dp.shape, sum(layouts.fullest_trained_stage))
+    return (layouts.optimized_parameters if sharded else whole) * float(parameter_bytes)
 
 
 def _fp8_weights_bytes(layouts: LayoutBatch) -> float:
@@ -106,7 +119,7 @@ def _logits_bytes(layouts: LayoutBatch, tokens: Values, verb: Verb) -> Values:
         return 0.0
     logits = layouts.engine.logits
     logit_bytes = logits.train_bytes if verb == "train" else logits.infer_bytes
-    if not layouts.costs.job.dataflow.trainer(layouts.model):
+    if layouts.adapters_off or not layouts.costs.job.dataflow.trainer(layouts.model):
         logit_bytes -= logits.entropy_bytes
     return np.minimum(tokens, logits.chunk_tokens) * layouts.shape.local_vocab(layouts.tp) * logit_bytes
 
@@ -218,30 +231,34 @@ def training_memory(
     all_kept, backward = [], 0.0
     for layer in layouts.blocks:
         block = _block_bytes(layouts, layer, tokens, sequence_parallel)
-        all_kept.append(boundary if recompute == "full" else block + layer.roofline.routing_kept_bytes(tokens))
+        roofline = layer.roofline
+        adapters = tokens * roofline.adapters.more_kept(sequence_parallel) * roofline.value_bytes
+        all_kept.append(boundary if recompute == "full" else block + roofline.routing_kept_bytes(tokens) + adapters)
         # Its backward pass has what it recomputes, gradients of about half its activations, and its largest weight's.
         gradients = block / 2 + _routed_gradient_bytes(layouts, layer, tokens) + _weight_gradient_bytes(layouts, layer)
         gradients = np.maximum(gradients, _mixing_bytes(layouts, layer, tokens, is_backward=True))
         backward = np.maximum(backward, block - all_kept[-1] + gradients + 2 * layouts.hidden_bytes(tokens))
     gradient_rows = (
         0
-        if shape.scalar_head or layouts.engine.fused_kernels
+        if shape.scalar_head or shape.lora or layouts.engine.fused_kernels
         else min(HEAD_GRADIENT_ROWS, shape.local_vocab(layouts.tp))
     )
     head = layouts.hidden_bytes(4 * tokens + gradient_rows) + _logits_bytes(layouts, tokens, "train")
-    if not layouts.engine.has_gradients_beside_logits:
+    if not (layouts.engine.has_gradients_beside_logits or shape.lora):
         # While the logits exist, only the head has a gradient yet.
         head = head - _gathered_bytes(layouts) / 2
-    # FSDP has a whole gradient for each weight that it has gathered.
-    gathered = 2 * _gathered_bytes(layouts)
+    # FSDP has a whole gradient for each weight that it has gathered, unless that is frozen.
+    gathered = (1 if shape.lora else 2) * _gathered_bytes(layouts)
     return TrainingMemory(
         layouts.stages, all_kept, boundary, backward + gathered, np.maximum(backward, head) + gathered
     )
 
 
 def _weight_gradient_bytes(layouts: LayoutBatch, layer: LayerCosts) -> float:
-    """Return the size of the gradient of a block's first MLP weight, or without an MLP of its mixer's."""
+    """Return the size of the gradient of a block's adapters, or else of its first MLP weight, or its mixer's."""
     shape, block = layouts.shape, layer.roofline.block
+    if shape.lora:
+        return layer.roofline.adapters.parameters * layer.roofline.value_bytes
     width = block.active_width
     if block.experts and layouts.engine.stacks_experts:
         width = max(width, block.experts.count / layouts.ep * block.experts.ffn / layouts.expert_tp)

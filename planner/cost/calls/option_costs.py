@@ -202,6 +202,7 @@ def _pass_prices(layouts: LayoutBatch, call: Call, entry: CallEntry, budgets: Va
     lengths, sequences = layouts.costs.job.lengths, replica_sequences(layouts, call)
     micro_batches, sequence_parallel = np.ceil(sequences / counts), _sequence_parallel(layouts, call, entry)
     if call.verb == "infer":
+        layouts = replace(layouts, adapters_off=True) if call.adapters_off else layouts
         time_s, working = (
             inference_time_s(layouts, call, micro_batches, sequence_parallel),
             inference_bytes(layouts, budgets),

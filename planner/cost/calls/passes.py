@@ -137,13 +137,15 @@ class _MicroBatch:
         forward = self._forward(forward_s)
         embedding_s = forward.embedding_s + layers("embedding_backward_s", self.tokens)
         head_s = forward.head_s + self._head_s("head_backward_s") + combine_s(*self._communicating)
+        trained_share = sum(layouts.fullest_trained_stage) / sum(layouts.fullest_stage)
 
         def with_recomputed(recompute: Recompute) -> StageTimes:
             # Fused attention keeps no scores and computes them again anyway, which is all that `selective` asks.
             later_s = list(map(np.add, backward_s, forward_s)) if recompute == "full" else backward_s
-            # FSDP gathers the weights again, and scatters their gradients in fp32.
-            later_s = self._beside_gathers(later_s, gathers=1 + 4 / layouts.costs.job.value_bytes)
-            blocks_s, first_s = list(map(np.add, forward.blocks_s, later_s)), embedding_s + 2 * self._ends_gather_s()
+            # FSDP gathers the weights again, and scatters the trained ones' gradients in fp32.
+            later_s = self._beside_gathers(later_s, gathers=1 + trained_share * 4 / layouts.costs.job.value_bytes)
+            blocks_s = list(map(np.add, forward.blocks_s, later_s))
+            first_s = embedding_s + 2 * trained_share * self._ends_gather_s()
             return StageTimes(layouts.stages, first_s, blocks_s, head_s, 2 * forward.send_s)
 
         return forward, [with_recomputed(recompute) for recompute in recomputes]
@@ -249,4 +251,6 @@ def _update_s(layouts: LayoutBatch) -> Values:
         time_s = _host_step_s(layouts)
     if not layouts.engine.accumulates_gradients:
         return time_s + zero_reduction_s(layouts)
-    return time_s + layouts.costs.network.local.time_s(4 * sum(layouts.fullest_stage)) / 2 + reduction_s(layouts)
+    return (
+        time_s + layouts.costs.network.local.time_s(4 * sum(layouts.fullest_trained_stage)) / 2 + reduction_s(layouts)
+    )

@@ -10,6 +10,7 @@ from realplan.planner.cost.engine_model import EngineModel
 from realplan.planner.cost.hardware import kernel_counts
 from realplan.planner.cost.hardware.constants import Fp8Kernels
 from realplan.planner.cost.hardware.kernels import KernelTimes, experts_in_use
+from realplan.planner.cost.layers.adapters import AdapterCosts
 from realplan.planner.cost.layers.block import BlockSizes, expert_parameters
 from realplan.planner.cost.layers.mixers import Gemm, mixer_of
 from realplan.planner.cost.profile.file import LayerQuantity
@@ -55,10 +56,14 @@ class Roofline:
         tile_tokens = self.engine.recurrent_tile_tokens if self.kind.is_runnable else 0
         return BlockSizes(self.shape, self.kind, self.tp, mixer_of(self.shape, self.kind, self.tp, tile_tokens))
 
+    @cached_property
+    def adapters(self) -> AdapterCosts:
+        return AdapterCosts(self.block, self.kernels, self.engine)
+
     @property
     def operations(self) -> int:
         """Return how many operations Python issues for a block's forward pass."""
-        return PART_OPERATIONS * self.block.parts
+        return PART_OPERATIONS * self.block.parts + self.adapters.operations
 
     @property
     def value_bytes(self) -> int:
@@ -82,15 +87,16 @@ class Roofline:
         return self.launch_s(2) + self._traffic_s(tokens * 4 * self.shape.hidden)
 
     def embedding_backward_s(self, tokens: Values) -> Values:
-        return 2 * self.embedding_forward_s(tokens)
+        return (0 if self.shape.lora else 2) * self.embedding_forward_s(tokens)
 
     def block_forward_s(self, tokens: Values, context: Values) -> Values:
         return np.maximum(self.launch_s(self.operations), self._dense_s(tokens) + self.mixing_s(tokens, context))
 
     def block_backward_s(self, tokens: Values, context: Values) -> Values:
-        """Return a block's backward time, with two GEMMs for each forward one."""
+        """Return a block's backward time, with two GEMMs for each forward one, or one where its weight is frozen."""
         mixing_s = self.block.mixer.backward_s(self.kernels, tokens, context, self._attention_share)
-        work_s = 2 * self._dense_s(tokens) + mixing_s + self._accumulate_s(self._held_parameters)
+        trained = self.adapters.parameters if self.shape.lora else self._held_parameters
+        work_s = np.interp(tokens, _TOKENS, self._backward_curve) + mixing_s + self._accumulate_s(trained)
         return np.maximum(self.launch_s(2 * self.operations), work_s)
 
     def block_prefill_s(self, tokens: Values, context: Values) -> Values:
@@ -150,10 +156,14 @@ class Roofline:
         )
 
     def head_backward_s(self, tokens: Values) -> Values:
-        """Return the time of two GEMMs, and of a third where the logits were not kept and are computed again."""
-        gemms_s = (3 if self.engine.recomputes_logits else 2) * self._logits_s(tokens)
+        """Return the time of two GEMMs, and of a third where the logits were not kept and are computed again.
+
+        A frozen head spares the one for its weight's gradient.
+        """
+        is_trained = not self.shape.lora
+        gemms_s = (1 + is_trained + self.engine.recomputes_logits) * self._logits_s(tokens)
         traffic_s = self._over_logits_s(tokens, kernel_counts.LOGPROBS_BACKWARD_PASSES)
-        return self.launch_s(4) + gemms_s + traffic_s + self._accumulate_s(self._table_parameters)
+        return self.launch_s(4) + gemms_s + traffic_s + self._accumulate_s(is_trained * self._table_parameters)
 
     def head_sample_s(self, batch: Values) -> Values:
         noise_bytes = self.engine.noise_traffic_bytes
@@ -178,6 +188,14 @@ class Roofline:
         return self._curve(SMALL_KERNELS * self.block.parts, self._routed_s(_TOKENS, self.engine.fuses_experts))
 
     @cached_property
+    def _backward_curve(self) -> Values:
+        if not self.shape.lora:
+            return 2 * self._dense_curve
+        base_s = self._dense_curve - self.adapters.forward_s(_TOKENS)
+        weight_gradients_s = self._gemms_curve + self._routed_s(_TOKENS, self.engine.fuses_experts)
+        return 2 * base_s - weight_gradients_s + self.adapters.backward_s(_TOKENS)
+
+    @cached_property
     def _graph_curve(self) -> Values:
         """Return a block's times as CUDA graphs decode it.
 
@@ -189,9 +207,13 @@ class Roofline:
 
     def _curve(self, small_kernels: int, routed_s: Values) -> Values:
         block, kernels = self.block, self.kernels
-        gemms_s = sum(kernels.matmul_s(_TOKENS, *gemm, fp8=self._fp8_of(gemm)) for gemm in block.gemms)
+        gemms_s = self._gemms_curve + self.adapters.forward_s(_TOKENS)
         traffic_s = self._traffic_s(_TOKENS * (block.unsharded_traffic + block.sharded_traffic))
         return gemms_s + routed_s + traffic_s + small_kernels * kernels.preset.kernel_s
+
+    @cached_property
+    def _gemms_curve(self) -> Values:
+        return sum(self.kernels.matmul_s(_TOKENS, *gemm, fp8=self._fp8_of(gemm)) for gemm in self.block.gemms)
 
     def _fp8_of(self, gemm: Gemm) -> Fp8Kernels | None:
         """Return a GEMM's FP8 kernels, if it has any. The router, like the head, is never quantized."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from realplan.planner.models.shape import Shape
-from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.program.sharding.shard_map import stage_adapter_parameters, stage_parameters
 from realplan.planner.spec.job import Job
 
 
@@ -12,6 +12,7 @@ from realplan.planner.spec.job import Job
 class ModelSize:
     """Describes a whole model, however a plan cuts it."""
 
+    # Without any adapters.
     parameters: int
     # All but the experts that a token is not routed to.
     active_parameters: int
@@ -31,7 +32,8 @@ def model_sizes(job: Job) -> dict[str, ModelSize]:
 
 @lru_cache(maxsize=64)
 def _size_of(shape: Shape, value_bytes: int, is_trained: bool) -> ModelSize:
-    parameters = stage_parameters(shape, range(shape.layers), 1)
+    adapters = stage_adapter_parameters(shape, range(shape.layers), 1)
+    parameters = stage_parameters(shape, range(shape.layers), 1) - adapters
     kv_bytes, state_bytes = 0, shape.state_bytes_in(range(shape.layers), 1, value_bytes)
     for attention in filter(None, map(shape.attention, shape.layer_kinds)):
         if attention.window:
@@ -41,7 +43,7 @@ def _size_of(shape: Shape, value_bytes: int, is_trained: bool) -> ModelSize:
     return ModelSize(
         parameters=parameters,
         active_parameters=parameters - shape.unrouted_parameters,
-        trained_parameters=parameters if is_trained else 0,
+        trained_parameters=(adapters or parameters) if is_trained else 0,
         kv_bytes_per_token=kv_bytes,
         state_bytes_per_sequence=state_bytes,
     )

@@ -14,7 +14,7 @@ from realplan.planner.cost.step.memory_timeline import Peak, peak_host_bytes, pe
 from realplan.planner.cost.step.model_sizes import model_sizes
 from realplan.planner.cost.step.prediction import CallPrediction, Prediction
 from realplan.planner.cost.step.rollout_waits import with_rollout_waits
-from realplan.planner.cost.step.transfers import held_bytes, host_copy_s, move_s, reallocation_s, scoring_s
+from realplan.planner.cost.step.transfers import filled_bytes, host_copy_s, move_s, reallocation_s, scoring_s
 from realplan.planner.cost.step.uncertainty import uncertainty_of
 from realplan.planner.program.instructions import (
     AwaitReallocation,
@@ -91,12 +91,12 @@ def _durations_s(costs: CostModel, body: Sequence[Instruction], runs: dict[Run, 
     total_s = 0.0
     for start, item in enumerate(body):
         if isinstance(item, StartReallocation):
-            end = body.index(AwaitReallocation(item.source, item.target))
+            end = body.index(item.awaited)
             cache_gib = max((run.options.kv_cache_gib or 0 for run in runs if run.copy == item.target), default=0)
-            durations[start] = whole_s = reallocation_s(costs, item.source, item.target, cache_gib * GIB)
+            durations[start] = whole_s = reallocation_s(costs, item, cache_gib * GIB)
             total_s += whole_s
             if end > start + 1:
-                durations[start] = costs.network.local.time_s(held_bytes(costs, item.target, "weights"))
+                durations[start] = costs.network.local.time_s(filled_bytes(costs, item))
                 durations[end] = max(0.0, whole_s - sum(durations[start:end]))
     return durations, total_s
 
@@ -106,7 +106,7 @@ def _duration_s(costs: CostModel, instruction: Instruction) -> float:
         case Move():
             return move_s(costs, instruction)
         case Reload(copy, parts) | Offload(copy, parts, write_back=True):
-            return host_copy_s(costs, copy, parts)
+            return host_copy_s(costs, copy, parts, is_writing=isinstance(instruction, Offload))
         case Score(call, layout, samples=samples, tail=tail):
             return float(scoring_s(costs.job, narrowed(costs, call, samples, tail)[1], layout.dp))
         case Offload() | Free() | Discard() | StartReallocation() | AwaitReallocation():

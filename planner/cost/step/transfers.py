@@ -2,12 +2,12 @@
 
 from realplan.planner import rules
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import part_bytes
+from realplan.planner.cost.calls.memory import changing_bytes, part_bytes
 from realplan.planner.cost.calls.rollouts import steady_state_of
 from realplan.planner.cost.calls.tail import narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
-from realplan.planner.program.instructions import Copy, Move
+from realplan.planner.program.instructions import Copy, Move, StartReallocation
 from realplan.planner.program.sharding.shard_map import stage_parameters
 from realplan.planner.rules import Link
 from realplan.planner.spec.call_entry import Part
@@ -22,6 +22,12 @@ DATA_VALUE_BYTES = 4
 def held_bytes(costs: CostModel, copy: Copy, part: Part) -> float:
     """Return what one part of a copy takes on a device of its fullest stage."""
     return float(part_bytes(LayoutBatch.of(costs, copy.model, copy.layout), part).item())
+
+
+def filled_bytes(costs: CostModel, reallocation: StartReallocation) -> float:
+    """Return what a reallocation writes on a device of the target's fullest stage."""
+    layouts = LayoutBatch.of(costs, reallocation.target.model, reallocation.target.layout)
+    return float((changing_bytes if reallocation.adapters_only else part_bytes)(layouts, "weights").item())
 
 
 def _span(costs: CostModel, copy: Copy) -> int:
@@ -44,13 +50,14 @@ def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
     return rules.kept_share(has_layers, is_cut_alike, old_span, new_span)
 
 
-def reallocation_s(costs: CostModel, source: Copy, target: Copy, cache_bytes: float = 0.0) -> float:
+def reallocation_s(costs: CostModel, reallocation: StartReallocation, cache_bytes: float = 0.0) -> float:
     """Return the time until the target has new weights. A rollout engine that slept also gets its KV cache back."""
+    source, target = reallocation.copies
     network, old, new = costs.network, source.layout, target.layout
     spans_domains = network.crosses_domains(old.mesh.start, len(old.mesh), _span(costs, source))
     each_domain_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_domains
     link = network.intra_node if each_domain_has_a_replica else _link_between(costs, old.mesh, new.mesh)
-    shard_bytes, kept = held_bytes(costs, target, "weights"), kept_share(costs, source, target)
+    shard_bytes, kept = filled_bytes(costs, reallocation), kept_share(costs, source, target)
     time_s = float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
     time_s += _sync_s(costs, target) + _wake_s(costs, source, target, shard_bytes + cache_bytes)
     return time_s * (costs.logged.weight_sync if costs.logged else 1.0)
@@ -87,12 +94,16 @@ def move_s(costs: CostModel, move: Move) -> float:
     return time_s + (costs.logged.between_calls_s if costs.logged and is_drivers else 0.0)
 
 
-def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...]) -> float:
-    """Return the time to offload or reload parts. Gradients are cleared before each use, so they are never copied."""
+def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...], is_writing: bool = False) -> float:
+    """Return the time to reload parts, or to write them to the host, which has a frozen base already.
+
+    Gradients are cleared before each use, so they are never copied.
+    """
     layouts = LayoutBatch.of(costs, copy.model, copy.layout)
     if layouts.streams_weights:
         return 0.0
-    copied_bytes = sum(part_bytes(layouts, part).item() for part in parts if part != "gradients")
+    size_of = changing_bytes if is_writing else part_bytes
+    copied_bytes = sum(size_of(layouts, part).item() for part in parts if part != "gradients")
     pinned_s = float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts)))
     return pinned_s / layouts.engine.overheads.host_copy_share
 

@@ -3,9 +3,12 @@
 Loading, saving, reallocation and the planner's byte counts all derive from it.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
+from typing import NamedTuple
 
+from realplan.planner.models.adapters import adapted_layers
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.adapters import adapter_pieces
@@ -109,6 +112,30 @@ def _count(pieces: Iterable[Piece]) -> int:
 def block_parameters(shape: Shape, tp: int, kind: LayerKind) -> int:
     """Return the parameters on one rank of a layer of this kind, with all its experts."""
     return _count(_block(shape, Cutter(tp, 0), kind))
+
+
+class AdaptedGemm(NamedTuple):
+    """Describes one of Megatron's linear layers on one rank, with the outputs of each adapter beside it."""
+
+    name: str
+    inputs: int
+    outputs: tuple[int, ...]
+
+
+@cache
+def block_adapters(shape: Shape, tp: int, kind: LayerKind) -> tuple[AdaptedGemm, ...]:
+    """Return the linear layers that have adapters, in a layer of this kind."""
+    adapted = {f"{module}.weight" for module in adapted_layers(shape, kind)}
+    gemms: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    for piece in (piece for piece in _base_block(shape, Cutter(tp, 0), kind) if piece.weight in adapted):
+        rows, columns = map(len, piece.box)
+        gemms[piece.parameter.split(".")[-2], columns][piece.weight] += rows
+    return tuple(AdaptedGemm(*gemm, tuple(outputs.values())) for gemm, outputs in gemms.items())
+
+
+def stage_adapter_parameters(shape: Shape, layers: range, tp: int) -> int:
+    """Return how many of `stage_parameters` are adapters."""
+    return stage_parameters(shape, layers, tp) - stage_parameters(shape.with_lora(None), layers, tp)
 
 
 @lru_cache(maxsize=2**16)

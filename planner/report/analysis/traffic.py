@@ -11,7 +11,9 @@ from realplan.planner.program.sharding.transfers import Shard, choose_sender, ho
 from realplan.planner.spec.layout import Layout, overlap
 
 
-def traffic_of(shape: Shape, source: Layout, target: Layout, domain_devices: int) -> Counter[tuple[int, int]]:
+def traffic_of(
+    shape: Shape, source: Layout, target: Layout, domain_devices: int, adapters_only: bool = False
+) -> Counter[tuple[int, int]]:
     """Return the parameters for each sender and receiver. What a device has already, it sends to itself."""
     shape, source, target, repeats = _without_repeats(shape, source, target)
     holdings = holdings_of(shape, source)
@@ -20,6 +22,8 @@ def traffic_of(shape: Shape, source: Layout, target: Layout, domain_devices: int
     def needs(shard: Shard) -> Counter[tuple[Shard, ...]]:
         by_holders: Counter[tuple[Shard, ...]] = Counter()
         for piece in shard_map(shape, target, shard):
+            if adapters_only and not piece.is_adapter:
+                continue
             count = repeats.get(tuple(piece.weight.split(".")[1:3]), 1)
             for box, held in holdings[piece.weight].items():
                 if size := box_size(tuple(map(overlap, box, piece.box))):

@@ -33,7 +33,7 @@ def _draw(axes: Axes, view: PlanView, reallocation: StartReallocation) -> None:
         reallocation.source.layout,
         reallocation.target.layout,
     )
-    traffic = traffic_of(job.shapes[model], old, new, job.cluster.domain_devices)
+    traffic = traffic_of(job.shapes[model], old, new, job.cluster.domain_devices, reallocation.adapters_only)
     senders, receivers = np.array(list(traffic)).T
     gib = np.array(list(traffic.values()), float) * job.value_bytes / GIB
     group = -(-max(len(old.mesh), len(new.mesh)) // _MOST_CELLS)
@@ -57,5 +57,6 @@ def _draw(axes: Axes, view: PlanView, reallocation: StartReallocation) -> None:
     kept = senders == receivers
     sent, copied = gibibytes(gib[~kept].sum()), gibibytes(gib[kept].sum())
     is_for_tail = any(run.paused_in == old and run.copy == reallocation.target for run in view.program.runs)
-    title = f"Weights of the {model}{', for the tail' * is_for_tail}\n{sent} sent, {copied} copied in place"
+    moved = "Adapters" if reallocation.adapters_only else "Weights"
+    title = f"{moved} of the {model}{', for the tail' * is_for_tail}\n{sent} sent, {copied} copied in place"
     label(axes, title, f"receiving device ({degrees_of(new)})", f"sending device ({degrees_of(old)})")

@@ -191,10 +191,10 @@ def _force_relations(problem: Relaxation, roles: Values, node: Values, paths: Va
 
 
 @inlined
-def _filling_s(tables: Values, new: Values, source: Values, disjoint: bool) -> float:
-    """Return the least that the kernel charges for a reallocation from any of the source's values."""
-    machine, old, remote = tables.machine[0], tables.rows[max(0, source.only_row)], new.weights
-    time_s: float = machine.local_latency_s + new.weights * machine.local_s_per_byte
+def _filling_s(tables: Values, new: Values, source: Values, disjoint: bool, size: float) -> float:
+    """Return the least that the kernel charges for filling `size` bytes from any of the source's values."""
+    machine, old, remote = tables.machine[0], tables.rows[max(0, source.only_row)], size
+    time_s: float = machine.local_latency_s + size * machine.local_s_per_byte
     same_stages = source.least_size <= new.size and source.least_pp <= new.pp <= source.most_pp
     if not disjoint and new.size <= source.most_size and (source.least_pp == 1 or same_stages):
         if source.only_row < 0 or old.span == 1 or old.span == new.span:
@@ -218,7 +218,9 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
             lowest = max(lowest, node[other].lowest_key >> CUT_SHIFT << CUT_SHIFT)
             highest = min(highest, node[other].highest_key | (1 << CUT_SHIFT) - 1)
     # Weights that leave are written out if they are trained, and the next call to use them waits for their return.
-    own_copies = role.reused * (int(tables.calls[call].trainer >= 0) + int(role.previous == call))
+    writes, returns = role.reused * role.changes, role.reused * int(role.previous == call)
+    may_stay = role.reused or role.keeper == call
+    is_freed = role.keeper < 0 or (role.keeper != call and node[role.keeper].copy_s > 0)
     returning_s = node[role.previous].copy_s if role.previous >= 0 and role.previous != call else 0.0
     fills = role.source >= 0 and not _may_hide(roles, node, call)
     state.lowest_key = state.least_pp = state.least_span = 2**62
@@ -229,14 +231,15 @@ def _filter(problem: Relaxation, roles: Values, node: Values, limit: Values, cal
     for index in range(first, first + state.count):
         value = values[index]
         kept_all, row = value.kept_state + value.kept_weights, tables.rows[value.row]
-        if not lowest <= value.key <= highest or row.size > limit.size or (value.twin and not role.reused):
+        if not lowest <= value.key <= highest or row.size > limit.size or (value.twin and not may_stay):
             continue
         if value.kept_state > limit.kept_state or kept_all > limit.kept_all:
             continue
         filling_s = 0.0
         if fills:
-            filling_s = _filling_s(tables, row, node[role.source], state.disjoint >> role.source & 1 == 1)
-        around_s = filling_s + returning_s + value.state_s + own_copies * value.copy_s
+            size = row.weights if is_freed or (role.keeper == call and value.copy_s > 0) else row.changing
+            filling_s = _filling_s(tables, row, node[role.source], state.disjoint >> role.source & 1 == 1, size)
+        around_s = filling_s + returning_s + value.state_s + writes * value.write_s + returns * value.copy_s
         longest_s, time_s = min(limit.time_s, limit.area_s / row.size) * (1 + 1e-12), math.inf
         for option in range(row.first_option, row.end_option):
             tensors = row.weights + row.gradients + row.optimizer + tables.options[option].working

@@ -21,16 +21,18 @@ from realplan.planner.search.space.tables import GRADIENTS, OPTIMIZER, WEIGHTS, 
 MAX_CALLS, MAX_CASES = 9, 2000
 
 # A layout with an offload. `key` orders them by size, then cut, then offload. `state_s` moves the optimizer out and
-# back, and `copy_s` the weights one way if they leave. `kept_*` are the bytes that stay on the device between calls.
-# A `twin` differs from another value only in that its weights leave.
-VALUE = record(indices="row twin", integers="key", floats="state_s copy_s kept_state kept_weights")
+# back. If the weights leave, `write_s` moves out those that training changes, and `copy_s` brings all back. `kept_*`
+# are the bytes that stay on the device between calls. A `twin` differs from another only in that its weights leave.
+VALUE = record(indices="row twin", integers="key", floats="state_s write_s copy_s kept_state kept_weights")
 SIZE_SHIFT, CUT_SHIFT = 24, 3
 
 # One call in one case. `group` are the calls that share its copy, and of those `previous` used it last, and `reused`
 # says whether any does after it. Its weights, unless offloaded, take room during the calls in `holds`. A call that
 # fills a copy does so from `source`, whose weights `lender` was the last to use. Absent calls are -1.
-# `beside` is the call before it, if its reallocation might go on during that one.
-ROLE = record(integers="position group previous reused holds source lender beside")
+# `beside` is the call before it, if its reallocation might go on during that one. The copy `changes` in each step if
+# any of the group reads trained weights. One that is filled needs only adapters if its last user, the `keeper`, does
+# not offload it.
+ROLE = record(integers="position group previous reused holds source lender beside changes keeper")
 
 # One call in one node of the search: its decisions, and what follows from the values that it has left.
 # `only_row` is -1 while those are of several layouts.
@@ -89,6 +91,7 @@ def _values(space: Space, call: int) -> Values:
         block["twin"] = bool(parts & WEIGHTS) and parts & ~WEIGHTS in allowed
         block["key"] = rows["size"].astype(np.int64) << SIZE_SHIFT | rows["cut"] << CUT_SHIFT | parts
         block["state_s"] = 2 * rows["optimizer"] * machine["host_s_per_byte"] * bool(parts & OPTIMIZER)
+        block["write_s"] = rows["changing"] * machine["host_s_per_byte"] * (parts & WEIGHTS)
         block["copy_s"] = rows["weights"] * machine["host_s_per_byte"] * (parts & WEIGHTS)
         state = rows["gradients"] * (not parts & GRADIENTS) + rows["optimizer"] * (not parts & OPTIMIZER)
         # Another call on the device may have paid for the groups.
@@ -118,14 +121,17 @@ def _roles(calls: Values, groups: list[list[int]], order: Sequence[int]) -> Valu
     roles = np.zeros(len(calls), ROLE)
     for group in groups:
         trainer, members = int(calls["trainer"][group[0]]), sorted(group, key=order.index)
-        temporary = trainer >= 0 and trainer not in group
+        changes = calls["reads_trained"][group].any()
+        is_filled = changes and trainer not in group
+        keeper = members[-1] if is_filled and calls["keeps_base"][trainer] else -1
         for call in group:
-            role, fills = roles[call], temporary and call == members[0]
+            role, fills = roles[call], is_filled and call == members[0]
             role["position"], role["group"] = order.index(call), sum(1 << member for member in group)
             role["previous"] = -1 if fills else latest(group, call)
-            role["reused"] = not (temporary and call == members[-1])
+            role["reused"] = not (is_filled and call == members[-1])
+            role["changes"], role["keeper"] = changes, keeper
             after = (other for other in order if other not in group and latest(group, other) == call)
-            role["holds"] = sum(1 << other for other in after) if role["reused"] else 0
+            role["holds"] = sum(1 << other for other in after) if role["reused"] or call == keeper else 0
             role["source"] = trainer if fills else -1
             role["lender"] = latest(next(each for each in groups if trainer in each), call) if fills else -1
             before = order[role["position"] - 1] if fills and role["position"] else -1

@@ -55,6 +55,8 @@ def _relate_meshes(tables: Tables, plan: Values, slots: Values) -> None:
 @inlined
 def _share_copies(tables: Tables, plan: Values, slots: Values) -> None:
     """Note which calls share a copy. A copy goes by the name of its trainer, or else of its first user."""
+    for slot in slots:
+        slot.changes = 0
     for position in range(len(slots)):
         call = copy = plan[position].runs
         row, trainer = tables.rows[plan[call].row], tables.calls[call].trainer
@@ -66,6 +68,7 @@ def _share_copies(tables: Tables, plan: Values, slots: Values) -> None:
                     copy = other
         slots[call].copy = copy
         slots[copy].last_user = call
+        slots[copy].changes |= tables.calls[call].reads_trained
 
 
 @inlined
@@ -110,9 +113,12 @@ def _fullest(slots: Values, call: int) -> float:
 
 
 @inlined
-def _host_copy_s(machine: Values, row: Values, parts: int) -> float:
+def _host_copy_s(machine: Values, row: Values, parts: int, is_writing: bool) -> float:
     count = (parts & 1) + (parts >> 1 & 1) + (parts >> 2 & 1)
-    time_s: float = _bytes_of(row, parts & ~GRADIENTS) * machine.host_s_per_byte + machine.host_latency_s * count
+    frozen = (row.weights - row.changing) * (parts & WEIGHTS) * is_writing
+    time_s: float = (
+        _bytes_of(row, parts & ~GRADIENTS) - frozen
+    ) * machine.host_s_per_byte + machine.host_latency_s * count
     return time_s
 
 
@@ -131,16 +137,28 @@ def _move_s(machine: Values, source: Values, target: Values, size: float) -> flo
 
 
 @inlined
-def _reallocation_s(tables: Tables, plan: Values, slots: Values, source: int, target: int) -> float:
+def _is_reallocated(tables: Tables, slots: Values, copy: int) -> bool:
+    return bool(slots[copy].changes and tables.calls[copy].trainer != copy)
+
+
+@inlined
+def _is_temporary(tables: Tables, plan: Values, slots: Values, copy: int) -> bool:
+    """Say whether a copy is filled whole and freed in each step."""
+    stays = tables.calls[copy].keeps_base and not plan[slots[copy].last_user].offload
+    return _is_reallocated(tables, slots, copy) and not stays
+
+
+@inlined
+def _reallocation_s(tables: Tables, plan: Values, slots: Values, source: int, target: int, size: float) -> float:
     machine, old, new = tables.machine[0], tables.rows[plan[source].row], tables.rows[plan[target].row]
-    time_s: float = machine.local_latency_s + new.weights * machine.local_s_per_byte
+    time_s: float = machine.local_latency_s + size * machine.local_s_per_byte
     inside, kept = slots[source].contains >> target & 1, 0.0
     if inside and (old.pp == 1 or (old.size == new.size and old.stages == new.stages)):
         alike = old.span == new.span and old.tp == new.tp and old.ep == new.ep
         if old.span == 1 or (alike and (slots[target].start - slots[source].start) % old.span == 0):
             return time_s
         kept = 1 / old.span if new.span == 1 else 0.0
-    remote, domain = new.weights * (1 - kept), machine.domain_devices
+    remote, domain = size * (1 - kept), machine.domain_devices
     to_border = slots[source].domain_stop - slots[source].start
     cut = old.size > to_border and (to_border % old.span or (old.size > to_border + domain and domain % old.span))
     if inside and old.pp == 1 and not cut:
@@ -163,16 +181,11 @@ def _emit(scratch: Values, count: int, first: int, second: int, time_s: float) -
 
 
 @inlined
-def _is_reallocated(tables: Tables, copy: int) -> bool:
-    return bool(tables.calls[copy].trainer >= 0 and tables.calls[copy].trainer != copy)
-
-
-@inlined
 def _filled_beside(tables: Tables, plan: Values, slots: Values, position: int) -> int:
     """Return the next call, if `can_fill_beside` in lowering fills its copy during this position's call, or else -1."""
     call, following = plan[position].runs, plan[min(position + 1, len(slots) - 1)].runs
     row, source = tables.rows[plan[call].row], tables.calls[following].trainer
-    if following == call or slots[following].copy != following or not _is_reallocated(tables, following):
+    if following == call or slots[following].copy != following or not _is_reallocated(tables, slots, following):
         return -1
     solitary = tables.calls[call].trainer != call and row.size * row.replica_share < 1.5 and row.span == 1
     within = slots[call].contains >> following & slots[call].contains >> source & 1
@@ -202,7 +215,7 @@ def _settle(tables: Tables, plan: Values, slots: Values) -> None:
         slots[call].resident, slots[call].buffered, slots[call].away = machine.reserved, 0, 0
     for call in range(len(slots)):
         row, held = tables.rows[plan[call].row], 0.0
-        if slots[call].copy == call and not _is_reallocated(tables, call):
+        if slots[call].copy == call and not _is_temporary(tables, plan, slots, call):
             slots[call].away = plan[slots[call].last_user].offload
             held = _bytes_of(row, ~slots[call].away) * machine.allocator_factor
         _occupy(slots, call, row.overhead - _shared_overhead(tables, plan, call) + held)
@@ -223,34 +236,36 @@ def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, floa
 
         call = plan[position].runs
         copy, trainer, time_s = slots[call].copy, tables.calls[call].trainer, 0.0
-        row, reallocated = tables.rows[plan[call].row], _is_reallocated(tables, copy)
+        row, temporary = tables.rows[plan[call].row], _is_temporary(tables, plan, slots, copy)
         needed = slots[copy].away & (EVERYTHING if call == trainer else WEIGHTS)
-        if reallocated and call == copy and call != filled:
+        if call == copy and call != filled and _is_reallocated(tables, slots, copy):
             source = tables.rows[plan[trainer].row]
             borrowed = source.weights * factor * (slots[trainer].away & WEIGHTS)
             if borrowed:
-                count = _emit(scratch, count, trainer, trainer, _host_copy_s(machine, source, WEIGHTS))
+                count = _emit(scratch, count, trainer, trainer, _host_copy_s(machine, source, WEIGHTS, False))
                 _occupy(slots, trainer, borrowed)
-            _occupy(slots, call, row.weights * factor)
-            count = _emit(scratch, count, trainer, call, _reallocation_s(tables, plan, slots, trainer, call))
+            _occupy(slots, call, row.weights * factor * temporary)
+            size = row.weights if temporary else row.changing
+            count = _emit(scratch, count, trainer, call, _reallocation_s(tables, plan, slots, trainer, call, size))
             if borrowed:
                 peak = max(peak, _fullest(slots, trainer), _fullest(slots, call))
                 _occupy(slots, trainer, -borrowed)
         elif needed:
             slots[copy].away &= ~needed
-            time_s += _host_copy_s(machine, row, needed)
+            time_s += _host_copy_s(machine, row, needed, False)
             _occupy(slots, call, _bytes_of(row, needed) * factor)
 
         filled, left_s = _filled_beside(tables, plan, slots, position), 0.0
         if filled >= 0:
-            size, lender = tables.rows[plan[filled].row].weights, tables.calls[filled].trainer
+            target, whole = tables.rows[plan[filled].row], _is_temporary(tables, plan, slots, filled)
+            size, lender = target.weights if whole else target.changing, tables.calls[filled].trainer
             copying_s = machine.local_latency_s + size * machine.local_s_per_byte
-            left_s = _reallocation_s(tables, plan, slots, lender, filled) - copying_s
+            left_s = _reallocation_s(tables, plan, slots, lender, filled, size) - copying_s
             count = _emit(
                 scratch, _emit(scratch, count, call, call, time_s) if time_s else count, lender, filled, copying_s
             )
             time_s = 0.0
-            _occupy(slots, filled, size * factor)
+            _occupy(slots, filled, size * factor * whole)
 
         resident, option = _fullest(slots, call), row.first_option
         while option < row.end_option - 1 and resident + tables.options[option].working * factor > machine.memory:
@@ -262,14 +277,14 @@ def _walk_body(tables: Tables, plan: Values, scratch: Values) -> tuple[int, floa
             count = _emit(scratch, count, tables.calls[filled].trainer, filled, max(0.0, left_s - time_s))
             time_s = 0.0
 
-        if reallocated and call == slots[copy].last_user:
+        if temporary and call == slots[copy].last_user:
             _occupy(slots, call, -row.weights * factor)
         elif plan[call].offload:
             parts = plan[call].offload
             slots[copy].away |= parts
             slots[copy].buffered |= parts & ~GRADIENTS
-            if trainer >= 0:
-                time_s += _host_copy_s(machine, row, parts)
+            if slots[copy].changes:
+                time_s += _host_copy_s(machine, row, parts, True)
             _occupy(slots, call, -_bytes_of(row, parts) * factor)
         if time_s:
             count = _emit(scratch, count, call, call, time_s)

@@ -11,7 +11,7 @@ from realplan.planner import rules
 from realplan.planner.cost.calls.fused_trainers import TrainerCosts
 from realplan.planner.cost.calls.generation_floors import generation_floors
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
-from realplan.planner.cost.calls.memory import part_bytes
+from realplan.planner.cost.calls.memory import changing_bytes, part_bytes
 from realplan.planner.cost.calls.option_costs import OptionCosts, generation_prices, price_every_pass_size
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import communicators_of, graphs_bytes, reserved_bytes
@@ -287,4 +287,5 @@ class Pricing:
         rows["degrees"] = self.degrees.setdefault(degrees, len(self.degrees))
         for part in _held_parts(call):
             rows[part] = part_bytes(layouts, part)[:, 0]
+        rows["changing"] = changing_bytes(layouts)[:, 0]
         return rows

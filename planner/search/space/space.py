@@ -64,6 +64,8 @@ class Space:
             trainer, pinned = dataflow.trainer(call.model), pin_of(job, call).devices
             record["model"] = dataflow.models.index(call.model)
             record["trainer"] = dataflow.calls.index(trainer) if trainer else -1
+            record["reads_trained"] = bool(trainer) and not call.adapters_off
+            record["keeps_base"] = dataflow.keeps_bases and call.model == "actor"
             record["ancestors"] = sum(1 << dataflow.names.index(name) for name in dataflow.ancestors[call.name])
             ahead = sum(1 << other for other, theirs in enumerate(dataflow.calls) if dataflow.ahead(theirs))
             fed = {dataflow.calls.index(edge.consumer) for edge in dataflow.edges if edge.producer == call}
@@ -177,6 +179,7 @@ class Space:
         rows = self.rows_of(call).copy()
         for name in (*fields, "first_option"):
             rows[name] = 0
+        rows["changing"] = np.minimum(rows["changing"], rows["weights"])
         rows["end_option"] = 1
         return self.repriced(call, rows, np.zeros(1, OPTION))
 
@@ -208,7 +211,7 @@ def slowest_cycle(calls: Values, times_s: Sequence[float]) -> list[int]:
         return sum(times_s[call] for call in chain)
 
     cycles = [[call] for call in range(len(calls))]
-    for first, trainer in enumerate(calls["trainer"]):
+    for first, trainer in enumerate(np.where(calls["reads_trained"], calls["trainer"], -1)):
         chains = {first: [first]}
         # Calls are listed in an order that works.
         for call in range(first + 1, trainer + 1):

@@ -23,19 +23,23 @@ def record(indices: str = "", narrow: str = "", integers: str = "", floats: str 
 # is -1 when there is none. Bit m of `offloads` allows the set of parts m. `on_cycle` marks the calls of one cycle of
 # dependencies that each step goes round. `ancestors` come earlier in every order, and `needs` are those of them that
 # work on the same batch. A call that works ahead `feeds` its consumers, and any other has none there.
+# A call that `reads_trained` weights needs its trainer's latest. One that `keeps_base` leaves its copy on the devices
+# unless it offloads it, so that only adapters need filling.
 CALL = record(
-    integers="model trainer ancestors first_row end_row first_device offloads pool follows on_cycle needs feeds"
+    integers="model trainer ancestors first_row end_row first_device offloads pool follows on_cycle needs feeds "
+    "reads_trained keeps_base"
 )
 
 # A layout without its position. A call's rows are sorted by size, and within a size by `alone_s`, their best time on
 # devices that hold nothing else. Rows `first_of_size` up to `end_of_size` have this row's size. Equal `stages` mean
 # equal layers in each stage, and an equal `cut` that all else but `dp` is equal too. `replica_share` is 1 / dp.
 # Of the `overhead`, calls with one mesh and equal `degrees` share `layout_groups`, and such trainers `trainer_groups`.
-# The bound has floors in place of options, and `floor_s` in place of `alone_s`.
+# The bound has floors in place of options, and `floor_s` in place of `alone_s`. Training changes `changing` of the
+# `weights`.
 ROW = record(
     indices="first_option first_floor draft_tokens",
     narrow="size span tp pp ep cp engine stages cut degrees first_of_size end_of_size end_option end_floor identity",
-    floats="replica_share weights gradients optimizer overhead layout_groups trainer_groups alone_s floor_s",
+    floats="replica_share weights changing gradients optimizer overhead layout_groups trainer_groups alone_s floor_s",
 )
 
 # For an option of a trainer that could be fused: the least of each time among the row's choices that fit, and that need
@@ -57,10 +61,11 @@ MACHINE = record(
 # A plan has one of these for each call. `runs` at index i is the call that goes i-th.
 CHOICE = record(indices="row runs", integers="first_device offload")
 
-# Working space of one evaluation: an entry for each call, and for each stretch of a mesh's time.
+# Working space of one evaluation: an entry for each call, and for each stretch of a mesh's time. A copy `changes`
+# if any of its calls reads trained weights.
 SLOT = record(
     indices="copy last_user",
-    integers="start stop domain_stop touches covers contains position away buffered first_move",
+    integers="start stop domain_stop touches covers contains position away buffered first_move changes",
     floats="replica_share replica_devices resident free_s",
 )
 EVENT = record(indices="first second", integers="delays", floats="time_s")

@@ -31,6 +31,9 @@ def random_programs(algorithm, count):
     variants = [[], ["models.reward=rewards.py:score"]] if algorithm not in ("dpo", "sft") else [[]]
     if algorithm in ALGORITHMS[:4]:
         variants += [["algorithm.kl_coef=0"], ["algorithm.kl_coef=0.1"]]
+        variants += [["training.lora.rank=8", f"training.staleness={steps}"] for steps in (0, 1)]
+    if algorithm == "dpo":
+        variants += [["training.lora.rank=8"]]
     jobs = [load_job(samples.job(algorithm=algorithm, batch=batch), overrides) for overrides in variants]
     for _ in range(count):
         job = generator.choice(jobs)

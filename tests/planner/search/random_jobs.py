@@ -11,6 +11,8 @@ from realplan.planner.search.space.tables import CHOICE
 
 def random_job(seed, algorithm, nodes=None, node=None, **changes):
     rng = np.random.default_rng(seed)
+    has_lora = isinstance(algorithm, str) and algorithm.endswith(" with lora")
+    algorithm = algorithm.removesuffix(" with lora") if has_lora else algorithm
 
     def pick(*choices):
         return choices[rng.integers(len(choices))]
@@ -54,6 +56,10 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
         cluster["device"] = "h100"
     if "grpo" in str(algorithm):
         job["batch"]["samples_per_prompt"], job["models"]["reward"] = 4, "rewards.py:score"
+    if has_lora:
+        lora = {"rank": pick(4, 64, 256), "targets": pick(None, ["q_proj", "v_proj"], ["o_proj"])}
+        job["training"] = job.get("training", {}) | {"lora": lora}
+        cluster["memory_gib"] = 3.5 + room_gib / 2 / devices**0.5
     return realplan.load_job(job | changes)
 
 

@@ -59,6 +59,7 @@ def slack_of_floors(job, engines, rng, draw=random_options, verb=None):
 def test_every_option_that_fits_has_a_floor_under_it(engines):
     rng = np.random.default_rng(0)
     jobs = [random_job(seed, ("ppo", "dpo", GRPO, "long ppo")[seed % 4]) for seed in range(12)]
+    jobs += [random_job(seed, "grpo with lora") for seed in range(2)]
     slack = np.array([each for job in (*jobs, load_job(SHORT_OF_CACHE)) for each in slack_of_floors(job, engines, rng)])
     assert len(slack) > 500
     assert slack.min() >= 1 - 1e-9
@@ -108,8 +109,8 @@ def written_by_hand(job, rng):
 
 @pytest.mark.parametrize(
     "algorithm",
-    ["ppo", "dpo", GRPO, "stale remax", LEVERS, "long ppo"],
-    ids=["ppo", "dpo", "grpo", "stale", "levers", "long"],
+    ["ppo", "dpo", GRPO, "stale remax", LEVERS, "long ppo", "grpo with lora"],
+    ids=["ppo", "dpo", "grpo", "stale", "levers", "long", "lora"],
 )
 @pytest.mark.slow_except("grpo")
 def test_no_plan_written_by_hand_passes_the_bound(algorithm):

@@ -18,6 +18,9 @@ from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from tests.planner.search.random_jobs import random_job, random_plan, space_of
 
 ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks", "grpo in fp8", "long ppo"]
+ALGORITHMS += [f"{name} with lora" for name in ("grpo", "ppo", "dpo", "stale remax")]
+# In these no call comes before a reallocation.
+NEVER_OVERLAPPED = ("dpo", "dpo with lora", "grpo in fp8", "grpo with lora")
 
 
 def random_plans(algorithm, jobs, plans):
@@ -27,7 +30,7 @@ def random_plans(algorithm, jobs, plans):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.slow_except("ppo", "dpo", "grpo with levers", "ppo on racks", "long ppo")
+@pytest.mark.slow_except("ppo", "dpo", "grpo with levers", "ppo on racks", "long ppo", "grpo with lora")
 def test_the_kernel_agrees_with_the_simulator(algorithm):
     verdicts, overlapped, split = [], 0, 0
     for space, score, choices in random_plans(algorithm, jobs=12, plans=25):
@@ -46,7 +49,7 @@ def test_the_kernel_agrees_with_the_simulator(algorithm):
             assert score - DOES_NOT_FIT == pytest.approx(predicted.peak_memory_gib / fillable_gib)
     assert min(verdicts.count(True), verdicts.count(False)) >= 20
     assert split >= 20 or algorithm != "long ppo"
-    assert overlapped or algorithm == "dpo", "some reallocation outlasts the call that it goes on beside"
+    assert overlapped or algorithm in NEVER_OVERLAPPED, "some reallocation outlasts the call that it goes on beside"
 
 
 def test_the_kernel_agrees_with_the_simulator_on_host_memory():
@@ -91,7 +94,7 @@ def outcome(space, step_s):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.slow_except("ppo", "dpo")
+@pytest.mark.slow_except("ppo", "dpo", "grpo with lora")
 def test_no_plan_that_fits_is_ever_refuted(algorithm):
     fitting = [each for each in random_plans(algorithm, jobs=12, plans=25) if each[1] < DOES_NOT_FIT]
     tight = 0
