@@ -189,16 +189,21 @@ def run(
 
 
 def save_actor(
-    run: str | os.PathLike[str], *, out: str | os.PathLike[str], step: int | None = None, status: Status = no_status
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    step: int | None = None,
+    merge: bool = False,
+    status: Status = no_status,
 ) -> int:
     """Write the actor in a run's checkpoint to `out`, for `from_pretrained`, and return its step.
 
-    Without `step` the checkpoint is the newest.
+    Without `step` the checkpoint is the newest. LoRA adapters become a peft folder, or with `merge` a whole model.
     """
     _check_installed("save-actor", "local")
     from realplan.runtime.save_actor import save_actor
 
-    return save_actor(Path(run), step, Path(out), status)
+    return save_actor(Path(run), step, Path(out), status, merge)
 
 
 def check(

@@ -57,7 +57,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     resumes = bool(CheckpointFolder(actor_draft.parent / "checkpoints").finished())
     sources = {model: find_source(job, model, resumes) for model in models}
     started = start_of_run(actor_draft.parent)
-    tokenizer = load_tokenizer(sources["actor"].folder, started)
+    tokenizer = load_tokenizer(sources["actor"].tokenizer_folder, started)
     sources, readers = match_vocabularies(job, sources, tokenizer)
 
     def checked(title: str, data: Data) -> Dataset:
@@ -183,8 +183,9 @@ def _check_job(job: Job) -> None:
     for problem, applies in problems.items():
         if applies:
             raise InputError(f"{label}: {problem}")
+    roles = {call.role for call in job.dataflow.calls}
     for name, model in job.models:
-        if model and name not in job.shapes and not (name == "reward" and job.reward_functions):
+        if model and name not in roles and not (name == "reward" and job.reward_functions):
             logger.warning("%s: models.%s is not used by this algorithm and its options.", label, name)
     if not job.dataflow.generator and job.sampling != Sampling():
         logger.warning("%s: sampling is not used, because nothing generates.", label)

@@ -50,6 +50,7 @@ class Prepared:
         functions += [reward.function for reward in job.reward_functions]
         paths = [path for data in (job.data, job.validation and job.validation.data) if data for path in data.paths]
         paths += filter(None, map(file_of, functions))
+        paths += [source.adapters.path for source in sources if source.adapters]
         return list(dict.fromkeys([*paths, *(path for source in sources for path in source.weights.files.values())]))
 
 

@@ -35,6 +35,7 @@ from realplan.planner.spec.job_file import JobFile
 from realplan.planner.spec.layout import Engine, Layout, describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import ROLES, Model, Models, role_of
+from realplan.planner.spec.peft_folder import lora_to_continue
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.planner.spec.training import Dtype, Logging, Training, Validation
 from realplan.planner.units import GIB
@@ -124,7 +125,7 @@ class Job(Section):
     data: Data | None = None
     sampling: Sampling = Sampling()
     speculation: Speculation | None = None
-    training: Training = Training()
+    training: Training = Field(default=Training(), validate_default=True)
     validation: Validation | None = None
     logging: Logging | None = None
     framework: Framework | None = None
@@ -160,6 +161,15 @@ class Job(Section):
             )
         return job
 
+    @field_validator("training")
+    @classmethod
+    def _with_the_actors_adapters(cls, training: Training, info: ValidationInfo) -> Training:
+        """Take `lora` from the actor's peft folder, if it has one. A stored plan outlives that folder."""
+        actor = info.data["models"].actor if "models" in info.data else None
+        if not (actor and actor.adapter) or (training.lora and not actor.adapter.exists()):
+            return training
+        return training.model_copy(update={"lora": lora_to_continue(actor.adapter, actor.shape, training.lora)})
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         name, samples = self.algorithm.name, self.batch.samples_per_prompt
@@ -193,7 +203,7 @@ class Job(Section):
     def _lora_obstacle(self) -> str | None:
         if not (lora := self.training.lora):
             return None
-        if not self.dataflow.trainer("actor"):
+        if not (self.dataflow.trainer("actor") or self.models.actor.adapter):
             return f"{self.algorithm.name} does not train the actor; remove it"
         return targets_obstacle(self.models.actor.shape, lora.targets or ())
 
@@ -250,7 +260,7 @@ class Job(Section):
     @property
     def reference_shares_actor(self) -> bool:
         """Say whether the reference is the actor's frozen base, and so needs no weights of its own."""
-        return bool(self.training.lora) and self.models.model("reference") == self.models.actor
+        return bool(self.training.lora) and self.models.model("reference") == self.models.actor.base
 
     @cached_property
     def dataflow(self) -> Dataflow:
@@ -416,7 +426,8 @@ class Job(Section):
                     document["models"][role]["path"] = model.to_given_document(folder)["path"]
             if self.reward_functions:
                 document["models"]["reward"] = self.models.to_given_document(folder)["reward"]
+        base = {key: value for key, value in document["models"]["actor"].items() if key != "adapter"}
         for role in ("critic", "reference"):
             if role in self.shapes:
-                document["models"].setdefault(role, document["models"]["actor"])
+                document["models"].setdefault(role, base if self.models.actor.adapter else document["models"]["actor"])
         return document

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
@@ -22,6 +23,7 @@ from realplan.planner.models.positions import Positions, positions_by_name, posi
 from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import WINDOW_KEYS, Shape
 from realplan.planner.models.towers import Tower
+from realplan.planner.spec.peft_folder import base_of, is_peft_folder
 from realplan.planner.spec.rewards import RewardFunction, function_list, is_function
 
 ROLES = ("actor", "critic", "reference", "reward")
@@ -44,6 +46,8 @@ class Model(Section):
     quantization: Quantization | None = None
     # They are left out of the shape, and so of every prediction.
     towers: tuple[Tower, ...] | None = None
+    # A folder of LoRA adapters, as peft saves them. The other keys describe their base.
+    adapter: FilePath | None = None
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
@@ -53,11 +57,30 @@ class Model(Section):
             value = {"path" if is_path else "name": text}
         if not isinstance(value, Mapping) or "shape" in value:
             return value
+        if isinstance(value.get("path"), str) and is_peft_folder(folder := absolute(value["path"], info)):
+            return cls._with_base(folder, value, info)
         if isinstance(value.get("path"), str):
             return {**model_on_disk(absolute(value["path"], info)), **value}
         if isinstance(value.get("name"), str):
             return {**_model_by_name(value["name"]), **value}
+        if isinstance(value.get("adapter"), str):
+            return cls._with_base(absolute(value["adapter"], info), value, info)
         return model_of_inline_keys(value)
+
+    @classmethod
+    def _with_base(cls, folder: Path, given: Mapping[str, Any], info: ValidationInfo) -> Any:
+        """Return the keys of a peft folder's base, with the folder as its adapter."""
+        if len(given) > 1:
+            raise ValueError(f"{folder} holds adapters; name it alone, or give {{path: BASE, adapter: {folder}}}")
+        base = base_of(folder)
+        try:
+            if is_peft_folder(absolute(base, info)):
+                raise ValueError("it holds only adapters itself")
+            return cls.expand(base, info) | {"adapter": folder}
+        except ValueError as error:
+            raise ValueError(
+                f"the base of {folder} is not found ({error}); give both, as {{path: BASE, adapter: {folder}}}"
+            ) from None
 
     @model_validator(mode="after")
     def _name_was_not_changed_alone(self) -> Self:
@@ -78,6 +101,10 @@ class Model(Section):
         if self.shape.lora:
             raise ValueError("lora is no key of a shape; give it as training.lora")
         return self
+
+    @property
+    def base(self) -> Self:
+        return self.model_copy(update={"adapter": None}) if self.adapter else self
 
     @property
     def is_fp8(self) -> bool:
@@ -155,6 +182,16 @@ class Models(Section):
                 raise ValueError(f"{role} has both a name and a path; keep one")
         return self
 
+    @model_validator(mode="after")
+    def _only_the_actor_has_adapters(self) -> Self:
+        for role, model in self:
+            if isinstance(model, Model) and model.adapter and role != "actor":
+                raise ValueError(
+                    f"{role} has adapters, which only the actor can; merge them, as 'realplan save-actor --merge' "
+                    "does, and name the result"
+                )
+        return self
+
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self)
@@ -177,12 +214,12 @@ class Models(Section):
     def model(self, role: str) -> Model:
         """Return the model in a role.
 
-        One that is left out is the actor, and a reward left out is planned as the critic.
+        One that is left out is the actor's base, and a reward left out is planned as the critic.
         """
         named = getattr(self, role)
         if isinstance(named, Model):
             return named
-        return self.model("critic") if role == "reward" else self.actor
+        return self.model("critic") if role == "reward" else self.actor.base
 
     def shape(self, role: str) -> Shape:
         shape = self.model(role).shape

@@ -86,10 +86,11 @@ def save_actor(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
     step: Annotated[int | None, typer.Option(help="The checkpoint's step.  [default: the newest]")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters to their base, for a whole model.")] = False,
 ) -> None:
     """Turn a checkpoint into a model for from_pretrained."""
     from realplan import api
 
     with progress() as status:
-        step = api.save_actor(run, out=out, step=step, status=status)
+        step = api.save_actor(run, out=out, step=step, merge=merge, status=status)
     logging.getLogger("realplan").info("The actor of step %d is in %s.", step, out)

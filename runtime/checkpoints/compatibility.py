@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,8 +27,8 @@ _SHAPE = rf"shape\.(?!{'|'.join(WINDOW_KEYS)})"
 _DATA = r"data\.(?!ignore_columns$)"
 # Dynamic sampling's own keys only price it, and say when to give up.
 _ALGORITHM = r"algorithm\.(?!dynamic_sampling\.)"
-_TRAINING = r"training\.(seed|staleness|partial_rollout_tokens)$"
-_FIXED = re.compile(rf"{_ALGORITHM}|batch\.|{_TRAINING}|{_DATA}|models\.\w+\.({_SHAPE}|weights$)")
+_TRAINING = r"training\.(seed|staleness|partial_rollout_tokens|lora\.\w+)$"
+_FIXED = re.compile(rf"{_ALGORITHM}|batch\.|{_TRAINING}|{_DATA}|models\.\w+\.({_SHAPE}|weights$|adapter$)")
 # The plan's side of the job, where its metrics go, and the places of what counts by its content.
 _PLACES = rf"folder|models\.\w+\.path|data\.({'|'.join(Data.location)})"
 _UNREMARKABLE = re.compile(rf"(cluster|pin|logging|speculation)\.|(format|reader|longest_response|{_PLACES})$")
@@ -59,7 +60,9 @@ def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, fol
     values["reader"], values["folder"] = _READER, str(folder.resolve())
     values["data.sha256"] = content_digest(job.data)
     values["data.usable_rows"] = f"{len(rows)} ({digest(rows)[:8]})"
-    values |= {f"models.{model}.weights": _fingerprint(source) for model, source in sources.items()}
+    values |= {f"models.{model}.weights": fingerprint_of(job, model, source) for model, source in sources.items()}
+    if adapters := sources["actor"].adapters:
+        values["models.actor.adapter"] = _fingerprint(dict.fromkeys(adapters.names.values(), adapters.path))
     return Identity(values, frozenset(defaulted))
 
 
@@ -115,11 +118,18 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _fingerprint(source: ModelSource) -> str:
-    """Hash the first rows of some tensors, which tell two trainings apart without reading either whole."""
-    weights, fingerprint = sorted(source.weights.files), hashlib.sha256()
-    for weight in weights[:: -(-len(weights) // _TENSORS_SAMPLED)]:
-        with safe_open(source.weights.files[weight], "pt") as file:
-            tensor = file.get_slice(weight)
-            fingerprint.update(tensor[:4].float().numpy().tobytes() if tensor.get_shape() else b"")
+def fingerprint_of(job: Job, model: str, source: ModelSource) -> str:
+    """Hash some of a model's tensors, or all those of a base, into a few of which adapters may have been merged."""
+    files = source.weights.files
+    stride = 1 if job.shapes[model].lora else -(-len(files) // _TENSORS_SAMPLED)
+    return _fingerprint({weight: files[weight] for weight in sorted(files)[::stride]})
+
+
+def _fingerprint(files: dict[str, Path]) -> str:
+    """Hash the first rows of tensors, which tell two trainings apart without reading either whole."""
+    fingerprint = hashlib.sha256()
+    for path, weights in groupby(sorted(files), files.__getitem__):
+        with safe_open(path, "pt") as file:
+            for tensor in map(file.get_slice, weights):
+                fingerprint.update(tensor[:4].float().numpy().tobytes() if tensor.get_shape() else b"")
     return fingerprint.hexdigest()[:16]

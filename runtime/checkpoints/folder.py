@@ -54,7 +54,8 @@ class CheckpointFolder:
 
 def state_bytes(job: Job, model: str) -> int:
     shape = job.shapes[model]
-    return stage_parameters(shape, range(shape.layers), 1) * BYTES_PER_PARAMETER
+    frozen = stage_parameters(shape.with_lora(None), range(shape.layers), 1) if shape.lora else 0
+    return (stage_parameters(shape, range(shape.layers), 1) - frozen) * BYTES_PER_PARAMETER
 
 
 def unused(path: Path) -> Path:

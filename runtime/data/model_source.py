@@ -15,7 +15,10 @@ from realplan.planner.models.shape import WINDOW_KEYS, Shape, runnable_families
 from realplan.planner.models.towers import language_config
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model, role_of
+from realplan.planner.spec.peft_folder import CONFIG_NAME
+from realplan.runtime.data.adapter_files import AdapterFile, find_adapters
 from realplan.runtime.data.numerics import Numerics, read_numerics
+from realplan.runtime.data.tokenizer import has_tokenizer
 from realplan.runtime.data.weight_files import NO_HEAD, Weights, find_weights
 
 logger = logging.getLogger("realplan")
@@ -30,6 +33,13 @@ class ModelSource:
     folder: Path
     numerics: Numerics
     weights: Weights = field(default_factory=Weights)
+    adapters: AdapterFile | None = None
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """Return where its tokenizer is. Adapters may have been trained with a chat template that the base lacks."""
+        beside_adapters = self.adapters.path.parent if self.adapters else self.folder
+        return beside_adapters if has_tokenizer(beside_adapters) else self.folder
 
 
 def find_source(job: Job, role: str, resumes: bool = False) -> ModelSource:
@@ -42,14 +52,17 @@ def find_source(job: Job, role: str, resumes: bool = False) -> ModelSource:
         _check_config(config, model.shape, role_of(role))
         numerics = read_numerics(config, shape_of_config(config))
         folder = _folder(model, _WEIGHT_FILES)
-        weights, remarks = find_weights(folder, shape, role_of(role), config, resumes)
+        weights, remarks = find_weights(folder, shape.with_lora(None), role_of(role), config, resumes)
+        adapters = find_adapters(model.adapter, shape) if model.adapter else None
+        if (folder / CONFIG_NAME).exists() and model.adapter != folder:
+            remarks.append("has an adapter beside its weights, which is not applied; merge it, or name it as `adapter`")
         numerics = replace(numerics, router=replace(numerics.router, biases=weights.router_biases(shape)))
     except ValueError as error:
         raise InputError(f"{job.origin.label}: models.{role}: {model} {error}") from None
-    if role == "actor" or model != job.models.actor:
+    if role == "actor" or model != job.models.actor.base:
         for remark in remarks:
             logger.warning("%s: models.%s: %s %s.", job.origin.label, role, model, remark)
-    return ModelSource(folder, numerics, weights)
+    return ModelSource(folder, numerics, weights, adapters)
 
 
 def source_in(folder: Path, shape: Shape) -> ModelSource:

@@ -11,7 +11,7 @@ from realplan.planner.io.files import read_json_object
 from realplan.planner.models.hf_config import MAX_CONFIG_MIB, shape_of_config
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.shard_map import EMBEDDING, SCORE
-from realplan.runtime.data.tensor_layout import HEAD, Size, TensorLayout
+from realplan.runtime.data.tensor_layout import HEAD, Place, Size, TensorLayout
 
 INDEX_NAME = "model.safetensors.index.json"
 NO_HEAD = (
@@ -39,6 +39,11 @@ class Weights:
     layout: TensorLayout = field(default_factory=TensorLayout)
     # The tensors that are not trained, and that a saved model has as they are: towers, draft layers, routers' biases.
     untrained: dict[str, Size] = field(default_factory=dict)
+
+    def place(self, shape: Shape, weight: str) -> Place:
+        """Say where one of the shard map's tensors is. A tied table may be stored as the head."""
+        place = self.layout.place(shape, weight)
+        return Place(self.layout.head) if weight == EMBEDDING and place.name not in self.files else place
 
     def read(self, name: str) -> Any:
         with safe_open(self.files[name], "pt") as file:
@@ -95,8 +100,6 @@ def find_weights(
         remarks.append(f"holds tensors that are not loaded, since its config and role have no place for them: {listed}")
         if role == "critic" and SCORE not in stored:
             remarks.append(f"has no {SCORE}, so its value head starts afresh")
-    if (folder / "adapter_config.json").exists():
-        remarks.append("has an adapter beside its weights, which is not applied; merge it first")
     return Weights({name: tensor.path for name, tensor in stored.items()}, layout, untrained), remarks
 
 

@@ -12,8 +12,24 @@ from torch import Tensor
 from realplan.planner.models.shape import Shape
 from realplan.runtime.data.numerics import RouterSettings
 from realplan.runtime.kernels.interface import Routing
+from realplan.runtime.model.adapters import Adapter
 from realplan.runtime.model.layers import LayerConfig
 from realplan.runtime.model.routing import by_sigmoid, by_softmax
+
+
+class _LocalLinear(torch.nn.Module):
+    """Multiplies by this TP rank's part of a weight, and leaves all communication to its caller."""
+
+    def __init__(self, config: LayerConfig, outputs: int, inputs: int, cut_dimension: int) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, device=config.place, dtype=config.params_dtype))
+        self.adapter: Adapter | None = None
+        tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, cut_dimension, 1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        outputs = functional.linear(rows, self.weight)
+        return self.adapter.add_to(outputs, rows) if self.adapter and not self.config.adapters_off else outputs
 
 
 class SharedExperts(torch.nn.Module):
@@ -24,19 +40,17 @@ class SharedExperts(torch.nn.Module):
         self._kernels, self._tp = config.kernels, tp
         hidden, ffn = config.hidden_size, width // tp.size()
         like = torch.empty(0, device=config.place, dtype=config.params_dtype)
-        self.linear_fc1 = torch.nn.ParameterDict({"weight": like.new_empty(2 * ffn, hidden)})
-        self.linear_fc2 = torch.nn.ParameterDict({"weight": like.new_empty(hidden, ffn)})
+        self.linear_fc1 = _LocalLinear(config, 2 * ffn, hidden, cut_dimension=0)
+        self.linear_fc2 = _LocalLinear(config, hidden, ffn, cut_dimension=1)
         self.gate = torch.nn.Parameter(like.new_empty(1, hidden)) if is_gated else None
-        for dimension, linear in enumerate((self.linear_fc1, self.linear_fc2)):
-            tensor_parallel.set_tensor_model_parallel_attributes(linear["weight"], True, dimension, 1)
 
     def forward(self, tokens: Tensor) -> Tensor:
         scales = None
         if self.gate is not None:
             gate = tensor_parallel.copy_to_tensor_model_parallel_region(self.gate, self._tp)
             scales = functional.linear(tokens, gate).float().sigmoid()
-        inner = self._kernels.swiglu(functional.linear(tokens, self.linear_fc1["weight"]), scales)
-        return functional.linear(inner, self.linear_fc2["weight"])
+        result: Tensor = self.linear_fc2(self._kernels.swiglu(self.linear_fc1(tokens), scales))
+        return result
 
 
 class MixtureOfExperts(torch.nn.Module):

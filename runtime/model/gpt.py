@@ -12,11 +12,13 @@ from torch import Tensor
 
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.limits import recurrent_tile_tokens
+from realplan.planner.program.sharding.shard_map import shard_map
 from realplan.planner.spec.layout import Layout
 from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.device.device import Device
 from realplan.runtime.kernels.interface import Kernels, PagedBatch, Rotation
 from realplan.runtime.model import megatron_compat
+from realplan.runtime.model.adapters import add_adapters
 from realplan.runtime.model.attention import Attention, CachedSequences, Packing, WholeSequences
 from realplan.runtime.model.context_split import ContextSplit
 from realplan.runtime.model.gated_delta import GatedDelta
@@ -76,6 +78,8 @@ class ModelShard(GPTModel):  # type: ignore[misc]
             attention.window = numerics.windows.get(layout.layers(position.stage)[mixers.index(attention)])
             attention.rope = ropes.index(numerics.windowed_rope if attention.window else numerics.rope)
         megatron_compat.mark_sharded_weights(self)
+        if shape.lora:
+            add_adapters(self, shard_map(shape, layout, device.index), shape.lora, groups.tp)
 
     def setup_embeddings_and_output_layer(self) -> None:
         if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
@@ -103,6 +107,9 @@ class ModelShard(GPTModel):  # type: ignore[misc]
         else:
             combine = tensor_parallel.reduce_from_tensor_model_parallel_region
         embedded: Tensor = combine(partial_sum, group=self.groups.tp)
+        if self.shape.lora and torch.is_grad_enabled():
+            # The table is frozen, and a recomputed block whose input needs no gradient would give its adapters none.
+            embedded = embedded.detach().requires_grad_()
         return embedded
 
     def packing(self, lengths: Sequence[int]) -> Packing:

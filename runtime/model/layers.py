@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as functional
+from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig, TransformerLayer
 from megatron.core.transformer.mlp import MLP
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.kernels.plain import PLAIN
+from realplan.runtime.model.adapters import Adapter
 
 
 @dataclass
@@ -23,6 +26,8 @@ class LayerConfig(TransformerConfig):  # type: ignore[misc]
     activation: str = "silu"
     # Whether the pass under way must suit a CUDA graph, in which no shape may depend on a value.
     has_fixed_shapes: bool = False
+    # Whether the call under way reads only the frozen base, as the reference's does.
+    adapters_off: bool = False
 
 
 class RmsNorm(torch.nn.RMSNorm):
@@ -41,22 +46,38 @@ class RmsNorm(torch.nn.RMSNorm):
         return self._kernel(values.contiguous(), self.weight, self.eps)
 
 
-class _PlainWithoutGradients:
-    """Skips Megatron's bookkeeping for a backward pass, which would show in decoding's small GEMMs."""
+class _Linear:
+    """Adds its adapter's result, if it has one.
+
+    Without gradients it skips Megatron's bookkeeping for a backward pass, which would show in decoding's small GEMMs.
+    """
 
     config: LayerConfig
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.adapter: Adapter | None = None
+
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Any:
+        if self.adapter and not self.config.adapters_off:
+            # Megatron would sum only the base's part of the input's gradient.
+            if options["allreduce_dgrad"]:
+                input = tensor_parallel.copy_to_tensor_model_parallel_region(input, options["tp_group"])
+            rows = everyones = input.squeeze(1)
+            if options["sequence_parallel"]:
+                everyones = tensor_parallel.gather_from_sequence_parallel_region(rows, group=options["tp_group"])
+            linear = functional.linear if torch.is_grad_enabled() else self.config.kernels.linear
+            return self.adapter.add_to(linear(everyones, weight, bias), rows, options["sequence_parallel"])[:, None]
         if torch.is_grad_enabled() or options["sequence_parallel"]:
             return super()._forward_impl(input, weight, bias, **options)  # type: ignore[misc]
         return self.config.kernels.linear(input, weight, bias)
 
 
-class ColumnLinear(_PlainWithoutGradients, ColumnParallelLinear):  # type: ignore[misc]
+class ColumnLinear(_Linear, ColumnParallelLinear):  # type: ignore[misc]
     pass
 
 
-class RowLinear(_PlainWithoutGradients, RowParallelLinear):  # type: ignore[misc]
+class RowLinear(_Linear, RowParallelLinear):  # type: ignore[misc]
     pass
 
 

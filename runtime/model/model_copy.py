@@ -15,12 +15,13 @@ class ModelCopy:
     def __init__(self, model: ModelShard, device: Device, optimizer: Optimizer | None = None) -> None:
         self.model, self.optimizer = model, optimizer
         self._residency = {part: Residency(device) for part in PARTS}
+        self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
 
     def release(self, parts: Iterable[Part], write_back: bool) -> None:
         for part in parts:
             # Gradients are cleared before each use.
             if write_back and part != "gradients":
-                self._residency[part].write_back(self.tensors(part))
+                self._residency[part].write_back(self.tensors(part), self._frozen)
             self._residency[part].release(self.tensors(part))
 
     def restore(self, parts: Iterable[Part]) -> None:

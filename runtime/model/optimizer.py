@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from realplan.planner.spec.training import Training
 from realplan.runtime.model import megatron_compat
+from realplan.runtime.model.adapters import replicated_halves
 from realplan.runtime.model.gpt import ModelShard
 
 
@@ -26,7 +28,8 @@ class Optimizer:
         # The count includes the updates before a resume. After a failure, `is_updating` says that the state is torn.
         self.updates, self.is_updating = updates or 0, False
         for parameter in model.parameters():
-            parameter.data = parameter.new_zeros(()).expand_as(parameter)  # Never hold the weights twice.
+            if parameter.requires_grad:
+                parameter.data = parameter.new_zeros(()).expand_as(parameter)  # Never hold the weights twice.
         settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         config = OptimizerConfig(
             lr=training.learning_rate,
@@ -55,6 +58,9 @@ class Optimizer:
 
     def reduce_gradients(self, count: int) -> None:
         """Sum over replicas, then divide once by the minibatch's global count."""
+        if self.model.layout.tp > 1:
+            for parameter in replicated_halves(self.model):
+                dist.all_reduce(parameter.main_grad, group=self.model.groups.tp)
         finalize_model_grads([self._wrapped], pg_collection=self.model.groups)
         self._wrapped.scale_gradients(1 / count)
 

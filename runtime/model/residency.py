@@ -16,10 +16,14 @@ class Residency:
         self._released: list[tuple[torch.UntypedStorage, int]] = []
         self._on_host: dict[int, Tensor] = {}
 
-    def write_back(self, tensors: Iterable[Tensor]) -> None:
+    def write_back(self, tensors: Iterable[Tensor], frozen: Iterable[Tensor] = ()) -> None:
+        """Copy the tensors to host memory. Those that are `frozen` are copied only the first time."""
+        unchanged = set(map(id, _storages(frozen)))
         for index, storage in enumerate(_storages(tensors)):
             if index not in self._on_host:
                 self._on_host[index] = self._device.host_buffer(storage.nbytes())
+            elif id(storage) in unchanged:
+                continue
             self._on_host[index].copy_(_as_bytes(storage), non_blocking=True)
         self._device.synchronize()
 

@@ -120,6 +120,7 @@ class _LogProbs(torch.autograd.Function):
                 None if of_entropy is None else of_entropy[chunk],
             )
             torch.mm(of_logits, shard.weight[:width], out=of_rows[chunk])
-            shard.kernels.add_product(shard.weight.main_grad[:width], of_logits.T, rows[chunk])
+            if shard.weight.requires_grad:
+                shard.kernels.add_product(shard.weight.main_grad[:width], of_logits.T, rows[chunk])
             del of_logits
         return of_rows, None, None, None

@@ -29,15 +29,13 @@ def _pieces(model: ModelShard, device: int) -> tuple[Piece, ...]:
 
 
 def load_weights(model: ModelShard, source: ModelSource, seed: int) -> None:
-    """Read only this rank's slices."""
-    files, stored, by_file = source.weights.files, source.weights.layout, defaultdict(list)
-    for piece in _pieces(model, model.device.index):
-        place = stored.place(model.shape, piece.weight)
+    """Read only this rank's slices. Adapters are left to `load_adapters`."""
+    files, by_file = source.weights.files, defaultdict(list)
+    for piece in shard_map(model.shape.with_lora(None), model.layout, model.device.index):
+        place = source.weights.place(model.shape, piece.weight)
         if piece.weight == SCORE and SCORE not in files:
             part_of(model, piece.parameter, piece.local_box).copy_(new_value_head(model.shape.hidden, seed))
             continue
-        if piece.weight == EMBEDDING and place.name not in files:  # A tied table may be stored as the head.
-            place = Place(stored.head)
         by_file[files[place.name]].append((place, piece))
     for path, pieces in by_file.items():
         with safe_open(path, "pt") as file:

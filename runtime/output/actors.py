@@ -9,7 +9,9 @@ from typing import Any
 
 from realplan.planner.io.files import sync, write_text
 from realplan.runtime.checkpoints.folder import unused
+from realplan.runtime.data.adapter_files import ADAPTERS_NAME
 from realplan.runtime.data.weight_files import INDEX_NAME
+from realplan.runtime.output.saved_adapters import step_of_adapters
 
 logger = logging.getLogger("realplan")
 
@@ -18,6 +20,8 @@ _MERIT_NAME = "validation.json"
 
 def step_of(model: Path) -> int | None:
     """Return the step whose weights a saved actor has, or None where there is none."""
+    if (model / ADAPTERS_NAME).exists():
+        return step_of_adapters(model)
     index = model / INDEX_NAME
     return json.loads(index.read_text(encoding="utf-8"))["metadata"].get("step") if index.exists() else None
 

@@ -13,6 +13,7 @@ from realplan.runtime.output.health import HealthWatch
 from realplan.runtime.output.metrics import rollout_lines, step_metrics
 from realplan.runtime.output.progress import progress_line
 from realplan.runtime.output.run_folder import RunFolder
+from realplan.runtime.output.saved_adapters import complete_adapters
 from realplan.runtime.output.saved_model import complete_model
 from realplan.runtime.output.trace_writer import TraceWriter
 from realplan.runtime.output.validation import validation_metrics
@@ -121,7 +122,10 @@ class Recorder:
     def _save_actor(self, record: PhaseRecord) -> None:
         job, actors, step = self._plan.job, self._folder.actors, record.phase.step
         source = self._prepared.setup.sources["actor"]
-        complete_model(actors.draft, record.files, source, self._prepared.tokenizer, job.dtype, step)
+        if job.training.lora:
+            complete_adapters(actors.draft, job, source, self._prepared.tokenizer)
+        else:
+            complete_model(actors.draft, record.files, source, self._prepared.tokenizer, job.dtype, step)
         actors.publish()
         if (every := job.training.save_actor_every) and (step % every == 0 or step == self._steps):
             actors.keep(step)

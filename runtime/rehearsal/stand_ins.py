@@ -102,6 +102,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (Groups, "replicas_on_host", lambda groups, layout: None),
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
+        (worker, "load_adapters", lambda model, start, seed: None),
         (calls, "SampleText", lambda setup: _Texts()),
         (calls, "Rewards", mock.Mock()),
         (algorithms, "custom_loss", lambda loss, prepare: algorithms.offline.SFT),
@@ -217,4 +218,4 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights = context.saved_tensors
-        return torch.empty_like(rows), torch.empty_like(weights), None
+        return torch.empty_like(rows), torch.empty_like(weights) if weights.requires_grad else None, None

@@ -58,6 +58,7 @@ class CallRunner:
         for member in run.members:
             model = self._copies[member.copy].model
             megatron_compat.apply_options(model, member.options)
+            model.config.adapters_off = member.call.adapters_off
             model.train(run.call.verb == "train" and not bound.phase.validates)
         if run.partner:
             return self._train_pair(run, bound)

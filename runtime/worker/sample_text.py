@@ -20,7 +20,7 @@ class SampleText:
         job = self._job = setup.job
         assert job.data is not None
         self._stop_tokens = setup.stop_tokens
-        self._tokenizer = load_tokenizer(setup.sources["actor"].folder, setup.started)
+        self._tokenizer = load_tokenizer(setup.sources["actor"].tokenizer_folder, setup.started)
         self.stop_strings = stop_strings(job, self._tokenizer)
         self._readers = {
             model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers

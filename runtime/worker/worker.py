@@ -29,10 +29,12 @@ from realplan.runtime.checkpoints.instructions import Checkpoint, CheckpointSamp
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.device.device import torch_dtype
 from realplan.runtime.device.exchange import Exchange
+from realplan.runtime.model.adapter_weights import collect_adapters, load_adapters
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.model.model_copy import ModelCopy
 from realplan.runtime.model.optimizer import Optimizer
 from realplan.runtime.model.weights import load_weights, part_of, save_weights
+from realplan.runtime.output.saved_adapters import write_adapters
 from realplan.runtime.protocol import BoundInstruction, Checksums, Phase, Report, Setup
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.supply import Supply
@@ -63,9 +65,9 @@ class Worker:
             if isinstance(item, StartReallocation):
                 shape, domain = self.job.shapes[item.source.model], self.job.cluster.domain_devices
                 self.transfers[item] = transfers_of(
-                    shape, item.source.layout, item.target.layout, domain, self.device.index
+                    shape, item.source.layout, item.target.layout, domain, self.device.index, item.adapters_only
                 )
-                if self.device.index in item.target.layout.mesh:
+                if self.device.index in item.target.layout.mesh and not item.adapters_only:
                     self.copies[item.target] = ModelCopy(self._build(item.target), self.device)
                     self.copies[item.target].release(WEIGHTS, write_back=False)
 
@@ -88,7 +90,7 @@ class Worker:
             case Restore():
                 self._restore(instruction)
             case Save(copy):
-                return self._save(self.copies[copy].model)
+                return self._save(self.copies[copy].model, phase.step)
             case Checkpoint():
                 return self._checkpoint(instruction)
             case CheckpointSamples():
@@ -152,17 +154,25 @@ class Worker:
 
     def _load(self, copy: Copy, trained: bool) -> None:
         model = self._build(copy)
-        load = partial(load_weights, model, self.setup.sources[copy.model], self.job.training.seed)
+        load = partial(self._read_weights, model, copy)
         if not trained:
             load()
         optimizer = Optimizer(model, self.job.training, load) if trained else None
         self.copies[copy] = ModelCopy(model, self.device, optimizer)
 
+    def _read_weights(self, model: ModelShard, copy: Copy) -> None:
+        source, seed = self.setup.sources[copy.model], self.job.training.seed
+        load_weights(model, source, seed)
+        if model.shape.lora:
+            load_adapters(model, source.adapters, seed)
+
     def _restore(self, restore: Restore) -> None:
         copy, optimizer = restore.copy, None
         if self.device.index in copy.layout.mesh:
             model = self._build(copy)
-            optimizer = Optimizer(model, self.job.training, lambda: None, self._updates_after(restore.step))
+            # The saved state has only what is trained.
+            load = partial(self._read_weights, model, copy) if model.shape.lora else lambda: None
+            optimizer = Optimizer(model, self.job.training, load, self._updates_after(restore.step))
             self.copies[copy] = ModelCopy(model, self.device, optimizer)
         wanted = state_views(optimizer) if optimizer else {}
         if restore.folder:
@@ -201,9 +211,14 @@ class Worker:
         if me in layout.mesh:
             self.store.outputs[Phase("body", item.step), item.call.name] = columns
 
-    def _save(self, model: ModelShard) -> Report:
+    def _save(self, model: ModelShard, step: int) -> Report:
         for name, parameter in model.named_parameters():
-            storage.check_finite(parameter, f"the actor's {name}")
+            if parameter.requires_grad:
+                storage.check_finite(parameter, f"the actor's {name}")
+        if model.shape.lora:
+            if adapters := collect_adapters(model, self.exchange):
+                write_adapters(self.setup.actor_draft, adapters, self.job, step)
+            return Report()
         stored = self.setup.sources["actor"].weights.layout
         return Report(files=save_weights(model, self.exchange, self.setup.actor_draft, stored))
 

@@ -43,7 +43,8 @@ def _norm(shape: Shape, cut: Cutter, weight: str, parameter: str) -> Iterator[Pi
 
 def _block(shape: Shape, cut: Cutter, kind: LayerKind) -> list[Piece]:
     base = list(_base_block(shape, cut, kind))
-    return [*base, *adapter_pieces(shape, kind, base)]
+    uncut = list(_base_block(shape, Cutter(1, 0, cut.ep), kind)) if shape.lora else []
+    return [*base, *adapter_pieces(shape, kind, base, uncut)]
 
 
 def _base_block(shape: Shape, cut: Cutter, kind: LayerKind) -> Iterator[Piece]:
