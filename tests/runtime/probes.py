@@ -7,8 +7,9 @@ import torch
 
 import realplan
 from realplan.planner.program.instructions import Run
-from realplan.planner.program.sharding.shard_map import shard_map
+from realplan.planner.program.sharding.shard_map import shard_map, trained_pieces
 from realplan.planner.program.sharding.transfers import transfers_of
+from realplan.planner.spec.call_entry import PARTS
 from realplan.planner.spec.placement import Options
 from realplan.planner.spec.training import Training
 from realplan.runtime.data.model_source import find_source
@@ -50,10 +51,18 @@ def ask(pool, probe, *arguments):
     return [answer for answer in pool(lambda workers: workers.ask_all(request)) if answer is not None]
 
 
+def load_all(model, checkpoint):
+    from realplan.runtime.model.adapter_weights import load_adapters
+    from realplan.runtime.model.weights import load_weights
+
+    load_weights(model, checkpoint.source, seed=0)
+    if model.shape.lora:
+        load_adapters(model, checkpoint.source.adapters, seed=0)
+
+
 def build(process, checkpoint, layout, load=True):
     from realplan.runtime.model import megatron_compat
     from realplan.runtime.model.gpt import ModelShard
-    from realplan.runtime.model.weights import load_weights
 
     groups = process.groups.of_layout(layout)
     if groups is None:
@@ -63,7 +72,7 @@ def build(process, checkpoint, layout, load=True):
     for parameter in model.parameters():
         parameter.data.fill_(7.0)
     if load:
-        load_weights(model, checkpoint.source, seed=0)
+        load_all(model, checkpoint)
     return model
 
 
@@ -88,17 +97,24 @@ def logits(process, checkpoint, layout, sequences):
     return results[0] if model.position.replica == 0 else None
 
 
-def gradients(process, checkpoint, layout, options, sequences):
-    """Of the summed log-probabilities, as (weight, box, values) for each piece; and Megatron's norm of them."""
-    from realplan.runtime.model import megatron_compat
+def trainable(process, checkpoint, layout):
+    from realplan.runtime.model.model_copy import ModelCopy
     from realplan.runtime.model.optimizer import Optimizer
-    from realplan.runtime.model.weights import load_weights, slices
+
+    if model := build(process, checkpoint, layout, load=False):
+        optimizer = Optimizer(
+            model, Training(max_grad_norm=1e9, weight_decay=0.1), partial(load_all, model, checkpoint)
+        )
+        return ModelCopy(model, process.device, optimizer)
+    return None
+
+
+def update(held, checkpoint, options, sequences, learning_rate):
+    """Descend on the summed log-probabilities, and return Megatron's norm of their gradient."""
+    from realplan.runtime.model import megatron_compat
     from realplan.runtime.passes.micro_batch import run_passes
 
-    model = build(process, checkpoint, layout, load=False)
-    if model is None:
-        return None
-    optimizer = Optimizer(model, Training(max_grad_norm=1e9), partial(load_weights, model, checkpoint.source, 0))
+    model, optimizer, layout = held.model, held.optimizer, held.model.layout
     samples = [Sample(index, 0, 1, len(sequence) - 1) for index, sequence in enumerate(sequences)]
     micro_batches = [[sample] for sample in samples[model.position.replica :: layout.dp]]
     run = Run(job_of(checkpoint.source.folder, algorithm="sft").dataflow["actor_train"], layout, options=options)
@@ -108,8 +124,17 @@ def gradients(process, checkpoint, layout, options, sequences):
         optimizer.clear_gradients()
         run_passes(model, run, micro_batches, tokens, lambda readout: readout.per_response_token(1.0)[0].sum())
         optimizer.reduce_gradients(1)
-        norm = optimizer.step(0.0)
-    pieces = shard_map(checkpoint.shape, layout, process.device.index)
+        return optimizer.step(learning_rate)
+
+
+def gradients(process, checkpoint, layout, options, sequences):
+    """Of the summed log-probabilities, as (weight, box, values) for each trained piece; and Megatron's norm of them."""
+    from realplan.runtime.model.weights import slices
+
+    if not (held := trainable(process, checkpoint, layout)):
+        return None
+    model, norm = held.model, update(held, checkpoint, options, sequences, 0.0)
+    pieces = trained_pieces(checkpoint.shape, shard_map(checkpoint.shape, layout, process.device.index))
     return norm, [
         (
             piece.weight,
@@ -118,6 +143,24 @@ def gradients(process, checkpoint, layout, options, sequences):
         )
         for piece in pieces
     ]
+
+
+def changed_by_training(process, checkpoint, layout, updates):
+    """For each piece, whether it is an adapter, has changed, has a gradient and has moments. It is offloaded often."""
+    from realplan.runtime.model.weights import part_of
+
+    fresh, held = build(process, checkpoint, layout), trainable(process, checkpoint, layout)
+    for _ in range(updates):
+        update(held, checkpoint, Options(), [[1, 2, 3, 4]], 1e-2)
+        held.release(PARTS, write_back=True)
+        held.restore(PARTS)
+    with_state, facts = {parameter for parameter, _, _ in held.optimizer.shards()}, set()
+    for piece in shard_map(checkpoint.shape, layout, process.device.index):
+        before, after = (part_of(model, piece.parameter, piece.local_box) for model in (fresh, held.model))
+        parameter = held.model.get_parameter(piece.parameter)
+        has_gradient = hasattr(parameter, "main_grad") or parameter.grad is not None
+        facts.add((piece.is_adapter, not before.equal(after), has_gradient, parameter in with_state))
+    return facts
 
 
 def save(process, checkpoint, layout, folder):
