@@ -17,6 +17,8 @@ from typing import Any
 import realplan
 
 STEPS = 24
+# Adapters take ten times the rate of whole weights.
+LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 HELD_OUT_PROMPTS = 64
 TARGET_GAIN = 0.25
 SAMPLES_SHOWN = 6
@@ -45,7 +47,7 @@ def write_data(folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def plan_of(folder: Path, steps: int, learning_rate: float, staleness: int = 0) -> dict[str, Any]:
+def plan_of(folder: Path, steps: int, learning_rate: float, staleness: int = 0, lora_rank: int = 0) -> dict[str, Any]:
     job = {
         "algorithm": {"name": "grpo", "kl_coef": 0},
         "models": {"actor": "HuggingFaceTB/SmolLM2-135M-Instruct", "reward": f"{Path(__file__).resolve()}:right_sum"},
@@ -56,6 +58,8 @@ def plan_of(folder: Path, steps: int, learning_rate: float, staleness: int = 0) 
         "training": {"steps": steps, "learning_rate": learning_rate, "schedule": "linear", "staleness": staleness},
         "validation": {"data": str(folder / "held_out.jsonl"), "every": STEPS},
     }
+    if lora_rank:
+        job["training"]["lora"] = {"rank": lora_rank}
     calls = {"actor_generate": {"devices": "0-1", "pp": 2}, "actor_train": {"devices": "0-1", "dp": 2}}
     return {"job": job, "calls": calls | ({"actor_infer": calls["actor_train"]} if staleness else {})}
 
@@ -84,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default="runs/learning")
     parser.add_argument("--staleness", type=int, default=0)
+    parser.add_argument("--lora-rank", type=int, default=0, help="train adapters of this rank")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
@@ -91,7 +96,10 @@ def main() -> None:
     # Every validation draws the same noise, so a step that changes nothing gives the untrained model's answers.
     (untrained,) = realplan.run(plan_of(folder, 1, 0), out=folder / "before")
     start_s = time.perf_counter()
-    history = realplan.run(plan_of(folder, STEPS, 2e-5, arguments.staleness), out=folder / "trained")
+    rate = LORA_LEARNING_RATE if arguments.lora_rank else LEARNING_RATE
+    history = realplan.run(
+        plan_of(folder, STEPS, rate, arguments.staleness, arguments.lora_rank), out=folder / "trained"
+    )
     print(f"{STEPS} steps, with start and validation: {time.perf_counter() - start_s:.0f} s")
 
     pairs = zip(held_out(folder / "before"), held_out(folder / "trained"), strict=True)
