@@ -63,6 +63,9 @@ RENAMED = _by_name(
         "training.seed": "data_seed data_loader_seed",
         "training.dtype": "bf16 torch_dtype model_dtype",
         "training.staleness": "staleness_threshold",
+        "training.lora.rank": "lora_rank lora_r lora.rank lora.r peft_config.r",
+        "training.lora.alpha": "lora_alpha lora.alpha",
+        "training.lora.targets": "target_modules lora_target_modules",
         "training.checkpoint_every": "save_freq save_steps save_strategy",
         "training.keep_checkpoints": "max_actor_ckpt_to_keep max_critic_ckpt_to_keep save_total_limit",
         "validation.data": "val_files eval_dataset",
@@ -129,8 +132,15 @@ EXPLAINED = _by_name(
         "realplan runs its own engine, and packs every batch; remove it": "use_vllm vllm_mode rollout.name strategy "
         "deepspeed enforce_eager free_cache_engine use_remove_padding packing padding_free use_liger use_liger_kernel",
         "every step is logged in the run's folder; remove it": "logging_steps log_completions rollout_data_dir",
-        "realplan has no such option; remove it": "min_p repetition_penalty lora_rank lora_r lora_alpha use_peft "
-        "peft_config sync_ref_model top_entropy_quantile critic_warmup min_lr_ratio label_smoothing fp16 push_to_hub "
+        "set training.lora.rank, and if you like training.lora.alpha and training.lora.targets": "use_peft use_lora "
+        "peft_config",
+        "name the modules that get adapters in training.lora.targets": "exclude_modules",
+        "realplan trains plain LoRA, as training.lora, on weights that are not quantized; remove it": "lora_dropout "
+        "lora.dropout use_dora use_rslora modules_to_save lora_modules_to_save load_in_4bit load_in_8bit "
+        "target_parameters lora_target_parameters",
+        "realplan generates with the adapters as they are; remove it": "layered_summon lora.merge",
+        "realplan has no such option; remove it": "min_p repetition_penalty "
+        "sync_ref_model top_entropy_quantile critic_warmup min_lr_ratio label_smoothing fp16 push_to_hub "
         "overlong_buffer.enable trust_remote_code shuffle shuffle_dataset",
     }
 )
