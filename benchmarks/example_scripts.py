@@ -2,6 +2,7 @@
 
     python -m benchmarks.example_scripts 0.10=VERL/examples 0.11=OPENRLHF/examples [--device h100] [--verbose]
 
+With --lora it takes only the examples with adapters, AReaL's YAML files among them.
 The scripts are read from the folder above theirs, and never run. Without a version, each one's is inferred.
 A script counts if it is text-only and its model is known by name.
 """
@@ -12,6 +13,7 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from realplan import InputError
@@ -20,13 +22,18 @@ from realplan.planner.frameworks.check import check
 LAUNCH = re.compile(
     r"^[^#\n]*(verl\.trainer\.main_ppo|openrlhf\.cli\.train_ppo_ray|\btrain(_async)?\.py)", re.MULTILINE
 )
+LORA = re.compile(r"^[^#\n]*(lora[._](rank|adapter_path)|use_lora: true)", re.MULTILINE)
 UNKNOWN_MODEL = re.compile(r"give its shape with --set")
 TARGET = 0.9
 
 
-def outcome(script: Path, device: str, version: str | None, variables: dict[str, str]) -> tuple[str, str]:
+def outcome(
+    script: Path, device: str, version: str | None, variables: dict[str, str], overrides: list[str]
+) -> tuple[str, str]:
     try:
-        verdict = check(script, device=device, framework_version=version, variables=variables, advise=False)
+        verdict = check(
+            script, device=device, framework_version=version, variables=variables, overrides=overrides, advise=False
+        )
     except InputError as error:
         return "unknown model" if UNKNOWN_MODEL.search(str(error)) else "not read", str(error)
     notes = verdict.reading.notes
@@ -42,11 +49,20 @@ def outcome(script: Path, device: str, version: str | None, variables: dict[str,
     return ("fits", "") if verdict.fits else ("does not fit", "; ".join(verdict.limits))
 
 
+def examples_in(folder: Path, only_lora: bool) -> Iterator[Path]:
+    for path in sorted([*folder.rglob("*.sh"), *(folder.rglob("*.yaml") if only_lora else ())]):
+        text = path.read_text(errors="replace")
+        if (path.suffix == ".yaml" or LAUNCH.search(text)) and (not only_lora or LORA.search(text)):
+            yield path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", metavar="[VERSION=]FOLDER")
     parser.add_argument("--device", default="h100")
     parser.add_argument("--verbose", action="store_true", help="also list the scripts that do not count")
+    parser.add_argument("--lora", action="store_true", help="only the examples with adapters")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every job")
     parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="for every script")
     arguments = parser.parse_args()
     variables = dict(each.split("=", 1) for each in arguments.env)
@@ -55,13 +71,12 @@ def main() -> None:
     for version, _, path in (each.rpartition("=") for each in arguments.folders):
         folder = Path(path).absolute()
         counts: Counter[str] = Counter()
-        for script in sorted(folder.rglob("*.sh")):
-            if LAUNCH.search(script.read_text(errors="replace")):
-                with contextlib.chdir(folder.parent):
-                    kind, detail = outcome(script, arguments.device, version or None, variables)
-                counts[kind] += 1
-                if kind in kinds[1:] or (arguments.verbose and kind != "fits"):
-                    print(f"{script.relative_to(folder)}: {kind}: {detail}")
+        for script in examples_in(folder, arguments.lora):
+            with contextlib.chdir(folder.parent):
+                kind, detail = outcome(script, arguments.device, version or None, variables, arguments.set)
+            counts[kind] += 1
+            if kind in kinds[1:] or (arguments.verbose and kind != "fits"):
+                print(f"{script.relative_to(folder)}: {kind}: {detail}")
         total = sum(counts[kind] for kind in kinds)
         missed |= total - counts["not read"] < TARGET * total
         print(f"== {folder}: read {total - counts['not read']} of {total}; {dict(counts)}\n")

@@ -107,6 +107,16 @@ class EngineModel:
 
     # One pair of GEMMs serves all the LoRA adapters beside one GEMM, and adds to its output in place.
     fuses_adapters: bool = False
+    # It is sent whole weights with the adapters added in, and so computes none of them.
+    merges_adapters: bool = False
+    # A rollout engine that is sent only adapters keeps its frozen base, and has it here while it sleeps.
+    keeps_base_on: Literal["host", "device"] | None = None
+    # To send its adapters, a trainer gathers all of its sharded weights at once.
+    summons_whole_model: bool = False
+    # What a parameter of a model with adapters takes, where that is not as in `weights`.
+    base_bytes: int | None = None
+    # The adapters' optimizer state is cut over the replicas, if any other's is.
+    shards_adapter_state: bool = True
 
     # What lies between a recurrent layer's projections takes this many tokens at a time, and is repeated in the
     # backward pass. With 0 it takes them all, and keeps its tensors.

@@ -47,6 +47,9 @@ class FrameworkRow(NamedTuple):
     streams_minibatches: bool = False
     # What replaces filtered groups, where the rollout does not run on.
     refill: Refill = "each"
+    # Under LoRA: a sleeping SGLang frees only its KV cache, and Megatron shards the adapters' optimizer.
+    sglang_keeps_weights: bool = False
+    shards_adapter_state: bool = True
 
 
 FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
@@ -61,11 +64,12 @@ FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
         runs_on=True,
         streams_minibatches=True,
         refill="twice",
+        sglang_keeps_weights=True,
     ),
     # Logits are cast to fp32 and kept through the backward pass, which makes a gradient in each precision.
     "openrlhf": FrameworkRow(2, 2, 12, LogitMemory(6, 10)),
     # Without `fp32_state`, FSDP's weights are bf16, and so are Adam's moments. Log-probabilities keep an fp32 softmax.
-    "areal": FrameworkRow(2, 2, 4, LogitMemory(6, 8), runs_on=True),
+    "areal": FrameworkRow(2, 2, 4, LogitMemory(6, 8), runs_on=True, shards_adapter_state=False),
     # It trains with Megatron alone, so these only price a plan that `export` refuses.
     "slime": FrameworkRow(4, 4, 8, LogitMemory(6, 6), refill="batch"),
 }
@@ -86,6 +90,8 @@ def engine_models(job: Job) -> dict[Engine, EngineModel]:
         "vllm": replace(_vllm(job), expert_cut="tp_or_ep"),
         "sglang": replace(_sglang(job), expert_cut="tp_or_ep"),
     }
+    if job.training.lora:
+        engines = _with_adapters(engines, framework, row)
     driver = fitted_steps.DRIVER if row.sends_padded_batch else replace(fitted_steps.DRIVER, padded_token_s=0.0)
     return {
         name: _with_settings(replace(engine, overheads=fitted_steps.ENGINES[name], driver=driver), job, framework)
@@ -208,6 +214,28 @@ def _vllm(job: Job) -> EngineModel:
 
 def _sglang(job: Job) -> EngineModel:
     return _serving(job, "sglang")
+
+
+def _with_adapters(
+    engines: dict[Engine, EngineModel], framework: Framework, row: FrameworkRow
+) -> dict[Engine, EngineModel]:
+    """Apply how a framework holds the actor's frozen base, and how it sends the adapters to its rollout."""
+
+    def served(engine: EngineModel, is_resident: bool) -> EngineModel:
+        if framework.merges_adapters:
+            return replace(engine, merges_adapters=True)
+        return replace(engine, keeps_base_on="device" if is_resident else "host")
+
+    return {
+        "megatron": replace(engines["megatron"], shards_adapter_state=row.shards_adapter_state),
+        "fsdp": replace(
+            engines["fsdp"],
+            base_bytes=2 if framework.bf16_base else None,
+            summons_whole_model=framework.summons_whole_model,
+        ),
+        "vllm": served(engines["vllm"], is_resident=False),
+        "sglang": served(engines["sglang"], row.sglang_keeps_weights),
+    }
 
 
 def _with_settings(engine: EngineModel, job: Job, framework: Framework) -> EngineModel:

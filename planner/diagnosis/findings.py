@@ -162,7 +162,7 @@ def _reference(evidence: Evidence) -> Iterator[Finding]:
     if excess_s < NOTABLE_SHARE * evidence.measurements.step_s:
         return
     cause = "Compare their micro-batches and layouts."
-    if plan.job.shapes["reference"] != plan.job.shapes["actor"]:
+    if plan.job.models.shape("reference") != plan.job.models.shape("actor"):
         cause = f"It is another model, {plan.job.models.model('reference')}."
     elif "weights" in plan.calls["reference_infer"].offload:
         cause = "Its weights come from the host's memory."

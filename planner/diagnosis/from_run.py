@@ -111,7 +111,7 @@ def _of_switches(history: History) -> list[str]:
 
 def _stage(call: Call) -> str:
     """Return verl's name for a call that has one. Any other keeps its own, as in `metrics.jsonl`."""
-    return stage_of(call) if call.name == f"{call.model}_{call.verb}" and "_" not in call.model else call.name
+    return stage_of(call) if call.name == f"{call.role}_{call.verb}" and "_" not in call.role else call.name
 
 
 def _predicted(plan: Plan, stages: dict[str, str]) -> dict[str, float]:

@@ -16,7 +16,7 @@ _INFERENCE = {"actor": "old_log_prob", "reference": "ref", "critic": "values", "
 
 def stage_of(call: Call) -> str:
     """Return the stage that a call is timed in. A further model, such as `reward_safety`, goes with its role."""
-    role = call.model.partition("_")[0]
+    role = call.role.partition("_")[0]
     if call.verb == "generate":
         return "gen"
     return f"update_{role}" if call.verb == "train" else _INFERENCE[role]

@@ -21,6 +21,7 @@ from realplan.planner.frameworks.export import (
     departures,
 )
 from realplan.planner.frameworks.launch import Launch
+from realplan.planner.frameworks.lora import describe_lora
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.rollout_options import flow_keys
@@ -180,6 +181,7 @@ def _priced_keys(job: Job) -> dict[str, object]:
         "the set of models": listed(sorted(job.shapes)),
         "algorithm.update_epochs": job.algorithm.update_epochs,
         **{f"batch.{key}": value for key, value in job.batch},
+        "training.lora": describe_lora(job),
         "training.staleness": job.training.staleness,
         "training.rollout_dtype": "fp8" if job.fp8_weights("actor") else "bf16",
         "framework.recompute_logprobs": section_of(job).recompute_logprobs,

@@ -43,7 +43,7 @@ class Bounds(NamedTuple):
 _NOTHING, _ANYTHING = Factors(0, 0, 0, 0), Factors(math.inf, math.inf, math.inf, math.inf)
 EFFECTS: dict[Effect, Bounds] = {
     "time": Bounds("another step time"),
-    # Frozen weights need no fp32 copy, and a reference may be the actor without its adapter.
+    # Weights may then be held in 16 bits, and without an fp32 copy.
     "less state": Bounds("less memory for gradients and the optimizer", Factors(weights=1 / 3, state=0)),
     "less weights": Bounds("less memory for weights", Factors(weights=1 / 8, state=0, rollout=1 / 4)),
     "less activations": Bounds("less memory for activations", Factors(activations=0)),

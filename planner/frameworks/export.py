@@ -13,6 +13,7 @@ from realplan.planner.frameworks.carrying.exporting import remarks_on_options, w
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
+from realplan.planner.frameworks.lora import check_lora, describe_lora, remarks_on_lora
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
@@ -67,13 +68,15 @@ def job_for(dialect: Dialect, job: Job) -> Job:
             f"responses by the clock. Remove the key, and for its own partial rollouts give {dialect.partial_rollouts}"
         )
     check_fp8(dialect, job)
+    check_lora(dialect, job)
     if job.framework and job.framework.name == dialect.name:
         return job
     source = job.source
     if source and (lost := {key: value for key, value in section_of(job).experiment.items() if value is not None}):
         left = (f"{key} {value}, which {dialect.title} is not given" for key, value in lost.items())
         source = source.model_copy(update={"unmodelled": (*source.unmodelled, *left)})
-    return with_keys(job, framework=Framework(name=dialect.name, source=source))
+    of_experts = job.framework.expert_targets if job.framework and job.training.lora else ()
+    return with_keys(job, framework=Framework(name=dialect.name, source=source, expert_targets=of_experts))
 
 
 def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
@@ -96,6 +99,7 @@ def changed_experiment(job: Job, other: Job) -> str | None:
     """Say what a framework would do to the experiment, if anything."""
     for what, ours, theirs in (
         ("algorithm", job.algorithm.base, other.algorithm.base),
+        ("training.lora", describe_lora(job), describe_lora(other)),
         ("models", sorted(job.shapes), sorted(other.shapes)),
         ("algorithm.kl_coef", job.algorithm.kl_coef, other.algorithm.kl_coef),
         ("algorithm.update_epochs", job.algorithm.update_epochs, other.algorithm.update_epochs),
@@ -106,7 +110,8 @@ def changed_experiment(job: Job, other: Job) -> str | None:
         if ours != theirs:
             hint = "; give the reward as a function, as in --set models.reward=rewards.py:score"
             return f"{what} would be {theirs}, not {ours}" + hint * ("reward" in set(job.shapes) - set(other.shapes))
-    return next((f"the {m} would have the actor's shape" for m in job.shapes if job.shapes[m] != other.shapes[m]), None)
+    changed = (model for model in job.shapes if job.models.shape(model) != other.models.shape(model))
+    return next((f"the {model} would have the actor's shape" for model in changed), None)
 
 
 def uneven_updates(job: Job) -> str | None:
@@ -163,6 +168,8 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
     if reason := next(foreign_options(dialect, entries_of(plan)), None):
         raise refusal(reason)
     wanted = plan if is_native else _carried_over(dialect, job, plan)
+    if job.training.lora and (reason := dialect.lora_obstacle(job, wanted.calls["actor_train"].layout.engine)):
+        raise refusal(reason)
     settings = written(dialect, job, wanted.calls)
     back = read_back(dialect, job, settings, plan.profile if is_native else None)
     changed = changed_experiment(job, back.job) or uneven_updates(job)
@@ -186,7 +193,7 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
     elif not prediction.fits:
         remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
     remarks += [*remarks_on_rollouts(dialect, back.plan), *back.notes.side_effects, *memory_warnings(prediction)]
-    remarks += source_remarks(job)
+    remarks += [*remarks_on_lora(back.plan), *source_remarks(job)]
     return settings, back.plan, remarks
 
 

@@ -18,6 +18,7 @@ from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
 from realplan.planner.frameworks.export import job_for, uneven_updates
+from realplan.planner.frameworks.lora import training_engines
 from realplan.planner.frameworks.rollout_options import foreign_options
 from realplan.planner.frameworks.searching.budgets import Budgets
 from realplan.planner.frameworks.searching.candidates import Candidate, Pools
@@ -55,6 +56,7 @@ _CHOICES = (
     "running_sequences",
     "concurrent_prompts",
     "replica_prompts",
+    "summons_whole_model",
 )
 
 
@@ -91,7 +93,7 @@ def search_for(
 
 def _foreign_engines(dialect: Dialect, job: Job) -> Iterator[str]:
     for call in job.dataflow.calls:
-        engines = dialect.rollout_engines if call.verb == "generate" else dialect.training_engines
+        engines = dialect.rollout_engines if call.verb == "generate" else training_engines(dialect, job)
         if (pinned := pin_of(job, call).engine) and pinned not in engines and call.model not in dialect.served_roles:
             yield f"pin.{call.name}.engine is {pinned}, and it has only {listed([*engines])}"
 
@@ -136,7 +138,7 @@ class _Search:
         pools = [Pools(dialect, job, self.trials.profile) for job in self._variants()]
         firsts = {
             engines: [candidate for each in pools for candidate in each.first_candidates(engines)]
-            for engines in starmap(Engines, product(dialect.training_engines, dialect.rollout_engines))
+            for engines in starmap(Engines, product(training_engines(dialect, self.job), dialect.rollout_engines))
         }
         self.floor_s = min((each.floor_s for group in firsts.values() for each in group), default=math.inf)
         least_s = {engines: min(each.bound_s for each in group) for engines, group in firsts.items() if group}

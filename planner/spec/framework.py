@@ -14,6 +14,8 @@ Drafter = Literal["ngram", "eagle", "eagle3", "nextn", "mtp"]
 # The keys that only some frameworks have a setting for.
 _OWN_KEYS: dict[str, tuple[FrameworkName, ...]] = {
     **dict.fromkeys(("stale_share", "streamed_minibatches", "replica_prompts", "filters_in_rounds"), ("verl",)),
+    **dict.fromkeys(("merges_adapters", "summons_whole_model", "bf16_base"), ("verl",)),
+    "expert_targets": ("verl", "areal"),
     "started_prompts": ("verl", "openrlhf", "slime"),
     "concurrent_prompts": ("areal",),
     "drafter": ("verl", "slime"),
@@ -64,6 +66,14 @@ class Framework(Section):
     # Filtered groups are replaced only when all have finished.
     filters_in_rounds: bool = False
     drafter: AnyCase[Drafter] = "ngram"
+    # Under LoRA, the rollout is sent whole weights with the adapters added in, and not the adapters.
+    merges_adapters: bool = False
+    # To send adapters, FSDP gathers the whole model on each device, and not one layer at a time.
+    summons_whole_model: bool = False
+    # FSDP holds the frozen weights and their adapters in 16 bits.
+    bf16_base: bool = False
+    # The projections of routed experts that have adapters too. They are exported, and not priced.
+    expert_targets: tuple[Literal["gate_proj", "up_proj", "down_proj"], ...] = ()
     pool_nodes: dict[str, Count] = Field(default_factory=dict)
     # The framework's own keys where they say more than the job can, such as an estimator that is priced as GRPO.
     # A null is a key that the config leaves unset, such as a cap on prompts.
@@ -76,6 +86,11 @@ class Framework(Section):
             if self.name not in names and getattr(self, key) != Framework.model_fields[key].default:
                 raise ValueError(f"{self.name} has no setting for {key}; remove it")
         return self
+
+    @property
+    def loads_reference(self) -> bool:
+        """Say whether a reference has weights of its own even where it is the frozen base of the actor."""
+        return self.name != "verl"
 
     def with_its_calls(self, dataflow: Dataflow) -> Dataflow:
         """Add the call by which these trainers take the rollout engine's log-probabilities again."""

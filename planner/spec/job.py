@@ -260,6 +260,8 @@ class Job(Section):
     @property
     def reference_shares_actor(self) -> bool:
         """Say whether the reference is the actor's frozen base, and so needs no weights of its own."""
+        if self.framework and self.framework.loads_reference:
+            return False
         return bool(self.training.lora) and self.models.model("reference") == self.models.actor.base
 
     @cached_property

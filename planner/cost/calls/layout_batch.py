@@ -64,7 +64,8 @@ class LayoutBatch:
     @cached_property
     def blocks(self) -> tuple[LayerCosts, ...]:
         """Return the costs of each kind of layer, in the order in which `stages` counts them."""
-        return self.costs.layers(self.model, self.tp, self.engine_key, self.ep, self.expert_tp, self.adapters_off)
+        skips_adapters = self.adapters_off or self.engine.merges_adapters
+        return self.costs.layers(self.model, self.tp, self.engine_key, self.ep, self.expert_tp, skips_adapters)
 
     @property
     def layers(self) -> LayerCosts:

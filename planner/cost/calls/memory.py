@@ -44,11 +44,21 @@ def part_bytes(layouts: LayoutBatch, part: Part) -> Values:
         return np.full(layouts.dp.shape, _fp8_weights_bytes(layouts))
     if part != "weights":
         return _trained_bytes(layouts, part)
-    job, (parameter_bytes, sharded) = layouts.costs.job, layouts.engine.weights
+    whole = np.full(layouts.dp.shape, sum(layouts.fullest_stage))
+    return (layouts.sharded_parameters if layouts.engine.weights.sharded else whole) * _weight_bytes(layouts)
+
+
+def _weight_bytes(layouts: LayoutBatch) -> float:
+    job, engine = layouts.costs.job, layouts.engine
     if not job.dataflow.trainer(layouts.model):
-        parameter_bytes = job.value_bytes
-    parameters = layouts.sharded_parameters if sharded else np.full(layouts.dp.shape, sum(layouts.fullest_stage))
-    return parameters * float(parameter_bytes)
+        return float(job.value_bytes)
+    return float((layouts.shape.lora and engine.base_bytes) or engine.weights.parameter_bytes)
+
+
+def summoned_bytes(layouts: LayoutBatch) -> Values:
+    """Return what a trainer gathers beside its shard while it sends its adapters."""
+    is_gathered = layouts.engine.summons_whole_model & (layouts.sharers > 1)
+    return is_gathered * sum(layouts.fullest_stage) * _weight_bytes(layouts)
 
 
 def changing_bytes(layouts: LayoutBatch, part: Part = "weights") -> Values:
@@ -58,6 +68,8 @@ def changing_bytes(layouts: LayoutBatch, part: Part = "weights") -> Values:
 
 def _trained_bytes(layouts: LayoutBatch, part: Part) -> Values:
     parameter_bytes, sharded = layouts.engine.memory_of(part)
+    if layouts.shape.lora and not layouts.engine.shards_adapter_state:
+        sharded = False
     whole = np.full(layouts.dp.shape, sum(layouts.fullest_trained_stage))
     return (layouts.optimized_parameters if sharded else whole) * float(parameter_bytes)
 

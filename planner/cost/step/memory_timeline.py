@@ -7,9 +7,10 @@ from functools import cache, partial
 import numpy as np
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
+from realplan.planner.cost.calls.memory import summoned_bytes
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import overhead_bytes, reserved_host_bytes
-from realplan.planner.cost.step.transfers import held_bytes
+from realplan.planner.cost.step.transfers import held_bytes, sleeping_base
 from realplan.planner.program.instructions import (
     Copy,
     Instruction,
@@ -54,17 +55,25 @@ class MemoryTimeline:
         # Of such a copy only the blocks in use are on the device, and those count as its call's working memory.
         self._is_streamed = cache(lambda copy: LayoutBatch.of(costs, copy.model, copy.layout).streams_weights)
         self._weights = WeightState()
-        # A rollout engine that is never put to sleep keeps its memory all the time.
+        # A rollout engine that is never put to sleep keeps its memory all the time, and some keep their weights.
         self._awake = {
             run.copy: ("rollout engine", run.layout.mesh, self._held_bytes(run.copy, "weights") + working_bytes(run))
             for run in program.runs
             if run.call.verb == "generate" and not costs.engines[run.layout.engine].sleeps
         }
+        self._awake |= {
+            copy: ("rollout weights", copy.layout.mesh, self._held_bytes(copy, "weights"))
+            for copy in _bases_sleeping_on("device", costs, program)
+        }
+        self._summoned_bytes = cache(lambda copy: summoned_bytes(LayoutBatch.of(costs, copy.model, copy.layout)).item())
 
     def apply(self, instruction: Instruction) -> Peak | None:
         """Go past an instruction, and return the peak during it if it takes memory."""
         self._weights.apply(instruction)
         match instruction:
+            case StartReallocation(source, target) if size := self._summoned_bytes(source):
+                gathered = f"gathered {source.model} weights", source.layout.mesh, size
+                return self._peak(instruction, source.layout.mesh, self._tensors(target, gathered))
             case Load(copy) | Reload(copy) | StartReallocation(target=copy):
                 return self._peak(instruction, copy.layout.mesh, self._tensors(in_use=copy))
             case Run(call, layout):
@@ -108,6 +117,7 @@ def peak_host_bytes(costs: CostModel, program: Program) -> float:
     cluster = costs.job.cluster
     offloads = [instruction for instruction in program.body if isinstance(instruction, Offload)]
     buffers = {(item.copy, part) for item in offloads for part in item.parts if part != "gradients"}
+    buffers |= {(copy, "weights") for copy in _bases_sleeping_on("host", costs, program)}
     sizes = [(copy, held_bytes(costs, copy, part)) for copy, part in buffers]
     for run in program.runs:
         if run.call.verb == "train" and (parameter_bytes := costs.engines[run.layout.engine].host_optimizer_bytes):
@@ -120,6 +130,12 @@ def peak_host_bytes(costs: CostModel, program: Program) -> float:
         else:
             held[_slice(copy.layout.mesh)] += size
     return float(held.reshape(cluster.nodes, -1).sum(axis=1).max()) + on_every_node
+
+
+def _bases_sleeping_on(place: str, costs: CostModel, program: Program) -> list[Copy]:
+    """Return the copies of a framework's rollout engines that keep their frozen base there while they sleep."""
+    syncs = (each for each in program.body if isinstance(each, StartReallocation))
+    return [sync.target for sync in syncs if sleeping_base(costs, sync.source, sync.target) == place]
 
 
 def _slice(mesh: range) -> slice:

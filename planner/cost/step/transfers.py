@@ -1,5 +1,7 @@
 """Prices the moves of weights between layouts, of data between calls, and of state to and from the host."""
 
+from typing import Literal
+
 from realplan.planner import rules
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import changing_bytes, part_bytes
@@ -8,7 +10,7 @@ from realplan.planner.cost.calls.tail import narrowed
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.instructions import Copy, Move, StartReallocation
-from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.program.sharding.shard_map import stage_adapter_parameters, stage_parameters
 from realplan.planner.rules import Link
 from realplan.planner.spec.call_entry import Part
 from realplan.planner.spec.dataflow import Call, Key
@@ -27,7 +29,8 @@ def held_bytes(costs: CostModel, copy: Copy, part: Part) -> float:
 def filled_bytes(costs: CostModel, reallocation: StartReallocation) -> float:
     """Return what a reallocation writes on a device of the target's fullest stage."""
     layouts = LayoutBatch.of(costs, reallocation.target.model, reallocation.target.layout)
-    return float((changing_bytes if reallocation.adapters_only else part_bytes)(layouts, "weights").item())
+    adapters_only = reallocation.adapters_only or layouts.engine.keeps_base_on
+    return float((changing_bytes if adapters_only else part_bytes)(layouts, "weights").item())
 
 
 def _span(costs: CostModel, copy: Copy) -> int:
@@ -59,22 +62,35 @@ def reallocation_s(costs: CostModel, reallocation: StartReallocation, cache_byte
     link = network.intra_node if each_domain_has_a_replica else _link_between(costs, old.mesh, new.mesh)
     shard_bytes, kept = filled_bytes(costs, reallocation), kept_share(costs, source, target)
     time_s = float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
-    time_s += _sync_s(costs, target) + _wake_s(costs, source, target, shard_bytes + cache_bytes)
+    time_s += _sync_s(costs, target) + _wake_s(costs, source, target, cache_bytes)
     return time_s * (costs.logged.weight_sync if costs.logged else 1.0)
 
 
 def _sync_s(costs: CostModel, target: Copy) -> float:
     """Return what a framework's weight sync takes beyond moving each device's own shard."""
-    driver, shape = costs.engines[target.layout.engine].driver, costs.job.shapes[target.model]
-    whole_bytes = stage_parameters(shape, range(shape.layers), 1) * costs.job.value_bytes
-    return driver.sync_s + whole_bytes / driver.sync_byte_s
+    engine, shape = costs.engines[target.layout.engine], costs.job.shapes[target.model]
+    parameters = (stage_adapter_parameters if engine.keeps_base_on else stage_parameters)(shape, range(shape.layers), 1)
+    return engine.driver.sync_s + parameters * costs.job.value_bytes / engine.driver.sync_byte_s
 
 
-def _wake_s(costs: CostModel, source: Copy, target: Copy, size_bytes: float) -> float:
+def sleeping_base(costs: CostModel, source: Copy, target: Copy) -> Literal["host", "device"] | None:
+    """Say where a rollout engine has its frozen base while the trainer has its devices, if it keeps one."""
+    return costs.engines[target.layout.engine].keeps_base_on if _sleeps(costs, source, target) else None
+
+
+def _sleeps(costs: CostModel, source: Copy, target: Copy) -> bool:
+    return costs.engines[target.layout.engine].sleeps and bool(overlap(source.layout.mesh, target.layout.mesh))
+
+
+def _wake_s(costs: CostModel, source: Copy, target: Copy, cache_bytes: float) -> float:
     """Return the time to wake a rollout engine that slept while the trainer had its devices."""
-    engine = costs.engines[target.layout.engine]
-    has_slept = engine.sleeps and overlap(source.layout.mesh, target.layout.mesh)
-    return size_bytes / engine.driver.wake_byte_s if has_slept else 0.0
+    if not _sleeps(costs, source, target):
+        return 0.0
+    place = sleeping_base(costs, source, target)
+    weights_bytes = 0.0 if place == "device" else held_bytes(costs, target, "weights")
+    time_s = (weights_bytes + cache_bytes) / costs.engines[target.layout.engine].driver.wake_byte_s
+    # A base that sleeps on the host goes there and back.
+    return time_s + (2 * float(rules.host_copy_s(costs.network.host, weights_bytes, 1)) if place == "host" else 0.0)
 
 
 def keys_bytes(job: Job, keys: tuple[Key, ...], producer: Call) -> float:
@@ -95,14 +111,14 @@ def move_s(costs: CostModel, move: Move) -> float:
 
 
 def host_copy_s(costs: CostModel, copy: Copy, parts: tuple[Part, ...], is_writing: bool = False) -> float:
-    """Return the time to reload parts, or to write them to the host, which has a frozen base already.
+    """Return the time to reload parts, or to write them to the host, where our runtime has a frozen base already.
 
     Gradients are cleared before each use, so they are never copied.
     """
     layouts = LayoutBatch.of(costs, copy.model, copy.layout)
     if layouts.streams_weights:
         return 0.0
-    size_of = changing_bytes if is_writing else part_bytes
+    size_of = changing_bytes if is_writing and costs.job.dataflow.keeps_bases else part_bytes
     copied_bytes = sum(size_of(layouts, part).item() for part in parts if part != "gradients")
     pinned_s = float(rules.host_copy_s(costs.network.host, copied_bytes, len(parts)))
     return pinned_s / layouts.engine.overheads.host_copy_share

@@ -87,4 +87,5 @@ def _without_options(job: Job) -> Job:
     algorithm = {"name": job.algorithm.base, "kl_coef": job.algorithm.kl_coef}
     models = job.models.given | ({"reward": SOME_REWARD_FUNCTION} if job.reward_functions else {})
     emptied = dict.fromkeys(("data", "validation", "sampling", "logging"))
-    return with_keys(job, algorithm=algorithm, models=models, training={"staleness": job.training.staleness}, **emptied)
+    training = {"staleness": job.training.staleness, "lora": job.training.lora}
+    return with_keys(job, algorithm=algorithm, models=models, training=training, **emptied)

@@ -150,6 +150,10 @@ class Dialect(ABC):
         """Say why this version cannot generate in FP8 while it trains a 16-bit checkpoint, if it cannot."""
         return "it has no setting for that"
 
+    def lora_obstacle(self, job: Job, engine: Engine) -> str | None:
+        """Say why this version cannot train a job's adapters with this engine, if it cannot."""
+        return "it has no LoRA. Remove the key"
+
     def variants_of(self, config: Config) -> Iterable[str]:
         """Return the variants in the table of keys that a config selects, such as its training engine."""
         return ()

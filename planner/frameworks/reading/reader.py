@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.adapters import priced_targets
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect
 from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, section_of
 from realplan.planner.frameworks.dialects.model_paths import model_behind
@@ -15,6 +16,7 @@ from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, node_dev
 from realplan.planner.frameworks.effects import could_fit, could_overflow
 from realplan.planner.frameworks.rollout_options import check_fp8
 from realplan.planner.io.documents import Document, with_overrides
+from realplan.planner.io.overrides import value_at
 from realplan.planner.plan import Plan
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
@@ -65,11 +67,17 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     document, pools = dialect.job(config, notes), dialect.pools(config, notes)
     config.note_unmodelled(notes, dialect.unmodelled)
     document["framework"] |= {"name": dialect.name, "version": dialect.release.name}
-    document = facts(document, notes)
+    lora, document = document["training"].get("lora"), facts(document, notes)
+    if value_at(document, "training.lora") != lora:
+        raise InputError(f"--set training.lora: give {dialect.title}'s own settings for LoRA instead, after --")
     if not isinstance(document["framework"], dict) or document["framework"].get("name") != dialect.name:
         raise InputError(f"--set framework: this is {dialect.title}'s config; --framework names another")
     _add_cluster(document, pools, notes)
+    if lora:
+        document = _with_priced_targets(document, config.origin, notes)
     job = parse_job(document, (), config.origin, None)
+    if job.training.lora and not lora:
+        raise InputError(f"{config.origin}: the actor is a folder of adapters; name their base, and turn LoRA on")
     check_fp8(dialect, job)
     node = job.cluster.devices_per_node
     spread = {role: pool.nodes for pool in pools if pool.is_spread(node) for role in pool.roles}
@@ -95,6 +103,17 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     missing = len(entries) < len(job.dataflow.names)
     notes.require(not missing, f"{dialect.title} cannot run all of {', '.join(job.dataflow.names)}")
     return Reading(job, entries, notes, None if missing else Plan(job, entries, None, facts.profile, config.origin))
+
+
+def _with_priced_targets(document: Document, origin: str, notes: Notes) -> Document:
+    """Return a job's keys with those of the config's targets for adapters that its actor has."""
+    training = document["training"]
+    actor = parse_job(document | {"training": training | {"lora": None}}, (), origin, None).shapes["actor"]
+    targets = priced_targets(actor, training["lora"]["targets"], notes)
+    return document | {
+        "training": training | {"lora": training["lora"] | {"targets": targets.of_blocks}},
+        "framework": document["framework"] | {"expert_targets": targets.of_experts},
+    }
 
 
 def _add_cluster(document: Document, pools: list[Pool], notes: Notes) -> None:

@@ -72,6 +72,14 @@ def test_a_cause_is_named_only_in_a_run_that_has_it(findings, cause):
     assert words not in findings(shares={"update_weights": 0.01})
 
 
+def test_an_actor_that_is_its_own_reference_has_both_stages(diagnosed, findings):
+    lora = {f"{A}.model.lora_rank": 32}
+    whole, adapted = (diagnosed(verl_dump(config) + verl_steps()).stages for config in ({}, lora))
+    assert adapted["ref"]["predicted_s"] < adapted["old_log_prob"]["predicted_s"]
+    assert adapted["update_weights"]["predicted_s"] < whole["update_weights"]["predicted_s"]
+    assert "Compare their micro-batches" in findings(lora, ref=9)
+
+
 def test_restarts_and_a_last_error_are_told(diagnosed):
     again = verl_dump({f"{A}.rollout.n": 8}) + verl_steps()
     text = f"{verl_dump()}{verl_steps()}KeyError: 'old'\n{again}RuntimeError: NCCL timed out\n"

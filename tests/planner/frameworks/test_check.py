@@ -217,10 +217,12 @@ def test_zero_2_keeps_whole_weights(checked):
 
 
 def test_what_is_not_modelled_is_named_and_withholds_only_the_answer_that_it_could_turn(checked):
-    lora = f"{A}.model.lora_rank=32"
-    large, small = (checked("verl.sh", lora, device=device, overrides=REAL_LENGTHS) for device in ("h200", "a100-40gb"))
+    in_bf16 = f"{A}.actor.fsdp_config.model_dtype=bf16"
+    large, small = (
+        checked("verl.sh", in_bf16, device=device, overrides=REAL_LENGTHS) for device in ("h200", "a100-40gb")
+    )
     assert (large.fits, small.fits, small.exit_status) == (True, None, 0)
-    assert small.to_dict()["unmodelled"] == [f"LoRA ({A}.model.lora_rank)"]
+    assert small.to_dict()["unmodelled"] == [f"16-bit weights and optimizer state ({A}.actor.fsdp_config.model_dtype)"]
     assert checked("verl.sh", f"{A}.model.path=Qwen/Qwen2.5-VL-3B-Instruct").fits is None
 
 

@@ -86,9 +86,9 @@ def test_the_hosts_memory_is_bounded_too():
     assert [could_overflow(roomy, [effect]) for effect in ("more state", "more activations")] == [True, False]
 
 
-def test_lora_excuses_the_optimizers_state_and_not_the_frozen_weights():
-    lora = f"{A}.model.lora_rank=32 {A}.model.path=Qwen/Qwen3-"
-    small, huge = checked(f"{lora}14B", advise=True), checked(f"{lora}235B-A22B")
+def test_another_optimizer_excuses_its_state_and_not_the_weights():
+    sgd = f"{A}.actor.optim.optimizer=SGD {A}.model.path=Qwen/Qwen3-"
+    small, huge = checked(f"{sgd}14B", advise=True), checked(f"{sgd}235B-A22B")
     assert (small.fits, small.exit_status, small.suggestions) == (None, 0, [])
     assert "Predicted not to fit, but that is undecided" in repr(small)
     assert (huge.fits, huge.exit_status) == (False, 3)

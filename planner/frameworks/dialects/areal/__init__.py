@@ -14,6 +14,7 @@ from realplan.planner.frameworks.dialects.areal.arguments import check_arguments
 from realplan.planner.frameworks.dialects.areal.calls import read_calls
 from realplan.planner.frameworks.dialects.areal.job import read_job
 from realplan.planner.frameworks.dialects.areal.keys import SIZING_KEYS, composed, refuse_realhf
+from realplan.planner.frameworks.dialects.areal.lora import lora_obstacle, lora_settings
 from realplan.planner.frameworks.dialects.areal.moves import doubled, levers, moves_from
 from realplan.planner.frameworks.dialects.areal.releases import RELEASES, ArealRelease
 from realplan.planner.frameworks.dialects.areal.rules import broken_rules
@@ -27,6 +28,7 @@ from realplan.planner.frameworks.shell.values import readable
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
 
 
 class Areal(Dialect):
@@ -66,6 +68,9 @@ class Areal(Dialect):
             if not re.search(r"\.\d+(\.|$)", each.key):
                 yield f"Hydra refuses {readable(each.word):.120}: the YAML file has no such key, so begin it with ++"
 
+    def lora_obstacle(self, job: Job, engine: Engine) -> str | None:
+        return lora_obstacle(self.release, job, engine)
+
     def job(self, config: Config, notes: Notes) -> Document:
         if self.release.is_supported:
             check_arguments(config, notes)
@@ -86,7 +91,7 @@ class Areal(Dialect):
         return self._known(experiment_settings(job))
 
     def settings(self, job: Job, placements: Placements) -> Settings:
-        return self._known(plan_settings(self.release, job, placements))
+        return self._known(plan_settings(self.release, job, placements) | lora_settings(job, placements))
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
         return (move for move in moves_from(Allocation(self.release, config), job) if move == self._known(move))

@@ -14,6 +14,7 @@ from realplan.planner.frameworks.dialects.areal.keys import (
     has_section,
     keeps_fp32,
 )
+from realplan.planner.frameworks.dialects.areal.lora import read_lora
 from realplan.planner.io.documents import Document
 
 # These values of `actor.prox_logp_method` do without a pass of their own.
@@ -46,7 +47,7 @@ def read_job(allocation: Allocation, notes: Notes) -> Document:
             "minibatches": min(minibatches_of(config, "actor"), prompts * samples),
         },
         "lengths": {"prompt": prompt, "response": response},
-        "training": {"staleness": _staleness(config)},
+        "training": {"staleness": _staleness(config), "lora": read_lora(allocation, notes)},
         "framework": _section(allocation, notes),
     }
 

@@ -22,6 +22,11 @@ class ArealRelease(Release):
     def offloads(self) -> bool:
         return bool(self.colocated_updates)
 
+    @property
+    def has_megatron_lora(self) -> bool:
+        """Say whether Megatron can train adapters, which came in the same release as the backends."""
+        return self.allocation == "backends"
+
 
 RELEASES = (
     ArealRelease("0.3", "fbe43e42", "dots", is_supported=False),

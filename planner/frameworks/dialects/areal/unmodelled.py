@@ -10,7 +10,7 @@ from realplan.planner.frameworks.effects import Effect
 
 # Patterns of keys that count when they are on, among them those of entry scripts.
 SWITCHES: dict[str, tuple[str, Effect]] = {
-    r"(actor|critic)\.use_lora": ("LoRA", "less state"),
+    r"critic\.use_lora": ("a critic's LoRA", "less state"),
     r"sglang\.enable_multimodal|.*\.(freeze_vision.*|shard_vision_across_sp)": (
         "images and a vision tower",
         "more memory",

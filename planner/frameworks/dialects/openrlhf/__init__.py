@@ -6,13 +6,14 @@ from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import Meshes, Placements
 from realplan.planner.frameworks.dialects.flags import FlagDialect
 from realplan.planner.frameworks.dialects.openrlhf.job import calls_of, job_of, pools_of
-from realplan.planner.frameworks.dialects.openrlhf.keys import DEFAULTS, OLDER_NAMES, SECTIONS, UNMODELLED
+from realplan.planner.frameworks.dialects.openrlhf.keys import DEFAULTS, LORA_FAULT, OLDER_NAMES, SECTIONS, UNMODELLED
 from realplan.planner.frameworks.dialects.openrlhf.releases import RELEASES, OpenRlhfRelease
 from realplan.planner.frameworks.dialects.openrlhf.settings import experiment_of, moves_of, settings_of
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
 
 
 class OpenRlhf(FlagDialect):
@@ -36,6 +37,9 @@ class OpenRlhf(FlagDialect):
     partial_rollouts = "--set training.staleness=1 --set framework.partial_rollouts=true"
     filter_remark = "OpenRLHF drops a group by its mean reward, which does the same only for rewards of 0 or 1"
     variants = tuple({"zero_stage": stage, "host_optimizer": host} for host in (False, True) for stage in (3, 2))
+
+    def lora_obstacle(self, job: Job, engine: Engine) -> str | None:
+        return f"{LORA_FAULT}. Remove the key"
 
     def job(self, config: Config, notes: Notes) -> Document:
         return job_of(config, self.release, notes)

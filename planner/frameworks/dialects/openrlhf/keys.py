@@ -9,6 +9,8 @@ from realplan.planner.frameworks.effects import Effect
 SECTIONS = {"actor": "actor", "critic": "critic", "reference": "ref", "reward": "reward"}
 FILTER, STARTED = "algo.dynamic_filtering_enable", "rollout.vllm_generate_batch_size"
 PARTIAL = "train.partial_rollout_enable"
+# In every version, the first sync of a run with adapters fails.
+LORA_FAULT = "its sync sends vLLM the weights under peft's names, which vLLM does not know"
 
 # Each flag that is read, and its name before flags had dots.
 _WITHOUT_DOTS = {

@@ -81,6 +81,7 @@ def _on_training(config: Config, release: OpenRlhfRelease) -> Iterator[Rule]:
     name, is_bf16 = config.name, keys.is_bf16(config, release)
     yield is_bf16 or config.count("ds.tensor_parallel_size") == 1, f"{name('ds.tensor_parallel_size')} needs bf16"
     yield is_bf16 or not config.flag("ds.load_in_4bit"), f"{name('ds.load_in_4bit')} needs bf16"
+    yield not config.optional("ds.lora.rank"), f"{name('ds.lora.rank')} fails at the first update: {keys.LORA_FAULT}"
     if release.sleeps_only_under_zero3 and config.flag("ds.enable_sleep") and not config.flag("ds.adam_offload"):
         yield config.number("ds.zero_stage") == 3, f"{name('ds.enable_sleep')} needs {name('ds.zero_stage')} 3"
     if config.is_on("data.max_images_per_prompt"):

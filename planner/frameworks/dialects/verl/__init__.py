@@ -8,6 +8,7 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings, Written
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect, Meshes, Placements
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
+from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.dialects.schema import Schema, schema_of
 from realplan.planner.frameworks.dialects.verl import overrides
 from realplan.planner.frameworks.dialects.verl.calls import read_calls
@@ -15,6 +16,7 @@ from realplan.planner.frameworks.dialects.verl.flow import levers, recipe_for
 from realplan.planner.frameworks.dialects.verl.job import read_job, read_pools
 from realplan.planner.frameworks.dialects.verl.keys import ASYNC, DEFAULTS, FILTER, MODE, MODEL, OLDER_NAMES, REWARD
 from realplan.planner.frameworks.dialects.verl.launch import ENGINES, RECIPES, Launch
+from realplan.planner.frameworks.dialects.verl.lora import lora_obstacle, lora_settings
 from realplan.planner.frameworks.dialects.verl.moves import moves
 from realplan.planner.frameworks.dialects.verl.releases import (
     FP8_ROLLOUTS,
@@ -29,6 +31,7 @@ from realplan.planner.frameworks.dialects.verl.unmodelled import UNMODELLED, not
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
 
 # verl's defaults for these are placeholders in someone's home folder.
 _PATHS = (f"{MODEL}.path", "critic.model.path", f"{REWARD}.model_path")
@@ -112,6 +115,9 @@ class Verl(Dialect):
     def fp8_obstacle(self) -> str | None:
         return None if FP8_ROLLOUTS.is_of(self.release) else f"that came with verl {FP8_ROLLOUTS.first}"
 
+    def lora_obstacle(self, job: Job, engine: Engine) -> str | None:
+        return lora_obstacle(self.release, job, engine)
+
     def job(self, config: Config, notes: Notes) -> Document:
         launch = self._launch(config)
         document = read_job(launch, notes)
@@ -140,7 +146,10 @@ class Verl(Dialect):
             )
         choice = engine_settings(self.release, placements, recipe)
         config = self.config(job.origin.label, choice | ({PROGRAM: self.experiment(job)[PROGRAM]} if recipe else {}))
-        return choice | self._known(plan_settings(self._launch(config), job, placements), self.schema(config))
+        is_apart = placements[GENERATE].layout.mesh != placements["actor_train"].layout.mesh
+        lora = lora_settings(self._launch(config), job, has_rollout_pool=is_apart)
+        settings = plan_settings(self._launch(config.changed(lora)), job, placements) | lora
+        return choice | self._known(settings, self.schema(config))
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
         return moves(self._launch(config), job)

@@ -26,6 +26,8 @@ from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry, Recompute
 from realplan.planner.spec.job import Job
 
+_PASSES = [call for call in BUDGETS if call.endswith("infer")]
+
 
 def read_calls(launch: Launch, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
     calls = {GENERATE: _rollout(launch, job, meshes["rollout"], notes)}
@@ -138,7 +140,7 @@ def _model_calls(launch: Launch, job: Job, model: str, mesh: range, notes: Notes
     on_host = is_fsdp and (model not in TRAINERS or config.flag(f"{engine}.offload_policy"))
     weights = on_host or config.flag(f"{engine}.param_offload")
     calls = {}
-    if (infer := f"{model}_infer") in job.dataflow.names:
+    for infer in (call.name for call in job.dataflow.calls if call.model == model and call.name in _PASSES):
         calls[infer] = entry(layout, offload=parts(weights), **_budget(launch, job, infer, layout, notes))
     if model in TRAINERS:
         # FSDP frees gradients after an update, and Megatron's leave with the weights.

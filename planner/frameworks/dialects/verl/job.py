@@ -21,6 +21,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     ROLLOUT,
 )
 from realplan.planner.frameworks.dialects.verl.launch import Launch
+from realplan.planner.frameworks.dialects.verl.lora import with_lora
 from realplan.planner.io.documents import Document
 
 _ALGORITHMS = {"rloo": "rloo", "rloo_vectorized": "rloo", "remax": "remax"}
@@ -51,7 +52,7 @@ def read_job(launch: Launch, notes: Notes) -> Document:
         "training": {"staleness": _staleness(launch), "rollout_dtype": "fp8" if is_fp8 else None},
     }
     document["framework"] = _framework(launch, notes) | read_flow(launch, notes, helpers.is_filtered(document))
-    return with_drafts(document, read_drafts(launch, notes))
+    return with_drafts(with_lora(document, launch, notes), read_drafts(launch, notes))
 
 
 def read_pools(launch: Launch) -> list[Pool]:

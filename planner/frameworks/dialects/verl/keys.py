@@ -35,6 +35,24 @@ GRAPH_SIZES = {
 }
 
 
+class LoraKeys(NamedTuple):
+    """Names one engine's keys for the actor's adapters. `path` is a folder of trained ones to start from."""
+
+    rank: str
+    alpha: str
+    targets: str
+    excluded: str
+    path: str
+
+
+PEFT_LORA = LoraKeys(
+    *(f"{MODEL}.{key}" for key in ("lora_rank", "lora_alpha", "target_modules", "exclude_modules", "lora_adapter_path"))
+)
+BRIDGE_LORA = LoraKeys(
+    *(f"{MODEL}.lora.{key}" for key in ("rank", "alpha", "target_modules", "exclude_modules", "adapter_path"))
+)
+
+
 class Budget(NamedTuple):
     """Names a call's keys for whether it packs by tokens, for its tokens, and for its sequences."""
 
@@ -95,6 +113,7 @@ DEFAULTS: dict[str, Any] = {
     "trainer.v1.colocate_async.num_warmup_batches": 1,
     **_under(ASYNC, num_warmup_batches=1, parameter_sync_step=4),
     **_under(MODEL, path=None, enable_gradient_checkpointing=True, use_remove_padding=False, use_fused_kernels=False),
+    **_under(MODEL, lora_rank=0, lora_alpha=16, target_modules="all-linear"),
     **_under(ACTOR, strategy="fsdp", ppo_mini_batch_size=256, ppo_epochs=1, use_kl_loss=False, kl_loss_coef=0.001),
     **_under(ACTOR, use_dynamic_bsz=False, ppo_max_token_len_per_gpu=16384, ppo_micro_batch_size_per_gpu=None),
     **_under(ACTOR, ulysses_sequence_parallel_size=1),

@@ -9,6 +9,7 @@ from realplan.planner.frameworks.dialects.base import PROGRAM, Release
 from realplan.planner.frameworks.dialects.verl import releases
 from realplan.planner.frameworks.dialects.verl.keys import (
     ACTOR,
+    BRIDGE_LORA,
     BUDGETS,
     CRITIC_INFER_TOKENS,
     DEGREES,
@@ -16,6 +17,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     GRAPH_SIZES,
     MEGATRON,
     MODE,
+    PEFT_LORA,
     REWARD,
     ROLLOUT,
     SECTIONS,
@@ -23,6 +25,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     ULYSSES,
     WEIGHTS,
     Budget,
+    LoraKeys,
 )
 
 # The variants in the table of keys: one engine, and at most one program with keys of its own.
@@ -138,6 +141,16 @@ class Launch:
     def graph_sizes_key(self) -> str:
         return GRAPH_SIZES[self.rollout_engine]
 
+    @property
+    def lora_keys(self) -> LoraKeys:
+        return BRIDGE_LORA if self.is_megatron else PEFT_LORA
+
+    @cached_property
+    def lora_rank(self) -> int | None:
+        """Return the rank of the actor's adapters, if its engine makes any."""
+        has_lora = self.has(releases.MEGATRON_LORA if self.is_megatron else releases.FSDP_LORA)
+        return self.config.optional(self.lora_keys.rank) if has_lora else None
+
     def ulysses_key(self, model: str) -> str:
         """Return the key of sequence parallelism. Engine workers copy the older key only for the actor's models."""
         older = f"{SECTIONS[model]}.{ULYSSES}"
@@ -173,6 +186,9 @@ class Launch:
 
     def budget(self, call: str) -> Budget:
         budget = BUDGETS[call]
+        if call == "reference_infer" and self.lora_rank:
+            has_its_own = self.has(releases.BASE_HAS_ITS_OWN_BUDGET) and not self.has_engine_workers
+            return budget if has_its_own else BUDGETS["actor_infer"]
         if call.startswith("critic") and self.has_engine_workers and (self.is_v1 or call == "critic_infer"):
             return budget._replace(tokens=CRITIC_INFER_TOKENS)
         if call == "critic_infer" and (self.is_megatron or self.has(releases.GLOBAL_MICRO_BATCHES)):
@@ -181,7 +197,7 @@ class Launch:
 
     def is_dynamic(self, call: str) -> bool:
         """Say whether a call has a budget of tokens. Engine workers are never told of the critic's other keys."""
-        return (call.startswith("critic") and self.has_engine_workers) or self.config.flag(BUDGETS[call].is_dynamic)
+        return (call.startswith("critic") and self.has_engine_workers) or self.config.flag(self.budget(call).is_dynamic)
 
 
 def checkpointing_key(model: str) -> str:

@@ -18,6 +18,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     TRAINERS,
 )
 from realplan.planner.frameworks.dialects.verl.launch import Launch, checkpointing_key
+from realplan.planner.frameworks.dialects.verl.lora import lora_moves
 from realplan.planner.frameworks.dialects.verl.settings import host_optimizer_settings, recompute_settings
 from realplan.planner.spec.job import Job
 
@@ -27,6 +28,7 @@ def moves(launch: Launch, job: Job) -> Iterator[Settings]:
     yield from _training_moves(launch, job)
     yield from _rollout_moves(launch, job)
     yield from draft_moves(launch, job)
+    yield from lora_moves(launch, job)
     yield from helpers.halved_or_doubled(launch.config, PER_REPLICA)
 
 

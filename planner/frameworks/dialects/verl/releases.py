@@ -40,6 +40,8 @@ REFERENCE_ALWAYS_RUNS = Habit(last="0.3")
 ROLLOUT_ALWAYS_SLEEPS = Habit(last="0.4.1")
 # Megatron recomputes as the model's enable_gradient_checkpointing and gradient_checkpointing_kwargs say.
 CHECKPOINTING_KWARGS = Habit("0.4.0", "0.4.1")
+# FSDP can train LoRA adapters.
+FSDP_LORA = Habit("0.4.0")
 # Multi-turn rollouts need GRPO, and a file of tools or interactions.
 TURNS_NEED_GRPO = Habit("0.4.0", "0.4.1")
 # The critic's override_transformer_config refers to the actor's.
@@ -48,6 +50,12 @@ CRITIC_SHARES_OVERRIDES = Habit(last="0.5")
 ALWAYS_CHECKS_BATCH = Habit(last="0.5")
 # Sections become dataclasses, which refuse a key that was added with a plus.
 BUILDS_DATACLASSES = Habit("0.6.0")
+# A sleeping vLLM drops its weights, unless it is told that only adapters will come.
+SLEEP_DROPS_WEIGHTS = Habit("0.6.0")
+# vLLM is given the next rank that it has, and its server takes adapters too.
+ROUNDS_LORA_RANK = Habit("0.6.1")
+# FSDP can start from the adapters in a peft folder.
+LOADS_ADAPTERS = Habit("0.6.1")
 # Megatron packs its micro-batches whatever use_remove_padding says.
 MEGATRON_ALWAYS_PACKS = Habit(last="0.6.1")
 # The rollout engine can run inside the workers. Its context is a prompt and a response, which a prefill must hold.
@@ -60,11 +68,18 @@ REWARD_WORKER = Habit(last="0.7.0")
 MAY_USE_ENGINE_WORKERS = Habit("0.7.0")
 # The rollout engine can be given the weights in FP8.
 FP8_ROLLOUTS = Habit("0.7.0")
+MEGATRON_LORA = Habit("0.7.0")
+# In the older workers, the actor without its adapters goes by the reference's budget, and not by its own.
+BASE_HAS_ITS_OWN_BUDGET = Habit("0.7.0")
+# lora.merge says what the rollout is sent. Before that Megatron always merged, and loaded a reference of its own.
+CHOOSES_MERGING = Habit("0.7.1")
 # The asynchronous recipes have moved into verl itself.
 EXPERIMENTAL_PACKAGE = Habit("0.7.1")
 # The fully asynchronous trainer no longer waits for running requests before a sync.
 SYNC_ABORTS_REQUESTS = Habit("0.7.1")
 ONLY_ENGINE_WORKERS = Habit("0.8")
+SGLANG_TAKES_ADAPTERS = Habit("0.8")
+SGLANG_TAKES_MEGATRONS_ADAPTERS = Habit("0.10")
 # main_ppo lists the older reward_model section, but no longer reads it.
 IGNORES_OLDER_REWARD_KEYS = Habit("0.9")
 # The V1 trainer is main_ppo's, and can be asynchronous.

@@ -182,10 +182,10 @@ def check_budget(launch: Launch, job: Job, call: str, dp: int, notes: Notes) -> 
         )
         if launch.has_engine_workers and call.startswith(("actor", "reference")):
             notes.require(each or not total, f"the engine workers read only {budget.sequences}")
-            ranks_samples = job.batch.samples // dp
+            ranks_samples, key = job.batch.samples // dp, launch.budget(call).sequences
             notes.require(
-                call == "actor_train" or ranks_samples % (each or 1) == 0 or _is_ragged(launch, job),
-                f"{budget.sequences} {each} does not divide a rank's {ranks_samples} sequences",
+                call == "actor_train" or ranks_samples % (config.optional(key) or 1) == 0 or _is_ragged(launch, job),
+                f"{key} {config.optional(key)} does not divide a rank's {ranks_samples} sequences",
             )
     if call.endswith("train"):
         _check_update(launch, job, call, dp, notes)

@@ -22,6 +22,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
     MODEL,
     OPTIMIZER,
     QUANTIZATION,
+    REF,
     REWARD,
     ROLLOUT,
     SECTIONS,
@@ -65,7 +66,7 @@ def engine_settings(release: Release, placements: Placements, recipe: str | None
 
 
 def plan_settings(launch: Launch, job: Job, placements: Placements) -> Settings:
-    """Return a plan's settings. `launch` has only the choice of the program and the engine."""
+    """Return a plan's settings. `launch` has only the choice of the program, the engine and the adapters."""
     section, actor = section_of(job), placements["actor_train"]
     settings: Settings = {
         f"{MODEL}.path": helpers.model_name(job, "actor"),
@@ -90,6 +91,11 @@ def plan_settings(launch: Launch, job: Job, placements: Placements) -> Settings:
     # Where two calls have the same key, the update's value holds.
     for call in sorted((call for call in BUDGETS if call in in_workers), key=lambda call: call.endswith("train")):
         settings |= _budget_settings(launch, job, call, placements[call])
+    if "reference_infer" in placements and launch.budget("reference_infer") == BUDGETS["actor_infer"]:
+        # The reference's own keys are then idle, but verl still asks for them.
+        holding = placements.get("actor_infer", placements["reference_infer"])
+        budget = _budget_settings(launch, job, "actor_infer", holding)
+        settings |= budget | {key.replace(ROLLOUT, REF): value for key, value in budget.items()}
     return settings | _reward_settings(launch, job, placements)
 
 

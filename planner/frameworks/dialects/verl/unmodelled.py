@@ -24,7 +24,7 @@ _ENGINE = rf"{ROLLOUT}\.engine_kwargs\.\w+"
 
 # These count where they are on.
 UNMODELLED: dict[str, tuple[str, Effect]] = {
-    r".*\.(lora_rank|lora\.rank|lora_adapter_path)": ("LoRA", "less state"),
+    r"critic\..*\.(lora_rank|lora\.rank|lora_adapter_path)": ("a critic's LoRA", "less state"),
     rf"(?!{QUANTIZATION}$).*rollout\.(.*\.)?quantization": ("a quantized rollout", "less rollout memory"),
     r".*rollout\.(.*\.)?kv_cache_dtype": ("a quantized KV cache", "less rollout memory"),
     r".*\.(fp8|fp8_param|qat\.enable)": ("FP8 or quantization-aware training", "memory"),
@@ -153,7 +153,8 @@ def _note_state(launch: Launch, notes: Notes, model: str) -> None:
             notes.unmodelled[f"recomputing more than attention ({modules})"] = "less activations"
     else:
         shards = f"{FSDP[model]}.reshard_after_forward"
-        if config.text(key := f"{FSDP[model]}.model_dtype") in ("bf16", "bfloat16", "fp16"):
+        is_priced = model == "actor" and launch.lora_rank
+        if config.text(key := f"{FSDP[model]}.model_dtype") in ("bf16", "bfloat16", "fp16") and not is_priced:
             notes.unmodelled[f"16-bit weights and optimizer state ({config.name(key)})"] = "less state"
     if config.get(shards) is not None and not config.is_on(shards):
         notes.unmodelled[f"state that each replica holds whole ({config.name(shards)} is off)"] = "more memory"
