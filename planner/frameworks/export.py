@@ -188,6 +188,11 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
             f"not {rough_seconds(plan.predict().step_s)}."
         )
         remarks += other_partial_rollouts(dialect, plan.job, back.job)
+        if any(each.layout.cp > 1 for each in back.plan.calls.values()):
+            remarks.append(
+                f"For cp, {dialect.title} passes keys and values round a ring, where realplan trades tokens for heads. "
+                "It is priced as the latter."
+            )
         if fused := [name for name, placement in plan.calls.items() if placement.tail or placement.fuse_with]:
             remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
     elif not prediction.fits:

@@ -166,3 +166,32 @@ def test_an_edit_that_the_framework_would_lose_is_refused():
     plan, _ = search_for(DIALECTS["openrlhf"], load_job(job_of()), SearchBudget(0, proposals=1))
     with pytest.raises(InputError, match="actor_train has offload"):
         export(DIALECTS["openrlhf"], plan.with_call("actor_train", offload=["weights"]))
+
+
+def plan_with_cp(actor="qwen3-1.7b", **of_the_reference):
+    job = job_of({"name": "grpo", "kl_coef": 0.01}, actor, lengths={"prompt": 384, "response": 16_000})
+    split = {"devices": "0-7", "cp": 4, "offload": True}
+    calls = {"actor_generate": EVERYWHERE, "actor_train": split, "reference_infer": split | of_the_reference}
+    return load_plan({"job": job, "calls": calls})
+
+
+@pytest.mark.parametrize(
+    ("framework", "setting"),
+    [
+        ("verl", "actor.megatron.context_parallel_size=4"),
+        ("openrlhf", "--ds.ring_attn_size 4"),
+        ("areal", "actor.backend=megatron:d2p1t1c4"),
+        ("slime", "--context-parallel-size 4"),
+    ],
+)
+def test_our_cp_becomes_the_frameworks_ring(framework, setting):
+    exported = export(DIALECTS[framework], plan_with_cp())
+    assert setting in " ".join(exported.words)
+    assert any("round a ring" in remark for remark in exported.remarks)
+
+
+def test_a_cp_that_the_framework_cannot_have_is_refused():
+    with pytest.raises(InputError, match="reference_infer has cp 1, and would have 4"):
+        export(DIALECTS["verl"], plan_with_cp(cp=1))
+    with pytest.raises(InputError, match="no c for a model with recurrent layers"):
+        export(DIALECTS["areal"], plan_with_cp("qwen3.5-2b"))

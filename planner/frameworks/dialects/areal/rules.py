@@ -63,6 +63,8 @@ def _of_the_engine(allocation: Allocation, job: Job, model: str) -> Iterator[str
             yield f"{name}.optimizer.type takes adam or sgd under Megatron"
         if config.number(f"{name}.megatron.virtual_pipeline_parallel_size") > 1 and backend.p == 1:
             yield f"{name}.megatron.virtual_pipeline_parallel_size needs a pipeline, with p above 1"
+        if backend.c > 1 and shape.recurrence:
+            yield f"{name}: Megatron takes no c for a model with recurrent layers, whose sequences it does not pack"
         if config.flag(f"{name}.use_lora") and bridge == "mbridge":
             yield f"{name}.use_lora needs {key}=megatron-bridge"
         if bridge == "megatron-bridge" and config.flag(f"{name}.is_critic"):
