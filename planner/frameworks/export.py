@@ -227,6 +227,7 @@ def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
         placement = plan.calls.get(call.name) or plan.calls["actor_train"]
         layout, layers = placement.layout, job.shapes[call.model].layers
         engines = dialect.rollout_engines if call.verb == "generate" else dialect.training_engines
+        usual = dialect.usual_rollout_engine(job) if call.verb == "generate" else engines[0]
         is_plain = layout.tp * layout.pp * layout.ep == 1 or call.verb == "generate"
         entries[call.name] = CallEntry(
             devices=layout.mesh,
@@ -234,7 +235,7 @@ def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
             ep=layout.ep,
             cp=layout.cp,
             stage_layers=layout.stage_layers if layers % layout.pp else (layers // layout.pp,) * layout.pp,
-            engine=engines[0] if layout.engine not in engines and is_plain else layout.engine,
+            engine=usual if layout.engine not in engines and is_plain else layout.engine,
             offload=placement.offload if call.name in plan.calls else None,
             draft_tokens=placement.options.draft_tokens or None,
         )

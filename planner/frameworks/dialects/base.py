@@ -154,6 +154,10 @@ class Dialect(ABC):
         """Say why this version cannot train a job's adapters with this engine, if it cannot."""
         return "it has no LoRA. Remove the key"
 
+    def usual_rollout_engine(self, job: Job) -> Engine:
+        """Return the rollout engine for a plan that names none of this framework's."""
+        return self.rollout_engines[0]
+
     def variants_of(self, config: Config) -> Iterable[str]:
         """Return the variants in the table of keys that a config selects, such as its training engine."""
         return ()

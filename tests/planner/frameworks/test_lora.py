@@ -216,6 +216,15 @@ def test_a_search_keeps_the_jobs_adapters(framework):
     assert (back.valid, lora.rank, lora.alpha, lora.targets) == (True, 24, 48, ("q_proj", "v_proj"))
 
 
+@pytest.mark.parametrize("framework", ["verl", "areal"])
+def test_a_plan_of_our_own_is_exported_with_its_adapters(framework):
+    plan = realplan.load_plan({"job": job_with({"rank": 16}), "calls": {"default": {"devices": "0-1"}}})
+    exported = realplan.export(plan, framework)
+    back = again(exported, framework)
+    assert (back.valid, back.plan.job.training.lora.scale) == (True, 2)
+    assert "share an adapter's first matrix" in str(exported.remarks)
+
+
 def test_an_export_gives_routed_experts_no_adapters_that_the_job_lacks():
     words = f"{LORA} {LAYERED} {M}.path={MOE} {A}.rollout.tensor_model_parallel_size=4"
     plan = checked("verl", words).plan

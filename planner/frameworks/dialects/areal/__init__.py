@@ -71,6 +71,10 @@ class Areal(Dialect):
     def lora_obstacle(self, job: Job, engine: Engine) -> str | None:
         return lora_obstacle(self.release, job, engine)
 
+    def usual_rollout_engine(self, job: Job) -> Engine:
+        """Return vLLM for adapters, since Megatron sends them to no other."""
+        return "vllm" if job.training.lora else super().usual_rollout_engine(job)
+
     def job(self, config: Config, notes: Notes) -> Document:
         if self.release.is_supported:
             check_arguments(config, notes)
