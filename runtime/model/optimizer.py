@@ -1,5 +1,6 @@
 """Wraps Megatron's DDP and distributed optimizer around a model."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -55,6 +56,15 @@ class Optimizer:
 
     def clear_gradients(self) -> None:
         self._wrapped.zero_grad_buffer()
+
+    def spoil_gradient(self) -> None:
+        """Make every rank refuse the next step through the norm, for a reason that only this one may know.
+
+        A stage without adapters has no gradient. It raises, and the others get no norm with which to step.
+        """
+        if not (gradients := self.gradients()):
+            raise FloatingPointError("loss")
+        gradients[0].fill_(math.nan)
 
     def reduce_gradients(self, count: int) -> None:
         """Sum over replicas, then divide once by the minibatch's global count."""

@@ -95,11 +95,10 @@ class Trainer:
         """
         for name, mean in self._take_sums(minibatch).items():
             self._terms[name] += mean.total / mean.count
-        if not math.isfinite(self._terms["loss"]):
-            # Only this rank may know. Through the norm, all refuse together, and none is left waiting.
-            optimizer.gradients()[0].fill_(math.nan)
-        optimizer.reduce_gradients(self._count("loss", self._kept[minibatch]) or 1)
         try:
+            if not math.isfinite(self._terms["loss"]):
+                optimizer.spoil_gradient()
+            optimizer.reduce_gradients(self._count("loss", self._kept[minibatch]) or 1)
             self._norms.append(optimizer.step(learning_rate))
         except FloatingPointError as error:
             raise RunError(

@@ -127,6 +127,14 @@ def test_a_plan_matches_one_device_and_its_saves_load(inputs, pool, train, famil
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text"], indirect=True)
+def test_stages_without_adapters_are_offloaded_saved_and_resumed(inputs, train, base):
+    job = with_training(with_lora(job_of(inputs, "sft"), actor=base), lora={"rank": 2, "targets": ["q_proj"]})
+    calls = {"default": {"devices": "0-2", "stage_layers": [2, 1, 1], "offload": True}}
+    assert_same_run(train(job, calls, resume=train(job, calls, steps=1)), train(job, ONE_DEVICE))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_only_the_language_model_beside_a_tower_has_adapters(inputs, pool, train, name, tmp_path):
     base = save_vision_model(tmp_path / "base", name)
