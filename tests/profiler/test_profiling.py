@@ -18,7 +18,7 @@ from realplan.planner.report.profiles import profile_summary
 from realplan.planner.report.progress import no_status
 from realplan.planner.spec.stages import kinds_of
 from realplan.profiler.measure import _check_gpu, _measure_nccl_memory, measure_on
-from realplan.profiler.series import QUANTITIES, series_of
+from realplan.profiler.series import QUANTITIES, bodies_of, series_of
 from realplan.profiler.worker_api import ProfilerApi
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers
@@ -57,6 +57,12 @@ def workers(tmp_path_factory):
 @pytest.fixture(scope="module")
 def profile(workers):
     return measure_on(workers, realplan.load_job(JOB), no_status)
+
+
+def test_a_job_with_adapters_times_the_same_layers_and_is_priced_from_them(profile):
+    whole, adapted = realplan.load_job(JOB), realplan.load_job(JOB | {"training": {"lora": {"rank": 4}}})
+    assert bodies_of(adapted) == bodies_of(whole)
+    assert all(layer.measured for layer in CostModel(adapted, profile).layers("actor", 1, "megatron", 1, 1))
 
 
 def test_every_quantity_is_measured_at_every_tp(profile):

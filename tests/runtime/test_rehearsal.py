@@ -62,6 +62,14 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
         ({"algorithm": "dapo", "training": {"partial_rollout_tokens": 256}}, STAGED),
         ({"lengths": {"prompt": 256, "response": 8191}}, {"default": {"devices": "0-3", "cp": 4}}),
         ({"algorithm": "ppo"}, {"default": IN_PARTS, "critic_train": IN_PARTS | {"fuse_with": "actor_train"}}),
+        ({"training": {"lora": {"rank": 32}}}, STAGED),
+        (
+            {
+                "models": JOB["models"] | {"actor": SHAPE | EXPERTS | {"model_type": "glm4_moe"}},
+                "training": {"lora": {"rank": 32}},
+            },
+            {"default": SPLIT | {"ep": 2, "sequence_parallel": True}},
+        ),
         *(
             ({"models": JOB["models"] | {"actor": SHAPE | keys | {"model_type": family}}}, {"default": call})
             for family, (keys, call) in NEWER_FAMILIES.items()
@@ -73,6 +81,8 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
         "a queue of groups",
         "cp",
         "fused trainers with cp",
+        "lora",
+        "lora beside experts",
         *NEWER_FAMILIES,
     ],
 )
