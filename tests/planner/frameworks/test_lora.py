@@ -198,6 +198,7 @@ def test_adapters_come_from_the_config_alone():
         ("areal", f"{AREAL_BRIDGE} actor.target_modules=[linear_qkv]", "actor.target_modules=[linear_qkv]"),
     ],
 )
+@pytest.mark.slow_except(".*lora_alpha=48", "areal.*linear_qkv.*")
 def test_a_saved_config_is_exported_with_its_adapters(tmp_path, name, words, written):
     verdict = checked(name, words)
     verdict.save(tmp_path / "plan.yaml")
@@ -209,6 +210,7 @@ def test_a_saved_config_is_exported_with_its_adapters(tmp_path, name, words, wri
 
 
 @pytest.mark.parametrize("framework", ["verl", "areal"])
+@pytest.mark.slow_except("verl")
 def test_a_search_keeps_the_jobs_adapters(framework):
     plan = realplan.search(job_with({"rank": 24, "targets": ["q_proj", "v_proj"]}), framework=framework, proposals=8)
     back = again(realplan.export(plan, framework), framework)
@@ -245,6 +247,7 @@ def test_a_framework_that_cannot_train_them_is_refused():
     )
 
 
+@pytest.mark.slow
 def test_only_verl_starts_from_a_peft_folder(tmp_path):
     config = {"peft_type": "LORA", "base_model_name_or_path": "qwen3-0.6b", "r": 8, "target_modules": ["q_proj"]}
     samples.write(tmp_path / "adapter_config.json", json.dumps(config))
@@ -260,6 +263,7 @@ def script_of(tmp_path, words):
 
 
 @pytest.mark.parametrize(("planned", "scripted"), [(LORA, ""), ("", LORA), (LORA, f"{LORA} {M}.lora_alpha=8")])
+@pytest.mark.slow_except(".*lora_alpha=8")
 def test_a_script_with_other_adapters_is_another_experiment(tmp_path, planned, scripted):
     plan = checked("verl", planned).plan
     assert "training.lora is" in refusal(realplan.export, plan, "verl", against=script_of(tmp_path, scripted))
