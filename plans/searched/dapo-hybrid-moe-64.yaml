@@ -57,31 +57,32 @@ job:
     adam_epsilon: 1.0e-08
     max_grad_norm: 1.0
     seed: 0
-    dtype: bf16
     staleness: 0
     checkpoint_every_minutes: 30.0
     keep_checkpoints: 2
+    dtype: bf16
   pin: {}
 calls:
   actor_generate: {devices: 0-63, dp: 64, tp: 1, pp: 1, ep: 8, micro_batch_tokens: 8192, recompute: none, kv_cache_gib: 26.1}
   actor_train:
     devices: 0-63
-    dp: 16
-    tp: 2
+    dp: 4
+    tp: 1
     pp: 2
+    ep: 8
+    cp: 8
     stage_layers: [23, 17]
     micro_batch_tokens: 67584
-    recompute: full
-    sequence_parallel: true
+    recompute: none
 order: [actor_generate, actor_train]
 predicted:
-  step_s: 1005.0
-  step_range_s: [739.3, 1796.0]
+  step_s: 974.0
+  step_range_s: [716.5, 1740.0]
   step_is_upper_bound: false
   doubts: [a runtime that has not been timed on this device, a mixture of experts, an assumed tail of lengths]
   run_hours: null
   run_cost: null
-  memory_headroom_gib: 22.05
+  memory_headroom_gib: 43.15
   near_memory_limit: false
   models:
     actor: {parameters: 34660610688, active_parameters: 3454988928, trained_parameters: 34660610688, kv_bytes_per_token: 20480,
@@ -89,8 +90,8 @@ predicted:
   rollouts: {acceptance: null, kept_share: 0.6, groups_started: 469.4, rounds: 1.007, stale_token_share: null, mean_age: null,
     max_age: null}
   fits: true
-  peak_memory_gib: 117.0
-  peak_tensor_gib: 102.3
+  peak_memory_gib: 95.85
+  peak_tensor_gib: 76.36
   peak_host_memory_gib: 2.261
   memory_limit_gib: 139.0
   host_memory_limit_gib: 2048.0
@@ -98,8 +99,8 @@ predicted:
   basis: calibrated
   network_basis: calibrated inside nodes, datasheet between them
   calls:
-    actor_generate: {start_s: 0.3632, time_s: 888.2, peak_memory_gib: 117.0}
-    actor_train: {start_s: 888.5, time_s: 116.5, peak_memory_gib: 95.59}
+    actor_generate: {start_s: 0.3632, time_s: 888.2, peak_memory_gib: 85.93}
+    actor_train: {start_s: 888.6, time_s: 85.43, peak_memory_gib: 95.85}
 job_file: {path: ../dapo-hybrid-moe-64.yaml, as_read: '{"algorithm": {"name": "dapo", "dynamic_sampling": {"kept_share":
     0.6}}, "models": {"actor": "qwen3.5-35b-a3b", "reward": "rewards.py:final_answer"}, "cluster": {"device": "h200",
     "nodes": 8, "devices_per_node": 8}, "batch": {"prompts": 256, "samples_per_prompt": 16, "minibatches": 8}, "lengths":

@@ -69,7 +69,7 @@ predicted:
   doubts: [a runtime that has not been timed on this device, responses taken at their cap]
   run_hours: null
   run_cost: null
-  memory_headroom_gib: 5.017
+  memory_headroom_gib: 4.936
   near_memory_limit: false
   models:
     actor: {parameters: 32762123264, active_parameters: 32762123264, trained_parameters: 32762123264, kv_bytes_per_token: 262144,
@@ -78,8 +78,8 @@ predicted:
       state_bytes_per_sequence: 0}
   rollouts: null
   fits: true
-  peak_memory_gib: 74.08
-  peak_tensor_gib: 65.58
+  peak_memory_gib: 74.16
+  peak_tensor_gib: 65.65
   peak_host_memory_gib: 244.1
   memory_limit_gib: 79.1
   host_memory_limit_gib: 2048.0
@@ -89,7 +89,7 @@ predicted:
   calls:
     actor_generate: {start_s: 0.005425, time_s: 4612.0, peak_memory_gib: 60.78}
     reference_infer: {start_s: 4613.0, time_s: 238.0, peak_memory_gib: 72.67}
-    actor_train: {start_s: 4851.0, time_s: 911.7, peak_memory_gib: 74.08}
+    actor_train: {start_s: 4851.0, time_s: 911.7, peak_memory_gib: 74.16}
 job_file: {path: ../grpo-32b-64-131k.yaml, as_read: '{"algorithm": "grpo", "models": {"actor": "qwen3-32b", "reward":
     "rewards.py:final_answer"}, "cluster": {"device": "h100", "nodes": 8, "devices_per_node": 8}, "batch": {"prompts":
     16, "samples_per_prompt": 8, "minibatches": 4}, "lengths": {"prompt": 1024, "response": 131072}}'}

@@ -7,6 +7,8 @@ import math
 
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.layers.block import BlockSizes
+from realplan.planner.cost.layers.mixer_kernels import chunks_in_turn_s
+from realplan.planner.cost.layers.mixers import RecurrentMixer
 from realplan.planner.cost.values import Values
 
 
@@ -35,7 +37,22 @@ def trading_s(layouts: LayoutBatch, block: BlockSizes, tokens: Values) -> Values
 
 def traded_kept(layouts: LayoutBatch, block: BlockSizes) -> float:
     """Count the further values that a token keeps for backward: repeated KV heads, and the output a second time."""
-    return sum(values) - block.mixer.input_values if (values := trades(layouts, block)) else 0.0
+    if not (values := trades(layouts, block)):
+        return 0.0
+    return sum(values) - block.mixer.input_values + _statistics_values(layouts, block)
+
+
+def _statistics_values(layouts: LayoutBatch, block: BlockSizes) -> float:
+    """Count the fp32 number that a token keeps for each norm and each softmax, as values of the job's type.
+
+    They are a thousandth of a block's, which shows where `cp` lets all blocks keep their activations.
+    """
+    shape, attention = layouts.shape, layouts.shape.attention(block.kind)
+    if not (attention and layouts.engine.trades_heads):
+        return 0.0
+    heads = attention.heads / layouts.tp
+    normed = shape.qk_norm * (heads + attention.local_kv_heads(layouts.tp))
+    return (heads + normed + shape.norms_in(block.kind)) * 4 / layouts.costs.job.value_bytes
 
 
 def trading_values(layouts: LayoutBatch, block: BlockSizes, is_backward: bool) -> float:
@@ -48,3 +65,13 @@ def trading_values(layouts: LayoutBatch, block: BlockSizes, is_backward: bool) -
         return sum(values) + 3 * mixer.output_values
     # The projection's output outlives the copy that is sent, and the one that arrives.
     return mixer.sharded_kept + mixer.input_values + sum(values[:-1])
+
+
+def longer_scan_s(
+    layouts: LayoutBatch, block: BlockSizes, tokens: Values, context: Values, is_backward: bool
+) -> Values:
+    """Return the further time in which a recurrence's chunks wait for each other, since a rank has all the tokens."""
+    if not (layouts.engine.trades_heads and isinstance(mixer := block.mixer, RecurrentMixer)):
+        return 0.0
+    scans = mixer.backward_scans if is_backward else 1
+    return scans * (chunks_in_turn_s(tokens * layouts.cp, context) - chunks_in_turn_s(tokens, context))

@@ -16,6 +16,7 @@ from realplan.planner.cost.calls.communication import (
     streaming_s,
     zero_reduction_s,
 )
+from realplan.planner.cost.calls.context_split import longer_scan_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.workload import dispatch_s, padded_length, replica_sequences, replica_tokens
 from realplan.planner.cost.layers.calibrated import LayerCosts
@@ -187,6 +188,8 @@ class _MicroBatch:
         if self.sequence_parallel:
             time_s = np.maximum(time_s - passes * (1 - 1 / layouts.tp) * roofline.unsharded_s(self.tokens), time_s / 2)
         time_s = time_s * layer.correction(quantity, self.tokens, self.context) + communication_s
+        if layouts.cp > 1:
+            time_s = time_s + longer_scan_s(layouts, roofline.block, self.tokens, self.context, is_backward=passes > 1)
         if layer.measured:
             return time_s
         collectives = block_collectives(layouts, roofline.block, self.sequence_parallel)

@@ -70,7 +70,12 @@ def scan_s(kernels: KernelTimes, sizes: Recurrence, tp: int, tokens: Values, con
     values = sizes.value_heads / tp * (sizes.key_dim + sizes.value_dim + chunk_state)
     passes = FITTED.delta_passes if is_delta else FITTED.state_space_passes
     moving_s = tokens * kernels.stream_s(passes * values * kernels.value_bytes)
-    return FITTED.scan_least_s + moving_s + np.minimum(tokens, context) * (FITTED.chunk_s / DELTA_CHUNK_TOKENS)
+    return FITTED.scan_least_s + moving_s + chunks_in_turn_s(tokens, context)
+
+
+def chunks_in_turn_s(tokens: Values, context: Values) -> Values:
+    """Return the part of a scan's time that fewer heads do not shorten."""
+    return np.minimum(tokens, context) * (FITTED.chunk_s / DELTA_CHUNK_TOKENS)
 
 
 def state_update_s(kernels: KernelTimes, sizes: Recurrence, tp: int, sequences: Values) -> Values:

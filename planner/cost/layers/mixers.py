@@ -257,9 +257,13 @@ class RecurrentMixer(Mixer):
         convolving_s = mixer_kernels.convolution_s(kernels, self.sizes, self.tp, tokens)
         return convolving_s + mixer_kernels.scan_s(kernels, self.sizes, self.tp, tokens, context, self.is_delta)
 
+    @property
+    def backward_scans(self) -> int:
+        """Count two products for each forward one, finding the chunks' states again, and repeating any tiles."""
+        return 4 if self.tile_tokens else 3
+
     def backward_s(self, kernels: KernelTimes, tokens: Values, context: Values, attention_share: float) -> Values:
-        """Return the time of two products for each forward one, and of finding the chunks' states again."""
-        return (4 if self.tile_tokens else 3) * self.forward_s(kernels, tokens, context, attention_share)
+        return self.backward_scans * self.forward_s(kernels, tokens, context, attention_share)
 
     def decode_s(self, kernels: KernelTimes, tokens: Values, context: Values, span: Values) -> Values:
         return mixer_kernels.state_update_s(kernels, self.sizes, self.tp, tokens / span)
