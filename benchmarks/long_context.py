@@ -13,7 +13,16 @@ from realplan.planner.search.baselines import BASELINES
 
 JOB = Path(__file__).parent.parent / "plans" / "grpo-32b-64-131k.yaml"
 RESPONSES = [2**power for power in range(11, 18)]
-HEADER = ("Response", "Step", "Generation", "Trainer", *BASELINES, "No `cp`", "Best baseline with no `cp`")
+GAINS = ("Response", "Step", *BASELINES)
+ADDED = (
+    "Response",
+    "Trainer",
+    "Generation",
+    "Training",
+    "Training with no `cp`",
+    "Step with no `cp`",
+    "Best baseline with no `cp`",
+)
 
 
 def searched(changes: dict[str, object]) -> realplan.Plan | None:
@@ -23,7 +32,8 @@ def searched(changes: dict[str, object]) -> realplan.Plan | None:
         return None
 
 
-def row_of(job: realplan.Job, response: int) -> tuple[str, ...]:
+def rows_of(job: realplan.Job, response: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return this length's row in each of the two tables."""
     changes = {"lengths.response": response, "batch.prompts": job.batch.prompts * job.lengths.response.max // response}
     plan = realplan.search(realplan.load_job(JOB, changes))
     plain = searched(changes | {f"pin.{name}.cp": 1 for name in job.dataflow.names})
@@ -32,12 +42,16 @@ def row_of(job: realplan.Job, response: int) -> tuple[str, ...]:
     def over_step(time_s: float | None) -> str:
         return f"{time_s / predicted.step_s:.2f}" if time_s else "no fit"
 
-    return (
+    def call_time(plan: realplan.Plan | None, name: str) -> str:
+        return f"{plan.predict().calls[name].time_s:,.0f} s" if plan else "no fit"
+
+    gains = f"{response:,}", f"{predicted.step_s:,.0f} s", *map(over_step, plan.search.baselines.values())
+    return gains, (
         f"{response:,}",
-        f"{predicted.step_s:,.0f} s",
-        f"{predicted.calls['actor_generate'].time_s:,.0f} s",
         str(plan.calls["actor_train"].layout).partition(" ")[2],
-        *map(over_step, plan.search.baselines.values()),
+        call_time(plan, "actor_generate"),
+        call_time(plan, "actor_train"),
+        call_time(plain, "actor_train"),
         over_step(plain and plain.predict().step_s),
         over_step(plain and min(filter(None, plain.search.baselines.values()), default=None)),
     )
@@ -46,7 +60,8 @@ def row_of(job: realplan.Job, response: int) -> tuple[str, ...]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     logging.getLogger("realplan").setLevel(logging.ERROR)
-    print(markdown(HEADER, (row_of(realplan.load_job(JOB), response) for response in RESPONSES)))
+    gains, added = zip(*(rows_of(realplan.load_job(JOB), response) for response in RESPONSES), strict=True)
+    print(markdown(GAINS, gains), markdown(ADDED, added), sep="\n\n")
 
 
 if __name__ == "__main__":
