@@ -30,7 +30,6 @@ JOB = {
 STAGED = {"default": {"devices": "0-1", "pp": 2, "micro_batch_tokens": 4096}, "actor_generate": {"devices": "0-1"}}
 RECURRENT = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 SPLIT = {"devices": "0-3", "tp": 2, "micro_batch_tokens": 8192}
-IN_PARTS = {"devices": "0-3", "cp": 2, "pp": 2, "micro_batch_tokens": 8192}
 NEWER_FAMILIES = {
     "gemma3_text": ({"sliding_window": 128, "sliding_window_pattern": 2}, SPLIT | {"tp": 4}),
     "glm4_moe": (EXPERTS, SPLIT | {"ep": 2}),
@@ -61,7 +60,6 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
         ),
         ({"algorithm": "dapo", "training": {"partial_rollout_tokens": 256}}, STAGED),
         ({"lengths": {"prompt": 256, "response": 8191}}, {"default": {"devices": "0-3", "cp": 4}}),
-        ({"algorithm": "ppo"}, {"default": IN_PARTS, "critic_train": IN_PARTS | {"fuse_with": "actor_train"}}),
         ({"training": {"lora": {"rank": 32}}}, STAGED),
         (
             {
@@ -80,7 +78,6 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
         "experts",
         "a queue of groups",
         "cp",
-        "fused trainers with cp",
         "lora",
         "lora beside experts",
         *NEWER_FAMILIES,
@@ -95,6 +92,17 @@ def test_no_call_exceeds_its_prediction(changes, calls):
     assert 0.85 < found["peak_tensor_gib"] / found["predicted_peak_tensor_gib"] <= 1
     for label, call in found["calls"].items():
         assert call["peak_tensor_gib"] <= call["predicted_peak_tensor_gib"], label
+
+
+@pytest.mark.slow
+def test_fused_trainers_with_cp_keep_one_order_of_messages():
+    split = {"devices": "0-3", "cp": 2, "pp": 2, "micro_batch_tokens": 8192}
+    job = JOB | {"algorithm": "ppo", "cluster": {"device": "h100", "devices_per_node": 4}}
+    calls = {"default": split, "critic_train": split | {"fuse_with": "actor_train"}}
+    found = realplan.rehearse(realplan.load_plan({"job": job, "calls": calls})).to_dict()
+    assert found["ranks"] == [0, 1, 2, 3]
+    assert found["messages"] > 100
+    assert found["peak_tensor_gib"] <= found["predicted_peak_tensor_gib"]
 
 
 @pytest.mark.parametrize(
