@@ -15,8 +15,8 @@ from benchmarks.measurements import Case, Row
 TOLERANCE = 0.15
 
 _SETTINGS = ("gpu", "gpus", "model", "loss", "seq_len", "micro_batches", "checkpointing", "attention", "cp", "ep")
-# prime-rl's RL trainer is FSDP with fp32 shards and logits in chunks, as this section describes one.
-_TRAINER = {"name": "verl", "chunked_logits": True}
+# prime-rl's RL trainer is FSDP with fp32 shards and logits in chunks, and it gives routed experts adapters too.
+_TRAINER = {"name": "verl", "chunked_logits": True, "expert_targets": ["gate_proj", "up_proj", "down_proj"]}
 
 
 def _settings(row: Row) -> tuple[object, ...]:

@@ -159,7 +159,7 @@ def counted_length(row: Row, job: Job) -> float:
     """
     shape, device_s = job.shapes["actor"], row["gpus"] * row["update_actor_s"]
     flops = row["mfu_logged"] * device_s * job.cluster.datasheet.tflops * 1e12 / job.batch.samples
-    linear = 6 * model_sizes(job)["actor"].active_parameters
+    linear = 6 * model_sizes(job, {})["actor"].active_parameters
     square = 12 * _SQUARE_RATIO * shape.layers * shape.heads * shape.head_dim
     return (math.sqrt(linear**2 + 4 * square * flops) - linear) / (2 * square)
 

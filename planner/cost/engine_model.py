@@ -107,6 +107,8 @@ class EngineModel:
 
     # One pair of GEMMs serves all the LoRA adapters beside one GEMM, and adds to its output in place.
     fuses_adapters: bool = False
+    # A rank's routed experts share their adapters, which then cost next to nothing.
+    shares_expert_adapters: bool = False
     # It is sent whole weights with the adapters added in, and so computes none of them.
     merges_adapters: bool = False
     # A rollout engine that is sent only adapters keeps its frozen base, and has it here while it sleeps.

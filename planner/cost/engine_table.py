@@ -227,7 +227,9 @@ def _with_adapters(
         return replace(engine, keeps_base_on="device" if is_resident else "host")
 
     return {
-        "megatron": replace(engines["megatron"], shards_adapter_state=row.shards_adapter_state),
+        "megatron": replace(
+            engines["megatron"], shards_adapter_state=row.shards_adapter_state, shares_expert_adapters=True
+        ),
         "fsdp": replace(
             engines["fsdp"],
             base_bytes=2 if framework.bf16_base else None,

@@ -41,7 +41,7 @@ class CostModel:
         """Return one rank's costs for each kind of layer, corrected by the profile where it speaks for this engine."""
         key = model, tp, engine, ep, expert_tp, adapters_off
         if key not in self._layers:
-            shape, engine_model = self.job.shapes[model], self.engines[engine]
+            shape, engine_model = self.shape(model, engine), self.engines[engine]
             shape = shape.with_lora(None) if adapters_off else shape
             wanted = replace(roofline_of(self.job, shape, tp), ep=ep, expert_tp=expert_tp, engine=engine_model)
             if weights := self.fp8_weights(model, engine):
@@ -50,6 +50,11 @@ class CostModel:
             measured = self.profile.measured_for(shape) if self.profile and engine_model.follows_profile else None
             self._layers[key] = tuple(self._corrected(replace(wanted, kind=kind), measured) for kind in kinds_of(shape))
         return self._layers[key]
+
+    def shape(self, model: str, engine: Engine) -> Shape:
+        """Return a model's shape, with the adapters that this engine holds."""
+        shape = self.job.shapes[model]
+        return shape.with_lora(shape.lora) if self.engines[engine].shares_expert_adapters else shape
 
     def _corrected(self, roofline: Roofline, measured: ModelTables | None) -> LayerCosts:
         if not measured:

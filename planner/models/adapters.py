@@ -28,6 +28,21 @@ def adapted_layers(shape: Shape, kind: LayerKind) -> list[str]:
     return [name for name in linear_layers(shape, kind) if not targets or any(_names(each, name) for each in targets)]
 
 
+def expert_adapters(shape: Shape) -> list[tuple[int, int]]:
+    """Return the inputs and outputs of each adapter of one routed expert, where another framework gives it any."""
+    if not (experts := shape.experts):
+        return []
+    width = experts.latent or shape.hidden
+    sizes = {"up_proj": (width, experts.ffn), "down_proj": (experts.ffn, width)}
+    sizes |= {"gate_proj": sizes["up_proj"]} if shape.gated_mlp else {}
+    return [size for name, size in sizes.items() if name in shape.expert_targets]
+
+
+def expert_adapter_parameters(shape: Shape) -> int:
+    """Return the parameters of `expert_adapters`."""
+    return shape.lora.rank * sum(map(sum, expert_adapters(shape))) if shape.lora else 0
+
+
 def targets_obstacle(shape: Shape, targets: tuple[str, ...]) -> str | None:
     """Name a target that is no linear layer of this model's blocks, if there is one."""
     layers = [name for kind in dict.fromkeys(shape.layer_kinds) for name in linear_layers(shape, kind)]

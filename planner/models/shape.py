@@ -64,6 +64,8 @@ class Shape(Section):
     # These follow from the model's role in the job, so they are not stored.
     scalar_head: bool = Field(default=False, exclude=True)
     lora: SkipJsonSchema[Lora | None] = Field(default=None, exclude=True)
+    # The routed experts' projections that have adapters too, which only other frameworks train.
+    expert_targets: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -220,9 +222,9 @@ class Shape(Section):
         """Return the same body, ending in one number a token, as critics and reward models do."""
         return self.model_copy(update={"scalar_head": True, "tied_embeddings": False})
 
-    def with_lora(self, lora: Lora | None) -> "Shape":
+    def with_lora(self, lora: Lora | None, expert_targets: tuple[str, ...] = ()) -> "Shape":
         """Return the same model with these adapters, or with none."""
-        return self.model_copy(update={"lora": lora})
+        return self.model_copy(update={"lora": lora, "expert_targets": expert_targets if lora else ()})
 
     def body(self) -> "Shape":
         """Return what models must have in common to share a profile's tables: all but heads, adapters and windows."""

@@ -14,7 +14,8 @@ def describe_lora(view: PlanView) -> str:
     if not (lora := view.job.training.lora):
         return ""
     targets = listed(list(lora.targets)) if lora.targets else "all linear layers"
-    experts = ", and none on routed experts" if view.job.shapes["actor"].experts else ""
+    shape = view.job.shapes["actor"]
+    experts = f", and {'also' if shape.expert_targets else 'none'} on routed experts" if shape.experts else ""
     return f"The actor is frozen, with LoRA adapters of rank {lora.rank} on {targets}{experts}."
 
 

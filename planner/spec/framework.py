@@ -72,7 +72,7 @@ class Framework(Section):
     summons_whole_model: bool = False
     # FSDP holds the frozen weights and their adapters in 16 bits.
     bf16_base: bool = False
-    # The projections of routed experts that have adapters too. They are exported, and not priced.
+    # The projections of routed experts that have adapters too.
     expert_targets: tuple[Literal["gate_proj", "up_proj", "down_proj"], ...] = ()
     pool_nodes: dict[str, Count] = Field(default_factory=dict)
     # The framework's own keys where they say more than the job can, such as an estimator that is priced as GRPO.

@@ -320,7 +320,8 @@ class Job(Section):
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         shapes = {model: self.models.shape(model) for model in self.dataflow.models}
-        return shapes | {"actor": shapes["actor"].with_lora(self.training.lora)}
+        expert_targets = self.framework.expert_targets if self.framework else ()
+        return shapes | {"actor": shapes["actor"].with_lora(self.training.lora, expert_targets)}
 
     @property
     def is_runnable(self) -> bool:

@@ -98,8 +98,8 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _has_no_adapters(self) -> Self:
-        if self.shape.lora:
-            raise ValueError("lora is no key of a shape; give it as training.lora")
+        if self.shape.lora or self.shape.expert_targets:
+            raise ValueError("adapters are no part of a shape; give them as training.lora")
         return self
 
     @property

@@ -184,6 +184,15 @@ def test_only_adapters_have_gradients_and_optimizer_state(engine, weight_bytes, 
     assert tensors["actor optimizer"] == (12 if engine == "megatron" else 10) * ADAPTERS / 4
 
 
+@pytest.mark.parametrize(("engine", "experts", "sharers"), [("fsdp", 128, 8), ("megatron", 0, 1)])
+def test_a_frameworks_routed_experts_have_adapters_unless_they_share_them(engine, experts, sharers):
+    calls = {"actor_generate": {"devices": "0-7", "engine": "vllm"}, "default": {"devices": "0-7", "engine": engine}}
+    plan = plan_of(calls, "models.actor=qwen3-30b-a3b", "framework={name: verl, expert_targets: [up_proj, down_proj]}")
+    trained = 48 * 32 * (2 * (2048 + 4096) + 2 * (2048 + 512) + experts * 2 * (2048 + 768))
+    assert plan.predict().models["actor"].trained_parameters == trained
+    assert tensors_in(plan, "actor_train")["actor gradients"] == 4 * trained / sharers
+
+
 def test_a_frozen_gemm_without_an_adapter_keeps_no_input():
     def activations(targets):
         plan = plan_of(APART, f"training.lora.targets={targets}")

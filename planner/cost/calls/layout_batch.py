@@ -14,7 +14,7 @@ from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.models.shape import Shape
-from realplan.planner.program.sharding.shard_map import stage_adapter_parameters, stage_parameters
+from realplan.planner.program.sharding.shard_map import stage_parameters
 from realplan.planner.spec.cache import CacheSizes
 from realplan.planner.spec.layout import Engine, Layout
 from realplan.planner.spec.stages import Stages, stages_of, summed
@@ -51,7 +51,7 @@ class LayoutBatch:
 
     @cached_property
     def shape(self) -> Shape:
-        return self.costs.job.shapes[self.model]
+        return self.costs.shape(self.model, self.engine_key)
 
     @cached_property
     def engine(self) -> EngineModel:
@@ -120,8 +120,11 @@ class LayoutBatch:
     @cached_property
     def stage_parameters(self) -> list[tuple[float, float]]:
         """Return, for each stage, one rank's dense parameters and those of its routed experts."""
+        return self._parameters_of(self.shape)
+
+    def _parameters_of(self, shape: Shape) -> list[tuple[float, float]]:
         cuts = self.ep * self.expert_tp
-        return [(dense, routed / cuts) for dense, routed in _dense_and_routed(self.shape, self.stage_layers, self.tp)]
+        return [(dense, routed / cuts) for dense, routed in _dense_and_routed(shape, self.stage_layers, self.tp)]
 
     @cached_property
     def largest_block_parameters(self) -> int:
@@ -156,7 +159,8 @@ class LayoutBatch:
     def _trained_stages(self) -> list[tuple[float, float]]:
         if not self.shape.lora:
             return self.stage_parameters
-        return [(stage_adapter_parameters(self.shape, layers, self.tp), 0.0) for layers in self.stages.layers]
+        stages = zip(self.stage_parameters, self._parameters_of(self.shape.with_lora(None)), strict=True)
+        return [(held[0] - base[0], held[1] - base[1]) for held, base in stages]
 
     def _largest_shard(self, stages: list[tuple[float, float]]) -> Values:
         shares = (dense / self.replicas + routed / self.expert_replicas for dense, routed in set(stages))

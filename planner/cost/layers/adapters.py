@@ -10,6 +10,7 @@ from realplan.planner.cost.engine_model import EngineModel
 from realplan.planner.cost.hardware.kernels import KernelTimes
 from realplan.planner.cost.layers.block import BlockSizes
 from realplan.planner.cost.values import Values
+from realplan.planner.models.adapters import expert_adapters
 from realplan.planner.program.sharding.shard_map import AdaptedGemm, block_adapters
 
 # How often each value is read or written beyond the GEMMs: where B adds in place, in scaling, and in an addition.
@@ -39,7 +40,7 @@ class AdapterCosts:
         return self._gemms_s(tokens) + self._elementwise_s(tokens * passes * self._outputs)
 
     def backward_s(self, tokens: Values) -> Values:
-        inputs = sum(inputs for inputs, _, _ in self._pairs)
+        inputs = sum(inputs for inputs, _, _ in self._pairs) + self._routed[0]
         values = _SCALING_PASSES * self._outputs + _ADDING_PASSES * inputs
         if self.engine.fuses_adapters:
             values = _ADDING_PASSES * inputs
@@ -78,7 +79,13 @@ class AdapterCosts:
 
     @property
     def _outputs(self) -> int:
-        return sum(outputs for _, _, outputs in self._pairs)
+        return sum(outputs for _, _, outputs in self._pairs) + self._routed[1]
+
+    @cached_property
+    def _routed(self) -> list[float]:
+        """Return the inputs and outputs of the adapters of a token's experts, whose GEMMs count with the experts'."""
+        adapters = expert_adapters(self.block.shape)
+        return [self.block.visits * sum(each[side] for each in adapters) / self.block.tp for side in (0, 1)]
 
     def _gemms_s(self, tokens: Values) -> Values:
         matmul_s, rank = self.kernels.matmul_s, self._rank

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from realplan.planner.cost.hardware import kernel_counts
 from realplan.planner.cost.layers.mixers import Gemm, Mixer
+from realplan.planner.models.adapters import expert_adapter_parameters
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.parts import Experts
 from realplan.planner.models.shape import Shape
@@ -103,5 +104,6 @@ def routed_values(shape: Shape) -> int:
 
 
 def expert_parameters(shape: Shape) -> int:
-    """Return the parameters of one routed expert, uncut."""
-    return shape.mlp_matrices * shape.experts.ffn * routed_values(shape) if shape.experts else 0
+    """Return the parameters of one routed expert with any adapters, uncut."""
+    base = shape.mlp_matrices * shape.experts.ffn * routed_values(shape) if shape.experts else 0
+    return base + expert_adapter_parameters(shape)

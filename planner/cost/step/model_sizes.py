@@ -1,5 +1,6 @@
 """Counts each model's parameters, and what one sequence caches while it is generated."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -23,9 +24,10 @@ class ModelSize:
     state_bytes_per_sequence: int
 
 
-def model_sizes(job: Job) -> dict[str, ModelSize]:
+def model_sizes(job: Job, trained: Mapping[str, Shape]) -> dict[str, ModelSize]:
+    """Return each model's size. `trained` has the shapes as their trainers hold them."""
     return {
-        model: _size_of(shape, job.value_bytes, is_trained=bool(job.dataflow.trainer(model)))
+        model: _size_of(trained.get(model, shape), job.value_bytes, is_trained=model in trained)
         for model, shape in job.shapes.items()
     }
 

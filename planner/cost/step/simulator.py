@@ -44,7 +44,8 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         LayoutBatch.of(costs, run.call.model, run.layout).layers.measured or costs.observed_slowdown(run.call) != 1
         for run in program.runs
     )
-    job = costs.job
+    job, trainers = costs.job, (run for run in program.runs if run.call.verb == "train")
+    trained = {run.call.model: costs.shape(run.call.model, run.layout.engine) for run in trainers}
     return Prediction(
         step_s=step_s,
         peak=max(peaks, key=lambda peak: peak.total_bytes),
@@ -58,7 +59,7 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
         calls=_calls(timeline, peaks),
         uncertainty=uncertainty_of(costs, program),
         step_is_upper_bound=job.lengths.response.is_at_cap,
-        models=model_sizes(job),
+        models=model_sizes(job, trained),
         steps=job.training.steps,
         devices=job.cluster.devices,
         price_per_device_hour=job.cluster.device_price,

@@ -77,8 +77,6 @@ def peft_names_among(modules: Sequence[str]) -> list[str]:
 def priced_targets(shape: Shape, names: Sequence[str] | None, notes: Notes) -> Targets:
     """Return those of a config's targets that a job can state, and note the others as not modelled."""
     of_experts = tuple(name for name in _OF_MLPS if shape.experts and (names is None or name in names))
-    if of_experts:
-        notes.unmodelled[f"adapters on the routed experts ({listed([*of_experts])})"] = "more state"
     if names is None:
         return Targets(None, of_experts)
     known = tuple(name for name in dict.fromkeys(names) if not targets_obstacle(shape, (name,)))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from realplan.planner.models.adapters import adapted_layers
+from realplan.planner.models.adapters import adapted_layers, expert_adapter_parameters
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.adapters import adapter_pieces
@@ -111,8 +111,12 @@ def _count(pieces: Iterable[Piece]) -> int:
 
 @cache
 def block_parameters(shape: Shape, tp: int, kind: LayerKind) -> int:
-    """Return the parameters on one rank of a layer of this kind, with all its experts."""
-    return _count(_block(shape, Cutter(tp, 0), kind))
+    """Return the parameters on one rank of a layer of this kind, with all its experts.
+
+    No rank of ours holds adapters of routed experts, so those have no pieces, and are taken to be cut evenly.
+    """
+    experts = shape.experts.count if shape.experts and kind.has_experts else 0
+    return _count(_block(shape, Cutter(tp, 0), kind)) + experts * expert_adapter_parameters(shape) // tp
 
 
 class AdaptedGemm(NamedTuple):

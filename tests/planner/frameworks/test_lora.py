@@ -170,7 +170,6 @@ def test_the_rules_of_each_version(name, version, words, fault):
         ("areal", f"{AREAL} rollout.use_lora=false", "the frozen base generates"),
         ("verl", f"{LORA} {M}.target_modules=[q_proj,lm_head]", "adapters on lm_head"),
         ("verl", f"{LORA} {M}.target_modules=.*_proj", "priced as all-linear"),
-        ("verl", f"{BRIDGE} {M}.path={MOE}", "adapters on the routed experts"),
         ("verl", f"{BRIDGE} {M}.lora.type=dora", "dora, which is priced as LoRA"),
         ("verl", "critic.model.lora_rank=8", "a critic's LoRA"),
     ],
