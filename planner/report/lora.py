@@ -49,10 +49,10 @@ def _fill(view: PlanView, fill: StartReallocation) -> str:
     if not fill.adapters_only:
         return f"The copy for {users} is freed after use, so each step fills all its {all_weights} a device."
     adapters = short_bytes(round(filled_bytes(view.costs, fill)))
-    times = " in place of ".join(rough_seconds(reallocation_s(view.costs, each)) for each in (fill, whole))
+    saved_s = reallocation_s(view.costs, whole) - reallocation_s(view.costs, fill)
     return (
         f"The copy for {users} keeps its base, so each step fills only {adapters} of its {all_weights} a device, "
-        f"in {times}."
+        f"which takes {rough_seconds(saved_s)} less."
     )
 
 
