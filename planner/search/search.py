@@ -182,9 +182,9 @@ def _refusal(plan: Plan, whole: Plan, status: Status) -> str:
         return f"{opening}, no plan found fits: {predicted.shortfall()}. Without fusion one does; loosen the pins"
     status("Finding out how many devices would do")
     advice = _advice_on_size(job, plan.profile, " with the job's margin" if predicted.fits else "")
-    advice = _advice_on_lora(job, plan.profile) + advice
     if predicted.fits:
         return f"on {job.cluster}, {describe_tight_fit(predicted)}. {advice}"
+    advice = _advice_on_lora(job, plan.profile) + advice
     return f"no plan found fits on {job.cluster}. In the smallest, {predicted.shortfall()}. {advice}"
 
 

@@ -78,7 +78,7 @@ class AdapterCosts:
         return [(each.inputs, 1, outputs) for each in self._adapted for outputs in each.outputs]
 
     @property
-    def _outputs(self) -> int:
+    def _outputs(self) -> float:
         return sum(outputs for _, _, outputs in self._pairs) + self._routed[1]
 
     @cached_property
