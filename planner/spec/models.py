@@ -23,7 +23,7 @@ from realplan.planner.models.positions import Positions, positions_by_name, posi
 from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import WINDOW_KEYS, Shape
 from realplan.planner.models.towers import Tower
-from realplan.planner.spec.peft_folder import base_of, is_peft_folder
+from realplan.planner.spec.peft_folder import PeftConfig, base_of, is_peft_folder
 from realplan.planner.spec.rewards import RewardFunction, function_list, is_function
 
 ROLES = ("actor", "critic", "reference", "reward")
@@ -57,6 +57,8 @@ class Model(Section):
             value = {"path" if is_path else "name": text}
         if not isinstance(value, Mapping) or "shape" in value:
             return value
+        if isinstance(value.get("adapter"), str):
+            PeftConfig.read(absolute(value["adapter"], info))  # Only a stored plan may outlive that folder.
         if isinstance(value.get("path"), str) and is_peft_folder(folder := absolute(value["path"], info)):
             return cls._with_base(folder, value, info)
         if isinstance(value.get("path"), str):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safetensors import safe_open
 
 from realplan.planner.errors import InputError
+from realplan.planner.models.adapters import adapted_layers
 from realplan.planner.models.shape import WINDOW_KEYS
 from realplan.planner.program.admission import Admission
 from realplan.planner.spec.data import Data
@@ -55,6 +56,12 @@ def identity_of(job: Job, sources: dict[str, ModelSource], rows: RowLengths, fol
         del values["data.train_on"]
     if job.algorithm.dynamic_sampling:  # Its keys may all have their defaults.
         values["algorithm.dynamic_sampling"] = True
+    if lora := job.training.lora:  # The same adapters can be asked for in several ways.
+        shape = job.shapes["actor"]
+        values["training.lora.alpha"] = lora.scale * lora.rank
+        values["training.lora.targets"] = sorted(
+            {it for kind in shape.layer_kinds for it in adapted_layers(shape, kind)}
+        )
     if Admission.of(job):
         values["longest_response"] = job.lengths.response.max
     values["reader"], values["folder"] = _READER, str(folder.resolve())
@@ -82,6 +89,9 @@ def check_identity(stored: dict[str, Any], identity: Identity, checkpoint: Path,
             "data.ignore_columns gives the earlier reading"
         )
     refused = [change for key, change in changes.items() if _FIXED.match(key)]
+    # With adapters or without, the reference and the actor's fingerprint differ as well.
+    if "training.lora.rank" in changes:
+        refused = [changes["training.lora.rank"]]
     if (allowed := now.get("longest_response", math.inf)) < (held := stored.get("longest_response", 0)):
         refused.append(
             f"lengths.response.max was {held} and is now {allowed}, which the responses in its buffer may exceed"

@@ -112,6 +112,9 @@ def test_a_job_may_name_the_base_and_repeat_the_settings_but_not_change_them(inp
     assert find_source(realplan.load_job(with_training(job, lora=lora)), "actor").adapters.path.parent == folder
     with pytest.raises(realplan.InputError, match=r"has rank 3, alpha 5 .* remove training\.lora"):
         realplan.load_job(with_training(job, lora=lora | {"alpha": 6}))
+    job["models"]["actor"]["adapter"] += "-typo"
+    with pytest.raises(realplan.InputError, match=r"typo/adapter_config\.json: no such file"):
+        realplan.load_job(with_training(job, lora=lora))
 
 
 def test_only_the_actor_can_have_adapters(inputs, start):
@@ -153,9 +156,11 @@ def test_save_actor_gives_what_the_run_saved_or_merges_as_peft_does(inputs, trai
 def test_another_base_or_other_settings_stop_a_resume_and_a_merge(inputs, train, base, tmp_path):
     job = with_lora(job_of(inputs, "sft"), actor=base)
     run = train(job, ONE_DEVICE, steps=1)
-    for lora in ({"rank": 4, "alpha": 6}, None):
-        with pytest.raises(realplan.InputError, match=r"cannot resume .* training\.lora\.\w+ was"):
+    for lora in ({"rank": 4, "alpha": 6}, {"rank": 4, "alpha": 12, "targets": ["q_proj"]}, None):
+        with pytest.raises(realplan.InputError, match=r"cannot resume [^;]* training\.lora\.\w+ was [^;]*$"):
             train(with_training(job, lora=lora), ONE_DEVICE, resume=run)
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    train(with_training(job, lora={"rank": 4, "alpha": 12, "targets": targets}), ONE_DEVICE, steps=2, resume=run)
     # A whole model's fingerprint passes over this tensor.
     name = "model.layers.0.input_layernorm.weight"
     store(base, {name: stored(base)[name] * 1.01})
