@@ -100,7 +100,7 @@ def test_one_device_matches_peft(inputs, train, one_device, untrained, name):
 
 
 @pytest.mark.parametrize("name", [*PLANS, "cp"])
-@pytest.mark.slow_except("tp and pp", "overlapping meshes")
+@pytest.mark.slow_except("overlapping meshes")
 def test_plan_matches_one_device(job, train, one_device, name):
     assert_same_run(train(job, PLANS.get(name, WITH_CP), verifies=True), one_device)
 
