@@ -6,6 +6,7 @@ from realplan.planner.spec.call_entry import CallEntry, Part, Recompute, Tail
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
 from realplan.planner.spec.stages import balanced
+from realplan.planner.spec.vllm_rules import vllm_obstacle
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class Placement:
             fuse_with=self.fuse_with,
             fused_memory_factor=options.fused_memory_factor if self.fuse_with else None,
         )
+
+
+def runtime_obstacle(job: Job, name: str, placement: Placement) -> str | None:
+    """Say why `realplan run` cannot execute the named call as it is placed, if it cannot."""
+    if placement.layout.engine == "vllm":
+        return vllm_obstacle(job, job.dataflow[name], placement.to_entry())
+    return job.runtime_obstacle(name, placement.layout)
 
 
 def balanced_stages(job: Job, model: str, pp: int) -> tuple[int, ...]:
