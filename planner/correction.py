@@ -32,10 +32,11 @@ def corrected_profile(
     predicted = repriced(plan, base.model_copy(update={"observed": observed})).predict().calls
     alike = defaultdict(list)
     for call in job.dataflow.calls:
-        alike[job.shapes[call.model], call.verb].append(calls_s[call.name] / predicted[call.name].time_s)
+        ratio = calls_s[call.name] / predicted[call.name].time_s
+        alike[job.shapes[call.model], call.verb, plan.calls[call.name].layout.engine].append(ratio)
     slowdowns = tuple(
-        Slowdown(shape=shape, scalar_head=shape.scalar_head, verb=verb, factor=fmean(ratios))
-        for (shape, verb), ratios in alike.items()
+        Slowdown(shape=shape, scalar_head=shape.scalar_head, verb=verb, factor=fmean(ratios), engine=engine)
+        for (shape, verb, engine), ratios in alike.items()
     )
     return base.model_copy(update={"observed": observed.model_copy(update={"slowdowns": slowdowns})})
 

@@ -102,6 +102,9 @@ class EngineModel:
     # A profile times the native runtime's layers, which say little about a serving engine's.
     follows_profile: bool = True
 
+    # It is a serving engine inside the native runtime's workers. Profiles and runs time it apart from the native one.
+    is_hosted: bool = False
+
     # It holds and multiplies weights in FP8, where the job has such. Any other engine widens them as it loads.
     has_fp8: bool = False
 
@@ -149,6 +152,11 @@ class EngineModel:
     # All models live in one process on each device, which has one group for each set of ranks.
     shares_communicators: bool = False
 
+    # With more TP ranks than KV heads, each rank holds the weights of a whole one.
+    repeats_kv_heads: bool = False
+    # The vocabulary is padded to a multiple of this before it is cut.
+    vocab_multiple: int = 1
+
     # Generation.
     page_tokens: int
     most_running_sequences: int
@@ -170,6 +178,10 @@ class EngineModel:
     agrees_on_step_size: bool = False
     # What an unfused sampler reads and writes for each logit's noise.
     noise_traffic_bytes: int = 0
+    # What each rank holds for each logit of the whole vocabulary, for all the sequences of an engine step.
+    gathered_logit_bytes: int = 0
+    # What its CUDA graphs keep, where they are not priced by their tensors.
+    graphs_bytes: float = 0.0
     # It gives up its weights and its KV cache while other calls run.
     sleeps: bool = True
     # It has the framework's rollout pool, and not its model's.

@@ -19,10 +19,14 @@ from realplan.planner.program.limits import (
 from realplan.planner.spec.framework import Framework, FrameworkName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
+from realplan.planner.units import GIB
 
 SERVING_PAGE_TOKENS = 16
 # vLLM records CUDA graphs up to this batch unless it is told otherwise, and SGLang to at most this.
 SERVING_GRAPH_SEQUENCES = 512
+VLLM_VOCAB_MULTIPLE = 64
+# An allowance, which no GPU has measured here.
+VLLM_GRAPHS_BYTES = GIB
 # The native runtime's unfused sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
 HASHED_NOISE_TRAFFIC_BYTES = 160
 # An optimizer on the host keeps a master weight, two moments and a gradient, all fp32.
@@ -78,7 +82,8 @@ FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
 def engine_models(job: Job) -> dict[Engine, EngineModel]:
     """Return what each value of a plan's `engine` stands for in this job."""
     if not (framework := job.framework):
-        return {"megatron": native_engine(job), "fsdp": _fsdp(job), "vllm": _vllm(job), "sglang": _sglang(job)}
+        vllm = _hosted_vllm(job) if job.is_runnable else _vllm(job)
+        return {"megatron": native_engine(job), "fsdp": _fsdp(job), "vllm": vllm, "sglang": _sglang(job)}
     row = FRAMEWORKS[framework.name]
     if framework.fp32_state:
         row = row._replace(weight_bytes=4, gradient_bytes=4, optimizer_bytes=8)
@@ -209,6 +214,19 @@ def _vllm(job: Job) -> EngineModel:
         needs_cache_for_context=True,
         shares_recurrent_prompts=False,
         frees_windows=True,
+    )
+
+
+def _hosted_vllm(job: Job) -> EngineModel:
+    """Return the model of vLLM inside the native runtime, where no fraction of a device covers what it holds."""
+    return replace(
+        _vllm(job),
+        is_hosted=True,
+        repeats_kv_heads=True,
+        vocab_multiple=VLLM_VOCAB_MULTIPLE,
+        # The logits as they are gathered and as they are joined, and in fp32 before and after the keyed sampler.
+        gathered_logit_bytes=2 * job.value_bytes + 8,
+        graphs_bytes=0.0 if job.cluster.is_cpu else VLLM_GRAPHS_BYTES,
     )
 
 

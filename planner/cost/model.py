@@ -10,7 +10,7 @@ from realplan.planner.cost.hardware.network import Network
 from realplan.planner.cost.hardware.presets import fp8_kernels_of, preset_of
 from realplan.planner.cost.layers.calibrated import LayerCosts
 from realplan.planner.cost.layers.roofline import Roofline
-from realplan.planner.cost.profile.file import ModelTables, Profile
+from realplan.planner.cost.profile.file import EngineSteps, ModelTables, Profile
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import Shape
@@ -91,11 +91,18 @@ class CostModel:
         changed.job = self.job.model_copy(update={"lengths": lengths})
         return changed
 
-    def observed_slowdown(self, call: Call) -> float:
+    def timed_steps(self, model: str, engine: Engine, tp: int) -> list[EngineSteps]:
+        """Return the whole steps that the profile has of an engine which the runtime hosts."""
+        if not (self.profile and self.engines[engine].is_hosted):
+            return []
+        return self.profile.steps_of(self.job.shapes[model], engine, tp)
+
+    def observed_slowdown(self, call: Call, engine: Engine = "megatron") -> float:
         """Return how much longer than predicted such calls took in the run that corrected the profile."""
         if self.logged:
             return self.logged.calls.get(call.name, 1.0)
-        return self.profile.slowdown(self.job.shapes[call.model], call.verb) if self.profile else 1.0
+        timed = engine if self.engines[engine].is_hosted else "megatron"
+        return self.profile.slowdown(self.job.shapes[call.model], call.verb, timed) if self.profile else 1.0
 
     @property
     def host_memory_bytes(self) -> float:

@@ -66,6 +66,11 @@ class Attention(NamedTuple):
     def local_kv_heads(self, tp: int) -> int:
         return max(1, self.kv_heads // tp)
 
+    def repeated_kv_rows(self, tp: int) -> int:
+        """Return how many more rows of k and v a rank has if it holds whole heads than if they are cut evenly."""
+        rows = 0 if self.latent else self.head_dim * (2 - self.keys_are_values)
+        return self.local_kv_heads(tp) * rows - self.kv_heads * rows // tp
+
     def cached_values(self, tp: int) -> int:
         """Return how many numbers one rank caches for one token."""
         if self.latent:

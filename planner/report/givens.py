@@ -62,6 +62,17 @@ def other_engines(view: PlanView) -> str:
     return " ".join([priced, *remarks])
 
 
+def hosted_engine(view: PlanView) -> str:
+    """Say which call a serving engine runs inside the workers, and where its times come from."""
+    costs, call = view.costs, view.job.dataflow.generator
+    if not (call and costs.engines[(layout := view.placements[call.name].layout).engine].is_hosted):
+        return ""
+    source = "a preset that is fitted to public timings on GPUs; 'realplan profile' times it where it is installed"
+    if timed := costs.timed_steps(call.model, layout.engine, layout.tp):
+        source = f"the profile's steps of version {timed[0].version} at tp {timed[0].tp}"
+    return f"{call.name} is priced for {_ENGINE_NAMES[layout.engine]} inside the workers, from {source}."
+
+
 def precision_of(view: PlanView) -> str:
     """Say which calls have FP8 weights, and what becomes of a checkpoint with fewer than 16 bits."""
     job, sentences = view.job, []

@@ -13,6 +13,7 @@ from realplan.planner.report.explanation import why
 from realplan.planner.report.givens import (
     assumed_hardware,
     assumed_shares,
+    hosted_engine,
     layer_kinds,
     model_table,
     other_engines,
@@ -58,7 +59,8 @@ def _fit(view: PlanView) -> Paragraph:
 def _notes(view: PlanView) -> list[Block]:
     unused = view.job.cluster.devices - len({device for run in view.runs.values() for device in run.layout.mesh})
     idle = f"No call uses {unused:,} of the devices." if unused else ""
-    sources = explain_ranges([view.prediction]), price_source(view), other_engines(view), precision_of(view)
+    engines = hosted_engine(view), other_engines(view), precision_of(view)
+    sources = explain_ranges([view.prediction]), price_source(view), *engines
     assumed = assumed_shares(view), assumed_hardware(view), idle, *view.job.models.remarks_on_towers()
     return [Paragraph(note) for note in (describe_lora(view), *sources, *assumed) if note]
 

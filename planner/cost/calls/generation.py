@@ -12,6 +12,7 @@ from realplan.planner.cost.calls.flow_work import queued_waves, resident_tokens
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.passes import COLLECTIVE_OPERATIONS, StageTimes
+from realplan.planner.cost.calls.step_rates import StepRates, TimedSteps, fitted_rates
 from realplan.planner.cost.calls.workload import dispatch_s
 from realplan.planner.cost.layers.block import BlockSizes
 from realplan.planner.cost.profile.file import LayerQuantity
@@ -113,7 +114,8 @@ def prefill_time_s(
 ) -> Values:
     prefills = np.ceil(tokens / budget_tokens)
     times = stage_times(layouts, "block_prefill_s", tokens / prefills, context, sequences / prefills)
-    return times.pipeline_s(prefills) + prefills * layouts.engine.overheads.step_s
+    rates = step_rates(layouts)
+    return times.pipeline_s(prefills) * rates.prefill_factor + prefills * rates.step_s
 
 
 def waves_of(layouts: LayoutBatch, running: Values, cached: Values, cache_tokens: Values) -> Values:
@@ -151,7 +153,7 @@ def decoding_step(layouts: LayoutBatch, batch: Values, context: Values, draft_to
 
     A pipeline has a micro-batch in flight for each stage.
     """
-    overheads = layouts.engine.overheads
+    rates = step_rates(layouts)
     micro_batches = np.clip(np.floor(batch), 1, layouts.pp)
     share = batch / micro_batches
     drafted = drafted_tokens(layouts, share, draft_tokens) if np.any(draft_tokens) else 0
@@ -162,10 +164,10 @@ def decoding_step(layouts: LayoutBatch, batch: Values, context: Values, draft_to
     def passes_s(times: StageTimes) -> Values:
         # The last stage tells the others which tokens it drew.
         tick_s = times.slowest_s + layouts.stage_send_s(8 * rows)
-        return np.maximum(times.latency_s, turns * tick_s)
+        return np.maximum(times.latency_s, turns * tick_s) * rates.decode_factor
 
-    device_s, host_s = passes_s(times), micro_batches * overheads.step_s + batch * overheads.sequence_s
-    if overheads.eager_operation_s:
+    device_s, host_s = passes_s(times), micro_batches * rates.step_s + batch * rates.sequence_s
+    if layouts.engine.overheads.eager_operation_s:
         is_eager = rows > layouts.engine.most_graphed_sequences
         issuing_s = (is_eager * _eager_block_s(layouts, layer.roofline.block) for layer in layouts.blocks)
         host_s = host_s + passes_s(replace(times, blocks_s=list(map(np.maximum, times.blocks_s, issuing_s)))) - device_s
@@ -181,6 +183,22 @@ def decoding_step(layouts: LayoutBatch, batch: Values, context: Values, draft_to
     elif np.any(draft_tokens):
         host_s = host_s + micro_batches * lookup_s(share, drafted)
     return DecodingStep(device_s, host_s, drafted)
+
+
+def step_rates(layouts: LayoutBatch) -> StepRates:
+    """Return the engine's rates: those that explain the steps that a profile timed, or else its preset's."""
+    if not (timed := layouts.costs.timed_steps(layouts.model, layouts.engine_key, layouts.tp)):
+        return StepRates(layouts.engine.overheads.step_s, layouts.engine.overheads.sequence_s)
+    decode, prefill = [], []
+    for steps in timed:
+        cut = replace(layouts, tp=steps.tp, stage_layers=(steps.layers,), dp=np.ones((1, 1), int), first_device=0)
+        sequences, context, measured_s = np.array(steps.decode).T
+        modelled_s = stage_times(cut, "block_decode_s", sequences, context, sequences).latency_s
+        decode.append([sequences, np.ravel(modelled_s), measured_s])
+        tokens, context, measured_s = np.array(steps.prefill).T
+        modelled_s = stage_times(cut, "block_prefill_s", tokens, context, tokens / context).latency_s
+        prefill.append([tokens, np.ravel(modelled_s), measured_s])
+    return fitted_rates(TimedSteps(*np.hstack(decode)), TimedSteps(*np.hstack(prefill)))
 
 
 def _eager_block_s(layouts: LayoutBatch, block: BlockSizes) -> float:

@@ -21,6 +21,7 @@ from realplan.planner.cost.calls.generation import (
     prefilled_tokens,
     running_and_cached,
     stage_times,
+    step_rates,
     waves_of,
 )
 from realplan.planner.cost.calls.generation_work import work_of
@@ -52,7 +53,8 @@ def generation_floors(layouts: LayoutBatch, call: Call, entry: CallEntry, room_b
     lower_ends, upper_ends = np.hstack([borders, least_tokens]), np.hstack([most_tokens, borders])
 
     prefill_s = _least_prefill_s(layouts, call, prefilled_tokens(layouts, call, cached, upper_ends))
-    time_s = (dispatch_s(layouts, call) + prefill_s + decoding_s) * layouts.costs.observed_slowdown(call)
+    slowdown = layouts.costs.observed_slowdown(call, layouts.engine_key)
+    time_s = (dispatch_s(layouts, call) + prefill_s + decoding_s) * slowdown
     cache_tokens = np.maximum(lower_ends, least_tokens)
     return time_s, generation_bytes(layouts, lengths.prompt.max, most_sequences(layouts, call), cache_tokens)
 
@@ -66,7 +68,7 @@ def least_parts_s(layouts: LayoutBatch, call: Call) -> Values:
     prefill_s = _least_prefill_s(layouts, call, prefilled_tokens(layouts, call, cached, most_tokens))
     _, stretches_s = _stretches_s(layouts, call, running, cached, most_tokens, drafts)
     parts_s = np.vstack([(dispatch_s(layouts, call) + prefill_s).T, stretches_s.min(axis=(0, 3))])
-    return parts_s * costs.observed_slowdown(call)
+    return parts_s * costs.observed_slowdown(call, layouts.engine_key)
 
 
 def _most_tokens(layouts: LayoutBatch, entry: CallEntry, room_bytes: Values) -> Values:
@@ -149,7 +151,8 @@ def _least_prefill_s(layouts: LayoutBatch, call: Call, tokens: Values) -> Values
     octaves = np.arange(np.floor(np.log2(prompt.moment(1))) - 1, np.log2(tokens.max()) + 0.5, 0.5)
     sizes = np.minimum(2**octaves, tokens.max(axis=1, keepdims=True))
     times = replace(stage_times(layouts, "block_prefill_s", sizes, prefill_context(layouts, call), 1), head_s=0.0)
-    token_s = (times.slowest_s + layouts.engine.overheads.step_s) / sizes
-    filling_s = times.latency_s - times.slowest_s
+    rates = step_rates(layouts)
+    token_s = (times.slowest_s * rates.prefill_factor + rates.step_s) / sizes
+    filling_s = (times.latency_s - times.slowest_s) * rates.prefill_factor
     between_s = fewest * np.minimum(token_s[:, :-1], token_s[:, 1:]) + filling_s[:, :-1]
     return between_s.min(axis=1, keepdims=True) + (tokens - fewest) * token_s.min(axis=1, keepdims=True)

@@ -29,7 +29,7 @@ from realplan.planner.program.limits import (
 )
 from realplan.planner.spec.call_entry import Part, Recompute
 from realplan.planner.spec.dataflow import Verb
-from realplan.planner.spec.stages import Stages, summed
+from realplan.planner.spec.stages import Stages, kinds_of, summed
 
 # Unfused: the logits in fp32, the noise's two 8-byte words, and the sum. Truncating also sorts the whole vocabulary.
 _SAMPLING_BYTES_PER_LOGIT = 32
@@ -44,8 +44,22 @@ def part_bytes(layouts: LayoutBatch, part: Part) -> Values:
         return np.full(layouts.dp.shape, _fp8_weights_bytes(layouts))
     if part != "weights":
         return _trained_bytes(layouts, part)
-    whole = np.full(layouts.dp.shape, sum(layouts.fullest_stage))
+    whole = np.full(layouts.dp.shape, sum(layouts.fullest_stage) + _surplus_parameters(layouts))
     return (layouts.sharded_parameters if layouts.engine.weights.sharded else whole) * _weight_bytes(layouts)
+
+
+def _surplus_parameters(layouts: LayoutBatch) -> int:
+    """Return what a rank holds beyond an even cut of the weights: repeated KV heads, and the vocabulary's padding."""
+    shape, engine, tp = layouts.shape, layouts.engine, layouts.tp
+    padded_rows = -(-shape.vocab // engine.vocab_multiple) * engine.vocab_multiple
+    matrices = 1 if shape.tied_embeddings or layouts.pp > 1 else 2
+    padding = matrices * (-(-padded_rows // tp) - shape.local_vocab(tp)) * shape.hidden
+    if not engine.repeats_kv_heads:
+        return padding
+    attentions = (shape.attention(kind) for kind in kinds_of(shape))
+    rows = [attention.repeated_kv_rows(tp) if attention else 0 for attention in attentions]
+    repeated: int = max(summed(counts, rows) for counts in layouts.stages.fullest)
+    return padding + repeated * (shape.hidden + shape.qkv_bias)
 
 
 def _weight_bytes(layouts: LayoutBatch) -> float:
@@ -195,13 +209,15 @@ def _routed_bytes_per_token(layouts: LayoutBatch) -> float:
 
 
 def _sampling_bytes(layouts: LayoutBatch, sequences: Values) -> Values:
-    job, vocab = layouts.costs.job, layouts.shape.local_vocab(layouts.tp)
+    job, gathered_bytes = layouts.costs.job, layouts.engine.gathered_logit_bytes * layouts.shape.vocab
+    vocab = layouts.shape.local_vocab(1 if gathered_bytes else layouts.tp)
     if layouts.engine.fused_kernels and not job.sampling.truncates:
         each = vocab * (job.value_bytes + 1 / 16)  # With the best token of each block of the vocabulary.
     else:
         sorted_logits = job.sampling.truncates * layouts.shape.vocab
         each = vocab * _SAMPLING_BYTES_PER_LOGIT + sorted_logits * _TRUNCATION_BYTES_PER_LOGIT
-    return np.minimum(sequences, sampling_chunk_tokens(not layouts.engine.fused_kernels, job.sampling.truncates)) * each
+    chunk = np.minimum(sequences, sampling_chunk_tokens(not layouts.engine.fused_kernels, job.sampling.truncates))
+    return chunk * each + np.minimum(sequences, layouts.engine.most_running_sequences) * gathered_bytes
 
 
 @dataclass(frozen=True)

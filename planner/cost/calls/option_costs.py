@@ -157,7 +157,7 @@ def prices_of_run(layouts: LayoutBatch, run: Run, **changes: Any) -> OptionCosts
 
 
 def _as_observed(prices: OptionCosts) -> OptionCosts:
-    slowdown = prices.layouts.costs.observed_slowdown(prices.call)
+    slowdown = prices.layouts.costs.observed_slowdown(prices.call, prices.layouts.engine_key)
     return replace(prices, time_s=prices.time_s * slowdown, tail_s=prices.tail_s * slowdown)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
@@ -14,6 +15,7 @@ from realplan.planner.models.shape import Shape
 from realplan.planner.spec.dataflow import Verb
 from realplan.planner.spec.framework import FrameworkName
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.stages import kinds_of
 from realplan.planner.spec.training import Dtype
@@ -61,9 +63,26 @@ class LayerTable(Section):
     skipped: tuple[tuple[Value, Value], ...] = ()
 
 
+class EngineSteps(Section):
+    """Holds the times of a serving engine's whole steps, with the collectives and the host's work.
+
+    A point is (size, context, seconds). The size counts the sequences that decode, or the tokens that are prefilled.
+    The context is the length of each sequence.
+    """
+
+    engine: Engine
+    version: str
+    tp: Count
+    # The model is cut short to its first so many.
+    layers: Count
+    decode: Annotated[tuple[tuple[Value, Value, Value], ...], Field(min_length=1)]
+    prefill: Annotated[tuple[tuple[Value, Value, Value], ...], Field(min_length=1)]
+
+
 class ModelTables(Section):
     shape: Shape
     tables: tuple[LayerTable, ...]
+    engine_steps: tuple[EngineSteps, ...] = ()
 
     def timed_for(self, kind: LayerKind) -> tuple[LayerKind, list[LayerTable]]:
         """Return the timed kind of layer that stands for this one, and its tables with those of the model's ends.
@@ -95,6 +114,7 @@ class Slowdown(Section):
     scalar_head: bool
     verb: Verb
     factor: Positive
+    engine: Engine = "megatron"
 
 
 class Logged(Section):
@@ -189,10 +209,17 @@ class Profile(Section):
     def tables_of(self, shape: Shape) -> tuple[LayerTable, ...] | None:
         return model.tables if (model := self.measured_for(shape)) else None
 
-    def slowdown(self, shape: Shape, verb: Verb) -> float:
-        wanted = shape.body(), shape.scalar_head, verb
+    def steps_of(self, shape: Shape, engine: Engine, tp: int) -> list[EngineSteps]:
+        """Return the engine's timed steps for a model that has this body, at the nearest TP that has any."""
+        alike = (model for model in self.models if model.shape.body() == shape.body())
+        timed = [steps for model in alike for steps in model.engine_steps if steps.engine == engine]
+        nearest = min((steps.tp for steps in timed), key=lambda other: abs(math.log(other / tp)), default=None)
+        return [steps for steps in timed if steps.tp == nearest]
+
+    def slowdown(self, shape: Shape, verb: Verb, engine: Engine = "megatron") -> float:
+        wanted = shape.body(), shape.scalar_head, verb, engine
         seen = self.observed.slowdowns if self.observed else ()
-        return next((s.factor for s in seen if (s.shape.body(), s.scalar_head, s.verb) == wanted), 1.0)
+        return next((s.factor for s in seen if (s.shape.body(), s.scalar_head, s.verb, s.engine) == wanted), 1.0)
 
     def as_observed(self, job: Job) -> Job:
         """Return the job as it is priced: with the lengths and the kept share that were seen in place of its own."""

@@ -79,7 +79,7 @@ def graphs_bytes(layouts: LayoutBatch, call: Call, draft_tokens: int = 0) -> Val
     if call.verb != "generate":
         return 0
     drafts = _planned_drafts(layouts.costs, call, draft_tokens)
-    return decoding_bytes(layouts, most_sequences(layouts, call), drafts)
+    return layouts.engine.graphs_bytes + decoding_bytes(layouts, most_sequences(layouts, call), drafts)
 
 
 def reserved_host_bytes(costs: CostModel, runs: Sequence[Run] = ()) -> float:

@@ -41,7 +41,9 @@ def simulate(costs: CostModel, program: Program) -> Prediction:
     working_bytes = {run.label: cost.working_bytes for run, cost in runs.items()}
     peaks = peaks_of(costs, program, lambda run: working_bytes[run.label])
     measured = all(
-        LayoutBatch.of(costs, run.call.model, run.layout).layers.measured or costs.observed_slowdown(run.call) != 1
+        LayoutBatch.of(costs, run.call.model, run.layout).layers.measured
+        or costs.timed_steps(run.call.model, run.layout.engine, run.layout.tp)
+        or costs.observed_slowdown(run.call, run.layout.engine) != 1
         for run in program.runs
     )
     job, trainers = costs.job, (run for run in program.runs if run.call.verb == "train")

@@ -34,7 +34,7 @@ def uncertainty_of(costs: CostModel, program: Program) -> Uncertainty:
 
 def doubts_of(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
     job = costs.job
-    is_corrected = all(costs.observed_slowdown(run.call) != 1 for run in program.runs)
+    is_corrected = all(costs.observed_slowdown(run.call, run.layout.engine) != 1 for run in program.runs)
     if not is_corrected:
         yield from _doubts_of_speed(costs, program)
     # A log's correction serves any model, but says nothing of the routing in one that it did not run.
@@ -69,6 +69,9 @@ def _doubts_of_speed(costs: CostModel, program: Program) -> Iterator[Uncertainty
     has_our_kernels = any(costs.engines[run.copy.layout.engine].fused_kernels for run in program.runs)
     if not is_profiled and has_our_kernels:
         yield Uncertainty(1.0, 1.4, ("a runtime that has not been timed on this device",))
+    hosted = (run for run in program.runs if costs.engines[run.layout.engine].is_hosted)
+    if not all(costs.timed_steps(run.call.model, run.layout.engine, run.layout.tp) for run in hosted):
+        yield Uncertainty(1.0, 1.2, ("a serving engine that has not been timed with realplan's sampler",))
 
 
 def _doubts_of_routing(shapes: Iterable[Shape]) -> Iterator[Uncertainty]:

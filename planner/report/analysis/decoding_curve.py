@@ -51,7 +51,7 @@ def _in_one_layout(costs: CostModel, run: Run) -> DecodingCurve:
     prices, work = prices_of_run(layouts, run), work_of(costs, call)
     running, cached = running_and_cached(layouts, call, drafts)
     times_s = work.steps * token_time_s(layouts, call, running, cached, prices.cache_tokens, drafts)
-    decoded_s = np.append(0, times_s.cumsum()) * costs.observed_slowdown(call)
+    decoded_s = np.append(0, times_s.cumsum()) * costs.observed_slowdown(call, run.layout.engine)
     batch = running / waves_of(layouts, running, cached, prices.cache_tokens)
     drafted = decoding_step(layouts, batch, decoding_context(layouts, call), drafts).drafted + np.zeros_like(batch)
     unfinished = np.maximum(1, work.sequences * work.alive)
