@@ -55,18 +55,23 @@ def search(
     seed: int = 0,
     profile: ProfileSource | None = None,
     framework: str | None = None,
+    engine: str | None = None,
 ) -> Plan:
     """Find the fastest plan that fits. With `proposals`, the same seed gives the same plan on any machine's cores.
 
     With a `framework`, such as "verl", or in a job that names one, only what that can express is searched.
     Given a plan for it, such as `check(...).plan`, the search starts there.
+    With an `engine`, such as "vllm", the plan generates with that one.
     """
     from realplan.planner.frameworks.searching.start import start_in
     from realplan.planner.frameworks.target import FrameworkTarget, best_for_framework
     from realplan.planner.search.search import budget_of, search
+    from realplan.planner.spec.generation_engine import with_engine
 
     target = FrameworkTarget(framework)
     wanted = target.job_for(job.job if isinstance(job, Plan) else _as_job(job))
+    if engine is not None:
+        wanted = with_engine(wanted, engine)
     found = target.profile_for(wanted, profile)
     if wanted.framework:
         return best_for_framework(wanted, found, budget_of(minutes, proposals, seed), start_in(job, framework))

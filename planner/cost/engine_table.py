@@ -19,13 +19,13 @@ from realplan.planner.program.limits import (
 from realplan.planner.spec.framework import Framework, FrameworkName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
+from realplan.planner.spec.vllm_rules import VOCAB_MULTIPLE
 from realplan.planner.units import GIB
 
 SERVING_PAGE_TOKENS = 16
 # vLLM records CUDA graphs up to this batch unless it is told otherwise, and SGLang to at most this.
 SERVING_GRAPH_SEQUENCES = 512
-VLLM_VOCAB_MULTIPLE = 64
-# An allowance, which no GPU has measured here.
+# What vLLM's CUDA graphs keep. It is an allowance, and no measurement.
 VLLM_GRAPHS_BYTES = GIB
 # The native runtime's unfused sampler hashes each logit's noise, in about twenty passes over 8-byte integers.
 HASHED_NOISE_TRAFFIC_BYTES = 160
@@ -223,7 +223,7 @@ def _hosted_vllm(job: Job) -> EngineModel:
         _vllm(job),
         is_hosted=True,
         repeats_kv_heads=True,
-        vocab_multiple=VLLM_VOCAB_MULTIPLE,
+        vocab_multiple=VOCAB_MULTIPLE,
         # The logits as they are gathered and as they are joined, and in fp32 before and after the keyed sampler.
         gathered_logit_bytes=2 * job.value_bytes + 8,
         graphs_bytes=0.0 if job.cluster.is_cpu else VLLM_GRAPHS_BYTES,

@@ -13,6 +13,7 @@ from realplan.planner.frameworks.reading.reader import Facts, Reading, read
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial, describe_changes
 from realplan.planner.plan import Plan
 from realplan.planner.search.search import search
+from realplan.planner.spec.generation_engine import with_engines_of
 
 _MOST_SINGLE_CHANGES = 6
 _SEARCH_MINUTES = 0.25
@@ -38,7 +39,7 @@ def faster_configs(dialect: Dialect, config: Config, facts: Facts, notes: Notes)
 def faster_plans(plan: Plan, correction: Profile) -> list[Change]:
     """Return the plan that a short search finds for one of our runs, if it gains enough."""
     try:
-        found = search(plan.job, correction, _SEARCH_MINUTES, None, 0)
+        found = search(with_engines_of(plan.job, plan.calls), correction, _SEARCH_MINUTES, None, 0)
     except DoesNotFitError:
         return []
     unchanged_s = repriced(plan, correction).predict().step_s
@@ -46,7 +47,8 @@ def faster_plans(plan: Plan, correction: Profile) -> list[Change]:
         return []
     changed = {name: call for name, call in found.calls.items() if call != plan.calls[name]}
     moves = [f"{name} on {call.layout}" for name, call in changed.items() if call.layout != plan.calls[name].layout]
-    text = f"search again with this run's correction as --profile ({'; '.join(moves) or 'same layouts'})"
+    engine = " --engine vllm and" * any(call.layout.engine == "vllm" for call in plan.calls.values())
+    text = f"search again with{engine} this run's correction as --profile ({'; '.join(moves) or 'same layouts'})"
     entries = {name: call.to_entry().model_dump(mode="json", exclude_none=True) for name, call in changed.items()}
     return [Change(text, entries, found.predict(), unchanged_s)]
 

@@ -37,11 +37,25 @@ class DraftsOffer(NamedTuple):
         )
 
 
+class VllmOffer(NamedTuple):
+    """Holds the step with vLLM on generation's devices, which is None where it has no room there."""
+
+    step_s: float | None
+    tp: int | None
+
+    def describe(self, step_s: float) -> str:
+        if self.step_s is None:
+            return "vLLM is predicted to have no room on generation's devices. --engine vllm searches for other ones."
+        outcome = f"With vLLM generating, a step would take {_estimate(self.step_s, step_s)}: --engine vllm."
+        return f"{outcome} That compares two predictions, and a new search may gain more."
+
+
 class Offers(NamedTuple):
-    """Holds the levers that would gain enough to mention, each priced alone."""
+    """Holds the levers that would gain enough to mention, and vLLM wherever it could run. Each is priced alone."""
 
     partial_rollouts: PartialRolloutsOffer | None = None
     speculation: DraftsOffer | None = None
+    vllm: VllmOffer | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {name: offer and offer._asdict() for name, offer in self._asdict().items()}

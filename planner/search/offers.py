@@ -1,4 +1,4 @@
-"""Prices a plan with the levers against the long tail that its job has not asked for."""
+"""Prices a plan with what its job has not asked for: the levers against the long tail, and vLLM."""
 
 import math
 from collections.abc import Iterator
@@ -13,13 +13,15 @@ from realplan.planner.cost.calls.workload import drain
 from realplan.planner.cost.model import CostModel
 from realplan.planner.errors import InputError
 from realplan.planner.plan import Plan
-from realplan.planner.report.offers import WORTH_OFFERING, DraftsOffer, Offers, PartialRolloutsOffer
+from realplan.planner.report.offers import WORTH_OFFERING, DraftsOffer, Offers, PartialRolloutsOffer, VllmOffer
 from realplan.planner.search.space.drafting import best_drafts
 from realplan.planner.spec.call_entry import CallEntry
+from realplan.planner.spec.generation_engine import with_engine
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import layout_of
 from realplan.planner.spec.recomputation import with_recomputation_of
 from realplan.planner.spec.variants import with_acceptance, with_partial_rollouts
+from realplan.planner.spec.vllm_rules import is_ruled_out
 
 # Without a measurement, drafts are priced at this acceptance.
 TRIAL_ACCEPTANCE = 0.5
@@ -27,6 +29,8 @@ TRIAL_ACCEPTANCE = 0.5
 _PARTS = (2, 4, 8)
 # A lower limit makes tokens older, so it must shorten the step by this share to be preferred.
 _WORTH_AGE = 0.1
+# vLLM is priced in the whole plan at so many degrees of TP, which are its fastest alone.
+_VLLM_TRIALS = 2
 
 
 class _Generation(NamedTuple):
@@ -36,7 +40,7 @@ class _Generation(NamedTuple):
 
 
 def offers_for(plan: Plan) -> Offers:
-    """Return what partial rollouts and drafts would gain on the plan's devices. A new search may gain more."""
+    """Return what partial rollouts, drafts and vLLM would gain on the plan's devices. A new search may gain more."""
     offers = Offers()
     if limited := with_a_limit(plan):
         prediction, tokens = limited.predict(), limited.job.training.partial_rollout_tokens or 0
@@ -45,7 +49,31 @@ def offers_for(plan: Plan) -> Offers:
     if drafting := with_drafts(plan):
         tokens = drafting.calls[_generator(plan)].options.draft_tokens
         offers = offers._replace(speculation=DraftsOffer(TRIAL_ACCEPTANCE, tokens, drafting.predict().step_s))
-    return offers
+    return offers._replace(vllm=_vllm_offer(plan))
+
+
+def _vllm_offer(plan: Plan) -> VllmOffer | None:
+    """Price the plan with vLLM in place of the native engine, unless it cannot run or nothing says how fast it is."""
+    call, costs = plan.job.dataflow.generator, CostModel(plan.job, plan.profile)
+    if not (call and plan.job.is_runnable) or plan.job.pin.get(call.name, CallEntry()).engine:
+        return None
+    if plan.job.cluster.is_cpu and not costs.timed_steps(call.model, "vllm", 1):
+        return None
+    try:
+        job = with_engine(plan.job, "vllm")
+    except InputError:
+        return None
+    own, pin, costs = plan.calls[call.name], job.pin[call.name], CostModel(job, plan.profile)
+    entry = pin.model_copy(update={"devices": own.layout.mesh, "tail": None})
+    trials = []
+    for tp in (pin.tp,) if pin.tp else job.shapes[call.model].tp_degrees(job.cluster.widest_tp):
+        with suppress(ValueError):
+            if not is_ruled_out(job, call, pin, tp=tp):
+                trials.append(_priced(job, costs, call.name, entry.model_copy(update={"tp": tp})))
+    fastest = sorted(trials, key=lambda trial: trial.time_s)[:_VLLM_TRIALS]
+    if not (best := _fastest_variant(plan, job, [trial.entry for trial in fastest])):
+        return VllmOffer(None, None)
+    return VllmOffer(best.predict().step_s, best.calls[call.name].layout.tp)
 
 
 def with_a_limit(plan: Plan) -> Plan | None:
@@ -110,16 +138,21 @@ def _if_it_gains(plan: Plan, generation: _Generation) -> Plan | None:
     step_s, name = plan.predict().step_s, _generator(plan)
     if _generation_s(plan) - generation.time_s < WORTH_OFFERING * step_s:
         return None
-    stated = {name: placement.to_entry() for name, placement in plan.calls.items()}
-    entries, order = with_recomputation_of(generation.job, stated, plan.order)
-    fitting = []
-    for tp in {generation.entry.tp, plan.calls[name].layout.tp}:
-        with suppress(InputError):
-            entries[name] = generation.entry.model_copy(update={"tp": tp})
-            variant = Plan(generation.job, entries, order, plan.profile)
-            fitting += [variant] if variant.predict().leaves_margin else []
-    best = min(fitting, key=lambda variant: variant.predict().step_s, default=None)
+    degrees = {generation.entry.tp, plan.calls[name].layout.tp}
+    best = _fastest_variant(plan, generation.job, [generation.entry.model_copy(update={"tp": tp}) for tp in degrees])
     return best if best and best.predict().step_s < step_s * (1 - WORTH_OFFERING) else None
+
+
+def _fastest_variant(plan: Plan, job: Job, generations: list[CallEntry]) -> Plan | None:
+    """Return the fastest plan that has one of these in place of its generation, and leaves the margin."""
+    stated = {name: placement.to_entry() for name, placement in plan.calls.items()}
+    entries, order = with_recomputation_of(job, stated, plan.order)
+    fitting = []
+    for entry in generations:
+        with suppress(InputError):
+            variant = Plan(job, entries | {_generator(plan): entry}, order, plan.profile)
+            fitting += [variant] if variant.predict().leaves_margin else []
+    return min(fitting, key=lambda variant: variant.predict().step_s, default=None)
 
 
 def _generator(plan: Plan) -> str:

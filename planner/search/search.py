@@ -29,6 +29,7 @@ from realplan.planner.search.space.space import Space
 from realplan.planner.search.staleness_estimate import one_step_stale_s
 from realplan.planner.spec.cluster import MAX_DEVICES, Cluster
 from realplan.planner.spec.job import Job
+from realplan.planner.spec.placement import runtime_obstacle
 
 logger = logging.getLogger("realplan")
 
@@ -54,7 +55,7 @@ def search(
     check_program(plan.program, job.dataflow)
     if plan.search and not plan.search.interrupted:
         plan.search = replace(plan.search, offers=offers_for(plan))
-    obstacles = (job.runtime_obstacle(name, call.layout) for name, call in plan.calls.items())
+    obstacles = (runtime_obstacle(job, name, call) for name, call in plan.calls.items())
     if job.is_runnable and (obstacle := next(filter(None, obstacles), None)):
         logger.warning("'realplan run' will refuse this plan, because of a pin: %s.", obstacle)
     return plan

@@ -131,4 +131,6 @@ def _search_command(found: JobEdits, out: Path) -> str:
     words = ["realplan", "search", as_argument(Path(origin.label))]
     words += [word for override in (origin.file.overrides if origin.file else ()) for word in ("--set", override)]
     words += ["--for", framework.name] if framework else []
+    if any(pin.engine == "vllm" for pin in found.planned.pin.values()):
+        words += ["--engine", "vllm"]
     return command_line([*words, "--out", str(out)])

@@ -17,12 +17,12 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
-_VOCAB_MULTIPLE = 64
+VOCAB_MULTIPLE = 64
 
 
 def padded_vocab(shape: Shape) -> int:
     """Return the rows of vLLM's embedding, which its TP ranks then share evenly."""
-    return -(-shape.vocab // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+    return -(-shape.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
 
 def vllm_obstacle(job: Job, call: Call, entry: CallEntry) -> str | None:
@@ -31,12 +31,19 @@ def vllm_obstacle(job: Job, call: Call, entry: CallEntry) -> str | None:
     return f"engine vllm does not run {lacking}" if lacking else None
 
 
+def is_ruled_out(job: Job, call: Call, pin: CallEntry, **keys: object) -> bool:
+    """Say whether these keys would keep `run` from executing a call that is pinned to vLLM, and otherwise could run."""
+    if pin.engine != "vllm" or job.framework or vllm_obstacle(job, call, pin):
+        return False
+    return bool(vllm_obstacle(job, call, pin.model_copy(update=keys)))
+
+
 def _lacking(job: Job, call: Call, entry: CallEntry) -> Iterator[str]:
     shape, model = job.shapes[call.model], job.models.model(call.model)
     if call != job.dataflow.generator:
         yield "any call but the first that generates, since a worker holds one vLLM"
     if job.fp8_weights(call.model) or model.quantization:
-        yield "quantised weights"
+        yield "quantized weights"
     if shape.family not in ARCHITECTURES or not shape.runnable:
         yield f"{shape.family} models, only {', '.join(ARCHITECTURES)}"
     if shape.experts and (shape.experts.shared or shape.experts.dense_layers):

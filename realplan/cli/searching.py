@@ -29,6 +29,9 @@ def search(
     seed: Annotated[int, typer.Option(help="Seeds the chains.")] = 0,
     profile: ProfilePath = None,
     framework: ForFramework = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Generate with this engine, such as vllm.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="Where to write the plan.")] = Path("plan.yaml"),
     as_json: AsJson = False,
     overrides: Overrides = None,
@@ -38,11 +41,15 @@ def search(
 
     from realplan.planner.cost.profile.discovery import profile_for
     from realplan.planner.frameworks.searching.start import start_in
+    from realplan.planner.frameworks.target import FrameworkTarget
     from realplan.planner.search.search import search
+    from realplan.planner.spec.generation_engine import with_engine
     from realplan.planner.spec.plan_file import check_plan_destination, load_job
 
     loaded = load_job(job, overrides or ())
     check_plan_destination(out)
+    if engine is not None:
+        loaded = with_engine(FrameworkTarget(framework).job_for(loaded), engine)
     if framework := framework or (loaded.framework.name if loaded.framework else None):
         _search_for(
             framework,

@@ -13,6 +13,7 @@ from realplan.planner.report.measured_rollouts import MeasuredRollouts
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.terminal import gibibytes, seconds
 from realplan.planner.rules import fits
+from realplan.planner.spec.generation_engine import with_engines_of
 from realplan.planner.units import GIB
 from realplan.runtime.preflight import check_gpu_memory, check_plan
 from realplan.runtime.replanning.drift import Drift, DriftDetector, StepMeasurement, TypicalStep
@@ -158,11 +159,11 @@ class Replanner:
 
     def _search(self, present: Plan, steps_left: int, must_stop: Callable[[], bool]) -> Plan:
         self._status("Searching for a better plan")
-        job = tighter = present.job
+        job, searched = present.job, with_engines_of(present.job, present.calls)
         if lost_gib := leftover_gib([*(left.plan for left in self._left), present]):
             cluster = job.cluster.model_copy(update={"memory_gib": present.predict().memory_limit_gib - lost_gib})
-            tighter = job.model_copy(update={"cluster": cluster})
-        request = SearchRequest(tighter, present.profile, present.predict().step_s, steps_left, self._policy)
+            searched = searched.model_copy(update={"cluster": cluster})
+        request = SearchRequest(searched, present.profile, present.predict().step_s, steps_left, self._policy)
         answer = search_apart(request, must_stop)
         return Plan(job, *answer, present.profile, "the new plan") if answer else present
 

@@ -24,6 +24,7 @@ from realplan.planner.search.space.space import Entries, Space
 from realplan.planner.spec.call_entry import CallEntry, Tail
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.fusion_rules import followers_of, tail_obstacle
+from realplan.planner.spec.vllm_rules import is_ruled_out
 from realplan.planner.spec.layout import Layout, overlap
 from realplan.planner.spec.placement import layout_of
 
@@ -77,6 +78,7 @@ class Migration:
         is_forbidden = call.name in job.pin and job.pin[call.name].tail is False
         if (
             is_forbidden
+            or is_ruled_out(job, call, pin_of(job, call), tail=True)
             or job.dataflow.staleness
             or not (self.followers.calls or self.tail_tps)
             or min(job.cluster.devices, call.sequences) == 1

@@ -27,6 +27,7 @@ from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.placement import balanced_stages
+from realplan.planner.spec.vllm_rules import is_ruled_out
 
 _TRAINER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients",), ("gradients", "optimizer"), PARTS)
 _OTHER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("weights",))
@@ -151,7 +152,7 @@ def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[L
     ):
         if degrees.engine == "fsdp" and len(stages) * tp * ep > 1:
             continue
-        if job.fp8_obstacle(call, degrees.engine, tp, ep):
+        if job.fp8_obstacle(call, degrees.engine, tp, ep) or is_ruled_out(job, call, pin, tp=tp, pp=len(stages), ep=ep):
             continue
         replica_devices = len(stages) * tp * cp
         dp = sizes[sizes % replica_devices == 0] // replica_devices
