@@ -59,7 +59,8 @@ def repriced(plan: Plan, profile: Profile) -> Plan:
 
 def lengths_of(job: Job, seen: Mapping[str, Iterable[int] | Counter[int]]) -> Lengths:
     """Return lengths with the tokens seen of each "prompt" and "response". The job's caps stay, to bound memory."""
-    kinds = {kind: {"percentiles": _percentiles(Counter(seen[kind])), "max": cap.max} for kind, cap in job.lengths}
+    parts = job.lengths.parts.items()
+    kinds = {kind: {"percentiles": _percentiles(Counter(seen[kind])), "max": cap.max} for kind, cap in parts}
     return Lengths.parse(kinds, "the run's lengths")
 
 

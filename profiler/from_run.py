@@ -37,7 +37,7 @@ def _lengths(folder: Path, job: Job, first_step: int) -> Lengths:
     """Return the lengths that the run saw. One that generates nothing has recorded only their means."""
     if job.dataflow.generator:
         path = folder / "rollouts.jsonl"
-        seen = {kind: Counter[int]() for kind, _ in job.lengths}
+        seen = {kind: Counter[int]() for kind in job.lengths.parts}
         for line in lines_from(path, first_step):
             for kind, counts in seen.items():
                 if isinstance(tokens := line.get(f"{kind}_tokens"), int):
@@ -45,8 +45,9 @@ def _lengths(folder: Path, job: Job, first_step: int) -> Lengths:
         if not all(seen.values()):
             raise InputError(f"{path}: holds no lengths from step {first_step} on")
         return lengths_of(job, seen)
-    means = {kind: values_of(folder / "metrics.jsonl", first_step, f"{kind}_length/mean") for kind, _ in job.lengths}
+    means = {kind: values_of(folder / "metrics.jsonl", first_step, f"{kind}_length/mean") for kind in job.lengths.parts}
     kinds = {
-        kind: {"mean": fmean(means[kind]) if means[kind] else None, "max": length.max} for kind, length in job.lengths
+        kind: {"mean": fmean(means[kind]) if means[kind] else None, "max": length.max}
+        for kind, length in job.lengths.parts.items()
     }
     return Lengths.parse(kinds, str(folder))

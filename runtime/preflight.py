@@ -116,6 +116,8 @@ def check_is_native(plan: Plan) -> None:
             f"{plan.origin}: training.rollout_dtype: fp8 can be planned but not run or rehearsed; remove it, or "
             "plan it for another framework with 'realplan search --for FRAMEWORK'"
         )
+    if plan.job.environment:
+        raise InputError(f"{plan.origin}: environment: can be planned but not run or rehearsed; remove it")
     for model, shape in plan.job.shapes.items():
         if plan.job.fp8_weights(model):
             raise InputError(f"{plan.origin}: models.{model}: is an FP8 checkpoint; to run it, name its bf16 version")
@@ -165,6 +167,9 @@ def _check_job(job: Job) -> None:
     problems: dict[str, object] = {
         "models.reward: is missing; to run, name a reward model or a function as FILE.py:NAME": (
             "reward" in job.shapes and not job.models.reward
+        ),
+        "environment: names nothing to run; add its class or its tools, as FILE.py:NAME": (
+            job.environment and not (job.environment.class_ or job.environment.tools)
         ),
         "data: chosen_key and rejected_key are for dpo; remove them": (
             (data.chosen_key or data.rejected_key) and job.responses_in_data != 2

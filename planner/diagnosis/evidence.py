@@ -76,4 +76,5 @@ class Evidence:
 
     @property
     def lengths(self) -> dict[str, LoggedLength]:
-        return {part: self.measurements.length(part, length.max) for part, length in self.plan.job.lengths}
+        parts = self.plan.job.lengths.parts
+        return {part: self.measurements.length(part, length.max) for part, length in parts.items()}

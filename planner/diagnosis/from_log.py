@@ -115,7 +115,7 @@ def _overrides_shown(job: Job, measurements: Measurements, notes: Notes) -> Iter
     reasons = {}
     if "old_log_prob" in measurements.stages_s and "actor_infer" not in job.dataflow.names:
         reasons["framework.recompute_logprobs=true"] = "old log-probabilities, which its config would skip"
-    for part, assumed in job.lengths:
+    for part, assumed in job.lengths.parts.items():
         seen = measurements.length(part, assumed.max)
         if seen.mean and seen.mean > seen.cap:
             cap = min(math.ceil(max(seen.mean, seen.max or 2 * seen.mean)), MAX_TOKENS)

@@ -76,13 +76,14 @@ class Measurements:
     def fitted_lengths(self, job: Job) -> Lengths:
         """Return the job's lengths, with a distribution fitted to each part that the log has a mean of."""
         fitted = {}
-        for (part, assumed), count in zip(job.lengths, (job.batch.prompts, job.batch.samples), strict=True):
+        counts = job.batch.prompts, job.batch.samples
+        for (part, assumed), count in zip(job.lengths.parts.items(), counts, strict=True):
             seen = self.length(part, assumed.max)
             if seen.mean is None:
                 fitted[part] = assumed
             else:
                 fitted[part] = fitted_length(seen.mean, seen.cap, count, seen.max, seen.share_at_cap)
-        return Lengths(**fitted)
+        return job.lengths.model_copy(update=fitted)
 
     def _untimed_s(self, metrics: Metrics) -> float:
         return metrics["step"] - sum(metrics.get(stage, 0.0) for stage in self._stages)

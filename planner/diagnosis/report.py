@@ -43,7 +43,7 @@ class Diagnosis(View):
     def lengths(self) -> dict[str, dict[str, Any]]:
         """Return what the log says of the tokens of a prompt and a response, and the distribution fitted to that."""
         lengths = {}
-        for part, fitted in view_of(self._evidence.plan).job.lengths:
+        for part, fitted in view_of(self._evidence.plan).job.lengths.parts.items():
             logged = self._evidence.lengths[part]
             quantiles = {"median": 0.5, "p90": 0.9, "p99": 0.99}
             fit = {name: round(fitted.quantile(fraction)) for name, fraction in quantiles.items()}
@@ -133,7 +133,7 @@ class Diagnosis(View):
         return blocks
 
     def _assumptions(self) -> list[str]:
-        lengths = dict(self._evidence.plan.job.lengths)
+        lengths = self._evidence.plan.job.lengths.parts
         unlogged = [
             f"The log has no length of a {part}: taken as {lengths[part].moment(1):,.0f} tokens "
             f"(--set lengths.{part}.mean=N)."

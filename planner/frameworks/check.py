@@ -95,7 +95,7 @@ def _answer(audit: Audit, reading: Reading) -> tuple[str, str]:
 def _assumed_of(job: Job, overrides: Sequence[str], profile: Profile | None) -> Iterator[str]:
     if job.algorithm.base in ("grpo", "rloo") and job.batch.samples_per_prompt == 1:
         yield "Each prompt has one sample. An estimator that compares a group, as GRPO does, learns nothing from that."
-    for part, length in job.lengths:
+    for part, length in job.lengths.parts.items():
         is_given = any(override.strip().startswith((f"lengths.{part}", "lengths=")) for override in overrides)
         if length.is_at_cap and not is_given:
             yield f"Every {part} has {length.max:,} tokens, the worst case (--set lengths.{part}.mean=N)."

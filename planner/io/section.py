@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
@@ -106,19 +107,25 @@ class Section(BaseModel):
         value = cls.expand(value, info)
         if isinstance(value, Mapping):
             for key in value:
-                if key not in cls.model_fields:
+                if key not in cls.file_keys():
                     cls._check_format(value)
                     raise ValueError(f"unknown key '{key}'; {cls._nearest_to(str(key))}")
         return value
+
+    @classmethod
+    @cache
+    def file_keys(cls) -> tuple[str, ...]:
+        """Return the keys as a file spells them, which differs from a field's name for a keyword of Python."""
+        return tuple(field.alias or name for name, field in cls.model_fields.items())
 
     @classmethod
     def _nearest_to(cls, key: str) -> str:
         """Suggest a key for an unknown one. A key that belongs one level down is likelier than a misspelling."""
         for name, field in cls.model_fields.items():
             for kind in (field.annotation, *get_args(field.annotation)):
-                if isinstance(kind, type) and issubclass(kind, Section) and key in kind.model_fields:
+                if isinstance(kind, type) and issubclass(kind, Section) and key in kind.file_keys():
                     return f"did you mean '{name}.{key}'?"
-        return suggest(key, cls.model_fields)
+        return suggest(key, cls.file_keys())
 
     @classmethod
     def _check_format(cls, value: Mapping[str, Any]) -> None:
@@ -144,7 +151,8 @@ class Section(BaseModel):
     @property
     def given(self) -> Document:
         """Return the keys that were given, without those that took their defaults."""
-        return {key: value for key, value in self if key in self.model_fields_set}
+        spelled = dict(zip(type(self).model_fields, self.file_keys(), strict=True))
+        return {spelled.get(key, key): value for key, value in self if key in self.model_fields_set}
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Return a copy without this section's cached properties, which pydantic would keep although keys change."""

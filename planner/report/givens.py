@@ -103,11 +103,11 @@ def price_source(view: PlanView) -> str:
         halved = "" if profile and logged == profile.logged else " with another model, and so by half"
         sentences.append(f"Corrected by a log of {logged.framework}{halved}: {describe_logged(logged)}.")
     if profile and profile.observed:
-        whose = "the log's" if logged else "the run's"
+        whose, parts = "the log's" if logged else "the run's", view.job.lengths.parts
         if view.job.lengths == profile.observed.lengths:
             whose += ", of the groups that it kept" if profile.observed.kept_share and not logged else ""
             sentences.append(f"Lengths are {whose}: {describe_lengths(view.job.lengths)}.")
-        elif seen := [part for part, length in profile.observed.lengths if length == getattr(view.job.lengths, part)]:
+        elif seen := [part for part, it in profile.observed.lengths.parts.items() if it == parts[part]]:
             sentences.append(f"Only the {seen[0]}s' lengths are {whose}, whose job stated other lengths than this one.")
         else:
             sentences.append(f"Lengths are this job's, and not {whose}, whose job stated other ones.")

@@ -15,12 +15,17 @@ GREEDY_TOKENS = Key("greedy_tokens", "sequence")
 GREEDY_REWARD = Key("greedy_reward", "sample")
 
 
-def dataflow_of(algorithm: Algorithm, models: Models, prompts: int, samples_per_prompt: int) -> Dataflow:
+def dataflow_of(
+    algorithm: Algorithm, models: Models, prompts: int, samples_per_prompt: int, environment_rewards: bool = False
+) -> Dataflow:
+    """Return the calls. An environment that gives rewards needs no `models.reward`, and then no call scores."""
+    is_scored_in_place = bool(models.reward_functions) or (environment_rewards and models.reward is None)
     if algorithm.calls:
         calls = declared_calls(algorithm.calls, models.names, prompts * samples_per_prompt)
     else:
-        calls = _built_in_calls(algorithm, prompts, samples_per_prompt, has_reward=models.reward is not None)
-    return Dataflow(tuple(_scored_in_place(calls) if models.reward_functions else calls))
+        has_reward = models.reward is not None or environment_rewards
+        calls = _built_in_calls(algorithm, prompts, samples_per_prompt, has_reward)
+    return Dataflow(tuple(_scored_in_place(calls) if is_scored_in_place else calls))
 
 
 def _built_in_calls(algorithm: Algorithm, prompts: int, samples_per_prompt: int, has_reward: bool) -> list[Call]:

@@ -37,7 +37,7 @@ class Call:
     inputs: tuple[Key, ...] = ()
     outputs: tuple[Key, ...] = ()
     greedy: bool = False
-    # The output that the job's reward function fills, on this call's hosts.
+    # The output that the job's reward functions and its environment fill, on this call's hosts.
     scored: Key | None = None
     # A built-in loss, or the user's functions as FILE.py:NAME.
     loss: str | None = None

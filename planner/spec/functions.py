@@ -1,5 +1,6 @@
-"""Defines how a job names a Python function: as FILE.py:NAME, or as MODULE:NAME in an installed module."""
+"""Defines how a job names a Python function or class: as FILE.py:NAME, or as MODULE:NAME in an installed module."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,11 +19,11 @@ def name_of(function: str) -> str:
     return function.rpartition(":")[2]
 
 
-def _absolute(function: str, info: ValidationInfo) -> str:
+def _absolute(kind: str, function: str, info: ValidationInfo) -> str:
     source, _, name = function.rpartition(":")
     file, is_module = file_of(function), all(part.isidentifier() for part in source.split("."))
     if not name.isidentifier() or not (file or is_module):
-        raise ValueError(f"write the function as FILE.py:NAME or MODULE:NAME, not '{function}'")
+        raise ValueError(f"write the {kind} as FILE.py:NAME or MODULE:NAME, not '{function}'")
     return f"{absolute(file, info)}:{name}" if file else function
 
 
@@ -31,4 +32,5 @@ def _relative(function: str, info: SerializationInfo) -> str:
     return f"{relative(file, info)}:{name_of(function)}" if file else function
 
 
-Function = Annotated[str, AfterValidator(_absolute), PlainSerializer(_relative)]
+Function = Annotated[str, AfterValidator(partial(_absolute, "function")), PlainSerializer(_relative)]
+Class = Annotated[str, AfterValidator(partial(_absolute, "class")), PlainSerializer(_relative)]

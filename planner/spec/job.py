@@ -30,6 +30,7 @@ from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.dataflow import Call, Dataflow
+from realplan.planner.spec.environment import Environment
 from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.job_file import JobFile
 from realplan.planner.spec.layout import Engine, Layout, describe_mesh
@@ -123,6 +124,7 @@ class Job(Section):
     batch: Batch
     lengths: Lengths
     data: Data | None = None
+    environment: Environment | None = None
     sampling: Sampling = Sampling()
     speculation: Speculation | None = None
     training: Training = Field(default=Training(), validate_default=True)
@@ -185,6 +187,8 @@ class Job(Section):
             raise ValueError(f"training.partial_rollout_tokens: {obstacle}")
         if obstacle := self._rollout_dtype_obstacle():
             raise ValueError(f"training.rollout_dtype: {obstacle}")
+        if obstacle := self._turns_obstacle():
+            raise ValueError(obstacle)
         if obstacle := self._lora_obstacle():
             raise ValueError(f"training.lora: {obstacle}")
         # slime takes the weight from the update's own pass.
@@ -199,6 +203,23 @@ class Job(Section):
             if obstacle := self.entry_obstacle(call, entry):
                 raise ValueError(f"pin.{call}: {obstacle}")
         return self
+
+    def _turns_obstacle(self) -> str | None:
+        turns, observation = self.lengths.turns, self.lengths.observation
+        if not self.environment:
+            given = [key for key in ("turns", "observation") if getattr(self.lengths, key) is not None]
+            return f"lengths.{given[0]}: is for a job with an environment; add one, or remove it" if given else None
+        if not self.dataflow.generator:
+            return f"environment: {self.algorithm.name} generates nothing; remove it"
+        if turns and turns > (most := self.environment.max_turns or math.inf):
+            return f"lengths.turns: a mean of {turns:g} cannot exceed environment.max_turns, {most}"
+        if turns and (least := turns + (turns - 1) * (observation or 0)) > (mean := self.lengths.response.moment(1)):
+            between = f" with observations of {observation:,g} tokens between them" if observation else ""
+            return (
+                f"lengths.response: counts all that follows the prompt, and {turns:g} turns{between} take at least "
+                f"{least:,.0f} tokens, where its mean is {mean:,.0f}; raise it, or lower lengths.turns"
+            )
+        return None
 
     def _lora_obstacle(self) -> str | None:
         if not (lora := self.training.lora):
@@ -251,7 +272,7 @@ class Job(Section):
 
     def outline(self) -> dict[str, int | str]:
         """Return the keys that a config may leave open, each as one value: the caps on lengths, and the models."""
-        keys: dict[str, int | str] = {f"lengths.{part}": length.max for part, length in self.lengths}
+        keys: dict[str, int | str] = {f"lengths.{part}": length.max for part, length in self.lengths.parts.items()}
         keys |= {f"models.{role}": str(self.models.model(role)) for role in self.shapes}
         if self.reward_functions:
             keys["models.reward"] = ", ".join(function.label for function in self.reward_functions)
@@ -266,7 +287,10 @@ class Job(Section):
 
     @cached_property
     def dataflow(self) -> Dataflow:
-        dataflow = dataflow_of(self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt)
+        has_rewards = bool(self.environment and self.environment.class_)
+        dataflow = dataflow_of(
+            self.algorithm, self.models, self.batch.prompts, self.batch.samples_per_prompt, has_rewards
+        )
         dataflow = replace(dataflow, keeps_bases=bool(self.training.lora) and not self.framework)
         if self.reference_shares_actor:
             dataflow = dataflow.with_reference_in_actor()

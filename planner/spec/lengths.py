@@ -107,7 +107,15 @@ class Length(Section):
 
 class Lengths(Section):
     prompt: Length
+    # All that follows the prompt, an agent's observations included.
     response: Length
+    # Means for planning an agent: the model's turns in a sample, and the tokens that come between two of them.
+    turns: Annotated[Number, Field(ge=1, le=MAX_TOKENS)] | None = None
+    observation: Annotated[Number, Field(ge=0, le=MAX_TOKENS)] | None = None
+
+    @property
+    def parts(self) -> dict[str, Length]:
+        return {"prompt": self.prompt, "response": self.response}
 
     @property
     def longest(self) -> int:

@@ -5,12 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, ValidationInfo
 
 from realplan.planner.io.section import NonNegative, Number, Positive, Section
 from realplan.planner.spec.functions import Function, file_of, name_of
 
 Score = Annotated[Number, Field(ge=-1e9, le=1e9)]
+ScoreOrStop = Annotated[
+    Score | None,
+    BeforeValidator(
+        lambda value: None if value == "stop" else value, json_schema_input_type=float | Literal["stop"] | None
+    ),
+]
 
 
 class RewardFunction(Section):
@@ -20,14 +26,9 @@ class RewardFunction(Section):
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     weight: Score = 1.0
     # Stands in for the result of a call that fails, before weighting. Without it the run stops.
-    on_error: Score | None = None
+    on_error: ScoreOrStop = None
     timeout_s: Positive | None = None
     time_per_sample_s: NonNegative = 0.0
-
-    @field_validator("on_error", mode="before", json_schema_input_type=float | Literal["stop"] | None)
-    @classmethod
-    def _stop_is_no_score(cls, value: Any) -> Any:
-        return None if value == "stop" else value
 
     @property
     def file(self) -> Path | None:

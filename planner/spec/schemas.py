@@ -13,6 +13,7 @@ from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.call_entry import CallEntry, Part, Tail
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import DATASHEETS
+from realplan.planner.spec.environment import Environment
 from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.models import Model
 from realplan.planner.spec.plan_file import PlanFile
@@ -38,6 +39,7 @@ _FIELDS: dict[type, dict[str, Callable[[Schema], Schema]]] = {
     },
     Tail: {"devices": lambda _: _MESH},
     Cluster: {"device": lambda typed: _either({"enum": list(DATASHEETS)}, typed["anyOf"][1])},
+    Environment: {"tools": lambda typed: _either(typed, {"type": "string"})},
     Sampling: {"stop": lambda typed: _either(typed, typed["items"])},
 }
 

@@ -29,10 +29,13 @@ _DATA = r"data\.(?!ignore_columns$)"
 # Dynamic sampling's own keys only price it, and say when to give up.
 _ALGORITHM = r"algorithm\.(?!dynamic_sampling\.)"
 _TRAINING = r"training\.(seed|staleness|partial_rollout_tokens|lora\.\w+)$"
-_FIXED = re.compile(rf"{_ALGORITHM}|batch\.|{_TRAINING}|{_DATA}|models\.\w+\.({_SHAPE}|weights$|adapter$)")
+_MODELS = rf"models\.\w+\.({_SHAPE}|weights$|adapter$)"
+_FIXED = re.compile(rf"{_ALGORITHM}|batch\.|{_TRAINING}|{_DATA}|{_MODELS}|environment\.(class|tools)$")
 # The plan's side of the job, where its metrics go, and the places of what counts by its content.
 _PLACES = rf"folder|models\.\w+\.path|data\.({'|'.join(Data.location)})"
-_UNREMARKABLE = re.compile(rf"(cluster|pin|logging|speculation)\.|(format|reader|longest_response|{_PLACES})$")
+# What prices turns, and what paces them.
+_TURNS = r"lengths\.(turns|observation)|environment\.(time_per_turn_s|timeout_s|concurrency)"
+_UNREMARKABLE = re.compile(rf"(cluster|pin|logging|speculation)\.|(format|reader|longest_response|{_PLACES}|{_TURNS})$")
 # Rises when a release corrects how data is read, so that the same file gives other tokens.
 _READER = 2
 _TENSORS_SAMPLED = 32
@@ -122,8 +125,10 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _flattened(item, f"{key}.{name}" if key else name)
-    elif key.startswith("algorithm.") and isinstance(value, str) and ".py:" in value:
+    elif key.startswith(("algorithm.", "environment.")) and isinstance(value, str) and ".py:" in value:
         yield key, Path(value).name
+    elif key == "environment.tools":
+        yield key, [Path(tool).name for tool in value]
     else:
         yield key, value
 

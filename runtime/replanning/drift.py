@@ -47,7 +47,7 @@ class TypicalStep:
     def predicted(cls, plan: Plan) -> "TypicalStep":
         prediction, lengths = plan.predict(), CostModel(plan.job, plan.profile).job.lengths
         calls_s = {name: call.time_s for name, call in prediction.calls.items()}
-        return cls(prediction.step_s, calls_s, {kind: length.moment(1) for kind, length in lengths})
+        return cls(prediction.step_s, calls_s, {kind: length.moment(1) for kind, length in lengths.parts.items()})
 
     @classmethod
     def measured(cls, steps: Sequence[StepMeasurement]) -> "TypicalStep":

@@ -96,7 +96,7 @@ def test_a_real_run(inputs, train, tmp_path, algorithm):
     folder = train(job, {"default": {"devices": "0-1"}})
     profile = realplan.profile(from_run=folder, out=tmp_path / "profile.json")
     metrics = tiny.read_lines(folder / "metrics.jsonl")
-    for kind, length in profile.observed.lengths:
+    for kind, length in profile.observed.lengths.parts.items():
         assert length.moment(1) == pytest.approx(sum(line[f"{kind}_length/mean"] for line in metrics) / 3, rel=0.05)
     predicted_s = realplan.load_plan(folder / "plan.yaml", profile=profile).predict().calls["actor_train"].time_s
     assert predicted_s == pytest.approx(sum(line["timing_s/update_actor"] for line in metrics[1:]) / 2, rel=1e-3)

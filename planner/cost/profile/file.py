@@ -237,7 +237,7 @@ class Profile(Section):
         if not (observed := self.observed):
             return job
         assumed, stated = observed.assumed_lengths.model_dump(), job.lengths.model_dump()
-        seen = {part: length for part, length in observed.lengths if assumed[part] == stated[part]}
+        seen = {key: value for key, value in observed.lengths if value is not None and assumed[key] == stated[key]}
         if assumed == stated:
             return job.model_copy(update={"lengths": observed.lengths})
         return job.model_copy(update={"lengths": Lengths(**dict(job.lengths) | seen)}) if seen and self.logged else job

@@ -91,8 +91,8 @@ def _unknown_keys(kinds: Sequence[type[Section]], keys: Mapping[str, Any], prefi
     if Model in kinds and keys.keys() & {"vocab_size", "text_config"}:
         return  # These are the keys of a config.json.
     for name, value in keys.items():
-        owners = [kind for kind in kinds if name in kind.model_fields]
-        inner = [each for kind in owners for each in _kinds(kind, name)]
+        owners = [kind for kind in kinds if name in kind.file_keys()]
+        inner = [each for kind in owners if name in kind.model_fields for each in _kinds(kind, name)]
         if isinstance(value, Mapping) and value and (inner or not owners):
             yield from _unknown_keys(inner, value, f"{prefix}{name}.")
         elif not owners:

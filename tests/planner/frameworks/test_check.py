@@ -178,7 +178,7 @@ def test_the_profile_options_of_megatron_and_srun_are_not_taken_for_ours(checked
 def test_a_logs_correction_prices_a_check_and_replaces_the_assumed_lengths(checked, tmp_path):
     plain = checked("verl.sh")
     job = plain.reading.job
-    seen = Lengths.parse({part: {"mean": 100, "max": length.max} for part, length in job.lengths}, "seen")
+    seen = Lengths.parse({part: {"mean": 100, "max": length.max} for part, length in job.lengths.parts.items()}, "seen")
     logged = Logged(framework="verl", calls={"actor_generate": 2})
     observed = Observed(assumed_lengths=job.lengths, lengths=seen, slowdowns=(), logged=logged)
     profile_of_the_preset(job).model_copy(update={"observed": observed}).save(tmp_path / "log.json")

@@ -8,7 +8,9 @@ from realplan.planner.models.catalog import SHAPES
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import DATASHEETS
+from realplan.planner.spec.environment import Environment
 from realplan.planner.spec.job import Batch, Job, Sampling
+from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.plan_file import PlanFile
 from realplan.planner.spec.training import Training
 from tests.planner.spec.samples import write
@@ -23,7 +25,8 @@ def test_the_examples_load(tmp_path):
 
 
 def test_every_key_is_on_the_page():
-    keys = [key for kind in (Job, Cluster, Batch, Sampling, Training, PlanFile, CallEntry) for key in kind.model_fields]
+    kinds = Job, Cluster, Batch, Lengths, Environment, Sampling, Training, PlanFile, CallEntry
+    keys = [key for kind in kinds for key in kind.file_keys()]
     assert [name for name in keys if f"`{name}`" not in PAGE] == []
 
 
