@@ -18,6 +18,8 @@ from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.models import role_of
 from realplan.planner.units import GIB
+from realplan.runtime.agents.checks import check_dialogues, load_environment
+from realplan.runtime.agents.dialogue import Vocabulary
 from realplan.runtime.algorithms import losses_of
 from realplan.runtime.checkpoints.compatibility import identity_of
 from realplan.runtime.checkpoints.folder import CheckpointFolder
@@ -51,6 +53,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     _check_job(job)
     losses_of(job.dataflow)
     rewards = Rewards(job.reward_functions, steps=1)
+    tools = load_environment(job)
     job = with_downloaded_data(job)
     assert job.data
     models = sorted(job.shapes, key=lambda model: role_of(model) != "reward")
@@ -59,26 +62,36 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     started = start_of_run(actor_draft.parent)
     tokenizer = load_tokenizer(sources["actor"].tokenizer_folder, started)
     sources, readers = match_vocabularies(job, sources, tokenizer)
+    stops = stop_tokens(job, sources["actor"].folder, tokenizer)
 
-    def checked(title: str, data: Data) -> Dataset:
-        dataset = Dataset(data, job, tokenizer)
+    def checked(title: str, data: Data) -> tuple[Dataset, str | None]:
+        """Return a data set, and what its chat template puts between an agent's turns."""
+        dataset = Dataset(data, job, tokenizer, tools)
         logger.info("%s", describe_columns(title, dataset, job))
         rows = dataset.usable_lengths()
         rewards.check(dataset)
         for model, reader in readers.items():
             _check_reader(dataset, rows, model, reader)
-        return dataset
+        return dataset, check_dialogues(job, dataset, Vocabulary(tokenizer, stops)) if job.environment else None
 
-    training = checked("Data", job.data)
+    training, between_turns = checked("Data", job.data)
     _check_ignored_columns(job.data, training, job.origin.label)
-    logger.info("%s", describe_example(training, job, tokenizer))
-    held_out = checked("Held-out data", job.validation.data) if job.validation else None
+    logger.info("%s", describe_example(training, job, tokenizer, between_turns))
+    held_out = checked("Held-out data", job.validation.data)[0] if job.validation else None
     _warn_of_positions(job)
     rows = training.usable_lengths()
     steps = job.training.steps or -(-(job.training.epochs or 1) * len(rows) // job.batch.prompts)
-    stops = stop_tokens(job, sources["actor"].folder, tokenizer)
     setup = Setup(
-        job, plan.program, sources, frozenset(readers), stops, steps, actor_draft, outside_bytes_of(plan), started
+        job,
+        plan.program,
+        sources,
+        frozenset(readers),
+        stops,
+        steps,
+        actor_draft,
+        outside_bytes_of(plan),
+        started,
+        tools,
     )
     return Prepared(
         setup,

@@ -48,6 +48,7 @@ class Prepared:
         job, sources = self.setup.job, self.setup.sources.values()
         functions = [name for call in job.dataflow.calls for name in (call.loss, call.prepare) if name and ":" in name]
         functions += [reward.function for reward in job.reward_functions]
+        functions += job.environment.references if job.environment else ()
         paths = [path for data in (job.data, job.validation and job.validation.data) if data for path in data.paths]
         paths += filter(None, map(file_of, functions))
         paths += [source.adapters.path for source in sources if source.adapters]

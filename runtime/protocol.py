@@ -45,6 +45,8 @@ class Setup:
     outside_bytes: tuple[float, ...] = ()
     # When the run first began, however often it has resumed.
     started: datetime | None = None
+    # The JSON schemas of `environment.tools`.
+    tool_schemas: tuple[dict[str, Any], ...] = ()
 
 
 class Phase(NamedTuple):

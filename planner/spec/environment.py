@@ -26,6 +26,11 @@ class Environment(Section):
     on_error: ScoreOrStop = None
     time_per_turn_s: NonNegative = 0.0
 
+    @property
+    def references(self) -> tuple[str, ...]:
+        """Return the class or the tools, each as the job names it."""
+        return (self.class_,) if self.class_ else self.tools or ()
+
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
         value = super().expand(value, info)

@@ -29,9 +29,7 @@ def search(
     seed: Annotated[int, typer.Option(help="Seeds the chains.")] = 0,
     profile: ProfilePath = None,
     framework: ForFramework = None,
-    engine: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Generate with this engine, such as vllm.")
-    ] = None,
+    engine: Annotated[str | None, typer.Option(metavar="NAME", help="Generate with this engine, such as vllm.")] = None,
     out: Annotated[Path, typer.Option(help="Where to write the plan.")] = Path("plan.yaml"),
     as_json: AsJson = False,
     overrides: Overrides = None,

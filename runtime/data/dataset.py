@@ -1,6 +1,7 @@
 """Reads a job's data as tokens within the job's caps, and gives the seeded order in which steps take its rows."""
 
 import logging
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -32,8 +33,9 @@ class _Reading(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, data: Data, job: Job, tokenizer: Any) -> None:
-        self._data, self._job, self._tokenizer = data, job, tokenizer
+    def __init__(self, data: Data, job: Job, tokenizer: Any, tools: Sequence[dict[str, Any]] = ()) -> None:
+        """`tools` are the schemas of the job's own, which every prompt shows."""
+        self._data, self._job, self._tokenizer, self._tools = data, job, tokenizer, list(tools)
         self.table = Table(data, expected_names(data))
         self.names = list(dict.fromkeys(name for file in self.table.files for name in file.names))
         self.columns_by_file = [self._find_columns(file) for file in self.table.files]
@@ -47,7 +49,22 @@ class Dataset:
         return self.columns_by_file[self.table.file_of(row)]
 
     def example(self, row: int) -> Example:
-        return self.columns_of(row).example(self.table.rows[row])
+        example = self.columns_of(row).example(self.table.rows[row])
+        if not self._tools:
+            return example
+        if isinstance(example.prompt, str):
+            raise ValueError("is plain text, and tools are shown by the chat template; set data.as_messages: true")
+        if "tools" in {**self._data.chat_template_kwargs, **example.template_options}:
+            raise ValueError(
+                "has tools of its own, beside environment.tools; name their column in data.ignore_columns, "
+                "or remove them from the template's arguments"
+            )
+        return example._replace(template_options={**example.template_options, "tools": self._tools})
+
+    def template_options(self, row: int) -> dict[str, Any] | None:
+        """Return the arguments that the chat template gets for a row, or None if its prompt is plain text."""
+        prompt, _, options = self.example(row)
+        return None if isinstance(prompt, str) else {**self._data.chat_template_kwargs, **options}
 
     def ground_truth(self, row: int) -> Any:
         return self.columns_of(row).ground_truth(self.table.rows[row])

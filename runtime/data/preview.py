@@ -22,7 +22,7 @@ def describe_columns(title: str, dataset: Dataset, job: Job) -> str:
     return "\n".join(f"{title}: {_one_line(', '.join(labels))}\n{lines}" for lines, labels in files.items())
 
 
-def describe_example(dataset: Dataset, job: Job, tokenizer: Any) -> str:
+def describe_example(dataset: Dataset, job: Job, tokenizer: Any, between_turns: str | None = None) -> str:
     """Show the first row that is used, or else the first with several turns to learn, by decoding its tokens."""
     masks = dataset.loss_masks()
     row = next(iter(masks), dataset.usable_lengths()[0][0])
@@ -37,7 +37,11 @@ def describe_example(dataset: Dataset, job: Job, tokenizer: Any) -> str:
     shown = [(name, f'"{_one_line(tokenizer.decode(tokens))}"') for name, tokens in parts if tokens]
     if len(shown) > _PARTS_SHOWN:
         shown[_PARTS_SHOWN - 2 : -1] = [("...", f"{len(shown) - _PARTS_SHOWN + 1} more parts")]
-    if not responses and job.dataflow.trainers:
+    if job.environment:
+        observation = f'"{_one_line(between_turns)}"' if between_turns else "its observation, as it is"
+        shown += [("trained" if job.dataflow.trainers else "generated", "each of the actor's turns")]
+        shown += [("between turns", observation)]
+    elif not responses and job.dataflow.trainers:
         shown.append(("trained", "the response that the actor generates"))
     return f"Example: {_one_line(dataset.table.where(row))}\n{_lines(shown)}"
 
@@ -55,7 +59,9 @@ def _uses(names: list[str], columns: Columns, job: Job) -> list[tuple[str, str]]
     }
     lines = [(use, _quoted([name])) for use, name in uses.items() if name]
     if others := [name for name in names if name not in uses.values()]:
-        lines.append(("only for the reward" if job.reward_functions else "ignored", _quoted(others)))
+        has_class = job.environment and job.environment.class_
+        use = "for the environment" if has_class else "only for the reward" if job.reward_functions else "ignored"
+        lines.append((use, _quoted(others)))
     return lines
 
 

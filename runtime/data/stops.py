@@ -73,7 +73,7 @@ class StopStrings:
         if not self._may_complete(tokens[-1]):
             return False
         for earlier in range(_CHARACTER_BYTES):
-            text = _decode(self._tokenizer, tokens[max(prompt_tokens, len(tokens) - self._window - earlier) :])
+            text = decode_exactly(self._tokenizer, tokens[max(prompt_tokens, len(tokens) - self._window - earlier) :])
             if any(string in text for string in self._strings):
                 return True
             # Starting inside a character spoils all the byte tokens that follow it, in SentencePiece.
@@ -83,7 +83,7 @@ class StopStrings:
 
     def _has_a_last_character(self, token: int) -> bool:
         # Twice, to see the space that a token has only after another.
-        return not self._last_characters.isdisjoint(_decode(self._tokenizer, [token, token]))
+        return not self._last_characters.isdisjoint(decode_exactly(self._tokenizer, [token, token]))
 
 
 def _token_or_string(stop: int | str | StopText, tokenizer: Any) -> int | str:
@@ -103,8 +103,9 @@ def _longer_token(token: int, tokenizer: Any) -> str | None:
     piece = tokenizer.convert_ids_to_tokens(token)
     piece = piece.removeprefix("▁") or piece  # SentencePiece begins every text with a space.
     longer = [index for other, index in tokenizer.get_vocab().items() if piece in other and index != token]
-    return _decode(tokenizer, [min(longer)]) if longer else None
+    return decode_exactly(tokenizer, [min(longer)]) if longer else None
 
 
-def _decode(tokenizer: Any, tokens: list[int]) -> str:
+def decode_exactly(tokenizer: Any, tokens: list[int]) -> str:
+    """Return the text of tokens, with the special ones and with every space."""
     return str(tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))

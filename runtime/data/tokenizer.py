@@ -51,7 +51,7 @@ def encode_rendered(tokenizer: Any, rendered: Rendered) -> tuple[Encoded, tuple[
     """Return an example's tokens, and the spans of its response that are not learned. Raises ValueError."""
     prompt = _encode(tokenizer, rendered.prompt, special=not rendered.is_chat)
     responses = [
-        _continuation(tokenizer, rendered.prompt, text) + ([tokenizer.eos_token_id] if needs_end_token else [])
+        encode_continuation(tokenizer, rendered.prompt, text) + ([tokenizer.eos_token_id] if needs_end_token else [])
         for text, needs_end_token in rendered.responses
     ]
     if rendered.earlier_turns:
@@ -103,7 +103,7 @@ def _encode(tokenizer: Any, text: str, special: bool = False) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
 
-def _continuation(tokenizer: Any, prompt: str, response: str) -> list[int]:
+def encode_continuation(tokenizer: Any, prompt: str, response: str) -> list[int]:
     """Return the response's tokens as they are after this prompt, unless a token would span the two."""
     start, whole = _encode(tokenizer, prompt), _encode(tokenizer, prompt + response)
     return whole[len(start) :] if whole[: len(start)] == start else _encode(tokenizer, response)

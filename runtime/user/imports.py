@@ -14,8 +14,8 @@ from realplan.planner.errors import InputError, suggest
 from realplan.planner.spec.functions import file_of, name_of
 
 
-def import_function(reference: str, code: bytes | None = None) -> Callable[..., Any]:
-    """Import a function. `code` is what its file held at an earlier time."""
+def import_function(reference: str, code: bytes | None = None, kind: str = "function") -> Callable[..., Any]:
+    """Import a function or a class. `code` is what its file held at an earlier time."""
     source, _, name = reference.rpartition(":")
     file = file_of(reference)
     module = _import_file(file, code or _read(file, name)) if file else _import_module(source, name)
@@ -26,7 +26,7 @@ def import_function(reference: str, code: bytes | None = None) -> Callable[..., 
         members = vars(module)
         names = {key for key, value in members.items() if callable(value)}.union(members.get("__all__", ()))
         hint = f"; {suggest(name, sorted(names))}" if names else ""
-        raise InputError(f"{source}: defines no function '{name}'{hint}")
+        raise InputError(f"{source}: defines no {kind} '{name}'{hint}")
     return function
 
 

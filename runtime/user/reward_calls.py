@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import math
 import signal
-import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Mapping, Sequence
 from copy import deepcopy
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from realplan.planner.errors import InputError
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.data.readers import plain_name
+from realplan.runtime.user.failure import Failure, finite
 from realplan.runtime.user.imports import import_function
 
 _SIGNATURES = "(data_source, solution_str, ground_truth, extra_info), as in verl, or (prompts, completions, **columns)"
@@ -35,27 +35,6 @@ class Result(NamedTuple):
 
     score: float | None
     extras: dict[str, float]
-
-
-class Failure(NamedTuple):
-    """Says why a function gave no result. `kind` is the name of an exception's class, unless none was raised."""
-
-    kind: str
-    description: str
-    traceback: str = ""
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        kind = type(error).__name__
-        return cls(kind, f"{kind}: {error}", "".join(traceback.format_exception(error)))
-
-    @classmethod
-    def after(cls, timeout_s: float) -> "Failure":
-        return cls("time-out", f"it took longer than timeout_s, {timeout_s:g} s")
-
-    @property
-    def is_timeout(self) -> bool:
-        return self.kind == "time-out"
 
 
 class Answer(NamedTuple):
@@ -157,7 +136,7 @@ class RewardCaller:
         if not self.takes_lists:
             return [_outcome(returned)]
         if (items := _items(returned)) is None or len(items) != count:
-            return [_unexpected("a list with a reward for each completion", returned)] * count
+            return [Failure.unexpected("a list with a reward for each completion", returned)] * count
         return list(map(_outcome, items))
 
     def _arguments(self, samples: Sequence[RewardInput], step: int, log: "_Log") -> dict[str, Any]:
@@ -206,7 +185,7 @@ class _Log:
         self.numbers: dict[str, list[float]] = defaultdict(list)
 
     def metric(self, name: str, value: Any) -> None:
-        if (number := _finite(value)) is not None:
+        if (number := finite(value)) is not None:
             self.numbers[name].append(number)
 
     def extra(self, column: str, values: Sequence[Any]) -> None:
@@ -228,19 +207,6 @@ def _items(returned: Any) -> list[Any] | None:
 def _outcome(returned: Any) -> Result | Failure:
     values = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
     given = values.pop("score", math.nan)
-    if (score := _finite(given)) is None and given is not None:
-        return _unexpected("a finite number or None, or a dict with one as 'score'", returned)
-    return Result(
-        score, {str(name): number for name, value in values.items() if (number := _finite(value)) is not None}
-    )
-
-
-def _unexpected(expected: str, returned: Any) -> Failure:
-    return Failure("bad return value", f"expected {expected}, not {returned!r:.60}")
-
-
-def _finite(value: Any) -> float | None:
-    try:
-        return float(value) if not isinstance(value, str | bytes) and math.isfinite(value) else None
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return None
+    if (score := finite(given)) is None and given is not None:
+        return Failure.unexpected("a finite number or None, or a dict with one as 'score'", returned)
+    return Result(score, {str(name): number for name, value in values.items() if (number := finite(value)) is not None})

@@ -14,7 +14,8 @@ from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.readers import plain_name
 from realplan.runtime.samples.batch import Scored
-from realplan.runtime.user.reward_calls import Answer, Failure, Result, RewardCaller, RewardInput
+from realplan.runtime.user.failure import Failure
+from realplan.runtime.user.reward_calls import Answer, Result, RewardCaller, RewardInput
 from realplan.runtime.user.reward_process import RewardProcess
 
 logger = logging.getLogger("realplan")

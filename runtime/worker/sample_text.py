@@ -25,8 +25,10 @@ class SampleText:
         self._readers = {
             model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers
         }
-        self._training = Dataset(job.data, job, self._tokenizer)
-        self._held_out = Dataset(job.validation.data, job, self._tokenizer) if job.validation else self._training
+        self._training = Dataset(job.data, job, self._tokenizer, setup.tool_schemas)
+        self._held_out = (
+            Dataset(job.validation.data, job, self._tokenizer, setup.tool_schemas) if job.validation else self._training
+        )
 
     def dataset(self, phase: Phase) -> Dataset:
         return self._held_out if phase.validates else self._training

@@ -24,9 +24,9 @@ from realplan.planner.search.space.space import Entries, Space
 from realplan.planner.spec.call_entry import CallEntry, Tail
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.fusion_rules import followers_of, tail_obstacle
-from realplan.planner.spec.vllm_rules import is_ruled_out
 from realplan.planner.spec.layout import Layout, overlap
 from realplan.planner.spec.placement import layout_of
+from realplan.planner.spec.vllm_rules import is_ruled_out
 
 # The thresholds that are tried, as shares of a step's samples.
 _TAIL_SHARES = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 5, 1 / 3, 1 / 2)
