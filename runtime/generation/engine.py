@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol
+from typing import Literal, Protocol
 
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.samples.draft_counts import DraftCounts
-from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.sample import Sample, Turn
+
+Ending = Literal["done", "cut off"]
 
 
 @dataclass
@@ -22,6 +24,9 @@ class Rollout:
     logprobs: list[float] = field(default_factory=list)
     # The engine is done with it once its response has this many tokens, even if that has not ended.
     limit: int | None = None
+    # With an environment: the turns that are over, and whether the last of them ended the trajectory.
+    turns: list[Turn] = field(default_factory=list)
+    ending: Ending | None = None
 
     @property
     def prompt(self) -> list[int]:
@@ -31,8 +36,13 @@ class Rollout:
     def response(self) -> list[int]:
         return self.tokens[self.sample.prompt_tokens :]
 
+    @property
+    def turn_start(self) -> int:
+        """Return where the turn under way begins in `tokens`. No stop string reaches back before that."""
+        return self.sample.prompt_tokens + sum(turn.drawn + turn.observed for turn in self.turns)
 
-class GenerationEngine(Protocol):
+
+class Generator(Protocol):
     """Does one rank's part in a replica that generates.
 
     All ranks of the replica make the same calls in the same order.
@@ -40,14 +50,7 @@ class GenerationEngine(Protocol):
 
     @property
     def unfinished(self) -> int:
-        """Return how many of the rollouts that were added have not ended."""
-
-    @property
-    def draft_counts(self) -> DraftCounts:
-        """Return what has become of drafts since the engine last woke."""
-
-    def take_weights(self, model: ModelShard) -> None:
-        """Generate with these weights from now on. The engine must be asleep, so that no cache outlives its weights."""
+        """Return how many of the rollouts that were added have not stopped."""
 
     def wake(self, sequences: int, greedy: bool = False) -> None:
         """Take the device memory for up to this many rollouts. With `greedy`, they get the likeliest tokens."""
@@ -65,8 +68,31 @@ class GenerationEngine(Protocol):
         """Give back the memory that `wake` took."""
 
 
+class GenerationEngine(Generator, Protocol):
+    """Generates one turn at a time.
+
+    In a job with an environment, a rollout that stops is parked until it is resumed or released.
+    """
+
+    @property
+    def draft_counts(self) -> DraftCounts:
+        """Return what has become of drafts since the engine last woke."""
+
+    def take_weights(self, model: ModelShard) -> None:
+        """Generate with these weights from now on. The engine must be asleep, so that no cache outlives its weights."""
+
+    def take_stopped(self) -> list[Rollout]:
+        """Return the rollouts that were parked since this was last asked."""
+
+    def resume(self, rollout: Rollout) -> None:
+        """Start a parked rollout's next turn. It has gained an observation, or was cut back to its prompt."""
+
+    def release(self, rollout: Rollout) -> None:
+        """Forget a parked rollout, which has no further turn here."""
+
+
 def generate(
-    engine: GenerationEngine,
+    engine: Generator,
     rollouts: Sequence[Rollout],
     must_pause: Callable[[int, int], bool] | None = None,
     greedy: bool = False,

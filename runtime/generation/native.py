@@ -48,6 +48,8 @@ class NativeEngine:
         self._run, self._job, self._decoder = run, job, decoder
         self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
         self._rollouts: list[Rollout] = []
+        # Each rollout's place in that list, by its sample's id.
+        self._indices: dict[int, int] = {}
         self._noise: NoisePrefixes | None = None
         # The engine step at each stage, and this stage's input for the next.
         self._at_stage: deque[EngineStep] = deque(maxlen=run.layout.pp)
@@ -77,7 +79,7 @@ class NativeEngine:
             # Each round and each tail has another number of sequences, and memory of another size ends the graphs.
             sequences = self._most_sequences = max(sequences, self._most_sequences)
         limits = _limits(self._decoder.model, self._run, self._job, sequences)
-        self._scheduler = Scheduler(self._stop_tokens, limits, self._stop_strings)
+        self._scheduler = Scheduler(self._stop_tokens, limits, self._stop_strings, parks=bool(self._job.environment))
         self._at_stage.extend([EngineStep()] * self._run.layout.pp)
         self._decoder.allocate(limits, sequences, self._job.lengths.longest, self._run.options.draft_tokens)
         if self._speculator:
@@ -85,7 +87,8 @@ class NativeEngine:
 
     def add(self, rollouts: Sequence[Rollout]) -> None:
         for rollout in rollouts:
-            self._scheduler.add(len(self._rollouts), rollout.tokens, rollout.sample.prompt_tokens, rollout.limit)
+            index = self._indices[rollout.sample.id] = len(self._rollouts)
+            self._scheduler.add(index, rollout.tokens, rollout.sample.prompt_tokens, rollout.limit, rollout.turn_start)
             self._rollouts.append(rollout)
         if self._speculator:
             self._speculator.drafter.add(rollouts)
@@ -121,13 +124,22 @@ class NativeEngine:
             self._accept(drawn, leaving)
         return True
 
+    def take_stopped(self) -> list[Rollout]:
+        return [self._rollouts[index] for index in self._scheduler.take_parked()]
+
+    def resume(self, rollout: Rollout) -> None:
+        self._scheduler.resume(self._indices[rollout.sample.id])
+
+    def release(self, rollout: Rollout) -> None:
+        self._scheduler.release(self._indices[rollout.sample.id])
+
     def pause(self) -> list[Rollout]:
         self._at_stage.extend([EngineStep()] * self._run.layout.pp)
         self._received = None
         return [self._rollouts[index] for index in self._scheduler.remove_all()]
 
     def sleep(self) -> None:
-        self._rollouts, self._noise, self._received = [], None, None
+        self._rollouts, self._indices, self._noise, self._received = [], {}, None, None
         self._decoder.release()
         if self._speculator:
             self._speculator.drafter.finish()
@@ -161,7 +173,7 @@ def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:
     slots, tokens = sizes.split((options.kv_cache_gib or 0) * GIB, sequences, job.usual_cached_tokens, longest)
     # Memory is planned for no more prefill than the replica's prompts can fill, though preempted responses could.
     prompts = -(-sequences * job.batch.prompts // run.call.sequences)
-    has_responses = run.resumes or job.training.partial_rollout_tokens
+    has_responses = run.resumes or job.training.partial_rollout_tokens or job.environment
     fillable = sequences * lengths.longest if has_responses else prompts * lengths.prompt.max
     budget = options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max
     return Limits(

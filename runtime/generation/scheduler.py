@@ -1,6 +1,7 @@
 """Decides which tokens each engine step computes, and in which pages of the KV cache: continuous batching.
 
-Every rank of a replica makes the same decisions from the same tokens.
+Every rank of a replica makes the same decisions from the same tokens. Between two turns a sequence is parked: it keeps
+its pages and its recurrent state until another needs them, and is then prefilled again.
 """
 
 import math
@@ -44,6 +45,8 @@ class SequenceState:
     index: int
     tokens: list[int]
     prompt_tokens: int
+    # Where the tokens of its latest turn begin.
+    turn_start: int
     most_generated: int
     # The running sequences that have this prompt, the oldest first.
     siblings: list["SequenceState"]
@@ -84,25 +87,58 @@ class EngineStep:
 
 
 class Scheduler:
-    """Plans engine steps, which must be executed in order because a freed page is given out again at once."""
+    """Plans engine steps, which must be executed in order because a freed page is given out again at once.
 
-    def __init__(self, stop_tokens: Collection[int], limits: Limits, stop_strings: StopStrings | None = None) -> None:
+    With `parks`, a sequence that stops is parked until it is resumed or released.
+    """
+
+    def __init__(
+        self, stop_tokens: Collection[int], limits: Limits, stop_strings: StopStrings | None = None, parks: bool = False
+    ) -> None:
         self._limits, self._pages = limits, PageAllocator(limits.pages)
         self._states = StateSlots(limits.state_slots) if limits.state_slots else None
-        self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
+        self._stop_tokens, self._stop_strings, self._parks = stop_tokens, stop_strings, parks
         self._waiting: deque[SequenceState] = deque()
         self._running: list[SequenceState] = []
         self._running_by_prompt: dict[tuple[int, ...], list[SequenceState]] = defaultdict(list)
+        # By their indices: all that are parked, and those of them that still have their cache, the latest last.
+        self._parked: dict[int, SequenceState] = {}
+        self._parked_in_cache: dict[int, SequenceState] = {}
+        self._newly_parked: list[int] = []
 
     @property
     def unfinished(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, index: int, tokens: list[int], prompt_tokens: int, limit: int | None = None) -> None:
+    def add(
+        self, index: int, tokens: list[int], prompt_tokens: int, limit: int | None = None, turn_start: int | None = None
+    ) -> None:
         """Queue a sequence, whose list of tokens will grow in place, to a response of at most `limit` tokens."""
         most = min(limit or self._limits.longest_response, self._limits.longest_response)
         siblings = self._running_by_prompt[tuple(tokens[:prompt_tokens])]
-        self._waiting.append(SequenceState(index, tokens, prompt_tokens, most, siblings))
+        self._waiting.append(SequenceState(index, tokens, prompt_tokens, turn_start or prompt_tokens, most, siblings))
+
+    def take_parked(self) -> list[int]:
+        """Return the indices of the sequences that were parked since this was last asked."""
+        indices, self._newly_parked = self._newly_parked, []
+        return indices
+
+    def resume(self, index: int) -> None:
+        """Start a parked sequence's next turn, now that its tokens have grown or were cut back to its prompt."""
+        sequence = self._parked.pop(index)
+        sequence.turn_start = len(sequence.tokens)
+        if sequence.cached >= len(sequence.tokens):
+            self._evict_parked(sequence)
+        if self._parked_in_cache.pop(index, None):
+            self._pages.unpark(sequence.pages)
+            self._join(sequence)
+        else:
+            self._waiting.appendleft(sequence)
+
+    def release(self, index: int) -> None:
+        """Forget a parked sequence."""
+        if (sequence := self._parked.pop(index)).pages:
+            self._evict_parked(sequence)
 
     def remove_all(self) -> list[int]:
         """Drop the unfinished sequences, and return their indices."""
@@ -155,13 +191,25 @@ class Scheduler:
             sequence.tokens.append(token)
             kept[row], has_ended = token, self._has_ended(sequence)
             sequence.awaits_token = drafted.get(row) == token and not has_ended
-            if has_ended and sequence.pages:
-                self._evict(sequence)
-            elif has_ended:
-                self._waiting.remove(sequence)
-            elif drafted and sequence.pages and not sequence.awaits_token:
+            if drafted and sequence.pages and not sequence.awaits_token:
                 self._forget_rejected(sequence)
+            if has_ended:
+                self._stop(sequence)
         return kept
+
+    def _stop(self, sequence: SequenceState) -> None:
+        if not sequence.pages:
+            self._waiting.remove(sequence)
+        elif self._parks:
+            # It is no sibling while parked, since its pages may go to another in the very step that would copy them.
+            self._leave(sequence)
+            self._pages.park(sequence.pages)
+            self._parked_in_cache[sequence.index] = sequence
+        else:
+            self._evict(sequence)
+        if self._parks:
+            self._parked[sequence.index] = sequence
+            self._newly_parked.append(sequence.index)
 
     def _forget_rejected(self, sequence: SequenceState) -> None:
         sequence.cached = len(sequence.tokens) - 1
@@ -172,7 +220,7 @@ class Scheduler:
     def _has_ended(self, sequence: SequenceState) -> bool:
         if sequence.tokens[-1] in self._stop_tokens or sequence.generated >= sequence.most_generated:
             return True
-        return self._stop_strings is not None and self._stop_strings.end(sequence.tokens, sequence.prompt_tokens)
+        return self._stop_strings is not None and self._stop_strings.end(sequence.tokens, sequence.turn_start)
 
     def _share_of(self, sequences: int) -> int:
         return min(DECODE_BATCH_SEQUENCES, -(-sequences // self._limits.steps_in_flight))
@@ -180,11 +228,14 @@ class Scheduler:
     def _advance(self, sequence: SequenceState, planned: EngineStep) -> None:
         """Add a sequence's next tokens to a step.
 
-        A preempted one may exceed any prompt, and catches up over several.
+        A preempted one or an observation may exceed any prompt, and catches up over several.
         """
         start, count = sequence.cached, len(sequence.tokens) - sequence.cached
         if count > 1:
             count = min(count, self._limits.prefill_tokens - planned.prefill_tokens)
+            # Only a short span lets a state take in the accepted drafts that it lacks.
+            if self._states and sequence.in_state < start:
+                count = min(count, 1)
             # A state cannot be wound back, so the span stops where the next sibling will go on.
             is_awaited = self._waiting and self._waiting[0].siblings is sequence.siblings
             if self._states and is_awaited and start < sequence.shareable <= start + count:
@@ -202,10 +253,13 @@ class Scheduler:
             planned.positions.append(sequence.cached)
 
     def _make_room(self, sequence: SequenceState) -> bool:
-        """Get pages for all of a sequence's tokens by preempting the newest, which may come down to itself."""
+        """Get pages for all of a sequence's tokens: a parked one's, or else the newest's, which may be itself."""
         while len(sequence.pages) < self._limits.pages_for(len(sequence.tokens)):
             if self._pages.free_pages:
                 sequence.pages.append(self._pages.allocate())
+                continue
+            if self._parked_in_cache:
+                self._evict_latest_parked()
                 continue
             newest = self._running[-1]
             self._evict(newest)
@@ -214,9 +268,28 @@ class Scheduler:
                 return False
         return True
 
-    def _evict(self, sequence: SequenceState) -> None:
+    def _join(self, sequence: SequenceState) -> None:
+        self._running.append(sequence)
+        sequence.siblings.append(sequence)
+
+    def _leave(self, sequence: SequenceState) -> None:
         self._running.remove(sequence)
         sequence.siblings.remove(sequence)
+
+    def _evict(self, sequence: SequenceState) -> None:
+        self._leave(sequence)
+        self._drop_cache(sequence)
+
+    def _evict_parked(self, sequence: SequenceState) -> None:
+        del self._parked_in_cache[sequence.index]
+        self._pages.unpark(sequence.pages)
+        self._drop_cache(sequence)
+
+    def _evict_latest_parked(self) -> None:
+        """Take the cache that is likely to be needed last."""
+        self._evict_parked(next(reversed(self._parked_in_cache.values())))
+
+    def _drop_cache(self, sequence: SequenceState) -> None:
         self._pages.release(sequence.pages)
         if self._states:
             self._states.release(sequence.slot)
@@ -232,7 +305,7 @@ class Scheduler:
         """Admit waiting sequences in order, while every running sequence's claim can still be met."""
         limits, share = self._limits, self._share_of(self.unfinished)
         # A draft in flight may hold pages beyond its sequence's claim.
-        unclaimed = self._pages.free_pages - sum(
+        unclaimed = self._pages.available_pages - sum(
             max(0, self._claim(sequence) - len(sequence.pages)) for sequence in self._running
         )
         while self._waiting and len(planned.spans) < share:
@@ -247,7 +320,7 @@ class Scheduler:
                 or sequence.awaits_token
                 or any(sibling.cached < sequence.shareable for sibling in sequence.siblings)
                 or planned.prefill_tokens + prefill_tokens > limits.prefill_tokens
-                or len(self._running) == limits.most_running
+                or len(self._running) >= limits.most_running
             ):
                 return
             self._enter(self._waiting.popleft(), shared, planned)
@@ -259,8 +332,7 @@ class Scheduler:
         """
         size = self._limits.page_tokens
         whole_pages, copied = divmod(shared, size)
-        sequence.siblings.append(sequence)
-        self._running.append(sequence)
+        self._join(sequence)
         theirs = sequence.siblings[0].pages
         sequence.pages, sequence.cached, sequence.in_state = theirs[:whole_pages], shared, shared
         self._pages.share(sequence.pages)
@@ -270,6 +342,8 @@ class Scheduler:
         ]
         planned.prefill_tokens += copied
         if self._states:
+            if not self._states.free_slots:
+                self._evict_latest_parked()
             sequence.slot = self._states.allocate()
             if shared and not self._states.restore_prompt(sequence.slot):
                 return

@@ -2,7 +2,7 @@
 
 
 class StateSlots:
-    """Has a slot for each running sequence, and a spare one after those.
+    """Has a slot for each sequence that runs or keeps its cache while parked, and a spare one after those.
 
     The spare holds the state after the newest shared prompt. One is enough, since a group's sequences wait in a row.
     """
@@ -13,6 +13,10 @@ class StateSlots:
         # The copies to make before the step that is being planned, and before the next.
         self._now: list[tuple[int, int]] = []
         self._next: list[tuple[int, int]] = []
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._free)
 
     def allocate(self) -> int:
         return self._free.pop()

@@ -1,6 +1,7 @@
 """Describes a sample, which is one prompt with one response, without any of its tensors."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from realplan.planner.spec.dataflow import Call, Key
 
@@ -23,6 +24,27 @@ class VersionSpan(NamedTuple):
     version: int
 
 
+class Turn(NamedTuple):
+    """Describes what the model said at one go, and what its environment made of that."""
+
+    # The tokens that were drawn, and those of the observation that follows them. The last turn has none of those.
+    drawn: int
+    observed: int = 0
+    reward: float = 0.0
+    tool_calls: int = 0
+    # For each call that failed, how it did.
+    failures: tuple[str, ...] = ()
+    # The time in the user's code. It is None for a turn that was cut off, which nothing answers.
+    time_s: float | None = None
+    # The time for which the sequence was parked.
+    wait_s: float = 0.0
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Turn":
+        turn = cls(*fields)
+        return turn._replace(failures=tuple(turn.failures))
+
+
 class Sample(NamedTuple):
     """Holds all that the controller and the workers need to know to place a sample, draw its tokens and train on it."""
 
@@ -40,8 +62,10 @@ class Sample(NamedTuple):
     untrained: tuple[range, ...] = ()
     # Empty where the data brings the response, or none has been drawn yet.
     versions: tuple[VersionSpan, ...] = ()
-    # Generation cut the response off at the longest length.
+    # Generation cut the response off at the longest length, or before an observation that would have reached it.
     truncated: bool = False
+    # With an environment, the turns that are over.
+    turns: tuple[Turn, ...] = ()
 
     @property
     def slot(self) -> int:
@@ -60,6 +84,18 @@ class Sample(NamedTuple):
     def oldest_version(self) -> int:
         """Return the version of the weights that drew the first token of a generated response."""
         return self.versions[0].version
+
+    @property
+    def reward_of_turns(self) -> float:
+        return sum(turn.reward for turn in self.turns)
+
+    def with_turns(self, turns: Iterable[Turn]) -> "Sample":
+        """Return the sample with these turns, and with their observations as its loss mask."""
+        turns, observations, stop = tuple(turns), [], 0
+        for turn in turns:
+            stop += turn.drawn + turn.observed
+            observations.append(range(stop - turn.observed, stop))
+        return self._replace(turns=turns, untrained=tuple(filter(None, observations)))
 
     def values_of(self, key: Key) -> int:
         """Return how many numbers the sample has under a key."""

@@ -18,16 +18,19 @@ def next_token(index, tokens):
     return hash((index, *tokens)) % 12
 
 
-def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None):
-    """Returns the sequences, and the passes that made them."""
-    sequences = [list(prompt) for prompt in prompts]
-    scheduler, size = Scheduler(stop_tokens, limits), limits.page_tokens
+def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None, answer=None):
+    """Returns the sequences, and the passes that made them.
+
+    `answer(scheduler, sequences)` comes after each pass, and says whether any sequence is still parked.
+    """
+    sequences, is_parked = [list(prompt) for prompt in prompts], False
+    scheduler, size = Scheduler(stop_tokens, limits, parks=bool(answer)), limits.page_tokens
     for index, tokens in enumerate(sequences):
         scheduler.add(index, tokens, len(tokens), limit)
     slots, passes = [None] * (limits.pages * size), []
     states = [None] * (limits.state_slots + 1)
     in_flight = deque([EngineStep()] * (limits.steps_in_flight - 1))
-    while scheduler.unfinished:
+    while scheduler.unfinished or is_parked:
         assert len(passes) < 10_000
         passes.append(scheduler.schedule())
         if draft and not passes[-1].prefill_tokens:
@@ -47,7 +50,8 @@ def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None):
             assert through_states(states, done) == seen
         assert done.positions == [len(seen[row]) for row in done.draws]
         scheduler.accept(done, [next_token(sequence.index, seen[row]) for row, sequence in done.draws.items()])
-    assert scheduler._pages.free_pages == limits.pages
+        is_parked = answer and answer(scheduler, sequences)
+    assert scheduler._pages.free_pages == scheduler._pages.available_pages == limits.pages
     return sequences, passes
 
 
@@ -58,6 +62,7 @@ def through_states(states, planned):
     assert len({span.slot for span in planned.spans}) == len(planned.spans)
     seen = []
     for span in planned.spans:
+        assert not span.replayed or len(span.tokens) - span.drafted == 1, "a prefill cannot take in accepted drafts"
         taken, drafts = states[span.slot] if span.start else ([], [])
         tokens = [*taken, *drafts[: span.replayed], *span.tokens]
         seen += [tokens[: end + 1] for end in range(len(tokens) - len(span.tokens), len(tokens))]
