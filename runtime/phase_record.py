@@ -27,6 +27,8 @@ class PhaseRecord:
     metrics: dict[str, float] = field(default_factory=dict)
     means: dict[str, Mean] = field(default_factory=dict)
     drafts: DraftCounts = field(default_factory=DraftCounts)
+    # The trajectories that started again, because a replay went differently.
+    restarts: int = 0
     files: dict[str, str] = field(default_factory=dict)
     state_files: list[StateFile] = field(default_factory=list)
 
@@ -45,6 +47,7 @@ class PhaseRecord:
         self.rollouts.scored |= report.scored
         if report.drafts:
             self.drafts += report.drafts
+        self.restarts += len(report.restarted)
         self.files |= report.files
         self.state_files += report.state_files
         for name, mean in report.means.items():
@@ -56,3 +59,4 @@ class PhaseRecord:
         if isinstance(instruction, Run) and instruction.call.verb == "generate":
             self.rollouts.generated[instruction.call.tokens.name] |= report.generated
             self.rollouts.paused[instruction.call.tokens.name] |= report.paused
+            self.rollouts.turns[instruction.call.tokens.name] |= report.turns

@@ -129,8 +129,6 @@ def check_is_native(plan: Plan) -> None:
             f"{plan.origin}: training.rollout_dtype: fp8 can be planned but not run or rehearsed; remove it, or "
             "plan it for another framework with 'realplan search --for FRAMEWORK'"
         )
-    if plan.job.environment:
-        raise InputError(f"{plan.origin}: environment: can be planned but not run or rehearsed; remove it")
     for model, shape in plan.job.shapes.items():
         if plan.job.fp8_weights(model):
             raise InputError(f"{plan.origin}: models.{model}: is an FP8 checkpoint; to run it, name its bf16 version")

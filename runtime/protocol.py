@@ -22,6 +22,7 @@ from realplan.runtime.samples.batch import Generated, Scored
 from realplan.runtime.samples.draft_counts import DraftCounts
 from realplan.runtime.samples.group import Drawn
 from realplan.runtime.samples.routes import Route
+from realplan.runtime.samples.sample import Turn
 
 CHECKSUM_MODULUS = 2**64
 # A device has about a thousand fused tasks a step, where it has thirty instructions.
@@ -139,6 +140,9 @@ class Report:
     paused: dict[int, int] = field(default_factory=dict)
     # In a round of generation, every response as far as it has got.
     drawn: dict[int, Drawn] = field(default_factory=dict)
+    # With an environment: every response's turns, and those that started again because a replay went differently.
+    turns: dict[int, tuple[Turn, ...]] = field(default_factory=dict)
+    restarted: set[int] = field(default_factory=set)
     drafts: DraftCounts | None = None
     # The tasks of fused trainers, as this device executed them.
     tasks: list[Slot] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Builds a loss made of the user's own functions.
 
-They see whole samples and the whole step, so no plan shows through. A loss mask would shorten the predictions and the
-inputs of each response token, and leave `tokens` whole.
+They see whole samples and the whole step, so no plan shows through. Observations are left out of the predictions and of
+the inputs of each response token. `tokens` stays whole, and `loss_mask` then marks those that have a prediction.
 """
 
 import inspect
@@ -15,6 +15,8 @@ from torch import Tensor
 from realplan.planner.errors import InputError, RunError
 from realplan.planner.spec.algorithm import Algorithm
 from realplan.runtime.algorithms.loss import Fields, Loss, Packed, ReplicaSamples, Terms
+from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.tensors import trained_part
 from realplan.runtime.user.imports import import_function
 from realplan.runtime.user.torch_settings import TorchSettings
 
@@ -23,7 +25,7 @@ def custom_loss(loss: str, prepare: str | None) -> Loss:
     """Return the loss that two of the user's functions make. Both are given as FILE.py:NAME."""
     user_loss = _UserFunction(loss, ("predictions", "sample"), optional="entropy")
     if prepare is None:
-        return Loss(partial(_evaluate, user_loss), uses_entropy=user_loss.takes_optional)
+        return Loss(partial(_evaluate, user_loss), _inputs, uses_entropy=user_loss.takes_optional)
     user_prepare = _UserFunction(prepare, ("samples",), optional="left_out")
     return Loss(
         partial(_evaluate, user_loss),
@@ -61,6 +63,18 @@ class _UserFunction:
         return True
 
 
+def _inputs(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[Sequence[Fields], dict[str, float]]:
+    return [_loss_mask(sample) | inputs for sample, inputs in zip(replica.samples, replica.inputs, strict=True)], {}
+
+
+def _loss_mask(sample: Sample) -> Fields:
+    if not sample.turns:
+        return {}
+    mask = torch.zeros(sample.tokens, dtype=torch.bool)
+    mask[trained_part(sample, torch.arange(sample.prompt_tokens, sample.tokens))] = True
+    return {"loss_mask": mask}
+
+
 def _targets(
     prepare: _UserFunction, algorithm: Algorithm, replica: ReplicaSamples
 ) -> tuple[Sequence[Fields], dict[str, float]]:
@@ -71,7 +85,7 @@ def _targets(
             f"a reward of None left a sample out, and {prepare.reference} would not know; let it take "
             "(samples, left_out), and keep those samples out of its baselines"
         )
-    samples: list[Fields] = [{} for _ in replica.everyone]
+    samples = [_loss_mask(sample) for sample in replica.everyone]
     for key in replica.keys:
         parts = replica.gather([inputs[key.name] for inputs in replica.inputs], key)
         for sample, part in zip(samples, parts, strict=True):

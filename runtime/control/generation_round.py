@@ -1,15 +1,14 @@
 """Follows one round of generation, in which a step's generate call extends the buffer's unfinished responses."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from realplan.planner.program.instructions import Instruction, Run, Score
 from realplan.runtime.protocol import BoundInstruction, Phase, Report
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.group import Group, Response
-from realplan.runtime.samples.packing import assign
-from realplan.runtime.samples.sample import VersionSpan
+from realplan.runtime.samples.sample import Sample, VersionSpan
 
 
 def is_generation(instruction: Instruction) -> bool:
@@ -20,8 +19,15 @@ def is_generation(instruction: Instruction) -> bool:
 class GenerationRound:
     """Works on a copy of its groups, so a round that fails leaves the buffer as it was."""
 
-    def __init__(self, step: int, version: int, carried: Sequence[Group], started: Sequence[Group]) -> None:
-        self.phase, self.started, self._version = Phase("body", step), started, version
+    def __init__(
+        self,
+        step: int,
+        version: int,
+        carried: Sequence[Group],
+        started: Sequence[Group],
+        assign: Callable[[Sequence[Sample], Run], Assignment],
+    ) -> None:
+        self.phase, self.started, self._version, self._assign = Phase("body", step), started, version, assign
         self._groups = sorted([*carried, *started])
         self._responses = {response.sample.id: response for group in self._groups for response in group.responses}
         self._assignments: dict[str, Assignment] = {}
@@ -53,25 +59,30 @@ class GenerationRound:
                 return None
             ids = sorted(self.paused) if instruction.resumes else self._responses
             unfinished = [response for id_ in ids if not (response := self._responses[id_]).text]
-            self._assignments[label] = assign([response.sample for response in unfinished], instruction, 1)
+            self._assignments[label] = self._assign([response.sample for response in unfinished], instruction)
             responses = {sample.id: drawn for sample, drawn, _, _ in unfinished if drawn.tokens}
         return BoundInstruction(instruction, self.phase, {label: self._assignments[label]}, responses=responses)
 
     def take(self, report: Report) -> Report:
         """Take what a report says of samples, which need not be the step's, and return the rest of it."""
         responses, only_span = self._responses, (VersionSpan(0, self._version),)
+        for id_ in report.restarted:
+            responses[id_] = Response(responses[id_].sample._replace(response_tokens=0, versions=()).with_turns(()))
         for id_, drawn in report.drawn.items():
-            sample, text = responses[id_].sample, report.generated.get(id_)
-            if not (gained := drawn.length - sample.response_tokens):
+            before = sample = responses[id_].sample
+            if drawn.length == sample.response_tokens:
                 continue
+            text = report.generated.get(id_)
             versions = sample.versions or only_span
             if versions[-1].version != self._version:
                 versions += (VersionSpan(sample.response_tokens, self._version),)
             sample = sample._replace(
                 response_tokens=drawn.length, versions=versions, truncated=bool(text and text.truncated)
             )
+            if turns := report.turns.get(id_):
+                sample = sample.with_turns(turns)
             responses[id_] = Response(sample, drawn, text)
-            self.generated_tokens += gained
+            self.generated_tokens += sample.trained_tokens - before.trained_tokens
         self.paused.update(report.paused)
         for rewards in report.scores.values():
             self.rewards += rewards.values()
@@ -80,4 +91,4 @@ class GenerationRound:
                 responses[id_] = Response(sample, drawn._replace(reward=reward), text, report.scored[id_])
         for name, values in report.reward_extras.items():
             self.reward_extras[name] += values
-        return replace(report, drawn={}, generated={}, paused={}, scores={}, scored={}, reward_extras={})
+        return replace(report, drawn={}, generated={}, paused={}, turns={}, scores={}, scored={}, reward_extras={})

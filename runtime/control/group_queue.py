@@ -9,16 +9,19 @@ Groups start in the data's order, and a step takes the oldest that are finished 
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from realplan.planner.errors import RunError
 from realplan.planner.program.admission import Admission, Counts
-from realplan.planner.program.instructions import Instruction
+from realplan.planner.program.instructions import Instruction, Run
 from realplan.planner.spec.job import Job
 from realplan.runtime.control.generation_round import GenerationRound
 from realplan.runtime.data.dataset import RowLengths, positions_of_step
+from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import Tally
 from realplan.runtime.samples.group import Group, Response
+from realplan.runtime.samples.packing import assign, assign_for_good
 from realplan.runtime.samples.sample import NoiseKey, Sample
 from realplan.runtime.samples.selection import SelectedBatch
 
@@ -75,7 +78,7 @@ class GroupQueue:
         self._check_rounds(ready)
         count = self._admission.groups_to_start(state.counts, len(unfinished), ready)
         numbers = [*state.returned, *range(state.tally.groups_drawn, state.tally.groups_drawn + count)][:count]
-        return GenerationRound(state.step, version, unfinished, self.new_groups(numbers, state.step))
+        return GenerationRound(state.step, version, unfinished, self.new_groups(numbers, state.step), self._assign)
 
     def conclude(self, round_: GenerationRound, instruction: Instruction) -> None:
         """Note that all devices have reported on one of a round's instructions."""
@@ -127,6 +130,12 @@ class GroupQueue:
             )
             groups.append(Group(number, step, tuple(map(Response, samples))))
         return groups
+
+    def _assign(self, samples: Sequence[Sample], run: Run) -> Assignment:
+        """Divide a round's samples. A trajectory that may outlive the round stays where its environment is."""
+        if self._job.environment and self._admission.longest_rounds and not run.resumes:
+            return assign_for_good(samples, run.layout.dp, by_group=self._admission.prompts >= run.layout.dp)
+        return assign(samples, run, 1)
 
     def _is_kept(self, group: Group) -> bool:
         return not (self._admission.filters and group.has_equal_rewards)

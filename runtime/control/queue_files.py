@@ -12,7 +12,7 @@ from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.control.group_queue import GroupQueue, QueueState
 from realplan.runtime.samples.batch import Generated, Scored, Tally
 from realplan.runtime.samples.group import Drawn, Group, Response
-from realplan.runtime.samples.sample import VersionSpan
+from realplan.runtime.samples.sample import Turn, VersionSpan
 
 # The second has each response's tokens and then its log-probabilities, in the order in which the first lists them.
 _INDEX_NAME, _TOKENS_NAME = "buffer.json", "buffer.bin"
@@ -24,7 +24,7 @@ def save_queue(queue: GroupQueue, folder: Path) -> list[StateFile]:
     def entry(response: Response) -> list[Any]:
         sample, drawn, text, scored = response
         contents.extend((drawn.tokens, drawn.logprobs))
-        return [sample.response_tokens, sample.versions, drawn.reward, text, scored]
+        return [sample.response_tokens, sample.versions, drawn.reward, text, scored, *sample.turns]
 
     def section(step: int, groups: Sequence[Group], tally: Tally, extras: dict[str, list[float]]) -> dict[str, Any]:
         entries = [[group.number, group.step, [*map(entry, group.responses)]] for group in groups]
@@ -47,11 +47,11 @@ def restore_queue(queue: GroupQueue, folder: Path) -> None:
     index, contents = json.loads((folder / _INDEX_NAME).read_bytes()), io.BytesIO((folder / _TOKENS_NAME).read_bytes())
 
     def response(empty: Response, entry: list[Any]) -> Response:
-        tokens, spans, reward, text, scored = entry
+        tokens, spans, reward, text, scored, *turns = entry
         text, scored, versions = text and Generated(*text), scored and Scored(*scored), map(VersionSpan._make, spans)
         sample = empty.sample._replace(
             response_tokens=tokens, versions=tuple(versions), truncated=bool(text and text.truncated)
-        )
+        ).with_turns(map(Turn.from_json, turns))
         return Response(sample, Drawn(contents.read(4 * tokens), contents.read(4 * tokens), reward), text, scored)
 
     def groups(section: dict[str, Any]) -> list[Group]:

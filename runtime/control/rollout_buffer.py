@@ -16,7 +16,7 @@ from realplan.runtime.control.queue_files import restore_queue, save_queue
 from realplan.runtime.data.dataset import LossMasks, RowLengths, positions_of_step
 from realplan.runtime.protocol import Phase
 from realplan.runtime.samples.batch import Generated, RolloutBatch, Scored
-from realplan.runtime.samples.sample import NoiseKey, Sample, first_id_of_step
+from realplan.runtime.samples.sample import NoiseKey, Sample, Turn, first_id_of_step
 
 _IN_FLIGHT_NAME = "in-flight.json"
 
@@ -84,11 +84,11 @@ class RolloutBuffer:
         content = []
         for step in self.steps_in_flight:
             batch, first = self._batches[Phase("body", step)], self._first_ids(step)
-            generated, scores = (
+            generated, turns, scores = (
                 {key: [(sample - first[key], value) for sample, value in table[key].items()] for key in table}
-                for table in (batch.generated, batch.scores)
+                for table in (batch.generated, batch.turns, batch.scores)
             )
-            tables = {"generated": generated, "scores": scores, "scored": batch.scored}
+            tables = {"generated": generated, "turns": turns, "scores": scores, "scored": batch.scored}
             content.append({"step": step, "version": batch.version, **tables, "reward_extras": batch.reward_extras})
         return [StateFile.write(folder / _IN_FLIGHT_NAME, json.dumps(content).encode(), "controller")]
 
@@ -106,6 +106,8 @@ class RolloutBuffer:
             batch, first = self.take(Phase("body", saved["step"]), saved["version"]), self._first_ids(saved["step"])
             for key, responses in saved["generated"].items():
                 batch.generated[key] = {first[key] + slot: self._generated(*fields) for slot, fields in responses}
+            for key, turns in saved.get("turns", {}).items():
+                batch.turns[key] = {first[key] + slot: tuple(map(Turn.from_json, own)) for slot, own in turns}
             for key, scores in saved["scores"].items():
                 batch.scores[key] = {first[key] + slot: score for slot, score in scores}
             batch.reward_extras |= saved["reward_extras"]

@@ -28,6 +28,8 @@ _DISK_BYTE_S = GIB
 _START_S = 600.0
 # Importing a reward function again, after a time-out has ended its process.
 _RESTART_S = 10.0
+# So many turns may each take their whole time-out, in a job that does not limit them.
+_MANY_TURNS = 32
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ class TimeLimits:
                 # Finding the coroutines that block may take two time-outs for each.
                 sample_s = sum(2 * (limit_s + _RESTART_S) for limit_s in limits_s)
                 after_s += sample_s * math.ceil(self._most_sequences(call) / layout.dp)
+            case Run(call, layout) if call.verb == "generate" and (environment := self._job.environment):
+                # A sample has a reset and its turns, twice if it starts again, and each may wait for a free place.
+                calls = 2 * (1 + (environment.max_turns or _MANY_TURNS))
+                waves = math.ceil(self._most_sequences(call) / layout.dp / environment.concurrency)
+                after_s += calls * waves * environment.timeout_s
         return after_s + self._timeouts.factor * expected_s
 
     def observe(self, instruction: Instruction, time_s: float) -> None:

@@ -40,6 +40,11 @@ class Groups:
         """Return a group of this rank's counterparts in other replicas, which takes no device memory."""
         return self.create(layout.groups("dp"), "gloo") if layout.dp > 1 else None
 
+    def replica_on_host(self, layout: Layout) -> dist.ProcessGroup | None:
+        """Return a group of the ranks of this rank's replica, which takes no device memory."""
+        replicas = [layout.replica_devices(replica) for replica in range(layout.dp)]
+        return self.create(replicas, "gloo") if len(replicas[0]) > 1 else None
+
     def of_layout(self, layout: Layout) -> ProcessGroupCollection | None:
         """Create a layout's groups, and return this device's, or None outside the mesh.
 

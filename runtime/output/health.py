@@ -56,6 +56,11 @@ class HealthWatch:
                 f"All responses are cut off at lengths.response, {self._job.lengths.response.max:,} tokens, so none "
                 "is scored whole. Raise it, or name what ends an answer in sampling.stop."
             )
+        if line.get("environment/restarts"):
+            yield (
+                "Some trajectories started again, because a new environment answered their turns differently. To keep "
+                "them, make its observations depend only on the row and on the turns."
+            )
 
     def _of_rewards(self, line: Line) -> Iterator[str]:
         if any(value for name, value in line.items() if name.endswith("/cut_ratio")):

@@ -37,6 +37,7 @@ def step_metrics(job: Job, record: PhaseRecord, step_s: float, predicted_s: floa
         **_ages(job, record),
         **_groups(job, record.rollouts.tally),
         **record.drafts.metrics(),
+        **({"environment/restarts": record.restarts} if job.environment else {}),
         "perf/total_num_tokens": sum(sample.tokens for sample in samples_of(job, record)),
         **dict(sorted((record.metrics | means_of([record])).items())),
     }
@@ -56,7 +57,10 @@ def rollout_lines(job: Job, record: PhaseRecord) -> list[dict[str, Any]]:
         if job.dataflow.staleness:
             line["version"] = sample.oldest_version
         line |= rollouts.generated[generator.tokens.name][sample.id]._asdict()
-        line["trained_tokens"] = sample.trained_tokens
+        line["turns"], line["trained_tokens"] = len(sample.turns) or 1, sample.trained_tokens
+        if job.environment:
+            line["observations"] = [[span.start, span.stop] for span in sample.untrained]
+            line["failures"] = [failure for turn in sample.turns for failure in turn.failures]
         line["versions"] = [sample.oldest_version, sample.versions[-1].version] if job.dataflow.trainers else [0, 0]
         for key, by_sample in scores.items():
             line[key] = None if math.isnan(score := by_sample.get(sample.id, math.nan)) else score
@@ -73,7 +77,7 @@ def samples_of(job: Job, record: PhaseRecord) -> list[Sample]:
 def sample_metrics(job: Job, records: Sequence[PhaseRecord], score: str) -> dict[str, float]:
     """Return the metrics of rewards and lengths. The reward's go under the name `score`."""
     samples = [sample for record in records for sample in samples_of(job, record)]
-    lengths = [sample.response_tokens for sample in samples]
+    lengths, longest = [sample.response_tokens for sample in samples], job.lengths.response.max
     scores: dict[str, list[float]] = defaultdict(list)
     for record in records:
         for key, by_sample in record.rollouts.scores.items():
@@ -85,11 +89,29 @@ def sample_metrics(job: Job, records: Sequence[PhaseRecord], score: str) -> dict
         "prompt_length/mean": fmean(sample.prompt_tokens for sample in samples),
         "response_length/mean": fmean(lengths),
         "response_length/max": max(lengths),
-        "response_length/clip_ratio": lengths.count(job.lengths.response.max) / len(lengths),
+        "response_length/clip_ratio": fmean(it.truncated or it.response_tokens == longest for it in samples),
     }
     if job.dataflow.generator:
         metrics["response/truncated_ratio"] = fmean(sample.truncated for sample in samples)
-    return metrics
+    return metrics | (_of_turns(samples) if job.environment else {})
+
+
+def _of_turns(samples: Sequence[Sample]) -> dict[str, float]:
+    turns = [turn for sample in samples for turn in sample.turns]
+    failures = Counter(failure for turn in turns for failure in turn.failures)
+    spreads: dict[str, list[float]] = {
+        "turns": [len(sample.turns) for sample in samples],
+        "trained_length": [sample.trained_tokens for sample in samples],
+        "observation_length": [turn.observed for sample in samples for turn in sample.turns[:-1]],
+        "timing_s/turn": [turn.time_s for turn in turns if turn.time_s is not None],
+        "timing_s/wait": [sum(turn.wait_s for turn in sample.turns) for sample in samples],
+    }
+    return {
+        **{f"{name}/{kind}": _SUMMARIES[kind](of) for name, of in spreads.items() for kind in ("mean", "max") if of},
+        "environment/tool_calls": sum(turn.tool_calls for turn in turns),
+        "environment/errors": failures.total(),
+        **{f"environment/errors/{kind}": count for kind, count in sorted(failures.items())},
+    }
 
 
 def _ages(job: Job, record: PhaseRecord) -> dict[str, float]:

@@ -15,13 +15,20 @@ _FIGURES = (
     {"actor/entropy": "entropy {:.3g}"},
     {"actor/grad_norm": "grad norm {:.3g}"},
     {"response_length/mean": "response {:.1f} tokens"},
+    {"turns/mean": "{:.1f} turns"},
     {"response/truncated_ratio": "truncated {:.0%}"},
     {"rollout/stale_token_share": "stale {:.0%}"},
     {"rollout/kept_share": "kept {:.0%}"},
     {"speculation/acceptance": "acceptance {:.0%}"},
 )
 # These show only where they are not 0.
-_COUNTS = {"reward/left_out": "{} left out", "reward/errors": "{} reward errors", "reward/timeouts": "{} timed out"}
+_COUNTS = {
+    "reward/left_out": "{} left out",
+    "reward/errors": "{} reward errors",
+    "reward/timeouts": "{} timed out",
+    "environment/errors": "{} failed calls",
+    "environment/restarts": "{} started again",
+}
 
 
 def progress_line(line: Mapping[str, Any], steps: int, left_s: float) -> str:

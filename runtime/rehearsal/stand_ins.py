@@ -13,24 +13,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from realplan.planner.cost.model import roofline_of
+from realplan.planner.program.instructions import Run
 from realplan.planner.program.limits import draft_length
 from realplan.planner.program.pipeline.schedules import Message
 from realplan.planner.spec.job import Job
 from realplan.runtime import algorithms
 from realplan.runtime.device.device import Device
 from realplan.runtime.generation import native, speculation
+from realplan.runtime.generation.engine import Ending, Rollout
 from realplan.runtime.generation.scheduler import EngineStep, Scheduler, SequenceState
+from realplan.runtime.generation.turns import Answer, Answerer
 from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.kernels.plain import PLAIN
 from realplan.runtime.model import layer_specs
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.model.groups import Groups
 from realplan.runtime.passes import executor
-from realplan.runtime.protocol import Phase
+from realplan.runtime.protocol import Phase, Setup
 from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.tensors import META, MetaTensors
 from realplan.runtime.samples.batch import Generated
-from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.sample import Sample, Turn
 from realplan.runtime.worker import calls, worker
 
 
@@ -105,6 +108,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (worker, "load_adapters", lambda model, start, seed: None),
         (calls, "SampleText", lambda setup: _Texts()),
         (calls, "Rewards", mock.Mock()),
+        (calls, "Episodes", _Episodes),
         (algorithms, "custom_loss", lambda loss, prepare: algorithms.offline.SFT),
     ]
     if not job.cluster.is_cpu:
@@ -126,8 +130,46 @@ class _Texts:
     def sequences(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Tensor]:
         return {sample.id: torch.ones(sample.tokens, dtype=torch.int32) for sample in samples}
 
-    def describe(self, prompt: list[int], response: list[int]) -> Generated:
-        return Generated("", "", len(response))
+    def has_stopped(self, drawn: list[int]) -> bool:
+        return True
+
+    def ending(self, rollout: Rollout) -> Ending:
+        return "done"
+
+    def describe(self, rollout: Rollout) -> Generated:
+        return Generated("", "", len(rollout.response))
+
+
+class _Episodes:
+    """Answers at once. The first observations are as long as can be, until they have filled a micro-batch."""
+
+    def __init__(self, setup: Setup, *_: Any) -> None:
+        self._lengths = setup.job.lengths
+        self._answers: list[Answer] = []
+
+    def answerer(self, run: Run, phase: Phase, rollouts: Sequence[Rollout]) -> Answerer:
+        options = run.options
+        self._tokens_left = (
+            options.micro_batch_tokens or (options.micro_batch_sequences or 1) * self._lengths.prompt.max
+        )
+        return self
+
+    def ask(self, rollout: Rollout) -> None:
+        room = self._lengths.response.max - len(rollout.response) - 1
+        tokens = max(0, room) if self._tokens_left > 0 else 0
+        self._tokens_left -= tokens
+        turn = Turn(len(rollout.tokens) - rollout.turn_start)
+        self._answers.append(Answer(rollout.sample.id, turn, [1] * tokens, done=not tokens))
+
+    def answers(self, wait_s: float) -> list[Answer]:
+        answers, self._answers = self._answers, []
+        return answers
+
+    def end(self, rollout: Rollout) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class _BriefScheduler(Scheduler):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.spec.dataflow import Call
-from realplan.runtime.samples.sample import Sample, VersionSpan
+from realplan.runtime.samples.sample import Sample, Turn, VersionSpan
 
 
 class Generated(NamedTuple):
@@ -15,7 +15,7 @@ class Generated(NamedTuple):
     prompt: str
     response: str
     response_tokens: int
-    # It reached the longest length, and nothing had ended it.
+    # The longest length ended it, and nothing else had.
     truncated: bool = False
 
 
@@ -67,6 +67,8 @@ class RolloutBatch:
     generated: dict[str, dict[int, Generated]] = field(default_factory=lambda: defaultdict(dict))
     # How many tokens each unfinished response had when generation paused.
     paused: dict[str, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
+    # With an environment, the turns of the responses that have ended or paused.
+    turns: dict[str, dict[int, tuple[Turn, ...]]] = field(default_factory=lambda: defaultdict(dict))
     # A sample that its reward leaves out has NaN.
     scores: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     scored: dict[int, Scored] = field(default_factory=dict)
@@ -112,9 +114,10 @@ class RolloutBatch:
     def _with_responses(self, key: str, ends: dict[int, tuple[int, bool]]) -> list[Sample]:
         """Return the samples that `ends` has, each with its response's length and whether that was cut off."""
         assert self.version is not None
-        versions = (VersionSpan(0, self.version),)
-        return [
+        versions, turns = (VersionSpan(0, self.version),), self.turns[key]
+        samples = [
             sample._replace(response_tokens=end[0], versions=versions, truncated=end[1])
             for sample in self.drawn[key]
             if (end := ends.get(sample.id))
         ]
+        return [sample.with_turns(turns.get(sample.id, ())) for sample in samples] if turns else samples

@@ -32,6 +32,14 @@ def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
     return Assignment([_pack_replicas(units, run) for units in parts])
 
 
+def assign_for_good(samples: Sequence[Sample], dp: int, by_group: bool) -> Assignment:
+    """Divide the samples of a round of generation so that each has the same replica in every round."""
+    shares: list[list[Sample]] = [[] for _ in range(dp)]
+    for sample in samples:
+        shares[(sample.group if by_group else sample.id) % dp].append(sample)
+    return Assignment([[[share] for share in shares]])
+
+
 def micro_batches(units: Sequence[Unit], options: Options) -> list[MicroBatch]:
     """Return as few even micro-batches as keep each within the budget."""
     return _pack(_weighed(units), options)

@@ -16,6 +16,7 @@ from realplan.runtime.generation.decoder import Decoder
 from realplan.runtime.generation.drafter import drafters_of
 from realplan.runtime.generation.engine import GenerationEngine, Rollout, generate
 from realplan.runtime.generation.native import NativeEngine
+from realplan.runtime.generation.turns import TurnTaker
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.model.groups import Groups
@@ -25,11 +26,12 @@ from realplan.runtime.passes.train import Trainer
 from realplan.runtime.passes.train_fused import Trainee, train_together
 from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report, Setup
 from realplan.runtime.samples.assignment import Assignment
-from realplan.runtime.samples.sample import Sample
+from realplan.runtime.samples.sample import Sample, Turn
 from realplan.runtime.samples.supply import Supply
 from realplan.runtime.samples.tensors import SampleTensors
-from realplan.runtime.user.rewards import Rewards
+from realplan.runtime.user.rewards import Rewards, Scores
 from realplan.runtime.user.torch_settings import TorchSettings
+from realplan.runtime.worker.episodes import Episodes
 from realplan.runtime.worker.rollouts import continued, drawn_of, outputs_of, resumed, supplied
 from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.sample_text import SampleText
@@ -47,8 +49,14 @@ class CallRunner:
             self._losses = losses_of(setup.job.dataflow)
         self._engines: dict[str, GenerationEngine] = {}
         self._drafters = drafters_of(setup.program, groups)
+        has_environment = setup.job.environment is not None
+        self._episodes = Episodes(setup, device, self._texts, groups, _child_environment()) if has_environment else None
+        # The turns of the responses that wait here to be scored, by their phase and their run's label.
+        self._turns: dict[tuple[Phase, str], dict[int, tuple[Turn, ...]]] = {}
 
     def close(self) -> None:
+        if self._episodes:
+            self._episodes.close()
         self._engines.clear()
         self._drafters.clear()
         self._rewards.close()
@@ -73,9 +81,13 @@ class CallRunner:
             return None
         outputs = self._store.outputs[phase, score.label]
         samples = sorted(it for it in self._samples_here(score, assignment) if it.id in outputs[call.tokens.name])
+        if turns := self._turns.pop((phase, score.label), None):
+            samples = [sample.with_turns(turns[sample.id]) for sample in samples]
         responses = self._texts.responses(phase, samples, outputs[call.tokens.name])
         with self._reward_settings.applied():
             scores = self._rewards(self._texts.dataset(phase), responses, phase.step)
+        if self._job.environment and self._job.environment.class_:
+            _add_rewards_of_turns(scores, samples)
         rewards = {sample.id: reward for sample, reward in zip(samples, scores.rewards, strict=True)}
         outputs[call.scored.name] = {sample: torch.tensor([reward]) for sample, reward in rewards.items()}
         report, generator = Report(scores={call.scored.name: rewards}), self._job.dataflow.generator
@@ -114,20 +126,33 @@ class CallRunner:
             self._engines[run.label] = engine
         engine.take_weights(model)
         greedy = bool(phase.validates and self._job.validation and self._job.validation.greedy)
-        paused = generate(engine, rollouts, partial(_has_reached_tail, model, run) if run.pauses else None, greedy)
+        must_pause = partial(_has_reached_tail, model, run) if run.pauses else None
+        turn_taker = self._turn_taker(model, run, phase, engine, rollouts)
+        paused = generate(turn_taker or engine, rollouts, must_pause, greedy)
         unfinished = {rollout.sample.id for rollout in paused}
         report = Report(paused={rollout.sample.id: len(rollout.response) for rollout in paused})
         report.drafts = engine.draft_counts if run.options.draft_tokens else None
-        ended = [it for it in rollouts if it.sample.id not in unfinished and not self._is_interrupted(it)]
-        report.generated = {it.sample.id: self._texts.describe(it.prompt, it.response) for it in ended}
+        ended = [it for it in rollouts if it.sample.id not in unfinished and self._texts.ending(it)]
+        report.generated = {rollout.sample.id: self._texts.describe(rollout) for rollout in ended}
+        if turn_taker:
+            report.turns = {rollout.sample.id: tuple(rollout.turns) for rollout in rollouts}
+            report.restarted = turn_taker.restarted
+            report.means["timing_s/idle"] = Mean(turn_taker.idle_s / run.layout.dp, 1)
+            if run.call.scored and self._leads(run):
+                self._turns[phase, run.label] = report.turns
         if bound.responses is not None:
             # The queue keeps them all, and only those that have ended stay here, to be scored.
             report.drawn, rollouts = {rollout.sample.id: drawn_of(rollout) for rollout in rollouts}, ended
         self._store.outputs[phase, run.label] = outputs_of(run.call, rollouts)
         return report
 
-    def _is_interrupted(self, rollout: Rollout) -> bool:
-        return rollout.limit is not None and not self._texts.has_ended(rollout.response)
+    def _turn_taker(
+        self, model: ModelShard, run: Run, phase: Phase, engine: GenerationEngine, rollouts: list[Rollout]
+    ) -> TurnTaker | None:
+        if not self._episodes:
+            return None
+        answerer = self._episodes.answerer(run, phase, rollouts)
+        return TurnTaker(run, model, engine, answerer, self._texts.has_stopped, self._job.lengths.response.max)
 
     def _rollouts(self, run: Run, bound: BoundInstruction) -> list[Rollout]:
         """Return the rollouts to extend: just the prompts, or as far as earlier rounds or a pause left them."""
@@ -151,6 +176,9 @@ class CallRunner:
             report.means[f"{call.name}/cut_ratio"] = Mean(cut, count)
         outputs = self._store.outputs[phase, run.label] = infer(model, run, batches, inputs, self._job.temperature)
         for key in (key for key in call.outputs if key.extent == "sample"):
+            if self._job.environment and call.model == "reward":
+                of_turns = {sample.id: sample.reward_of_turns for sample in samples_here}
+                outputs[key.name] = {id_: score.float() + of_turns[id_] for id_, score in outputs[key.name].items()}
             report.scores[key.name] = {sample: float(value) for sample, value in outputs[key.name].items()}
             scores = report.scores[key.name]
             if broken := [sample.slot for sample in samples_here if not math.isfinite(scores.get(sample.id, 0))]:
@@ -182,6 +210,14 @@ class CallRunner:
         """Return what other calls sent, and the tokens themselves where the data has the responses."""
         tokens = {} if self._job.dataflow.generator else self._texts.sequences(phase, samples)
         return {run.call.tokens.name: tokens} | self._store.inputs.pop((phase, run.label), {})
+
+
+def _add_rewards_of_turns(scores: Scores, samples: list[Sample]) -> None:
+    """Count the environment as one more reward function, which applies to every sample."""
+    for index, sample in enumerate(samples):
+        of_functions = scores.rewards[index]
+        scores.rewards[index] = sample.reward_of_turns + (0 if math.isnan(of_functions) else of_functions)
+        scores.scored[index].parts["environment"] = sample.reward_of_turns
 
 
 def _child_environment() -> dict[str, str]:

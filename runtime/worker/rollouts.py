@@ -29,7 +29,7 @@ def outputs_of(call: Call, rollouts: Sequence[Rollout]) -> SampleTensors:
 def resumed(sample: Sample, call: Call, columns: SampleTensors) -> Rollout:
     """Return a rollout from a paused call's outputs, which may lack log-probabilities."""
     tokens, *logprobs = (columns[key.name][sample.id].tolist() for key in call.drawn)
-    return Rollout(sample, tokens, logprobs[0] if logprobs else [])
+    return Rollout(sample, tokens, logprobs[0] if logprobs else [], turns=list(sample.turns))
 
 
 def drawn_of(rollout: Rollout) -> Drawn:
@@ -37,11 +37,12 @@ def drawn_of(rollout: Rollout) -> Drawn:
 
 
 def continued(sample: Sample, prompt: list[int], drawn: Drawn | None, job: Job) -> Rollout:
-    """Return a rollout for one round. Each round before has given it all that a round may, so it ends at a multiple."""
+    """Return a rollout for one round, which takes its response to the next multiple of a round's tokens."""
     tokens, logprobs, _ = drawn or Drawn()
     each = job.training.partial_rollout_tokens
     limit = min((sample.response_tokens // each + 1) * each, job.lengths.response.max) if each else None
-    return Rollout(sample, prompt + array("i", tokens).tolist(), array("f", logprobs).tolist(), limit)
+    response = array("i", tokens).tolist()
+    return Rollout(sample, prompt + response, array("f", logprobs).tolist(), limit, list(sample.turns))
 
 
 def supplied(call: Call, prompts: Mapping[Sample, list[int]], responses: Mapping[int, Drawn]) -> SampleTensors:

@@ -9,6 +9,7 @@ from realplan.planner.errors import RunError
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.stops import stop_strings
 from realplan.runtime.data.tokenizer import Encoded, load_tokenizer
+from realplan.runtime.generation.engine import Ending, Rollout
 from realplan.runtime.protocol import Phase, Setup
 from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.sample import Sample
@@ -20,14 +21,14 @@ class SampleText:
         job = self._job = setup.job
         assert job.data is not None
         self._stop_tokens = setup.stop_tokens
-        self._tokenizer = load_tokenizer(setup.sources["actor"].tokenizer_folder, setup.started)
-        self.stop_strings = stop_strings(job, self._tokenizer)
+        self.tokenizer = load_tokenizer(setup.sources["actor"].tokenizer_folder, setup.started)
+        self.stop_strings = stop_strings(job, self.tokenizer)
         self._readers = {
             model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers
         }
-        self._training = Dataset(job.data, job, self._tokenizer, setup.tool_schemas)
+        self._training = Dataset(job.data, job, self.tokenizer, setup.tool_schemas)
         self._held_out = (
-            Dataset(job.validation.data, job, self._tokenizer, setup.tool_schemas) if job.validation else self._training
+            Dataset(job.validation.data, job, self.tokenizer, setup.tool_schemas) if job.validation else self._training
         )
 
     def dataset(self, phase: Phase) -> Dataset:
@@ -45,12 +46,21 @@ class SampleText:
             sequences[sample.id] = torch.tensor(prompt + responses[sample.member], dtype=torch.int32)
         return sequences
 
-    def has_ended(self, response: list[int]) -> bool:
-        return len(response) == self._job.lengths.response.max or self._has_stopped(response)
+    def has_stopped(self, drawn: list[int]) -> bool:
+        """Say whether the tokens of a turn end in a stop token or string."""
+        return drawn[-1] in self._stop_tokens or bool(self.stop_strings and self.stop_strings.end(drawn, 0))
 
-    def describe(self, prompt: list[int], response: list[int]) -> Generated:
-        truncated = len(response) == self._job.lengths.response.max and not self._has_stopped(response)
-        return Generated(self._decode(prompt), self._decode(response), len(response), truncated)
+    def ending(self, rollout: Rollout) -> Ending | None:
+        """Say how a rollout has ended that an engine is done with. It has not, if only its round's limit stopped it."""
+        if self._job.environment:
+            return rollout.ending
+        if self.has_stopped(response := rollout.response):
+            return "done"
+        return "cut off" if len(response) == self._job.lengths.response.max else None
+
+    def describe(self, rollout: Rollout) -> Generated:
+        response, truncated = rollout.response, self.ending(rollout) == "cut off"
+        return Generated(self._decode(rollout.prompt), self._decode(response), len(response), truncated)
 
     def responses(self, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]) -> list[Response]:
         tokens = [sequences[sample.id][sample.prompt_tokens :].tolist() for sample in samples]
@@ -73,9 +83,6 @@ class SampleText:
             cut += len(tokens) > longest
         return [Sample(sample.id, sample.row, len(encoded[sample.id])) for sample in samples], encoded, cut
 
-    def _has_stopped(self, response: list[int]) -> bool:
-        return response[-1] in self._stop_tokens or bool(self.stop_strings and self.stop_strings.end(response, 0))
-
     def _encoded(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Encoded]:
         dataset = self.dataset(phase)
         rows = {row: dataset.tokens(row) for row in {sample.row for sample in samples}}
@@ -85,4 +92,4 @@ class SampleText:
         return rows
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))

@@ -104,8 +104,11 @@ class PlainActor:
         tokens = self.tokenizer.encode(prompt)
         start = len(tokens)
         while not self.has_ended(tokens, start):
-            tokens.append(self.next_token(self.actor, step, index, tokens, greedy)[0])
+            self.extend(tokens, start, self.next_token(self.actor, step, index, tokens, greedy)[0])
         return torch.tensor(tokens), start
+
+    def extend(self, tokens, start, token):
+        tokens.append(token)
 
     def drawn_logprobs(self, index, tokens, start):
         return self.logprobs(self.actor, tokens, start)

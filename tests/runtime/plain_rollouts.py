@@ -53,11 +53,13 @@ class PlainRollouts:
             self.groups[number] = [self.start(step, number, member) for member in range(self.members)]
         running = [group for group in self.groups.values() if not self.is_finished(group)]
         for sample in (sample for group in running for sample in group):
-            for _ in range(self.limit or self.job["lengths"]["response"]):
-                if not self.has_ended(sample["tokens"], sample["start"]):
-                    token, logprob = self.next_token(self.versions[version], *sample["noise"], sample["tokens"])
-                    for key, value in (("tokens", token), ("drawn", logprob), ("versions", version)):
-                        sample[key].append(value)
+            tokens, each = sample["tokens"], self.limit or self.job["lengths"]["response"]
+            stop = len(tokens) + each - (len(tokens) - sample["start"]) % each
+            while len(tokens) < stop and not self.has_ended(tokens, sample["start"]):
+                token, logprob = self.next_token(self.versions[version], *sample["noise"], tokens)
+                self.extend(tokens, sample["start"], token)
+                sample["drawn"].append(logprob)
+                sample["versions"].append(version)
         finished = [*filter(self.is_finished, running)]
         kept = sum(map(self.is_kept, finished))
         self.counts = self.counts * 7 / 8 + [len(running), len(finished), kept]
