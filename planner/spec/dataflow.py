@@ -120,6 +120,11 @@ class Dataflow:
     def ahead(self, call: Call) -> int:
         return self.staleness if call.verb == "generate" else 0
 
+    @property
+    def recomputes_logprobs(self) -> bool:
+        """Say whether the actor's trainer has log-probabilities under its own weights, from a call or from itself."""
+        return any(call.recomputes_logprobs or RECOMPUTED_LOGPROBS in call.outputs for call in self.calls)
+
     def with_recomputed_logprobs(self, has_one_update: bool = False) -> "Dataflow":
         """Return the dataflow in which the actor's trainer also gets log-probabilities under its own weights.
 

@@ -185,6 +185,8 @@ class Job(Section):
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
         if obstacle := self._partial_rollouts_obstacle():
             raise ValueError(f"training.partial_rollout_tokens: {obstacle}")
+        if obstacle := self._recomputation_obstacle():
+            raise ValueError(f"training.recompute_logprobs: {obstacle}")
         if obstacle := self._rollout_dtype_obstacle():
             raise ValueError(f"training.rollout_dtype: {obstacle}")
         if obstacle := self._turns_obstacle():
@@ -227,6 +229,17 @@ class Job(Section):
         if not (self.dataflow.trainer("actor") or self.models.actor.adapter):
             return f"{self.algorithm.name} does not train the actor; remove it"
         return targets_obstacle(self.models.actor.shape, lora.targets or ())
+
+    def _recomputation_obstacle(self) -> str | None:
+        if (is_wanted := self.training.recompute_logprobs) is None:
+            return None
+        if self.framework:
+            return "is for realplan's runtime; remove it, and see framework.recompute_logprobs"
+        if not (self.dataflow.generator and self.dataflow.trainer("actor")):
+            return "applies only where the actor trains on what it generates; remove it"
+        if self.dataflow.recomputes_logprobs and not is_wanted:
+            return "cannot be false, since this job's loss needs them recomputed; remove it"
+        return None
 
     def _rollout_dtype_obstacle(self) -> str | None:
         if not (dtype := self.training.rollout_dtype):
@@ -294,13 +307,16 @@ class Job(Section):
         dataflow = replace(dataflow, keeps_bases=bool(self.training.lora) and not self.framework)
         if self.reference_shares_actor:
             dataflow = dataflow.with_reference_in_actor()
+        has_one_update = self.batch.minibatches == self.algorithm.update_epochs == 1
         if self.framework:
             dataflow = self.framework.with_its_calls(dataflow)
         elif self.training.partial_rollout_tokens:
-            dataflow = dataflow.with_recomputed_logprobs(self.batch.minibatches == self.algorithm.update_epochs == 1)
+            dataflow = dataflow.with_recomputed_logprobs(has_one_update)
         elif self.training.staleness or self.algorithm.importance_cap:
             # Stored plans of these jobs place the call, so it stays even with one update.
             dataflow = dataflow.with_recomputed_logprobs()
+        elif self.training.recompute_logprobs:
+            dataflow = dataflow.with_recomputed_logprobs(has_one_update)
         return dataflow.with_staleness(self.training.staleness) if self.training.staleness else dataflow
 
     @property

@@ -1,6 +1,7 @@
 """Adds to a plan, or drops from it, the call that recomputes log-probabilities.
 
-Partial rollouts, staleness and `importance_cap` need that call, so setting one changes which calls a plan must have.
+Partial rollouts, staleness, `importance_cap` and `recompute_logprobs` need that call, so setting one changes which
+calls a plan must have.
 """
 
 from collections.abc import Mapping, Sequence

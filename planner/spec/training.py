@@ -31,6 +31,7 @@ class Training(Section):
     rollout_dtype: AnyCase[Literal["bf16", "fp8"]] | None = None
     staleness: Annotated[Integer, Field(ge=0, le=MAX_STALENESS)] = 0
     partial_rollout_tokens: Count | None = None
+    recompute_logprobs: bool | None = None
     checkpoint_every: Count | None = None
     checkpoint_every_minutes: NonNegative = 30.0
     keep_checkpoints: Count = 2
