@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+VLLM_VENV ?= .venv-vllm
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test test-slow format gpu-check
+.PHONY: install demo test test-slow test-vllm format gpu-check
 
 install: .venv/installed
 
@@ -11,6 +12,13 @@ install: .venv/installed
 	@test -L realplan/planner || { echo "realplan needs symbolic links: git clone -c core.symlinks=true" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[run,ray,hub,wandb,dev]'
+	touch $@
+
+# vLLM's wheel is for CUDA. Without its dependencies it runs on a CPU, under the stand-ins of its tests.
+$(VLLM_VENV)/installed: setup.cfg tests/with_vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --no-warn-conflicts --requirement tests/with_vllm/requirements.txt --editable '.[run]'
+	$(VLLM_VENV)/bin/pip install --quiet --no-deps vllm==0.35.0
 	touch $@
 
 demo: install
@@ -26,8 +34,11 @@ test: install
 	$(BIN)/lint-imports
 	$(PYTEST) -m "not slow"
 
-test-slow: install
+test-slow: install test-vllm
 	$(PYTEST) -m slow
+
+test-vllm: $(VLLM_VENV)/installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(VLLM_VENV)/bin/pytest tests/with_vllm'
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check $(PARTS) $(if $(DEVICE),--device $(DEVICE))

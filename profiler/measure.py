@@ -10,6 +10,7 @@ import psutil
 from realplan.planner.cost.profile.file import (
     PROFILE_FORMAT,
     PROFILED_COLLECTIVES,
+    EngineSteps,
     LayerQuantity,
     LayerTable,
     LinkOperation,
@@ -18,7 +19,7 @@ from realplan.planner.cost.profile.file import (
     Profile,
     Reach,
 )
-from realplan.planner.errors import InputError
+from realplan.planner.errors import InputError, RunError
 from realplan.planner.models.layer_kinds import LayerKind
 from realplan.planner.models.shape import Shape
 from realplan.planner.report.progress import Status
@@ -26,11 +27,13 @@ from realplan.planner.spec.devices import presets_named_in
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.profiler.series import QUANTITIES, Series, bodies_of, series_of
+from realplan.profiler.vllm_series import vllm_series_of
 from realplan.profiler.worker_api import ProfilerApi
 from realplan.runtime.device.device import gpu_count
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers, Workers
 from realplan.runtime.preflight import check_devices
+from realplan.runtime.vllm.installation import installation_obstacle
 
 logger = logging.getLogger("realplan")
 
@@ -65,6 +68,17 @@ def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
         logger.warning("The runtime has no %s layers to time, so the preset stands in for them.", family)
     results = _measure_layers(workers, [series for series in wanted if series.roofline.shape.runnable], status)
     communicator_gib, peer_gib = _measure_nccl_memory(workers, node) if memory_bytes else (None, None)
+    links = tuple(_measure_links(workers, node, status))
+    steps = tuple(_measure_vllm(workers, job, memory_bytes or psutil.virtual_memory().available / node, status))
+    generating = job.dataflow.generator and job.shapes[job.dataflow.generator.model].body()
+    models = (
+        ModelTables(
+            shape=shape,
+            tables=tuple(_tables(shape, wanted, results)),
+            engine_steps=steps if shape.body() == generating else (),
+        )
+        for shape in bodies
+    )
     return Profile(
         format=PROFILE_FORMAT,
         device=job.cluster.device_name,
@@ -74,8 +88,8 @@ def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
         host_memory_gib=psutil.virtual_memory().total / GIB,
         communicator_memory_gib=communicator_gib,
         peer_memory_gib=peer_gib,
-        models=tuple(ModelTables(shape=shape, tables=tuple(_tables(shape, wanted, results))) for shape in bodies),
-        links=tuple(_measure_links(workers, node, status)),
+        models=tuple(models),
+        links=links,
     )
 
 
@@ -125,6 +139,23 @@ def _tables(shape: Shape, wanted: list[Series], results: Results) -> Iterator[La
             points=tuple(points),
             skipped=tuple(skipped),
         )
+
+
+def _measure_vllm(workers: Workers, job: Job, memory_bytes: float, status: Status) -> Iterator[EngineSteps]:
+    """Time vLLM, if it is installed and can run the job. It comes last, since a failure of it ends the workers."""
+    if installation_obstacle(job.cluster.is_cpu):
+        return
+    for series in vllm_series_of(job, min(job.cluster.devices_per_node, workers.devices), memory_bytes):
+        status(f"Timing vLLM at tp {series.run.layout.tp}")
+        try:
+            yield from filter(
+                None, workers.ask_all(Request(remote(ProfilerApi.measure_vllm, series), "while timing vLLM"))[:1]
+            )
+        except RunError as error:
+            logger.warning(
+                "vLLM could not be timed at tp %d, and the profile has all else: %s", series.run.layout.tp, error
+            )
+            return
 
 
 def _measure_nccl_memory(workers: Workers, devices_per_node: int) -> list[float | None]:

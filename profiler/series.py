@@ -78,16 +78,16 @@ def series_of(job: Job, shape: Shape, tp: int) -> Iterator[Series]:
     sequences = max(call.sequences for call in job.dataflow.calls)
     most_tokens = max(longest, min(sequences * longest, LARGEST_USEFUL_TOKENS))
     # With drafts, an engine step has more tokens than sequences.
-    batches = _ladder(1, min(max(sequences, most_verified_tokens(job.cluster.is_cpu)), _LARGEST_BATCH), 2)
+    batches = ladder(1, min(max(sequences, most_verified_tokens(job.cluster.is_cpu)), _LARGEST_BATCH), 2)
     contexts = sorted({max(_SHORTEST_CONTEXT, longest // share) for share in (16, 4, 1)})
     yield Series(roofline, "update", 1, (_blocks(roofline) * roofline.block_parameters,))
     for kind, context in product(kinds_of(shape), contexts):
         block = replace(roofline, kind=kind)
-        tokens = tuple(context * count for count in _ladder(1, min(sequences, most_tokens // context), 4))
+        tokens = tuple(context * count for count in ladder(1, min(sequences, most_tokens // context), 4))
         yield Series(block, "train_block", context, tokens)
         yield Series(block, "prefill", context, tuple(size for size in tokens if size <= context * _LARGEST_BATCH))
         yield Series(block, "decode", context, batches)
-    yield Series(roofline, "train_ends", 1, _ladder(_SHORTEST_CONTEXT, most_tokens, 4))
+    yield Series(roofline, "train_ends", 1, ladder(_SHORTEST_CONTEXT, most_tokens, 4))
     yield Series(roofline, "sample", 1, batches)
 
 
@@ -111,7 +111,7 @@ def _blocks(roofline: Roofline) -> int:
     return max(1, min(wanted, _MOST_BLOCKS, roofline.shape.layers // 2))
 
 
-def _ladder(first: int, last: int, factor: int) -> tuple[int, ...]:
+def ladder(first: int, last: int, factor: int) -> tuple[int, ...]:
     rungs = [first]
     while rungs[-1] < last:
         rungs.append(min(rungs[-1] * factor, last))

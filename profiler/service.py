@@ -1,10 +1,11 @@
 """Answers the profiler's requests in a worker process."""
 
-from realplan.planner.cost.profile.file import LinkOperation
-from realplan.profiler import links
+from realplan.planner.cost.profile.file import EngineSteps, LinkOperation
+from realplan.profiler import links, vllm_steps
 from realplan.profiler.layer_bench import Readings
 from realplan.profiler.layers import LayerTimer
 from realplan.profiler.series import Series
+from realplan.profiler.vllm_series import VllmSeries
 from realplan.profiler.worker_api import ProfilerApi
 from realplan.runtime.worker.process import Process
 
@@ -22,6 +23,9 @@ class ProfilerService(ProfilerApi):
 
     def release_layers(self) -> None:
         self._timer.release()
+
+    def measure_vllm(self, series: VllmSeries) -> EngineSteps | None:
+        return vllm_steps.measure_vllm(self._process, series)
 
     def measure_link(self, operation: LinkOperation, groups: list[range]) -> list[tuple[int, float]]:
         return links.measure_link(self._process, operation, groups)

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 
-from realplan.planner.cost.profile.file import LayerQuantity, LinkOperation
+from realplan.planner.cost.profile.file import EngineSteps, LayerQuantity, LinkOperation
 from realplan.profiler.series import Series
+from realplan.profiler.vllm_series import VllmSeries
 from realplan.runtime.launch.requests import Service
 
 
@@ -21,6 +22,10 @@ class ProfilerApi(Service, ABC):
     @abstractmethod
     def release_layers(self) -> None:
         """Give back the memory of the layers that were timed last."""
+
+    @abstractmethod
+    def measure_vllm(self, series: VllmSeries) -> EngineSteps | None:
+        """Start vLLM on the series' devices, time its steps, and end it. Other devices return None."""
 
     @abstractmethod
     def measure_link(self, operation: LinkOperation, groups: list[range]) -> list[tuple[int, float]]:

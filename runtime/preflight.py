@@ -17,6 +17,7 @@ from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.data import Data
 from realplan.planner.spec.job import Job, Sampling
 from realplan.planner.spec.models import role_of
+from realplan.planner.spec.placement import runtime_obstacle
 from realplan.planner.units import GIB
 from realplan.runtime.agents.checks import check_dialogues, load_environment
 from realplan.runtime.agents.dialogue import Vocabulary
@@ -36,6 +37,7 @@ from realplan.runtime.output.run_folder import start_of_run
 from realplan.runtime.prepared import Prepared, outside_bytes_of
 from realplan.runtime.protocol import Setup
 from realplan.runtime.user.rewards import Rewards
+from realplan.runtime.vllm.installation import installation_obstacle
 
 logger = logging.getLogger("realplan")
 
@@ -46,6 +48,7 @@ def prepare(plan: Plan, actor_draft: Path, is_local: bool = True, adapts: bool =
     """Check a run's input, and gather what the controller needs. The quick checks come before those that download."""
     job = plan.job
     check_plan(plan)
+    _check_vllm(plan)
     if is_local:
         devices = range(devices_to_start(plan, adapts))
         check_devices(job.cluster, len(devices), f"{plan.origin} with --adapt" if adapts else plan.origin)
@@ -139,7 +142,7 @@ def check_is_native(plan: Plan) -> None:
                 "plans it for another framework"
             )
     for name, placement in plan.calls.items():
-        if obstacle := plan.job.runtime_obstacle(name, placement.layout):
+        if obstacle := runtime_obstacle(plan.job, name, placement):
             raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
 
 
@@ -166,6 +169,20 @@ def check_gpu_memory(plan: Plan, sizes_bytes: Sequence[int | None]) -> None:
             raise DoesNotFitError(
                 f"{plan.origin}: needs {needed_gib:.1f} GiB on a device, and GPU {index} has {present_gib:.1f}; "
                 "search again with this machine's cluster.device"
+            )
+
+
+def _check_vllm(plan: Plan) -> None:
+    job, trainer = plan.job, plan.job.dataflow.trainer("actor")
+    for name in (name for name, placement in plan.calls.items() if placement.layout.engine == "vllm"):
+        if obstacle := installation_obstacle(job.cluster.is_cpu):
+            raise InputError(f"{plan.origin}: calls.{name}: {obstacle}")
+        is_undecided = job.training.recompute_logprobs is None and not job.dataflow.recomputes_logprobs
+        if job.dtype == "bf16" and trainer and job.dataflow.drawn_logprobs(trainer) and is_undecided:
+            logger.warning(
+                "%s: in bf16 vLLM's log-probabilities differ from the trainer's, and the loss clips on that gap too. "
+                "To recompute them, set training.recompute_logprobs: true; to keep vLLM's, false.",
+                plan.origin,
             )
 
 

@@ -32,7 +32,7 @@ def inputs(tmp_path_factory):
     return tiny.save_inputs(tmp_path_factory.mktemp("inputs"))
 
 
-def _shared_workers(tmp_path_factory, environment):
+def _shared_workers(tmp_path_factory, environment, modules=()):
     """Four workers that the tests share, because starting them takes longer than most tests. A failure ends them."""
     from realplan.runtime.launch.workers import LocalWorkers
     from realplan.runtime.worker_api import WorkerApi
@@ -42,7 +42,8 @@ def _shared_workers(tmp_path_factory, environment):
     def use(work):
         if not alive:
             with mock.patch.dict(os.environ, environment):
-                alive.append(LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WorkerApi.module()]).__enter__())
+                workers = LocalWorkers(4, True, tmp_path_factory.mktemp("logs"), [WorkerApi.module(), *modules])
+                alive.append(workers.__enter__())
         try:
             return work(alive[0])
         except realplan.InputError:  # Refused with no request under way.

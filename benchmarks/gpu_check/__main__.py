@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.gpu_check import decoder, full, kernels, prediction, ranks, speed
+from benchmarks.gpu_check import decoder, full, kernels, prediction, ranks, speed, vllm
 from benchmarks.gpu_check.findings import Findings
 from benchmarks.gpu_check.machine import Machine
 
-PARTS = {part.__name__.rpartition(".")[2]: part for part in (kernels, decoder, ranks, prediction, full, speed)}
+PARTS = {part.__name__.rpartition(".")[2]: part for part in (kernels, decoder, ranks, prediction, full, speed, vllm)}
 
 
 def main():

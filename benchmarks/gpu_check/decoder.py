@@ -102,19 +102,7 @@ def measure_drafts(process, job, shape):
     return changed, len(steps) / plain_steps - 1
 
 
-@torch.no_grad()
 def _worst_gap(decoder, job, sequences):
-    """Return the largest mean gap of any sequence. A short response counts as 8 tokens, so one token cannot fail it."""
-    from realplan.runtime.model import megatron_compat
-    from realplan.runtime.passes.micro_batch import Readout
-
-    model, gaps = decoder.model, []
     lengths = random.Random(sequences).choices(PROMPT_TOKENS, k=sequences)
-    for rollout in models.generated(decoder, job, lengths, stop_tokens=range(model.shape.vocab // RESPONSE_TOKENS)):
-        sample = rollout.sample._replace(response_tokens=len(rollout.response))
-        tokens = torch.tensor(rollout.tokens, device=model.place)
-        with megatron_compat.as_global_groups(model.groups):
-            hidden = model(tokens, model.packing([len(tokens)]), None)
-            trained, _ = Readout(model, [sample], tokens, hidden).per_response_token(1.0)
-        gaps.append((trained.cpu() - torch.tensor(rollout.logprobs)).abs().sum() / max(8, len(trained)))
-    return float(torch.stack(gaps).nan_to_num(torch.inf).max())
+    stop_tokens = range(decoder.model.shape.vocab // RESPONSE_TOKENS)
+    return models.worst_gap(decoder.model, models.generated(decoder, job, lengths, stop_tokens))

@@ -23,6 +23,10 @@ class Findings:
         """Record a figure that has no target."""
         self._add(name, None, f"{value:.4g}", value=value)
 
+    def skip(self, reason):
+        """Record why the part checks nothing here."""
+        self._add("skipped", None, reason, reason=reason)
+
     @contextmanager
     def guard(self, name):
         """Record an error as a failure and go on, since time on a GPU is scarce."""

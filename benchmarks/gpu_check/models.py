@@ -59,20 +59,46 @@ def random_model(process, shape, dtype=torch.bfloat16):
     return model
 
 
+def random_rollouts(shape, prompt_lengths):
+    from realplan.runtime.generation.engine import Rollout
+
+    choices = random.Random(0).choices
+    return [
+        Rollout(Sample(index, index, length, noise_key=NoiseKey(1, index)), choices(range(shape.vocab), k=length))
+        for index, length in enumerate(prompt_lengths)
+    ]
+
+
 def generated(decoder, job, prompt_lengths, stop_tokens, draft_tokens=0, drafter=None):
     """Return the rollouts of random prompts with these lengths."""
-    from realplan.runtime.generation.engine import Rollout, generate
+    from realplan.runtime.generation.engine import generate
     from realplan.runtime.generation.native import NativeEngine
     from realplan.runtime.model import megatron_compat
 
-    model, choices = decoder.model, random.Random(0).choices
-    rollouts = [
-        Rollout(Sample(index, index, length, noise_key=NoiseKey(1, index)), choices(range(model.shape.vocab), k=length))
-        for index, length in enumerate(prompt_lengths)
-    ]
+    model, rollouts = decoder.model, random_rollouts(decoder.model.shape, prompt_lengths)
     # No more cache is allocated than the rollouts can fill.
     options = Options(micro_batch_tokens=8192, kv_cache_gib=1024, draft_tokens=draft_tokens)
     with megatron_compat.as_global_groups(model.groups):
         run = Run(job.dataflow.generator, model.layout, options=options)
         generate(NativeEngine(run, job, stop_tokens, decoder, drafter=drafter), rollouts)
     return rollouts
+
+
+@torch.no_grad()
+def worst_gap(model, rollouts):
+    """Return the largest mean gap of any rollout to the trainer's log-probabilities.
+
+    A short response counts as 8 tokens, so one token cannot fail it.
+    """
+    from realplan.runtime.model import megatron_compat
+    from realplan.runtime.passes.micro_batch import Readout
+
+    gaps = []
+    for rollout in rollouts:
+        sample = rollout.sample._replace(response_tokens=len(rollout.response))
+        tokens = torch.tensor(rollout.tokens, device=model.place)
+        with megatron_compat.as_global_groups(model.groups):
+            hidden = model(tokens, model.packing([len(tokens)]), None)
+            trained, _ = Readout(model, [sample], tokens, hidden).per_response_token(1.0)
+        gaps.append((trained.cpu() - torch.tensor(rollout.logprobs)).abs().sum() / max(8, len(trained)))
+    return float(torch.stack(gaps).nan_to_num(torch.inf).max())

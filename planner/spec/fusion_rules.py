@@ -42,6 +42,8 @@ def placements_of(job: Job, entries: Mapping[str, CallEntry], order: Sequence[st
 
 
 def tail_obstacle(layout: Layout, tail: Tail) -> str | None:
+    if layout.engine == "vllm":
+        return "engine vllm does not run with a tail"
     if obstacle := layout.runtime_obstacle():
         return f"tail applies only to what 'realplan run' executes: {obstacle}"
     if layout.pp > 1:

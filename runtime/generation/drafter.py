@@ -73,5 +73,6 @@ class SuffixDrafter:
 
 def drafters_of(program: Program, groups: Groups) -> dict[str, Drafter]:
     """Return a drafter for the label of each run that drafts. Every worker asks, since replicas share their history."""
-    layouts = {run.label: run.layout for run in program.runs if run.options.draft_tokens}
+    native = (run for run in program.runs if run.layout.engine == "megatron")
+    layouts = {run.label: run.layout for run in native if run.options.draft_tokens}
     return {label: SuffixDrafter(ResponseHistory(groups.replicas_on_host(layout))) for label, layout in layouts.items()}

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from realplan.planner.program.instructions import Run
 from realplan.runtime.generation.engine import GenerationEngine, Rollout
-from realplan.runtime.model.gpt import ModelShard
+from realplan.runtime.model.weights import Shard
 from realplan.runtime.samples.sample import Turn
 
 # How long an idle replica waits for an answer at a time: if other replicas need it in a collective, and if none does.
@@ -50,7 +50,7 @@ class TurnTaker:
     def __init__(
         self,
         run: Run,
-        model: ModelShard,
+        model: Shard,
         engine: GenerationEngine,
         answerer: Answerer,
         has_stopped: Callable[[list[int]], bool],

@@ -42,7 +42,9 @@ class VocabularyShard:
 
     def logits(self, rows: Tensor) -> Tensor:
         """Return [rows, this rank's tokens], in the model's precision. Padding has no chance in their softmax."""
-        logits = self.kernels.linear(rows, self.weight[: len(self.tokens)], None)
+        return self.masked(self.kernels.linear(rows, self.weight[: len(self.tokens)], None))
+
+    def masked(self, logits: Tensor) -> Tensor:
         return logits if self.padding is None else logits.index_fill_(1, self.padding, _MASKED_LOGIT)
 
     def gather(self, local: Tensor) -> Tensor:

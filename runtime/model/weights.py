@@ -2,24 +2,40 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Protocol
 
 import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.shard_map import EMBEDDING, SCORE, Box, Piece, shard_map, stage_pieces
+from realplan.planner.spec.layout import Layout
 from realplan.runtime.data.model_source import ModelSource
 from realplan.runtime.data.tensor_layout import Place, TensorLayout, in_files
+from realplan.runtime.device.device import Device
 from realplan.runtime.device.exchange import Exchange, Parcels
 from realplan.runtime.model.gpt import ModelShard
+
+
+class Shard(Protocol):
+    """Holds one rank's parameters under the shard map's names, for either engine."""
+
+    shape: Shape
+    layout: Layout
+    device: Device
+    groups: ProcessGroupCollection
+
+    def get_parameter(self, target: str) -> Tensor: ...
 
 
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(side.start, side.stop) for side in box)
 
 
-def part_of(model: ModelShard, parameter: str, box: Box) -> Tensor:
+def part_of(model: Shard, parameter: str, box: Box) -> Tensor:
     weight: Tensor = model.get_parameter(parameter).data
     return weight[slices(box)]
 
@@ -28,7 +44,7 @@ def _pieces(model: ModelShard, device: int) -> tuple[Piece, ...]:
     return shard_map(model.shape, model.layout, device)
 
 
-def load_weights(model: ModelShard, source: ModelSource, seed: int) -> None:
+def load_weights(model: Shard, source: ModelSource, seed: int) -> None:
     """Read only this rank's slices. Adapters are left to `load_adapters`."""
     files, by_file = source.weights.files, defaultdict(list)
     for piece in shard_map(model.shape.with_lora(None), model.layout, model.device.index):

@@ -44,6 +44,12 @@ def rehearse(plan: Plan, status: Status) -> Rehearsal:
 
 def _check_playable(plan: Plan) -> None:
     check_is_native(plan)
+    for name, placement in plan.calls.items():
+        if placement.layout.engine == "vllm":
+            raise InputError(
+                f"{plan.origin}: calls.{name}: engine vllm cannot be rehearsed, since it needs a device; to rehearse "
+                f"the other calls, add --set calls.{name}.engine=megatron"
+            )
     check_program(plan.program, plan.job.dataflow)
     if not plan.job.cluster.is_cpu and not all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
         raise InputError("to rehearse a plan for GPUs, install the 'run' extra on Linux, where it has their kernels")

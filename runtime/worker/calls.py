@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -21,6 +22,7 @@ from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.model.groups import Groups
 from realplan.runtime.model.model_copy import ModelCopy
+from realplan.runtime.model.weights import Shard
 from realplan.runtime.passes.infer import infer, repack
 from realplan.runtime.passes.train import Trainer
 from realplan.runtime.passes.train_fused import Trainee, train_together
@@ -36,10 +38,19 @@ from realplan.runtime.worker.rollouts import continued, drawn_of, outputs_of, re
 from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.sample_text import SampleText
 
+if TYPE_CHECKING:
+    from realplan.runtime.vllm.model_copy import VllmCopy
+
 
 class CallRunner:
     def __init__(
-        self, setup: Setup, device: int, copies: Mapping[Copy, ModelCopy], store: SampleStore, groups: Groups
+        self,
+        setup: Setup,
+        device: int,
+        copies: Mapping[Copy, ModelCopy],
+        store: SampleStore,
+        groups: Groups,
+        vllm: "VllmCopy | None" = None,
     ) -> None:
         self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
         self._texts, self._reward_settings = SampleText(setup), TorchSettings()
@@ -48,7 +59,7 @@ class CallRunner:
         with TorchSettings().applied():
             self._losses = losses_of(setup.job.dataflow)
         self._engines: dict[str, GenerationEngine] = {}
-        self._drafters = drafters_of(setup.program, groups)
+        self._drafters, self._vllm = drafters_of(setup.program, groups), vllm
         has_environment = setup.job.environment is not None
         self._episodes = Episodes(setup, device, self._texts, groups, _child_environment()) if has_environment else None
         # The turns of the responses that wait here to be scored, by their phase and their run's label.
@@ -63,6 +74,9 @@ class CallRunner:
 
     def run(self, run: Run, bound: BoundInstruction) -> Report | None:
         """Execute a run. Only a replica's leader reports on it."""
+        if self._vllm and run.layout.engine == "vllm":
+            report = self._generate(self._vllm.model, run, bound)
+            return report if self._leads(run) else None
         for member in run.members:
             model = self._copies[member.copy].model
             megatron_compat.apply_options(model, member.options)
@@ -111,20 +125,9 @@ class CallRunner:
     def _samples_here(self, instruction: OnCall, assignment: Assignment) -> list[Sample]:
         return assignment.samples(self._replica(instruction))
 
-    def _generate(self, model: ModelShard, run: Run, bound: BoundInstruction) -> Report:
+    def _generate(self, model: Shard, run: Run, bound: BoundInstruction) -> Report:
         phase, rollouts = bound.phase, self._rollouts(run, bound)
-        engine = self._engines.get(run.label) or NativeEngine(
-            run,
-            self._job,
-            self._setup.stop_tokens,
-            Decoder(model),
-            self._texts.stop_strings,
-            self._drafters.get(run.label),
-        )
-        # Only a step's engines are kept, because only their graphs are in the predicted memory.
-        if not phase.validates:
-            self._engines[run.label] = engine
-        engine.take_weights(model)
+        engine = self._engine(run, phase)
         greedy = bool(phase.validates and self._job.validation and self._job.validation.greedy)
         must_pause = partial(_has_reached_tail, model, run) if run.pauses else None
         turn_taker = self._turn_taker(model, run, phase, engine, rollouts)
@@ -147,12 +150,25 @@ class CallRunner:
         return report
 
     def _turn_taker(
-        self, model: ModelShard, run: Run, phase: Phase, engine: GenerationEngine, rollouts: list[Rollout]
+        self, model: Shard, run: Run, phase: Phase, engine: GenerationEngine, rollouts: list[Rollout]
     ) -> TurnTaker | None:
         if not self._episodes:
             return None
         answerer = self._episodes.answerer(run, phase, rollouts)
         return TurnTaker(run, model, engine, answerer, self._texts.has_stopped, self._job.lengths.response.max)
+
+    def _engine(self, run: Run, phase: Phase) -> GenerationEngine:
+        """Return the run's engine, which has taken its copy's present weights."""
+        stops, strings = self._setup.stop_tokens, self._texts.stop_strings
+        if self._vllm and run.layout.engine == "vllm":
+            return self._vllm.engine(run, self._job, stops, strings)
+        model, drafter = self._copies[run.copy].model, self._drafters.get(run.label)
+        engine = self._engines.get(run.label) or NativeEngine(run, self._job, stops, Decoder(model), strings, drafter)
+        # Only a step's engines are kept, because only their graphs are in the predicted memory.
+        if not phase.validates:
+            self._engines[run.label] = engine
+        engine.take_weights(model)
+        return engine
 
     def _rollouts(self, run: Run, bound: BoundInstruction) -> list[Rollout]:
         """Return the rollouts to extend: just the prompts, or as far as earlier rounds or a pause left them."""
@@ -229,7 +245,7 @@ def _child_environment() -> dict[str, str]:
     return environment
 
 
-def _has_reached_tail(model: ModelShard, run: Run, steps: int, unfinished: int) -> bool:
+def _has_reached_tail(model: Shard, run: Run, steps: int, unfinished: int) -> bool:
     """Say whether so few samples are left on all replicas together that they pause. No clock has a say in it."""
     assert run.tail
     return steps % STEPS_BETWEEN_COUNTS == 0 and model.device.total(unfinished, model.groups.dp) <= run.tail.samples

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 
 from realplan.planner.program.sharding.transfers import Transfer
 from realplan.runtime.device.exchange import Exchange
-from realplan.runtime.model.gpt import ModelShard
-from realplan.runtime.model.weights import part_of
+from realplan.runtime.model.weights import Shard, part_of
 
 
 class Reallocation:
     """Sends and receives in the background from its construction, beside work that uses no process group."""
 
     def __init__(
-        self, exchange: Exchange, transfers: Sequence[Transfer], source: ModelShard | None, target: ModelShard | None
+        self, exchange: Exchange, transfers: Sequence[Transfer], source: Shard | None, target: Shard | None
     ) -> None:
         me = exchange.device.index
         sends, receives = defaultdict(list), defaultdict(list)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Hashable
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from realplan.planner.program.instructions import (
     AwaitReallocation,
@@ -38,12 +39,17 @@ from realplan.runtime.output.saved_adapters import write_adapters
 from realplan.runtime.protocol import BoundInstruction, Checksums, Phase, Report, Setup
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.supply import Supply
+from realplan.runtime.vllm.launch import start_vllm
+from realplan.runtime.vllm.settings import VllmSettings
 from realplan.runtime.worker.calls import CallRunner
 from realplan.runtime.worker.checksums import of_box
 from realplan.runtime.worker.process import Process
 from realplan.runtime.worker.reallocation import Reallocation
 from realplan.runtime.worker.sample_store import SampleStore
 from realplan.runtime.worker.trained_state import state_to_save, state_views
+
+if TYPE_CHECKING:
+    from realplan.runtime.vllm.model_copy import VllmCopy
 
 
 class Worker:
@@ -55,7 +61,8 @@ class Worker:
         self.store, self.kept = SampleStore(self.exchange), process.kept
         self.groups = {copy: process.groups.of_layout(copy.layout) for copy in setup.program.copies}
         self.copies: dict[Copy, ModelCopy] = {}
-        self.runner = CallRunner(setup, self.device.index, self.copies, self.store, process.groups)
+        self.vllm = self._start_vllm(process)
+        self.runner = CallRunner(setup, self.device.index, self.copies, self.store, process.groups, self.vllm)
         self.in_flight: dict[Copy, Reallocation] = {}
         # Held while tensors go to host memory or come back, which another thread must not read then.
         self.moving = threading.Lock()
@@ -67,7 +74,8 @@ class Worker:
                 self.transfers[item] = transfers_of(
                     shape, item.source.layout, item.target.layout, domain, self.device.index, item.adapters_only
                 )
-                if self.device.index in item.target.layout.mesh and not item.adapters_only:
+                is_here = self.device.index in item.target.layout.mesh
+                if is_here and not item.adapters_only and not self._held(item.target):
                     self.copies[item.target] = ModelCopy(self._build(item.target), self.device)
                     self.copies[item.target].release(WEIGHTS, write_back=False)
 
@@ -77,6 +85,8 @@ class Worker:
             held.release(PARTS, write_back=False)
         self.copies.clear()
         self.runner.close()
+        if self.vllm:
+            self.vllm.model.close()
 
     def execute(self, bound: BoundInstruction) -> Report | None:
         phase = bound.phase
@@ -85,6 +95,9 @@ class Worker:
             self.device.release_cache()
         self.executed.add(bound.instruction)
         match instruction := bound.instruction:
+            case Load(copy) if self.vllm and copy.layout.engine == "vllm":
+                self.vllm.restore(WEIGHTS)
+                load_weights(self.vllm.model, self.setup.sources[copy.model], self.job.training.seed)
             case Load(copy, trained):
                 self._load(copy, trained)
             case Restore():
@@ -97,19 +110,19 @@ class Worker:
                 return self._checkpoint_samples(instruction)
             case RestoreSamples(call):
                 self._restore_samples(instruction, bound.assignments[call.name])
-            case Free(copy):
-                self.copies[copy].release(WEIGHTS, write_back=False)
-            case Offload(copy, parts, write_back):
+            case Free(copy) if held := self._held(copy):
+                held.release(WEIGHTS, write_back=False)
+            case Offload(copy, parts, write_back) if held := self._held(copy):
                 with self.moving:
-                    self.copies[copy].release(parts, write_back)
-            case Reload(copy, parts):
+                    held.release(parts, write_back)
+            case Reload(copy, parts) if held := self._held(copy):
                 with self.moving:
-                    self.copies[copy].restore(parts)
+                    held.restore(parts)
                     self.device.synchronize()
             case StartReallocation(source, target):
-                if target in self.copies:
-                    self.copies[target].restore(WEIGHTS)
-                old, new = (self.copies[copy].model if copy in self.copies else None for copy in (source, target))
+                if held := self._held(target):
+                    held.restore(WEIGHTS)
+                old, new = (held.model if held else None for held in map(self._held, (source, target)))
                 self.in_flight[target] = Reallocation(self.exchange, self.transfers[instruction], old, new)
             case AwaitReallocation(source, target):
                 self.in_flight.pop(target).finish()
@@ -147,6 +160,17 @@ class Worker:
 
     def _updates_after(self, step: int) -> int:
         return step * self.job.batch.minibatches * self.job.algorithm.update_epochs
+
+    def _start_vllm(self, process: Process) -> "VllmCopy | None":
+        """Start vLLM before any model is loaded, since it takes its weights' and its cache's memory for a moment."""
+        program = self.setup.program
+        if not (run := next((run for run in program.runs if run.layout.engine == "vllm"), None)):
+            return None
+        settings = VllmSettings.of(self.job, run, self.setup.sources[run.call.model].numerics)
+        return start_vllm(settings, self.device, process.groups, is_refilled=Free(run.copy) in program.body)
+
+    def _held(self, copy: Copy) -> "ModelCopy | VllmCopy | None":
+        return self.vllm if copy.layout.engine == "vllm" else self.copies.get(copy)
 
     def _build(self, copy: Copy) -> ModelShard:
         shape, numerics = self.job.shapes[copy.model], self.setup.sources[copy.model].numerics
@@ -223,9 +247,9 @@ class Worker:
         return Report(files=save_weights(model, self.exchange, self.setup.actor_draft, stored))
 
     def _checksums(self, copy: Copy) -> dict[tuple[str, Hashable], int]:
-        if copy not in self.copies:
+        if not (held := self._held(copy)):
             return {}
-        model = self.copies[copy].model
+        model = held.model
         return {
             (piece.weight, piece.box): of_box(part_of(model, piece.parameter, piece.local_box), piece.box)
             for piece in shard_map(model.shape, copy.layout, self.device.index)

@@ -4,7 +4,24 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from realplan.planner.models.layer_kinds import LayerKind
+from realplan.planner.models.shape import Shape
+
 Box = tuple[range, ...]
+
+EMBEDDING = "model.embed_tokens.weight"
+
+# A layer has the first few of one list of norms.
+_NORMS = (("input_layernorm", "input_layernorm"), ("post_attention_layernorm", "pre_mlp_layernorm"))
+_SANDWICH_NORMS = (
+    ("input_layernorm", "input_layernorm"),
+    ("post_attention_layernorm", "post_attention_layernorm"),
+    ("pre_feedforward_layernorm", "pre_mlp_layernorm"),
+    ("post_feedforward_layernorm", "post_mlp_layernorm"),
+    ("post_feedforward_layernorm_1", "mlp.post_shared_layernorm"),
+    ("pre_feedforward_layernorm_2", "mlp.pre_routed_layernorm"),
+    ("post_feedforward_layernorm_2", "mlp.post_routed_layernorm"),
+)
 
 
 @dataclass(frozen=True)
@@ -30,8 +47,13 @@ def shifted(side: range, offset: int) -> range:
     return range(side.start + offset, side.stop + offset)
 
 
+def layer_norms(shape: Shape, kind: LayerKind) -> tuple[tuple[str, str], ...]:
+    """Return each norm of a layer, by its names in checkpoints and in Megatron."""
+    return (_SANDWICH_NORMS if kind.norms == "rms_sandwich" else _NORMS)[: shape.norms_in(kind)]
+
+
 def within(weight: str, parameter: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Put the names of a module, in checkpoints and in Megatron, before those of its pieces."""
+    """Put the names of a module, in checkpoints and in the engine, before those of its pieces."""
     for piece in pieces:
         yield Piece(f"{weight}.{piece.weight}", piece.box, f"{parameter}.{piece.parameter}", piece.local_box)
 

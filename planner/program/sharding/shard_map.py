@@ -1,4 +1,4 @@
-"""Says which part of which Hugging Face tensor each rank holds, and where in Megatron's parameters.
+"""Says which part of which Hugging Face tensor each rank holds, and where in Megatron's or vLLM's parameters.
 
 Loading, saving, reallocation and the planner's byte counts all derive from it.
 """
@@ -14,26 +14,23 @@ from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.adapters import adapter_pieces
 from realplan.planner.program.sharding.attention import attention_pieces
 from realplan.planner.program.sharding.feed_forward import feed_forward_pieces
-from realplan.planner.program.sharding.pieces import Box, Cutter, Piece, box_size, shifted, within
+from realplan.planner.program.sharding.pieces import (
+    EMBEDDING,
+    Box,
+    Cutter,
+    Piece,
+    box_size,
+    layer_norms,
+    shifted,
+    within,
+)
 from realplan.planner.program.sharding.recurrent import recurrent_pieces
+from realplan.planner.program.sharding.vllm import vllm_pieces
 from realplan.planner.spec.layout import Layout
 
-__all__ = ["Box", "Piece", "box_size", "shifted"]
+__all__ = ["EMBEDDING", "Box", "Piece", "box_size", "shifted"]
 
-EMBEDDING = "model.embed_tokens.weight"
 SCORE = "score.weight"
-
-# A layer's norms, by their names in checkpoints and in Megatron. It has the first few of a list.
-_NORMS = (("input_layernorm", "input_layernorm"), ("post_attention_layernorm", "pre_mlp_layernorm"))
-_SANDWICH_NORMS = (
-    ("input_layernorm", "input_layernorm"),
-    ("post_attention_layernorm", "post_attention_layernorm"),
-    ("pre_feedforward_layernorm", "pre_mlp_layernorm"),
-    ("post_feedforward_layernorm", "post_mlp_layernorm"),
-    ("post_feedforward_layernorm_1", "mlp.post_shared_layernorm"),
-    ("pre_feedforward_layernorm_2", "mlp.pre_routed_layernorm"),
-    ("post_feedforward_layernorm_2", "mlp.post_routed_layernorm"),
-)
 
 
 def _norm(shape: Shape, cut: Cutter, weight: str, parameter: str) -> Iterator[Piece]:
@@ -48,7 +45,7 @@ def _block(shape: Shape, cut: Cutter, kind: LayerKind) -> list[Piece]:
 
 
 def _base_block(shape: Shape, cut: Cutter, kind: LayerKind) -> Iterator[Piece]:
-    for weight, parameter in (_SANDWICH_NORMS if kind.norms == "rms_sandwich" else _NORMS)[: shape.norms_in(kind)]:
+    for weight, parameter in layer_norms(shape, kind):
         yield from _norm(shape, cut, weight, parameter)
     if attention := shape.attention(kind):
         yield from within("self_attn", "self_attention", attention_pieces(shape, attention, cut))
@@ -88,6 +85,8 @@ def stage_pieces(
 
 def shard_map(shape: Shape, layout: Layout, device: int) -> tuple[Piece, ...]:
     stage, _, tp_rank = layout.position(device)
+    if layout.engine == "vllm":
+        return vllm_pieces(shape, layout.tp, tp_rank)
     return stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank, layout.ep, layout.rank(device, "ep"))
 
 

@@ -13,6 +13,7 @@ from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.shard_map import box_size, shard_map, stage_parameters, weight_sizes
 from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.spec.layout import Layout
+from realplan.planner.spec.vllm_rules import ARCHITECTURES
 
 NODE = 4
 EXPERTS = Experts(count=4, top_k=2, ffn=8)
@@ -61,6 +62,15 @@ def layouts(draw, shape):
     return Layout(range(start, start + tp * dp * len(stages)), tp, stages, ep, reversed=draw(st.booleans()))
 
 
+@st.composite
+def moves_to_vllm(draw):
+    """With 130 tokens, the padding leaves some ranks none."""
+    shape = draw(shapes().filter(lambda shape: shape.family in ARCHITECTURES and not shape.scalar_head))
+    shape, tp = shape.model_copy(update={"vocab": draw(st.sampled_from([61, 130]))}), 2 ** draw(st.integers(0, 3))
+    target = Layout(range(2, 2 + tp * draw(st.integers(1, 2))), tp, (shape.layers,), engine="vllm")
+    return shape, draw(layouts(shape)), target
+
+
 moves = shapes().flatmap(lambda shape: st.tuples(st.just(shape), layouts(shape), layouts(shape)))
 
 
@@ -95,8 +105,8 @@ def test_ep_replicas_hold_every_element_and_no_parameter_has_a_gap(move):
         assert sum(array.size for array in held[0].values()) == stage_parameters(shape, layout.layers(0), layout.tp)
 
 
-@settings(max_examples=60)
-@given(moves)
+@settings(max_examples=80)
+@given(moves | moves_to_vllm())
 @example((TIED, Layout(range(8), 8, (3,)), Layout(range(2, 10), 4, (1, 2))))
 @example((TIED, Layout(range(3), 1, (1, 1, 1)), Layout(range(8, 16), 8, (3,))))
 def test_transfers_write_each_element_of_the_target_once(move):
