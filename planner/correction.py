@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from realplan.planner.cost.profile.file import PROFILE_FORMAT, KeptShare, ModelTables, Observed, Profile, Slowdown
+from realplan.planner.cost.calls.turns import deviation_for_s, turns_of
+from realplan.planner.cost.profile.file import (
+    PROFILE_FORMAT,
+    KeptShare,
+    ModelTables,
+    Observed,
+    Profile,
+    Slowdown,
+    TurnTime,
+)
 from realplan.planner.plan import Plan
 from realplan.planner.report.measured_rollouts import MeasuredRollouts
 from realplan.planner.spec.job import Job
@@ -26,7 +35,13 @@ def corrected_profile(
     `base`'s tables are kept, and what it had learned before is replaced. Without one, the preset is corrected.
     """
     job, base = plan.job, base or profile_of_the_preset(plan.job)
-    shares = _shares(job, base.observed, rollouts.figures if rollouts else {})
+    figures = rollouts.figures if rollouts else {}
+    shares = _shares(job, base.observed, figures)
+    if job.environment:
+        lengths = lengths.with_turns(
+            figures.get("turns", job.lengths.turns), figures.get("observation", job.lengths.observation)
+        )
+        shares["turn_time"] = _turn_time(job.model_copy(update={"lengths": lengths}), figures)
     observed = Observed(assumed_lengths=job.lengths, lengths=lengths, slowdowns=(), **shares)
     # The times are compared with a prediction for the lengths and shares that the run had, or those would count twice.
     predicted = repriced(plan, base.model_copy(update={"observed": observed})).predict().calls
@@ -49,6 +64,17 @@ def _shares(job: Job, earlier: Observed | None, figures: Mapping[str, float]) ->
     if (sampling := job.algorithm.dynamic_sampling) and figures.get("kept_share"):
         kept = KeptShare(assumed=sampling.kept_share, measured=min(1.0, figures["kept_share"]))
     return {"acceptance": acceptance, "kept_share": kept if sampling else None}
+
+
+def _turn_time(job: Job, figures: Mapping[str, float]) -> TurnTime | None:
+    """Return the times of an answer that explain the mean wait of a step's samples, and the longest."""
+    assert job.environment
+    turns = turns_of(job.model_copy(update={"environment": job.environment.timed(1.0, None)}))
+    if not (turns and figures.keys() >= {"wait_s", "longest_wait_s"}):
+        return None
+    turns = turns._replace(time_s=figures["wait_s"] / turns.answers)
+    deviation_s = deviation_for_s(turns, job.batch.samples, figures["longest_wait_s"])
+    return TurnTime(assumed_s=job.environment.time_per_turn_s, mean_s=turns.time_s, deviation_s=deviation_s)
 
 
 def repriced(plan: Plan, profile: Profile) -> Plan:

@@ -97,6 +97,12 @@ class CostModel:
             return []
         return self.profile.steps_of(self.job.shapes[model], engine, tp)
 
+    def without_waits(self) -> "CostModel":
+        """Return the cost model of the same job with an environment that answers at once."""
+        changed, environment = copy.copy(self), self.job.environment
+        changed.job = self.job.model_copy(update={"environment": environment and environment.timed(0.0, None)})
+        return changed
+
     def observed_slowdown(self, call: Call, engine: Engine = "megatron") -> float:
         """Return how much longer than predicted such calls took in the run that corrected the profile."""
         if self.logged:

@@ -18,7 +18,7 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.plan import Plan, load_plan
 from realplan.planner.report.measured_rollouts import LEVER_PREFIXES, MeasuredRollouts
-from realplan.planner.report.terminal import describe_ages
+from realplan.planner.report.terminal import describe_ages, seconds
 from realplan.planner.search.offers import TRIAL_ACCEPTANCE, with_a_limit, with_drafts
 from realplan.planner.spec.dataflow import Call
 
@@ -83,6 +83,11 @@ def _of_rollouts(plan: Plan, rollouts: MeasuredRollouts) -> Iterator[str]:
         yield f"{seen['kept_share']:.0%} of the groups are kept, against {assumed.kept_share:.0%} assumed.{rounds}"
     if job.training.partial_rollout_tokens and seen.keys() >= {"stale_token_share", "mean_age", "max_age"}:
         yield f"{describe_ages(seen['stale_token_share'], seen['mean_age'], int(seen['max_age']))}."
+    if job.environment and seen.keys() >= {"turns", "wait_s"}:
+        yield (
+            f"A sample has {seen['turns']:.3g} turns and waits {seconds(seen['wait_s'])} for the environment, "
+            f"against {assumed.turns or 1:.3g} and {seconds(assumed.wait_s or 0)} assumed."
+        )
     if rollouts.rounds_vary:
         yield "Some steps generate in more rounds than others, so the correction takes mean times, and not medians."
     if caveat := rollouts.start_up_caveat(job):

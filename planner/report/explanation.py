@@ -6,12 +6,13 @@ from realplan.planner.cost.calls.generation import running_and_cached
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.step.rounding import rough_gib, rough_seconds
 from realplan.planner.program.instructions import Run, Score
-from realplan.planner.report.analysis.breakdown import limits_of_decoding
+from realplan.planner.report.analysis.breakdown import WAITING, limits_of_decoding
 from realplan.planner.report.blocks import Block, Heading, Paragraph
 from realplan.planner.report.levers import explain_levers
 from realplan.planner.report.lora import explain_lora
 from realplan.planner.report.plan_view import USE_LABELS, PlanView
 from realplan.planner.report.terminal import listed, short_bytes
+from realplan.planner.report.turns import explain_turns
 from realplan.planner.units import GIB
 
 # A cause is named as a call's limit from this share of its time.
@@ -21,7 +22,7 @@ _VISIBLE = 0.005
 
 def why(view: PlanView) -> list[Block]:
     sentences = [_critical_path(view), _device_time(view), " ".join(_limits(view))]
-    sentences += [*_states(view), *explain_levers(view), *explain_lora(view), _memory(view)]
+    sentences += [*_states(view), *explain_turns(view), *explain_levers(view), *explain_lora(view), _memory(view)]
     return [Heading("Why this plan"), *map(Paragraph, sentences)]
 
 
@@ -68,6 +69,7 @@ def _limits(view: PlanView) -> list[str]:
             "communication": "to communication",
             "bubbles": f"to bubbles in its {stages} stages",
             "tail": _to_long_responses(view) if generates else "waiting for its busiest replica",
+            WAITING: USE_LABELS[WAITING],
             "memory": "to a full KV cache" if generates else "to recomputation",
         }
         notable = sorted((cause for cause in losses if losses[cause] >= _NOTABLE), key=lambda cause: -losses[cause])

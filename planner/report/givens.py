@@ -9,6 +9,7 @@ from realplan.planner.report.layers import describe_layers
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.profiles import describe_lengths, describe_logged
 from realplan.planner.report.terminal import listed, short_bytes, short_count
+from realplan.planner.report.turns import assumed_turns
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import preset_called
 from realplan.planner.spec.stages import kinds_of
@@ -115,7 +116,7 @@ def price_source(view: PlanView) -> str:
 
 
 def assumed_shares(view: PlanView) -> str:
-    """Name the acceptance and the kept share that the prediction rests on, and say where each comes from."""
+    """Name the acceptance, the kept share and the turns that the prediction rests on, and say where each comes from."""
     figures, profile, sentences = view.prediction.rollouts, view.costs.profile, []
     if figures.acceptance is not None:
         accepted = f"{figures.acceptance:.0%} of drafted tokens are accepted"
@@ -139,7 +140,7 @@ def assumed_shares(view: PlanView) -> str:
         sentences.append(
             "A run would then stop in its first step for want of groups; raise algorithm.dynamic_sampling.max_rounds."
         )
-    return " ".join(sentences)
+    return " ".join(filter(None, [*sentences, assumed_turns(view)]))
 
 
 def assumed_hardware(view: PlanView) -> str:

@@ -1,4 +1,4 @@
-"""Sums up what a run's metrics say of its drafts, its dropped groups and its carried responses."""
+"""Sums up what a run's metrics say of its drafts, its dropped groups, its carried responses and its turns."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from realplan.planner.program.admission import Admission
 from realplan.planner.spec.job import Job
 
-LEVER_PREFIXES = ("rollout/", "speculation/")
+LEVER_PREFIXES = ("rollout/", "speculation/", "turns/", "observation_length/", "trained_length/", "timing_s/wait/")
 # Each figure's metric, and the metric that weighs its steps.
 _METRICS = {
     "acceptance": ("speculation/acceptance", "speculation/drafted_tokens"),
@@ -18,6 +18,11 @@ _METRICS = {
     "rounds": ("rollout/rounds", None),
     "stale_token_share": ("rollout/stale_token_share", None),
     "mean_age": ("rollout/age/mean", None),
+    "turns": ("turns/mean", None),
+    "observation": ("observation_length/mean", None),
+    "trained_tokens": ("trained_length/mean", None),
+    "wait_s": ("timing_s/wait/mean", None),
+    "longest_wait_s": ("timing_s/wait/max", None),
 }
 _OLDEST = "rollout/age/max"
 

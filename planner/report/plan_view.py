@@ -23,7 +23,7 @@ from realplan.planner.program.instructions import (
     StartReallocation,
 )
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule
-from realplan.planner.report.analysis.breakdown import CAUSES, Breakdown, breakdown_of, on_fewer_devices
+from realplan.planner.report.analysis.breakdown import CAUSES, WAITING, Breakdown, breakdown_of, on_fewer_devices
 from realplan.planner.report.analysis.critical_path import CriticalPath, critical_path
 from realplan.planner.report.analysis.holdings import Holding, holdings_of
 from realplan.planner.report.analysis.spans import InstructionSpan, lanes_of, neighbours_of, spans_of
@@ -37,7 +37,12 @@ _COLOURS = {"actor": "#56b4e9", "critic": "#e69f00", "reference": "#009e73", "re
 _FURTHER_COLOURS = ("#f0e442", "#d55e00", "#0072b2", "#999933", "#aa4499", "#44bb99")
 
 # How sentences and legends name the uses in `PlanView.device_time`, where the key itself would not do.
-USE_LABELS = {"bubbles": "pipeline bubbles", "tail": "waiting on the tail", "reward function": "the reward function"}
+USE_LABELS = {
+    "bubbles": "pipeline bubbles",
+    "tail": "waiting on the tail",
+    "reward function": "the reward function",
+    WAITING: "waiting for the environment",
+}
 
 _ACTIVITIES: dict[type[Instruction], str] = {
     Run: "call",
@@ -170,7 +175,7 @@ class PlanView:
             if isinstance(span.instruction, Run):
                 parts = self.breakdowns[span.instruction.call.name].shares
             for use, share in parts.items():
-                shares[use] += share * span.device_s / whole_s
+                shares[use] = shares.get(use, 0.0) + share * span.device_s / whole_s
         return shares | {"idle": max(0.0, 1 - sum(shares.values()))}
 
     @cached_property

@@ -57,6 +57,11 @@ def _measured(profile: Profile) -> list[str]:
             lines.append(f"  Acceptance of drafted tokens: {observed.acceptance:.2f}")
         if kept := observed.kept_share:
             lines.append(f"  Share of groups kept: {kept.measured:.2f}, where the job assumed {kept.assumed:g}")
+        if observed.lengths.turns:
+            between = f"with observations of {observed.lengths.observation or 0:,.0f} tokens"
+            lines.append(f"  Turns of a sample: {observed.lengths.turns:.3g}, {between}")
+        if seen := observed.turn_time:
+            lines.append(f"  Time of an answer: {seen.mean_s:.3g} s, where the job assumed {seen.assumed_s:g} s")
     return lines
 
 

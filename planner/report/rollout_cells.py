@@ -10,6 +10,11 @@ _CELLS = {
     "stale_token_share": ("stale tokens", ".0%"),
     "mean_age": ("mean age", ".2f"),
     "max_age": ("age at most", ",.0f"),
+    "turns": ("turns", ".1f"),
+    "observation": ("tokens of an observation", ",.0f"),
+    "trained_tokens": ("trained tokens", ",.0f"),
+    "wait_s": ("mean wait, s", ",.1f"),
+    "longest_wait_s": ("longest wait, s", ",.1f"),
 }
 
 

@@ -132,6 +132,7 @@ def _without_levers(setting: dict[str, object]) -> dict[str, object] | None:
 def _yielding_to(keys: Iterable[str], profile: Profile | None) -> Profile | None:
     """Return the profile without a share that is swept, which it would otherwise put in the place of those values."""
     owners = {"acceptance": "speculation", "kept_share": "algorithm.dynamic_sampling.kept_share"}
+    owners["turn_time"] = "environment.time_per_turn_s"
     swept = {share: None for share, owner in owners.items() if any(key.startswith(owner) for key in keys)}
     if not (swept and profile and profile.observed):
         return profile

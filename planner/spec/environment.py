@@ -24,7 +24,9 @@ class Environment(Section):
     concurrency: Count = 256
     # The reward of a turn in which the class fails, which ends that sample. Without it the run stops.
     on_error: ScoreOrStop = None
+    # For planning: the mean time of one answer, and its standard deviation.
     time_per_turn_s: NonNegative = 0.0
+    turn_deviation_s: NonNegative | None = None
 
     @property
     def references(self) -> tuple[str, ...]:
@@ -44,9 +46,15 @@ class Environment(Section):
             raise ValueError("has both a class and tools; keep one")
         if self.on_error is not None and not self.class_:
             raise ValueError("on_error is for a class, since a tool's failure becomes an observation; remove it")
+        if self.turn_deviation_s and not self.time_per_turn_s:
+            raise ValueError("turn_deviation_s is the spread of time_per_turn_s; give that too")
         if self.tools == ():
             raise ValueError("the list of tools is empty; name a function, as FILE.py:NAME or MODULE:NAME")
         names = [name_of(tool) for tool in self.tools or ()]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two tools are named '{repeated}', and a model calls a tool by its name; rename one")
         return self
+
+    def timed(self, mean_s: float, deviation_s: float | None) -> Self:
+        """Return the environment with answers that take this long."""
+        return self.model_copy(update={"time_per_turn_s": mean_s, "turn_deviation_s": deviation_s if mean_s else None})

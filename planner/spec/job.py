@@ -34,7 +34,7 @@ from realplan.planner.spec.environment import Environment
 from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.job_file import JobFile
 from realplan.planner.spec.layout import Engine, Layout, describe_mesh
-from realplan.planner.spec.lengths import Lengths
+from realplan.planner.spec.lengths import Lengths, with_turns_of_file
 from realplan.planner.spec.models import ROLES, Model, Models, role_of
 from realplan.planner.spec.peft_folder import lora_to_continue
 from realplan.planner.spec.rewards import RewardFunction
@@ -138,13 +138,16 @@ class Job(Section):
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
         """Fill in what the job leaves out.
 
-        A section whose keys are all commented out is one left out. Held-out data is read as `data` is.
+        A section whose keys are all commented out is one left out. Held-out data is read as `data` is,
+        and an agent's turns come from the file that has its lengths.
         """
         if not isinstance(value, Mapping):
             return value
         if value.get("speculation") == {"acceptance": None}:
             value = {**value, "speculation": None}
         value = {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
+        if "environment" in value and isinstance(value.get("lengths"), Mapping):
+            value["lengths"] = with_turns_of_file(value["lengths"], info)
         data, validation = value.get("data"), value.get("validation")
         if isinstance(data, Mapping) and isinstance(validation, Mapping) and validation.get("data"):
             options = {key: part for key, part in data.items() if key not in Data.location}
@@ -213,9 +216,12 @@ class Job(Section):
             return f"lengths.{given[0]}: is for a job with an environment; add one, or remove it" if given else None
         if not self.dataflow.generator:
             return f"environment: {self.algorithm.name} generates nothing; remove it"
+        if observation and not turns:
+            return "lengths.observation: comes between two turns; give lengths.turns too"
         if turns and turns > (most := self.environment.max_turns or math.inf):
             return f"lengths.turns: a mean of {turns:g} cannot exceed environment.max_turns, {most}"
-        if turns and (least := turns + (turns - 1) * (observation or 0)) > (mean := self.lengths.response.moment(1)):
+        mean = self.lengths.response.moment(1)
+        if turns and (least := turns + (turns - 1) * (observation or 0)) > mean + 1e-6:
             between = f" with observations of {observation:,g} tokens between them" if observation else ""
             return (
                 f"lengths.response: counts all that follows the prompt, and {turns:g} turns{between} take at least "

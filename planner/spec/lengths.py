@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer, model_validator
 
 from realplan.planner.io.section import FilePath, Integer, Number, Section, absolute
-from realplan.planner.spec.lengths_file import read_lengths
+from realplan.planner.spec.lengths_file import read_lengths, read_turns
 
 MAX_TOKENS = 2**22
 DEFAULT_SIGMA = 0.8
@@ -117,6 +117,14 @@ class Lengths(Section):
     def parts(self) -> dict[str, Length]:
         return {"prompt": self.prompt, "response": self.response}
 
+    def with_turns(self, turns: float | None, observation: float | None) -> Self:
+        """Return the lengths with these means, as far as the mean response has room for them."""
+        mean = self.response.moment(1)
+        turns = turns and min(turns, mean)
+        if observation:
+            observation = min(observation, (mean - turns) / (turns - 1)) if turns and turns > 1 else None
+        return self.model_copy(update={"turns": turns, "observation": observation})
+
     @property
     def longest(self) -> int:
         return self.prompt.max + self.response.max
@@ -128,6 +136,14 @@ class Lengths(Section):
     @property
     def mean_square(self) -> float:
         return self.prompt.moment(2) + 2 * self.prompt.moment(1) * self.response.moment(1) + self.response.moment(2)
+
+
+def with_turns_of_file(keys: Mapping[str, Any], info: ValidationInfo) -> Mapping[str, Any]:
+    """Return the keys of `lengths`, with the turns and observations of the responses' file unless they give turns."""
+    file = keys["response"].get("file") if isinstance(keys.get("response"), Mapping) else None
+    if "turns" in keys or not isinstance(file, str | Path) or not os.path.exists(path := absolute(file, info)):  # noqa: PTH110
+        return keys
+    return {**read_turns(path), **keys}
 
 
 @lru_cache(maxsize=256)

@@ -32,6 +32,20 @@ def read_lengths(path: Path, part: str) -> list[int]:
     return lengths
 
 
+def read_turns(path: Path) -> dict[str, float]:
+    """Return the mean `turns` and `observation` of a run's rollouts, or nothing for any other file of lengths."""
+    samples = turns = observed = 0
+    try:
+        for number, line in enumerate(read_text(path, MAX_FILE_MIB).split("\n"), start=1):
+            record = parse_json_object(line, path, number) if line.lstrip().startswith("{") else {}
+            match record:
+                case {"turns": int(count), "response_tokens": int(tokens), "trained_tokens": int(trained)}:
+                    samples, turns, observed = samples + 1, turns + count, observed + tokens - trained
+    except InputError:  # `read_lengths` says what is wrong.
+        return {}
+    return {"turns": turns / samples, "observation": observed / (turns - samples)} if turns > samples else {}
+
+
 def _cells(path: Path, part: str) -> Iterator[tuple[int, str, str]]:
     """Yield each line with its number and its length's cell: a JSON object's key, a table's column, or all of it."""
     lines = [(at, line) for at, line in enumerate(read_text(path, MAX_FILE_MIB).split("\n"), start=1) if line.strip()]

@@ -57,10 +57,10 @@ job:
     adam_epsilon: 1.0e-08
     max_grad_norm: 1.0
     seed: 0
+    dtype: bf16
     staleness: 0
     checkpoint_every_minutes: 30.0
     keep_checkpoints: 2
-    dtype: bf16
   pin: {}
 calls:
   actor_generate: {devices: 0-63, dp: 64, tp: 1, pp: 1, ep: 8, micro_batch_tokens: 8192, recompute: none, kv_cache_gib: 26.1}
@@ -88,7 +88,7 @@ predicted:
     actor: {parameters: 34660610688, active_parameters: 3454988928, trained_parameters: 34660610688, kv_bytes_per_token: 20480,
       state_bytes_per_sequence: 64880640}
   rollouts: {acceptance: null, kept_share: 0.6, groups_started: 469.4, rounds: 1.007, stale_token_share: null, mean_age: null,
-    max_age: null}
+    max_age: null, turns: null, observation: null, trained_tokens: null, wait_s: null, longest_wait_s: null}
   fits: true
   peak_memory_gib: 95.85
   peak_tensor_gib: 76.36

@@ -34,7 +34,7 @@ _FIXED = re.compile(rf"{_ALGORITHM}|batch\.|{_TRAINING}|{_DATA}|{_MODELS}|enviro
 # The plan's side of the job, where its metrics go, and the places of what counts by its content.
 _PLACES = rf"folder|models\.\w+\.path|data\.({'|'.join(Data.location)})"
 # What prices turns, and what paces them.
-_TURNS = r"lengths\.(turns|observation)|environment\.(time_per_turn_s|timeout_s|concurrency)"
+_TURNS = r"lengths\.(turns|observation)|environment\.(time_per_turn_s|turn_deviation_s|timeout_s|concurrency)"
 _UNREMARKABLE = re.compile(rf"(cluster|pin|logging|speculation)\.|(format|reader|longest_response|{_PLACES}|{_TURNS})$")
 # Rises when a release corrects how data is read, so that the same file gives other tokens.
 _READER = 2

@@ -9,10 +9,11 @@ from realplan.planner.cost.calls.cache import held_tokens, paged_share, shares_p
 from realplan.planner.cost.calls.communication import block_collectives, blocks_communication_s, combine_s
 from realplan.planner.cost.calls.drafts import drafted_tokens, lookup_s, tokens_gained
 from realplan.planner.cost.calls.flow_work import queued_waves, resident_tokens
-from realplan.planner.cost.calls.generation_work import work_of
+from realplan.planner.cost.calls.generation_work import pacing_for, work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.passes import COLLECTIVE_OPERATIONS, StageTimes
 from realplan.planner.cost.calls.step_rates import StepRates, TimedSteps, fitted_rates
+from realplan.planner.cost.calls.turns import Rates, overlapped_s, turns_of
 from realplan.planner.cost.calls.workload import dispatch_s
 from realplan.planner.cost.layers.block import BlockSizes
 from realplan.planner.cost.profile.file import LayerQuantity
@@ -60,12 +61,19 @@ def running_and_cached(
     work, sequences, engine = work_of(layouts.costs, call), round_sequences(layouts, call), layouts.engine
     alive = np.minimum(work.alive, most_alive)
     running = np.clip(sequences * alive * slowest_replica_load(layouts, call), 1, sequences)
-    prompt, claimed = layouts.costs.job.lengths.prompt.moment(1), work.claimed if engine.reserves_growth else work.held
+    # A parked sequence gives up its claim, so an agent's all get in and take what they hold.
+    reserves = engine.reserves_growth and not _parks(layouts)
+    prompt, claimed = layouts.costs.job.lengths.prompt.moment(1), work.claimed if reserves else work.held
     shared = prompt // engine.page_tokens * engine.page_tokens
     prompts = np.minimum(running, replica_prompts(layouts, call))
     spare = _SPARE_DEVIATIONS * work.claim_deviation * np.sqrt(running)
     paged = prompts * shared + running * engine.in_pages(prompt - shared + claimed - 1) + spare
     return running, held_tokens(layouts, sequences, running, paged, draft_tokens)
+
+
+def _parks(layouts: LayoutBatch) -> bool:
+    """Say whether sequences are parked between turns."""
+    return bool((turns := turns_of(layouts.costs.job)) and turns.mean_count > 1)
 
 
 def decoding_context(layouts: LayoutBatch, call: Call) -> Values:
@@ -95,6 +103,8 @@ def prefilled_tokens(layouts: LayoutBatch, call: Call, cached: Values, cache_tok
     """Return the tokens of a replica's prompts, and of sequences that were carried over or preempted."""
     work, admitted = work_of(layouts.costs, call), np.maximum(cache_tokens, cached[:1].max(axis=0, initial=0))
     preempted = np.maximum(0, cached.max(axis=0, initial=0) - admitted) * paged_share(layouts)
+    if _parks(layouts):  # Those that lose their cache are priced with their turns.
+        preempted = np.zeros_like(preempted)
     prompts = work.prefills * replica_prompts(layouts, call)
     carried = resident_tokens(layouts, work.carried_tokens / layouts.dp)
     return prompts * layouts.costs.job.lengths.prompt.moment(1) + carried + preempted
@@ -130,7 +140,72 @@ def token_time_s(
 ) -> Values:
     """Return, for each stretch, the time of one more token for every running sequence."""
     waves = waves_of(layouts, running, cached, cache_tokens)
-    return waves * one_token_s(layouts, running / waves, decoding_context(layouts, call), draft_tokens)
+    decoding_s = waves * one_token_s(layouts, running / waves, decoding_context(layouts, call), draft_tokens)
+    decoding_s = decoding_s - unfilled_wave_s(layouts, call, running, waves, cache_tokens / cached, draft_tokens)
+    return with_turns_s(layouts, call, running, decoding_s, cache_tokens / cached, draft_tokens)
+
+
+def unfilled_wave_s(
+    layouts: LayoutBatch, call: Call, running: Values, waves: Values, cache_share: Values, draft_tokens: Values
+) -> Values:
+    """Return what an agent saves of a last wave that is partly empty, since others take the place of the parked."""
+    if not (_parks(layouts) and np.any(cache_share < 1)):
+        return 0.0
+    least = np.maximum(np.minimum(queued_waves(layouts), running), running / layouts.engine.most_running_sequences)
+    context = decoding_context(layouts, call)
+    unfilled = np.clip(waves - np.maximum(np.ceil(least), 1 / cache_share), 0, 1)
+    return unfilled * one_token_s(layouts, np.ones_like(context), context, draft_tokens)
+
+
+def with_turns_s(
+    layouts: LayoutBatch, call: Call, running: Values, decoding_s: Values, cache_share: Values, draft_tokens: Values
+) -> Values:
+    """Return that time for an agent, from the time that it would take to draw a token for each.
+
+    `cache_share` is the KV cache over what the sequences hold. The search's floors rest on this: the result never
+    falls with a larger `decoding_s`, or with a smaller cache.
+    """
+    job = layouts.costs.job
+    if not (turns := turns_of(job)):
+        return decoding_s
+    pacing, steps = pacing_for(layouts.costs, call, turns), work_of(layouts.costs, call).steps
+    usual, context, queued = pacing.usual, decoding_context(layouts, call), np.minimum(queued_waves(layouts), running)
+    sequences, one = running / queued, np.ones_like(context)
+    step_s = one_token_s(layouts, one, context, draft_tokens)
+    observing_s, all_observing_s = (
+        _observing_s(layouts, batch, context, usual, turns.observation) for batch in (one, sequences)
+    )
+    alone_s = pacing.longest.drawn * step_s + observing_s
+    others_s = usual.drawn * np.maximum(0, decoding_s / queued - step_s) + np.maximum(0, all_observing_s - observing_s)
+    if np.any((lacking := 1 - cache_share * queued) > 0):
+        # What the cache lacks is taken from the parked sequences, each of which is then prefilled again.
+        parked = usual.wait_s / overlapped_s(alone_s, alone_s + others_s, usual.wait_s)
+        lost = np.clip(lacking / np.maximum(parked, 1e-9), 0, 1)
+        again_s = lost * usual.observations * _prefill_pass_s(layouts, context, context)
+        alone_s, others_s = alone_s + again_s, others_s + (sequences - 1) * again_s
+    pace_s = np.sum(steps * step_s, axis=-3, keepdims=True) / max(1, steps.sum())
+    token_s = overlapped_s(alone_s, alone_s + others_s, pacing.slowest_wait_s(pace_s))
+    assert job.environment
+    # Other frameworks bound their tools in ways of their own.
+    answering_s = 0 if job.framework else sequences * usual.wait_s / job.environment.concurrency
+    return queued * np.maximum(token_s, answering_s)
+
+
+def _observing_s(layouts: LayoutBatch, batch: Values, context: Values, rates: Rates, tokens: float) -> Values:
+    """Return what prefilling observations adds to a token of each sequence. They join the engine steps that decode."""
+    if not tokens:
+        return 0.0
+    arrivals, steps = batch * rates.observations, max(rates.drawn, rates.observations)
+    passes = -steps * np.expm1(-arrivals / steps)
+    # An observation's tokens see the whole context, and not only half of it.
+    with_s, without_s = (
+        _prefill_pass_s(layouts, batch + more, 2 * context) for more in (arrivals * tokens / passes, 0)
+    )
+    return passes * np.maximum(0, with_s - without_s)
+
+
+def _prefill_pass_s(layouts: LayoutBatch, tokens: Values, context: Values) -> Values:
+    return stage_times(layouts, "block_prefill_s", tokens, context, 1).latency_s * step_rates(layouts).prefill_factor
 
 
 def one_token_s(layouts: LayoutBatch, batch: Values, context: Values, draft_tokens: Values = 0) -> Values:

@@ -22,7 +22,9 @@ from realplan.planner.cost.calls.generation import (
     running_and_cached,
     stage_times,
     step_rates,
+    unfilled_wave_s,
     waves_of,
+    with_turns_s,
 )
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
@@ -89,11 +91,16 @@ def _stretches_s(
     queued = np.minimum(queued_waves(layouts), running)
     waves = waves_of(layouts, running, cached, most_tokens) + queued * np.arange(_WAVE_COUNTS)
     batches = running / np.minimum(waves, queued * np.ceil(running / queued))
-    token_s = _least_drafting_token_s(layouts, batches, decoding_context(layouts, call), drafts)
+    token_s = running * _least_drafting_token_s(layouts, batches, decoding_context(layouts, call), drafts)
+    # The largest cache with so many waves, as a share of what the sequences hold.
+    shares = np.minimum(most_tokens / cached, np.insert(1 / waves[..., :-1], 0, np.inf, axis=-1))
+    each_draft = drafts[:, None, None, None] if drafts.any() else 0
+    token_s = token_s - unfilled_wave_s(layouts, call, running, waves, shares, each_draft)
     if len(drafts) > 1 and layouts.cache.state_bytes:
         # A draft makes the states larger, and so may take more waves than `cached` says.
         token_s = np.minimum.accumulate(token_s[..., ::-1], axis=-1)[..., ::-1]
-    return waves, work_of(layouts.costs, call).steps * running * token_s
+    token_s = with_turns_s(layouts, call, running, token_s, shares, each_draft)
+    return waves, work_of(layouts.costs, call).steps * token_s
 
 
 def _decoding_intervals(

@@ -1,5 +1,6 @@
 """Says what a generate call has to decode and to prefill in a step, whatever its layout."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from realplan.planner.cost.calls.flow_work import flow_of, flow_work
 from realplan.planner.cost.calls.rollouts import SteadyState, steady_state, survival
+from realplan.planner.cost.calls.turns import Pacing, Turns, pacing_of
 from realplan.planner.cost.calls.workload import STRETCHES, drain, rarest_share
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
@@ -47,6 +49,13 @@ def work_of(costs: CostModel, call: Call) -> GenerationWork:
     if not Admission.of(job):
         return plain_round(job.lengths.response, call.sequences, job.batch.prompts)
     return _steady_work(job.lengths.response, job.batch.samples_per_prompt, steady_state(costs))
+
+
+def pacing_for(costs: CostModel, call: Call, turns: Turns) -> Pacing:
+    """Return how turns pace the call's rounds. A framework that leaves responses unfinished waits for none."""
+    flow = flow_of(costs)
+    awaited = 0 if flow and flow.unfinished != "awaited" else work_of(costs, call).sequences
+    return pacing_of(turns, awaited, costs.job.training.partial_rollout_tokens or math.inf)
 
 
 @lru_cache(maxsize=64)

@@ -11,10 +11,12 @@ from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import generation_bytes
 from realplan.planner.cost.calls.tail import split_of
+from realplan.planner.cost.calls.turns import turns_of
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
 from realplan.planner.spec.call_entry import Tail, tail_ep
 from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.job import Job
 
 
 class Pause(NamedTuple):
@@ -84,4 +86,12 @@ def paused_times_s(
     else:
         token_s = token_time_s(staying, call, *running_and_cached(staying, call, draft_tokens), budget, draft_tokens)
     tail_s = np.sum((steps - before) * token_s, axis=0)
-    return head_s, tail_s + again_s * tails
+    return head_s, tail_s + (again_s + _moving_turns_s(layouts.costs.job, paused_at, pause.sequences())) * tails
+
+
+def _moving_turns_s(job: Job, response_tokens: float, sequences: Values) -> Values:
+    """Return the time in which pending answers come in, and in which new environments replay a class's turns."""
+    if not (job.environment and (turns := turns_of(job))):
+        return 0.0
+    replayed = turns.count_at(response_tokens) - 1 if job.environment.class_ else 0
+    return turns.time_s * (1 + replayed * np.maximum(1, sequences / job.environment.concurrency))

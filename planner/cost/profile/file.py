@@ -140,6 +140,14 @@ class KeptShare(Section):
     measured: Annotated[Number, Field(gt=0, le=1)]
 
 
+class TurnTime(Section):
+    """Holds the time that a run's job expected of its environment's answers, and what they took."""
+
+    assumed_s: NonNegative
+    mean_s: NonNegative
+    deviation_s: NonNegative | None = None
+
+
 class Observed(Section):
     """Holds what a run or a log taught."""
 
@@ -150,6 +158,7 @@ class Observed(Section):
     # As a job's `speculation.acceptance`.
     acceptance: Fraction | None = None
     kept_share: KeptShare | None = None
+    turn_time: TurnTime | None = None
 
 
 class Profile(Section):
@@ -222,12 +231,19 @@ class Profile(Section):
         return next((s.factor for s in seen if (s.shape.body(), s.scalar_head, s.verb, s.engine) == wanted), 1.0)
 
     def as_observed(self, job: Job) -> Job:
-        """Return the job as it is priced: with the lengths and the kept share that were seen in place of its own."""
-        job, kept = self.with_observed_lengths(job), self.observed.kept_share if self.observed else None
+        """Return the job as it is priced: with the lengths, shares and waits that were seen in place of its own."""
+        job = self._with_turn_time(self.with_observed_lengths(job))
+        kept = self.observed.kept_share if self.observed else None
         if not (kept and (sampling := job.algorithm.dynamic_sampling) and sampling.kept_share == kept.assumed):
             return job
         seen = sampling.model_copy(update={"kept_share": kept.measured})
         return job.model_copy(update={"algorithm": job.algorithm.model_copy(update={"dynamic_sampling": seen})})
+
+    def _with_turn_time(self, job: Job) -> Job:
+        seen, environment = self.observed.turn_time if self.observed else None, job.environment
+        if not (seen and environment and environment.time_per_turn_s == seen.assumed_s):
+            return job
+        return job.model_copy(update={"environment": environment.timed(seen.mean_s, seen.deviation_s)})
 
     def with_observed_lengths(self, job: Job) -> Job:
         """Return the job with the lengths that were seen, where it assumes what the run's job assumed.
@@ -238,9 +254,11 @@ class Profile(Section):
             return job
         assumed, stated = observed.assumed_lengths.model_dump(), job.lengths.model_dump()
         seen = {key: value for key, value in observed.lengths if value is not None and assumed[key] == stated[key]}
-        if assumed == stated:
-            return job.model_copy(update={"lengths": observed.lengths})
-        return job.model_copy(update={"lengths": Lengths(**dict(job.lengths) | seen)}) if seen and self.logged else job
+        if assumed != stated and not (seen and self.logged):
+            return job
+        lengths = job.lengths.model_copy(update=seen)
+        turns = job.environment and lengths.turns and min(lengths.turns, job.environment.max_turns or math.inf)
+        return job.model_copy(update={"lengths": lengths.with_turns(turns or None, lengths.observation)})
 
     def mismatch(self, job: Job) -> str | None:
         """Say why this profile says nothing about the job, if so."""

@@ -1,8 +1,9 @@
-"""Gathers what a prediction assumes and expects of drafts, dropped groups and stale tokens."""
+"""Gathers what a prediction assumes and expects of drafts, dropped groups, stale tokens and turns."""
 
 from typing import NamedTuple
 
 from realplan.planner.cost.calls.rollouts import steady_state
+from realplan.planner.cost.calls.turns import longest_wait_s, turns_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.admission import Admission
 from realplan.planner.program.instructions import Program
@@ -21,6 +22,12 @@ class RolloutFigures(NamedTuple):
     stale_token_share: float | None = None
     mean_age: float | None = None
     max_age: int | None = None
+    # Of an agent's mean sample, but for the longest wait, which is among those of a step.
+    turns: float | None = None
+    observation: float | None = None
+    trained_tokens: float | None = None
+    wait_s: float | None = None
+    longest_wait_s: float | None = None
 
 
 def rollout_figures(costs: CostModel, program: Program) -> RolloutFigures:
@@ -31,6 +38,14 @@ def rollout_figures(costs: CostModel, program: Program) -> RolloutFigures:
         figures = figures._replace(acceptance=costs.acceptance or 0.0)
     if sampling := job.algorithm.dynamic_sampling:
         figures = figures._replace(kept_share=sampling.kept_share)
+    if turns := turns_of(job):
+        figures = figures._replace(
+            turns=turns.mean_count,
+            observation=turns.observation,
+            trained_tokens=turns.drawn_tokens,
+            wait_s=turns.wait_s,
+            longest_wait_s=longest_wait_s(turns, job.batch.samples),
+        )
     # Another framework fills its batches by the clock, so that the buffer's counts say nothing of it.
     if not costs.has_native_rollouts or not ((admission := Admission.of(job)) or job.training.staleness):
         return figures

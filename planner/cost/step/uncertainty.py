@@ -46,6 +46,19 @@ def doubts_of(costs: CostModel, program: Program) -> Iterator[Uncertainty]:
     elif job.dataflow.generator and not response.percentiles:
         yield Uncertainty(0.85, 1.2, ("an assumed tail of lengths",))
     yield from _doubts_of_drafts(costs, program)
+    yield from _doubts_of_turns(costs)
+
+
+def _doubts_of_turns(costs: CostModel) -> Iterator[Uncertainty]:
+    if not (environment := costs.job.environment):
+        return
+    seen = costs.profile.observed.turn_time if costs.profile and costs.profile.observed else None
+    if not costs.job.lengths.turns:
+        yield Uncertainty(0.7, 1.5, ("an agent whose turns are not known",))
+    if not environment.time_per_turn_s and not seen:
+        yield Uncertainty(1.0, 1.5, ("an environment taken to answer at once",))
+    elif not (seen and seen.mean_s == environment.time_per_turn_s):
+        yield Uncertainty(0.85, 1.25, ("an assumed time of the environment's answers",))
 
 
 def _doubts_of_drafts(costs: CostModel, program: Program) -> Iterator[Uncertainty]:

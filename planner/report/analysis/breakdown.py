@@ -19,6 +19,9 @@ from realplan.planner.spec.lengths import Length
 
 CAUSES = ("compute", "communication", "bubbles", "tail")
 
+# A further cause, which only a job has whose environment takes time.
+WAITING = "environment"
+
 _AMPLE_CACHE_GIB = 1e9
 
 
@@ -26,7 +29,8 @@ _AMPLE_CACHE_GIB = 1e9
 class Breakdown:
     """Divides a call's time by cause.
 
-    `shares` has each of `CAUSES`, and they add up to 1. `for_memory` is what ample memory would save.
+    `shares` has each of `CAUSES` and perhaps `WAITING`, and they add up to 1. `for_memory` is what
+    ample memory would save.
     """
 
     shares: dict[str, float]
@@ -47,7 +51,7 @@ def breakdown_of(costs: CostModel, run: Run) -> Breakdown:
         return _alone(costs, run)
     whole_s = cost_of(costs, run).time_s
     alone = [(_alone(costs, member), cost_of(costs, member).time_s / whole_s) for member in run.members]
-    shares = {cause: sum(part.shares[cause] * weight for part, weight in alone) for cause in CAUSES}
+    shares = {cause: sum(part.shares[cause] * weight for part, weight in alone) for cause in alone[0][0].shares}
     return _with_rest(shares, "bubbles", sum(part.for_memory * weight for part, weight in alone))
 
 
@@ -75,6 +79,8 @@ def _alone(costs: CostModel, run: Run) -> Breakdown:
 
     generates, layout = run.call.verb == "generate", run.layout
     layouts = LayoutBatch.of(costs, run.call.model, layout)
+    waits = costs.job.environment and costs.job.environment.time_per_turn_s
+    costs = costs.without_waits() if waits else costs
     even_costs = costs.with_response(Length(max=round(costs.job.lengths.response.moment(1)))) if generates else costs
     free = _FreeLinks.of(even_costs, run.call.model, layout)
     # A decoding pipeline cuts its batch as more replicas would. Any other shares out one stage's work.
@@ -82,12 +88,15 @@ def _alone(costs: CostModel, run: Run) -> Breakdown:
     balance = 1.0 if generates else _balance(layouts, run)
 
     whole_s = time_s(layouts)
-    even_s = min(whole_s, balance * time_s(replace(layouts, costs=even_costs)))
+    busy_s = min(whole_s, time_s(replace(layouts, costs=costs))) if waits else whole_s
+    even_s = min(busy_s, balance * time_s(replace(layouts, costs=even_costs)))
     free_s = min(even_s, balance * time_s(free))
     flat_s = min(free_s, balance * time_s(flat) / (1 if generates else layout.pp))
-    parts_s = (flat_s, even_s - free_s, free_s - flat_s, whole_s - even_s)
+    parts_s = (flat_s, even_s - free_s, free_s - flat_s, busy_s - even_s)
     ample_s = time_s(layouts, kv_cache_gib=_AMPLE_CACHE_GIB) if generates else time_s(layouts, recompute="none")
     shares = {cause: part_s / whole_s for cause, part_s in zip(CAUSES, parts_s, strict=True)}
+    if waits:
+        shares[WAITING] = 1 - busy_s / whole_s
     return Breakdown(shares, max(0.0, 1 - ample_s / whole_s))
 
 

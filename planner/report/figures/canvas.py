@@ -25,6 +25,7 @@ GREYS: dict[str, Style] = {
     "data": {"facecolor": "#777777"},
     "bubbles": {"facecolor": "#dddddd", "hatch": "ooo"},
     "tail": {"facecolor": "#dddddd", "hatch": "---"},
+    "environment": {"facecolor": "#dddddd", "hatch": "|||"},
     "reallocation": {"facecolor": "#000000"},
     "offload": {"facecolor": "#bbbbbb", "hatch": "//////"},
     "reward function": {"facecolor": "#dddddd", "hatch": "xxxx"},

@@ -31,7 +31,8 @@ def generation(view: PlanView) -> Canvas:
     first = curve.unfinished.max(initial=1)
     axes.stairs([first], [0, curve.edges_s[0]], baseline=_FLOOR, fill=True, **GREYS["data"])
     key: list[Artist] = [Patch(label="prefill", **GREYS["data"])]
-    for text, hatch, chosen in (("decoding", "", curve.drafted == 0), (_drafting(curve), "///", curve.drafted > 0)):
+    plainly = "decoding, or waiting for the environment" if view.prediction.rollouts.wait_s else "decoding"
+    for text, hatch, chosen in ((plainly, "", curve.drafted == 0), (_drafting(curve), "///", curve.drafted > 0)):
         if chosen.any():
             style: Style = OUTLINE | {"facecolor": colour, "hatch": hatch}
             heights = np.where(chosen, curve.unfinished, _FLOOR)

@@ -78,6 +78,8 @@ class Migration:
         is_forbidden = call.name in job.pin and job.pin[call.name].tail is False
         if (
             is_forbidden
+            # A class would have to replay the tail's turns, with whatever they do beside answering.
+            or (job.environment and job.environment.class_)
             or is_ruled_out(job, call, pin_of(job, call), tail=True)
             or job.dataflow.staleness
             or not (self.followers.calls or self.tail_tps)

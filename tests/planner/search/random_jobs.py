@@ -47,7 +47,14 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
         cluster["memory_gib"] = pick(9, 12, 16, 40)
     if algorithm == "stale remax":
         job |= {"algorithm": "remax", "training": {"staleness": pick(1, 2)}}
-    if algorithm == "grpo with levers":
+    if algorithm == "grpo with turns":
+        answers = pick({"class": "game.py:Game"}, {"tools": "tools.py:add"})
+        job["environment"] = answers | {"time_per_turn_s": pick(0, 0.002, 0.02, 1), "concurrency": pick(8, 256, 256)}
+        job["lengths"] = (changes.pop("lengths", None) or job["lengths"]) | {
+            "turns": pick(1.5, 4),
+            "observation": pick(0, 8),
+        }
+    if algorithm in ("grpo with levers", "grpo with turns"):
         job |= {"algorithm": {"name": "grpo", "kl_coef": 0, "dynamic_sampling": pick(None, {"kept_share": 0.4})}}
         job["training"] = {"partial_rollout_tokens": pick(None, 8, 30, 30), "staleness": pick(0, 0, 1)}
         job["speculation"] = pick(None, *({"acceptance": chance} for chance in (0.1, 0.3, 0.6, 1)))

@@ -18,7 +18,7 @@ from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.placement import balanced_stages
 from tests.planner.search.random_jobs import improved_by_hand, random_job, random_options
 
-GRPO, LEVERS = {"name": "grpo", "kl_coef": 0}, "grpo with levers"
+GRPO, LEVERS, TURNS = {"name": "grpo", "kl_coef": 0}, "grpo with levers", "grpo with turns"
 LONG = {"prompt": {"mean": 200, "max": 500}, "response": {"mean": 1000, "max": 3000}}
 # The KV cache limits generation here, and a few more GiB of it save a wave.
 SHORT_OF_CACHE = {
@@ -84,6 +84,19 @@ def test_drafts_and_carried_responses_have_floors_under_them(engine):
     assert np.mean(slack < 1.02) > 0.05, "the floors come near enough for an error in them to show"
 
 
+@pytest.mark.parametrize("engine", ["megatron", "vllm"])
+@pytest.mark.slow
+def test_agents_have_floors_under_them(engine):
+    rng, jobs = np.random.default_rng(0), [random_job(seed, TURNS) for seed in range(16)]
+    for time_s, acceptance in ((0, None), (5, 0.7), (100, None)):
+        changes = {"environment": {"time_per_turn_s": time_s}, "speculation.acceptance": acceptance}
+        jobs.append(load_job(SHORT_OF_CACHE, changes | {"lengths.turns": 10, "lengths.observation": 400}))
+    slack = np.array([each for job in jobs for each in slack_of_floors(job, ("", engine), rng, verb="generate")])
+    assert len(slack) > 500
+    assert slack.min() >= 1 - 1e-9
+    assert np.mean(slack < 1.02) > 0.05, "the floors come near enough for an error in them to show"
+
+
 def test_an_fp8_rollout_has_floors_under_it():
     jobs, rng = (random_job(seed, "grpo in fp8") for seed in range(6)), np.random.default_rng(0)
     slack = np.array([each for job in jobs for each in slack_of_floors(job, ("fsdp", "vllm"), rng, verb="generate")])
@@ -109,8 +122,8 @@ def written_by_hand(job, rng):
 
 @pytest.mark.parametrize(
     "algorithm",
-    ["ppo", "dpo", GRPO, "stale remax", LEVERS, "long ppo", "grpo with lora"],
-    ids=["ppo", "dpo", "grpo", "stale", "levers", "long", "lora"],
+    ["ppo", "dpo", GRPO, "stale remax", LEVERS, "long ppo", "grpo with lora", TURNS],
+    ids=["ppo", "dpo", "grpo", "stale", "levers", "long", "lora", "turns"],
 )
 @pytest.mark.slow_except("grpo")
 def test_no_plan_written_by_hand_passes_the_bound(algorithm):
