@@ -40,14 +40,19 @@ class DraftsOffer(NamedTuple):
 class VllmOffer(NamedTuple):
     """Holds the step with vLLM on generation's devices, which is None where it has no room there."""
 
-    step_s: float | None
-    tp: int | None
+    step_s: float | None = None
+    tp: int | None = None
+    # It brings `training.recompute_logprobs`, which the job leaves open.
+    recomputes_logprobs: bool = False
 
     def describe(self, step_s: float) -> str:
         if self.step_s is None:
             return "vLLM is predicted to have no room on generation's devices. --engine vllm searches for other ones."
-        outcome = f"With vLLM generating, a step would take {_estimate(self.step_s, step_s)}: --engine vllm."
-        return f"{outcome} That compares two predictions, and a new search may gain more."
+        recomputed = " and log-probabilities recomputed" if self.recomputes_logprobs else ""
+        return (
+            f"With vLLM generating{recomputed}, a step would take {_estimate(self.step_s, step_s)}: --engine vllm. "
+            "That compares two predictions, and a new search may do better."
+        )
 
 
 class Offers(NamedTuple):

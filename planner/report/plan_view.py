@@ -30,7 +30,7 @@ from realplan.planner.report.analysis.spans import InstructionSpan, lanes_of, ne
 from realplan.planner.report.search_summary import SearchSummary
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
-from realplan.planner.spec.placement import Placement
+from realplan.planner.spec.placement import Placement, runtime_obstacle
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, and then some of Paul Tol's.
 _COLOURS = {"actor": "#56b4e9", "critic": "#e69f00", "reference": "#009e73", "reward": "#cc79a7"}
@@ -110,11 +110,11 @@ class PlanView:
         """Return the reallocations that follow our shard map. Another framework cuts weights in its own way."""
         if self.job.framework:
             return []
+        foreign = {each.layout for name, each in self.placements.items() if runtime_obstacle(self.job, name, each)}
         return [
             item
             for item in self.program.body
-            if isinstance(item, StartReallocation)
-            and not (item.source.layout.runtime_obstacle() or item.target.layout.runtime_obstacle())
+            if isinstance(item, StartReallocation) and not {item.source.layout, item.target.layout} & foreign
         ]
 
     @cached_property

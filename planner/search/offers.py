@@ -16,12 +16,12 @@ from realplan.planner.plan import Plan
 from realplan.planner.report.offers import WORTH_OFFERING, DraftsOffer, Offers, PartialRolloutsOffer, VllmOffer
 from realplan.planner.search.space.drafting import best_drafts
 from realplan.planner.spec.call_entry import CallEntry
-from realplan.planner.spec.generation_engine import with_engine
+from realplan.planner.spec.generation_engine import with_vllm
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import layout_of
 from realplan.planner.spec.recomputation import with_recomputation_of
 from realplan.planner.spec.variants import with_acceptance, with_partial_rollouts
-from realplan.planner.spec.vllm_rules import is_ruled_out
+from realplan.planner.spec.vllm_rules import is_ruled_out, vllm_obstacle
 
 # Without a measurement, drafts are priced at this acceptance.
 TRIAL_ACCEPTANCE = 0.5
@@ -59,10 +59,9 @@ def _vllm_offer(plan: Plan) -> VllmOffer | None:
         return None
     if plan.job.cluster.is_cpu and not costs.timed_steps(call.model, "vllm", 1):
         return None
-    try:
-        job = with_engine(plan.job, "vllm")
-    except InputError:
+    if vllm_obstacle(plan.job, call, plan.job.pin.get(call.name, CallEntry())):
         return None
+    job = with_vllm(plan.job)
     own, pin, costs = plan.calls[call.name], job.pin[call.name], CostModel(job, plan.profile)
     entry = pin.model_copy(update={"devices": own.layout.mesh, "tail": None})
     trials = []
@@ -72,8 +71,8 @@ def _vllm_offer(plan: Plan) -> VllmOffer | None:
                 trials.append(_priced(job, costs, call.name, entry.model_copy(update={"tp": tp})))
     fastest = sorted(trials, key=lambda trial: trial.time_s)[:_VLLM_TRIALS]
     if not (best := _fastest_variant(plan, job, [trial.entry for trial in fastest])):
-        return VllmOffer(None, None)
-    return VllmOffer(best.predict().step_s, best.calls[call.name].layout.tp)
+        return VllmOffer()
+    return VllmOffer(best.predict().step_s, best.calls[call.name].layout.tp, job.training != plan.job.training)
 
 
 def with_a_limit(plan: Plan) -> Plan | None:

@@ -1,5 +1,6 @@
 """Pins the engine that a job generates with, which a search otherwise chooses by itself."""
 
+import logging
 from collections.abc import Mapping
 
 from realplan.planner.errors import InputError, suggest
@@ -8,6 +9,8 @@ from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.placement import Placement
 from realplan.planner.spec.vllm_rules import vllm_obstacle
+
+logger = logging.getLogger("realplan")
 
 _OURS: dict[str, Engine] = {"megatron": "megatron", "vllm": "vllm"}
 _OF_FRAMEWORKS: dict[str, Engine] = {"vllm": "vllm", "sglang": "sglang"}
@@ -25,7 +28,22 @@ def with_engine(job: Job, name: str) -> Job:
         return _pinned(job, {call.name: engine})
     if obstacle := vllm_obstacle(job, call, job.pin.get(call.name, CallEntry())):
         raise InputError(f"{job.origin.label}: {call.name}: {obstacle}. Search without --engine, or --for a framework")
-    return _pinned(job, {call.name: engine})
+    if (changed := with_vllm(job)).training != job.training:
+        logger.warning(
+            "The plan has training.recompute_logprobs: true, since vLLM's log-probabilities differ from the trainer's "
+            "in bf16. To train on vLLM's own: --set training.recompute_logprobs=false"
+        )
+    return changed
+
+
+def with_vllm(job: Job) -> Job:
+    """Return the job with vLLM pinned. In bf16 the trainer takes log-probabilities again, unless the job decides."""
+    assert job.dataflow.generator, "only a job that generates has an engine for it"
+    dataflow, training = job.dataflow, job.training
+    is_open = training.recompute_logprobs is None and not dataflow.recomputes_logprobs
+    if is_open and job.dtype == "bf16" and dataflow.trainer("actor"):
+        training = training.model_copy(update={"recompute_logprobs": True})
+    return _pinned(job.model_copy(update={"training": training}), {job.dataflow.generator.name: "vllm"})
 
 
 def with_engines_of(job: Job, placements: Mapping[str, Placement]) -> Job:

@@ -21,7 +21,7 @@ def test_what_is_offered_is_off_and_a_search_with_it_gains_about_that():
     assert (plan.job.training.partial_rollout_tokens, plan.calls["actor_generate"].options.draft_tokens) == (None, 0)
     settings = re.findall(r"--set ((?:training.partial|speculation)\S+)\.", words_of(plan))
     offers = plan.search.to_dict()["offers"]
-    for setting, offer in zip(settings, offers.values(), strict=True):
+    for setting, offer in zip(settings, (offers["partial_rollouts"], offers["speculation"]), strict=True):
         taken = searched(setting)
         assert 0.85 * offer["step_s"] <= taken.predict().step_s <= 1.01 * offer["step_s"] < plan.predict().step_s
         assert setting.partition("=")[0] not in words_of(taken).partition("The search")[2]
