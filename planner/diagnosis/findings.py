@@ -6,6 +6,7 @@ from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Evidence, Finding
 from realplan.planner.diagnosis.rollouts import ROUNDS
 from realplan.planner.diagnosis.stages import stage_of
 from realplan.planner.diagnosis.trends import trends
+from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
 from realplan.planner.plan import view_of
 from realplan.planner.report.terminal import listed, seconds
@@ -89,8 +90,8 @@ def _suspects(evidence: Evidence, stage: str) -> str:
     if stage == "gen":
         if (batches := typical(ROUNDS) or 1) > 1 and not plan.job.algorithm.dynamic_sampling:
             return f"Filtering makes it generate {batches:g} batches a step, and the prediction has one."
-        if (turns := typical("num_turns/mean") or 0) > 2:
-            return f"A sample has {turns:.1f} messages, and the prediction has one turn and no tools."
+        if has_uncounted_turns(plan.job, plan.profile):
+            return "The rollout has turns that the log does not count."
         return "Look in the rollout engine's log for preempted requests, and for CPUs too busy to feed it."
     if stage == "update_weights" and evidence.framework == "areal":
         return "See whether actor.weight_update_mode is disk, as it was by default in older versions."
@@ -133,6 +134,12 @@ def _generation(evidence: Evidence) -> Iterator[Finding]:
             "The KV cache is too small for all the sequences, so some wait. By the prediction, that is "
             f"{breakdown.for_memory:.0%} of generation.",
             breakdown.for_memory * gen_s,
+        )
+    if (waiting := breakdown.shares.get("environment", 0.0)) >= _LARGE_SHARE:
+        yield Finding(
+            f"Generation waits for tools, which more GPUs would not shorten. By the prediction, that is {waiting:.0%} "
+            "of generation.",
+            waiting * gen_s,
         )
     if job.framework and not job.framework.cuda_graphs:
         yield Finding("Decoding runs without CUDA graphs, so the host launches every kernel of every token.", gen_s / 2)

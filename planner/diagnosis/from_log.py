@@ -14,8 +14,10 @@ from realplan.planner.diagnosis.logs.reading import Log, read_config
 from realplan.planner.diagnosis.measurements import Measurements
 from realplan.planner.diagnosis.rollouts import rates_of
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
+from realplan.planner.diagnosis.turns import logged_turns
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.frameworks.environment import assumed_of_turns, drop_note_on_turns
 from realplan.planner.frameworks.reading.command_line import settings_of
 from realplan.planner.frameworks.reading.reader import GivenFacts, read
 from realplan.planner.frameworks.reading.sources import load_config
@@ -74,8 +76,12 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
 
     for assumption in assumed_of_rollouts(reading.job, [*facts.overrides], None):
         notes.assume(assumption)
-    lengths = measurements.fitted_lengths(reading.job)
+    lengths, turns = measurements.fitted_lengths(reading.job), logged_turns(reading.job, measurements)
+    lengths = lengths.with_turns(turns.turns, turns.observation or lengths.observation)
     plan = with_lengths(reading.plan, lengths)
+    drop_note_on_turns(notes, plan.job, plan.profile)
+    for assumption in assumed_of_turns(plan.job, plan.profile):
+        notes.assume(assumption)
     gen_is_wait = reader.times_the_wait and _generates_apart(plan)
     predicted_s, priced_s = _paired(plan, measurements.stages_s, gen_is_wait, reader.hides_logprobs_in_gen)
     correction = rates.added_to(correction_of(reading.plan, lengths, priced_s))
@@ -115,6 +121,8 @@ def _overrides_shown(job: Job, measurements: Measurements, notes: Notes) -> Iter
     reasons = {}
     if "old_log_prob" in measurements.stages_s and "actor_infer" not in job.dataflow.names:
         reasons["framework.recompute_logprobs=true"] = "old log-probabilities, which its config would skip"
+    if logged_turns(job, measurements).turns and not job.environment:
+        reasons["environment={}"] = "turns, which its config does not"
     for part, assumed in job.lengths.parts.items():
         seen = measurements.length(part, assumed.max)
         if seen.mean and seen.mean > seen.cap:

@@ -20,6 +20,8 @@ TIMED_STAGES = (
 PAUSES = ("testing", "save_checkpoint")
 # Marks a step that holds a validation without a timer.
 UNTIMED_VALIDATION = "untimed_validation"
+# The mean tokens that the model drew of a response, in a log whose longest response also leaves observations out.
+DRAWN = "drawn_length/mean"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ class Measurements:
     def length(self, part: str, cap: int) -> LoggedLength:
         """Return the lengths of each "prompt" or "response"."""
         mean, longest, share = (self.typical(f"{part}_length/{kind}") for kind in ("mean", "max", "clip_ratio"))
+        if part == "response" and (drawn := self.typical(DRAWN)):
+            mean = mean or drawn
+            longest = longest and longest * max(1.0, mean / drawn)
         # verl's newest trainer counts the share at the batch's longest response, whether or not that is at the cap.
         if share and longest and longest < cap:
             share = 0.0

@@ -12,12 +12,15 @@ from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough, rough_gib, rough_seconds
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
 from realplan.planner.diagnosis.findings import findings_of
+from realplan.planner.diagnosis.turns import LoggedTurns
 from realplan.planner.errors import InputError
+from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
 from realplan.planner.io.files import check_writable
 from realplan.planner.plan import view_of
 from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table, View
 from realplan.planner.report.headline import describe_step, explain_ranges, with_range
+from realplan.planner.report.source import question_of_turns
 from realplan.planner.report.terminal import seconds
 
 
@@ -56,6 +59,7 @@ class Diagnosis(View):
         return {
             **{key: getattr(self, key) for key in keys},
             **evidence.plan.predict().summary(),
+            "turns": self._turns._asdict() if self._turns.turns else None,
             "gen_is_wait": evidence.gen_is_wait,
             "corrected_step_s": repriced(evidence.plan, self.profile).predict().step_s,
             "assumptions": self._assumptions(),
@@ -121,6 +125,14 @@ class Diagnosis(View):
                 share = f"{100 * length.share_at_cap:.2g}%" if length.share_at_cap else ""
                 capped = f", and {share} reach the cap of {length.cap:,}" if share else ""
                 yield f"The mean {part} has {length.mean:,.0f} tokens{longest}{capped}."
+        yield from self._turns.describe()
+
+    @property
+    def _turns(self) -> LoggedTurns:
+        """Return the turns that are priced: the log's, or else the user's."""
+        job = view_of(self._evidence.plan).job
+        time_s = job.environment.time_per_turn_s if job.environment else None
+        return LoggedTurns(job.lengths.turns, job.lengths.observation, time_s)
 
     def _advice(self) -> list[Block]:
         if not self.suggestions:
@@ -140,7 +152,9 @@ class Diagnosis(View):
             for part, length in self._evidence.lengths.items()
             if length.mean is None
         ]
-        return [*self._evidence.notes.assumptions, *unlogged]
+        plan = self._evidence.plan
+        questions = [question_of_turns(plan.job)] if has_uncounted_turns(plan.job, plan.profile) else []
+        return [*questions, *self._evidence.notes.assumptions, *unlogged]
 
 
 def check_destination(path: Path) -> None:

@@ -1,12 +1,13 @@
-"""Reads from a framework's steps how many groups its filter keeps, and how many drafted tokens are accepted."""
+"""Reads from a framework's steps the groups that its filter keeps, the drafts that are accepted, and tools' time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.profile.file import KeptShare, Profile
+from realplan.planner.cost.profile.file import KeptShare, Profile, TurnTime
 from realplan.planner.diagnosis.measurements import Measurements
+from realplan.planner.diagnosis.turns import logged_turns
 from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.reading.reader import Reading
 from realplan.planner.spec.job import Job
@@ -17,16 +18,18 @@ ROUNDS, DROPPED, SURPLUS, GAINED = "num_gen_batches", "dropped_groups", "surplus
 
 
 class Rates(NamedTuple):
-    """Holds what a log shows in place of two assumptions of its job."""
+    """Holds what a log shows in place of some assumptions of its job."""
 
     kept_share: KeptShare | None
     acceptance: float | None
+    turn_time: TurnTime | None
 
     @property
     def overrides(self) -> list[str]:
         values = {
             "algorithm.dynamic_sampling.kept_share": self.kept_share and self.kept_share.measured,
             "speculation.acceptance": self.acceptance,
+            "environment.time_per_turn_s": self.turn_time and self.turn_time.mean_s,
         }
         return [f"{key}={value:g}" for key, value in values.items() if value is not None]
 
@@ -43,7 +46,9 @@ def rates_of(reading: Reading, measurements: Measurements, overrides: Sequence[s
         kept = KeptShare(assumed=sampling.kept_share, measured=max(0.01, round(share, 2)))
     if entry and entry.draft_tokens and (gained := measurements.typical(GAINED)):
         acceptance = acceptance_of(gained, entry.draft_tokens)
-    return Rates(None if "kept_share" in given else kept, None if "acceptance" in given else acceptance)
+    time_s = None if "time_per_turn_s" in given else logged_turns(job, measurements).time_per_turn_s
+    turn_time = TurnTime(assumed_s=0.0, mean_s=float(f"{time_s:.3g}")) if time_s else None
+    return Rates(None if "kept_share" in given else kept, None if "acceptance" in given else acceptance, turn_time)
 
 
 def acceptance_of(gained_tokens: float, draft_tokens: int) -> float:

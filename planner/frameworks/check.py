@@ -12,6 +12,7 @@ from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.correction import correction_for
 from realplan.planner.frameworks.dialects.base import describe_versions
 from realplan.planner.frameworks.dialects.registry import dialect_named
+from realplan.planner.frameworks.environment import assumed_of_turns, drop_note_on_turns
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Facts, GivenFacts, Reading, read
 from realplan.planner.frameworks.reading.sources import load_config
@@ -47,6 +48,7 @@ def check(
     if profile:
         facts = replace(facts, profile=correction_for(dialect, reading.job, profile))
         reading = replace(read(dialect, config, facts), notes=notes)
+        drop_note_on_turns(notes, reading.job, facts.profile)
     priced = facts.profile.with_observed_lengths(reading.job) if facts.profile else reading.job
     for assumption in _assumed_of(priced, overrides, facts.profile):
         notes.assume(assumption)
@@ -100,6 +102,7 @@ def _assumed_of(job: Job, overrides: Sequence[str], profile: Profile | None) -> 
         if length.is_at_cap and not is_given:
             yield f"Every {part} has {length.max:,} tokens, the worst case (--set lengths.{part}.mean=N)."
     yield from assumed_of_rollouts(job, overrides, profile)
+    yield from assumed_of_turns(job, profile)
     if not job.cluster.host_memory_gib:
         host_gib = job.cluster.datasheet.host_memory_gib
         yield f"A node has {host_gib:,.0f} GiB of host memory (--set cluster.host_memory_gib=N)."

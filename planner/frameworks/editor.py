@@ -16,6 +16,7 @@ from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, PROGRAM
 from realplan.planner.frameworks.dialects.helpers import model_name, section_of
 from realplan.planner.frameworks.dialects.model_paths import shape_name
 from realplan.planner.frameworks.dialects.rollout import GENERATE
+from realplan.planner.frameworks.environment import other_turns
 from realplan.planner.frameworks.export import (
     config_of,
     departures,
@@ -67,6 +68,7 @@ class Editor:
                 ours[f"the {role}"], theirs[f"the {role}"] = model, readable(path)
         if others := [key for key in ours if ours[key] != theirs[key]]:
             yield "; ".join(f"{key} is {ours[key]} in the plan and {theirs[key]} in the script" for key in others)
+        yield from other_turns(self.dialect, self.config, self.job)
 
     def edits(self) -> Settings:
         """Return the edits where the two writings differ, and as few more as it takes to give the plan."""

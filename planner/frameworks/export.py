@@ -13,6 +13,7 @@ from realplan.planner.frameworks.carrying.exporting import remarks_on_options, w
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
+from realplan.planner.frameworks.environment import remarks_on_environment
 from realplan.planner.frameworks.lora import check_lora, describe_lora, remarks_on_lora
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.command_line import words_of, written_in
@@ -76,7 +77,10 @@ def job_for(dialect: Dialect, job: Job) -> Job:
         left = (f"{key} {value}, which {dialect.title} is not given" for key, value in lost.items())
         source = source.model_copy(update={"unmodelled": (*source.unmodelled, *left)})
     of_experts = job.framework.expert_targets if job.framework and job.training.lora else ()
-    return with_keys(job, framework=Framework(name=dialect.name, source=source, expert_targets=of_experts))
+    section = Framework(name=dialect.name, source=source, expert_targets=of_experts)
+    # The framework has its own key for that, which is on.
+    training = {key: value for key, value in job.training.given.items() if key != "recompute_logprobs"}
+    return with_keys(job, framework=section, training=training)
 
 
 def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
@@ -126,7 +130,11 @@ def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
     settings, plan, remarks = expressed(dialect, plan)
     job = plan.job
     settings = with_options(dialect, job, settings, partial(_if_it_keeps, dialect, plan))
-    remarks += remarks_on_options(dialect, config_of(dialect, job, settings), job, "these settings")
+    config = config_of(dialect, job, settings)
+    remarks += [
+        *remarks_on_options(dialect, config, job, "these settings"),
+        *remarks_on_environment(dialect, config, job),
+    ]
     if guessed := _resting_on_assumptions(dialect, job, plan.calls):
         settings = {key: value for key, value in settings.items() if key not in guessed}
         names = listed([key_name(dialect, key) for key in guessed])

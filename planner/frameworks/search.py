@@ -17,6 +17,7 @@ from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
+from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.export import job_for, uneven_updates
 from realplan.planner.frameworks.lora import training_engines
 from realplan.planner.frameworks.rollout_options import foreign_options
@@ -119,6 +120,8 @@ class _Search:
         self._held = (self.start.held if self.start else given) & {*_CHOICES}
         self._own = self.start.engines(self.job) if self.start else None
         self._first = self.start.plan(self.job, self.trials.profile) if self.start else None
+        if not pin_of(self.job, self.job.dataflow[GENERATE]).devices:
+            self.trials.start = self._first
         self._budgets, self._polisher = Budgets(self.trials), Polisher(self.trials, self._held, self._is_spent)
 
     @property
@@ -205,7 +208,8 @@ class _Search:
 
     def margin_cost(self) -> MarginCost:
         """Find the best step where devices may be filled, from the fastest few candidates and the most promising."""
-        chosen, again = self.chosen, Budgets(Trials(self.trials.dialect, self.trials.profile))
+        chosen, trials = self.chosen, self.trials
+        again = Budgets(Trials(trials.dialect, trials.profile, start=trials.start))
         tried = [(step_s, each) for step_s, engines, each in self._tried if engines == engines_of(chosen)]
         fastest = sorted(tried, key=lambda pair: pair[0])[:_RETRIED]
         promising = sorted(tried, key=lambda pair: pair[1].bound_s)[:_RETRIED]

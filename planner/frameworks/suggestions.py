@@ -14,6 +14,7 @@ from realplan.planner.cost.step.prediction import LEAST_SAFE_SHARE
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.environment import shrinks_uncounted_rollout
 from realplan.planner.frameworks.export import changed_experiment
 from realplan.planner.frameworks.reading.command_line import words_of
 from realplan.planner.frameworks.reading.plan_cache import PlanCache
@@ -122,13 +123,15 @@ class Adviser:
         return self._tried[key]
 
     def _trial(self, changes: Settings) -> Trial | None:
-        """Try some changes. Return None if they alter the experiment or what is modelled."""
+        """Try some changes. Return None if they alter the experiment or what is modelled, or rest on unknown turns."""
         config = self.config.changed(changes)
         try:
             reading = self._plans.shared(read(self.dialect, config, self.facts))
         except InputError:
             return None
         before = self.reading
+        if shrinks_uncounted_rollout(before.plan, reading.plan):
+            return None
         is_same = not changed_experiment(before.job, reading.job) or bool(before.notes.violations)
         is_modelled = reading.notes.unmodelled.keys() <= before.notes.unmodelled.keys() or not before.plan
         drops_nothing = set(reading.notes.side_effects) <= set(before.notes.side_effects)

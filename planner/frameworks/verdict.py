@@ -13,6 +13,7 @@ from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.config import Config
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.effects import EFFECTS
+from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.reading.reader import Reading
 from realplan.planner.frameworks.reading.versions import Version
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Trial, describe_changes
@@ -20,6 +21,7 @@ from realplan.planner.plan import Plan, view_of
 from realplan.planner.report.blocks import Block, Heading, Paragraph, View
 from realplan.planner.report.headline import headline, with_range
 from realplan.planner.report.overview import details
+from realplan.planner.report.source import question_of_turns
 from realplan.planner.spec.models import Model
 from realplan.planner.spec.plan_file import check_plan_destination, kind_of_file
 
@@ -62,6 +64,12 @@ class Verdict(View):
     @property
     def unknown_keys(self) -> list[str]:
         return list(self.version.audit.unknown)
+
+    @property
+    def _question(self) -> str | None:
+        """Ask for the turns of an agent, if its price lacks them."""
+        plan = self.reading.plan
+        return question_of_turns(plan.job) if plan and has_uncounted_turns(plan.job, plan.profile) else None
 
     @property
     def files(self) -> list[str]:
@@ -116,7 +124,7 @@ class Verdict(View):
             "fits": self.fits,
             "limits": self.limits,
             "peak": prediction.describe_peak() if prediction else None,
-            "assumptions": notes.assumptions,
+            "assumptions": [*filter(None, [self._question]), *notes.assumptions],
             "unmodelled": list(notes.unmodelled),
             "suggestions": [self._suggestion(trial) for trial in self.suggestions],
         }
@@ -140,6 +148,7 @@ class Verdict(View):
             *_listed("Unknown keys, whose effect is not priced", self.version.audit.remarks()),
             *self._validity(),
             *self._memory(),
+            *([Paragraph(self._question, "alarm")] if self._question else []),
             *_listed("Other versions", self.disagreements),
             *self._changes(),
             *_listed("Not modelled", unmodelled),
@@ -198,7 +207,7 @@ class Verdict(View):
     def _changes(self) -> Iterator[Block]:
         if self.suggestions:
             yield from _listed("Faster" if self._works else "To make it run", map(self._advice, self.suggestions))
-        elif self._works and self.valid and not self.unknown_keys:
+        elif self._works and self.valid and not self.unknown_keys and not self._question:
             yield Paragraph(f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}.")
         elif self.reading.notes.violations or self.fits is False:
             search = f" After --out plan.yaml, 'realplan search plan.yaml' tries all of {self.dialect.title}'s layouts."

@@ -7,6 +7,9 @@ from pathlib import Path
 from realplan.planner.report.blocks import Block, Heading, Paragraph, View
 from realplan.planner.spec.job import Job
 
+# How the note on a setting that gives a rollout turns begins.
+TURNS = "multi-turn rollouts and tools"
+
 
 @dataclass(frozen=True, repr=False)
 class Saved(View):
@@ -28,10 +31,25 @@ class Saved(View):
         ]
 
 
+def question_of_turns(job: Job) -> str:
+    assert job.environment, "only an agent has turns"
+    most = job.environment.max_turns
+    priced = "" if job.environment.time_per_turn_s else " It is priced as one, so generation may take far longer."
+    return (
+        f"How many turns does a sample take? The config {f'allows up to {most}' if most else 'does not say'}.{priced} "
+        "Until that is known, no suggestion or search takes GPUs from the rollout. Give the means with "
+        "--set lengths.turns=N --set lengths.observation=TOKENS --set environment.time_per_turn_s=S. "
+        "'realplan diagnose' takes them from a log that prints them."
+    )
+
+
 def source_remarks(job: Job) -> list[str]:
     if not (source := job.source):
         return []
-    remarks = [f"Not modelled, from {source.config}: {setting}." for setting in source.unmodelled]
+    unmodelled = [setting for setting in source.unmodelled if not (job.lengths.turns and setting.startswith(TURNS))]
+    remarks = [f"Not modelled, from {source.config}: {setting}." for setting in unmodelled]
+    if job.environment and any(setting.startswith(TURNS) for setting in unmodelled):
+        remarks.append(question_of_turns(job))
     for key, value in job.assumed.items():
         section, _, part = key.partition(".")
         if section == "lengths":

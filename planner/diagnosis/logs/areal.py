@@ -14,6 +14,7 @@ from functools import lru_cache
 from realplan.planner.diagnosis.logs.base import NUMBER, LogReader
 from realplan.planner.diagnosis.logs.history import LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.scanning import Hit
+from realplan.planner.diagnosis.turns import TURNS
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.areal.keys import has_section
@@ -22,12 +23,13 @@ from realplan.planner.frameworks.reading.command_line import flattened
 from realplan.planner.frameworks.reading.versions import version_of
 from realplan.planner.io.documents import parse_yaml
 
-_TIMERS, _LENGTHS, _HEADER, _YAML = "timeperf/", "_len/", " Train step ", "experiment_name: "
+_TIMERS, _LENGTHS, _TURNS, _HEADER, _YAML = "timeperf/", "_len/", "/num_turns", " Train step ", "experiment_name: "
 
 _STEP = re.compile(r" Train step (\d{1,12})/\d+ done")
 _CELL = rf" +\S+ +{NUMBER} "
 _TIMER = re.compile(rf"timeperf/(\w+){_CELL}")
 _LENGTH = re.compile(rf"actor/((?:prompt|seq)_len/(?:avg|max)){_CELL}")
+_NUM_TURNS = re.compile(rf"rollout/(?<!eval-rollout/)(num_turns){_CELL}")
 _YAML_LINES = re.compile(r"\ufeff?experiment_name: .*\n(?:(?:[ #].*|[a-z_]+:(?: .*)?)?\n){0,2000}")
 _STAGES = {
     "rollout": "gen",
@@ -43,7 +45,7 @@ _PAUSES = {"eval": "testing", "save": "save_checkpoint", "checkpoint_for_recover
 
 
 class ArealLog(LogReader):
-    dialect, markers = DIALECTS["areal"], (_TIMERS, _LENGTHS, _HEADER, _YAML)
+    dialect, markers = DIALECTS["areal"], (_TIMERS, _LENGTHS, _TURNS, _HEADER, _YAML)
     step_lines = "a table with 'timeperf/train_step'"
     config_advice = "give the run's YAML file with --config FILE (AReaL saves it as config.yaml among its logs)"
 
@@ -63,6 +65,8 @@ class ArealLog(LogReader):
             self._add_cells(self._timers, dict(_TIMER.findall(hit.line)))
         elif hit.marker == _LENGTHS:
             self._add_cells(self._lengths, dict(_LENGTH.findall(hit.line)))
+        elif hit.marker == _TURNS:
+            self._add_cells(self._lengths, dict(_NUM_TURNS.findall(hit.line)))
         elif header := _STEP.search(hit.line):
             self._end_table()
             self._number = int(header[1])
@@ -114,9 +118,10 @@ def _times(timers: dict[str, str]) -> Metrics:
 
 def _lengths(found: dict[str, str]) -> Metrics:
     """Return the lengths. Only whole sequences are logged, so the longest response is taken to have a mean prompt."""
+    metrics = {TURNS: float(found["num_turns"])} if "num_turns" in found else {}
     if "prompt_len/avg" not in found:
-        return {}
-    prompt, metrics = float(found["prompt_len/avg"]), {}
+        return metrics
+    prompt = float(found["prompt_len/avg"])
     for theirs, ours in (("avg", "mean"), ("max", "max")):
         if value := found.get(f"prompt_len/{theirs}"):
             metrics[f"prompt_length/{ours}"] = float(value)

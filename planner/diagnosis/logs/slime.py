@@ -12,17 +12,19 @@ from functools import lru_cache
 from realplan.planner.diagnosis.logs.base import NUMBER, LogReader, launch_in
 from realplan.planner.diagnosis.logs.history import LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.scanning import Hit, without_colours
-from realplan.planner.diagnosis.measurements import UNTIMED_VALIDATION
+from realplan.planner.diagnosis.measurements import DRAWN, UNTIMED_VALIDATION
 from realplan.planner.diagnosis.rollouts import DROPPED, GAINED
+from realplan.planner.diagnosis.turns import TOOLS_TIME, TURNS
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import PROGRAM
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 
 _METRICS, _COMMAND, _TABLE, _TABLE_END = ": {'", "--hf-checkpoint", "-- arguments --", "- end of arguments -"
 
-_RECORD = re.compile(r"(perf|rollout|eval) (\d{1,12})$")
+_RECORD = re.compile(r"(perf|rollout|eval|multi_turn) (\d{1,12})$")
 _METRIC = re.compile(
-    rf"/(\w+_(?:time|lengths|len/mean|len/max)|truncated(?:_ratio)?|{GAINED}|drop_[\w.-]+)': {NUMBER}[,)}}]"
+    r"/(\w+_(?:time|time/mean|lengths|len/mean|len/max|number_mean)|truncated(?:_ratio)?|"
+    rf"{GAINED}|drop_[\w.-]+)': {NUMBER}[,)}}]"
 )
 _ARGUMENT = re.compile(r"  (\w+) \.{3,} (.*?)(?: ?\[repeated \d+x.*)?$", re.MULTILINE)
 _NAMES = {
@@ -37,12 +39,14 @@ _NAMES = {
     # The sum is `perf/step_time`, which older versions lack.
     "train_wait_time": "step",
     "train_time": "step",
-    "response_len/mean": "response_length/mean",
+    "response_len/mean": DRAWN,
     "response_len/max": "response_length/max",
     "response_lengths": "response_length/mean",
     "truncated_ratio": "response_length/clip_ratio",
     "truncated": "response_length/clip_ratio",
     GAINED: GAINED,
+    "round_number_mean": TURNS,
+    "non_generation_time/mean": TOOLS_TIME,
 }
 
 

@@ -12,6 +12,7 @@ from realplan.planner.diagnosis.logs.printed_dict import printed_dict
 from realplan.planner.diagnosis.logs.scanning import Hit
 from realplan.planner.diagnosis.measurements import PAUSES, TIMED_STAGES
 from realplan.planner.diagnosis.rollouts import DROPPED, GAINED, SURPLUS
+from realplan.planner.diagnosis.turns import TOOLS_TIME, TURNS
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.dialects.verl.keys import ACTOR
@@ -25,7 +26,8 @@ _RESPONSE, _PROMPT = (
     re.compile(rf"({part}_length/(?:mean|max|clip_ratio)):{NUMBER}") for part in ("response", "prompt")
 )
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
-_COUNT = re.compile(rf"(num_(?:turns/mean|gen_batches)):{NUMBER}")
+_COUNT = re.compile(rf"(num_gen_batches):{NUMBER}")
+_MESSAGES = re.compile(rf"num_turns/mean:(?<!val-aux/num_turns/mean:){NUMBER}")
 _DRAFTS = re.compile(rf"({GAINED}):{NUMBER}")
 _FILTERED = re.compile(rf"training/filter_groups/(evicted|discarded_surplus)_samples:{NUMBER}")
 
@@ -39,6 +41,7 @@ _TIMERS = {
     **dict.fromkeys(("gen_max", "wait_prev_gen"), "gen"),
     **dict.fromkeys(("sync_rollout_weights", "param_sync", "timing_s/param_sync"), "update_weights"),
     **dict.fromkeys(("RefPolicy", "Role.RefPolicy"), "ref"),
+    "agent_loop/tool_calls/mean": TOOLS_TIME,
 }
 
 
@@ -93,6 +96,8 @@ def _metrics(text: str) -> Metrics:
     found = (*_RESPONSE.findall(text), *_PROMPT.findall(text), *_COUNT.findall(text), *_DRAFTS.findall(text))
     metrics = {name: float(value) for name, value in found}
     metrics |= {DROPPED if kind == "evicted" else SURPLUS: float(groups) for kind, groups in _FILTERED.findall(text)}
+    if messages := _MESSAGES.search(text):
+        metrics[TURNS] = float(messages[1]) / 2  # verl counts the prompt and each tool's answer as a turn too.
     for timer, value in _TIMER.findall(text):
         if name := _TIMERS.get(timer):
             metrics[name] = metrics.get(name, 0.0) + float(value)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings, Written
+from realplan.planner.frameworks.dialects.agents import Agent
 from realplan.planner.frameworks.dialects.pools import Pool
 from realplan.planner.frameworks.dialects.schema import Schema, schema_of
 from realplan.planner.frameworks.effects import Effect
@@ -75,6 +76,9 @@ class Dialect(ABC):
     filter_remark: ClassVar[str] = ""
     # How it is asked for partial rollouts, which follow the clock.
     partial_rollouts: ClassVar[str]
+    # Whether a config chooses its agent, and what is left to whoever exports a job that has an environment.
+    has_agent_key: ClassVar[bool] = True
+    agent_remark: ClassVar[str]
     # Values for the job's `framework` section that a search tries.
     variants: ClassVar[tuple[Document, ...]] = ({},)
 
@@ -189,6 +193,10 @@ class Dialect(ABC):
     @abstractmethod
     def job(self, config: Config, notes: Notes) -> Document:
         """Return the job's keys, as far as the config gives them. Models are as the config names them."""
+
+    @abstractmethod
+    def agent(self, config: Config, notes: Notes) -> Agent | None:
+        """Return what the config says of its rollout's turns, if it may have several."""
 
     @abstractmethod
     def pools(self, config: Config, notes: Notes) -> list[Pool]:

@@ -14,10 +14,12 @@ from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, s
 from realplan.planner.frameworks.dialects.model_paths import model_behind
 from realplan.planner.frameworks.dialects.pools import Pool, meshes_of, node_devices_for
 from realplan.planner.frameworks.effects import could_fit, could_overflow
+from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.rollout_options import check_fp8
 from realplan.planner.io.documents import Document, with_overrides
 from realplan.planner.io.overrides import value_at
 from realplan.planner.plan import Plan
+from realplan.planner.report.source import TURNS
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_file import JobFile
@@ -66,6 +68,8 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     notes = notes or Notes()
     document, pools = dialect.job(config, notes), dialect.pools(config, notes)
     config.note_unmodelled(notes, dialect.unmodelled)
+    if agent := dialect.agent(config, notes):
+        document["environment"] = {"max_turns": agent.max_turns}
     document["framework"] |= {"name": dialect.name, "version": dialect.release.name}
     lora, document = document["training"].get("lora"), facts(document, notes)
     if value_at(document, "training.lora") != lora:
@@ -79,9 +83,13 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     if job.training.lora and not lora:
         raise InputError(f"{config.origin}: the actor is a folder of adapters; name their base, and turn LoRA on")
     check_fp8(dialect, job)
+    if agent and has_uncounted_turns(job, facts.profile):
+        notes.unmodelled[f"{TURNS} ({config.name(agent.key)})"] = "time"
     node = job.cluster.devices_per_node
     spread = {role: pool.nodes for pool in pools if pool.is_spread(node) for role in pool.roles}
     experiment = section_of(job).experiment | _beyond_the_job(dialect, config, job)
+    if agent:
+        experiment |= agent.settings
     section = {**document["framework"], "pool_nodes": spread, "experiment": experiment}
     job = Job.parse(document | {"framework": section}, config.origin, file=facts.job_file)
 
@@ -173,6 +181,8 @@ class GivenFacts:
         cluster = document.get("cluster", {}) | ({"device": self.device} if self.device else {})
         document = with_overrides(document | {"models": named, "cluster": cluster}, self.overrides)
         document = with_our_keys(document, self.overrides, self.origin)
+        if value_at(document, "lengths.turns") is not None and document.get("environment") is None:
+            document["environment"] = {}  # An entry script or the data may choose an agent that the config lacks.
         if isinstance(models := document["models"], dict):
             document["models"] = models | {
                 role: self._model(role, path, notes)
@@ -212,6 +222,7 @@ class _JobFacts:
             document["models"]["reward"] = job.models.reward if job.reward_functions else SOME_REWARD_FUNCTION
             del models["reward"]
         kept = {key: getattr(job, key) for key in ("lengths", "data", "sampling", "validation", "logging", "pin")}
+        kept["environment"] = job.environment
         kept["speculation"] = job.speculation or document.get("speculation")
         algorithm = document["algorithm"]
         if algorithm.get("dynamic_sampling") is not None and job.algorithm.dynamic_sampling:

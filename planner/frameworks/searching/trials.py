@@ -8,6 +8,7 @@ from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.errors import DoesNotFitError, InputError, NoMarginError
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.rollout import GENERATE
+from realplan.planner.frameworks.environment import shrinks_uncounted_rollout
 from realplan.planner.frameworks.export import changed_experiment, read_back, written
 from realplan.planner.frameworks.reading.plan_cache import PlanCache
 from realplan.planner.frameworks.reading.reader import Reading
@@ -33,6 +34,8 @@ class Trials:
     tight_fit: Prediction | None = None
     # The side effects that the start has too.
     tolerated: Sequence[str] = ()
+    # The plan whose rollout keeps its GPUs while its turns are not counted.
+    start: Plan | None = None
     plans: PlanCache = field(default_factory=PlanCache)
 
     def read_back(self, job: Job, placements: Placements) -> Reading | None:
@@ -52,7 +55,9 @@ class Trials:
         return not objection
 
     def objection(self, reading: Reading) -> str | None:
-        """Return a broken rule, or a way in which the layout changes the experiment."""
+        """Return a broken rule, or a way in which the layout changes the experiment or risks a slower step."""
+        if shrinks_uncounted_rollout(self.start, reading.plan):
+            return "the rollout would have fewer GPUs than in the config, which needs --set lengths.turns=N"
         side_effects = (each.removesuffix(".") for each in reading.notes.side_effects if each not in self.tolerated)
         return next(iter([*reading.notes.violations, *side_effects]), None)
 

@@ -48,7 +48,6 @@ CAUSES = {
     "eager": ({"config": {f"{A}.rollout.enforce_eager": True}}, "without CUDA graphs"),
     "small cache": ({"config": {f"{A}.rollout.gpu_memory_utilization": 0.14}}, "The KV cache is too small"),
     "filtering": ({"gen": 3, "metrics": LENGTHS | {"train/num_gen_batches": 3}}, "generate 3 batches a step"),
-    "turns": ({"gen": 3, "metrics": LENGTHS | {"num_turns/mean": 8}}, "A sample has 8.0 messages"),
     "tools": ({"metrics": LENGTHS | {"timing_s/agent_loop/slowest/tool_calls": 99}}, "spends 99.0 s on its tools"),
     "reference": ({"ref": 9}, "longer than the actor's pass over the same tokens"),
     "small micro-batch": (

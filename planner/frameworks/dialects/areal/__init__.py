@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from realplan.planner.frameworks.config import Config, Notes, Settings, Written
+from realplan.planner.frameworks.dialects.agents import Agent
+from realplan.planner.frameworks.dialects.areal.agent import read_agent
 from realplan.planner.frameworks.dialects.areal.allocation import Allocation
 from realplan.planner.frameworks.dialects.areal.arguments import check_arguments
 from realplan.planner.frameworks.dialects.areal.calls import read_calls
@@ -42,6 +44,10 @@ class Areal(Dialect):
     training_engines, rollout_engines = ("fsdp", "megatron"), ("sglang", "vllm")
     expert_parallel_engines = ("sglang",)
     has_filter_key, partial_rollouts = False, "--set training.staleness=1"
+    has_agent_key, agent_remark = (
+        False,
+        "no setting gives it turns, so the entry script must pass a workflow that has them",
+    )
     filter_remark = "AReaL has no key: the entry script must give the trainer a dynamic_filter_fn"
 
     def config(
@@ -82,6 +88,9 @@ class Areal(Dialect):
         document = read_job(allocation, notes)
         note_unmodelled(allocation, notes)
         return document
+
+    def agent(self, config: Config, notes: Notes) -> Agent | None:
+        return read_agent(config)
 
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
         return Allocation(self.release, config).pools(notes)

@@ -90,8 +90,11 @@ def _budget(config: Config, job: Job, name: str, backend: Backend, notes: Notes)
         count = fewest_micro_batches(config, name, backend)
         return {"micro_batch_sequences": math.ceil(job.batch.samples / backend.d / count)}
     # AReaL stops when it meets a sequence beyond the budget. Whether it will is certain only for a full response.
-    if tokens <= job.lengths.response.max:
-        notes.require(False, f"{key} {tokens} does not hold a prompt and a response of {job.lengths.response.max}")
+    response = job.lengths.response.max
+    if job.environment:
+        response = min(response, config.count("gconfig.max_new_tokens"))
+    if tokens <= response:
+        notes.require(False, f"{key} {tokens} does not hold a prompt and a response of {response}")
     elif tokens < job.lengths.longest:
         notes.assume(
             f"No sequence exceeds {key} {tokens}, although the caps allow {job.lengths.longest:,} tokens. "

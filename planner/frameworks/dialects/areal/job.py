@@ -3,6 +3,7 @@
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects.areal.agent import response_tokens
 from realplan.planner.frameworks.dialects.areal.allocation import MODE, Allocation
 from realplan.planner.frameworks.dialects.areal.keys import (
     CONCURRENT,
@@ -31,7 +32,7 @@ def read_job(allocation: Allocation, notes: Notes) -> Document:
     models = {"actor": config.get("actor.path"), "reward": helpers.SOME_REWARD_FUNCTION}
     models |= {model: config.get(f"{SECTIONS[model]}.path") or models["actor"] for model in allocation.models[1:]}
     prompt = helpers.prompt_tokens(config, notes, "train_dataset.max_length")
-    response = min(config.count("gconfig.max_new_tokens"), max(1, config.count("gconfig.max_tokens") - prompt))
+    response = response_tokens(config, prompt, notes)
     prompts, samples = config.count("train_dataset.batch_size"), config.count("gconfig.n_samples")
     kl_coef = config.number("actor.kl_ctl") if "reference" in models else None
     return {

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.frameworks.dialects.areal.agent import note_separate_turns
 from realplan.planner.frameworks.dialects.areal.allocation import Allocation
 from realplan.planner.frameworks.dialects.areal.job import minibatches_of
 from realplan.planner.frameworks.dialects.areal.keys import SECTIONS, UPDATE_MODE, has_section, keeps_fp32
@@ -16,7 +17,6 @@ SWITCHES: dict[str, tuple[str, Effect]] = {
         "more memory",
     ),
     r"teacher\.(\w+\.)?(path|backend)": ("a teacher model", "more memory"),
-    r".*max_turns|rollout\.(agent|openai)\.engine_max_tokens": ("multi-turn rollouts and tools", "time"),
     r"dynamic_bs|actor\.dynamic_sampling|gconfig\.drop_incomplete_group": (
         "batches that filtering makes smaller",
         "time",
@@ -61,8 +61,6 @@ _OF_ENGINES: dict[str, _Table] = {
 _OF_ROLLOUTS = {
     "rollout.agent.mode": "rollouts that an outside agent drives",
     "rollout.openai.mode": "rollouts that an outside agent drives",
-    "rollout.agent.export_style": "multi-turn rollouts and tools",
-    "rollout.openai.export_style": "multi-turn rollouts and tools",
     "rollout._version": "the controllers of v2",
     "rollout.serialize_group_samples": "a prompt's samples one after another",
     "rollout.return_routed_experts": "routing that is replayed in training",
@@ -87,6 +85,7 @@ def note_unmodelled(allocation: Allocation, notes: Notes) -> None:
     for model in allocation.models:
         _of_a_model(allocation.config, model, allocation.backends[model].engine, notes)
     _of_the_rollout(allocation.config, allocation.backends["rollout"].engine, notes)
+    note_separate_turns(allocation.config, notes)
 
 
 def note_smaller_rollout(config: Config, engine: str, notes: Notes) -> None:

@@ -3,10 +3,18 @@
 from collections.abc import Iterator
 
 from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.agents import Agent, own_settings
 from realplan.planner.frameworks.dialects.base import Meshes, Placements
 from realplan.planner.frameworks.dialects.flags import FlagDialect
 from realplan.planner.frameworks.dialects.openrlhf.job import calls_of, job_of, pools_of
-from realplan.planner.frameworks.dialects.openrlhf.keys import DEFAULTS, LORA_FAULT, OLDER_NAMES, SECTIONS, UNMODELLED
+from realplan.planner.frameworks.dialects.openrlhf.keys import (
+    AGENT,
+    DEFAULTS,
+    LORA_FAULT,
+    OLDER_NAMES,
+    SECTIONS,
+    UNMODELLED,
+)
 from realplan.planner.frameworks.dialects.openrlhf.releases import RELEASES, OpenRlhfRelease
 from realplan.planner.frameworks.dialects.openrlhf.settings import experiment_of, moves_of, settings_of
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
@@ -36,6 +44,7 @@ class OpenRlhf(FlagDialect):
     training_engines, rollout_engines = ("fsdp",), ("vllm",)
     partial_rollouts = "--set training.staleness=1 --set framework.partial_rollouts=true"
     filter_remark = "OpenRLHF drops a group by its mean reward, which does the same only for rewards of 0 or 1"
+    agent_remark = "agent.py must define an AgentExecutor, whose steps also give all of the reward"
     variants = tuple({"zero_stage": stage, "host_optimizer": host} for host in (False, True) for stage in (3, 2))
 
     def lora_obstacle(self, job: Job, engine: Engine) -> str | None:
@@ -43,6 +52,9 @@ class OpenRlhf(FlagDialect):
 
     def job(self, config: Config, notes: Notes) -> Document:
         return job_of(config, self.release, notes)
+
+    def agent(self, config: Config, notes: Notes) -> Agent | None:
+        return Agent(AGENT, None, own_settings(config, [AGENT])) if config.is_on(AGENT) else None
 
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
         return pools_of(config)

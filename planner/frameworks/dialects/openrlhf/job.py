@@ -108,9 +108,11 @@ def _lengths(config: Config, release: OpenRlhfRelease, notes: Notes) -> Document
     if not release.caps_the_sum:
         return {"prompt": config.count("prompt_max_len"), "response": config.count("rollout.max_new_tokens")}
     total, response = max(2, config.count("data.max_len")), config.optional("rollout.max_new_tokens")
-    if response and response < total:
+    is_capped = bool(response and response < total)
+    if response and is_capped and not config.is_on(keys.AGENT):
         return {"prompt": total - response, "response": response}
-    prompt = min(helpers.ASSUMED_PROMPT_TOKENS, total // 2)
+    # An agent's turns may fill all that its prompt leaves. The cap on new tokens only cuts a long prompt short.
+    prompt = min(helpers.ASSUMED_PROMPT_TOKENS, total // 2, total - (response or 0) * is_capped)
     notes.assume(f"Of the {total} tokens of {config.name('data.max_len')}, {prompt} are taken to be the prompt.")
     return {"prompt": prompt, "response": total - prompt}
 

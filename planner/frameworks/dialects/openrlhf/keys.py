@@ -6,6 +6,7 @@ from realplan.planner.frameworks.config import Config
 from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelease
 from realplan.planner.frameworks.effects import Effect
 
+AGENT = "train.agent_func_path"
 SECTIONS = {"actor": "actor", "critic": "critic", "reference": "ref", "reward": "reward"}
 FILTER, STARTED = "algo.dynamic_filtering_enable", "rollout.vllm_generate_batch_size"
 PARTIAL = "train.partial_rollout_enable"
@@ -100,14 +101,13 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
     r"train\.enable_ema": ("a moving average of the actor", "more state"),
     r"data\.max_images_per_prompt": ("images and a vision tower", "more memory"),
     r"pretrain_data": ("a pretraining loss", "more activations"),
-    r"train\.agent_func_path": ("multi-turn rollouts and tools", "time"),
     r"train\.full_determinism_enable": ("deterministic kernels", "time"),
     r"vllm\.enable_prefix_caching": ("prefix caching", "time"),
 }
 
 
 def has_function(config: Config) -> bool:
-    return config.is_on("reward.remote_url") or config.is_on("train.agent_func_path")
+    return config.is_on("reward.remote_url") or config.is_on(AGENT)
 
 
 def has_critic(config: Config) -> bool:

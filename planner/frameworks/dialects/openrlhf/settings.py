@@ -8,7 +8,7 @@ from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.base import Placements
 from realplan.planner.frameworks.dialects.helpers import among, section_of
 from realplan.planner.frameworks.dialects.openrlhf.job import pools_of
-from realplan.planner.frameworks.dialects.openrlhf.keys import FILTER, PARTIAL, SECTIONS, STARTED
+from realplan.planner.frameworks.dialects.openrlhf.keys import AGENT, FILTER, PARTIAL, SECTIONS, STARTED
 from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelease
 from realplan.planner.frameworks.dialects.pools import MODELS, Pool, nodes_and_devices
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of
@@ -29,8 +29,8 @@ def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
         "algo.kl.init_coef": algorithm.kl_coef,
         "algo.kl.use_loss": algorithm.base == "grpo" and bool(algorithm.kl_coef),
         "algo.kl.estimator": algorithm.kl_estimator,
-        "reward.remote_url": _reward_file(job),
-        "train.agent_func_path": None,
+        "reward.remote_url": None if job.environment and not job.source else _reward_file(job),
+        AGENT: "agent.py" if job.environment else None,
         "rollout.batch_size": batch.prompts,
         "rollout.n_samples_per_prompt": batch.samples_per_prompt,
         "train.batch_size": batch.samples // batch.minibatches,

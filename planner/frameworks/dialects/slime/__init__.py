@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.agents import Agent, own_settings
 from realplan.planner.frameworks.dialects.base import Meshes, Placements
 from realplan.planner.frameworks.dialects.flags import FlagDialect
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
@@ -35,6 +36,7 @@ class Slime(FlagDialect):
     expert_parallel_engines = rollout_engines
     can_draft, partial_rollouts = True, "--set framework.partial_rollouts=true --set framework.started_prompts=N"
     fp8_remark = "--hf-checkpoint must name an FP8 copy of the actor, which slime's tools/convert_hf_to_fp8.py writes"
+    agent_remark = "agent.generate must take a sample through its turns, and set its loss_mask"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
     @property
@@ -52,6 +54,12 @@ class Slime(FlagDialect):
         for setting in filter(self.ignores_value, config.written):
             notes.assume(f"--{setting.key} is on: slime ignores the '{readable(setting.value):.60}' after it.")
         return job_of(config, self.release, notes)
+
+    def agent(self, config: Config, notes: Notes) -> Agent | None:
+        if not keys.has_custom_rollout(config):
+            return None
+        key = keys.GENERATOR if config.is_on(keys.GENERATOR) else keys.ROLLOUT
+        return Agent(key, None, own_settings(config, [keys.GENERATOR, *[keys.ROLLOUT] * keys.has_own_loop(config)]))
 
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
         return pools_of(config, self.release, notes)

@@ -85,15 +85,18 @@ def _lengths(config: Config, release: SlimeRelease, notes: Notes) -> Document:
     """Return a job's `lengths`. To slime, a context length only caps the prompt. A custom rollout stops at it too."""
     prompt, context = config.optional(keys.PROMPT), config.optional(keys.CONTEXT)
     if context and keys.has_custom_rollout(config):
-        response = min(config.optional(keys.RESPONSE) or context, context)
-        if response == context:
-            response -= min(prompt or helpers.ASSUMED_PROMPT_TOKENS, context // 2)
+        prompt = prompt if prompt and prompt < context - 1 else min(helpers.ASSUMED_PROMPT_TOKENS, max(1, context // 2))
         notes.assume(
             f"The custom rollout is taken to fill the {context:,} tokens of --{keys.CONTEXT} and no more: "
-            f"{response:,} are generated, and the rest are the prompt and what tools return."
+            f"{prompt:,} are the prompt, and the rest are its turns and what tools return."
         )
-        return {"prompt": max(1, context - response), "response": response}
+        return {"prompt": prompt, "response": max(1, context - prompt)}
     response = config.count(keys.RESPONSE)
+    if keys.has_custom_rollout(config):
+        notes.assume(
+            f"--{keys.RESPONSE} is taken to cap all the turns of the custom rollout together. slime only passes it on, "
+            "so that code may allow more (--set lengths.response.max=N)."
+        )
     if not prompt and (context or release.caps_prompts_by_response):
         prompt = max(1, (context or response) - 1)
     return {"prompt": prompt or helpers.prompt_tokens(config, notes, keys.PROMPT), "response": response}

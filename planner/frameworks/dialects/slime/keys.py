@@ -17,6 +17,7 @@ CONTEXT, PROMPT, RESPONSE = (f"rollout-max-{part}-len" for part in ("context", "
 ENGINE, FRACTION = "rollout-num-gpus-per-engine", "sglang-mem-fraction-static"
 EAGER, GRAPH_MOST, GRAPH_SIZES = "sglang-disable-cuda-graph", "sglang-cuda-graph-max-bs", "sglang-cuda-graph-bs"
 FILTER, STARTED, PARTIAL = "dynamic-sampling-filter-path", "over-sampling-batch-size", "partial-rollout"
+GENERATOR, ROLLOUT = "custom-generate-function-path", "rollout-function-path"
 EQUAL_REWARDS = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 # Megatron's flags for a model's shape, and what config.json calls them.
 SHAPE = {
@@ -59,8 +60,11 @@ def has_critic(config: Config) -> bool:
 
 
 def has_custom_rollout(config: Config) -> bool:
-    usual = "slime.rollout.sglang_rollout.generate_rollout"
-    return config.is_on("custom-generate-function-path") or config.get("rollout-function-path") not in (None, usual)
+    return config.is_on(GENERATOR) or has_own_loop(config)
+
+
+def has_own_loop(config: Config) -> bool:
+    return config.get(ROLLOUT) not in (None, "slime.rollout.sglang_rollout.generate_rollout")
 
 
 def devices_of(config: Config, model: str) -> int:

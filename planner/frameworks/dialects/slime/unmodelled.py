@@ -6,11 +6,8 @@ from realplan.planner.frameworks.config import Config
 from realplan.planner.frameworks.dialects.slime import keys
 from realplan.planner.frameworks.effects import Effect
 
-_CUSTOM_ROLLOUT = "a custom rollout, with any turns and tools"
-
 # These count whenever they are on.
 UNMODELLED: dict[str, tuple[str, Effect]] = {
-    r"custom-generate-function-path": (_CUSTOM_ROLLOUT, "time"),
     r"over-sampling-filter-path": ("a choice among more groups than a step takes", "time"),
     r"rollout-external(-engine-addrs)?": ("rollout engines that slime does not start", "time"),
     r"prefill-num-servers": ("separate engines for prefill", "time"),
@@ -62,8 +59,8 @@ _AT_VALUES: tuple[tuple[str, tuple[str, ...], str, Effect], ...] = (
 def unmodelled_values(config: Config) -> Iterator[tuple[str, str, Effect]]:
     """Yield the flags that are not modelled at the value which they have, each with its meaning and effect."""
     yield from ((key, meaning, effect) for key, values, meaning, effect in _AT_VALUES if config.get(key) in values)
-    if keys.has_custom_rollout(config) and not config.is_on("custom-generate-function-path"):
-        yield "rollout-function-path", _CUSTOM_ROLLOUT, "time"
+    if keys.has_own_loop(config):
+        yield keys.ROLLOUT, "a rollout that fills its batch in its own way", "time"
     modules = str(config.get("recompute-modules") or "").strip("[]'")
     if config.get("recompute-granularity") == "selective" and modules not in ("", "core_attn"):
         yield "recompute-modules", "recomputing other modules than attention", "less activations"

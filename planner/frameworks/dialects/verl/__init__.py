@@ -6,11 +6,13 @@ from typing import Any
 
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes, Settings, Written
+from realplan.planner.frameworks.dialects.agents import Agent
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect, Meshes, Placements
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
 from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.dialects.schema import Schema, schema_of
 from realplan.planner.frameworks.dialects.verl import overrides
+from realplan.planner.frameworks.dialects.verl.agent import agent_obstacle, agent_settings, read_agent
 from realplan.planner.frameworks.dialects.verl.calls import read_calls
 from realplan.planner.frameworks.dialects.verl.flow import levers, recipe_for
 from realplan.planner.frameworks.dialects.verl.job import read_job, read_pools
@@ -48,6 +50,7 @@ class Verl(Dialect):
     expert_parallel_engines = rollout_engines
     served_roles = ("rollout", "reward")
     can_draft, partial_rollouts = True, "--set training.staleness=1"
+    agent_remark = "tools.yaml must list a BaseTool for each tool, or agent_loops.yaml an AgentLoopBase for a class"
     filter_remark = f"{FILTER}.metric must name the reward. Under V1, one that returns a dict needs it among its keys"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
@@ -125,6 +128,9 @@ class Verl(Dialect):
         note_unmodelled(launch, notes)
         return document
 
+    def agent(self, config: Config, notes: Notes) -> Agent | None:
+        return read_agent(self._launch(config), notes)
+
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
         return read_pools(self._launch(config))
 
@@ -132,12 +138,15 @@ class Verl(Dialect):
         return read_calls(self._launch(config), job, meshes, notes)
 
     def experiment(self, job: Job) -> Settings:
-        return self._known(experiment_settings(job, self.release), self._schema_of("dp", recipe_for(job, self.release)))
+        settings = experiment_settings(job, self.release) | agent_settings(job, self.release)
+        return self._known(settings, self._schema_of("dp", recipe_for(job, self.release)))
 
     def settings(self, job: Job, placements: Placements) -> Settings:
         refusal = f"{job.origin.label}: verl {self.release.name}"
         if not self.release.is_supported:
             raise InputError(f"{refusal} is not supported; name another with --set framework.version={NAMES[-1]}")
+        if obstacle := agent_obstacle(job, self.release):
+            raise InputError(f"{refusal} {obstacle}")
         recipe = recipe_for(job, self.release)
         if job.training.staleness and not recipe and not V1_TRAINER.is_of(self.release):
             raise InputError(

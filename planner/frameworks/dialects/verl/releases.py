@@ -50,6 +50,8 @@ CRITIC_SHARES_OVERRIDES = Habit(last="0.5")
 ALWAYS_CHECKS_BATCH = Habit(last="0.5")
 # Sections become dataclasses, which refuse a key that was added with a plus.
 BUILDS_DATACLASSES = Habit("0.6.0")
+# A key names the agent loop. Before that, only a column of the data did.
+CHOOSES_AGENT_LOOP = Habit("0.6.0")
 # A sleeping vLLM drops its weights, unless it is told that only adapters will come.
 SLEEP_DROPS_WEIGHTS = Habit("0.6.0")
 # vLLM is given the next rank that it has, and its server takes adapters too.

@@ -28,10 +28,6 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
     rf"(?!{QUANTIZATION}$).*rollout\.(.*\.)?quantization": ("a quantized rollout", "less rollout memory"),
     r".*rollout\.(.*\.)?kv_cache_dtype": ("a quantized KV cache", "less rollout memory"),
     r".*\.(fp8|fp8_param|qat\.enable)": ("FP8 or quantization-aware training", "memory"),
-    r".*\.(multi_turn\.enable|(tool_config|function_tool|interaction_config|agent_loop_config)_path)": (
-        "multi-turn rollouts and tools",
-        "time",
-    ),
     r".*\.(agent_loop_manager_class|custom_async_server\.path|chat_scheduler)": ("a rollout of the user's", "time"),
     r".*\.(enable_activation_offload|cpu_offloading|fine_grained_activation_offloading)": (
         "offloaded activations",
@@ -76,7 +72,6 @@ UNMODELLED: dict[str, tuple[str, Effect]] = {
 
 # These count where they have none of the values that are priced.
 _PRICED_VALUES: dict[str, tuple[tuple[str, ...], str, Effect]] = {
-    rf"{ROLLOUT}\.agent\.default_agent_loop": (("single_turn_agent",), "an agent loop, with its turns", "time"),
     rf"{ROLLOUT}\.dtype": (("bfloat16", "float16", "bf16", "fp16", "half", "auto"), "a rollout in fp32", "more memory"),
     QUANTIZATION: (("fp8",), "a quantized rollout", "less rollout memory"),
     rf"{ROLLOUT}\.enable_sleep_mode": (("true",), "a rollout engine that cannot sleep", "more memory"),
