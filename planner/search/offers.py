@@ -14,6 +14,7 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.errors import InputError
 from realplan.planner.plan import Plan
 from realplan.planner.report.offers import WORTH_OFFERING, DraftsOffer, Offers, PartialRolloutsOffer, VllmOffer
+from realplan.planner.search.space.candidates import with_open_budgets
 from realplan.planner.search.space.drafting import best_drafts
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.generation_engine import with_vllm
@@ -69,8 +70,9 @@ def _vllm_offer(plan: Plan) -> VllmOffer | None:
         with suppress(ValueError):
             if not is_ruled_out(job, call, pin, tp=tp):
                 trials.append(_priced(job, costs, call.name, entry.model_copy(update={"tp": tp})))
-    fastest = sorted(trials, key=lambda trial: trial.time_s)[:_VLLM_TRIALS]
-    if not (best := _fastest_variant(plan, job, [trial.entry for trial in fastest])):
+    fastest = [trial.entry for trial in sorted(trials, key=lambda trial: trial.time_s)[:_VLLM_TRIALS]]
+    # Its graphs and communicators last, and may need room that the other calls' budgets have taken.
+    if not (best := _fastest_variant(plan, job, fastest) or _fastest_variant(plan, job, fastest, reopens=True)):
         return VllmOffer()
     return VllmOffer(best.predict().step_s, best.calls[call.name].layout.tp, job.training != plan.job.training)
 
@@ -142,9 +144,14 @@ def _if_it_gains(plan: Plan, generation: _Generation) -> Plan | None:
     return best if best and best.predict().step_s < step_s * (1 - WORTH_OFFERING) else None
 
 
-def _fastest_variant(plan: Plan, job: Job, generations: list[CallEntry]) -> Plan | None:
-    """Return the fastest plan that has one of these in place of its generation, and leaves the margin."""
+def _fastest_variant(plan: Plan, job: Job, generations: list[CallEntry], reopens: bool = False) -> Plan | None:
+    """Return the fastest plan that has one of these in place of its generation, and leaves the margin.
+
+    With `reopens`, the other calls' budgets are chosen again.
+    """
     stated = {name: placement.to_entry() for name, placement in plan.calls.items()}
+    if reopens:
+        stated = {name: with_open_budgets(entry, job, name) for name, entry in stated.items()}
     entries, order = with_recomputation_of(job, stated, plan.order)
     fitting = []
     for entry in generations:

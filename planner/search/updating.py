@@ -11,6 +11,7 @@ from realplan.planner.io.quoting import as_argument, command_line
 from realplan.planner.plan import Plan, entries_of, profile_of, save_in_run
 from realplan.planner.report.headline import describe_step, memory_warnings
 from realplan.planner.search.offers import with_best_drafts
+from realplan.planner.search.space.candidates import with_open_budgets
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_edits import JobEdits, differences, edits_since
@@ -19,8 +20,6 @@ from realplan.planner.spec.recomputation import with_recomputation_of
 
 logger = logging.getLogger("realplan")
 
-# The options that suit one batch and one length, and say nothing of where a call runs.
-_BUDGETS = ("micro_batch_tokens", "micro_batch_sequences", "kv_cache_gib", "recompute", "fused_memory_factor")
 _LEFT_OUT = {"tp": 1, "pp": 1, "ep": 1, "cp": 1, "engine": "megatron"}
 
 
@@ -74,7 +73,7 @@ def _placed_as(earlier: Plan, job: Job, profile: Profile | None) -> Plan:
         plan = Plan(job, kept, order, profile, earlier.origin)
         if plan.predict().fits:
             return _within_pins(plan, earlier.job)
-    reopened = {name: _reopened(entry, job, name) for name, entry in kept.items()}
+    reopened = {name: with_open_budgets(entry, job, name) for name, entry in kept.items()}
     plan = _within_pins(Plan(job, reopened, order, profile, earlier.origin), earlier.job)
     if not plan.predict().fits:
         raise DoesNotFitError(plan.predict().shortfall())
@@ -105,14 +104,6 @@ def _levers(job: Job) -> object:
         job.speculation,
         job.fp8_weights("actor"),
     )
-
-
-def _reopened(entry: CallEntry, job: Job, name: str) -> CallEntry:
-    pin = job.pin.get(name, CallEntry())
-    changes: dict[str, object] = {key: getattr(pin, key) for key in _BUDGETS}
-    if entry.stage_layers and sum(entry.stage_layers) != job.shapes[job.dataflow[name].model].layers:
-        changes |= {"pp": entry.stages, "stage_layers": None}
-    return entry.model_copy(update=changes)
 
 
 def _within_pins(plan: Plan, earlier: Job) -> Plan:

@@ -33,6 +33,8 @@ _TRAINER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("gradients",), ("gradien
 _OTHER_OFFLOADS: tuple[tuple[Part, ...], ...] = ((), ("weights",))
 # A search splits the longest sequence into parts no shorter than this. Shorter ones take little memory.
 LEAST_CP_TOKENS = 8192
+# The options that suit one batch and one length, and say nothing of where a call runs.
+_BUDGETS = ("micro_batch_tokens", "micro_batch_sequences", "kv_cache_gib", "recompute", "fused_memory_factor")
 _UNFUSED = dict.fromkeys(("tail", "fuse_with", "fused_memory_factor"))
 
 
@@ -59,6 +61,15 @@ def is_aligned_to_domains(first: int, size: int, domain: int) -> bool:
 def pin_of(job: Job, call: Call) -> CallEntry:
     """Return a call's pin without the keys of fusion, which is searched once whole calls are placed."""
     return (job.pin.get(call.name) or CallEntry()).model_copy(update=_UNFUSED)
+
+
+def with_open_budgets(entry: CallEntry, job: Job, name: str) -> CallEntry:
+    """Return the entry with its budgets left to be chosen again, apart from those that are pinned."""
+    pin = job.pin.get(name, CallEntry())
+    changes: dict[str, object] = {key: getattr(pin, key) for key in _BUDGETS}
+    if entry.stage_layers and sum(entry.stage_layers) != job.shapes[job.dataflow[name].model].layers:
+        changes |= {"pp": entry.stages, "stage_layers": None}
+    return entry.model_copy(update=changes)
 
 
 def engine_of(job: Job, call: Call) -> Engine:

@@ -1,6 +1,7 @@
 """Planning for vLLM inside the runtime."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import EngineSteps, ModelTables, Profile
 from realplan.planner.program.sharding.vllm import vllm_parameter_sizes
+from realplan.planner.search.offers import offers_for
 from realplan.planner.search.space.space import Space
 from realplan.planner.spec.generation_engine import with_engine
 from realplan.planner.spec.placement import runtime_obstacle
@@ -95,6 +97,11 @@ def test_an_engine_that_could_not_run_the_job_is_refused(overrides, engine, reas
 @pytest.mark.parametrize("overrides", [["training.lora.rank=8"], ["pin.actor_generate.engine=megatron"]])
 def test_vllm_is_not_offered_where_it_cannot_run_or_against_a_pin(overrides):
     assert searched(*overrides).search.offers.vllm is None
+
+
+def test_the_offer_makes_room_for_vllm_in_a_plan_that_fills_its_devices():
+    plan = realplan.load_plan(Path(__file__).parents[3] / "plans/searched/grpo-moe-32.yaml")
+    assert offers_for(plan).vllm.step_s > plan.predict().step_s / 2
 
 
 def test_under_a_framework_the_engine_is_one_of_its_own():

@@ -44,7 +44,7 @@ class OpenRlhf(FlagDialect):
     training_engines, rollout_engines = ("fsdp",), ("vllm",)
     partial_rollouts = "--set training.staleness=1 --set framework.partial_rollouts=true"
     filter_remark = "OpenRLHF drops a group by its mean reward, which does the same only for rewards of 0 or 1"
-    agent_remark = "agent.py must define an AgentExecutor, whose steps also give all of the reward"
+    agent_remark = "your_agent.py must define an AgentExecutor, whose steps also give all of the reward"
     variants = tuple({"zero_stage": stage, "host_optimizer": host} for host in (False, True) for stage in (3, 2))
 
     def lora_obstacle(self, job: Job, engine: Engine) -> str | None:

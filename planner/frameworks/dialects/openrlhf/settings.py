@@ -30,7 +30,7 @@ def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
         "algo.kl.use_loss": algorithm.base == "grpo" and bool(algorithm.kl_coef),
         "algo.kl.estimator": algorithm.kl_estimator,
         "reward.remote_url": None if job.environment and not job.source else _reward_file(job),
-        AGENT: "agent.py" if job.environment else None,
+        AGENT: "your_agent.py" if job.environment else None,
         "rollout.batch_size": batch.prompts,
         "rollout.n_samples_per_prompt": batch.samples_per_prompt,
         "train.batch_size": batch.samples // batch.minibatches,

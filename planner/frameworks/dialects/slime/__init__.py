@@ -36,7 +36,7 @@ class Slime(FlagDialect):
     expert_parallel_engines = rollout_engines
     can_draft, partial_rollouts = True, "--set framework.partial_rollouts=true --set framework.started_prompts=N"
     fp8_remark = "--hf-checkpoint must name an FP8 copy of the actor, which slime's tools/convert_hf_to_fp8.py writes"
-    agent_remark = "agent.generate must take a sample through its turns, and set its loss_mask"
+    agent_remark = "your_agent.generate must take a sample through its turns, and set its loss_mask"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
     @property

@@ -32,7 +32,7 @@ def experiment_of(job: Job, release: SlimeRelease) -> Settings:
         keys.PROMPT: job.lengths.prompt.max,
         keys.RESPONSE: job.lengths.response.max,
         keys.CONTEXT: job.lengths.longest if release.caps_prompts_by_response or job.environment else None,
-        **({keys.GENERATOR: "agent.generate"} if job.environment else {}),
+        **({keys.GENERATOR: "your_agent.generate"} if job.environment else {}),
         **({keys.FILTER: keys.EQUAL_REWARDS} if algorithm.dynamic_sampling else {}),
         **({keys.STARTED: section.started_prompts} if section.started_prompts else {}),
         **({keys.PARTIAL: True} if section.partial_rollouts else {}),

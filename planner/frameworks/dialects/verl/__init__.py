@@ -50,7 +50,7 @@ class Verl(Dialect):
     expert_parallel_engines = rollout_engines
     served_roles = ("rollout", "reward")
     can_draft, partial_rollouts = True, "--set training.staleness=1"
-    agent_remark = "tools.yaml must list a BaseTool for each tool, or agent_loops.yaml an AgentLoopBase for a class"
+    agent_remark = "your_tools.yaml must list a BaseTool for each tool, or your_loops.yaml an AgentLoopBase for a class"
     filter_remark = f"{FILTER}.metric must name the reward. Under V1, one that returns a dict needs it among its keys"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 

@@ -30,7 +30,7 @@ def read_agent(launch: Launch, notes: Notes) -> Agent | None:
     if not (agent := Agent(shown[0], _max_turns(launch) or (forks and forks.max_turns)) if shown else forks):
         return None
     if forks:
-        notes.assume(f"data.max_response_length is taken to cap all the turns of {config.name(forks.key)} together.")
+        notes.assume("data.max_response_length is taken to cap all of a sample's turns together, as in verl itself.")
     elif _is_in_process(launch) and launch.rollout_engine != "sglang":
         notes.side_effect(f"Unless {_MODE} is async, only SGLang's rollout takes turns, and this one is not SGLang's.")
     options = (key for option in _OPTIONS if (key := f"{_TURNS}.{option}") in config.given)
@@ -61,8 +61,8 @@ def agent_settings(job: Job, release: Release) -> Settings:
     if releases.IN_PROCESS_ROLLOUT.is_of(release):
         settings[_MODE] = "async"
     if environment.class_:
-        return settings | {_LOOP: "environment", _LOOPS: "agent_loops.yaml"}
-    return settings | {_LOOP: "tool_agent", _TOOLS: "tools.yaml"}
+        return settings | {_LOOP: "environment", _LOOPS: "your_loops.yaml"}
+    return settings | {_LOOP: "tool_agent", _TOOLS: "your_tools.yaml"}
 
 
 def agent_obstacle(job: Job, release: Release) -> str | None:
