@@ -67,13 +67,17 @@ def _shares(job: Job, earlier: Observed | None, figures: Mapping[str, float]) ->
 
 
 def _turn_time(job: Job, figures: Mapping[str, float]) -> TurnTime | None:
-    """Return the times of an answer that explain the mean wait of a step's samples, and the longest."""
+    """Return the mean time of an answer, and the deviation that explains the longest wait of a step's samples.
+
+    A run's waits include queueing, which is priced apart, and its mean over turns includes a tool's last.
+    """
     assert job.environment
     turns = turns_of(job.model_copy(update={"environment": job.environment.timed(1.0, None)}))
-    if not (turns and figures.keys() >= {"wait_s", "longest_wait_s"}):
+    if not (turns and figures.keys() >= {"turn_s", "longest_wait_s"} and figures.get("wait_s")):
         return None
-    turns = turns._replace(time_s=figures["wait_s"] / turns.answers)
-    deviation_s = deviation_for_s(turns, job.batch.samples, figures["longest_wait_s"])
+    turns = turns._replace(time_s=min(figures["turn_s"] * turns.mean_count, figures["wait_s"]) / turns.answers)
+    longest_s = figures["longest_wait_s"] * turns.wait_s / figures["wait_s"]
+    deviation_s = deviation_for_s(turns, job.batch.samples, longest_s)
     return TurnTime(assumed_s=job.environment.time_per_turn_s, mean_s=turns.time_s, deviation_s=deviation_s)
 
 

@@ -9,7 +9,15 @@ from typing import Any
 from realplan.planner.program.admission import Admission
 from realplan.planner.spec.job import Job
 
-LEVER_PREFIXES = ("rollout/", "speculation/", "turns/", "observation_length/", "trained_length/", "timing_s/wait/")
+LEVER_PREFIXES = (
+    "rollout/",
+    "speculation/",
+    "turns/",
+    "observation_length/",
+    "trained_length/",
+    "timing_s/turn/",
+    "timing_s/wait/",
+)
 # Each figure's metric, and the metric that weighs its steps.
 _METRICS = {
     "acceptance": ("speculation/acceptance", "speculation/drafted_tokens"),
@@ -21,6 +29,7 @@ _METRICS = {
     "turns": ("turns/mean", None),
     "observation": ("observation_length/mean", None),
     "trained_tokens": ("trained_length/mean", None),
+    "turn_s": ("timing_s/turn/mean", None),
     "wait_s": ("timing_s/wait/mean", None),
     "longest_wait_s": ("timing_s/wait/max", None),
 }

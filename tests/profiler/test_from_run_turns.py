@@ -13,7 +13,8 @@ AGENT = LONG_TAILED | {
     "environment": {"class": "game.py:Game", "max_turns": 8, "time_per_turn_s": 0.1},
     "lengths": LONG_TAILED["lengths"] | {"turns": 2, "observation": 10},
 }
-METRICS = {"turns/mean": 4, "observation_length/mean": 50, "timing_s/wait/mean": 12, "timing_s/wait/max": 20}
+METRICS = {"turns/mean": 4, "observation_length/mean": 50, "timing_s/turn/mean": 3}
+METRICS |= {"timing_s/wait/mean": 12, "timing_s/wait/max": 20}
 
 
 @pytest.fixture
@@ -35,6 +36,13 @@ def test_a_plan_is_then_priced_with_what_the_run_had(run):
     assert profile.observed.slowdowns[0].factor == pytest.approx(1, abs=0.1), "the waits do not pass for a slow engine"
     assert "Measured: a sample has 4 turns, with observations of 50 tokens. Measured: an answer takes 3 s" in flat(plan)
     assert not any("environment" in doubt for doubt in plan.predict().doubts)
+
+
+def test_neither_queueing_nor_a_tools_last_turn_changes_the_time_of_an_answer(tmp_path):
+    queued = METRICS | {"timing_s/wait/mean": 36, "timing_s/wait/max": 60}
+    assert learn(write_run(tmp_path / "a", AGENT, [step(**queued)] * 2)).observed.turn_time.mean_s == 3
+    tools = AGENT | {"environment": {"tools": "tools.py:add"}}
+    assert learn(write_run(tmp_path / "b", tools, [step(**METRICS)] * 2)).observed.turn_time.mean_s == 4
 
 
 def test_it_yields_to_a_job_that_has_changed(run):

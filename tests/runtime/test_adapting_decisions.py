@@ -156,6 +156,15 @@ def test_one_drift_takes_one_search_with_what_was_seen(walk, caplog):
     assert caplog.messages[2] == "Under the new plan a step takes 50.0 s, against 100.0 s before."
 
 
+def test_a_search_is_told_the_recent_turns_and_waits(walk):
+    plan = realplan.load_plan({"job": JOB | {"environment": "game.py:Game"}, "calls": HALF})
+    metrics = {"turns/mean": 5, "observation_length/mean": 100, "timing_s/turn/mean": 2}
+    metrics |= {"timing_s/wait/mean": 10, "timing_s/wait/max": 20}
+    _, (question,) = walk(lambda step, devices: 100, [HALF], plan=plan, metrics_of=lambda step: metrics)
+    seen = question.profile.as_observed(question.job)
+    assert (seen.lengths.turns, seen.lengths.observation, seen.environment.time_per_turn_s) == (5, 100, 2)
+
+
 @pytest.mark.parametrize("drafted_tokens", [500, 0], ids=["verified", "only guessed"])
 def test_a_search_is_told_the_recent_acceptance_and_kept_share(walk, drafted_tokens):
     """The job expects 0.9 of each. The first step warms up, and is not among the recent ones."""
