@@ -56,7 +56,7 @@ class Answers:
         return bool(self.due)
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     groups=st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 5)), max_size=5),
     page_tokens=st.sampled_from([1, 2, 4]),

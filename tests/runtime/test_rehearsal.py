@@ -59,6 +59,10 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
             {"default": {"devices": "0-3", "tp": 2, "ep": 2, "offload": True, "micro_batch_tokens": 8192}},
         ),
         ({"algorithm": "dapo", "training": {"partial_rollout_tokens": 256}}, STAGED),
+        (
+            {"environment": "absent.py:Game", "batch": {"prompts": 2, "samples_per_prompt": 32}},
+            STAGED | {"actor_generate": {"devices": "0-3", "tp": 2, "micro_batch_tokens": 4096}},
+        ),
         ({"lengths": {"prompt": 256, "response": 8191}}, {"default": {"devices": "0-3", "cp": 4}}),
         ({"training": {"lora": {"rank": 32}}}, STAGED),
         (
@@ -77,6 +81,7 @@ def test_the_peak_is_that_of_a_real_run(tmp_path):
         "stages beside a stale generator",
         "experts",
         "a queue of groups",
+        "turns",
         "cp",
         "lora",
         "lora beside experts",

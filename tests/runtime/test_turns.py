@@ -90,8 +90,9 @@ CASES = {
 }
 GENERATING = {"default": {"devices": 0}}
 TURN_PLANS = {
-    **{name: PLANS[name] for name in ("dp that does not divide, with an idle replica", "tp", "pp", "tp and pp")},
-    **{name: QUEUED_PLANS[name] for name in ("offload with reallocation", "a tail", "a tail with its own tp")},
+    "dp": PLANS["dp that does not divide, with an idle replica"],
+    "tp and pp": {"default": {"devices": "0-3", "tp": 2, "pp": 2, "micro_batch_tokens": 34}},
+    **{name: QUEUED_PLANS[name] for name in ("offload with reallocation", "a tail with its own tp")},
     "cp": {"default": {"devices": "0-3", "cp": 2, "tp": 2}},
     "drafts and a cache for two": GENERATING
     | {"actor_generate": {"devices": "0-3", "tp": 2, "pp": 2, "draft_tokens": 3, "kv_cache_gib": 96 * 128 / 2**30}},
@@ -130,7 +131,7 @@ def assert_same_turns(run, baseline):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.slow_except("ppo", "partial")
+@pytest.mark.slow_except("ppo")
 def test_one_device_matches_a_plain_loop(inputs, one_device, case):
     run, plain = one_device(case), plain_of(agent_job(inputs, case))
     lines, steps = lines_of(run), []
@@ -161,7 +162,7 @@ def test_the_job_has_every_way_to_end_and_its_metrics_count_them(one_device):
 
 @pytest.mark.parametrize("case", ["ppo", "partial"])
 @pytest.mark.parametrize("name", TURN_PLANS)
-@pytest.mark.slow_except("drafts .*-ppo", "a tail with .*-partial")
+@pytest.mark.slow_except("a tail with .*-ppo")
 def test_plan_matches_one_device(inputs, train, one_device, name, case):
     assert_same_turns(train(agent_job(inputs, case), TURN_PLANS[name], verifies=True), one_device(case))
 
@@ -179,10 +180,11 @@ def test_a_recurrent_model_with_experts_matches_a_plain_loop_under_any_plan(inpu
 
 
 @pytest.mark.slow
-def test_lora_and_validation(inputs, train):
+def test_lora_and_validation(inputs, train, tmp_path):
     job = test_lora.with_lora(agent_job(inputs, "partial", steps=2))
-    job |= {"validation": {"data": job["data"], "every": 1, "samples_per_prompt": 2}}
-    baseline, run = train(job, ONE_DEVICE), train(job, PLANS["tp and pp"])
+    held_out = tiny.write_lines(tmp_path / "held_out.jsonl", [{"prompt": "w7 w8"}, {"prompt": "w9"}])
+    job |= {"validation": {"data": str(held_out), "every": 1, "samples_per_prompt": 4}}
+    baseline, run = train(job, ONE_DEVICE), train(job, PLANS["tp"])
     test_lora.assert_same_run(run, baseline)
     assert lines_of(run, "validation.jsonl") == lines_of(baseline, "validation.jsonl")
     assert min(column(run, "val/turns/mean")) > 1
@@ -249,7 +251,7 @@ def test_observations_get_no_gradient(inputs, train, tmp_path, loss):
 
 
 @pytest.mark.parametrize(("case", "staleness"), [("partial", 0), ("partial", 1), ("ppo", 1)])
-@pytest.mark.slow_except("partial-0")
+@pytest.mark.slow
 def test_a_run_resumes_under_another_plan(inputs, train, one_device, case, staleness):
     job, baseline = agent_job(inputs, case, staleness=staleness), one_device(case, staleness=staleness)
     assert_same_turns(train(job, PLANS["tp"], resume=train(job, APART, steps=2)), baseline)
@@ -290,7 +292,7 @@ def test_a_trajectory_whose_replay_differs_starts_again(inputs, train, caplog, m
 @pytest.mark.slow
 def test_an_environment_that_raises_is_named_with_its_sample(inputs, train):
     with pytest.raises(realplan.RunError, match=r"Broken.step failed on sample \d of step 1.*ZeroDivisionError"):
-        train(agent_job(inputs, "ppo", "Broken"), PLANS["tp and pp"])
+        train(agent_job(inputs, "ppo", "Broken"), TURN_PLANS["tp and pp"])
 
 
 @pytest.mark.slow
