@@ -1,7 +1,6 @@
 """Holds one rank of a vLLM replica: its engine, its parameters, and whether they are on the device."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,10 +8,12 @@ import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
-from vllm import EngineArgs, LLMEngine
+from vllm import EngineArgs, LLMEngine, envs
 
 from realplan.planner.errors import RunError
+from realplan.planner.io.files import write_text
 from realplan.planner.program.sharding.vllm import vllm_parameter_sizes
+from realplan.runtime.checkpoints.manifest import digest
 from realplan.runtime.device.device import Device, torch_dtype
 from realplan.runtime.vllm import compat
 from realplan.runtime.vllm.drafts import DraftCounter
@@ -41,13 +42,15 @@ class VllmShard:
         self.sampler, self.drafts = _sampler(settings, device, alone=groups.pp), DraftCounter()
         compat.prepare_vllm()
         replica, borrowed = self.layout.group(device.index, "tp"), [*host_groups, groups.tp, groups.pp]
-        with tempfile.TemporaryDirectory() as folder, compat.as_world(replica, borrowed):
-            Path(folder, "config.json").write_text(json.dumps(settings.model_config()), encoding="utf-8")
+        folder = _model_folder(settings, device)
+        with compat.as_world(replica, borrowed):
             arguments = EngineArgs(folder, logits_processors=[self.sampler.processor()], **settings.engine_arguments())
             self.engine = LLMEngine.from_engine_args(arguments, stat_loggers=[lambda *_: self.drafts])
         self._model: torch.nn.Module = self.engine.apply_model(lambda model: model)[0]
         self.begin_update()
-        self._check_parameters(torch_dtype(settings.dtype))
+        if mismatch := self._mismatch(torch_dtype(settings.dtype)):
+            self.close()
+            raise RunError(f"{mismatch}; generate with engine: megatron")
         self.free_weights()
 
     def get_parameter(self, target: str) -> Tensor:
@@ -85,22 +88,38 @@ class VllmShard:
         self.engine.release_kv_cache_memory()
 
     def close(self) -> None:
-        """Give back all memory, and let another engine start in this process."""
+        """Give back all memory, and let another engine start in this process.
+
+        It needs room to wake for a moment, because vLLM's allocator would unmap sleeping memory a second time.
+        """
+        self.engine.wake_up()
         del self._model
         compat.shut_down(self.engine)
 
-    def _check_parameters(self, dtype: torch.dtype) -> None:
-        """Refuse parameters that the shard map does not describe, since a reallocation would fill them wrongly."""
+    def _mismatch(self, dtype: torch.dtype) -> str | None:
+        """Name a parameter that the shard map does not describe, and that a reallocation would fill wrongly."""
         sizes = vllm_parameter_sizes(self.shape, self.layout.tp, self.layout.rank(self.device.index, "tp"))
         expected = {name: f"{list(size)} of {dtype}" for name, size in sizes.items()}
         parameters = {name: self.get_parameter(name) for name, _ in self._model.named_parameters()}
         found = {name: f"{list(it.shape)} of {it.dtype}" for name, it in parameters.items()}
         for name in expected | found:
             if found.get(name) != expected.get(name):
-                raise RunError(
+                return (
                     f"vLLM's {name} is {found.get(name, 'absent')}, and in realplan's shard map it is "
-                    f"{expected.get(name, 'absent')}; generate with engine: megatron"
+                    f"{expected.get(name, 'absent')}"
                 )
+        return None
+
+
+def _model_folder(settings: VllmSettings, device: Device) -> str:
+    """Write the model's config where a later run will too, since the folder's name keys what vLLM has compiled.
+
+    Each device has its own, or replicas would write the same files at once.
+    """
+    config = settings.model_config()
+    folder = Path(envs.VLLM_CACHE_ROOT, "realplan", f"{digest(config)[:16]}-{device.index}")
+    write_text(folder / "config.json", json.dumps(config))
+    return str(folder)
 
 
 def _sampler(settings: VllmSettings, device: Device, alone: dist.ProcessGroup) -> KeyedSampler:

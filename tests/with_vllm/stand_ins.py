@@ -60,20 +60,20 @@ class Pools:
     """Stands for vLLM's allocator, whose pools sleep and wake by their tags."""
 
     def __init__(self, worker):
-        self._runner, self._asleep = worker.model_runner, {}
+        self._runner, self.asleep = worker.model_runner, {}
 
     def storages(self, tag):
         tensors = self._runner.model.parameters() if tag == "weights" else self._runner.kv_caches
         return list({id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in tensors}.values())
 
     def sleep(self, tag, keeps):
-        if tag not in self._asleep:
-            self._asleep[tag] = [(it, it.nbytes(), it.clone() if keeps else None) for it in self.storages(tag)]
-            for storage, _, _ in self._asleep[tag]:
+        if tag not in self.asleep:
+            self.asleep[tag] = [(it, it.nbytes(), it.clone() if keeps else None) for it in self.storages(tag)]
+            for storage, _, _ in self.asleep[tag]:
                 storage.resize_(0)
 
     def wake(self, tag):
-        for storage, size_bytes, kept in self._asleep.pop(tag):
+        for storage, size_bytes, kept in self.asleep.pop(tag):
             storage.resize_(size_bytes)
             _ = storage.fill_(0xFF) if kept is None else storage.copy_(kept)
 
@@ -84,7 +84,7 @@ def sleep(worker, level):
 
 
 def wake_up(worker, tags):
-    for tag in tags:
+    for tag in tags or list(worker.pools.asleep):
         worker.pools.wake(tag)
 
 

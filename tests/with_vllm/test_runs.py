@@ -9,6 +9,7 @@ from tests.runtime.test_adapting import EAGER, WRONG_LENGTHS
 from tests.runtime.test_asynchrony import versions
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run, responses
 from tests.runtime.test_training import column
+from tests.runtime.test_turns import agent_job, assert_same_turns
 from tests.with_vllm.jobs import DP_2, TP_2, grpo, on_vllm
 
 # A prompt and its response cross pages, so that later requests find some in the prefix cache.
@@ -35,6 +36,13 @@ def test_partial_rollouts_go_on_under_new_weights_and_never_from_the_old_cache(i
     run = train(job, TP_2)
     assert_same_run(run, train(job, ONE_DEVICE))
     assert any(first < last for first, last in (line["versions"] for line in tiny.read_lines(run / "rollouts.jsonl")))
+
+
+def test_turns_that_outlive_a_step(inputs, train):
+    job = agent_job(inputs, "partial", steps=2) | {"batch": {"prompts": 2, "samples_per_prompt": 2}}
+    run = train(job, TP_2)
+    assert_same_turns(run, train(job, ONE_DEVICE))
+    assert max(column(run, "turns/max")) > 1
 
 
 def test_truncated_sampling_stop_strings_and_a_padded_vocabulary(inputs, train, tmp_path):
