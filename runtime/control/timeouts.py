@@ -26,6 +26,8 @@ from realplan.runtime.checkpoints.instructions import Checkpoint, Restore
 _DISK_BYTE_S = GIB
 # Importing torch from a shared disk, and making the first connections.
 _START_S = 600.0
+# vLLM also compiles the model and some kernels, and records its graphs.
+_VLLM_START_S = 1800.0
 # Importing a reward function again, after a time-out has ended its process.
 _RESTART_S = 10.0
 # So many turns may each take their whole time-out, in a job that does not limit them.
@@ -56,7 +58,8 @@ class TimeLimits:
         for instruction, time_s in predicted_s.items():
             for work in _work_of(instruction):
                 self._expected_s[work] += time_s
-        self.start_s = hang_timeouts.start_s
+        has_vllm = any(placement.layout.engine == "vllm" for placement in plan.calls.values())
+        self.start_s = max(hang_timeouts.start_s, _VLLM_START_S if has_vllm else 0)
         self.checking_s = self.start_s + hang_timeouts.factor * sum(map(self._disk_s, plan.job.shapes))
 
     def of(self, instruction: Instruction) -> float:

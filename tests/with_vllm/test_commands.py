@@ -32,7 +32,7 @@ def test_a_run_is_killed_and_resumes_on_another_layout_and_never_leaves_loopback
     first = write(tmp_path / "tp.yaml", {"job": job, "calls": on_vllm("1-2", tp=2)})
     with running(["run", first, "--out", out], (tmp_path / "waiting").exists) as (run, _):
         assert [listening_hosts(worker_of(out, device)) for device in range(3)] == [{"127.0.0.1"}] * 3
-        worker_of(out, 2).kill()
+        worker_of(out, 1).kill()
         assert "The last checkpoint is of step 1" in run.communicate(timeout=60)[1]
 
     (tmp_path / "go").touch()
