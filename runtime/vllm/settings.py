@@ -34,7 +34,9 @@ class VllmSettings:
     step_sequences: int
     step_tokens: int
     cache_bytes: int
-    draft_tokens: int = 0
+    draft_tokens: int
+    # Layers with a window get pages apart from the others, and give up those behind it.
+    frees_windows: bool
 
     @classmethod
     def of(cls, job: Job, run: Run, numerics: Numerics) -> Self:
@@ -44,7 +46,8 @@ class VllmSettings:
         sequences = min(-(-samples // layout.dp), DECODE_BATCH_SEQUENCES)
         tokens = options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max
         page_bytes = PAGE_TOKENS * job.kv_bytes_per_token(call.model, layout.tp, layout.stage_layers)
-        longest_pages = -(-(lengths.longest + options.draft_tokens) // PAGE_TOKENS)
+        # vLLM allows for a window that begins inside a page.
+        longest_pages = -(-(lengths.longest + options.draft_tokens) // PAGE_TOKENS) + bool(numerics.windows)
         budget_pages = int((options.kv_cache_gib or 0) * GIB // page_bytes)
         # vLLM keeps one page empty, for padding.
         pages = 1 + min(max(budget_pages, longest_pages), sequences * longest_pages)
@@ -59,6 +62,8 @@ class VllmSettings:
             step_tokens=max(min(tokens, sequences * lengths.longest), sequences * (1 + options.draft_tokens)),
             cache_bytes=pages * page_bytes,
             draft_tokens=options.draft_tokens,
+            # That pads the two kinds of layer to groups of one size, after which a small cache may hold no sequence.
+            frees_windows=pages > 2 * longest_pages,
         )
 
     def engine_arguments(self) -> dict[str, Any]:
@@ -82,6 +87,7 @@ class VllmSettings:
             "kv_cache_memory_bytes": self.cache_bytes,
             # Beside a size for the cache, this is only the share of the device that must be free at the start.
             "gpu_memory_utilization": 0.01,
+            "disable_hybrid_kv_cache_manager": not self.frees_windows,
             "enable_prefix_caching": True,
             "enable_sleep_mode": True,
             "logprobs_mode": "processed_logits",

@@ -56,7 +56,7 @@ def test_the_log_of_the_network_notes_a_connection(tmp_path):
 def test_a_profile_times_vllm_and_the_plan_that_is_searched_with_it_runs(inputs, train, tmp_path):
     job = grpo(inputs, cluster={"device": "cpu", "devices_per_node": 2})
     path, plan = write(tmp_path / "job.yaml", job), tmp_path / "plan.yaml"
-    assert "vLLM" in python("-m", "realplan", "profile", path)
+    assert "whole steps of vllm 0.35.0, at tp 1, 2" in python("-m", "realplan", "profile", path)
     (tables,) = json.loads((tmp_path / "profile.json").read_text())["models"]
     assert [(steps["tp"], steps["layers"]) for steps in tables["engine_steps"]] == [(1, 4), (2, 4)]
 

@@ -2,12 +2,15 @@
 
 import logging
 
+import pytest
+
 import realplan
 from realplan.runtime.replanning.replanner import Replanner, Switch
 from tests import tiny
 from tests.runtime.test_adapting import EAGER, WRONG_LENGTHS
 from tests.runtime.test_asynchrony import versions
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run, responses
+from tests.runtime.test_tensor_layouts import save_vision_model
 from tests.runtime.test_training import column
 from tests.runtime.test_turns import agent_job, assert_same_turns
 from tests.with_vllm.jobs import DP_2, TP_2, grpo, on_vllm
@@ -56,11 +59,18 @@ def test_truncated_sampling_stop_strings_and_a_padded_vocabulary(inputs, train, 
     assert any("3 w" in text and tokens < 10 for text, tokens in responses(run))
 
 
-def test_a_cache_for_one_sequence_and_a_model_that_is_loaded_and_offloaded(inputs, train):
-    job = grpo(inputs, algorithm="generate", **LONG)
+@pytest.mark.parametrize("family", ["gemma3", "mistral"])
+def test_a_cache_for_one_sequence_and_a_model_that_is_loaded_and_offloaded(family, inputs, train, tmp_path):
+    """Windows cost vLLM more pages. Gemma's checkpoint also has a vision tower."""
+    actor = (
+        save_vision_model(tmp_path, family)
+        if family == "gemma3"
+        else tiny.save_model(tmp_path, family, sliding_window=30)
+    )
+    job = grpo(inputs, actor, algorithm="generate", lengths={"prompt": 8, "response": 24})
     loaded = realplan.load_job(job)
     least_gib = loaded.kv_cache_gib(loaded.dataflow.generator, 1, (4,), sequences=1)
-    calls = {"actor_generate": {"devices": "1-2", "engine": "vllm", "kv_cache_gib": least_gib, "offload": True}}
+    calls = {"actor_generate": {"devices": 1, "engine": "vllm", "kv_cache_gib": least_gib, "offload": True}}
     assert responses(train(job, calls)) == responses(train(job, ONE_DEVICE))
 
 
@@ -69,6 +79,13 @@ def test_drafts_change_no_token(inputs, train):
     run = train(job, on_vllm("1-2", tp=2, draft_tokens=3))
     assert_same_run(run, train(job, ONE_DEVICE))
     assert 0 < sum(column(run, "speculation/accepted_tokens")) < sum(column(run, "speculation/drafted_tokens"))
+
+
+def test_dynamic_sampling(inputs, train):
+    job = grpo(inputs, algorithm={"name": "dapo", "mask_truncated": False}, lengths={"prompt": 8, "response": 2})
+    run = train(job, DP_2)
+    assert_same_run(run, train(job, ONE_DEVICE))
+    assert max(column(run, "rollout/groups_started")) > 2
 
 
 def test_remax_draws_its_greedy_responses_with_our_generator(inputs, train):
@@ -90,14 +107,16 @@ def test_in_bf16_the_gap_is_logged_and_does_not_clip_once_it_is_recomputed(input
     assert 1e-4 < column(recomputed, "actor/logprob_gap")[0] < 0.2
 
 
-def test_a_run_switches_between_layouts_of_vllm_and_to_our_generator_and_back(inputs, train, monkeypatch):
+def test_a_run_switches_between_layouts_of_vllm_and_to_our_generator_and_back(inputs, train, monkeypatch, tmp_path):
     job = grpo(inputs, training={"steps": 4})
     later = {1: DP_2, 2: {"default": {"devices": "0-3"}}, 3: on_vllm("2-3", tp=2)}
-    plans = {step: realplan.load_plan({"job": job, "calls": calls}) for step, calls in later.items()}
+    first = train(job, ONE_DEVICE)
+    profile = realplan.profile(from_run=first, out=tmp_path / "profile.json")
+    plans = {step: realplan.load_plan({"job": job, "calls": calls}, profile=profile) for step, calls in later.items()}
     monkeypatch.setattr(Replanner, "has_cause", lambda self, step: step in plans)
     monkeypatch.setattr(Replanner, "reconsider", lambda self, step, *_: Switch(plans[step], 1.0))
     run = train(job, TP_2, adapts=EAGER, verifies=True)
-    assert_same_run(run, train(job, ONE_DEVICE))
+    assert_same_run(run, first)
     files = ("plan-1.yaml", "plan-2.yaml", "plan-3.yaml", "plan.yaml")
     layouts = [str(realplan.load_plan(run / name).calls["actor_generate"].layout) for name in files]
     assert layouts == ["1-2 dp1 tp2 pp1 vllm", "2-3 dp2 tp1 pp1 vllm", "0-3 dp4 tp1 pp1", "2-3 dp1 tp2 pp1 vllm"]
