@@ -52,7 +52,9 @@ def assumed_of_turns(job: Job, profile: Profile | None) -> Iterator[str]:
 def other_turns(dialect: Dialect, config: Config, job: Job) -> Iterator[str]:
     """Say how a script's turns differ from a job's, as far as its settings show them."""
     agent, ours = dialect.agent(config, Notes()), job.environment
-    if agent and not ours:
+    # Earlier releases kept a checked config's turns only as a remark.
+    has_remark = job.source and any("turn" in setting for setting in job.source.unmodelled)
+    if agent and not (ours or has_remark):
         yield f"the plan has no environment, and the script has turns ({config.name(agent.key)})"
     elif ours and not agent and dialect.has_agent_key:
         yield "the plan has an environment, and the script has none of the settings for turns"

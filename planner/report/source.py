@@ -22,6 +22,8 @@ class Saved(View):
         assert self.job.source, "only a checked config is saved so"
         left = [Paragraph(f" - {setting}") for setting in self.job.source.not_carried]
         needs = {"data": not self.job.data, "models.reward": "models.reward" in self.job.assumed}
+        if environment := self.job.environment:
+            needs["environment.class"] = not (environment.class_ or environment.tools)
         more = "".join(f" --set {key}=..." for key, is_needed in needs.items() if is_needed)
         search = f"realplan search {shlex.quote(str(self.path))} --set framework=null{more} --out own.yaml"
         return [

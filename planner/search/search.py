@@ -196,7 +196,8 @@ def _probe(job: Job, profile: Profile | None) -> float:
 
 
 def _advice_on_lora(job: Job, profile: Profile | None) -> str:
-    if job.training.lora or is_pinned(job) or not job.dataflow.trainer("actor"):
+    uses_vllm = any(pin.engine == "vllm" for pin in job.pin.values())
+    if job.training.lora or uses_vllm or is_pinned(job) or not job.dataflow.trainer("actor"):
         return ""
     training = job.training.model_copy(update={"lora": Lora(rank=_TRIAL_RANK)})
     if _probe(job.model_copy(update={"training": training}), profile) >= DOES_NOT_FIT:

@@ -1,6 +1,7 @@
 """When a run searches again and when it switches, on steps that are made up here. No worker starts."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,7 @@ from realplan.runtime.replanning import replanner as adapting
 from realplan.runtime.replanning.drift import DriftDetector, StepMeasurement, TypicalStep
 from realplan.runtime.replanning.policy import ReplanningPolicy, StepEstimates, weigh
 from realplan.runtime.replanning.replanner import AvailableMemory, Replanner
-from realplan.runtime.replanning.subprocess_search import SearchRequest, search_apart
+from realplan.runtime.replanning.subprocess_search import SearchRequest, answer, search_apart
 from realplan.runtime.replanning.switch_cost import host_shortage, leftover_gib, state_transfer_s
 
 JOB = {
@@ -50,6 +51,14 @@ def test_a_gain_has_to_be_clear_and_to_pay_for_the_move_three_times(prospect, sw
     verdict = weigh(prospect, ReplanningPolicy())
     assert verdict.switches == switches
     assert words in verdict.reason
+
+
+def test_a_search_for_a_run_keeps_the_engine_that_its_plan_generates_with(monkeypatch):
+    plan = plan_of(WHOLE | {"actor_generate": {"devices": "0-7", "engine": "vllm"}})
+    monkeypatch.setattr(adapting, "search_apart", lambda request, _: answer(replace(request, present_s=1e6)))
+    found = Replanner(plan, ReplanningPolicy(proposals=100), range(1, 100))._search(plan, 100, lambda: False)
+    assert found is not plan
+    assert (found.calls["actor_generate"].layout.engine, found.job) == ("vllm", plan.job)
 
 
 def steps_of_drift(figures):

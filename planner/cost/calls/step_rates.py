@@ -39,7 +39,8 @@ def fitted_rates(decode: TimedSteps, prefill: TimedSteps) -> StepRates:
 
 def _least_relative_error(terms: list[Values], measured: Values) -> list[float]:
     """Return a weight for each term, none below 0. Of equally good fits, that of the earliest terms is taken."""
-    columns, fits = np.stack(terms, axis=1) / measured[:, None], []
+    columns = np.stack(terms, axis=1) / measured[:, None]
+    fits: list[tuple[float, list[float]]] = []
     for is_used in product((0, 1), repeat=len(terms)):
         weights = np.linalg.lstsq(columns * is_used[::-1], np.ones(len(measured)))[0].clip(0)
         fits.append((round(float(np.sum((columns @ weights - 1) ** 2)), 9), weights.tolist()))

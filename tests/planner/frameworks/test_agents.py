@@ -125,7 +125,9 @@ LOPSIDED = "rollout.backend=sglang:d6 actor.backend=fsdp:d2 rollout.max_head_off
 SHORT = ("lengths.response.mean=200", "lengths.response.max=512")
 
 
-@pytest.mark.parametrize(("counted", "moves"), [((), False), (("lengths.turns=2",), True)])
+@pytest.mark.parametrize(
+    ("counted", "moves"), [((), False), pytest.param(("lengths.turns=2",), True, marks=pytest.mark.slow)]
+)
 def test_no_advice_takes_gpus_from_a_rollout_whose_turns_are_not_counted(counted, moves):
     verdict = checked("areal", f"{LOPSIDED} +max_turns=6", *SHORT, *counted, advise=True)
     assert any(rollout_devices(trial.reading.plan) < 6 for trial in verdict.suggestions) == moves
@@ -176,6 +178,13 @@ def test_an_export_has_the_settings_for_turns_and_names_the_rest(framework, envi
     assert named in text_of(exported)
     assert "is code" in text_of(exported)
     assert exported.plan.job.lengths.turns == 3
+
+
+def test_a_plan_that_kept_its_turns_only_as_a_remark_still_suits_its_script(tmp_path):
+    script = samples.write(tmp_path / "run.sh", f"python3 -m {shlex.join(words_of('verl', TOOLS))}\n")
+    checked("verl", TOOLS).save(tmp_path / "plan.yaml")
+    earlier = realplan.load_plan(tmp_path / "plan.yaml", ["environment=null"])
+    assert realplan.export(earlier, "verl", against=script).changes == []
 
 
 def test_a_verl_that_cannot_be_told_its_agent_loop_is_refused():

@@ -10,7 +10,7 @@ _STYLE, _TOTAL = rf"({_PROXY}|agent_run_args)\.export_style|export_style", rf"{_
 
 
 def read_agent(config: Config) -> Agent | None:
-    if agent := agent_by_its_cap(config, r"(.*\.)?max_turns"):
+    if agent := agent_by_its_cap(config, r".*max_turns"):
         return agent
     joined = (key for key in _given(config, _STYLE) if config.get(key) == "concat")
     return next(map(Agent, (*joined, *filter(config.is_on, _given(config, _TOTAL)))), None)
