@@ -16,6 +16,7 @@ Attempts = list[ToolCall | Failure]
 _TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_PAIR = re.compile(r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
 _BARE_OBJECT = re.compile(r'\s*(?:<\|python_tag\|>\s*(?P<tagged>.*)|(?P<bare>\{\s*"(?:name|type)".*))', re.DOTALL)
 _NAME_THEN_ARGUMENTS = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", re.DOTALL)
 
@@ -32,6 +33,17 @@ def tagged_xml(text: str) -> Attempts:
         if not (function := _FUNCTION.fullmatch(body)) or _PARAMETER.sub("", function[2]).strip():
             return malformed("a call is written <function=NAME><parameter=KEY>VALUE</parameter></function>")
         return ToolCall(function[1], dict(_PARAMETER.findall(function[2])))
+
+    return _in_tags(text, read)
+
+
+def tagged_pairs(text: str) -> Attempts:
+    """Read `<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`, of GLM-4.5."""
+
+    def read(body: str) -> ToolCall | Failure:
+        if not (name := _PAIR.sub("", body).strip()).isidentifier():
+            return malformed("a call is written NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>")
+        return ToolCall(name, dict(_PAIR.findall(body)))
 
     return _in_tags(text, read)
 
@@ -54,7 +66,7 @@ def marked_list(text: str) -> Attempts:
     return calls
 
 
-READERS = (tagged_json, tagged_xml, bare_json, marked_list)
+READERS = (tagged_json, tagged_xml, tagged_pairs, bare_json, marked_list)
 
 
 def as_call(written: Any) -> ToolCall | Failure:

@@ -48,7 +48,7 @@ def check_dialogues(job: Job, dataset: Dataset, vocabulary: Vocabulary) -> str |
 def _schema_of(reference: str) -> dict[str, Any]:
     function = Tool(reference).function
     try:
-        schema = get_json_schema(function)
+        schema: dict[str, Any] = get_json_schema(function)
     except Exception as error:  # transformers raises two of its own, and whatever a docstring's `choices` cause.
         raise InputError(
             f"{reference}: a tool needs a type hint for each argument, and a docstring that describes each under "

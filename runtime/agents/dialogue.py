@@ -111,8 +111,10 @@ class Dialogue:
         # A turn begins where the conversation parts from the one without it, or with the tag in which it does.
         start = re.sub(r"(<[^<>\s]*|\[\w*)\Z", "", shared_start([self._cue, before]))
         turn = before.removeprefix(start) + closer
-        readers = [self._declared_calls] if getattr(self._tokenizer, "response_template", None) else []
-        for reader in (*readers, *(partial(self._read_with, read) for read in READERS)):
+        readers: list[Callable[[str], Attempts]] = [partial(self._read_with, read) for read in READERS]
+        if getattr(self._tokenizer, "response_template", None):
+            readers.insert(0, self._declared_calls)
+        for reader in readers:
             if reader(turn) == [ToolCall("probe", {"last": _MARK})]:
                 return reader
         raise ValueError(

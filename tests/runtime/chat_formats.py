@@ -25,6 +25,10 @@ TEMPLATES = {
         "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}<parameter={{ key }}>\n"
         "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
     ),
+    "tagged_pairs": _template(
+        "<tool_call>{{ f.name }}\n{% for key, value in f.arguments.items() %}<arg_key>{{ key }}</arg_key>\n"
+        "<arg_value>{{ value }}</arg_value>\n{% endfor %}</tool_call>"
+    ),
     "bare_json": _template("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
     "marked_list": _template("[TOOL_CALLS][{{ f | tojson }}]"),
     "marked_names": _template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),

@@ -98,6 +98,7 @@ def test_plain_text_follows_as_it_is_without_a_start_token_or_a_space():
         ("tagged_json", '<tool_call>{"name": "add", "arguments": 3}</tool_call>', "arguments are an object"),
         ("tagged_json", f"<tool_call>{'[' * 3000}</tool_call>", "not valid JSON"),
         ("tagged_xml", "<tool_call><function=add><parameter=a>1</function></tool_call>", "a call is written"),
+        ("tagged_pairs", "<tool_call>add<arg_key>a</tool_call>", "a call is written"),
         ("bare_json", '{"name": "add", "parameters": {', "not valid JSON"),
         ("marked_names", "[TOOL_CALLS]add[ARGS]{a}", "not valid JSON"),
         ("declared", "@add({a)!", "cannot be parsed"),
