@@ -33,6 +33,10 @@ class Environment(Section):
         """Return the class or the tools, each as the job names it."""
         return (self.class_,) if self.class_ else self.tools or ()
 
+    @property
+    def tool_names(self) -> list[str]:
+        return [name_of(tool) for tool in self.tools or ()]
+
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
         value = super().expand(value, info)
@@ -50,7 +54,7 @@ class Environment(Section):
             raise ValueError("turn_deviation_s is the spread of time_per_turn_s; give that too")
         if self.tools == ():
             raise ValueError("the list of tools is empty; name a function, as FILE.py:NAME or MODULE:NAME")
-        names = [name_of(tool) for tool in self.tools or ()]
+        names = self.tool_names
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two tools are named '{repeated}', and a model calls a tool by its name; rename one")
         return self

@@ -13,6 +13,8 @@ from realplan.runtime.user.failure import Failure
 
 Attempts = list[ToolCall | Failure]
 
+# JSON can be parsed at depths at which it can no longer be pickled.
+_DEEPEST = 64
 _TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -77,9 +79,16 @@ def as_call(written: Any) -> ToolCall | Failure:
         return malformed("a call is an object with the tool's name")
     arguments = written.get("arguments", written.get("parameters", {}))
     arguments = _json(arguments) if isinstance(arguments, str) else arguments
-    if isinstance(arguments, dict):
-        return ToolCall(written["name"], arguments)
-    return arguments if isinstance(arguments, Failure) else malformed("a call's arguments are an object")
+    if not isinstance(arguments, dict):
+        return arguments if isinstance(arguments, Failure) else malformed("a call's arguments are an object")
+    if _nests_deeper(arguments, _DEEPEST):
+        return malformed("a call's arguments are nested too deeply")
+    return ToolCall(written["name"], arguments)
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(levels == 0 or _nests_deeper(part, levels - 1) for part in parts)
 
 
 def _in_tags(text: str, read: Callable[[str], ToolCall | Failure]) -> Attempts:

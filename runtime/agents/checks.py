@@ -32,8 +32,7 @@ def check_dialogues(job: Job, dataset: Dataset, vocabulary: Vocabulary) -> str |
                 f"{spec.class_}: reset cannot be called with the columns of {dataset.table.path} "
                 f"({', '.join(dataset.names)}): {error}"
             ) from None
-    tools = [name_of(tool) for tool in spec.tools or ()]
-    checked = {}
+    tools, checked = spec.tool_names, {}
     for row, _, _ in dataset.usable_lengths():
         if (dialogue := vocabulary.dialogue(dataset, row)) in checked:
             continue

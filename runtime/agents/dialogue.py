@@ -176,6 +176,7 @@ class Dialogue:
 
     def _encode(self, text: str, after: str = "\n") -> list[int]:
         """Encode text that goes on from other text, so without the space that SentencePiece puts at a beginning."""
+        text = text.encode(errors="replace").decode()  # No tokenizer takes half of a surrogate pair.
         try:
             return encode_continuation(self._tokenizer, after, text)
         except Exception as error:  # The tokenizer's backend raises plain exceptions.

@@ -32,8 +32,6 @@ from realplan.runtime.agents.requests import (
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.user.failure import Failure
 
-__all__ = ["Environments", "Reply", "Turn"]
-
 T = TypeVar("T")
 
 logger = logging.getLogger("realplan")
@@ -80,7 +78,7 @@ class Environments:
     def __init__(self, job: Job, tokenizer: Any, stop_tokens: Collection[int], variables: Mapping[str, str]) -> None:
         assert job.environment
         self._spec, self._vocab = job.environment, job.shapes["actor"].vocab
-        self._tools = [name_of(tool) for tool in self._spec.tools or ()]
+        self._tools = self._spec.tool_names
         self._vocabulary, self._host = Vocabulary(tokenizer, stop_tokens), Host(self._spec, variables)
         self._threads = ThreadPoolExecutor(self._spec.concurrency, "environment")
         self._episodes: dict[Hashable, _Episode] = {}

@@ -113,20 +113,15 @@ async def _call_tool(tool: Tool, written: Mapping[str, Any], thread: _Thread) ->
         arguments = tool.arguments(written)
     except TypeError as error:
         return malformed(str(error))
-    return _plain(str(await _call(thread, partial(tool.function, **arguments))))
+    return str(await _call(thread, partial(tool.function, **arguments)))
 
 
 def _stepped(returned: Any) -> Stepped | Failure:
     match returned:
         case [observation, reward, done] if done in (True, False) and (number := finite(reward)) is not None:
             if isinstance(observation, str) or (done and observation is None):
-                return Stepped(_plain(observation or ""), number, bool(done))
+                return Stepped(str(observation or ""), number, bool(done))
     return Failure.unexpected("(observation: str, reward: finite number, done: bool)", returned)
-
-
-def _plain(text: str) -> str:
-    """Replace what no tokenizer takes, as the half of a surrogate pair. The result is of no class of the user's."""
-    return text.encode(errors="replace").decode()
 
 
 def _serve(parent: Connection, server: Server) -> None:

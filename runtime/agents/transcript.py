@@ -1,10 +1,20 @@
-"""Writes a finished sample's turns as the messages that TRL's reward functions expect."""
+"""Splits a response into its turns, and writes those as the messages that TRL's reward functions expect."""
 
 from collections.abc import Sequence
 
 from realplan.runtime.agents.dialogue import Dialogue, Turn, calling_message
 from realplan.runtime.agents.requests import ToolCall, tool_named_by
 from realplan.runtime.data.messages import Messages
+from realplan.runtime.samples import sample
+
+
+def split_turns(response: list[int], turns: Sequence[sample.Turn]) -> list[Turn]:
+    """Return the tokens of each of these turns, with which a response begins."""
+    split, stop = [], 0
+    for turn in turns:
+        start, middle, stop = stop, stop + turn.drawn, stop + turn.drawn + turn.observed
+        split.append(Turn(response[start:middle], response[middle:stop]))
+    return split
 
 
 def transcript_of(dialogue: Dialogue, turns: Sequence[Turn], tools: Sequence[str]) -> Messages:

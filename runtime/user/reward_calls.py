@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from realplan.planner.errors import InputError
 from realplan.planner.spec.rewards import RewardFunction
+from realplan.runtime.data.messages import Messages
 from realplan.runtime.data.readers import plain_name
 from realplan.runtime.user.failure import Failure, finite
 from realplan.runtime.user.imports import import_function
@@ -28,6 +29,14 @@ class RewardInput(NamedTuple):
     # Those of its row, but for the prompt's.
     columns: dict[str, Any]
     ground_truth: Any
+    messages: Messages | None = None
+
+    @property
+    def completion(self) -> str | Messages:
+        """Return the response as TRL's functions get it: as text after text, and as messages after messages."""
+        if isinstance(self.prompt, str):
+            return self.text
+        return deepcopy(self.messages) or [{"role": "assistant", "content": self.text}]
 
 
 class Result(NamedTuple):
@@ -147,10 +156,7 @@ class RewardCaller:
             columns: dict[str, Any] = {name: [sample.columns[name] for sample in samples] for name in first.columns}
             provided = {
                 "prompts": [sample.prompt for sample in samples],
-                "completions": [
-                    sample.text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.text}]
-                    for sample in samples
-                ],
+                "completions": [sample.completion for sample in samples],
                 "completion_ids": [sample.tokens for sample in samples],
                 "trainer_state": SimpleNamespace(global_step=step - 1, max_steps=self._steps),
                 "log_metric": log.metric,

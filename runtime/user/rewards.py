@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from realplan.planner.errors import InputError, RunError
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.data.dataset import Dataset
+from realplan.runtime.data.messages import Messages
 from realplan.runtime.data.readers import plain_name
 from realplan.runtime.samples.batch import Scored
 from realplan.runtime.user.failure import Failure
@@ -27,6 +28,8 @@ class Response(NamedTuple):
     row: int
     text: str
     tokens: list[int]
+    # An agent's turns with their observations, where its prompt is messages.
+    messages: Messages | None = None
 
 
 @dataclass
@@ -165,7 +168,8 @@ def _input(dataset: Dataset, response: Response) -> RewardInput:
     row = dataset.table.rows[response.row]
     columns = {name: row.get(name) for name in dataset.reward_columns}
     prompt = dataset.example(response.row).prompt
-    return RewardInput(prompt, response.text, response.tokens, columns, dataset.ground_truth(response.row))
+    truth = dataset.ground_truth(response.row)
+    return RewardInput(prompt, response.text, response.tokens, columns, truth, response.messages)
 
 
 def _as_json(value: Any) -> Any:

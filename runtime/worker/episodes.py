@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from realplan.planner.program.instructions import Run
 from realplan.runtime.agents import environments
+from realplan.runtime.agents.transcript import split_turns
 from realplan.runtime.generation.engine import Rollout
 from realplan.runtime.generation.turns import Answer, Answerer
 from realplan.runtime.model.groups import Groups
@@ -141,11 +142,8 @@ class _Hosted:
 
     def _start(self, rollout: Rollout, turns: Sequence[Turn]) -> None:
         """Give a rollout a new environment, which has had these turns of it."""
-        sample, key, earlier = rollout.sample, self._key(rollout), []
-        stop = sample.prompt_tokens
-        for turn in turns:
-            start, middle, stop = stop, stop + turn.drawn, stop + turn.drawn + turn.observed
-            earlier.append(environments.Turn(rollout.tokens[start:middle], rollout.tokens[middle:stop]))
+        sample, key, earlier = rollout.sample, self._key(rollout), split_turns(rollout.response, turns)
+        stop = sample.prompt_tokens + sum(turn.drawn + turn.observed for turn in turns)
         label = f"sample {sample.slot} of {self._phase}"
         opening = self._environments.open(key, label, self._dataset, sample.row, earlier)
         self._open[key] = _Episode(self._run.label, opening, _history(rollout.tokens[:stop]))

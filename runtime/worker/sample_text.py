@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from realplan.planner.errors import RunError
+from realplan.runtime.agents.dialogue import Vocabulary
+from realplan.runtime.agents.transcript import split_turns, transcript_of
 from realplan.runtime.data.dataset import Dataset
+from realplan.runtime.data.messages import Messages
 from realplan.runtime.data.stops import stop_strings
 from realplan.runtime.data.tokenizer import Encoded, load_tokenizer
 from realplan.runtime.generation.engine import Ending, Rollout
@@ -23,6 +26,7 @@ class SampleText:
         self._stop_tokens = setup.stop_tokens
         self.tokenizer = load_tokenizer(setup.sources["actor"].tokenizer_folder, setup.started)
         self.stop_strings = stop_strings(job, self.tokenizer)
+        self._vocabulary = Vocabulary(self.tokenizer, setup.stop_tokens)
         self._readers = {
             model: load_tokenizer(setup.sources[model].folder, setup.started) for model in setup.text_readers
         }
@@ -65,7 +69,13 @@ class SampleText:
     def responses(self, phase: Phase, samples: Sequence[Sample], sequences: Mapping[int, Tensor]) -> list[Response]:
         tokens = [sequences[sample.id][sample.prompt_tokens :].tolist() for sample in samples]
         return [
-            Response(f"sample {sample.slot} of {phase}", sample.row, self._decode(response_tokens), response_tokens)
+            Response(
+                f"sample {sample.slot} of {phase}",
+                sample.row,
+                self._decode(response_tokens),
+                response_tokens,
+                self._messages(phase, sample, response_tokens),
+            )
             for sample, response_tokens in zip(samples, tokens, strict=True)
         ]
 
@@ -82,6 +92,13 @@ class SampleText:
             encoded[sample.id] = torch.tensor(tokens[-longest:], dtype=torch.int32)
             cut += len(tokens) > longest
         return [Sample(sample.id, sample.row, len(encoded[sample.id])) for sample in samples], encoded, cut
+
+    def _messages(self, phase: Phase, sample: Sample, response: list[int]) -> Messages | None:
+        """Return an agent's turns as messages, if it has a reward function and its prompt is messages."""
+        if not (self._job.environment and self._job.reward_functions):
+            return None
+        dialogue, tools = self._vocabulary.dialogue(self.dataset(phase), sample.row), self._job.environment.tool_names
+        return transcript_of(dialogue, split_turns(response, sample.turns), tools) if dialogue.is_chat else None
 
     def _encoded(self, phase: Phase, samples: Sequence[Sample]) -> dict[int, Encoded]:
         dataset = self.dataset(phase)

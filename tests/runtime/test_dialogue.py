@@ -86,7 +86,7 @@ def test_plain_text_follows_as_it_is_without_a_start_token_or_a_space():
     assert encode(sentencepiece, "no") == [5, 4]
     assert Dialogue(Vocabulary(sentencepiece, {0}), None).after_turn([0], "no no<eos>") == [3, 4, 5, 4, 0]
     dialogue, tokenizer = dialogue_of(None, None)
-    assert tokenizer.decode(dialogue.after_turn([0], " no")) == " no"
+    assert tokenizer.decode(dialogue.after_turn([0], " no\ud800")) == " no?"
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,7 @@ def test_plain_text_follows_as_it_is_without_a_start_token_or_a_space():
         ("tagged_json", "<tool_call>[1]</tool_call>", "the tool's name"),
         ("tagged_json", '<tool_call>{"name": "add", "arguments": 3}</tool_call>', "arguments are an object"),
         ("tagged_json", f"<tool_call>{'[' * 3000}</tool_call>", "not valid JSON"),
+        ("bare_json", '{"name": "add", "parameters": {"a": ' + "[" * 600 + "]" * 600 + "}}", "nested too deeply"),
         ("tagged_xml", "<tool_call><function=add><parameter=a>1</function></tool_call>", "a call is written"),
         ("tagged_pairs", "<tool_call>add<arg_key>a</tool_call>", "a call is written"),
         ("bare_json", '{"name": "add", "parameters": {', "not valid JSON"),

@@ -2,14 +2,14 @@
 
 import json
 from contextlib import ExitStack, closing
-from unittest import mock
 
 import psutil
 import pytest
 
 import realplan
 from realplan.runtime.agents import host
-from realplan.runtime.agents.environments import Environments, Turn
+from realplan.runtime.agents.dialogue import Turn
+from realplan.runtime.agents.environments import Environments
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.preflight import prepare
 from tests import tiny
@@ -296,7 +296,6 @@ def test_a_file_is_read_once(play, folder):
         (folder / "user.py").write_text(SOURCE)
 
 
-@mock.patch("realplan.runtime.preflight.check_is_native", mock.Mock())
 def prepared(folder, job):
     return prepare(realplan.load_plan({"job": job, "calls": {"default": {"devices": 0}}}), folder / "run" / "draft")
 
@@ -340,3 +339,44 @@ def test_a_model_whose_template_drops_tools_is_refused_before_a_worker_starts(fo
     job["data"] = {"path": job["data"], "chat_template_kwargs": {"chat_template": tiny.CHAT_TEMPLATE}}
     with pytest.raises(realplan.InputError, match="environment: the chat template does not show the tool 'add'"):
         prepared(folder, job)
+
+
+RECORDING_REWARD = """
+import json, pathlib
+
+def record(completions):
+    with open(pathlib.Path(__file__).with_name("completions.jsonl"), "a") as file:
+        file.writelines(json.dumps(messages) + "\\n" for messages in completions)
+    return [len(messages) for messages in completions]
+"""
+
+
+def test_a_run_calls_the_tools_that_the_model_names(folder, train, tmp_path):
+    """A random model draws whole calls, since they are tokens of its vocabulary."""
+    calls = [call("add", numbers=[index, 100]) for index in range(20)]
+    calls += [call(name, how="raise") + " " * n for name in ("act", "nap") for n in range(6)]
+    tokenizer = tokenizer_with(TEMPLATES["tagged_json"])
+    tokenizer.add_tokens(calls)
+    tokenizer.save_pretrained(tiny.save_model(tmp_path / "actor", vocab_size=len(tokenizer), initializer_range=0.02))
+    (tmp_path / "rewards.py").write_text(RECORDING_REWARD)
+    job = job_of(folder, ["add", "act"], max_turns=3) | {
+        "models": {"actor": str(tmp_path / "actor"), "reward": f"{tmp_path}/rewards.py:record"},
+        "batch": {"prompts": 1, "samples_per_prompt": 6},
+        "lengths": {"prompt": 800, "response": 300},
+        "sampling": {"stop": [{"text": "</tool_call>"}]},
+        "training": {"steps": 1},
+    }
+    run = train(job, {"default": {"devices": 0}})
+
+    results = []
+    for messages in tiny.read_lines(tmp_path / "completions.jsonl"):
+        for asking, answer in zip(messages[:-1:2], messages[1::2], strict=True):
+            name, arguments = asking["tool_calls"][0]["function"].values()
+            expected = {"act": "Error: KeyError: 'x'", "nap": "Error: there is no tool 'nap', only add, act"}
+            assert answer["content"] == (expected.get(name) or str({"METRE": sum(arguments["numbers"])}))
+            results.append(name)
+    assert set(results) == {"add", "act", "nap"}
+    (metrics,) = tiny.read_lines(run / "metrics.jsonl")
+    counted = [metrics[f"environment/{name}"] for name in ("tool_calls", "errors/raised", "errors/malformed")]
+    assert counted == [len(results), results.count("act"), results.count("nap")]
+    assert all('"name": "add"' in line["prompt"] for line in tiny.read_lines(run / "rollouts.jsonl"))
