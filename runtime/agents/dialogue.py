@@ -29,7 +29,7 @@ _OPENING = {"role": "user", "content": "?"}
 _SPLIT = "\ufdd0"
 
 
-class Turn(NamedTuple):
+class TurnTokens(NamedTuple):
     """Holds the tokens that the model drew in one turn, and those that followed before its next."""
 
     drawn: list[int]

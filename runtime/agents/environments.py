@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 from realplan.planner.errors import RunError
 from realplan.planner.spec.functions import name_of
 from realplan.planner.spec.job import Job
-from realplan.runtime.agents.dialogue import Dialogue, Turn, Vocabulary
+from realplan.runtime.agents.dialogue import Dialogue, TurnTokens, Vocabulary
 from realplan.runtime.agents.host import Host, Process, ProcessLostError
 from realplan.runtime.agents.requests import (
     MALFORMED,
-    Answer,
+    CallResult,
     Close,
     Reset,
     Step,
@@ -54,7 +54,7 @@ class Reply(NamedTuple):
 
 
 @dataclass
-class _Episode:
+class _Conversation:
     """Holds all that it takes to bring a new environment to where a sample is."""
 
     number: int
@@ -62,7 +62,7 @@ class _Episode:
     place: str
     row: dict[str, Any]
     dialogue: Dialogue
-    turns: list[Turn]
+    turns: list[TurnTokens]
     # The process in which its environment lives.
     home: Process | None = None
     # Why `reset` failed, which the first turn reports.
@@ -81,137 +81,149 @@ class Environments:
         self._tools = self._spec.tool_names
         self._vocabulary, self._host = Vocabulary(tokenizer, stop_tokens), Host(self._spec, variables)
         self._threads = ThreadPoolExecutor(self._spec.concurrency, "environment")
-        self._episodes: dict[Hashable, _Episode] = {}
+        self._conversations: dict[Hashable, _Conversation] = {}
         self._closing: set[Future[None]] = set()
         self._logged: set[tuple[str, str]] = set()
         self._numbers = count()
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._episodes
+        return key in self._conversations
 
-    def open(self, key: Hashable, label: str, dataset: Dataset, row: int, turns: Sequence[Turn] = ()) -> Future[bool]:
+    def open(
+        self, key: Hashable, label: str, dataset: Dataset, row: int, turns: Sequence[TurnTokens] = ()
+    ) -> Future[bool]:
         """Make a sample's environment, and replay `turns` into it. The result says whether it answered as they did."""
         self.drop(key)
         columns = {name: dataset.table.rows[row].get(name) for name in dataset.names}
         place, dialogue = f"{label} ({dataset.table.where(row)})", self._vocabulary.dialogue(dataset, row)
-        episode = self._episodes[key] = _Episode(next(self._numbers), place, columns, dialogue, list(turns))
-        return self._queue(episode, partial(self._open, episode))
+        conversation = self._conversations[key] = _Conversation(
+            next(self._numbers), place, columns, dialogue, list(turns)
+        )
+        return self._queue(conversation, partial(self._open, conversation))
 
     def step(self, key: Hashable, drawn: list[int]) -> Future[Reply]:
         """Answer a turn's tokens. The result raises RunError if the run must stop."""
-        episode = self._episodes[key]
-        return self._queue(episode, partial(self._step, key, episode, list(drawn)))
+        conversation = self._conversations[key]
+        return self._queue(conversation, partial(self._step, key, conversation, list(drawn)))
 
     def drop(self, key: Hashable) -> None:
         """Close a sample's environment, if it has one. That of a sample that is done closes by itself."""
-        if (episode := self._episodes.pop(key, None)) and not self._tools:
-            self._closing.add(future := self._queue(episode, partial(self._leave, episode)))
+        if (conversation := self._conversations.pop(key, None)) and not self._tools:
+            self._closing.add(future := self._queue(conversation, partial(self._leave, conversation)))
             future.add_done_callback(self._closing.discard)
 
     def close(self) -> None:
-        for key in list(self._episodes):
+        for key in list(self._conversations):
             self.drop(key)
         wait(self._closing.copy(), _CLOSING_S)
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._host.close()
 
-    def _queue(self, episode: _Episode, work: Callable[[], T]) -> Future[T]:
+    def _queue(self, conversation: _Conversation, work: Callable[[], T]) -> Future[T]:
         def in_order(earlier: list[Future[Any]]) -> T:
             wait(earlier)
             try:
                 return work()
             except ValueError as error:
-                raise RunError(f"{episode.place}: its observation cannot be shown to the model: {error}") from None
+                raise RunError(f"{conversation.place}: its observation cannot be shown to the model: {error}") from None
 
-        with episode.lock:
-            future = self._threads.submit(in_order, episode.latest)
-            episode.latest = [future]
+        with conversation.lock:
+            future = self._threads.submit(in_order, conversation.latest)
+            conversation.latest = [future]
         return future
 
-    def _open(self, episode: _Episode) -> bool:
+    def _open(self, conversation: _Conversation) -> bool:
         if self._tools:
             self._host.start()  # While the first turn is drawn.
             return True
-        outcome = self._host.run(lambda process: Answer(self._enter(episode, process)), episode.place).outcome
-        if isinstance(outcome, Failure) and episode.turns:
-            logger.warning("%s starts again, since its replay failed: %s", episode.place, outcome.description)
+        outcome = self._host.run(
+            lambda process: CallResult(self._enter(conversation, process)), conversation.place
+        ).outcome
+        if isinstance(outcome, Failure) and conversation.turns:
+            logger.warning("%s starts again, since its replay failed: %s", conversation.place, outcome.description)
             return False
-        episode.failure = outcome if isinstance(outcome, Failure) else None
+        conversation.failure = outcome if isinstance(outcome, Failure) else None
         return True
 
-    def _step(self, key: Hashable, episode: _Episode, drawn: list[int]) -> Reply:
-        is_last = len(episode.turns) + 1 == self._spec.max_turns
-        reply = (self._call_tools if self._tools else self._call_step)(episode, drawn, is_last)
+    def _step(self, key: Hashable, conversation: _Conversation, drawn: list[int]) -> Reply:
+        is_last = len(conversation.turns) + 1 == self._spec.max_turns
+        reply = (self._call_tools if self._tools else self._call_step)(conversation, drawn, is_last)
         if (highest := max(reply.tokens, default=0)) >= self._vocab:
             raise ValueError(f"token {highest} is beyond the model's vocabulary; check its tokenizer")
-        episode.turns.append(Turn(drawn, reply.tokens))
-        if reply.done and self._episodes.get(key) is episode:
+        conversation.turns.append(TurnTokens(drawn, reply.tokens))
+        if reply.done and self._conversations.get(key) is conversation:
             self.drop(key)
         return reply
 
-    def _call_step(self, episode: _Episode, drawn: list[int], is_last: bool) -> Reply:
-        def work(process: Process) -> Answer:
-            failure = self._enter(episode, process)
-            return Answer(failure) if failure else process.ask(Step(episode.number, episode.dialogue.text_of(drawn)))
+    def _call_step(self, conversation: _Conversation, drawn: list[int], is_last: bool) -> Reply:
+        def work(process: Process) -> CallResult:
+            failure = self._enter(conversation, process)
+            return (
+                CallResult(failure)
+                if failure
+                else process.ask(Step(conversation.number, conversation.dialogue.text_of(drawn)))
+            )
 
-        outcome, seconds = Answer(episode.failure) if episode.failure else self._host.run(work, episode.place)
+        outcome, seconds = (
+            CallResult(conversation.failure) if conversation.failure else self._host.run(work, conversation.place)
+        )
         if isinstance(outcome, Stepped):
             done = outcome.done or is_last
-            tokens = [] if done else episode.dialogue.after_turn(drawn, outcome.observation)
+            tokens = [] if done else conversation.dialogue.after_turn(drawn, outcome.observation)
             return Reply(tokens, outcome.reward, done, seconds)
         assert isinstance(outcome, Failure)
-        name = name_of(self._spec.class_ or "") + (".reset" if episode.failure else ".step")
-        message = self._note(name, episode, outcome)
+        name = name_of(self._spec.class_ or "") + (".reset" if conversation.failure else ".step")
+        message = self._note(name, conversation, outcome)
         if self._spec.on_error is None:
             raise RunError(message)
         return Reply([], self._spec.on_error, True, seconds, failures=(_counted_as(outcome),))
 
-    def _call_tools(self, episode: _Episode, drawn: list[int], is_last: bool) -> Reply:
+    def _call_tools(self, conversation: _Conversation, drawn: list[int], is_last: bool) -> Reply:
         """Make a turn's calls in order. Those of the last turn are not made, since nothing would read their results."""
-        attempts = [] if is_last else episode.dialogue.calls_in(drawn)
+        attempts = [] if is_last else conversation.dialogue.calls_in(drawn)
         results, failures, total_s = [], [], 0.0
         for attempt in attempts:
-            name, (outcome, seconds) = tool_named_by(attempt, self._tools), self._call_tool(episode, attempt)
+            name, (outcome, seconds) = tool_named_by(attempt, self._tools), self._call_tool(conversation, attempt)
             if isinstance(outcome, Failure):
                 failures.append(_counted_as(outcome))
-                self._note(f"A call of {name}" if name in self._tools else "A call", episode, outcome)
+                self._note(f"A call of {name}" if name in self._tools else "A call", conversation, outcome)
             results.append((name, f"Error: {outcome.description}" if isinstance(outcome, Failure) else str(outcome)))
             total_s += seconds
-        tokens = episode.dialogue.after_calls(drawn, results) if results else []
+        tokens = conversation.dialogue.after_calls(drawn, results) if results else []
         return Reply(tokens, 0.0, not results, total_s, len(results), tuple(failures))
 
-    def _call_tool(self, episode: _Episode, attempt: ToolCall | Failure) -> Answer:
+    def _call_tool(self, conversation: _Conversation, attempt: ToolCall | Failure) -> CallResult:
         if isinstance(attempt, Failure):
-            return Answer(attempt)
+            return CallResult(attempt)
         if attempt.name not in self._tools:
-            return Answer(malformed(f"there is no tool {attempt.name!r:.60}, only {', '.join(self._tools)}"))
-        return self._host.run(lambda process: process.ask(attempt), episode.place)
+            return CallResult(malformed(f"there is no tool {attempt.name!r:.60}, only {', '.join(self._tools)}"))
+        return self._host.run(lambda process: process.ask(attempt), conversation.place)
 
-    def _enter(self, episode: _Episode, process: Process) -> Failure | None:
-        """Give an episode an environment in this process, unless it has one, and replay its turns into that."""
-        if episode.home is process:
+    def _enter(self, conversation: _Conversation, process: Process) -> Failure | None:
+        """Give a conversation an environment in this process, unless it has one, and replay its turns into that."""
+        if conversation.home is process:
             return None
-        self._leave(episode)
-        episode.home = process
-        if isinstance(outcome := process.ask(Reset(episode.number, episode.row)).outcome, Failure):
+        self._leave(conversation)
+        conversation.home = process
+        if isinstance(outcome := process.ask(Reset(conversation.number, conversation.row)).outcome, Failure):
             return outcome
-        for drawn, observed in episode.turns:
-            outcome = process.ask(Step(episode.number, episode.dialogue.text_of(drawn))).outcome
+        for drawn, observed in conversation.turns:
+            outcome = process.ask(Step(conversation.number, conversation.dialogue.text_of(drawn))).outcome
             if not isinstance(outcome, Stepped):
                 return outcome if isinstance(outcome, Failure) else _DIVERGED
-            if outcome.done or episode.dialogue.after_turn(drawn, outcome.observation) != observed:
+            if outcome.done or conversation.dialogue.after_turn(drawn, outcome.observation) != observed:
                 return _DIVERGED
         return None
 
-    def _leave(self, episode: _Episode) -> None:
-        home, episode.home = episode.home, None
+    def _leave(self, conversation: _Conversation) -> None:
+        home, conversation.home = conversation.home, None
         with suppress(ProcessLostError):
-            if home and isinstance(outcome := home.ask(Close(episode.number)).outcome, Failure):
-                self._note(f"{name_of(self._spec.class_ or '')}.close", episode, outcome)
+            if home and isinstance(outcome := home.ask(Close(conversation.number)).outcome, Failure):
+                self._note(f"{name_of(self._spec.class_ or '')}.close", conversation, outcome)
 
-    def _note(self, name: str, episode: _Episode, failure: Failure) -> str:
+    def _note(self, name: str, conversation: _Conversation, failure: Failure) -> str:
         """Log every hang and crash, and the first of any other kind of failure. Return the message."""
-        message = f"{name} failed on {episode.place}, turn {len(episode.turns) + 1}: {failure.description}"
+        message = f"{name} failed on {conversation.place}, turn {len(conversation.turns) + 1}: {failure.description}"
         if failure.is_timeout or failure.is_crash or (name, failure.kind) not in self._logged:
             self._logged.add((name, failure.kind))
             logger.warning("%s", f"{message}\n{failure.traceback}".rstrip())

@@ -13,7 +13,7 @@ from itertools import count
 
 from realplan.planner.errors import RunError
 from realplan.planner.spec.environment import Environment
-from realplan.runtime.agents.requests import Answer, Close, Request, Reset
+from realplan.runtime.agents.requests import CallResult, Close, Request, Reset
 from realplan.runtime.user.child import Child
 from realplan.runtime.user.failure import Failure
 from realplan.runtime.user.imports import code_of
@@ -36,16 +36,16 @@ class Process:
     def __init__(self, child: Child, timeout_s: float) -> None:
         self._child, self._timeout_s = child, timeout_s
         self._lock, self._sending, self._tickets = threading.Lock(), threading.Lock(), count()
-        self._pending: dict[int, Future[Answer]] = {}
+        self._pending: dict[int, Future[CallResult]] = {}
         self._environments: set[int] = set()
         self._has_timed_out = False
         # Why it takes no more requests.
         self.loss: Failure | None = None
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def ask(self, request: Request) -> Answer:
+    def ask(self, request: Request) -> CallResult:
         """Wait for the answer to a request. Raises ProcessLostError."""
-        future: Future[Answer] = Future()
+        future: Future[CallResult] = Future()
         with self._lock:
             if self.loss:
                 raise ProcessLostError(self.loss, 0)
@@ -104,13 +104,13 @@ class Host:
     def start(self) -> None:
         self._process("shared")
 
-    def run(self, work: Callable[[Process], Answer], place: str) -> Answer:
+    def run(self, work: Callable[[Process], CallResult], place: str) -> CallResult:
         """Do one sample's work in a process, and again by itself if that is lost with other calls in it."""
         try:
             return work(self._process("shared"))
         except ProcessLostError as error:
             if error.calls == 1:
-                return Answer(error.failure)
+                return CallResult(error.failure)
             if error.calls and not self._is_closed:
                 logger.warning(
                     "%s was one of %d calls in a process that was lost, and is made again by itself: %s",
@@ -120,7 +120,7 @@ class Host:
             try:
                 return work(self._process("alone"))
             except ProcessLostError as error:
-                return Answer(error.failure)
+                return CallResult(error.failure)
 
     def close(self) -> None:
         with self._starting:

@@ -40,7 +40,7 @@ class Stepped(NamedTuple):
     done: bool
 
 
-class Answer(NamedTuple):
+class CallResult(NamedTuple):
     # A tool's result is text, and `Reset` and `Close` have none.
     outcome: Stepped | str | Failure | None
     seconds: float = 0.0

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from realplan.planner.spec.functions import name_of
-from realplan.runtime.agents.requests import Answer, Close, Request, Reset, Step, Stepped, ToolCall, malformed
+from realplan.runtime.agents.requests import CallResult, Close, Request, Reset, Step, Stepped, ToolCall, malformed
 from realplan.runtime.agents.user_code import Tool, import_class, reset_arguments
 from realplan.runtime.user.child import greet_parent
 from realplan.runtime.user.failure import Failure, finite
@@ -69,7 +69,7 @@ class Server:
         self._timeout_s = timeout_s
         self._live: dict[int, _Live] = {}
 
-    async def answer(self, request: Request) -> Answer:
+    async def answer(self, request: Request) -> CallResult:
         live = self._live.get(request.number) if isinstance(request, Step | Close) else None
         thread, start_s = live.thread if live else _Thread(), time.perf_counter()
         task = asyncio.create_task(self._outcome(request, thread))
@@ -77,7 +77,7 @@ class Server:
         await asyncio.wait([task], timeout=self._timeout_s)
         outcome = task.result() if task.done() else Failure.after(self._timeout_s, thread.interrupt())
         task.cancel()
-        return Answer(outcome, time.perf_counter() - start_s)
+        return CallResult(outcome, time.perf_counter() - start_s)
 
     async def _outcome(self, request: Request, thread: _Thread) -> Stepped | str | Failure | None:
         try:

@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 
-from realplan.runtime.agents.dialogue import Dialogue, Turn, calling_message
+from realplan.runtime.agents.dialogue import Dialogue, TurnTokens, calling_message
 from realplan.runtime.agents.requests import ToolCall, tool_named_by
 from realplan.runtime.data.messages import Messages
-from realplan.runtime.samples import sample
+from realplan.runtime.samples.sample import Turn
 
 
-def split_turns(response: list[int], turns: Sequence[sample.Turn]) -> list[Turn]:
+def split_turns(response: list[int], turns: Sequence[Turn]) -> list[TurnTokens]:
     """Return the tokens of each of these turns, with which a response begins."""
     split, stop = [], 0
     for turn in turns:
         start, middle, stop = stop, stop + turn.drawn, stop + turn.drawn + turn.observed
-        split.append(Turn(response[start:middle], response[middle:stop]))
+        split.append(TurnTokens(response[start:middle], response[middle:stop]))
     return split
 
 
-def transcript_of(dialogue: Dialogue, turns: Sequence[Turn], tools: Sequence[str]) -> Messages:
+def transcript_of(dialogue: Dialogue, turns: Sequence[TurnTokens], tools: Sequence[str]) -> Messages:
     """Return the assistant's messages, each followed by the user's observation or by its tools' results."""
     messages: Messages = []
     for drawn, observed in turns:

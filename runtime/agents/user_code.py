@@ -37,7 +37,7 @@ def reset_arguments(environment_class: Any, row: Mapping[str, Any]) -> dict[str,
     signature = _method_signature(environment_class, "reset")
     parameters = signature.parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    # A parameter `answer` is served by a column `Answer`.
+    # A parameter `answer` is served by a column `CallResult`.
     renamed = {plain_name(name): value for name, value in row.items() if plain_name(name) in parameters}
     arguments = renamed | {name: value for name, value in row.items() if takes_all or name in parameters}
     signature.bind(**arguments)

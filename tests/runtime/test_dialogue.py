@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from realplan.runtime.agents.call_formats import READERS
-from realplan.runtime.agents.dialogue import Dialogue, Turn, Vocabulary
+from realplan.runtime.agents.dialogue import Dialogue, TurnTokens, Vocabulary
 from realplan.runtime.agents.requests import ToolCall
 from realplan.runtime.agents.transcript import transcript_of
 from tests import tiny
@@ -50,7 +50,7 @@ def test_calls_and_their_results_give_the_tokens_of_the_whole_conversation(name)
     answer = encode(tokenizer, "It is 3.<eos>")
     assert dialogue.calls_in(answer) == []
 
-    turns = [Turn(drawn, dialogue.after_calls(drawn, results)), Turn(answer, [])]
+    turns = [TurnTokens(drawn, dialogue.after_calls(drawn, results)), TurnTokens(answer, [])]
     calling, *answered, last = transcript_of(dialogue, turns, ["add"])
     assert [ToolCall(**call["function"]) for call in calling["tool_calls"]] == calls
     assert answered == [{"role": "tool", "name": name, "content": result} for name, result in results]

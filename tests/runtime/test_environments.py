@@ -8,7 +8,7 @@ import pytest
 
 import realplan
 from realplan.runtime.agents import host
-from realplan.runtime.agents.dialogue import Turn
+from realplan.runtime.agents.dialogue import TurnTokens
 from realplan.runtime.agents.environments import Environments
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.preflight import prepare
@@ -197,10 +197,10 @@ def test_each_sample_has_an_environment_of_its_own_until_it_is_done(play, folder
     assert player.say(0, "the last turn")[:3] == player.say(1, "end")[:3] == ("", 0.5, True)
     assert 0 not in player.environments
 
-    assert player.open(2, row=2, turns=[Turn(turn("x"), turn("c:x")[:-1])])
+    assert player.open(2, row=2, turns=[TurnTokens(turn("x"), turn("c:x")[:-1])])
     assert player.say(2, "y").tokens == "c:x,y"
-    assert not player.open(2, row=2, turns=[Turn(turn("x"), turn("c:other")[:-1])])
-    assert not player.open(2, row=2, turns=[Turn(turn("raise"), [])])
+    assert not player.open(2, row=2, turns=[TurnTokens(turn("x"), turn("c:other")[:-1])])
+    assert not player.open(2, row=2, turns=[TurnTokens(turn("raise"), [])])
     player.environments.close()
     assert sorted(path.name for path in folder.glob("closed-*")) == ["closed-a", "closed-b", "closed-c"]
 
