@@ -165,7 +165,8 @@ def test_a_real_run_with_every_lever(inputs, train, tmp_path):
     for brief, line in zip(tiny.read_lines(folder / "call_times.jsonl"), lines, strict=True):
         assert brief["calls_s"]["actor_generate"] == pytest.approx(line["timing_s/gen"])
     measured = read_run(folder)
-    assert measured.rollouts.figures.keys() == RolloutFigures()._asdict().keys()
+    of_agents = {"turns", "observation", "trained_tokens", "wait_s", "longest_wait_s"}
+    assert measured.rollouts.figures.keys() == set(RolloutFigures._fields) - of_agents
     (folder / "call_times.jsonl").unlink()
     assert read_run(folder).calls_s == pytest.approx(measured.calls_s, rel=1e-2)
     profile = realplan.profile(from_run=folder, out=tmp_path / "profile.json")

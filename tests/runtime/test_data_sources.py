@@ -166,6 +166,24 @@ def test_data_may_move_and_none_of_it_may_change(prepared, hub, tmp_path):
             changes(before, prepared(data))
 
 
+def test_an_agent_resumes_with_other_plans_for_its_turns_but_not_with_another_class(prepared, tmp_path):
+    data = write(tmp_path / "a.jsonl", ROWS)
+    (tmp_path / "game.py").write_text(
+        "class A:\n    def reset(self): ...\n    def step(self, text): ...\nclass B(A): ...\n"
+    )
+
+    def agent(name="A", turns=None, **keys):
+        environment = {"class": f"{tmp_path}/game.py:{name}", **keys}
+        lengths = {"prompt": 16, "response": 8, "turns": turns}
+        return prepared(data, algorithm="generate", environment=environment, lengths=lengths)
+
+    earlier = agent()
+    assert changes(earlier, agent(turns=2, time_per_turn_s=1, turn_deviation_s=2, timeout_s=9, concurrency=3)) == []
+    assert changes(earlier, agent(max_turns=3)) == ["environment.max_turns was absent and is now 3"]
+    with pytest.raises(realplan.InputError, match=r"environment\.class was game\.py:A and is now game\.py:B"):
+        changes(earlier, agent("B"))
+
+
 def test_a_run_resumes_only_if_it_reads_its_data_as_before(prepared, tmp_path):
     data = write(tmp_path / "a.jsonl", [row | {"solution": " w9 w9", "level": 1} for row in ROWS])
     earlier = prepared(data)

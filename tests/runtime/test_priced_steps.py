@@ -5,13 +5,8 @@ import pytest
 
 import realplan
 from realplan.planner.cost.calls.drafts import tokens_gained
-from realplan.planner.cost.calls.generation import (
-    decoding_context,
-    decoding_step,
-    prefilled_tokens,
-    running_and_cached,
-    waves_of,
-)
+from realplan.planner.cost.calls.engine_step import decoding_context, decoding_step
+from realplan.planner.cost.calls.generation import prefilled_tokens, running_and_cached, waves_of
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel

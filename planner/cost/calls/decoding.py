@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from realplan.planner.cost.calls.drafts import tokens_gained
-from realplan.planner.cost.calls.generation import decoding_context, decoding_step, running_and_cached, waves_of
+from realplan.planner.cost.calls.engine_step import decoding_context, decoding_step
+from realplan.planner.cost.calls.generation import running_and_cached, waves_of
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.engine_model import EngineModel

@@ -12,23 +12,19 @@ import numpy as np
 
 from realplan.planner.cost.calls.cache import kv_bytes_per_token, tokens_for
 from realplan.planner.cost.calls.drafts import drafts_to_try, tokens_gained
+from realplan.planner.cost.calls.engine_step import decoding_context, one_token_s, stage_times, step_rates
 from realplan.planner.cost.calls.flow_work import queued_waves
 from realplan.planner.cost.calls.generation import (
-    decoding_context,
     most_sequences,
-    one_token_s,
     prefill_context,
     prefilled_tokens,
     running_and_cached,
-    stage_times,
-    step_rates,
-    unfilled_wave_s,
     waves_of,
-    with_turns_s,
 )
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import generation_bytes, part_bytes
+from realplan.planner.cost.calls.parking import unfilled_wave_s, with_turns_s
 from realplan.planner.cost.calls.workload import dispatch_s
 from realplan.planner.cost.values import Values
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences

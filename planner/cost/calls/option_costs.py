@@ -259,7 +259,7 @@ def _prefill_sizes(layouts: LayoutBatch, call: Call, entry: CallEntry, budget: i
     """Return the tokens that a pass of prefill has memory for, and those that it is expected to have."""
     job, admission = layouts.costs.job, Admission.of(layouts.costs.job)
     prompts = np.ceil(admission.most_running / layouts.dp) if admission else replica_prompts(layouts, call)
-    if job.training.partial_rollout_tokens or (job.environment and not job.framework):
+    if job.training.partial_rollout_tokens or (job.environment and layouts.costs.has_native_rollouts):
         budgets = np.minimum(budget, prompts * job.batch.samples_per_prompt * job.lengths.longest)
         return budgets, budgets
     prompt = job.lengths.prompt

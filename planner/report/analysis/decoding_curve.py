@@ -5,13 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from realplan.planner.cost.calls.generation import (
-    decoding_context,
-    decoding_step,
-    running_and_cached,
-    token_time_s,
-    waves_of,
-)
+from realplan.planner.cost.calls.engine_step import decoding_context, decoding_step
+from realplan.planner.cost.calls.generation import running_and_cached, token_time_s, waves_of
 from realplan.planner.cost.calls.generation_work import work_of
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.option_costs import prices_of_run

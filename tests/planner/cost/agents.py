@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from realplan.planner.cost.calls.generation import one_token_s, stage_times
+from realplan.planner.cost.calls.engine_step import one_token_s, stage_times
 
 _BATCHES, _CONTEXTS = np.arange(1, 1025), np.array([1, 2**16])
 _PASSES = 2 ** np.arange(0, 20, 0.25)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import realplan
-from realplan.planner.cost.calls.generation import decoding_step, one_token_s
+from realplan.planner.cost.calls.engine_step import decoding_step, one_token_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.limits import DRAFT_HISTORY_BYTES, DRAFT_TABLE_BYTES

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from realplan.planner.cost.calls.generation import one_token_s
+from realplan.planner.cost.calls.engine_step import one_token_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel
 

@@ -8,7 +8,8 @@ import pytest
 
 import realplan
 from realplan.planner.correction import corrected_profile, repriced
-from realplan.planner.cost.calls.generation import decoding_step, prefill_time_s, stage_times
+from realplan.planner.cost.calls.engine_step import decoding_step, stage_times
+from realplan.planner.cost.calls.generation import prefill_time_s
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import part_bytes
 from realplan.planner.cost.model import CostModel
