@@ -50,6 +50,9 @@ class Family:
     # Its further keys, beside those above. In another family's config they would mean another architecture.
     own_keys: tuple[str, ...] = ()
 
+    # vLLM's name for its model, if the shard map describes that one's parameters.
+    vllm_model: str | None = None
+
     # The mixer.
     recurrent_mixer: Mixer | None = None
     # Whether checkpoints hold its input projections as two tensors, each laid out key head by key head.

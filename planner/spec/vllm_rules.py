@@ -2,21 +2,14 @@
 
 from collections.abc import Iterator
 
+from realplan.planner.models.families import FAMILIES
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.dataflow import Call
 from realplan.planner.spec.job import Job
 
 # The families that run, with vLLM's name for each one's model.
-ARCHITECTURES = {
-    "gemma3_text": "Gemma3ForCausalLM",
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
+ARCHITECTURES = {name: family.vllm_model for name, family in sorted(FAMILIES.items()) if family.vllm_model}
 VOCAB_MULTIPLE = 64
 
 

@@ -30,6 +30,7 @@ GEMMA3 = Family(
     },
     synonyms={"sliding_window_pattern": "full_attention_interval"},
     defaults=_DEFAULTS | _GEMMA3_NUMERICS | {"sliding_window": 4096},
+    vllm_model="Gemma3ForCausalLM",
     qk_norm=True,
     window="always",
     full_attention_every=6,

@@ -2,4 +2,4 @@
 
 from realplan.planner.models.family import Family
 
-LLAMA = Family("llama")
+LLAMA = Family("llama", vllm_model="LlamaForCausalLM")

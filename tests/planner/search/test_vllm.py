@@ -153,6 +153,7 @@ def test_steps_timed_on_a_few_layers_price_the_whole_model(tp):
     assert prefill_time_s(timed, 8, 2048, 256, 2048) == pytest.approx(2 * kernels_s + 0.004, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_profiles_steps_decide_the_offer_and_leave_our_own_engine_alone(tmp_path):
     timed_profile(decode=0.2).save(tmp_path / "profile.json")
     fast, slow = (searched(profile=each) for each in (Profile.load(tmp_path / "profile.json"), timed_profile(decode=9)))
