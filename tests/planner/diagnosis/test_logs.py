@@ -60,7 +60,8 @@ def test_a_step_of_slime_is_put_together_from_three_lines(read):
     found = read(LOGS["slime"])
     times_s = {"gen": 50, "update_weights": 4, "sleep_and_wake": 3.5, "old_log_prob": 6, "update_actor": 20, "step": 84}
     lengths = {"response_length/mean": 3000, "response_length/max": 4096, "response_length/clip_ratio": 0.375}
-    assert [step.metrics for step in found.steps] == [times_s | lengths | {"prompt_length/mean": 150}] * 3
+    lengths |= {"prompt_length/mean": 150, "drawn_length/mean": 3000}
+    assert [step.metrics for step in found.steps] == [times_s | lengths] * 3
     assert found.config.settings["hf-checkpoint"] == "/models/Qwen3-4B"
 
 

@@ -131,7 +131,7 @@ def test_without_a_global_batch_each_replica_takes_one_micro_batch():
     [
         ("--rollout-max-context-len 6000", None, (5999, 2048)),
         ("--rollout-max-context-len 6000 --rollout-max-prompt-len 100", None, (100, 2048)),
-        ("--rollout-max-context-len 6000 --custom-generate-function-path a.b", None, (3952, 2048)),
+        ("--rollout-max-context-len 6000 --custom-generate-function-path a.b", None, (1024, 4976)),
         ("--rollout-max-context-len 2000 --custom-generate-function-path a.b", None, (1000, 1000)),
         ("", "0.2.1", (2047, 2048)),
     ],
