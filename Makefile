@@ -34,8 +34,9 @@ test: install
 	$(BIN)/lint-imports
 	$(PYTEST) -m "not slow"
 
-test-slow: install test-vllm
+test-slow: install
 	$(PYTEST) -m slow
+	$(MAKE) test-vllm
 
 test-vllm: $(VLLM_VENV)/installed
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(VLLM_VENV)/bin/pytest tests/with_vllm'

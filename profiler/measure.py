@@ -146,16 +146,15 @@ def _measure_vllm(workers: Workers, job: Job, memory_bytes: float, status: Statu
     if installation_obstacle(job.cluster.is_cpu):
         return
     for series in vllm_series_of(job, min(job.cluster.devices_per_node, workers.devices), memory_bytes):
-        status(f"Timing vLLM at tp {series.run.layout.tp}")
+        tp, request = series.run.layout.tp, Request(remote(ProfilerApi.measure_vllm, series), "while timing vLLM")
+        status(f"Timing vLLM at tp {tp}")
         try:
-            yield from filter(
-                None, workers.ask_all(Request(remote(ProfilerApi.measure_vllm, series), "while timing vLLM"))[:1]
-            )
+            steps = workers.ask_all(request)[0]
         except RunError as error:
-            logger.warning(
-                "vLLM could not be timed at tp %d, and the profile has all else: %s", series.run.layout.tp, error
-            )
+            logger.warning("vLLM could not be timed at tp %d, and the profile has all else: %s", tp, error)
             return
+        assert steps
+        yield steps
 
 
 def _measure_nccl_memory(workers: Workers, devices_per_node: int) -> list[float | None]:

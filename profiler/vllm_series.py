@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.sharding.shard_map import stage_parameters
+from realplan.planner.spec.cache import cache_sizes
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Layout
@@ -54,9 +55,7 @@ def _series(job: Job, tp: int, memory_bytes: float) -> VllmSeries:
     job = job.model_copy(update={"lengths": lengths})
     run = Run(call, Layout(range(tp), tp, (whole.layers,), engine="vllm"), options=options)
     settings = replace(VllmSettings.of(job, run, Numerics.of(shape)), shape=shape)
-    cache_tokens = (
-        settings.cache_bytes * whole.layers // shape.layers // job.kv_bytes_per_token(call.model, tp, (whole.layers,))
-    )
+    cache_tokens = settings.cache_bytes // cache_sizes(shape, tp, (shape.layers,), job.value_bytes).token_bytes
 
     def points(most_tokens: int, added_tokens: int) -> Iterator[tuple[int, int]]:
         for context in contexts:

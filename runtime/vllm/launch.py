@@ -23,6 +23,7 @@ _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     # vLLM would otherwise find its own address by connecting a socket to a public one.
     "VLLM_HOST_IP": "127.0.0.1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_DISTRIBUTED_USE_SPLIT_GROUP": "0",
     "VLLM_RELOAD_MODE": "direct",

@@ -1,6 +1,7 @@
 """vLLM's parameters and memory in a worker, outside any program."""
 
 import random
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -71,6 +72,7 @@ def memory_in_a_cycle(process, settings):
     if not (held := start(process, settings)):
         return None
     assert state() == before
+    assert sys.modules["vllm.envs"].VLLM_NO_USAGE_STATS
     shard, readings = held.model, []
     pools = shard.engine.collective_rpc(lambda worker: worker.pools)[0]
     for change in (tuple, shard.wake_weights, shard.wake_cache, shard.free_cache, shard.free_weights):
