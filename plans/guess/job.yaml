@@ -8,4 +8,4 @@ lengths: {prompt: 6, response: {mean: 12, max: 24}, turns: 2.5, observation: 5}
 sampling: {stop: ["1", "2", "3", "4", "5", "6", "7"]}   # a guess ends the turn
 data: secrets.jsonl
 validation: {data: secrets.jsonl, before_training: true, samples_per_prompt: 16}
-training: {steps: 150, learning_rate: 2.0e-3, schedule: linear}
+training: {steps: 300, learning_rate: 2.0e-3, schedule: linear}

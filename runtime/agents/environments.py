@@ -86,9 +86,6 @@ class Environments:
         self._logged: set[tuple[str, str]] = set()
         self._numbers = count()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._conversations
-
     def open(
         self, key: Hashable, label: str, dataset: Dataset, row: int, turns: Sequence[TurnTokens] = ()
     ) -> Future[bool]:

@@ -195,7 +195,6 @@ def test_each_sample_has_an_environment_of_its_own_until_it_is_done(play, folder
     assert player.say(1, "y")[:3] == ("b:y", 0.5, False)
     assert player.say(0, "z")[:3] == ("a:x,z", 0.5, False)
     assert player.say(0, "the last turn")[:3] == player.say(1, "end")[:3] == ("", 0.5, True)
-    assert 0 not in player.environments
 
     assert player.open(2, row=2, turns=[TurnTokens(turn("x"), turn("c:x")[:-1])])
     assert player.say(2, "y").tokens == "c:x,y"
