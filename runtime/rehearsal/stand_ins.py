@@ -34,7 +34,7 @@ from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.tensors import META, MetaTensors
 from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.sample import Sample, Turn
-from realplan.runtime.worker import calls, worker
+from realplan.runtime.worker import calls, generating, worker
 
 
 class MetaDevice(Device):
@@ -100,15 +100,15 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (dist, "batch_isend_irecv", recording.transfers),
         (executor._Executor, "_operation", named_transfer),
         (native, "Scheduler", _BriefScheduler),
-        (calls, "NativeEngine", _BriefEngine),
+        (generating, "NativeEngine", _BriefEngine),
         (speculation, "LEAST_ACCEPTANCE", 0),
         (Groups, "replicas_on_host", lambda groups, layout: None),
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
         (worker, "load_adapters", lambda model, start, seed: None),
         (calls, "SampleText", lambda setup: _Texts()),
-        (calls, "Rewards", mock.Mock()),
-        (calls, "Episodes", _Episodes),
+        (generating, "Rewards", mock.Mock()),
+        (generating, "Episodes", _Episodes),
         (algorithms, "custom_loss", lambda loss, prepare: algorithms.offline.SFT),
     ]
     if not job.cluster.is_cpu:

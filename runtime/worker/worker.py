@@ -84,7 +84,7 @@ class Worker:
         for held in self.copies.values():
             held.release(PARTS, write_back=False)
         self.copies.clear()
-        self.runner.close()
+        self.runner.rollouts.close()
         if self.vllm:
             self.vllm.model.close()
 
@@ -134,13 +134,13 @@ class Worker:
                 if bound.verifies:
                     return Report(checksums=self.store.checksums(instruction, phase, bound.route))
             case Supply():
-                self.runner.supply(instruction, bound)
+                self.runner.rollouts.supply(instruction, bound)
             case Discard():
                 del self.store.outputs[phase, instruction.label]
             case Run():
                 return self.runner.run(instruction, bound)
             case Score():
-                return self.runner.score(instruction, phase, bound.assignments[instruction.label])
+                return self.runner.rollouts.score(instruction, phase, bound.assignments[instruction.label])
             case _:
                 raise NotImplementedError(f"a worker cannot execute '{instruction}'")
         return None
