@@ -16,10 +16,11 @@ from realplan.planner.program.limits import (
     kv_page_tokens,
     recurrent_tile_tokens,
 )
+from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.framework import Framework, FrameworkName
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.layout import Engine
-from realplan.planner.spec.vllm_rules import VOCAB_MULTIPLE
+from realplan.planner.spec.vllm_rules import VOCAB_MULTIPLE, vllm_obstacle
 from realplan.planner.units import GIB
 
 SERVING_PAGE_TOKENS = 16
@@ -82,7 +83,9 @@ FRAMEWORKS: dict[FrameworkName, FrameworkRow] = {
 def engine_models(job: Job) -> dict[Engine, EngineModel]:
     """Return what each value of a plan's `engine` stands for in this job."""
     if not (framework := job.framework):
-        vllm = _hosted_vllm(job) if job.is_runnable else _vllm(job)
+        generator = job.dataflow.generator
+        is_hosted = generator and job.is_runnable and not vllm_obstacle(job, generator, CallEntry())
+        vllm = _hosted_vllm(job) if is_hosted else _vllm(job)
         return {"megatron": native_engine(job), "fsdp": _fsdp(job), "vllm": vllm, "sglang": _sglang(job)}
     row = FRAMEWORKS[framework.name]
     if framework.fp32_state:
