@@ -128,7 +128,7 @@ def written_by_hand(job, rng):
 @pytest.mark.slow_except("grpo")
 def test_no_plan_written_by_hand_passes_the_bound(algorithm):
     checked = beat_the_search = 0
-    for seed in range(8):
+    for seed in range(12 if algorithm == TURNS else 8):  # Fewer of an agent's random plans fit.
         rng, changes = np.random.default_rng(seed), {"cluster.memory_margin": seed % 2 / 10}
         if algorithm == "long ppo":
             job = random_job(seed, algorithm, node=4)
