@@ -39,7 +39,8 @@ def test_a_run_is_killed_and_resumes_on_another_layout_and_never_leaves_loopback
     second = write(tmp_path / "dp.yaml", {"job": job, "calls": on_vllm("1-2", dp=2)})
     assert "Resuming after step 1" in python("-m", "realplan", "run", second, "--out", out, "--resume", "--verify")
     assert_same_run(out, train(job, ONE_DEVICE))
-    assert network_log.read_text() == ""
+    # Importing urllib3 binds a socket for a moment, to see whether there is IPv6.
+    assert set(network_log.read_text().splitlines()) <= {"socket.bind ('::1', 0)"}
 
 
 def test_the_log_of_the_network_notes_a_connection(tmp_path):
