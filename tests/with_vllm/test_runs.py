@@ -42,7 +42,7 @@ def test_partial_rollouts_go_on_under_new_weights_and_never_from_the_old_cache(i
 
 
 def test_turns_that_outlive_a_step(inputs, train):
-    job = agent_job(inputs, "partial", steps=2) | {"batch": {"prompts": 2, "samples_per_prompt": 2}}
+    job = agent_job(inputs, "partial", steps=2)
     run = train(job, TP_2)
     assert_same_turns(run, train(job, ONE_DEVICE))
     assert max(column(run, "turns/max")) > 1
