@@ -75,7 +75,7 @@ def measure_on(workers: Workers, job: Job, status: Status) -> Profile:
         ModelTables(
             shape=shape,
             tables=tuple(_tables(shape, wanted, results)),
-            engine_steps=steps if shape.body() == generating else (),
+            engine_steps=steps if steps and shape.body() == generating else None,
         )
         for shape in bodies
     )

@@ -43,8 +43,9 @@ def _measured(profile: Profile) -> list[str]:
     lines = [f"Profiled {profile.hardware}, in {profile.dtype}."]
     for model in profile.models:
         lines += _model_lines(model)
-        for engine in dict.fromkeys(f"{steps.engine} {steps.version}" for steps in model.engine_steps):
-            degrees = ", ".join(map(str, sorted({steps.tp for steps in model.engine_steps})))
+        timed = model.engine_steps or ()
+        for engine in dict.fromkeys(f"{steps.engine} {steps.version}" for steps in timed):
+            degrees = ", ".join(map(str, sorted({steps.tp for steps in timed})))
             lines.append(f"    whole steps of {engine}, at tp {degrees}")
     for source, verb in (("measured", "Measured"), ("preset", "From the preset")):
         if names := _listed(_link_name(table) for table in profile.links if table.source == source):

@@ -36,5 +36,5 @@ def test_a_failure_of_vllm_costs_only_its_own_times(monkeypatch, caplog):
     monkeypatch.setattr(measure, "installation_obstacle", lambda is_cpu: None)
     profile = measure.measure(realplan.load_job(JOB), "local", no_status)
     assert "vLLM could not be timed at tp 1" in caplog.text
-    assert [(bool(model.tables), model.engine_steps) for model in profile.models] == [(True, ())]
+    assert [(bool(model.tables), model.engine_steps) for model in profile.models] == [(True, None)]
     assert profile.links

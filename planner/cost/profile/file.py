@@ -82,7 +82,7 @@ class EngineSteps(Section):
 class ModelTables(Section):
     shape: Shape
     tables: tuple[LayerTable, ...]
-    engine_steps: tuple[EngineSteps, ...] = ()
+    engine_steps: tuple[EngineSteps, ...] | None = None
 
     def timed_for(self, kind: LayerKind) -> tuple[LayerKind, list[LayerTable]]:
         """Return the timed kind of layer that stands for this one, and its tables with those of the model's ends.
@@ -221,7 +221,7 @@ class Profile(Section):
     def steps_of(self, shape: Shape, engine: Engine, tp: int) -> list[EngineSteps]:
         """Return the engine's timed steps for a model that has this body, at the nearest TP that has any."""
         alike = (model for model in self.models if model.shape.body() == shape.body())
-        timed = [steps for model in alike for steps in model.engine_steps if steps.engine == engine]
+        timed = [steps for model in alike for steps in model.engine_steps or () if steps.engine == engine]
         nearest = min((steps.tp for steps in timed), key=lambda other: abs(math.log(other / tp)), default=None)
         return [steps for steps in timed if steps.tp == nearest]
 
