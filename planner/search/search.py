@@ -14,7 +14,14 @@ from realplan.planner.models.lora import Lora
 from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.report.progress import Status, no_status
-from realplan.planner.report.search_summary import LEAST_CP_GAIN, CpGain, MarginCost, SearchSummary, percent_above
+from realplan.planner.report.search_summary import (
+    LEAST_CP_GAIN,
+    LEAST_FUSION_GAIN,
+    CpGain,
+    MarginCost,
+    SearchSummary,
+    percent_above,
+)
 from realplan.planner.report.terminal import seconds
 from realplan.planner.search.baselines import tune_baselines
 from realplan.planner.search.bound.proofs import Proofs
@@ -47,9 +54,15 @@ def search(
     warn_of_limits(job, profile)
     status("Pricing every layout of every call")
     everything = Space.with_fsdp(CostModel(job, profile))
-    whole = best_plan(everything, job, profile, budget, status)
+    whole, without_cp = _best_plans(everything, job, profile, budget, status, static=False)
     status("Trying to fuse calls")
     plan = with_fusion(whole, everything.executable(), seed)
+    # The plan with cp may have taken the memory that a fusion needs.
+    if without_cp and plan is whole and plan.search and plan.search.unfused and not plan.search.interrupted:
+        fused = with_fusion(without_cp, everything.executable(), seed)
+        if fused.search and fused.predict().step_s < plan.predict().step_s * (1 - LEAST_FUSION_GAIN):
+            fused.search = replace(plan.search, cp=None, margin=fused.search.margin)
+            plan = fused
     if not plan.predict().leaves_margin:
         raise DoesNotFitError(f"{job.origin.label}: {_refusal(plan, whole, status)}")
     check_program(plan.program, job.dataflow)
@@ -67,30 +80,39 @@ def best_plan(
     """Return the best plan of whole calls.
 
     Where none leaves the job's margin free, it is the one that comes nearest. A `static` plan never reallocates.
+    """
+    return _best_plans(everything, job, profile, budget, status, static)[0]
+
+
+def _best_plans(
+    everything: Space, job: Job, profile: Profile | None, budget: SearchBudget, status: Status, static: bool
+) -> tuple[Plan, Plan | None]:
+    """Return the best plan of whole calls, and the best without cp if that is another.
+
     One that splits sequences unasked must gain enough on the best that does not, which takes a second search.
     """
     plan = _best_in(everything, job, profile, budget, status, static)
     splits = any(plan.calls[call.name].layout.cp > 1 and not pin_of(job, call).cp for call in job.dataflow.calls)
     if not (splits and (summary := plan.search)) or summary.interrupted:
-        return plan
+        return plan, None
     space, step_s = everything.executable().without_cp() and everything.without_cp(), plan.predict().step_s
     try:
         plain = space and _best_in(space, job, profile, budget, lambda text: status(f"Without cp. {text}"), static)
     except KeyboardInterrupt:
         plan.search = replace(summary, interrupted=True)
-        return plan
+        return plan, None
     if not (plain and plain.search):
         plan.search = replace(summary, cp=CpGain(step_s, None))
-        return plan
+        return plan, None
     gain = CpGain(step_s, plain_s := plain.predict().step_s)
     if step_s < plain_s * (1 - LEAST_CP_GAIN):
         plan.search = replace(summary, cp=gain, interrupted=plain.search.interrupted)
-        return plan
+        return plan, plain
     # Only the first search's bound covers plans with cp.
     bound_s = min(summary.lower_bound_s, plain_s)
     history = [point._replace(lower_bound_s=min(point.lower_bound_s, bound_s)) for point in plain.search.history]
     plain.search = replace(plain.search, lower_bound_s=bound_s, history=history, cp=gain)
-    return plain
+    return plain, None
 
 
 def _best_in(
