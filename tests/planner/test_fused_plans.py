@@ -47,7 +47,7 @@ def plan():
         ("actor_generate", {"tail": TAIL | {"devices": "0-7"}}, "some, but not all"),
         ("actor_generate", {"tail": TAIL | {"devices": "5-6"}, "tp": 2}, "whole replicas, such as 0-1"),
         ("actor_generate", {"tail": TAIL, "pp": 2}, "needs pp 1"),
-        ("actor_generate", {"tail": TAIL, "engine": "vllm"}, "only to what 'realplan run' executes"),
+        ("actor_generate", {"tail": TAIL, "engine": "vllm"}, "engine vllm does not run with a tail"),
         ("actor_train", {"tail": TAIL}, "does not apply to a call that trains"),
         ("reward_infer", {"fuse_with": "actor_train"}, "does not apply to a call that infers"),
         ("critic_train", {"fuse_with": True}, "expected the name of a call"),
