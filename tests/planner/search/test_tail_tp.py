@@ -103,7 +103,8 @@ LEVERS = {
 @pytest.mark.slow_except("grpo-plain")
 def test_no_such_plan_that_fits_is_ever_refuted(algorithm, lever):
     checked = tight = 0
-    for seed in range(10):
+    # The bound is looser with drafts, so it takes more plans to find some that it comes near.
+    for seed in range(30 if lever == "drafts" else 10):
         lengths = {"prompt": 64, "response": {"mean": 100, "max": 2000}}
         keys = {"algorithm": algorithm, "lengths": lengths} | LEVERS[lever]
         job = random_job(seed, nodes=1 + seed % 2, node=4, **keys)
