@@ -60,7 +60,7 @@ class Timings:
     def _rows(self, table: str, dtype: str) -> list[Row]:
         path = self.checkout / _DATA / _FOLDERS.get(self.gpu, self.gpu) / f"{table}_perf.parquet"
         if not path.exists():
-            sys.exit(f"{path} is missing; docs/accuracy.md names the commit of aiconfigurator that was fitted")
+            sys.exit(f"{path} is missing; docs/benchmarks.md names the commit of aiconfigurator that was fitted")
         read = pyarrow.parquet.read_table(path)
         rows = read.rename_columns([_NAMES.get(name, name) for name in read.column_names]).to_pylist()
         return [row | {"gpu": self.gpu} for row in rows if row["dtype"] == dtype]

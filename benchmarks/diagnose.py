@@ -126,7 +126,7 @@ def main() -> None:
     rows = {row["id"]: row for row in read_table(arguments.measurements, "rl_steps")}
     texts = {path: path.read_text(encoding="utf-8") for path in sorted(arguments.logs.glob("*.log"))}
     if not texts:
-        sys.exit(f"{arguments.logs} has no logs; docs/diagnose.md says where they were published")
+        sys.exit(f"{arguments.logs} has no logs; docs/benchmarks.md says where they were published")
     row_of = {path: rows[re.findall(r"Row (\S+) of rl_steps", text)[0]] for path, text in texts.items()}
     passed = [agrees(path, row) for path, row in row_of.items()]
 

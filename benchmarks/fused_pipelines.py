@@ -89,9 +89,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if not (arguments.measurements / "fused_pipelines.csv").exists():
-        sys.exit(
-            f"{arguments.measurements}/fused_pipelines.csv is missing; docs/fused-schedules.md describes the table"
-        )
+        sys.exit(f"{arguments.measurements}/fused_pipelines.csv is missing; docs/benchmarks.md describes the table")
     rows = read_table(arguments.measurements, "fused_pipelines")
     fuse(instance(rows[0]))  # Compile outside the timings.
     print(

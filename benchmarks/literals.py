@@ -12,7 +12,7 @@ def write_module(module: ModuleType, fitter: str, imports: str, constants: dict[
     """Rewrite a module with these constants, to three digits. A name may carry its annotation."""
     path = Path(str(module.__file__))
     path.write_text(
-        f'"""Holds what {fitter} fitted. docs/accuracy.md credits the measurements."""\n\n'
+        f'"""Holds what {fitter} fitted. docs/benchmarks.md credits the measurements."""\n\n'
         f"from realplan.planner.cost.hardware.constants import {imports}\n"
         "from realplan.planner.spec.layout import Engine\n"
         + "".join(f"\n{name} = {_literal(value)}\n" for name, value in constants.items())

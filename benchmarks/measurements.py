@@ -28,7 +28,7 @@ class Case:
 def read_table(folder: Path, name: str) -> list[Row]:
     path = folder / f"{name}.csv"
     if not path.exists():
-        sys.exit(f"{path} is missing; docs/accuracy.md lists the tables and where they were published")
+        sys.exit(f"{path} is missing; docs/benchmarks.md lists the tables and where they were published")
     with path.open() as file:
         return [{key: _value(text) for key, text in row.items()} for row in csv.DictReader(file)]
 

@@ -144,7 +144,7 @@ def main() -> None:
     parser.add_argument("jobs", type=Path, help="a folder of jobs")
     parser.add_argument("--only", default="*", help="a pattern for the jobs' names")
     parser.add_argument("--long-proposals", type=int, default=40_000_000, help="for the best known plan, if unproved")
-    parser.add_argument("--peer", help="a command that times another search, built elsewhere; see docs/search.md")
+    parser.add_argument("--peer", help="a command that times another search, built elsewhere; see docs/benchmarks.md")
     arguments = parser.parse_args()
     logging.getLogger("realplan").setLevel(logging.ERROR)
     cases: list[tuple[Path, list[str]]] = [(path, []) for path in sorted(arguments.jobs.glob(f"{arguments.only}.yaml"))]

@@ -1,4 +1,4 @@
-"""Holds what benchmarks/fit_kernels.py fitted. docs/accuracy.md credits the measurements."""
+"""Holds what benchmarks/fit_kernels.py fitted. docs/benchmarks.md credits the measurements."""
 
 from realplan.planner.cost.hardware.constants import Fp8Kernels, Preset
 
