@@ -99,7 +99,8 @@ def price_source(view: PlanView) -> str:
     source = f"the {cluster.device_name} {'preset' if preset_basis(cluster) == 'calibrated' else 'datasheet'}"
     if prediction.basis == "profiled" and not view.costs.logged:
         source = "the profile"
-    sentences = [f"Priced from {source} (network: {prediction.network_basis})."]
+    network = f" (network: {prediction.network_basis})" if cluster.devices > 1 else ""
+    sentences = [f"Priced from {source}{network}."]
     if logged := view.costs.logged:
         halved = "" if profile and logged == profile.logged else " with another model, and so by half"
         sentences.append(f"Corrected by a log of {logged.framework}{halved}: {describe_logged(logged)}.")

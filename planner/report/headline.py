@@ -7,6 +7,10 @@ from realplan.planner.cost.step.rounding import rough, rough_gib
 from realplan.planner.cost.step.uncertainty import Uncertainty
 from realplan.planner.report.blocks import Paragraph
 from realplan.planner.report.terminal import listed
+from realplan.planner.units import HOUR_S
+
+# A shorter run is given in seconds.
+_FEWEST_HOURS = 0.1
 
 
 def headline(prediction: Prediction) -> list[Paragraph]:
@@ -78,7 +82,10 @@ def _run(prediction: Prediction) -> str:
             return ""
         cost = with_range(prediction.step_cost, uncertainty)
         return f"A step costs {cost} {at_price}. For the run's hours and cost, set training.steps."
-    hours = with_range(prediction.run_hours, uncertainty, "h")
+    if prediction.run_hours < _FEWEST_HOURS:
+        duration = with_range(prediction.run_hours * HOUR_S, uncertainty, "s")
+    else:
+        duration = with_range(prediction.run_hours, uncertainty, "h")
     cost = f", costing {with_range(prediction.run_cost, uncertainty)} {at_price}" if prediction.run_cost else ""
     steps = "one step" if prediction.steps == 1 else f"{prediction.steps:,} steps"
-    return f"Predicted run of {steps}: {hours}{cost}."
+    return f"Predicted run of {steps}: {duration}{cost}."

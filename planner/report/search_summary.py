@@ -114,13 +114,11 @@ def search_blocks(summary: SearchSummary, step_s: float, has_pins: bool = False)
 
 
 def describe_margin(summary: SearchSummary) -> str | None:
-    """Say what it costs to leave the margin free, if the search found that out."""
-    if not (margin := summary.margin):
+    """Say what it costs to leave the margin free, if the search found that it costs anything."""
+    if not (margin := summary.margin) or (cost := margin.step_s / margin.step_without_s - 1) < _LEAST_COST:
         return None
     opening = f"Leaving {100 * margin.share:g}% of each device free (cluster.memory_margin)"
-    scope, cost = ", fusion aside" if summary.unfused else "", margin.step_s / margin.step_without_s - 1
-    if cost < _LEAST_COST:
-        return f"{opening} costs nothing that the search could find{scope}."
+    scope = ", fusion aside" if summary.unfused else ""
     lost = rough_seconds(margin.step_s - margin.step_without_s)
     return f"{opening} costs about {cost:.1%}{scope}: {lost} a step, against the best plan found that fills them."
 

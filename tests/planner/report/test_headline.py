@@ -47,6 +47,18 @@ def test_a_headline_worked_by_hand():
     assert step == "Predicted step: 140 s (110 to 210 s), an upper bound."
     assert run == "Predicted run of 1,000 steps: 39 h (31 to 59 h), costing 780 (630 to 1,200) at 2.5 a device-hour."
     assert "widened for fog and rain." in explain_ranges([prediction])
+    assert headline(replace(prediction, step_s=0.02))[1].text.startswith(
+        "Predicted run of 1,000 steps: 20 s (16 to 30 s)"
+    )
+
+
+def test_one_device_has_no_network_to_price():
+    alone = {
+        "job": samples.job(cluster={"device": "h100", "devices_per_node": 1}),
+        "calls": {"default": {"devices": 0}},
+    }
+    assert "Priced from the h100 preset. " in words(realplan.load_plan(alone))
+    assert "Priced from the h100 preset (network: " in words(plan_with())
 
 
 @pytest.mark.parametrize(

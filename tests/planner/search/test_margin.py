@@ -12,6 +12,7 @@ from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.export import export
 from realplan.planner.plan import entries_of
+from realplan.planner.report.search_summary import MarginCost, describe_margin
 from realplan.runtime.replanning.policy import ReplanningPolicy
 from realplan.runtime.replanning.subprocess_search import SearchRequest, answer
 
@@ -50,6 +51,7 @@ def test_the_margin_is_left_free_and_its_cost_is_that_against_a_search_without(f
     assert float(said[1]) == pytest.approx(100 * (careful.predict().step_s / bold.predict().step_s - 1), abs=1)
     assert bold.search.margin is None
     assert "Leaving" not in repr(bold)
+    assert describe_margin(replace(careful.search, margin=MarginCost(0.3, 10.0, 10.0))) is None
 
 
 def test_baselines_leave_it_too():
