@@ -24,7 +24,7 @@ PATHS = {"README.md": ROOT / "README.md"} | {
 PAGES = {page: path.read_text(encoding="utf-8") for page, path in PATHS.items()}
 COMMANDS = typer.main.get_command(app).commands
 # Every example on these pages is quick, and needs only the clone.
-RUN_PAGES = ("commands.md", "inspecting.md", "sweeps.md")
+RUN_PAGES = ("api.md", "commands.md", "inspecting.md", "sweeps.md")
 
 
 def examples(page, language):
