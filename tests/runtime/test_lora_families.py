@@ -114,8 +114,8 @@ def assert_saves_load(pool, run, base, merged, kind=AutoModelForCausalLM):
 @pytest.mark.slow_except("glm4_moe")
 def test_a_plan_matches_one_device_and_its_saves_load(inputs, pool, train, family, base, tmp_path):
     job = short_job(inputs, algorithm={"name": "grpo", "kl_coef": 0.1}, batch={"prompts": 2, "samples_per_prompt": 2})
-    # One element of GLM's gradient is at the level of rounding, which the default epsilon turns into an update.
-    job, ep = with_training(with_lora(job, actor=base), adam_epsilon=1e-6), 2 if has_experts(family) else 1
+    # The odd element of a gradient is near its rounding error, which a smaller epsilon turns into a whole update.
+    job, ep = with_training(with_lora(job, actor=base), adam_epsilon=1e-4), 2 if has_experts(family) else 1
     calls = {
         "default": {"devices": "0-3", "tp": 2, "ep": ep, "offload": True},
         "actor_generate": {"devices": "0-3", "pp": 2, "ep": ep, "draft_tokens": 2},

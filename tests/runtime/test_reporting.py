@@ -62,7 +62,7 @@ def test_a_steps_line_and_records_have_the_rewards_parts_and_counts(inputs, trai
     for words in (
         f"kl {metrics['actor/kl_loss']:.2g}  entropy {metrics['actor/entropy']:.3g}",
         f"grad norm {metrics['actor/grad_norm']:.3g}",
-        f"truncated {truncated:.0%}  3 left out  3 reward errors  measured",
+        f"truncated {truncated:.0%}  {'stale 100%  ' * staleness}3 left out  3 reward errors  measured",
     ):
         assert words in shown
     assert "on_error stood in" in caplog.text
