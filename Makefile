@@ -35,8 +35,7 @@ test: install
 	$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(PYTEST) -m slow
-	$(MAKE) test-vllm
+	$(PYTEST) -m slow $(ONLY)
 
 test-vllm: $(VLLM_VENV)/installed
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(VLLM_VENV)/bin/pytest tests/with_vllm'
