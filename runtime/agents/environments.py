@@ -86,6 +86,10 @@ class Environments:
         self._logged: set[tuple[str, str]] = set()
         self._numbers = count()
 
+    def start(self) -> None:
+        """Start the process for the user's code now, and not at the first request."""
+        self._host.start()
+
     def open(
         self, key: Hashable, label: str, dataset: Dataset, row: int, turns: Sequence[TurnTokens] = ()
     ) -> Future[bool]:
@@ -131,7 +135,7 @@ class Environments:
 
     def _open(self, conversation: _Conversation) -> bool:
         if self._tools:
-            self._host.start()  # While the first turn is drawn.
+            self.start()  # A process that was lost is replaced while the first turn is drawn.
             return True
         outcome = self._host.run(
             lambda process: CallResult(self._enter(conversation, process)), conversation.place

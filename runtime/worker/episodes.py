@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from realplan.planner.program.instructions import Run
+from realplan.planner.spec.layout import Layout
 from realplan.runtime.agents import environments
 from realplan.runtime.agents.transcript import split_turns
 from realplan.runtime.generation.engine import Rollout
@@ -53,15 +54,20 @@ class Episodes:
         self.open: dict[_Key, _Episode] = {}
         layouts = [run.layout for run in setup.program.runs if run.call.verb == "generate"]
         self._replicas = {layout: groups.replica_on_host(layout) for layout in layouts}
+        if any(device in layout.mesh and self._leader_in(layout) == device for layout in layouts):
+            self.environments.start()
 
     def close(self) -> None:
         self.environments.close()
 
     def answerer(self, run: Run, phase: Phase, rollouts: Sequence[Rollout]) -> Answerer:
         """Return this rank's view of the environments of a run's rollouts."""
-        leader = run.layout.leader(run.layout.position(self._device).replica)
+        leader = self._leader_in(run.layout)
         own = _Hosted(self, run, phase, rollouts) if leader == self._device else None
         return _Broadcast(own, leader, self._replicas[run.layout])
+
+    def _leader_in(self, layout: Layout) -> int:
+        return layout.leader(layout.position(self._device).replica)
 
 
 class _Broadcast:
