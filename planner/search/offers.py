@@ -55,12 +55,11 @@ def offers_for(plan: Plan) -> Offers:
 
 def _vllm_offer(plan: Plan) -> VllmOffer | None:
     """Price the plan with vLLM in place of the native engine, unless it cannot run or nothing says how fast it is."""
-    call, costs = plan.job.dataflow.generator, CostModel(plan.job, plan.profile)
-    if not (call and plan.job.is_runnable) or plan.job.pin.get(call.name, CallEntry()).engine:
+    if not ((call := plan.job.dataflow.generator) and plan.job.is_runnable):
         return None
-    if plan.job.cluster.is_cpu and not costs.timed_steps(call.model, "vllm", 1):
+    if (pin := plan.job.pin.get(call.name, CallEntry())).engine or vllm_obstacle(plan.job, call, pin):
         return None
-    if vllm_obstacle(plan.job, call, plan.job.pin.get(call.name, CallEntry())):
+    if plan.job.cluster.is_cpu and not CostModel(plan.job, plan.profile).timed_steps(call.model, "vllm", 1):
         return None
     job = with_vllm(plan.job)
     own, pin, costs = plan.calls[call.name], job.pin[call.name], CostModel(job, plan.profile)

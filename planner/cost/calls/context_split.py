@@ -14,9 +14,9 @@ from realplan.planner.cost.values import Values
 
 def trades(layouts: LayoutBatch, block: BlockSizes) -> list[float]:
     """Return one token's values in each of a block's all-to-alls in one direction."""
-    mixer, attention = block.mixer, layouts.shape.attention(block.kind)
     if layouts.cp == 1 or block.kind.mixer == "none":
         return []
+    mixer, attention = block.mixer, layouts.shape.attention(block.kind)
     if not (layouts.engine.trades_heads and attention and not attention.latent):
         return [mixer.input_values, mixer.output_values]
     keys = math.lcm(attention.local_kv_heads(layouts.tp), layouts.cp) * attention.head_dim

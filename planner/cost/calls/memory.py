@@ -91,7 +91,7 @@ def _trained_bytes(layouts: LayoutBatch, part: Part) -> Values:
 def _fp8_weights_bytes(layouts: LayoutBatch) -> float:
     """Return the weights of the fullest stage, where the blocks' matrices are FP8 and all else has 16 bits."""
     in_fp8 = [layer.roofline.fp8_parameters for layer in layouts.blocks]
-    stages = zip(layouts.stage_parameters, layouts.stages.counts, strict=True)
+    stages = set(zip(layouts.stage_parameters, layouts.stages.counts, strict=True))
     return float(max(2 * sum(held) - (2 - _FP8_BYTES) * summed(counts, in_fp8) for held, counts in stages))
 
 

@@ -156,14 +156,12 @@ def layout_batches(costs: CostModel, call: Call, degrees: Degrees) -> Iterator[L
     job, pin = costs.job, pin_of(costs.job, call)
     sizes, first = (np.array([len(pin.devices)]), pin.devices.start) if pin.devices else (degrees.sizes, 0)
     all_stages = [stages for stages in degrees.stage_layers if pin.pp in (None, len(stages))]
-    for stages, (tp, cp), ep in product(
-        [pin.stage_layers] if pin.stage_layers else all_stages,
-        _head_cuts(job, call, degrees),
-        [pin.ep] if pin.ep else degrees.ep,
-    ):
+    cuts = product(_head_cuts(job, call, degrees), [pin.ep] if pin.ep else degrees.ep)
+    allowed = [(tp, cp, ep) for (tp, cp), ep in cuts if not job.fp8_obstacle(call, degrees.engine, tp, ep)]
+    for stages, (tp, cp, ep) in product([pin.stage_layers] if pin.stage_layers else all_stages, allowed):
         if degrees.engine == "fsdp" and len(stages) * tp * ep > 1:
             continue
-        if job.fp8_obstacle(call, degrees.engine, tp, ep) or is_ruled_out(job, call, pin, tp=tp, pp=len(stages), ep=ep):
+        if is_ruled_out(job, call, pin, tp=tp, pp=len(stages), ep=ep):
             continue
         replica_devices = len(stages) * tp * cp
         dp = sizes[sizes % replica_devices == 0] // replica_devices
