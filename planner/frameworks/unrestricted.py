@@ -17,8 +17,8 @@ from realplan.planner.report.blocks import Paragraph
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.progress import Status
 from realplan.planner.report.search_summary import SearchSummary, describe_margin, describe_start, percent_above
+from realplan.planner.search.best_plan import best_plan
 from realplan.planner.search.mcmc.chains import SearchBudget
-from realplan.planner.search.search import best_plan
 from realplan.planner.search.space.space import Space
 from realplan.planner.spec.job import Job
 

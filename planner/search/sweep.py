@@ -19,9 +19,10 @@ from realplan.planner.io.documents import parse_yaml
 from realplan.planner.plan import Plan, view_of
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.sweep import Point, Sweep
+from realplan.planner.search.best_plan import best_plan
 from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
 from realplan.planner.search.margin import describe_tight_fit
-from realplan.planner.search.search import best_plan, budget_of, warn_of_limits
+from realplan.planner.search.search import budget_of, warn_of_limits
 from realplan.planner.search.space.space import Space
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.plan_file import Source, load_job

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -61,6 +62,7 @@ def search(
             as_json,
         )
         return
+    started_s = time.monotonic()
     with progress() as status:
         plan = search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
     plan.save(out)
@@ -70,7 +72,8 @@ def search(
         print(json.dumps(plan.predict().to_dict() | summary.to_dict()))
     else:
         Console().print(plan)
-        _say(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {summary.search_s:.1f} s.")
+        elapsed_s = time.monotonic() - started_s
+        _say(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {elapsed_s:.1f} s.")
     if summary.interrupted:
         raise typer.Exit(128 + signal.SIGINT)
 

@@ -89,10 +89,9 @@ def answer(request: SearchRequest, status: Callable[[str], None] = no_status) ->
 
     The bound for whole calls says about how much could be gained, and so how long to search.
     """
+    from realplan.planner.search.best_plan import best_fused_plan
     from realplan.planner.search.bound.prover import plain_bound_s
-    from realplan.planner.search.fusion.fuse import with_fusion
     from realplan.planner.search.mcmc.chains import SearchBudget
-    from realplan.planner.search.search import best_plan
     from realplan.planner.search.space.space import Space
 
     job, policy, started = request.job, request.policy, time.monotonic()
@@ -100,7 +99,7 @@ def answer(request: SearchRequest, status: Callable[[str], None] = no_status) ->
     if (possible_s := request.present_s - plain_bound_s(space.executable())) <= 0:
         return None
     budget = SearchBudget(0, policy.proposals, started + policy.search_s(possible_s * request.steps_left))
-    plan = with_fusion(best_plan(space, job, request.profile, budget, status), space.executable(), budget.seed)
+    plan, _ = best_fused_plan(space, job, request.profile, budget, status)
     if not plan.predict().leaves_margin:
         return None
     return {name: placement.to_entry() for name, placement in plan.calls.items()}, plan.order

@@ -5,7 +5,7 @@ import pytest
 import realplan
 from realplan.planner.cost.model import CostModel
 from realplan.planner.report.search_summary import LEAST_CP_GAIN
-from realplan.planner.search import search
+from realplan.planner.search import best_plan
 from realplan.planner.search.space.candidates import layout_batches, usual_degrees
 
 SFT = {
@@ -58,7 +58,7 @@ def test_the_search_says_what_cp_gains():
 
 def test_too_small_a_gain_is_not_taken_but_the_bound_covers_it(monkeypatch):
     split = realplan.search(NARROW, proposals=5000)
-    monkeypatch.setattr(search, "LEAST_CP_GAIN", 0.9)
+    monkeypatch.setattr(best_plan, "LEAST_CP_GAIN", 0.9)
     plan = realplan.search(NARROW, proposals=5000)
     assert plan.calls["actor_train"].layout.cp == 1
     assert plan.search.lower_bound_s <= split.predict().step_s < plan.predict().step_s
