@@ -20,9 +20,9 @@ from realplan.planner.io.section import (
     Section,
     supported_format,
 )
-from realplan.planner.models.adapters import targets_obstacle
 from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import USUAL_PADDING_ROWS, Shape
+from realplan.planner.spec import job_rules
 from realplan.planner.spec.algorithm import GROUPED, Algorithm
 from realplan.planner.spec.builtin_dataflows import dataflow_of
 from realplan.planner.spec.cache import CacheSizes, cache_sizes
@@ -186,15 +186,16 @@ class Job(Section):
             raise ValueError(f"validation.greedy: {name} generates nothing; remove it")
         if name in GROUPED and samples == 1 and not self.framework:
             raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
-        if obstacle := self._partial_rollouts_obstacle():
+        training, algorithm, dataflow = self.training, self.algorithm, self.dataflow
+        if obstacle := job_rules.partial_rollouts_obstacle(training, self.lengths, self.framework, algorithm, dataflow):
             raise ValueError(f"training.partial_rollout_tokens: {obstacle}")
-        if obstacle := self._recomputation_obstacle():
+        if obstacle := job_rules.recomputation_obstacle(training, self.framework, dataflow):
             raise ValueError(f"training.recompute_logprobs: {obstacle}")
-        if obstacle := self._rollout_dtype_obstacle():
+        if obstacle := job_rules.rollout_dtype_obstacle(training, self.dtype, self.cluster, algorithm, dataflow):
             raise ValueError(f"training.rollout_dtype: {obstacle}")
-        if obstacle := self._turns_obstacle():
+        if obstacle := job_rules.turns_obstacle(self.environment, self.lengths, algorithm, dataflow):
             raise ValueError(obstacle)
-        if obstacle := self._lora_obstacle():
+        if obstacle := job_rules.lora_obstacle(training, self.models.actor, algorithm, dataflow):
             raise ValueError(f"training.lora: {obstacle}")
         # slime takes the weight from the update's own pass.
         has_no_weight = self.framework and not self.framework.recompute_logprobs and self.framework.name != "slime"
@@ -208,70 +209,6 @@ class Job(Section):
             if obstacle := self.entry_obstacle(call, entry):
                 raise ValueError(f"pin.{call}: {obstacle}")
         return self
-
-    def _turns_obstacle(self) -> str | None:
-        turns, observation = self.lengths.turns, self.lengths.observation
-        if not self.environment:
-            given = [key for key in ("turns", "observation") if getattr(self.lengths, key) is not None]
-            return f"lengths.{given[0]}: is for a job with an environment; add one, or remove it" if given else None
-        if not self.dataflow.generator:
-            return f"environment: {self.algorithm.name} generates nothing; remove it"
-        if observation and not turns:
-            return "lengths.observation: comes between two turns; give lengths.turns too"
-        if turns and turns > (most := self.environment.max_turns or math.inf):
-            return f"lengths.turns: a mean of {turns:g} cannot exceed environment.max_turns, {most}"
-        mean = self.lengths.response.moment(1)
-        if turns and (least := turns + (turns - 1) * (observation or 0)) > mean + 1e-6:
-            between = f" with observations of {observation:,g} tokens between them" if observation else ""
-            return (
-                f"lengths.response: counts all that follows the prompt, and {turns:g} turns{between} take at least "
-                f"{least:,.0f} tokens, where its mean is {mean:,.0f}; raise it, or lower lengths.turns"
-            )
-        return None
-
-    def _lora_obstacle(self) -> str | None:
-        if not (lora := self.training.lora):
-            return None
-        if not (self.dataflow.trainer("actor") or self.models.actor.adapter):
-            return f"{self.algorithm.name} does not train the actor; remove it"
-        return targets_obstacle(self.models.actor.shape, lora.targets or ())
-
-    def _recomputation_obstacle(self) -> str | None:
-        if (is_wanted := self.training.recompute_logprobs) is None:
-            return None
-        if self.framework:
-            return "is for realplan's runtime; remove it, and see framework.recompute_logprobs"
-        if not (self.dataflow.generator and self.dataflow.trainer("actor")):
-            return "applies only where the actor trains on what it generates; remove it"
-        if self.dataflow.recomputes_logprobs and not is_wanted:
-            return "cannot be false, since this job's loss needs them recomputed; remove it"
-        return None
-
-    def _rollout_dtype_obstacle(self) -> str | None:
-        if not (dtype := self.training.rollout_dtype):
-            return None
-        if not self.dataflow.generator:
-            return f"{self.algorithm.name} generates nothing; remove it"
-        if dtype == "fp8" and not self.cluster.datasheet.fp8_tflops:
-            way_out = "choose another device" if isinstance(self.cluster.device, str) else "give its fp8_tflops"
-            return f"the rollout is in FP8, which {self.cluster.device_name} lacks; {way_out}, or set this key to bf16"
-        return None if self.dtype == "bf16" else f"needs training.dtype bf16, not {self.dtype}; remove it"
-
-    def _partial_rollouts_obstacle(self) -> str | None:
-        if not (limit := self.training.partial_rollout_tokens):
-            return None
-        if self.framework:
-            return "other frameworks interrupt responses by the clock; remove it, and see framework.partial_rollouts"
-        if not (self.dataflow.generator and self.dataflow.trainer("actor")):
-            return "applies only where the actor trains on what it generates; remove it"
-        if len(generators := [call.name for call in self.dataflow.calls if call.verb == "generate"]) > 1:
-            return f"needs a single call that generates, and this job also has {generators[1]}; remove it"
-        # With dynamic sampling, any limit also asks that surplus groups wait for the next step.
-        if limit >= (longest := self.lengths.response.max) and not self.algorithm.dynamic_sampling:
-            return (
-                f"{limit:,} would interrupt no response, since lengths.response.max is {longest:,}; lower or remove it"
-            )
-        return None
 
     @property
     def origin(self) -> Origin:
@@ -435,7 +372,9 @@ class Job(Section):
             return f"micro_batch_tokens must hold one longest {unit}, {self.longest_input(call)} tokens"
         if (entry.micro_batch_sequences or 0) % call.together:
             return "micro_batch_sequences must be even, because a pair stays in one micro-batch"
-        return self.fp8_obstacle(call, entry.engine, entry.tp, entry.ep) or self._fusion_obstacle(call, entry)
+        if obstacle := self.fp8_obstacle(call, entry.engine, entry.tp, entry.ep):
+            return obstacle
+        return job_rules.fusion_obstacle(call, entry, self.framework, self.dataflow)
 
     def runtime_obstacle(self, name: str, layout: Layout) -> str | None:
         """Say why the native runtime cannot execute the named call in this layout, if it cannot."""
@@ -449,16 +388,6 @@ class Job(Section):
             return weights.cut_obstacle(self.shapes[call.model], tp or 1, ep)
         if call.model == "actor" and self.training.rollout_dtype:
             return "training.rollout_dtype is fp8, which realplan's runtime lacks; to price it, set engine: vllm"
-        return None
-
-    def _fusion_obstacle(self, call: Call, entry: CallEntry) -> str | None:
-        if self.framework and (entry.tail or entry.fuse_with):
-            return f"{self.framework.name} does not fuse calls; remove {'tail' if entry.tail else 'fuse_with'}"
-        if entry.tail and self.dataflow.staleness:
-            return "with training.staleness no call waits for this step's responses; remove tail"
-        others = [other.name for other in self.dataflow.trainers if other != call]
-        if entry.fuse_with and entry.fuse_with not in others:
-            return f"fuse_with names another call that trains, and this job has {', '.join(others) or 'none'}"
         return None
 
     def to_document(self, folder: Path, *, exclude_defaults: bool = False) -> Document:
