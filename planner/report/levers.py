@@ -14,11 +14,11 @@ from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.terminal import describe_ages
 from realplan.planner.spec.dataflow import RECOMPUTED_LOGPROBS
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.variants import with_partial_rollouts, without_dynamic_sampling
+from realplan.planner.spec.variants import without_dynamic_sampling, without_partial_rollouts
 
 _UNFINISHED = {
     "awaited": "are awaited",
-    "dropped": "are dropped",
+    "dropped": "are dropped, which changes learning",
     "resumed": "go on under newer weights, and are prefilled again",
 }
 
@@ -61,12 +61,16 @@ def _partial_rollouts(view: PlanView, run: Run) -> str:
         for call, time_s in calls_s.items()
         if RECOMPUTED_LOGPROBS in call.outputs
     ]
-    return (
-        f"Partial rollouts stop a response after {job.training.partial_rollout_tokens:,} tokens, and it goes on in the "
-        f"next step, so {_with_and_without(view, run, with_partial_rollouts(job, None))}. "
-        f"That includes prefilling about {rough(again)} tokens again for each sample that is trained on. "
-        f"{describe_ages(figures.stale_token_share or 0, figures.mean_age or 0, figures.max_age)}.{''.join(passes)}"
-    )
+    limit = job.training.partial_rollout_tokens or 0
+    times = _with_and_without(view, run, without_partial_rollouts(job))
+    effect = f"Partial rollouts stop no response here, but let surplus groups wait for the next step, so {times}."
+    if limit < job.lengths.response.max:
+        effect = (
+            f"Partial rollouts stop a response after {limit:,} tokens, and it goes on in the next step, so {times}. "
+            f"That includes prefilling about {rough(again)} tokens again for each sample that is trained on."
+        )
+    ages = describe_ages(figures.stale_token_share or 0, figures.mean_age or 0, figures.max_age)
+    return f"{effect} {ages}.{''.join(passes)}"
 
 
 def _dynamic_sampling(view: PlanView, run: Run) -> str:

@@ -14,7 +14,7 @@ from realplan.planner.report.figures.canvas import GREYS, OUTLINE, Canvas, Style
 from realplan.planner.report.levers import levers_of
 from realplan.planner.report.plan_view import PlanView, degrees_of
 from realplan.planner.report.terminal import listed
-from realplan.planner.spec.variants import with_partial_rollouts, without_dynamic_sampling
+from realplan.planner.spec.variants import without_dynamic_sampling, without_partial_rollouts
 
 # The axis of sequences is logarithmic, and starts below one so that the last sequence shows.
 _FLOOR = 0.5
@@ -41,7 +41,7 @@ def generation(view: PlanView) -> Canvas:
         pause_s = next(span.time_s for span in view.spans if getattr(span.instruction, "pauses", False))
         key.append(axes.axvline(pause_s, color="#d55e00", label=f"the tail goes on with {degrees_of(resumed.layout)}"))
     if levers := levers_of(view):
-        job = view.job if view.job.framework else without_dynamic_sampling(with_partial_rollouts(view.job, None))
+        job = view.job if view.job.framework else without_dynamic_sampling(without_partial_rollouts(view.job))
         undrafted = replace(run, options=replace(run.options, draft_tokens=0))
         plain = decoding_curve(CostModel(job, view.costs.profile), undrafted)
         text = f"without {listed(levers)}: {rough_seconds(plain.edges_s[-1])}"

@@ -121,3 +121,15 @@ def test_a_job_with_too_few_rounds_for_its_kept_share_is_told_so(kept_share, max
     sampling = {"algorithm.dynamic_sampling": {"kept_share": kept_share, "max_rounds": max_rounds}}
     plan = realplan.load_plan({"job": JOB, "calls": {"default": {"devices": "0-7", "tp": 4}}}, sampling)
     assert ("raise algorithm.dynamic_sampling.max_rounds" in words_of(plan)) == stops
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["algorithm.dynamic_sampling=true", "training.partial_rollout_tokens=16384"], "let surplus groups wait"),
+        (["training.partial_rollout_tokens=4096", "pin.actor_infer.tp=4"], "stop a response after 4,096 tokens"),
+    ],
+)
+def test_a_lever_is_explained_where_another_key_cannot_stand_without_it(overrides, words):
+    plan = realplan.load_plan({"job": JOB, "calls": {"default": {"devices": "0-7", "tp": 4}}}, overrides)
+    assert words in words_of(plan)
