@@ -43,10 +43,19 @@ def assumed_of_rollouts(job: Job, overrides: Sequence[str], profile: Profile | N
     if sampling and not is_given("kept_share") and not (observed and observed.kept_share):
         share = sampling.kept_share
         yield f"The filter keeps {share:.0%} of the groups (--set algorithm.dynamic_sampling.kept_share=S)."
+    yield from _dropped_groups(job)
     yield from _too_few_rounds(profile.as_observed(job) if profile else job)
     if job.speculation and not is_given("acceptance") and not (observed and observed.acceptance is not None):
         chance = job.speculation.acceptance
         yield f"A drafted token is accepted with a chance of {chance:g} (--set speculation.acceptance=A)."
+
+
+def _dropped_groups(job: Job) -> Iterator[str]:
+    if (flow := flow_of(CostModel(job))) and flow.unfinished == "dropped":
+        yield (
+            "A step trains on the first groups to finish, and drops those still running. That favours short responses, "
+            "and so changes learning. Training is priced at the lengths of all responses."
+        )
 
 
 def _too_few_rounds(job: Job) -> Iterator[str]:
@@ -109,6 +118,7 @@ def remarks_on_rollouts(dialect: Dialect, plan: Plan) -> Iterator[str]:
         yield f"For algorithm.dynamic_sampling, {dialect.filter_remark}."
     if sampling and "max_rounds" in sampling.model_fields_set and not section.filters_in_rounds:
         yield f"{dialect.title} replaces groups without end, whatever algorithm.dynamic_sampling.max_rounds says."
+    yield from _dropped_groups(job)
     yield from _remarks_on_fp8(dialect, job)
     if not job.speculation:
         return

@@ -104,7 +104,8 @@ def accepted_changes(plan, framework):
 
 def _experiment(job):
     section = job.framework
-    learning = section.recompute_logprobs, section.fp32_state, section.experiment
+    # Of more prompts than a batch, the first groups to finish are trained on, which are the short ones.
+    learning = section.recompute_logprobs, section.fp32_state, section.experiment, section.started_prompts
     return job.algorithm, job.batch, job.lengths, job.training, job.shapes, learning
 
 

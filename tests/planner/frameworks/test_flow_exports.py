@@ -197,3 +197,12 @@ def test_a_search_lifts_a_configs_cap_on_prompts_and_so_does_its_bound():
     plan, summary = search_for(DIALECTS["verl"], capped.job, budget_of(1, 80, 0), start=start_in(capped, "verl"))
     assert plan.job.framework.replica_prompts > 1
     assert 0 < summary.lower_bound_s < plan.predict().step_s
+
+
+def test_dropping_the_slowest_groups_is_said_to_change_learning_and_is_never_advised():
+    plain, dropping = checked("slime", advise=True), checked("slime", "--over-sampling-batch-size 128")
+    assert dropping.prediction.step_s < 0.9 * plain.prediction.step_s
+    assert "over-sampling" not in str(plain.to_dict()["suggestions"])
+    for verdict in (plain, dropping):
+        said = verdict.to_dict()["assumptions"], realplan.export(verdict.plan, "slime").remarks, repr(verdict.plan)
+        assert {"changes learning" in " ".join(str(each).split()) for each in said} == {verdict is dropping}
