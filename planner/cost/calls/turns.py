@@ -24,6 +24,7 @@ USUAL_DEVIATION = 0.5
 # The slowest sample is found for these times of a drawn token, as multiples of the mean wait for one.
 _PACES = np.append(0, np.geomspace(1 / 64, 64, 13))
 _DEVIATIONS = np.linspace(-4, 6, 51)
+_SHARES_ABOVE = np.array([NormalDist().cdf(-z) for z in _DEVIATIONS])
 _CHANCES = np.diff([NormalDist().cdf(z) for z in (-math.inf, *(_DEVIATIONS[1:] + _DEVIATIONS[:-1]) / 2, math.inf)])
 
 
@@ -154,9 +155,16 @@ def _rates(turns: Turns, length: float) -> Rates:
 
 
 def _summed_waits_s(turns: Turns, answers: Values) -> Values:
-    """Return the time of so many answers at each of `_DEVIATIONS`: a gamma's, by Wilson and Hilferty's cube."""
-    spread = turns.deviation_s / turns.time_s / (3 * np.sqrt(np.maximum(answers, 1e-9)))
-    return answers * turns.time_s * np.maximum(0, 1 - spread**2 + spread * _DEVIATIONS) ** 3
+    """Return the time of so many answers at each of `_DEVIATIONS`: a gamma's, by Wilson and Hilferty's cube.
+
+    The cube loses the mean of a sum that deviates by more than that mean. Such a sum is taken to be exponential for a
+    few samples and nothing for the others, with the same mean and deviation.
+    """
+    shape = np.maximum(answers * (turns.time_s / turns.deviation_s) ** 2, 1e-12)
+    cubed = np.maximum(0, 1 - 1 / (9 * shape) + _DEVIATIONS / (3 * np.sqrt(shape))) ** 3
+    waiting = 2 * shape / (1 + shape)
+    rare = np.maximum(0, np.log(waiting / _SHARES_ABOVE)) / waiting
+    return answers * turns.time_s * np.where(shape < 1, rare, cubed)
 
 
 def overlapped_s(alone_s: Values, together_s: Values, wait_s: Values) -> Values:

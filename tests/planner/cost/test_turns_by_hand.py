@@ -1,5 +1,6 @@
 """Eight agents on one ideal device, each with 4 turns and 3 observations of 128 in its 768 tokens."""
 
+import numpy as np
 import pytest
 
 from tests.planner.cost import ideal
@@ -47,6 +48,13 @@ def test_a_step_waits_for_the_unluckiest():
     one_turn = {"prompt": 256, "response": 768, "turns": 1}
     expected_s = 100 * sum(1 / n for n in range(1, 9))
     assert generation_s(SLOW | {"turn_deviation_s": 100}, lengths=one_turn) == pytest.approx(expected_s, rel=0.07)
+
+
+@pytest.mark.parametrize("deviation_s", [300, 1000, 3000])
+def test_rare_slow_answers_are_waited_for(deviation_s):
+    shape = (100 / deviation_s) ** 2
+    drawn_s = np.random.default_rng(0).gamma(4 * shape, 100 / shape, (100_000, 8)).max(axis=1).mean()
+    assert generation_s(SLOW | {"turn_deviation_s": deviation_s}) == pytest.approx(drawn_s, rel=0.15)
 
 
 def test_without_turns_a_slow_environment_is_taken_at_its_limit_and_a_free_one_changes_nothing():
