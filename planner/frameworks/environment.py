@@ -71,6 +71,8 @@ def remarks_on_environment(dialect: Dialect, config: Config, job: Job) -> Iterat
         return  # It is the agent of a checked config.
     ours = "environment.class" if environment.class_ else "environment.tools" if environment.tools else "The agent"
     yield f"{ours} is code, which {dialect.title} needs in its own form: {dialect.agent_remark}."
+    if environment.tools and dialect.tools_remark:
+        yield f"Unlike realplan, {dialect.title} {dialect.tools_remark}."
     fields = type(environment).model_fields
     lacking = [key for key in _OURS_ALONE if getattr(environment, key) != fields[key].default]
     if environment.max_turns and not (agent and agent.max_turns):

@@ -8,6 +8,7 @@ from realplan.planner.cost.calls.option_costs import prices_of_run
 from realplan.planner.cost.calls.turns import turns_of
 from realplan.planner.cost.step.rounding import rough, rough_seconds
 from realplan.planner.report.plan_view import PlanView
+from realplan.planner.spec.environment import Environment
 
 
 def assumed_turns(view: PlanView) -> str:
@@ -36,6 +37,10 @@ def assumed_turns(view: PlanView) -> str:
         sentences.append(f"Assumed: {answer} (environment.time_per_turn_s, .turn_deviation_s).")
     else:
         sentences.append("Assumed: the environment answers at once (environment.time_per_turn_s).")
+    if job.framework and environment.concurrency != Environment().concurrency:
+        sentences.append("environment.concurrency is not priced, since a framework bounds its tools in its own way.")
+    if not job.framework and turns.time_s > environment.timeout_s:
+        sentences.append(f"Answers would time out after {environment.timeout_s:g} s (environment.timeout_s).")
     return " ".join(sentences)
 
 

@@ -79,6 +79,8 @@ class Dialect(ABC):
     # Whether a config chooses its agent, and what is left to whoever exports a job that has an environment.
     has_agent_key: ClassVar[bool] = True
     agent_remark: ClassVar[str]
+    # How its own loop treats a job's tools otherwise than realplan does.
+    tools_remark: ClassVar[str] = ""
     # Values for the job's `framework` section that a search tries.
     variants: ClassVar[tuple[Document, ...]] = ({},)
 

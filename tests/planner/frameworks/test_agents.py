@@ -177,6 +177,7 @@ def test_an_export_has_the_settings_for_turns_and_names_the_rest(framework, envi
     assert set(words) <= set(exported.words)
     assert named in text_of(exported)
     assert "is code" in text_of(exported)
+    assert ("max_tool_response_length" in text_of(exported)) == ("tools" in environment)
     assert exported.plan.job.lengths.turns == 3
 
 
@@ -203,3 +204,16 @@ def test_a_verl_that_cannot_be_told_its_agent_loop_is_refused():
 def test_a_script_with_other_turns_is_another_experiment(planned, script, reason, tmp_path):
     path = samples.write(tmp_path / "run.sh", f"python3 -m {shlex.join(words_of('verl', script))}\n")
     assert reason in samples.refusal(realplan.export, checked("verl", planned).plan, "verl", against=path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["framework=slime", "environment.concurrency=4"], "environment.concurrency is not priced"),
+        (["environment.time_per_turn_s=400"], "would time out after 300 s"),
+    ],
+)
+def test_a_key_of_the_environment_that_the_price_leaves_out_is_named(overrides, words):
+    plan = {"job": agent_job(**{"class": "g.py:Guess"}), "calls": {"default": {"devices": "0-1"}}}
+    assert words in text_of(realplan.load_plan(plan, overrides))
+    assert words not in text_of(realplan.load_plan(plan, overrides[:-1]))

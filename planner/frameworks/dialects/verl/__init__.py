@@ -51,6 +51,10 @@ class Verl(Dialect):
     served_roles = ("rollout", "reward")
     can_draft, partial_rollouts = True, "--set training.staleness=1"
     agent_remark = "your_tools.yaml must list a BaseTool for each tool, or your_loops.yaml an AgentLoopBase for a class"
+    tools_remark = (
+        "makes only a turn's first call, and cuts a result to 256 characters, unless "
+        "multi_turn.max_parallel_calls and multi_turn.max_tool_response_length say more"
+    )
     filter_remark = f"{FILTER}.metric must name the reward. Under V1, one that returns a dict needs it among its keys"
     variants = ({"host_optimizer": False}, {"host_optimizer": True})
 
