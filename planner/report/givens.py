@@ -12,6 +12,7 @@ from realplan.planner.report.terminal import listed, short_bytes, short_count
 from realplan.planner.report.turns import assumed_turns
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.devices import preset_called
+from realplan.planner.spec.placement import runtime_obstacle
 from realplan.planner.spec.stages import kinds_of
 
 _ENGINE_NAMES = {"megatron": "Megatron", "fsdp": "FSDP", "vllm": "vLLM", "sglang": "SGLang"}
@@ -65,8 +66,13 @@ def other_engines(view: PlanView) -> str:
 
 def hosted_engine(view: PlanView) -> str:
     """Say which call a serving engine runs inside the workers, and where its times come from."""
-    costs, call = view.costs, view.job.dataflow.generator
-    if not (call and costs.engines[(layout := view.placements[call.name].layout).engine].is_hosted):
+    costs, job, call = view.costs, view.job, view.job.dataflow.generator
+    if not call or job.framework or not job.is_runnable:
+        return ""
+    layout = (placement := view.placements[call.name]).layout
+    if layout.engine == "vllm" and (obstacle := runtime_obstacle(job, call.name, placement)):
+        return f"{call.name} is only priced, since in 'realplan run' {obstacle}."
+    if not costs.engines[layout.engine].is_hosted:
         return ""
     source = "a preset that is fitted to public timings on GPUs; 'realplan profile' times it where it is installed"
     if timed := costs.timed_steps(call.model, layout.engine, layout.tp):

@@ -48,7 +48,7 @@ def _check_playable(plan: Plan) -> None:
         if placement.layout.engine == "vllm":
             raise InputError(
                 f"{plan.origin}: calls.{name}: engine vllm cannot be rehearsed, since it needs a device; to rehearse "
-                f"the other calls, add --set calls.{name}.engine=megatron"
+                "the other calls, write engine: megatron there in a copy of the plan"
             )
     check_program(plan.program, plan.job.dataflow)
     if not plan.job.cluster.is_cpu and not all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):

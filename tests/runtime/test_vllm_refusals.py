@@ -76,5 +76,5 @@ def test_so_are_models(family, ep, words, inputs, refusal, tmp_path):
 
 
 def test_a_rehearsal_says_how_to_play_the_other_calls(inputs):
-    with pytest.raises(realplan.InputError, match=r"--set calls\.actor_generate\.engine=megatron"):
+    with pytest.raises(realplan.InputError, match="write engine: megatron there in a copy of the plan"):
         realplan.rehearse(realplan.load_plan({"job": grpo(inputs), "calls": TP_2}))

@@ -175,3 +175,13 @@ def test_a_runs_correction_stays_with_the_engine_that_it_measured():
     for plan, factor in ((theirs, 3), (ours, 1)):
         before, after = (each.predict().calls[GENERATE].time_s for each in (plan, repriced(plan, profile)))
         assert after == pytest.approx(factor * before)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "pp", "lacking"), [(["training.lora.rank=8"], 1, "training.lora"), ([], 2, "pp above 1")]
+)
+def test_a_plan_that_vllm_cannot_run_is_shown_as_only_priced(overrides, pp, lacking):
+    calls = {"default": {"devices": "0-3"}, GENERATE: {"devices": "0-3", "engine": "vllm", "pp": pp}}
+    words = words_of(realplan.load_plan({"job": JOB, "calls": calls}, overrides))
+    assert f"only priced, since in 'realplan run' engine vllm does not run with {lacking}" in words
+    assert "inside the workers" not in words
