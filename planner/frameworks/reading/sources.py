@@ -24,6 +24,7 @@ _OTHER_PROGRAM = re.compile(
     r"openrlhf[./]cli[./]|^[^=]*\btrain_(sft|dpo|rm)\.py$|sft_trainer|main_generation|main_eval"
 )
 _SCRIPT = re.compile(r"""(?<![^ ='";])[^ ='";]+\.(?:sh|slurm|sbatch)\b""")
+_SETTING = re.compile(r"--[A-Za-z]|\+{0,2}\w+(\.\w+)+=")
 _NOT_LAUNCHERS = ("pkill", "pgrep", "grep", "cp", "cat", "kill")
 
 
@@ -67,9 +68,10 @@ def load_config(
         # A command may be put together in a way that is not followed, such as by `read`.
         refuse_unsupported(origin, script.lines)
         raise _no_launch(origin, script, only)
+    dialect, launch = launches[-1]
+    _check_continuation(origin, script, dialect, launch, notes)
     if len(launches) > 1:
         notes.assume(f"Of the {len(launches)} launches in {origin}, the last is checked.")
-    dialect, launch = launches[-1]
     written = written_in(dialect, [*launch.words, *added], notes)
     in_files = named_file(base | {each.key: each.value for each in written}, launch, origin, notes) | base
     config = dialect.config(origin, in_files, {**variables, **dict(launch.environment)}, written)
@@ -82,6 +84,25 @@ def load_config(
         if not only:
             raise _no_launch(origin, script, only)
     return dialect, replace(config, checkout=checkout_settings(dialect, config, launch, notes))
+
+
+def _check_continuation(origin: str, script: Script, dialect: Dialect, launch: Command, notes: Notes) -> None:
+    """Find a launch that a missing backslash has cut in two. The shell takes the rest for a command of its own."""
+    index = script.commands.index(launch)
+    earlier, following = script.commands[:index], script.commands[index + 1 : index + 2]
+    if _opens_with_setting(launch) and any(PROGRAM in settings_of(dialect, each.words, Notes()) for each in earlier):
+        raise InputError(f"{origin}: {_describe_cut(earlier[-1], launch)}")
+    if following and _opens_with_setting(following[0]):
+        notes.assume(f"Some settings are left out: {_describe_cut(launch, following[0])}.")
+
+
+def _describe_cut(first: Command, rest: Command) -> str:
+    end, start = readable(" ".join(first.words[-2:])), readable(rest.words[0])
+    return f"a backslash is missing after '{end[-80:]}', so the shell would run {start:.60} as a command"
+
+
+def _opens_with_setting(command: Command) -> bool:
+    return bool(command.words and _SETTING.match(command.words[0]))
 
 
 def _refuse_wrapper(origin: str, launch: Command) -> None:

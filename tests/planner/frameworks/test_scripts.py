@@ -294,3 +294,13 @@ def test_a_terminal_without_unicode_gets_escapes():
     command = [sys.executable, "-c", "from realplan.cli import main; main()", "check", "run.sh", "--device", "h100"]
     ran = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
     assert r"/zo\xeb/Qwen3-0.6B" in ran.stdout
+
+
+def test_a_launch_that_lacks_a_backslash_is_said_to():
+    slime = write("slime.sh", "python3 train.py --actor-num-gpus-per-node 8 --colocate\n  --hf-checkpoint qwen3-4b\n")
+    with pytest.raises(InputError, match="backslash is missing after '8 --colocate', so the shell would run --hf-"):
+        realplan.check(slime, device="h100")
+    notes = Notes()
+    _, config = load_config(Path(write("verl.sh", f"{LAUNCH}\n  trainer.nnodes=2\n")), (), None, {}, notes)
+    assert "trainer.nnodes" not in config.given
+    assert "would run trainer.nnodes=2 as a command" in notes.assumptions[0]
