@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -167,8 +168,8 @@ def _each_notice_once() -> Iterator[None]:
 
 
 def _check_deadline(hours: float, jobs: Sequence[Job]) -> None:
-    if not 0 < hours < math.inf:
-        raise InputError(f"the deadline must be a number of hours above 0, not {hours}")
+    if not (isinstance(hours, Real) and 0 < hours < math.inf):
+        raise InputError(f"the deadline must be a number of hours above 0, not {hours!r}")
     if not all(job.training.steps for job in jobs):
         advice = "in place of training.epochs" if jobs[0].training.epochs else "as in --set training.steps=500"
         raise InputError(f"{jobs[0].origin.label}: a deadline needs the run's length; give training.steps, {advice}")

@@ -99,7 +99,7 @@ class Speculation(Section):
 
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool | int | float):
+        if isinstance(value, bool | int | float | str):
             raise ValueError(
                 "give the expected acceptance, as in {acceptance: 0.5}, and the search chooses draft_tokens; "
                 "without this key it never drafts"

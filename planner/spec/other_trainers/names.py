@@ -156,6 +156,7 @@ VALUES: dict[str, dict[object, str]] = {
     },
     "algorithm.policy_loss": {"vanilla": "clipped"},
     "algorithm.scale_advantages": {"group": "true", "none": "false"},
+    "training.warmup_steps": {-1: "the number of steps, or 0 without a warm-up,"},
     "training.schedule": {"constant_with_warmup": "constant"},
     "training.dtype": {"bfloat16": "bf16", "float32": "fp32"},
 }

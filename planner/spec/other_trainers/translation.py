@@ -58,7 +58,7 @@ def answers_to(document: Mapping[str, Any]) -> list[str]:
                 break
     lines = [f"unknown key '{key}'; {answer}" for key, answer in answers.items()]
     for key, ours in VALUES.items():
-        if isinstance(value := value_at(document, key), str) and value in ours:
+        if isinstance(value := value_at(document, key), str | int) and value in ours:
             lines.append(f"{key}: write {ours[value]} for {value}")
     return lines
 

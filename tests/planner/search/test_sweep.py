@@ -72,6 +72,7 @@ def test_a_bad_sweep_is_refused_before_any_search(axes, message):
     [
         ([], 0, "above 0"),
         ([], float("nan"), "above 0"),
+        ([], "5", "a number of hours above 0, not '5'"),
         (["training.steps=null"], 1, "--set training.steps=500"),
         (["training={epochs: 2}"], 1, "in place of training.epochs"),
         (["cluster.price_per_device_hour={h100: 3}"], 1, "no price for a100"),

@@ -24,6 +24,7 @@ GRPO = samples.job(algorithm="grpo", batch={"prompts": 8, "samples_per_prompt": 
         ("algorithm.beta=0", "algorithm.kl_coef=0"),
         ("sampling.top_k=-1", "sampling.top_k=null"),
         ("sampling.top_k=0", "sampling.top_k=null"),
+        ("training.lora={rank: 8, targets: [all-linear]}", "training.lora.rank=8"),
         ("training.checkpoint_every=-1", "training.checkpoint_every=null"),
     ],
 )
@@ -112,3 +113,17 @@ def test_the_table_of_defaults_has_ours_right():
 @pytest.mark.parametrize(("theirs", "ours"), [("n", "validation.samples_per_prompt"), ("top_p", "validation.greedy")])
 def test_a_key_of_validation_is_not_answered_with_one_that_changes_training(theirs, ours):
     assert ours in refusal(load_job, GRPO | {"validation": {"data": "test.jsonl", theirs: 4}})
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("training.lora=true", "as in {rank: 32}"),
+        ("training.lora=16", "as in {rank: 32}"),
+        ("training.lora={rank: 8, targets: []}", "leave it out for all"),
+        ("training.warmup_steps=-1", "or 0 without a warm-up, for -1"),
+        ("speculation=ngram", "as in {acceptance: 0.5}"),
+    ],
+)
+def test_a_value_as_other_trainers_write_it_is_answered_with_ours(override, hint):
+    assert hint in refusal(load_job, GRPO, [override])
