@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from realplan.planner.cost.profile.discovery import ProfileSource, check_profile_destination
 from realplan.planner.cost.profile.file import PROFILE_NAME, Profile
 from realplan.planner.errors import DoesNotFitError, InputError, RunError, suggest
+from realplan.planner.io.overrides import Overrides, as_assignments
 from realplan.planner.plan import Plan, compare, load_plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.rehearsal import Rehearsal
@@ -90,6 +91,8 @@ def update(
     """
     from realplan.planner.search.updating import update
 
+    if isinstance(plan, Plan):
+        raise InputError("update: plan is the path of a plan's file, which Plan.save writes")
     return update(Path(plan), Path(job) if job else None, Path(out or plan))
 
 
@@ -220,7 +223,7 @@ def check(
     framework_version: str | None = None,
     env: Mapping[str, str] | None = None,
     args: Iterable[str] = (),
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     profile: ProfileSource | None = None,
 ) -> "Verdict":
     """Tell whether another framework's launch script or YAML file is valid, fits, and could be faster.
@@ -238,7 +241,7 @@ def check(
         framework_version=_version(framework_version),
         variables=_variables(env),
         arguments=_words(args),
-        overrides=_words(overrides),
+        overrides=_assignments(overrides),
         profile=profile,
     )
 
@@ -277,7 +280,7 @@ def diagnose(
     settings: Iterable[str] = (),
     env: Mapping[str, str] | None = None,
     args: Iterable[str] = (),
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     out: str | os.PathLike[str] | None = None,
     status: Status = no_status,
 ) -> "Diagnosis":
@@ -294,7 +297,8 @@ def diagnose(
         raise InputError(f"diagnose: settings is a list of words, as in {settings.split()}")
     if out is not None:
         check_destination(Path(out))
-    given = Given(device, Path(config) if config else None, [*settings], _variables(env), [*overrides], _words(args))
+    config_path = Path(config) if config else None
+    given = Given(device, config_path, [*settings], _variables(env), _assignments(overrides), _words(args))
     diagnosis = diagnose(Path(log), given, status)
     if out is not None:
         diagnosis.save(out)
@@ -303,6 +307,10 @@ def diagnose(
 
 def _words(words: Iterable[str]) -> list[str]:
     return shlex.split(words) if isinstance(words, str) else [*map(str, words)]
+
+
+def _assignments(overrides: Overrides) -> list[str]:
+    return [*as_assignments(overrides)] if isinstance(overrides, Mapping) else _words(overrides)
 
 
 def _variables(env: Mapping[str, object] | None) -> dict[str, str]:

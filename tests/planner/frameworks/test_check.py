@@ -5,6 +5,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
+import realplan
 from realplan import InputError, load_plan
 from realplan.cli import app
 from realplan.planner.correction import profile_of_the_preset
@@ -352,3 +353,9 @@ def test_more_devices_are_advised_after_the_repairs_on_fewer_have_failed(checked
     verdict = checked("verl.sh", words, advise=True)
     assert verdict.fits is False
     assert [(trial.devices, trial.reading.fits) for trial in verdict.suggestions[:1]] == [(32, True)]
+
+
+def test_overrides_may_be_a_mapping(tmp_path):
+    (script := tmp_path / "openrlhf.sh").write_text(FILES["openrlhf.sh"])
+    verdict = realplan.check(script, device="h100", overrides={"lengths.response.mean": 900})
+    assert verdict.reading.job.lengths.response.mean == 900
