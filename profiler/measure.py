@@ -43,7 +43,7 @@ Results = dict[Series, dict[int, dict[LayerQuantity, float]]]
 
 def measure(job: Job, launcher: str, status: Status) -> Profile:
     with _workers(job, launcher) as workers:
-        status(f"Starting {workers.devices} workers")
+        status("Starting the workers")
         return measure_on(workers, job, status)
 
 

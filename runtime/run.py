@@ -52,7 +52,7 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
     check_resumable(folder.checkpoints, prepared.identity, plan.job.origin.label)
     for warning in memory_warnings(plan.predict()):
         logger.warning("%s", warning)
-    status(f"Starting {devices_to_start(plan, bool(settings.adapts))} workers")
+    status("Starting the workers")
     with StopRequest() as stop:
         try:
             folder.claim()

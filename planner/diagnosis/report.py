@@ -116,6 +116,9 @@ class Diagnosis(View):
         prediction, step_s = self._evidence.plan.predict(), self._evidence.measurements.step_s
         low_s, high_s = prediction.step_range_s
         side = "below" if step_s < low_s else "above" if step_s > high_s else "within"
+        # The range is shown rounded, which may take in a step that lies outside.
+        if side != "within" and rough(step_s) in (rough(low_s), rough(high_s)):
+            side = "at the edge of"
         return f"Predicted step: {describe_step(prediction)}. The measured one lies {side} that range."
 
     def _described_lengths(self) -> Iterator[str]:

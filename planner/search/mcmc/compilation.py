@@ -12,7 +12,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         self._status = status
 
     def on_start(self, _: event.Event) -> None:
-        self._status("Compiling the search's kernels, once after installing, for some 20 s")
+        self._status("Compiling the search's kernels for some 20 s, once for each kind of job")
 
     def on_end(self, _: event.Event) -> None:
         """Leave the status to whatever comes next."""
