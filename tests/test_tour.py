@@ -22,8 +22,16 @@ def test_the_tour_runs_and_shows_its_results(monkeypatch):
     outputs = [(cell.source, output) for cell in notebook.cells for output in cell.get("outputs", ())]
     results = {source: output.data for source, output in outputs if "data" in output}
     assert [source for source, data in results.items() if ".figure(" in source and "image/png" not in data] == []
-    plan, comparison, sweep = (data["text/html"] for data in results.values() if "text/html" in data)
+    plan, comparison, sweep, deadline, tail, diagnosis = (
+        data["text/html"] for data in results.values() if "text/html" in data
+    )
+    assert "Predicted run of 200 steps" in plan
+    assert "costing" in plan
     assert "Why this plan" in plan
     assert "full recompute" in comparison
     assert "and no longer at" in sweep
-    assert all("<img" in page for page in (plan, comparison, sweep))
+    assert "cheapest" in deadline
+    assert "stale tokens" in tail
+    assert "drafts accepted" in tail
+    assert "enforce_eager=False" in diagnosis
+    assert all("<img" in page for page in (plan, comparison, sweep, deadline, tail))
