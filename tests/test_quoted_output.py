@@ -1,4 +1,4 @@
-"""What the concepts page and the guides quote is what the product prints today."""
+"""What the README, the concepts page and the guides quote is what the product prints today."""
 
 import re
 import shlex
@@ -82,3 +82,8 @@ def test_the_reallocation_moves_what_is_said(plan):
 def test_the_guides_quote_what_is_printed(clone):
     (clone / "run.sh").write_text(re.search(r"```bash\n(.*?)```", GUIDES, re.DOTALL)[1])
     assert_quotes_are_printed(GUIDES, count=6)
+
+
+@pytest.mark.slow
+def test_the_readme_quotes_what_its_search_prints(clone):
+    assert_quotes_are_printed((ROOT / "README.md").read_text(encoding="utf-8"), count=1)
