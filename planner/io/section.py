@@ -23,6 +23,7 @@ from pydantic import (
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.io.documents import Document
+from realplan.planner.io.files import likely_cause
 
 T = TypeVar("T")
 
@@ -182,6 +183,8 @@ def describe_error(failure: ValidationError) -> str:
     elif expected := _EXPECTED.get(error["type"]):
         found = "nothing" if error["input"] is None else f"{error['input']!r:.60}"
         problem = f"expected {expected}, not {found}"
+        if isinstance(text := error["input"], str) and text.strip():
+            problem += likely_cause(text)
     else:
         problem = f"{error['msg'].replace('Input should', 'must')}, not {error['input']!r:.60}"
     return f"{key}: {problem}" if key else problem

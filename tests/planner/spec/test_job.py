@@ -152,3 +152,7 @@ def test_the_shipped_jobs_load():
     assert SHIPPED
     for path in SHIPPED:
         assert load_job(path).dataflow.calls
+
+
+def test_a_no_break_space_that_turns_a_section_into_text_is_named():
+    assert "no-break spaces" in refusal(load_job, samples.job() | {"models": "actor:\xa0qwen3-0.6b"})
