@@ -142,7 +142,7 @@ class Node:
         assert self._spawner.stdin
         with self._spawner.stdin:
             pickle.dump(self._config, self._spawner.stdin)
-        self._pipes = Pipes(dict(zip(world.local_devices, near, strict=True)), self._pass_on)
+        self._pipes = Pipes(dict(zip(world.local_devices, near, strict=True)), self._pass_on, self._fail_unread)
         self._reader = threading.Thread(target=self._read_spawner, daemon=True)
         self._reader.start()
 
@@ -200,6 +200,9 @@ class Node:
         elif isinstance(message, Failure):
             message = replace(message, log_end=self._log_from(device, -_LOG_END_BYTES))
         self._messages.put((device, message))
+
+    def _fail_unread(self, device: int, error: Exception) -> None:
+        self._pass_on(device, Failure(f"its message cannot be read ({type(error).__name__}: {error})"))
 
     def _log_from(self, device: int, offset: int) -> str:
         """Return a worker's log from an offset on. A negative one counts from the end."""

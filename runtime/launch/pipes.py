@@ -22,10 +22,18 @@ _READ_BYTES = 2**16
 
 
 class Pipes:
-    """Owns the near ends of the workers' sockets, and hands what each device sends to `on_message`."""
+    """Owns the near ends of the workers' sockets, and hands what each device sends to `on_message`.
 
-    def __init__(self, sockets: Mapping[int, socket.socket], on_message: Callable[[int, Any], None]) -> None:
-        self._sockets, self._on_message = sockets, on_message
+    If a device's message cannot be read, the error goes to `on_error`, and only the other devices are heard further.
+    """
+
+    def __init__(
+        self,
+        sockets: Mapping[int, socket.socket],
+        on_message: Callable[[int, Any], None],
+        on_error: Callable[[int, Exception], None],
+    ) -> None:
+        self._sockets, self._on_message, self._on_error = sockets, on_message, on_error
         # They write what did not fit, and all that follows it.
         self._writers = {device: ThreadPoolExecutor(1) for device in sockets}
         self._last_writes: dict[int, Future[None]] = {}
@@ -61,14 +69,21 @@ class Pipes:
                 selector.register(pipe, selectors.EVENT_READ, device)
             while selector.get_map():
                 for key, _ in selector.select():
-                    device, content = key.data, b""
-                    with suppress(ConnectionError):
-                        content = self._sockets[device].recv(_READ_BYTES)
-                    if not content:
+                    if not self._receive(key.data, received[key.data]):
                         selector.unregister(key.fileobj)
-                    received[device] += content
-                    for message in _take_messages(received[device]):
-                        self._on_message(device, message)
+
+    def _receive(self, device: int, received: bytearray) -> bool:
+        """Add what has arrived to a device's bytes, pass on its whole messages, and say whether more may come."""
+        try:
+            received += (content := self._sockets[device].recv(_READ_BYTES))
+            for message in _take_messages(received):
+                self._on_message(device, message)
+        except ConnectionError:  # The spawner reports how the worker ended.
+            return False
+        except Exception as error:
+            self._on_error(device, error)
+            return False
+        return bool(content)
 
 
 def _write_all(pipe: socket.socket, rest: memoryview) -> None:

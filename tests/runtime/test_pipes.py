@@ -17,7 +17,7 @@ LARGE = bytes(range(256)) * 20_000
 def ends():
     near, far = zip(*(socket.socketpair() for _ in range(2)), strict=True)
     messages, workers = SimpleQueue(), [Connection(end.detach()) for end in far]
-    pipes = Pipes(dict(enumerate(near)), lambda *message: messages.put(message))
+    pipes = Pipes(dict(enumerate(near)), lambda *message: messages.put(message), lambda *error: messages.put(error))
     yield pipes, workers, messages
     pipes.close()
     for worker in workers:
@@ -56,5 +56,14 @@ def test_a_worker_that_has_gone_is_heard_out_and_ends_nothing(ends):
     workers[0].close()
     pipes.send(0, b"unheard")
     pipes.send(1, LARGE)  # Closing must not wait until this is read.
+    workers[1].send("still here")
+    assert messages.get(timeout=60) == (1, "still here")
+
+
+def test_a_message_that_cannot_be_read_is_an_error_of_its_worker_alone(ends):
+    _, workers, messages = ends
+    workers[0].send_bytes(b"no pickle")
+    device, error = messages.get(timeout=10)
+    assert (device, type(error)) == (0, pickle.UnpicklingError)
     workers[1].send("still here")
     assert messages.get(timeout=60) == (1, "still here")
