@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import realplan
+from realplan.planner.report.progress import no_status
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -75,13 +76,13 @@ def train(pool, tmp_path_factory):
     from realplan.runtime.preflight import prepare
     from realplan.runtime.run import RunSettings, train_on
 
-    def run(job, calls, order=None, steps=None, resume=None, on=pool, **settings):
+    def run(job, calls, order=None, steps=None, resume=None, on=pool, status=no_status, **settings):
         """`resume` is the folder of a run to continue."""
         plan = realplan.load_plan({"job": job, "calls": calls, "order": order})
         folder = RunFolder(resume or tmp_path_factory.mktemp("run"), resumes=bool(resume))
         prepared, settings = prepare(plan, folder.actor_draft), RunSettings(bool(resume), **settings)
         try:
-            on(lambda workers: train_on(workers, plan, prepared, folder, steps, settings=settings))
+            on(lambda workers: train_on(workers, plan, prepared, folder, steps, status, settings))
         finally:
             folder.release()
         return folder.path

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from realplan.planner.errors import RealplanError
@@ -70,14 +71,16 @@ class TrainingLoop:
     earlier: Sequence[dict[str, Any]] = ()
 
     def __post_init__(self) -> None:
+        # A status is passed on only when it changes, since a log would repeat it between the lines of the steps.
+        self._show = lru_cache(maxsize=1)(self.status)
         self._job, policy, prepared = self.plan.job, self.settings.adapts, self.prepared
         self._buffer = RolloutBuffer(
             self._job, prepared.rows, prepared.held_out_rows, prepared.loss_masks, prepared.held_out_loss_masks
         )
         health = HealthWatch(self._job, self.earlier)
         self._recorder = Recorder(self.plan, self.prepared, self.folder, self.steps[-1], health)
-        self._replanner = Replanner(self.plan, policy, self.steps, self.status) if policy else None
-        self._checkpointer = Checkpointer(self._job, self.folder.checkpoints, self.status, self.steps.start - 1)
+        self._replanner = Replanner(self.plan, policy, self.steps, self._show) if policy else None
+        self._checkpointer = Checkpointer(self._job, self.folder.checkpoints, self._show, self.steps.start - 1)
         self._next_step = self.steps.start
         self._on_step_error: BaseException | None = None
 
@@ -113,7 +116,7 @@ class TrainingLoop:
 
     def _take_steps(self, controller: Controller) -> Switch | None:
         if self._next_step == 1 and self._job.validation and self._job.validation.before_training:
-            self.status("Validating before training")
+            self._show("Validating before training")
             controller.run(Phase("validation", 0))
         if self.stop and self._next_step == self.steps.start:
             self.stop.listen()
@@ -135,7 +138,7 @@ class TrainingLoop:
                 break
             if switch:
                 self._recorder.begin_switch(switch.plan, switch.move_s)
-                self.status("Moving weights and optimizer state")
+                self._show("Moving weights and optimizer state")
                 controller.run(Phase("handover", step))
                 return switch
         return None
@@ -197,7 +200,7 @@ class TrainingLoop:
         if phase == self._last_phase_of(phase.step):
             self._report(self._recorder.end_step())
         if self._next_step <= last_step and phase.part != "handover" and not (self.stop and self.stop.number):
-            self.status(f"Training: step {self._next_step} of {last_step}")
+            self._show(f"Training to step {last_step}")
 
     def _report(self, line: dict[str, Any]) -> None:
         """Hand a recorded step to `on_step`. If that raises, the run stops as it would on a signal."""

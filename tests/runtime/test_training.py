@@ -70,7 +70,9 @@ def test_held_out_data_is_read_with_the_datas_options(inputs):
 
 def test_progress_and_tensorboard_follow_the_metrics(inputs, train, caplog):
     caplog.set_level(logging.INFO, "realplan")
-    run = train(job_of(inputs, "grpo"), ONE_DEVICE)
+    statuses = []
+    run = train(job_of(inputs, "grpo"), ONE_DEVICE, status=statuses.append)
+    assert statuses == ["Training to step 3", "Saving the checkpoint of step 3"]
     rewards = column(run, "critic/score/mean")
     shown = re.findall(r"step (\d)/3  reward (\S+) .* measured .* predicted .* (\d+:\d\d:\d\d) left", caplog.text)
     assert [(int(step), reward) for step, reward, _ in shown] == [(n + 1, f"{r:.3f}") for n, r in enumerate(rewards)]
