@@ -20,6 +20,7 @@ from realplan.planner.report.run_files import CALL_TIMES_NAME, TRACE_NAME
 from realplan.runtime.checkpoints.folder import CheckpointFolder, unused
 from realplan.runtime.checkpoints.manifest import Manifest
 from realplan.runtime.output.actors import SavedActors
+from realplan.runtime.output.file_ends import replace_end
 from realplan.runtime.output.tensorboard import TensorBoardWriter
 
 logger = logging.getLogger("realplan")
@@ -107,17 +108,9 @@ class RunFolder:
 
     def append(self, name: str, lines: Sequence[dict[str, Any]]) -> None:
         """Add all the lines to a file or, raising `OSError`, none."""
-        if not lines:
-            return
-        path = self.path / name
-        size = path.stat().st_size if path.exists() else 0
-        try:
-            with path.open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(line) + "\n" for line in lines)
-        except OSError:
-            with suppress(OSError):
-                os.truncate(path, size)
-            raise
+        if lines:
+            (path := self.path / name).touch()
+            replace_end(path, "", (json.dumps(line) + "\n" for line in lines))
 
     def draw_curves(self, line: dict[str, Any]) -> None:
         self._curves = self._curves or TensorBoardWriter(self.path / "tensorboard", line["step"])

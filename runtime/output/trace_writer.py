@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from realplan.planner.cost.step.events import Event
 from realplan.planner.report.measured import SWITCH, calls_s_in
 from realplan.planner.report.run_files import CALL_TIMES_NAME, TRACE_NAME
 from realplan.planner.report.trace import CLOSING, OPENING, SEPARATOR, slice_entries, track_entries
+from realplan.runtime.output.file_ends import replace_end
 from realplan.runtime.phase_record import PhaseRecord
 
 logger = logging.getLogger("realplan")
@@ -51,7 +51,7 @@ class TraceWriter:
     def _note_call_times(self, record: PhaseRecord) -> None:
         # A batch that was in flight at a switch was generated under the earlier plan.
         calls_s = calls_s_in(event for event in record.events if event.start_s >= self._switched_s)
-        _replace_end(self._call_times, "", json.dumps({"step": record.phase.step, "calls_s": calls_s}) + "\n")
+        replace_end(self._call_times, "", [json.dumps({"step": record.phase.step, "calls_s": calls_s}), "\n"])
 
     def _write_phase(self, record: PhaseRecord) -> None:
         if record.phase.part == "handover" or (record.phase.part == "prologue" and self._moving_events):
@@ -69,7 +69,7 @@ class TraceWriter:
         if events:
             tracks = {event.mesh for event in events} - self._tracks
             entries = SEPARATOR.join([*track_entries(tracks), *slice_entries(events, category, self._origin_s)])
-            _replace_end(self._trace, CLOSING, (SEPARATOR if self._tracks else "") + entries + CLOSING)
+            replace_end(self._trace, CLOSING, [SEPARATOR if self._tracks else "", entries, CLOSING])
             self._tracks |= tracks
 
     @contextmanager
@@ -80,20 +80,3 @@ class TraceWriter:
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning("%s cannot be written (%s), so it will lack some events.", self._trace, error.strerror)
-
-
-def _replace_end(path: Path, old: str, new: str) -> None:
-    """Replace the text with which a file ends. If the disk fills up halfway, the old end comes back."""
-    start = path.stat().st_size - len(old)
-    try:
-        _write_from(path, start, new)
-    except OSError:
-        _write_from(path, start, old)
-        os.truncate(path, start + len(old))
-        raise
-
-
-def _write_from(path: Path, start: int, text: str) -> None:
-    with path.open("r+b") as file:
-        file.seek(start)
-        file.write(text.encode())

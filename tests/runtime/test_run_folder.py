@@ -2,6 +2,7 @@
 
 import json
 import logging
+import resource
 import shutil
 import signal
 from contextlib import nullcontext
@@ -42,6 +43,19 @@ def test_repeating_a_finished_run_keeps_its_last_plan_and_trace(plan, tmp_path):
     assert folder.create(None, after_step=1) == [{"step": 1}]
     assert {path.name: path.read_bytes() for path in folder.path.iterdir()} == before
     folder.release()
+
+
+def test_a_full_disk_takes_all_of_a_steps_records_or_none(tmp_path):
+    folder, limits = RunFolder(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    folder.append("rollouts.jsonl", [{"step": 1}])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            folder.append("rollouts.jsonl", [{"step": 2}] * 20)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    folder.append("rollouts.jsonl", [{"step": 3}])
+    assert tiny.read_lines(tmp_path / "rollouts.jsonl") == [{"step": 1}, {"step": 3}]
 
 
 @pytest.fixture
