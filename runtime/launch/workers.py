@@ -17,6 +17,8 @@ from realplan.runtime.launch.requests import URGENT, Answer, Request
 # Makes glibc keep freed memory, as CUDA's allocator does.
 # Faulting a model's pages in again takes longer than sending them.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# By default OpenMP's threads spin 30 times as long, and on a busy machine keep the thread they wait for off its core.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "10000"}
 _FOR_GPUS = {
     # Calls of very different sizes take turns on a device, which would fragment fixed segments.
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
@@ -215,6 +217,8 @@ def environment(is_cpu: bool) -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
     }
     defaults |= KEEP_FREED_MEMORY if is_cpu else _FOR_GPUS
+    if is_cpu and "OMP_WAIT_POLICY" not in os.environ:
+        defaults |= _BRIEF_SPINNING
     # NGC's containers turn TF32 on, which would round a job in fp32 almost as bf16 does.
     fixed = {"CUDA_VISIBLE_DEVICES": ""} if is_cpu else {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
     fixed["PYTHONPATH"] = os.pathsep.join(sys.path)
