@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from realplan.planner.errors import InputError
-from realplan.runtime.data.readers import plain_name
+from realplan.runtime.user.arguments import accepted_by
 from realplan.runtime.user.imports import import_function
 
 _METHODS = "reset(self, **row) and step(self, text)"
@@ -35,11 +35,7 @@ def import_class(reference: str, code: bytes | None = None) -> Any:
 def reset_arguments(environment_class: Any, row: Mapping[str, Any]) -> dict[str, Any]:
     """Return the columns that `reset` names, or all of them for `**row`. Raises TypeError if it needs others."""
     signature = _method_signature(environment_class, "reset")
-    parameters = signature.parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    # A parameter `answer` is served by a column `CallResult`.
-    renamed = {plain_name(name): value for name, value in row.items() if plain_name(name) in parameters}
-    arguments = renamed | {name: value for name, value in row.items() if takes_all or name in parameters}
+    arguments = accepted_by(signature, row)
     signature.bind(**arguments)
     return arguments
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from realplan.planner.units import MIB
 from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER, KINDS, Chunk, ChunkIndex
 from realplan.runtime.checkpoints.instructions import CheckpointSamples, RestoreSamples
 from realplan.runtime.checkpoints.manifest import Manifest, StateFile
+from realplan.runtime.data.tensor_layout import in_files
 from realplan.runtime.device.exchange import Exchange
 from realplan.runtime.samples.tensors import SampleTensors
 
@@ -45,27 +46,13 @@ def on_host(chunk: Chunk, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def write_files(state: State, folder: Path, model: str, device: int) -> list[StateFile]:
-    files = []
-    for number, chunks in enumerate(in_files(state, FILE_BYTES // BYTES_PER_PARAMETER)):
+    files, sizes = [], {chunk: tuple(map(len, chunk.box)) for chunk in state}
+    for number, chunks in enumerate(in_files(sizes, BYTES_PER_PARAMETER, FILE_BYTES)):
         copies = {chunk: on_host(chunk, state[chunk]) for chunk in chunks}
         content = save({f"{kind}/{c}": tensor for c in chunks for kind, tensor in zip(KINDS, copies[c], strict=True)})
         name = f"{model}-{device:05}-{number:03}.safetensors"
         files.append(StateFile.write(folder / name, content, model, [*map(str, chunks)]))
     return files
-
-
-def in_files(chunks: Iterable[Chunk], values_per_file: int) -> Iterator[list[Chunk]]:
-    """Yield the chunks of each file, which is closed once it has so many values."""
-    group: list[Chunk] = []
-    values = 0
-    for chunk in chunks:
-        group.append(chunk)
-        values += box_size(chunk.box)
-        if values >= values_per_file:
-            yield group
-            group, values = [], 0
-    if group:
-        yield group
 
 
 def find_damage(folder: Path, device: int, devices: int) -> str | None:

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from realplan.planner.models.shape import Shape
 from realplan.planner.program.sharding.shard_map import Box, shifted, weight_sizes
@@ -18,6 +18,7 @@ HEAD = "lm_head.weight"
 FILE_BYTES = 4 * GIB
 
 Size = tuple[int, ...]
+Name = TypeVar("Name")
 
 _PREFIX = re.compile(r"((?:model\.|language_model\.)*)layers\.0\.input_layernorm\.weight")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
@@ -95,14 +96,14 @@ class TensorLayout:
         return sizes
 
 
-def in_files(sizes: Mapping[str, Size], value_bytes: int) -> Iterator[list[str]]:
-    """Yield the tensors of each file, which is closed once it has `FILE_BYTES`."""
-    names: list[str] = []
+def in_files(sizes: Mapping[Name, Size], value_bytes: int, file_bytes: int | None = None) -> Iterator[list[Name]]:
+    """Yield the tensors of each file, which is closed once it has `file_bytes`, or else `FILE_BYTES`."""
+    names: list[Name] = []
     size_bytes = 0
     for name, size in sizes.items():
         names.append(name)
         size_bytes += math.prod(size) * value_bytes
-        if size_bytes >= FILE_BYTES:
+        if size_bytes >= (file_bytes or FILE_BYTES):
             yield names
             names, size_bytes = [], 0
     if names:

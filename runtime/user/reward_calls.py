@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from realplan.planner.errors import InputError
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.runtime.data.messages import Messages
-from realplan.runtime.data.readers import plain_name
+from realplan.runtime.user.arguments import accepted_by
 from realplan.runtime.user.failure import Failure, finite
 from realplan.runtime.user.imports import import_function
 
@@ -170,14 +170,7 @@ class RewardCaller:
                 "ground_truth": first.ground_truth,
                 "extra_info": columns.get("extra_info") or dict(columns),
             }
-        parameters = self.signature.parameters
-        # A parameter `answer` is served by a column `Answer`.
-        renamed = {plain_name(name): value for name, value in columns.items() if plain_name(name) in parameters}
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        accepted = {
-            name: value for name, value in (renamed | columns | provided).items() if takes_all or name in parameters
-        }
-        return accepted | self._spec.kwargs
+        return accepted_by(self.signature, columns | provided) | self._spec.kwargs
 
 
 def ends_the_run(spec: RewardFunction, answer: Answer) -> bool:
