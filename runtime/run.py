@@ -1,34 +1,28 @@
-"""Runs a plan: it checks the input, starts the workers, trains, and says how to go on after a failure."""
+"""Runs a plan: it checks the input, starts the workers, and trains on them."""
 
 import logging
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from realplan.planner.cost.step.rounding import rough_gib
 from realplan.planner.errors import InputError, RunError
-from realplan.planner.io.quoting import command_line
 from realplan.planner.io.streams import outlasting_both
 from realplan.planner.plan import Plan
-from realplan.planner.report.headline import memory_warnings, with_range
+from realplan.planner.report.headline import memory_warnings
 from realplan.planner.report.progress import Status, no_status
-from realplan.planner.report.terminal import gibibytes, seconds
+from realplan.planner.report.terminal import gibibytes
 from realplan.planner.spec.job import Job
 from realplan.planner.units import GIB
 from realplan.runtime.checkpoints.chunks import BYTES_PER_PARAMETER
 from realplan.runtime.checkpoints.folder import state_bytes
-from realplan.runtime.control.group_queue import OutOfRoundsError
+from realplan.runtime.control.ending import explained_error, resume_advice, summarise
 from realplan.runtime.control.loop import OnStep, OnStepError, RunSettings, TrainingLoop
 from realplan.runtime.control.resuming import check_resumable, newest_whole
 from realplan.runtime.control.signals import StopRequest
-from realplan.runtime.control.timeouts import HangTimeouts, TimeLimits
-from realplan.runtime.launch.diagnosis import WorkerError
+from realplan.runtime.control.timeouts import TimeLimits
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers, Workers
-from realplan.runtime.output.actors import step_of
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.output.wandb import check_installed, wandb_logger
 from realplan.runtime.preflight import check_gpu_memory, devices_to_start, prepare
@@ -38,8 +32,6 @@ from realplan.runtime.worker_api import WorkerApi
 __all__ = ["RunSettings", "train", "train_on"]
 
 logger = logging.getLogger("realplan")
-
-_FAR_OFF = 1.5
 
 
 @outlasting_both()
@@ -65,16 +57,16 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
                 observed = replace(settings, on_step=_both(log, settings.on_step))
                 history = train_on(workers, plan, prepared, folder, stop_after, status, observed, stop)
         except OnStepError as stopped:
-            logger.warning("on_step has stopped the run. %s", _resume_advice(folder, stop_after, settings))
+            logger.warning("on_step has stopped the run. %s", resume_advice(folder, stop_after, settings))
             raise stopped.args[0] from None
         except (OSError, RunError) as error:
-            raise _explained(error, folder.plan or plan, folder, stop_after, settings) from error
+            raise explained_error(error, folder.plan or plan, folder, stop_after, settings) from error
         finally:
             folder.release()
         if stop.number:
-            logger.warning("Stopped. %s", _resume_advice(folder, stop_after, settings))
+            logger.warning("Stopped. %s", resume_advice(folder, stop_after, settings))
         else:
-            _summarise(plan, folder, history)
+            summarise(plan, folder, history)
     return history
 
 
@@ -93,10 +85,8 @@ def train_on(
     The workers can then open another program.
     """
     job, settings = plan.job, settings or RunSettings()
-    steps, limits = (
-        min(prepared.setup.steps, stop_after or prepared.setup.steps),
-        TimeLimits(plan, settings.hang_timeouts),
-    )
+    steps = min(prepared.setup.steps, stop_after or prepared.setup.steps)
+    limits = TimeLimits(plan, settings.hang_timeouts)
     saved = newest_whole(folder.checkpoints, workers, prepared.identity, job.origin.label, limits.checking_s)
     done = saved.step if saved else 0
     if settings.resumes and not saved:
@@ -147,61 +137,3 @@ def _check_space(job: Job, folder: RunFolder, resumes: bool, steps: int) -> None
                 gibibytes(free_bytes / GIB),
                 folder.actors.kept,
             )
-
-
-def _summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> None:
-    history, actors = [line for line in history if line["step"]], folder.actors
-    if history:
-        predicted_s = history[-1]["predicted_s/step"]
-        alike = [line["timing_s/step"] for line in history if line["predicted_s/step"] == predicted_s]
-        title = "Median step" if len(alike) == len(history) else "Median step under the last plan"
-        predicted = with_range(predicted_s, (folder.plan or plan).predict().uncertainty, "s")
-        logger.info("%s: %s measured, %s predicted.", title, seconds(median(alike)), predicted)
-        if len(alike) > 1 and not 1 / _FAR_OFF < median(alike) / predicted_s < _FAR_OFF:
-            logger.info("To correct later predictions, profile on idle devices, or with --from-run %s.", folder.path)
-    if not plan.job.dataflow.trainer("actor"):
-        logger.info("The responses are in %s.", folder.path / "rollouts.jsonl")
-    elif history and step_of(actors.newest) == history[-1]["step"]:
-        best = step_of(actors.best)
-        also = f", and that of step {best}, which validated best, in {actors.best}" if best else ""
-        logger.info("The trained actor is in %s%s.", actors.newest, also)
-    else:
-        command = command_line(["realplan", "save-actor", os.fspath(folder.path), "--out", "DIR"])
-        logger.warning("%s does not hold the last step's weights. To write them: %s", actors.newest, command)
-
-
-def _explained(
-    error: Exception, plan: Plan, folder: RunFolder, stop_after: int | None, settings: RunSettings
-) -> RunError:
-    explained = error if isinstance(error, WorkerError) else WorkerError(f"the run in {folder.path} stopped: {error}")
-    details = list(explained.details)
-    if explained.memory_bytes:
-        prediction = plan.predict()
-        details.append(
-            f"Memory: {explained.memory_bytes / GIB:,.2f} GiB used, and about {rough_gib(prediction.peak_memory_gib)} "
-            f"predicted on the fullest device, of {rough_gib(prediction.memory_limit_gib)}. "
-            "If it ran out, search again with a larger cluster.memory_margin."
-        )
-    if (folder.path / "plan.yaml").exists():
-        advice = _resume_advice(folder, stop_after, settings)
-        if isinstance(error, OutOfRoundsError) and (sampling := plan.job.algorithm.dynamic_sampling):
-            # The rounds so far still count, so with no more of them the run would stop again at once.
-            advice += f" --set algorithm.dynamic_sampling.max_rounds={2 * sampling.max_rounds}"
-        details.append(advice)
-    return WorkerError(explained.args[0], details)
-
-
-def _resume_advice(folder: RunFolder, stop_after: int | None, settings: RunSettings) -> str:
-    """Say how to resume. The folder's own plan has the overrides in it, and is the last that the run switched to."""
-    command = ["realplan", "run", os.fspath(folder.path / "plan.yaml"), "--out", os.fspath(folder.path), "--resume"]
-    command += ["--steps", str(stop_after)] if stop_after else []
-    command += ["--launcher", settings.launcher] if settings.launcher != "local" else []
-    command += ["--adapt"] if settings.adapts else []
-    command += ["--verify"] if settings.verifies else []
-    if (hang_timeouts := settings.hang_timeouts) != HangTimeouts():
-        command += ["--hang-after-s", f"{hang_timeouts.after_s:g}", "--hang-factor", f"{hang_timeouts.factor:g}"]
-    step = next(iter(folder.checkpoints.finished()), None)
-    start = (
-        f"The last checkpoint is of step {step}. To resume" if step else "There is no checkpoint yet. To start again"
-    )
-    return f"{start}: {command_line(command)}"

@@ -19,9 +19,8 @@ from realplan.runtime.agents.requests import ToolCall, malformed
 from realplan.runtime.data.columns import shared_start
 from realplan.runtime.data.dataset import Dataset
 from realplan.runtime.data.messages import Message, Messages
-from realplan.runtime.data.stops import decode_exactly
 from realplan.runtime.data.template import render
-from realplan.runtime.data.tokenizer import encode_continuation
+from realplan.runtime.data.tokenizer import decode_exactly, encode_continuation
 
 _MARK, _SAID = "turn_of_the_model", "OBSERVATION"
 _OPENING = {"role": "user", "content": "?"}

@@ -12,6 +12,7 @@ from realplan.planner.io.files import read_json_object
 from realplan.planner.models.hf_config import MAX_CONFIG_MIB
 from realplan.planner.models.towers import language_config
 from realplan.planner.spec.job import Job, StopText
+from realplan.runtime.data.tokenizer import decode_exactly
 
 logger = logging.getLogger("realplan")
 
@@ -104,8 +105,3 @@ def _longer_token(token: int, tokenizer: Any) -> str | None:
     piece = piece.removeprefix("▁") or piece  # SentencePiece begins every text with a space.
     longer = [index for other, index in tokenizer.get_vocab().items() if piece in other and index != token]
     return decode_exactly(tokenizer, [min(longer)]) if longer else None
-
-
-def decode_exactly(tokenizer: Any, tokens: list[int]) -> str:
-    """Return the text of tokens, with the special ones and with every space."""
-    return str(tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))

@@ -107,3 +107,8 @@ def encode_continuation(tokenizer: Any, prompt: str, response: str) -> list[int]
     """Return the response's tokens as they are after this prompt, unless a token would span the two."""
     start, whole = _encode(tokenizer, prompt), _encode(tokenizer, prompt + response)
     return whole[len(start) :] if whole[: len(start)] == start else _encode(tokenizer, response)
+
+
+def decode_exactly(tokenizer: Any, tokens: list[int]) -> str:
+    """Return the text of tokens, with the special ones and with every space."""
+    return str(tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
