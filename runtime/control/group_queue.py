@@ -21,7 +21,7 @@ from realplan.runtime.data.dataset import RowLengths, positions_of_step
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.batch import Tally
 from realplan.runtime.samples.group import Group, Response
-from realplan.runtime.samples.packing import assign, assign_for_good
+from realplan.runtime.samples.packing import assign, assign_sticky
 from realplan.runtime.samples.sample import NoiseKey, Sample
 from realplan.runtime.samples.selection import SelectedBatch
 
@@ -134,7 +134,7 @@ class GroupQueue:
     def _assign(self, samples: Sequence[Sample], run: Run) -> Assignment:
         """Divide a round's samples. A trajectory that may outlive the round stays where its environment is."""
         if self._job.environment and self._admission.longest_rounds and not run.resumes:
-            return assign_for_good(samples, run.layout.dp, by_group=self._admission.prompts >= run.layout.dp)
+            return assign_sticky(samples, run.layout.dp, by_group=self._admission.prompts >= run.layout.dp)
         return assign(samples, run, 1)
 
     def _is_kept(self, group: Group) -> bool:

@@ -63,7 +63,7 @@ class RolloutBuffer:
 
     def next_of_the_data(self, phase: Phase, version: int) -> RolloutBatch:
         """Return the batch that a phase has where no queue chooses among groups."""
-        return RolloutBatch(self._draw(phase), version if self._job.dataflow.generator else None)
+        return RolloutBatch(self._samples_of_the_data(phase), version if self._job.dataflow.generator else None)
 
     def release(self, phase: Phase) -> None:
         """Forget the batch of a phase that has ended."""
@@ -122,7 +122,7 @@ class RolloutBuffer:
         """Return the id of a step's first sample under each key, from which a checkpoint's files count."""
         return {key.name: first_id_of_step(step, call) for call in self._job.dataflow.calls for key in call.outputs}
 
-    def _draw(self, phase: Phase) -> dict[str, list[Sample]]:
+    def _samples_of_the_data(self, phase: Phase) -> dict[str, list[Sample]]:
         job, prompts = self._job, self._job.batch.prompts
         if phase.validates:
             first_group, noise_step = phase.batch * self._held_out_prompts, -1 - phase.batch

@@ -12,7 +12,7 @@ _MARK = "\ue000"
 _OPEN_TAG = re.compile(r"(<\w+>)\s*\Z")
 
 
-class Response(NamedTuple):
+class RenderedResponse(NamedTuple):
     text: str
     # No template has closed it.
     needs_end_token: bool
@@ -20,7 +20,7 @@ class Response(NamedTuple):
 
 class Rendered(NamedTuple):
     prompt: str
-    responses: list[Response]
+    responses: list[RenderedResponse]
     is_chat: bool = False
     # The characters of the prompt that are learned too.
     earlier_turns: tuple[range, ...] = ()
@@ -62,16 +62,18 @@ def earlier_turns(prompt: Messages) -> list[int]:
     return [at for at, turn in enumerate(prompt) if at and turn["role"] == "assistant" and turn.get("weight") != 0]
 
 
-def _unclosed(tokenizer: Any, text: str) -> Response:
-    return Response(text, bool(tokenizer.eos_token) and not text.rstrip().endswith(tokenizer.eos_token))
+def _unclosed(tokenizer: Any, text: str) -> RenderedResponse:
+    return RenderedResponse(text, bool(tokenizer.eos_token) and not text.rstrip().endswith(tokenizer.eos_token))
 
 
-def _response(tokenizer: Any, prompt: Messages, cue: str, response: Messages, options: Mapping[str, Any]) -> Response:
+def _response(
+    tokenizer: Any, prompt: Messages, cue: str, response: Messages, options: Mapping[str, Any]
+) -> RenderedResponse:
     whole = render(tokenizer, prompt + response, {**options, "add_generation_prompt": False})
     if whole.startswith(cue):
         end = re.escape(tokenizer.eos_token or "")
         text = whole.removeprefix(cue)
-        return Response(re.sub(rf"{end}\s*(?={end}\s*\Z)", "", text) if end else text, False)
+        return RenderedResponse(re.sub(rf"{end}\s*(?={end}\s*\Z)", "", text) if end else text, False)
     # The template cues an answer differently from how it shows one, so the answer follows the cue as it stands.
     if any(message.get("tool_calls") or message.get("reasoning_content") for message in response):
         raise ValueError(

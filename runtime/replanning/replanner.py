@@ -18,7 +18,7 @@ from realplan.planner.units import GIB
 from realplan.runtime.preflight import check_gpu_memory, check_plan
 from realplan.runtime.replanning.drift import Drift, DriftDetector, StepMeasurement, TypicalStep
 from realplan.runtime.replanning.policy import ReplanningPolicy, StepEstimates, SwitchDecision, weigh
-from realplan.runtime.replanning.subprocess_search import SearchRequest, search_apart
+from realplan.runtime.replanning.subprocess_search import SearchRequest, search_in_subprocess
 from realplan.runtime.replanning.switch_cost import host_shortage, leftover_gib, state_transfer_s
 
 logger = logging.getLogger("realplan")
@@ -38,7 +38,7 @@ class Switch(NamedTuple):
     leftover_gib: float = 0.0
 
 
-class _Left(NamedTuple):
+class _EarlierPlan(NamedTuple):
     """Holds a plan that the run has left, priced with what was then measured."""
 
     plan: Plan
@@ -55,7 +55,7 @@ class Replanner:
             TypicalStep.predicted(plan), policy, max(steps[0] - 1, filling_steps), 1 + plan.job.dataflow.staleness
         )
         self._lines: deque[Mapping[str, Any]] = deque(maxlen=policy.window_steps)
-        self._left: list[_Left] = []
+        self._earlier: list[_EarlierPlan] = []
         self._loading_s = 0.0
         # Whether the plan has yet to be measured, and whether the run may still go back to the one before.
         self._is_new = self._may_return = False
@@ -109,7 +109,7 @@ class Replanner:
     def _judge_new_plan(self) -> None:
         self._is_new = False
         self._detector.expect_recent_times()
-        (now_s, allowed_s), before_s = self._times_s(), self._left[-1].typical.step_s
+        (now_s, allowed_s), before_s = self._times_s(), self._earlier[-1].typical.step_s
         logger.info("Under the new plan a step takes %s, against %s before.", seconds(now_s), seconds(before_s))
         self._may_return &= allowed_s <= now_s * (1 - self._policy.least_gain)
 
@@ -130,7 +130,7 @@ class Replanner:
         typical, policy = TypicalStep.measured(self._detector.recent), self._policy
         present = self._as_measured(typical)
         if self._may_return:
-            other, (present_s, other_s) = self._left[-1].plan, self._times_s()
+            other, (present_s, other_s) = self._earlier[-1].plan, self._times_s()
         else:
             other = self._search(present, steps_left, must_stop)
             # Time that the prediction does not explain would not go away, and none is gained that is not spent.
@@ -142,13 +142,14 @@ class Replanner:
             return decision, None
         if obstacle := self._obstacle(present, other, typical, memory):
             return SwitchDecision(False, f"{decision.reason}, but {obstacle}"), None
-        self._left.append(_Left(present, typical))
+        switch = Switch(other, move_s, self._leftover_gib(present, other))
+        self._earlier.append(_EarlierPlan(present, typical))
         self._plan = other
-        return decision, Switch(other, move_s, leftover_gib(left.plan for left in self._left if left.plan is not other))
+        return decision, switch
 
     def _times_s(self) -> tuple[float, float]:
         """Return a step's time under this plan and under the one before, allowing for samples that have grown since."""
-        now, before = TypicalStep.measured(self._detector.recent), self._left[-1].typical
+        now, before = TypicalStep.measured(self._detector.recent), self._earlier[-1].typical
         return now.step_s, before.step_s * max(1.0, *now.growth_since(before))
 
     def _as_measured(self, typical: TypicalStep) -> Plan:
@@ -160,32 +161,35 @@ class Replanner:
     def _search(self, present: Plan, steps_left: int, must_stop: Callable[[], bool]) -> Plan:
         self._status("Searching for a better plan")
         job, searched = present.job, with_engines_of(present.job, present.calls)
-        if lost_gib := leftover_gib([*(left.plan for left in self._left), present]):
+        if lost_gib := self._leftover_gib(present):
             cluster = job.cluster.model_copy(update={"memory_gib": present.predict().memory_limit_gib - lost_gib})
             searched = searched.model_copy(update={"cluster": cluster})
         request = SearchRequest(searched, present.profile, present.predict().step_s, steps_left, self._policy)
-        answer = search_apart(request, must_stop)
+        answer = search_in_subprocess(request, must_stop)
         return Plan(job, *answer, present.profile, "the new plan") if answer else present
 
     def _obstacle(self, present: Plan, other: Plan, typical: TypicalStep, memory: AvailableMemory) -> str | None:
-        if not self._may_return and any(self._is_like(left, other, typical) for left in self._left):
+        if not self._may_return and any(self._is_like(earlier, other, typical) for earlier in self._earlier):
             return "the run has already left that plan, at such lengths"
         try:
             check_plan(other)
             check_gpu_memory(other, memory.gpu_bytes)
         except RealplanError as error:
             return str(error)
-        earlier = [plan for plan in (*(left.plan for left in self._left), present) if plan is not other]
-        prediction, lost_gib = other.predict(), leftover_gib(earlier)
+        prediction, lost_gib = other.predict(), self._leftover_gib(present, other)
         peak, limit_bytes = prediction.peak, (prediction.memory_limit_gib - lost_gib) * GIB
         if not fits(peak.tensor_bytes, peak.overhead_bytes, limit_bytes):
             return f"it does not fit beside the {gibibytes(lost_gib)} that earlier plans' communicators keep"
         return host_shortage(present, other, memory.free_host_bytes)
 
-    def _is_like(self, left: _Left, other: Plan, typical: TypicalStep) -> bool:
+    def _leftover_gib(self, present: Plan, other: Plan | None = None) -> float:
+        """Return what the communicators of all plans so far would keep beside those of the `other`."""
+        return leftover_gib(plan for plan in (*(it.plan for it in self._earlier), present) if plan is not other)
+
+    def _is_like(self, earlier: _EarlierPlan, other: Plan, typical: TypicalStep) -> bool:
         tolerance = self._policy.tolerance
-        is_same = _outline(left.plan) == _outline(other)
-        return is_same and all(1 / tolerance < factor < tolerance for factor in typical.growth_since(left.typical))
+        is_same = _outline(earlier.plan) == _outline(other)
+        return is_same and all(1 / tolerance < factor < tolerance for factor in typical.growth_since(earlier.typical))
 
 
 def _outline(plan: Plan) -> object:

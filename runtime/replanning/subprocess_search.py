@@ -23,7 +23,7 @@ _GRACE_S = 120.0
 _POLL_S = 0.1
 
 # Each call's entry, and their order.
-Answer = tuple[dict[str, CallEntry], tuple[str, ...]]
+FoundPlan = tuple[dict[str, CallEntry], tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class SearchRequest:
     policy: ReplanningPolicy
 
 
-def search_apart(request: SearchRequest, must_stop: Callable[[], bool]) -> Answer | None:
+def search_in_subprocess(request: SearchRequest, must_stop: Callable[[], bool]) -> FoundPlan | None:
     """Search in another process, and return None where nothing can be faster or nothing leaves the margin free.
 
     Raises RunError if it fails, overruns or is stopped.
@@ -70,7 +70,7 @@ def search_apart(request: SearchRequest, must_stop: Callable[[], bool]) -> Answe
         if process.returncode:
             last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise RunError(last_line if process.returncode > 0 else f"signal {-process.returncode} ended it")
-        found: Answer | None = pickle.load(answered)
+        found: FoundPlan | None = pickle.load(answered)
         return found
 
 
@@ -84,7 +84,7 @@ def serve() -> None:
     pickle.dump(answer(pickle.load(sys.stdin.buffer), check_on_the_controller), sys.stdout.buffer)
 
 
-def answer(request: SearchRequest, status: Callable[[str], None] = no_status) -> Answer | None:
+def answer(request: SearchRequest, status: Callable[[str], None] = no_status) -> FoundPlan | None:
     """Search for a better plan.
 
     The bound for whole calls says about how much could be gained, and so how long to search.

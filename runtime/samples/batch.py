@@ -60,8 +60,8 @@ class RolloutBatch:
     The outer tables go by the name of a key, since a job can generate twice, and the inner ones by sample id.
     """
 
-    # Under the key of their tokens, as they were drawn: with the response that the data brings, or else with none.
-    drawn: dict[str, list[Sample]] = field(default_factory=dict)
+    # Under the key of their tokens, as the data gives them: with the response that it brings, or else with none.
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
     # How many steps had trained the weights that generate the responses. It is None where the data brings them.
     version: int | None = None
     generated: dict[str, dict[int, Generated]] = field(default_factory=lambda: defaultdict(dict))
@@ -81,7 +81,7 @@ class RolloutBatch:
     def finished(self, call: Call) -> list[Sample]:
         """Return those of a call's samples whose responses have ended."""
         if self.version is None:
-            return self.drawn[call.tokens.name]
+            return self.samples[call.tokens.name]
         key = call.tokens.name
         generated = self.generated[key]
         if len(self._finished.get(key, ())) != len(generated):
@@ -92,7 +92,7 @@ class RolloutBatch:
     def tail(self, call: Call) -> list[Sample] | None:
         """Return the samples that were unfinished when generation paused, or None until all replicas have paused."""
         paused, generated = self.paused[call.tokens.name], self.generated[call.tokens.name]
-        if len(paused.keys() | generated.keys()) < len(self.drawn[call.tokens.name]):
+        if len(paused.keys() | generated.keys()) < len(self.samples[call.tokens.name]):
             return None
         return self._with_responses(call.tokens.name, {sample: (tokens, False) for sample, tokens in paused.items()})
 
@@ -100,8 +100,8 @@ class RolloutBatch:
         """Return the samples that a run works on, or None while one of their lengths is unknown."""
         key = run.call.tokens.name
         if self.version is None or (run.call.verb == "generate" and not run.resumes):
-            return self.drawn[key]
-        has_ended = len(self.generated[key]) == len(self.drawn[key])
+            return self.samples[key]
+        has_ended = len(self.generated[key]) == len(self.samples[key])
         if run.samples == "all":
             return self.finished(run.call) if has_ended else None
         tail = self.tail(run.call)
@@ -117,7 +117,7 @@ class RolloutBatch:
         versions, turns = (VersionSpan(0, self.version),), self.turns[key]
         samples = [
             sample._replace(response_tokens=end[0], versions=versions, truncated=end[1])
-            for sample in self.drawn[key]
+            for sample in self.samples[key]
             if (end := ends.get(sample.id))
         ]
         return [sample.with_turns(turns.get(sample.id, ())) for sample in samples] if turns else samples

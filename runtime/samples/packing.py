@@ -32,7 +32,7 @@ def assign(samples: Sequence[Sample], run: Run, minibatches: int) -> Assignment:
     return Assignment([_pack_replicas(units, run) for units in parts])
 
 
-def assign_for_good(samples: Sequence[Sample], dp: int, by_group: bool) -> Assignment:
+def assign_sticky(samples: Sequence[Sample], dp: int, by_group: bool) -> Assignment:
     """Divide the samples of a round of generation so that each has the same replica in every round."""
     shares: list[list[Sample]] = [[] for _ in range(dp)]
     for sample in samples:

@@ -9,10 +9,10 @@ from realplan.planner.spec.dataflow import Call, Key
 class NoiseKey(NamedTuple):
     """Holds what a sample's sampling noise is keyed on, beside the seed, the call and the token's position."""
 
-    # The step that drew the sample from the data. Held-out batches count down from -1, so that every validation has
+    # The step that took the sample from the data. Held-out batches count down from -1, so that every validation has
     # the same noise, which no step of training has.
     step: int
-    # The sample's place among those that were drawn with it.
+    # The sample's place among those that were taken with it.
     slot: int
 
 
@@ -48,13 +48,13 @@ class Turn(NamedTuple):
 class Sample(NamedTuple):
     """Holds all that the controller and the workers need to know to place a sample, draw its tokens and train on it."""
 
-    # The key of its tensors and of all that is reported of it. It counts the samples that were drawn from the data.
+    # The key of its tensors and of all that is reported of it. It counts the samples that were taken from the data.
     id: int
     # Its row of the data file.
     row: int
     prompt_tokens: int
     response_tokens: int = 0
-    # Counts the prompts that were drawn. The samples of a group are responses to one of them, and `member` says which.
+    # Counts the prompts that were taken. The samples of a group are responses to one of them, and `member` says which.
     group: int = 0
     member: int = 0
     noise_key: NoiseKey = NoiseKey(0, 0)

@@ -29,7 +29,7 @@ class SelectedBatch(RolloutBatch):
         responses = {response.sample.id: response for group in groups for response in group.responses}
         samples = [response.sample for response in responses.values()]
         self.groups, self.tally, self.reward_extras = groups, tally, defaultdict(list, extras)
-        self.drawn, self.version = {call.tokens.name: samples}, max(sample.versions[-1].version for sample in samples)
+        self.samples, self.version = {call.tokens.name: samples}, max(sample.versions[-1].version for sample in samples)
         self.early = samples if self.early is None else self.early
         self.responses = {id_: response.drawn for id_, response in responses.items()}
         self.generated[call.tokens.name] = {id_: text for id_, (_, _, text, _) in responses.items() if text}
@@ -39,7 +39,7 @@ class SelectedBatch(RolloutBatch):
             self.scores[call.scored.name] = {id_: reward for id_, reward in rewards if reward is not None}
 
     def finished(self, call: Call) -> list[Sample]:
-        return self.drawn[call.tokens.name]
+        return self.samples[call.tokens.name]
 
     def tail(self, call: Call) -> list[Sample]:
         """Return no sample, since the tail is a matter of the round that generates."""

@@ -28,9 +28,9 @@ class _Loss(NamedTuple):
 class RewardProcess:
     """Answers as a `RewardCaller` does, for calls of one sample each. The child starts when it is first needed."""
 
-    def __init__(self, spec: RewardFunction, steps: int, environment: Mapping[str, str]) -> None:
+    def __init__(self, spec: RewardFunction, steps: int, variables: Mapping[str, str]) -> None:
         assert spec.timeout_s
-        self._spec, self._timeout_s, self._environment = spec, spec.timeout_s, environment
+        self._spec, self._timeout_s, self._variables = spec, spec.timeout_s, variables
         # The file is read once, so that a child which starts late in a run does not pick up edits.
         self._opening = spec, steps, code_of(spec.function)
         self._child: Child | None = None
@@ -69,7 +69,7 @@ class RewardProcess:
         if not self._child or not self._child.is_alive:
             self.close()
             # No sample is charged for the import.
-            self._child = Child(__name__, self._opening, self._spec.function, self._environment)
+            self._child = Child(__name__, self._opening, self._spec.function, self._variables)
         connection = self._child.connection
         answers: dict[int, Answer] = {}
         running: int | None = None

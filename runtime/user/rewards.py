@@ -42,17 +42,15 @@ class Scores:
 
 
 class Rewards:
-    """Scores responses. `environment` is for the processes of the functions that have `timeout_s`."""
+    """Scores responses. `variables` are set in the processes of the functions that have `timeout_s`."""
 
-    def __init__(
-        self, specs: Sequence[RewardFunction], steps: int, environment: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, specs: Sequence[RewardFunction], steps: int, variables: Mapping[str, str] | None = None) -> None:
         self._steps = steps
         self._functions: dict[str, _Function] = {}
         for spec in specs:
             names = (spec.name if number == 1 else f"{spec.name}_{number}" for number in count(1))
             name = next(name for name in names if name not in self._functions)
-            self._functions[name] = _Function(name, spec, steps, environment or {})
+            self._functions[name] = _Function(name, spec, steps, variables or {})
 
     def close(self) -> None:
         for function in self._functions.values():
@@ -115,9 +113,9 @@ class Rewards:
 class _Function:
     """Gets one function's outcome for every sample, or ends the run."""
 
-    def __init__(self, name: str, spec: RewardFunction, steps: int, environment: Mapping[str, str]) -> None:
+    def __init__(self, name: str, spec: RewardFunction, steps: int, variables: Mapping[str, str]) -> None:
         self._name, self.spec = name, spec
-        self.caller = RewardProcess(spec, steps, environment) if spec.timeout_s else RewardCaller(spec, steps)
+        self.caller = RewardProcess(spec, steps, variables) if spec.timeout_s else RewardCaller(spec, steps)
         self._logged_kinds: set[str] = set()
 
     def answer(self, inputs: Sequence[RewardInput], places: Sequence[str], step: int) -> Answer:

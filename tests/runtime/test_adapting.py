@@ -124,13 +124,13 @@ def test_a_run_switches_to_fused_calls_and_back(job, train, one_device, monkeypa
 
 
 def test_ctrl_c_during_a_search_saves_the_run(job, pool, train, one_device, tmp_path, monkeypatch):
-    search_apart = replanner.search_apart
+    search_in_subprocess = replanner.search_in_subprocess
 
     def interrupted(question, must_stop):
         signal.raise_signal(signal.SIGINT)
-        return search_apart(question, must_stop)
+        return search_in_subprocess(question, must_stop)
 
-    monkeypatch.setattr(replanner, "search_apart", interrupted)
+    monkeypatch.setattr(replanner, "search_in_subprocess", interrupted)
     # A validation waits for its step too, and saves nothing.
     job = with_training(job, checkpoint_every=None) | {"validation": {"data": job["data"], "every": 2}}
     plan, folder = realplan.load_plan({"job": job, "calls": ONE_DEVICE}), RunFolder(tmp_path / "run")

@@ -12,7 +12,7 @@ from realplan.runtime.replanning import replanner as adapting
 from realplan.runtime.replanning.drift import DriftDetector, StepMeasurement, TypicalStep
 from realplan.runtime.replanning.policy import ReplanningPolicy, StepEstimates, weigh
 from realplan.runtime.replanning.replanner import AvailableMemory, Replanner
-from realplan.runtime.replanning.subprocess_search import SearchRequest, answer, search_apart
+from realplan.runtime.replanning.subprocess_search import SearchRequest, answer, search_in_subprocess
 from realplan.runtime.replanning.switch_cost import host_shortage, leftover_gib, state_transfer_s
 
 JOB = {
@@ -55,7 +55,7 @@ def test_a_gain_has_to_be_clear_and_to_pay_for_the_move_three_times(prospect, sw
 
 def test_a_search_for_a_run_keeps_the_engine_that_its_plan_generates_with(monkeypatch):
     plan = plan_of(WHOLE | {"actor_generate": {"devices": "0-7", "engine": "vllm"}})
-    monkeypatch.setattr(adapting, "search_apart", lambda request, _: answer(replace(request, present_s=1e6)))
+    monkeypatch.setattr(adapting, "search_in_subprocess", lambda request, _: answer(replace(request, present_s=1e6)))
     found = Replanner(plan, ReplanningPolicy(proposals=100), range(1, 100))._search(plan, 100, lambda: False)
     assert found is not plan
     assert (found.calls["actor_generate"].layout.engine, found.job) == ("vllm", plan.job)
@@ -138,7 +138,7 @@ def walk(monkeypatch, caplog):
             found = plan_of(proposals[min(len(questions), len(proposals)) - 1])
             return {name: own.to_entry() for name, own in found.calls.items()}, found.order
 
-        monkeypatch.setattr(adapting, "search_apart", search)
+        monkeypatch.setattr(adapting, "search_in_subprocess", search)
         adapter = Replanner(plan, ReplanningPolicy(), range(1, steps + 1))
         adapter.see_loading(20)
         for step in range(1, steps + 1):
@@ -234,6 +234,6 @@ def test_a_run_that_is_nearly_over_does_not_search(walk, caplog):
 def test_a_search_that_fails_or_is_stopped_says_so():
     job = realplan.load_job(JOB)
     with pytest.raises(realplan.RunError, match="asked to stop"):
-        search_apart(SearchRequest(job, None, 100, 100, ReplanningPolicy()), lambda: True)
+        search_in_subprocess(SearchRequest(job, None, 100, 100, ReplanningPolicy()), lambda: True)
     with pytest.raises(realplan.RunError, match="AttributeError: 'str' object"):
-        search_apart(SearchRequest(job, "no profile", 100, 100, ReplanningPolicy()), lambda: False)
+        search_in_subprocess(SearchRequest(job, "no profile", 100, 100, ReplanningPolicy()), lambda: False)

@@ -53,7 +53,7 @@ def bound_step(plan):
     rows = [(row, generator.randint(1, job.lengths.prompt.max), ()) for row in range(20_000)]
     batch = RolloutBuffer(job, rows, []).take(STEP, version=699)
     for run in (run for run in plan.program.runs if run.call.verb == "generate" and not run.resumes):
-        key, ids = run.call.tokens.name, [sample.id for sample in batch.drawn[run.call.tokens.name]]
+        key, ids = run.call.tokens.name, [sample.id for sample in batch.samples[run.call.tokens.name]]
         batch.generated[key] = {id_: Generated("", "", generator.randint(1, job.lengths.response.max)) for id_ in ids}
         if run.tail:
             batch.paused[key] = {id_: generator.randint(0, 1) for id_ in generator.sample(ids, run.tail.samples)}

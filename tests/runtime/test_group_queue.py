@@ -66,7 +66,7 @@ def numbers(batch):
 
 
 def samples_in(batch):
-    return batch.drawn["tokens"]
+    return batch.samples["tokens"]
 
 
 def long_tailed(sample):
@@ -100,7 +100,7 @@ def test_groups_have_the_rows_ids_and_noise_of_a_plain_job():
     run = Simulation(lambda _: 3, coin, prompts=5, tokens=10)
     plain = RolloutBuffer(run.job, ROWS, [])
     for step in range(1, 12):
-        drawn = plain.next_of_the_data(Phase("body", step), step - 1).drawn["tokens"]
+        drawn = plain.next_of_the_data(Phase("body", step), step - 1).samples["tokens"]
         assert samples_in(run.step()) == [it._replace(response_tokens=3, versions=((0, step - 1),)) for it in drawn]
 
 

@@ -110,7 +110,9 @@ def test_each_warning_comes_once_and_only_with_its_sign(inputs, caplog, name, ea
 def test_generating_repeats_no_prompt_to_fill_a_batch(inputs, rows, training, steps, times):
     job = realplan.load_job(tiny.job(inputs, algorithm="generate", training=training))
     buffer = RolloutBuffer(job, [(row, 1, ()) for row in range(rows)], [])
-    drawn = [sample.row for step in range(steps) for sample in buffer.take(Phase("body", step + 1), 0).drawn["tokens"]]
+    drawn = [
+        sample.row for step in range(steps) for sample in buffer.take(Phase("body", step + 1), 0).samples["tokens"]
+    ]
     assert Counter(drawn) == dict.fromkeys(range(rows), times)
 
 

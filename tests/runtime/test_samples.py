@@ -30,7 +30,7 @@ def remax(inputs):
 def test_a_sample_has_one_id_for_the_whole_run_and_knows_its_group(remax):
     buffer = RolloutBuffer(remax, ROWS, [])
     batches = [buffer.take(Phase("body", step), version=step - 1) for step in (1, 2, 3)]
-    samples, greedy = ([s for batch in batches for s in batch.drawn[key]] for key in ("tokens", "greedy_tokens"))
+    samples, greedy = ([s for batch in batches for s in batch.samples[key]] for key in ("tokens", "greedy_tokens"))
     assert [(sample.id, sample.group, sample.member) for sample in samples] == [(n, n // 3, n % 3) for n in range(18)]
     assert [sample.noise_key for sample in samples[6:8]] == [(2, 0), (2, 1)]
     assert [(sample.id, sample.row) for sample in greedy] == [(sample.group, sample.row) for sample in samples[::3]]
@@ -47,8 +47,8 @@ def test_batches_in_flight_come_back_from_a_checkpoint(inputs, tmp_path):
     )
     for step in (2, 3):
         batch = buffer.take(Phase("body", step), version=1)
-        batch.generated["tokens"] = {sample.id: Generated("q", "a", sample.id) for sample in batch.drawn["tokens"]}
-        batch.scores["greedy_reward"] = {sample.id: 0.5 for sample in batch.drawn["greedy_tokens"]}
+        batch.generated["tokens"] = {sample.id: Generated("q", "a", sample.id) for sample in batch.samples["tokens"]}
+        batch.scores["greedy_reward"] = {sample.id: 0.5 for sample in batch.samples["greedy_tokens"]}
     buffer.release(Phase("body", 2))
     buffer.save(tmp_path)
     restored.restore(tmp_path, last_step=100)
