@@ -69,8 +69,8 @@ def test_one_device_matches_the_plain_implementation(inputs, train, name):
 
     assert responses(run) == [text for of_step in texts for text in of_step]
     assert_close(lines := tiny.read_lines(run / "metrics.jsonl"), metrics)
-    for name in ("rollout/rounds", "rollout/groups_started", "rollout/kept_share"):
-        assert [line.get(name) for line in lines] == [line.get(name) for line in metrics]
+    for key in ("rollout/rounds", "rollout/groups_started", "rollout/kept_share"):
+        assert [line.get(key) for line in lines] == [line.get(key) for line in metrics]
     assert_same_update(run, plain.actor.state_dict())
     keys = ("sample", "row", "trained_tokens", "versions")
     assert [[line[key] for key in keys] for line in tiny.read_lines(run / "rollouts.jsonl")] == [
