@@ -116,3 +116,9 @@ def write_lines(path, rows):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def trace_events(run, category):
+    return [
+        event for event in json.loads((run / "trace.json").read_text())["traceEvents"] if event.get("cat") == category
+    ]

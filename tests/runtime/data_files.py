@@ -12,6 +12,7 @@ from tests import tiny
 
 USER, REPLY, OTHER = ({"role": r, "content": c} for r, c in [("user", "Hi"), ("assistant", "Yes"), ("assistant", "No")])
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 2}}}]}
+SYSTEM = {"role": "system", "content": "Arr"}
 RESULT = {"role": "tool", "content": "4"}
 
 

@@ -1,6 +1,5 @@
 """A run that switches plans between two steps is still the one-device run."""
 
-import json
 import logging
 import signal
 
@@ -42,10 +41,6 @@ def one_device(job, train):
     return train(job, ONE_DEVICE)
 
 
-def events_of(run, category):
-    return [e for e in json.loads((run / "trace.json").read_text())["traceEvents"] if e.get("cat") == category]
-
-
 def test_wrong_lengths_lead_to_another_plan_and_the_same_results(job, train, one_device, caplog, tmp_path):
     caplog.set_level(logging.INFO)
     run = train(job, POOR, adapts=EAGER, verifies=True)
@@ -58,7 +53,7 @@ def test_wrong_lengths_lead_to_another_plan_and_the_same_results(job, train, one
     assert new.calls["critic_train"].layout.mesh == range(1, 2)
     assert column(run, "predicted_s/step") == pytest.approx([old.predict().step_s] * 2 + [new.predict().step_s] * 2)
 
-    moves, runs = events_of(run, "Switch"), events_of(run, "Run")
+    moves, runs = tiny.trace_events(run, "Switch"), tiny.trace_events(run, "Run")
     assert {"hand over actor", "hand over critic", "restore actor", "restore critic"} <= {
         event["name"].partition("[")[0] for event in moves
     }
@@ -91,7 +86,9 @@ def test_batches_in_flight_and_their_versions_survive_a_switch(inputs, train):
     assert_same_run(run, whole)
     assert versions(run) == versions(whole) == {1: 0, 2: 0, 3: 1, 4: 2, 5: 3}
     assert column(run, "greedy_reward/mean") == pytest.approx(column(whole, "greedy_reward/mean"), rel=1e-4)
-    generating = sorted((e["args"]["step"], e["tid"]) for e in events_of(run, "Run") if e["name"] == "actor_generate")
+    generating = sorted(
+        (e["args"]["step"], e["tid"]) for e in tiny.trace_events(run, "Run") if e["name"] == "actor_generate"
+    )
     assert generating == [(1, 1), (2, 1), (3, 1), (4, 1), (5, 2), (5, 3)]
 
 
@@ -115,7 +112,9 @@ def test_a_run_switches_to_fused_calls_and_back(job, train, one_device, monkeypa
     monkeypatch.setattr(Replanner, "reconsider", reconsider)
     run = train(job, ONE_DEVICE, adapts=EAGER, verifies=True)
     assert_same_run(run, one_device)
-    fused = [e for e in events_of(run, "Run") if e["name"] in ("actor_train + critic_train", "actor_generate (tail)")]
+    fused = [
+        e for e in tiny.trace_events(run, "Run") if e["name"] in ("actor_train + critic_train", "actor_generate (tail)")
+    ]
     assert {event["args"]["step"] for event in fused} == {2, 3}
     line = tiny.read_lines(run / "metrics.jsonl")[2]
     for call, name in {"actor_generate": "gen", "actor_train": "update_actor", "critic_train": "update_critic"}.items():

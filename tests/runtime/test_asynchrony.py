@@ -1,7 +1,6 @@
 """Generation that works ahead of training, on older weights."""
 
 import copy
-import json
 from statistics import fmean
 
 import pytest
@@ -71,7 +70,7 @@ def test_one_device_matches_plain_ppo_on_older_weights(job, one_device):
 def test_generation_on_its_own_devices_overlaps_an_earlier_step_and_changes_nothing(job, train, one_device):
     run = train(job, APART, verifies=True)
     assert_same_run(run, one_device)
-    runs = [event for event in json.loads((run / "trace.json").read_text())["traceEvents"] if event.get("cat") == "Run"]
+    runs = tiny.trace_events(run, "Run")
     generating = [event for event in runs if event["name"] == "actor_generate"]
     assert {event["args"]["step"] for event in generating} == {1, 2, 3, 4}
     assert any(

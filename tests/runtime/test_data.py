@@ -10,12 +10,11 @@ import pytest
 import realplan
 from realplan.runtime.data.dataset import positions_of_step
 from tests import tiny
-from tests.runtime.data_files import CALL, OTHER, REPLY, RESULT, USER, dataset_of, seen
+from tests.runtime.data_files import CALL, OTHER, REPLY, RESULT, SYSTEM, USER, dataset_of, seen
 
 ROWS = [{"question": 'Où est "le café", Zoë?', "answer": "là; 1"}, {"question": "Two\nlines", "answer": "2"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'question,answer\n"Où est ""le café"", Zoë?",là; 1\n"Two\nlines",2\n'
-SYSTEM = {"role": "system", "content": "Arr"}
 CHAT = ("<bos>u:Hi<eos>a:", "Yes<eos>")
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]
 PARTS = {"role": "user", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}

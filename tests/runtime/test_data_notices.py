@@ -8,9 +8,7 @@ import tokenizers
 import realplan
 from realplan.runtime.preflight import prepare
 from tests import tiny
-from tests.runtime.data_files import CALL, OTHER, REPLY, RESULT, USER, write
-
-SYSTEM = {"role": "system", "content": "Arr"}
+from tests.runtime.data_files import CALL, OTHER, REPLY, RESULT, SYSTEM, USER, write
 
 
 @pytest.fixture(scope="module")

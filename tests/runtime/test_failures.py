@@ -1,6 +1,5 @@
 """What a run says and leaves behind when it is signalled, or when a worker dies, raises or hangs."""
 
-import json
 import shlex
 import signal
 import time
@@ -88,9 +87,9 @@ def test_a_killed_worker_is_named_with_all_that_is_needed_to_go_on(inputs, train
         assert words in errors
     folder = str(tmp_path / "run")
     assert shlex.split(errors.split("To resume: ")[1])[2:] == [f"{folder}/plan.yaml", "--out", folder, "--resume"]
-    events = json.loads((tmp_path / "run/trace.json").read_text())["traceEvents"]
-    assert {(e["name"], e["args"]["step"]) for e in events if e.get("cat") == "Run"} >= {("actor_generate", 2)}
-    assert [e["name"][:5] for e in events if e.get("cat") == "Unfinished" and e["tid"] == 1] == ["score"]
+    runs, unfinished = (tiny.trace_events(tmp_path / "run", category) for category in ("Run", "Unfinished"))
+    assert {(e["name"], e["args"]["step"]) for e in runs} >= {("actor_generate", 2)}
+    assert [e["name"][:5] for e in unfinished if e["tid"] == 1] == ["score"]
     assert_resumes(train, job, tmp_path, whole)
 
 
@@ -238,6 +237,6 @@ def test_nothing_is_saved_once_a_transfer_has_arrived_changed(inputs, train, tmp
 @pytest.mark.slow
 def test_a_validation_reallocates_once_for_all_its_batches(inputs, train):
     job = tiny.job(inputs, validation={"data": str(inputs / "prompts.jsonl"), "every": 5})
-    events = json.loads((train(job, CALLS, steps=1) / "trace.json").read_text())["traceEvents"]
-    names = [event["name"].split()[0] for event in events if event.get("cat") == "Validation" and event["tid"] == 0]
+    events = tiny.trace_events(train(job, CALLS, steps=1), "Validation")
+    names = [event["name"].split()[0] for event in events if event["tid"] == 0]
     assert (names.count("start"), names.count("actor_generate")) == (1, 3)

@@ -19,6 +19,7 @@ from tests.planner.spec.samples import write
 from tests.processes import running
 from tests.runtime import faults
 from tests.runtime.probes import ask
+from tests.runtime.test_asynchrony import versions
 from tests.runtime.test_checkpoints import checkpoints, with_training
 from tests.runtime.test_failures import CALLS, waiting_job
 from tests.runtime.test_invariance import ONE_DEVICE, PLANS, assert_same_run
@@ -158,8 +159,7 @@ def test_batches_in_flight_are_generated_again_from_the_rescued_weights(job_with
     run = fail(job, APART, "ZeroDivisionError")
     assert checkpoints(run) == ["step-000002"]
     train(job, ONE_DEVICE, resume=run)
-    versions = {line["step"]: line["version"] for line in tiny.read_lines(run / "rollouts.jsonl")}
-    assert versions == {1: 0, 2: 0, 3: 2, 4: 2}
+    assert versions(run) == {1: 0, 2: 0, 3: 2, 4: 2}
 
 
 def test_checkpoints_come_by_time_unless_that_is_off_or_the_disk_is_full(job_with, train, monkeypatch, caplog):
