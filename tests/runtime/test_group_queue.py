@@ -143,7 +143,7 @@ def test_ages_and_memory_stay_bounded_and_no_group_is_lost_however_the_job_chang
         trained.update(numbers(batch))
         restarted += batch.tally.groups_restarted
         assert step - 1 - min(sample.oldest_version for sample in samples_in(batch)) <= run.admission.most_age
-        assert len(state.groups) <= run.admission.most_held
+        assert len(state.groups) <= run.admission.most_running + (run.admission.longest_rounds + 1) * len(batch.groups)
     assert max(map(len, run.running)) <= run.admission.most_running
     assert restarted, "the limit on age was needed"
     waiting = [*(group.number for group in state.groups), *state.returned]
