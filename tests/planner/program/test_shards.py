@@ -83,13 +83,17 @@ def numbered_weights(shape):
     return weights
 
 
+def at(box):
+    return tuple(slice(side.start, side.stop) for side in box)
+
+
 def parameters(shape, layout, device, weights):
     pieces, by_parameter = shard_map(shape, layout, device), defaultdict(list)
     for piece in pieces:
         by_parameter[piece.parameter].append([side.stop for side in piece.local_box])
     held = {name: np.zeros(np.max(ends, axis=0), dtype=int) for name, ends in by_parameter.items()}
     for piece in pieces:
-        held[piece.parameter][np.ix_(*piece.local_box)] += weights[piece.weight][np.ix_(*piece.box)]
+        held[piece.parameter][at(piece.local_box)] += weights[piece.weight][at(piece.box)]
     return held
 
 
@@ -113,20 +117,24 @@ def test_transfers_write_each_element_of_the_target_once(move):
     shape, source, target = move
     weights = numbered_weights(shape)
     old = {device: parameters(shape, source, device, weights) for device in source.mesh}
-    listed = {device: transfers_of(shape, source, target, NODE, device) for device in {*source.mesh, *target.mesh}}
+    sent, received = defaultdict(list), defaultdict(list)
+    for device in {*source.mesh, *target.mesh}:
+        for transfer in transfers_of(shape, source, target, NODE, device):
+            for lists, end in ((sent, transfer.sender), (received, transfer.receiver)):
+                if end == device:
+                    lists[transfer.receiver, transfer.sender].append(transfer)
+    assert sent == received
     for receiver in target.mesh:
         expected = parameters(shape, target, receiver, weights)
         new = {name: np.zeros_like(array) for name, array in expected.items()}
+        was_here = np.zeros(1 + sum(weight.size for weight in weights.values()), dtype=bool)
+        for own in old.get(receiver, {}).values():
+            was_here[own] = True
         for sender in source.mesh:
-            sent, received = (
-                [transfer for transfer in listed[end] if (transfer.sender, transfer.receiver) == (sender, receiver)]
-                for end in (sender, receiver)
-            )
-            assert sent == received
-            for transfer in sent:
-                part = old[sender][transfer.source.parameter][np.ix_(*transfer.source.box)]
-                new[transfer.target.parameter][np.ix_(*transfer.target.box)] += part
-                assert sender == receiver or not any(np.isin(part, own).any() for own in old.get(receiver, {}).values())
+            for transfer in sent[receiver, sender]:
+                part = old[sender][transfer.source.parameter][at(transfer.source.box)]
+                new[transfer.target.parameter][at(transfer.target.box)] += part
+                assert sender == receiver or not was_here[part].any()
         assert all(np.array_equal(new[name], expected[name]) for name in expected)
 
 
