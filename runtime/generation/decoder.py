@@ -10,7 +10,8 @@ from torch import Tensor
 
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, graph_sequences
 from realplan.planner.spec.cache import SPARE_STATES
-from realplan.runtime.generation.scheduler import EngineStep, Limits
+from realplan.runtime.generation.limits import Limits
+from realplan.runtime.generation.scheduler import EngineStep
 from realplan.runtime.model.gpt import ModelShard
 from realplan.runtime.model.kv_cache import KvCache, Span, encoded_size
 from realplan.runtime.model.state_cache import StateCache

@@ -18,8 +18,9 @@ from realplan.runtime.generation.decoder import Decoder
 from realplan.runtime.generation.drafter import Drafter, SuffixDrafter
 from realplan.runtime.generation.engine import Rollout
 from realplan.runtime.generation.history import ResponseHistory
+from realplan.runtime.generation.limits import Limits, prefill_budget
 from realplan.runtime.generation.sampling import noise_prefixes, sample
-from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
+from realplan.runtime.generation.scheduler import EngineStep, Scheduler
 from realplan.runtime.generation.speculation import Speculator
 from realplan.runtime.kernels.interface import NoisePrefixes
 from realplan.runtime.model.gpt import ModelShard
@@ -175,11 +176,10 @@ def _limits(model: ModelShard, run: Run, job: Job, sequences: int) -> Limits:
     prompts = -(-sequences * job.batch.prompts // run.call.sequences)
     has_responses = run.resumes or job.training.partial_rollout_tokens or job.environment
     fillable = sequences * lengths.longest if has_responses else prompts * lengths.prompt.max
-    budget = options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max
     return Limits(
         pages=tokens // page_tokens,
         page_tokens=page_tokens,
-        prefill_tokens=min(budget, fillable),
+        prefill_tokens=min(prefill_budget(options, lengths), fillable),
         steps_in_flight=run.layout.pp,
         mean_response=lengths.response.moment(1),
         longest_response=lengths.response.max,

@@ -5,7 +5,6 @@ its pages and its recurrent state until another needs them, and is then prefille
 """
 
 import math
-import sys
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
@@ -13,29 +12,10 @@ from dataclasses import dataclass, field
 
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES, KV_GROWTH_ALLOWANCE
 from realplan.runtime.data.stops import StopStrings
+from realplan.runtime.generation.limits import Limits
 from realplan.runtime.generation.pages import PageAllocator
 from realplan.runtime.generation.state_slots import StateSlots
 from realplan.runtime.model.kv_cache import Span
-
-
-@dataclass(frozen=True)
-class Limits:
-    pages: int
-    page_tokens: int
-    # The most that one step computes or copies beside its spans of one token.
-    prefill_tokens: int
-    steps_in_flight: int
-    mean_response: float
-    longest_response: int
-    # For how many sequences there is a recurrent state. It is 0 if the model has none.
-    state_slots: int = 0
-
-    @property
-    def most_running(self) -> int:
-        return min(self.state_slots or sys.maxsize, DECODE_BATCH_SEQUENCES * self.steps_in_flight)
-
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
 
 
 @dataclass(eq=False)

@@ -21,6 +21,7 @@ from realplan.runtime import algorithms
 from realplan.runtime.device.device import Device
 from realplan.runtime.generation import native, speculation
 from realplan.runtime.generation.engine import Ending, Rollout
+from realplan.runtime.generation.limits import prefill_budget
 from realplan.runtime.generation.scheduler import EngineStep, Scheduler, SequenceState
 from realplan.runtime.generation.turns import Answer, Answerer
 from realplan.runtime.kernels.interface import Kernels
@@ -29,12 +30,13 @@ from realplan.runtime.model import layer_specs
 from realplan.runtime.model.experts import MixtureOfExperts
 from realplan.runtime.model.groups import Groups
 from realplan.runtime.passes import executor
-from realplan.runtime.protocol import Phase, Setup
+from realplan.runtime.protocol import Phase
 from realplan.runtime.rehearsal.recording import Recording
 from realplan.runtime.rehearsal.tensors import META, MetaTensors
 from realplan.runtime.samples.batch import Generated
 from realplan.runtime.samples.sample import Sample, Turn
-from realplan.runtime.worker import calls, generating, worker
+from realplan.runtime.worker import generating, worker
+from realplan.runtime.worker.context import WorkerContext
 
 
 class MetaDevice(Device):
@@ -106,7 +108,7 @@ def standing_in(job: Job, tensors: MetaTensors, recording: Recording) -> Iterato
         (layer_specs, "MixtureOfExperts", _expected_routing(job)),
         (worker, "load_weights", lambda model, source, seed: None),
         (worker, "load_adapters", lambda model, start, seed: None),
-        (calls, "SampleText", lambda setup: _Texts()),
+        (worker, "SampleText", lambda setup: _Texts()),
         (generating, "Rewards", mock.Mock()),
         (generating, "Episodes", _Episodes),
         (algorithms, "custom_loss", lambda loss, prepare: algorithms.offline.SFT),
@@ -143,15 +145,12 @@ class _Texts:
 class _Episodes:
     """Answers at once. The first observations are as long as can be, until they have filled a micro-batch."""
 
-    def __init__(self, setup: Setup, *_: Any) -> None:
-        self._lengths = setup.job.lengths
+    def __init__(self, context: WorkerContext, *_: Any) -> None:
+        self._lengths = context.setup.job.lengths
         self._answers: list[Answer] = []
 
     def answerer(self, run: Run, phase: Phase, rollouts: Sequence[Rollout]) -> Answerer:
-        options = run.options
-        self._tokens_left = (
-            options.micro_batch_tokens or (options.micro_batch_sequences or 1) * self._lengths.prompt.max
-        )
+        self._tokens_left = prefill_budget(run.options, self._lengths)
         return self
 
     def ask(self, rollout: Rollout) -> None:

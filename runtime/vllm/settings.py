@@ -14,6 +14,7 @@ from realplan.planner.spec.vllm_rules import ARCHITECTURES
 from realplan.planner.units import GIB
 from realplan.runtime.data.numerics import Numerics
 from realplan.runtime.data.rope_settings import Rope
+from realplan.runtime.generation.limits import prefill_budget
 
 PAGE_TOKENS = 16
 # A draft continues the latest earlier occurrence of the sequence's last tokens, which are at least and at most so many.
@@ -44,7 +45,7 @@ class VllmSettings:
         admission = Admission.of(job)
         samples = admission.most_running * job.batch.samples_per_prompt if admission else call.sequences
         sequences = min(-(-samples // layout.dp), DECODE_BATCH_SEQUENCES)
-        tokens = options.micro_batch_tokens or (options.micro_batch_sequences or 1) * lengths.prompt.max
+        tokens = prefill_budget(options, lengths)
         page_bytes = PAGE_TOKENS * job.kv_bytes_per_token(call.model, layout.tp, layout.stage_layers)
         # vLLM allows for a window that begins inside a page.
         longest_pages = -(-(lengths.longest + options.draft_tokens) // PAGE_TOKENS) + bool(numerics.windows)

@@ -16,15 +16,14 @@ import torch
 import torch.distributed as dist
 
 from realplan.planner.program.instructions import Run
-from realplan.planner.spec.layout import Layout
 from realplan.runtime.agents import environments
 from realplan.runtime.agents.transcript import split_turns
 from realplan.runtime.generation.engine import Rollout
 from realplan.runtime.generation.turns import Answer, Answerer
 from realplan.runtime.model.groups import Groups
-from realplan.runtime.protocol import Phase, Setup
+from realplan.runtime.protocol import Phase
 from realplan.runtime.samples.sample import Turn
-from realplan.runtime.worker.sample_text import SampleText
+from realplan.runtime.worker.context import WorkerContext
 
 
 class _Key(NamedTuple):
@@ -46,15 +45,13 @@ class _Episode:
 class Episodes:
     """Holds a worker's environments. Every worker makes one, since that creates process groups."""
 
-    def __init__(
-        self, setup: Setup, device: int, texts: SampleText, groups: Groups, variables: Mapping[str, str]
-    ) -> None:
-        self._device, self.texts = device, texts
-        self.environments = environments.Environments(setup.job, texts.tokenizer, setup.stop_tokens, variables)
+    def __init__(self, context: WorkerContext, groups: Groups, variables: Mapping[str, str]) -> None:
+        self._context, self.texts, setup = context, context.texts, context.setup
+        self.environments = environments.Environments(setup.job, self.texts.tokenizer, setup.stop_tokens, variables)
         self.open: dict[_Key, _Episode] = {}
         layouts = [run.layout for run in setup.program.runs if run.call.verb == "generate"]
         self._replicas = {layout: groups.replica_on_host(layout) for layout in layouts}
-        if any(device in layout.mesh and self._leader_in(layout) == device for layout in layouts):
+        if any(map(context.leads, layouts)):
             self.environments.start()
 
     def close(self) -> None:
@@ -62,12 +59,8 @@ class Episodes:
 
     def answerer(self, run: Run, phase: Phase, rollouts: Sequence[Rollout]) -> Answerer:
         """Return this rank's view of the environments of a run's rollouts."""
-        leader = self._leader_in(run.layout)
-        own = _Hosted(self, run, phase, rollouts) if leader == self._device else None
-        return _Broadcast(own, leader, self._replicas[run.layout])
-
-    def _leader_in(self, layout: Layout) -> int:
-        return layout.leader(layout.position(self._device).replica)
+        own = _Hosted(self, run, phase, rollouts) if self._context.leads(run.layout) else None
+        return _Broadcast(own, self._context.leader(run.layout), self._replicas[run.layout])
 
 
 class _Broadcast:

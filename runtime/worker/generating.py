@@ -2,67 +2,39 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Protocol
 
 import torch
 
-from realplan.planner.program.instructions import Copy, OnCall, Run, Score
+from realplan.planner.program.instructions import Run, Score
 from realplan.planner.program.limits import STEPS_BETWEEN_COUNTS
-from realplan.planner.spec.job import Job
-from realplan.runtime.data.stops import StopStrings
 from realplan.runtime.generation.decoder import Decoder
 from realplan.runtime.generation.drafter import drafters_of
 from realplan.runtime.generation.engine import GenerationEngine, Rollout, generate
 from realplan.runtime.generation.native import NativeEngine
 from realplan.runtime.generation.turns import TurnTaker
 from realplan.runtime.model.groups import Groups
-from realplan.runtime.model.model_copy import ModelCopy
 from realplan.runtime.model.weights import Shard
-from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report, Setup
+from realplan.runtime.protocol import BoundInstruction, Mean, Phase, Report
 from realplan.runtime.samples.assignment import Assignment
 from realplan.runtime.samples.sample import Sample, Turn
 from realplan.runtime.samples.supply import Supply
 from realplan.runtime.user.rewards import Rewards, Scores
 from realplan.runtime.user.torch_settings import TorchSettings
+from realplan.runtime.worker.context import WorkerContext
 from realplan.runtime.worker.episodes import Episodes
 from realplan.runtime.worker.rollouts import continued, drawn_of, outputs_of, resumed, supplied
-from realplan.runtime.worker.sample_store import SampleStore
-from realplan.runtime.worker.sample_text import SampleText
-
-
-class EngineCopy(Protocol):
-    """Stands for a copy of the weights that another engine holds, and generates with."""
-
-    @property
-    def model(self) -> Shard:
-        """Return this rank's part of the weights."""
-
-    def engine(
-        self, run: Run, job: Job, stop_tokens: Collection[int], stop_strings: StopStrings | None
-    ) -> GenerationEngine:
-        """Return an engine that has taken the weights as they are now."""
 
 
 class RolloutRunner:
-    def __init__(
-        self,
-        setup: Setup,
-        device: int,
-        copies: Mapping[Copy, ModelCopy],
-        store: SampleStore,
-        groups: Groups,
-        texts: SampleText,
-        vllm: EngineCopy | None,
-    ) -> None:
-        self._setup, self._job, self._device, self._copies, self._store = setup, setup.job, device, copies, store
-        self._texts, self._reward_settings = texts, TorchSettings()
+    def __init__(self, context: WorkerContext, groups: Groups) -> None:
+        setup, self._reward_settings = context.setup, TorchSettings()
+        self._context, self._job, self._store, self._texts = context, setup.job, context.store, context.texts
         with self._reward_settings.applied():
             self._rewards = Rewards(setup.job.reward_functions, setup.steps, _child_environment())
         self._engines: dict[str, GenerationEngine] = {}
-        self._drafters, self._vllm = drafters_of(setup.program, groups), vllm
-        self._episodes = Episodes(setup, device, texts, groups, _child_environment()) if setup.job.environment else None
+        self._drafters = drafters_of(setup.program, groups)
+        self._episodes = Episodes(context, groups, _child_environment()) if setup.job.environment else None
         # The turns of the responses that wait here to be scored, by their phase and their run's label.
         self._turns: dict[tuple[Phase, str], dict[int, tuple[Turn, ...]]] = {}
 
@@ -89,7 +61,7 @@ class RolloutRunner:
             report.turns = {rollout.sample.id: tuple(rollout.turns) for rollout in rollouts}
             report.restarted = turn_taker.restarted
             report.means["timing_s/idle"] = Mean(turn_taker.idle_s / run.layout.dp, 1)
-            if run.call.scored and self._leads(run):
+            if run.call.scored and self._context.leads(run.layout):
                 self._turns[phase, run.label] = report.turns
         if bound.responses is not None:
             # The queue keeps them all, and only those that have ended stay here, to be scored.
@@ -99,10 +71,11 @@ class RolloutRunner:
 
     def score(self, score: Score, phase: Phase, assignment: Assignment) -> Report | None:
         call = score.call
-        if call.scored is None or not self._leads(score):
+        if call.scored is None or not self._context.leads(score.layout):
             return None
         outputs = self._store.outputs[phase, score.label]
-        samples = sorted(it for it in self._samples_here(score, assignment) if it.id in outputs[call.tokens.name])
+        assigned = self._context.samples(score.layout, assignment)
+        samples = sorted(sample for sample in assigned if sample.id in outputs[call.tokens.name])
         if turns := self._turns.pop((phase, score.label), None):
             samples = [sample.with_turns(turns[sample.id]) for sample in samples]
         responses = self._texts.responses(phase, samples, outputs[call.tokens.name])
@@ -120,15 +93,9 @@ class RolloutRunner:
 
     def supply(self, supply: Supply, bound: BoundInstruction) -> None:
         """Hold a replica's share of a step's samples, as if it had just generated them."""
-        samples = self._samples_here(supply, bound.assignments[supply.label]) if bound.responses else []
+        samples = self._context.samples(supply.layout, bound.assignments[supply.label]) if bound.responses else []
         prompts = self._texts.prompts(bound.phase, samples)
         self._store.outputs[bound.phase, supply.label] = supplied(supply.call, prompts, bound.responses or {})
-
-    def _leads(self, instruction: OnCall) -> bool:
-        return instruction.layout.leader(instruction.layout.position(self._device).replica) == self._device
-
-    def _samples_here(self, instruction: OnCall, assignment: Assignment) -> list[Sample]:
-        return assignment.samples(instruction.layout.position(self._device).replica)
 
     def _turn_taker(
         self, model: Shard, run: Run, phase: Phase, engine: GenerationEngine, rollouts: list[Rollout]
@@ -140,10 +107,10 @@ class RolloutRunner:
 
     def _engine(self, run: Run, phase: Phase) -> GenerationEngine:
         """Return the run's engine, which has taken its copy's present weights."""
-        stops, strings = self._setup.stop_tokens, self._texts.stop_strings
-        if self._vllm and run.layout.engine == "vllm":
-            return self._vllm.engine(run, self._job, stops, strings)
-        model, drafter = self._copies[run.copy].model, self._drafters.get(run.label)
+        stops, strings = self._context.setup.stop_tokens, self._texts.stop_strings
+        if self._context.vllm and run.layout.engine == "vllm":
+            return self._context.vllm.engine(run, self._job, stops, strings)
+        model, drafter = self._context.copies[run.copy].model, self._drafters.get(run.label)
         engine = self._engines.get(run.label) or NativeEngine(run, self._job, stops, Decoder(model), strings, drafter)
         # Only a step's engines are kept, because only their graphs are in the predicted memory.
         if not phase.validates:
@@ -153,7 +120,7 @@ class RolloutRunner:
 
     def _rollouts(self, run: Run, bound: BoundInstruction) -> list[Rollout]:
         """Return the rollouts to extend: just the prompts, or as far as earlier rounds or a pause left them."""
-        phase, samples = bound.phase, self._samples_here(run, bound.assignments[run.label])
+        phase, samples = bound.phase, self._context.samples(run.layout, bound.assignments[run.label])
         if bound.responses is not None:
             prompts = self._texts.prompts(phase, samples).items()
             return [continued(sample, prompt, bound.responses.get(sample.id), self._job) for sample, prompt in prompts]

@@ -43,9 +43,12 @@ from realplan.runtime.vllm.launch import start_vllm
 from realplan.runtime.vllm.settings import VllmSettings
 from realplan.runtime.worker.calls import CallRunner
 from realplan.runtime.worker.checksums import of_box
+from realplan.runtime.worker.context import WorkerContext
+from realplan.runtime.worker.generating import RolloutRunner
 from realplan.runtime.worker.process import Process
 from realplan.runtime.worker.reallocation import Reallocation
 from realplan.runtime.worker.sample_store import SampleStore
+from realplan.runtime.worker.sample_text import SampleText
 from realplan.runtime.worker.trained_state import state_to_save, state_views
 
 if TYPE_CHECKING:
@@ -62,7 +65,9 @@ class Worker:
         self.groups = {copy: process.groups.of_layout(copy.layout) for copy in setup.program.copies}
         self.copies: dict[Copy, ModelCopy] = {}
         self.vllm = self._start_vllm(process)
-        self.runner = CallRunner(setup, self.device.index, self.copies, self.store, process.groups, self.vllm)
+        self.context = WorkerContext(setup, self.device.index, self.copies, self.store, SampleText(setup), self.vllm)
+        self.rollouts = RolloutRunner(self.context, process.groups)
+        self.calls = CallRunner(self.context, self.rollouts)
         self.in_flight: dict[Copy, Reallocation] = {}
         # Held while tensors go to host memory or come back, which another thread must not read then.
         self.moving = threading.Lock()
@@ -84,7 +89,7 @@ class Worker:
         for held in self.copies.values():
             held.release(PARTS, write_back=False)
         self.copies.clear()
-        self.runner.rollouts.close()
+        self.rollouts.close()
         if self.vllm:
             self.vllm.model.close()
 
@@ -134,13 +139,13 @@ class Worker:
                 if bound.verifies:
                     return Report(checksums=self.store.checksums(instruction, phase, bound.route))
             case Supply():
-                self.runner.rollouts.supply(instruction, bound)
+                self.rollouts.supply(instruction, bound)
             case Discard():
                 del self.store.outputs[phase, instruction.label]
             case Run():
-                return self.runner.run(instruction, bound)
+                return self.calls.run(instruction, bound)
             case Score():
-                return self.runner.rollouts.score(instruction, phase, bound.assignments[instruction.label])
+                return self.rollouts.score(instruction, phase, bound.assignments[instruction.label])
             case _:
                 raise NotImplementedError(f"a worker cannot execute '{instruction}'")
         return None
@@ -215,24 +220,22 @@ class Worker:
 
     def _checkpoint_samples(self, item: CheckpointSamples) -> Report | None:
         """Save the samples that a replica's leader holds for a later step."""
-        layout, me = item.layout, self.device.index
-        if layout.leader(layout.position(me).replica) != me:
+        if not self.context.leads(item.layout):
             return None
         columns = self.store.outputs[Phase("body", item.step), item.call.name]
         if item.folder:
-            return Report(state_files=storage.write_samples(columns, item, item.folder, me))
+            return Report(state_files=storage.write_samples(columns, item, item.folder, self.device.index))
         self.kept[item.name] = columns
         return None
 
     def _restore_samples(self, item: RestoreSamples, assignment: Assignment) -> None:
-        layout, me = item.layout, self.device.index
-        led = [replica for replica in range(layout.dp) if layout.leader(replica) == me]
-        ids = {sample.id for replica in led for sample in assignment.samples(replica)}
+        samples = self.context.samples(item.layout, assignment) if self.context.leads(item.layout) else []
+        ids = {sample.id for sample in samples}
         if item.folder:
             columns = storage.read_samples(ids, item, item.folder)
         else:
             columns = storage.hand_over_samples(self.kept.pop(item.name, {}), ids, self.exchange)
-        if me in layout.mesh:
+        if self.device.index in item.layout.mesh:
             self.store.outputs[Phase("body", item.step), item.call.name] = columns
 
     def _save(self, model: ModelShard, step: int) -> Report:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from realplan.runtime.generation.scheduler import EngineStep, Limits, Scheduler
+from realplan.runtime.generation.limits import Limits
+from realplan.runtime.generation.scheduler import EngineStep, Scheduler
 
 STOP = 0
 STATE_SLOTS = st.sampled_from([0, 0, 1, 2, 5, 30])
@@ -16,6 +17,18 @@ ROOMY = Limits(pages=999, page_tokens=4, prefill_tokens=99, steps_in_flight=1, m
 
 def next_token(index, tokens):
     return hash((index, *tokens)) % 12
+
+
+def drafting(chances, chance):
+    """Return a drafter whose drafts have any length, and whose tokens are each right by `chance`."""
+
+    def draft(sequence):
+        tokens = list(sequence.tokens)
+        for _ in range(chances.randrange(8)):
+            tokens.append(next_token(sequence.index, tokens) + (chances.random() >= chance))
+        return tokens[len(sequence.tokens) :]
+
+    return draft
 
 
 def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None, answer=None):
@@ -116,13 +129,7 @@ def test_any_limits_give_the_same_tokens(
 def test_any_drafts_give_the_same_tokens(
     groups, page_tokens, spare_pages, stages, mean_response, limit, chance, states
 ):
-    def draft(sequence):
-        tokens = list(sequence.tokens)
-        for _ in range(chances.randrange(8)):
-            tokens.append(next_token(sequence.index, tokens) + (chances.random() >= chance))
-        return tokens[len(sequence.tokens) :]
-
-    prompts, chances = [prompt for prompt, count in groups for _ in range(count)], random.Random(0)
+    prompts, draft = [prompt for prompt, count in groups for _ in range(count)], drafting(random.Random(0), chance)
     limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, 12, stages, mean_response, 20, states)
     sequences, _ = run(prompts, limits, draft=draft, limit=limit)
     assert sequences == one_by_one(prompts, min(limit, 20))

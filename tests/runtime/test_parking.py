@@ -6,8 +6,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from realplan.runtime.generation.scheduler import Limits
-from tests.runtime.test_batching import ROOMY, STATE_SLOTS, next_token, run
+from realplan.runtime.generation.limits import Limits
+from tests.runtime.test_batching import ROOMY, STATE_SLOTS, drafting, next_token, run
 
 STOPS, LONGEST = (0, 1, 2), 30
 
@@ -71,16 +71,10 @@ class Answers:
 def test_any_limits_and_delays_give_the_same_tokens(
     groups, page_tokens, spare_pages, stages, mean_response, states, most_delay, drafts, restarts
 ):
-    def draft(sequence):
-        tokens = list(sequence.tokens)
-        for _ in range(chances.randrange(8)):
-            tokens.append(next_token(sequence.index, tokens) + (chances.random() >= 0.8))
-        return tokens[len(sequence.tokens) :]
-
     prompts, chances = [prompt for prompt, count in groups for _ in range(count)], random.Random(0)
     limits = Limits(-(-39 // page_tokens) + spare_pages, page_tokens, 10, stages, mean_response, LONGEST, states)
     answers = Answers(prompts, lambda: chances.randrange(most_delay), restarts=restarts)
-    sequences, passes = run(prompts, limits, STOPS, draft if drafts else None, answer=answers)
+    sequences, passes = run(prompts, limits, STOPS, drafting(chances, 0.8) if drafts else None, answer=answers)
     assert sequences == one_by_one(prompts)
     assert max((planned.prefill_tokens for planned in passes), default=0) <= 10
 

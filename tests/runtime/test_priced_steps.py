@@ -12,7 +12,8 @@ from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.limits import draft_length
 from realplan.planner.spec.lengths import percentiles_of
-from realplan.runtime.generation.scheduler import Limits, Scheduler
+from realplan.runtime.generation.limits import Limits
+from realplan.runtime.generation.scheduler import Scheduler
 
 PROMPT, STOP, RIGHT, WRONG = 16, 0, 1, 2
 LENGTHS = np.ceil(np.random.default_rng(0).lognormal(np.log(60), 1.0, 100_000)).clip(1, 600).astype(int)
