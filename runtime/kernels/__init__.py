@@ -10,14 +10,9 @@ from realplan.runtime.kernels.interface import Kernels
 from realplan.runtime.kernels.plain import PLAIN
 
 
-def is_interpreted() -> bool:
-    """Return whether Triton runs its kernels in Python, which lets a CPU test them."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 def choose_kernels(is_cpu: bool, dtype: torch.dtype) -> Kernels:
-    """Return the fused kernels for a GPU, and the plain ones for a CPU unless Triton interprets."""
-    if is_cpu and not is_interpreted():
+    """Return the fused kernels for a GPU, and the plain ones for a CPU unless Triton's interpreter is on."""
+    if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
         return PLAIN
     from realplan.runtime.kernels.fused import FUSED, linear_attention  # Triton exists only for Linux.
 

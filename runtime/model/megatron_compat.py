@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,21 +23,6 @@ from torch.overrides import TorchFunctionMode
 from realplan.planner.spec.placement import Options
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-@contextmanager
-def _replaced(owner: object, **replacements: Any) -> Iterator[None]:
-    """Replace attributes of a module or an instance, and put back what it had. A method goes back to its class's."""
-    before = {name: vars(owner)[name] for name in replacements if name in vars(owner)}
-    for name in replacements:
-        getattr(owner, name)  # Raises if a release has renamed it.
-    vars(owner).update(replacements)
-    try:
-        yield
-    finally:
-        for name in replacements.keys() - before.keys():
-            delattr(owner, name)
-        vars(owner).update(before)
 
 
 def prepare_megatron(is_cpu: bool) -> None:
@@ -142,7 +128,7 @@ def as_global_groups(groups: ProcessGroupCollection) -> Iterator[None]:
 
     Some of Megatron ignores the groups that it is given, as attention does with fewer KV heads than TP ranks.
     """
-    with _replaced(parallel_state, **_globals_of(groups)):
+    with mock.patch.multiple(parallel_state, **_globals_of(groups)):
         yield
     # Sequence parallelism's scratch tensor would otherwise outlive the call, and the plan does not count it.
     parallel_state.get_global_memory_buffer().buffer.clear()
@@ -177,7 +163,7 @@ def without_world_gather() -> Iterator[None]:
     def answer_alone(gathered: list[Any], value: Any) -> None:
         gathered[:] = [value] * len(gathered)
 
-    with _replaced(torch.distributed, all_gather_object=answer_alone):
+    with mock.patch.object(dist, "all_gather_object", answer_alone):
         yield
 
 
@@ -287,5 +273,5 @@ def refusing_infinite_norm(optimizer: Any, on_finite: Callable[[], None]) -> Ite
         on_finite()
         return norm
 
-    with _replaced(optimizer, get_grad_norm=finite_norm):
+    with mock.patch.object(optimizer, "get_grad_norm", finite_norm):
         yield

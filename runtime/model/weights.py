@@ -40,10 +40,6 @@ def part_of(model: Shard, parameter: str, box: Box) -> Tensor:
     return weight[slices(box)]
 
 
-def _pieces(model: ModelShard, device: int) -> tuple[Piece, ...]:
-    return shard_map(model.shape, model.layout, device)
-
-
 def load_weights(model: Shard, source: ModelSource, seed: int) -> None:
     """Read only this rank's slices. Adapters are left to `load_adapters`."""
     files, by_file = source.weights.files, defaultdict(list)
@@ -119,7 +115,7 @@ def _weights_to_save(model: ModelShard, member: int) -> list[str]:
 def _pieces_to_save(model: ModelShard, device: int, stored: TensorLayout) -> dict[str, list[tuple[Place, Piece]]]:
     """Return what a device adds to each stored tensor."""
     weights, by_name = set(_weights_to_save(model, model.layout.rank(device, "ep"))), defaultdict(list)
-    for piece in _pieces(model, device):
+    for piece in shard_map(model.shape, model.layout, device):
         if piece.weight in weights:
             place = stored.place(model.shape, piece.weight)
             by_name[place.name].append((place, piece))

@@ -23,15 +23,10 @@ class Stage(NamedTuple):
     forward: Callable[[Task, Tensor | None], Tensor]
 
 
-def run_stage(
-    model: ModelShard,
-    tasks: Sequence[Task],
-    tokens: Callable[[Task], int],
-    forward: Callable[[Task, Tensor | None], Tensor],
-) -> None:
+def run_stage(stage: Stage, tasks: Sequence[Task]) -> None:
     """Run a pipeline that has its devices to itself."""
-    stages, stage = {task.call: Stage(model, tokens, forward) for task in tasks}, model.position.stage
-    run_turns(stages, turns(tasks, stage, model.layout.pp), stage)
+    index = stage.model.position.stage
+    run_turns({task.call: stage for task in tasks}, turns(tasks, index, stage.model.layout.pp), index)
 
 
 def run_turns(

@@ -76,7 +76,7 @@ def run_passes(
 ) -> None:
     """Run the passes of a call on its own."""
     stage = stage_of(model, run, micro_batches, sequences, finish)
-    run_stage(model, run.tasks(model.position.stage, len(micro_batches)), stage.tokens, stage.forward)
+    run_stage(stage, run.tasks(model.position.stage, len(micro_batches)))
 
 
 def stage_of(

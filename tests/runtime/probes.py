@@ -7,7 +7,7 @@ import torch
 
 import realplan
 from realplan.planner.program.instructions import Run
-from realplan.planner.program.sharding.shard_map import shard_map, trained_pieces
+from realplan.planner.program.sharding.shard_map import shard_map
 from realplan.planner.program.sharding.transfers import transfers_of
 from realplan.planner.spec.call_entry import PARTS
 from realplan.planner.spec.placement import Options
@@ -80,7 +80,7 @@ def build(process, checkpoint, layout, load=True):
 def logits(process, checkpoint, layout, sequences):
     from realplan.planner.program.pipeline.schedules import forward_only
     from realplan.runtime.model import megatron_compat
-    from realplan.runtime.passes.executor import run_stage
+    from realplan.runtime.passes.executor import Stage, run_stage
 
     model, results = build(process, checkpoint, layout), []
     if model is None:
@@ -93,7 +93,7 @@ def logits(process, checkpoint, layout, sequences):
         return hidden
 
     with megatron_compat.as_global_groups(model.groups):
-        run_stage(model, forward_only("", 1), lambda task: len(tokens), forward)
+        run_stage(Stage(model, lambda task: len(tokens), forward), forward_only("", 1))
     return results[0] if model.position.replica == 0 else None
 
 
@@ -134,7 +134,7 @@ def gradients(process, checkpoint, layout, options, sequences):
     if not (held := trainable(process, checkpoint, layout)):
         return None
     model, norm = held.model, update(held, checkpoint, options, sequences, 0.0)
-    pieces = trained_pieces(checkpoint.shape, shard_map(checkpoint.shape, layout, process.device.index))
+    pieces = shard_map(checkpoint.shape, layout, process.device.index)
     return norm, [
         (
             piece.weight,
@@ -142,6 +142,7 @@ def gradients(process, checkpoint, layout, options, sequences):
             model.get_parameter(piece.parameter).main_grad[slices(piece.local_box)].numpy(),
         )
         for piece in pieces
+        if piece.is_adapter or not checkpoint.shape.lora
     ]
 
 
