@@ -82,12 +82,14 @@ TRAINERS = [
     (Layout(range(4), 2, (4,)), Options()),
     (Layout(range(4), 2, (1, 3)), Options(sequence_parallel=True, recompute="full")),
     (Layout(range(4), 1, (1, 3), reversed=True), Options()),
+    (Layout(range(4), 2, (4,), cp=2), Options(sequence_parallel=True)),
 ]
 EP_TRAINERS = [
     (Layout(range(4), 1, (4,), ep=2), Options()),
     (WITH_EP[1], Options(sequence_parallel=True)),
     (WITH_EP[2], Options(recompute="full")),
     (REVERSED_WITH_EP, Options()),
+    (Layout(range(4), 1, (4,), ep=2, cp=4), Options()),
 ]
 SEQUENCES = [random.Random(length).choices(range(len(tiny.WORDS)), k=length) for length in (40, 1, 7, 7, 19)]
 

@@ -23,6 +23,7 @@ from tests.runtime.test_tensor_layouts import VISION_MODELS, save_vision_model
 LAID_OUT = {
     "tp": TRAINERS[0],
     "sequence parallel and recomputed": TRAINERS[1],
+    "cp": TRAINERS[3],
     "tp above the kv heads": (LAYOUTS[2], Options(sequence_parallel=True)),
 }
 
