@@ -38,8 +38,15 @@ NEWER_FAMILIES = {
 }
 
 
-def test_the_peak_is_that_of_a_real_run(tmp_path):
+@pytest.fixture(autouse=True)
+def one_player(monkeypatch):
+    """Each further process would take longer to import torch than to play its ranks."""
+    monkeypatch.setattr(rehearsing, "_MOST_PLAYERS", 1)
+
+
+def test_the_peak_is_that_of_a_real_run(tmp_path, monkeypatch):
     """The real run is on a CPU, whose allocator is watched through torch's profiler."""
+    monkeypatch.setattr(rehearsing, "_MOST_PLAYERS", 2)
     inputs = tiny.save_inputs(tmp_path)
     tiny.write_lines(inputs / "long.jsonl", [{"prompt": "w7 " * 31 + "w8", "completion": " w9" * 95}] * 8)
     actor = tiny.save_model(inputs / "wide", hidden_size=256, head_dim=64, intermediate_size=768)
@@ -220,9 +227,10 @@ def test_the_cost_model_has_the_counts_of_the_kernels():
     benchmark = subprocess.run([sys.executable, "-m", "benchmarks.kernel_counts", "--json"], capture_output=True)
     assert benchmark.returncode == 0, benchmark.stderr
     found = json.loads(benchmark.stdout)
-    kernels = kernel_counts.DENSE_LAYER_KERNELS, kernel_counts.EXPERT_LAYER_KERNELS
-    assert (found["dense_layer_kernels"], found["expert_layer_kernels"]) == kernels
-    assert found["recurrent_layer_kernels"] == kernel_counts.RECURRENT_LAYER_KERNELS
+    layers = {"dense": ("full", "gated"), "expert": ("full", "experts"), "recurrent": ("gated_delta", "gated")}
+    for name, (mixer, mlp) in layers.items():
+        kernels = kernel_counts.MIXER_KERNELS[mixer] + kernel_counts.MLP_KERNELS[mlp]
+        assert found[f"{name}_layer_kernels"] == kernels + 2, "with two norms"
     passes = [found[f"{name}_bytes"] / 2 for name in ("sampling", "logprobs_forward", "logprobs_backward")]
     expected = (
         kernel_counts.SAMPLING_PASSES,
