@@ -58,6 +58,14 @@ class PlainCriticless(PlainActor):
         return self.texts(samples), metrics | self.mean_score(samples)
 
 
+class PlainReinforce(PlainCriticless):
+    def advantage(self, sample, group):
+        return sample["score"] - sum(other["score"] for other in group) / len(group)
+
+    def token_losses(self, sample):
+        return -sample["advantage"] * self.logprobs(self.actor, sample["tokens"], sample["start"])
+
+
 class PlainOffline(PlainActor):
     def __init__(self, job):
         super().__init__(job)

@@ -9,7 +9,14 @@ import realplan
 from tests import tiny
 from tests.runtime.plain_algorithms import PlainCriticless, PlainOffline
 from tests.runtime.plain_ppo import PlainActor, PlainPpo
-from tests.runtime.test_invariance import ONE_DEVICE, assert_close, assert_same_run, assert_same_update, responses
+from tests.runtime.test_invariance import (
+    ONE_DEVICE,
+    assert_close,
+    assert_matches_plain,
+    assert_same_run,
+    assert_same_update,
+    responses,
+)
 
 ONLINE = {
     "grpo": {"name": "grpo", "kl_coef": 0.02, "loss_aggregation": "sequence_mean"},
@@ -54,14 +61,6 @@ def job_of(inputs, name):
 @pytest.fixture(scope="module")
 def one_device(inputs, train):
     return cache(lambda name: train(job_of(inputs, name), ONE_DEVICE))
-
-
-def assert_matches_plain(run, plain):
-    rollouts = tiny.read_lines(run / "rollouts.jsonl")
-    steps = [plain.step(step, [line["prompt"] for line in rollouts if line["step"] == step]) for step in (1, 2, 3)]
-    assert responses(run) == [response for texts, _ in steps for response in texts]
-    assert_close(tiny.read_lines(run / "metrics.jsonl"), [metrics for _, metrics in steps])
-    assert_same_update(run, plain.actor.state_dict())
 
 
 @pytest.mark.parametrize("name", ONLINE)

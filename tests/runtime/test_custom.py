@@ -13,10 +13,9 @@ from realplan.runtime.algorithms import losses_of
 from realplan.runtime.algorithms.custom import custom_loss
 from realplan.runtime.algorithms.loss import Packed
 from tests import tiny
-from tests.runtime.plain_algorithms import PlainCriticless
+from tests.runtime.plain_algorithms import PlainCriticless, PlainReinforce
 from tests.runtime.plain_ppo import PlainPpo
-from tests.runtime.test_algorithms import assert_matches_plain
-from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
+from tests.runtime.test_invariance import ONE_DEVICE, assert_matches_plain, assert_same_run
 
 EXAMPLE = Path(__file__).parents[2] / "plans" / "two-rewards"
 GENERATE = {"actor_generate": {"outputs": ["tokens", "logprobs"]}}
@@ -75,15 +74,8 @@ def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
     (tmp_path / "losses.py").write_text(source)
     job = tiny.job(inputs, **yaml.safe_load(section.replace("losses.py", f"{tmp_path}/losses.py")))
 
-    class Reinforce(PlainCriticless):
-        def advantage(self, sample, group):
-            return sample["score"] - sum(other["score"] for other in group) / len(group)
-
-        def token_losses(self, sample):
-            return -sample["advantage"] * self.logprobs(self.actor, sample["tokens"], sample["start"])
-
     as_one_group = {"algorithm": {"name": "reinforce", "kl_coef": 0}, "batch": job["batch"] | {"samples_per_prompt": 7}}
-    assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), Reinforce(job | as_one_group))
+    assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), PlainReinforce(job | as_one_group))
 
 
 def test_a_loss_that_takes_the_entropy_differentiates_it(inputs, train, tmp_path):

@@ -106,6 +106,14 @@ def assert_same_run(run, baseline):
             assert (trained[name] - wanted).norm() < 0.005 * (wanted - start).norm(), name
 
 
+def assert_matches_plain(run, plain):
+    rollouts = tiny.read_lines(run / "rollouts.jsonl")
+    steps = [plain.step(step, [line["prompt"] for line in rollouts if line["step"] == step]) for step in (1, 2, 3)]
+    assert responses(run) == [response for texts, _ in steps for response in texts]
+    assert_close(tiny.read_lines(run / "metrics.jsonl"), [metrics for _, metrics in steps])
+    assert_same_update(run, plain.actor.state_dict())
+
+
 def critic_weights(run, job):
     """Only the actor is saved as a model, so the critic is read from the last checkpoint."""
     whole = {name: torch.full(size, torch.nan) for name, size in weight_sizes(job.shapes["critic"]).items()}
@@ -124,11 +132,8 @@ def one_device(inputs, train):
 
 
 def test_one_device_matches_plain_ppo(inputs, one_device):
-    plain, rollouts = PlainPpo(tiny.job(inputs)), tiny.read_lines(one_device / "rollouts.jsonl")
-    steps = [plain.step(step, [line["prompt"] for line in rollouts if line["step"] == step]) for step in (1, 2, 3)]
-    assert responses(one_device) == [response for texts, _ in steps for response in texts]
-    assert_close(tiny.read_lines(one_device / "metrics.jsonl"), [metrics for _, metrics in steps])
-    assert_same_update(one_device, plain.actor.state_dict())
+    plain = PlainPpo(tiny.job(inputs))
+    assert_matches_plain(one_device, plain)
     assert AutoTokenizer.from_pretrained(one_device / "actor").get_vocab() == plain.tokenizer.get_vocab()
 
 

@@ -14,10 +14,10 @@ from realplan.runtime.algorithms.loss import ReplicaSamples
 from realplan.runtime.samples.sample import Sample
 from tests import tiny
 from tests.runtime import test_fused_training
-from tests.runtime.plain_algorithms import PlainCriticless
-from tests.runtime.test_algorithms import PLANS, assert_matches_plain
+from tests.runtime.plain_algorithms import PlainReinforce
+from tests.runtime.test_algorithms import PLANS
 from tests.runtime.test_custom import GENERATE, SCORE, manual_blocks, training
-from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
+from tests.runtime.test_invariance import ONE_DEVICE, assert_matches_plain, assert_same_run
 from tests.runtime.test_loss_options import GRPO, PPO, job_of, plain_of
 from tests.runtime.test_training import column
 
@@ -115,14 +115,7 @@ def test_the_manuals_prepare_keeps_them_out_of_its_baseline(scored_by, train, tm
     calls = training("reward", prepare=f"{tmp_path}/own.py:centre", loss=f"{tmp_path}/own.py:reinforce")
     job = scored_by("picky", {"name": "custom", "calls": GENERATE | SCORE | calls})
 
-    class Reinforce(PlainCriticless):
-        def advantage(self, sample, group):
-            return sample["score"] - sum(other["score"] for other in group) / len(group)
-
-        def token_losses(self, sample):
-            return -sample["advantage"] * self.logprobs(self.actor, sample["tokens"], sample["start"])
-
-    as_one_group = Reinforce(job | {"batch": job["batch"] | {"samples_per_prompt": 9}})
+    as_one_group = PlainReinforce(job | {"batch": job["batch"] | {"samples_per_prompt": 9}})
     assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), as_one_group)
 
 

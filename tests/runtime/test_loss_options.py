@@ -8,9 +8,9 @@ import realplan
 from tests import tiny
 from tests.runtime.plain_algorithms import PlainCriticless
 from tests.runtime.plain_ppo import PlainPpo
-from tests.runtime.test_algorithms import PLANS, assert_matches_plain
+from tests.runtime.test_algorithms import PLANS
 from tests.runtime.test_asynchrony import PlainStalePpo
-from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
+from tests.runtime.test_invariance import ONE_DEVICE, assert_matches_plain, assert_same_run
 from tests.runtime.test_training import column
 
 GRPO = {"name": "grpo", "kl_coef": 0, "clip_low": 0.2, "clip_high": 0.2}

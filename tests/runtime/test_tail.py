@@ -39,6 +39,12 @@ def job_of(inputs, **changes):
     return tiny.job(inputs, **{"batch": {"prompts": 12, "minibatches": 2}, "validation": validation} | changes)
 
 
+def assert_same_run_and_validation(run, baseline):
+    assert_same_run(run, baseline)
+    validated, expected = (tiny.read_lines(own / "validation.jsonl") for own in (run, baseline))
+    assert [line["response"] for line in validated] == [line["response"] for line in expected]
+
+
 @pytest.fixture(scope="module")
 def one_device(inputs, train):
     return train(job_of(inputs), ONE_DEVICE)
@@ -48,10 +54,7 @@ def one_device(inputs, train):
 @pytest.mark.slow_except("some beside it.*", "no tail left")
 def test_plan_matches_one_device(inputs, train, one_device, name):
     run = train(job_of(inputs), PLANS[name], verifies=True)
-    assert_same_run(run, one_device)
-    assert [line["response"] for line in tiny.read_lines(run / "validation.jsonl")] == [
-        line["response"] for line in tiny.read_lines(one_device / "validation.jsonl")
-    ]
+    assert_same_run_and_validation(run, one_device)
 
 
 def test_the_trace_shows_inference_while_the_tail_decodes(inputs, train):

@@ -8,7 +8,7 @@ import realplan
 from tests import tiny
 from tests.runtime.test_invariance import ONE_DEVICE, ONE_SLOT_GIB, assert_same_run
 from tests.runtime.test_rehearsal import EXPERTS, JOB, SHAPE
-from tests.runtime.test_tail import job_of
+from tests.runtime.test_tail import assert_same_run_and_validation, job_of
 
 
 def generating(devices="0-3", on="0-3", tail_tp=2, samples=9, **keys):
@@ -51,10 +51,8 @@ def one_device(inputs, train):
 @pytest.mark.slow_except("wider .*", "narrower.*")
 def test_plan_matches_one_device(inputs, train, one_device, name):
     run = train(job_of(inputs), DENSE[name], verifies=True)
-    assert_same_run(run, one_device)
+    assert_same_run_and_validation(run, one_device)
     assert_tails_decode(run)
-    validated, expected = (tiny.read_lines(own / "validation.jsonl") for own in (run, one_device))
-    assert [line["response"] for line in validated] == [line["response"] for line in expected]
 
 
 @pytest.mark.slow
