@@ -112,7 +112,8 @@ def _within_pins(plan: Plan, earlier: Job) -> Plan:
         held = plan.calls[name].to_entry()
         for key, value in pin:
             is_new = value is not None and value != getattr(earlier.pin.get(name), key, None)
-            if is_new and (value or None) != (getattr(held, key) or _LEFT_OUT.get(key)):
+            wanted = pin.offloaded(plan.job.dataflow[name]) if key == "offload" else value
+            if is_new and (wanted or None) != (getattr(held, key) or _LEFT_OUT.get(key)):
                 raise InputError(f"pin.{name}.{key} is not what the plan has")
     return plan
 
