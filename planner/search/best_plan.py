@@ -34,14 +34,16 @@ def best_fused_plan(
 ) -> tuple[Plan, Plan]:
     """Return the best plan, with calls fused where that gains or is pinned, and the best of whole calls."""
     whole, without_cp = _best_plans(everything, job, profile, budget, status, static=False)
-    status("Trying to fuse calls")
-    plan = with_fusion(whole, everything.executable(), budget.seed)
+    plan = with_fusion(whole, everything.executable(), budget.seed, status)
+    if not (without_cp and (summary := plan.search) and summary.unfused) or summary.interrupted or is_pinned(job):
+        return plan, whole
     # The plan with cp may have taken the memory that a fusion needs.
-    if without_cp and not is_pinned(job) and plan.search and plan.search.unfused and not plan.search.interrupted:
-        fused = with_fusion(without_cp, everything.executable(), budget.seed)
-        if fused.search and fused.predict().step_s < plan.predict().step_s * (1 - LEAST_FUSION_GAIN):
-            fused.search = replace(plan.search, cp=None, margin=fused.search.margin)
-            return fused, whole
+    fused = with_fusion(without_cp, everything.executable(), budget.seed)
+    assert fused.search
+    if fused.predict().step_s < plan.predict().step_s * (1 - LEAST_FUSION_GAIN):
+        fused.search = replace(summary, cp=None, margin=fused.search.margin)
+        return fused, whole
+    plan.search = replace(summary, interrupted=fused.search.interrupted)
     return plan, whole
 
 

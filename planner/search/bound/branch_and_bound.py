@@ -42,7 +42,7 @@ class ProofState(NamedTuple):
     sums: Values
 
 
-def new_workspace(problem: Relaxation) -> ProofState:
+def new_proof_state(problem: Relaxation) -> ProofState:
     """Make room for a proof. Each branching leaves one node behind, and decides a pair or rules out a value."""
     calls = len(problem.root)
     nodes = np.zeros((calls * calls + len(problem.values) + 2, calls), STATE)

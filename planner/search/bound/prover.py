@@ -8,7 +8,7 @@ from itertools import islice, permutations
 import numpy as np
 
 from realplan.planner.cost.values import Values
-from realplan.planner.search.bound.branch_and_bound import REACHED, UNFINISHED, new_workspace, refute
+from realplan.planner.search.bound.branch_and_bound import REACHED, UNFINISHED, new_proof_state, refute
 from realplan.planner.search.bound.relaxation import CUT_SHIFT, relax
 from realplan.planner.search.space.candidates import mesh_starts
 from realplan.planner.search.space.space import Space, slowest_cycle
@@ -40,7 +40,7 @@ class Prover:
         # Plans made from the best relaxed solution so far.
         self.leads: list[Values] = []
         self._space, self._problem = space, relax(space, together)
-        self._work = new_workspace(self._problem) if self._problem else None
+        self._work = new_proof_state(self._problem) if self._problem else None
         self._reached_s, self._trying_s = _FAR_ABOVE * self.bound_s, math.inf
 
     def can_improve(self, best_s: float, by: float = PRECISION) -> bool:

@@ -17,6 +17,7 @@ from realplan.planner.cost.values import Values
 from realplan.planner.search.space.candidates import pin_of
 from realplan.planner.search.space.space import Space, partitions
 from realplan.planner.search.space.tables import GRADIENTS, OPTIMIZER, WEIGHTS, Tables, record
+from realplan.planner.spec.layout import overlap
 
 MAX_CALLS, MAX_CASES = 9, 2000
 
@@ -75,7 +76,7 @@ def relax(space: Space, together: Sequence[int] = ()) -> Relaxation | None:
     pinned = {index: pin_of(space.job, call).devices for index, call in enumerate(space.job.dataflow.calls)}
     for (a, first), (b, second) in product(pinned.items(), repeat=2):
         if first and second:
-            root["overlaps" if first.start < second.stop and second.start < first.stop else "disjoint"][a] |= 1 << b
+            root["overlaps" if overlap(first, second) else "disjoint"][a] |= 1 << b
     with_spare = np.concatenate([*values, np.zeros(1, VALUE)])
     return Relaxation(space.tables, with_spare, np.cumsum(counts) - counts, np.stack(cases), root)
 

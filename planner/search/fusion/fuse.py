@@ -8,6 +8,7 @@ from itertools import combinations
 from realplan.planner.cost.calls.fused_trainers import FusedTrainers
 from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.plan import Plan, entries_of, variant_of, view_of
+from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.search_summary import LEAST_FUSION_GAIN, Unfused
 from realplan.planner.search.bound.prover import Prover
 from realplan.planner.search.fusion.tail_migration import Migration
@@ -17,14 +18,15 @@ from realplan.planner.search.space.space import Space
 from realplan.planner.spec.fusion_rules import tail_obstacle
 from realplan.planner.spec.job import Job
 
-_NEARLY = 0.05
+# A pair that is slower by no more than this share may leave more room for inference beside the tail.
+_NEARLY_AS_FAST = 0.05
 
 
 def is_pinned(job: Job) -> bool:
     return any(pin.tail or pin.fuse_with for pin in job.pin.values())
 
 
-def with_fusion(plan: Plan, space: Space, seed: int) -> Plan:
+def with_fusion(plan: Plan, space: Space, seed: int, status: Status = no_status) -> Plan:
     """Return the plan with calls fused, where each fusion gains enough or a pin asks for it.
 
     `plan` is the best of whole calls in the space. Ctrl-C leaves it as it is, unless a pin fuses.
@@ -37,6 +39,8 @@ def with_fusion(plan: Plan, space: Space, seed: int) -> Plan:
     pairings = _pairings(space)
     provers = _provers(space.optimistic(), migrations)
     if is_pinned(plan.job) or not summary.interrupted:
+        if provers:
+            status("Trying to fuse calls")
         try:
             with ThreadPoolExecutor(1) as beside:
                 proofs = beside.map(lambda prover: prover.advance(plan.predict().step_s), provers)
@@ -104,8 +108,7 @@ def _best(plan: Plan, space: Space, pairings: list[Pairing], migrations: list[Mi
         raise _refusal_of_pair(space)
     if must_pair and paired:
         return _with_tails(paired, migrations)
-    # A pair that is only just slower may leave more room for inference beside the tail.
-    if not paired or paired.predict().step_s > plan.predict().step_s * (1 + _NEARLY):
+    if not paired or paired.predict().step_s > plan.predict().step_s * (1 + _NEARLY_AS_FAST):
         return _with_tails(plan, migrations)
     unpaired, both = _with_tails(plan, migrations), _with_tails(paired, migrations)
     if _wins(both, unpaired):

@@ -4,6 +4,8 @@ import numpy as np
 
 import realplan
 from realplan.planner.cost.model import CostModel
+from realplan.planner.search.bound.branch_and_bound import new_proof_state, refute
+from realplan.planner.search.bound.relaxation import relax
 from realplan.planner.search.space.candidates import mesh_starts
 from realplan.planner.search.space.space import Space
 from realplan.planner.search.space.tables import CHOICE
@@ -72,6 +74,12 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
 
 def space_of(job):
     return Space.with_fsdp(CostModel(job))
+
+
+def outcome(space, step_s):
+    """Says whether the relaxed problem reaches this step time."""
+    problem = relax(space)
+    return refute(problem, new_proof_state(problem), step_s, 10**6)[0]
 
 
 def random_plan(space, rng):

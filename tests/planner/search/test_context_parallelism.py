@@ -6,7 +6,9 @@ import realplan
 from realplan.planner.cost.model import CostModel
 from realplan.planner.report.search_summary import LEAST_CP_GAIN
 from realplan.planner.search import best_plan
+from realplan.planner.search.fusion import fuse
 from realplan.planner.search.space.candidates import layout_batches, usual_degrees
+from tests.planner.test_tail_tp import JOB as LONG_TAILED
 
 SFT = {
     "algorithm": "sft",
@@ -70,3 +72,31 @@ def test_the_search_says_where_nothing_fits_without_cp():
     assert plan.calls["actor_train"].layout.cp == 4
     assert plan.search.cp.step_without_s is None
     assert "Without context parallelism (cp), no plan" in " ".join(repr(plan).split())
+
+
+def searched_where_cp_leaves_no_room_for_a_tail(monkeypatch, without_cp=fuse._with_tails):
+    """cp gains under 1% on this job, and moving the tail 4%."""
+
+    def with_tails(plan, migrations):
+        return plan if plan.calls["actor_train"].layout.cp > 1 else without_cp(plan, migrations)
+
+    monkeypatch.setattr(fuse, "_with_tails", with_tails)
+    monkeypatch.setattr(best_plan, "LEAST_CP_GAIN", 0)
+    job = LONG_TAILED | {"batch": LONG_TAILED["batch"] | {"minibatches": 4}}
+    return realplan.search(job | {"pin": {"actor_train": {"tp": 1, "pp": 2}}}, proposals=5000)
+
+
+def test_fusion_is_tried_on_the_plan_without_cp_too(monkeypatch):
+    plan = searched_where_cp_leaves_no_room_for_a_tail(monkeypatch)
+    assert plan.calls["actor_generate"].tail
+    assert (plan.calls["actor_train"].layout.cp, plan.search.cp) == (1, None)
+    assert plan.search.lower_bound_s <= plan.predict().step_s < 0.98 * plan.search.unfused.step_s
+
+
+def test_ctrl_c_during_that_try_keeps_the_plan_with_cp_and_counts_as_a_stop(monkeypatch):
+    def interrupt(plan, migrations):
+        raise KeyboardInterrupt
+
+    plan = searched_where_cp_leaves_no_room_for_a_tail(monkeypatch, interrupt)
+    assert plan.calls["actor_train"].layout.cp > 1
+    assert plan.search.interrupted

@@ -11,8 +11,7 @@ from realplan.planner.search.fusion import fuse
 from realplan.planner.search.fusion.tail_migration import Migration
 from realplan.planner.search.fusion.trainer_pairs import Pairing
 from realplan.planner.spec.call_entry import Tail
-from tests.planner.search.random_jobs import random_job, random_options, random_plan, space_of
-from tests.planner.search.test_kernel import outcome
+from tests.planner.search.random_jobs import outcome, random_job, random_options, random_plan, space_of
 from tests.planner.search.test_search import PPO_8B
 
 LONG_TAILED = PPO_8B | {"lengths": {"prompt": 512, "response": {"mean": 600, "max": 4096}}}

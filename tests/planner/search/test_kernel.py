@@ -10,12 +10,11 @@ from realplan.planner.plan import Plan
 from realplan.planner.program.checker import check_program
 from realplan.planner.program.instructions import AwaitReallocation
 from realplan.planner.program.limits import DRAFT_HISTORY_BYTES, DRAFT_TABLE_BYTES
-from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED, new_workspace, refute
+from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED
 from realplan.planner.search.bound.prover import plain_bound_s
-from realplan.planner.search.bound.relaxation import relax
 from realplan.planner.search.mcmc.chains import scorer
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
-from tests.planner.search.random_jobs import random_job, random_plan, space_of
+from tests.planner.search.random_jobs import outcome, random_job, random_plan, space_of
 
 ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks", "grpo in fp8", "long ppo"]
 ALGORITHMS += [f"{name} with lora" for name in ("grpo", "ppo", "dpo", "stale remax")]
@@ -86,11 +85,6 @@ def only(space, choices):
     calls = narrowed.tables.calls.copy()
     calls["offloads"] = 1 << choices["offload"]
     return replace(narrowed, tables=narrowed.tables._replace(calls=calls))
-
-
-def outcome(space, step_s):
-    problem = relax(space)
-    return refute(problem, new_workspace(problem), step_s, 10**6)[0]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -10,9 +10,9 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.plan import Plan
 from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED
 from realplan.planner.search.fusion.tail_migration import Migration
+from realplan.planner.search.search import search
 from realplan.planner.spec.call_entry import Tail
-from tests.planner.search.random_jobs import random_job, random_options, random_plan, space_of
-from tests.planner.search.test_kernel import outcome
+from tests.planner.search.random_jobs import outcome, random_job, random_options, random_plan, space_of
 from tests.planner.test_tail_tp import JOB
 
 
@@ -48,6 +48,13 @@ def test_it_still_finds_the_tail_beside(changes):
     assert generate.tail.tp > generate.layout.tp
     assert bool(generate.options.draft_tokens) == ("speculation" in changes)
     assert plan.search.lower_bound_s < plan.predict().step_s < 0.98 * whole.predict().step_s
+
+
+@pytest.mark.parametrize("can_move", [True, False])
+def test_fusion_is_announced_only_where_there_is_any_to_try(can_move):
+    said, pin = [], {} if can_move else {"actor_generate": {"tail": False}}
+    search(realplan.load_job(JOB | {"pin": pin}), None, minutes=1, proposals=1000, seed=0, status=said.append)
+    assert ("Trying to fuse calls" in said) == can_move
 
 
 def test_a_pinned_tp_is_the_main_parts():
