@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from realplan.planner.cost.step.events import Event
-from realplan.planner.program.instructions import FusedTask, Instruction, Run
+from realplan.planner.cost.step.events import Event, FusedTask
+from realplan.planner.program.instructions import Instruction, Run
 from realplan.planner.spec.dataflow import Dataflow
 from realplan.runtime.checkpoints.manifest import StateFile
 from realplan.runtime.protocol import Mean, Phase, Report

@@ -11,10 +11,10 @@ import pytest
 
 import realplan
 from realplan.planner.cost.model import CostModel
+from realplan.planner.cost.step.events import FusedTask
 from realplan.planner.cost.step.simulator import simulate
 from realplan.planner.models.families import FAMILIES
 from realplan.planner.program.checker import check_program
-from realplan.planner.program.instructions import FusedTask
 from realplan.planner.program.pipeline.deadlock import ProgramError
 from realplan.planner.program.pipeline.schedules import Task
 from realplan.planner.spec.framework import FrameworkName

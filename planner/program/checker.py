@@ -176,7 +176,7 @@ class _State:
         call, holder = run.call, _holder(run, step)
         self._require_on_device(run.copy, PARTS if call.verb == "train" else PARTS[:1])
         version = self.weights.versions[run.copy]
-        wanted = max(0, step + run.version) if self.dataflow.trainer(call.model) else 0
+        wanted = step if self.dataflow.trainer(call.model) else 0
         _require(
             version == wanted or call.adapters_off, f"{run.copy} is at version {version}, and the run needs {wanted}"
         )

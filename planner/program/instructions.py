@@ -1,6 +1,6 @@
 """Defines instructions and programs, the immutable data that the simulator and the runtime both consume.
 
-Steps are relative. In the pass of the body that trains on batch s, `ahead` 0 means that batch, and `version` 0 means
+Steps are relative. In the pass of the body that trains on batch s, `ahead` 0 means that batch, and every run reads
 the weights after s - 1 steps of training.
 """
 
@@ -215,7 +215,6 @@ class Run(OnCall):
     category = "Run"
 
     options: Options = field(default_factory=Options)
-    version: int = 0
     # The layout of the weights, where only some of its replicas take part.
     within: Layout | None = None
     # Another trainer, which runs in this one's bubbles.
@@ -344,23 +343,6 @@ class Move(Instruction):
     def __str__(self) -> str:
         keys = ", ".join(key.name for key in self.keys)
         return f"move {keys} from {' to '.join(self.labels)}{_offset(self.ahead)}"
-
-
-@dataclass(frozen=True)
-class FusedTask(Instruction):
-    """Stands for a part of a fused run. No program lists it, but a measured timeline does."""
-
-    category = "FusedTask"
-
-    task: Task
-    mesh: range
-
-    @property
-    def meshes(self) -> tuple[range, ...]:
-        return (self.mesh,)
-
-    def __str__(self) -> str:
-        return f"{self.task.call} {self.task.direction} {self.task.micro_batch + 1}"
 
 
 def _offset(ahead: int) -> str:

@@ -163,10 +163,6 @@ BREAKS = {
         lambda body: changed(body, find(body, Offload, "critic"), write_back=False),
         "host memory holds older values",
     ),
-    "a run asks for newer weights": (
-        lambda body: changed(body, find(body, Run, "actor_generate"), version=1),
-        "at version 0, and the run needs 1",
-    ),
 }
 
 
