@@ -54,7 +54,7 @@ def move_s(link: Link, host: Link, size_bytes: float, source_dp: int, target_dp:
     return float(link.time_s(busiest_bytes) + 2 * host.time_s(busiest_bytes))
 
 
-def kept_share(has_layers: bool, is_cut_alike: bool, old_span: int, new_span: int) -> float:
+def local_share(has_layers: bool, is_cut_alike: bool, old_span: int, new_span: int) -> float:
     """Return the share of its new shard that the worst-placed device holds before a reallocation.
 
     `has_layers` says that each receiver holds a part of every layer that it needs, and `is_cut_alike` that this is the

@@ -1,4 +1,4 @@
-"""Lists the engine model of each engine under each framework. No other file of the cost model knows their names.
+"""Lists the engine model of each engine under each framework. No formula asks for an engine by name.
 
 A plan's `engine: megatron` is the native runtime, unless the job names a framework: then it is that framework's
 Megatron. The frameworks' bytes are read from their source, and their times are fitted to public logs.

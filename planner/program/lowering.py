@@ -43,7 +43,7 @@ from realplan.planner.program.instructions import (
     Score,
     StartReallocation,
 )
-from realplan.planner.program.rounds import Delivery, Round, deliveries_of, instructions_of, rounds_of
+from realplan.planner.program.step_runs import ConcurrentRuns, Delivery, concurrent_runs, deliveries_of, instructions_of
 from realplan.planner.spec.call_entry import PARTS, Part
 from realplan.planner.spec.dataflow import Dataflow
 from realplan.planner.spec.layout import contains, overlap
@@ -56,7 +56,7 @@ _Away = dict[Copy, tuple[Part, ...]]
 
 
 def lower(dataflow: Dataflow, placements: Mapping[str, Placement], order: Sequence[str]) -> Program:
-    lowering = _Lowering(dataflow, placements, rounds_of(dataflow, placements, order))
+    lowering = _Lowering(dataflow, placements, concurrent_runs(dataflow, placements, order))
     return Program(tuple(lowering.prologue()), tuple(lowering.body()), tuple(lowering.saving()))
 
 
@@ -64,11 +64,11 @@ def lower(dataflow: Dataflow, placements: Mapping[str, Placement], order: Sequen
 class _Lowering:
     dataflow: Dataflow
     placements: Mapping[str, Placement]
-    rounds: list[Round]
+    positions: list[ConcurrentRuns]
 
     @cached_property
     def runs(self) -> list[Run]:
-        return [run for runs in self.rounds for run in runs]
+        return [run for runs in self.positions for run in runs]
 
     @cached_property
     def deliveries(self) -> list[Delivery]:
@@ -167,11 +167,11 @@ class _Lowering:
     def body(self) -> Iterator[Instruction]:
         """Yield a step.
 
-        All of a round's data and weights come before its first run, which could otherwise hold up the others.
+        Concurrent runs get all their data and weights before the first starts, which could otherwise hold up the rest.
         """
         away, unsent = self.between_steps(), list(self.deliveries)
         is_filled = False
-        for position, (runs, following) in enumerate(zip(self.rounds, [*self.rounds[1:], ()], strict=True)):
+        for position, (runs, following) in enumerate(zip(self.positions, [*self.positions[1:], ()], strict=True)):
             yield from self.deliver(unsent, position)
             if not is_filled:
                 for run in (run for run in runs if not run.resumes):
@@ -191,7 +191,7 @@ class _Lowering:
                     yield from self.release(run, away)
 
     def deliver(self, unsent: list[Delivery], position: int) -> Iterator[Instruction]:
-        """Yield the moves that are due before a round, and take them off the list."""
+        """Yield the moves that are due before the runs at a position, and take them off the list."""
         for delivery in [delivery for delivery in unsent if self.is_due(delivery, position)]:
             unsent.remove(delivery)
             yield Move.between(*delivery)
@@ -224,7 +224,7 @@ class _Lowering:
         return contains(mesh, source.layout.mesh) and contains(mesh, following.layout.mesh)
 
     def is_due(self, delivery: Delivery, position: int) -> bool:
-        """Say whether to move these keys before the round at `position`.
+        """Say whether to move these keys before the runs at `position`.
 
         A move holds up both meshes, so it goes where that costs least: at once if the consumer's devices are all the
         producer's, and otherwise when the producer's devices turn to a call that the consumer need not wait for.
@@ -233,7 +233,7 @@ class _Lowering:
         if producer.ahead:
             return True  # An earlier step made these keys, and their devices are about to turn to another batch.
         author = self.dataflow.author(consumer.call) if consumer.samples != "finished" else None
-        if any(run is producer or run.call == author for runs in self.rounds[position:] for run in runs):
+        if any(run is producer or run.call == author for runs in self.positions[position:] for run in runs):
             return False  # The keys do not exist yet, or nobody knows which replica will need which sample.
         source, target = producer.layout.mesh, consumer.layout.mesh
 
@@ -242,7 +242,7 @@ class _Lowering:
             waits_anyway = overlap(mesh, target) or run.call.name in self.dataflow.ancestors[consumer.call.name]
             return run is consumer or (bool(overlap(mesh, source)) and not waits_anyway)
 
-        return contains(source, target) or any(map(calls_for_it, self.rounds[position]))
+        return contains(source, target) or any(map(calls_for_it, self.positions[position]))
 
     def fill(self, run: Run, away: _Away) -> Iterator[Instruction]:
         if (source := self.source(run.copy)) and (reallocation := self.reallocation(run)):

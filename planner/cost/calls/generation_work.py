@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.flow_work import flow_of, flow_work
-from realplan.planner.cost.calls.rollouts import SteadyState, steady_state, survival
+from realplan.planner.cost.calls.rollouts import SteadyState, steady_state_of, survival
 from realplan.planner.cost.calls.turns import Pacing, Turns, pacing_of
 from realplan.planner.cost.calls.workload import STRETCHES, drain, rarest_share
 from realplan.planner.cost.model import CostModel
@@ -48,7 +48,7 @@ def work_of(costs: CostModel, call: Call) -> GenerationWork:
         return GenerationWork(**flow_work(job, flow))
     if not Admission.of(job):
         return plain_round(job.lengths.response, call.sequences, job.batch.prompts)
-    return _steady_work(job.lengths.response, job.batch.samples_per_prompt, steady_state(costs))
+    return _steady_work(job.lengths.response, job.batch.samples_per_prompt, steady_state_of(job))
 
 
 def pacing_for(costs: CostModel, call: Call, turns: Turns) -> Pacing:

@@ -35,7 +35,7 @@ class LayoutBatch:
     first_device: int = 0
     ep: int = 1
     cp: int = 1
-    # Only `engine` looks at it.
+    # The plan's name for the engine. Formulas ask `engine` what it does.
     engine_key: Engine = "megatron"
     # The passes skip the model's adapters, which take their memory all the same.
     adapters_off: bool = False

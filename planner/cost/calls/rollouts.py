@@ -46,6 +46,7 @@ def steady_state(costs: CostModel) -> SteadyState:
 
 
 def steady_state_of(job: Job) -> SteadyState:
+    """Return the steady state of the native runtime's rollout buffer."""
     prompts, staleness = job.batch.prompts, job.training.staleness
     if not (admission := Admission.of(job)):
         return SteadyState(1.0, prompts, prompts, float(staleness > 0), staleness)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.generation_work import work_of
-from realplan.planner.cost.calls.rollouts import steady_state
+from realplan.planner.cost.calls.rollouts import steady_state_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.admission import Admission
@@ -39,7 +39,7 @@ def split_of(costs: CostModel, call: Call, tail_samples: int) -> Split:
         is_late = work.alive * work.sequences <= tail_samples
         if not is_late.any():
             return Split(work.steps, response.moment(1), 0.0)
-        return Split(work.steps * ~is_late, float(work.age.flat[is_late.argmax()]), steady_state(costs).rounds)
+        return Split(work.steps * ~is_late, float(work.age.flat[is_late.argmax()]), steady_state_of(costs.job).rounds)
     tokens = response.quantile(1 - tail_samples / call.sequences)
     steps_before = np.clip(tokens - 1 - (work.steps.cumsum(axis=0) - work.steps), 0, work.steps)
     return Split(steps_before, tokens, float(tokens < response.max))

@@ -25,7 +25,7 @@ _TILE_STATES, _TILE_VECTORS, _TILE_BACKWARD_VECTORS, _TILE_CHANNELS = 3, 2.7, 7.
 
 @dataclass(frozen=True)
 class Mixer:
-    """Stands for a layer that has no mixer, and says what the others state."""
+    """Lists what every mixer reports. This base class costs nothing, and stands for a layer without a mixer."""
 
     shape: Shape
     tp: int

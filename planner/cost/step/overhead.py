@@ -10,7 +10,7 @@ from realplan.planner.cost.calls.drafts import drafts_to_try
 from realplan.planner.cost.calls.generation import most_sequences
 from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.memory import decoding_bytes
-from realplan.planner.cost.calls.rollouts import steady_state
+from realplan.planner.cost.calls.rollouts import steady_state_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.admission import Admission
@@ -99,7 +99,10 @@ def _buffer_bytes(costs: CostModel) -> float:
     job = costs.job
     if not Admission.of(job):
         return 0.0
-    state, response_bytes = steady_state(costs), _BUFFERED_RESPONSE_BYTES + _BUFFERED_TOKEN_BYTES * job.lengths.mean
+    state, response_bytes = (
+        steady_state_of(job),
+        _BUFFERED_RESPONSE_BYTES + _BUFFERED_TOKEN_BYTES * job.lengths.mean,
+    )
     groups = state.groups_in_flight + (1 + job.training.staleness) * job.batch.prompts
     carried_bytes = _BUFFERED_TOKEN_BYTES * state.prefilled_again_tokens
     return 2 * (groups * job.batch.samples_per_prompt * response_bytes + carried_bytes)

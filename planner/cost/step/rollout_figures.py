@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from realplan.planner.cost.calls.rollouts import steady_state
+from realplan.planner.cost.calls.rollouts import steady_state_of
 from realplan.planner.cost.calls.turns import longest_wait_s, turns_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.admission import Admission
@@ -49,7 +49,7 @@ def rollout_figures(costs: CostModel, program: Program) -> RolloutFigures:
     # Another framework fills its batches by the clock, so that the buffer's counts say nothing of it.
     if not costs.has_native_rollouts or not ((admission := Admission.of(job)) or job.training.staleness):
         return figures
-    state = steady_state(costs)
+    state = steady_state_of(job)
     if admission:
         figures = figures._replace(groups_started=state.groups_started, rounds=state.rounds)
     if state.mean_age:

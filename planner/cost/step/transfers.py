@@ -42,7 +42,7 @@ def _link_between(costs: CostModel, first: range, second: range) -> Link:
     return network.intra_node if network.within_one_domain(first, second) else network.inter_node
 
 
-def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
+def local_share(costs: CostModel, source: Copy, target: Copy) -> float:
     """Return the share of its new shard that the worst-placed device holds. It never overstates the shard maps."""
     old, new = source.layout, target.layout
     same_stages = (old.mesh, old.stage_layers, old.reversed) == (new.mesh, new.stage_layers, new.reversed)
@@ -50,7 +50,7 @@ def kept_share(costs: CostModel, source: Copy, target: Copy) -> float:
     old_span, new_span = _span(costs, source), _span(costs, target)
     is_aligned = (new.mesh.start - old.mesh.start) % old_span == 0
     is_cut_alike = is_aligned and (old_span, old.tp, old.ep) == (new_span, new.tp, new.ep)
-    return rules.kept_share(has_layers, is_cut_alike, old_span, new_span)
+    return rules.local_share(has_layers, is_cut_alike, old_span, new_span)
 
 
 def reallocation_s(costs: CostModel, reallocation: StartReallocation, cache_bytes: float = 0.0) -> float:
@@ -60,7 +60,7 @@ def reallocation_s(costs: CostModel, reallocation: StartReallocation, cache_byte
     spans_domains = network.crosses_domains(old.mesh.start, len(old.mesh), _span(costs, source))
     each_domain_has_a_replica = old.pp == 1 and contains(old.mesh, new.mesh) and not spans_domains
     link = network.intra_node if each_domain_has_a_replica else _link_between(costs, old.mesh, new.mesh)
-    shard_bytes, kept = filled_bytes(costs, reallocation), kept_share(costs, source, target)
+    shard_bytes, kept = filled_bytes(costs, reallocation), local_share(costs, source, target)
     time_s = float(rules.reallocation_s(link, network.local, shard_bytes, kept, len(new.mesh) / len(old.mesh)))
     time_s += _sync_s(costs, target) + _wake_s(costs, source, target, cache_bytes)
     return time_s * (costs.logged.weight_sync if costs.logged else 1.0)

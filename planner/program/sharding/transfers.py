@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from realplan.planner.models.shape import Shape
-from realplan.planner.program.sharding.shard_map import Box, Piece, shard_map, shifted
+from realplan.planner.program.sharding.pieces import Box, Piece, shifted
+from realplan.planner.program.sharding.shard_map import shard_map
 from realplan.planner.spec.layout import Layout, overlap
 
 # Devices that hold the same pieces go by the first of them.

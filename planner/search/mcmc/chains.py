@@ -1,4 +1,4 @@
-"""Runs chains in generations on all cores, with the proof beside them.
+"""Runs chains on all cores, a set of them in each iteration, with the proof beside them.
 
 The result depends on the seed and the proposals, and not on the cores.
 """
@@ -22,7 +22,7 @@ CHAINS = 16
 CHAIN_PROPOSALS = 20_000
 # Temperatures are shares of the step time. Chains take these in turn: the first starts afresh, and the others refine.
 HOT, COLD = (0.1, 0.02, 0.004, 0.02), 0.0003
-# The search ends after this many generations without a gain, or as many as the last gain took, if that is more.
+# The search ends after this many iterations without a gain, or as many as the last gain took, if that is more.
 PATIENCE, PROOF_PATIENCE = 6, 150
 LEAST_GAIN = 1e-3
 FINALISTS = 4
@@ -109,27 +109,27 @@ def run_chains(
     budget: SearchBudget,
     report: Callable[[SearchState], None],
 ) -> SearchState:
-    """Run generations of chains until the budget is spent. Ctrl-C ends it with what it has."""
+    """Run iterations of chains until the budget is spent. Ctrl-C ends it with what it has."""
     state, smallest, score = SearchState(), least_memory_plan(tables), scorer(tables)
     state.add([*map(score, [*starts, smallest])])
     state.record(proofs)
-    generation, last_gain, guiding_s = 0, 0, 0.0
+    iteration, last_gain, guiding_s = 0, 0, 0.0
 
     def chain(index: int, length: int) -> Scored:
         turn, kind = divmod(index, len(HOT))
         start = state.finalists[turn % len(state.finalists)][1] if kind else smallest
-        return run_chain(tables, start, [budget.seed, generation, index], length, HOT[kind])
+        return run_chain(tables, start, [budget.seed, iteration, index], length, HOT[kind])
 
     def finished() -> bool:
         if budget.proposals is not None:
             return state.plans_evaluated >= budget.proposals
         patience = PROOF_PATIENCE if proofs and proofs.can_improve(state.step_s) else max(PATIENCE, last_gain)
         proved = proofs is not None and proofs.is_near_enough(state.step_s)
-        return proved or time.monotonic() >= budget.deadline or generation - last_gain >= patience
+        return proved or time.monotonic() >= budget.deadline or iteration - last_gain >= patience
 
     with all_cores() as pool:
         try:
-            while not (generation and finished()):
+            while not (iteration and finished()):
                 total = min(CHAINS * CHAIN_PROPOSALS, (budget.proposals or 2**62) - state.plans_evaluated)
                 lengths = [length for index in range(CHAINS) if (length := (total + index) // CHAINS)]
                 score_before, started = state.score, time.monotonic()
@@ -142,10 +142,10 @@ def run_chains(
                     proving.result()
                     state.add([*map(score, proofs.of_any_plan.leads)])
                     state.add([*map(score, pool.submit(proofs.guide, state.step_s).result())])
-                generation += 1
+                iteration += 1
                 bound_before_s, guiding_s = guiding_s, proofs.of_tried_plans.bound_s if proofs else 0.0
                 if state.score < score_before - LEAST_GAIN or guiding_s > bound_before_s * (1 + LEAST_GAIN):
-                    last_gain = generation
+                    last_gain = iteration
                 state.record(proofs)
                 report(state)
         except KeyboardInterrupt:

@@ -16,7 +16,7 @@ COMMON = Common(
 ARITHMETIC = {"name": "arithmetic", "tflops": 1, "memory_gib": 1e6, "memory_gbyte_s": 1e9}
 TRAFFIC = {"name": "traffic", "tflops": 1e9, "memory_gib": 1e6, "memory_gbyte_s": 1}
 
-# A block has 1024 x (1024 + 2 x 256 + 1024 + 3 x 4096) weights in products, and two norms.
+# A block has 1024 x (1024 + 2 x 256 + 1024 + 3 x 4096) weights in GEMMs, and two norms.
 MODEL = {"num_hidden_layers": 4, "hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
 MODEL |= {"intermediate_size": 4096, "vocab_size": 1000}
 BLOCK, TABLE = 1024 * 14_848, 1024 * 1000
@@ -54,5 +54,5 @@ def layouts(call, **changes):
 
 
 # Of one sequence of 1,024 tokens, in seconds at 1 TFLOP/s. Only the 768 of the response have logits.
-PRODUCTS_S, ATTENTION_S, HEAD_S = 2 * 1024 * BLOCK / 1e12, 4 * 1024 * 512 * 1024 / 1e12, 2 * 768 * TABLE / 1e12
-LAYER_S = 3 * PRODUCTS_S + 3.5 * ATTENTION_S
+GEMMS_S, ATTENTION_S, HEAD_S = 2 * 1024 * BLOCK / 1e12, 4 * 1024 * 512 * 1024 / 1e12, 2 * 768 * TABLE / 1e12
+LAYER_S = 3 * GEMMS_S + 3.5 * ATTENTION_S

@@ -20,12 +20,12 @@ from tests.planner.cost.ideal import (
     BLOCK,
     COMMON,
     EXPERTS,
+    GEMMS_S,
     HEAD_S,
     IDEAL,
     LAYER_S,
     MODEL,
     PARAMETERS,
-    PRODUCTS_S,
     TABLE,
     TRAFFIC,
     idealize,
@@ -40,7 +40,7 @@ def ideal_constants(monkeypatch):
     idealize(monkeypatch)
 
 
-def test_training_counts_each_product_three_times_and_the_logits_four():
+def test_training_counts_each_gemm_three_times_and_the_logits_four():
     assert step_s({"devices": 0}) == pytest.approx(8 * (4 * LAYER_S + 4 * HEAD_S), rel=1e-4)
 
 
@@ -59,7 +59,7 @@ def test_a_reward_function_takes_its_time_for_each_sample_of_the_busiest_replica
 
 def test_full_recomputation_adds_one_forward_pass():
     added_s = step_s({"devices": 0, "recompute": "full"}) - step_s({"devices": 0})
-    assert added_s == pytest.approx(8 * 4 * (PRODUCTS_S + ATTENTION_S), rel=1e-4)
+    assert added_s == pytest.approx(8 * 4 * (GEMMS_S + ATTENTION_S), rel=1e-4)
 
 
 @pytest.mark.parametrize("degrees", [{"dp": 2}, {"tp": 2}, {"cp": 2}])
@@ -115,7 +115,7 @@ def test_a_window_bounds_the_keys_that_a_token_sees():
 def test_attention_follows_the_mean_square_of_the_lengths():
     def extra_s(response):
         lengths, batch = {"prompt": 1, "response": response}, {"prompts": 100_000}
-        return step_s({"devices": 0}, lengths=lengths, batch=batch) / 100_000 - (12 * PRODUCTS_S + 16 / 3 * HEAD_S)
+        return step_s({"devices": 0}, lengths=lengths, batch=batch) / 100_000 - (12 * GEMMS_S + 16 / 3 * HEAD_S)
 
     # A lognormal's mean square is exp(sigma^2) times its squared mean.
     ratio = extra_s({"mean": 1023, "sigma": 0.5, "max": 10**6}) / extra_s(1023)
@@ -164,7 +164,7 @@ def test_a_group_shares_its_prefill():
         batch, lengths = {"prompts": prompts, "samples_per_prompt": samples}, {"prompt": 1024, "response": 1}
         return step_s({"devices": 0}, algorithm="generate", batch=batch, lengths=lengths)
 
-    assert generation_s(8, 1) - generation_s(2, 4) == pytest.approx(6 * 4 * (PRODUCTS_S + ATTENTION_S), rel=1e-4)
+    assert generation_s(8, 1) - generation_s(2, 4) == pytest.approx(6 * 4 * (GEMMS_S + ATTENTION_S), rel=1e-4)
 
 
 def test_decoding_lasts_until_the_longest_response_and_counts_every_token():

@@ -65,7 +65,7 @@ def test_a_gemm_is_faster_by_the_fitted_factor_and_attention_and_the_head_are_no
     ideal.idealize(monkeypatch)
     monkeypatch.setitem(fitted_kernels.FP8, "h100", Fp8Kernels(quantize_s=0, matmul_speedup=1.6, experts_speedup=1))
     layer = layouts_of(plan(actor=ideal.MODEL, device=ideal.ARITHMETIC | {"fp8_tflops": 2}, training=FP8)).layers
-    assert layer("block_forward_s", 1024, 1024) == pytest.approx(ideal.PRODUCTS_S / 1.6 + ideal.ATTENTION_S, rel=1e-3)
+    assert layer("block_forward_s", 1024, 1024) == pytest.approx(ideal.GEMMS_S / 1.6 + ideal.ATTENTION_S, rel=1e-3)
     assert layer("head_forward_s", 768) == pytest.approx(ideal.HEAD_S, rel=1e-3)
 
 

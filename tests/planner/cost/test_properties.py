@@ -5,7 +5,7 @@ import pytest
 
 import realplan
 from realplan.planner.cost.model import CostModel
-from realplan.planner.cost.step.transfers import kept_share
+from realplan.planner.cost.step.transfers import local_share
 from realplan.planner.plan import Plan
 from realplan.planner.program.instructions import Copy
 from realplan.planner.program.sharding.shard_map import box_size
@@ -67,7 +67,7 @@ def test_what_a_reallocation_keeps_is_never_overstated():
         old, new = (plan.calls[name].layout for name in ("actor_train", "actor_generate"))
         if old.runtime_obstacle() or new.runtime_obstacle():
             continue
-        kept.append(kept_share(CostModel(plan.job), Copy("actor", old), Copy("actor", new)))
+        kept.append(local_share(CostModel(plan.job), Copy("actor", old), Copy("actor", new)))
         for device in new.mesh:
             listed = transfers_of(plan.job.shapes["actor"], old, new, plan.job.cluster.devices_per_node, device)
             sizes = [(t.sender == device, box_size(t.target.box)) for t in listed if t.receiver == device]

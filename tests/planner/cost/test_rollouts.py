@@ -5,7 +5,7 @@ import pytest
 
 import realplan
 from realplan.planner.cost.calls.generation_work import work_of
-from realplan.planner.cost.calls.rollouts import SteadyState, steady_state
+from realplan.planner.cost.calls.rollouts import SteadyState, steady_state_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.program.admission import Admission, Counts
 from realplan.planner.spec.lengths import percentiles_of
@@ -88,7 +88,7 @@ def simulated(job, steps, start_up=30):
 def test_the_steady_state_is_that_of_a_long_run(changes, steps, within):
     job = job_with(changes)
     costs, (expected, engine_steps, decoded) = CostModel(job), simulated(job, steps)
-    assert list(steady_state(costs)._replace(segment_tokens=0)) == pytest.approx(list(expected), rel=within)
+    assert list(steady_state_of(costs.job)._replace(segment_tokens=0)) == pytest.approx(list(expected), rel=within)
     work = work_of(costs, job.dataflow.generator)
     assert np.sum(work.steps * work.alive) * work.sequences == pytest.approx(decoded, rel=within)
     assert work.steps.sum() == pytest.approx(engine_steps, rel=2 * within)
@@ -98,7 +98,7 @@ def test_a_case_worked_by_hand():
     """Half the responses have 50 tokens and half 150, of which 100 are carried. So many prompts need little reserve."""
     job = job_with({PARTIAL: 100, "batch.prompts": 10**6, "batch.samples_per_prompt": 2}, [50, 150] * 500)
     costs = CostModel(job)
-    state, work = steady_state(costs), work_of(costs, job.dataflow.generator)
+    state, work = steady_state_of(costs.job), work_of(costs, job.dataflow.generator)
     # Of the pairs (50, 50), (50, 150), (150, 50) and (150, 150), these tokens are drawn a step early.
     stale_share = (0 + 150 + 150 + 200) / 800
     assert tuple(state) == pytest.approx((1, 1e6, 1.75e6, stale_share, stale_share, 100, 1e6 * 100), rel=0.02)
@@ -110,9 +110,9 @@ def test_a_case_worked_by_hand():
 
 
 def test_staleness_adds_to_every_age():
-    plain, ahead = (steady_state(CostModel(job_with({PARTIAL: 400, "training.staleness": k}))) for k in (0, 2))
+    plain, ahead = (steady_state_of(job_with({PARTIAL: 400, "training.staleness": k})) for k in (0, 2))
     assert list(ahead) == pytest.approx(list(plain._replace(stale_token_share=1, mean_age=plain.mean_age + 2)))
-    assert steady_state(CostModel(job_with({}))) == SteadyState(1, 64, 64, 0, 0)
+    assert steady_state_of(job_with({})) == SteadyState(1, 64, 64, 0, 0)
 
 
 def test_shorter_segments_gain_until_their_prefill_outweighs_it():
@@ -128,7 +128,7 @@ def test_shorter_segments_gain_until_their_prefill_outweighs_it():
 def test_dropped_groups_are_generated_and_scored():
     """Dynamic sampling costs what a plain batch of all the groups that it starts does, and trains on fewer."""
     filtered = plan_with({KEPT: 0.5})
-    started = round(steady_state(CostModel(filtered.job)).groups_started)
+    started = round(steady_state_of(filtered.job).groups_started)
     small, large = (plan_with({"batch.prompts": prompts}).predict() for prompts in (64, started))
 
     def scoring_s(prediction):
@@ -146,7 +146,7 @@ def test_carried_responses_take_cache_prefill_and_host_memory():
     before, after = (plan.calls["actor_generate"].options for plan in (whole, partial))
     assert after.kv_cache_gib > 1.5 * before.kv_cache_gib
     assert (before.micro_batch_tokens, after.micro_batch_tokens) == (32 * 16, 8192)
-    state = steady_state(CostModel(partial.job))
+    state = steady_state_of(partial.job)
     assert whole.predict().peak_host_memory_gib == 0
     assert partial.predict().peak_host_memory_gib * 2**30 > 8 * state.prefilled_again_tokens > 0
 
@@ -176,6 +176,6 @@ def test_memory_is_planned_for_the_most_that_the_buffer_may_start():
 def test_extreme_jobs_are_searched(changes):
     plan = realplan.search(job_with(changes | {"speculation.acceptance": 1}), proposals=500)
     assert 0 < plan.search.lower_bound_s <= plan.predict().step_s < np.inf
-    state = steady_state(CostModel(plan.job))
+    state = steady_state_of(plan.job)
     assert 0 <= state.stale_token_share <= 1
     assert 0 <= state.mean_age <= Admission.of(plan.job).most_age

@@ -24,7 +24,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from realplan.planner.program.pipeline.annealing.lane_tables import Indices, LaneTables, lane_tables, stages_by_lane
-from realplan.planner.program.pipeline.annealing.starts import StartingOrder, first_orders
+from realplan.planner.program.pipeline.annealing.starts import TimedOrder, first_orders
 from realplan.planner.program.pipeline.annealing.sweeps import Workspace, sweep, time_order, workspace
 from realplan.planner.program.pipeline.fused_schedule import (
     FusedSchedule,
@@ -38,8 +38,8 @@ from realplan.planner.program.pipeline.schedules import Task
 # A unit of effort visits this many tasks. A small problem counts as larger, since each sweep has a fixed cost.
 _VISITS_PER_EFFORT = 250_000
 _FEWEST_TASKS = 500
-# A round takes a sweep from each side.
-_SHORTEST_COOLING_ROUNDS = 40
+# An iteration takes a sweep from each side.
+_SHORTEST_COOLING_ITERATIONS = 40
 _MAKESPAN_SHARE = 0.7
 # Makespans this close, as a share of the bound, differ only by rounding.
 _TIE = 1e-9
@@ -79,11 +79,11 @@ def fuse(
     work = workspace(tables, seed)
     if not len(tables.queue):
         return _schedule(pipelines, tables, work, tables.queue)
-    rounds = effort * _VISITS_PER_EFFORT // (2 * max(len(tables.queue), _FEWEST_TASKS))
-    starts = list(islice(first_orders(pipelines, tables, work, float(limit_bytes)), 3 + rounds // 3))
+    iterations = effort * _VISITS_PER_EFFORT // (2 * max(len(tables.queue), _FEWEST_TASKS))
+    starts = list(islice(first_orders(pipelines, tables, work, float(limit_bytes)), 3 + iterations // 3))
     bound_s, task_s = makespan_bound_s(pipelines), float(tables.duration_s.mean())
     annealer = _Annealer(tables, work, float(limit_bytes), bound_s, needed_bytes, task_s)
-    return _schedule(pipelines, tables, work, annealer.improve(starts, max(rounds - 1, 0)).order)
+    return _schedule(pipelines, tables, work, annealer.improve(starts, max(iterations - 1, 0)).order)
 
 
 class _Annealer(NamedTuple):
@@ -94,42 +94,40 @@ class _Annealer(NamedTuple):
     needed_bytes: float
     task_s: float
 
-    def improve(self, starts: list[StartingOrder], rounds: int) -> StartingOrder:
+    def improve(self, starts: list[TimedOrder], iterations: int) -> TimedOrder:
         starts = sorted(starts, key=self._score)
         best = starts[0]
-        lengths = _cooling_lengths(math.ceil(_MAKESPAN_SHARE * rounds))
+        lengths = _cooling_lengths(math.ceil(_MAKESPAN_SHARE * iterations))
         for attempt, length in enumerate(lengths):
             # Counted from the end, so that the longest cooling is a gentle one from the best order.
             turn = (len(lengths) - 1 - attempt) % len(_FOR_MAKESPAN)
             start = starts[attempt % len(starts)] if turn else best
             best, used = self._cool(start, best, length, _FOR_MAKESPAN[turn])
-            rounds -= used
-        for length in _cooling_lengths(rounds):
+            iterations -= used
+        for length in _cooling_lengths(iterations):
             best, _ = self._cool(best, best, length, _FOR_MEMORY)
         return best
 
-    def _score(self, found: StartingOrder) -> tuple[int, float]:
+    def _score(self, found: TimedOrder) -> tuple[int, float]:
         return round((found.makespan_s / self.bound_s - 1) / _TIE), found.peak_bytes
 
-    def _cool(
-        self, start: StartingOrder, best: StartingOrder, rounds: int, cooling: _Cooling
-    ) -> tuple[StartingOrder, int]:
-        """Return the better of `best` and all that is met on the way, and the rounds used."""
+    def _cool(self, start: TimedOrder, best: TimedOrder, iterations: int, cooling: _Cooling) -> tuple[TimedOrder, int]:
+        """Return the better of `best` and all that is met on the way, and the iterations used."""
         tables, work, order = self.tables, self.work, start.order.copy()
-        for used in range(rounds):
+        for used in range(iterations):
             if best.peak_bytes <= self.needed_bytes if cooling.aim == "memory" else self._score(best)[0] <= 0:
                 return best, used
             if not used:
                 time_order(tables, work, order, 0)
-            heat = cooling.hottest * (cooling.coldest / cooling.hottest) ** ((used + 1) / rounds)
+            heat = cooling.hottest * (cooling.coldest / cooling.hottest) ** ((used + 1) / iterations)
             terms = self._terms(cooling, heat, best)
-            found = StartingOrder(*sweep(tables, work, order, 1, *terms), order)
+            found = TimedOrder(*sweep(tables, work, order, 1, *terms), order)
             if found.peak_bytes <= self.limit_bytes and self._score(found) < self._score(best):
                 best = found._replace(order=order.copy())
             sweep(tables, work, order, 0, *terms)
-        return best, rounds
+        return best, iterations
 
-    def _terms(self, cooling: _Cooling, heat: float, best: StartingOrder) -> tuple[float, float, float, float, float]:
+    def _terms(self, cooling: _Cooling, heat: float, best: TimedOrder) -> tuple[float, float, float, float, float]:
         """Return a sweep's temperature, its goals for time and memory, the price of a byte, and its hard limit."""
         temperature_s = heat * self.task_s
         # One micro-batch too many costs as much as one task's delay.
@@ -141,11 +139,11 @@ class _Annealer(NamedTuple):
         return temperature_s, self.bound_s, 0.0, 0.0, self.limit_bytes
 
 
-def _cooling_lengths(rounds: int) -> list[int]:
+def _cooling_lengths(iterations: int) -> list[int]:
     """Return short coolings and then longer ones, so that an easy problem ends early and a hard one cools slowly."""
-    if rounds < 3 * _SHORTEST_COOLING_ROUNDS:
-        return [rounds]
-    return [*_cooling_lengths(rounds - rounds // 3), rounds // 3]
+    if iterations < 3 * _SHORTEST_COOLING_ITERATIONS:
+        return [iterations]
+    return [*_cooling_lengths(iterations - iterations // 3), iterations // 3]
 
 
 @contextmanager

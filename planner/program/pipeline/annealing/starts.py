@@ -1,4 +1,4 @@
-"""Orders for the annealer to start from: the calls one after the other, and greedy mixtures of them."""
+"""Gives the annealer orders to start from: the calls one after the other, and greedy mixtures of them."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from realplan.planner.program.pipeline.annealing.sweeps import Workspace, dispat
 from realplan.planner.program.pipeline.fused_schedule import Pipeline
 
 
-class StartingOrder(NamedTuple):
+class TimedOrder(NamedTuple):
     makespan_s: float
     peak_bytes: float
     order: Indices
@@ -41,7 +41,7 @@ _RULES = (
 
 def first_orders(
     pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspace, limit_bytes: float
-) -> Iterator[StartingOrder]:
+) -> Iterator[TimedOrder]:
     """Yield orders to start from, the most useful first, for a caller with no time for all."""
     calls = list(dict.fromkeys(pipeline.call for pipeline in pipelines))
     yield _serial(pipelines, tables, work, limit_bytes, calls)
@@ -56,7 +56,7 @@ def _micro_batch(tables: LaneTables) -> Floats:
 def _depths(pipeline: Pipeline, limit_bytes: float) -> Iterator[int]:
     """Yield what each stage holds in 1F1B, or fewer where the limit demands it.
 
-    To hold more than the stage before hangs.
+    A stage that waited to hold more than the one before it would hang.
     """
     depth = pipeline.micro_batches
     for stage, size in enumerate(pipeline.activation_bytes):
@@ -68,18 +68,18 @@ def _depths(pipeline: Pipeline, limit_bytes: float) -> Iterator[int]:
 
 def _serial(
     pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspace, limit_bytes: float, calls: list[str]
-) -> StartingOrder:
+) -> TimedOrder:
     stages, depths = stages_by_lane(pipelines), [list(_depths(pipeline, limit_bytes)) for pipeline in pipelines]
     turn = np.repeat([lane * len(calls) + calls.index(pipelines[index].call) for lane, index, _ in stages], 2)
     delay = np.ravel([(0, depths[index][stage] - 0.5) for _, index, stage in stages])
     place = (turn * len(tables.queue) + delay)[tables.queue] + _micro_batch(tables)
     order = np.argsort(place, kind="stable").astype(np.uint32)
-    return StartingOrder(*time_order(tables, work, order.copy(), 0), order)
+    return TimedOrder(*time_order(tables, work, order.copy(), 0), order)
 
 
 def _greedy(
     pipelines: tuple[Pipeline, ...], tables: LaneTables, work: Workspace, limit_bytes: float
-) -> Iterator[StartingOrder]:
+) -> Iterator[TimedOrder]:
     lanes, indices, stages = np.transpose(stages_by_lane(pipelines))
     counts = np.array([pipeline.micro_batches for pipeline in pipelines])[indices]
     if np.bincount(lanes, np.minimum(counts, 1) * tables.stage_bytes).max() > limit_bytes:
@@ -99,4 +99,4 @@ def _greedy(
             whole[pipeline[first_tasks]] = urgency[first_tasks]
             urgency /= whole[pipeline]
         order = np.empty_like(tables.queue)
-        yield StartingOrder(*dispatch(tables, work, order, -urgency, rule.depth * depth, limit_bytes), order)
+        yield TimedOrder(*dispatch(tables, work, order, -urgency, rule.depth * depth, limit_bytes), order)

@@ -16,7 +16,7 @@ from realplan.planner.spec.layout import overlap
 from realplan.planner.spec.placement import Placement
 
 # Runs that are to go on at the same time: one alone, two fused trainers, or the tail and the inference beside it.
-Round = tuple[Run, ...]
+ConcurrentRuns = tuple[Run, ...]
 
 
 class Delivery(NamedTuple):
@@ -25,14 +25,17 @@ class Delivery(NamedTuple):
     consumer: Run
 
 
-def rounds_of(dataflow: Dataflow, placements: Mapping[str, Placement], order: Sequence[str]) -> list[Round]:
+def concurrent_runs(
+    dataflow: Dataflow, placements: Mapping[str, Placement], order: Sequence[str]
+) -> list[ConcurrentRuns]:
+    """Return the runs at each position of a step, in order."""
     runs = {
         call.name: Run(call, placements[call.name].layout, dataflow.ahead(call), placements[call.name].options)
         for call in dataflow.calls
     }
-    rounds: list[Round] = []
+    positions: list[ConcurrentRuns] = []
     for name in order:
-        run, tail, previous = runs[name], placements[name].tail, rounds[-1][0].call.name if rounds else name
+        run, tail, previous = runs[name], placements[name].tail, positions[-1][0].call.name if positions else name
         if tail:
             followers = {call.name for call in followers_of(dataflow, run.call)}
             early = [
@@ -41,14 +44,14 @@ def rounds_of(dataflow: Dataflow, placements: Mapping[str, Placement], order: Se
                 if follower in followers and not overlap(runs[follower].layout.mesh, tail.devices)
             ]
             resumed = _resumed(run, tail)
-            rounds.append((replace(run, samples="finished", tail=tail),))
-            rounds.append((*(replace(runs[follower], samples="finished", tail=tail) for follower in early), resumed))
+            positions.append((replace(run, samples="finished", tail=tail),))
+            positions.append((*(replace(runs[follower], samples="finished", tail=tail) for follower in early), resumed))
             runs |= {follower: replace(runs[follower], samples="tail", tail=tail) for follower in early}
         elif previous == placements[name].fuse_with or name == placements[previous].fuse_with:
-            rounds[-1] += (run,)
+            positions[-1] += (run,)
         else:
-            rounds.append((run,))
-    return rounds
+            positions.append((run,))
+    return positions
 
 
 def _resumed(run: Run, tail: Tail) -> Run:
@@ -58,8 +61,8 @@ def _resumed(run: Run, tail: Tail) -> Run:
     return replace(resumed, paused_in=run.layout)
 
 
-def instructions_of(runs: Round) -> Round:
-    """Return a round's instructions, of which two fused trainers make one."""
+def instructions_of(runs: ConcurrentRuns) -> tuple[Run, ...]:
+    """Return the instructions for these runs. Two fused trainers make one."""
     return (replace(runs[0], partner=runs[1]),) if len(runs) > 1 and runs[0].call.verb == "train" else runs
 
 
