@@ -10,7 +10,7 @@ from realplan.planner.plan import Plan
 from realplan.planner.program.instructions import Copy
 from realplan.planner.program.sharding.shard_map import box_size
 from realplan.planner.program.sharding.transfers import transfers_of
-from tests.planner.search.random_jobs import random_job, random_plan, space_of
+from tests.planner.search.random_jobs import random_plan, random_space
 
 JOB = {
     "algorithm": {"name": "grpo", "kl_coef": 0},
@@ -29,7 +29,7 @@ def predict(generate, train, *overrides):
 
 def random_plans():
     for seed in range(8):
-        space, rng = space_of(random_job(seed, "ppo")), np.random.default_rng(seed)
+        space, rng = random_space(seed, "ppo"), np.random.default_rng(seed)
         yield from (Plan(space.job, *space.decode(random_plan(space, rng))) for _ in range(4))
 
 

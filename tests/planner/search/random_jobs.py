@@ -1,5 +1,7 @@
 """Small random jobs whose memory is tight and whose links are slow, and random plans for them."""
 
+from functools import cache
+
 import numpy as np
 
 import realplan
@@ -74,6 +76,12 @@ def random_job(seed, algorithm, nodes=None, node=None, **changes):
 
 def space_of(job):
     return Space.with_fsdp(CostModel(job))
+
+
+@cache
+def random_space(seed, algorithm):
+    """Pricing takes most of a test's time, so tests share these and must not change them."""
+    return space_of(random_job(seed, algorithm))
 
 
 def outcome(space, step_s):

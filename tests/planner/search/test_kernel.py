@@ -14,7 +14,7 @@ from realplan.planner.search.bound.branch_and_bound import REACHED, REFUTED
 from realplan.planner.search.bound.prover import plain_bound_s
 from realplan.planner.search.mcmc.chains import scorer
 from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
-from tests.planner.search.random_jobs import outcome, random_job, random_plan, space_of
+from tests.planner.search.random_jobs import outcome, random_job, random_plan, random_space, space_of
 
 ALGORITHMS = ["ppo", "remax", "dpo", "stale remax", "grpo with levers", "ppo on racks", "grpo in fp8", "long ppo"]
 ALGORITHMS += [f"{name} with lora" for name in ("grpo", "ppo", "dpo", "stale remax")]
@@ -24,7 +24,7 @@ NEVER_OVERLAPPED = ("dpo", "dpo with lora", "grpo in fp8", "grpo with lora")
 
 def random_plans(algorithm, jobs, plans):
     for seed in range(jobs):
-        space, rng = space_of(random_job(seed, algorithm)), np.random.default_rng(seed)
+        space, rng = random_space(seed, algorithm), np.random.default_rng(seed)
         yield from ((space, *scorer(space.tables)(random_plan(space, rng))) for _ in range(plans))
 
 

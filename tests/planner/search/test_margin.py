@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -34,13 +35,18 @@ def searched(job, framework=None):
     return realplan.search(job, framework=framework, proposals=12 if framework else 50_000)
 
 
+@cache
+def best_with(margin, framework):
+    return searched(job_with(margin), framework)
+
+
 def free_share(plan):
     return 1 - plan.predict().peak_memory_gib / plan.predict().memory_limit_gib
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_margin_is_left_free_and_its_cost_is_that_against_a_search_without(framework):
-    careful, bold = (searched(job_with(margin), framework) for margin in (0.3, 0))
+    careful, bold = (best_with(margin, framework) for margin in (0.3, 0))
     assert 0 <= free_share(bold) < 0.3 <= free_share(careful)
     assert careful.search.lower_bound_s <= bold.predict().step_s < careful.predict().step_s
     cost = careful.search.to_dict()["margin"]
@@ -55,12 +61,12 @@ def test_the_margin_is_left_free_and_its_cost_is_that_against_a_search_without(f
 
 
 def test_baselines_leave_it_too():
-    careful, bold = (searched(job_with(margin)).search.baselines for margin in (0.3, 0))
+    careful, bold = (best_with(margin, None).search.baselines for margin in (0.3, 0))
     assert all((careful[name] or math.inf) > bold[name] for name in ("symmetric", "deepspeed_chat", "hybridflow"))
 
 
 def test_open_options_leave_it_but_stated_ones_fit_up_to_the_limit():
-    bold = searched(job_with(0))
+    bold = best_with(0, None)
     stated = {name: placement.to_entry() for name, placement in bold.calls.items()}
     kept, chosen = (realplan.Plan(job_with(0.15), entries, bold.order) for entries in (stated, entries_of(bold)))
     assert (kept.predict().fits, kept.predict().leaves_margin) == (True, False)
@@ -96,7 +102,7 @@ def test_a_sweep_has_no_plan_at_such_a_point_and_says_why(caplog):
 
 @pytest.mark.parametrize("margin", [0.05, 0.3])
 def test_the_repairs_that_check_suggests_leave_it(margin, tmp_path):
-    words = export(DIALECTS["verl"], searched(job_with(0), "verl")).words
+    words = export(DIALECTS["verl"], best_with(0, "verl")).words
     (tmp_path / "run.sh").write_text(f"launch {shlex.join(words)} actor_rollout_ref.rollout.gpu_memory_utilization=1\n")
     verdict = check(tmp_path / "run.sh", device="a100-40gb", overrides=[f"cluster.memory_margin={margin}"])
     assert verdict.fits is False
