@@ -132,8 +132,11 @@ class Algorithm(Section):
             raise ValueError("custom needs calls, each with its inputs and outputs")
         if self.dual_clip and self.policy_loss == "cispo":
             raise ValueError("cispo's loss has no dual clip, since clip_high bounds every weight; remove dual_clip")
-        if self.kl_clamp and not self.kl_coef:
-            raise ValueError("kl_clamp bounds the KL term, and kl_coef is 0; remove kl_clamp, or set it to null")
+        # Whoever writes kl_coef: 0 means it, and keeps the clamp for when the term is turned on again.
+        if self.kl_clamp and not self.kl_coef and "kl_coef" not in given:
+            raise ValueError(
+                "kl_clamp bounds the KL term, and kl_coef is 0 by default; set kl_coef, or remove kl_clamp"
+            )
         if self.kl_clamp and self.kl_estimator != "k3":
             raise ValueError(
                 f"kl_clamp bounds only k3, and kl_estimator is {self.kl_estimator}; remove kl_clamp, or set it to null"

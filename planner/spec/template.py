@@ -19,7 +19,7 @@ _COMMENT_COLUMN = 36
 _TRAINING_LINES = [("  steps: 100", ""), ("  learning_rate: 1.0e-6", ""), ("  weight_decay: 0.01", "as in verl")]
 # What verl does unasked, and a job only if it says so. verl's GSPO and CISPO have no dual clip.
 _DUAL_CLIP = ("  dual_clip: 3.0", "bounds the ratio where the advantage is negative")
-_KL_CLAMP = ("  kl_clamp: 10.0", "bounds each token's KL estimate; remove it if kl_coef is 0")
+_KL_CLAMP = ("  kl_clamp: 10.0", "bounds each token's KL estimate")
 _OPTION_LINES = {name: [_DUAL_CLIP] for name in ("ppo", "dr_grpo", "rloo", "remax")} | {
     "grpo": [_DUAL_CLIP, _KL_CLAMP],
     "dapo": [

@@ -46,6 +46,13 @@ def test_a_starter_job_has_verls_safeguards(init):
     assert (job.algorithm.dual_clip, job.algorithm.kl_clamp, job.training.weight_decay) == (3, 10, 0.01)
 
 
+def test_a_starter_job_can_turn_its_kl_term_off_and_its_plan_on_again(init):
+    init()
+    plan = realplan.load_plan(samples.plan(job="job.yaml"), ["algorithm.kl_coef=0"])
+    assert "reference_infer" not in plan.calls
+    assert realplan.load_job({"job": plan.job, "calls": {}}, ["algorithm.kl_coef=0.1"]).algorithm.kl_clamp == 10
+
+
 def test_a_starter_job_that_only_generates_takes_each_prompt_once(init):
     init("--algorithm", "generate")
     assert realplan.load_job("job.yaml").training.given == {"epochs": 1}
