@@ -51,6 +51,11 @@ def test_a_job_is_stored_under_the_keys_that_its_schema_has(document, tmp_path):
     assert Job.parse(stored, "plan", tmp_path / "runs").environment == job.environment
 
 
+def test_an_override_reaches_into_an_environment_that_is_given_as_its_class():
+    environment = load_job(AGENT | {"environment": "game:Guess"}, ["environment.max_turns=5"]).environment
+    assert (environment.class_, environment.max_turns) == ("game:Guess", 5)
+
+
 def test_a_class_gives_rewards_without_a_call_and_tools_do_not():
     dataflow = load_job(AGENT).dataflow
     assert dataflow.names == ("actor_generate", "actor_train")

@@ -120,3 +120,9 @@ def test_quantization_is_read_from_either_level_and_leaves_the_shape_alone(schem
 def test_a_job_may_state_the_quantization_of_a_named_model():
     assert actor({"name": "qwen3-8b", "quantization": "fp8"}).quantization == Quantization(format="fp8")
     assert actor("qwen3-8b").quantization is None
+
+
+def test_an_override_reaches_into_a_quantization_that_is_given_as_its_format():
+    job = samples.job(models={"actor": {"name": "qwen3-8b", "quantization": "fp8"}})
+    model = realplan.load_job(job, ["models.actor.quantization.in_blocks=true"]).models.actor
+    assert model.quantization == Quantization(format="fp8", in_blocks=True)
