@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from realplan.planner.cost.calls.turns import deviation_for_s, turns_of
 from realplan.planner.cost.profile.file import (
     PROFILE_FORMAT,
@@ -20,7 +18,7 @@ from realplan.planner.cost.profile.file import (
 from realplan.planner.plan import Plan
 from realplan.planner.report.measured_rollouts import MeasuredRollouts
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.lengths import LEVELS, MAX_TOKENS, Lengths
+from realplan.planner.spec.lengths import Lengths, percentiles_of
 
 
 def corrected_profile(
@@ -89,14 +87,11 @@ def repriced(plan: Plan, profile: Profile) -> Plan:
 
 def lengths_of(job: Job, seen: Mapping[str, Iterable[int] | Counter[int]]) -> Lengths:
     """Return lengths with the tokens seen of each "prompt" and "response". The job's caps stay, to bound memory."""
-    parts = job.lengths.parts.items()
-    kinds = {kind: {"percentiles": _percentiles(Counter(seen[kind])), "max": cap.max} for kind, cap in parts}
-    return Lengths.parse(kinds, "the run's lengths")
-
-
-def _percentiles(counts: Counter[int]) -> list[int]:
-    lengths = np.clip(list(counts), 1, MAX_TOKENS)
-    return list(map(int, np.quantile(lengths, LEVELS, method="inverted_cdf", weights=list(counts.values()))))
+    keys = {}
+    for part, length in job.lengths.parts.items():
+        counts = Counter(seen[part])
+        keys[part] = {"percentiles": percentiles_of(list(counts), list(counts.values())), "max": length.max}
+    return Lengths.parse(keys, "the run's lengths")
 
 
 def profile_of_the_preset(job: Job) -> Profile:

@@ -43,7 +43,7 @@ class Length(Section):
     @classmethod
     def expand(cls, value: Any, info: ValidationInfo) -> Any:
         value = super().expand(value, info)
-        if isinstance(value, Mapping) and "mean" in value:
+        if isinstance(value, Mapping) and value.get("mean") is not None:
             return {"sigma": DEFAULT_SIGMA, **value}
         if isinstance(value, Mapping) and isinstance(value.get("file"), str | Path):
             path = absolute(value["file"], info)
@@ -167,5 +167,6 @@ def _sampled_moment(percentiles: tuple[int, ...], cap: int, power: int) -> float
     return float(np.mean(np.minimum(lengths, cap) ** power))
 
 
-def percentiles_of(lengths: Sequence[int]) -> list[int]:
-    return [int(length) for length in np.quantile(np.clip(lengths, 1, MAX_TOKENS), LEVELS, method="inverted_cdf")]
+def percentiles_of(lengths: Sequence[int], counts: Sequence[int] | None = None) -> list[int]:
+    """Return the length at each of `LEVELS`. `counts` says how often each length was seen, if not once."""
+    return list(map(int, np.quantile(np.clip(lengths, 1, MAX_TOKENS), LEVELS, method="inverted_cdf", weights=counts)))

@@ -25,6 +25,10 @@ def test_a_number_is_a_constant():
     assert_describes(lengths(300).response, np.full(10, 300.0), 1e-12)
 
 
+def test_a_null_mean_is_one_left_out():
+    assert lengths({"mean": None, "max": 300}) == lengths(300)
+
+
 @pytest.mark.parametrize(("median", "p99", "cap"), [(800, 12600, 32768), (800, 12600, 1024), (100, 150, 4096)])
 def test_median_and_p99_agree_with_monte_carlo(median, p99, cap):
     drawn = median * np.exp(NORMAL * np.log(p99 / median) / 2.326348)
