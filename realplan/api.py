@@ -91,7 +91,7 @@ def update(
     """
     from realplan.planner.search.updating import update
 
-    if isinstance(plan, Plan):
+    if not isinstance(plan, str | os.PathLike):
         raise InputError("update: plan is the path of a plan's file, which Plan.save writes")
     return update(Path(plan), Path(job) if job else None, Path(out or plan))
 

@@ -135,13 +135,13 @@ def write_text(path: Path, text: str) -> None:
 def write_bytes(path: Path, content: bytes) -> None:
     """Write to a path that a user chose: make its folders, follow a link, and raise `InputError` on failure."""
     check_writable(path)
-    if path.exists() and not path.is_file():
-        path.write_bytes(content)  # A pipe or a device must not be replaced.
-        return
-    target = path.resolve()
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, content)
+        if path.exists() and not path.is_file():
+            path.write_bytes(content)  # A pipe or a device must not be replaced.
+        else:
+            target = path.resolve()
+            target.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(target, content)
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror})") from None
 

@@ -161,6 +161,11 @@ def test_a_placement_that_cannot_hold_is_refused_with_the_search_that_replaces_i
     assert Path("plan.yaml").read_text() == text
 
 
+def test_only_a_plans_file_can_be_updated():
+    for plan in (planned(), samples.plan()):
+        assert "the path of a plan's file" in refusal(realplan.update, plan)
+
+
 def test_a_plan_that_names_no_job_file_is_given_one(caplog):
     load_plan({"job": JOB, "calls": CALLS}).save("plan.yaml")
     edit(training={"seed": 3})

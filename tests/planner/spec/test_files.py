@@ -82,6 +82,15 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_pipe_that_has_closed_is_refused_by_name(tmp_path, monkeypatch):
+    def closed(path, content):
+        raise OSError(errno.EPIPE, "Broken pipe")
+
+    os.mkfifo(pipe := tmp_path / "pipe")
+    monkeypatch.setattr(Path, "write_bytes", closed)
+    assert refusal(write_text, pipe, "new") == f"{pipe}: cannot be written (Broken pipe)"
+
+
 def test_writing_keeps_a_link_and_the_permissions(tmp_path):
     target, link = write(tmp_path / "target", "old"), tmp_path / "link"
     target.chmod(0o600)
