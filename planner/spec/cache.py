@@ -1,10 +1,12 @@
 """Says what `kv_cache_gib` pays for, and how the runtime divides it between pages and recurrent states."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
 from realplan.planner.models.shape import Shape
 from realplan.planner.spec.stages import kinds_of, stages_of, summed
+from realplan.planner.units import GIB
 
 # Beside the running sequences' states is one from the end of the newest prompt, which its samples start from.
 SPARE_STATES = 1
@@ -24,6 +26,20 @@ class CacheSizes(NamedTuple):
 
     def bytes_for(self, sequences: int, tokens_each: int) -> int:
         return sequences * tokens_each * self.token_bytes + (sequences + SPARE_STATES) * self.state_bytes
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return tokens * self.token_bytes + self.state_bytes
+
+    def sequences_in(self, budget_gib: float, tokens_each: int) -> int:
+        """Return how many sequences of this length a budget holds."""
+        free_bytes = budget_gib * GIB - SPARE_STATES * self.state_bytes
+        return max(0, int(free_bytes // max(1, self.sequence_bytes(tokens_each))))
+
+    def gib_for(self, sequences: int, tokens_each: int) -> float:
+        """Return the budget that holds this many sequences, rounded up to as few digits as keep it that many."""
+        exact = self.bytes_for(sequences, tokens_each) / GIB
+        rounded = (math.ceil(exact * 10**digits) / 10**digits for digits in range(2, 12))
+        return next((gib for gib in rounded if self.sequences_in(gib, tokens_each) == sequences), exact)
 
     def split(self, budget_bytes: float, sequences: int, usual_tokens: float, longest_tokens: int) -> tuple[int, int]:
         """Return how many of these sequences have a state and so can run at once, and the tokens that the rest holds.

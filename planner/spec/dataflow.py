@@ -158,8 +158,6 @@ class Dataflow:
         return replace(self, calls=tuple(calls))
 
     def with_staleness(self, steps: int) -> "Dataflow":
-        if not (self.generator and self.trainer("actor")):
-            raise ValueError("training.staleness: applies only where the actor trains on what it generates; remove it")
         return replace(self, calls=tuple(sorted(self.calls, key=lambda call: call.verb != "generate")), staleness=steps)
 
     @cached_property

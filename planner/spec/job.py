@@ -1,7 +1,6 @@
 """Defines a job, which says what to train and on what."""
 
 import logging
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,18 +11,11 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 
 from realplan.planner.errors import suggest
 from realplan.planner.io.documents import Document
-from realplan.planner.io.section import (
-    Count,
-    Fraction,
-    Number,
-    Positive,
-    Section,
-    supported_format,
-)
+from realplan.planner.io.section import Count, Fraction, Number, Positive, Section, supported_format
 from realplan.planner.models.quantization import Quantization
 from realplan.planner.models.shape import USUAL_PADDING_ROWS, Shape
 from realplan.planner.spec import job_rules
-from realplan.planner.spec.algorithm import GROUPED, Algorithm
+from realplan.planner.spec.algorithm import Algorithm
 from realplan.planner.spec.builtin_dataflows import dataflow_of
 from realplan.planner.spec.cache import CacheSizes, cache_sizes
 from realplan.planner.spec.call_entry import CallEntry
@@ -33,13 +25,12 @@ from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.environment import Environment
 from realplan.planner.spec.framework import Framework, SourceConfig
 from realplan.planner.spec.job_file import JobFile
-from realplan.planner.spec.layout import Engine, Layout, describe_mesh
+from realplan.planner.spec.layout import Engine
 from realplan.planner.spec.lengths import Lengths, with_turns_of_file
 from realplan.planner.spec.models import ROLES, Model, Models, role_of
 from realplan.planner.spec.peft_folder import lora_to_continue
 from realplan.planner.spec.rewards import RewardFunction
 from realplan.planner.spec.training import Dtype, Logging, Training, Validation
-from realplan.planner.units import GIB
 
 logger = logging.getLogger("realplan")
 
@@ -177,19 +168,16 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        name, samples = self.algorithm.name, self.batch.samples_per_prompt
-        if not self.dataflow.generator and samples > 1:
-            raise ValueError(f"batch.samples_per_prompt: {name} generates nothing, so it must be 1")
-        if not self.dataflow.generator and self.validation and self.validation.samples_per_prompt > 1:
-            raise ValueError(f"validation.samples_per_prompt: {name} generates nothing, so it must be 1")
-        if not self.dataflow.generator and self.validation and self.validation.greedy:
-            raise ValueError(f"validation.greedy: {name} generates nothing; remove it")
-        if name in GROUPED and samples == 1 and not self.framework:
-            raise ValueError(f"batch.samples_per_prompt: {name} compares a prompt's samples, so it must be at least 2")
-        training, algorithm, dataflow = self.training, self.algorithm, self.dataflow
-        if obstacle := job_rules.partial_rollouts_obstacle(training, self.lengths, self.framework, algorithm, dataflow):
+        training, algorithm, framework, dataflow = self.training, self.algorithm, self.framework, self.dataflow
+        if obstacle := job_rules.staleness_obstacle(training, dataflow):
+            raise ValueError(f"training.staleness: {obstacle}")
+        if obstacle := job_rules.group_obstacle(self.batch.samples_per_prompt, framework, algorithm, dataflow):
+            raise ValueError(f"batch.samples_per_prompt: {obstacle}")
+        if obstacle := job_rules.validation_obstacle(self.validation, algorithm, dataflow):
+            raise ValueError(obstacle)
+        if obstacle := job_rules.partial_rollouts_obstacle(training, self.lengths, framework, algorithm, dataflow):
             raise ValueError(f"training.partial_rollout_tokens: {obstacle}")
-        if obstacle := job_rules.recomputation_obstacle(training, self.framework, dataflow):
+        if obstacle := job_rules.recomputation_obstacle(training, framework, dataflow):
             raise ValueError(f"training.recompute_logprobs: {obstacle}")
         if obstacle := job_rules.rollout_dtype_obstacle(training, self.dtype, self.cluster, algorithm, dataflow):
             raise ValueError(f"training.rollout_dtype: {obstacle}")
@@ -197,10 +185,8 @@ class Job(Section):
             raise ValueError(obstacle)
         if obstacle := job_rules.lora_obstacle(training, self.models.actor, algorithm, dataflow):
             raise ValueError(f"training.lora: {obstacle}")
-        # slime takes the weight from the update's own pass.
-        has_no_weight = self.framework and not self.framework.recompute_logprobs and self.framework.name != "slime"
-        if self.algorithm.importance_cap and has_no_weight:
-            raise ValueError("algorithm.importance_cap: has no weight to cap without framework.recompute_logprobs")
+        if obstacle := job_rules.importance_cap_obstacle(algorithm, framework):
+            raise ValueError(f"algorithm.importance_cap: {obstacle}")
         if unused := [model for model in self.models.names if model not in (*ROLES, *self.dataflow.models)]:
             raise ValueError(
                 f"models.{unused[0]}: no call uses it; remove it, or name it in a custom algorithm's calls"
@@ -221,10 +207,8 @@ class Job(Section):
     @property
     def assumed(self) -> dict[str, int | str]:
         """Return the keys for which `check` took a stand-in, and which nobody has set since."""
-        now = self.outline()
-        return (
-            {key: value for key, value in self.source.assumed.items() if now.get(key) == value} if self.source else {}
-        )
+        now, assumed = self.outline(), self.source.assumed if self.source else {}
+        return {key: value for key, value in assumed.items() if now.get(key) == value}
 
     def outline(self) -> dict[str, int | str]:
         """Return the keys that a config may leave open, each as one value: the caps on lengths, and the models."""
@@ -329,20 +313,13 @@ class Job(Section):
 
     def kv_bytes_per_sequence(self, call: Call, tp: int, stage_layers: tuple[int, ...]) -> int:
         """Return the KV cache and the recurrent state that one longest sequence takes."""
-        sizes = self.cache_sizes(call.model, tp, stage_layers)
-        return sizes.token_bytes * self.lengths.longest + sizes.state_bytes
+        return self.cache_sizes(call.model, tp, stage_layers).sequence_bytes(self.lengths.longest)
 
     def kv_cache_sequences(self, call: Call, tp: int, stage_layers: tuple[int, ...], kv_cache_gib: float) -> int:
-        free_bytes = kv_cache_gib * GIB - self.cache_sizes(call.model, tp, stage_layers).bytes_for(0, 0)
-        return max(0, int(free_bytes // max(1, self.kv_bytes_per_sequence(call, tp, stage_layers))))
+        return self.cache_sizes(call.model, tp, stage_layers).sequences_in(kv_cache_gib, self.lengths.longest)
 
     def kv_cache_gib(self, call: Call, tp: int, stage_layers: tuple[int, ...], sequences: int) -> float:
-        """Return the budget that holds this many sequences, rounded up to as few digits as keep it that many."""
-        exact = self.cache_sizes(call.model, tp, stage_layers).bytes_for(sequences, self.lengths.longest) / GIB
-        rounded = (math.ceil(exact * 10**digits) / 10**digits for digits in range(2, 12))
-        return next(
-            (gib for gib in rounded if self.kv_cache_sequences(call, tp, stage_layers, gib) == sequences), exact
-        )
+        return self.cache_sizes(call.model, tp, stage_layers).gib_for(sequences, self.lengths.longest)
 
     def vocabulary_mismatch(self) -> str | None:
         """Name a model whose vocabulary differs from the actor's by more than padding. A run compares tokenizers."""
@@ -362,26 +339,15 @@ class Job(Section):
         if name not in self.dataflow.names:
             return f"this job has no such call; {suggest(name, self.dataflow.names)}"
         call = self.dataflow[name]
-        if obstacle := entry.obstacle(call, self.shapes[call.model]):
-            return obstacle
-        if entry.devices and entry.devices.stop > self.cluster.devices:
-            cluster = describe_mesh(range(self.cluster.devices))
-            return f"devices {describe_mesh(entry.devices)} go beyond the cluster, which has devices {cluster}"
-        if entry.micro_batch_tokens and entry.micro_batch_tokens < self.longest_input(call):
-            unit = "sequence" if call.together == 1 else "pair"
-            return f"micro_batch_tokens must hold one longest {unit}, {self.longest_input(call)} tokens"
-        if (entry.micro_batch_sequences or 0) % call.together:
-            return "micro_batch_sequences must be even, because a pair stays in one micro-batch"
-        if obstacle := self.fp8_obstacle(call, entry.engine, entry.tp, entry.ep):
-            return obstacle
-        return job_rules.fusion_obstacle(call, entry, self.framework, self.dataflow)
-
-    def runtime_obstacle(self, name: str, layout: Layout) -> str | None:
-        """Say why the native runtime cannot execute the named call in this layout, if it cannot."""
-        return layout.runtime_obstacle() or self.shapes[self.dataflow[name].model].cp_obstacle(layout.tp, layout.cp)
+        return (
+            entry.obstacle(call, self.shapes[call.model])
+            or job_rules.size_obstacle(call, entry, self.cluster, self.longest_input(call))
+            or self.fp8_obstacle(call, entry.engine, entry.tp, entry.ep)
+            or job_rules.fusion_obstacle(call, entry, self.framework, self.dataflow)
+        )
 
     def fp8_obstacle(self, call: Call, engine: Engine | None, tp: int | None, ep: int | None) -> str | None:
-        """Say why a call cannot generate in FP8 with these keys, if it is to. None is a key that is still open."""
+        """Say why a call cannot generate in FP8 with these keys, if it should. None is a key that is still open."""
         if call.verb != "generate" or not (weights := self.fp8_weights(call.model)):
             return None
         if engine != "megatron":

@@ -1,25 +1,44 @@
-"""Says why keys from different sections of a job cannot hold together. Each rule returns None where they can."""
+"""Says why keys from different sections of a job cannot hold together.
+
+Each rule returns None where they can. One that speaks of several keys opens its message with the key at fault.
+"""
 
 import math
 
 from realplan.planner.models.adapters import targets_obstacle
-from realplan.planner.spec.algorithm import Algorithm
+from realplan.planner.spec.algorithm import GROUPED, Algorithm
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.cluster import Cluster
 from realplan.planner.spec.dataflow import Call, Dataflow
 from realplan.planner.spec.environment import Environment
 from realplan.planner.spec.framework import Framework
+from realplan.planner.spec.layout import describe_mesh
 from realplan.planner.spec.lengths import Lengths
 from realplan.planner.spec.models import Model
-from realplan.planner.spec.training import Dtype, Training
+from realplan.planner.spec.training import Dtype, Training, Validation
 
 _ONLY_ON_ROLLOUTS = "applies only where the actor trains on what it generates; remove it"
+
+
+def group_obstacle(samples: int, framework: Framework | None, algorithm: Algorithm, dataflow: Dataflow) -> str | None:
+    if samples > 1 and not dataflow.generator:
+        return f"{algorithm.name} generates nothing, so it must be 1"
+    if samples == 1 and algorithm.name in GROUPED and not framework:
+        return f"{algorithm.name} compares a prompt's samples, so it must be at least 2"
+    return None
+
+
+def validation_obstacle(validation: Validation | None, algorithm: Algorithm, dataflow: Dataflow) -> str | None:
+    if not validation or dataflow.generator:
+        return None
+    if validation.samples_per_prompt > 1:
+        return f"validation.samples_per_prompt: {algorithm.name} generates nothing, so it must be 1"
+    return f"validation.greedy: {algorithm.name} generates nothing; remove it" if validation.greedy else None
 
 
 def turns_obstacle(
     environment: Environment | None, lengths: Lengths, algorithm: Algorithm, dataflow: Dataflow
 ) -> str | None:
-    """Unlike the other rules, this one speaks of several keys, and so opens with the one at fault."""
     turns, observation = lengths.turns, lengths.observation
     if not environment:
         given = [key for key in ("turns", "observation") if getattr(lengths, key) is not None]
@@ -46,6 +65,17 @@ def lora_obstacle(training: Training, actor: Model, algorithm: Algorithm, datafl
     if not (dataflow.trainer("actor") or actor.adapter):
         return f"{algorithm.name} does not train the actor; remove it"
     return targets_obstacle(actor.shape, training.lora.targets or ())
+
+
+def staleness_obstacle(training: Training, dataflow: Dataflow) -> str | None:
+    return _ONLY_ON_ROLLOUTS if training.staleness and not _trains_on_rollouts(dataflow) else None
+
+
+def importance_cap_obstacle(algorithm: Algorithm, framework: Framework | None) -> str | None:
+    # slime takes the weight from the update's own pass.
+    if algorithm.importance_cap and framework and not framework.recompute_logprobs and framework.name != "slime":
+        return "has no weight to cap without framework.recompute_logprobs"
+    return None
 
 
 def recomputation_obstacle(training: Training, framework: Framework | None, dataflow: Dataflow) -> str | None:
@@ -87,6 +117,18 @@ def partial_rollouts_obstacle(
     # With dynamic sampling, any limit also asks that surplus groups wait for the next step.
     if limit >= (longest := lengths.response.max) and not algorithm.dynamic_sampling:
         return f"{limit:,} would interrupt no response, since lengths.response.max is {longest:,}; lower or remove it"
+    return None
+
+
+def size_obstacle(call: Call, entry: CallEntry, cluster: Cluster, longest_input: int) -> str | None:
+    if entry.devices and entry.devices.stop > cluster.devices:
+        present = describe_mesh(range(cluster.devices))
+        return f"devices {describe_mesh(entry.devices)} go beyond the cluster, which has devices {present}"
+    if entry.micro_batch_tokens and entry.micro_batch_tokens < longest_input:
+        unit = "sequence" if call.together == 1 else "pair"
+        return f"micro_batch_tokens must hold one longest {unit}, {longest_input} tokens"
+    if (entry.micro_batch_sequences or 0) % call.together:
+        return "micro_batch_sequences must be even, because a pair stays in one micro-batch"
     return None
 
 

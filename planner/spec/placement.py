@@ -60,9 +60,10 @@ class Placement:
 
 def runtime_obstacle(job: Job, name: str, placement: Placement) -> str | None:
     """Say why `realplan run` cannot execute the named call as it is placed, if it cannot."""
-    if placement.layout.engine == "vllm":
-        return vllm_obstacle(job, job.dataflow[name], placement.to_entry())
-    return job.runtime_obstacle(name, placement.layout)
+    call, layout = job.dataflow[name], placement.layout
+    if layout.engine == "vllm":
+        return vllm_obstacle(job, call, placement.to_entry())
+    return layout.runtime_obstacle() or job.shapes[call.model].cp_obstacle(layout.tp, layout.cp)
 
 
 def balanced_stages(job: Job, model: str, pp: int) -> tuple[int, ...]:
