@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("realplan")
 
 # Keys that a change to another key would contradict, and that `with_call` therefore works out again.
-_FOLLOWERS = {
+_DEPENDENT_KEYS = {
     "devices": ("dp",),
     "tp": ("dp", "sequence_parallel"),
     "pp": ("dp", "stage_layers"),
@@ -104,10 +104,10 @@ class Plan(View):
         """
         if name not in self._entries:
             raise InputError(f"with_call: this job has no call '{name}'; {suggest(name, self._entries)}")
-        stale = {follower for key in keys for follower in _FOLLOWERS.get(key, ())}
+        dropped = {dependent for key in keys for dependent in _DEPENDENT_KEYS.get(key, ())}
         if keys.get("stage_layers") is None:
-            stale.discard("pp")
-        kept = {key: value for key, value in self._entries[name] if key not in stale}
+            dropped.discard("pp")
+        kept = {key: value for key, value in self._entries[name] if key not in dropped}
         entry = CallEntry.parse({**kept, **keys}, f"with_call: {name}")
         changed = Plan(self.job, {**self._entries, name: entry}, self.order, self.profile, origin="with_call")
         # Only a refusal of the change names with_call. Later messages and the run's folder go by the plan's file.

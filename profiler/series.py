@@ -30,8 +30,6 @@ QUANTITIES: dict[Activity, tuple[LayerQuantity, ...]] = {
 _BLOCK_ACTIVITIES = ("train_block", "prefill", "decode")
 
 _SHORTEST_CONTEXT = 8
-# The most sequences in an engine step.
-_LARGEST_BATCH = DECODE_BATCH_SEQUENCES
 # A few blocks take turns, so that each finds its weights outside the caches, as in a whole model.
 _BEYOND_CACHES_BYTES = 128 * MIB
 _MOST_BLOCKS = 8
@@ -78,14 +76,15 @@ def series_of(job: Job, shape: Shape, tp: int) -> Iterator[Series]:
     sequences = max(call.sequences for call in job.dataflow.calls)
     most_tokens = max(longest, min(sequences * longest, LARGEST_USEFUL_TOKENS))
     # With drafts, an engine step has more tokens than sequences.
-    batches = ladder(1, min(max(sequences, most_verified_tokens(job.cluster.is_cpu)), _LARGEST_BATCH), 2)
+    batches = ladder(1, min(max(sequences, most_verified_tokens(job.cluster.is_cpu)), DECODE_BATCH_SEQUENCES), 2)
     contexts = sorted({max(_SHORTEST_CONTEXT, longest // share) for share in (16, 4, 1)})
     yield Series(roofline, "update", 1, (_blocks(roofline) * roofline.block_parameters,))
     for kind, context in product(kinds_of(shape), contexts):
         block = replace(roofline, kind=kind)
         tokens = tuple(context * count for count in ladder(1, min(sequences, most_tokens // context), 4))
         yield Series(block, "train_block", context, tokens)
-        yield Series(block, "prefill", context, tuple(size for size in tokens if size <= context * _LARGEST_BATCH))
+        prefilled = tuple(size for size in tokens if size <= context * DECODE_BATCH_SEQUENCES)
+        yield Series(block, "prefill", context, prefilled)
         yield Series(block, "decode", context, batches)
     yield Series(roofline, "train_ends", 1, ladder(_SHORTEST_CONTEXT, most_tokens, 4))
     yield Series(roofline, "sample", 1, batches)

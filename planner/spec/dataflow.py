@@ -134,8 +134,8 @@ class Dataflow:
         if not (self.generator and trainer) or any(RECOMPUTED_LOGPROBS in call.outputs for call in self.calls):
             return self
         if has_one_update and not trainer.prepare:
-            own = replace(trainer, recomputes_logprobs=True)
-            return replace(self, calls=tuple(own if call == trainer else call for call in self.calls))
+            recomputing = replace(trainer, recomputes_logprobs=True)
+            return replace(self, calls=tuple(recomputing if call == trainer else call for call in self.calls))
         name = "actor_infer_recomputed" if "actor_infer" in self.names else "actor_infer"
         again = Call(name, "actor", "infer", trainer.sequences, (trainer.tokens,), (RECOMPUTED_LOGPROBS,))
         calls = [replace(call, inputs=call.inputs + again.outputs) if call == trainer else call for call in self.calls]

@@ -12,7 +12,7 @@ from realplan.planner.io.files import check_writable
 from realplan.planner.io.overrides import Overrides, as_assignments
 from realplan.planner.io.section import Count, FilePath, Section, supported_format
 from realplan.planner.spec.call_entry import CallEntry
-from realplan.planner.spec.followers import has_leader, remark_on_job, remark_on_plan
+from realplan.planner.spec.dependent_keys import may_change_defaults, remark_on_job, remark_on_plan
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.job_edits import warn_of_edits
 from realplan.planner.spec.job_file import JobFile
@@ -59,7 +59,7 @@ class PlanFile(Section):
         if isinstance(self.job, Mapping):
             if folder:
                 warn_of_edits(job, Path(origin))
-            if has_leader(overrides):
+            if may_change_defaults(overrides):
                 with suppress(InputError):  # The overrides may be what makes it a valid job.
                     remark_on_plan(self.read_job(origin, folder, ()), job, overrides)
         return job

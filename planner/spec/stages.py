@@ -106,7 +106,7 @@ def _last_stage_starts(shape: Shape, context: float, head: float) -> Any:
     return starts
 
 
-# A trainer's attention reaches about half the rate of its GEMMs, and a scan over chunks of this many tokens far less.
+# A trainer's attention reaches about half the rate of its GEMMs, and a recurrent layer's scan far less.
 _ATTENTION_SLOWDOWN, _SCAN_SLOWDOWN = 2, 20
 
 
@@ -116,12 +116,12 @@ def layer_work(shape: Shape, kind: LayerKind, context: float) -> float:
     It needs no device, so that a plan's stages do not change with its profile.
     """
     hidden, experts = shape.hidden, shape.experts
-    products: float = shape.mlp_matrices * shape.unrouted_ffn(kind) * hidden
+    multiply_adds: float = shape.mlp_matrices * shape.unrouted_ffn(kind) * hidden
     if experts and kind.has_experts:
-        products += shape.mlp_matrices * experts.top_k * experts.ffn * (experts.latent or hidden)
+        multiply_adds += shape.mlp_matrices * experts.top_k * experts.ffn * (experts.latent or hidden)
     if (recurrence := shape.recurrence) and kind.is_recurrent:
-        products += (recurrence.conv_width + 2 * recurrence.value_width) * hidden
-        products += _SCAN_SLOWDOWN * recurrence.value_width * recurrence.key_dim
+        multiply_adds += (recurrence.conv_width + 2 * recurrence.value_width) * hidden
+        multiply_adds += _SCAN_SLOWDOWN * recurrence.value_width * recurrence.key_dim
     if attention := shape.attention(kind):
         width, latent = attention.heads * (attention.head_dim + attention.value_dim), attention.latent
         projections = (
@@ -132,5 +132,5 @@ def layer_work(shape: Shape, kind: LayerKind, context: float) -> float:
         scores = min(context / 2, attention.window or attention.top_k or context) * width
         if indexer := attention.indexer:
             scores += context / 2 * indexer.heads * indexer.head_dim
-        products += projections + attention.heads * attention.value_dim * hidden + _ATTENTION_SLOWDOWN * scores
-    return max(1.0, products / hidden)
+        multiply_adds += projections + attention.heads * attention.value_dim * hidden + _ATTENTION_SLOWDOWN * scores
+    return max(1.0, multiply_adds / hidden)

@@ -1,4 +1,4 @@
-"""Says what became of the keys that follow another, when an override changes that other one."""
+"""Warns of keys that keep their value although an override has changed the key that their default depends on."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ logger = logging.getLogger("realplan")
 _ROLES = ("critic", "reference")
 
 
-def has_leader(overrides: Sequence[str]) -> bool:
-    """Say whether an override may change a key that others follow."""
+def may_change_defaults(overrides: Sequence[str]) -> bool:
+    """Say whether an override may change a key that the defaults of others depend on."""
     return any(key_of(each).startswith(("models", "algorithm", "cluster", "data")) for each in overrides)
 
 
