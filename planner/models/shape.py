@@ -107,25 +107,8 @@ class Shape(Section):
         return self.architecture.qk_norm if self.has_qk_norm is None else self.has_qk_norm
 
     @property
-    def biased(self) -> bool:
-        return self.architecture.biased
-
-    @property
     def mlp_matrices(self) -> int:
         return 3 if self.gated_mlp else 2
-
-    @property
-    def windowed_layers(self) -> int:
-        """Return how many layers attend only within the sliding window."""
-        return sum(kind.mixer == "windowed" for kind in self.layer_kinds)
-
-    @property
-    def windowed_share(self) -> float:
-        return self.windowed_layers / self.layers
-
-    @property
-    def norms_per_layer(self) -> int:
-        return 4 if self.architecture.norms == "rms_sandwich" else 2
 
     @property
     def runnable(self) -> bool:
@@ -199,17 +182,10 @@ class Shape(Section):
         attention = self.attention(kind)
         return attention.cached_values(tp) if attention else 0
 
-    def state_bytes(self, kind: LayerKind, tp: int, value_bytes: int) -> int:
-        """Return the recurrent state that a layer of this kind keeps for one sequence on one rank."""
-        return self.recurrence.state_bytes(tp, value_bytes) if self.recurrence and kind.is_recurrent else 0
-
-    def cached_values_in(self, layers: range, tp: int) -> int:
-        """Return how many numbers these layers cache for one token on one rank, those with a window included."""
-        return sum(count * self.cached_values(kind, tp) for kind, count in self.kinds_in(layers).items())
-
     def state_bytes_in(self, layers: range, tp: int, value_bytes: int) -> int:
         """Return the recurrent state that these layers keep for one sequence on one rank."""
-        return sum(count * self.state_bytes(kind, tp, value_bytes) for kind, count in self.kinds_in(layers).items())
+        recurrent = sum(count for kind, count in self.kinds_in(layers).items() if kind.is_recurrent)
+        return recurrent * self.recurrence.state_bytes(tp, value_bytes) if self.recurrence else 0
 
     def has_experts(self, layer: int) -> bool:
         return self.layer_kinds[layer].has_experts
