@@ -40,6 +40,7 @@ def files(folder):  # noqa: F811
     [
         ["show --profile odd.json --html page.html", "show --program"],
         ["search unknown.yaml"],
+        [f"init --out {NAME}.yaml", f"show --trace {NAME}.json"],
         [f"search --proposals 50 --out {NAME}.yaml", f"update {NAME}.yaml --job other.yaml"],
         ["search verl.yaml --proposals 1", "export plan.yaml --to verl", "show --html page.html"],
         ["export plan.yaml --to openrlhf --set algorithm=rloo --set batch.samples_per_prompt=2"],

@@ -5,11 +5,12 @@ import io
 import logging
 import signal
 import sys
-from typing import Annotated, TextIO
+from typing import Annotated
 
 import typer
 
 from realplan.cli import diagnosing, frameworks, running, searching, starting, viewing
+from realplan.cli.shared import say
 from realplan.planner import __version__
 from realplan.planner.errors import RealplanError
 from realplan.planner.io.streams import outlast
@@ -46,13 +47,7 @@ class _Notices(logging.Handler):
     """Looks the stream up each time, because a spinner replaces it while it turns."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _say(record.getMessage(), sys.stderr if record.levelno >= logging.WARNING else sys.stdout)
-
-
-def _say(message: str, stream: TextIO) -> None:
-    from realplan.planner.report.terminal import printable
-
-    print(printable(message), file=stream, flush=True)
+        say(record.getMessage(), sys.stderr if record.levelno >= logging.WARNING else sys.stdout)
 
 
 def main() -> None:
@@ -70,7 +65,7 @@ def main() -> None:
     try:
         app(prog_name="realplan")
     except RealplanError as error:
-        _say(f"error: {error}", sys.stderr)
+        say(f"error: {error}", sys.stderr)
         sys.exit(error.exit_status)
     finally:
         gc.freeze()  # Python's last collection would spend tenths of a second on numba's objects.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import Arguments, AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
+from realplan.cli.shared import Arguments, AsJson, Overrides, Variables, progress, refuse_own_options, say, variables_of
 
 
 def diagnose(
@@ -32,7 +32,6 @@ def diagnose(
     from rich.console import Console
 
     from realplan import api
-    from realplan.planner.report.terminal import printable
 
     # A whole launch opens with its program, and a setting with a key or a flag.
     is_launch = bool(settings and "=" not in settings[0] and not settings[0].startswith("-"))
@@ -54,4 +53,4 @@ def diagnose(
         return
     Console().print(diagnosis, soft_wrap=True)
     if out:
-        print(printable(f"\nWrote the correction to {out}. Give it as --profile."))
+        say(f"\nWrote the correction to {out}. Give it as --profile.")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import Arguments, AsJson, Overrides, Variables, progress, refuse_own_options, variables_of
+from realplan.cli.shared import Arguments, AsJson, Overrides, Variables, progress, refuse_own_options, say, variables_of
 
 _FRAMEWORKS = "verl, openrlhf, areal or slime"
 
@@ -39,7 +39,6 @@ def check(
     from realplan.planner.frameworks.check import check
     from realplan.planner.frameworks.verdict import check_destination
     from realplan.planner.report.source import Saved
-    from realplan.planner.report.terminal import printable
 
     variables = variables_of(env)
     if out:
@@ -67,7 +66,7 @@ def check(
         verdict.save(out)
         Console(stderr=as_json).print(Saved(verdict.plan.job, out), soft_wrap=True)
     elif out:
-        print(printable(f"{out} is not written, because the config has no valid layout."), file=sys.stderr)
+        say(f"{out} is not written, because the config has no valid layout.", sys.stderr)
     raise typer.Exit(verdict.exit_status)
 
 
@@ -99,7 +98,6 @@ def export(
 
     from realplan import api
     from realplan.planner.io.quoting import command_line
-    from realplan.planner.report.terminal import printable
 
     exported = api.export(
         api.load_plan(plan, overrides or ()),
@@ -114,4 +112,4 @@ def export(
         return
     print(command_line(exported.words))
     for remark in exported.remarks:
-        print(printable(remark), file=sys.stderr)
+        say(remark, sys.stderr)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, ProfilePath, progress
+from realplan.cli.shared import DEFAULT_JOB, AsJson, JobPath, Overrides, ProfilePath, progress, say
 from realplan.planner.io.quoting import as_argument, command_line
 
 if TYPE_CHECKING:
     from realplan.planner.frameworks.searching.start import Start
+    from realplan.planner.search.mcmc.chains import SearchBudget
     from realplan.planner.spec.job import Job
 
 ForFramework = Annotated[
@@ -41,7 +42,7 @@ def search(
     from realplan.planner.cost.profile.discovery import profile_for
     from realplan.planner.frameworks.searching.start import start_in
     from realplan.planner.frameworks.target import FrameworkTarget
-    from realplan.planner.search.search import search
+    from realplan.planner.search.search import budget_of, search
     from realplan.planner.spec.generation_engine import with_engine
     from realplan.planner.spec.plan_file import check_plan_destination, load_job
 
@@ -50,17 +51,8 @@ def search(
     if engine is not None:
         loaded = with_engine(FrameworkTarget(framework).job_for(loaded), engine)
     if framework := framework or (loaded.framework.name if loaded.framework else None):
-        _search_for(
-            framework,
-            loaded,
-            start_in(job, framework, overrides or ()),
-            profile,
-            minutes,
-            proposals,
-            seed,
-            out,
-            as_json,
-        )
+        start = start_in(job, framework, overrides or ())
+        _search_for(framework, loaded, start, profile, budget_of(minutes, proposals, seed), out, as_json)
         return
     started_s = time.monotonic()
     with progress() as status:
@@ -73,7 +65,7 @@ def search(
     else:
         Console().print(plan)
         elapsed_s = time.monotonic() - started_s
-        _say(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {elapsed_s:.1f} s.")
+        say(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {elapsed_s:.1f} s.")
     if summary.interrupted:
         raise typer.Exit(128 + signal.SIGINT)
 
@@ -83,9 +75,7 @@ def _search_for(
     job: "Job",
     start: "Start | None",
     profile: Path | None,
-    minutes: float,
-    proposals: int | None,
-    seed: int,
+    budget: "SearchBudget",
     out: Path,
     as_json: bool,
 ) -> None:
@@ -95,9 +85,8 @@ def _search_for(
     from realplan.planner.frameworks.dialects.registry import dialect_named
     from realplan.planner.frameworks.search import search_for
     from realplan.planner.frameworks.unrestricted import FrameworkGap, unrestricted_plan
-    from realplan.planner.search.search import budget_of
 
-    dialect, budget = dialect_named(framework), budget_of(minutes, proposals, seed)
+    dialect = dialect_named(framework)
     correction = correction_for(dialect, job, profile)
     with progress() as status:
         plan, summary = search_for(dialect, job, budget, status, correction, start)
@@ -109,7 +98,7 @@ def _search_for(
     else:
         Console().print(comparison)
         export = command_line(["realplan", "export", as_argument(out), "--to", dialect.name])
-        _say(f"\nWrote {out}. For its settings: {export}")
+        say(f"\nWrote {out}. For its settings: {export}")
     if summary.interrupted or (free and free.search and free.search.interrupted):
         raise typer.Exit(128 + signal.SIGINT)
 
@@ -158,10 +147,4 @@ def sweep(
         print(json.dumps(result.to_dict()))
     else:
         Console().print(result)
-        _say(f"\nWrote {out}.")
-
-
-def _say(text: str) -> None:
-    from realplan.planner.report.terminal import printable
-
-    print(printable(text))
+        say(f"\nWrote {out}.")

@@ -1,10 +1,10 @@
-"""Defines the options and the progress line that several commands have."""
+"""Defines what several commands share: options, the progress line and printing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -61,3 +61,10 @@ def progress() -> "Iterator[Status]":
 
     with status_line(Console(stderr=True)) as status:
         yield status
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Print text that may hold a user's names, with its control characters spelled out."""
+    from realplan.planner.report.terminal import printable
+
+    print(printable(text), file=stream, flush=True)

@@ -1,13 +1,14 @@
 """Defines the command that writes a first job."""
 
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import DEFAULT_JOB
+from realplan.cli.shared import DEFAULT_JOB, say
+from realplan.planner.errors import InputError
+from realplan.planner.io.quoting import as_argument, command_line
 
 
 def init(
@@ -22,11 +23,11 @@ def init(
     out: Annotated[Path, typer.Option(help="Where to write the job.")] = DEFAULT_JOB,
 ) -> None:
     """Write a short job to start from."""
-    from realplan.planner.errors import InputError
     from realplan.planner.io.files import write_text
     from realplan.planner.spec.template import starter_job
 
     if os.path.lexists(out):
         raise InputError(f"{out}: exists already, and is never overwritten; choose another --out")
     write_text(out, starter_job(algorithm, model, device, nodes, out.parent))
-    print(f"Wrote {out}. Next: realplan search{'' if out == DEFAULT_JOB else f' {shlex.quote(str(out))}'}")
+    search = ["realplan", "search"] if out == DEFAULT_JOB else ["realplan", "search", as_argument(out)]
+    say(f"Wrote {out}. Next: {command_line(search)}")

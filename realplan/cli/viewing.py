@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from realplan.cli.shared import AsJson, Overrides, ProfilePath
+from realplan.cli.shared import AsJson, Overrides, ProfilePath, say
 
 logger = logging.getLogger("realplan")
 
@@ -60,4 +60,4 @@ def show(
     for block in beside:
         console.print(block.in_terminal())
     if written := [str(path) for path in (html, trace) if path]:
-        print(f"\nWrote {' and '.join(written)}.")
+        say(f"\nWrote {' and '.join(written)}.")
