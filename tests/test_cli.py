@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
@@ -15,6 +14,7 @@ from realplan.runtime.launch import workers
 from tests import tiny
 from tests.planner.spec import samples
 from tests.planner.spec.samples import write
+from tests.processes import ENVIRONMENT
 
 REALPLAN = [sys.executable, "-m", "realplan"]
 JOB = """\
@@ -45,7 +45,7 @@ def folder(inputs, tmp_path, monkeypatch):
         shutil.copy(inputs / name, tmp_path)
     write(tmp_path / "job.yaml", JOB)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(cli.__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
     return tmp_path
 
 

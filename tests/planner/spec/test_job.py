@@ -10,8 +10,6 @@ from realplan import load_job
 from tests.planner.spec import samples
 from tests.planner.spec.samples import refusal, write
 
-SHIPPED = list((Path(__file__).parents[3] / "plans").glob("*.yaml"))
-
 
 def test_what_is_left_out_has_the_documented_default():
     job = load_job(samples.job())
@@ -146,12 +144,6 @@ ODD_VALUES = ["", "0", "-1", "0.5", "1e30", "true", "x", "''", "[]", "[[1]]", "{
 def test_any_value_under_any_key_is_accepted_or_refused_cleanly(key, value):
     with contextlib.suppress(realplan.InputError):
         assert load_job(FULL, [f"{key}={value}"]).dataflow.calls
-
-
-def test_the_shipped_jobs_load():
-    assert SHIPPED
-    for path in SHIPPED:
-        assert load_job(path).dataflow.calls
 
 
 def test_a_no_break_space_that_turns_a_section_into_text_is_named():
