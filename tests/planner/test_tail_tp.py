@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import realplan
-from realplan.planner.cost.calls.rollouts import steady_state
+from realplan.planner.cost.calls.rollouts import steady_state_of
 from realplan.planner.cost.calls.tail import narrowed, split_of
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.overhead import COMMUNICATOR_BYTES, nccl_bytes
@@ -195,7 +195,7 @@ def test_each_part_takes_as_long_as_in_a_plan_of_its_tp(whole):
 def test_a_buffers_round_pauses_where_a_drawn_one_does(changes):
     job, rng = realplan.load_job(JOB | changes), np.random.default_rng(0)
     costs, most = CostModel(job), job.training.partial_rollout_tokens or 28_000
-    state = steady_state(costs)
+    state = steady_state_of(job)
     started = round(16 * (state.groups_started if job.training.partial_rollout_tokens else state.groups_in_flight))
     lengths = np.minimum(rng.lognormal(np.log(800), np.log(12_000 / 800) / 2.3263, (50, started)), 28_000)
     # In the steady state, a round runs every segment of as many responses as it starts.
@@ -219,7 +219,7 @@ def test_beside_a_buffers_tail_only_groups_that_are_certain_are_inferred():
         np.random.default_rng(0),
     )
     costs, certain = CostModel(job), []
-    groups = round(steady_state(costs).groups_in_flight)
+    groups = round(steady_state_of(job).groups_in_flight)
     for _ in range(100):
         goes_on = (rng.permutation(16 * groups) < 256).reshape(groups, 16).any(axis=1)
         is_kept = ~goes_on & (rng.random(groups) < 0.6)
