@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 
 from realplan import cli
+from realplan.planner.search.search import _warn_of_preset
 from realplan.runtime.launch import workers
 from tests import tiny
 from tests.planner.spec import samples
@@ -59,6 +60,7 @@ def command(folder, monkeypatch, capsys):
     def run(line):
         monkeypatch.setattr(sys, "argv", ["realplan", *line.split()])
         capsys.readouterr()
+        _warn_of_preset.cache_clear()
         with pytest.raises(SystemExit) as end:
             cli.main()
         return Outcome(end.value.code, *capsys.readouterr())

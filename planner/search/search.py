@@ -3,6 +3,8 @@
 import logging
 import time
 from dataclasses import replace
+from functools import cache
+from numbers import Real
 
 from realplan.planner.cost.hardware.presets import preset_basis
 from realplan.planner.cost.model import CostModel
@@ -44,6 +46,9 @@ def search(
 
 
 def budget_of(minutes: float, proposals: int | None, seed: int) -> SearchBudget:
+    for name, value in (("minutes", minutes), ("proposals", 0 if proposals is None else proposals), ("seed", seed)):
+        if not isinstance(value, Real):
+            raise InputError(f"{name} must be a number, not {value!r:.60}")
     if not minutes > 0:
         raise InputError(f"minutes must be above 0, not {minutes}")
     if proposals is not None and proposals < 1:
@@ -55,10 +60,7 @@ def budget_of(minutes: float, proposals: int | None, seed: int) -> SearchBudget:
 
 def warn_of_limits(job: Job, profile: Profile | None) -> None:
     if profile is None:
-        source = "datasheet and fitted preset" if preset_basis(job.cluster) == "calibrated" else "datasheet"
-        logger.warning(
-            "No profile: planning from the %s %s. 'realplan profile' measures one.", job.cluster.device_name, source
-        )
+        _warn_of_preset(job.cluster.device_name, preset_basis(job.cluster))
     elif profile.with_observed_lengths(job) is not job:
         logger.warning("Planning with the lengths that the profile learned from a run, in place of the job's.")
     for remark in job.models.remarks_on_towers():
@@ -70,3 +72,10 @@ def warn_of_limits(job: Job, profile: Profile | None) -> None:
             "%s models can be planned, but 'realplan run' cannot execute them. The search prices Megatron and vLLM.",
             family,
         )
+
+
+@cache
+def _warn_of_preset(device: str, basis: str) -> None:
+    """Warn once in a process, which may search many times. Each prediction states its basis anyway."""
+    source = "datasheet and fitted preset" if basis == "calibrated" else "datasheet"
+    logger.warning("No profile: planning from the %s %s. 'realplan profile' measures one.", device, source)
