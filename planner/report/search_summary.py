@@ -1,5 +1,6 @@
 """Holds what a search found out beyond its plan: how good the plan is proved to be, and what the baselines reach."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -96,7 +97,7 @@ class SearchSummary:
 
 def percent_above(time_s: float, bound_s: float) -> str:
     """Say how far a time is above a bound, rounded up so that it claims no more than is proved."""
-    return f"{-(-1000 * (time_s / bound_s - 1) // 1) / 10:.1f}%"
+    return f"{math.ceil(1000 * (time_s / bound_s - 1)) / 10:.1f}%"
 
 
 def search_blocks(summary: SearchSummary, step_s: float, has_pins: bool = False) -> list[Block]:
