@@ -1,7 +1,7 @@
 """Shows a diagnosis in a terminal, in a notebook and as JSON, and saves its correction."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -18,7 +18,7 @@ from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
 from realplan.planner.io.files import check_writable
 from realplan.planner.plan import view_of
-from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table, View
+from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table, View, bulleted
 from realplan.planner.report.headline import describe_step, explain_ranges, with_range
 from realplan.planner.report.source import question_of_turns
 from realplan.planner.report.terminal import seconds
@@ -84,11 +84,11 @@ class Diagnosis(View):
             Table(("stage", "measured", "share", "predicted", "measured / predicted"), list(self._rows())),
             Paragraph(self._step_against_range()),
             *(Paragraph(sentence) for sentence in self._described_lengths()),
-            *_listed("Findings", self.findings),
+            *bulleted("Findings", self.findings),
             *self._advice(),
-            *_listed("Further levers", (f"{_described(change)}. But {why}." for change, why in evidence.levers)),
-            *_listed("Not modelled", evidence.notes.unmodelled),
-            *_listed("Assumed", self._assumptions()),
+            *bulleted("Further levers", (f"{_described(it)}\n   But {why}." for it, why in evidence.levers)),
+            *bulleted("Not modelled", evidence.notes.unmodelled),
+            *bulleted("Assumed", self._assumptions()),
             Paragraph(f"\n{explain_ranges([evidence.plan.predict()])}"),
         ]
 
@@ -140,7 +140,9 @@ class Diagnosis(View):
     def _advice(self) -> list[Block]:
         if not self.suggestions:
             return [Heading("Changes"), Paragraph(f"None that was tried is predicted to gain {WORTHWHILE_GAIN:.0%}.")]
-        blocks = _listed("Changes, by their predicted gain under this run's correction", map(_described, self._changes))
+        blocks = bulleted(
+            "Changes, by their predicted gain under this run's correction", map(_described, self._changes)
+        )
         corrected_s, measured_s = self._changes[0].unchanged_step_s, self._evidence.measurements.step_s
         if abs(corrected_s - measured_s) >= NOTABLE_SHARE * measured_s:
             basis = f"Gains are counted from the corrected step of {rough_seconds(corrected_s)}"
@@ -188,8 +190,3 @@ def _described(change: Change) -> str:
     elif not prediction.fits:
         memory = " and no more memory than now"
     return f"{change.unchanged_step_s / prediction.step_s:.2f}x as fast, {step}{memory}: {change.text}"
-
-
-def _listed(title: str, items: Iterable[str]) -> list[Block]:
-    lines = [Paragraph(f" - {item}") for item in items]
-    return [Heading(title), *lines] if lines else []

@@ -15,11 +15,11 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from realplan.planner.report.terminal import as_text, printable
+from realplan.planner.report.terminal import Prose, as_text, printable
 
 # Colours are left to the notebook's theme.
 _STYLE = """<style>
-.realplan p, .realplan h3 {margin: .5em 0; max-width: 60em; overflow-wrap: anywhere}
+.realplan p, .realplan h3 {margin: .5em 0; max-width: 60em; overflow-wrap: anywhere; white-space: pre-line}
 .realplan h3 {margin-top: 1.2em}
 .realplan img {display: block; max-width: 100%; height: auto; margin: .8em 0}
 .realplan .wide {overflow-x: auto}
@@ -51,7 +51,7 @@ class Paragraph(Block):
     kind: Literal["plain", "title", "alarm"] = "plain"
 
     def in_terminal(self) -> RenderableType:
-        return Text(printable(self.text), style={"plain": "", "title": "bold", "alarm": "red"}[self.kind])
+        return Prose(self.text, style={"plain": "", "title": "bold", "alarm": "red"}[self.kind])
 
     def in_html(self) -> str:
         return f'<p class="{self.kind}">{_html(self.text)}</p>'
@@ -62,7 +62,7 @@ class Heading(Block):
     text: str
 
     def in_terminal(self) -> RenderableType:
-        return Text(f"\n{printable(self.text)}", style="bold")
+        return Prose(f"\n{self.text}", style="bold")
 
     def in_html(self) -> str:
         return f"<h3>{_html(self.text)}</h3>"
@@ -107,7 +107,7 @@ class Table(Block):
             first, *others = map(printable, row.cells)
             table.add_row(Text(first, style=row.colour), *map(Text, others))
         notes = (f" {row.cells[0].split()[0]} {row.note}" for row in self.rows if row.note)
-        return Group(table, *map(Text, map(printable, notes)))
+        return Group(table, *map(Prose, notes))
 
     def in_html(self) -> str:
         has_notes = any(row.note for row in self.rows)
@@ -143,6 +143,12 @@ class Picture(Block):
         figure = self.draw()
         image, width = base64.b64encode(figure.png()).decode(), round(96 * figure.get_figwidth())
         return f'<img alt="{_html(self.description)}" width="{width}" src="data:image/png;base64,{image}">'
+
+
+def bulleted(title: str, items: Iterable[str]) -> list[Block]:
+    """Return a list under its heading, or nothing if it has no item."""
+    lines = [Paragraph(f" - {item}") for item in items]
+    return [Heading(title), *lines] if lines else []
 
 
 def html_of(blocks: Iterable[Block]) -> str:

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from realplan.planner.report.blocks import Block, Heading, Paragraph, View
+from realplan.planner.report.blocks import Block, Heading, Paragraph, View, bulleted
 from realplan.planner.spec.job import Job
 
 # How the note on a setting that gives a rollout turns begins.
@@ -20,14 +20,13 @@ class Saved(View):
 
     def _blocks(self) -> list[Block]:
         assert self.job.source, "only a checked config is saved so"
-        left = [Paragraph(f" - {setting}") for setting in self.job.source.not_carried]
         needs = {"data": not self.job.data, "models.reward": "models.reward" in self.job.assumed}
         if environment := self.job.environment:
             needs["environment.class"] = not (environment.class_ or environment.tools)
         more = "".join(f" --set {key}=..." for key, is_needed in needs.items() if is_needed)
         search = f"realplan search {shlex.quote(str(self.path))} --set framework=null{more} --out own.yaml"
         return [
-            *([Heading(f"Not carried over to {self.path}"), *left] if left else []),
+            *bulleted(f"Not carried over to {self.path}", self.job.source.not_carried),
             Heading(f"Wrote {self.path}"),
             Paragraph(f"To plan its job for realplan's own runtime, with realplan's defaults for the rest: {search}"),
         ]

@@ -1,12 +1,20 @@
 """Formats text for a terminal of 80 columns."""
 
 import io
+import re
+import textwrap
+from dataclasses import dataclass
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.text import Text
 
 from realplan.planner.cost.step.rounding import rough
 
 WIDTH = 80
+
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:ms|s|h|[KMG]iB|GB/s)\b)")
+# textwrap does not break a line here, and `printable` leaves none in a text.
+_GLUE = "\N{NO-BREAK SPACE}"
 
 
 def seconds(time_s: float) -> str:
@@ -51,7 +59,24 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
+@dataclass(frozen=True)
+class Prose:
+    """Holds text whose lines break between words, but never between a number and its unit."""
+
+    text: str
+    style: str = ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text = printable(self.text)
+        if not options.no_wrap:
+            wrapper = textwrap.TextWrapper(max(1, options.max_width), break_long_words=False, break_on_hyphens=False)
+            text = "\n".join(map(wrapper.fill, _BEFORE_A_UNIT.sub(_GLUE, text).split("\n"))).replace(_GLUE, " ")
+        yield Text(text, style=self.style)
+
+
 def as_text(view: RenderableType) -> str:
+    """Return a view as plain text. A word that is longer than a line, such as an override to paste, stays whole."""
     page = io.StringIO()
-    Console(file=page, width=WIDTH, color_system=None, force_jupyter=False).print(view, crop=False)
+    console = Console(file=page, width=WIDTH, color_system=None, force_jupyter=False)
+    console.print(view, overflow="ignore", crop=False)
     return "\n".join(line.rstrip() for line in page.getvalue().rstrip().split("\n"))

@@ -211,10 +211,11 @@ def test_the_command_prints_a_page_or_one_object(saved):
 
 
 @quick
-@pytest.mark.parametrize(("factor", "side"), [(0.1, "below"), (1, "within"), (10, "above")])
-def test_the_measured_step_is_set_against_the_predicted_range(diagnosed, factor, side):
-    step_s = factor * predicted(diagnosed(verl_dump() + verl_steps()))["step"]
-    assert f"lies {side} that range" in diagnosed(verl_dump() + verl_steps(step=step_s))._repr_html_()
+def test_the_measured_step_is_set_against_the_predicted_range(diagnosed):
+    low_s, high_s = diagnosed(verl_dump() + verl_steps()).to_dict()["step_range_s"]
+    sides = {low_s / 2: "below", low_s + 1e-4: "within", high_s + 1e-4: "at the edge of", 2 * high_s: "above"}
+    for step_s, side in sides.items():
+        assert f"lies {side} that range" in diagnosed(verl_dump() + verl_steps(step=step_s))._repr_html_()
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,12 @@ def test_partial_rollouts_are_a_lever_only_where_a_tail_takes_the_time(diagnosed
 
 
 def test_drafts_are_a_lever_with_their_assumption(diagnosed):
-    levers = diagnosed(verl_dump({"data.train_batch_size": 128}) + verl_steps(metrics=TAILED, gen=200.0)).levers
-    assert [("method=ngram" in each["change"], "0.3" in each["proviso"]) for each in levers] == [(True, True)]
+    diagnosis = diagnosed(verl_dump({"data.train_batch_size": 128}) + verl_steps(metrics=TAILED, gen=200.0))
+    (lever,) = diagnosis.levers
+    assert "method=ngram" in lever["change"]
+    assert "0.3" in lever["proviso"]
+    # Each override can be copied: it is unbroken, and no full stop clings to it.
+    assert set(lever["change"].split()) <= set(str(diagnosis).split())
 
 
 def test_a_corrected_step_has_the_wait_that_areal_logged(diagnosed, saved):

@@ -9,7 +9,7 @@ import realplan
 from realplan.planner.cost.step.uncertainty import Uncertainty
 from realplan.planner.plan import view_of
 from realplan.planner.report.sweep import Point, Sweep
-from tests.planner.report.test_views import HOSTILE, Page, assert_legible
+from tests.planner.report.test_views import HOSTILE, Page, assert_legible, words
 from tests.planner.spec import samples
 
 KEYS = ("cluster.nodes", "cluster.device")
@@ -114,7 +114,7 @@ def test_a_sweep_warns_of_the_points_that_are_close_to_the_memory_limit(priced):
     prediction = priced[1].prediction
     tight = replace(prediction, memory_limit_gib=1.01 * prediction.peak_memory_gib)
     changed = replace(priced[1], view=replace(priced[1].view, prediction=tight))
-    assert "may run out, at: 1, h100." in " ".join(repr(Sweep(KEYS, (changed, priced[2]))).split())
+    assert "may run out, at: 1, h100." in words(Sweep(KEYS, (changed, priced[2])))
 
 
 def test_a_device_of_the_users_own_goes_by_its_name_as_text():

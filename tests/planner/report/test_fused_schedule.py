@@ -7,7 +7,7 @@ import realplan
 from realplan.planner.plan import view_of
 from realplan.planner.report.figures.schedule import fused_schedule
 from tests.planner.program.random_schedules import pipelines_of, random_schedule
-from tests.planner.report.test_views import assert_legible
+from tests.planner.report.test_views import assert_legible, words
 from tests.planner.spec import samples
 
 
@@ -28,9 +28,7 @@ def test_each_task_is_drawn_at_its_time_in_its_models_colour():
         "4-5",
         "6-7",
     ]
-    assert "bubbles in its 4 and 2 stages" in " ".join(
-        str(plan.with_call("actor_train", micro_batch_sequences=512)).split()
-    )
+    assert "bubbles in its 4 and 2 stages" in words(plan.with_call("actor_train", micro_batch_sequences=512))
     for slots, bars in zip(schedule.lanes, figure.axes[0].collections, strict=True):
         for (task, *times_s), path, colour in zip(slots, bars.get_paths(), bars.get_facecolor(), strict=True):
             assert list(path.get_extents().intervalx) == pytest.approx(times_s)

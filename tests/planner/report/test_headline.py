@@ -18,6 +18,7 @@ from realplan.planner.report.profiles import profile_summary
 from realplan.planner.report.rehearsal import Rehearsal
 from realplan.planner.rules import tensor_room_bytes
 from realplan.planner.units import GIB
+from tests.planner.report.test_views import words
 from tests.planner.spec import samples
 
 WARNING = "Close to the memory limit"
@@ -32,10 +33,6 @@ def plan_with(*overrides, profile=None):
 
 def leaving_free(share, *overrides):
     return plan_with(f"cluster.memory_gib={plan_with().predict().peak_memory_gib / (1 - share)}", *overrides)
-
-
-def words(view):
-    return " ".join(repr(view).split())
 
 
 def test_a_headline_worked_by_hand():

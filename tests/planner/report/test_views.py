@@ -13,9 +13,11 @@ from rich.console import Console
 import realplan
 from realplan import compare
 from realplan.planner.plan import view_of
+from realplan.planner.report.blocks import Paragraph
 from realplan.planner.report.drawing import kinds_for
 from realplan.planner.report.figures.schedule import play_schedule
-from realplan.planner.report.search_summary import Progress, SearchSummary
+from realplan.planner.report.search_summary import Progress, SearchSummary, percent_above
+from realplan.planner.report.terminal import as_text
 from tests.planner.spec import samples
 
 PLANS = Path(__file__).parents[3] / "plans"
@@ -43,6 +45,10 @@ def as_if_searched(plan):
 @pytest.fixture(scope="module", params=SOURCES)
 def plan(request):
     return as_if_searched(realplan.load_plan(SOURCES[request.param]))
+
+
+def words(view):
+    return " ".join(repr(view).split())
 
 
 def assert_legible(figure):
@@ -85,10 +91,27 @@ def test_the_terminal_needs_80_columns_and_no_colour(plan):
     text = repr(plan)
     assert max(map(len, text.splitlines())) <= 80
     assert "\x1b" not in text
-    words = " ".join(text.split())
+    text = words(plan)
     for phrase in ("The critical path is actor_generate", "The devices' time is", "no plan fits", "1.50x", "(2.00x)"):
-        assert phrase in words
-    assert [name for name in plan.calls if words.count(name) < 2] == []
+        assert phrase in text
+    assert [name for name in plan.calls if text.count(name) < 2] == []
+
+
+@pytest.mark.parametrize("whole", ["0.11 s", "79 GiB", "--set", f"++{'a_long.key-' * 9}=3"])
+def test_a_line_breaks_neither_a_word_nor_a_number_from_its_unit(whole):
+    for before in range(70, 81):
+        assert whole in as_text(Paragraph(f"{'x' * before} {whole} more").in_terminal())
+
+
+def test_a_console_that_crops_its_lines_loses_nothing_of_a_long_word():
+    console = Console(width=40)
+    with console.capture() as capture:
+        console.print(Paragraph("x" * 100).in_terminal())
+    assert capture.get().count("x") == 100
+
+
+def test_a_gap_is_rounded_up_and_is_never_negative_by_rounding():
+    assert [percent_above(time_s, 1) for time_s in (1 - 1e-12, 1, 1.0101)] == ["0.0%", "0.0%", "1.1%"]
 
 
 def test_records_are_flat_and_alike(plan):
