@@ -1,6 +1,5 @@
 """Profiles this machine, then predicts and runs one PPO job under many plans on two CPU devices."""
 
-import json
 import random
 import sys
 import tempfile
@@ -76,8 +75,7 @@ class Result:
 def small_job(folder: Path) -> dict[str, Any]:
     """Describe the job. A random model seldom stops early, so every sequence has the length that it states."""
     words = random.Random(0)
-    prompts = ({"prompt": " ".join(words.choices(tiny.WORDS[1:], k=PROMPT_TOKENS))} for _ in range(64))
-    (folder / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
+    prompts = [{"prompt": " ".join(words.choices(tiny.WORDS[1:], k=PROMPT_TOKENS))} for _ in range(64)]
     (folder / "rewards.py").write_text(tiny.REWARD_SOURCE)
     return {
         "algorithm": "ppo",
@@ -88,7 +86,7 @@ def small_job(folder: Path) -> dict[str, Any]:
         "cluster": {"device": "cpu", "devices_per_node": 2},
         "batch": {"prompts": 16, "minibatches": 2},
         "lengths": {"prompt": PROMPT_TOKENS, "response": RESPONSE_TOKENS},
-        "data": str(folder / "prompts.jsonl"),
+        "data": str(tiny.write_lines(folder / "prompts.jsonl", prompts)),
         "training": {"steps": STEPS},
     }
 

@@ -110,7 +110,7 @@ def fit_operators(gpu: str, gemms: Rows, prefills: Rows, decodings: Rows) -> Non
     gemm = columns((row for row in gemms if 2 * row["n"] * row["k"] >= BEYOND_CACHE_BYTES), gpu=gpu)
     unknowns = of(gpu, "kernel_s matmul_share memory_share wave_outputs epilogue_depth")
     fit(
-        f"{gpu} products",
+        f"{gpu} GEMMs",
         unknowns,
         lambda: kernels(gpu).matmul_s(gemm["m"], gemm["n"], gemm["k"]),
         gemm["time_ms"] / 1e3,

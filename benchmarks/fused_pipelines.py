@@ -88,8 +88,6 @@ def main() -> None:
     parser.add_argument("--effort", type=int, default=500, help="1 is what the planner uses")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if not (arguments.measurements / "fused_pipelines.csv").exists():
-        sys.exit(f"{arguments.measurements}/fused_pipelines.csv is missing; docs/benchmarks.md describes the table")
     rows = read_table(arguments.measurements, "fused_pipelines")
     fuse(instance(rows[0]))  # Compile outside the timings.
     print(

@@ -28,14 +28,14 @@ SEQUENCES, PROMPT_TOKENS = 8, 4096
 TARGETS = {"dense_layer_kernels": 12, "step_waits": 2, "sampling_bytes": 16}
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
-_PRODUCTS = {"mm", "addmm", "addmm_"}
+_GEMMS = {"mm", "addmm", "addmm_"}
 
 
 @dataclass
 class Tally:
     kernels: int = 0
     waits: int = 0
-    # Apart from the matrix products, which the cost model prices by themselves.
+    # Apart from the GEMMs, which the cost model prices by themselves.
     moved_bytes: int = 0
 
 
@@ -61,7 +61,7 @@ class Counter(TorchDispatchMode):
         if name == "_local_scalar_dense" or not all(tensor.is_meta for tensor in tensors):
             is_queued = kwargs.get("non_blocking") or (name == "copy_" and args[2:] == (True,))
             self.tally.waits += not is_queued
-        elif name in _PRODUCTS:
+        elif name in _GEMMS:
             self.tally.kernels += 1
         else:
             self.launch(tensors)

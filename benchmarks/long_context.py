@@ -9,6 +9,7 @@ from pathlib import Path
 
 import realplan
 from benchmarks.comparison import markdown
+from realplan.planner.report.plan_view import degrees_of
 from realplan.planner.search.baselines import BASELINES
 
 JOB = Path(__file__).parent.parent / "plans" / "grpo-32b-64-131k.yaml"
@@ -48,7 +49,7 @@ def rows_of(job: realplan.Job, response: int) -> tuple[tuple[str, ...], tuple[st
     gains = f"{response:,}", f"{predicted.step_s:,.0f} s", *map(over_step, plan.search.baselines.values())
     return gains, (
         f"{response:,}",
-        str(plan.calls["actor_train"].layout).partition(" ")[2],
+        degrees_of(plan.calls["actor_train"].layout),
         call_time(plan, "actor_generate"),
         call_time(plan, "actor_train"),
         call_time(plain, "actor_train"),

@@ -31,7 +31,7 @@ class LeftOut:
         self.fit = Fit(runs)
         self._values = {source: self.fit.values(without=source) for source in {run.source for run in runs}}
         steps = self.examine([run for run in self.fit.runs if "step" in run.measured_s])
-        self._strays = [(exam.run.source, _stray(exam)) for exam in steps]
+        self._residuals = [(exam.run.source, _residual(exam)) for exam in steps]
 
     def examine(self, runs: Sequence[Run]) -> list[Exam]:
         exams = []
@@ -42,8 +42,8 @@ class LeftOut:
 
     def step_range(self, without: str = "") -> tuple[float, float]:
         """Return the factors on a prediction between which most steps of the other sources lie, before any doubt."""
-        strays = [stray for source, stray in self._strays if source != without]
-        low, high = np.exp(np.quantile(strays, [OUTSIDE, 1 - OUTSIDE]))
+        residuals = [residual for source, residual in self._residuals if source != without]
+        low, high = np.exp(np.quantile(residuals, [OUTSIDE, 1 - OUTSIDE]))
         return min(low, 1.0), max(high, 1.0)
 
     @contextmanager
@@ -62,7 +62,7 @@ def _range(factors: tuple[float, float]) -> Iterator[None]:
         fitted_steps.STEP_RANGE = before
 
 
-def _stray(exam: Exam) -> float:
+def _residual(exam: Exam) -> float:
     """Return the logarithm of the measured step over the predicted one, less what the run's own doubts account for."""
     with _range((1.0, 1.0)):
         low, high, _ = exam.run.prediction().uncertainty
