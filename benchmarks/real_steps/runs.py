@@ -14,9 +14,9 @@ from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.model_sizes import model_sizes
 from realplan.planner.cost.step.prediction import Prediction
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
+from realplan.planner.diagnosis.length_fit import fitted_length
 from realplan.planner.diagnosis.rollouts import acceptance_of
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
-from realplan.planner.diagnosis.tail import fitted_length
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.check import check
 from realplan.planner.plan import Plan

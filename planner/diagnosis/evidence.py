@@ -54,6 +54,8 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
+    """Holds what a run measured, beside its plan as that is predicted."""
+
     framework: str
     title: str
     measurements: Measurements

@@ -8,7 +8,7 @@ from pathlib import Path
 from realplan.planner.diagnosis.changes import faster_configs
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
-from realplan.planner.diagnosis.levers import levers_of
+from realplan.planner.diagnosis.levers import levers_that_gain
 from realplan.planner.diagnosis.logs.history import LoggedConfig
 from realplan.planner.diagnosis.logs.reading import Log, read_config
 from realplan.planner.diagnosis.measurements import Measurements
@@ -97,7 +97,7 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
         correction=correction,
         events=[*_events(log), *_disagreement(log, launched, given)],
         notes=notes,
-        levers=tuple(levers_of(dialect, config, corrected)),
+        levers=tuple(levers_that_gain(dialect, config, corrected)),
     )
     return evidence, faster_configs(dialect, config, corrected, notes)
 

@@ -12,13 +12,14 @@ from realplan.planner.diagnosis.changes import faster_plans
 from realplan.planner.diagnosis.evidence import Change, Evidence, Lever
 from realplan.planner.diagnosis.logs.history import History, LoggedConfig, Metrics, Step
 from realplan.planner.diagnosis.logs.scanning import Scanner, opened
-from realplan.planner.diagnosis.measurements import TIMED_STAGES, Measurements
-from realplan.planner.diagnosis.stages import stage_of
+from realplan.planner.diagnosis.measurements import Measurements
+from realplan.planner.diagnosis.stages import TIMED_STAGES, stage_of
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.plan import Plan, load_plan
 from realplan.planner.report.measured_rollouts import LEVER_PREFIXES, MeasuredRollouts
-from realplan.planner.report.terminal import describe_ages, seconds
+from realplan.planner.report.rollout_cells import describe_ages
+from realplan.planner.report.terminal import seconds
 from realplan.planner.search.offers import TRIAL_ACCEPTANCE, with_a_limit, with_drafts
 from realplan.planner.spec.dataflow import Call
 

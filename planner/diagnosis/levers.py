@@ -1,4 +1,4 @@
-"""Prices what no small change may do unasked: letting responses outlive a step, and drafts of unknown acceptance."""
+"""Prices the changes that have a catch: responses that outlive a step, and drafts of unknown acceptance."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,12 +13,12 @@ from realplan.planner.frameworks.suggestions import describe_changes
 from realplan.planner.plan import Plan
 
 # These cost more than an edit, so they must gain more than a small change does.
-_WORTHWHILE_GAIN = 0.1
+_LEAST_LEVER_GAIN = 0.1
 _DRAFT_TOKENS = 3
 
 
-def levers_of(dialect: Dialect, config: Config, facts: Facts) -> Iterator[Lever]:
-    """Yield the mildest staler config that pays, and drafts if they would."""
+def levers_that_gain(dialect: Dialect, config: Config, facts: Facts) -> Iterator[Lever]:
+    """Yield the least increase in staleness that gains enough, and drafts if they would."""
     before = read(dialect, config, facts)
     if not before.plan:
         return
@@ -46,7 +46,7 @@ def _first_gain(
         if (
             after.plan
             and is_valid
-            and (prediction := after.plan.predict()).step_s <= unchanged_s * (1 - _WORTHWHILE_GAIN)
+            and (prediction := after.plan.predict()).step_s <= unchanged_s * (1 - _LEAST_LEVER_GAIN)
         ):
             described = describe_changes(dialect, config, changes)
             may_not_fit = not after.fits and prediction.peak_memory_gib > before.plan.predict().peak_memory_gib

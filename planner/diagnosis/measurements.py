@@ -6,16 +6,12 @@ from functools import cached_property
 from itertools import combinations
 from statistics import median
 
+from realplan.planner.diagnosis.length_fit import fitted_length
 from realplan.planner.diagnosis.logs.history import Metrics, Step
-from realplan.planner.diagnosis.tail import fitted_length
+from realplan.planner.diagnosis.stages import TIMED_STAGES
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.lengths import Lengths
 
-# The timers that follow one another in a step, unless it is asynchronous.
-TIMED_STAGES = (
-    *("gen", "update_weights", "sleep_and_wake", "reward", "old_log_prob", "ref", "values", "adv"),
-    *("update_critic", "update_actor"),
-)
 # Work that only some steps have, and that a prediction leaves out.
 PAUSES = ("testing", "save_checkpoint")
 # Marks a step that holds a validation without a timer.

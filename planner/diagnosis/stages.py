@@ -6,9 +6,10 @@ from realplan.planner.plan import Plan
 from realplan.planner.program.instructions import Instruction, Offload, Reload, Run, Score, StartReallocation
 from realplan.planner.spec.dataflow import Call
 
-STAGES = (
-    *("gen", "update_weights", "sleep_and_wake", "reward", "old_log_prob", "ref", "values"),
-    *("update_critic", "update_actor", "step"),
+# The timers that follow one another in a step, unless it is asynchronous.
+TIMED_STAGES = (
+    *("gen", "update_weights", "sleep_and_wake", "reward", "old_log_prob", "ref", "values", "adv"),
+    *("update_critic", "update_actor"),
 )
 
 _INFERENCE = {"actor": "old_log_prob", "reference": "ref", "critic": "values", "reward": "reward"}
@@ -33,8 +34,7 @@ def predicted_stages(plan: Plan) -> dict[str, float]:
         owner = _served(body, index) if times_offloading else event.instruction
         if stage := _stage(owner):
             stages_s[stage] = stages_s.get(stage, 0.0) + event.end_s - event.start_s
-    stages_s["step"] = prediction.step_s
-    return {stage: stages_s[stage] for stage in sorted(stages_s, key=_position)}
+    return {stage: stages_s[stage] for stage in sorted(stages_s, key=_position)} | {"step": prediction.step_s}
 
 
 def comparable(predicted: Mapping[str, float], measured: Collection[str]) -> dict[str, float]:
@@ -46,7 +46,7 @@ def comparable(predicted: Mapping[str, float], measured: Collection[str]) -> dic
 
 
 def _position(stage: str) -> int:
-    return STAGES.index(stage) if stage in STAGES else STAGES.index("update_actor")
+    return TIMED_STAGES.index(stage if stage in TIMED_STAGES else "update_actor")
 
 
 def _stage(instruction: Instruction) -> str | None:

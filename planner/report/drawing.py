@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from realplan.planner.errors import InputError, suggest
 from realplan.planner.program.instructions import Run
-from realplan.planner.report.levers import levers_of
+from realplan.planner.report.levers import levers_in_use
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.report.sweep_point import Point
 
@@ -60,7 +60,7 @@ def draw_sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: flo
 def kinds_for(view: PlanView) -> list[str]:
     """Return the kinds of figure that have something to show for this plan."""
     shown = {
-        "generation": bool(levers_of(view)),
+        "generation": bool(levers_in_use(view)),
         "transfers": bool(view.reallocations),
         "schedule": any(run.layout.pp > 1 for run in _scheduled_runs(view).values()),
         **dict.fromkeys(("convergence", "baselines"), view.search is not None and not view.job.framework),

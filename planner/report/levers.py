@@ -11,7 +11,7 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.rounding import rough, rough_seconds
 from realplan.planner.program.instructions import Run, StartReallocation
 from realplan.planner.report.plan_view import PlanView
-from realplan.planner.report.terminal import describe_ages
+from realplan.planner.report.rollout_cells import describe_ages
 from realplan.planner.spec.dataflow import RECOMPUTED_LOGPROBS
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.variants import without_dynamic_sampling, without_partial_rollouts
@@ -23,7 +23,7 @@ _UNFINISHED = {
 }
 
 
-def levers_of(view: PlanView) -> list[str]:
+def levers_in_use(view: PlanView) -> list[str]:
     """Name the levers that change how the plan's generation empties its batch."""
     used = {
         "partial rollouts": view.job.training.partial_rollout_tokens,

@@ -26,8 +26,8 @@ from realplan.planner.report.terminal import seconds
 SWITCH = "Switch"
 
 
-class Stint(NamedTuple):
-    """Describes one device's part in a run."""
+class _DeviceSpan(NamedTuple):
+    """Describes one device's part in a `Run` instruction."""
 
     # As `Run.label` gives it.
     label: str
@@ -56,6 +56,8 @@ class _Event(BaseModel):
 
 @dataclass(frozen=True)
 class Measured:
+    """Holds the typical times of a run's step and calls, over its `steps` steps from `first_step` on."""
+
     steps: int
     step_s: float
     calls_s: dict[str, float]
@@ -103,12 +105,12 @@ def calls_s_in(events: Iterable[Event]) -> dict[str, float]:
     runs = _Runs()
     for event in events:
         if isinstance(run := event.instruction, Run):
-            runs.add(0, Stint(run.label, event.mesh.start, event.start_s, event.end_s))
+            runs.add(0, _DeviceSpan(run.label, event.mesh.start, event.start_s, event.end_s))
     return runs.calls_s(0)
 
 
 class _Runs:
-    """Gathers stints into runs, each of which lasts from when its last device starts to when its last ends.
+    """Gathers the devices' spans into runs, each of which lasts from when its last device starts to when its last ends.
 
     A device that comes back to a call within a step is in that call's next round.
     """
@@ -117,8 +119,8 @@ class _Runs:
         self.spans_s: dict[int, dict[tuple[str, int], tuple[float, float]]] = defaultdict(dict)
         self._latest: dict[tuple[str, int], tuple[int, int, float]] = {}
 
-    def add(self, step: int, stint: Stint) -> None:
-        label, device, start_s, end_s = stint
+    def add(self, step: int, span: _DeviceSpan) -> None:
+        label, device, start_s, end_s = span
         last_step, last_round, left_s = self._latest.get((label, device), (None, 0, 0.0))
         round_number = last_round + (start_s >= left_s) if step == last_step else 0
         self._latest[label, device] = step, round_number, end_s
@@ -155,7 +157,9 @@ def _steps_in_trace(path: Path) -> dict[int, dict[str, float]]:
             if event.cat == SWITCH:
                 switched_s = max(switched_s, event.ts / 1e6)
             elif event.cat == Run.category and event.dur > 0:
-                runs.add(event.args.step, Stint(event.name, event.tid, event.ts / 1e6, (event.ts + event.dur) / 1e6))
+                runs.add(
+                    event.args.step, _DeviceSpan(event.name, event.tid, event.ts / 1e6, (event.ts + event.dur) / 1e6)
+                )
     except ValidationError as error:
         raise InputError(f"{path}: is not a run's trace ({describe_error(error)})") from None
     return {step: calls_s for step in runs.spans_s if (calls_s := runs.calls_s(step, switched_s))}

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from realplan.planner.cost.step.rounding import rough_seconds
-from realplan.planner.report.terminal import describe_ages
+from realplan.planner.report.rollout_cells import describe_ages
 
 # A lever is offered if it takes this share off the step.
 WORTH_OFFERING = 0.05

@@ -57,7 +57,7 @@ def _opening(path: Path) -> bytes:
 
 
 def html_page(view: PlanView, more: Sequence[Block] = ()) -> str:
-
+    """Return a page with the overview, then `more`, then each further figure that the plan has."""
     blocks, kinds = [*overview(view), *more], kinds_for(view)
     for kind, (title, caption) in _SECTIONS.items():
         if kind in kinds:

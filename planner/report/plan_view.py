@@ -25,7 +25,7 @@ from realplan.planner.program.instructions import (
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule
 from realplan.planner.report.analysis.breakdown import CAUSES, WAITING, Breakdown, breakdown_of, on_fewer_devices
 from realplan.planner.report.analysis.critical_path import CriticalPath, critical_path
-from realplan.planner.report.analysis.holdings import Holding, holdings_of
+from realplan.planner.report.analysis.holdings import Holding, holdings_over_a_step
 from realplan.planner.report.analysis.spans import InstructionSpan, lanes_of, neighbours_of, spans_of
 from realplan.planner.report.search_summary import SearchSummary
 from realplan.planner.spec.job import Job
@@ -65,6 +65,8 @@ def degrees_of(layout: Layout) -> str:
 
 @dataclass(frozen=True, eq=False)
 class PlanView:
+    """Holds a priced plan, and works out each thing that its views show at most once."""
+
     costs: CostModel
     placements: Mapping[str, Placement]
     program: Program
@@ -167,7 +169,7 @@ class PlanView:
 
     @cached_property
     def device_time(self) -> dict[str, float]:
-        """Return each use's shares of all devices' time in a step."""
+        """Return each use's share of all devices' time in a step."""
         whole_s = self.prediction.step_s * self.job.cluster.devices
         shares = dict.fromkeys((*CAUSES, "reallocation", "offload", "reward function"), 0.0)
         for span in self.spans:
@@ -182,7 +184,9 @@ class PlanView:
     def holdings(self) -> list[Holding]:
         """Return what the fullest device holds over a step."""
         prediction = self.prediction
-        return holdings_of(self.costs, self.program, self._all_spans, prediction.step_s, prediction.peak.device)
+        return holdings_over_a_step(
+            self.costs, self.program, self._all_spans, prediction.step_s, prediction.peak.device
+        )
 
     @cached_property
     def _all_spans(self) -> list[InstructionSpan]:

@@ -1,6 +1,8 @@
-"""Writes the figures of rollouts, predicted or measured, for tables."""
+"""Writes the figures of rollouts, predicted or measured, for tables and sentences."""
 
 from collections.abc import Mapping
+
+from realplan.planner.cost.step.rounding import rough
 
 _CELLS = {
     "acceptance": ("drafts accepted", ".0%"),
@@ -24,3 +26,12 @@ def rollout_cells(figures: Mapping[str, float | None]) -> dict[str, str]:
         title: "" if (value := figures.get(name)) is None else format(value, spec)
         for name, (title, spec) in _CELLS.items()
     }
+
+
+def describe_ages(stale_token_share: float, mean_age: float, max_age: int | None) -> str:
+    """Say how stale the tokens are that a step trains on."""
+    bound = "" if max_age is None else f", and at most {max_age:,}"
+    return (
+        f"{stale_token_share:.0%} of the trained tokens come from older weights. Over all tokens, the age is "
+        f"{rough(mean_age)} versions on average{bound}"
+    )

@@ -10,13 +10,16 @@ from realplan.planner.cost.step.rollout_figures import RolloutFigures
 from realplan.planner.report.plan_view import PlanView
 from realplan.planner.units import HOUR_S
 
-# Reallocation pays when it gains more than this.
-WORTHWHILE_GAIN = 1.01
+# Reallocation pays where the best static plan takes more than this many times as long.
+_PAYING_RATIO = 1.01
 
 
 @dataclass(frozen=True)
 class Point:
-    """Times are None where nothing fits. `static_s` is the step of the best plan that never reallocates."""
+    """Holds the result at one setting of a sweep. Its times are None where nothing fits.
+
+    `static_s` is the step of the best plan that never reallocates.
+    """
 
     setting: dict[str, Any]
     devices: int
@@ -74,7 +77,7 @@ class Point:
 
     @property
     def reallocation_pays(self) -> bool:
-        return (self.reallocation_gain or float("inf")) > WORTHWHILE_GAIN
+        return (self.reallocation_gain or float("inf")) > _PAYING_RATIO
 
     def to_dict(self) -> dict[str, Any]:
         names = (

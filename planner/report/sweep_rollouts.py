@@ -12,10 +12,11 @@ _MOST_OF_GAIN = 0.9
 
 
 def rollouts_table(title: str, points: Sequence[Point]) -> list[Block]:
-    """Return a table of the figures that differ between the points, if any do."""
+    """Return a table of the figures that differ between the points, or of all where they have a gain."""
     fitting = [point for point in points if point.view]
     rows = [_cells(point) for point in fitting]
-    titles = [name for name in (rows[0] if rows else ()) if len({row[name] for row in rows}) > 1 or _is_age(name, rows)]
+    first = rows[0] if rows else {}
+    titles = [name for name in first if (first["gain"] and first[name]) or len({row[name] for row in rows}) > 1]
     if not titles:
         return []
     cells = ([point.label, *(row[name] for name in titles)] for point, row in zip(fitting, rows, strict=True))
@@ -38,10 +39,6 @@ def on_ages(points: Sequence[Point]) -> list[str]:
 
 def _gain_and_age(point: Point) -> str:
     return f"{point.gain:.2f}x, for a mean age of {rough(point.rollouts.mean_age or 0)} versions"
-
-
-def _is_age(name: str, rows: Sequence[dict[str, str]]) -> bool:
-    return bool(rows[0]["gain"] and rows[0][name])
 
 
 def _cells(point: Point) -> dict[str, str]:

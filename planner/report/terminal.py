@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
-from realplan.planner.cost.step.rounding import rough
-
 WIDTH = 80
 
 _BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:ms|s|h|[KMG]iB|GB/s)\b)")
@@ -43,15 +41,6 @@ def _scaled(value: int, base: int, units: tuple[str, ...]) -> str:
 
 def listed(words: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-
-
-def describe_ages(stale_token_share: float, mean_age: float, max_age: int | None) -> str:
-    """Say how stale the tokens are that a step trains on."""
-    bound = "" if max_age is None else f", and at most {max_age:,}"
-    return (
-        f"{stale_token_share:.0%} of the trained tokens come from older weights. Over all tokens, the age is "
-        f"{rough(mean_age)} versions on average{bound}"
-    )
 
 
 def printable(text: str) -> str:

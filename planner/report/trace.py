@@ -1,7 +1,7 @@
 """Writes a timeline in Chrome's trace format, which Perfetto opens."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from realplan.planner.cost.step.events import Event, Timeline
 from realplan.planner.program.instructions import Run
@@ -11,12 +11,9 @@ from realplan.planner.spec.layout import describe_mesh
 OPENING, SEPARATOR, CLOSING = '{"traceEvents": [\n', ",\n", "\n]}\n"
 
 
-def chrome_trace(timeline: Timeline, others: Mapping[str, Timeline] | None = None) -> str:
-    """Return a timeline as a trace. `others` are events that belong to no step, by category."""
-    parts = [(None, timeline), *(others or {}).items()]
-    tracks = track_entries(event.mesh for _, events in parts for event in events)
-    slices = (entry for category, events in parts for entry in slice_entries(events, category))
-    return OPENING + SEPARATOR.join([*tracks, *slices]) + CLOSING
+def chrome_trace(timeline: Timeline) -> str:
+    tracks = track_entries(event.mesh for event in timeline)
+    return OPENING + SEPARATOR.join([*tracks, *slice_entries(timeline)]) + CLOSING
 
 
 def track_entries(meshes: Iterable[range]) -> Iterator[str]:

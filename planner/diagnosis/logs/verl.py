@@ -10,8 +10,9 @@ from realplan.planner.diagnosis.logs.base import NUMBER, LogReader, launch_in
 from realplan.planner.diagnosis.logs.history import LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.printed_dict import printed_dict
 from realplan.planner.diagnosis.logs.scanning import Hit
-from realplan.planner.diagnosis.measurements import PAUSES, TIMED_STAGES
+from realplan.planner.diagnosis.measurements import PAUSES
 from realplan.planner.diagnosis.rollouts import DROPPED, GAINED, SURPLUS
+from realplan.planner.diagnosis.stages import TIMED_STAGES
 from realplan.planner.diagnosis.turns import TOOLS_TIME, TURNS
 from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.registry import DIALECTS

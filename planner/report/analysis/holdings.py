@@ -23,7 +23,7 @@ class Holding(NamedTuple):
     size_bytes: dict[str, float]
 
 
-def holdings_of(
+def holdings_over_a_step(
     costs: CostModel, program: Program, spans: list[InstructionSpan], step_s: float, device: int
 ) -> list[Holding]:
     """Return what a device holds from its first instruction in a step to its first in the next.

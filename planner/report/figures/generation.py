@@ -11,7 +11,7 @@ from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.report.analysis.decoding_curve import DecodingCurve, decoding_curve
 from realplan.planner.report.figures.canvas import GREYS, OUTLINE, Canvas, Style, label, new_canvas
-from realplan.planner.report.levers import levers_of
+from realplan.planner.report.levers import levers_in_use
 from realplan.planner.report.plan_view import PlanView, degrees_of
 from realplan.planner.report.terminal import listed
 from realplan.planner.spec.variants import without_dynamic_sampling, without_partial_rollouts
@@ -40,7 +40,7 @@ def generation(view: PlanView) -> Canvas:
     if resumed:
         pause_s = next(span.time_s for span in view.spans if getattr(span.instruction, "pauses", False))
         key.append(axes.axvline(pause_s, color="#d55e00", label=f"the tail goes on with {degrees_of(resumed.layout)}"))
-    if levers := levers_of(view):
+    if levers := levers_in_use(view):
         job = view.job if view.job.framework else without_dynamic_sampling(without_partial_rollouts(view.job))
         undrafted = replace(run, options=replace(run.options, draft_tokens=0))
         plain = decoding_curve(CostModel(job, view.costs.profile), undrafted)

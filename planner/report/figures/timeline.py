@@ -48,7 +48,7 @@ def timelines(views: Mapping[str, PlanView]) -> Canvas:
     key: dict[str, Style] = {}
     # One lettering, although the plans may order their calls differently.
     names = list(dict.fromkeys(name for view in views.values() for name in view.runs))
-    letters = next((s.letters for s in views.values() if len(s.runs) == len(names)), {})
+    letters = next((view.letters for view in views.values() if len(view.runs) == len(names)), {})
     for axes, (name, view), lane_heights in zip(panels, views.items(), heights, strict=True):
         key |= _draw(axes, view, lane_heights, end_s, letters)
         step = f"step of {describe_step(view.prediction)}{'' if view.prediction.fits else '; does not fit'}"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from realplan.planner.diagnosis.tail import fitted_length
+from realplan.planner.diagnosis.length_fit import fitted_length
 
 
 def drawn(length, count=20_000):
