@@ -65,10 +65,14 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("cause", CAUSES)
-def test_a_cause_is_named_only_in_a_run_that_has_it(findings, cause):
+def test_a_cause_is_named_in_a_run_that_has_it(findings, cause):
     run, words = CAUSES[cause]
     assert words in findings(**run)
-    assert words not in findings(shares={"update_weights": 0.01})
+
+
+def test_no_cause_is_named_in_a_run_that_has_none(findings):
+    text = findings(shares={"update_weights": 0.01})
+    assert [cause for cause, (_, words) in CAUSES.items() if words in text] == []
 
 
 def test_an_actor_that_is_its_own_reference_has_both_stages(diagnosed, findings):
