@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from realplan.planner.cost.calls.flow_work import flow_of, periods_for, with_flow
-from realplan.planner.cost.calls.rollouts import steady_state
+from realplan.planner.cost.calls.rollouts import steady_state_of
 from realplan.planner.cost.calls.run_cost import cost_of
 from realplan.planner.cost.engine_model import Flow
 from realplan.planner.cost.model import CostModel
@@ -54,7 +54,7 @@ def _filters(view: PlanView) -> bool:
 
 def _partial_rollouts(view: PlanView, run: Run) -> str:
     job, figures = view.job, view.prediction.rollouts
-    again = steady_state(view.costs).prefilled_again_tokens / run.call.sequences
+    again = steady_state_of(job).prefilled_again_tokens / run.call.sequences
     calls_s = {call: view.prediction.calls[call.name].time_s for call in job.dataflow.calls}
     passes = [
         f" {call.name} ({rough_seconds(time_s)}) recomputes their log-probabilities for the loss."

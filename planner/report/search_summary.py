@@ -21,7 +21,7 @@ _LEAST_COST = 0.0005
 
 
 class Progress(NamedTuple):
-    """Says where a search stood at its start, or after a generation of chains."""
+    """Says where a search stood at its start, or after an iteration of its chains."""
 
     plans_evaluated: int
     step_s: float
