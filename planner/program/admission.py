@@ -72,14 +72,6 @@ class Admission:
         """Return the most groups in one round, which bounds a generate call's sequences."""
         return self.most_started * (self.longest_rounds or 1)
 
-    @property
-    def most_held(self) -> int:
-        """Return the most groups that the buffer holds from one step to the next.
-
-        A round starts none once so many are ready that even the longest responses would leave a full reserve.
-        """
-        return self.most_running + (self.longest_rounds + 1) * self.prompts if self.longest_rounds else 0
-
     def reserve(self, rounds: float, kept_share: float = 1.0) -> float:
         """Return how many kept groups a step expects to have left over, if a group takes so many rounds on average."""
         return min(self.prompts, _RESERVE_DEVIATIONS * math.sqrt(self.prompts * (1 - kept_share / rounds)))

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from realplan.planner.cost.calls.workload import RUNAWAY_SHARE
-from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.values import Values
 from realplan.planner.program.admission import Admission, Counts
 from realplan.planner.spec.job import Job
@@ -38,11 +37,6 @@ class SteadyState(NamedTuple):
     # The most that a response gains in a round, and the tokens of earlier rounds that a step prefills again.
     segment_tokens: float = math.inf
     prefilled_again_tokens: float = 0.0
-
-
-def steady_state(costs: CostModel) -> SteadyState:
-    """Return the steady state of the native runtime's rollout buffer."""
-    return steady_state_of(costs.job)
 
 
 def steady_state_of(job: Job) -> SteadyState:

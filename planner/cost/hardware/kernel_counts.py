@@ -24,9 +24,6 @@ MLP_KERNELS: dict[Mlp, int] = {
     "gated_shared_experts": 23,
     "none": 0,
 }
-DENSE_LAYER_KERNELS = MIXER_KERNELS["full"] + MLP_KERNELS["gated"] + 2
-EXPERT_LAYER_KERNELS = MIXER_KERNELS["full"] + MLP_KERNELS["experts"] + 2
-RECURRENT_LAYER_KERNELS = MIXER_KERNELS["gated_delta"] + MLP_KERNELS["gated"] + 2
 
 # How often each logit is read or written, apart from the GEMMs that make it and that take its gradient.
 SAMPLING_PASSES = 1

@@ -90,11 +90,6 @@ def shard_map(shape: Shape, layout: Layout, device: int) -> tuple[Piece, ...]:
     return stage_pieces(shape, layout.layers(stage), layout.tp, tp_rank, layout.ep, layout.rank(device, "ep"))
 
 
-def trained_pieces(shape: Shape, pieces: Iterable[Piece]) -> tuple[Piece, ...]:
-    """Return those of a model's pieces that training changes: its adapters if it has any, and otherwise all."""
-    return tuple(piece for piece in pieces if piece.is_adapter or not shape.lora)
-
-
 def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """Return every logical tensor of a model, with its size."""
     sizes: dict[str, tuple[int, ...]] = {}

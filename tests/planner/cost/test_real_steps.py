@@ -81,7 +81,8 @@ def test_each_micro_batch_has_a_fixed_cost_and_each_pass_through_a_block_a_wait(
 )
 def test_python_issues_each_kernel_of_a_batch_that_has_no_cuda_graph(settings, is_eager):
     give("vllm", eager_operation_s=1e-3)
-    issuing_s = 767 * 4 * kernel_counts.DENSE_LAYER_KERNELS * 1e-3
+    kernels, norms = kernel_counts.MIXER_KERNELS["full"] + kernel_counts.MLP_KERNELS["gated"], 2
+    issuing_s = 767 * 4 * (kernels + norms) * 1e-3
     assert call_s(grpo(settings), "actor_generate") == pytest.approx(is_eager * issuing_s, abs=0.01)
 
 
