@@ -24,8 +24,10 @@ def short_job(inputs, **changes):
     return job
 
 
-def test_a_step_on_one_device(inputs, train, fused_pool):
+def test_a_step_on_one_device(inputs, train, fused_pool, tmp_path):
+    """The actor has two layers, since the interpreter is slow."""
     job = short_job(inputs, algorithm="grpo", batch={"prompts": 1, "samples_per_prompt": 2})
+    job["models"]["actor"] = str(tiny.save_model(tmp_path, num_hidden_layers=2, tie_word_embeddings=True))
     assert_same_run(train(job, ONE_DEVICE, steps=1, on=fused_pool), train(job, ONE_DEVICE, steps=1))
 
 
