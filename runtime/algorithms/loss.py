@@ -109,7 +109,7 @@ def inputs_as_targets(algorithm: Algorithm, replica: ReplicaSamples) -> tuple[Se
 @dataclass(frozen=True)
 class Loss:
     evaluate: Callable[[Algorithm, Packed], Terms]
-    # Once a step, before any update: the targets of each own sample, and statistics of the whole step.
+    # Once a step, before any update: the targets of this replica's samples, and statistics of the whole step.
     prepare: Callable[[Algorithm, ReplicaSamples], tuple[Sequence[Fields], dict[str, float]]] = inputs_as_targets
     # For a loss that the job's `loss_aggregation` does not apply to.
     aggregation: Aggregation | None = None

@@ -50,7 +50,7 @@ class SequenceState:
 @dataclass
 class EngineStep:
     spans: list[Span] = field(default_factory=list)
-    # Slots to read and to write, after the spans' keys are stored and before they attend.
+    # Slots of the KV cache to read and to write, after the spans' keys are stored and before they attend.
     copies: list[tuple[int, int]] = field(default_factory=list)
     # Slots of recurrent state to read and to write, one after another, before the step.
     state_copies: list[tuple[int, int]] = field(default_factory=list)
@@ -208,7 +208,7 @@ class Scheduler:
     def _advance(self, sequence: SequenceState, planned: EngineStep) -> None:
         """Add a sequence's next tokens to a step.
 
-        A preempted one or an observation may exceed any prompt, and catches up over several.
+        A preempted sequence or an observation may be longer than any prompt, and is prefilled over several steps.
         """
         start, count = sequence.cached, len(sequence.tokens) - sequence.cached
         if count > 1:

@@ -166,7 +166,7 @@ class Kernels:
     Attention is first prepared for a pass, and then serves all its layers.
     """
 
-    # Whether a decoding pass depends on the host only through `PagedBatch`'s tensors, so that a graph can replay it.
+    # Whether decoding depends on the host only through `PagedBatch`'s tensors, so that a CUDA graph can replay it.
     can_record: bool
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]

@@ -14,9 +14,9 @@ from realplan.runtime.model.recurrence import CachedRecurrence, SplitRecurrence,
 
 
 class Attention(SelfAttention):  # type: ignore[misc]
-    # Counted among the stage's attention layers.
+    # Its index among the stage's attention layers.
     layer = 0
-    # A token sees so many, itself included.
+    # How many tokens each token sees, itself included. With None, it sees all earlier ones.
     window: int | None = None
     # Which of the pass's rotations it uses.
     rope = 0

@@ -15,7 +15,7 @@ from realplan.runtime.model.recurrence import DeltaCore
 
 
 class GatedDelta(torch.nn.Module):
-    # Counted among the stage's recurrent layers.
+    # Its index among the stage's recurrent layers.
     layer = 0
 
     def __init__(self, config: LayerConfig, sizes: Recurrence, pg_collection: ProcessGroupCollection, **_: Any) -> None:

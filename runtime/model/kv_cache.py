@@ -33,7 +33,7 @@ class KvCache:
         self.store = like.new_zeros(layers, 2, pages * page_tokens, kv_heads, head_dim)
 
     def encode(self, spans: Sequence[Span], rows: int) -> NDArray[np.int32]:
-        """Return a pass, padded to `rows` tokens, as one array that reaches the device in one copy."""
+        """Return an engine step, padded to `rows` tokens, as one array that reaches the device in one copy."""
         pages = np.frombuffer(b"".join([span.pages for span in spans]), dtype=np.int32)
         sizes = [(len(span.tokens), span.start, len(span.pages)) for span in spans]
         counts, starts, page_counts = np.array(sizes, dtype=np.int64).reshape(-1, 3).T

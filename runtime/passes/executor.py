@@ -15,7 +15,7 @@ from realplan.runtime.model.gpt import ModelShard
 class Stage(NamedTuple):
     """Describes a device's part in a call.
 
-    `forward` returns its result, which on the last stage of training is the loss.
+    `forward` returns a task's result, which on the last stage of training is the loss.
     """
 
     model: ModelShard

@@ -133,7 +133,7 @@ class Trainer:
         return [sample for sample in samples if sample.id not in self._left_out]
 
     def _prepare(self, replica: ReplicaSamples) -> tuple[dict[int, Fields], dict[str, float]]:
-        """Return each sample's targets, and the step's statistics. A truncated sample has a reward, and so a say."""
+        """Return each sample's targets, and the step's statistics. Truncated samples count in baselines."""
         if not self.loss.prepares_unscored:
             replica = replica.scored()
         targets, statistics = self.loss.prepare(self.job.algorithm, replica)

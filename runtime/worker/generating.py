@@ -148,6 +148,6 @@ def _child_environment() -> dict[str, str]:
 
 
 def _has_reached_tail(model: Shard, run: Run, steps: int, unfinished: int) -> bool:
-    """Say whether so few samples are left on all replicas together that they pause. No clock has a say in it."""
+    """Say whether so few samples are left on all replicas together that they pause. It never depends on a clock."""
     assert run.tail
     return steps % STEPS_BETWEEN_COUNTS == 0 and model.device.total(unfinished, model.groups.dp) <= run.tail.samples

@@ -32,23 +32,23 @@ def drafting(chances, chance):
 
 
 def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None, answer=None):
-    """Returns the sequences, and the passes that made them.
+    """Return the sequences, and the engine steps that made them.
 
-    `answer(scheduler, sequences)` comes after each pass, and says whether any sequence is still parked.
+    `answer(scheduler, sequences)` comes after each step, and says whether any sequence is still parked.
     """
     sequences, is_parked = [list(prompt) for prompt in prompts], False
     scheduler, size = Scheduler(stop_tokens, limits, parks=bool(answer)), limits.page_tokens
     for index, tokens in enumerate(sequences):
         scheduler.add(index, tokens, len(tokens), limit)
-    slots, passes = [None] * (limits.pages * size), []
+    slots, steps = [None] * (limits.pages * size), []
     states = [None] * (limits.state_slots + 1)
     in_flight = deque([EngineStep()] * (limits.steps_in_flight - 1))
     while scheduler.unfinished or is_parked:
-        assert len(passes) < 10_000
-        passes.append(scheduler.schedule())
-        if draft and not passes[-1].prefill_tokens:
-            scheduler.append_drafts(passes[-1], [draft(sequence) for sequence in passes[-1].draws.values()], 5)
-        in_flight.append(passes[-1])
+        assert len(steps) < 10_000
+        steps.append(scheduler.schedule())
+        if draft and not steps[-1].prefill_tokens:
+            scheduler.append_drafts(steps[-1], [draft(sequence) for sequence in steps[-1].draws.values()], 5)
+        in_flight.append(steps[-1])
         done = in_flight.popleft()
         seen = []
         for span in done.spans:
@@ -65,7 +65,7 @@ def run(prompts, limits, stop_tokens=(STOP,), draft=None, limit=None, answer=Non
         scheduler.accept(done, [next_token(sequence.index, seen[row]) for row, sequence in done.draws.items()])
         is_parked = answer and answer(scheduler, sequences)
     assert scheduler._pages.free_pages == scheduler._pages.available_pages == limits.pages
-    return sequences, passes
+    return sequences, steps
 
 
 def through_states(states, planned):
@@ -108,9 +108,9 @@ def test_any_limits_give_the_same_tokens(
 ):
     prompts = [prompt for prompt, count in groups for _ in range(count)]
     limits = Limits(-(-29 // page_tokens) + spare_pages, page_tokens, prefill_tokens, stages, mean_response, 20, states)
-    sequences, passes = run(prompts, limits)
+    sequences, steps = run(prompts, limits)
     assert sequences == one_by_one(prompts, 20)
-    for planned in passes:
+    for planned in steps:
         prefilled = sum(len(span.tokens) for span in planned.spans if len(span.tokens) > 1)
         assert prefilled + len(planned.copies) <= prefill_tokens
 
@@ -137,49 +137,49 @@ def test_any_drafts_give_the_same_tokens(
 
 def test_rejected_drafts_give_their_pages_back():
     limits = replace(ROOMY, pages=20, page_tokens=1)
-    _, passes = run([[1, 1, 1], [2, 2, 2]], limits, stop_tokens=(), draft=lambda sequence: [99] * 5)
-    assert len(passes) == 8
+    _, steps = run([[1, 1, 1], [2, 2, 2]], limits, stop_tokens=(), draft=lambda sequence: [99] * 5)
+    assert len(steps) == 8
 
 
 def test_a_group_is_prefilled_once_even_if_it_enters_bit_by_bit():
-    _, passes = run([[1, 2, 3, 4, 5, 6]] * 8, replace(ROOMY, pages=11))
-    assert max(len(planned.spans) for planned in passes) == 3
-    assert [span.tokens for planned in passes for span in planned.spans if len(span.tokens) > 1] == [[1, 2, 3, 4, 5, 6]]
+    _, steps = run([[1, 2, 3, 4, 5, 6]] * 8, replace(ROOMY, pages=11))
+    assert max(len(planned.spans) for planned in steps) == 3
+    assert [span.tokens for planned in steps for span in planned.spans if len(span.tokens) > 1] == [[1, 2, 3, 4, 5, 6]]
 
 
 def test_groups_with_a_state_are_prefilled_once_and_in_one_step():
     prompts = [[1, 2, 3, 4, 5, 6]] * 4 + [[7, 8, 9]] * 4
     for slots, first_spans in ((8, 2), (3, 1)):
-        _, passes = run(prompts, replace(ROOMY, state_slots=slots))
-        assert max(len(planned.spans) for planned in passes) == slots
-        prefills = [span.tokens for planned in passes for span in planned.spans if len(span.tokens) > 1]
+        _, steps = run(prompts, replace(ROOMY, state_slots=slots))
+        assert max(len(planned.spans) for planned in steps) == slots
+        prefills = [span.tokens for planned in steps for span in planned.spans if len(span.tokens) > 1]
         assert prefills == [[1, 2, 3, 4, 5], [7, 8]]
-        assert len(passes[0].spans) == first_spans
+        assert len(steps[0].spans) == first_spans
 
 
 def test_a_prompt_that_nobody_shares_is_prefilled_whole_with_a_state():
-    _, passes = run([[1, 2, 3], [4, 5, 6]], replace(ROOMY, state_slots=2))
-    assert len(passes[0].draws) == 2
-    assert not any(planned.state_copies for planned in passes)
+    _, steps = run([[1, 2, 3], [4, 5, 6]], replace(ROOMY, state_slots=2))
+    assert len(steps[0].draws) == 2
+    assert not any(planned.state_copies for planned in steps)
 
 
 def test_room_is_spent_on_the_mean_length_and_not_the_cap():
     limits = replace(ROOMY, pages=204, page_tokens=1, mean_response=10, longest_response=200)
-    _, passes = run([[index, 1, 2] for index in range(40)], limits)
-    assert len(passes[0].spans) == 204 // (3 + 10 - 1)
+    _, steps = run([[index, 1, 2] for index in range(40)], limits)
+    assert len(steps[0].spans) == 204 // (3 + 10 - 1)
 
 
 def test_responses_of_the_planned_length_are_never_preempted():
-    _, passes = run([[index, 1, 2] for index in range(9)], replace(ROOMY, pages=7), stop_tokens=())
-    assert sum(planned.tokens for planned in passes) == 9 * (3 + 8 - 1)
+    _, steps = run([[index, 1, 2] for index in range(9)], replace(ROOMY, pages=7), stop_tokens=())
+    assert sum(planned.tokens for planned in steps) == 9 * (3 + 8 - 1)
 
 
 def test_the_newest_is_preempted():
     limits = replace(ROOMY, pages=12, page_tokens=1, mean_response=1)
-    _, passes = run([[1, 1], [2, 2]], limits, stop_tokens=())
-    assert [span.tokens[0] for planned in passes for span in planned.spans if span.start == 0] == [1, 2, 2]
+    _, steps = run([[1, 1], [2, 2]], limits, stop_tokens=())
+    assert [span.tokens[0] for planned in steps for span in planned.spans if span.start == 0] == [1, 2, 2]
 
 
 def test_every_stage_has_an_equal_share():
-    _, passes = run([[index] for index in range(12)], replace(ROOMY, steps_in_flight=3), stop_tokens=())
-    assert [len(planned.spans) for planned in passes] == [4] * 3 * 8 + [0, 0]
+    _, steps = run([[index] for index in range(12)], replace(ROOMY, steps_in_flight=3), stop_tokens=())
+    assert [len(planned.spans) for planned in steps] == [4] * 3 * 8 + [0, 0]

@@ -33,7 +33,7 @@ def one_by_one(prompts):
 
 
 class Answers:
-    """Answers each turn after `delay()` passes, and sends the sequences in `restarts` back to their prompts once."""
+    """Answers each turn after `delay()` steps, and sends the sequences in `restarts` back to their prompts once."""
 
     def __init__(self, prompts, delay, observe=observation_after, restarts=()):
         self.prompts, self.delay, self.observe, self.restarts, self.due = prompts, delay, observe, set(restarts), {}
@@ -74,9 +74,9 @@ def test_any_limits_and_delays_give_the_same_tokens(
     prompts, chances = [prompt for prompt, count in groups for _ in range(count)], random.Random(0)
     limits = Limits(-(-39 // page_tokens) + spare_pages, page_tokens, 10, stages, mean_response, LONGEST, states)
     answers = Answers(prompts, lambda: chances.randrange(most_delay), restarts=restarts)
-    sequences, passes = run(prompts, limits, STOPS, drafting(chances, 0.8) if drafts else None, answer=answers)
+    sequences, steps = run(prompts, limits, STOPS, drafting(chances, 0.8) if drafts else None, answer=answers)
     assert sequences == one_by_one(prompts)
-    assert max((planned.prefill_tokens for planned in passes), default=0) <= 10
+    assert max((planned.prefill_tokens for planned in steps), default=0) <= 10
 
 
 def three_turns(limits, delay):
@@ -93,6 +93,6 @@ def test_with_room_no_token_is_computed_twice():
 
 def test_without_room_a_parked_sequence_gives_up_its_cache_and_holds_nobody_up():
     for limits in (replace(ROOMY, pages=10, page_tokens=1), replace(ROOMY, state_slots=1)):
-        passes = three_turns(limits, 50)
-        assert [len(planned.spans) for planned in passes[:5]] == [1, 1, 1, 1, 0]
-        assert sum(planned.tokens for planned in passes) > 4 * (10 - 1)
+        steps = three_turns(limits, 50)
+        assert [len(planned.spans) for planned in steps[:5]] == [1, 1, 1, 1, 0]
+        assert sum(planned.tokens for planned in steps) > 4 * (10 - 1)

@@ -1,6 +1,6 @@
 """Computes attention that reads the KV cache's pages in place, for decoding, short spans and prefill alike.
 
-A program takes one KV head and a tile of one span's tokens. The rows of its products are those tokens times the query
+A program takes one KV head and a tile of one span's tokens. The rows of its GEMMs are those tokens times the query
 heads of the group, so each key is read once for all of them. Where that makes too few programs to fill a GPU, each
 sequence's keys are split among several, and a second kernel merges their results, as in Flash-Decoding.
 """
