@@ -13,6 +13,8 @@ import realplan
 from realplan.cli import app
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.io.documents import parse_yaml
+from realplan.planner.search import search
+from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.spec.framework import Framework
 from tests.planner.frameworks.configs import VERL_SMALL
 from tests.planner.spec import samples
@@ -74,8 +76,11 @@ def test_example_commands_parse(page):
         COMMANDS[name].make_context(name, words[: words.index(">")] if ">" in words else words)
 
 
+@pytest.mark.parametrize("proposals", [20, pytest.param(None, marks=pytest.mark.slow)], ids=["cut short", "in full"])
 @pytest.mark.parametrize("page", RUN_PAGES)
-def test_quick_examples_run(page, clone):
+def test_quick_examples_run(page, proposals, clone, monkeypatch):
+    if proposals:
+        monkeypatch.setattr(search, "SearchBudget", lambda seed, *_: SearchBudget(seed, proposals))
     for words in commands_in(page):
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert (result.exit_code, bool(result.stdout)) == (0, True), words
