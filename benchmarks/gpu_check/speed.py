@@ -54,7 +54,7 @@ def check(machine, findings):
 
 def _step_bytes(shape, batch, tokens):
     """A step reads the blocks, the head and the KV cache once."""
-    cached = batch * (tokens + _STEPS / 2) * shape.kv_values_per_token(1)
+    cached = batch * (tokens + _STEPS / 2) * shape.cached_values(shape.layer_kinds[-1], 1)
     return 2 * (
         shape.layers * (block_parameters(shape, 1, shape.layer_kinds[-1]) + cached) + shape.vocab * shape.hidden
     )

@@ -213,12 +213,6 @@ class Shape(Section):
         """Return the rows of the embedding on each rank. The last rank's may end in padding."""
         return -(-self.vocab // tp)
 
-    def kv_values_per_token(self, tp: int) -> int:
-        """Return how many numbers one layer caches for one token on one rank."""
-        if self.latent:
-            return self.latent.kv_rank + self.latent.rope_dim
-        return 2 * self.local_kv_heads(tp) * self.head_dim
-
     def tp_degrees(self, devices_per_node: int) -> list[int]:
         """Return the ways to cut this model whose groups tile a node."""
         degrees = range(1, min(devices_per_node, self.heads) + 1)
