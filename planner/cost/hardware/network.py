@@ -129,10 +129,8 @@ class Network:
             inside_s = inside_s * correction(size_bytes, devices)
         if crosses is False:
             return inside_s
-        members: Values = max(1, self.domain_devices // stride)
-        if self._spans_nodes:
-            # A rack may hold more than the whole group, of which at most half is on the narrower side.
-            members = np.clip(devices // 2, 1, members)
+        # However many a domain could hold, at most half of the group is on the narrower side of a border.
+        members = np.clip(devices // 2, 1, max(1, self.domain_devices // stride))
         across_s = self._across_domains_s(operation, size_bytes, devices, members)
         if correction := self._correction(operation, "inter_node"):
             across_s = across_s * correction(size_bytes, devices)

@@ -182,6 +182,8 @@ def test_a_ring_across_nodes_pools_each_nodes_links():
     assert network.collective_s("all_gather", 8e9, 8, crosses=True) == pytest.approx(7 / 40)
     assert network.collective_s("all_gather", 8e9, 2, crosses=True, stride=4) == pytest.approx(4 / 10)
     assert network.collective_s("all_to_all", 8e9, 8, crosses=True) == pytest.approx(4 / 10)
+    # Neighbours on either side of a border have one link each, and not their nodes' four.
+    assert network.collective_s("all_gather", 8e9, 2, crosses=True) == pytest.approx(4 / 10)
 
 
 def test_a_small_all_reduce_across_nodes_takes_a_tree_and_a_large_one_the_ring(monkeypatch):
