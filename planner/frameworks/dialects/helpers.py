@@ -10,7 +10,7 @@ from realplan.planner.frameworks.dialects.base import Placements
 from realplan.planner.io.documents import Document
 from realplan.planner.program.limits import DECODE_BATCH_SEQUENCES
 from realplan.planner.spec.algorithm import GROUPED
-from realplan.planner.spec.call_entry import CallEntry, Part, Recompute
+from realplan.planner.spec.call_entry import CallEntry, Part
 from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.placement import Placement
@@ -114,43 +114,6 @@ def sequences_of(*placements: Placement) -> int:
 
 def among(placements: Placements, *names: str) -> list[Placement]:
     return [placements[name] for name in names if name in placements]
-
-
-def megatron_stages(layers: int, pp: int, first: int | None, last: int | None) -> tuple[int, ...]:
-    """Return Megatron's stages, which are equally deep but for a first and a last that are given."""
-    if pp == 1:
-        return (layers,)
-    before, after = ([end] if end else [] for end in (first, last))
-    middle, rest = pp - len(before + after), layers - sum(before + after)
-    if rest < middle or (rest % middle if middle else rest):
-        raise ValueError(f"{rest} layers do not divide among {middle} pipeline stages; set the first and last stages")
-    return (*before, *[rest // max(1, middle)] * middle, *after)
-
-
-def stage_ends(stage_layers: tuple[int, ...]) -> tuple[int | None, int | None]:
-    return (stage_layers[0], stage_layers[-1]) if len(set(stage_layers)) > 1 else (None, None)
-
-
-def megatron_recompute(config: Config, notes: Notes, prefix: str, separator: str = "_") -> Recompute:
-    granularity = config.text(f"{prefix}recompute{separator}granularity")
-    method = f"{prefix}recompute{separator}method"
-    if granularity == "full" and config.text(method) == "block":
-        notes.unmodelled[f"recomputing only some layers ({config.name(method)})"] = "more memory"
-    return "full" if granularity == "full" else "selective" if granularity == "selective" else "none"
-
-
-def note_partial_offload(config: Config, notes: Notes, key: str) -> None:
-    """Note that an optimizer is only partly offloaded, though it is priced as wholly on the host."""
-    if config.number(key) < 1:
-        notes.unmodelled[f"an optimizer that is not all on the host ({config.name(key)} is not 1)"] = "memory"
-
-
-def check_experts(job: Job, layout: CallEntry) -> None:
-    assert layout.devices
-    if job.shapes["actor"].experts and layout.engine == "megatron":
-        ep, expert_tp, pp = layout.ep or 1, section_of(job).expert_tp or layout.tp or 1, layout.stages or 1
-        if len(layout.devices) % (ep * expert_tp * pp):
-            raise ValueError(f"expert TP {expert_tp} x EP {ep} x PP {pp} does not divide {len(layout.devices)} GPUs")
 
 
 def halved_or_doubled(config: Config, *keys: str) -> Iterator[Settings]:

@@ -113,6 +113,25 @@ def test_virtual_stages_divide_a_stages_14_layers(chunks, is_valid):
     assert checked(f"model_engine=megatron A.actor.megatron.{degrees}").valid is is_valid
 
 
+TRANSFORMER = "+A.actor.megatron.override_transformer_config"
+COUNTED = " ".join(f"{TRANSFORMER}.account_for_{end}_in_pipeline_split=True" for end in ("embedding", "loss"))
+
+
+@pytest.mark.parametrize(
+    ("pp", "words", "stages"),
+    [
+        (2, COUNTED, (14, 14)),
+        (4, COUNTED, None),
+        (8, f"{TRANSFORMER}.pipeline_model_parallel_layout=Ettt|tttt|tttt|tttt|tttt|ttt|ttt|tttL", (4,) * 4 + (3,) * 4),
+    ],
+    ids=["counted", "30-in-4", "by-hand"],
+)
+def test_28_layers_are_cut_into_stages_as_megatron_cuts_them(pp, words, stages):
+    verdict = checked(f"model_engine=megatron A.actor.megatron.pipeline_model_parallel_size={pp} {words}")
+    assert verdict.valid is bool(stages)
+    assert (verdict.plan and verdict.plan.calls["actor_train"].layout.stage_layers) == stages
+
+
 def test_a_short_last_minibatch_is_an_update():
     assert checked("data.train_batch_size=80").plan.job.batch.minibatches == 3
 

@@ -3,7 +3,7 @@
 import math
 
 from realplan.planner.frameworks.config import Config, Notes
-from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects import helpers, megatron
 from realplan.planner.frameworks.dialects.areal.allocation import Allocation
 from realplan.planner.frameworks.dialects.areal.backends import Backend
 from realplan.planner.frameworks.dialects.areal.keys import CONTEXTS, FRACTIONS, SECTIONS, attention_replicas
@@ -27,7 +27,7 @@ def read_calls(allocation: Allocation, job: Job, meshes: Meshes, notes: Notes) -
         sleeps = makes_room or config.flag(f"{name}.offload")
         recompute = "full" if config.flag(f"{name}.gradient_checkpointing") else "none"
         if recompute == "full" and backend.engine == "megatron":
-            recompute = helpers.megatron_recompute(config, notes, f"{name}.megatron.")
+            recompute = megatron.read_recompute(config, notes, f"{name}.megatron.recompute_")
         calls[f"{model}_infer"] = entry(layout, offload=parts(sleeps and model != "actor"), **budget)
         calls[f"{model}_train"] = entry(layout, recompute=recompute, offload=parts(sleeps, sleeps, sleeps), **budget)
     return calls
@@ -75,7 +75,7 @@ def _sglang_degrees(config: Config, job: Job, server: int, notes: Notes) -> tupl
 def _layout(job: Job, model: str, backend: Backend, mesh: range, notes: Notes) -> CallEntry:
     if backend.engine == "megatron":
         layout = CallEntry(devices=mesh, tp=backend.t, pp=backend.p, cp=backend.c, ep=backend.e, engine="megatron")
-        helpers.check_experts(job, layout)
+        megatron.check_experts(job, layout)
         return entry(layout, sequence_parallel=True)
     if backend.engine == "archon" or backend.t > 1:
         effect: Effect = "memory" if backend.engine == "archon" else "more activations"

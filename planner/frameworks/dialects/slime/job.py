@@ -42,7 +42,7 @@ def job_of(config: Config, release: SlimeRelease, notes: Notes) -> Document:
     for key, meaning, effect in unmodelled_values(config):
         notes.unmodelled[f"{meaning} ({config.name(key)})"] = effect
     if config.flag("optimizer-cpu-offload"):
-        helpers.note_partial_offload(config, notes, "optimizer-offload-fraction")
+        megatron.note_partial_offload(config, notes, "optimizer-offload-fraction")
     in_loss = config.number("kl-loss-coef") if config.flag("use-kl-loss") else None
     name, batch = "ppo" if keys.has_critic(config) else "grpo", _batch(config, release, notes)
     algorithm = helpers.algorithm_of(name, config.number("kl-coef") or in_loss)
@@ -181,7 +181,7 @@ def calls_of(config: Config, release: SlimeRelease, job: Job, meshes: Meshes, no
     asked = config.flag("offload-train") or config.flag("offload")
     sleeps = asked or takes_turns or (config.flag("colocate") and not config.flag("no-offload-train"))
     is_selective = config.flag("recompute-activations")
-    recompute = "selective" if is_selective else helpers.megatron_recompute(config, notes, "", "-")
+    recompute = "selective" if is_selective else megatron.read_recompute(config, notes, "recompute-")
     calls = {}
     for model in (model for model in ("actor", "critic") if model in job.shapes):
         layout = _layout(config, release, job, meshes[model], notes)
@@ -205,22 +205,11 @@ def _layout(config: Config, release: SlimeRelease, job: Job, mesh: range, notes:
     for rule in layout_rules(config, release, shape, len(mesh)):
         notes.require(*rule)
     tp, pp, cp, ep = (config.count(flag) for flag in keys.DEGREES.values())
-    stages = _stages(config, shape.layers, pp)
+    ends, counted = [*map(config.optional, keys.ENDS)], keys.counted_ends(config)
+    stages = megatron.stage_layers(shape.layers, pp, ends, counted, config.is_on("pipeline-model-parallel-layout"))
     megatron.check_sequence_parallel(config, notes, "sequence-parallel", shape, tp)
-    megatron.check_virtual_stages(
-        config, notes, "num-virtual-stages-per-pipeline-rank", stages, keys.counted_ends(config)
-    )
+    megatron.check_virtual_stages(config, notes, "num-virtual-stages-per-pipeline-rank", stages, counted)
     layout = CallEntry(devices=mesh, tp=tp, cp=cp, ep=ep, stage_layers=stages, engine="megatron")
     layout = entry(layout, sequence_parallel=config.flag("sequence-parallel"))
-    helpers.check_experts(job, layout)
+    megatron.check_experts(job, layout)
     return layout
-
-
-def _stages(config: Config, layers: int, pp: int) -> tuple[int, ...]:
-    if config.is_on("pipeline-model-parallel-layout"):
-        return tuple(layers // pp + (stage < layers % pp) for stage in range(pp))
-    first, last = keys.counted_ends(config)
-    if first or last:
-        depth = helpers.megatron_stages(layers + first + last, pp, None, None)[0]
-        return helpers.megatron_stages(layers, pp, depth - first, depth - last)
-    return helpers.megatron_stages(layers, pp, *map(config.optional, keys.ENDS))

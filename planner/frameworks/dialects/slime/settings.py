@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from realplan.planner.frameworks.config import Config, Settings
-from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects import helpers, megatron
 from realplan.planner.frameworks.dialects.base import PROGRAM, Placements
 from realplan.planner.frameworks.dialects.helpers import among, section_of
 from realplan.planner.frameworks.dialects.pools import MODELS, nodes_and_devices
@@ -57,7 +57,7 @@ def settings_of(job: Job, placements: Placements) -> Settings:
         "no-offload-train": shares and not sleeps,
         "no-offload-rollout": not section.rollout_sleeps,
         **{flag: getattr(actor.layout, degree) for degree, flag in keys.DEGREES.items()},
-        **dict(zip(keys.ENDS, helpers.stage_ends(actor.layout.stage_layers), strict=True)),
+        **dict(zip(keys.ENDS, megatron.stage_ends(actor.layout.stage_layers), strict=True)),
         "expert-tensor-parallel-size": section.expert_tp,
         "sequence-parallel": actor.options.sequence_parallel,
         **dict.fromkeys(keys.FULL_RECOMPUTE),

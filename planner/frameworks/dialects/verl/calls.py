@@ -106,27 +106,20 @@ def _fsdp_layout(launch: Launch, job: Job, model: str, mesh: range, notes: Notes
 def _megatron_layout(launch: Launch, job: Job, model: str, mesh: range, notes: Notes) -> CallEntry:
     config, shape, actor = launch.config, job.shapes[model], MEGATRON["actor"]
     tp, pp, cp, ep = (config.count(f"{actor}.{key}") for key in DEGREES.values())
-    for key in DEGREES.values():
-        if (own := f"{MEGATRON[model]}.{key}") in config.given and config.optional(own) != config.count(
-            f"{actor}.{key}"
-        ):
+    for key, degree in zip(DEGREES.values(), (tp, pp, cp, ep), strict=True):
+        if (own := f"{MEGATRON[model]}.{key}") in config.given and config.optional(own) != degree:
             notes.assume(f"{own} has no effect: every model takes the actor's degrees.")
-    first, last = (
-        config.optional(f"{actor}.{TRANSFORMER}.num_layers_in_{end}_pipeline_stage") for end in ("first", "last")
-    )
-    # Counted as layers, the embedding and the loss each take the place of one.
-    counted = [
-        config.flag(f"{actor}.{TRANSFORMER}.account_for_{end}_in_pipeline_split") for end in ("embedding", "loss")
-    ]
-    if any(counted):
-        first, last = ((shape.layers + sum(counted)) // pp - is_counted for is_counted in counted)
-    stages = helpers.megatron_stages(shape.layers, pp, first, last)
-    if not config.is_on(f"{actor}.{TRANSFORMER}.pipeline_model_parallel_layout"):
+    overrides = f"{actor}.{TRANSFORMER}"
+    ends = [config.optional(f"{overrides}.num_layers_in_{end}_pipeline_stage") for end in ("first", "last")]
+    counted = [config.flag(f"{overrides}.account_for_{end}_in_pipeline_split") for end in ("embedding", "loss")]
+    has_layout = config.is_on(f"{overrides}.pipeline_model_parallel_layout")
+    stages = megatron.stage_layers(shape.layers, pp, ends, counted, has_layout)
+    if not has_layout:
         megatron.check_virtual_stages(config, notes, f"{actor}.virtual_pipeline_model_parallel_size", stages, counted)
     layout = CallEntry(
         devices=mesh, tp=tp, cp=cp, ep=ep if shape.experts else 1, stage_layers=stages, engine="megatron"
     )
-    helpers.check_experts(job, layout)
+    megatron.check_experts(job, layout)
     if model in TRAINERS:
         megatron.check_sequence_parallel(config, notes, f"{MEGATRON[model]}.sequence_parallel", shape, tp)
     return entry(layout, sequence_parallel=config.flag(f"{MEGATRON[model]}.sequence_parallel"))
@@ -155,16 +148,12 @@ def _recompute(launch: Launch, model: str, notes: Notes) -> Recompute:
     if not launch.is_megatron:
         return "full" if config.flag(checkpointing_key(model)) else "none"
     prefix = launch.recompute_prefix(model)
-    granularity = config.text(f"{prefix}granularity")
-    if granularity == "full":
+    recompute = megatron.read_recompute(config, notes, prefix)
+    if recompute == "full":
         megatron.note_incomplete_recompute(config, notes, f"{prefix}method", f"{prefix}num_layers")
-        if config.text(f"{prefix}method") == "block":
-            notes.unmodelled[f"recomputing only some layers ({prefix}method)"] = "more memory"
-        return "full"
-    if granularity == "selective":
-        return "selective"
-    notes.assume(f"The {model} recomputes nothing: Megatron goes by {prefix}granularity.")
-    return "none"
+    elif recompute == "none":
+        notes.assume(f"The {model} recomputes nothing: Megatron goes by {prefix}granularity.")
+    return recompute
 
 
 def _budget(launch: Launch, job: Job, call: str, layout: CallEntry, notes: Notes) -> Document:

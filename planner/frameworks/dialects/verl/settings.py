@@ -3,7 +3,7 @@
 from typing import Any
 
 from realplan.planner.frameworks.config import Settings
-from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects import helpers, megatron
 from realplan.planner.frameworks.dialects.base import Placements, Release
 from realplan.planner.frameworks.dialects.drafting import Drafts
 from realplan.planner.frameworks.dialects.helpers import section_of
@@ -189,7 +189,7 @@ def _megatron_settings(launch: Launch, job: Job, model: str, placement: Placemen
             releases.CHECKPOINTING_KWARGS
         )
         settings |= recompute_settings(launch, model, (actor if shares_recompute else placement).options.recompute)
-        for end, layers in zip(("first", "last"), helpers.stage_ends(layout.stage_layers), strict=True):
+        for end, layers in zip(("first", "last"), megatron.stage_ends(layout.stage_layers), strict=True):
             settings[f"{launch.overrides(model)}.num_layers_in_{end}_pipeline_stage"] = layers
     return settings
 

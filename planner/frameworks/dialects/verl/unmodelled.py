@@ -3,7 +3,7 @@
 import re
 
 from realplan.planner.frameworks.config import Config, Notes
-from realplan.planner.frameworks.dialects import helpers
+from realplan.planner.frameworks.dialects import megatron
 from realplan.planner.frameworks.dialects.base import PROGRAM
 from realplan.planner.frameworks.dialects.verl.keys import (
     ACTOR,
@@ -141,7 +141,7 @@ def _note_state(launch: Launch, notes: Notes, model: str) -> None:
         shards = f"{MEGATRON[model]}.use_distributed_optimizer"
         if config.flag(f"{optimizer}.optimizer_cpu_offload"):
             # Megatron's OptimizerConfig has a default of 0, unlike its flag.
-            helpers.note_partial_offload(config, notes, f"{optimizer}.optimizer_offload_fraction")
+            megatron.note_partial_offload(config, notes, f"{optimizer}.optimizer_offload_fraction")
         modules = f"{MEGATRON[model]}.{TRANSFORMER}.recompute_modules"
         is_selective = config.text(f"{launch.recompute_prefix(model)}granularity") == "selective"
         if is_selective and set(re.findall(r"\w+", config.text(modules))) - {"core_attn"}:
