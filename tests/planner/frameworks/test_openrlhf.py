@@ -143,6 +143,13 @@ def test_a_colocated_critic_may_be_smaller_or_have_a_pool_with_the_reward_model(
     assert "--train.colocate_critic_reward" in export(apart.dialect, apart.plan).words
 
 
+def test_colocated_engines_follow_the_actors_gpus_when_the_critic_is_given_some():
+    critic = "--algo.advantage.estimator gae --train.colocate_critic_reward --critic.num_gpus_per_node 4"
+    verdict = checked(f"{DOTTED} {critic} --reward.num_gpus_per_node 4")
+    sizes = {f"{section}.num_gpus_per_node": 6 for section in ("actor", "ref", "critic")}
+    assert sizes | {"vllm.num_engines": 6} in verdict.dialect.moves(verdict.config, verdict.reading.job)
+
+
 @pytest.mark.parametrize(
     ("flags", "version", "effects"),
     [

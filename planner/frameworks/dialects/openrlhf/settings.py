@@ -10,7 +10,7 @@ from realplan.planner.frameworks.dialects.helpers import among, section_of
 from realplan.planner.frameworks.dialects.openrlhf.job import pools_of
 from realplan.planner.frameworks.dialects.openrlhf.keys import AGENT, FILTER, PARTIAL, SECTIONS, STARTED
 from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelease
-from realplan.planner.frameworks.dialects.pools import MODELS, Pool, nodes_and_devices
+from realplan.planner.frameworks.dialects.pools import MODELS, USUAL_NODE_DEVICES, Pool, nodes_and_devices
 from realplan.planner.frameworks.dialects.rollout import GENERATE, fraction_of
 from realplan.planner.spec.job import Job
 
@@ -122,17 +122,21 @@ def _transfers(config: Config) -> Iterator[Settings]:
 
     def resized(pool: Pool, change: int) -> Settings | None:
         devices = pool.devices + change
+        has_engines, sections = "rollout" in pool.roles, [SECTIONS[role] for role in pool.roles if role in SECTIONS]
+        if devices <= 0 or (has_engines and devices % tp):
+            return None
+        engines: Settings = {"vllm.num_engines": devices // tp} if has_engines else {}
         if not pool.nodes:
-            return {"vllm.num_engines": devices // tp} if devices > 0 and devices % tp == 0 else None
+            return engines
         each = pool.devices // pool.nodes
-        if devices > 0 and devices % pool.nodes == 0 and devices <= 8 * pool.nodes:
-            return {f"{SECTIONS[model]}.num_gpus_per_node": devices // pool.nodes for model in pool.roles}
-        if devices > 0 and devices % each == 0:
-            return {f"{SECTIONS[model]}.num_nodes": devices // each for model in pool.roles}
+        if devices % pool.nodes == 0 and devices <= USUAL_NODE_DEVICES * pool.nodes:
+            return {f"{section}.num_gpus_per_node": devices // pool.nodes for section in sections} | engines
+        if devices % each == 0:
+            return {f"{section}.num_nodes": devices // each for section in sections} | engines
         return None
 
     for giver, taker in permutations(pools_of(config), 2):
         unit = max(giver.nodes or 1, taker.nodes or 1)
-        for count in (*range(unit, 8 * unit, unit), 8 * unit):
+        for count in range(unit, (USUAL_NODE_DEVICES + 1) * unit, unit):
             if (less := resized(giver, -count)) and (more := resized(taker, count)):
                 yield less | more
