@@ -149,12 +149,13 @@ class _Reader:
         if path not in self.script.files:
             self.script.files.append(path)
             self.script.lines += [line for line in text.splitlines() if not line.lstrip().startswith("#")]
-        outer, self._path = self._path, path
+        outer, outer_source, self._path = self._path, self.words.array("BASH_SOURCE"), path
         self.words.assign("BASH_SOURCE", [str(path.absolute())])
         try:
             return self._until("return", partial(self._run_text, text))
         finally:
             self._path = outer
+            self.words.store("BASH_SOURCE", outer_source)
 
     def note_exit(self, name: str, jump: _JumpError) -> None:
         stop = f"{name} exits at line {jump.line}" + (f", after '{self.said}'" if self.said else "")
@@ -387,7 +388,7 @@ class _Reader:
             if name != "exit" or not self._guesses:
                 raise _JumpError(name, node.start_point[0] + 1, self._status_of(node, name, arguments))
         elif name in ("source", ".") and arguments:
-            return self._follow(arguments[0])
+            return self._source(*arguments)
         elif name == "eval":
             return self._run_text(" ".join(arguments))
         elif name == "shift":
@@ -461,6 +462,17 @@ class _Reader:
             raise
         finally:
             self._assignments = outer
+
+    def _source(self, file: str, *arguments: str) -> bool:
+        """Read a file in this shell. It has the script's arguments, unless it is given its own."""
+        if not arguments:
+            return self._follow(file)
+        outer = self.words.array("@")
+        self.words.assign("@", list(arguments))
+        try:
+            return self._follow(file)
+        finally:
+            self.words.store("@", outer)
 
     def _follow(self, file: str) -> bool:
         """Read a script where bash would find it, or else beside the one that names it."""

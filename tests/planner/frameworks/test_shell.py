@@ -93,6 +93,12 @@ def test_sourced_files_and_nested_shells_are_followed(tmp_path):
     assert launch_of(tmp_path, text) == ["48"]
 
 
+def test_a_sourced_file_has_its_own_arguments_and_name_only_while_it_runs(tmp_path):
+    (tmp_path / "size.sh").write_text("NODES=$1\n")
+    text = "set -- 2; source size.sh 4; launch $NODES $1 $(basename ${BASH_SOURCE[0]})"
+    assert launch_of(tmp_path, text) == ["4", "2", "run.sh"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
