@@ -127,6 +127,13 @@ class Config:
             pass
         raise self.error(key, f"expected a number, not {value!r:.60}")
 
+    def known_numbers(self, key: str) -> list[float]:
+        """Return a setting's numbers, or none if they are unknown. One that changes no cost must not stop a check."""
+        try:
+            return [float(word) for word in self.text(key).split()]
+        except (InputError, ValueError):
+            return []
+
     def optional(self, key: str) -> int | None:
         """Return a count, where null, 0 and -1 all mean that there is none."""
         if not (number := self.number(key)).is_integer():

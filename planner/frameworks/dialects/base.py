@@ -61,6 +61,9 @@ class Dialect(ABC):
     # The flags that are read and take several values.
     list_flags: ClassVar[tuple[str, ...]] = ()
     unmodelled: ClassVar[Mapping[str, tuple[str, Effect]]]
+    # The keys of the rollout's top-p, and of the actor's learning rate where its optimizer refuses a negative one.
+    top_p_keys: ClassVar[tuple[str, ...]]
+    rate_keys: ClassVar[tuple[str, ...]] = ()
     # How "Valid for this version" goes on, where there are unknown keys that it does not refuse.
     proviso: ClassVar[str] = "which ignores those keys"
     # What a search may use. A served role has tensor parallelism of its own, and shares no layout with a trainer.

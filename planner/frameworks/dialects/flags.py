@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
-from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings, Written
 from realplan.planner.frameworks.dialects.base import PROGRAM, Dialect, Release
 from realplan.planner.frameworks.dialects.schema import Key, Schema
@@ -24,14 +23,6 @@ def history(first: _Release, *later: tuple[str, str, dict[str, Any]]) -> tuple[_
     for name, commit, changes in later:
         releases.append(replace(releases[-1], name=name, commit=commit, **changes))
     return tuple(releases)
-
-
-def known_numbers(config: Config, key: str) -> list[float]:
-    """Return a flag's numbers, or none if they are unknown. A flag that changes no cost must not stop the reading."""
-    try:
-        return [float(word) for word in config.text(key).split()]
-    except (InputError, ValueError):
-        return []
 
 
 class _Parser(Schema):

@@ -45,7 +45,7 @@ class Audit:
     def violations(self) -> list[str]:
         wrong = (key for key in self.refused if self.is_stock or self._advice(key))
         faults = (fault for fault in self.faults if fault not in self._left_to_a_fork)
-        return [*(f"{self._name(key)} {self._whose(key)}" for key in wrong), *faults]
+        return [*(f"{self._name(key)} {self._whose(key)}" for key in wrong), *faults, *self._out_of_range()]
 
     def remarks(self) -> list[str]:
         """Say whose each unknown key may be, unless it is a violation."""
@@ -109,6 +109,15 @@ class Audit:
         for name, value in {each.key: each.value for each in self._written}.items():
             if (key := self._schema.get(name)) and (expected := _expected(key, value)):
                 yield f"{self._name(name)} takes {expected}, not '{readable(str(value)):.60}'"
+
+    def _out_of_range(self) -> Iterator[str]:
+        """Describe the values that a framework passes on unchecked, and that its engine or optimizer then refuses."""
+        for key in self.dialect.top_p_keys:
+            if wrong := [value for value in self.config.known_numbers(key) if not 0 < value <= 1]:
+                yield f"{self._name(key)} must be above 0 and at most 1, not {wrong[0]:g}"
+        for key in self.dialect.rate_keys:
+            if wrong := [value for value in self.config.known_numbers(key) if value < 0]:
+                yield f"{self._name(key)} must be at least 0, not {wrong[0]:g}"
 
 
 def nearest_key(key: str, schema: Schema) -> str | None:

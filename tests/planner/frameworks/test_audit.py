@@ -7,6 +7,7 @@ from realplan.planner.frameworks.check import check
 from realplan.planner.frameworks.dialects.registry import DIALECTS
 from realplan.planner.frameworks.dialects.schema import Key, Schema
 from realplan.planner.frameworks.reading.audit import nearest_key
+from tests.planner.frameworks import launches
 from tests.planner.frameworks.configs import VERL_SMALL, A
 
 LAUNCH = VERL_SMALL.replace("\\", "").split()
@@ -95,6 +96,20 @@ def test_another_engines_key_is_invalid_with_the_way_to_select_it():
 def test_the_last_value_of_a_key_must_be_of_its_type(words, fault):
     verdict = checked(words)
     assert (verdict.violations, verdict.unknown_keys) == ([fault] if fault else [], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "faults"),
+    [
+        ("verl", f"{A}.rollout.top_p=2 {A}.actor.optim.lr=-1", ["at most 1, not 2", "at least 0, not -1"]),
+        ("verl", f"{A}.rollout.top_p=1 {A}.actor.optim.lr=0", []),
+        ("openrlhf", "--rollout.top_p 0", ["at most 1, not 0"]),
+        ("slime", "--rollout-top-p 95 --lr -0.5", ["at most 1, not 95", "at least 0, not -0.5"]),
+        ("areal", "gconfig.top_p=2 actor.optimizer.lr=-1", ["at most 1, not 2", "at least 0, not -1"]),
+    ],
+)
+def test_a_value_that_the_engine_or_the_optimizer_refuses_is_invalid(name, words, faults):
+    assert [each[each.index("at ") :] for each in launches.checked(name, words).violations] == faults
 
 
 @pytest.mark.parametrize(

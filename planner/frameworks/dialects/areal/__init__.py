@@ -40,6 +40,7 @@ class Areal(Dialect):
     program = r"areal\.(infra\.)?launcher\.\w+"
     signature = r"allocation_mode|gconfig\..*|(actor|rollout)\.backend"
     defaults, unmodelled = dict.fromkeys(SIZING_KEYS), SWITCHES
+    top_p_keys, rate_keys = ("gconfig.top_p",), ("actor.optimizer.lr",)
     proviso = "if the entry script's config class declares those keys"
     training_engines, rollout_engines = ("fsdp", "megatron"), ("sglang", "vllm")
     expert_parallel_engines = ("sglang",)

@@ -41,6 +41,7 @@ class OpenRlhf(FlagDialect):
         "algo.advantage.is_correction_threshold",
         "vllm_is_truncated_threshold",
     )
+    top_p_keys = ("rollout.top_p", "top_p")
     training_engines, rollout_engines = ("fsdp",), ("vllm",)
     partial_rollouts = "--set training.staleness=1 --set framework.partial_rollouts=true"
     filter_remark = "OpenRLHF drops a group by its mean reward, which does the same only for rewards of 0 or 1"

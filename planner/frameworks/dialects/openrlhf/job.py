@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.base import Meshes
-from realplan.planner.frameworks.dialects.flags import known_numbers
 from realplan.planner.frameworks.dialects.helpers import entry, parts
 from realplan.planner.frameworks.dialects.openrlhf import keys
 from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelease
@@ -72,7 +71,7 @@ def _unmodelled(config: Config, release: OpenRlhfRelease) -> Iterator[tuple[obje
     tp, stride, entropy = "ds.tensor_parallel_size", "ds.ring_attn_head_stride", "actor.entropy_coef"
     yield config.count(tp) > 1, tp, "DeepSpeed's TP, priced as ring attention", "memory"
     yield config.count("ds.zpg") > 1, "ds.zpg", "ZeRO++'s second copy of the weights", "more memory"
-    is_wider = config.count("ds.ring_attn_size") > 1 and known_numbers(config, stride) > [1]
+    is_wider = config.count("ds.ring_attn_size") > 1 and config.known_numbers(stride) > [1]
     yield is_wider, stride, "ring attention over several heads at once", "more activations"
     has_entropy = config.get(entropy) is not None if release.logs_entropy else config.is_on(entropy)
     yield has_entropy, entropy, "the entropy of the logits in training", "more activations"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from realplan.planner.frameworks.config import Config
-from realplan.planner.frameworks.dialects.flags import Rule, known_numbers
+from realplan.planner.frameworks.dialects.flags import Rule
 from realplan.planner.frameworks.dialects.openrlhf import keys
 from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelease
 from realplan.planner.frameworks.shell.values import first_unknown
@@ -65,15 +65,15 @@ def _on_rewards(config: Config, release: OpenRlhfRelease) -> Iterator[Rule]:
     yield has_groups or estimator not in release.group_estimators, f"{estimator} needs several samples a prompt"
     yield keys.has_function(config) or not config.is_on("eval.dataset"), f"{name('eval.dataset')} {needs_function}"
     if config.flag("algo.dynamic_filtering_enable"):
-        filtering, ends = name("algo.dynamic_filtering_enable"), known_numbers(config, "algo.dynamic_filtering_range")
+        filtering, ends = name("algo.dynamic_filtering_enable"), config.known_numbers("algo.dynamic_filtering_range")
         yield keys.has_function(config), f"{filtering} {needs_function}"
         yield has_groups, f"{filtering} needs several samples a prompt"
         is_rising = not ends or (len(ends) == 2 and ends[0] < ends[1])
         yield is_rising, f"{name('algo.dynamic_filtering_range')} takes a lower end and then a higher one"
-    for buffer in known_numbers(config, "reward.overlong_buffer_len"):
+    for buffer in config.known_numbers("reward.overlong_buffer_len"):
         cap = "rollout.max_new_tokens" if config.optional("rollout.max_new_tokens") else "data.max_len"
         yield buffer <= config.number(cap), f"{name('reward.overlong_buffer_len')} must not exceed {name(cap)}"
-    for factor in known_numbers(config, "reward.stop_properly_penalty_coef"):
+    for factor in config.known_numbers("reward.stop_properly_penalty_coef"):
         yield factor <= 1, f"{name('reward.stop_properly_penalty_coef')} must be at most 1"
 
 

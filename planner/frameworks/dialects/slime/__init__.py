@@ -32,6 +32,7 @@ class Slime(FlagDialect):
     program = r"(.*/)?train(_async)?\.py"
     signature = r"hf-checkpoint|rollout-num-gpus(-per-engine)?|actor-num-gpus-per-node"
     defaults, older_names, unmodelled = keys.DEFAULTS, keys.OLDER_NAMES, UNMODELLED
+    top_p_keys, rate_keys = ("rollout-top-p",), ("lr",)
     training_engines, rollout_engines = ("megatron",), ("sglang",)
     expert_parallel_engines = rollout_engines
     can_draft, partial_rollouts = True, "--set framework.partial_rollouts=true --set framework.started_prompts=N"

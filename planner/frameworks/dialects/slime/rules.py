@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from realplan.planner.frameworks.config import Config
-from realplan.planner.frameworks.dialects.flags import Rule, known_numbers
+from realplan.planner.frameworks.dialects.flags import Rule
 from realplan.planner.frameworks.dialects.slime import keys
 from realplan.planner.frameworks.dialects.slime.releases import SlimeRelease
 from realplan.planner.frameworks.shell.values import first_unknown
@@ -102,7 +102,7 @@ def _on_the_algorithm(config: Config, release: SlimeRelease, on: set[str]) -> It
         words = len(data.split())
         yield words == 1 or words % 2 == 0, "--eval-prompt-data takes pairs of a name and a path"
     yield not (release.checks_saving and "save-interval" in on) or "save" in on, "--save-interval needs --save"
-    for temperature in known_numbers(config, "rollout-temperature"):
+    for temperature in config.known_numbers("rollout-temperature"):
         yield temperature > 0 or not release.checks_temperature, "--rollout-temperature must be above 0"
 
 
@@ -132,7 +132,7 @@ def _on_megatron(config: Config, release: SlimeRelease, on: set[str]) -> Iterato
         yield on.isdisjoint(details), "selective recomputation allows no --recompute-method or --recompute-num-layers"
     if pp == 1:
         yield on.isdisjoint(keys.ENDS) or not release.checks_stage_ends, "a first or last stage needs a pipeline"
-    for length in known_numbers(config, "seq-length") or [4096]:
+    for length in config.known_numbers("seq-length") or [4096]:
         yield cp == 1 or length % (2 * cp) == 0, f"twice the CP of {cp} does not divide --seq-length {length:g}"
 
 
@@ -158,7 +158,7 @@ def shape_rules(config: Config, release: SlimeRelease, shape: Shape) -> Iterator
     if shape.experts and release.checks_expert_width:
         sizes["moe-ffn-hidden-size"] = shape.experts.ffn
     for flag, size in sizes.items():
-        for stated in known_numbers(config, flag):
+        for stated in config.known_numbers(flag):
             yield stated == size, f"--{flag} is {stated:g}, and the model of --hf-checkpoint has {size}"
     if shape.tied_embeddings:
         flag = "untie-embeddings-and-output-weights"

@@ -16,7 +16,17 @@ from realplan.planner.frameworks.dialects.verl.agent import agent_obstacle, agen
 from realplan.planner.frameworks.dialects.verl.calls import read_calls
 from realplan.planner.frameworks.dialects.verl.flow import levers, recipe_for
 from realplan.planner.frameworks.dialects.verl.job import read_job, read_pools
-from realplan.planner.frameworks.dialects.verl.keys import ASYNC, DEFAULTS, FILTER, MODE, MODEL, OLDER_NAMES, REWARD
+from realplan.planner.frameworks.dialects.verl.keys import (
+    ACTOR,
+    ASYNC,
+    DEFAULTS,
+    FILTER,
+    MODE,
+    MODEL,
+    OLDER_NAMES,
+    REWARD,
+    ROLLOUT,
+)
 from realplan.planner.frameworks.dialects.verl.launch import ENGINES, RECIPES, Launch
 from realplan.planner.frameworks.dialects.verl.lora import lora_obstacle, lora_settings
 from realplan.planner.frameworks.dialects.verl.moves import moves
@@ -46,6 +56,7 @@ class Verl(Dialect):
     program = r"(.*[./])?(verl|recipe)[./].*main\w*(\.py)?"
     signature = r"actor_rollout_ref\..*"
     defaults, older_names, unmodelled = DEFAULTS, OLDER_NAMES, UNMODELLED
+    top_p_keys, rate_keys = (f"{ROLLOUT}.top_p",), (f"{ACTOR}.optim.lr",)
     training_engines, rollout_engines = ("fsdp", "megatron"), ("vllm", "sglang")
     expert_parallel_engines = rollout_engines
     served_roles = ("rollout", "reward")
