@@ -1,12 +1,10 @@
 """What `check`, `search --for` and `export` make of rollouts with turns."""
 
-import shlex
-
 import pytest
 
 import realplan
-from realplan.planner.frameworks.check import check
-from tests.planner.frameworks.configs import LAUNCHES, A
+from tests.planner.frameworks.configs import A
+from tests.planner.frameworks.launches import checked, script_of, text_of
 from tests.planner.spec import samples
 
 TURNS = f"{A}.rollout.multi_turn"
@@ -19,19 +17,6 @@ AGENTS = {
 }
 COUNTED = ("lengths.turns=5", "lengths.observation=100", "environment.time_per_turn_s=30")
 QUESTION = "How many turns does a sample take?"
-
-
-def words_of(launch, more):
-    return shlex.split(f"{LAUNCHES[launch][1]} {more}")
-
-
-def checked(launch, more, *overrides, **options):
-    options = {"framework": LAUNCHES[launch][0], "overrides": overrides, "device": "h100", "advise": False} | options
-    return check(None, words_of(launch, more), **options)
-
-
-def text_of(view):
-    return " ".join(str(view).split())
 
 
 def rollout_devices(plan):
@@ -182,7 +167,7 @@ def test_an_export_has_the_settings_for_turns_and_names_the_rest(framework, envi
 
 
 def test_a_plan_that_kept_its_turns_only_as_a_remark_still_suits_its_script(tmp_path):
-    script = samples.write(tmp_path / "run.sh", f"python3 -m {shlex.join(words_of('verl', TOOLS))}\n")
+    script = script_of(tmp_path, "verl", TOOLS)
     checked("verl", TOOLS).save(tmp_path / "plan.yaml")
     earlier = realplan.load_plan(tmp_path / "plan.yaml", ["environment=null"])
     assert realplan.export(earlier, "verl", against=script).changes == []
@@ -202,7 +187,7 @@ def test_a_verl_that_cannot_be_told_its_agent_loop_is_refused():
     ],
 )
 def test_a_script_with_other_turns_is_another_experiment(planned, script, reason, tmp_path):
-    path = samples.write(tmp_path / "run.sh", f"python3 -m {shlex.join(words_of('verl', script))}\n")
+    path = script_of(tmp_path, "verl", script)
     assert reason in samples.refusal(realplan.export, checked("verl", planned).plan, "verl", against=path)
 
 

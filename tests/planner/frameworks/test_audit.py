@@ -9,6 +9,7 @@ from realplan.planner.frameworks.dialects.schema import Key, Schema
 from realplan.planner.frameworks.reading.audit import nearest_key
 from tests.planner.frameworks import launches
 from tests.planner.frameworks.configs import VERL_SMALL, A
+from tests.planner.frameworks.launches import text_of
 
 LAUNCH = VERL_SMALL.replace("\\", "").split()
 # Of verl 0.4.0 to 0.5 alone.
@@ -17,10 +18,6 @@ SWAP_SPACE = f"{A}.actor.optim.warmup_style=cosine {A}.rollout.engine_kwargs.vll
 
 def checked(words="", version=None):
     return check(None, [*LAUNCH, *words.split()], device="h100", framework_version=version, advise=False)
-
-
-def text_of(verdict):
-    return " ".join(repr(verdict).split())
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from realplan.planner.search.search import budget_of
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.job import Job
 from tests.planner.frameworks.configs import FILTER, LAUNCHES, MTP, NGRAM, A
+from tests.planner.frameworks.launches import script_of
 from tests.planner.frameworks.test_flows import LENGTHS, checked
 
 EAGLE = "--sglang-speculative-algorithm EAGLE3 --sglang-speculative-num-steps 2"
@@ -71,13 +72,12 @@ def test_a_saved_config_is_exported_as_itself(name, words, tmp_path):
 
 @pytest.mark.parametrize(("name", "words"), CASES[::2])
 def test_a_script_needs_no_change_for_its_own_plan(name, words, tmp_path):
-    framework, launch = LAUNCHES[name]
-    (script := tmp_path / "run.sh").write_text(" ".join(f"python3 -m {launch} {words}".split()))
+    framework, script = LAUNCHES[name][0], script_of(tmp_path, name, words)
     assert not realplan.export(checked(name, words).plan, to=framework, against=script).changes
 
 
 def test_against_a_script_drafts_are_an_edit_and_a_filter_is_another_experiment(tmp_path):
-    (script := tmp_path / "run.sh").write_text(" ".join(f"python3 -m {LAUNCHES['verl'][1]}".split()))
+    script = script_of(tmp_path, "verl")
     words = realplan.export(checked("verl", NGRAM).plan, to="verl", against=script).words
     assert [word.rpartition(".")[2] for word in words] == ["method=ngram", "num_speculative_tokens=3"]
     with pytest.raises(InputError, match="dynamic_sampling is on in the plan and off in the script"):

@@ -7,10 +7,9 @@ from realplan import InputError
 from realplan.planner.cost.calls.flow import Groups, periods_of
 from realplan.planner.cost.engine_model import Flow
 from realplan.planner.cost.step.rounding import rough_seconds
-from realplan.planner.frameworks.check import check
 from realplan.planner.spec.lengths import LEVELS, Length
-from tests.planner.frameworks import replay
-from tests.planner.frameworks.configs import FILTER, LAUNCHES, MTP, NGRAM, A
+from tests.planner.frameworks import launches, replay
+from tests.planner.frameworks.configs import FILTER, MTP, NGRAM, A
 
 LENGTHS = ("lengths.prompt.mean=50", "lengths.response.mean=700")
 PROMPTS = 64
@@ -19,9 +18,7 @@ NEAR = 0.2
 
 
 def checked(name, words="", *overrides, **options):
-    framework, launch = LAUNCHES[name]
-    options = {"device": "h100", "framework": framework, "advise": False} | options
-    return check(None, f"{launch} {words}".split(), overrides=[*LENGTHS, *overrides], **options)
+    return launches.checked(name, words, *LENGTHS, *overrides, **options)
 
 
 def step_s(*arguments, **options):

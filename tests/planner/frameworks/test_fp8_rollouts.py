@@ -4,17 +4,12 @@ import pytest
 
 import realplan
 from realplan.planner.frameworks.check import check
-from tests.planner.frameworks.configs import LAUNCHES, A
+from tests.planner.frameworks.configs import A
+from tests.planner.frameworks.launches import checked, script_of
 from tests.planner.spec import samples
 
 KEY = f"{A}.rollout.quantization"
 ASKED = ["training.rollout_dtype=fp8"]
-
-
-def checked(name, words="", **options):
-    framework, launch = LAUNCHES[name]
-    options = {"device": "h100", "framework": framework, "advise": False} | options
-    return check(None, f"{launch} {words}".split(), **options)
 
 
 def cache_gib(verdict):
@@ -82,7 +77,7 @@ def test_an_export_asks_for_it():
 
 @pytest.mark.parametrize(("planned", "scripted"), [("fp8", "null"), ("null", "fp8")])
 def test_a_script_in_the_other_precision_is_another_experiment(tmp_path, planned, scripted):
-    script = samples.write(tmp_path / "run.sh", " ".join(f"python -m {LAUNCHES['verl'][1]} {KEY}={scripted}".split()))
+    script = script_of(tmp_path, "verl", f"{KEY}={scripted}")
     plan = checked("verl", f"{KEY}={planned}").plan
     assert "training.rollout_dtype is" in samples.refusal(realplan.export, plan, "verl", against=script)
 

@@ -6,7 +6,8 @@ import pytest
 
 import realplan
 from realplan.planner.frameworks.check import check
-from tests.planner.frameworks.configs import LAUNCHES, A
+from tests.planner.frameworks.configs import A
+from tests.planner.frameworks.launches import checked, script_of
 from tests.planner.spec import samples
 from tests.planner.spec.samples import refusal
 
@@ -29,12 +30,6 @@ MOE = "Qwen/Qwen3-30B-A3B"
 BASE = 7_615_616_512
 ON_Q_AND_V = 28 * 32 * (2 * 3584 + 3584 + 512)
 ADAPTERS = 2 * ON_Q_AND_V + 28 * 32 * 3 * (3584 + 18_944)
-
-
-def checked(name, words="", **options):
-    framework, launch = LAUNCHES[name]
-    options = {"device": "h100", "framework": framework, "advise": False} | options
-    return check(None, f"{launch} {words}".split(), **options)
 
 
 def held(verdict, call="actor_train"):
@@ -257,20 +252,16 @@ def test_only_verl_starts_from_a_peft_folder(tmp_path):
     assert "a folder of adapters" in refusal(checked, "verl", overrides=[f"models.actor={tmp_path}"])
 
 
-def script_of(tmp_path, words):
-    return samples.write(tmp_path / "run.sh", " ".join(f"python -m {LAUNCHES['verl'][1]} {words}".split()))
-
-
 @pytest.mark.parametrize(("planned", "scripted"), [(LORA, ""), ("", LORA), (LORA, f"{LORA} {M}.lora_alpha=8")])
 @pytest.mark.slow_except(".*lora_alpha=8")
 def test_a_script_with_other_adapters_is_another_experiment(tmp_path, planned, scripted):
     plan = checked("verl", planned).plan
-    assert "training.lora is" in refusal(realplan.export, plan, "verl", against=script_of(tmp_path, scripted))
+    assert "training.lora is" in refusal(realplan.export, plan, "verl", against=script_of(tmp_path, "verl", scripted))
 
 
 def test_changes_to_a_script_keep_its_adapters(tmp_path):
     words = f"{LORA} {KL} {M}.lora_alpha=32 {M}.target_modules=[o_proj,down_proj]"
-    script = script_of(tmp_path, words)
+    script = script_of(tmp_path, "verl", words)
     assert not realplan.export(checked("verl", words).plan, "verl", against=script).changes
     under_megatron = checked("verl", f"{BRIDGE} {KL} {M}.lora.target_modules=[linear_proj,linear_fc2]").plan
     changed = realplan.export(under_megatron, "verl", against=script).applied_to(script.read_text().split()[2:])
