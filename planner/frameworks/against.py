@@ -15,7 +15,7 @@ from realplan.planner.frameworks.export import (
     Export,
     expressed,
 )
-from realplan.planner.frameworks.launch import Launch
+from realplan.planner.frameworks.launch import EditableLaunch
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import facts_of, read
 from realplan.planner.frameworks.reading.sources import load_config
@@ -73,7 +73,7 @@ def difference(
 ) -> Difference:
     notes = Notes()
     audit, rivals = _read_script(dialect, plan, script, version, variables, arguments, notes)
-    dialect, launch = audit.dialect, Launch(audit.dialect, audit.config)
+    dialect, launch = audit.dialect, EditableLaunch(audit.dialect, audit.config)
     settings, target, remarks = expressed(dialect, plan)
     editor = Editor(launch, target)
     if reason := next(editor.other_experiments(settings), None):
@@ -123,7 +123,7 @@ def _broken_elsewhere(rivals: Sequence[Audit], changes: Sequence[Change], job: J
     """Name the versions that would run the script as it is, and not after the changes."""
     broken = []
     for rival in rivals:
-        changed = Audit(rival.dialect, Launch(rival.dialect, rival.config).changed(changes))
+        changed = Audit(rival.dialect, EditableLaunch(rival.dialect, rival.config).changed(changes))
         if (fault := _first_fault(changed, job)) and not _first_fault(rival, job):
             broken.append((rival.dialect, fault))
     if broken:

@@ -21,7 +21,7 @@ from realplan.planner.frameworks.export import (
     config_of,
     departures,
 )
-from realplan.planner.frameworks.launch import Launch
+from realplan.planner.frameworks.launch import EditableLaunch
 from realplan.planner.frameworks.lora import describe_lora
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
@@ -42,7 +42,7 @@ _NO_PLAN = "it would have no plan, since "
 class Editor:
     """Works out the edits that turn one launch into one plan."""
 
-    launch: Launch
+    launch: EditableLaunch
     target: Plan
 
     def __post_init__(self) -> None:

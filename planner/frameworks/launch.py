@@ -19,7 +19,7 @@ _ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Launch:
+class EditableLaunch:
     """Holds a script's config in one version. An edit gives a key a value, or with None takes its setting away."""
 
     dialect: Dialect

@@ -17,7 +17,7 @@ from realplan.planner.frameworks.dialects.areal.calls import read_calls
 from realplan.planner.frameworks.dialects.areal.job import read_job
 from realplan.planner.frameworks.dialects.areal.keys import SIZING_KEYS, composed, refuse_realhf
 from realplan.planner.frameworks.dialects.areal.lora import lora_obstacle, lora_settings
-from realplan.planner.frameworks.dialects.areal.moves import doubled, levers, moves_from
+from realplan.planner.frameworks.dialects.areal.moves import doubled, levers, moves
 from realplan.planner.frameworks.dialects.areal.releases import RELEASES, ArealRelease
 from realplan.planner.frameworks.dialects.areal.rules import broken_rules
 from realplan.planner.frameworks.dialects.areal.settings import experiment_settings, plan_settings
@@ -108,7 +108,7 @@ class Areal(Dialect):
         return self._known(plan_settings(self.release, job, placements) | lora_settings(job, placements))
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
-        return (move for move in moves_from(Allocation(self.release, config), job) if move == self._known(move))
+        return (move for move in moves(Allocation(self.release, config), job) if move == self._known(move))
 
     def levers(self, config: Config, job: Job) -> Iterator[Settings]:
         return levers(job)

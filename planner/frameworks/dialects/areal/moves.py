@@ -18,7 +18,7 @@ from realplan.planner.frameworks.dialects.areal.settings import expert_settings,
 from realplan.planner.spec.job import Job
 
 
-def moves_from(allocation: Allocation, job: Job) -> Iterator[Settings]:
+def moves(allocation: Allocation, job: Job) -> Iterator[Settings]:
     config, engine = allocation.config, allocation.backends["rollout"].engine
     names = [SECTIONS[model] for model in allocation.models]
     for key in (f"{name}.mb_spec.max_tokens_per_mb" for name in names):

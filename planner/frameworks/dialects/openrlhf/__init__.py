@@ -6,7 +6,7 @@ from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.agents import Agent, own_settings
 from realplan.planner.frameworks.dialects.base import Meshes, Placements
 from realplan.planner.frameworks.dialects.flags import FlagDialect
-from realplan.planner.frameworks.dialects.openrlhf.job import calls_of, job_of, pools_of
+from realplan.planner.frameworks.dialects.openrlhf.job import read_calls, read_job, read_pools
 from realplan.planner.frameworks.dialects.openrlhf.keys import (
     AGENT,
     DEFAULTS,
@@ -16,7 +16,7 @@ from realplan.planner.frameworks.dialects.openrlhf.keys import (
     UNMODELLED,
 )
 from realplan.planner.frameworks.dialects.openrlhf.releases import RELEASES, OpenRlhfRelease
-from realplan.planner.frameworks.dialects.openrlhf.settings import experiment_of, moves_of, settings_of
+from realplan.planner.frameworks.dialects.openrlhf.settings import experiment_settings, moves, plan_settings
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
 from realplan.planner.io.documents import Document
 from realplan.planner.spec.call_entry import CallEntry
@@ -52,28 +52,28 @@ class OpenRlhf(FlagDialect):
         return f"{LORA_FAULT}. Remove the key"
 
     def job(self, config: Config, notes: Notes) -> Document:
-        return job_of(config, self.release, notes)
+        return read_job(config, self.release, notes)
 
     def agent(self, config: Config, notes: Notes) -> Agent | None:
         return Agent(AGENT, None, own_settings(config, [AGENT])) if config.is_on(AGENT) else None
 
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
-        return pools_of(config)
+        return read_pools(config)
 
     def calls(self, config: Config, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
-        return calls_of(config, self.release, job, meshes, notes)
+        return read_calls(config, self.release, job, meshes, notes)
 
     def experiment(self, job: Job) -> Settings:
-        return self.supported(experiment_of(job, self.release))
+        return self.supported(experiment_settings(job, self.release))
 
     def settings(self, job: Job, placements: Placements) -> Settings:
-        return self.supported(settings_of(job, self.release, placements))
+        return self.supported(plan_settings(job, self.release, placements))
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
-        return (move for move in moves_of(config) if move == self.supported(move))
+        return (move for move in moves(config) if move == self.supported(move))
 
     def doubled(self, config: Config) -> Settings:
-        sections = [SECTIONS[role] for pool in pools_of(config) for role in pool.roles if role in SECTIONS]
+        sections = [SECTIONS[role] for pool in read_pools(config) for role in pool.roles if role in SECTIONS]
         return {key: 2 * config.count(key) for key in ("vllm.num_engines", *(f"{s}.num_nodes" for s in sections))}
 
     def groupings(self, job: Job) -> list[list[tuple[str, ...]]]:

@@ -20,7 +20,7 @@ from realplan.planner.spec.job import Job
 _ESTIMATORS = ("gae", "reinforce", "rloo", "reinforce_baseline", "group_norm", "dr_grpo")
 
 
-def job_of(config: Config, release: OpenRlhfRelease, notes: Notes) -> Document:
+def read_job(config: Config, release: OpenRlhfRelease, notes: Notes) -> Document:
     estimator = config.choice("algo.advantage.estimator", *_ESTIMATORS)
     for rule in rules(config, release):
         notes.require(*rule)
@@ -116,7 +116,7 @@ def _lengths(config: Config, release: OpenRlhfRelease, notes: Notes) -> Document
     return {"prompt": prompt, "response": total - prompt}
 
 
-def pools_of(config: Config) -> list[Pool]:
+def read_pools(config: Config) -> list[Pool]:
     together, has_critic = config.flag("train.colocate_all"), keys.has_critic(config)
     # The critic's pool with the reward model is a new one, even where all else is colocated.
     has_own_pool = has_critic and config.flag("train.colocate_critic_reward")
@@ -136,7 +136,9 @@ def pools_of(config: Config) -> list[Pool]:
     return pools if "rollout" in leaders else [*pools, Pool(("rollout",), engines)]
 
 
-def calls_of(config: Config, release: OpenRlhfRelease, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
+def read_calls(
+    config: Config, release: OpenRlhfRelease, job: Job, meshes: Meshes, notes: Notes
+) -> dict[str, CallEntry]:
     rollout = CallEntry(devices=meshes["rollout"], tp=config.count("vllm.tensor_parallel_size"), engine="vllm")
     context = Context("data.max_len", refuses="context")
     calls = {GENERATE: rollout_entry(config, job, notes, "vllm.gpu_memory_utilization", rollout, context=context)}

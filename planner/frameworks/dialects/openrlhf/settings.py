@@ -7,7 +7,7 @@ from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects import helpers
 from realplan.planner.frameworks.dialects.base import Placements
 from realplan.planner.frameworks.dialects.helpers import among, section_of
-from realplan.planner.frameworks.dialects.openrlhf.job import pools_of
+from realplan.planner.frameworks.dialects.openrlhf.job import read_pools
 from realplan.planner.frameworks.dialects.openrlhf.keys import AGENT, FILTER, PARTIAL, SECTIONS, STARTED
 from realplan.planner.frameworks.dialects.openrlhf.releases import OpenRlhfRelease
 from realplan.planner.frameworks.dialects.pools import MODELS, USUAL_NODE_DEVICES, Pool, nodes_and_devices
@@ -22,7 +22,7 @@ _FIRST_CALLS = {
 }
 
 
-def experiment_of(job: Job, release: OpenRlhfRelease) -> Settings:
+def experiment_settings(job: Job, release: OpenRlhfRelease) -> Settings:
     section, algorithm, batch, staleness = section_of(job), job.algorithm, job.batch, job.training.staleness
     return {
         "algo.advantage.estimator": {"ppo": "gae", "rloo": "rloo"}.get(algorithm.base, "group_norm"),
@@ -52,7 +52,7 @@ def _reward_file(job: Job) -> str | None:
     return None if not files else str(files[0]) if len(files) == 1 and files[0] else "reward.py"
 
 
-def settings_of(job: Job, release: OpenRlhfRelease, placements: Placements) -> Settings:
+def plan_settings(job: Job, release: OpenRlhfRelease, placements: Placements) -> Settings:
     section, actor, rollout = section_of(job), placements["actor_train"], placements[GENERATE]
     meshes = {model: placements[call].layout.mesh for model, call in _FIRST_CALLS.items() if call in placements}
     shares_rollout = rollout.layout.mesh == actor.layout.mesh
@@ -99,7 +99,7 @@ def settings_of(job: Job, release: OpenRlhfRelease, placements: Placements) -> S
     return settings
 
 
-def moves_of(config: Config) -> Iterator[Settings]:
+def moves(config: Config) -> Iterator[Settings]:
     yield from _transfers(config)
     is_dynamic = config.flag("train.dynamic_batch_enable")
     budget = "max_tokens_per_gpu" if is_dynamic else "micro_batch_size"
@@ -135,7 +135,7 @@ def _transfers(config: Config) -> Iterator[Settings]:
             return {f"{section}.num_nodes": devices // each for section in sections} | engines
         return None
 
-    for giver, taker in permutations(pools_of(config), 2):
+    for giver, taker in permutations(read_pools(config), 2):
         unit = max(giver.nodes or 1, taker.nodes or 1)
         for count in range(unit, (USUAL_NODE_DEVICES + 1) * unit, unit):
             if (less := resized(giver, -count)) and (more := resized(taker, count)):

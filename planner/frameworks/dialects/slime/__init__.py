@@ -8,9 +8,9 @@ from realplan.planner.frameworks.dialects.base import Meshes, Placements
 from realplan.planner.frameworks.dialects.flags import FlagDialect
 from realplan.planner.frameworks.dialects.pools import MODELS, ROLES, Pool
 from realplan.planner.frameworks.dialects.slime import keys
-from realplan.planner.frameworks.dialects.slime.job import calls_of, job_of, pools_of
+from realplan.planner.frameworks.dialects.slime.job import read_calls, read_job, read_pools
 from realplan.planner.frameworks.dialects.slime.releases import RELEASES, SlimeRelease
-from realplan.planner.frameworks.dialects.slime.settings import experiment_of, moves_of, settings_of
+from realplan.planner.frameworks.dialects.slime.settings import experiment_settings, moves, plan_settings
 from realplan.planner.frameworks.dialects.slime.unmodelled import UNMODELLED
 from realplan.planner.frameworks.shell.values import readable
 from realplan.planner.io.documents import Document
@@ -54,7 +54,7 @@ class Slime(FlagDialect):
     def job(self, config: Config, notes: Notes) -> Document:
         for setting in filter(self.ignores_value, config.written):
             notes.assume(f"--{setting.key} is on: slime ignores the '{readable(setting.value):.60}' after it.")
-        return job_of(config, self.release, notes)
+        return read_job(config, self.release, notes)
 
     def agent(self, config: Config, notes: Notes) -> Agent | None:
         if not keys.has_custom_rollout(config):
@@ -63,19 +63,19 @@ class Slime(FlagDialect):
         return Agent(key, None, own_settings(config, [keys.GENERATOR, *[keys.ROLLOUT] * keys.has_own_loop(config)]))
 
     def pools(self, config: Config, notes: Notes) -> list[Pool]:
-        return pools_of(config, self.release, notes)
+        return read_pools(config, self.release, notes)
 
     def calls(self, config: Config, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
-        return calls_of(config, self.release, job, meshes, notes)
+        return read_calls(config, self.release, job, meshes, notes)
 
     def experiment(self, job: Job) -> Settings:
-        return self.supported(experiment_of(job, self.release))
+        return self.supported(experiment_settings(job, self.release))
 
     def settings(self, job: Job, placements: Placements) -> Settings:
-        return self.supported(settings_of(job, placements))
+        return self.supported(plan_settings(job, placements))
 
     def moves(self, config: Config, job: Job) -> Iterator[Settings]:
-        return (move for move in moves_of(config, job) if move == self.supported(move))
+        return (move for move in moves(config, job) if move == self.supported(move))
 
     def levers(self, config: Config, job: Job) -> Iterator[Settings]:
         started = config.optional(keys.STARTED) or job.batch.prompts

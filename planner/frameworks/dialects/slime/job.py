@@ -28,7 +28,7 @@ _NEED_OLD_LOGPROBS = ("kl-coef", "get-mismatch-metrics", "keep-old-actor", "use-
 _BEYOND_THE_SIZES = ("spec", "moe-shared-expert-intermediate-size", "multi-latent-attention")
 
 
-def job_of(config: Config, release: SlimeRelease, notes: Notes) -> Document:
+def read_job(config: Config, release: SlimeRelease, notes: Notes) -> Document:
     config.choice("train-backend", "megatron")
     config.choice("loss-type", "policy_loss", "custom_loss")
     for rule in rules(config, release):
@@ -156,7 +156,7 @@ def _rollout_devices(config: Config, release: SlimeRelease) -> int:
     return config.count("rollout-num-gpus")
 
 
-def pools_of(config: Config, release: SlimeRelease, notes: Notes) -> list[Pool]:
+def read_pools(config: Config, release: SlimeRelease, notes: Notes) -> list[Pool]:
     devices, critics = keys.devices_of(config, "actor"), _own_critic_devices(config, release)
     models = tuple(model for model in MODELS if not (critics and model == "critic"))
     others = [Pool(("critic",), critics)] if critics else []
@@ -167,7 +167,7 @@ def pools_of(config: Config, release: SlimeRelease, notes: Notes) -> list[Pool]:
     return [Pool(("rollout", *models), devices), *others]
 
 
-def calls_of(config: Config, release: SlimeRelease, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
+def read_calls(config: Config, release: SlimeRelease, job: Job, meshes: Meshes, notes: Notes) -> dict[str, CallEntry]:
     if _is_the_checkpoints(config, job):
         for rule in shape_rules(config, release, job.shapes["actor"]):
             notes.require(*rule)

@@ -14,7 +14,7 @@ from realplan.planner.frameworks.dialects.slime.rollout import engine_moves, eng
 from realplan.planner.spec.job import Job
 
 
-def experiment_of(job: Job, release: SlimeRelease) -> Settings:
+def experiment_settings(job: Job, release: SlimeRelease) -> Settings:
     section, algorithm, batch, staleness = section_of(job), job.algorithm, job.batch, job.training.staleness
     in_loss = algorithm.base == "grpo" and bool(algorithm.kl_coef)
     # Unlike the other options of the loss, GSPO decides whether log-probabilities are taken again.
@@ -39,7 +39,7 @@ def experiment_of(job: Job, release: SlimeRelease) -> Settings:
     }
 
 
-def settings_of(job: Job, placements: Placements) -> Settings:
+def plan_settings(job: Job, placements: Placements) -> Settings:
     section, actor, rollout = section_of(job), placements["actor_train"], placements[GENERATE]
     shares, sleeps = rollout.layout.mesh.start == actor.layout.mesh.start, "weights" in actor.offload
     trainers = among(placements, "actor_train", "critic_train")
@@ -76,7 +76,7 @@ def settings_of(job: Job, placements: Placements) -> Settings:
     }
 
 
-def moves_of(config: Config, job: Job) -> Iterator[Settings]:
+def moves(config: Config, job: Job) -> Iterator[Settings]:
     budget = "max-tokens-per-gpu" if config.flag("use-dynamic-batch-size") else "micro-batch-size"
     yield from helpers.halved_or_doubled(config, budget, *keys.DEGREES.values())
     yield {"use-dynamic-batch-size": True, "max-tokens-per-gpu": job.lengths.longest}
