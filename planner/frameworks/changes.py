@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.dialects.base import Dialect
-from realplan.planner.frameworks.reading.command_line import written_in
+from realplan.planner.frameworks.reading.command_line import program_index, written_in
 
 _FLAG = re.compile(r"--[A-Za-z]|-c[np]$")
 
@@ -34,8 +34,8 @@ def applied(dialect: Dialect, words: Sequence[str], changes: Sequence[Change]) -
 
 def settings_in(dialect: Dialect, words: Sequence[str]) -> Iterator[tuple[str | None, tuple[str, ...]]]:
     """Split a launch into settings, each with its key. The program, and a word that sets several keys, have none."""
-    programs = (i for i, word in enumerate(words) if re.fullmatch(dialect.program, word) and "=" not in word)
-    start = next(programs, -1) + 1
+    program = program_index(dialect, words)
+    start = 0 if program is None else program + 1
     yield None, tuple(words[:start])
     while start < len(words):
         end = start + 1

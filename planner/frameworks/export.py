@@ -88,7 +88,7 @@ def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
 
 
 def key_name(dialect: Dialect, key: str) -> str:
-    return ("--" if dialect.syntax == "flags" else "") + dialect.spelling(key)
+    return dialect.dashes + dialect.spelling(key)
 
 
 def config_of(dialect: Dialect, job: Job, settings: Settings) -> Config:

@@ -10,6 +10,7 @@ from typing import Any
 from realplan.planner.cost.step.prediction import SUMMARY_KEYS, Prediction
 from realplan.planner.cost.step.rounding import describe_need, rough_gib
 from realplan.planner.errors import DoesNotFitError, InputError
+from realplan.planner.frameworks.checked_plan import checked_plan
 from realplan.planner.frameworks.config import Config
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.effects import EFFECTS
@@ -49,8 +50,6 @@ class Verdict(View):
     @cached_property
     def plan(self) -> Plan | None:
         """Return the config as a plan, with what was assumed and what is not modelled. It needs a valid layout."""
-        from realplan.planner.frameworks.checked_plan import checked_plan
-
         return checked_plan(self.version.audit, self.reading) if self.reading.plan else None
 
     @property

@@ -1,6 +1,6 @@
 """Carries AReaL's settings over. Its data and reward are in the user's program, and so are not among them."""
 
-from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, as_data
+from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, OTHER_WARMUP, Carrier, as_data
 from realplan.planner.frameworks.config import Settings
 
 _OPTIMIZER = "actor.optimizer"
@@ -81,14 +81,11 @@ def _groups(carrier: Carrier) -> None:
 
 def _schedule(carrier: Carrier) -> None:
     key, share = f"{_OPTIMIZER}.lr_scheduler_type", f"{_OPTIMIZER}.warmup_steps_proportion"
-    if carrier.get(key) == "constant" or not carrier.is_on(f"{_OPTIMIZER}.min_lr_ratio"):
-        carrier.take_choice("training.schedule", key, {name: name for name in ("constant", "linear", "cosine")})
-    else:
-        carrier.differs(key, "realplan's rate decays to 0, over the whole run")
+    carrier.take_schedule(key, not carrier.is_on(f"{_OPTIMIZER}.min_lr_ratio"))
     if carrier.get(f"{_OPTIMIZER}.warmup_steps") is not None:
         carrier.take("training.warmup_steps", f"{_OPTIMIZER}.warmup_steps")
     elif carrier.is_on(share):
-        carrier.differs(share, "realplan counts warm-up in steps")
+        carrier.differs(share, OTHER_WARMUP)
 
 
 def settings_for(carrier: Carrier) -> dict[str, Settings]:

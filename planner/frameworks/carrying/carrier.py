@@ -15,6 +15,11 @@ from realplan.planner.spec.job import Job
 
 KL_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3"}
 KL_CLAMP = 10
+# These say why a setting is not carried, where several frameworks have it.
+OTHER_WARMUP = "realplan counts warm-up in steps"
+OTHER_FILTER = "realplan drops the groups whose rewards are all equal"
+OTHER_REWARD = "realplan calls a reward function with other arguments"
+OTHER_IMPORTANCE = "realplan only caps each token's weight, from above"
 _DATA_FILE = re.compile(r".*\.(parquet|jsonl?|csv)", re.IGNORECASE)
 
 
@@ -78,6 +83,13 @@ class Carrier:
         if (value := self.get(key)) is not None and str(value) not in choices:
             self.differs(key, f"realplan has no {value}")
         self.take(job_key, key, convert=lambda value: choices.get(str(value)))
+
+    def take_schedule(self, key: str, decays_to_zero: bool) -> None:
+        """Carry the learning rate's schedule. `decays_to_zero` says that no other setting reshapes a decay."""
+        if decays_to_zero or self.get(key) in (None, "constant"):
+            self.take_choice("training.schedule", key, {name: name for name in ("constant", "linear", "cosine")})
+        else:
+            self.differs(key, "realplan's rate decays to 0, over the whole run")
 
     def take_section(self, job_key: str, section: str) -> None:
         """Carry the keys below a section, as keyword arguments."""

@@ -4,7 +4,17 @@ import os
 import re
 from typing import Any
 
-from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, as_data, data_files, items_of
+from realplan.planner.frameworks.carrying.carrier import (
+    KL_ESTIMATORS,
+    OTHER_FILTER,
+    OTHER_IMPORTANCE,
+    OTHER_REWARD,
+    OTHER_WARMUP,
+    Carrier,
+    as_data,
+    data_files,
+    items_of,
+)
 from realplan.planner.frameworks.config import Settings
 from realplan.planner.frameworks.dialects.openrlhf.keys import FILTER, PARTIAL
 
@@ -37,7 +47,7 @@ _OF_PPO = {
 def carry(carrier: Carrier) -> None:
     carrier.note_partial_rollouts(PARTIAL)
     if carrier.is_on(FILTER):
-        carrier.differs("algo.dynamic_filtering_range", "realplan drops the groups whose rewards are all equal")
+        carrier.differs("algo.dynamic_filtering_range", OTHER_FILTER)
     key = carrier.key
     source, split = key("data.prompt_dataset", "prompt_data"), key("data.prompt_split", "prompt_split")
     if carrier.is_on(shares := key("data.prompt_probs", "prompt_data_probs")):
@@ -61,11 +71,11 @@ def carry(carrier: Carrier) -> None:
     schedules = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
     carrier.take_choice("training.schedule", schedule := key("actor.lr_scheduler", "lr_scheduler"), schedules)
     if carrier.is_on(ratio := key("actor.lr_warmup_ratio", "lr_warmup_ratio")) and carrier.get(schedule) != "constant":
-        carrier.differs(ratio, "realplan counts warm-up in steps")
+        carrier.differs(ratio, OTHER_WARMUP)
     else:
         carrier.take("training.warmup_steps", ratio, convert=lambda _: 0)
     if carrier.is_on(reward := key("reward.remote_url", "remote_rm_url")):
-        carrier.differs(reward, "realplan calls a reward function with other arguments")
+        carrier.differs(reward, OTHER_REWARD)
 
 
 def _data(carrier: Carrier, source: str, split: str) -> dict[str, Any]:
@@ -97,7 +107,7 @@ def _importance(carrier: Carrier) -> None:
     if carrier.get(kind) in (None, "tis") and not any(lower) and "algorithm.importance_ratio" not in carrier.values:
         carrier.set("algorithm.importance_cap", upper, switch, kind, bounds)
     else:
-        carrier.differs(switch, "realplan only caps each token's weight, from above")
+        carrier.differs(switch, OTHER_IMPORTANCE)
 
 
 def _advantages(carrier: Carrier) -> None:

@@ -1,6 +1,15 @@
 """Carries slime's flags over, and those of Megatron's optimizer."""
 
-from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, as_data, data_files, items_of
+from realplan.planner.frameworks.carrying.carrier import (
+    KL_ESTIMATORS,
+    OTHER_FILTER,
+    OTHER_IMPORTANCE,
+    OTHER_REWARD,
+    Carrier,
+    as_data,
+    data_files,
+    items_of,
+)
 from realplan.planner.frameworks.config import Settings
 from realplan.planner.frameworks.dialects.slime.keys import EQUAL_REWARDS, FILTER, PARTIAL, STARTED
 
@@ -37,7 +46,7 @@ def carry(carrier: Carrier) -> None:
     _stops(carrier)
     _validation(carrier)
     if carrier.is_on("custom-rm-path"):
-        carrier.differs("custom-rm-path", "realplan calls a reward function with other arguments")
+        carrier.differs("custom-rm-path", OTHER_REWARD)
     _algorithm(carrier)
     _clips(carrier)
     _schedule(carrier)
@@ -48,7 +57,7 @@ def _rollouts(carrier: Carrier) -> None:
     if carrier.number(STARTED) > carrier.job.batch.prompts:
         carrier.differs(STARTED, "realplan takes the oldest groups, and not the first to finish")
     if carrier.get(FILTER) not in (None, EQUAL_REWARDS):
-        carrier.differs(FILTER, "realplan drops the groups whose rewards are all equal")
+        carrier.differs(FILTER, OTHER_FILTER)
 
 
 def _stops(carrier: Carrier) -> None:
@@ -79,7 +88,7 @@ def _clips(carrier: Carrier) -> None:
         carrier.differs("eps-clip-c", "this version of slime does not pass it to its loss")
     if carrier.is_on("use-tis"):
         if carrier.is_on("tis-clip-low") or carrier.is_on("custom-tis-function-path"):
-            carrier.differs("use-tis", "realplan only caps each token's weight, from above")
+            carrier.differs("use-tis", OTHER_IMPORTANCE)
         else:
             carrier.set("algorithm.importance_cap", carrier.get("tis-clip"), "use-tis", "tis-clip", "tis-clip-low")
 
@@ -108,12 +117,7 @@ def _algorithm(carrier: Carrier) -> None:
 
 
 def _schedule(carrier: Carrier) -> None:
-    is_plain = not (carrier.is_on("min-lr") or carrier.is_on("lr-decay-iters"))
-    if is_plain or carrier.get("lr-decay-style") == "constant":
-        styles = {name: name for name in ("constant", "linear", "cosine")}
-        carrier.take_choice("training.schedule", "lr-decay-style", styles)
-    else:
-        carrier.differs("lr-decay-style", "realplan's rate decays to 0, over the whole run")
+    carrier.take_schedule("lr-decay-style", not (carrier.is_on("min-lr") or carrier.is_on("lr-decay-iters")))
     # Megatron counts updates, of which a step has one for each minibatch.
     steps, rest = divmod(carrier.number("lr-warmup-iters"), carrier.job.batch.minibatches)
     if not (rest or carrier.is_on("lr-warmup-fraction")):

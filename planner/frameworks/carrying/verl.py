@@ -1,17 +1,18 @@
 """Carries verl's settings over to a job, and a job's loss and optimizer back."""
 
-from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, Carrier, data_files, items_of
+from realplan.planner.frameworks.carrying.carrier import KL_ESTIMATORS, OTHER_WARMUP, Carrier, data_files, items_of
 from realplan.planner.frameworks.config import Settings
+from realplan.planner.frameworks.dialects.verl.keys import ACTOR, ROLLOUT
+from realplan.planner.frameworks.dialects.verl.launch import Launch
 
-_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
-_OPTIMIZER = f"{_ACTOR}.optim"
-_CORRECTION, _VALIDATION = "algorithm.rollout_correction", f"{_ROLLOUT}.val_kwargs"
+_OPTIMIZER = f"{ACTOR}.optim"
+_CORRECTION, _VALIDATION = "algorithm.rollout_correction", f"{ROLLOUT}.val_kwargs"
 _AGGREGATIONS = {"token-mean": "token_mean", "seq-mean-token-mean": "sequence_mean"}
 _ESTIMATORS = {"ppo": ("gae",), "grpo": ("grpo", "grpo_vectorized"), "rloo": ("rloo", "rloo_vectorized")}
 
 
 def carry(carrier: Carrier) -> None:
-    for part in (_advantages, _loss, _importance, _rollouts, _optimizer, _run, _data, _validation, _reward):
+    for part in (_advantages, _loss, _importance, _rollouts, _optimizer, _schedule, _run, _data, _validation, _reward):
         part(carrier)
 
 
@@ -26,36 +27,36 @@ def _advantages(carrier: Carrier) -> None:
         carrier.take("algorithm.gae_lambda", "algorithm.lam")
         carrier.take("algorithm.value_clip", "critic.cliprange_value")
         carrier.take("training.critic_learning_rate", "critic.optim.lr")
-    in_loss, in_reward = carrier.is_on(f"{_ACTOR}.use_kl_loss"), carrier.is_on("algorithm.use_kl_in_reward")
+    in_loss, in_reward = carrier.is_on(f"{ACTOR}.use_kl_loss"), carrier.is_on("algorithm.use_kl_in_reward")
     if in_loss or in_reward:
-        estimator_key = f"{_ACTOR}.kl_loss_type" if in_loss else "algorithm.kl_penalty"
+        estimator_key = f"{ACTOR}.kl_loss_type" if in_loss else "algorithm.kl_penalty"
         carrier.take_choice("algorithm.kl_estimator", estimator_key, KL_ESTIMATORS)
         carrier.take_kl_clamp()
-        carrier.note_place_of_kl(f"{_ACTOR}.use_kl_loss" if in_loss else "algorithm.use_kl_in_reward", in_loss)
+        carrier.note_place_of_kl(f"{ACTOR}.use_kl_loss" if in_loss else "algorithm.use_kl_in_reward", in_loss)
     if in_loss and in_reward:
         carrier.differs("algorithm.use_kl_in_reward", "realplan has one KL term")
 
 
 def _loss(carrier: Carrier) -> None:
-    mode_key, scale = f"{_ACTOR}.policy_loss.loss_mode", f"{_ACTOR}.loss_scale_factor"
+    mode_key, scale = f"{ACTOR}.policy_loss.loss_mode", f"{ACTOR}.loss_scale_factor"
     mode = carrier.get(mode_key) or "vanilla"
-    carrier.take("algorithm.entropy_coef", f"{_ACTOR}.entropy_coeff")
+    carrier.take("algorithm.entropy_coef", f"{ACTOR}.entropy_coeff")
     # The other losses clip other things.
     if mode in ("vanilla", "gspo", "cispo"):
         for end in ("low", "high"):
-            carrier.take(f"algorithm.clip_{end}", f"{_ACTOR}.clip_ratio_{end}", f"{_ACTOR}.clip_ratio")
+            carrier.take(f"algorithm.clip_{end}", f"{ACTOR}.clip_ratio_{end}", f"{ACTOR}.clip_ratio")
     if mode == "gspo" and carrier.job.algorithm.base == "grpo":
         carrier.set("algorithm.importance_ratio", "sequence", mode_key)
         # GSPO's loss aggregates so, whatever loss_agg_mode says.
         carrier.set("algorithm.loss_aggregation", "sequence_mean", mode_key)
         return
     if mode == "vanilla":
-        carrier.take("algorithm.dual_clip", f"{_ACTOR}.clip_ratio_c")
+        carrier.take("algorithm.dual_clip", f"{ACTOR}.clip_ratio_c")
     elif mode == "cispo":
         carrier.take_cispo(mode_key)
     else:
         carrier.differs(mode_key, f"realplan has no {mode}")
-    key = f"{_ACTOR}.loss_agg_mode"
+    key = f"{ACTOR}.loss_agg_mode"
     if carrier.get(key) != "seq-mean-token-sum-norm":
         carrier.take_choice("algorithm.loss_aggregation", key, _AGGREGATIONS)
     elif carrier.is_since(0, 7, 1) and carrier.number(scale) == carrier.job.lengths.response.max:
@@ -87,7 +88,7 @@ def _rollouts(carrier: Carrier) -> None:
 
 
 def _is_megatron(carrier: Carrier) -> bool:
-    return any("megatron" in str(carrier.get(key)) for key in ("model_engine", f"{_ACTOR}.strategy", "config-name"))
+    return Launch(carrier.config, carrier.dialect.release).is_megatron
 
 
 def _adam_keys(carrier: Carrier) -> tuple[list[str], str]:
@@ -101,41 +102,39 @@ def _adam_keys(carrier: Carrier) -> tuple[list[str], str]:
 def _optimizer(carrier: Carrier) -> None:
     carrier.take("training.learning_rate", f"{_OPTIMIZER}.lr")
     carrier.take("training.weight_decay", f"{_OPTIMIZER}.weight_decay")
-    is_megatron = _is_megatron(carrier)
     betas, epsilon = _adam_keys(carrier)
     carrier.take_pair("training.adam_betas", *betas)
     carrier.take("training.adam_epsilon", epsilon)
     # The workers that verl had up to 0.7 read another key under FSDP.
     is_legacy = not carrier.is_since(0, 8) and carrier.get("trainer.use_legacy_worker_impl") != "disable"
-    clip = f"{_ACTOR}.grad_clip" if is_legacy and not is_megatron else f"{_OPTIMIZER}.clip_grad"
+    clip = f"{ACTOR}.grad_clip" if is_legacy and not _is_megatron(carrier) else f"{_OPTIMIZER}.clip_grad"
     carrier.take("training.max_grad_norm", clip)
 
+
+def _schedule(carrier: Carrier) -> None:
     steps, ratio = f"{_OPTIMIZER}.lr_warmup_steps", f"{_OPTIMIZER}.lr_warmup_steps_ratio"
     total = carrier.number("trainer.total_training_steps")
     if carrier.number(steps) > 0:
         carrier.take("training.warmup_steps", steps)
     elif carrier.number(ratio) and total <= 0:
-        carrier.differs(ratio, "realplan counts warm-up in steps")
+        carrier.differs(ratio, OTHER_WARMUP)
     else:
         carrier.take("training.warmup_steps", ratio, convert=lambda _: int(carrier.number(ratio) * total))
 
-    names = ("lr_decay_style",) if is_megatron else ("warmup_style", "lr_scheduler_type")
+    names = ("lr_decay_style",) if _is_megatron(carrier) else ("warmup_style", "lr_scheduler_type")
     keys = [f"{_OPTIMIZER}.{name}" for name in names]
     key = next((key for key in keys if carrier.get(key)), keys[-1])
     reshaping = ("min_lr", "min_lr_ratio", "lr_decay_steps")
     is_plain = carrier.number(f"{_OPTIMIZER}.num_cycles") in (0, 0.5) and not any(
         carrier.is_on(f"{_OPTIMIZER}.{name}") for name in reshaping
     )
-    if is_plain or carrier.get(key) in (None, "constant"):
-        carrier.take_choice("training.schedule", key, {name: name for name in ("constant", "linear", "cosine")})
-    else:
-        carrier.differs(key, "realplan's rate decays to 0, over the whole run")
+    carrier.take_schedule(key, is_plain)
 
 
 def _run(carrier: Carrier) -> None:
-    carrier.take("sampling.temperature", f"{_ROLLOUT}.temperature")
-    carrier.take("sampling.top_p", f"{_ROLLOUT}.top_p")
-    carrier.take_count("sampling.top_k", f"{_ROLLOUT}.top_k")
+    carrier.take("sampling.temperature", f"{ROLLOUT}.temperature")
+    carrier.take("sampling.top_p", f"{ROLLOUT}.top_p")
+    carrier.take_count("sampling.top_k", f"{ROLLOUT}.top_k")
     carrier.take_length_of_run("trainer.total_training_steps", "trainer.total_epochs")
     carrier.take("training.seed", "data.seed")
     carrier.take_count("training.checkpoint_every", "trainer.save_freq")
@@ -179,25 +178,25 @@ def _reward(carrier: Carrier) -> None:
 def settings_for(carrier: Carrier) -> dict[str, Settings]:
     algorithm, training = carrier.job.algorithm, carrier.job.training
     modes = {ours: mode for mode, ours in _AGGREGATIONS.items()} | {"sequence_sum": "seq-mean-token-sum-norm"}
-    aggregation: Settings = {f"{_ACTOR}.loss_agg_mode": modes[algorithm.loss_aggregation]}
+    aggregation: Settings = {f"{ACTOR}.loss_agg_mode": modes[algorithm.loss_aggregation]}
     if algorithm.loss_aggregation == "sequence_sum":
-        aggregation[f"{_ACTOR}.loss_scale_factor"] = carrier.job.lengths.response.max
+        aggregation[f"{ACTOR}.loss_scale_factor"] = carrier.job.lengths.response.max
     betas, epsilon = _adam_keys(carrier)
     values = training.adam_betas if len(betas) == 2 else [[*training.adam_betas]]
     return {
         "algorithm.kl_clamp": {"algorithm.kl_penalty": "low_var_kl"},
-        "algorithm.importance_ratio": {f"{_ACTOR}.policy_loss.loss_mode": "gspo"},
-        "algorithm.policy_loss": {f"{_ACTOR}.policy_loss.loss_mode": "cispo"},
+        "algorithm.importance_ratio": {f"{ACTOR}.policy_loss.loss_mode": "gspo"},
+        "algorithm.policy_loss": {f"{ACTOR}.policy_loss.loss_mode": "cispo"},
         "algorithm.scale_advantages": {"algorithm.norm_adv_by_std_in_grpo": algorithm.scale_advantages},
         "algorithm.loss_aggregation": aggregation,
-        "algorithm.clip_low": {f"{_ACTOR}.clip_ratio_low": algorithm.clip_low},
-        "algorithm.clip_high": {f"{_ACTOR}.clip_ratio_high": algorithm.clip_high},
-        "algorithm.dual_clip": {f"{_ACTOR}.clip_ratio_c": algorithm.dual_clip},
-        "algorithm.entropy_coef": {f"{_ACTOR}.entropy_coeff": algorithm.entropy_coef},
+        "algorithm.clip_low": {f"{ACTOR}.clip_ratio_low": algorithm.clip_low},
+        "algorithm.clip_high": {f"{ACTOR}.clip_ratio_high": algorithm.clip_high},
+        "algorithm.dual_clip": {f"{ACTOR}.clip_ratio_c": algorithm.dual_clip},
+        "algorithm.entropy_coef": {f"{ACTOR}.entropy_coeff": algorithm.entropy_coef},
         "algorithm.importance_cap": {
             f"{_CORRECTION}.rollout_is": "token",
             f"{_CORRECTION}.rollout_is_threshold": algorithm.importance_cap,
-            f"{_ROLLOUT}.calculate_log_probs": True,
+            f"{ROLLOUT}.calculate_log_probs": True,
         },
         "training.adam_betas": dict(zip(betas, values, strict=True)),
         "training.adam_epsilon": {epsilon: training.adam_epsilon},

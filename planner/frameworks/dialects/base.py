@@ -94,6 +94,11 @@ class Dialect(ABC):
     def version(self) -> str:
         return f"{self.release.name} ({self.release.commit})"
 
+    @property
+    def dashes(self) -> str:
+        """Return what stands before a key where a message names it."""
+        return "--" if self.syntax == "flags" else ""
+
     def versions(self) -> list[Self]:
         """Return a dialect for each known version, the oldest first."""
         return [type(self)(release) for release in self.releases]
@@ -116,9 +121,8 @@ class Dialect(ABC):
         section = job.framework
         if not (section and section.name == self.name and section.version):
             return self
-        return next((each for each in self.versions() if each.release.name == section.version), None) or self.at(
-            section.version
-        )
+        named = (each for each in self.versions() if each.release.name == section.version)
+        return next(named, None) or self.at(section.version)
 
     def config(
         self, origin: str, in_files: Settings, variables: Mapping[str, str] | None = None, words: Iterable[Written] = ()
@@ -127,9 +131,8 @@ class Dialect(ABC):
         written = (*(Written(key, value) for key, value in in_files.items()), *words)
         given = {each.key: each.value for each in written}
         current = {self.older_names.get(key, key): value for key, value in given.items()}
-        dashes = "--" if self.syntax == "flags" else ""
         as_written = {self.older_names[key]: key for key in given if key in self.older_names}
-        spellings = {key: dashes + as_written.get(key, self.spelling(key)) for key in (*self.defaults, *current)}
+        spellings = {key: self.dashes + as_written.get(key, self.spelling(key)) for key in (*self.defaults, *current)}
         config = Config(origin, current, self.defaults, spellings, variables or {}, written)
         theirs = {self.older_names.get(key, key): value for key, value in self.schema(config).defaults.items()}
         return replace(config, defaults={**self.defaults, **theirs})

@@ -84,7 +84,7 @@ class Audit:
         return setting._replace(key=name, value=text) if is_one else setting
 
     def _name(self, key: str) -> str:
-        return ("--" if self.dialect.syntax == "flags" else "") + readable(key)
+        return self.dialect.dashes + readable(key)
 
     def _whose(self, key: str) -> str:
         title, version = self.dialect.title, self.dialect.release.name

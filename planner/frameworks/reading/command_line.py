@@ -20,9 +20,13 @@ def settings_of(dialect: Dialect, command: Sequence[str], notes: Notes) -> Setti
     return {each.key: each.value for each in written_in(dialect, command, notes)}
 
 
+def program_index(dialect: Dialect, command: Sequence[str]) -> int | None:
+    return next((i for i, word in enumerate(command) if re.fullmatch(dialect.program, word) and "=" not in word), None)
+
+
 def written_in(dialect: Dialect, command: Sequence[str], notes: Notes) -> list[Written]:
     """Return the settings in the words after the program, or in all if there is none."""
-    start = next((i for i, word in enumerate(command) if re.fullmatch(dialect.program, word) and "=" not in word), None)
+    start = program_index(dialect, command)
     written = [] if start is None else [Written(PROGRAM, command[start], "--")]
     is_waiting = is_listing = False
     for word in command[0 if start is None else start + 1 :]:
