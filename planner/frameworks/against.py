@@ -11,10 +11,7 @@ from realplan.planner.frameworks.changes import Change, applied
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.frameworks.dialects.base import Dialect, describe_versions
 from realplan.planner.frameworks.editor import Editor
-from realplan.planner.frameworks.export import (
-    Export,
-    expressed,
-)
+from realplan.planner.frameworks.export import Export, expressed
 from realplan.planner.frameworks.launch import EditableLaunch
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import facts_of, read

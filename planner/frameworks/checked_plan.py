@@ -12,9 +12,10 @@ from realplan.planner.frameworks.config import Config, Notes, Settings
 from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, Dialect
 from realplan.planner.frameworks.dialects.helpers import SOME_REWARD_FUNCTION, section_of, with_keys
 from realplan.planner.frameworks.effects import EFFECTS
-from realplan.planner.frameworks.export import key_name, written
+from realplan.planner.frameworks.export import key_name
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.round_trip import written
 from realplan.planner.frameworks.shell.values import first_unknown, option_for, readable
 from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
 from realplan.planner.io.documents import Document

@@ -17,15 +17,12 @@ from realplan.planner.frameworks.dialects.helpers import model_name, section_of
 from realplan.planner.frameworks.dialects.model_paths import shape_name
 from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.environment import other_turns
-from realplan.planner.frameworks.export import (
-    config_of,
-    departures,
-)
 from realplan.planner.frameworks.launch import EditableLaunch
 from realplan.planner.frameworks.lora import describe_lora
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
 from realplan.planner.frameworks.rollout_options import flow_keys
+from realplan.planner.frameworks.round_trip import config_of, departures
 from realplan.planner.frameworks.shell.values import readable
 from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
 from realplan.planner.plan import Plan

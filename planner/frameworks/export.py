@@ -1,30 +1,36 @@
-"""Writes a plan as a framework's settings. Reading them back proves that they say the same."""
+"""Exports a plan as a framework's command line, or refuses it where that would be read as another plan."""
 
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
 
-from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.carrying.exporting import remarks_on_options, with_options
-from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
 from realplan.planner.frameworks.environment import remarks_on_environment
-from realplan.planner.frameworks.lora import check_lora, describe_lora, remarks_on_lora
+from realplan.planner.frameworks.lora import check_lora, remarks_on_lora
 from realplan.planner.frameworks.reading.audit import Audit
-from realplan.planner.frameworks.reading.command_line import words_of, written_in
-from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.reading.command_line import words_of
+from realplan.planner.frameworks.reading.reader import facts_of, read
 from realplan.planner.frameworks.reading.versions import FORK
 from realplan.planner.frameworks.rollout_options import (
     check_fp8,
-    flow_keys,
     foreign_options,
     other_partial_rollouts,
     remarks_on_rollouts,
+)
+from realplan.planner.frameworks.round_trip import (
+    changed_experiment,
+    config_of,
+    departures,
+    other_layouts,
+    read_back,
+    uneven_updates,
+    written,
 )
 from realplan.planner.frameworks.stand_ins import keys_following
 from realplan.planner.io.quoting import command_line
@@ -36,7 +42,6 @@ from realplan.planner.report.terminal import listed
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.framework import Framework
 from realplan.planner.spec.job import Job
-from realplan.planner.spec.layout import overlap
 
 _ONLINE = ("ppo", "grpo", "rloo", "remax")
 
@@ -83,46 +88,8 @@ def job_for(dialect: Dialect, job: Job) -> Job:
     return with_keys(job, framework=section, training=training)
 
 
-def written(dialect: Dialect, job: Job, placements: Placements) -> Settings:
-    return dialect.experiment(job) | dialect.settings(job, placements) | section_of(job).experiment
-
-
 def key_name(dialect: Dialect, key: str) -> str:
     return dialect.dashes + dialect.spelling(key)
-
-
-def config_of(dialect: Dialect, job: Job, settings: Settings) -> Config:
-    return dialect.config(job.origin.label, {}, words=written_in(dialect, words_of(dialect, settings), Notes()))
-
-
-def read_back(dialect: Dialect, job: Job, settings: Settings, profile: Profile | None = None) -> Reading:
-    return read(dialect, config_of(dialect, job, settings), facts_of(job, profile))
-
-
-def changed_experiment(job: Job, other: Job) -> str | None:
-    """Say what a framework would do to the experiment, if anything."""
-    for what, ours, theirs in (
-        ("algorithm", job.algorithm.base, other.algorithm.base),
-        ("training.lora", describe_lora(job), describe_lora(other)),
-        ("models", sorted(job.shapes), sorted(other.shapes)),
-        ("algorithm.kl_coef", job.algorithm.kl_coef, other.algorithm.kl_coef),
-        ("algorithm.update_epochs", job.algorithm.update_epochs, other.algorithm.update_epochs),
-        *((f"batch.{key}", value, getattr(other.batch, key)) for key, value in job.batch),
-        ("training.staleness", job.training.staleness, other.training.staleness),
-        *((key, value, flow_keys(other)[key]) for key, value in flow_keys(job).items()),
-    ):
-        if ours != theirs:
-            hint = "; give the reward as a function, as in --set models.reward=rewards.py:score"
-            return f"{what} would be {theirs}, not {ours}" + hint * ("reward" in set(job.shapes) - set(other.shapes))
-    changed = (model for model in job.shapes if job.models.shape(model) != other.models.shape(model))
-    return next((f"the {model} would have the actor's shape" for model in changed), None)
-
-
-def uneven_updates(job: Job) -> str | None:
-    """Say if a job's updates are unequal, which no framework can be told. A checked config has its own way to that."""
-    batch = job.batch
-    is_uneven = batch.samples % batch.minibatches and not job.source
-    return f"its {batch.minibatches} minibatches do not divide the {batch.samples} samples" if is_uneven else None
 
 
 def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
@@ -163,9 +130,10 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
     """Return a plan's settings, the plan that they are read as, and remarks. What they would lose is refused."""
     plan, remarks = _in_version(dialect, plan)
     job = job_for(dialect, plan.job)
-    is_native, way_out = job is plan.job, f"realplan search {shlex.quote(plan.origin)} --for {dialect.name}"
-    if remarks or not (is_native or dialect.release == dialect.releases[-1]):
-        name = "" if is_native else f" --set framework={dialect.name}"
+    # Whether the plan was made for this framework.
+    is_theirs, way_out = job is plan.job, f"realplan search {shlex.quote(plan.origin)} --for {dialect.name}"
+    if remarks or not (is_theirs or dialect.release == dialect.releases[-1]):
+        name = "" if is_theirs else f" --set framework={dialect.name}"
         way_out += f"{name} --set 'framework.version=\"{dialect.release.name}\"'"
 
     def refusal(reason: str) -> InputError:
@@ -175,39 +143,44 @@ def expressed(dialect: Dialect, plan: Plan) -> tuple[Settings, Plan, list[str]]:
 
     if reason := next(foreign_options(dialect, entries_of(plan)), None):
         raise refusal(reason)
-    wanted = plan if is_native else _carried_over(dialect, job, plan)
+    wanted = plan if is_theirs else _converted(dialect, job, plan)
     if job.training.lora and (reason := dialect.lora_obstacle(job, wanted.calls["actor_train"].layout.engine)):
         raise refusal(reason)
     settings = written(dialect, job, wanted.calls)
-    back = read_back(dialect, job, settings, plan.profile if is_native else None)
+    back = read_back(dialect, job, settings, plan.profile if is_theirs else None)
     changed = changed_experiment(job, back.job) or uneven_updates(job)
     if reason := changed or next(iter(back.notes.violations), back.notes.starved):
         raise refusal(reason)
     assert back.plan, "only a violation leaves no plan"
-    if reason := next((departures if is_native else _other_layouts)(wanted, back.plan), None):
+    if reason := next((departures if is_theirs else other_layouts)(wanted, back.plan), None):
         raise refusal((job.source and job.source.starved) or reason)
     prediction = back.plan.predict()
-    if not is_native and not prediction.fits:
+    if not is_theirs and not prediction.fits:
         raise refusal(f"with its memory habits, {prediction.shortfall()}")
-    if not is_native:
-        remarks.append(
-            f"This plan was not made for {dialect.title}. Its layouts are kept; with {dialect.title}'s engines and "
-            f"offloading, a step is predicted at {describe_step(prediction)}, "
-            f"not {rough_seconds(plan.predict().step_s)}."
-        )
-        remarks += other_partial_rollouts(dialect, plan.job, back.job)
-        if any(each.layout.cp > 1 for each in back.plan.calls.values()):
-            remarks.append(
-                f"For cp, {dialect.title} passes keys and values round a ring, where realplan trades tokens for heads. "
-                "It is priced as the latter."
-            )
-        if fused := [name for name, placement in plan.calls.items() if placement.tail or placement.fuse_with]:
-            remarks.append(f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped.")
+    if not is_theirs:
+        remarks += _remarks_on_conversion(dialect, plan, back.plan)
     elif not prediction.fits:
         remarks.append(f"This plan is predicted not to fit: {prediction.shortfall()}.")
     remarks += [*remarks_on_rollouts(dialect, back.plan), *back.notes.side_effects, *memory_warnings(prediction)]
     remarks += [*remarks_on_lora(back.plan), *source_remarks(job)]
     return settings, back.plan, remarks
+
+
+def _remarks_on_conversion(dialect: Dialect, plan: Plan, exported: Plan) -> Iterator[str]:
+    """Say what becomes of a plan that was not made for this framework."""
+    yield (
+        f"This plan was not made for {dialect.title}. Its layouts are kept; with {dialect.title}'s engines and "
+        f"offloading, a step is predicted at {describe_step(exported.predict())}, "
+        f"not {rough_seconds(plan.predict().step_s)}."
+    )
+    yield from other_partial_rollouts(dialect, plan.job, exported.job)
+    if any(each.layout.cp > 1 for each in exported.calls.values()):
+        yield (
+            f"For cp, {dialect.title} passes keys and values round a ring, where realplan trades tokens for heads. "
+            "It is priced as the latter."
+        )
+    if fused := [name for name, placement in plan.calls.items() if placement.tail or placement.fuse_with]:
+        yield f"{dialect.title} fuses no calls, so the tail or fuse_with of {listed(fused)} is dropped."
 
 
 def _in_version(dialect: Dialect, plan: Plan) -> tuple[Plan, list[str]]:
@@ -228,7 +201,7 @@ def _resting_on_assumptions(dialect: Dialect, job: Job, placements: Placements) 
     )
 
 
-def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
+def _converted(dialect: Dialect, job: Job, plan: Plan) -> Plan:
     """Return the same layouts with this framework's engines and offloading, and with budgets that suit its memory."""
     entries = {}
     for call in job.dataflow.calls:
@@ -248,38 +221,3 @@ def _carried_over(dialect: Dialect, job: Job, plan: Plan) -> Plan:
             draft_tokens=placement.options.draft_tokens or None,
         )
     return Plan(job, entries, origin=plan.origin)
-
-
-def departures(plan: Plan, back: Plan) -> Iterator[str]:
-    """Say in what the plan that was read back is another."""
-    yield from _other_layouts(plan, back)
-    yield from _other_options(plan, back)
-
-
-def _other_layouts(plan: Plan, back: Plan) -> Iterator[str]:
-    """Say how the plan that was read back differs in its layouts.
-
-    Frameworks number the devices themselves, so only sizes and sharing must agree.
-    """
-    ours, theirs = ({name: placement.layout for name, placement in each.calls.items()} for each in (plan, back))
-    names = [name for name in ours if name in theirs]
-    for first, second in combinations(names, 2):
-        shared, kept = (len(overlap(each[first].mesh, each[second].mesh)) for each in (ours, theirs))
-        if shared != kept:
-            yield f"{first} and {second} share {shared} devices, and would share {kept}"
-    for name in names:
-        for key in ("engine", "tp", "pp", "cp", "ep", "dp"):
-            if (wanted := getattr(ours[name], key)) != (got := getattr(theirs[name], key)):
-                yield f"{name} has {key} {wanted}, and would have {got}"
-
-
-def _other_options(plan: Plan, back: Plan) -> Iterator[str]:
-    for (key, wanted), (_, got) in zip(section_of(plan.job), section_of(back.job), strict=True):
-        if wanted != got and key not in ("experiment", "version", "fp32_state"):
-            yield f"framework.{key} is {wanted}, and would be {got}"
-    for name, placement in plan.calls.items():
-        for (key, wanted), (_, got) in zip(placement.to_entry(), back.calls[name].to_entry(), strict=True):
-            if wanted != got and key != "devices":
-                yield f"{name} has {key} {wanted or 'off'}, and would have {got or 'none'}"
-    if plan.order != back.order:
-        yield f"its calls would go in the order {', '.join(back.order)}"

@@ -18,9 +18,10 @@ from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
 from realplan.planner.frameworks.dialects.rollout import GENERATE
-from realplan.planner.frameworks.export import job_for, uneven_updates
+from realplan.planner.frameworks.export import job_for
 from realplan.planner.frameworks.lora import training_engines
 from realplan.planner.frameworks.rollout_options import foreign_options
+from realplan.planner.frameworks.round_trip import uneven_updates
 from realplan.planner.frameworks.searching.budgets import Budgets
 from realplan.planner.frameworks.searching.candidates import Candidate, Pools
 from realplan.planner.frameworks.searching.polish import Polisher

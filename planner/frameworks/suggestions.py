@@ -15,10 +15,10 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.environment import shrinks_uncounted_rollout
-from realplan.planner.frameworks.export import changed_experiment
 from realplan.planner.frameworks.reading.command_line import words_of
 from realplan.planner.frameworks.reading.plan_cache import PlanCache
 from realplan.planner.frameworks.reading.reader import Facts, Reading, read
+from realplan.planner.frameworks.round_trip import changed_experiment
 
 # A smaller gain is within the cost model's error.
 WORTHWHILE_GAIN = 0.03

@@ -7,8 +7,8 @@ from itertools import chain
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.helpers import most_running, section_of, with_keys
-from realplan.planner.frameworks.export import changed_experiment, config_of, written
 from realplan.planner.frameworks.reading.reader import Reading, facts_of, read
+from realplan.planner.frameworks.round_trip import changed_experiment, config_of, written
 from realplan.planner.frameworks.searching.trials import NEAR_ENOUGH, Trials, engines_of, keeps_pins
 from realplan.planner.plan import Plan
 

@@ -9,9 +9,9 @@ from realplan.planner.errors import DoesNotFitError, InputError, NoMarginError
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.environment import shrinks_uncounted_rollout
-from realplan.planner.frameworks.export import changed_experiment, read_back, written
 from realplan.planner.frameworks.reading.plan_cache import PlanCache
 from realplan.planner.frameworks.reading.reader import Reading
+from realplan.planner.frameworks.round_trip import changed_experiment, read_back, written
 from realplan.planner.plan import Plan
 from realplan.planner.search.margin import describe_tight_fit
 from realplan.planner.spec.job import Job
