@@ -60,7 +60,9 @@ def remarks_on_options(dialect: Dialect, config: Config, job: Job, subject: str)
 def _lacking(dialect: Dialect, config: Config, job: Job) -> dict[str, Any]:
     """Return the options that the job has chosen, and for which the config has another value or none."""
     ours, theirs = (_keys(each) for each in (job, carried(dialect, config, _without_options(job)).job))
-    return {key: value_at(ours, key) for key in _chosen(job) if value_at(ours, key) != value_at(theirs, key)}
+    # Without a KL term, its bound does nothing.
+    chosen = (key for key in _chosen(job) if job.algorithm.kl_coef or key != "algorithm.kl_clamp")
+    return {key: value_at(ours, key) for key in chosen if value_at(ours, key) != value_at(theirs, key)}
 
 
 def _keys(job: Job) -> dict[str, Any]:
