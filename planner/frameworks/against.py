@@ -109,7 +109,7 @@ def _read_script(
     arguments: Sequence[str],
     notes: Notes,
 ) -> tuple[Audit, list[Audit]]:
-    """Read the script in the named version. Of those that its keys suit alike, the plan's is taken; the rest follow."""
+    """Return the script as one version reads it, the plan's if its keys allow, and as the others that suit it do."""
     version = version_of(*load_config(script, (), dialect, variables, notes, arguments), named)
     planned = dialect.of(plan.job).release
     taken = next((rival for rival in version.rivals if rival.dialect.release == planned), version.audit)

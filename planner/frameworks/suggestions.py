@@ -31,6 +31,8 @@ _CALLS_WITH_DOUBLINGS = _MOST_CALLS + _MOST_DOUBLINGS * _CALLS_A_DOUBLING
 
 @dataclass(frozen=True)
 class Trial:
+    """Holds some changes to a config, and what the changed config is read as."""
+
     changes: Settings
     reading: Reading
 
@@ -74,6 +76,8 @@ _Gain = Callable[[Trial, Trial], float]
 
 @dataclass
 class Adviser:
+    """Walks from a config by its dialect's moves, which are small changes that keep the experiment."""
+
     dialect: Dialect
     config: Config
     facts: Facts
@@ -115,6 +119,7 @@ class Adviser:
         return trial.step_s < over.step_s * (1 - WORTHWHILE_GAIN)
 
     def _try(self, changes: Settings, is_owed: bool = False) -> Trial | None:
+        """Try some changes once. When the budget of trials is spent, only those that are owed are still tried."""
         changes = {key: value for key, value in changes.items() if self.config.differs(key, value)}
         if (key := repr(sorted(changes.items()))) not in self._tried:
             if self._spent_calls >= self._most_calls and not is_owed:

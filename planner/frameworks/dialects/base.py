@@ -36,7 +36,7 @@ Meshes = Mapping[str, range]
 
 @dataclass(frozen=True)
 class Release:
-    """Stands for the versions from `name` up to the next release, as read at `commit`. A framework adds its habits."""
+    """Stands for the versions from `name` up to the next release, as read at `commit`. A subclass says what differs."""
 
     name: str
     commit: str

@@ -1,4 +1,4 @@
-"""Holds what several frameworks say in the same way."""
+"""Holds the small steps that several dialects take alike, to read a config, write a plan or propose a change."""
 
 import re
 from collections.abc import Iterator

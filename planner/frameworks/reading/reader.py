@@ -65,7 +65,30 @@ class Reading:
 
 
 def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = None) -> Reading:
+    """Read a config. What its framework would refuse becomes a violation, and what cannot be read an InputError."""
     notes = notes or Notes()
+    job, pools = _read_job(dialect, config, facts, notes)
+    meshes = meshes_of(pools, job.cluster.devices_per_node)
+    if homeless := [model for model in job.shapes if model not in meshes]:
+        raise InputError(f"{config.origin}: gives no GPUs to a {homeless[0]} model; add it to the config, not by --set")
+    if obstacle := _pools_obstacle(job, pools, max(mesh.stop for mesh in meshes.values())):
+        notes.violations.append(obstacle)
+        return Reading(job, {}, notes, None)
+    name = "layout"
+    try:
+        calls = dialect.calls(config, job, meshes, notes)
+        entries = {name: calls[name] for name in job.dataflow.names if name in calls}
+        for name, entry in entries.items():
+            layout_of(job, name, entry)
+    except ValueError as error:
+        notes.violations.append(f"{name}: {error}")
+        return Reading(job, {}, notes, None)
+    missing = len(entries) < len(job.dataflow.names)
+    notes.require(not missing, f"{dialect.title} cannot run all of {', '.join(job.dataflow.names)}")
+    return Reading(job, entries, notes, None if missing else Plan(job, entries, None, facts.profile, config.origin))
+
+
+def _read_job(dialect: Dialect, config: Config, facts: Facts, notes: Notes) -> tuple[Job, list[Pool]]:
     document, pools = dialect.job(config, notes), dialect.pools(config, notes)
     config.note_unmodelled(notes, dialect.unmodelled)
     if agent := dialect.agent(config, notes):
@@ -91,26 +114,7 @@ def read(dialect: Dialect, config: Config, facts: Facts, notes: Notes | None = N
     if agent:
         experiment |= agent.settings
     section = {**document["framework"], "pool_nodes": spread, "experiment": experiment}
-    job = Job.parse(document | {"framework": section}, config.origin, file=facts.job_file)
-
-    meshes = meshes_of(pools, node)
-    if homeless := [model for model in job.shapes if model not in meshes]:
-        raise InputError(f"{config.origin}: gives no GPUs to a {homeless[0]} model; add it to the config, not by --set")
-    if obstacle := _pools_obstacle(job, pools, max(mesh.stop for mesh in meshes.values())):
-        notes.violations.append(obstacle)
-        return Reading(job, {}, notes, None)
-    name = "layout"
-    try:
-        calls = dialect.calls(config, job, meshes, notes)
-        entries = {name: calls[name] for name in job.dataflow.names if name in calls}
-        for name, entry in entries.items():
-            layout_of(job, name, entry)
-    except ValueError as error:
-        notes.violations.append(f"{name}: {error}")
-        return Reading(job, {}, notes, None)
-    missing = len(entries) < len(job.dataflow.names)
-    notes.require(not missing, f"{dialect.title} cannot run all of {', '.join(job.dataflow.names)}")
-    return Reading(job, entries, notes, None if missing else Plan(job, entries, None, facts.profile, config.origin))
+    return Job.parse(document | {"framework": section}, config.origin, file=facts.job_file), pools
 
 
 def _with_priced_targets(document: Document, origin: str, notes: Notes) -> Document:

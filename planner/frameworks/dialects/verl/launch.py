@@ -36,6 +36,8 @@ STOCK_FILE = re.compile(r"/?(_generated_)?(ppo|dapo|one_step_off_ppo|fully_async
 
 @dataclass(frozen=True)
 class Launch:
+    """Holds a config with the release of verl that reads it."""
+
     config: Config
     release: Release
 

@@ -23,7 +23,7 @@ NAMES = tuple(release.name for release in RELEASES)
 
 
 class Habit(NamedTuple):
-    """Stands for something that the releases from `first` to `last` do."""
+    """Stands for a behaviour that the releases from `first` to `last` have."""
 
     first: str = NAMES[0]
     last: str = NAMES[-1]
