@@ -1,7 +1,7 @@
 """Holds what `check` found out about a config, for a terminal, a notebook and JSON."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from realplan.planner.frameworks.reading.reader import Reading
 from realplan.planner.frameworks.reading.versions import Version
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Trial, describe_changes
 from realplan.planner.plan import Plan, view_of
-from realplan.planner.report.blocks import Block, Heading, Paragraph, View
+from realplan.planner.report.blocks import Block, Heading, Paragraph, View, bulleted
 from realplan.planner.report.headline import headline, with_range
 from realplan.planner.report.overview import details
 from realplan.planner.report.source import question_of_turns
@@ -144,15 +144,15 @@ class Verdict(View):
         notes = self.reading.notes
         unmodelled = [f"{setting}: may mean {EFFECTS[effect].meaning}" for setting, effect in notes.unmodelled.items()]
         blocks = [
-            *_listed("Unknown keys, whose effect is not priced", self.version.audit.remarks()),
+            *bulleted("Unknown keys, whose effect is not priced", self.version.audit.remarks()),
             *self._validity(),
             *self._memory(),
             *([Paragraph(self._question, "alarm")] if self._question else []),
-            *_listed("Other versions", self.disagreements),
+            *bulleted("Other versions", self.disagreements),
             *self._changes(),
-            *_listed("Not modelled", unmodelled),
-            *_listed("Assumed", notes.assumptions),
-            *_listed("Files read", self.files),
+            *bulleted("Not modelled", unmodelled),
+            *bulleted("Assumed", notes.assumptions),
+            *bulleted("Files read", self.files),
         ]
         if self.reading.plan:
             view = view_of(self.reading.plan)
@@ -205,7 +205,7 @@ class Verdict(View):
 
     def _changes(self) -> Iterator[Block]:
         if self.suggestions:
-            yield from _listed("Faster" if self._works else "To make it run", map(self._advice, self.suggestions))
+            yield from bulleted("Faster" if self._works else "To make it run", map(self._advice, self.suggestions))
         elif self._works and self.valid and not self.unknown_keys and not self._question:
             yield Paragraph(f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}.")
         elif self.reading.notes.violations or self.fits is False:
@@ -226,8 +226,3 @@ def check_destination(path: Path) -> None:
     check_plan_destination(path)
     if path.is_file() and path.stat().st_size and kind_of_file(path) != "plan":
         raise InputError(f"{path}: holds something other than a plan, which would be lost; choose another --out")
-
-
-def _listed(title: str, items: Iterable[str]) -> list[Block]:
-    lines = [Paragraph(f" - {item}") for item in items]
-    return [Heading(title), *lines] if lines else []

@@ -6,6 +6,7 @@ import pytest
 
 import realplan
 from realplan.planner.plan import Plan, entries_of
+from tests.planner.frameworks import launches
 from tests.planner.frameworks.configs import VERL_SMALL, A
 from tests.planner.spec import samples
 
@@ -68,6 +69,12 @@ def test_an_option_is_given_or_named(framework, words, lacking):
     assert [word for word in words if f"{word} " not in line] == []
     named = [key for section, keys in OPTIONS.items() for key in keys if f"{section}.{key} " in remarks]
     assert named == [*lacking, "mask_truncated"]
+
+
+def test_a_bound_on_a_kl_term_that_is_off_is_not_missed(tmp_path):
+    launches.checked("areal").save(tmp_path / "plan.yaml")
+    plan = realplan.load_plan(tmp_path / "plan.yaml", ["algorithm.kl_clamp=5"])
+    assert "kl_clamp" not in repr(realplan.export(plan, "areal"))
 
 
 @pytest.mark.parametrize(

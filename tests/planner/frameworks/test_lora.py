@@ -7,7 +7,7 @@ import pytest
 import realplan
 from realplan.planner.frameworks.check import check
 from tests.planner.frameworks.configs import A
-from tests.planner.frameworks.launches import checked, script_of
+from tests.planner.frameworks.launches import checked, script_of, words_of
 from tests.planner.spec import samples
 from tests.planner.spec.samples import refusal
 
@@ -264,7 +264,7 @@ def test_changes_to_a_script_keep_its_adapters(tmp_path):
     script = script_of(tmp_path, "verl", words)
     assert not realplan.export(checked("verl", words).plan, "verl", against=script).changes
     under_megatron = checked("verl", f"{BRIDGE} {KL} {M}.lora.target_modules=[linear_proj,linear_fc2]").plan
-    changed = realplan.export(under_megatron, "verl", against=script).applied_to(script.read_text().split()[2:])
+    changed = realplan.export(under_megatron, "verl", against=script).applied_to(words_of("verl", words))
     back = check(None, changed, device="h100", advise=False)
     assert (back.valid, back.plan.job.training.lora) == (True, under_megatron.job.training.lora)
     assert LORA not in changed
