@@ -59,6 +59,10 @@ def train(plan: Plan, out: Path, stop_after: int | None, status: Status, setting
         except OnStepError as stopped:
             logger.warning("on_step has stopped the run. %s", resume_advice(folder, stop_after, settings))
             raise stopped.args[0] from None
+        except KeyboardInterrupt:
+            if stop.number:
+                logger.warning("Stopped at once. %s", resume_advice(folder, stop_after, settings))
+            raise
         except (OSError, RunError) as error:
             raise explained_error(error, folder.plan or plan, folder, stop_after, settings) from error
         finally:

@@ -125,8 +125,10 @@ def test_a_second_ctrl_c_stops_at_once(inputs, tmp_path):
         assert any("Signal again" in line for line in run.stderr)
         time.sleep(1.1)
         run.send_signal(signal.SIGINT)
-        assert "Traceback" not in run.communicate(timeout=60)[1]
+        errors = run.communicate(timeout=60)[1]
     assert (run.returncode, checkpoints(tmp_path / "run")) == (128 + signal.SIGINT, ["step-000001"])
+    assert "Traceback" not in errors
+    assert "The last checkpoint is of step 1. To resume" in errors
 
 
 @pytest.mark.parametrize(("tail", "staleness"), [({"samples": 4, "devices": 7}, 0), (None, 1)])
