@@ -60,6 +60,7 @@ def hold(module, owner, name, call):
 
     def held(*arguments, **keywords):
         result = real(*arguments, **keywords)
+        # Of all exchanges, only a reallocation is called by the `run` of a background thread.
         is_due = name != "_round" or sys._getframe(2).f_code.co_name == "run"
         if is_due and next(calls) == call:
             (pathlib.Path(__file__).parent / "held").touch()
