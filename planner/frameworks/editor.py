@@ -26,6 +26,7 @@ from realplan.planner.frameworks.round_trip import config_of, departures
 from realplan.planner.frameworks.shell.values import readable
 from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
 from realplan.planner.plan import Plan
+from realplan.planner.report.source import engine_priced_as_vllm
 from realplan.planner.report.terminal import listed
 from realplan.planner.spec.job import Job
 
@@ -145,7 +146,8 @@ class Editor:
             if not old and call != GENERATE:
                 yield f"The script has no valid layout to compare with. The plan's training backend is {new.engine}."
             elif old and old.engine != new.engine:
-                yield f"This changes the {what} from {old.engine} to {new.engine}."
+                own = call == GENERATE and engine_priced_as_vllm(self.before.notes.unmodelled)
+                yield f"This changes the {what} from {own or old.engine} to {new.engine}."
         if self.before.plan and after.plan and (old_count := _devices(self.before.plan)) != _devices(after.plan):
             yield f"This runs on {_devices(after.plan)} GPUs, and the script ran on {old_count}."
         yield from (each for each in after.notes.side_effects if each not in self.before.notes.side_effects)

@@ -11,6 +11,7 @@ from realplan.planner.frameworks.carrying.exporting import remarks_on_options, w
 from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect, Placements
 from realplan.planner.frameworks.dialects.helpers import section_of, with_keys
+from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.environment import remarks_on_environment
 from realplan.planner.frameworks.lora import check_lora, remarks_on_lora
 from realplan.planner.frameworks.reading.audit import Audit
@@ -37,7 +38,7 @@ from realplan.planner.io.quoting import command_line
 from realplan.planner.plan import Plan, entries_of
 from realplan.planner.report.blocks import Block, Code, Paragraph, View
 from realplan.planner.report.headline import describe_step, memory_warnings
-from realplan.planner.report.source import source_remarks
+from realplan.planner.report.source import engine_priced_as_vllm, source_remarks
 from realplan.planner.report.terminal import listed
 from realplan.planner.spec.call_entry import CallEntry
 from realplan.planner.spec.framework import Framework
@@ -97,6 +98,11 @@ def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
     settings, plan, remarks = expressed(dialect, plan)
     job = plan.job
     settings = with_options(dialect, job, settings, partial(_if_it_keeps, dialect, plan))
+    if own := engine_priced_as_vllm(job.source.unmodelled if job.source else ()):
+        if kept := _with_engine(dialect, plan, settings, own):
+            settings = kept
+        else:
+            remarks.insert(0, f"This changes the rollout engine from {own} to {plan.calls[GENERATE].layout.engine}.")
     config = config_of(dialect, job, settings)
     remarks += [
         *remarks_on_options(dialect, config, job, "these settings"),
@@ -112,6 +118,14 @@ def export(dialect: Dialect, plan: Plan, version: str | None = None) -> Export:
     if not (job.models.actor.name or job.models.actor.path):
         remarks.append("The plan has only the models' shapes; add their paths.")
     return Export(words_of(dialect, settings), plan, list(dict.fromkeys(remarks)))
+
+
+def _with_engine(dialect: Dialect, plan: Plan, settings: Settings, engine: str) -> Settings | None:
+    """Return the settings with the engine that vLLM stood in for, unless the plan needs what only another one has."""
+    if not dialect.other_engine_key or any(".vllm." in key for key in settings):
+        return None
+    kept = settings | {dialect.other_engine_key: engine}
+    return kept if _if_it_keeps(dialect, plan, kept) else None
 
 
 def _if_it_keeps(dialect: Dialect, plan: Plan, settings: Settings) -> Config | None:

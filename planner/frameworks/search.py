@@ -31,6 +31,7 @@ from realplan.planner.io.documents import Document
 from realplan.planner.plan import Plan
 from realplan.planner.report.progress import Status, no_status
 from realplan.planner.report.search_summary import LEAST_ENGINE_GAIN, MarginCost, SearchSummary, Starting
+from realplan.planner.report.source import engine_priced_as_vllm
 from realplan.planner.report.terminal import listed, seconds
 from realplan.planner.search.mcmc.chains import SearchBudget
 from realplan.planner.search.space.candidates import pin_of
@@ -222,12 +223,14 @@ class _Search:
         if not self._own:
             return None
         predicted, own = self._first.predict() if self._first else None, self.best.get(self._own)
+        other = engine_priced_as_vllm(self.job.source.unmodelled if self.job.source else ())
         return Starting(
             step_s=predicted.step_s if predicted else None,
             fits=predicted.fits and not self._start_starves if predicted else None,
             engines=self._own,
             chosen_engines=engines_of(self.chosen),
             step_with_its_engines_s=_step_s(own) if own else None,
+            priced_as_vllm=other if self._own.rollout == "vllm" else None,
         )
 
 

@@ -14,11 +14,14 @@ from realplan.planner.cost.step.prediction import LEAST_SAFE_SHARE
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Settings
 from realplan.planner.frameworks.dialects.base import Dialect
+from realplan.planner.frameworks.dialects.rollout import GENERATE
 from realplan.planner.frameworks.environment import shrinks_uncounted_rollout
 from realplan.planner.frameworks.reading.command_line import words_of
 from realplan.planner.frameworks.reading.plan_cache import PlanCache
 from realplan.planner.frameworks.reading.reader import Facts, Reading, read
 from realplan.planner.frameworks.round_trip import changed_experiment
+from realplan.planner.frameworks.shell.values import readable
+from realplan.planner.report.source import engine_priced_as_vllm
 
 # A smaller gain is within the cost model's error.
 WORTHWHILE_GAIN = 0.03
@@ -239,6 +242,23 @@ def describe_changes(dialect: Dialect, config: Config, changes: Settings) -> dic
     ]
     parts = [shlex.join(words_of(dialect, named)), f"remove {' '.join(dropped)}" if dropped else ""]
     return {"change": ", and ".join(filter(None, parts)), "settings": named}
+
+
+def old_values(dialect: Dialect, config: Config, changes: Settings) -> str:
+    """Say what the config has for the settings that change, other than switches. Each goes by its last word."""
+    values = {key: config.get(key) for key, new in changes.items() if not isinstance(new, bool)}
+    names = {key: config.spellings.get(key, dialect.spelling(key)).removeprefix("--") for key in values}
+    parts = (f"{names[key].rpartition('.')[2]} {old}" for key, old in values.items() if old is not None)
+    return readable(", ".join(parts))
+
+
+def engine_proviso(before: Reading, after: Reading) -> str:
+    """Return a clause for a change that shortens generation on an engine which is only priced as vLLM, or else ""."""
+    engine = engine_priced_as_vllm(before.notes.unmodelled)
+    if not (engine and before.plan and after.plan):
+        return ""
+    was_s, now_s = (plan.predict().calls[GENERATE].time_s for plan in (before.plan, after.plan))
+    return f", if {engine} behaves as vLLM does" if now_s < was_s * (1 - WORTHWHILE_GAIN) else ""
 
 
 def _relief(room: float, trial: Trial, other: Trial) -> float:

@@ -9,10 +9,11 @@ from rich.console import Group, RenderableType
 
 from realplan.planner.cost.model import CostModel
 from realplan.planner.cost.profile.file import Profile
+from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.dialects.helpers import with_keys
-from realplan.planner.plan import Plan
+from realplan.planner.plan import Plan, entries_of
 from realplan.planner.report.blocks import Paragraph
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.progress import Status
@@ -37,8 +38,13 @@ def unrestricted_plan(job: Job, budget: SearchBudget, status: Status, profile: P
         ours = with_keys(profile.with_observed_lengths(job) if profile else job, framework=None, pin={})
     except InputError:
         return None
-    plan = best_plan(Space.with_fsdp(CostModel(ours)), ours, None, budget, status)
+    label = f"For comparison, {_where(ours)}."
+    plan = best_plan(Space.with_fsdp(CostModel(ours)), ours, None, budget, lambda text: status(f"{label} {text}"))
     return plan if plan.predict().leaves_margin else None
+
+
+def _where(job: Job) -> str:
+    return "on realplan's runtime" if job.is_runnable else "with no framework's overheads"
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,14 @@ class FrameworkGap:
     summary: SearchSummary
     unrestricted: Plan | None
 
+    @property
+    def uncorrected_step_s(self) -> float:
+        """Return the plan's step priced as the unrestricted plan's is, with a log's lengths but not its corrections."""
+        plan = self.plan
+        if plan.profile:
+            plan = Plan(plan.profile.with_observed_lengths(plan.job), entries_of(plan), plan.order)
+        return plan.predict().step_s
+
     def to_dict(self) -> dict[str, Any]:
         free = self.unrestricted
         return {
@@ -56,6 +70,7 @@ class FrameworkGap:
             "baselines": free.search.baselines if free and free.search else {},
             "framework": self.dialect.name,
             "unrestricted_step_s": free.predict().step_s if free else None,
+            "uncorrected_step_s": self.uncorrected_step_s,
         }
 
     def __rich__(self) -> RenderableType:
@@ -65,11 +80,13 @@ class FrameworkGap:
             lines.append(f"Within {percent_above(step_s, bound_s)} of the best plan with the searched {title} layouts.")
         lines += filter(None, [describe_margin(self.summary)])
         if self.unrestricted:
-            free_s = self.unrestricted.predict().step_s
-            gain = f"{step_s / free_s:.2f}x as fast" if free_s < step_s else "which gains nothing"
+            free_s, like_s = self.unrestricted.predict().step_s, self.uncorrected_step_s
+            gain = f"{like_s / free_s:.2f}x as fast" if free_s < like_s else "which gains nothing"
             step = with_range(free_s, self.unrestricted.predict().uncertainty, "s")
-            where = "on realplan's runtime" if self.unrestricted.job.is_runnable else "with no framework's overheads"
-            lines.append(f"The unrestricted plan, {where}, is predicted at {step}, {gain}.")
+            lines.append(f"The unrestricted plan, {_where(self.unrestricted.job)}, is predicted at {step}, {gain}.")
             if self.plan.profile:
-                lines.append(f"That has the same lengths, but not the log's corrections, which speak only of {title}.")
+                lines.append(
+                    f"The log's corrections speak only of {title}, so both are compared with only its lengths. "
+                    f"This plan then takes {rough_seconds(like_s)}."
+                )
         return Group(self.plan, Paragraph("\n".join(lines)).in_terminal())

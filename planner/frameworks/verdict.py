@@ -17,7 +17,7 @@ from realplan.planner.frameworks.effects import EFFECTS
 from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.reading.reader import Reading
 from realplan.planner.frameworks.reading.versions import Version
-from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Trial, describe_changes
+from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Trial, describe_changes, engine_proviso, old_values
 from realplan.planner.plan import Plan, view_of
 from realplan.planner.report.blocks import Block, Heading, Paragraph, View, bulleted
 from realplan.planner.report.headline import headline, with_range
@@ -204,8 +204,10 @@ class Verdict(View):
         return not self.reading.notes.violations and not self.limits
 
     def _changes(self) -> Iterator[Block]:
-        if self.suggestions:
-            yield from bulleted("Faster" if self._works else "To make it run", map(self._advice, self.suggestions))
+        if self.suggestions and self._works:
+            yield from bulleted("Faster", map(self._advice, sorted(self.suggestions, key=lambda trial: trial.step_s)))
+        elif self.suggestions:
+            yield from bulleted("To make it run", map(self._advice, self.suggestions))
         elif self._works and self.valid and not self.unknown_keys and not self._question:
             yield Paragraph(f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}.")
         elif self.reading.notes.violations or self.fits is False:
@@ -219,7 +221,9 @@ class Verdict(View):
         step = with_range(trial.step_s, prediction.uncertainty, "s")
         close = ", close to the memory limit" if prediction.near_memory_limit else ""
         gain = f"{self.prediction.step_s / trial.step_s:.2f}x as fast, " if self.prediction and self._works else ""
-        return f"{gain}{step} a step and {rough_gib(prediction.peak_memory_gib)} GiB{devices}{close}: {facts['change']}"
+        outcome = f"{gain}{step} a step and {rough_gib(prediction.peak_memory_gib)} GiB{devices}{close}"
+        proviso, old = engine_proviso(self.reading, trial.reading), old_values(self.dialect, self.config, trial.changes)
+        return f"{outcome}{proviso}: {facts['change']}" + (old and f"\n   (was: {old})")
 
 
 def check_destination(path: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
+from realplan.planner.cost.step.rounding import rough
 from realplan.planner.report.headline import with_range
 from realplan.planner.report.sweep_point import Point
 from realplan.planner.report.terminal import listed
@@ -39,6 +40,10 @@ class Choice:
         may_meet = self._is_in_time(point.run_hours and point.run_hours * point.prediction.uncertainty.low)
         return "unlikely" if may_meet else "no"
 
+    def hours(self, point: Point) -> str:
+        """Write a run's hours and their range, with the digits that show on which side of the deadline each lies."""
+        return with_range(point.run_hours or 0, point.prediction.uncertainty, "h", limit=self.deadline_hours)
+
     @property
     def cheapest(self) -> Point | None:
         return self._cheapest_of(filter(self.meets, self.runs))
@@ -56,14 +61,14 @@ class Choice:
         deadline = f"the deadline of {self.deadline_hours:g} h" if self.deadline_hours else ""
         if not self.cheapest:
             fastest = min(self.runs, key=lambda point: point.run_hours or 0)
-            return [f"No cluster of this sweep meets {deadline}. The fastest is {_describe(fastest)}."]
-        findings = [f"The cheapest{deadline and f' that meets {deadline}'} is {_describe(self.cheapest)}."]
+            return [f"No cluster of this sweep meets {deadline}. The fastest is {self._describe(fastest)}."]
+        findings = [f"The cheapest{deadline and f' that meets {deadline}'} is {self._describe(self.cheapest)}."]
         if self.cheapest_safe is not self.cheapest:
             other = "None meets it over its whole range."
             if self.cheapest_safe:
-                other = f"The cheapest that meets it over its whole range is {_describe(self.cheapest_safe)}."
+                other = f"The cheapest that meets it over its whole range is {self._describe(self.cheapest_safe)}."
             findings.append(f"Only the middle of its range meets the deadline, and the slow end does not. {other}")
-        return findings + self._caveats() + self._other_work()
+        return findings + self._near_ties(self.cheapest) + self._caveats() + self._other_work()
 
     @property
     def _is_priced(self) -> bool:
@@ -77,6 +82,23 @@ class Choice:
             return (point.run_cost if self._is_priced else point.devices * (point.run_hours or 0)) or 0
 
         return min(points, key=spending, default=None)
+
+    def _describe(self, point: Point) -> str:
+        """Write a point's cluster, the swept keys that the cluster does not show, and its run."""
+        shown = ("cluster.device", "cluster.nodes", "cluster.devices_per_node")
+        others = ", ".join(f"{key}={value}" for key, value in point.setting.items() if key not in shown)
+        cost = f", costing {with_range(point.run_cost, point.prediction.uncertainty)}" if point.run_cost else ""
+        return f"{_cluster(point)}{others and f' with {others}'}: {self.hours(point)}{cost}"
+
+    def _near_ties(self, cheapest: Point) -> list[str]:
+        """Say by how much the costs differ that are rounded to the cheapest's."""
+        ties, least = [], cheapest.run_cost
+        for point in self.runs:
+            if least and (cost := point.run_cost) and cost != least and rough(cost) == rough(least):
+                ties.append(
+                    f"{rough(100 * abs(cost / least - 1))}% {'more' if cost > least else 'less'} at {point.label}"
+                )
+        return [f"Nearly the same cost: {'; '.join(ties)}."] if ties else []
 
     def _other_work(self) -> list[str]:
         keys = [key for key in self.runs[0].setting if not key.startswith(("cluster.", "framework.", "pin."))]
@@ -100,13 +122,3 @@ class Choice:
 def _cluster(point: Point) -> Cluster:
     assert point.view, "only a point that fits is chosen"
     return point.view.job.cluster
-
-
-def _describe(point: Point) -> str:
-    """Write a point's cluster, the swept keys that the cluster does not show, and its run."""
-    shown = ("cluster.device", "cluster.nodes", "cluster.devices_per_node")
-    others = ", ".join(f"{key}={value}" for key, value in point.setting.items() if key not in shown)
-    uncertainty = point.prediction.uncertainty
-    hours = with_range(point.run_hours or 0, uncertainty, "h")
-    cost = f", costing {with_range(point.run_cost, uncertainty)}" if point.run_cost else ""
-    return f"{_cluster(point)}{others and f' with {others}'}: {hours}{cost}"

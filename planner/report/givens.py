@@ -31,9 +31,9 @@ def model_table(views: Sequence[PlanView]) -> Table:
     if any(size.active_parameters < size.parameters for size in sizes):
         columns["active"] = [short_count(size.active_parameters) for size in sizes]
     columns["trained"] = [short_count(size.trained_parameters) for size in sizes]
-    columns["KV a token"] = [short_bytes(size.kv_bytes_per_token) for size in sizes]
+    columns["KV cache\nper token"] = [short_bytes(size.kv_bytes_per_token) for size in sizes]
     if any(size.state_bytes_per_sequence for size in sizes):
-        columns["state\na sequence"] = [short_bytes(size.state_bytes_per_sequence) for size in sizes]
+        columns["fixed cache\nper sequence"] = [short_bytes(size.state_bytes_per_sequence) for size in sizes]
     return Table(list(columns), list(map(Row, zip(*columns.values(), strict=True), colours.values())))
 
 

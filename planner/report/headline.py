@@ -28,11 +28,13 @@ def describe_step(prediction: Prediction, separator: str = " ") -> str:
     return f"{step},{separator}an upper bound" if prediction.step_is_upper_bound else step
 
 
-def with_range(value: float, uncertainty: Uncertainty, unit: str = "", separator: str = " ") -> str:
+def with_range(
+    value: float, uncertainty: Uncertainty, unit: str = "", separator: str = " ", limit: float | None = None
+) -> str:
     """Write a predicted time, or a figure in proportion to one, as in `32 s (24 to 45 s)`."""
     unit = unit and f" {unit}"
-    low, high = rough(value * uncertainty.low), rough(value * uncertainty.high)
-    return f"{rough(value)}{unit}{separator}({low} to {high}{unit})"
+    low, middle, high = (rough(value * factor, limit) for factor in (uncertainty.low, 1, uncertainty.high))
+    return f"{middle}{unit}{separator}({low} to {high}{unit})"
 
 
 def explain_ranges(predictions: Iterable[Prediction]) -> str:

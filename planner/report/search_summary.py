@@ -59,6 +59,8 @@ class Starting(NamedTuple):
     chosen_engines: Engines
     # The best step that was found with the start's engines.
     step_with_its_engines_s: float | None
+    # The config's rollout engine, where `vllm` only stands in for it.
+    priced_as_vllm: str | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,13 @@ class SearchSummary:
     cp: CpGain | None = None
     start: Starting | None = None
     offers: Offers = field(default_factory=Offers)
+    # The devices that a baseline needs for its pools, where the cluster has fewer.
+    needed_devices: dict[str, int] = field(default_factory=dict)
+
+    def describe_lack(self, baseline: str) -> str:
+        """Say in a few words why a baseline has no step."""
+        devices = self.needed_devices.get(baseline)
+        return f"needs {devices} devices" if devices else "no plan fits"
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("lower_bound_s", "plans_evaluated", "search_s", "baselines", "one_step_stale_s")
@@ -107,7 +116,7 @@ def search_blocks(summary: SearchSummary, step_s: float, has_pins: bool = False)
     if not summary.baselines:
         return blocks
     rows = [
-        Row([name, *((rough_seconds(time_s), f"{time_s / step_s:.2f}x") if time_s else ("no plan fits",))])
+        Row([name, *((rough_seconds(time_s), f"{time_s / step_s:.2f}x") if time_s else (summary.describe_lack(name),))])
         for name, time_s in summary.baselines.items()
     ]
     table = Table(("baseline", "predicted step", "over this plan"), rows)
@@ -134,10 +143,14 @@ def describe_start(summary: SearchSummary, step_s: float) -> Iterator[str]:
         verdict = f"This plan is {start.step_s / step_s:.2f}x as fast" if start.fits else "It does not fit"
         yield f"The config that was given is predicted at {rough_seconds(start.step_s)} a step. {verdict}."
     parts = {"training backend": "actor_train", "rollout engine": "actor_generate"}
-    for (part, call), own, chosen in zip(parts.items(), start.engines, start.chosen_engines, strict=True):
+    if other := start.priced_as_vllm:
+        yield f"{other} is only priced as vLLM, so a gain in generation holds only if {other} behaves as vLLM does."
+    training, rollout = start.engines
+    names = training, other or rollout
+    for (part, call), name, own, chosen in zip(parts.items(), names, start.engines, start.chosen_engines, strict=True):
         if chosen != own:
-            yield f"The {part} changes from {own} to {chosen}. To keep it: --set pin.{call}.engine={own}"
-    pair, own_s = " and ".join(start.engines), start.step_with_its_engines_s
+            yield f"The {part} changes from {name} to {chosen}. To keep it: --set pin.{call}.engine={own}"
+    pair, own_s = " and ".join(names), start.step_with_its_engines_s
     if start.chosen_engines == start.engines:
         yield f"It keeps {pair}, which the search changes only for a gain of {LEAST_ENGINE_GAIN:.0%}."
     elif own_s:

@@ -1,6 +1,8 @@
 """Says what a job that was read from another framework's config assumes, and what of that config it leaves out."""
 
+import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,8 @@ from realplan.planner.spec.job import Job
 
 # How the note on a setting that gives a rollout turns begins.
 TURNS = "multi-turn rollouts and tools"
+# The note on a rollout engine that the cost model does not know. A plan has `vllm` in its place.
+OTHER_ENGINE = "the rollout engine {}, which is priced as vLLM"
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +48,12 @@ def question_of_turns(job: Job) -> str:
     )
 
 
+def engine_priced_as_vllm(unmodelled: Iterable[str]) -> str | None:
+    """Return the config's own rollout engine, if one of its notes says that vLLM only stands in for it."""
+    matches = (re.match(OTHER_ENGINE.format("(.+?)"), setting) for setting in unmodelled)
+    return next((match[1] for match in matches if match), None)
+
+
 def source_remarks(job: Job) -> list[str]:
     if not (source := job.source):
         return []
@@ -56,7 +66,7 @@ def source_remarks(job: Job) -> list[str]:
         if section == "lengths":
             remarks.append(f"Assumed: a {part} has at most {value:,} tokens. {source.config} has no such cap.")
         elif part == "reward" and job.reward_functions:
-            remarks.append(f"Assumed: {value} only stands in for the reward of {source.config}.")
+            remarks.append(f"Assumed: the reward of {source.config} is a function. The plan has only a placeholder.")
         else:
             remarks.append(f"Assumed: {value} only gives the shape of the {part} of {source.config}.")
     return remarks

@@ -125,7 +125,7 @@ class Sweep(View):
         choice = self._choice
         columns = {
             self._keys_title: [point.label for point in choice.runs],
-            "predicted run": [_ranged(point, point.run_hours, "h") for point in choice.runs],
+            "predicted run": [choice.hours(point) for point in choice.runs],
         }
         if any(point.run_cost for point in choice.runs):
             columns["cost"] = [_ranged(point, point.run_cost) for point in choice.runs]
@@ -152,8 +152,9 @@ def _on_sizes(fitting: list[Point]) -> Iterator[str]:
         by_device[point.view.job.cluster.device_name if point.view else ""].append(point)
     for device, points in by_device.items():
         thriftiest = min(points, key=lambda point: point.device_hours_per_step or 0).devices
-        fewest, opening = min(point.devices for point in points), f"On {device}, the" if len(by_device) > 1 else "The"
-        yield f"{opening} fewest devices that fit are {fewest:,}; {thriftiest:,} take the fewest device-hours."
+        fewest = min(point.devices for point in points)
+        opening = f"Of those swept on {device}" if len(by_device) > 1 else "Of those swept"
+        yield f"{opening}, the fewest devices that fit are {fewest:,}; {thriftiest:,} take the fewest device-hours."
 
 
 def _step_cells(point: Point) -> list[str]:

@@ -13,6 +13,7 @@ from realplan.planner.search.mcmc.kernel import DOES_NOT_FIT
 from realplan.planner.search.space.candidates import engine_of
 from realplan.planner.search.space.space import ENGINES, Space, partitions
 from realplan.planner.spec.dataflow import Call
+from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import role_of
 
 # Enough for every grouping of five models.
@@ -120,10 +121,20 @@ def _deepspeed_chat(everything: Space, seed: int) -> Iterator[Space | None]:
 
 def _openrlhf(everything: Space, seed: int) -> Iterator[Space | None]:
     """Make disjoint pools for generation, for the actor with the reference, and for the critic with the reward."""
-    calls, space = everything.job.dataflow.calls, _zero(everything, whole_cluster=False)
+    pools, space = _openrlhf_pools(everything.job), _zero(everything, whole_cluster=False)
+    yield from [space.pooled(pools, range(len(pools))) if space else None] * _REFINED
+
+
+def _openrlhf_pools(job: Job) -> list[int]:
+    calls = job.dataflow.calls
     names = ["generate" if call.verb == "generate" else role_of(call.model) in ("critic", "reward") for call in calls]
-    pooled = space.pooled([names.index(name) for name in names], range(len(calls))) if space else None
-    yield from [pooled] * _REFINED
+    return [names.index(name) for name in names]
+
+
+def needed_devices(job: Job) -> dict[str, int]:
+    """Return the devices that a baseline needs for its pools, where the cluster has fewer."""
+    pools = len(set(_openrlhf_pools(job)))
+    return {"openrlhf": pools} if pools > job.cluster.devices else {}
 
 
 def _hybridflow(everything: Space, seed: int) -> Iterator[Space | None]:

@@ -16,7 +16,7 @@ from realplan.planner.report.search_summary import (
     percent_above,
 )
 from realplan.planner.report.terminal import seconds
-from realplan.planner.search.baselines import tune_baselines
+from realplan.planner.search.baselines import needed_devices, tune_baselines
 from realplan.planner.search.bound.proofs import Proofs
 from realplan.planner.search.fusion.fuse import is_pinned, with_fusion
 from realplan.planner.search.margin import best_without_margin
@@ -136,5 +136,6 @@ def _best_in(
         state.history,
         one_step_stale_s(space),
         margin=margin,
+        needed_devices=needed_devices(job),
     )
     return plan

@@ -1,8 +1,11 @@
 """Defines the commands that search, and the one that spares a search."""
 
 import json
+import logging
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,7 +58,7 @@ def search(
         _search_for(framework, loaded, start, profile, budget_of(minutes, proposals, seed), out, as_json)
         return
     started_s = time.monotonic()
-    with progress() as status:
+    with progress() as status, _without_notices([] if as_json else loaded.models.remarks_on_towers()):
         plan = search(loaded, profile_for(loaded, profile), minutes, proposals, seed, status)
     plan.save(out)
     summary = plan.search
@@ -68,6 +71,21 @@ def search(
         say(f"\nWrote {out}: the best of {summary.plans_evaluated:,} plans tried in {elapsed_s:.1f} s.")
     if summary.interrupted:
         raise typer.Exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def _without_notices(remarks: list[str]) -> Iterator[None]:
+    """Hold back the notices that the report is about to repeat."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return record.getMessage() not in remarks
+
+    logger = logging.getLogger("realplan")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _search_for(
@@ -135,6 +153,7 @@ def sweep(
 
     from realplan.planner.frameworks.searching.start import start_in
     from realplan.planner.frameworks.target import FrameworkTarget
+    from realplan.planner.io.documents import to_one_line
     from realplan.planner.report.sweep import check_figure_destination
     from realplan.planner.search.sweep import sweep
 
@@ -148,3 +167,9 @@ def sweep(
     else:
         Console().print(result)
         say(f"\nWrote {out}.")
+        if cheapest := result.cheapest:
+            swept = (f"{key}={to_one_line(value)}" for key, value in cheapest.setting.items())
+            options = [*(("--set", each) for each in (*(overrides or ()), *swept)), ("--for", framework)]
+            options += [("--profile", profile), ("--seed", seed), ("--out", "cheapest.yaml")]
+            words = (word for name, value in options if value for word in (name, str(value)))
+            say(f"For the cheapest point's plan: {command_line(['realplan', 'search', as_argument(job), *words])}")

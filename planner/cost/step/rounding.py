@@ -1,10 +1,14 @@
 """Writes predicted figures with no more digits than the cost model supports. Measured ones keep theirs."""
 
 
-def rough(value: float) -> str:
-    """Write a number with two significant digits, as in 0.45, 32 and 1,200."""
-    value = float(f"{value:.2g}")
-    return f"{value:,.0f}" if value >= 10 else f"{value:g}"
+def rough(value: float, limit: float | None = None) -> str:
+    """Write a number with two significant digits, as in 0.45, 32 and 1,200.
+
+    It gets more where two would put it on the wrong side of a limit, which it meets by being at most that.
+    """
+    roundings = (float(f"{value:.{digits}g}") for digits in range(2, 18))
+    rounded = next(each for each in roundings if limit is None or (each <= limit) == (value <= limit))
+    return f"{rounded:,.0f}" if rounded >= 10 and rounded.is_integer() else f"{rounded:,.15g}"
 
 
 def rough_seconds(time_s: float) -> str:

@@ -71,6 +71,8 @@ class Dialect(ABC):
     rollout_engines: ClassVar[tuple[Engine, ...]]
     expert_parallel_engines: ClassVar[tuple[Engine, ...]] = ()
     served_roles: ClassVar[tuple[str, ...]] = ("rollout",)
+    # The key of the rollout engine, where that may name one which is only priced as vLLM.
+    other_engine_key: ClassVar[str | None] = None
     can_draft: ClassVar[bool] = False
     # What is left to whoever exports an FP8 rollout of a 16-bit model, where no key says it all.
     fp8_remark: ClassVar[str] = ""

@@ -46,9 +46,9 @@ def baselines(view: PlanView) -> Canvas:
     times_s = {"this plan": step_s, **view.required_search().baselines}
     figure = new_canvas(0.9 + 0.32 * len(times_s))
     axes, longest_s = figure.subplots(), max(time_s or 0 for time_s in times_s.values())
-    for row, time_s in enumerate(times_s.values()):
+    for row, (name, time_s) in enumerate(times_s.items()):
         axes.barh(row, time_s or 0, height=0.7, color=_OTHERS if row else _OURS, **OUTLINE)
-        text = rough_seconds(time_s) if time_s else "no plan fits"
+        text = rough_seconds(time_s) if time_s else view.required_search().describe_lack(name)
         if time_s and row:
             text += f", {time_s / step_s:.2f}x"
         write(axes, (time_s or 0) + 0.01 * longest_s, row, text, ha="left")

@@ -15,6 +15,8 @@ from realplan.planner.frameworks.reading.reader import facts_of, read
 from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.frameworks.search import search_for
 from realplan.planner.frameworks.suggestions import Adviser
+from realplan.planner.frameworks.unrestricted import FrameworkGap, unrestricted_plan
+from realplan.planner.report.terminal import as_text
 from realplan.planner.search.mcmc.chains import SearchBudget
 from tests.planner.frameworks.test_export import job_of
 
@@ -38,6 +40,18 @@ def test_slower_generation_gets_more_of_the_devices(tmp_path):
     assert corrected.predict().step_s < repriced(plain, profile).predict().step_s
     corrected.save(tmp_path / "plan.yaml")
     assert load_plan(tmp_path / "plan.yaml").predict().step_s == pytest.approx(corrected.predict().step_s)
+
+
+def test_the_unrestricted_search_is_labelled_and_compared_without_the_correction():
+    job, budget, said = load_job(job_of()), SearchBudget(0, proposals=1), []
+    profile = correction(job, actor_generate=20)
+    plan, summary = search_for(VERL, job, budget, profile=profile)
+    free = unrestricted_plan(job, budget, said.append, profile)
+    assert {text.partition(".")[0] for text in said} == {"For comparison, on realplan's runtime"}
+    gap, plain_s = FrameworkGap(VERL, plan, summary, free), repriced(plan, correction(job)).predict().step_s
+    assert gap.to_dict()["uncorrected_step_s"] == pytest.approx(plain_s)
+    assert plain_s < plan.predict().step_s / 2
+    assert f"{plain_s / free.predict().step_s:.2f}x as fast. The log's" in " ".join(as_text(gap).split())
 
 
 def test_suggestions_are_priced_under_the_correction(tmp_path):

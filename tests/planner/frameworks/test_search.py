@@ -112,6 +112,25 @@ def test_a_configs_engines_stay_unless_others_gain_a_tenth(monkeypatch):
     assert "The training backend changes from fsdp to megatron" in str(changed)
 
 
+def test_an_engine_that_is_only_priced_as_vllm_is_kept_or_its_change_is_named(tmp_path):
+    name = "actor_rollout_ref.rollout.name"
+    checked(f"{name}=trtllm").save(tmp_path / "checked.yaml")
+    kept = realplan.search(realplan.load_plan(tmp_path / "checked.yaml"), proposals=1)
+    text = " ".join(str(kept).split())
+    assert "It keeps fsdp and trtllm" in text
+    assert "holds only if trtllm behaves as vLLM does" in text
+    assert "reward.py" not in text
+    exported = realplan.export(kept, "verl")
+    assert f"{name}=trtllm" in exported.words
+    assert "changes the rollout engine" not in " ".join(exported.remarks)
+
+    moved, change = kept.with_call("actor_generate", engine="sglang"), "This changes the rollout engine from trtllm to"
+    assert realplan.export(moved, "verl").remarks[0] == f"{change} sglang."
+    assert realplan.export(checked(f"{name}=trtllm").plan, "openrlhf").remarks[0] == f"{change} vllm."
+    (tmp_path / "run.sh").write_text(" ".join(VERL.replace("name=vllm", "name=trtllm").split()))
+    assert f"{change} sglang." in realplan.export(moved, "verl", against=tmp_path / "run.sh").warnings
+
+
 def test_a_setting_that_the_job_states_is_kept():
     plan = realplan.search(SMALL | {"framework": {"name": "openrlhf", "cuda_graphs": False}})
     assert "--vllm.enforce_eager" in realplan.export(plan, "openrlhf").words

@@ -1,6 +1,7 @@
 """A verdict says the same in its text, its JSON and its exit status, from the command and from Python."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -138,3 +139,17 @@ def test_python_takes_numbers_as_variables_and_one_override_but_no_number_as_a_v
     assert realplan.export(verdict.plan, "verl", against=script, env={"NODES": 2}).changes == []
     with pytest.raises(InputError, match="is text"):
         realplan.check(script, device="h100", framework_version=0.10)
+
+
+def test_advice_is_listed_best_first_with_the_values_that_it_replaces_and_its_proviso(script):
+    sizes = ("actor.ppo_micro_batch_size_per_gpu=1", "rollout.log_prob_micro_batch_size_per_gpu=1")
+    keys = ("rollout.name=trtllm", "rollout.enforce_eager=True", "actor.use_dynamic_bsz=False", *sizes)
+    text = command("check", script, "--device=h100", "--", *(f"{A}.{key}" for key in keys)).stdout
+    advice = re.findall(r"^ - ([\d.]+)x as fast, (.*?): (.*)\n(?:   \(was: (.*)\)\n)?", text, re.MULTILINE)
+    gains = [float(gain) for gain, *_ in advice]
+    assert len(set(gains)) == 3
+    assert gains == sorted(gains, reverse=True)
+    for _, outcome, change, _ in advice:
+        assert ("if trtllm behaves as vLLM does" in outcome) == ("enforce_eager" in change)
+    assert "tensor_model_parallel_size=1" in advice[0][2]
+    assert "tensor_model_parallel_size 2" in advice[0][3]

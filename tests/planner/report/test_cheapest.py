@@ -73,8 +73,17 @@ def test_each_point_is_judged_by_where_the_deadline_falls_in_its_range(priced):
 
 def test_sizes_are_compared_only_within_a_type_of_device(priced):
     findings = Sweep(KEYS, priced).findings()
-    assert "On a100, the fewest devices that fit are 16; 16 take the fewest device-hours." in findings
-    assert "On h100, the fewest devices that fit are 8; 8 take the fewest device-hours." in findings
+    assert "Of those swept on a100, the fewest devices that fit are 16; 16 take the fewest device-hours." in findings
+    assert "Of those swept on h100, the fewest devices that fit are 8; 8 take the fewest device-hours." in findings
+
+
+def test_rounding_hides_neither_a_near_miss_nor_a_near_tie():
+    steps_s = {(2, "h100"): 36.07, (4, "h100"): 18.01, (8, "h100"): 24.1}
+    price = "cluster.price_per_device_hour=4.8"
+    text = words(Sweep(KEYS, tuple(point(dict(zip(KEYS, at, strict=True)), s, price) for at, s in steps_s.items()), 36))
+    assert "36.1 h (18 to 54 h) 2,800 (1,400 to 4,200) unlikely" in text
+    assert re.search(r"24 h \(12 to 36.2 h\) [^h]* at risk", text)
+    assert "Nearly the same cost: 0.14% more at 2, h100." in text
 
 
 def test_a_slower_device_wins_where_it_is_cheap_enough():

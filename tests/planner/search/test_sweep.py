@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def test_a_sweep_over_nodes(tmp_path):
     assert fewest["tokens_per_device_s"] == pytest.approx(256 * 512 / 32 / searched_s)
     assert fewest["device_hours_per_step"] == pytest.approx(32 * searched_s / 3600)
     assert most["lower_bound_s"] <= most["step_s"] < fewest["step_s"] < fewest["static_s"]
-    assert "The fewest devices that fit are 32" in as_text(result)
+    assert "Of those swept, the fewest devices that fit are 32" in as_text(result)
     result.save_figure(tmp_path / "sweep.png")
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
@@ -91,6 +92,16 @@ def test_the_deadline_decides_between_a_cheap_device_and_a_fast_one(tmp_path):
     for hours, device in ((2 * slow.run_hours, "a100"), ((slow.run_hours + fast.run_hours) / 2, "h100")):
         result = json.loads(CliRunner().invoke(app, [*line, str(hours)], catch_exceptions=False).stdout)
         assert result["cheapest"]["setting"] == {"cluster.device": device}
+
+
+def test_a_sweep_prints_the_search_for_its_cheapest_point(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples.write(tmp_path / "a job.yaml", SMALL)
+    line = ["sweep", "a job.yaml", "cluster.device=h100,a100", "--for", "openrlhf", "--set", "batch.prompts=32"]
+    command = CliRunner().invoke(app, line, catch_exceptions=False).stdout.partition("cheapest point's plan: ")[2]
+    assert CliRunner().invoke(app, [*shlex.split(command)[1:], "--proposals", "1"]).exit_code == 0
+    job = realplan.load_plan("cheapest.yaml").job
+    assert (job.cluster.device_name, job.batch.prompts, job.framework.name) == ("a100", 32, "openrlhf")
 
 
 def test_a_sweep_for_a_framework_finds_what_its_search_does_under_a_logs_correction(tmp_path):

@@ -60,6 +60,7 @@ class Verl(Dialect):
     training_engines, rollout_engines = ("fsdp", "megatron"), ("vllm", "sglang")
     expert_parallel_engines = rollout_engines
     served_roles = ("rollout", "reward")
+    other_engine_key = f"{ROLLOUT}.name"
     can_draft, partial_rollouts = True, "--set training.staleness=1"
     agent_remark = "your_tools.yaml must list a BaseTool for each tool, or your_loops.yaml an AgentLoopBase for a class"
     tools_remark = (

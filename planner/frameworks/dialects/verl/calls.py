@@ -23,6 +23,7 @@ from realplan.planner.frameworks.dialects.verl.keys import (
 from realplan.planner.frameworks.dialects.verl.launch import Launch, checkpointing_key
 from realplan.planner.frameworks.dialects.verl.rules import check_budget
 from realplan.planner.io.documents import Document
+from realplan.planner.report.source import OTHER_ENGINE
 from realplan.planner.spec.call_entry import CallEntry, Recompute
 from realplan.planner.spec.job import Job
 
@@ -52,7 +53,7 @@ def _reward_server(launch: Launch, job: Job, meshes: Meshes, notes: Notes) -> Ca
 def _rollout(launch: Launch, job: Job, mesh: range, notes: Notes) -> CallEntry:
     config, name = launch.config, launch.config.text(f"{ROLLOUT}.name")
     if name and not name.startswith(("vllm", "sglang")):
-        notes.unmodelled[f"the rollout engine {name}, which is priced as vLLM"] = "time"
+        notes.unmodelled[OTHER_ENGINE.format(name)] = "time"
     tp, dp = config.count(f"{ROLLOUT}.tensor_model_parallel_size"), config.count(f"{ROLLOUT}.data_parallel_size")
     ep = config.optional(f"{ROLLOUT}.expert_parallel_size") or 1
     notes.require(len(mesh) % (tp * dp) == 0, f"rollout engines of {tp * dp} GPUs do not divide the {len(mesh)} GPUs")
