@@ -226,11 +226,12 @@ def check(
     overrides: Overrides = (),
     profile: ProfileSource | None = None,
 ) -> "Verdict":
-    """Tell whether another framework's launch script or YAML file is valid, fits, and could be faster.
+    """Tell whether another framework's launch script, YAML file or logged config is valid, fits, and could be faster.
 
     `settings` are words of the framework's command line. They are added to the script's, or without one are the launch.
     `args` are the script's own arguments, `$1` and on.
     """
+    from realplan.planner.diagnosis.logs.configs import load_script_or_log
     from realplan.planner.frameworks.check import check
 
     return check(
@@ -243,6 +244,7 @@ def check(
         arguments=_words(args),
         overrides=_assignments(overrides),
         profile=profile,
+        load=load_script_or_log,
     )
 
 

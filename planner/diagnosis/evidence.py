@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.prediction import Prediction
+from realplan.planner.diagnosis.check_command import CheckCommand
 from realplan.planner.diagnosis.measurements import LoggedLength, Measurements
 from realplan.planner.frameworks.config import Notes
 from realplan.planner.plan import Plan
@@ -71,6 +72,12 @@ class Evidence:
     events: list[str]
     notes: Notes
     levers: tuple[Lever, ...] = ()
+    # The rest is only of a framework's log.
+    check: CheckCommand | None = None
+    # Says that the user's settings make another config than the one that was timed.
+    contradiction: str | None = None
+    # How many GPUs the run had, if its roles shared fewer than are priced.
+    shared_devices: int | None = None
 
     @property
     def measured_s(self) -> dict[str, float]:

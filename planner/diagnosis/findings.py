@@ -6,6 +6,8 @@ from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Evidence, Finding
 from realplan.planner.diagnosis.rollouts import ROUNDS
 from realplan.planner.diagnosis.stages import stage_of
 from realplan.planner.diagnosis.trends import trends
+from realplan.planner.frameworks.dialects.areal.keys import UPDATE_MODE
+from realplan.planner.frameworks.dialects.areal.unmodelled import THROUGH_A_DISK
 from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN
 from realplan.planner.plan import view_of
@@ -39,7 +41,8 @@ def findings_of(evidence: Evidence) -> list[str]:
     found = [finding for rule in rules for finding in rule(evidence)] + list(trends(evidence.measurements))
     ranked = [finding.text for finding in sorted(found, key=lambda finding: -finding.at_stake_s)]
     usual = "Nothing is abnormal: no large stage is far from its prediction, and the steps are steady."
-    return [*_shares(evidence), *(ranked or [usual]), *evidence.events, *_shortfall(evidence)]
+    warning = [evidence.contradiction] if evidence.contradiction else []
+    return [*warning, *_shares(evidence), *(ranked or [usual]), *evidence.events, *_shortfall(evidence)]
 
 
 def _title(evidence: Evidence, stage: str) -> str:
@@ -93,8 +96,11 @@ def _suspects(evidence: Evidence, stage: str) -> str:
         if has_uncounted_turns(plan.job, plan.profile):
             return "The rollout has turns that the log does not count."
         return "Look in the rollout engine's log for preempted requests, and for CPUs too busy to feed it."
-    if stage == "update_weights" and evidence.framework == "areal":
-        return "See whether actor.weight_update_mode is disk, as it was by default in older versions."
+    if stage == "update_weights" and any(each.startswith(THROUGH_A_DISK) for each in evidence.notes.unmodelled):
+        return (
+            "The weights go through a disk, which the prediction leaves out. With the rollout on GPUs of its own, "
+            f"{UPDATE_MODE}=xccl (in AReaL 0.5 and later) sends them from GPU to GPU."
+        )
     if stage in ("update_weights", "sleep_and_wake"):
         return "Look for weights that pass through a disk or the host's memory, and for small buckets."
     tokens = _micro_batch_tokens(evidence, stage)

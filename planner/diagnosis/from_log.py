@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from realplan.planner.diagnosis.changes import faster_configs
+from realplan.planner.diagnosis.check_command import CheckCommand
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
 from realplan.planner.diagnosis.levers import levers_that_gain
+from realplan.planner.diagnosis.logs.configs import config_of
 from realplan.planner.diagnosis.logs.history import LoggedConfig
 from realplan.planner.diagnosis.logs.reading import Log, read_config
 from realplan.planner.diagnosis.measurements import Measurements
@@ -16,12 +18,13 @@ from realplan.planner.diagnosis.rollouts import rates_of
 from realplan.planner.diagnosis.stages import comparable, predicted_stages
 from realplan.planner.diagnosis.turns import logged_turns
 from realplan.planner.errors import InputError
-from realplan.planner.frameworks.config import Config, Notes
+from realplan.planner.frameworks.config import Config, Notes, Settings
+from realplan.planner.frameworks.dialects.base import LAUNCHER_KEYS, PROGRAM
 from realplan.planner.frameworks.environment import assumed_of_turns, drop_note_on_turns
-from realplan.planner.frameworks.reading.command_line import settings_of
+from realplan.planner.frameworks.reading.command_line import words_of, written_in
 from realplan.planner.frameworks.reading.reader import GivenFacts, read
 from realplan.planner.frameworks.reading.sources import load_config
-from realplan.planner.frameworks.reading.versions import version_of
+from realplan.planner.frameworks.reading.versions import FORK, Version, version_of
 from realplan.planner.frameworks.rollout_options import assumed_of_rollouts
 from realplan.planner.plan import Plan
 from realplan.planner.report.terminal import listed, seconds
@@ -54,15 +57,16 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     history = reader.history
     measurements = Measurements(history.steps)
     logged = history.config
+    source = given.script or (log.path if logged else None)
     if given.script and given.script.suffix.lower() == ".log":
         logged, given = read_config(given.script, type(reader)), replace(given, script=None)
     version = version_of(reader.dialect, _config(log, logged, given, measurements, notes))
     dialect, launched = version.dialect, version.config
-    if len(dialect.releases) > 1:
-        notes.assume(f"The version is taken as {dialect.title} {dialect.release.name}, because {version.reason}.")
-    for remark in (*version.audit.violations, *version.audit.remarks())[:_MOST_NAMED]:
-        notes.assume(remark if remark.endswith("?") else f"{remark}.")
-    config = launched.changed(reader.implied(launched, measurements.stages_s, notes))
+    fork = reader.fork(launched)
+    for remark in _remarks_on(version, fork):
+        notes.assume(remark)
+    implied = reader.implied(launched, measurements.stages_s, notes)
+    config = launched.changed(implied)
     facts = GivenFacts(config.origin, given.device, given.overrides)
     reading = read(dialect, config, facts, notes)
     rates = rates_of(reading, measurements, given.overrides)
@@ -86,9 +90,11 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
     predicted_s, priced_s = _paired(plan, measurements.stages_s, gen_is_wait, reader.hides_logprobs_in_gen)
     correction = rates.added_to(correction_of(reading.plan, lengths, priced_s))
     corrected = replace(facts, profile=correction)
+    options = _options(version, bool(fork), replace(given, overrides=[*facts.overrides]))
+    check = CheckCommand(source, options, _settings(version, given.settings, implied))
     evidence = Evidence(
         framework=dialect.name,
-        title=dialect.title,
+        title=f"{fork}, a fork of {dialect.title}" if fork else dialect.title,
         measurements=measurements,
         steps=len(measurements.steps) + history.forgotten,
         plan=plan,
@@ -98,6 +104,9 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
         events=[*_events(log), *_disagreement(log, launched, given)],
         notes=notes,
         levers=tuple(levers_that_gain(dialect, config, corrected)),
+        check=check,
+        contradiction=_contradiction(log, logged, given, version, check),
+        shared_devices=reader.shared_devices(launched),
     )
     return evidence, faster_configs(dialect, config, corrected, notes)
 
@@ -110,10 +119,75 @@ def _config(log: Log, logged: LoggedConfig | None, given: Given, measurements: M
     if logged is None:
         found = f"has steps of {dialect.title}, which take {seconds(measurements.step_s)}"
         raise InputError(f"{log.path}: {found}, but not its whole config; {log.reader.config_advice}")
-    if logged.words:
-        _, config = load_config(None, (*logged.words, *given.settings), dialect, given.variables, notes)
-        return replace(config, origin=str(log.path))
-    return dialect.config(str(log.path), logged.settings | settings_of(dialect, given.settings, notes), given.variables)
+    return config_of(dialect, logged, log.path, given.settings, given.variables, notes)
+
+
+def _remarks_on(version: Version, fork: str | None) -> Iterator[str]:
+    dialect, audit = version.dialect, version.audit
+    if fork:
+        yield f"The config is one of {fork}, which is read as {dialect.title}: what the fork changed is not known."
+    yield f"The version is taken as {dialect.title} {dialect.release.name}, because {version.reason}."
+    if not dialect.release.is_supported:
+        yield (
+            f"The supported versions are {dialect.supported_versions}. {dialect.release.name} is only the nearest "
+            "older one by its keys, and its rules are not known, so the run's version may refuse a change."
+        )
+    for remark in (*audit.violations, *audit.remarks())[:_MOST_NAMED]:
+        yield remark if remark.endswith("?") else f"{remark}."
+
+
+def _options(version: Version, is_fork: bool, given: Given) -> list[str]:
+    """Return the options with which `check` reads the config as it is read here."""
+    release = version.dialect.release
+    options = [("--device", given.device)] if given.device else []
+    # An older version cannot be named, but is inferred again.
+    if release.is_supported:
+        options.append(("--framework-version", release.name + (FORK if is_fork or version.audit.refused else "")))
+    options += [("--env", f"{name}={value}") for name, value in given.variables.items()]
+    options += [("--arg", argument) for argument in given.arguments]
+    options += [("--set", override) for override in given.overrides]
+    return [word for option in options for word in option]
+
+
+def _settings(version: Version, given: Sequence[str], implied: Settings) -> list[str]:
+    """Return the user's settings with those that the log implies, as far as the version has keys for them."""
+    dialect = version.dialect
+    known = {key: value for key, value in implied.items() if dialect.has_key(key, version.config)}
+    # Only the words after a program are read.
+    program = [known.pop(PROGRAM)] if PROGRAM in known else []
+    return [*program, *given, *words_of(dialect, known)]
+
+
+def _contradiction(
+    log: Log, logged: LoggedConfig | None, given: Given, version: Version, check: CheckCommand
+) -> str | None:
+    """Warn if the user's settings change the log's config, since its times are then set against another run."""
+    if given.script or not (logged and given.settings):
+        return None
+    dialect = version.dialect
+    as_run = dialect.reread(config_of(dialect, logged, log.path, (), given.variables, Notes()))
+    added = dialect.config("the settings", {}, {}, written_in(dialect, given.settings, Notes()))
+    keys = [
+        added.name(key)
+        for key, value in added.given.items()
+        if key not in LAUNCHER_KEYS and dialect.has_key(key, as_run) and _contradicts(as_run, key, value)
+    ]
+    if not keys:
+        return None
+    return (
+        f"The log's config has another {_named(keys)} than the settings after --. Unless those mend what was read, "
+        "the times are set against a config that did not run, and the findings and the correction are wrong. "
+        "To try a change, diagnose without it and with --out correction.json, and then run: "
+        f"{check.line(Path('correction.json'))}"
+    )
+
+
+def _contradicts(config: Config, key: str, value: object) -> bool:
+    try:
+        return config.differs(key, value) and str(config.get(key)).lower() != str(value).lower()
+    except InputError:
+        # The log's value refers to something that it lacks.
+        return False
 
 
 def _overrides_shown(job: Job, measurements: Measurements, notes: Notes) -> Iterator[str]:

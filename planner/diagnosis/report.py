@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough, rough_gib, rough_seconds
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
 from realplan.planner.diagnosis.findings import findings_of
+from realplan.planner.diagnosis.memory import logged_memory
 from realplan.planner.diagnosis.turns import LoggedTurns
 from realplan.planner.errors import InputError
 from realplan.planner.frameworks.environment import has_uncounted_turns
@@ -28,6 +29,11 @@ class Diagnosis(View):
     """Sets a run's measured stages beside their prediction, and says what to change. `realplan.diagnose` makes one."""
 
     def __init__(self, evidence: Evidence, changes: list[Change]) -> None:
+        self._memory = memory = logged_memory(evidence.measurements, evidence.plan.predict())
+        changes = [
+            replace(change, may_not_fit=True) if memory and memory.may_overflow(change.prediction) else change
+            for change in changes
+        ]
         self._evidence, self._changes = evidence, changes
         self.framework, self.steps = evidence.framework, evidence.steps
         self.findings, self.suggestions = findings_of(evidence), [change.to_dict() for change in changes]
@@ -60,6 +66,7 @@ class Diagnosis(View):
             **{key: getattr(self, key) for key in keys},
             **evidence.plan.predict().summary(),
             "turns": self._turns._asdict() if self._turns.turns else None,
+            "memory": self._memory._asdict() if self._memory else None,
             "gen_is_wait": evidence.gen_is_wait,
             "corrected_step_s": repriced(evidence.plan, self.profile).predict().step_s,
             "assumptions": self._assumptions(),
@@ -78,12 +85,14 @@ class Diagnosis(View):
 
     def _blocks(self) -> list[Block]:
         evidence = self._evidence
+        shared = f" as priced; the run's roles shared {evidence.shared_devices}" if evidence.shared_devices else ""
         return [
-            Paragraph(f"{evidence.title}: {view_of(evidence.plan).title}", "title"),
+            Paragraph(f"{evidence.title}: {view_of(evidence.plan).title}{shared}", "title"),
             Paragraph(self._basis()),
             Table(("stage", "measured", "share", "predicted", "measured / predicted"), list(self._rows())),
             Paragraph(self._step_against_range()),
             *(Paragraph(sentence) for sentence in self._described_lengths()),
+            *([Paragraph(self._memory.describe())] if self._memory else []),
             *bulleted("Findings", self.findings),
             *self._advice(),
             *bulleted("Further levers", (f"{_described(it)}\n   But {why}." for it, why in evidence.levers)),
@@ -147,6 +156,8 @@ class Diagnosis(View):
         if abs(corrected_s - measured_s) >= NOTABLE_SHARE * measured_s:
             basis = f"Gains are counted from the corrected step of {rough_seconds(corrected_s)}"
             blocks.append(Paragraph(f"{basis}, and the run measured {seconds(measured_s)}."))
+        if self._memory and self._memory.excess_gib:
+            blocks.append(Paragraph(self._memory.caveat()))
         return blocks
 
     def _assumptions(self) -> list[str]:
@@ -160,6 +171,19 @@ class Diagnosis(View):
         plan = self._evidence.plan
         questions = [question_of_turns(plan.job)] if has_uncounted_turns(plan.job, plan.profile) else []
         return [*questions, *self._evidence.notes.assumptions, *unlogged]
+
+
+def next_step(diagnosis: Diagnosis, correction: Path | None) -> Iterator[str]:
+    """Yield the lines that follow the report in a terminal: where the correction is, and how to check a change."""
+    evidence = diagnosis._evidence
+    # The first finding already has the command for settings that the run did not have.
+    check = None if evidence.contradiction else evidence.check
+    if correction or check:
+        yield ""
+    if correction:
+        yield f"Wrote the correction to {correction}.{'' if check else ' Give it as --profile.'}"
+    if check:
+        yield f"To check a change{' under it' if correction else ''}, add its settings to: {check.line(correction)}"
 
 
 def check_destination(path: Path) -> None:

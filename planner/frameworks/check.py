@@ -1,16 +1,16 @@
 """Judges another framework's config: whether it is valid, whether it fits, and what would be faster."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from realplan.planner.cost.profile.discovery import ProfileSource
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.errors import InputError
-from realplan.planner.frameworks.config import Notes
+from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.correction import correction_for
-from realplan.planner.frameworks.dialects.base import describe_versions
+from realplan.planner.frameworks.dialects.base import Dialect, describe_versions
 from realplan.planner.frameworks.dialects.registry import dialect_named
 from realplan.planner.frameworks.environment import assumed_of_turns, drop_note_on_turns
 from realplan.planner.frameworks.reading.audit import Audit
@@ -35,12 +35,14 @@ def check(
     overrides: Sequence[str] = (),
     advise: bool = True,
     profile: ProfileSource | None = None,
+    load: Callable[..., tuple[Dialect, Config]] = load_config,
 ) -> Verdict:
+    """Judge the config that `load` finds in a file and in some words."""
     if not device and not any(override.strip().startswith("cluster.device=") for override in overrides):
         raise InputError("no config says which GPU it runs on; name it, as in --device h100")
     notes = Notes()
     only = dialect_named(framework) if framework else None
-    found = load_config(path, words, only, variables or {}, notes, arguments)
+    found = load(path, words, only, variables or {}, notes, arguments)
     version = version_of(*found, framework_version)
     dialect, config = version.dialect, version.config
     facts = GivenFacts(config.origin, device, overrides)

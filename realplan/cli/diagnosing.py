@@ -32,6 +32,7 @@ def diagnose(
     from rich.console import Console
 
     from realplan import api
+    from realplan.planner.diagnosis.report import next_step
 
     # A whole launch opens with its program, and a setting with a key or a flag.
     is_launch = bool(settings and "=" not in settings[0] and not settings[0].startswith("-"))
@@ -52,5 +53,5 @@ def diagnose(
         print(json.dumps(diagnosis.to_dict()))
         return
     Console().print(diagnosis, soft_wrap=True)
-    if out:
-        say(f"\nWrote the correction to {out}. Give it as --profile.")
+    for line in next_step(diagnosis, out):
+        say(line)

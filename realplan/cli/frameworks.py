@@ -17,8 +17,8 @@ def check(
     source: Annotated[
         list[str],
         typer.Argument(
-            metavar="SCRIPT | CONFIG | -- LAUNCH COMMAND...",
-            help="A launch script, which is read and never run, or a YAML config; settings after -- are added to it.",
+            metavar="SCRIPT | CONFIG | LOG | -- LAUNCH COMMAND...",
+            help="A launch script (never run), a YAML config, or a log that prints one; settings after -- are added.",
         ),
     ],
     device: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, as in h100.")] = None,
@@ -36,6 +36,7 @@ def check(
     """Tell whether another framework's config is valid, fits, and could be faster."""
     from rich.console import Console
 
+    from realplan.planner.diagnosis.logs.configs import load_script_or_log
     from realplan.planner.frameworks.check import check
     from realplan.planner.frameworks.verdict import check_destination
     from realplan.planner.report.source import Saved
@@ -57,6 +58,7 @@ def check(
             arguments=arguments or (),
             overrides=overrides or (),
             profile=profile,
+            load=load_script_or_log,
         )
     if as_json:
         print(json.dumps(verdict.to_dict()))
@@ -73,7 +75,7 @@ def check(
 def _file_and_words(source: list[str]) -> tuple[Path | None, list[str]]:
     first, *rest = source[1:] if source[0] in ("bash", "sh", "sbatch") and len(source) > 1 else source
     is_program = first.endswith(".py") or Path(first).name.startswith(("python", "ray", "uv", "srun", "torchrun"))
-    is_named_file = first.lower().endswith((".sh", ".yaml", ".yml", ".json")) and not {"=", " "} & set(first)
+    is_named_file = first.lower().endswith((".sh", ".yaml", ".yml", ".json", ".log")) and not {"=", " "} & set(first)
     is_lone_word = not rest and not {"=", " "} & set(first)
     if is_named_file or is_lone_word or (not is_program and os.path.isfile(first)):  # noqa: PTH113 (Path's raises)
         return Path(first), rest

@@ -96,14 +96,20 @@ class ArealLog(LogReader):
             # The versions without this key kept FSDP's state in bf16.
             models = (name for name in ("actor", "critic", "ref") if has_section(config, name))
             settings |= {f"{name}.optimizer_dtype": "bfloat16" for name in models}
-        needed = sum(pool.devices for pool in self.dialect.pools(config, Notes()))
-        nodes, each = config.count("cluster.n_nodes"), config.count("cluster.n_gpus_per_node")
-        if needed > nodes * each:
-            notes.unmodelled[f"roles that share a GPU (they ask for {needed}, and the cluster has {nodes * each})"] = (
-                "time"
-            )
-            settings["cluster.n_gpus_per_node"] = math.ceil(needed / nodes)
+        if shared := self.shared_devices(config):
+            needed = self._needed_devices(config)
+            sharing = f"the cluster has {shared}, and they are priced on the {needed} that they ask for"
+            notes.unmodelled[f"roles that share a GPU ({sharing})"] = "time"
+            settings["cluster.n_gpus_per_node"] = math.ceil(needed / config.count("cluster.n_nodes"))
         return settings
+
+    def shared_devices(self, config: Config) -> int | None:
+        needed = self._needed_devices(config)
+        devices = config.count("cluster.n_nodes") * config.count("cluster.n_gpus_per_node")
+        return devices if devices < needed else None
+
+    def _needed_devices(self, config: Config) -> int:
+        return sum(pool.devices for pool in self.dialect.pools(config, Notes()))
 
 
 def _times(timers: dict[str, str]) -> Metrics:

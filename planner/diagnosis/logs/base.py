@@ -42,6 +42,14 @@ class LogReader(ABC):
         """Return the settings that account for work which the log shows, and its config does not ask for."""
         return {}
 
+    def fork(self, config: Config) -> str | None:
+        """Return the name of the fork that a config shows itself to be for."""
+        return None
+
+    def shared_devices(self, config: Config) -> int | None:
+        """Return how many GPUs the run had, if its roles shared fewer than they are priced on."""
+        return None
+
 
 @lru_cache(maxsize=4)
 def launch_in(dialect: Dialect, line: str) -> LoggedConfig | None:

@@ -1,5 +1,6 @@
 """Reads a console log in one pass, and finds out on the way whose it is."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from realplan.planner.diagnosis.logs.scanning import Scanner, opened
 from realplan.planner.diagnosis.logs.slime import SlimeLog
 from realplan.planner.diagnosis.logs.verl import VerlLog
 from realplan.planner.errors import InputError
+from realplan.planner.frameworks.reading.config_files import YAML_SUFFIXES
 from realplan.planner.report.terminal import printable
 
 _ERROR = re.compile(r"\b(?:[A-Z]\w{0,40})?(?:Error|Exception): .{1,160}")
@@ -26,7 +28,7 @@ class Log:
 
 def read_log(path: Path) -> Log:
     """Return a log that has at least one finished step, or raise an `InputError` with the cause."""
-    readers: list[LogReader] = [VerlLog(), SlimeLog(), ArealLog()]
+    readers = _readers()
     ending = _scan(path, readers)
     errors = _ERROR.findall(re.split(r"timing_s/step:|perf/train_time|timeperf/", ending)[-1])
     error = errors[-1].strip() if errors else None
@@ -43,6 +45,25 @@ def read_config(path: Path, kind: type[LogReader]) -> LoggedConfig:
     if not reader.history.config:
         raise InputError(f"{path}: has no whole config of {reader.dialect.title}; {reader.config_advice}")
     return reader.history.config
+
+
+def reader_if_log(path: Path) -> LogReader | None:
+    """Return what a file shows if it is a log: it has a finished step, or else a config and a log's name.
+
+    A pipe is left unread, since it may hold a script, and can be read only once.
+    """
+    if path.suffix.lower() in (".sh", *YAML_SUFFIXES) or not os.path.isfile(path):  # noqa: PTH113 (Path's raises)
+        return None
+    readers = _readers()
+    _scan(path, readers)
+    found = [reader for reader in readers if reader.history.has_steps]
+    if {".log", ".out"} & {*path.suffixes}:
+        found += [reader for reader in readers if reader.history.config]
+    return found[0] if found else None
+
+
+def _readers() -> list[LogReader]:
+    return [VerlLog(), SlimeLog(), ArealLog()]
 
 
 def _scan(path: Path, readers: list[LogReader]) -> str:

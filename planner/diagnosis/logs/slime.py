@@ -27,6 +27,8 @@ _METRIC = re.compile(
     rf"{GAINED}|drop_[\w.-]+)': {NUMBER}[,)}}]"
 )
 _ARGUMENT = re.compile(r"  (\w+) \.{3,} (.*?)(?: ?\[repeated \d+x.*)?$", re.MULTILINE)
+# One of its modules or flags.
+_OF_MILES = re.compile(r"miles(_plugins)?\.\w|(use-)?miles-router")
 _NAMES = {
     "rollout_time": "gen",
     "update_weights_time": "update_weights",
@@ -85,6 +87,9 @@ class SlimeLog(LogReader):
         # The table of arguments does not name the program.
         overlaps = stages_s.get("gen", 0) + stages_s.get("update_actor", 0) > stages_s["step"]
         return {PROGRAM: "train_async.py"} if overlaps and not config.get(PROGRAM) else {}
+
+    def fork(self, config: Config) -> str | None:
+        return "miles" if any(_OF_MILES.match(str(word)) for pair in config.given.items() for word in pair) else None
 
 
 def _metrics(found: dict[str, str]) -> Metrics:

@@ -11,6 +11,7 @@ from realplan.planner.diagnosis.logs.history import LoggedConfig, Metrics
 from realplan.planner.diagnosis.logs.printed_dict import printed_dict
 from realplan.planner.diagnosis.logs.scanning import Hit
 from realplan.planner.diagnosis.measurements import PAUSES
+from realplan.planner.diagnosis.memory import ALLOCATED, RESERVED
 from realplan.planner.diagnosis.rollouts import DROPPED, GAINED, SURPLUS
 from realplan.planner.diagnosis.stages import TIMED_STAGES
 from realplan.planner.diagnosis.turns import TOOLS_TIME, TURNS
@@ -30,6 +31,7 @@ _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _COUNT = re.compile(rf"(num_gen_batches):{NUMBER}")
 _MESSAGES = re.compile(rf"num_turns/mean:(?<!val-aux/num_turns/mean:){NUMBER}")
 _DRAFTS = re.compile(rf"({GAINED}):{NUMBER}")
+_MEMORY = re.compile(rf"({ALLOCATED}|{RESERVED}):{NUMBER}")
 _FILTERED = re.compile(rf"training/filter_groups/(evicted|discarded_surplus)_samples:{NUMBER}")
 
 _PARTS_OF_GEN = (
@@ -97,6 +99,8 @@ def _metrics(text: str) -> Metrics:
     found = (*_RESPONSE.findall(text), *_PROMPT.findall(text), *_COUNT.findall(text), *_DRAFTS.findall(text))
     metrics = {name: float(value) for name, value in found}
     metrics |= {DROPPED if kind == "evicted" else SURPLUS: float(groups) for kind, groups in _FILTERED.findall(text)}
+    for name, value in _MEMORY.findall(text):
+        metrics[name] = max(metrics.get(name, 0.0), float(value))
     if messages := _MESSAGES.search(text):
         metrics[TURNS] = float(messages[1]) / 2  # verl counts the prompt and each tool's answer as a turn too.
     for timer, value in _TIMER.findall(text):

@@ -114,9 +114,14 @@ class Dialect(ABC):
         newest = _numbers(self.releases[-1].name)
         earlier = [other for other in self.versions() if _numbers(other.release.name) <= (*wanted, math.inf)]
         if not (wanted and earlier and earlier[-1].release.is_supported and wanted[:2] <= (*newest, math.inf)[:2]):
-            supported = describe_versions([other for other in self.versions() if other.release.is_supported])
+            supported = self.supported_versions
             raise InputError(f"{self.title} '{version:.40}' is not a supported version; those are {supported}")
         return earlier[-1]
+
+    @property
+    def supported_versions(self) -> str:
+        """Describe the versions that are supported."""
+        return describe_versions([other for other in self.versions() if other.release.is_supported])
 
     def of(self, job: Job) -> Self:
         """Return the dialect of the version that a job names, if the job is for this framework."""

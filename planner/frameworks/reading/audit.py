@@ -16,6 +16,8 @@ from realplan.planner.frameworks.shell.values import first_unknown, readable
 _NEAR = 0.85
 # A section that no version has is named once, if it has more keys than this.
 _MOST_OF_A_SECTION = 12
+# So are a file's keys of other versions.
+_MOST_OF_OTHER_VERSIONS = 3
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,18 @@ class Audit:
     def remarks(self) -> list[str]:
         """Say whose each unknown key may be, unless it is a violation."""
         unsure = [key for key in self.unknown if not (key in self.refused and (self.is_stock or self._advice(key)))]
+        others = [key for key in unsure if self.unknown[key].prefix is None and self._is_of_another_version(key)]
+        summary = []
+        if len(others) > _MOST_OF_OTHER_VERSIONS:
+            unsure = [key for key in unsure if key not in others]
+            summary.append(
+                f"{len(others)} keys, such as {self._name(others[0])}, are of other versions than "
+                f"{self.dialect.release.name}, so the config may be of a commit between releases, or of a fork"
+            )
         sizes = Counter(key.partition(".")[0] for key in unsure)
         foreign = [name for name, size in sizes.items() if size > _MOST_OF_A_SECTION and not self._versions_with(name)]
         return [
+            *summary,
             *(f"{self._name(key)} {self._whose(key)}" for key in unsure if key.partition(".")[0] not in foreign),
             *(f"{self._name(name)}, with its {sizes[name]} keys, {self._whose(name)}" for name in foreign),
             *(f"Unless the fork's files differ, {fault}" for fault in self._left_to_a_fork),
@@ -93,6 +104,9 @@ class Audit:
         if others := self._versions_with(key):
             return f"is a key of {title} {describe_versions(others)}, and not of {version}"
         return f"is no key of any known {title}, so it may be a fork's"
+
+    def _is_of_another_version(self, key: str) -> bool:
+        return bool(self._versions_with(key)) and not self._advice(key)
 
     def _versions_with(self, key: str) -> list[Dialect]:
         return [other for other in self.dialect.versions() if other.schema().get(key)]

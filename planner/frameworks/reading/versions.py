@@ -10,6 +10,11 @@ from realplan.planner.report.terminal import listed
 
 FORK = "+fork"
 _MOST_NAMED = 3
+# How an objection to a version opens, and how all of that kind are worded together.
+_OF_KEYS = {
+    "it has no ": "the config has {keys}, which {version} lacks",
+    "it lists ": "the config lacks {keys}, which a whole config of {version} has",
+}
 
 
 @dataclass(frozen=True)
@@ -92,8 +97,13 @@ def _against(following: Audit, taken: Audit) -> str:
     ours, theirs = _objections(taken), _objections(following)
     against = [each for each in (*theirs, *_unread(following)) if each not in (*ours, *_unread(taken))]
     # A key that both lack may be ignored by one, and refused by the other.
-    against = against or [each for each in theirs if each not in ours] or ["it has dropped one of the keys"]
-    return f"{following.dialect.release.name} does not suit it: {listed([*dict.fromkeys(against)][:_MOST_NAMED])}"
+    against = against or [each for each in theirs if each not in ours] or ["it has dropped one of the config's keys"]
+    version, first = following.dialect.release.name, against[0]
+    for opening, wording in _OF_KEYS.items():
+        if first.startswith(opening):
+            keys = dict.fromkeys(each.removeprefix(opening) for each in against if each.startswith(opening))
+            return wording.format(keys=listed([*keys][:_MOST_NAMED]), version=version)
+    return f"{version} {first.removeprefix('it ')}" if first.startswith("it ") else f"in {version}, {first}"
 
 
 def _objections(audit: Audit) -> list[str]:

@@ -253,3 +253,47 @@ def test_what_is_missing_is_named(diagnosed, saved, monkeypatch, text, options, 
 def test_our_own_option_after_the_dashes_is_refused(saved, option):
     with pytest.raises(InputError, match="move it before the --"):
         command("diagnose", saved(verl_dump() + verl_steps()), "--device", "h100", "--", "trainer.nnodes=1", option)
+
+
+def with_peak(gib):
+    return LENGTHS | {"perf/max_memory_allocated_gb": f"np.float64({gib})", "perf/max_memory_reserved_gb": gib + 1}
+
+
+def test_a_logged_peak_above_the_predicted_one_puts_the_changes_in_doubt(diagnosed):
+    config = verl_dump({f"{A}.actor.ppo_micro_batch_size_per_gpu": 1})
+    low, high = (diagnosed(config + verl_steps(3, with_peak(gib), update_actor=300)) for gib in (10, 78))
+    memory = high.to_dict()["memory"]
+    assert (memory["allocated_gib"], memory["reserved_gib"]) == (78, 79)
+    assert memory["excess_gib"] == 78 - memory["predicted_gib"]
+    assert "10 GiB of tensors (11 reserved)" in low._repr_html_()
+    assert ["less sure that they fit" in each._repr_html_() for each in (low, high)] == [False, True]
+    assert [each.suggestions[0]["fits"] for each in (low, high)] == [True, None]
+
+
+@quick
+def test_a_dumps_keys_of_other_versions_take_one_line(diagnosed):
+    older = {f"{role}.fsdp_config.grad_offload": False for role in (f"{A}.actor", "critic.model")}
+    older |= {"reward_model.model.fsdp_config.min_num_params": 0, f"{A}.rollout.engine_kwargs.vllm.swap_space": 4}
+    newer = {f"{A}.actor.calculate_sum_pi_squared": False, f"{A}.model.mtp.enable": False}
+    newer |= {f"{A}.model.mtp.detach_encoder": False, f"{A}.actor.use_prefix_grouper": False}
+    assumptions = diagnosed(verl_dump(older | newer) + verl_steps()).to_dict()["assumptions"]
+    assert sum("between releases, or of a fork" in each for each in assumptions) == 1
+    assert not any("is a key of" in each for each in assumptions)
+
+
+@quick
+def test_miles_is_named(diagnosed):
+    page = diagnosed(f"{logs.SLIME} --spec miles_plugins.models.qwen3 spec\n{logs.slime_steps()}")._repr_html_()
+    assert "miles, a fork of slime: " in page
+    at_home = logs.SLIME.replace("/models/", "/home/miles/")
+    assert "a fork of" not in diagnosed(f"{at_home}\n{logs.slime_steps()}")._repr_html_()
+
+
+@quick
+def test_an_early_areal_on_one_gpu_is_told_what_is_priced_and_what_slows_its_sync(diagnosed):
+    config = logs.AREAL.replace("d4", "d1").replace("n_gpus_per_node: 8", "n_gpus_per_node: 1")
+    steps = logs.areal_steps().replace("1.0000e+00", "9.0000e+01")
+    diagnosis = diagnosed(f"{config}async_training: true\n{steps}")
+    assert "2 x h100 as priced; the run" in diagnosis._repr_html_()
+    assert any("go through a disk" in each and "weight_update_mode=xccl" in each for each in diagnosis.findings)
+    assert any("The supported versions are 1.0.0 to" in each for each in diagnosis.to_dict()["assumptions"])

@@ -102,9 +102,8 @@ def test_a_forks_own_keys_speak_against_no_version():
 
 
 def test_a_key_that_one_version_ignores_and_the_next_refuses_is_the_reason():
-    assert (
-        checked("+A.rollout.our_budget=4").version.reason == f"0.6.0 does not suit it: it has no {A}.rollout.our_budget"
-    )
+    reason = checked("+A.rollout.our_budget=4").version.reason
+    assert reason == f"the config has {A}.rollout.our_budget, which 0.6.0 lacks"
 
 
 def test_a_program_of_the_forks_gets_a_remark():

@@ -58,6 +58,7 @@ _OF_ENGINES: dict[str, _Table] = {
     },
     "archon": {},
 }
+THROUGH_A_DISK = "weights sent through a disk"
 _OF_ROLLOUTS = {
     "rollout.agent.mode": "rollouts that an outside agent drives",
     "rollout.openai.mode": "rollouts that an outside agent drives",
@@ -134,7 +135,7 @@ def _of_the_rollout(config: Config, engine: str, notes: Notes) -> None:
         notes.unmodelled[f"weights in fp32 ({engine}.dtype)"] = "more memory"
     for key in (UPDATE_MODE, "weight_update_mode"):
         if config.text(key) == "disk":
-            notes.unmodelled[f"weights sent through a disk ({key})"] = "time"
+            notes.unmodelled[f"{THROUGH_A_DISK} ({key})"] = "time"
 
 
 def _is_changed(config: Config, key: str) -> bool:

@@ -1,0 +1,78 @@
+"""The way from a log to a checked change."""
+
+import json
+import shlex
+
+import pytest
+
+import realplan
+from realplan import InputError
+from tests.planner.diagnosis import logs
+from tests.planner.diagnosis.logs import A, verl_dump, verl_launch, verl_steps
+from tests.planner.diagnosis.test_diagnose import command
+
+pytestmark = pytest.mark.usefixtures("without_changes")
+DYNAMIC = f"{A}.actor.use_dynamic_bsz=True"
+
+
+@pytest.fixture(autouse=True)
+def without_advice(monkeypatch):
+    monkeypatch.setattr("realplan.planner.frameworks.check.Adviser.suggestions", lambda _: [])
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [(verl_dump() + verl_steps(), "output.txt"), (verl_launch() + verl_steps(), "run.log"), (verl_dump(), "died.out")],
+    ids=["dump", "launch", "no step"],
+)
+def test_check_reads_a_logs_config_and_adds_settings(saved, text, name):
+    verdict = realplan.check(saved(text, name), device="h100", settings=[DYNAMIC])
+    assert verdict.valid
+    assert verdict.prediction.step_s == logs.verl_plan({f"{A}.actor.use_dynamic_bsz": True}).predict().step_s
+
+
+def test_a_script_is_not_taken_for_a_log(saved):
+    script = saved(f"N=2\n{shlex.join(logs.verl_words())} trainer.nnodes=$N\n", "launch")
+    assert realplan.check(script, device="h100").plan.job.cluster.nodes == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        (verl_steps(), {}, "is a log of verl without its whole config; check its launch script"),
+        (verl_dump(), {"framework": "slime"}, "is a log of verl, and not of slime"),
+        (verl_dump(), {"args": ["1"]}, "takes no --arg"),
+    ],
+    ids=["no config", "another framework", "an argument"],
+)
+def test_check_says_why_a_log_will_not_do(saved, text, options, cause):
+    with pytest.raises(InputError, match=cause):
+        realplan.check(saved(text), device="h100", **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "version"),
+    [
+        (verl_dump({f"{A}.actor.use_kl_loss": False}) + verl_steps(), "0.10"),
+        (f"{logs.SLIME}\n{logs.slime_steps()}", "0.3.2.dev"),
+    ],
+    ids=["an implied setting", "an implied override"],
+)
+def test_the_printed_command_checks_the_run_as_it_was_diagnosed(saved, tmp_path, text, version):
+    log, profile, plan = saved(text, "my run.log"), tmp_path / "log.json", tmp_path / "plan.yaml"
+    line = command("diagnose", log, "--device=h100", "--out", profile).stdout.splitlines()[-1]
+    _, _, *words = shlex.split(line.partition("add its settings to: ")[2])
+    assert words[words.index("--framework-version") + 1] == version
+    checked = json.loads(command("check", "--json", "--out", plan, *words).stdout)
+    assert checked["step_s"] == pytest.approx(realplan.diagnose(log, device="h100").to_dict()["corrected_step_s"])
+    assert realplan.load_plan(plan).job.framework.version == version
+
+
+@pytest.mark.parametrize("config", [verl_dump(), verl_launch()], ids=["dump", "launch"])
+def test_settings_that_contradict_the_log_are_warned_of_first(diagnosed, config):
+    same = [f"{A}.rollout.n=4", f"{A}.actor.use_kl_loss=true"]
+    first = diagnosed(config + verl_steps(), settings=[*same, DYNAMIC]).findings[0]
+    assert first.startswith(f"The log's config has another {A}.actor.use_dynamic_bsz than")
+    assert "realplan check " in first
+    assert first.endswith(f"--profile correction.json -- {' '.join(same)} {DYNAMIC}")
+    assert diagnosed(config + verl_steps(), settings=same).findings[0].startswith("Of a step's")
