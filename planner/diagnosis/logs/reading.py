@@ -12,10 +12,11 @@ from realplan.planner.diagnosis.logs.scanning import Scanner, opened
 from realplan.planner.diagnosis.logs.slime import SlimeLog
 from realplan.planner.diagnosis.logs.verl import VerlLog
 from realplan.planner.errors import InputError
-from realplan.planner.frameworks.reading.config_files import YAML_SUFFIXES
 from realplan.planner.report.terminal import printable
 
 _ERROR = re.compile(r"\b(?:[A-Z]\w{0,40})?(?:Error|Exception): .{1,160}")
+
+_LOG_SUFFIXES = {".log", ".out", ".txt"}
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,14 @@ def read_config(path: Path, kind: type[LogReader]) -> LoggedConfig:
 
 
 def reader_if_log(path: Path) -> LogReader | None:
-    """Return what a file shows if it is a log: it has a finished step, or else a config and a log's name.
-
-    A pipe is left unread, since it may hold a script, and can be read only once.
-    """
-    if path.suffix.lower() in (".sh", *YAML_SUFFIXES) or not os.path.isfile(path):  # noqa: PTH113 (Path's raises)
+    """Return what a file shows if it has a log's name, and a finished step or a config."""
+    if not (_LOG_SUFFIXES & {*path.suffixes} and os.path.isfile(path)):  # noqa: PTH113 (Path's raises)
         return None
     readers = _readers()
     _scan(path, readers)
     found = [reader for reader in readers if reader.history.has_steps]
-    if {".log", ".out"} & {*path.suffixes}:
+    # A text file with only a launch may as well be a script.
+    if path.suffix != ".txt":
         found += [reader for reader in readers if reader.history.config]
     return found[0] if found else None
 

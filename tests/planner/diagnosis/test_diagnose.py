@@ -274,6 +274,7 @@ def test_a_logged_peak_above_the_predicted_one_puts_the_changes_in_doubt(diagnos
 def test_a_dumps_keys_of_other_versions_take_one_line(diagnosed):
     older = {f"{role}.fsdp_config.grad_offload": False for role in (f"{A}.actor", "critic.model")}
     older |= {"reward_model.model.fsdp_config.min_num_params": 0, f"{A}.rollout.engine_kwargs.vllm.swap_space": 4}
+    older |= {"critic.kl_ctrl.type": "fixed", "critic.kl_ctrl.kl_coef": 0.001}
     newer = {f"{A}.actor.calculate_sum_pi_squared": False, f"{A}.model.mtp.enable": False}
     newer |= {f"{A}.model.mtp.detach_encoder": False, f"{A}.actor.use_prefix_grouper": False}
     assumptions = diagnosed(verl_dump(older | newer) + verl_steps()).to_dict()["assumptions"]

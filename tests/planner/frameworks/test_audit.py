@@ -113,7 +113,7 @@ def test_a_value_that_the_engine_or_the_optimizer_refuses_is_invalid(name, words
     ("words", "version", "taken", "reason"),
     [
         ("", None, "0.10", "its keys suit 0.4.0 to 0.10 alike"),
-        (SWAP_SPACE, None, "0.5", f"the config has {A}.rollout.engine_kwargs.vllm.swap_space, which 0.6.0 lacks"),
+        (SWAP_SPACE, None, "0.5", f"in 0.6.0, Hydra refuses {A}.rollout.engine_kwargs.vllm.swap_space"),
         (SWAP_SPACE, "0.4", "0.4.1", "--framework-version names it"),
     ],
 )

@@ -7,8 +7,8 @@ import pytest
 import realplan
 from realplan.planner.cost.profile.file import Observed
 from realplan.planner.report.offers import Offers
-from tests.planner.report.test_levers import JOB, words_of
-from tests.planner.report.test_views import assert_legible
+from tests.planner.report.test_levers import JOB
+from tests.planner.report.test_views import assert_legible, words
 from tests.planner.spec import samples
 
 
@@ -19,12 +19,12 @@ def searched(*overrides, job=JOB):
 def test_what_is_offered_is_off_and_a_search_with_it_gains_about_that():
     plan = searched()
     assert (plan.job.training.partial_rollout_tokens, plan.calls["actor_generate"].options.draft_tokens) == (None, 0)
-    settings = re.findall(r"--set ((?:training.partial|speculation)\S+)\.", words_of(plan))
+    settings = re.findall(r"--set ((?:training.partial|speculation)\S+)\.", words(plan))
     offers = plan.search.to_dict()["offers"]
     for setting, offer in zip(settings, (offers["partial_rollouts"], offers["speculation"]), strict=True):
         taken = searched(setting)
         assert 0.85 * offer["step_s"] <= taken.predict().step_s <= 1.01 * offer["step_s"] < plan.predict().step_s
-        assert setting.partition("=")[0] not in words_of(taken).partition("The search")[2]
+        assert setting.partition("=")[0] not in words(taken).partition("The search")[2]
     assert offers["partial_rollouts"]["max_age"] == 16384 / offers["partial_rollouts"]["tokens"] <= 8
 
 
@@ -51,8 +51,8 @@ def test_a_sweep_shows_gain_against_age_with_or_without_the_plain_point():
     plain, low, high = result.to_records()
     assert (plain["gain"], high["gain"]) == (1, pytest.approx(plain["step_s"] / high["step_s"]))
     assert low["mean_age"] > high["mean_age"] > 0
-    assert f"4096 {high['gain']:.2f}x" in words_of(result)
-    assert "The gain is highest at" in words_of(result)
+    assert f"4096 {high['gain']:.2f}x" in words(result)
+    assert "The gain is highest at" in words(result)
     assert max(map(len, repr(result).splitlines())) <= 80
     figure = result.figure()
     assert_legible(figure)

@@ -19,7 +19,7 @@ from realplan.planner.search.offers import offers_for
 from realplan.planner.search.space.space import Space
 from realplan.planner.spec.generation_engine import with_engine
 from realplan.planner.spec.placement import runtime_obstacle
-from tests.planner.report.test_levers import words_of
+from tests.planner.report.test_views import words
 from tests.planner.spec import samples
 
 GENERATE = "actor_generate"
@@ -63,9 +63,9 @@ def test_a_search_for_vllm_gives_a_plan_that_runs_and_gains_at_least_what_was_of
     assert not any(runtime_obstacle(plan.job, name, call) for name, call in plan.calls.items())
     offered_s = plain.search.to_dict()["offers"]["vllm"]["step_s"]
     assert 0.8 * offered_s < plan.predict().step_s <= 1.001 * offered_s
-    assert "--engine vllm" in words_of(plain)
-    assert "--engine vllm" not in words_of(plan)
-    assert "priced for vLLM inside the workers, from a preset" in words_of(plan)
+    assert "--engine vllm" in words(plain)
+    assert "--engine vllm" not in words(plan)
+    assert "priced for vLLM inside the workers, from a preset" in words(plan)
 
     plan.save(tmp_path / "plan.yaml")
     assert realplan.search(tmp_path / "plan.yaml", proposals=100).calls[GENERATE].layout.engine == "vllm"
@@ -161,7 +161,7 @@ def test_a_stored_profiles_steps_decide_the_offer_and_leave_our_own_engine_alone
     assert slow.search.offers.vllm.step_s > 2 * slow.predict().step_s
     plan = searched(profile=timed_profile(decode=0.2), engine="vllm")
     assert plan.search.lower_bound_s <= plan.predict().step_s
-    assert "from the profile's steps of version 0.35.0 at tp 1" in words_of(plan)
+    assert "from the profile's steps of version 0.35.0 at tp 1" in words(plan)
 
 
 def test_a_runs_correction_stays_with_the_engine_that_it_measured():
@@ -182,6 +182,6 @@ def test_a_runs_correction_stays_with_the_engine_that_it_measured():
 )
 def test_a_plan_that_vllm_cannot_run_is_shown_as_only_priced(overrides, pp, lacking):
     calls = {"default": {"devices": "0-3"}, GENERATE: {"devices": "0-3", "engine": "vllm", "pp": pp}}
-    words = words_of(realplan.load_plan({"job": JOB, "calls": calls}, overrides))
-    assert f"only priced, since in 'realplan run' engine vllm does not run with {lacking}" in words
-    assert "inside the workers" not in words
+    text = words(realplan.load_plan({"job": JOB, "calls": calls}, overrides))
+    assert f"only priced, since in 'realplan run' engine vllm does not run with {lacking}" in text
+    assert "inside the workers" not in text
