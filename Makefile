@@ -4,6 +4,9 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 VLLM_VENV ?= .venv-vllm
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
+# The tests start many processes, which would each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-slow test-vllm format gpu-check
 
 install: .venv/installed

@@ -75,6 +75,7 @@ def command(folder, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_profile_search_and_run_work_as_typed(folder):
     def typed(line):
         done = subprocess.run([*REALPLAN, *line.split()], capture_output=True, text=True, timeout=300)
@@ -188,6 +189,7 @@ def test_bad_input_ends_with_one_message_and_changes_no_file(command, folder, li
     assert not (folder / "runs").exists()
 
 
+@pytest.mark.slow
 def test_the_devices_that_are_said_to_do_do(command, folder):
     write(folder / "job.yaml", samples.job(**HUGE))
     nodes = command("search --proposals 200000").err.partition("cluster.nodes=")[2].split()[0].rstrip(".")

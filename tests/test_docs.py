@@ -76,8 +76,9 @@ def test_example_commands_parse(page):
         COMMANDS[name].make_context(name, words[: words.index(">")] if ">" in words else words)
 
 
-@pytest.mark.parametrize("proposals", [20, pytest.param(None, marks=pytest.mark.slow)], ids=["cut short", "in full"])
+@pytest.mark.parametrize("proposals", [20, None], ids=["cut short", "in full"])
 @pytest.mark.parametrize("page", RUN_PAGES)
+@pytest.mark.slow_except("(api|commands).md-cut short")
 def test_quick_examples_run(page, proposals, clone, monkeypatch):
     if proposals:
         monkeypatch.setattr(search, "SearchBudget", lambda seed, *_: SearchBudget(seed, proposals))
@@ -89,6 +90,7 @@ def test_quick_examples_run(page, proposals, clone, monkeypatch):
 
 
 @pytest.mark.parametrize("page", ["frameworks.md", "frameworks/export.md"])
+@pytest.mark.slow_except("frameworks.md")
 def test_the_examples_on_a_launch_script_run(page, clone):
     (clone / "run.sh").write_text(VERL_SMALL)
     exec("".join(examples(page, "python")), {"realplan": realplan})

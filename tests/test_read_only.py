@@ -71,6 +71,7 @@ def python(tmp_path):
         folder.chmod(0o755)
 
 
+@pytest.mark.slow
 def test_compiled_code_is_kept_in_a_private_folder_and_in_no_other(python, tmp_path):
     assert [python("-c", CALL_ONE).split() for _ in range(2)] == [["42", "0"], ["42", "1"]]
     (cache,) = (tmp_path / "scratch").iterdir()

@@ -102,6 +102,7 @@ def test_an_edit_ends_the_override_of_its_key_and_no_other_change():
     assert (training.learning_rate, training.seed, training.weight_decay) == (5e-6, 4, 0.5)
 
 
+@pytest.mark.slow
 def test_a_plan_for_a_framework_stays_one(caplog):
     realplan.search("job.yaml", framework="verl", proposals=50).save("plan.yaml")
     before = load_plan("plan.yaml")

@@ -157,6 +157,7 @@ def test_diagnose_offers_the_levers_only_where_generation_is_slow(tmp_path):
     assert levers(1, 60) == []
 
 
+@pytest.mark.slow
 def test_a_real_run_with_every_lever(inputs, train, tmp_path):
     job = queued_job(inputs, tmp_path, "both", steps=6)
     folder = train(job, {"default": {"devices": "0-1"}, "actor_generate": {"devices": "0-1", "draft_tokens": 3}})

@@ -59,6 +59,7 @@ def profile(workers):
     return measure_on(workers, realplan.load_job(JOB), no_status)
 
 
+@pytest.mark.slow
 def test_a_job_with_adapters_times_the_same_layers_and_is_priced_from_them(profile):
     whole, adapted = realplan.load_job(JOB), realplan.load_job(JOB | {"training": {"lora": {"rank": 4}}})
     assert bodies_of(adapted) == bodies_of(whole)
@@ -109,6 +110,7 @@ def test_each_kind_of_layer_is_timed_as_a_tp_rank_has_it(workers, family):
         assert set(readings[16]) == set(QUANTITIES[activity])
 
 
+@pytest.mark.slow
 def test_a_profile_has_what_each_kind_keeps_and_training_is_charged_that(workers, tmp_path):
     job = job_of("glm4_moe")
     with mock.patch("realplan.profiler.measure._measure_links", return_value=()):

@@ -41,6 +41,7 @@ def one_device(job, train):
     return train(job, ONE_DEVICE)
 
 
+@pytest.mark.slow
 def test_wrong_lengths_lead_to_another_plan_and_the_same_results(job, train, one_device, caplog, tmp_path):
     caplog.set_level(logging.INFO)
     run = train(job, POOR, adapts=EAGER, verifies=True)
@@ -122,6 +123,7 @@ def test_a_run_switches_to_fused_calls_and_back(job, train, one_device, monkeypa
     assert realplan.load_plan(run / "plan-2.yaml").calls["critic_train"].fuse_with == "actor_train"
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_search_saves_the_run(job, pool, train, one_device, tmp_path, monkeypatch):
     search_in_subprocess = replanner.search_in_subprocess
 

@@ -64,7 +64,7 @@ def one_device(inputs, train):
 
 
 @pytest.mark.parametrize("name", ONLINE)
-@pytest.mark.slow_except("grpo", "dapo", "gspo", "remax")
+@pytest.mark.slow_except("grpo")
 def test_online_algorithm_matches_plain_torch(inputs, one_device, name):
     assert_matches_plain(one_device(name), PlainCriticless(job_of(inputs, name)))
     assert max(line["actor/pg_clipfrac"] for line in tiny.read_lines(one_device(name) / "metrics.jsonl")) > 0
@@ -81,11 +81,12 @@ def test_offline_algorithm_matches_plain_torch(inputs, one_device, name):
 
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("name", ["grpo", "dr. grpo", "gspo", "rloo", "remax", "sft", "dpo"])
-@pytest.mark.slow_except("grpo-.*", "dpo-tp and pp", "sft-dp.*")
+@pytest.mark.slow_except("grpo-reallocation.*", "sft-dp.*")
 def test_plan_matches_one_device(inputs, train, one_device, name, plan):
     assert_same_run(train(job_of(inputs, name), PLANS[plan]), one_device(name))
 
 
+@pytest.mark.slow
 def test_bf16_trains_close_to_fp32_on_the_same_responses(inputs, train, one_device):
     job = job_of(inputs, "sft")
     run = train(job | {"training": job["training"] | {"dtype": "bf16"}}, PLANS["tp and pp"])
@@ -100,6 +101,7 @@ def test_a_micro_batch_must_hold_whole_pairs(inputs, keys):
         realplan.load_plan({"job": job_of(inputs, "dpo"), "calls": {"default": {"devices": 0, **keys}}})
 
 
+@pytest.mark.slow
 def test_remax_with_a_reward_function(inputs, train):
     job = job_of(inputs, "remax") | {
         "models": {"actor": str(inputs / "actor"), "reward": f"{inputs}/rewards.py:even_share"}
@@ -121,6 +123,7 @@ def test_critic_from_a_sequence_classifier_keeps_its_head(inputs, train):
     assert_matches_plain(train(job, {"default": {"devices": "0-3", "tp": 2, "pp": 2}}), PlainPpo(job))
 
 
+@pytest.mark.slow
 def test_generation_alone_scores_and_saves_no_model(inputs, train):
     job = tiny.job(inputs, algorithm="generate", batch={"prompts": 3, "samples_per_prompt": 2})
     run, plain = train(job, ONE_DEVICE), PlainActor(job)

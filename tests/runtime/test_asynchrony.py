@@ -82,6 +82,7 @@ def test_generation_on_its_own_devices_overlaps_an_earlier_step_and_changes_noth
     )
 
 
+@pytest.mark.slow
 def test_batches_in_flight_pass_through_checkpoints_and_validation(job, train, one_device):
     job = job | {"validation": {"data": job["data"], "every": 1}}
     run = train(job, OVERLAPPING, steps=2, resume=train(job, APART, steps=1))
@@ -92,6 +93,7 @@ def test_batches_in_flight_pass_through_checkpoints_and_validation(job, train, o
     }
 
 
+@pytest.mark.slow
 def test_batches_in_flight_pass_to_other_devices_through_host_memory(job, pool, one_device, tmp_path):
     elsewhere = {"default": {"devices": 0}, "actor_generate": {"devices": "1-3"}}
     records = walk(pool, job, tmp_path, (APART, [1]), (elsewhere, [2, 3, 4]))
@@ -100,6 +102,7 @@ def test_batches_in_flight_pass_to_other_devices_through_host_memory(job, pool, 
         assert record.metrics["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_finished_run_that_is_extended_generates_from_the_weights_that_it_has(inputs, train):
     """ReMax has two generators, and the function's scores travel with their samples."""
     models = {"actor": str(inputs / "actor"), "reward": f"{inputs}/rewards.py:even_share"}

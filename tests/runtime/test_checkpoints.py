@@ -100,12 +100,14 @@ def experts(inputs, tmp_path_factory):
     return job_of(inputs, "sft") | {"models": {"actor": str(actor)}}
 
 
+@pytest.mark.slow
 def test_experts_resume_under_another_ep(experts, train):
     run = train(experts, {"default": {"devices": "0-3", "ep": 2, "offload": True}}, steps=1)
     train(experts, {"default": {"devices": "0-3", "tp": 2, "ep": 2}}, steps=2, resume=run)
     assert_same_run(train(experts, {"default": {"devices": "0-2"}}, resume=run), train(experts, ONE_DEVICE))
 
 
+@pytest.mark.slow
 def test_bf16_resumes_bit_for_bit_from_offloaded_masters(experts, train):
     job, calls = with_training(experts, dtype="bf16"), {"default": {"devices": "0-3", "ep": 2, "offload": True}}
     resumed, uninterrupted = train(job, calls, resume=train(job, calls, steps=1)), train(job, calls)
@@ -135,6 +137,7 @@ def walk(pool, job, folder, *legs):
     return [record for record in records if record.phase.part == "body"]
 
 
+@pytest.mark.slow
 def test_state_passes_to_another_plan_through_host_memory(job, pool, whole, tmp_path):
     last = walk(pool, job, tmp_path, (PLANS["overlapping meshes"], [1]), (PLANS["offload of shared copies"], [2, 3]))[
         -1
@@ -181,6 +184,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_left_alone(job, train, copy)
     assert len(tiny.read_lines(copy / "metrics.jsonl")) == 3
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(job, train, whole, monkeypatch):
     run = train(job, ONE_DEVICE, steps=1)
     with monkeypatch.context() as patch:

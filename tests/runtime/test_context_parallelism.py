@@ -52,6 +52,7 @@ def test_plan_matches_one_device(job, train, one_device, name):
     assert_same_run(train(job, PLANS[name], verifies=True), one_device)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_another_cp_and_under_none(job, train, one_device):
     run = None
     for step, calls in enumerate((split(tp=2), split(pp=2), {"default": {"devices": "0-2"}}), start=1):
@@ -108,7 +109,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.slow_except("kv heads .*", "gates.*")
+@pytest.mark.slow_except("kv heads .*")
 def test_each_kind_of_layer_matches_one_device_and_resumes(inputs, train, tmp_path, name):
     family, changes, calls = LAYERS[name]
     job = job_of(inputs, tiny.save_model(tmp_path, family, **MODELS[family] | changes))

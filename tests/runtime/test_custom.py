@@ -41,6 +41,7 @@ def declared(calls, **models):
     }
 
 
+@pytest.mark.slow
 def test_the_example_is_two_reward_ppo_under_any_plan(inputs, train, tmp_path):
     text = (EXAMPLE / "job.yaml").read_text().replace(" losses.py:", f" {EXAMPLE}/losses.py:")
     job = tiny.job(inputs, algorithm=yaml.safe_load(text)["algorithm"])
@@ -78,6 +79,7 @@ def test_the_manuals_reinforce_runs_as_written(inputs, train, tmp_path):
     assert_matches_plain(train(job, {"default": {"devices": "0-2"}}), PlainReinforce(job | as_one_group))
 
 
+@pytest.mark.slow
 def test_a_loss_that_takes_the_entropy_differentiates_it(inputs, train, tmp_path):
     (tmp_path / "own.py").write_text("def loss(logprobs, sample, entropy):\n    return -entropy * sample['reward']\n")
     calls = GENERATE | SCORE | training("reward", loss=f"{tmp_path}/own.py:loss")

@@ -180,6 +180,7 @@ def test_the_cause_is_blamed_and_not_those_who_wait_for_it(pool, fault, words):
     assert fault == "exit" or "Waiting for it: devices 0-1, 3 in a test" in str(failure.value)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_not_finite_changes_no_weight(inputs, pool):
     assert ask(pool, faults.step_with_an_infinite_gradient, inputs / "actor") == ["refused, and unchanged"] * 4
 
@@ -220,12 +221,14 @@ def test_verify_passes_a_sound_run(inputs, train):
 
 
 @pytest.mark.parametrize(("dimensions", "words"), [(2, r"'await actor.*: model\.\S+"), (1, r"'move .* of sample \d")])
+@pytest.mark.slow
 def test_verify_catches_one_wrong_bit(inputs, pool, train, dimensions, words):
     ask(pool, faults.corrupt_what_arrives, 1, dimensions)
     with pytest.raises(realplan.RunError, match=rf"--verify failed in {words} on devices? \S*1"):
         train(tiny.job(inputs), CALLS, verifies=True)
 
 
+@pytest.mark.slow
 def test_nothing_is_saved_once_a_transfer_has_arrived_changed(inputs, train, tmp_path, monkeypatch):
     def on_step(metrics):
         monkeypatch.setattr(controller, "mismatches", lambda checksums: [("a weight", {1})])

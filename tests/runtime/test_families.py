@@ -192,5 +192,6 @@ def test_spread_experts_match_and_are_saved(pool, experts, layout, tmp_path):
 
 
 @pytest.mark.parametrize(("layout", "options"), EP_TRAINERS, ids=[str(layout) for layout, _ in EP_TRAINERS])
+@pytest.mark.slow_except("mixtral-.*tp2.*", "qwen3_next-.*cp4")
 def test_gradients_of_spread_experts_match(pool, experts, layout, options):
     test_gradients_match(pool, experts, layout, options)

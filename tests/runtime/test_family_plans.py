@@ -54,12 +54,13 @@ def one_device(job, train):
     return train(job, ONE_DEVICE)
 
 
+@pytest.mark.slow_except("glm4_moe", "qwen3_next")
 def test_generation_draws_from_the_trainers_distribution(one_device):
     assert all(line["actor/logprob_gap"] < 1e-5 for line in tiny.read_lines(one_device / "metrics.jsonl"))
 
 
 @pytest.mark.parametrize("name", plans(1))
-@pytest.mark.slow_except(".*another layout.*")
+@pytest.mark.slow_except("qwen3_next-another layout.*")
 def test_plan_matches_one_device(family, job, train, one_device, name):
     assert_same_run(train(job, plans(2 if has_experts(family) else 1)[name]), one_device)
 
@@ -74,6 +75,7 @@ def test_the_fused_kernels_match(inputs, family, job, train, fused_pool):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_reward_model_inside_a_vision_model_scores_as_in_transformers(inputs, train, tmp_path):
     reward = save_vision_model(tmp_path, "gemma3", scores=True, pad_token_id=0)
     job = short_job(inputs, models={"actor": str(inputs / "actor"), "reward": str(reward)}, sampling={})

@@ -24,6 +24,7 @@ def short_job(inputs, **changes):
     return job
 
 
+@pytest.mark.slow
 def test_a_step_on_one_device(inputs, train, fused_pool, tmp_path):
     """The actor has two layers, since the interpreter is slow."""
     job = short_job(inputs, algorithm="grpo", batch={"prompts": 1, "samples_per_prompt": 2})

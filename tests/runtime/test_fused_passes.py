@@ -98,6 +98,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow_except("four stages.*")
 def test_a_random_schedule_changes_nothing(pool, inputs, experts, name):
     checkpoints, job, runs = case([inputs / "actor", experts], CASES[name])
     schedules, start_s = [schedule_of(runs, minibatch) for minibatch in range(MINIBATCHES)], time.time()

@@ -82,6 +82,7 @@ def runs_within_the_other(tasks):
     return False
 
 
+@pytest.mark.slow
 def test_a_run_resumes_into_fusion_and_out_of_it(job, train, one_device):
     run = None
     plans = PLANS["four stages, and a reversed actor with two"], {"default": TWO}, PLANS["two devices"]

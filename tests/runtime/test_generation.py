@@ -102,6 +102,7 @@ def assert_same_rollouts(made, expected):
     ],
     ids=str,
 )
+@pytest.mark.slow_except("0 .*", "0-2 .*")
 def test_a_small_cache_changes_nothing(pool, checkpoint, roomy, layout, cache_tokens):
     answers = probes.ask(pool, rollouts, checkpoint, layout, cache_tokens)
     made, cache_bytes, _ = answers[layout.mesh.index(layout.leader(0))]
@@ -178,6 +179,7 @@ def recordings(process, checkpoint):
     return counts
 
 
+@pytest.mark.slow
 def test_graphs_last_until_memory_moves_on_any_rank(fused_pool, checkpoint):
     assert probes.ask(fused_pool, recordings, checkpoint) == [[1, 0, 1]] * 2
 

@@ -146,16 +146,18 @@ def test_the_job_exercises_what_is_compared(one_device):
 
 
 @pytest.mark.parametrize("name", PLANS)
-@pytest.mark.slow_except("dp that .*", "tp and pp", "overlapping meshes", "offload with .*", "a kv cache .*")
+@pytest.mark.slow_except("dp that .*", "tp and pp", "offload with .*", "a kv cache .*")
 def test_plan_matches_one_device(inputs, train, one_device, name):
     assert_same_run(train(tiny.job(inputs), PLANS[name]), one_device)
 
 
+@pytest.mark.slow
 def test_order_does_not_matter(inputs, train, one_device):
     order = ["actor_generate", "critic_infer", "reference_infer", "reward_infer", "critic_train", "actor_train"]
     assert_same_run(train(tiny.job(inputs), PLANS["overlapping meshes"], order), one_device)
 
 
+@pytest.mark.slow
 def test_reward_function_groups_epochs_and_truncation(inputs, train):
     job = tiny.job(
         inputs,

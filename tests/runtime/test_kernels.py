@@ -101,7 +101,7 @@ def is_kernel(name, value):
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100], ids="sm_{}".format)
-@pytest.mark.slow_except("sm_90")
+@pytest.mark.slow
 def test_every_kernel_compiles(architecture, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     llama = Sizes(group=4, head_dim=128, hidden=1024)

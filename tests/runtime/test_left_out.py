@@ -64,7 +64,7 @@ def one_device(case, train):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow_except("grpo", "rloo", "remax", "ppo")
+@pytest.mark.slow_except("grpo")
 def test_one_device_matches_plain_torch(case, one_device, name):
     assert_matches_plain(one_device(name), plain_of(case(name)))
     assert 0 < min(column(one_device(name), "actor/left_out_ratio")) < 1
@@ -81,7 +81,7 @@ def test_the_job_has_groups_of_every_size_and_an_empty_minibatch(one_device):
 
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow_except("grpo-reallocation.*", "ppo-dp.*")
+@pytest.mark.slow_except("grpo-reallocation.*")
 def test_plan_matches_one_device(case, train, one_device, name, plan):
     run = train(case(name), PLANS[plan])
     assert_same_run(run, one_device(name))
@@ -90,11 +90,12 @@ def test_plan_matches_one_device(case, train, one_device, name, plan):
 
 
 @pytest.mark.parametrize("plan", test_fused_training.PLANS)
-@pytest.mark.slow_except("four stages.*")
+@pytest.mark.slow
 def test_fused_trainers_match_one_device(case, train, one_device, plan):
     assert_same_run(train(case("ppo"), test_fused_training.PLANS[plan]), one_device("ppo"))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_counts_the_updates_of_empty_minibatches(case, train, one_device):
     stopped = train(case("grpo"), ONE_DEVICE, steps=2)
     assert_same_run(train(case("grpo"), PLANS["tp and pp"], resume=stopped), one_device("grpo"))

@@ -129,6 +129,7 @@ def test_rollouts_that_outlive_a_step_match_and_resume(inputs, train, keys):
     assert_same_run(run, train(job, ONE_DEVICE))
 
 
+@pytest.mark.slow
 def test_each_step_under_another_plan_matches_the_uninterrupted_run(job, train, one_device):
     run = None
     for step, name in enumerate(("tp above the kv heads", "offload with reallocation", "uneven stages"), start=1):
@@ -147,6 +148,7 @@ def test_a_run_that_switches_plans_matches(job, train):
     assert_same_run(run, train(job, ONE_DEVICE))
 
 
+@pytest.mark.slow
 def test_the_base_is_the_same_to_the_bit_after_many_updates_in_bf16(inputs, pool, tmp_path):
     checkpoint = probes.Checkpoint.of(save_peft(inputs / "actor", tmp_path)).in_bf16()
     for facts in probes.ask(pool, probes.changed_by_training, checkpoint, Layout(range(4), 2, (2, 2)), 30):

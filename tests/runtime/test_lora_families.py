@@ -85,7 +85,7 @@ def test_gradients_beside_spread_experts_match_peft(pool, base, start, layout, o
     ],
     indirect=["family"],
 )
-@pytest.mark.slow_except("llama.*")
+@pytest.mark.slow
 def test_gradients_of_a_few_targets_match_peft(pool, base, targets, layout, tmp_path):
     start = save_peft(base, tmp_path, target_modules=targets)
     for options in (Options(), Options(sequence_parallel=layout.tp > 1, recompute="full")):
@@ -112,7 +112,7 @@ def assert_saves_load(pool, run, base, merged, kind=AutoModelForCausalLM):
 
 # Qwen2's own class of tokenizer cannot read the tiny vocabulary.
 @pytest.mark.parametrize("family", [name for name in MODELS if name != "qwen2"], indirect=True)
-@pytest.mark.slow_except("glm4_moe")
+@pytest.mark.slow
 def test_a_plan_matches_one_device_and_its_saves_load(inputs, pool, train, family, base, tmp_path):
     job = short_job(inputs, algorithm={"name": "grpo", "kl_coef": 0.1}, batch={"prompts": 2, "samples_per_prompt": 2})
     # The odd element of a gradient is near its rounding error, which a smaller epsilon turns into a whole update.

@@ -67,7 +67,7 @@ def one_device(inputs, train):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow_except(r"\w+")
+@pytest.mark.slow_except("dual_clip", "policy_loss")
 def test_option_matches_plain_torch_and_changes_the_gradient(inputs, one_device, name):
     run, (algorithm, _, training) = one_device(name), CASES[name]
     assert_matches_plain(run, plain_of(case_of(inputs, name)))
@@ -84,6 +84,7 @@ def test_option_matches_one_device(inputs, train, one_device, name, plan):
     assert_same_run(train(case_of(inputs, name), PLANS[plan]), one_device(name))
 
 
+@pytest.mark.slow
 def test_the_options_together_resume_under_another_plan_and_match_one_device(inputs, train):
     options = {"dual_clip": 1.01, "kl_clamp": 1, "entropy_coef": 0.5, "importance_cap": 1.02, "mask_truncated": True}
     job = job_of(inputs, GRPO | options | {"kl_coef": 0.1}, staleness=1, adam_betas=[0.5, 0.6], adam_epsilon=1e-3)
@@ -94,7 +95,7 @@ def test_the_options_together_resume_under_another_plan_and_match_one_device(inp
 
 
 @pytest.mark.parametrize("name", PAPERS)
-@pytest.mark.slow_except("cispo")
+@pytest.mark.slow
 def test_a_name_trains_as_its_paper_says(inputs, train, name):
     run = train(job_of(inputs, name), PLANS["tp and pp"])
     assert_matches_plain(run, PlainCriticless(job_of(inputs, GRPO | PAPERS[name])))

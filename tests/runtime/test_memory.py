@@ -7,6 +7,7 @@ from benchmarks import runtime_memory
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_a_step_leaves_no_tensor_behind(inputs):
     plan = {"job": tiny.job(inputs, training={"steps": 8}), "calls": runtime_memory.REALLOCATING}
     held = runtime_memory.bytes_between_steps(realplan.load_plan(plan), 8)

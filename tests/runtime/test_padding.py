@@ -60,7 +60,7 @@ def padding_of(inputs, **models):
     ],
     ids=["a rank with nothing but padding", "truncated on two stages", "one device"],
 )
-@pytest.mark.slow_except("a rank .*")
+@pytest.mark.slow
 def test_padded_models_train_as_those_without_padding(inputs, train, tmp_path, calls, sampling):
     """The actor, its reference and its critic all have different sizes."""
     job = tiny.job(inputs)

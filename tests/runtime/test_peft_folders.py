@@ -42,6 +42,7 @@ def starting_from(job, start):
     return job | {"models": {"actor": str(start), "reward": job["models"]["reward"]}}
 
 
+@pytest.mark.slow
 def test_ppo_goes_on_from_a_peft_folder_with_the_base_as_critic_and_reference(inputs, train, start):
     job = with_training(tiny.job(inputs), steps=2)
     run = train(starting_from(job, start), PLANS["tp"], steps=1)

@@ -60,7 +60,7 @@ def job_of(inputs, algorithm, training, minibatches):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow_except("partial", "dynamic", "both", "one update")
+@pytest.mark.slow_except("both")
 def test_one_device_matches_the_plain_implementation(inputs, train, name):
     job = job_of(inputs, *CASES[name])
     run = train(job, ONE_DEVICE)

@@ -109,7 +109,7 @@ def assert_same_queued_run(run, baseline):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("name", QUEUED_PLANS)
-@pytest.mark.slow_except("tp and pp-both", "offload .*-partial", "a tail-dynamic")
+@pytest.mark.slow_except("offload .*-partial", "a tail-dynamic")
 def test_plan_matches_one_device(case, train, name, policy):
     job, one_device = case(policy)
     assert_same_queued_run(train(job, QUEUED_PLANS[name], verifies=True), one_device)
@@ -117,7 +117,7 @@ def test_plan_matches_one_device(case, train, name, policy):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("staleness", [1, 2])
-@pytest.mark.slow_except("1-both")
+@pytest.mark.slow
 def test_generation_ahead_on_other_devices_resumes_under_other_plans(case, train, staleness, policy):
     job, one_device = case(policy, staleness)
     run = train(job, OVERLAPPING, steps=2, resume=train(job, APART, steps=1))
@@ -125,7 +125,7 @@ def test_generation_ahead_on_other_devices_resumes_under_other_plans(case, train
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.slow_except("both")
+@pytest.mark.slow
 def test_a_finished_run_that_is_validated_and_extended_matches_the_longer_one(case, train, policy):
     job, one_device = case(policy)
     job = job | {"validation": {"data": job["data"], "every": 1}}
@@ -137,7 +137,7 @@ def test_a_finished_run_that_is_validated_and_extended_matches_the_longer_one(ca
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-@pytest.mark.slow_except("1")
+@pytest.mark.slow
 def test_the_buffer_passes_to_another_plan_in_mid_run(case, pool, tmp_path, staleness):
     job, one_device = case("both", staleness)
     elsewhere = {"default": {"devices": 0}, "actor_generate": {"devices": "1-3"}}
@@ -156,7 +156,7 @@ def test_a_run_that_adapts_matches_one_device(case, train, caplog, staleness):
 
 
 @pytest.mark.parametrize(("policy", "fault"), [("both", "raise"), ("partial", "exit"), ("dynamic", "exit")])
-@pytest.mark.slow_except("both-raise")
+@pytest.mark.slow
 def test_a_checkpoint_after_a_failure_holds_the_buffer(case, fail, train, policy, fault):
     """With `exit`, the worker that generated the buffer's tokens is gone."""
     job, one_device = case(policy)
@@ -183,7 +183,7 @@ def test_a_failure_straight_after_resuming_has_nothing_to_save(case, fail, train
 
 
 @pytest.mark.parametrize(("policy", "staleness"), [("dynamic", 0), ("both", 0), ("dynamic", 1), ("both", 1)])
-@pytest.mark.slow_except("dynamic-0")
+@pytest.mark.slow
 def test_running_out_of_rounds_stops_with_a_checkpoint_that_resumes(case, fail, train, policy, staleness):
     job = with_training(case(policy)[0], staleness=staleness, steps=9)
 

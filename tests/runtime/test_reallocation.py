@@ -37,6 +37,7 @@ def checkpoint(request, inputs, tmp_path_factory):
 @example(source=Layout(range(2), 2, (4,)), target=Layout(range(2, 4), 1, (2, 2)))
 @example(source=Layout(range(4), 1, (1, 3)), target=Layout(range(4), 1, (1, 3), reversed=True))
 @example(source=Layout(range(1, 4), 1, (2, 1, 1), reversed=True), target=Layout(range(4), 2, (2, 2)))
+@pytest.mark.slow_except("tied llama")
 def test_the_target_equals_a_fresh_load(pool, checkpoint, source, target):
     for differing, extra_bytes in probes.ask(pool, probes.reallocate, checkpoint, source, target, BUCKET_BYTES):
         assert not differing

@@ -62,6 +62,7 @@ def test_logprobs_match_transformers(checkpoint, roomy):
 @pytest.mark.parametrize(
     ("layout", "draft_tokens"), [(ONE_DEVICE, 0), (STAGES_OF_ONE_KIND, 0), (ONE_DEVICE, 4), (TP_AND_PP, 3)], ids=str
 )
+@pytest.mark.slow_except("0 dp1 tp1 pp1-.*")
 def test_preemption_changes_nothing(pool, checkpoint, roomy, layout, draft_tokens):
     case = replace(GROUPS, layout=layout, draft_tokens=draft_tokens, drafter=Scripted(roomy, 0.7, is_ragged=True))
     for outcome, shared in probes.ask(pool, generated_within, checkpoint, case, 4, 44):

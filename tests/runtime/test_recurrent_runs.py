@@ -31,6 +31,7 @@ def actor(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe_text", **MODELS["qwen3_5_moe_text"])
 
 
+@pytest.mark.slow
 def test_a_tail_with_its_own_tp_matches_one_device(inputs, train, actor):
     job, calls = job_of(inputs, actor), {"default": {"devices": "0-1", "ep": 2}}
     run = train(job, calls | generating(ep=4, tail_tp=2, draft_tokens=2), verifies=True)
@@ -38,6 +39,7 @@ def test_a_tail_with_its_own_tp_matches_one_device(inputs, train, actor):
     assert_tails_decode(run)
 
 
+@pytest.mark.slow
 def test_partial_rollouts_resume_from_a_checkpoint_under_another_plan(inputs, train, actor):
     job = job_of(inputs, actor, partial_rollout_tokens=4)
     run = train(job, {"default": {"devices": "0-3", "tp": 2, "ep": 2}}, steps=1)
@@ -46,6 +48,7 @@ def test_partial_rollouts_resume_from_a_checkpoint_under_another_plan(inputs, tr
     assert any(len(set(line["versions"])) > 1 for line in tiny.read_lines(run / "rollouts.jsonl"))
 
 
+@pytest.mark.slow
 def test_a_published_layout_is_saved_with_its_tower_and_draft_layers(inputs, train, tmp_path, caplog):
     original = save_vision_model(tmp_path, "qwen3_5_moe")
     store(original, {"mtp.fc.weight": torch.randn(32, 64), "mtp.layers.0.input_layernorm.weight": torch.randn(32)})

@@ -44,6 +44,7 @@ def one_player(monkeypatch):
     monkeypatch.setattr(rehearsing, "_MOST_PLAYERS", 1)
 
 
+@pytest.mark.slow
 def test_the_peak_is_that_of_a_real_run(tmp_path, monkeypatch):
     """The real run is on a CPU, whose allocator is watched through torch's profiler."""
     monkeypatch.setattr(rehearsing, "_MOST_PLAYERS", 2)
@@ -95,7 +96,7 @@ def test_the_peak_is_that_of_a_real_run(tmp_path, monkeypatch):
         *NEWER_FAMILIES,
     ],
 )
-@pytest.mark.slow_except("stages .*", "qwen3_next")
+@pytest.mark.slow_except("stages .*")
 def test_no_call_exceeds_its_prediction(changes, calls):
     job = JOB | changes | {"cluster": {"device": "h100", "devices_per_node": 4}}
     found = realplan.rehearse(realplan.load_plan({"job": job, "calls": calls})).to_dict()
@@ -180,7 +181,7 @@ def test_a_family_that_does_not_run_is_refused(command):
         ("wrong_shape", "device 0 failed in 'run reference_infer"),
     ],
 )
-@pytest.mark.slow_except("leak-.*", "swapped_micro_batches-.*")
+@pytest.mark.slow
 def test_a_planted_fault_is_caught(command, monkeypatch, fault, message):
     monkeypatch.setattr(rehearsing, "PLAYER_MODULE", "tests.runtime.planted_faults")
     monkeypatch.setenv("PLANTED_FAULT", fault)
@@ -223,6 +224,7 @@ def test_what_nccl_cannot_do_is_refused(first, second, message):
         replay({0: first, 1: second})
 
 
+@pytest.mark.slow
 def test_the_cost_model_has_the_counts_of_the_kernels():
     benchmark = subprocess.run([sys.executable, "-m", "benchmarks.kernel_counts", "--json"], capture_output=True)
     assert benchmark.returncode == 0, benchmark.stderr

@@ -99,7 +99,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-@pytest.mark.slow_except("a reward raises")
+@pytest.mark.slow
 def test_a_failure_between_updates_costs_no_step(job_with, fail, train, name):
     fault, calls, words = FAULTS[name]
     job = job_with(fault)
@@ -124,6 +124,7 @@ def test_weights_that_have_half_a_step_are_not_saved(job_with, fail, caplog):
     assert "Step 2 could not be saved after the failure: a model has already had a part" in caplog.text
 
 
+@pytest.mark.slow
 def test_state_is_held_in_place_and_is_not_rescued_if_an_update_begins_meanwhile(pool):
     assert ask(pool, faults.rescue_beside_an_update)[0] == (True, True, False, ["file"], None)
 

@@ -195,7 +195,7 @@ def test_replicas_that_share_experts_draft_differently(pool, mixture):
         pytest.param(Case(Layout(range(2), 1, (4,), ep=2), 7, None, PROMPTS[5:9], longest=9, is_thrifty=True), id="ep"),
     ],
 )
-@pytest.mark.slow_except("one device")
+@pytest.mark.slow
 def test_drafts_in_graphs_change_nothing(pool, fused_pool, checkpoint, mixture, case):
     model = mixture if case.layout.ep > 1 else checkpoint
     outcome = drafted_like_plain(fused_pool, model, case, 0.7, is_ragged=True, plain_pool=pool)
@@ -235,6 +235,7 @@ def test_drafting_resumes_once_guesses_come_true(pool, checkpoint):
     assert_same_rollouts(outcome.rollouts, truth)
 
 
+@pytest.mark.slow
 def test_the_acceptance_is_a_tokens_chance_and_predicts_the_steps(pool, checkpoint):
     case = Case(draft_tokens=3, prompts=[[9]] * 4, stop_tokens=(), longest=200, is_thrifty=True)
     outcome = drafted_like_plain(pool, checkpoint, case, 0.6)
@@ -251,7 +252,7 @@ def test_the_acceptance_is_a_tokens_chance_and_predicts_the_steps(pool, checkpoi
         pytest.param({"devices": "0-3", "pp": 2}, id="pp"),
     ],
 )
-@pytest.mark.slow_except("tp.*")
+@pytest.mark.slow
 def test_a_run_is_the_same_with_drafts_and_reports_them(inputs, train, entry):
     """Its three steps are three epochs, at a temperature at which responses have much in common."""
     data = inputs / "three_prompts.jsonl"

@@ -51,12 +51,13 @@ def one_device(inputs, train):
 
 
 @pytest.mark.parametrize("name", PLANS)
-@pytest.mark.slow_except("some beside it.*", "no tail left")
+@pytest.mark.slow_except("some beside it.*")
 def test_plan_matches_one_device(inputs, train, one_device, name):
     run = train(job_of(inputs), PLANS[name], verifies=True)
     assert_same_run_and_validation(run, one_device)
 
 
+@pytest.mark.slow
 def test_the_trace_shows_inference_while_the_tail_decodes(inputs, train):
     job = job_of(inputs, lengths={"prompt": 8, "response": 120}, sampling={"stop": ["w1"]}, validation=None)
     run = train(job, PLANS["all inference beside the tail"], steps=1)
@@ -67,6 +68,7 @@ def test_the_trace_shows_inference_while_the_tail_decodes(inputs, train):
     assert any(event["ts"] < tail["ts"] + tail["dur"] and tail["ts"] < event["ts"] + event["dur"] for event in early)
 
 
+@pytest.mark.slow
 def test_a_reward_function_scores_both_parts_of_groups(inputs, train):
     models = {"actor": str(inputs / "actor"), "reward": f"{inputs}/rewards.py:even_share"}
     job = tiny.job(inputs, algorithm="grpo", models=models, batch={"prompts": 3, "samples_per_prompt": 4})

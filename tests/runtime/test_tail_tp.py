@@ -48,7 +48,7 @@ def one_device(inputs, train):
 
 
 @pytest.mark.parametrize("name", DENSE)
-@pytest.mark.slow_except("wider .*", "narrower.*")
+@pytest.mark.slow
 def test_plan_matches_one_device(inputs, train, one_device, name):
     run = train(job_of(inputs), DENSE[name], verifies=True)
     assert_same_run_and_validation(run, one_device)
@@ -73,7 +73,7 @@ def with_experts(inputs, train, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
-@pytest.mark.slow_except("wider")
+@pytest.mark.slow
 def test_experts_match_one_device(train, with_experts, name):
     job, baseline = with_experts
     run = train(job, {"default": {"devices": "0-1", "ep": 2}} | WITH_EXPERTS[name], verifies=True)
@@ -94,7 +94,7 @@ def test_experts_match_one_device(train, with_experts, name):
     ],
     ids=["wider", "narrower", "experts", "partial rollouts and drafts"],
 )
-@pytest.mark.slow_except("narrower")
+@pytest.mark.slow
 def test_a_rehearsal_stays_just_within_the_prediction(changes, calls):
     job = JOB | {"algorithm": {"name": "grpo", "kl_coef": 0}, "cluster": {"device": "h100", "devices_per_node": 4}}
     plan = realplan.load_plan({"job": job | changes, "calls": {"default": {"devices": 0}} | calls})

@@ -142,6 +142,7 @@ def with_a_tower(folder):
 
 
 @pytest.mark.parametrize("make", [with_drafts, with_a_tower])
+@pytest.mark.slow_except("with_a_tower")
 def test_a_trained_model_is_saved_as_the_original_was(inputs, train, tmp_path, caplog, make):
     """In bf16, to which nothing that is not trained may be rounded."""
     untrained, original = make(tmp_path / "model"), tmp_path / "model"

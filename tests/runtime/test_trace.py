@@ -181,6 +181,7 @@ def test_a_released_folder_is_read_from_its_trace(tmp_path):
     assert realplan.profile(from_run=folder, out=tmp_path / "profile.json").observed
 
 
+@pytest.mark.slow
 def test_every_reader_takes_a_real_run_while_it_is_going(inputs, train, tmp_path):
     folder, seen = tmp_path / "run", []
 

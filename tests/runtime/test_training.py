@@ -33,7 +33,7 @@ def test_two_epochs_warm_up_and_decay(inputs, train, schedule, shares):
 
 
 @pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.slow_except("dp .*")
+@pytest.mark.slow
 def test_validation_scores_every_held_out_row_and_leaves_training_alone(inputs, train, tmp_path, plan):
     """Eight rows leave a last batch of one."""
     rows = tiny.read_lines(inputs / "prompts.jsonl")[:8]
@@ -82,7 +82,7 @@ def test_progress_and_tensorboard_follow_the_metrics(inputs, train, caplog):
 
 
 @pytest.mark.parametrize(("algorithm", "prompts", "samples"), [("ppo", 32, 1), ("grpo", 4, 8)])
-@pytest.mark.slow_except("grpo-.*")
+@pytest.mark.slow
 def test_reward_rises(inputs, train, algorithm, prompts, samples):
     job = tiny.job(
         inputs,

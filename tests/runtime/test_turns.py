@@ -162,7 +162,7 @@ def test_the_job_has_every_way_to_end_and_its_metrics_count_them(one_device):
 
 @pytest.mark.parametrize("case", ["ppo", "partial"])
 @pytest.mark.parametrize("name", TURN_PLANS)
-@pytest.mark.slow_except("a tail with .*-ppo")
+@pytest.mark.slow
 def test_plan_matches_one_device(inputs, train, one_device, name, case):
     assert_same_turns(train(agent_job(inputs, case), TURN_PLANS[name], verifies=True), one_device(case))
 
@@ -273,7 +273,7 @@ def test_turns_are_replayed_only_on_resuming(inputs, train, tmp_path):
 
 
 @pytest.mark.parametrize("moves_by", ["resuming", "a tail"])
-@pytest.mark.slow_except("resuming")
+@pytest.mark.slow
 def test_a_trajectory_whose_replay_differs_starts_again(inputs, train, caplog, moves_by):
     job = agent_job(inputs, "partial", "Fickle")
     if moves_by == "resuming":

@@ -49,6 +49,7 @@ def test_the_expected_best_is_the_mean_over_all_choices():
         assert expected_best(scores, k) == pytest.approx(fmean(map(max, combinations(scores, k))))
 
 
+@pytest.mark.slow
 def test_pass_at_k_before_training_by_file_and_by_source(inputs, train, tmp_path):
     rows = [{"prompt": f"w{row + 7}", "data_source": "ab"[row % 2]} for row in range(3)]
     files = [
@@ -116,6 +117,7 @@ def saving(inputs, train, tmp_path_factory):
     return train(job, calls, resume=train(job, calls, steps=2))
 
 
+@pytest.mark.slow
 def test_each_save_stays_and_so_does_the_best(saving, tmp_path):
     saves = {"actor": 4, "best-actor": 2, "actors/step-000002": 2, "actors/step-000003": 3, "actors/step-000004": 4}
     assert sorted(path.name for path in (saving / "actors").iterdir()) == [f"step-00000{step}" for step in (2, 3, 4)]

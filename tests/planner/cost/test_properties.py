@@ -39,6 +39,7 @@ def with_job(plan, *overrides):
 
 
 @pytest.mark.parametrize("key", ["intra_node_gbyte_s", "inter_node_gbyte_s"])
+@pytest.mark.slow_except("intra.*")
 def test_more_bandwidth_is_never_slower(key):
     times_s = np.array([[with_job(p, f"cluster.{key}={rate}").step_s for rate in (2, 30, 900)] for p in random_plans()])
     assert np.all(np.diff(times_s) <= 1e-12)

@@ -72,7 +72,7 @@ def test_a_scripts_own_plan_changes_nothing(script, framework):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("framework", LAUNCHES)
-@pytest.mark.slow_except(".*-0")
+@pytest.mark.slow_except("verl-0", "slime-0")
 def test_the_edited_script_is_read_as_the_searched_plan_and_needs_no_more(script, framework, seed):
     draw, path = random.Random(f"{framework}{seed}"), script(LAUNCHES[framework])
     before = plan_of(path)

@@ -52,7 +52,7 @@ def random_job(framework, draw):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("framework", DIALECTS)
-@pytest.mark.slow_except(".*-[02]")
+@pytest.mark.slow_except(".*-2")
 def test_export_then_check_gives_the_same_plan_and_prediction(framework, seed, tmp_path):
     draw = random.Random(f"{framework}{seed}")
     job = load_job(random_job(framework, draw))
@@ -85,7 +85,7 @@ def test_the_batch_is_written_in_each_frameworks_units(framework, words):
 
 
 @pytest.mark.parametrize("framework", ["verl", "openrlhf"])
-@pytest.mark.slow_except("openrlhf")
+@pytest.mark.slow
 def test_the_bound_cuts_off_no_better_plan(framework, monkeypatch):
     job = load_job(job_of(actor="Qwen/Qwen2.5-3B", cluster={"device": "a100-40gb", "devices_per_node": 4}))
     plan, summary = search_for(DIALECTS[framework], job, SearchBudget(0, None))

@@ -151,6 +151,7 @@ def test_a_search_refuses_a_key_of_another_framework():
         searched("verl", job(framework={"name": "verl", "started_prompts": 32}))
 
 
+@pytest.mark.slow
 def test_a_search_drafts_only_where_it_pays_and_no_pin_forbids_it():
     def drafted(acceptance, **keys):
         return (
@@ -187,6 +188,7 @@ def test_partial_rollouts_by_the_clock_are_not_carried_as_a_count(name, words, k
 @pytest.mark.parametrize(
     "keys", [{"speculation": {"acceptance": 0.9}}, {"algorithm": "dapo", "training": {"staleness": 1}}]
 )
+@pytest.mark.slow
 def test_a_searchs_bound_lies_below_its_plan(keys):
     plan, summary = search_for(DIALECTS["verl"], job(**keys), budget_of(1, 80, 0))
     assert 0 < summary.lower_bound_s < plan.predict().step_s

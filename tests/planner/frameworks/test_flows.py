@@ -53,6 +53,7 @@ def test_half_a_batch_to_spare_halves_a_step_whose_long_half_takes_two():
         (0.5, 1, True, 8),
     ],
 )
+@pytest.mark.slow_except("0-1-False-99")
 def test_verls_fully_asynchronous_modes_take_what_a_replay_does(spare, at_once, is_partial, replica_prompts):
     keys = {
         "staleness_threshold": spare,
@@ -93,6 +94,7 @@ SLIME_FILTER = "--dynamic-sampling-filter-path filters.by_spread"
         ("dapo", f"{FILTER} data.gen_batch_size=192", replay.in_rounds, (192,)),
     ],
 )
+@pytest.mark.slow
 def test_filling_a_batch_takes_what_a_replay_does(name, words, replayed, arguments):
     verdict = checked(name, words)
     assert (verdict.valid, verdict.to_dict()["unmodelled"]) == (True, [])

@@ -37,7 +37,7 @@ def engines(plan):
 @pytest.mark.parametrize(
     ("framework", "seed"), [*product(["verl", "openrlhf", "areal", "slime"], range(3)), ("verl", 21)]
 )
-@pytest.mark.slow_except("openrlhf-[01]")
+@pytest.mark.slow_except("openrlhf-1")
 def test_no_single_change_that_check_accepts_gains_a_percent(framework, seed):
     plan = realplan.search(random_job(framework, seed), framework=framework)
     steps_s = dict(accepted_changes(plan, framework))
@@ -46,7 +46,7 @@ def test_no_single_change_that_check_accepts_gains_a_percent(framework, seed):
 
 
 @pytest.mark.parametrize("first", range(0, 150, 15))
-@pytest.mark.slow_except("45")
+@pytest.mark.slow
 def test_an_odd_job_gets_a_plan_that_exports_or_a_refusal(first):
     plans = []
     for framework, job in map(odd_job, range(first, first + 15)):
@@ -71,7 +71,7 @@ def test_a_job_that_the_framework_cannot_run_is_refused_with_the_cause(framework
 
 
 @pytest.mark.parametrize("framework", ["verl", "areal", "slime"])
-@pytest.mark.slow_except("slime")
+@pytest.mark.slow
 def test_experts_are_spread_over_replicas_of_attention_where_the_cache_needs_the_room(framework):
     job = SMALL | {
         "models": {"actor": "Qwen/Qwen3-30B-A3B", "reward": "reward.py:score"},
@@ -97,6 +97,7 @@ def test_the_search_starts_at_a_checked_config_and_shows_its_time(tmp_path):
     assert "The config that was given is predicted at" in CliRunner().invoke(app, command).stdout
 
 
+@pytest.mark.slow
 def test_a_configs_engines_stay_unless_others_gain_a_tenth(monkeypatch):
     start = checked().plan
     kept = realplan.search(start)
@@ -112,6 +113,7 @@ def test_a_configs_engines_stay_unless_others_gain_a_tenth(monkeypatch):
     assert "The training backend changes from fsdp to megatron" in str(changed)
 
 
+@pytest.mark.slow
 def test_an_engine_that_is_only_priced_as_vllm_is_kept_or_its_change_is_named(tmp_path):
     name = "actor_rollout_ref.rollout.name"
     checked(f"{name}=trtllm").save(tmp_path / "checked.yaml")
@@ -154,6 +156,7 @@ def test_no_pool_is_chosen_whose_ranks_would_drop_samples_from_an_update():
     ("actor", "where"),
     [("Qwen/Qwen3-4B", "on realplan's runtime"), ("google/gemma-2-2b", "with no framework's overheads")],
 )
+@pytest.mark.slow
 def test_the_unrestricted_plan_is_on_our_runtime_only_if_that_runs_it(tmp_path, actor, where):
     (job := tmp_path / "job.yaml").write_text(json.dumps(SMALL | {"models": SMALL["models"] | {"actor": actor}}))
     result = CliRunner().invoke(app, ["search", str(job), "--for", "verl", "--out", str(tmp_path / "plan.yaml")])

@@ -41,7 +41,7 @@ def command(*words):
     ],
     ids=["good", "fork", "old", "undecided", "large", "large-fork", "large-invalid", "no-layout"],
 )
-@pytest.mark.slow_except("good", "old", "large", "no-layout")
+@pytest.mark.slow_except("good", "large")
 def test_each_verdict_from_the_command_and_from_python(script, settings, status, valid, fits, sentence):
     verdict = realplan.check(script, device="h100", settings=settings)
     assert (verdict.exit_status, verdict.valid, verdict.fits) == (status, valid, fits)

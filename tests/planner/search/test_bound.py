@@ -125,7 +125,7 @@ def written_by_hand(job, rng):
     ["ppo", "dpo", GRPO, "stale remax", LEVERS, "long ppo", "grpo with lora", TURNS],
     ids=["ppo", "dpo", "grpo", "stale", "levers", "long", "lora", "turns"],
 )
-@pytest.mark.slow_except("grpo")
+@pytest.mark.slow
 def test_no_plan_written_by_hand_passes_the_bound(algorithm):
     checked = beat_the_search = 0
     for seed in range(12 if algorithm == TURNS else 8):  # Fewer of an agent's random plans fit.
@@ -147,6 +147,7 @@ def test_no_plan_written_by_hand_passes_the_bound(algorithm):
     assert beat_the_search, "some of these plans are faster than any that the search can reach"
 
 
+@pytest.mark.slow
 def test_no_kv_budget_passes_the_bound_and_none_gains_much_on_the_search():
     gains = []
     for memory_gib in (70, 73, 76, 79):

@@ -53,7 +53,7 @@ def random_fused_plan(space, rng, pair, tail):
 
 
 @pytest.mark.parametrize(("pair", "tail"), [(True, False), (False, True), (True, True)])
-@pytest.mark.slow_except("True-True")
+@pytest.mark.slow
 def test_no_fused_plan_that_fits_is_ever_refuted(pair, tail):
     checked = tight = 0
     for seed in range(10):
@@ -94,6 +94,7 @@ def test_it_moves_a_long_tail_unless_a_pin_forbids_that(tmp_path):
     assert not any(call.tail or call.fuse_with for call in whole.calls.values())
 
 
+@pytest.mark.slow
 def test_a_fusion_that_gains_under_two_percent_is_not_kept(monkeypatch):
     def gain_of_any_fusion(job):
         plan = realplan.search(job, proposals=100_000)
@@ -126,6 +127,7 @@ def test_it_fuses_two_deep_pipelines_that_must_share_their_devices(tmp_path):
     assert realplan.load_plan(tmp_path / "plan.yaml").predict().step_s == pytest.approx(plan.predict().step_s, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_pinned_fusion_holds_even_where_it_loses():
     pins = {
         "actor_generate": {"tail": {"samples": 200, "devices": "0-1"}},
@@ -140,6 +142,7 @@ def test_pinned_fusion_holds_even_where_it_loses():
     assert "The pins fuse" in repr(plan)
 
 
+@pytest.mark.slow
 def test_either_trainers_pinned_devices_hold_and_context_parallel_trainers_can_be_fused():
     pins = {"critic_train": {"fuse_with": "actor_train", "devices": "8-23"}}
     calls = realplan.search(PPO_8B | {"pin": pins}, proposals=1000).calls

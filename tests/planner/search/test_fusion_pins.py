@@ -28,6 +28,7 @@ def test_a_stopped_search_does_not_claim_that_fusion_gains_nothing():
     assert "before it had tried fusion" in search_blocks(summary, 10.0)[2].text
 
 
+@pytest.mark.slow
 def test_the_margin_is_blamed_for_a_pair_only_where_it_is_in_the_way():
     def searched(margin, **pin):
         cluster = {"device": "h100", "devices_per_node": 8, "memory_margin": margin}

@@ -29,7 +29,7 @@ def random_plans(algorithm, jobs, plans):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.slow_except("ppo", "dpo", "grpo with levers", "ppo on racks", "long ppo", "grpo with lora")
+@pytest.mark.slow_except("ppo", "grpo with levers")
 def test_the_kernel_agrees_with_the_simulator(algorithm):
     verdicts, overlapped, split = [], 0, 0
     for space, score, choices in random_plans(algorithm, jobs=12, plans=25):

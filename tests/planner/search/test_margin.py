@@ -74,6 +74,7 @@ def test_open_options_leave_it_but_stated_ones_fit_up_to_the_limit():
 
 
 @pytest.mark.parametrize(("framework", "memory_gib"), [(None, 56), ("verl", 24)])
+@pytest.mark.slow
 def test_where_only_the_margin_is_in_the_way_the_advice_works(framework, memory_gib):
     small = "cluster.devices_per_node=4", f"cluster.memory_gib={memory_gib}"
     with pytest.raises(realplan.DoesNotFitError, match=r"no plan found leaves 50% .* predicted to fit") as refusal:

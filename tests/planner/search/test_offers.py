@@ -46,6 +46,7 @@ def test_nothing_is_offered_without_generation_and_no_drafts_against_a_pin():
     assert searched("pin.actor_generate.draft_tokens=0").search.offers.speculation is None
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_gain_against_age_with_or_without_the_plain_point():
     result = realplan.sweep(JOB, {"training.partial_rollout_tokens": [None, 1024, 4096]})
     plain, low, high = result.to_records()
@@ -62,6 +63,7 @@ def test_a_sweep_shows_gain_against_age_with_or_without_the_plain_point():
     assert alone["gain"] == pytest.approx(high["gain"])
 
 
+@pytest.mark.slow
 def test_swept_acceptances_win_over_a_profiles():
     lengths = realplan.load_job(JOB).lengths
     observed = Observed(assumed_lengths=lengths, lengths=lengths, slowdowns=(), acceptance=0.9)

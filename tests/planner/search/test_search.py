@@ -39,7 +39,7 @@ def optimum_s(job):
 
 
 @pytest.mark.parametrize(("seed", "algorithm"), [*product(range(5), ["dpo"]), *product(range(5, 10), [GRPO])])
-@pytest.mark.slow_except("[0156]-.*")
+@pytest.mark.slow_except("[05]-.*")
 def test_it_finds_the_optimum_and_the_bound_is_below_it(seed, algorithm):
     job = random_job(seed, algorithm, nodes=1 + seed % 2, node=2 - seed % 2)
     if (best_s := optimum_s(job)) == math.inf:
@@ -52,7 +52,7 @@ def test_it_finds_the_optimum_and_the_bound_is_below_it(seed, algorithm):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.slow_except("0", "1")
+@pytest.mark.slow_except("0")
 def test_a_searched_plan_passes_the_checker_survives_saving_and_beats_the_baselines(seed, tmp_path):
     job = random_job(seed, "ppo", nodes=2, node=(4, 6)[seed % 2])
     plan = realplan.search(job, proposals=100_000)

@@ -84,6 +84,7 @@ def test_a_deadline_that_cannot_be_judged_is_refused_before_any_search(changes, 
     assert message in samples.refusal(sweep, SMALL, axes, changes, status=pytest.fail, deadline_hours=hours)
 
 
+@pytest.mark.slow
 def test_the_deadline_decides_between_a_cheap_device_and_a_fast_one(tmp_path):
     slow, fast = realplan.sweep(SMALL, {"cluster.device": ["a100", "h100"]}).points
     assert slow.run_cost == pytest.approx(100 * slow.step_s / 3600 * 2 * 0.1)
@@ -94,6 +95,7 @@ def test_the_deadline_decides_between_a_cheap_device_and_a_fast_one(tmp_path):
         assert result["cheapest"]["setting"] == {"cluster.device": device}
 
 
+@pytest.mark.slow
 def test_a_sweep_prints_the_search_for_its_cheapest_point(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     samples.write(tmp_path / "a job.yaml", SMALL)
@@ -104,6 +106,7 @@ def test_a_sweep_prints_the_search_for_its_cheapest_point(tmp_path, monkeypatch)
     assert (job.cluster.device_name, job.batch.prompts, job.framework.name) == ("a100", 32, "openrlhf")
 
 
+@pytest.mark.slow
 def test_a_sweep_for_a_framework_finds_what_its_search_does_under_a_logs_correction(tmp_path):
     lengths = realplan.load_job(SMALL).lengths
     logged = Logged(framework="verl", calls={"actor_generate": 3})
