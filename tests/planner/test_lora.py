@@ -214,6 +214,7 @@ def test_training_spares_up_to_one_gemm_in_three():
     assert 0.62 < lora_s / full_s < 0.9
 
 
+@pytest.mark.slow
 def test_over_a_slow_network_the_search_keeps_the_base_of_a_generator_apart():
     pins = {"actor_generate": {"devices": "0-1"}, "actor_train": {"devices": "2-3"}}
     cluster = {"device": "h100", "nodes": 2, "devices_per_node": 2, "inter_node_gbyte_s": 1}
@@ -232,6 +233,7 @@ def test_a_job_that_only_lora_would_fit_is_told_so():
     assert "LoRA" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_the_rank_finds_higher_ones_slower():
     job = samples.job(algorithm="sft", cluster={"device": "h100", "devices_per_node": 1})
     small, large = realplan.sweep(job, {"training.lora.rank": [8, 512]}).points

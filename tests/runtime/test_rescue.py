@@ -129,6 +129,7 @@ def test_state_is_held_in_place_and_is_not_rescued_if_an_update_begins_meanwhile
     assert ask(pool, faults.rescue_beside_an_update)[0] == (True, True, False, ["file"], None)
 
 
+@pytest.mark.slow
 def test_records_that_cannot_be_written_do_not_end_a_run_that_trains(job_with, train, tmp_path, caplog):
     run = tmp_path / "run"
 

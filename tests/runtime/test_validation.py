@@ -131,6 +131,7 @@ def test_each_save_stays_and_so_does_the_best(saving, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "2").encode("w0 w1") == [1, 2]
 
 
+@pytest.mark.slow
 def test_another_reward_has_a_best_of_its_own(saving, train, tmp_path):
     run = shutil.copytree(saving, tmp_path / "run")
     job = realplan.load_job(run / "plan.yaml", {"models.reward.weight": 10, "training.steps": 5})
