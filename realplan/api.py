@@ -262,12 +262,15 @@ def export(
     `against` is a launch script or a YAML file. The result then has only the `changes` to it, in its version, and
     `applied_to(words)` makes them. `env` and `args` are the script's variables and arguments.
     """
+    from realplan.planner.diagnosis.logs.reading import reader_if_log
     from realplan.planner.frameworks.against import difference
     from realplan.planner.frameworks.dialects.registry import dialect_named
     from realplan.planner.frameworks.export import export
 
     dialect, plan = dialect_named(to), plan if isinstance(plan, Plan) else load_plan(plan)
     if against is not None:
+        if reader_if_log(Path(against)):
+            raise InputError(f"{against}: is a log, which has no launch to edit; give --against the script")
         return difference(dialect, plan, Path(against), _version(framework_version), _variables(env), _words(args))
     if env or _words(args):
         raise InputError("--env and --arg are for a script; name it with --against")

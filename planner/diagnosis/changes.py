@@ -10,7 +10,7 @@ from realplan.planner.errors import DoesNotFitError
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.reading.reader import Facts, Reading, read
-from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial, describe_changes
+from realplan.planner.frameworks.suggestions import WORTHWHILE_GAIN, Adviser, Trial, describe_changes, old_values
 from realplan.planner.plan import Plan
 from realplan.planner.search.search import search
 from realplan.planner.spec.generation_engine import with_engines_of
@@ -30,7 +30,8 @@ def faster_configs(dialect: Dialect, config: Config, facts: Facts, notes: Notes)
             described["settings"],
             _prediction(trial.reading),
             _prediction(reading).step_s,
-            may_not_fit=not (reading.fits or _needs_no_more(trial.reading, reading, room=0.0)),
+            may_not_fit=not ((reading.fits and trial.reading.fits) or _needs_no_more(trial.reading, reading, room=0.0)),
+            old_values=old_values(dialect, config, trial.changes),
         )
         for described, trial in zip(descriptions, trials, strict=True)
     ]

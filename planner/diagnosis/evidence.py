@@ -24,6 +24,7 @@ class Change:
     unchanged_step_s: float
     # It needs more of some memory than the run did, and the predicted memory cannot tell whether there is room.
     may_not_fit: bool = False
+    old_values: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         prediction = self.prediction
@@ -78,6 +79,8 @@ class Evidence:
     contradiction: str | None = None
     # How many GPUs the run had, if its roles shared fewer than are priced.
     shared_devices: int | None = None
+    # A GPU's whole memory, if the log prints it.
+    device_gib: float | None = None
 
     @property
     def measured_s(self) -> dict[str, float]:

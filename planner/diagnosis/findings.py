@@ -20,6 +20,7 @@ _LARGE_SHARE = 0.15
 _LONG_TAIL = 2.5
 _MANY_AT_CAP = 0.25
 _FEW_TOKENS = 4096
+_SAME_MEMORY = 0.1
 
 _TITLES = {
     "gen": "generation",
@@ -41,8 +42,18 @@ def findings_of(evidence: Evidence) -> list[str]:
     found = [finding for rule in rules for finding in rule(evidence)] + list(trends(evidence.measurements))
     ranked = [finding.text for finding in sorted(found, key=lambda finding: -finding.at_stake_s)]
     usual = "Nothing is abnormal: no large stage is far from its prediction, and the steps are steady."
-    warning = [evidence.contradiction] if evidence.contradiction else []
-    return [*warning, *_shares(evidence), *(ranked or [usual]), *evidence.events, *_shortfall(evidence)]
+    warnings = filter(None, [evidence.contradiction, _other_device(evidence)])
+    return [*warnings, *_shares(evidence), *(ranked or [usual]), *evidence.events, *_shortfall(evidence)]
+
+
+def _other_device(evidence: Evidence) -> str | None:
+    logged_gib, named_gib = evidence.device_gib, evidence.plan.predict().memory_limit_gib
+    if not logged_gib or abs(logged_gib - named_gib) <= _SAME_MEMORY * named_gib:
+        return None
+    return (
+        f"The log's GPUs have {logged_gib:.0f} GiB, and the {evidence.plan.job.cluster.device_name} that is priced has "
+        f"{named_gib:.0f}. If --device names another GPU than the run had, the predictions and the changes are wrong."
+    )
 
 
 def _title(evidence: Evidence, stage: str) -> str:

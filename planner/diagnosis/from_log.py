@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from realplan.planner.diagnosis.changes import faster_configs
-from realplan.planner.diagnosis.check_command import CheckCommand
+from realplan.planner.diagnosis.check_command import SOME_CORRECTION, CheckCommand
 from realplan.planner.diagnosis.correction import correction_of, with_lengths
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
 from realplan.planner.diagnosis.levers import levers_that_gain
@@ -107,6 +107,7 @@ def diagnose_log(log: Log, given: Given) -> tuple[Evidence, list[Change]]:
         check=check,
         contradiction=_contradiction(log, logged, given, version, check),
         shared_devices=reader.shared_devices(launched),
+        device_gib=reader.device_gib,
     )
     return evidence, faster_configs(dialect, config, corrected, notes)
 
@@ -177,8 +178,8 @@ def _contradiction(
     return (
         f"The log's config has another {_named(keys)} than the settings after --. Unless those mend what was read, "
         "the times are set against a config that did not run, and the findings and the correction are wrong. "
-        "To try a change, diagnose without it and with --out correction.json, and then run: "
-        f"{check.line(Path('correction.json'))}"
+        f"To try a change, diagnose without it and with --out {SOME_CORRECTION}, and then run: "
+        f"{check.line(SOME_CORRECTION)}"
     )
 
 

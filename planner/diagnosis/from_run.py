@@ -86,8 +86,8 @@ def _of_rollouts(plan: Plan, rollouts: MeasuredRollouts) -> Iterator[str]:
         yield f"{describe_ages(seen['stale_token_share'], seen['mean_age'], int(seen['max_age']))}."
     if job.environment and seen.keys() >= {"turns", "wait_s"}:
         yield (
-            f"A sample has {seen['turns']:.3g} turns and waits {seconds(seen['wait_s'])} for the environment, "
-            f"against {assumed.turns or 1:.3g} and {seconds(assumed.wait_s or 0)} assumed."
+            f"A sample has {seen['turns']:.3g} turns and waits {seconds(seen['wait_s'])} for the environment and for "
+            f"the engine's next step, against {assumed.turns or 1:.3g} and {seconds(assumed.wait_s or 0)} assumed."
         )
     if rollouts.rounds_vary:
         yield "Some steps generate in more rounds than others, so the correction takes mean times, and not medians."

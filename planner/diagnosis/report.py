@@ -10,6 +10,7 @@ from typing import Any
 from realplan.planner.correction import repriced
 from realplan.planner.cost.profile.file import Profile
 from realplan.planner.cost.step.rounding import rough, rough_gib, rough_seconds
+from realplan.planner.diagnosis.check_command import SOME_CORRECTION
 from realplan.planner.diagnosis.evidence import NOTABLE_SHARE, Change, Evidence
 from realplan.planner.diagnosis.findings import findings_of
 from realplan.planner.diagnosis.memory import logged_memory
@@ -183,7 +184,9 @@ def next_step(diagnosis: Diagnosis, correction: Path | None) -> Iterator[str]:
     if correction:
         yield f"Wrote the correction to {correction}.{'' if check else ' Give it as --profile.'}"
     if check:
-        yield f"To check a change{' under it' if correction else ''}, add its settings to: {check.line(correction)}"
+        # Without the correction, `check` would take every sequence at its cap.
+        first = " under it," if correction else f", diagnose with --out {SOME_CORRECTION}, and"
+        yield f"To check a change{first} add its settings to: {check.line(correction or SOME_CORRECTION)}"
 
 
 def check_destination(path: Path) -> None:
@@ -213,4 +216,5 @@ def _described(change: Change) -> str:
         memory += ", close to the memory limit"
     elif not prediction.fits:
         memory = " and no more memory than now"
-    return f"{change.unchanged_step_s / prediction.step_s:.2f}x as fast, {step}{memory}: {change.text}"
+    old = change.old_values and f"\n   (was: {change.old_values})"
+    return f"{change.unchanged_step_s / prediction.step_s:.2f}x as fast, {step}{memory}: {change.text}{old}"

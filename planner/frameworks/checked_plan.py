@@ -20,6 +20,7 @@ from realplan.planner.frameworks.shell.values import first_unknown, option_for, 
 from realplan.planner.frameworks.stand_ins import LENGTHS, could_be, keys_following, uncapped
 from realplan.planner.io.documents import Document
 from realplan.planner.plan import Plan
+from realplan.planner.report.source import NO_KEY_OF
 from realplan.planner.spec.framework import SourceConfig
 from realplan.planner.spec.job import Job
 from realplan.planner.spec.models import Model
@@ -60,10 +61,7 @@ def _unmodelled(audit: Audit, notes: Notes) -> list[str]:
     """Describe each setting whose effect is not priced."""
     return [
         *(f"{setting}, which may mean {EFFECTS[effect].meaning}" for setting, effect in notes.unmodelled.items()),
-        *(
-            f"{readable(key)}, which is no key of {audit.dialect.title} {audit.dialect.release.name}"
-            for key in audit.unknown
-        ),
+        *(f"{readable(key)}{NO_KEY_OF}{audit.dialect.title} {audit.dialect.release.name}" for key in audit.unknown),
     ]
 
 
@@ -78,6 +76,7 @@ def _not_carried(
         *learning.settings,
         *learning.differences,
         *written(writer, reading.job, reading.plan.calls),
+        *_listed_defaults(config),
     }
     rest = [key for key in config.given if key not in held]
     priced = _priced(dialect, config, reading, rest)
@@ -85,6 +84,15 @@ def _not_carried(
         variable = first_unknown(str(config.given[key]))
         option = option_for(variable) if variable else None
         yield _name(dialect, config, key) + (f" (it needs {option})" if option else "")
+
+
+def _listed_defaults(config: Config) -> Iterator[str]:
+    """Yield the keys that a file or a log's dump lists with their defaults. A dump has hundreds."""
+    typed = {each.key for each in config.written if each.prefix is not None}
+    for key in config.given.keys() & config.defaults.keys() - typed:
+        with suppress(InputError):
+            if str(config.changed({key: config.defaults[key]}).get(key)) == str(config.get(key)):
+                yield key
 
 
 def _name(dialect: Dialect, config: Config, key: str) -> str:

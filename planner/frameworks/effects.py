@@ -67,6 +67,10 @@ def could_fit(prediction: Prediction, starved_by: float, effects: Iterable[Effec
     return fits_host and starved_by * least.rollout <= 1 and _fits_device(prediction, least)
 
 
+def may_need_more(effects: Iterable[Effect]) -> bool:
+    return any(EFFECTS[effect].most != Factors() for effect in effects)
+
+
 def could_overflow(prediction: Prediction, effects: Iterable[Effect]) -> bool:
     """Say whether these effects could take more than a plan that fits leaves free."""
     most = _together(EFFECTS[effect].most for effect in effects)

@@ -81,7 +81,7 @@ class FrameworkGap:
         lines += filter(None, [describe_margin(self.summary)])
         if self.unrestricted:
             free_s, like_s = self.unrestricted.predict().step_s, self.uncorrected_step_s
-            gain = f"{like_s / free_s:.2f}x as fast" if free_s < like_s else "which gains nothing"
+            gain = f"{like_s / free_s:.2f}x as fast"
             step = with_range(free_s, self.unrestricted.predict().uncertainty, "s")
             lines.append(f"The unrestricted plan, {_where(self.unrestricted.job)}, is predicted at {step}, {gain}.")
             if self.plan.profile:

@@ -13,7 +13,7 @@ from realplan.planner.errors import DoesNotFitError, InputError
 from realplan.planner.frameworks.checked_plan import checked_plan
 from realplan.planner.frameworks.config import Config
 from realplan.planner.frameworks.dialects.base import Dialect
-from realplan.planner.frameworks.effects import EFFECTS
+from realplan.planner.frameworks.effects import EFFECTS, may_need_more
 from realplan.planner.frameworks.environment import has_uncounted_turns
 from realplan.planner.frameworks.reading.reader import Reading
 from realplan.planner.frameworks.reading.versions import Version
@@ -209,10 +209,16 @@ class Verdict(View):
         elif self.suggestions:
             yield from bulleted("To make it run", map(self._advice, self.suggestions))
         elif self._works and self.valid and not self.unknown_keys and not self._question:
-            yield Paragraph(f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}.")
+            yield Paragraph(self._no_gain)
         elif self.reading.notes.violations or self.fits is False:
             search = f" After --out plan.yaml, 'realplan search plan.yaml' tries all of {self.dialect.title}'s layouts."
             yield Paragraph(f"No small change was found that makes it run.{'' if self.violations else search}")
+
+    @property
+    def _no_gain(self) -> str:
+        if may_need_more(self.reading.notes.unmodelled.values()):
+            return f"No small change that is sure to fit gains {WORTHWHILE_GAIN:.0%}."
+        return f"This config is already good: no small change gains {WORTHWHILE_GAIN:.0%}."
 
     def _advice(self, trial: Trial) -> str:
         assert trial.reading.plan

@@ -13,6 +13,9 @@ from realplan.planner.spec.job import Job
 TURNS = "multi-turn rollouts and tools"
 # The note on a rollout engine that the cost model does not know. A plan has `vllm` in its place.
 OTHER_ENGINE = "the rollout engine {}, which is priced as vLLM"
+# The middle of the note on a key that the framework's version lacks.
+NO_KEY_OF = ", which is no key of "
+_MOST_UNKNOWN_KEYS = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,11 +57,21 @@ def engine_priced_as_vllm(unmodelled: Iterable[str]) -> str | None:
     return next((match[1] for match in matches if match), None)
 
 
+def _shortened(unmodelled: list[str]) -> list[str]:
+    """Put one note in place of many on unknown keys."""
+    unknown = [setting for setting in unmodelled if NO_KEY_OF in setting]
+    if len(unknown) <= _MOST_UNKNOWN_KEYS:
+        return unmodelled
+    key, _, version = unknown[0].partition(NO_KEY_OF)
+    summary = f"{len(unknown)} keys that {version} lacks, such as {key}; the plan's framework.source lists them"
+    return [*(setting for setting in unmodelled if setting not in unknown), summary]
+
+
 def source_remarks(job: Job) -> list[str]:
     if not (source := job.source):
         return []
     unmodelled = [setting for setting in source.unmodelled if not (job.lengths.turns and setting.startswith(TURNS))]
-    remarks = [f"Not modelled, from {source.config}: {setting}." for setting in unmodelled]
+    remarks = [f"Not modelled, from {source.config}: {setting}." for setting in _shortened(unmodelled)]
     if job.environment and any(setting.startswith(TURNS) for setting in unmodelled):
         remarks.append(question_of_turns(job))
     for key, value in job.assumed.items():

@@ -59,7 +59,8 @@ def test_it_yields_to_a_job_that_has_changed(run):
 
 def test_show_and_diagnose_set_the_turns_beside_those_assumed(run):
     assert "turns 2.0 4.0" in flat(show("--run", run))
-    assert "A sample has 4 turns and waits 12.0 s for the environment, against 2 and" in flat(realplan.diagnose(run))
+    finding = "A sample has 4 turns and waits 12.0 s for the environment and for the engine's next step, against 2 and"
+    assert finding in flat(realplan.diagnose(run))
 
 
 def test_a_file_of_rollouts_gives_the_turns_unless_the_job_does(tmp_path):

@@ -31,6 +31,8 @@ class LogReader(ABC):
 
     def __init__(self) -> None:
         self.history = History()
+        # A GPU's whole memory, if the log prints it.
+        self.device_gib: float | None = None
 
     @abstractmethod
     def read(self, hit: Hit) -> None: ...

@@ -26,6 +26,7 @@ _METRIC = re.compile(
     r"/(\w+_(?:time|time/mean|lengths|len/mean|len/max|number_mean)|truncated(?:_ratio)?|"
     rf"{GAINED}|drop_[\w.-]+)': {NUMBER}[,)}}]"
 )
+_DEVICE_MEMORY = re.compile(rf"'total_GB': {NUMBER}")
 _ARGUMENT = re.compile(r"  (\w+) \.{3,} (.*?)(?: ?\[repeated \d+x.*)?$", re.MULTILINE)
 # One of its modules or flags.
 _OF_MILES = re.compile(r"miles(_plugins)?\.\w|(use-)?miles-router")
@@ -62,7 +63,9 @@ class SlimeLog(LogReader):
     _has_evaluated = False
 
     def read(self, hit: Hit) -> None:
-        if hit.marker == _METRICS:
+        if hit.marker == _METRICS and (memory := _DEVICE_MEMORY.search(hit.line)):
+            self.device_gib = float(memory[1])
+        elif hit.marker == _METRICS:
             self._read_metrics(hit.line)
         elif hit.marker == _COMMAND and (config := launch_in(self.dialect, hit.line)):
             self._has_command = True

@@ -270,6 +270,18 @@ def test_a_logged_peak_above_the_predicted_one_puts_the_changes_in_doubt(diagnos
     assert [each.suggestions[0]["fits"] for each in (low, high)] == [True, None]
 
 
+def test_a_change_that_check_finds_undecided_may_not_fit(saved):
+    launch = f"{logs.SLIME} --optimizer-cpu-offload --use-opd --global-batch-size 8 --hf-checkpoint /models/Qwen3-8B"
+    log = saved(f"{launch}\n{logs.slime_steps()}")
+    diagnosis = realplan.diagnose(log, device="h200")
+    assert realplan.check(log, device="h200", profile=diagnosis.profile).fits
+    for suggestion in diagnosis.suggestions:
+        verdict = realplan.check(log, device="h200", profile=diagnosis.profile, settings=suggestion["change"])
+        assert suggestion["fits"] == verdict.fits
+        assert "already good" not in repr(verdict)
+    assert None in [suggestion["fits"] for suggestion in diagnosis.suggestions]
+
+
 @quick
 def test_a_dumps_keys_of_other_versions_take_one_line(diagnosed):
     older = {f"{role}.fsdp_config.grad_offload": False for role in (f"{A}.actor", "critic.model")}

@@ -76,3 +76,48 @@ def test_settings_that_contradict_the_log_are_warned_of_first(diagnosed, config)
     assert "realplan check " in first
     assert first.endswith(f"--profile correction.json -- {' '.join(same)} {DYNAMIC}")
     assert diagnosed(config + verl_steps(), settings=same).findings[0].startswith("Of a step's")
+
+
+@pytest.mark.parametrize(
+    ("advice", "same"),
+    [
+        ("remove --optimizer-cpu-offload", ""),
+        ("--max-tokens-per-gpu 8192, and remove --optimizer-cpu-offload", "--max-tokens-per-gpu 8192"),
+    ],
+)
+@pytest.mark.parametrize("name", ["run.log", "run.sh"])
+def test_advice_that_removes_a_flag_is_checked_as_printed(saved, name, advice, same):
+    def checked(launch, settings):
+        return realplan.check(saved(launch + "\n", name), device="h100", settings=settings).prediction.step_s
+
+    offloading = f"{logs.SLIME} --optimizer-cpu-offload"
+    assert checked(offloading, advice) == checked(logs.SLIME, same) != checked(offloading, same)
+    with pytest.raises(InputError, match="has no flag '--optimizer-cpu-offload' to remove"):
+        checked(logs.SLIME, advice)
+
+
+def test_the_printed_command_always_takes_the_logs_lengths(saved):
+    line = command("diagnose", saved(verl_dump() + verl_steps()), "--device=h100").stdout.splitlines()[-1]
+    assert "diagnose with --out correction.json" in line
+    assert "--profile correction.json" in line
+
+
+@pytest.mark.parametrize(("total_gib", "warns"), [(79.11, False), (139.8, True)])
+def test_a_device_that_the_log_contradicts_is_warned_of_first(diagnosed, total_gib, warns):
+    memory = f"Memory-Usage before offload model: {{'gpu': '0', 'total_GB': {total_gib}, 'free_GB': 2.5}}"
+    first = diagnosed(f"{logs.SLIME}\n{memory}\n{logs.slime_steps()}").findings[0]
+    assert first.startswith("The log's GPUs have 140 GiB, and the h100 that is priced has 79.") == warns
+
+
+def test_a_dumps_plan_names_no_default_and_counts_its_unknown_keys(saved):
+    forks = {f"trainer.of_a_fork_{letter}": 1 for letter in "abcd"}
+    dump = verl_dump({"trainer.resume_mode": "auto", "trainer.val_only": True, **forks})
+    plan = realplan.check(saved(dump), device="h100").plan
+    assert "trainer.val_only" in plan.job.source.not_carried
+    assert "trainer.resume_mode" not in plan.job.source.not_carried
+    assert repr(plan).count("of_a_fork") == 1
+
+
+def test_a_log_is_no_script_to_export_against(saved):
+    with pytest.raises(InputError, match="is a log, which has no launch to edit"):
+        realplan.export(logs.verl_plan({}), "verl", against=saved(verl_dump()))
