@@ -79,6 +79,8 @@ def _doubts_of_speed(costs: CostModel, program: Program) -> Iterator[Uncertainty
         yield Uncertainty(0.9, 1.5, ("an assumed speed of PCIe",))
     if any(costs.fp8_weights(run.copy.model, run.copy.layout.engine) for run in program.runs):
         yield Uncertainty(0.9, 1.15, ("FP8 kernels",))
+    if any(run.layout.engine == "fsdp" and job.shapes[run.call.model].experts for run in program.runs):
+        yield Uncertainty(1.0, 2.0, ("experts under FSDP, which can take several times as long",))
     has_our_kernels = any(costs.engines[run.copy.layout.engine].fused_kernels for run in program.runs)
     if not is_profiled and has_our_kernels:
         yield Uncertainty(1.0, 1.4, ("a runtime that has not been timed on this device",))

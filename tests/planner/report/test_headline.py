@@ -101,6 +101,17 @@ def test_a_report_names_what_widened_its_range():
     assert doubt not in words(usual)
 
 
+@pytest.mark.parametrize(
+    ("strategy", "is_doubted"), [("actor_rollout_ref.actor.strategy=fsdp", True), ("model_engine=megatron", False)]
+)
+def test_experts_under_fsdp_widen_the_range(strategy, is_doubted):
+    model = "actor_rollout_ref.model.path=Qwen/Qwen3-30B-A3B"
+    batches = [f"actor_rollout_ref.{role}use_dynamic_bsz=True" for role in ("actor.", "rollout.log_prob_")]
+    settings = ["python", "-m", "verl.trainer.main_ppo", "algorithm.adv_estimator=grpo", model, strategy, *batches]
+    doubts = realplan.check(device="h200", settings=settings).prediction.doubts
+    assert any("experts under FSDP" in doubt for doubt in doubts) == is_doubted
+
+
 def test_rounding_keeps_two_digits():
     for value in 10 ** np.random.default_rng(0).uniform(-3, 7, 500):
         digits = rough(value).replace(",", "")
