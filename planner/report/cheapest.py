@@ -64,10 +64,10 @@ class Choice:
             return [f"No cluster of this sweep meets {deadline}. The fastest is {self._describe(fastest)}."]
         findings = [f"The cheapest{deadline and f' that meets {deadline}'} is {self._describe(self.cheapest)}."]
         if self.cheapest_safe is not self.cheapest:
-            other = "None meets it over its whole range."
+            other = "None meets it over its whole range. 'realplan search' on that point says what else would help."
             if self.cheapest_safe:
                 other = f"The cheapest that meets it over its whole range is {self._describe(self.cheapest_safe)}."
-            findings.append(f"Only the middle of its range meets the deadline, and the slow end does not. {other}")
+            findings.append(f"The slow end of its range misses the deadline. {other}")
         return findings + self._near_ties(self.cheapest) + self._caveats() + self._other_work()
 
     @property
@@ -103,7 +103,7 @@ class Choice:
     def _other_work(self) -> list[str]:
         keys = [key for key in self.runs[0].setting if not key.startswith(("cluster.", "framework.", "pin."))]
         varied = [key for key in keys if len({repr(point.setting[key]) for point in self.runs}) > 1]
-        return [f"These runs differ in {listed(varied)}, so the cheapest may also do the least work."] if varied else []
+        return [f"These runs differ in {listed(varied)}, so they may not learn alike."] if varied else []
 
     def _caveats(self) -> list[str]:
         prices = defaultdict(set)

@@ -202,7 +202,8 @@ def _notes(summary: SearchSummary, step_s: float) -> Iterator[str]:
     yield "Baselines stand for ways of placing models, not for those systems' kernels."
     if (summary.baselines.get("symmetric") or float("inf")) <= step_s * (1 + _NEARLY_EQUAL):
         yield "The symmetric plan, one layout for every call, is within 1% of this one."
-    if winners := [name for name, time_s in summary.baselines.items() if time_s and time_s < step_s * (1 - 1e-6)]:
+    clearly_less_s = step_s * (1 - _NEARLY_EQUAL)
+    if winners := [name for name, time_s in summary.baselines.items() if time_s and time_s < clearly_less_s]:
         yield f"Faster here: {' and '.join(winners)}, with ZeRO-3, which 'realplan run' does not execute."
     if (stale_s := summary.one_step_stale_s) and stale_s < step_s * (1 - WORTH_OFFERING):
         yield (

@@ -20,6 +20,7 @@ from realplan.planner.report.records import flattened
 from realplan.planner.report.sweep_point import Point as Point
 from realplan.planner.report.sweep_point import are_upper_bounds
 from realplan.planner.report.sweep_rollouts import on_ages, rollouts_table
+from realplan.planner.report.terminal import listed
 
 if TYPE_CHECKING:
     from realplan.planner.report.figures.canvas import Canvas
@@ -90,6 +91,9 @@ class Sweep(View):
             return [f"Reallocation gains over 1% at {'every' if points[0].reallocation_pays else 'no'} point."]
         if len(self.keys) > 1:
             return []
+        if len(turns) > 1:
+            labels = listed([point.label for point in points if point.reallocation_pays])
+            return [f"Reallocation gains over 1% only at {self.keys[0]}={labels}."]
         return [
             f"Reallocation gains over 1% at {self.keys[0]}={paying.label}, and no longer at {idle.label}."
             for idle, paying in (sorted(pair, key=lambda point: point.reallocation_pays) for pair in turns)

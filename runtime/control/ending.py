@@ -42,6 +42,8 @@ def summarise(plan: Plan, folder: RunFolder, history: list[dict[str, Any]]) -> N
         best = step_of(actors.best)
         also = f", and that of step {best}, which validated best, in {actors.best}" if best else ""
         logger.info("The trained actor is in %s%s.", actors.newest, also)
+        if plan.job.training.lora:
+            logger.info("It holds only the adapters. 'realplan save-actor --merge' writes a whole model.")
     else:
         command = command_line(["realplan", "save-actor", os.fspath(folder.path), "--out", "DIR"])
         logger.warning("%s does not hold the last step's weights. To write them: %s", actors.newest, command)

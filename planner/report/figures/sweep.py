@@ -77,7 +77,7 @@ def sweep(keys: Sequence[str], points: Sequence[Point], deadline_hours: float | 
         key.append(axes_of[_HOURS].axhline(deadline_hours, label=f"the deadline, {deadline_hours:g} h", **_DEADLINE))
     panel = _COST if _COST in axes_of else _HOURS
     if (cheapest := Choice(points, deadline_hours).cheapest) and (value := getattr(cheapest, panel.quantity)):
-        name = "the cheapest in time" if deadline_hours else "the cheapest"
+        name = "the cheapest within the deadline" if deadline_hours else "the cheapest"
         key += axes_of[panel].plot([place(cheapest)], [value], label=name, **_CHEAPEST)
 
     columns = [[point for point in points if column(point) == index] for index in range(len(places))]

@@ -9,10 +9,12 @@ from realplan.planner.report.progress import Status
 
 class _Announcer(event.Listener):  # type: ignore[misc]
     def __init__(self, status: Status) -> None:
-        self._status = status
+        self._status, self._has_told = status, False
 
     def on_start(self, _: event.Event) -> None:
-        self._status("Compiling the search's kernels for some 20 s, once for each kind of job")
+        if not self._has_told:
+            self._has_told = True
+            self._status("Compiling the search's kernels for some 20 s, once for each kind of job")
 
     def on_end(self, _: event.Event) -> None:
         """Leave the status to whatever comes next."""

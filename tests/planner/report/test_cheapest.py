@@ -43,7 +43,7 @@ def priced():
         (None, (1, "h100"), (1, "h100"), "The cheapest is 8 x h100: 10 h (5 to 15 h), costing 160 (80 to 240)."),
         (15, (1, "h100"), (1, "h100"), "The cheapest that meets the deadline of 15 h is 8 x h100:"),
         (10, (1, "h100"), (2, "h100"), "over its whole range is 16 x h100 in 2 nodes"),
-        (8, (2, "h100"), (4, "h100"), "Only the middle of its range meets the deadline"),
+        (8, (2, "h100"), (4, "h100"), "The slow end of its range misses the deadline"),
         (5.3, (4, "h100"), None, "None meets it over its whole range."),
         (5, None, None, "No cluster of this sweep meets the deadline of 5 h. The fastest is 32 x h100"),
     ],
@@ -54,7 +54,7 @@ def test_the_cheapest_in_time_is_named(priced, hours, cheapest, safe, phrase):
     assert chosen == [cheapest, safe]
     findings = " ".join(result["findings"])
     assert phrase in findings
-    assert ("Only the middle" in findings) == (cheapest != safe)
+    assert ("The slow end" in findings) == (cheapest != safe)
     assert "Give each its price" not in findings
     meets = [hours and bool(step_s) and step_s <= hours for step_s in STEPS_S.values()]
     assert [each["meets_deadline"] for each in result["points"]] == meets

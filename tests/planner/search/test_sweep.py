@@ -48,6 +48,8 @@ def test_a_sweep_over_nodes(tmp_path):
 def test_the_break_even_is_named():
     points = [Point({"link": link}, 16, 1, step_s, step_s, 10) for link, step_s in ((1, 10), (2, 9.95), (4, 9), (8, 8))]
     assert Sweep(("link",), tuple(points)).findings() == ["Reallocation gains over 1% at link=4, and no longer at 2."]
+    points[-1] = Point({"link": 8}, 16, 1, 10, 10, 10)
+    assert Sweep(("link",), tuple(points)).findings() == ["Reallocation gains over 1% only at link=4."]
 
 
 @pytest.mark.parametrize(

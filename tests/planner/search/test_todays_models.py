@@ -5,6 +5,7 @@ import pytest
 
 import realplan
 from tests.planner.cost.test_layer_kinds import job_of
+from tests.planner.frameworks.launches import text_of
 from tests.planner.search.test_bound import slack_of_floors
 
 
@@ -21,10 +22,6 @@ def test_every_option_that_fits_has_a_floor_under_it(engines):
     assert len(slack) > 300
     assert slack.min() >= 1 - 1e-9
     assert np.mean(slack < 1.02) > 0.1, "the floors come near enough for an error in them to show"
-
-
-def text_of(plan):
-    return " ".join(str(plan).split())
 
 
 def test_a_model_that_the_runtime_cannot_run_is_priced_with_vllm_and_refused(tmp_path, caplog):
