@@ -50,13 +50,13 @@ def read_config(path: Path, kind: type[LogReader]) -> LoggedConfig:
 
 def reader_if_log(path: Path) -> LogReader | None:
     """Return what a file shows if it has a log's name, and a finished step or a config."""
-    if not (_LOG_SUFFIXES & {*path.suffixes} and os.path.isfile(path)):  # noqa: PTH113 (Path's raises)
+    if not (_LOG_SUFFIXES & {*map(str.lower, path.suffixes)} and os.path.isfile(path)):  # noqa: PTH113 (Path's raises)
         return None
     readers = _readers()
     _scan(path, readers)
     found = [reader for reader in readers if reader.history.has_steps]
     # A text file with only a launch may as well be a script.
-    if path.suffix != ".txt":
+    if path.suffix.lower() != ".txt":
         found += [reader for reader in readers if reader.history.config]
     return found[0] if found else None
 

@@ -22,7 +22,7 @@ def without_advice(monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "name"),
-    [(verl_dump() + verl_steps(), "output.txt"), (verl_launch() + verl_steps(), "run.log"), (verl_dump(), "died.out")],
+    [(verl_dump() + verl_steps(), "output.txt"), (verl_launch() + verl_steps(), "RUN.LOG"), (verl_dump(), "died.out")],
     ids=["dump", "launch", "no step"],
 )
 def test_check_reads_a_logs_config_and_adds_settings(saved, text, name):
