@@ -15,6 +15,7 @@ from realplan.planner.frameworks.dialects.registry import dialect_named
 from realplan.planner.frameworks.environment import assumed_of_turns, drop_note_on_turns
 from realplan.planner.frameworks.reading.audit import Audit
 from realplan.planner.frameworks.reading.reader import Facts, GivenFacts, Reading, read
+from realplan.planner.frameworks.reading.removals import split_removals, without_flags
 from realplan.planner.frameworks.reading.sources import load_config
 from realplan.planner.frameworks.reading.versions import Version, version_of
 from realplan.planner.frameworks.rollout_options import assumed_of_rollouts
@@ -42,8 +43,9 @@ def check(
         raise InputError("no config says which GPU it runs on; name it, as in --device h100")
     notes = Notes()
     only = dialect_named(framework) if framework else None
-    found = load(path, words, only, variables or {}, notes, arguments)
-    version = version_of(*found, framework_version)
+    words, removed = split_removals(words) if path else (words, ())
+    newest, loaded = load(path, words, only, variables or {}, notes, arguments)
+    version = version_of(newest, without_flags(newest, loaded, removed), framework_version)
     dialect, config = version.dialect, version.config
     facts = GivenFacts(config.origin, device, overrides)
     reading = _read(version, facts, notes)

@@ -10,7 +10,6 @@ from realplan.planner.errors import InputError
 from realplan.planner.frameworks.config import Config, Notes
 from realplan.planner.frameworks.dialects.base import Dialect
 from realplan.planner.frameworks.reading.command_line import written_in
-from realplan.planner.frameworks.reading.removals import split_removals, without_flags
 from realplan.planner.frameworks.reading.sources import load_config
 
 
@@ -37,20 +36,7 @@ def load_script_or_log(
     notes: Notes,
     arguments: Sequence[str] = (),
 ) -> tuple[Dialect, Config]:
-    """Do what `load_config` does, and also take a log that shows its config, and advice that removes flags."""
-    words, removed = split_removals(words) if path else (words, [])
-    dialect, config = _load(path, words, only, variables, notes, arguments)
-    return dialect, without_flags(dialect, config, removed)
-
-
-def _load(
-    path: Path | None,
-    words: Sequence[str],
-    only: Dialect | None,
-    variables: Mapping[str, str],
-    notes: Notes,
-    arguments: Sequence[str],
-) -> tuple[Dialect, Config]:
+    """Do what `load_config` does, and also take a log that shows its config."""
     if not (path and (reader := reader_if_log(path))):
         return load_config(path, words, only, variables, notes, arguments)
     dialect, logged = reader.dialect, reader.history.config
