@@ -116,7 +116,7 @@ def test_trainers_that_are_fused_match(job, train, one_device):
 def test_a_tail_with_its_own_tp_and_drafts_matches(inputs, train):
     job = with_lora(test_tail.job_of(inputs))
     run = train(job, {"default": {"devices": 0}} | test_tail_tp.generating(draft_tokens=3), verifies=True)
-    assert any(event["name"] == "actor_generate (tail)" for event in test_adapting.events_of(run, "Run"))
+    assert any(event["name"] == "actor_generate (tail)" for event in tiny.trace_events(run, "Run"))
     assert_same_run(run, train(job, ONE_DEVICE))
 
 
@@ -144,7 +144,7 @@ def test_each_step_under_another_plan_matches_the_uninterrupted_run(job, train, 
 def test_a_run_that_switches_plans_matches(job, train):
     job = with_training(job | {"lengths": test_adapting.WRONG_LENGTHS}, steps=4, checkpoint_every=2)
     run = train(job, test_adapting.POOR, adapts=test_adapting.EAGER, verifies=True)
-    assert test_adapting.events_of(run, "Switch")
+    assert tiny.trace_events(run, "Switch")
     assert_same_run(run, train(job, ONE_DEVICE))
 
 
