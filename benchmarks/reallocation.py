@@ -149,4 +149,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # Workers find `measure` by its module's name, which must not be __main__.
+    from benchmarks import reallocation
+
+    reallocation.main()
