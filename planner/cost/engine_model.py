@@ -132,6 +132,8 @@ class EngineModel:
     expert_tp: int | None = None
     # All of a rank's experts run in one kernel, and not in two GEMMs each.
     fuses_experts: bool = False
+    # Experts run as the model's own code has them, which can be much slower than is priced.
+    runs_models_own_experts: bool = False
     # All of a rank's experts are one weight, and so have one gradient.
     stacks_experts: bool = False
     # Sequence parallelism does not divide the input that a layer of experts keeps.

@@ -172,6 +172,7 @@ def _fsdp(job: Job) -> EngineModel:
         accumulates_gradients=False,
         has_gradients_beside_logits=True,
         sizes_for_cap=True,
+        runs_models_own_experts=True,
         always_has_replica_group=True,
     )
 

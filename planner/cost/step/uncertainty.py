@@ -79,7 +79,8 @@ def _doubts_of_speed(costs: CostModel, program: Program) -> Iterator[Uncertainty
         yield Uncertainty(0.9, 1.5, ("an assumed speed of PCIe",))
     if any(costs.fp8_weights(run.copy.model, run.copy.layout.engine) for run in program.runs):
         yield Uncertainty(0.9, 1.15, ("FP8 kernels",))
-    if any(run.layout.engine == "fsdp" and job.shapes[run.call.model].experts for run in program.runs):
+    mixtures = (run for run in program.runs if job.shapes[run.call.model].experts)
+    if any(costs.engines[run.layout.engine].runs_models_own_experts for run in mixtures):
         yield Uncertainty(1.0, 2.0, ("experts under FSDP, which can take several times as long",))
     has_our_kernels = any(costs.engines[run.copy.layout.engine].fused_kernels for run in program.runs)
     if not is_profiled and has_our_kernels:
