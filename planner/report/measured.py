@@ -1,4 +1,4 @@
-"""Reads from a run's folder what its calls and steps took, and shows that beside a prediction. It needs no torch."""
+"""Reads from a run's folder what its calls and steps took. It needs no torch."""
 
 import math
 from collections import defaultdict
@@ -10,17 +10,11 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from realplan.planner.cost.step.events import Event
-from realplan.planner.cost.step.rounding import rough_seconds
 from realplan.planner.errors import InputError
 from realplan.planner.io.section import describe_error
 from realplan.planner.program.instructions import Run
-from realplan.planner.report.blocks import Block, Heading, Paragraph, Row, Table
-from realplan.planner.report.headline import with_range
 from realplan.planner.report.measured_rollouts import MeasuredRollouts
-from realplan.planner.report.plan_view import PlanView
-from realplan.planner.report.rollout_cells import rollout_cells
 from realplan.planner.report.run_files import CALL_TIMES_NAME, TRACE_NAME, lines_from, trace_events
-from realplan.planner.report.terminal import seconds
 
 # The category of the events that take a run from one plan to another.
 SWITCH = "Switch"
@@ -163,38 +157,3 @@ def _steps_in_trace(path: Path) -> dict[int, dict[str, float]]:
     except ValidationError as error:
         raise InputError(f"{path}: is not a run's trace ({describe_error(error)})") from None
     return {step: calls_s for step in runs.spans_s if (calls_s := runs.calls_s(step, switched_s))}
-
-
-def measured_blocks(view: PlanView, measured: Measured) -> list[Block]:
-    def row(name: str, predicted_s: float, measured_s: float | None) -> Row:
-        cells = [seconds(measured_s), f"{measured_s / predicted_s:.2f}x"] if measured_s else ["not run"]
-        ranged = with_range(predicted_s, prediction.uncertainty, "s")
-        return Row([name, ranged if name == "step" else rough_seconds(predicted_s), *cells], view.colours.get(name, ""))
-
-    prediction = view.prediction
-    rows = [row(name, call.time_s, measured.calls_s.get(name)) for name, call in prediction.calls.items()]
-    rows.append(row("step", prediction.step_s, measured.step_s))
-    basis = "Medians of the run's steps after the first, which warms up."
-    if measured.first_step > 1:
-        last_step = measured.first_step + measured.steps - 1
-        basis = f"From steps {measured.first_step} to {last_step}, since the run last resumed or switched plans."
-    elif measured.steps <= 2:
-        basis = "The run's second step." if measured.steps == 2 else "The run's only step, which includes warming up."
-    rollouts = measured.rollouts
-    if rollouts.settled_step > measured.first_step + 1:
-        basis = f"From step {rollouts.settled_step} on, before which the run had yet to fill up with older responses."
-    if rollouts.rounds_vary:
-        basis = f"{basis.replace('Medians', 'Means')} Steps differ in their rounds of generation, which all count."
-    return [
-        Heading("Measured beside predicted"),
-        Paragraph(basis),
-        Table(("call", "predicted", "measured", "measured / predicted"), rows),
-        *_rollouts_table(view, rollouts),
-        *map(Paragraph, filter(None, [rollouts.start_up_caveat(view.job)])),
-    ]
-
-
-def _rollouts_table(view: PlanView, rollouts: MeasuredRollouts) -> list[Block]:
-    predicted, seen = rollout_cells(view.prediction.rollouts._asdict()), rollout_cells(rollouts.figures)
-    rows = [Row([title, cell, seen[title]]) for title, cell in predicted.items() if cell and seen[title]]
-    return [Table(("rollouts", "predicted", "measured"), rows)] if rows else []

@@ -30,7 +30,8 @@ def show(
     from realplan.planner.io.files import write_text
     from realplan.planner.plan import load_plan, view_of
     from realplan.planner.report.headline import memory_warnings
-    from realplan.planner.report.measured import measured_blocks, plan_of_run, read_run
+    from realplan.planner.report.measured import plan_of_run, read_run
+    from realplan.planner.report.measured_blocks import measured_blocks
     from realplan.planner.report.page import check_destinations, html_page, predicted_trace
 
     check_destinations(html, trace)
