@@ -1,4 +1,4 @@
-"""Executes one device's turns, for one call or several. Shapes are known beforehand, so only tensors are sent."""
+"""Executes one device's ticks, for one call or several. Shapes are known beforehand, so only tensors are sent."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from realplan.planner.program.pipeline.schedules import Message, Task, Turn, neighbour, turns
+from realplan.planner.program.pipeline.schedules import Message, Task, Tick, neighbour, ticks
 from realplan.runtime.model.gpt import ModelShard
 
 
@@ -26,21 +26,21 @@ class Stage(NamedTuple):
 def run_stage(stage: Stage, tasks: Sequence[Task]) -> None:
     """Run a pipeline that has its devices to itself."""
     index = stage.model.position.stage
-    run_turns({task.call: stage for task in tasks}, turns(tasks, index, stage.model.layout.pp), index)
+    run_ticks({task.call: stage for task in tasks}, ticks(tasks, index, stage.model.layout.pp), index)
 
 
-def run_turns(
+def run_ticks(
     stages: Mapping[str, Stage],
-    lane_turns: Iterable[Turn],
+    lane_ticks: Iterable[Tick],
     lane: int,
     around: Callable[[Task], AbstractContextManager[None]] = lambda task: nullcontext(),
 ) -> None:
-    """Execute this device's turns.
+    """Execute this device's ticks.
 
     `lane` is what the messages call this device, and each task is computed within `around`.
     """
     executor = _Executor(stages, lane)
-    for batches, awaited, task in lane_turns:
+    for batches, awaited, task in lane_ticks:
         for batch in batches:
             executor.post(batch)
         for message in awaited:

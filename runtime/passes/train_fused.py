@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from realplan.planner.program.pipeline.deadlock import ProgramError
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
-from realplan.planner.program.pipeline.message_order import cut_short, fused_turns
-from realplan.planner.program.pipeline.schedules import Task, Turn, lane_of
+from realplan.planner.program.pipeline.message_order import cut_short, fused_ticks
+from realplan.planner.program.pipeline.schedules import Task, Tick, lane_of
 from realplan.runtime.device.timestamps import Timestamps
 from realplan.runtime.model import megatron_compat
 from realplan.runtime.model.optimizer import Optimizer
-from realplan.runtime.passes.executor import run_turns
+from realplan.runtime.passes.executor import run_ticks
 from realplan.runtime.passes.train import Trainer
 from realplan.runtime.protocol import Report
 
@@ -29,7 +29,7 @@ def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedul
     """
     trainers = {trainee.trainer.run.call.name: trainee.trainer for trainee in trainees}
     first = trainees[0].trainer
-    turns_by_minibatch = [_turns_here(trainers, schedule, minibatch) for minibatch, schedule in enumerate(schedules)]
+    ticks_by_minibatch = [_ticks_here(trainers, schedule, minibatch) for minibatch, schedule in enumerate(schedules)]
     timestamps, executed = Timestamps(first.model.device), []
 
     @contextmanager
@@ -44,8 +44,8 @@ def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedul
         for minibatch in first.updates:
             for trainee in trainees:
                 trainee.optimizer.clear_gradients()
-            lane, turns = turns_by_minibatch[minibatch]
-            run_turns({call: trainer.stage(minibatch) for call, trainer in trainers.items()}, turns, lane, computing)
+            lane, ticks = ticks_by_minibatch[minibatch]
+            run_ticks({call: trainer.stage(minibatch) for call, trainer in trainers.items()}, ticks, lane, computing)
             for trainer, optimizer, learning_rate in trainees:
                 megatron_compat.switch_global_groups(trainer.model.groups)
                 trainer.update(optimizer, learning_rate, minibatch)
@@ -54,8 +54,8 @@ def train_together(trainees: Sequence[Trainee], schedules: Sequence[FusedSchedul
     return reports, list(map(Slot, executed, times_s[::2], times_s[1::2]))
 
 
-def _turns_here(trainers: dict[str, Trainer], schedule: FusedSchedule, minibatch: int) -> tuple[int, list[Turn]]:
-    """Return this device's lane and turns. A schedule that does not fit would hang, or silently leave samples out."""
+def _ticks_here(trainers: dict[str, Trainer], schedule: FusedSchedule, minibatch: int) -> tuple[int, list[Tick]]:
+    """Return this device's lane and ticks. A schedule that does not fit would hang, or silently leave samples out."""
     model = next(iter(trainers.values())).model
     device = model.device.index
     lane = lane_of(device, model.layout.mesh, len(schedule.lanes))
@@ -69,4 +69,4 @@ def _turns_here(trainers: dict[str, Trainer], schedule: FusedSchedule, minibatch
             raise ProgramError(f"device {device} has stage {stage} of {pp} of {call}, and the schedule another")
         if pipelines[call].micro_batches < counts[call]:
             raise ProgramError(f"device {device} has {counts[call]} micro-batches of {call}, and the schedule fewer")
-    return lane, cut_short(fused_turns(schedule)[lane], counts)
+    return lane, cut_short(fused_ticks(schedule)[lane], counts)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise, product
 
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Pipeline, Slot
-from realplan.planner.program.pipeline.message_order import HELD_MESSAGES, fused_turns, held_messages
-from realplan.planner.program.pipeline.schedules import Message, Task, Turn, turns
+from realplan.planner.program.pipeline.message_order import HELD_MESSAGES, fused_ticks, held_messages
+from realplan.planner.program.pipeline.schedules import Message, Task, Tick, ticks
 
 # The share of a schedule's length by which its times may disagree through rounding.
 _ROUNDING = 1e-9
@@ -19,7 +19,7 @@ class ProgramError(Exception):
 def check_pipeline(schedule: Sequence[Sequence[Task]]) -> None:
     for stage, tasks in enumerate(schedule):
         _check_tasks(f"stage {stage}", tasks)
-    check_turns([turns(tasks, stage, len(schedule)) for stage, tasks in enumerate(schedule)], "stage")
+    check_ticks([ticks(tasks, stage, len(schedule)) for stage, tasks in enumerate(schedule)], "stage")
 
 
 def check_fused(schedule: FusedSchedule) -> None:
@@ -33,22 +33,22 @@ def check_fused(schedule: FusedSchedule) -> None:
     by_task = [{slot.task: slot for slot in slots} for slots in schedule.lanes]
     for pipeline in schedule.pipelines:
         _check_dependencies(pipeline, by_task, slack_s)
-    lanes = fused_turns(schedule)
-    check_turns(lanes, "lane")
-    for lane, lane_turns in enumerate(lanes):
-        for call, count in held_messages(lane_turns, lane).items():
+    lanes = fused_ticks(schedule)
+    check_ticks(lanes, "lane")
+    for lane, lane_ticks in enumerate(lanes):
+        for call, count in held_messages(lane_ticks, lane).items():
             if count > HELD_MESSAGES:
                 raise ProgramError(f"lane {lane} holds {count} messages of {call}, and has room for {HELD_MESSAGES}")
 
 
-def check_turns(schedule: Sequence[Sequence[Turn]], noun: str) -> None:
+def check_ticks(schedule: Sequence[Sequence[Tick]], noun: str) -> None:
     """Check that no end waits forever.
 
     A message passes only while both ends have it posted, and an end goes on only when its whole batch has passed.
     """
-    for end, end_turns in enumerate(schedule):
-        _check_waits(f"{noun} {end}", end, end_turns)
-    queues = [deque(set(batch) for turn in end_turns for batch in turn.batches) for end_turns in schedule]
+    for end, end_ticks in enumerate(schedule):
+        _check_waits(f"{noun} {end}", end, end_ticks)
+    queues = [deque(set(batch) for tick in end_ticks for batch in tick.batches) for end_ticks in schedule]
 
     def can_pass(message: Message) -> bool:
         return all(queues[end] and message in queues[end][0] for end in (message.sender, message.receiver))
@@ -73,12 +73,12 @@ def _named(task: Task) -> str:
     return f"the {task.direction} of micro-batch {task.micro_batch} of {task.call}"
 
 
-def _check_waits(place: str, end: int, end_turns: Sequence[Turn]) -> None:
-    inputs = {m.task: m for turn in end_turns for batch in turn.batches for m in batch if m.receiver == end}
+def _check_waits(place: str, end: int, end_ticks: Sequence[Tick]) -> None:
+    inputs = {m.task: m for tick in end_ticks for batch in tick.batches for m in batch if m.receiver == end}
     pending: set[Message] = set()
     arrived: set[Message] = set()
     done: set[Task | None] = set()
-    for batches, awaited, task in end_turns:
+    for batches, awaited, task in end_ticks:
         for message in (message for batch in batches for message in batch):
             if message.sender == end and message.task not in done:
                 raise ProgramError(f"{place} sends {_named(message.task)} before it has computed it")

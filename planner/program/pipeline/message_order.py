@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
-from realplan.planner.program.pipeline.schedules import Message, Task, Turn
+from realplan.planner.program.pipeline.schedules import Message, Task, Tick
 
 # For each call, beside its activations: one input that has come early, and one gradient on its way out.
 HELD_MESSAGES = 2
@@ -26,8 +26,8 @@ class _Due(NamedTuple):
     message: Message
 
 
-def fused_turns(schedule: FusedSchedule) -> list[list[Turn]]:
-    """Return each lane's turns. Both ends post a message before the task during which it is due."""
+def fused_ticks(schedule: FusedSchedule) -> list[list[Tick]]:
+    """Return each lane's ticks. Both ends post a message before the task during which it is due."""
     ends_s = [[slot.end_s for slot in slots] for slots in schedule.lanes]
     posts: list[list[list[Message]]] = [[[] for _ in range(len(slots) + 1)] for slots in schedule.lanes]
     for due_s, _, message in sorted(_messages(schedule)):
@@ -58,8 +58,8 @@ def _messages(schedule: FusedSchedule) -> Iterator[_Due]:
                 free_s = end_s
 
 
-def _with_waits(lane: int, slots: Sequence[Slot], posts: Sequence[Sequence[Message]]) -> list[Turn]:
-    """Add the waits to a lane's turns.
+def _with_waits(lane: int, slots: Sequence[Slot], posts: Sequence[Sequence[Message]]) -> list[Tick]:
+    """Add the waits to a lane's ticks.
 
     A task waits for its input. A send is waited for only when its memory is wanted, by when it is long through.
     """
@@ -80,13 +80,13 @@ def _with_waits(lane: int, slots: Sequence[Slot], posts: Sequence[Sequence[Messa
     awaited[-1] += leaving.values()
     tasks = [*(slot.task for slot in slots), None]
     return [
-        Turn(tuple((message,) for message in posted), tuple(waits), task)
+        Tick(tuple((message,) for message in posted), tuple(waits), task)
         for posted, waits, task in zip(posts, awaited, tasks, strict=True)
     ]
 
 
-def cut_short(turns: Iterable[Turn], micro_batches: Mapping[str, int]) -> list[Turn]:
-    """Return the turns of replicas that have only so many micro-batches of each call.
+def cut_short(ticks: Iterable[Tick], micro_batches: Mapping[str, int]) -> list[Tick]:
+    """Return the ticks of replicas that have only so many micro-batches of each call.
 
     All stages of a replica skip the same.
     """
@@ -98,17 +98,17 @@ def cut_short(turns: Iterable[Turn], micro_batches: Mapping[str, int]) -> list[T
         return tuple(message for message in messages if exists(message.task))
 
     return [
-        Turn(tuple(filter(None, map(existing, batches))), existing(awaited), task if task and exists(task) else None)
-        for batches, awaited, task in turns
+        Tick(tuple(filter(None, map(existing, batches))), existing(awaited), task if task and exists(task) else None)
+        for batches, awaited, task in ticks
     ]
 
 
-def held_messages(turns: Iterable[Turn], lane: int) -> Counter[str]:
+def held_messages(ticks: Iterable[Tick], lane: int) -> Counter[str]:
     """Return, for each call, the most messages that take memory outside its activations while the lane computes."""
     held: Counter[str] = Counter()
     most: Counter[str] = Counter()
     early: set[Task] = set()
-    for batches, awaited, task in turns:
+    for batches, awaited, task in ticks:
         for message in (message for batch in batches for message in batch):
             if message.receiver == lane and message.task.direction == "forward":
                 early.add(message.task)

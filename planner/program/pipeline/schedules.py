@@ -21,7 +21,7 @@ class Message(NamedTuple):
     task: Task
 
 
-class Turn(NamedTuple):
+class Tick(NamedTuple):
     """A stage posts each batch of messages in order, waits for some that it has posted, and then computes a task.
 
     The messages of one batch may pass in any order, and waiting for one of them waits for all.
@@ -59,7 +59,7 @@ def neighbour(task: Task, stage: int, outgoing: bool) -> int:
     return stage + (1 if (task.direction == "forward") == outgoing else -1)
 
 
-def turns(tasks: Sequence[Task], stage: int, pp: int) -> list[Turn]:
+def ticks(tasks: Sequence[Task], stage: int, pp: int) -> list[Tick]:
     """Pair each task's send with the next task's receive, so that two neighbours never both wait to send."""
 
     def messages(task: Task | None, outgoing: bool) -> tuple[Message, ...]:
@@ -67,8 +67,8 @@ def turns(tasks: Sequence[Task], stage: int, pp: int) -> list[Turn]:
             return ()
         return (Message(stage, peer, task) if outgoing else Message(peer, stage, task),)
 
-    def turn(previous: Task | None, task: Task | None) -> Turn:
+    def tick(previous: Task | None, task: Task | None) -> Tick:
         pair = messages(previous, outgoing=True) + messages(task, outgoing=False)
-        return Turn((pair,) if pair else (), pair, task)
+        return Tick((pair,) if pair else (), pair, task)
 
-    return list(map(turn, [None, *tasks], [*tasks, None]))
+    return list(map(tick, [None, *tasks], [*tasks, None]))

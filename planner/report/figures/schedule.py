@@ -10,7 +10,7 @@ from realplan.planner.cost.calls.layout_batch import LayoutBatch
 from realplan.planner.cost.calls.option_costs import prices_of_run
 from realplan.planner.program.instructions import Run
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
-from realplan.planner.program.pipeline.schedules import Task, turns
+from realplan.planner.program.pipeline.schedules import Task, ticks
 from realplan.planner.report.figures.canvas import (
     FONT_PT,
     OUTLINE,
@@ -36,7 +36,7 @@ def play_schedule(run: Run, micro_batches: int) -> dict[tuple[int, Task], tuple[
     """Return when each stage starts and ends each task, counted in forward passes, if all stages are equally fast."""
     pp = run.layout.pp
     passes = {"forward": 1, "backward": 3 if run.options.recompute == "full" else 2}
-    waiting = [turns(run.tasks(stage, micro_batches), stage, pp)[::-1] for stage in range(pp)]
+    waiting = [ticks(run.tasks(stage, micro_batches), stage, pp)[::-1] for stage in range(pp)]
     times: dict[tuple[int, Task], tuple[float, float]] = {}
     free = [0.0] * pp
     while any(waiting):

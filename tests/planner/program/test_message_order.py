@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from realplan.planner.program.pipeline.deadlock import ProgramError, check_fused, check_pipeline, check_turns
+from realplan.planner.program.pipeline.deadlock import ProgramError, check_fused, check_pipeline, check_ticks
 from realplan.planner.program.pipeline.fused_schedule import FusedSchedule, Slot
-from realplan.planner.program.pipeline.message_order import HELD_MESSAGES, cut_short, fused_turns, held_messages
-from realplan.planner.program.pipeline.schedules import Message, Task, Turn
+from realplan.planner.program.pipeline.message_order import HELD_MESSAGES, cut_short, fused_ticks, held_messages
+from realplan.planner.program.pipeline.schedules import Message, Task, Tick
 from tests.planner.program.random_schedules import pipelines_of, random_schedule
 
 
@@ -42,12 +42,12 @@ def test_both_ends_post_a_message_before_the_task_during_which_it_is_due():
     schedule = two_lanes("af0@0 cf0@1 cb0@2 ab0@5", "cf0@0 af0@1.5 ab0@3 cb0@5")
     af, cb = (Message(0, 1, task(word)) for word in ("af0", "cb0"))
     cf, ab = (Message(1, 0, task(word)) for word in ("cf0", "ab0"))
-    assert fused_turns(schedule)[1] == [
-        Turn((), (), task("cf0")),
-        Turn(((cf,), (af,)), (af,), task("af0")),
-        Turn(((cb,),), (), task("ab0")),
-        Turn(((ab,),), (cf, cb), task("cb0")),
-        Turn((), (ab,), None),
+    assert fused_ticks(schedule)[1] == [
+        Tick((), (), task("cf0")),
+        Tick(((cf,), (af,)), (af,), task("af0")),
+        Tick(((cb,),), (), task("ab0")),
+        Tick(((ab,),), (cf, cb), task("cb0")),
+        Tick((), (ab,), None),
     ]
 
 
@@ -55,21 +55,21 @@ def test_any_valid_schedule_passes_with_few_messages_held():
     held = set()
     for schedule in ODD:
         check_fused(schedule)
-        for index, turns in enumerate(fused_turns(schedule)):
-            assert [turn.task for turn in turns if turn.task] == [slot.task for slot in schedule.lanes[index]]
-            held |= set(held_messages(turns, index).values())
+        for index, ticks in enumerate(fused_ticks(schedule)):
+            assert [tick.task for tick in ticks if tick.task] == [slot.task for slot in schedule.lanes[index]]
+            held |= set(held_messages(ticks, index).values())
     assert max(held) == HELD_MESSAGES
 
 
 def test_replicas_may_skip_their_last_micro_batches():
     for seed, schedule in enumerate(ODD):
         counts = {"a": 1 + seed % 3, "c": 1 + seed % 4}
-        lanes = [cut_short(turns, counts) for turns in fused_turns(schedule)]
-        check_turns(lanes, "lane")
-        for index, turns in enumerate(lanes):
+        lanes = [cut_short(ticks, counts) for ticks in fused_ticks(schedule)]
+        check_ticks(lanes, "lane")
+        for index, ticks in enumerate(lanes):
             kept = [own for own, _, _ in schedule.lanes[index] if own.micro_batch < counts[own.call]]
-            assert [turn.task for turn in turns if turn.task] == kept
-            assert max(held_messages(turns, index).values(), default=0) <= HELD_MESSAGES
+            assert [tick.task for tick in ticks if tick.task] == kept
+            assert max(held_messages(ticks, index).values(), default=0) <= HELD_MESSAGES
 
 
 def test_an_input_waits_with_its_sender_where_pairing_would_deadlock():
@@ -81,21 +81,21 @@ def test_an_input_waits_with_its_sender_where_pairing_would_deadlock():
         check_pipeline([[slot.task for slot in slots] for slots in lanes])
     schedule = FusedSchedule(tuple(pipelines_of("a", 2, 2, [4])), lanes)
     check_fused(schedule)
-    (turn,) = (turn for turn in fused_turns(schedule)[1] if (Message(0, 1, task("af3")),) in turn.batches)
-    assert turn.task == task("af2")
+    (tick,) = (tick for tick in fused_ticks(schedule)[1] if (Message(0, 1, task("af3")),) in tick.batches)
+    assert tick.task == task("af2")
 
 
 def test_a_message_never_queues_behind_one_that_would_make_it_late():
     """On a GPU, a group's transfers pass one after another, each once both ends have posted it."""
     for schedule in ODD:
-        lanes, posted_s = fused_turns(schedule), {}
-        for slots, turns in zip(schedule.lanes, lanes, strict=True):
-            for free_s, turn in zip([0.0, *(slot.end_s for slot in slots)], turns, strict=True):
-                for (message,) in turn.batches:
+        lanes, posted_s = fused_ticks(schedule), {}
+        for slots, ticks in zip(schedule.lanes, lanes, strict=True):
+            for free_s, tick in zip([0.0, *(slot.end_s for slot in slots)], ticks, strict=True):
+                for (message,) in tick.batches:
                     posted_s[message] = max(free_s, posted_s.get(message, 0.0))
-        for index, turns in enumerate(lanes):
+        for index, ticks in enumerate(lanes):
             starts_s, through_s = {slot.task: slot.start_s for slot in schedule.lanes[index]}, 0.0
-            for (message,) in (batch for turn in turns for batch in turn.batches):
+            for (message,) in (batch for tick in ticks for batch in tick.batches):
                 through_s = max(through_s, posted_s[message])
                 assert message.sender == index or through_s <= starts_s[message.task]
 
@@ -123,15 +123,15 @@ def test_a_bad_schedule_fails(schedule, expected):
 @pytest.mark.parametrize(
     ("index", "change", "expected"),
     [
-        (1, lambda turn: turn._replace(batches=turn.batches[::-1]), "deadlock: lane 0"),
-        (1, lambda turn: turn._replace(awaited=()), "starts the forward of micro-batch 0 of c without its input"),
-        (1, lambda turn: turn._replace(batches=()), "does not have posted"),
-        (0, lambda turn: turn._replace(task=None), "before it has computed it"),
-        (4, lambda turn: turn._replace(awaited=()), "never waits on the backward of micro-batch 0 of c"),
+        (1, lambda tick: tick._replace(batches=tick.batches[::-1]), "deadlock: lane 0"),
+        (1, lambda tick: tick._replace(awaited=()), "starts the forward of micro-batch 0 of c without its input"),
+        (1, lambda tick: tick._replace(batches=()), "does not have posted"),
+        (0, lambda tick: tick._replace(task=None), "before it has computed it"),
+        (4, lambda tick: tick._replace(awaited=()), "never waits on the backward of micro-batch 0 of c"),
     ],
 )
-def test_bad_turns_fail(index, change, expected):
-    lanes = fused_turns(two_lanes(*BY_HAND))
+def test_bad_ticks_fail(index, change, expected):
+    lanes = fused_ticks(two_lanes(*BY_HAND))
     lanes[0][index] = change(lanes[0][index])
     with pytest.raises(ProgramError, match=expected):
-        check_turns(lanes, "lane")
+        check_ticks(lanes, "lane")
