@@ -3,27 +3,31 @@
 Run it as `python -m benchmarks.runtime_memory`. With a plan's path, it prints that plan's peak beside the prediction.
 """
 
+import gc
 import pickle
 import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
 import realplan
 from realplan.planner.plan import Plan
 from realplan.planner.units import GIB, MIB
-from realplan.runtime.device.memory_meter import MemoryReading
+from realplan.runtime.device.memory_meter import MemoryMeter, MemoryReading
 from realplan.runtime.launch.requests import Request, remote
 from realplan.runtime.launch.workers import LocalWorkers
 from realplan.runtime.output.run_folder import RunFolder
 from realplan.runtime.preflight import prepare
-from realplan.runtime.run import train_on
+from realplan.runtime.run import RunSettings, train_on
+from realplan.runtime.worker.process import Process
 from realplan.runtime.worker_api import WorkerApi
 from tests import tiny
 
@@ -62,7 +66,7 @@ def started(plan: Plan) -> Iterator[tuple[WatchedWorkers, Callable[..., Any]]]:
         folder.create(plan)
         sharing = max(devices, cluster.devices_per_node)
         with WatchedWorkers(devices, cluster.is_cpu, folder.logs, [WorkerApi.module()], sharing) as workers:
-            yield workers, lambda *options: train_on(workers, plan, prepared, folder, *options)
+            yield workers, partial(train_on, workers, plan, prepared, folder)
 
 
 def tensor_readings(plan: Plan, steps: int = 2) -> list[list[MemoryReading]]:
@@ -79,23 +83,41 @@ def peak_of(readings: list[list[MemoryReading]]) -> int:
     return max(reading.peak_bytes for reading in chain(*readings) if not reading.label.startswith(writes))
 
 
-def bytes_between_steps(plan: Plan, steps: int) -> list[int]:
-    held = {}
-    for reading in tensor_readings(plan, steps)[0]:
-        if step := re.search(r"step (\d+)$", reading.label):
-            held[step[1]] = reading.final_bytes
-    return list(held.values())
+class Census(MemoryMeter):
+    """Counts the bytes of the tensors that Python holds, in the first step after warming up and in the last.
+
+    Over many steps the allocator's count drifts, since it misses the odd small tensor that one of gloo's threads frees.
+    """
+
+    @contextmanager
+    def watch(self, label: str) -> Iterator[None]:
+        yield
+        if label.endswith((f"of step {WARM_UP_STEPS}", f"of step {STEPS}")):
+            storages = (each.untyped_storage() for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+            held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+            self.readings.append(MemoryReading(label, held, held))
+
+
+def start_census(process: Process) -> None:
+    process.meter = Census(process.device)
 
 
 def tensors_are_flat(plan: Plan) -> bool:
-    """A tensor left behind by each step would add a byte a step or more.
+    with started(plan) as (workers, train):
+        workers.ask_all(Request(remote(start_census)))
+        train(STEPS)
+        readings = workers.ask_all(Request(remote(WorkerApi.stop_meter)))[0]
+    early, late = bytes_between_steps(readings)
+    print(f"tensors on device 0: {early:,} bytes after step {WARM_UP_STEPS}, and {late:,} after step {STEPS}")
+    return late <= early
 
-    The count is not exact to the byte: the meter misses that one of gloo's threads frees the odd scalar.
-    """
-    held = bytes_between_steps(plan, STEPS)
-    early, late = min(held[:WARM_UP_STEPS]), min(held[-WARM_UP_STEPS:])
-    print(f"tensors on device 0 between steps: {early:,} bytes at first, and {late:,} by step {STEPS}")
-    return late - early < STEPS - 2 * WARM_UP_STEPS
+
+def bytes_between_steps(readings: list[MemoryReading]) -> list[int]:
+    held = {}
+    for reading in readings:
+        if step := re.search(r"step (\d+)$", reading.label):
+            held[step[1]] = reading.final_bytes
+    return list(held.values())
 
 
 def capped_plan(inputs: Path) -> Plan:
@@ -126,11 +148,11 @@ def is_within_prediction(plan: Plan) -> bool:
 def processes_are_flat_and_send_no_tensors(plan: Plan) -> bool:
     resident: list[int] = []
 
-    def note_step(status: str) -> None:
+    def note_step(metrics: dict[str, Any]) -> None:
         resident.append(max(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
 
     with started(plan) as (workers, train):
-        train(STEPS, note_step)
+        train(STEPS, settings=RunSettings(on_step=note_step))
     early, late = resident[WARM_UP_STEPS], resident[STEPS - 1]
     print(f"largest worker after step {WARM_UP_STEPS}: {early / MIB:.1f} MiB; at the end: {late / MIB:.1f} MiB")
     print(f"messages that hold a tensor: {workers.with_arrays} of {workers.messages:,}")
@@ -152,4 +174,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # Workers find `start_census` by its module's name, which must not be __main__.
+    from benchmarks import runtime_memory
+
+    runtime_memory.main()

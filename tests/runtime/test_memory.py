@@ -10,7 +10,7 @@ from tests import tiny
 @pytest.mark.slow
 def test_a_step_leaves_no_tensor_behind(inputs):
     plan = {"job": tiny.job(inputs, training={"steps": 8}), "calls": runtime_memory.REALLOCATING}
-    held = runtime_memory.bytes_between_steps(realplan.load_plan(plan), 8)
+    held = runtime_memory.bytes_between_steps(runtime_memory.tensor_readings(realplan.load_plan(plan), 8)[0])
     assert max(held) - min(held) < 256 < min(held)
 
 
