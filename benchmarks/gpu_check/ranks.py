@@ -59,7 +59,9 @@ def check(machine, findings):
                     _compare(findings, f"{kind}, {name}", train(name, plans, "fp32", **changes), alone)
             with findings.guard(f"{kind} in bf16"):
                 run = train(f"{kind} in bf16", next(iter(runs.values())), "bf16", **changes)
-                gap = max(line["actor/logprob_gap"] for line in tiny.read_lines(run / "metrics.jsonl"))
+                # A step whose first minibatch has only stale tokens records no gap.
+                steps = tiny.read_lines(run / "metrics.jsonl")
+                gap = max(step["actor/logprob_gap"] for step in steps if "actor/logprob_gap" in step)
                 findings.at_most(f"{kind} in bf16, decoder's gap to the trainer", gap, LARGE_LOGPROB_GAP["bf16"])
 
 
