@@ -116,6 +116,6 @@ predicted:
     reward_infer: {start_s: 62.72, time_s: 1.771, peak_memory_gib: 73.25}
     actor_train: {start_s: 64.5, time_s: 8.569, peak_memory_gib: 61.33}
     critic_train: {start_s: 64.5, time_s: 23.83, peak_memory_gib: 73.73}
-job_file: {path: ../work/main/plans/ppo-72b-256-tail.yaml, as_read: '{"algorithm": "ppo", "models": {"actor": "qwen2.5-72b",
+job_file: {path: ../ppo-72b-256-tail.yaml, as_read: '{"algorithm": "ppo", "models": {"actor": "qwen2.5-72b",
     "critic": "qwen2.5-32b"}, "cluster": {"device": "h100", "nodes": 32, "devices_per_node": 8}, "batch": {"prompts":
     512, "minibatches": 8}, "lengths": {"prompt": 1024, "response": {"median": 300, "p99": 2000, "max": 4096}}}'}
