@@ -84,7 +84,7 @@ def peak_of(readings: list[list[MemoryReading]]) -> int:
 
 
 class Census(MemoryMeter):
-    """Counts the bytes of the tensors that Python holds, in the first step after warming up and in the last.
+    """Counts the bytes of the tensors that Python holds, in the last step of warming up and in the last of all.
 
     Over many steps the allocator's count drifts, since it misses the odd small tensor that one of gloo's threads frees.
     """

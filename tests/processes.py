@@ -16,6 +16,12 @@ import realplan
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(realplan.__file__).parents[1])}
 
 
+def python(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], env=ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def wait_until(condition, timeout_s):
     deadline = time.monotonic() + timeout_s
     while not condition() and time.monotonic() < deadline:

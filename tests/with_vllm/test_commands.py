@@ -8,16 +8,10 @@ import psutil
 
 import realplan
 from tests.planner.spec.samples import write
-from tests.processes import ENVIRONMENT, running, worker_of
+from tests.processes import ENVIRONMENT, python, running, worker_of
 from tests.runtime.test_failures import REWARD
 from tests.runtime.test_invariance import ONE_DEVICE, assert_same_run
 from tests.with_vllm.jobs import grpo, on_vllm
-
-
-def python(*arguments):
-    done = subprocess.run([sys.executable, *map(str, arguments)], env=ENVIRONMENT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def listening_hosts(process):
